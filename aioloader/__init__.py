@@ -1,0 +1,1 @@
+"""An asyncio-native streaming data loader for machine learning."""

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, array types, the loop thread and mapped memory."""

@@ -1,0 +1,1 @@
+"""Bytes to samples, one module or folder a format. Knows no loader."""

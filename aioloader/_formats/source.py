@@ -1,0 +1,81 @@
+"""The protocols that join a format to the engine."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.layout import Layout
+
+
+class Source(Protocol):
+    """Numbered samples in files.
+
+    The constructor does no I/O. An open source holds no descriptor, thread or loop of its own,
+    may be read from several threads, and is pickled to the workers, where its large NumPy
+    arrays are shared instead of copied. Indices are in range, in any order, and may repeat.
+    """
+
+    @property
+    def layout(self) -> Layout:
+        """The rows in each file and block. Valid once open."""
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        """The dtype that ``gather`` gives each numeric column. Valid once open."""
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        """Each column's type in words, such as ``float32[64]``. Valid once open."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The files in read order, safe to print. Valid once open."""
+
+    async def open(self) -> None:
+        """Find the files and index them, concurrently and without blocking the loop."""
+
+    def select(self, columns: Sequence[str]) -> Self:
+        """Return a twin of this open source that decodes only these columns."""
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        """Make these rows local on entry, and keep them so until exit.
+
+        The fetch stage enters many of these at once, in the order of need. They wait for room
+        in the cache in that order. For a plain local file this is read-ahead at most.
+        """
+
+    def read(self, indices: Indices) -> list[Any]:
+        """Return these samples. It blocks, and fetches what no ``hold`` has made local."""
+
+    def gather(self, indices: Indices, allocate: Allocate) -> Any | None:
+        """Return what ``default_collate(read(indices))`` would, but in ``dtypes``.
+
+        Arrays come from ``allocate``. ``None`` means that these rows must go one by one, as
+        rows of unequal shape do.
+        """
+
+    def locate(self, index: int) -> str:
+        """Say where a sample is, for an error: ``row 3 of train.mindrecord0``."""
+
+
+class StreamSource(Protocol):
+    """Samples in files that are read from start to end, with no index."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The files, safe to print. Valid once open."""
+
+    async def open(self) -> None:
+        """Find the files, and read none of them."""
+
+    async def stream(
+        self, files: Sequence[int], emit: Callable[[list[Any]], Awaitable[None]]
+    ) -> None:
+        """Read these files, several at once, and emit their samples in runs.
+
+        The interleaving depends on ``files`` and their content alone, never on timing. While
+        ``emit`` waits, memory stays bounded.
+        """
