@@ -40,6 +40,9 @@ class File(Protocol):
     async def sibling(self, name: str) -> "File":
         """Find another file in the same folder, or raise ``FileNotFoundError``."""
 
+    def restricted(self, extents: Sequence[tuple[int, int]]) -> "File":
+        """Return a twin that downloads nothing outside these (start, length) regions unasked."""
+
 
 class Spans(NamedTuple):
     """Byte ranges in a set of files, as three arrays of one length."""

@@ -1,0 +1,19 @@
+"""Bytes: local files, object stores and the block cache. It knows no format."""
+
+from aioloader._storage.cache import Cache
+from aioloader._storage.derived import Derived
+from aioloader._storage.patterns import Files, is_literal
+from aioloader._storage.protocol import File, FileSet, Spans
+from aioloader._storage.storage import Storage, publish
+
+__all__ = [
+    "Cache",
+    "Derived",
+    "File",
+    "FileSet",
+    "Files",
+    "Spans",
+    "Storage",
+    "is_literal",
+    "publish",
+]

@@ -1,0 +1,47 @@
+"""Errors that are the storage's fault. Each is a familiar type, pickles and holds no secret."""
+
+from aioloader._base.errors import DataError, StorageFailure
+
+
+class NotFoundError(FileNotFoundError, StorageFailure):
+    """There is no such file or object."""
+
+
+class DeniedError(PermissionError, StorageFailure):
+    """The file system or the server refuses access."""
+
+
+class FolderError(IsADirectoryError, StorageFailure):
+    """A folder was given in place of files."""
+
+
+class ChangedError(DataError, StorageFailure):
+    """A file is no longer the version that was opened."""
+
+
+class StorageError(OSError, StorageFailure):
+    """A disk is full or failing, or a server cannot deliver."""
+
+
+def changed(name: str, how: str) -> ChangedError:
+    return ChangedError(
+        f"{name} has changed since it was opened: {how}. Open the dataset again to read it."
+    )
+
+
+def from_os_error(error: OSError, path: str) -> OSError:
+    """Return the storage failure that stands for a failed call on a local file."""
+    if isinstance(error, StorageFailure):
+        return error
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(error.errno, "No such file", path)
+    kind = DeniedError if isinstance(error, PermissionError) else StorageError
+    return kind(error.errno, error.strerror, path)
+
+
+def check_range(name: str, size: int, start: int, length: int) -> None:
+    if start < 0 or length < 0 or start + length > size:
+        raise DataError(
+            f"{name} is cut short or damaged: {length} bytes are needed at offset {start}, "
+            f"but it has {size} bytes."
+        )

@@ -1,0 +1,114 @@
+"""What a user may write in place of a list of files: globs and brace ranges."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+from urllib.parse import unquote, urlsplit
+
+from aioloader._storage.failures import NotFoundError
+from aioloader._storage.local import LocalFile
+
+Location: TypeAlias = str | os.PathLike[str]
+Files: TypeAlias = Location | Iterable[Location]
+
+MAX_NAMES = 10_000_000
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def as_texts(files: Files) -> list[str]:
+    """Return each path, URL or pattern as text."""
+    single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
+    texts = []
+    for item in [files] if single else list(files):  # type: ignore[arg-type]
+        if not isinstance(item, str | bytes | os.PathLike):
+            raise TypeError(
+                f"files takes a path, a URL or a list of them, not {type(item).__name__}."
+            )
+        texts.append(os.fsdecode(item))
+    if not texts:
+        raise ValueError("The list of files is empty. Name at least one path or URL.")
+    return texts
+
+
+def is_remote(text: str) -> bool:
+    return bool(_SCHEME.match(text)) and not text.lower().startswith("file://")
+
+
+def is_web(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def has_wildcard(text: str) -> bool:
+    """In a web address, ``?`` starts the query and ``[`` an IPv6 host, so only ``*`` counts."""
+    return "*" in text.partition("?")[0] if is_web(text) else bool(_WILDCARD.search(text))
+
+
+def is_literal(files: Files) -> bool:
+    """Return whether this is one path or URL, and not a list or a pattern."""
+    if not isinstance(files, str | bytes | os.PathLike):
+        return False
+    text = os.fsdecode(files)
+    if not has_wildcard(text) and not _BRACES.search(text):
+        return True
+    return not is_remote(text) and os.path.lexists(_as_path(text))
+
+
+def expand_braces(text: str) -> list[str]:
+    """Expand ``{008..011}`` and ``{a,b}`` as a shell would."""
+    names, done = [""], 0
+    for match in _BRACES.finditer(text):
+        first, last, choices = match.groups()
+        count = abs(int(last) - int(first)) + 1 if first else choices.count(",") + 1
+        if count * len(names) > MAX_NAMES:
+            raise ValueError(f"The braces {match[0]} make more than {MAX_NAMES:,} file names.")
+        parts = _numbers(first, last) if first else choices.split(",")
+        names = [name + text[done : match.start()] + part for name in names for part in parts]
+        done = match.end()
+    return [name + text[done:] for name in names]
+
+
+def _numbers(first: str, last: str) -> list[str]:
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    width = max(len(first), len(last)) if padded else 0
+    step = 1 if int(first) <= int(last) else -1
+    return [str(n).zfill(width) for n in range(int(first), int(last) + step, step)]
+
+
+def _as_path(text: str) -> str:
+    if not text.lower().startswith("file://"):
+        return os.path.expanduser(text)
+    host, slash, path = text[len("file://") :].partition("/")
+    if host not in ("", "localhost"):
+        raise ValueError(
+            f"{text} names the host {urlsplit(text).hostname!r}. A local file is file:///path."
+        )
+    return unquote(slash + path)
+
+
+def find_local(text: str, cwd: str) -> list[LocalFile]:
+    """Return the files that a path or a pattern names, blocking."""
+    path = _as_path(text)
+    names = [path] if os.path.lexists(os.path.join(cwd, path)) else expand_braces(path)
+    return [LocalFile.at(match) for name in names for match in _matches(name, cwd)]
+
+
+def _matches(pattern: str, cwd: str) -> list[str]:
+    path = _absolute(pattern, cwd)
+    if not has_wildcard(pattern) or os.path.lexists(path):
+        return [path]
+    matches = (_absolute(name, cwd) for name in glob.iglob(pattern, root_dir=cwd, recursive=True))
+    files = sorted({match for match in matches if not os.path.isdir(match)})
+    if not files:
+        raise NotFoundError(f"No file matches the pattern {path}")
+    return files
+
+
+def _absolute(path: str, cwd: str) -> str:
+    joined = os.path.join(cwd, path)
+    # Folding ".." away would change the meaning of a path through a symbolic link.
+    return joined if os.pardir in joined.split(os.sep) else os.path.normpath(joined)
