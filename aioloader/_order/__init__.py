@@ -1,0 +1,32 @@
+"""Which sample comes when: pure functions of (layout, seed, epoch, position), with no I/O."""
+
+from aioloader._order.modes import Shuffle
+from aioloader._order.permutation import mix, permute
+from aioloader._order.samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    is_ours,
+)
+from aioloader._order.schedule import Deal, Schedule
+from aioloader._order.state import State, start_state
+
+__all__ = [
+    "BatchSampler",
+    "Deal",
+    "RandomSampler",
+    "Sampler",
+    "Schedule",
+    "SequentialSampler",
+    "Shuffle",
+    "State",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+    "is_ours",
+    "mix",
+    "permute",
+    "start_state",
+]

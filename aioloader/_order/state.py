@@ -1,0 +1,199 @@
+"""A checkpoint: where an epoch stands, and enough about the data to refuse another's."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from aioloader._base.errors import StateError
+from aioloader._base.layout import Layout
+from aioloader._order.modes import Shuffle, resolve
+from aioloader._order.permutation import digest
+from aioloader._order.samplers import Sampler, is_ours
+
+VERSION = 1
+"""Covers the fields below and every order that they can name."""
+
+_MODES = frozenset(mode.value for mode in Shuffle if mode is not Shuffle.ADAPTIVE)
+_OPAQUE = {"stream": "a stream", "sampler": "a sampler of your own"}
+_STRATEGIES = ("row", "block")
+# Far above any cluster. It bounds what a damaged state can make a schedule allocate.
+_MOST_RANKS = 1 << 24
+_ADVICE = "Build the loader as it was when the state was saved, or start without the state."
+
+
+@dataclass(frozen=True)
+class State:
+    """The same on every rank."""
+
+    seed: int
+    epoch: int
+    order: str
+    """A resolved shuffle mode, one of our samplers with its digest, "stream" or "sampler"."""
+    shard_by: str
+    rows: int | None
+    fingerprint: str
+    """A digest of the files' row counts, a dash, and one of the blocks' and the window."""
+    world_size: int
+    position: int
+    """How many of the epoch's samples were delivered, on all ranks together."""
+    resizes: tuple[tuple[int, int], ...] = ()
+    """Under "block", each earlier world size of this epoch and the position where it ended."""
+    done: bool = False
+    """Whether the epoch's last batch was delivered."""
+    source: Any = None
+    """The ``state_dict()`` of a stream or of a user's sampler."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain data, which survives JSON unchanged if ``source`` does."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"version": VERSION, **values, "resizes": [list(pair) for pair in self.resizes]}
+
+    @classmethod
+    def from_dict(cls, saved: object) -> Self:
+        """Rebuild a state, or raise ``StateError`` if ``to_dict`` cannot have made this."""
+        if not isinstance(saved, Mapping) or "version" not in saved:
+            raise StateError(
+                f"{reprlib.repr(saved)} is not a loader's state. "
+                "Pass what an aioloader DataLoader's state_dict() returned."
+            )
+        if not _is_int(saved["version"]) or saved["version"] != VERSION:
+            raise StateError(
+                f"The state has version {reprlib.repr(saved['version'])}, and this aioloader reads "
+                f"version {VERSION}. Load it with the aioloader that saved it."
+            )
+        values = {field.name: _read(saved, field.name) for field in fields(cls)}
+        state = cls(**values | {"resizes": tuple(map(tuple, values["resizes"]))})
+        if state.order not in _OPAQUE:
+            state._check_progress()
+        return state
+
+    def _check_progress(self) -> None:
+        if self.shard_by not in _STRATEGIES:
+            raise _damaged("shard_by", self.shard_by)
+        if self.rows is None:
+            raise _damaged("rows", self.rows)
+        if self.order in _MODES and self.position > self.rows:
+            raise _damaged("position", self.position)
+        began = 0
+        for world_size, ended in self.resizes:
+            if self.shard_by == "row" or ended <= began or (ended - began) % world_size:
+                raise _damaged("resizes", self.resizes)
+            began = ended
+        in_step = self.shard_by == "row" or (self.position - began) % self.world_size == 0
+        if self.position < began or not (in_step or self.done):
+            raise _damaged("position", self.position)
+
+    def check(self, expected: "State") -> None:
+        """Raise ``StateError`` unless a loader that starts at ``expected`` can go on from here.
+
+        The shuffle mode and ``shard_by`` may differ, because the saved ones win.
+        """
+        if difference := self._difference(expected):
+            raise StateError(f"The state was saved {difference}. {_ADVICE}")
+
+    def _difference(self, other: "State") -> str | None:
+        if self.seed != other.seed:
+            return f"with seed={self.seed}, but this loader has seed={other.seed}"
+        if self.rows != other.rows and None not in (self.rows, other.rows):
+            return f"on {self.rows} rows, but this dataset has {other.rows} rows"
+        if self.order != other.order and not {self.order, other.order} <= _MODES:
+            saved, ours = _in_words(self.order), _in_words(other.order)
+            ours = "one with other arguments" if saved == ours else ours
+            return f"with {saved}, but this loader has {ours}"
+        files, _, blocks = self.fingerprint.partition("-")
+        other_files, _, other_blocks = other.fingerprint.partition("-")
+        if files != other_files:
+            return "on files with other row counts, or in another order (the fingerprint differs)"
+        if blocks != other_blocks and self.order == Shuffle.PARTIAL:
+            return "on blocks of other sizes, which Shuffle.PARTIAL uses (the fingerprint differs)"
+        if self.order == "sampler" and self.world_size != other.world_size:
+            return (
+                f"with world_size={self.world_size}, and a sampler of your own cannot go on "
+                f"with world_size={other.world_size}"
+            )
+        return None
+
+    def at_epoch(self, epoch: int, world_size: int) -> Self:
+        """Return the start of an epoch, in the same modes."""
+        start = replace(self, position=0, resizes=(), done=False, source=None)
+        return replace(start, epoch=epoch, world_size=world_size)
+
+    def resized(self, world_size: int) -> Self:
+        """Return the same progress, for this many ranks to go on from."""
+        if world_size == self.world_size:
+            return self
+        resizes = self.resizes
+        began = resizes[-1][1] if resizes else 0
+        if self.shard_by == "block" and self.position > began and not self.done:
+            resizes += ((self.world_size, self.position),)
+        return replace(self, world_size=world_size, resizes=resizes)
+
+
+def start_state(
+    layout: Layout,
+    *,
+    shuffle: Shuffle,
+    sampler: Sampler[Any] | None,
+    shard_by: str | None,
+    seed: int,
+    epoch: int,
+    world_size: int,
+) -> State:
+    """Return the start of an epoch, with every choice that depends on the data made."""
+    if shard_by is None:
+        shard_by = "block" if layout.costly else "row"
+    if shard_by not in _STRATEGIES:
+        raise ValueError(f'shard_by should be "row", "block" or None, but got {shard_by!r}.')
+    if sampler is None:
+        order = resolve(Shuffle(shuffle), layout).value
+    else:
+        order = sampler._describe() if is_ours(sampler) else "sampler"
+    blocks = layout.block_rows[layout.block_rows > 0]
+    fingerprint = f"{digest(layout.file_rows)}-{digest(blocks, [layout.window])}"
+    return State(int(seed), int(epoch), order, shard_by, layout.rows, fingerprint, world_size, 0)
+
+
+def _in_words(order: str) -> str:
+    if order in _MODES:
+        return f"Shuffle.{order.upper()} and no sampler"
+    return _OPAQUE.get(order) or f"a {order.partition(':')[0]}"
+
+
+def _read(saved: Mapping[str, Any], name: str) -> Any:
+    if name not in saved:
+        raise StateError(f"The state is damaged: it has no {name!r}. Load an earlier one.")
+    if not _fits(name, saved[name]):
+        raise _damaged(name, saved[name])
+    return saved[name]
+
+
+def _fits(name: str, value: object) -> bool:
+    match name, value:
+        case "seed" | "epoch", _:
+            return _is_int(value)
+        case "position" | "rows", int(count):
+            return _is_int(count) and 0 <= count < 1 << 63
+        case "world_size", int(count):
+            return _is_int(count) and 1 <= count <= _MOST_RANKS
+        case "order", str(order):
+            is_sampler = re.fullmatch(r"[A-Za-z]+Sampler:[0-9a-f]+", order) is not None
+            return is_sampler or order in _MODES or order in _OPAQUE
+        case "resizes", [*pairs]:
+            return all(_fits("resize", pair) for pair in pairs)
+        case "resize", [world_size, position]:
+            return _fits("world_size", world_size) and _fits("position", position)
+        case ("shard_by" | "fingerprint", str()) | ("rows", None) | ("done", bool()):
+            return True
+    return name == "source"
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _damaged(name: str, value: object) -> StateError:
+    return StateError(
+        f"The state is damaged: {name!r} cannot be {reprlib.repr(value)}. Load an earlier one."
+    )
