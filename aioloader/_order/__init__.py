@@ -3,6 +3,7 @@
 from aioloader._order.modes import Shuffle
 from aioloader._order.permutation import mix, permute
 from aioloader._order.samplers import (
+    SAMPLER_EPOCH,
     BatchSampler,
     RandomSampler,
     Sampler,
@@ -15,6 +16,7 @@ from aioloader._order.schedule import Deal, Schedule
 from aioloader._order.state import State, start_state
 
 __all__ = [
+    "SAMPLER_EPOCH",
     "BatchSampler",
     "Deal",
     "RandomSampler",

@@ -32,7 +32,8 @@ def weighted_draws(weights: Floats, size: int, key: int) -> Order:
 
     def at(positions: Indices) -> Indices:
         # A target is above 0 and at most the total, so it never lands on a weight of 0.
-        return np.searchsorted(bounds, _fractions(positions, key) * bounds[-1], side="left")
+        targets: Floats = _fractions(positions, key) * bounds[-1]
+        return np.searchsorted(bounds, targets, side="left")
 
     return Order(size, at, repeats=True)
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextvars import ContextVar
 from typing import Any, Generic, TypeGuard, TypeVar, cast
 
 import numpy as np
@@ -13,6 +14,9 @@ from aioloader._order.modes import Order, epoch_key, in_order, shuffled
 from aioloader._order.permutation import digest
 
 T_co = TypeVar("T_co", covariant=True)
+
+SAMPLER_EPOCH: ContextVar[tuple[int, int]] = ContextVar("aioloader.sampler_epoch", default=(0, 0))
+"""The loader's (seed, epoch) while it draws from a user's sampler, which may wrap one of ours."""
 
 _PIECE = 4096
 
@@ -41,7 +45,7 @@ class KeyedSampler(Sampler[int]):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[int]:
-        order = self._order(epoch_key(0, 0))
+        order = self._order(epoch_key(*SAMPLER_EPOCH.get()))
         for start in range(0, order.size, _PIECE):
             stop = min(start + _PIECE, order.size)
             yield from order.at(np.arange(start, stop, dtype=np.int64)).tolist()

@@ -64,7 +64,8 @@ class State:
                 f"version {VERSION}. Load it with the aioloader that saved it."
             )
         values = {field.name: _read(saved, field.name) for field in fields(cls)}
-        state = cls(**values | {"resizes": tuple(map(tuple, values["resizes"]))})
+        values["resizes"] = tuple(map(tuple, values["resizes"]))
+        state = cls(**values)
         if state.order not in _OPAQUE:
             state._check_progress()
         return state
