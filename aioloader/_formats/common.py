@@ -1,0 +1,86 @@
+"""What the formats share: finding rows, choosing columns and working on many files at once."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._base.context import CONCURRENCY
+from aioloader._base.errors import DataError
+from aioloader._base.tasks import task_group
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_FREE_BYTES = 512 << 20
+_MAX_RATIO = 500
+
+
+def check_expansion(name: str, stored: int, decoded: int) -> None:
+    """Refuse a decompression bomb: data that expands further than real data does."""
+    if decoded > (limit := _FREE_BYTES + _MAX_RATIO * stored):
+        raise DataError(
+            f"{name} expands from {stored:,} bytes to more than {limit:,}, which looks like "
+            "damage or a decompression bomb. If it is sound, store it in smaller pieces or "
+            "without compression."
+        )
+
+
+def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -> None:
+    for column in wanted:
+        if column not in present:
+            raise ValueError(f"{where} has no column {column!r}. It has {list(present)}.")
+
+
+def edges_of(counts: Indices | Sequence[int]) -> Indices:
+    """Return where each run of these lengths starts, and where the last one ends."""
+    edges = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=edges[1:])
+    return edges
+
+
+def run_of(edges: Indices, indices: Indices) -> Indices:
+    """Return the run that each index falls in."""
+    return edges[1:].searchsorted(indices, side="right")
+
+
+def grouped(keys: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yield each distinct key, in ascending order, with the positions that hold it."""
+    order = keys.argsort(kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    ends = [*starts[1:].tolist(), len(keys)]
+    for key, start, end in zip(distinct.tolist(), starts.tolist(), ends, strict=False):
+        yield key, order[start:end]
+
+
+async def map_concurrently(
+    function: Callable[[T], Awaitable[R]], items: Sequence[T], *, most: int = 256
+) -> list[R]:
+    """Await ``function`` on each item, as many at once as the loader allows, keeping order."""
+    results: dict[int, R] = {}
+    waiting = enumerate(items)
+
+    async def work() -> None:
+        for number, item in waiting:
+            results[number] = await function(item)
+
+    async with task_group() as group:
+        for _ in range(min(CONCURRENCY.get(), most, len(items))):
+            group.start_soon(work)
+    return [results[number] for number in range(len(items))]
+
+
+@contextlib.asynccontextmanager
+async def hold_all(holds: Sequence[AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
+    """Enter these holds at once, and leave them together."""
+    async with contextlib.AsyncExitStack() as stack:
+        if len(holds) == 1:
+            await stack.enter_async_context(holds[0])
+        else:
+            async with task_group() as group:
+                for hold in holds:
+                    group.start_soon(stack.enter_async_context, hold)
+        yield

@@ -1,0 +1,143 @@
+"""JSON Lines: one object a line. Lines end with LF, CRLF or CR, and blank ones are no rows."""
+
+import codecs
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from aioloader._base.errors import DataError
+from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, project
+from aioloader._formats.scanned.source import ScannedSource
+from aioloader._formats.scanned.stream import ScannedStream
+
+_BOM = codecs.BOM_UTF8
+_END_OF_FILE = b"\x1a"
+"""Windows' ``copy`` leaves this after the files that it joins."""
+_INCOMPLETE_ENDINGS = (b"\r", _BOM[:1], _BOM[:2])
+_FOREIGN_STARTS = {b"PAR1": "Parquet", b"\x93NUMPY": "NumPy", b"PK\3\4": "zip"}
+_TYPE_NAMES = {
+    bool: "bool",
+    int: "int64",
+    float: "float64",
+    str: "string",
+    list: "list",
+    dict: "object",
+    type(None): "null",
+}
+
+_decode = msgspec.json.Decoder().decode
+
+
+class Jsonl(Dialect):
+    kind = "JSON Lines"
+    text = True
+    max_row_bytes = 256 << 20
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._withheld = b""
+        self._line, self._line_start = 1, 0
+        self._counted = False
+        """Whether the line in progress is already known to be a row."""
+        self._first: bytearray | None = bytearray()
+        """The first row's line, until it is whole."""
+        self._empty = True
+
+    def feed(self, data: bytes) -> None:
+        self.position += len(data)
+        data = self._withheld + data
+        # The next piece may complete a CRLF or a byte-order mark.
+        keep = next((len(end) for end in _INCOMPLETE_ENDINGS if data.endswith(end)), 0)
+        self._withheld = data[len(data) - keep :]
+        self._split(data[: len(data) - keep], self.position - len(data))
+
+    def finish(self) -> None:
+        self._split(self._withheld, self.position - len(self._withheld))
+        self._describe([b"\n"])
+
+    def _split(self, data: bytes, offset: int) -> None:
+        if not data:
+            return
+        if not offset:
+            self._refuse_foreign(data)
+        lines = data.replace(_BOM, b"   ").replace(_END_OF_FILE, b" ").splitlines(keepends=True)
+        lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+        is_row = ~np.fromiter(map(bytes.isspace, lines), bool, len(lines))
+        starts = offset + lengths.cumsum() - lengths
+        starts[0] = self._line_start
+        is_row[0] |= self._counted
+        new = np.flatnonzero(is_row)[int(self._counted) :]
+        self.starts.frombytes(starts[new].tobytes())
+        self.lines.frombytes((self._line + new).astype(np.int64).tobytes())
+        if self._empty and len(new):
+            self.starts[0], self._empty = 0, False
+        whole = data.endswith((b"\n", b"\r"))
+        self._line += len(lines) - (not whole)
+        self._line_start = offset + len(data) if whole else int(starts[-1])
+        self._counted = not whole and bool(is_row[-1])
+        self.check_length(offset + len(data) - self._line_start)
+        self._describe(lines)
+
+    def _describe(self, lines: Sequence[bytes]) -> None:
+        for line in lines:
+            if self._first is None:
+                return
+            self._first += line if self._first else line.lstrip()
+            if self._first.endswith((b"\n", b"\r")):
+                # A bad line is reported when it is read, where it can be skipped.
+                with contextlib.suppress(BadRow):
+                    self.schema = {
+                        key.encode(errors="replace").decode(): _TYPE_NAMES[type(value)]
+                        for key, value in self.parse(bytes(self._first), None).items()
+                    }
+                self._first = None
+
+    def _refuse_foreign(self, head: bytes) -> None:
+        kind = next((k for start, k in _FOREIGN_STARTS.items() if head.startswith(start)), None)
+        if kind or (head[257:262] == b"ustar" and b"\0" in head[:257]):
+            raise DataError(f"{self.name} is a {kind or 'tar'} file, not JSON Lines.")
+
+    @staticmethod
+    def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
+        try:
+            sample = _decode(row)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            sample = _parse_leniently(row)
+        if type(sample) is not dict:
+            raise BadRow(
+                f"it holds a JSON {_TYPE_NAMES[type(sample)]}, not an object. "
+                "Write one object a line, as `jq -c '.[]'` does from a list"
+            )
+        return sample if columns is None else project(sample, columns)
+
+
+def _parse_leniently(row: bytes) -> Any:
+    """Accept byte-order marks and what Python's ``json`` writes, such as NaN, or say why not."""
+    try:
+        text = row.decode().strip(" \t\r\n\v\f\x1a\ufeff")
+        return json.loads(text)
+    except UnicodeDecodeError as error:
+        raise BadRow(
+            f"it is not UTF-8 (byte {row[error.start]:#x}). Save the file as UTF-8"
+        ) from None
+    except json.JSONDecodeError as error:
+        reason = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        if text in ("{", "[") or (text.startswith("{") and text.endswith("},")):
+            reason += ". Write each object on one line, with no list around them, as `jq -c` does"
+        raise BadRow(reason) from None
+    except RecursionError:
+        raise BadRow("it is nested too deeply") from None
+    except ValueError as error:
+        raise BadRow(str(error)) from None
+
+
+class JsonlSource(ScannedSource):
+    dialect = Jsonl
+
+
+class JsonlStream(ScannedStream):
+    dialect = Jsonl

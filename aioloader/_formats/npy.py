@@ -1,0 +1,182 @@
+"""NumPy's ``.npy`` files, whose samples are the rows along the first axis."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.errors import DataError
+from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._formats.common import edges_of, map_concurrently, run_of
+from aioloader._storage import File, Files, Spans, Storage
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER_BYTES = 1 << 16
+_NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
+
+
+class _Header(NamedTuple):
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[1:])
+
+    @property
+    def row_type(self) -> str:
+        row = self.shape[1:]
+        return f"{self.dtype}{list(row) if row else ''}"
+
+
+async def _read_header(file: File) -> _Header:
+    head = await file.aread(0, min(file.size, 4096))
+    if head.startswith(b"PK"):
+        raise DataError(f"{file.name} is a zip or .npz archive. Unzip it, and read its .npy files.")
+    if len(head) < 12 or not head.startswith(_MAGIC):
+        raise DataError(f"{file.name} is not a .npy file.")
+    if (version := head[6]) not in (1, 2, 3):
+        raise DataError(f"{file.name} has .npy version {version}; versions 1 to 3 can be read.")
+    start = 10 if version == 1 else 12
+    end = start + int.from_bytes(head[8:start], "little")
+    if end > _MAX_HEADER_BYTES:
+        raise DataError(f"{file.name} has a damaged header, which claims {end:,} bytes.")
+    if end > len(head):
+        head = await file.aread(0, end)
+    try:
+        dtype, shape, fortran = _parse(head[start:end].decode("utf8" if version == 3 else "latin1"))
+    except Exception:  # The literal may hold anything, and NumPy answers with many types.
+        raise DataError(f"{file.name} has a damaged header.") from None
+    header = _Header(end, dtype, shape)
+    _check(file, header, fortran)
+    return header
+
+
+def _parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    with warnings.catch_warnings(action="ignore"):
+        # Python 2 wrote an L after long integers.
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
+        dtype = np.lib.format.descr_to_dtype(fields["descr"])
+    shape = tuple(fields["shape"])
+    if dtype.subdtype or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError(shape)
+    return dtype, shape, bool(fields["fortran_order"])
+
+
+def _check(file: File, header: _Header, fortran: bool) -> None:
+    shape = header.shape
+    if header.dtype.hasobject:
+        raise DataError(
+            f"{file.name} holds pickled Python objects, which are never loaded. "
+            "Save it with a numeric or string dtype."
+        )
+    if not shape or not 0 < header.row_bytes < 1 << 40:
+        raise DataError(f"{file.name} has no rows to read: its shape is {shape}.")
+    if fortran and sum(length > 1 for length in shape) > 1:
+        raise DataError(
+            f"{file.name} is in Fortran order, which scatters each row across the file. "
+            "Save np.ascontiguousarray(array) instead."
+        )
+    expected = header.offset + shape[0] * header.row_bytes
+    if expected != file.size:
+        fault = "is cut short" if expected > file.size else "is damaged, or holds several arrays"
+        raise DataError(
+            f"{file.name} {fault}: its shape {shape} takes {expected:,} bytes, "
+            f"but it has {file.size:,}."
+        )
+
+
+class NpySource:
+    """A ``Source`` over files whose rows have one shape and dtype. Rows come in native order."""
+
+    layout: Layout
+
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        if columns is not None:
+            raise ValueError(_NO_COLUMNS)
+        self._pattern, self._storage = files, storage
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return {}
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        return {"row": self._header._replace(dtype=self._dtype).row_type}
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._fileset.files]
+
+    async def open(self) -> None:
+        files = await self._storage.find(self._pattern)
+        headers = await map_concurrently(_read_header, files)
+        first = self._header = headers[0]
+        for file, header in zip(files, headers, strict=True):
+            if (header.dtype, header.shape[1:]) != (first.dtype, first.shape[1:]):
+                raise DataError(
+                    f"{file.name} has rows of {header.row_type}, but {files[0].name} has rows of "
+                    f"{first.row_type}. Read them as separate datasets."
+                )
+        self._dtype = first.dtype.newbyteorder("=")
+        self._width = first.row_bytes
+        self._fileset = self._storage.fileset(files)
+        self._first_rows = edges_of([header.shape[0] for header in headers])
+        offsets = np.array([header.offset for header in headers], np.int64)
+        self._origins = offsets - self._first_rows[:-1] * self._width
+        blocks = np.concatenate([_block_rows(header) for header in headers])
+        self.layout = Layout(
+            np.diff(self._first_rows),
+            blocks,
+            window_for(int(self._first_rows[-1]) * self._width, len(blocks)),
+            costly=any(file.remote for file in files),
+        )
+        if self.layout.costly:
+            needed = int(np.sort(blocks)[-self.layout.window :].sum()) * self._width
+            self._storage.check_room(needed, f"The shuffle window of {files[0].name}")
+
+    def select(self, columns: Sequence[str]) -> Self:
+        raise ValueError(_NO_COLUMNS)
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        return self._fileset.hold(Spans(*self._places(indices), np.full(len(indices), self._width)))
+
+    def read(self, indices: Indices) -> list[Any]:
+        return list(self._rows(indices, np.empty))
+
+    def gather(self, indices: Indices, allocate: Allocate) -> Array | None:
+        # A batch of single strings is a list, which is the collate function's to make.
+        if self._dtype.kind in "SU" and len(self._header.shape) == 1:
+            return None
+        return self._rows(indices, allocate)
+
+    def locate(self, index: int) -> str:
+        number = int(run_of(self._first_rows, np.array([index]))[0])
+        return f"row {index - self._first_rows[number]} of {self._fileset.files[number].name}"
+
+    def _places(self, indices: Indices) -> tuple[Indices, Indices]:
+        file = run_of(self._first_rows, indices)
+        return file, self._origins[file] + indices * self._width
+
+    def _rows(self, indices: Indices, allocate: Allocate) -> Array:
+        rows = allocate((len(indices), *self._header.shape[1:]), self._dtype)
+        raw = rows.reshape(-1).view(np.uint8).reshape(len(indices), self._width)
+        self._fileset.gather(*self._places(indices), raw)
+        if self._dtype != self._header.dtype:
+            rows[...] = rows.view(self._header.dtype).copy()
+        return rows
+
+
+def _block_rows(header: _Header) -> Indices:
+    """Cut at round offsets, so that blocks share few of the cache's pages."""
+    rows, width = header.shape[0], header.row_bytes
+    offsets = np.arange(BLOCK_BYTES, header.offset + rows * width, BLOCK_BYTES, dtype=np.int64)
+    cuts = -((header.offset - offsets) // width)
+    return np.diff(np.unique(np.concatenate([[0], cuts, [rows]])))

@@ -1,0 +1,1 @@
+"""Formats whose rows can only be found by reading through the file: tar and JSON Lines."""

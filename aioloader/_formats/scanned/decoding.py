@@ -1,0 +1,222 @@
+"""Undoing compression and wide text encodings, a bounded piece at a time.
+
+A file is known by its first bytes and never by its name, which a download often changes.
+"""
+
+import codecs
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from aioloader._base.errors import DataError
+from aioloader._base.extras import require
+from aioloader._formats.common import check_expansion
+
+PIECE_BYTES = 1 << 19
+"""Few enough to split into rows within a few milliseconds."""
+
+SNIFF_BYTES = 10
+
+_ZSTD_BLOCK_BYTES = 128 << 10
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+class _Gzip:
+    """One gzip member, behind the interface of ``bz2.BZ2Decompressor``."""
+
+    def __init__(self) -> None:
+        self._inner = zlib.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        inner = self._inner
+        output = inner.decompress(inner.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = inner.eof, inner.unused_data
+        self.needs_input = len(output) < max_length
+        return output
+
+
+class _Zstd:
+    """One zstd frame, behind the same interface.
+
+    The library returns all that its input holds, which may be 32,000 times as much. So it is
+    given a few blocks at a time, each of which holds 128 KiB at most.
+    """
+
+    def __init__(self) -> None:
+        self._library = require("zstandard", extra="zstd", purpose="Reading zstd files")
+        self._inner = self._library.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+        self._input = b""
+        self._next_block: int | None = None
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        data = self._input = self._input + data
+        if self._next_block is None:
+            if len(data) < 5:
+                return b""
+            # A frame with another magic number is skipped, or refused by the library.
+            holds_blocks = data.startswith(_ZSTD_MAGIC)
+            end = self._library.frame_header_size(data[:18]) if holds_blocks else sys.maxsize
+        else:
+            end = self._next_block
+        for _ in range(max_length // _ZSTD_BLOCK_BYTES):
+            if end + 3 <= len(data):
+                header = int.from_bytes(data[end : end + 3], "little")
+                last, repeats_a_byte = header & 1, header & 6 == 2
+                end = sys.maxsize if last else end + 3 + (1 if repeats_a_byte else header >> 3)
+        self.needs_input = end + 3 > len(data)
+        self._input, self._next_block = data[end:], max(end - len(data), 0)
+        output: bytes = self._inner.decompress(data[:end])
+        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
+        return output
+
+
+def _bzip2() -> Any:
+    import bz2
+
+    return bz2.BZ2Decompressor()
+
+
+def _xz() -> Any:
+    import lzma
+
+    return lzma.LZMADecompressor(memlimit=1 << 31)
+
+
+def _compression(head: bytes) -> Callable[[], Any] | None:
+    if head.startswith(b"\x1f\x8b"):
+        return _Gzip
+    if head.startswith(_ZSTD_MAGIC) or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
+        return _Zstd
+    if head.startswith(b"\xfd7zXZ\0"):
+        return _xz
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return _bzip2
+    return None
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # With no mark, the zeros around the first characters, which are ASCII, give it away.
+    if not head.replace(b"\0", b"").lstrip(b" \t\r\n").startswith(b"{") and head.strip(b"\0 \r\n"):
+        return None
+    zeros = bytes(byte == 0 for byte in head[:4])
+    return {
+        b"\0\1\0\1": "utf-16-le",
+        b"\1\0\1\0": "utf-16-be",
+        b"\0\1\1\1": "utf-32-le",
+        b"\1\1\1\0": "utf-32-be",
+    }.get(zeros)
+
+
+def is_encoded(head: bytes, *, text: bool) -> bool:
+    """Return whether decoding changes a file that begins with these ``SNIFF_BYTES``."""
+    return bool(_compression(head) or (text and _wide_encoding(head)))
+
+
+class _Stage:
+    """A step that waits for the first bytes, and then decides whether it has work to do."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.active = False
+        self._head: bytes | None = b""
+
+    def feed(self, data: bytes, final: bool) -> Iterator[bytes]:
+        if self._head is not None:
+            data = self._head = self._head + data
+            if len(data) < SNIFF_BYTES and not final:
+                return
+            self._head, self.active = None, self.begin(data[:SNIFF_BYTES])
+        yield from self.convert(data, final) if self.active else [data]
+
+    def begin(self, head: bytes) -> bool:
+        raise NotImplementedError
+
+    def convert(self, data: bytes, final: bool) -> Iterator[bytes]:
+        raise NotImplementedError
+
+
+class _Decompress(_Stage):
+    _frame: Any = None
+
+    def begin(self, head: bytes) -> bool:
+        if new_frame := _compression(head):
+            self._new_frame, self._frame = new_frame, new_frame()
+        return bool(new_frame)
+
+    def convert(self, data: bytes, final: bool) -> Iterator[bytes]:
+        while data or (self._frame and not self._frame.needs_input):
+            if self._frame is None:
+                if not (data := data.lstrip(b"\0")):  # Padding may follow a frame.
+                    break
+                self._frame = self._new_frame()
+            try:
+                output, data = self._frame.decompress(data, PIECE_BYTES), b""
+            except MemoryError:
+                raise
+            except Exception as error:  # Each library has its own type.
+                raise DataError(f"{self.name} has damaged compressed data: {error}") from None
+            if self._frame.eof:
+                data, self._frame = self._frame.unused_data, None
+            yield output
+        if final and self._frame:
+            raise DataError(f"{self.name} is cut short: its compressed data has no end.")
+
+
+class _Transcode(_Stage):
+    _line = 1
+
+    def begin(self, head: bytes) -> bool:
+        if encoding := _wide_encoding(head):
+            self._encoding, self._decoder = encoding, codecs.getincrementaldecoder(encoding)()
+        return bool(encoding)
+
+    def convert(self, data: bytes, final: bool) -> Iterator[bytes]:
+        try:
+            text = self._decoder.decode(data, final)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            line = self._line + before.count("\n")
+            raise DataError(
+                f"Cannot read line {line} of {self.name} as {self._encoding}: {error.reason}."
+            ) from None
+        self._line += text.count("\n")
+        yield text.encode()
+
+
+class Decoder:
+    """Turns one file's stored bytes into plain ones: uncompressed, and UTF-8 if they are text."""
+
+    def __init__(self, name: str, stored_bytes: int, *, text: bool) -> None:
+        self._name, self._stored_bytes = name, stored_bytes
+        self._decompress = _Decompress(name)
+        self._transcode = _Transcode(name) if text else None
+        self.size = 0
+
+    @property
+    def encoded(self) -> bool:
+        return self._decompress.active or bool(self._transcode and self._transcode.active)
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        """Yield what the next stored bytes hold, in pieces of about ``PIECE_BYTES`` at most."""
+        for start in range(0, len(chunk), PIECE_BYTES):
+            for piece in self._decompress.feed(chunk[start : start + PIECE_BYTES], False):
+                yield from self._plain(piece, False)
+
+    def finish(self) -> Iterator[bytes]:
+        for piece in self._decompress.feed(b"", True):
+            yield from self._plain(piece, False)
+        yield from self._plain(b"", True)
+
+    def _plain(self, data: bytes, final: bool) -> Iterator[bytes]:
+        for piece in self._transcode.feed(data, final) if self._transcode else [data]:
+            self.size += len(piece)
+            check_expansion(self._name, self._stored_bytes, self.size)
+            if piece:
+                yield piece

@@ -1,0 +1,154 @@
+"""Reading files from start to end, several at once, with no index."""
+
+import collections
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import ClassVar
+
+import anyio
+from anyio import to_thread
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from aioloader._base.errors import DataError
+from aioloader._base.tasks import task_group
+from aioloader._formats.scanned.decoding import Decoder
+from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
+from aioloader._formats.scanned.scan import decode, threads
+from aioloader._formats.scanned.sidecar import find_shards
+from aioloader._storage import File, Files, Storage
+
+# These three decide the order of a stream, so a saved position depends on them.
+_LANES = 8
+_RUN_ROWS = 64
+_RUN_BYTES = 1 << 20
+
+Run = list[Sample]
+
+
+class ScannedStream:
+    """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of samples."""
+
+    dialect: ClassVar[type[Dialect]]
+
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        self._pattern, self._columns, self._storage = files, columns, storage
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._files]
+
+    async def open(self) -> None:
+        self._files = await find_shards(self._storage, self._pattern)
+
+    async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
+        limiter = threads()
+        lanes: collections.deque[MemoryObjectReceiveStream[Run | Exception]] = collections.deque()
+        with contextlib.ExitStack() as streams:
+            async with task_group() as group:
+                for lane in range(min(_LANES, len(files))):
+                    send, receive = anyio.create_memory_object_stream[Run | Exception](4)
+                    lanes.append(streams.enter_context(receive))
+                    streams.enter_context(send)
+                    group.start_soon(self._fill, files[lane::_LANES], send, limiter)
+                while lanes:
+                    run = await anext(lanes[0], None)
+                    if isinstance(run, Exception):
+                        raise run
+                    if run is None:
+                        lanes.popleft()
+                    else:
+                        lanes.rotate(-1)
+                        await emit(run)
+
+    async def _fill(
+        self,
+        files: Sequence[int],
+        lane: MemoryObjectSendStream[Run | Exception],
+        limiter: anyio.CapacityLimiter,
+    ) -> None:
+        with lane:
+            try:
+                for number in files:
+                    await self._read(self._files[number], lane.send, limiter)
+            except Exception as error:
+                # It waits for its turn, as the samples before it do.
+                await lane.send(error)
+
+    async def _read(
+        self, file: File, send: Callable[[Run], Awaitable[None]], limiter: anyio.CapacityLimiter
+    ) -> None:
+        cutter = _Cutter(self.dialect(file.name), self._columns)
+
+        async def off_loop(function: Callable[..., bool], *args: object) -> bool:
+            try:
+                more = await to_thread.run_sync(function, *args, limiter=limiter)
+            except DataError:
+                await flush()
+                raise
+            await flush()
+            return more
+
+        async def flush() -> None:
+            while cutter.runs:
+                await send(cutter.runs.popleft())
+
+        async def step(pieces: Iterator[bytes]) -> None:
+            while await off_loop(cutter.feed, pieces):
+                pass
+
+        await decode(file, Decoder(file.name, file.size, text=self.dialect.text), step, keep=True)
+        await off_loop(cutter.finish)
+
+
+class _Cutter:
+    """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
+
+    def __init__(self, finder: Dialect, columns: Sequence[str] | None) -> None:
+        self.runs: collections.deque[Run] = collections.deque()
+        self._finder, self._columns = finder, columns
+        self._buffer = bytearray()
+        self._offset = self._row = self._run_bytes = 0
+        self._run: Run = []
+
+    def feed(self, pieces: Iterator[bytes]) -> bool:
+        """Take the next piece, and return whether there was one."""
+        if (piece := next(pieces, None)) is None:
+            return False
+        self._buffer += piece
+        self._finder.feed(piece)
+        self._cut()
+        self._finder.check_length(len(self._buffer))
+        return True
+
+    def finish(self) -> bool:
+        self._finder.finish()
+        self._finder.starts.append(self._finder.position)
+        self._cut()
+        self._close_run()
+        return False
+
+    def _cut(self) -> None:
+        """Parse each row whose end is known: all but the last that has started."""
+        starts, lines, offset = self._finder.starts, self._finder.lines, self._offset
+        if len(starts) < 2:
+            return
+        parse, done = self._finder.parse, len(starts) - 1
+        data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
+        for number in range(done):
+            row = data[starts[number] - offset : starts[number + 1] - offset]
+            try:
+                self._run.append(parse(row, self._columns))
+            except BadRow as reason:
+                line = lines[number] if lines else None
+                where = place(self._finder.name, self._row + number, line)
+                raise DataError(f"Cannot read {where}: {reason}.") from None
+            self._run_bytes += len(row)
+            if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
+                self._close_run()
+        self._offset, self._row = starts[-1], self._row + done
+        del self._buffer[: len(data)], starts[:done], lines[:done]
+
+    def _close_run(self) -> None:
+        if self._run:
+            self.runs.append(self._run)
+        self._run, self._run_bytes = [], 0
