@@ -72,6 +72,20 @@ def test_a_state_from_any_step_gives_the_exact_remainder_fill_included(shuffle, 
             assert plain(deals(after)) == plain(deals(before)[step:])
 
 
+@settings(quick, max_examples=25)
+@given(st.lists(world_sizes, min_size=3, max_size=6), st.integers(1, 2))
+@pytest.mark.parametrize("shuffle", Shuffle)
+def test_many_resizes_under_block_give_each_sample_once(shuffle, chain, batch_size):
+    job = Job(LAYOUT, shuffle, shard_by="block")
+    state, seen = job.start(), []
+    for world_size in chain:
+        ranks = job.ranks(world_size, batch_size, state=state)
+        seen += [key for rank in ranks for key in real_keys(rank.take(0, 1))]
+        state = through_json(ranks[0].state_after(1))
+    seen += real_keys(deals(job.ranks(state=state)[0]))
+    assert sorted(seen) == list(range(101))
+
+
 @pytest.mark.parametrize(("shard_by", "resizes"), [("row", ()), ("block", ((2, 24), (3, 72)))])
 def test_only_a_resize_under_block_that_follows_progress_adds_a_pair(shard_by, resizes):
     job = Job(LAYOUT, Shuffle.PARTIAL, shard_by=shard_by)
