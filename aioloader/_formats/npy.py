@@ -3,7 +3,6 @@
 import ast
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Self
@@ -60,10 +59,9 @@ async def _read_header(file: File) -> _Header:
 
 
 def _parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
-    with warnings.catch_warnings(action="ignore"):
-        # Python 2 wrote an L after long integers.
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
-        dtype = np.lib.format.descr_to_dtype(fields["descr"])
+    # Python 2 wrote an L after long integers.
+    fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
+    dtype = np.lib.format.descr_to_dtype(fields["descr"])
     shape = tuple(fields["shape"])
     if dtype.subdtype or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError(shape)

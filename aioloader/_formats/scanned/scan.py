@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
@@ -33,8 +34,6 @@ def progress(total_bytes: int) -> Iterator[Callable[[int], object]]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
-    import threading
-
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -54,7 +53,7 @@ async def decode(
     keep: bool,
     advance: Callable[[int], object] = lambda _: None,
 ) -> None:
-    """Hand ``step`` the file's plain bytes, as iterators that do the decoding when they are read."""
+    """Hand ``step`` the file's plain bytes, as iterators that decode as they are read."""
     async with contextlib.aclosing(file.chunks(keep=keep)) as chunks:
         async for chunk in chunks:
             await step(decoder.feed(chunk))

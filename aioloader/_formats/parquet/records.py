@@ -1,0 +1,126 @@
+"""A decoded row group, laid out so that any row takes two small reads at most.
+
+Version 1, little-endian. First come the loose values, as one MessagePack array a row. Then
+comes a table with one record a row: each column whose rows all have one shape and dtype and, if
+there are loose values, their offset and length. Last come the plan of the columns as JSON, its
+32-bit length, and the magic number with the version.
+"""
+
+import decimal
+import functools
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+from aioloader._base.errors import DataError
+from aioloader._storage import Derived
+
+VERSION = 1
+
+_TRAILER = struct.Struct("<I6sH")
+_MAGIC = b"AIOREC"
+_ARRAY, _DECIMAL = 1, 2
+
+
+class Column(NamedTuple):
+    name: str
+    dtype: str | None
+    """Set if the column is in the table."""
+    shape: tuple[int, ...] = ()
+    text: bool = False
+    """Whether every row holds a string, or every row bytes."""
+
+
+Plan = tuple[Column, ...]
+
+
+@functools.lru_cache(64)
+def record_dtype(plan: Plan) -> np.dtype[Any]:
+    fields = [(f"f{n}", c.dtype, c.shape) for n, c in enumerate(plan) if c.dtype]
+    loose = [("start", "<i8", ()), ("length", "<i8", ())] if len(fields) < len(plan) else []
+    dtype = np.dtype([*fields, *loose])
+    # NumPy cannot read records of no size, as those of empty lists would be.
+    return dtype if dtype.itemsize else np.dtype([*fields, ("filler", "u1", ())])
+
+
+def write_records(
+    output: BinaryIO, plan: Plan, parts: Iterable[tuple[int, Sequence[Array | list[Any]]]]
+) -> None:
+    """Write parts of so many rows, each with an array or a list for each column of the plan."""
+    encode = msgspec.msgpack.Encoder(enc_hook=_pack).encode
+    tables, written = [], 0
+    for rows, columns in parts:
+        table = np.zeros(rows, record_dtype(plan))
+        for number, column in enumerate(plan):
+            if column.dtype:
+                table[f"f{number}"] = columns[number]
+        if loose := [values for c, values in zip(plan, columns, strict=True) if not c.dtype]:
+            packed = list(map(encode, zip(*loose, strict=True)))
+            table["length"] = lengths = np.fromiter(map(len, packed), np.int64, rows)
+            table["start"] = written + lengths.cumsum() - lengths
+            written += output.write(b"".join(packed))
+        tables.append(table)
+    output.writelines(table.tobytes() for table in tables)
+    words = msgspec.json.encode(plan)
+    output.write(words + _TRAILER.pack(len(words), _MAGIC, VERSION))
+
+
+def pack_decimal(value: decimal.Decimal) -> object:
+    """MessagePack has no decimals, and msgspec would make them strings."""
+    return msgspec.msgpack.Ext(_DECIMAL, str(value).encode())
+
+
+def _pack(value: Array | np.generic) -> object:
+    return msgspec.msgpack.Ext(_ARRAY, _head(value.dtype, value.shape) + value.tobytes())
+
+
+@functools.lru_cache(4096)
+def _head(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    words = " ".join([dtype.str, *map(str, shape)]).encode()
+    return bytes([len(words)]) + words
+
+
+@functools.lru_cache(4096)
+def _parse_head(words: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    dtype, *shape = words.decode().split()
+    return np.dtype(dtype), tuple(map(int, shape))
+
+
+def _unpack(code: int, data: memoryview) -> Any:
+    if code == _DECIMAL:
+        return decimal.Decimal(str(data, "ascii"))
+    start = 1 + data[0]
+    dtype, shape = _parse_head(bytes(data[1:start]))
+    array = np.frombuffer(data[start:], dtype).reshape(shape)
+    return array.copy() if shape else array[()]
+
+
+_decode = msgspec.msgpack.Decoder(ext_hook=_unpack).decode
+
+
+class Records:
+    """Reads the rows of one decoded row group, blocking."""
+
+    def __init__(self, data: Derived, rows: int, where: str) -> None:
+        self._data = data
+        end = data.size() - _TRAILER.size
+        length, magic, version = _TRAILER.unpack(data.read(end, _TRAILER.size))
+        if (magic, version) != (_MAGIC, VERSION):
+            raise DataError(f"The decoded copy of {where} is damaged. Empty the cache.")
+        self.plan = msgspec.json.decode(data.read(end - length, length), type=Plan)
+        self._dtype = record_dtype(self.plan)
+        self._table = end - length - rows * self._dtype.itemsize
+        self._loose = not all(column.dtype for column in self.plan)
+
+    def take(self, rows: Indices) -> list[Array | Sequence[Any]]:
+        """Return each column of these rows: a read-only array, or the loose values."""
+        width = self._dtype.itemsize
+        records = self._data.read_spans(self._table + rows * width, np.full(len(rows), width))
+        table = np.frombuffer(b"".join(records), self._dtype)
+        packed = self._data.read_spans(table["start"], table["length"]) if self._loose else []
+        loose = zip(*map(_decode, packed), strict=True)
+        return [table[f"f{n}"] if c.dtype else next(loose) for n, c in enumerate(self.plan)]

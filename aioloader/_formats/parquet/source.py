@@ -1,0 +1,165 @@
+"""Random access to the rows of Parquet files."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self
+
+import numpy as np
+from anyio import to_thread
+
+from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.errors import DataError
+from aioloader._base.layout import Layout, window_for
+from aioloader._formats.common import (
+    check_columns,
+    check_expansion,
+    edges_of,
+    grouped,
+    hold_all,
+    map_concurrently,
+    run_of,
+)
+from aioloader._formats.parquet.arrow import arrow
+from aioloader._formats.parquet.decode import RowGroup
+from aioloader._formats.parquet.footer import Footer, read_footer
+from aioloader._formats.parquet.records import VERSION, Records
+from aioloader._formats.parquet.values import split
+from aioloader._storage import Derived, File, Files, Storage
+
+
+class ParquetSource:
+    """A ``Source`` whose blocks are row groups. Unpickling it does not load pyarrow."""
+
+    layout: Layout
+
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        self._pattern, self._wanted, self._storage = files, columns, storage
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        dtypes = self._footers[0].dtypes
+        return {column: dtypes[column] for column in self._columns if column in dtypes}
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        return {column: self._footers[0].types[column] for column in self._columns}
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._files]
+
+    async def open(self) -> None:
+        await to_thread.run_sync(arrow)
+        files = await self._storage.find(self._pattern)
+        await to_thread.run_sync(self._adopt, files, await map_concurrently(read_footer, files))
+
+    def select(self, columns: Sequence[str]) -> Self:
+        twin = type(self)(self._pattern, columns, self._storage)
+        twin._adopt(self._files, self._footers)
+        twin.layout = self.layout
+        return twin
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        groups = np.unique(run_of(self._first_rows, indices)).tolist() if self._columns else []
+        return hold_all([self._decoded(group).hold() for group in groups])
+
+    def read(self, indices: Indices) -> list[dict[str, Any]]:
+        samples: list[dict[str, Any]] = [{} for _ in indices]
+        for positions, records, rows in self._by_group(indices):
+            columns = [
+                split(values.copy()) if isinstance(values, np.ndarray) else values
+                for values in records.take(rows)
+            ]
+            for position, *values in zip(positions.tolist(), *columns, strict=True):
+                samples[position] = dict(zip(self._columns, values, strict=True))
+        return samples
+
+    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
+        parts = list(self._by_group(indices))
+        plans = {records.plan for _, records, _ in parts}
+        if len(plans) != 1 or not all(c.dtype or c.text for c in parts[0][1].plan):
+            return None
+        count, plan = len(indices), plans.pop()
+        batch = [
+            allocate((count, *c.shape), np.dtype(c.dtype)) if c.dtype else np.empty(count, object)
+            for c in plan
+        ]
+        for positions, records, rows in parts:
+            for column, out, values in zip(plan, batch, records.take(rows), strict=True):
+                out[positions] = values if column.dtype else np.fromiter(values, object)
+        return {
+            c.name: out if c.dtype else out.tolist() for c, out in zip(plan, batch, strict=True)
+        }
+
+    def locate(self, index: int) -> str:
+        starts = edges_of(self.layout.file_rows)
+        number = int(run_of(starts, np.array([index]))[0])
+        return f"row {index - starts[number]} of {self._files[number].name}"
+
+    def _adopt(self, files: Sequence[File], footers: Sequence[Footer]) -> None:
+        self._files, self._footers = files, footers
+        self._columns = tuple(footers[0].types if self._wanted is None else self._wanted)
+        self._copies: dict[int, Derived] = {}
+        self._records: dict[int, Records] = {}
+        sizes = np.concatenate([self._check(*pair) for pair in zip(files, footers, strict=True)])
+        rows = np.concatenate([footer.rows for footer in footers])
+        self._first_rows = edges_of(rows)
+        self._first_groups = edges_of([len(footer.rows) for footer in footers])
+        file_rows = np.diff(self._first_rows[self._first_groups])
+        self.layout = Layout(file_rows, rows, window_for(int(sizes.sum()), len(rows)), costly=True)
+        needed = int(np.sort(sizes)[-self.layout.window :].sum())
+        self._storage.check_room(needed, f"The shuffle window of {files[0].name}")
+
+    def _check(self, file: File, footer: Footer) -> Indices:
+        """Compare a file with the first, and return about how large each row group decodes."""
+        first, expected = self._files[0].name, self._footers[0].types
+        if self._wanted is not None:
+            check_columns(self._columns, footer.types, file.name)
+        elif footer.types.keys() != expected.keys():
+            raise DataError(
+                f"{file.name} has the columns {list(footer.types)}, but {first} has "
+                f"{list(expected)}. Name those that they share in columns=."
+            )
+        for column in self._columns:
+            # A writer that infers types gives "null" to a column with no value in its file.
+            if len({footer.types[column], expected[column]} - {"null"}) > 1:
+                raise DataError(
+                    f"Column {column!r} is {footer.types[column]} in {file.name}, "
+                    f"but {expected[column]} in {first}."
+                )
+        sizes: Indices = footer.chunks_of(self._columns)[:, :, 2].sum(axis=1)
+        check_expansion(file.name, file.size, int(sizes.max(initial=0)))
+        return sizes
+
+    def _group(self, group: int) -> RowGroup:
+        which = int(run_of(self._first_groups, np.array([group]))[0])
+        footer, number = self._footers[which], group - int(self._first_groups[which])
+        chunks = footer.chunks_of(self._columns, number).tolist()
+        return RowGroup(
+            self._files[which],
+            footer.start,
+            number,
+            int(footer.rows[number]),
+            self._columns,
+            ranges=tuple((start, end) for start, end, _ in chunks),
+            decoded_bytes=sum(size for _, _, size in chunks),
+        )
+
+    def _decoded(self, group: int) -> Derived:
+        if group not in self._copies:
+            found = self._group(group)
+            columns = hashlib.sha256(ascii(self._columns).encode()).hexdigest()
+            tag = f"records {VERSION} of row group {found.number}, columns {columns}"
+            self._copies[group] = self._storage.derived(found.file, tag, found.write)
+        return self._copies[group]
+
+    def _by_group(self, indices: Indices) -> Iterator[tuple[Indices, Records, Indices]]:
+        """Yield, for each row group, the positions in the batch, its records and their rows."""
+        if not self._columns:
+            return
+        for group, positions in grouped(run_of(self._first_rows, indices)):
+            if group not in self._records:
+                found = self._group(group)
+                self._records[group] = Records(self._decoded(group), found.rows, found.where)
+            yield positions, self._records[group], indices[positions] - self._first_rows[group]
