@@ -1,0 +1,127 @@
+"""The blob part of rows: bytes and arrays, read field by field from where they lie."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._formats.mindrecord.header import PREFIX
+from aioloader._formats.mindrecord.integers import Packed
+from aioloader._formats.mindrecord.schema import Field, Malformed
+from aioloader._storage.protocol import FileSet, Spans
+
+_SHORT_ROW = 1024
+"""Up to this size, copying rows twice costs less than a second trip to the files."""
+
+
+@dataclass(frozen=True)
+class Blobs:
+    """Reads the blob fields of one schema. Every length is checked before it is used."""
+
+    files: FileSet
+    fields: Sequence[Field]
+    """All the blob fields, in stored order."""
+    compressed: bool
+
+    def payload_size(self) -> int | None:
+        """Return the size of every row's payload, if the schema fixes it."""
+        sizes = [self._fixed_size(field) for field in self.fields]
+        if not sizes or not all(sizes):
+            return None
+        return sum(sizes) + (PREFIX * len(sizes) if len(sizes) > 1 else 0)
+
+    def check_lengths(self, payloads: Spans) -> None:
+        """Compare computed spans with the length that is stored before each."""
+        if (self._lengths(payloads.file, payloads.start - PREFIX, "<i8") != payloads.length).any():
+            raise Malformed("its stored length is not the one that the schema gives")
+
+    def split(self, payloads: Spans, wanted: Collection[str]) -> Iterator[tuple[Field, Spans]]:
+        """Find the wanted fields in these payloads."""
+        if len(self.fields) == 1:
+            yield self.fields[0], payloads
+            return
+        file, start, left = payloads
+        missing = len(wanted)
+        for field in self.fields:
+            if left.min() < PREFIX:
+                raise Malformed(f"it ends before field {field.name!r}")
+            length = self._lengths(file, start, ">i8").astype(np.int64)
+            start, left = start + PREFIX, left - PREFIX
+            wrong = length != left if field is self.fields[-1] else (length < 0) | (length > left)
+            if wrong.any():
+                raise Malformed(f"the length of field {field.name!r} does not fit the row")
+            if field.name in wanted:
+                yield field, Spans(file, start, length)
+                missing -= 1
+                if not missing:
+                    return
+            start, left = start + length, left - length
+
+    def cells(self, field: Field, spans: Spans) -> list[bytes] | list[Array]:
+        """Return each row's value of one field."""
+        if not field.numeric:
+            return self.files.read(spans)
+        if self._is_packed(field):
+            packed = Packed(self.files.join(spans), spans.length)
+            flat = np.empty(packed.slots, field.dtype)
+            packed.expand(flat)
+            firsts, counts = packed.firsts, packed.counts
+        else:
+            counts = _counts(field, spans.length)
+            flat = self.files.join(spans).view(field.dtype)
+            firsts = counts.cumsum() - counts
+        shapes = {count: field.shape_of(count) for count in set(counts.tolist())}
+        return [
+            flat[first : first + count].reshape(shapes[count])
+            for first, count in zip(firsts.tolist(), counts.tolist(), strict=True)
+        ]
+
+    def column(self, field: Field, spans: Spans, allocate: Allocate) -> list[bytes] | Array | None:
+        """Return one field of all rows, stacked, or ``None`` if their shapes differ."""
+        if not field.numeric:
+            return self.files.read(spans)
+        if self._is_packed(field):
+            return _expanded(field, Packed(self.files.join(spans), spans.length), allocate)
+        if (spans.length != spans.length[0]).any():
+            return None
+        rows, count = len(spans.file), int(_counts(field, spans.length[:1])[0])
+        out = allocate((rows, *field.shape_of(count)), field.dtype)
+        if count:
+            self.files.gather(spans.file, spans.start, out.reshape(rows, count).view(np.uint8))
+        return out
+
+    def _is_packed(self, field: Field) -> bool:
+        return self.compressed and field.integer
+
+    def _fixed_size(self, field: Field) -> int:
+        if field.shape is None or -1 in field.shape or self._is_packed(field):
+            return 0
+        return math.prod(field.shape) * field.dtype.itemsize
+
+    def _lengths(self, file: Indices, start: Indices, dtype: str) -> Array:
+        out = np.empty((len(file), PREFIX), np.uint8)
+        self.files.gather(file, start, out)
+        return out.view(dtype).ravel()
+
+
+def _counts(field: Field, lengths: Indices) -> Indices:
+    counts, spare = np.divmod(lengths, field.dtype.itemsize)
+    if spare.any():
+        raise Malformed(f"field {field.name!r} is not a whole number of {field.type} elements")
+    return counts
+
+
+def _expanded(field: Field, packed: Packed, allocate: Allocate) -> Array | None:
+    rows, count = len(packed.counts), int(packed.counts[0])
+    if (packed.counts != count).any():
+        return None
+    out = allocate((rows, *field.shape_of(count)), field.dtype)
+    if packed.slots == out.size:
+        packed.expand(out.reshape(-1))
+    else:
+        padded = np.empty(packed.slots, field.dtype)
+        packed.expand(padded)
+        out.reshape(rows, count)[:] = padded.reshape(rows, -1)[:, :count]
+    return out

@@ -1,0 +1,184 @@
+"""A data file's JSON header, and the row groups that it describes."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._base.errors import DataError
+from aioloader._formats.mindrecord.schema import Field, Malformed, parse_schema
+from aioloader._storage.protocol import File
+
+PREFIX = 8
+"""The bytes of the length that comes before the header, each payload and each blob field."""
+
+MAX_HEADER_SIZE = 128 << 20
+MAX_PAGE_SIZE = 256 << 20
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+
+
+class Placement(msgspec.Struct, gc=False):
+    id: _Count
+    offset: _Count
+
+
+class Page(msgspec.Struct, gc=False):
+    page_type: Literal["BLOB_DATA", "RAW_DATA"]
+    page_id: _Count
+    page_size: _Count
+    """The bytes in use."""
+    page_type_id: _Count
+    """In a blob page, its row group."""
+    start_row_id: _Count
+    end_row_id: _Count
+    row_group_ids: list[Placement] | None
+    shard_id: int = 0
+
+
+class Schema(msgspec.Struct):
+    schema: dict[str, Any]
+    blob_fields: list[str] | None = None
+    desc: str = ""
+
+
+class IndexField(msgspec.Struct):
+    index_field: str
+    schema_id: int = 0
+
+
+class Header(msgspec.Struct):
+    version: str
+    header_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_HEADER_SIZE)]
+    page_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_PAGE_SIZE)]
+    schema: Annotated[list[Schema], msgspec.Meta(min_length=1, max_length=1)]
+    shard_addresses: list[str]
+    page: list[Page] | None
+    shard_id: int | None = None
+    index_fields: list[IndexField] | None = None
+    statistics: Any = None
+    compression_size: int = 0
+
+    def page_start(self, page_id: int) -> int:
+        return self.header_size + page_id * self.page_size
+
+
+_DECODER = msgspec.json.Decoder(Header)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A data file whose header has been checked against itself and the file's size."""
+
+    file: File
+    header: Header
+    fields: tuple[Field, ...]
+    rows: Indices
+    """The rows in each group."""
+    raw: Indices
+    """The (start, size) in the file of each group's raw parts."""
+    blob: Indices
+    """The same for its blob parts."""
+
+    @property
+    def compressed(self) -> bool:
+        """Whether integer arrays are."""
+        return self.header.version == "3.0"
+
+    @property
+    def index_fields(self) -> tuple[str, ...]:
+        return tuple(entry.index_field for entry in self.header.index_fields or ())
+
+
+def header_end(file: File, first: bytes) -> int:
+    """Return where the header of a file that starts with these bytes ends."""
+    if first.startswith(b"SQLite format 3\0"):
+        raise DataError(
+            f"{file.name} is a SQLite database, not a MindRecord data file. If it is the index "
+            "of one, give that file's name, which has no '.db'."
+        )
+    if not first:
+        raise DataError(f"{file.name} is empty, so it is not a MindRecord file.")
+    end = PREFIX + int.from_bytes(first[:PREFIX], "little")
+    if end > MAX_HEADER_SIZE or not first[PREFIX:].lstrip().startswith(b"{"):
+        raise DataError(f"{file.name} is not a MindRecord file: it does not start with a header.")
+    if end > file.size:
+        raise DataError(f"{file.name} is cut short: it ends inside its header of {end} bytes.")
+    return end
+
+
+def parse_shard(file: File, text: bytes) -> Shard:
+    """Check a header's JSON. Nothing that the result describes lies outside the file."""
+    try:
+        header = _DECODER.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise DataError(f"{file.name} has a damaged header: {error}.") from None
+    if header.version not in ("2.0", "3.0"):
+        raise DataError(
+            f"{file.name} is of MindRecord version {header.version!r}, not '2.0' or '3.0'."
+        )
+    try:
+        fields = parse_schema(header.schema[0].schema)
+    except ValueError as error:
+        raise DataError(f"{file.name} has a schema that cannot be read. {error}") from None
+    try:
+        if PREFIX + len(text) > header.header_size:
+            raise Malformed("it is longer than its own header_size")
+        _check_pages(file, header)
+        groups = np.array(_groups(header), dtype=np.int64).reshape(-1, 5)
+    except Malformed as error:
+        raise DataError(f"{file.name} has a damaged header: {error}.") from None
+    return Shard(file, header, fields, groups[:, 0], groups[:, 1:3], groups[:, 3:])
+
+
+def _check_pages(file: File, header: Header) -> None:
+    pages = header.page or []
+    if len({page.page_id for page in pages}) < len(pages):
+        raise Malformed("two pages have one id")
+    if any(page.page_size > header.page_size for page in pages):
+        raise Malformed("a page uses more bytes than a page has")
+    end = max((header.page_start(page.page_id) + page.page_size for page in pages), default=0)
+    if end > file.size:
+        raise DataError(f"{file.name} is cut short: it has {file.size} of its {end} bytes.")
+
+
+def _groups(header: Header) -> list[tuple[int, ...]]:
+    """Return the row count, raw region and blob region of each group, in row order."""
+    raw = _raw_regions(header)
+    groups: list[tuple[int, ...]] = []
+    row = 0
+    for page in header.page or []:
+        if page.page_type != "BLOB_DATA":
+            continue
+        group, rows = page.page_type_id, page.end_row_id - page.start_row_id
+        if page.start_row_id != row or rows < 0:
+            raise Malformed(f"row group {group} does not go on from row {row}")
+        if group not in raw:
+            raise Malformed(f"no raw page holds row group {group}")
+        raw_start, raw_size = raw.pop(group)
+        if rows * PREFIX > min(raw_size, page.page_size) or (page.page_size and not rows):
+            raise Malformed(f"the bytes of row group {group} cannot be its {rows} rows")
+        if rows:
+            start = header.page_start(page.page_id)
+            groups.append((rows, raw_start, raw_size, start, page.page_size))
+        row += rows
+    if any(size for _, size in raw.values()):
+        raise Malformed(f"no blob page holds row group {min(raw)}")
+    return groups
+
+
+def _raw_regions(header: Header) -> dict[int, tuple[int, int]]:
+    regions = {}
+    for page in header.page or []:
+        if page.page_type != "RAW_DATA":
+            continue
+        places = sorted(page.row_group_ids or [], key=lambda place: place.offset)
+        for place, after in itertools.pairwise([*places, Placement(0, page.page_size)]):
+            if after.offset < place.offset:
+                raise Malformed(f"row group {place.id} starts beyond the end of its page")
+            start = header.page_start(page.page_id) + place.offset
+            regions[place.id] = (start, after.offset - place.offset)
+    return regions

@@ -1,0 +1,134 @@
+"""Where each row's raw or blob payload lies: computed, looked up, or found on demand."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+from aioloader._formats.mindrecord.concurrent import in_threads
+from aioloader._formats.mindrecord.header import PREFIX, Shard
+from aioloader._formats.mindrecord.walk import row_edges
+from aioloader._storage.protocol import File, Spans
+
+_REMEMBERED_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """One part, raw or blob, of every row group of a source."""
+
+    files: Sequence[File]
+    first_row: Indices
+    """Each group's first row, and then the number of rows."""
+    spans: Spans
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> tuple[Self, Self]:
+        """Return the raw and the blob regions of these shards."""
+        files = [shard.file for shard in shards]
+        file = np.repeat(np.arange(len(shards)), [len(shard.rows) for shard in shards])
+        first_row = np.concatenate([[0], *(shard.rows for shard in shards)]).cumsum()
+        raw = np.concatenate([shard.raw for shard in shards]).T.copy()
+        blob = np.concatenate([shard.blob for shard in shards]).T.copy()
+        return cls(files, first_row, Spans(file, *raw)), cls(files, first_row, Spans(file, *blob))
+
+    def __len__(self) -> int:
+        return len(self.first_row) - 1
+
+    @property
+    def rows(self) -> int:
+        return int(self.first_row[-1])
+
+    @property
+    def mean_row_bytes(self) -> int:
+        return int(self.spans.length.sum()) // max(self.rows, 1)
+
+    def place(self, group: int) -> tuple[File, int]:
+        """Return the file that holds a group, and where in it the group starts."""
+        return self.files[self.spans.file[group]], int(self.spans.start[group])
+
+    def walk(self, group: int) -> Array:
+        """Read a group to find its rows, blocking. See ``row_edges``."""
+        rows = int(self.first_row[group + 1] - self.first_row[group])
+        return row_edges(*self.place(group), int(self.spans.length[group]), rows)
+
+    def payloads(self, groups: Indices, starts: Array, ends: Array) -> Spans:
+        """Turn the edges of rows inside their groups into ranges of files."""
+        first = np.add(starts, PREFIX, dtype=np.int64)
+        return Spans(self.spans.file[groups], self.spans.start[groups] + first, ends - first)
+
+
+class Offsets(Protocol):
+    def payloads(self, rows: Indices, groups: Indices) -> Spans:
+        """Return the payloads of these rows, which are in these groups. It may block."""
+
+
+class Strided:
+    """Rows whose size follows from the schema. They cost no memory, and no read at open."""
+
+    def __init__(self, regions: Regions, size: int) -> None:
+        self.size = size
+        self._file = regions.spans.file
+        self._origin = regions.spans.start + PREFIX - regions.first_row[:-1] * (PREFIX + size)
+
+    @staticmethod
+    def fits(regions: Regions, size: int) -> bool:
+        return bool((np.diff(regions.first_row) * (PREFIX + size) == regions.spans.length).all())
+
+    def starts(self, rows: Indices, groups: Indices) -> tuple[Indices, Indices]:
+        """Return the file and the start of each payload."""
+        return self._file[groups], self._origin[groups] + rows * (PREFIX + self.size)
+
+    def payloads(self, rows: Indices, groups: Indices) -> Spans:
+        return Spans(*self.starts(rows, groups), np.full(len(rows), self.size))
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed:
+    """Every group's ``row_edges`` in one flat array: four bytes a row."""
+
+    regions: Regions
+    edges: Array
+
+    @classmethod
+    async def build(cls, regions: Regions) -> Self:
+        index = cls(regions, np.empty(regions.rows + len(regions), np.uint32))
+
+        def fill(group: int) -> None:
+            index.edges_of(group)[:] = regions.walk(group)
+
+        await in_threads(fill, range(len(regions)))
+        return index
+
+    def edges_of(self, group: int) -> Array:
+        first, end = self.regions.first_row[group : group + 2] + group
+        return self.edges[first : end + 1]
+
+    def payloads(self, rows: Indices, groups: Indices) -> Spans:
+        places = rows + groups
+        return self.regions.payloads(groups, self.edges[places], self.edges[1:][places])
+
+
+class Lazy:
+    """Walks a group when this process first reads from it, and remembers the latest groups."""
+
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
+        # A small group is charged for its bookkeeping too.
+        largest = 4 * int(np.diff(regions.first_row).max(initial=0)) + 512
+        self._edges = functools.lru_cache(max(_REMEMBERED_BYTES // largest, 64))(regions.walk)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lazy, (self._regions,)
+
+    def payloads(self, rows: Indices, groups: Indices) -> Spans:
+        within = rows - self._regions.first_row[groups]
+        starts, ends = np.empty((2, len(rows)), np.int64)
+        for group in set(groups.tolist()):
+            chosen = np.flatnonzero(groups == group)
+            edges, places = self._edges(group), within[chosen]
+            starts[chosen], ends[chosen] = edges[places], edges[1:][places]
+        return self._regions.payloads(groups, starts, ends)

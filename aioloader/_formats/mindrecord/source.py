@@ -1,0 +1,235 @@
+"""A MindRecord set as a ``Source``. It needs only the data files, never their ``.db``."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self
+
+import anyio.to_thread
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.errors import DataError
+from aioloader._base.layout import Layout, window_for
+from aioloader._formats.mindrecord.blobs import Blobs
+from aioloader._formats.mindrecord.discovery import find_shards
+from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
+from aioloader._formats.mindrecord.header import Shard
+from aioloader._formats.mindrecord.offsets import Indexed, Lazy, Offsets, Regions, Strided
+from aioloader._formats.mindrecord.scalars import decode_every_row, decode_scalars
+from aioloader._formats.mindrecord.schema import Field, Malformed
+from aioloader._storage import Storage
+from aioloader._storage.protocol import FileSet, Spans
+
+# Numeric scalars are decoded once, at open, if they take this little memory a row and the raw
+# rows are short. That replaces the index of the raw rows, and a second read for every sample.
+_DECODED_BYTES = 16
+_SHORT_RAW_ROW = 256
+
+_READ_AHEAD_ROW = 16 << 10
+"""Smaller local rows are not worth a hint to the kernel each."""
+
+
+class MindRecordSource:
+    """The rows of MindRecord files, file by file. One literal path means its whole set.
+
+    Local files are indexed at open, in at most 24 bytes a row. Of remote files only the headers
+    are read, and a row group is indexed by the process that first reads from it.
+    """
+
+    fields: Mapping[str, Field]
+    """Every field of the files, selected or not, in ASCII order. Valid once open."""
+    index_fields: Sequence[str]
+    """The fields that the first file declares as indexed. Valid once open."""
+    layout: Layout
+
+    def __init__(
+        self,
+        files: Any,
+        columns: Sequence[str] | None,
+        storage: Storage,
+        *,
+        key: bytes | None = None,
+    ) -> None:
+        self._named = files
+        self._asked = columns
+        self._storage = storage
+        self._key = check_key(key)
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return {field.name: field.dtype for field in self._columns if field.numeric}
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        return {field.name: str(field) for field in self._columns}
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._files.files]
+
+    async def open(self) -> None:
+        shards = await find_shards(self._named, self._storage, self._key)
+        await anyio.to_thread.run_sync(self._describe, shards)
+        if not self.layout.costly:
+            await self._index()
+
+    def select(self, columns: Sequence[str]) -> Self:
+        twin = copy.copy(self)
+        twin._choose(columns)
+        return twin
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        if self.layout.costly and self._needed:
+            groups = np.unique(self._groups_of(indices))
+            parts = zip(*(regions.spans for regions in self._needed), strict=True)
+            columns = (np.concatenate([column[groups] for column in part]) for part in parts)
+            return self._files.hold(Spans(*columns))
+        if self._reads_ahead and self._blob_names:
+            return self._files.hold(self._blob_offsets.payloads(indices, self._groups_of(indices)))
+        return contextlib.nullcontext()
+
+    def read(self, indices: Indices) -> list[Any]:
+        if not len(indices):
+            return []
+        try:
+            return self._samples(indices)
+        except Malformed as error:
+            if len(indices) == 1:
+                raise DataError(f"Cannot read {self.locate(indices[0])}: {error}.") from None
+        # One at a time, the damaged row names itself.
+        return [self.read(row)[0] for row in indices.reshape(-1, 1)]
+
+    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
+        if not len(indices):
+            return None
+        try:
+            return self._batch(indices, allocate)
+        except Malformed:
+            self.read(indices)  # Raises the error that names the row.
+            return None
+
+    def locate(self, index: int) -> str:
+        ends = self.layout.file_rows.cumsum()
+        file = int(ends.searchsorted(index, "right"))
+        row = index - ends[file] + self.layout.file_rows[file]
+        return f"row {row} of {self._files.files[file].name}"
+
+    def _describe(self, shards: Sequence[Shard]) -> None:
+        """Set up all that follows from the headers, which is enough to read any row."""
+        first = shards[0]
+        self.fields = {field.name: field for field in first.fields}
+        self.index_fields = first.index_fields
+        self._raw, self._blob = Regions.of(shards)
+        files = self._raw.files
+        encrypted = any(isinstance(file, DecryptedFile) for file in files)
+        self._files: FileSet = DecryptedFiles(files) if encrypted else self._storage.fileset(files)
+        self._blobs = Blobs(self._files, [f for f in first.fields if f.in_blob], first.compressed)
+        self._decoded: Mapping[str, Array] = {}
+        self._group_of_row: Array | None = None
+        self._reads_ahead = False
+        self._raw_offsets: Offsets = Lazy(self._raw)
+        self._blob_offsets: Offsets = Lazy(self._blob)
+        if (size := self._blobs.payload_size()) and Strided.fits(self._blob, size):
+            self._blob_offsets = Strided(self._blob, size)
+        self._choose(list(self.fields) if self._asked is None else self._asked)
+
+        total_bytes = int(self._raw.spans.length.sum() + self._blob.spans.length.sum())
+        self.layout = Layout(
+            file_rows=np.array([shard.rows.sum() for shard in shards], np.int64),
+            block_rows=np.diff(self._raw.first_row),
+            window=window_for(total_bytes, len(self._raw)),
+            costly=any(file.remote for file in files),
+        )
+        if self.layout.costly:
+            self._check_room()
+        else:
+            groups = np.arange(len(self._raw), dtype=np.min_scalar_type(len(self._raw)))
+            self._group_of_row = groups.repeat(self.layout.block_rows)
+
+    def _choose(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.fields:
+                raise ValueError(
+                    f"{self.names[0]} has no column {name!r}. It has: {', '.join(self.fields)}."
+                )
+        self._columns = [self.fields[name] for name in dict.fromkeys(names)]
+        self._scalars = tuple(field for field in self._columns if not field.in_blob)
+        self._blob_names = {field.name for field in self._columns if field.in_blob}
+        parts = ((self._raw, self._scalars), (self._blob, self._blob_names))
+        self._needed = [regions for regions, wanted in parts if wanted]
+
+    def _check_room(self) -> None:
+        sizes = np.sum([regions.spans.length for regions in self._needed] or [[]], axis=0)
+        largest = np.sort(sizes)[-self.layout.window :]
+        what = f"a shuffle window of {len(largest)} row groups of {self.names[0]}"
+        self._storage.check_room(int(largest.sum()), what)
+
+    async def _index(self) -> None:
+        if self._blob_names:
+            if isinstance(self._blob_offsets, Lazy):
+                self._blob_offsets = await Indexed.build(self._blob)
+            self._reads_ahead = self._blob.mean_row_bytes >= _READ_AHEAD_ROW
+        if self._scalars:
+            index = await Indexed.build(self._raw)
+            if self._worth_decoding():
+                # A damaged row is left to fail when it is read, where it can be named or skipped.
+                with contextlib.suppress(Malformed):
+                    self._decoded = await decode_every_row(self._scalars, index)
+                    return
+            self._raw_offsets = index
+
+    def _worth_decoding(self) -> bool:
+        return (
+            all(field.numeric for field in self._scalars)
+            and sum(field.dtype.itemsize for field in self._scalars) <= _DECODED_BYTES
+            and self._raw.mean_row_bytes <= _SHORT_RAW_ROW
+        )
+
+    def _groups_of(self, rows: Indices) -> Indices:
+        if self._group_of_row is None:
+            return self._raw.first_row[1:].searchsorted(rows, "right")
+        return self._group_of_row[rows].astype(np.int64)
+
+    def _samples(self, rows: Indices) -> list[Any]:
+        groups = self._groups_of(rows)
+        columns: dict[str, Any] = {
+            name: values if isinstance(values, list) else values.tolist()
+            for name, values in self._scalar_columns(rows, groups).items()
+        }
+        for field, spans in self._blob_spans(rows, groups):
+            columns[field.name] = self._blobs.cells(field, spans)
+        samples: list[dict[str, Any]] = [{} for _ in range(len(rows))]
+        for name, _, _ in self._columns:
+            for sample, value in zip(samples, columns[name], strict=True):
+                sample[name] = value
+        return samples
+
+    def _batch(self, rows: Indices, allocate: Allocate) -> dict[str, Any] | None:
+        groups = self._groups_of(rows)
+        columns: dict[str, Any] = {}
+        for field, spans in self._blob_spans(rows, groups):
+            columns[field.name] = self._blobs.column(field, spans, allocate)
+            if columns[field.name] is None:
+                return None
+        for name, values in self._scalar_columns(rows, groups).items():
+            if isinstance(values, list):
+                columns[name] = values
+            else:
+                columns[name] = allocate(values.shape, values.dtype)
+                columns[name][:] = values
+        return {field.name: columns[field.name] for field in self._columns}
+
+    def _scalar_columns(self, rows: Indices, groups: Indices) -> Mapping[str, Array | list[str]]:
+        if all(field.name in self._decoded for field in self._scalars):
+            return {field.name: self._decoded[field.name][rows] for field in self._scalars}
+        payloads = self._files.join(self._raw_offsets.payloads(rows, groups))
+        return decode_scalars(self._scalars, payloads, len(rows))
+
+    def _blob_spans(self, rows: Indices, groups: Indices) -> Iterator[tuple[Field, Spans]]:
+        if self._blob_names:
+            payloads = self._blob_offsets.payloads(rows, groups)
+            if isinstance(self._blob_offsets, Strided):
+                self._blobs.check_lengths(payloads)
+            yield from self._blobs.split(payloads, self._blob_names)
