@@ -19,7 +19,7 @@ from aioloader._storage.protocol import File
 _FIRST_READ = 4096
 
 
-async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[Shard]:
+async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[Shard[File]]:
     """Return the whole set of one literal path, or else exactly the files named."""
     found = _without_indexes(await storage.find(files))
     shards = await _open_all(found, key)
@@ -30,7 +30,7 @@ async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[S
     return shards
 
 
-def read_shard(file: File, key: bytes | None = None) -> Shard:
+def read_shard(file: File, key: bytes | None = None) -> Shard[File]:
     """Read and check one file's header, blocking."""
     first = file.read(0, min(file.size, _FIRST_READ))
     if is_encrypted(first):
@@ -40,7 +40,7 @@ def read_shard(file: File, key: bytes | None = None) -> Shard:
     return parse_shard(file, first[PREFIX:end] if end <= len(first) else _rest(file, end))
 
 
-def member_names(shard: Shard) -> list[str]:
+def member_names(shard: Shard[File]) -> list[str]:
     """Return the file names of a shard's set, having checked that it is one of them."""
     # Only base names count, so that a header cannot point outside its folder.
     names = [posixpath.basename(address) for address in shard.header.shard_addresses]
@@ -56,7 +56,7 @@ def member_names(shard: Shard) -> list[str]:
     return names
 
 
-def check_member(shard: Shard, position: int, named: Shard) -> None:
+def check_member(shard: Shard[File], position: int, named: Shard[File]) -> None:
     """Refuse a file that only has the name of the set's member at this position."""
     ours, theirs = named.header, shard.header
     if theirs.shard_addresses != ours.shard_addresses:
@@ -79,13 +79,13 @@ def _without_indexes(files: Sequence[File]) -> list[File]:
     return [file for file in files if file.name not in indexes]
 
 
-async def _open_all(files: Sequence[File], key: bytes | None) -> list[Shard]:
+async def _open_all(files: Sequence[File], key: bytes | None) -> list[Shard[File]]:
     if any(file.remote for file in files):
         return await in_tasks(lambda file: _fetch_shard(file, key), files)
     return await in_threads(lambda file: read_shard(file, key), files)
 
 
-async def _fetch_shard(file: File, key: bytes | None) -> Shard:
+async def _fetch_shard(file: File, key: bytes | None) -> Shard[File]:
     """Download only a header, and keep later reads of the file to the bytes in use."""
     size = min(file.size, _FIRST_READ)
     first = await file.restricted([(0, size)]).aread(0, size) if size else b""
@@ -99,7 +99,7 @@ async def _fetch_shard(file: File, key: bytes | None) -> Shard:
     return dataclasses.replace(shard, file=file.restricted(used))
 
 
-async def _whole_set(named: Shard, key: bytes | None) -> list[Shard]:
+async def _whole_set(named: Shard[File], key: bytes | None) -> list[Shard[File]]:
     names = member_names(named)
     own = names.index(_own_name(named.file, names) or "")
 
@@ -127,7 +127,7 @@ def _is_file_name(name: str) -> bool:
     return name not in ("", ".", "..") and "\0" not in name and len(name.encode()) <= 255
 
 
-def _check_alike(shard: Shard, first: Shard) -> None:
+def _check_alike(shard: Shard[File], first: Shard[File]) -> None:
     if shard.fields != first.fields:
         odd = min(set(shard.fields) ^ set(first.fields), key=lambda field: field.name)
         raise DataError(

@@ -23,7 +23,8 @@ from aioloader._storage.protocol import File, Spans
 
 PIECE_BYTES = 64 << 20
 
-_STEP = 1 << 20
+CHUNK_BYTES = 1 << 20
+
 _BLOCK = 16
 _MAGIC = bytes.fromhex("d85e3a7f")
 _TRAILER = b"\0\0\0\0AES-GCMENCRYPT"
@@ -38,6 +39,18 @@ class _Piece(NamedTuple):
     size: int
     nonce: bytes
     tag: bytes
+
+
+class Scrambler:
+    """Hides a draft under a throwaway key. Each byte of it may be written only once."""
+
+    def __init__(self) -> None:
+        _ciphers()  # A missing extra shows before any row is written.
+        self._key = os.urandom(32)
+
+    def apply(self, offset: int, data: bytes | bytearray) -> bytes:
+        """Scramble these bytes, or undo that."""
+        return _counter_mode(self._key, 0, offset, data)
 
 
 def check_key(key: bytes | None) -> bytes | None:
@@ -88,6 +101,17 @@ def _ciphers() -> Any:
     return require(module, extra="crypto", purpose="An encrypted MindRecord set")
 
 
+def _counter_mode(key: bytes, counter: int, offset: int, data: bytes | bytearray) -> bytes:
+    """Encrypt or decrypt bytes at an offset in the stream that starts with this counter."""
+    ciphers = _ciphers()
+    block, skipped = divmod(offset, _BLOCK)
+    mode = ciphers.modes.CTR((counter + block).to_bytes(_BLOCK, "big"))
+    cipher = ciphers.Cipher(ciphers.algorithms.AES(key), mode).encryptor()
+    cipher.update(bytes(skipped))
+    result: bytes = cipher.update(data)
+    return result
+
+
 def _pieces(file: File) -> Iterator[_Piece]:
     end = file.size - len(_TRAILER)
     if end < _PIECE_HEAD.size or file.read(end, len(_TRAILER)) != _TRAILER:
@@ -110,8 +134,8 @@ def _verify(file: File, key: bytes, piece: _Piece) -> None:
 
     mode = ciphers.modes.GCM(piece.nonce, piece.tag)
     cipher = ciphers.Cipher(ciphers.algorithms.AES(key), mode).decryptor()
-    for offset in range(0, piece.size, _STEP):
-        cipher.update(file.read(piece.start + offset, min(_STEP, piece.size - offset)))
+    for offset in range(0, piece.size, CHUNK_BYTES):
+        cipher.update(file.read(piece.start + offset, min(CHUNK_BYTES, piece.size - offset)))
     try:
         cipher.finalize()
     except InvalidTag:
@@ -161,8 +185,8 @@ class DecryptedFile:
         return await anyio.to_thread.run_sync(self.read, start, length)
 
     async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
-        for start in range(0, self.size, _STEP):
-            yield await self.aread(start, min(_STEP, self.size - start))
+        for start in range(0, self.size, CHUNK_BYTES):
+            yield await self.aread(start, min(CHUNK_BYTES, self.size - start))
 
     async def sibling(self, name: str) -> File:
         return await self.stored.sibling(name)
@@ -171,14 +195,11 @@ class DecryptedFile:
         return self
 
     def _decrypt(self, piece: _Piece, offset: int, length: int) -> bytes:
-        ciphers = _ciphers()
-        block, skipped = divmod(offset, _BLOCK)
         # GCM spends counter 1 on the tag, so the first block of data has counter 2.
-        mode = ciphers.modes.CTR(piece.nonce + (block + 2).to_bytes(4, "big"))
-        cipher = ciphers.Cipher(ciphers.algorithms.AES(self.key), mode).decryptor()
-        cipher.update(bytes(skipped))
-        plain: bytes = cipher.update(self.stored.read(piece.start + offset, length))
-        return plain
+        counter = int.from_bytes(piece.nonce, "big") << 32 | 2
+        return _counter_mode(
+            self.key, counter, offset, self.stored.read(piece.start + offset, length)
+        )
 
 
 @dataclass(frozen=True)

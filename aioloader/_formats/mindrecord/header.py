@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
 from aioloader._formats.mindrecord.schema import Field, Malformed, parse_schema
-from aioloader._storage.protocol import File
 
 PREFIX = 8
 """The bytes of the length that comes before the header, each payload and each blob field."""
@@ -19,6 +18,25 @@ MAX_HEADER_SIZE = 128 << 20
 MAX_PAGE_SIZE = 256 << 20
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+
+
+class Readable(Protocol):
+    """The part of a storage ``File`` that parsing needs. A writer's draft has it too."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def remote(self) -> bool: ...
+
+    def read(self, start: int, length: int) -> bytes: ...
+
+
+F_co = TypeVar("F_co", bound=Readable, covariant=True)
+F = TypeVar("F", bound=Readable)
 
 
 class Placement(msgspec.Struct, gc=False):
@@ -70,10 +88,10 @@ _DECODER = msgspec.json.Decoder(Header)
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class Shard(Generic[F_co]):
     """A data file whose header has been checked against itself and the file's size."""
 
-    file: File
+    file: F_co
     header: Header
     fields: tuple[Field, ...]
     rows: Indices
@@ -93,7 +111,7 @@ class Shard:
         return tuple(entry.index_field for entry in self.header.index_fields or ())
 
 
-def header_end(file: File, first: bytes) -> int:
+def header_end(file: Readable, first: bytes) -> int:
     """Return where the header of a file that starts with these bytes ends."""
     if first.startswith(b"SQLite format 3\0"):
         raise DataError(
@@ -110,7 +128,7 @@ def header_end(file: File, first: bytes) -> int:
     return end
 
 
-def parse_shard(file: File, text: bytes) -> Shard:
+def parse_shard(file: F, text: bytes) -> Shard[F]:
     """Check a header's JSON. Nothing that the result describes lies outside the file."""
     try:
         header = _DECODER.decode(text)
@@ -134,7 +152,7 @@ def parse_shard(file: File, text: bytes) -> Shard:
     return Shard(file, header, fields, groups[:, 0], groups[:, 1:3], groups[:, 3:])
 
 
-def _check_pages(file: File, header: Header) -> None:
+def _check_pages(file: Readable, header: Header) -> None:
     pages = header.page or []
     if len({page.page_id for page in pages}) < len(pages):
         raise Malformed("two pages have one id")

@@ -93,9 +93,8 @@ def _runs(data: Bytes, starts: Indices, sizes: Indices, places: Indices) -> Byte
     """Join these runs of bytes. ``places`` is where each starts in the result."""
     size = int(sizes[0])
     if size and (sizes == size).all():
-        runs: Bytes = words(data, np.dtype((np.void, size)))[starts].view(np.uint8)
-        return runs
-    return data[np.repeat(starts - places, sizes) + np.arange(sizes.sum())]
+        return words(data, np.dtype((np.void, size)))[starts].view(np.uint8)
+    return data.take(np.repeat(starts - places, sizes) + np.arange(sizes.sum()))
 
 
 def compress(values: np.ndarray[Any, Any]) -> bytes:

@@ -26,7 +26,7 @@ class Regions:
     spans: Spans
 
     @classmethod
-    def of(cls, shards: Sequence[Shard]) -> tuple[Self, Self]:
+    def of(cls, shards: Sequence[Shard[File]]) -> tuple[Self, Self]:
         """Return the raw and the blob regions of these shards."""
         files = [shard.file for shard in shards]
         file = np.repeat(np.arange(len(shards)), [len(shard.rows) for shard in shards])

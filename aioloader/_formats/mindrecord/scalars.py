@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -10,7 +10,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._formats.mindrecord.concurrent import in_threads
-from aioloader._formats.mindrecord.header import PREFIX
+from aioloader._formats.mindrecord.header import PREFIX, Readable
 from aioloader._formats.mindrecord.offsets import Indexed
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._formats.mindrecord.walk import words
@@ -49,27 +49,33 @@ def decode_scalars(
     return columns
 
 
+def decode_group(
+    fields: tuple[Field, ...], file: Readable, start: int, edges: Array
+) -> Iterator[tuple[range, dict[str, Array | list[str]]]]:
+    """Read the group that has these edges, and yield its columns for a run of rows at a time."""
+    for row in range(0, len(edges) - 1, _STEP_ROWS):
+        run = edges[row : row + _STEP_ROWS + 1].astype(np.int64)
+        chunk = file.read(start + int(run[0]), int(run[-1] - run[0]))
+        payloads = _without_lengths(chunk, run[:-1] - run[0])
+        yield range(row, row + len(run) - 1), decode_scalars(fields, payloads, len(run) - 1)
+
+
 async def decode_every_row(fields: tuple[Field, ...], index: Indexed) -> dict[str, Array]:
     """Decode whole numeric columns, off the loop."""
     regions = index.regions
     columns = {field.name: np.empty(regions.rows, field.dtype) for field in fields}
 
     def fill(group: int) -> None:
-        file, start = regions.place(group)
-        all_edges = index.edges_of(group)
-        for row in range(0, len(all_edges) - 1, _STEP_ROWS):
-            edges = all_edges[row : row + _STEP_ROWS + 1].astype(np.int64)
-            chunk = file.read(start + int(edges[0]), int(edges[-1] - edges[0]))
-            payloads = _without_lengths(chunk, edges[:-1] - edges[0])
-            first = regions.first_row[group] + row
-            for name, values in decode_scalars(fields, payloads, len(edges) - 1).items():
-                columns[name][first : first + len(values)] = values
+        first = regions.first_row[group]
+        for run, decoded in decode_group(fields, *regions.place(group), index.edges_of(group)):
+            for name, values in decoded.items():
+                columns[name][first + run.start : first + run.stop] = values
 
     await in_threads(fill, range(len(regions)))
     return columns
 
 
-def _without_lengths(chunk: bytes, starts: Sequence[int] | Array) -> Bytes:
+def _without_lengths(chunk: bytes, starts: Array) -> Bytes:
     keep = np.ones(len(chunk), np.uint8)
     words(keep, np.dtype(f"u{PREFIX}"))[starts] = 0
     return np.frombuffer(chunk, np.uint8)[keep.view(np.bool_)]

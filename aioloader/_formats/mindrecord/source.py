@@ -20,7 +20,7 @@ from aioloader._formats.mindrecord.offsets import Indexed, Lazy, Offsets, Region
 from aioloader._formats.mindrecord.scalars import decode_every_row, decode_scalars
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._storage import Storage
-from aioloader._storage.protocol import FileSet, Spans
+from aioloader._storage.protocol import File, FileSet, Spans
 
 # Numeric scalars are decoded once, at open, if they take this little memory a row and the raw
 # rows are short. That replaces the index of the raw rows, and a second read for every sample.
@@ -116,7 +116,7 @@ class MindRecordSource:
         row = index - ends[file] + self.layout.file_rows[file]
         return f"row {row} of {self._files.files[file].name}"
 
-    def _describe(self, shards: Sequence[Shard]) -> None:
+    def _describe(self, shards: Sequence[Shard[File]]) -> None:
         """Set up all that follows from the headers, which is enough to read any row."""
         first = shards[0]
         self.fields = {field.name: field for field in first.fields}
@@ -161,7 +161,9 @@ class MindRecordSource:
         self._needed = [regions for regions, wanted in parts if wanted]
 
     def _check_room(self) -> None:
-        sizes = np.sum([regions.spans.length for regions in self._needed] or [[]], axis=0)
+        sizes = sum(
+            (part.spans.length for part in self._needed), np.zeros(len(self._raw), np.int64)
+        )
         largest = np.sort(sizes)[-self.layout.window :]
         what = f"a shuffle window of {len(largest)} row groups of {self.names[0]}"
         self._storage.check_room(int(largest.sum()), what)

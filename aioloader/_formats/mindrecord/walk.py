@@ -7,8 +7,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.errors import DataError
-from aioloader._formats.mindrecord.header import PREFIX
-from aioloader._storage.protocol import File
+from aioloader._formats.mindrecord.header import PREFIX, Readable
 
 # One step holds the GIL for about a millisecond.
 _STEP_ROWS = 8192
@@ -28,7 +27,7 @@ def words(data: Bytes | bytes, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(max(len(data) - dtype.itemsize + 1, 0), dtype, data, strides=(1,))
 
 
-def row_edges(file: File, start: int, size: int, rows: int) -> Array:
+def row_edges(file: Readable, start: int, size: int, rows: int) -> Array:
     """Return the offset in this region of each row's length, and then the region's size.
 
     The rows must fill the region exactly, so the result is safe to read by.
