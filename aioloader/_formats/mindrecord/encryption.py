@@ -91,7 +91,7 @@ def write_encrypted(output: BinaryIO, key: bytes, size: int, plain: Iterable[byt
         cipher.finalize()
         rest = (end - head - 4).to_bytes(4, "big")
         output.seek(head)
-        output.write(_PIECE_HEAD.pack(rest, _MAGIC, cipher.tag, length + 28, 16, iv, length))
+        output.write(_PIECE_HEAD.pack(rest, _MAGIC, cipher.tag, length + 24, 16, iv, length))
         output.seek(end)
     output.write(_TRAILER)
 
