@@ -1,9 +1,47 @@
-"""The block cache on local disk."""
+"""The public face of the block cache."""
 
+import operator
 import os
+
+from aioloader._storage import entries
+from aioloader._storage.failures import NoRoomError
 
 
 class Cache:
+    """Downloaded and decompressed blocks, kept in ``path`` from one run to the next.
+
+    It holds at most ``max_bytes``, and drops the least recently used blocks first. Any number
+    of datasets and processes may share it, and any of them may be killed at any moment. It
+    deletes no file but its own, and touches no disk until a block is needed.
+    """
+
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
-        self.path = os.path.abspath(path)
-        self.max_bytes = max_bytes
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"A cache's path must be a folder's path, not {path!r}.")
+        if isinstance(max_bytes, float) and max_bytes.is_integer():
+            max_bytes = int(max_bytes)
+        if isinstance(max_bytes, bool) or not hasattr(max_bytes, "__index__"):
+            raise TypeError(f"max_bytes must be a number of bytes, not {max_bytes!r}.")
+        if max_bytes <= 0:
+            raise ValueError(f"max_bytes must be positive, not {max_bytes}.")
+        if "://" in os.fspath(path):
+            raise ValueError("A cache's path must be a local folder, not a URL.")
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self.max_bytes = operator.index(max_bytes)
+
+    def __repr__(self) -> str:
+        return f"Cache({self.path!r}, max_bytes={self.max_bytes})"
+
+    def _folder(self) -> str:
+        return os.path.join(self.path, entries.FOLDER)
+
+    def _known_folder(self) -> str | None:
+        """Return the folder if finding it takes no I/O."""
+        return self._folder()
+
+    def _require(self, needed_bytes: int, what: str) -> None:
+        if needed_bytes > self.max_bytes:
+            raise NoRoomError(
+                f"The cache in {self.path} is too small for {what}: max_bytes is "
+                f"{self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise max_bytes."
+            )

@@ -1,42 +1,183 @@
-"""Bytes decoded once from a file."""
+"""Bytes that are decoded from a file once, into the cache, and then read at random."""
 
 import contextlib
 import io
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import BinaryIO
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
+import numpy as np
 from anyio import to_thread
 
+from aioloader._base import context
 from aioloader._base.arrays import Indices
-from aioloader._storage.failures import check_range
-from aioloader._storage.protocol import File
+from aioloader._storage import entries
+from aioloader._storage.cache import Cache
+from aioloader._storage.failures import StorageError, check_range
+from aioloader._storage.lanes import current_lane
+from aioloader._storage.lease import Lease
+from aioloader._storage.protocol import File, Spans
+from aioloader._storage.remote import RemoteFile
+from aioloader._storage.spans import by_file, outside, read_sorted, scatter
+
+_FIRST_GUESS_BYTES = 64 << 20
+_GROWTH_BYTES = 4 << 20
+
+
+def entry_name(origin: File, kind: str, tag: str) -> str:
+    source = [origin.key] if isinstance(origin, RemoteFile) else [origin.name, origin.version]
+    return f"{entries.digest(*source, tag)}-{kind}"
+
+
+class SizeGuess:
+    """How much room to set aside for an entry whose size is known only once it is made."""
+
+    def __init__(self) -> None:
+        self.largest: int | None = None
+
+    def within(self, cache: Cache) -> int:
+        if self.largest is None:
+            return min(_FIRST_GUESS_BYTES, cache.max_bytes // 4)
+        return self.largest
+
+    def saw(self, size: int) -> None:
+        self.largest = max(size, self.largest or 0)
 
 
 class Derived:
-    def __init__(self, origin: File, produce: Callable[[BinaryIO], None]) -> None:
-        self._origin, self._produce = origin, produce
-        self._data: bytes | None = None
+    """An entry that ``produce`` writes. Of all who share the cache, one does so at a time.
 
-    def _bytes(self) -> bytes:
-        if self._data is None:
-            buffer = io.BytesIO()
-            self._produce(buffer)
-            self._data = buffer.getvalue()
-        return self._data
+    Unlike a block, it cannot be read from anywhere else. So when pins leave no room for one
+    that is needed now, the cache is overdrawn until the next eviction.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        guess: SizeGuess,
+        origin: File,
+        tag: str,
+        produce: Callable[[BinaryIO], None],
+    ) -> None:
+        self._cache, self._guess, self._produce = cache, guess, produce
+        self._name = entry_name(origin, "decoded", tag)
+        self._what = f"the decoded form of {origin.name}"
 
     @contextlib.asynccontextmanager
     async def hold(self) -> AsyncIterator[None]:
-        await to_thread.run_sync(self._bytes)
-        yield
+        """Wait for room, produce in a thread if it is absent, and pin it until exit."""
+
+        async def attempt(last: bool) -> bool:
+            sizes = {self._name: self._guess.within(self._cache)}
+            if lease.share(sizes):
+                return True
+            return await to_thread.run_sync(lease.admit, sizes, "overdraw" if last else "none")
+
+        with current_lane() as lane, lane.ticket() as ticket, Lease(self._cache) as lease:
+            await lane.admit(ticket, attempt)
+            if lease.missing():
+                async with lane.sole(lease.ledger.path(self._name)):
+                    if lease.missing():
+                        async with lane.decoders:
+                            # Closing the lease stops the thread at its next write.
+                            await to_thread.run_sync(self._fill, lease, abandon_on_cancel=True)
+                        lane.wake()
+            else:
+                context.traffic().cache_hits += 1
+            yield
 
     def size(self) -> int:
-        return len(self._bytes())
+        with self._opened() as (_, size):
+            return size
 
     def read(self, start: int, length: int) -> bytes:
-        check_range(self._origin.name, self.size(), start, length)
-        return self._bytes()[start : start + length]
+        with self._opened() as (fd, size):
+            check_range(self._what, size, start, length)
+            return read_sorted(fd, [start], [length], self._what)[0]
 
     def read_spans(
         self, starts: Indices | Sequence[int], lengths: Indices | Sequence[int]
     ) -> list[bytes]:
-        return [self.read(int(a), int(n)) for a, n in zip(starts, lengths, strict=True)]
+        start, length = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
+        spans, parts = Spans(np.zeros_like(start), start, length), [b""] * len(start)
+        with self._opened() as (fd, size):
+            for row in np.flatnonzero(outside(np.array([size]), spans)):
+                check_range(self._what, size, int(start[row]), int(length[row]))
+            for _, rows, offsets, counts in by_file(spans):
+                scatter(parts, rows, read_sorted(fd, offsets, counts, self._what))
+        return parts
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[int, int]]:
+        if (entry := self._open()) is None:
+            with Lease(self._cache) as lease:
+                lease.admit({self._name: 0}, "overdraw")
+                self._fill(lease)
+                entry = self._open()
+        if entry is None:
+            raise StorageError(f"Something else deleted {self._what} from {self._cache.path}.")
+        try:
+            with entries.disk_errors(self._cache.path):
+                yield entry
+        finally:
+            os.close(entry[0])
+
+    def _open(self) -> tuple[int, int] | None:
+        folder = self._cache._folder()
+        with entries.disk_errors(folder):
+            return entries.open_entry(f"{folder}/{self._name}")
+
+    def _fill(self, lease: Lease) -> None:
+        pause = 0.002
+        while (state := lease.claim(self._name)) == "busy":
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        if state == "whole":
+            return
+        with lease.draft(self._name) as fd:
+            draft = _Draft(fd, lambda size: self._grow(lease, size), lease)
+            # Closing the draft first keeps the buffer from writing after a failure.
+            with contextlib.closing(draft):
+                file = io.BufferedWriter(draft)
+                self._produce(file)
+                if not file.closed:
+                    file.flush()
+            lease.commit(self._name, fd, draft.size)
+        self._guess.saw(draft.size)
+
+    def _grow(self, lease: Lease, size: int) -> int:
+        self._cache._require(size, self._what)
+        room = size + min(max(_GROWTH_BYTES, size // 8), self._cache.max_bytes // 32)
+        lease.grow(self._name, room)
+        return room
+
+
+class _Draft(io.RawIOBase):
+    """A file that asks for room in the cache before it grows."""
+
+    def __init__(self, fd: int, grow: Callable[[int], int], lease: Lease) -> None:
+        self._fd, self._grow, self._lease = fd, grow, lease
+        self._room = os.fstat(fd).st_size - entries.OVERHEAD
+        self._position = self.size = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def write(self, data: Any) -> int:
+        self._lease.check_open()
+        view = memoryview(data).cast("B")
+        end = self._position + len(view)
+        if end > self._room:
+            self._room = self._grow(end)
+        with entries.disk_errors(self._lease.ledger.folder):
+            entries.write_at(self._fd, view, self._position)
+        self._position, self.size = end, max(end, self.size)
+        return len(view)

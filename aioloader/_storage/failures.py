@@ -23,6 +23,10 @@ class StorageError(OSError, StorageFailure):
     """A disk is full or failing, or a server cannot deliver."""
 
 
+class NoRoomError(ValueError, StorageFailure):
+    """The cache is too small for what must be in it at one time."""
+
+
 def changed(name: str, how: str) -> ChangedError:
     return ChangedError(
         f"{name} has changed since it was opened: {how}. Open the dataset again to read it."

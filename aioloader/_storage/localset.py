@@ -13,7 +13,7 @@ from aioloader._base.arrays import Bytes, Indices
 from aioloader._storage import mapped
 from aioloader._storage.local import LocalFile
 from aioloader._storage.protocol import Spans
-from aioloader._storage.spans import by_file, check_spans, read_sorted
+from aioloader._storage.spans import by_file, check_spans, read_sorted, scatter
 
 _SMALL_ROW_BYTES = 16 << 10
 """Above this, a system call costs less than the page faults of a mapping."""
@@ -82,9 +82,7 @@ class LocalSet:
         for number, rows, starts, lengths in by_file(spans):
             file = self.files[number]
             with file.opened() as fd:
-                found = read_sorted(fd, starts, lengths, file.name)
-            for row, part in zip(rows, found, strict=True):
-                parts[row] = part
+                scatter(parts, rows, read_sorted(fd, starts, lengths, file.name))
         return parts
 
     def _pread_into(self, spans: Spans, out: Bytes) -> None:

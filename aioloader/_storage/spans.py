@@ -1,11 +1,11 @@
 """Arithmetic on batches of byte ranges, and the loop that reads them from a descriptor."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Array, Indices
 from aioloader._storage.failures import check_range
 from aioloader._storage.local import read_exactly
 from aioloader._storage.protocol import File, Spans
@@ -14,14 +14,22 @@ _GAP_BYTES = 1024
 """Copying this many unwanted bytes is cheaper than another system call."""
 
 
+def outside(sizes: Indices, spans: Spans) -> Array:
+    """Return which ranges are not inside their files."""
+    file, start, length = spans
+    return (start < 0) | (length < 0) | (start > sizes[file] - length)
+
+
 def check_spans(files: Sequence[File], sizes: Indices, spans: Spans) -> None:
     """Raise ``DataError`` for the first range that is not inside its file."""
-    file, start, length = spans
-    outside = (start < 0) | (length < 0) | (start > sizes[file] - length)
-    if outside.any():
-        row = outside.argmax()
-        culprit = files[file[row]]
-        check_range(culprit.name, culprit.size, int(start[row]), int(length[row]))
+    if (wrong := outside(sizes, spans)).any():
+        number, start, length = (int(column[wrong.argmax()]) for column in spans)
+        check_range(files[number].name, files[number].size, start, length)
+
+
+def scatter(parts: list[bytes], rows: Iterable[int], found: Iterable[bytes]) -> None:
+    for row, part in zip(rows, found, strict=True):
+        parts[row] = part
 
 
 def select(spans: Spans, rows: Indices) -> Spans:

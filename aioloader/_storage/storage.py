@@ -1,53 +1,154 @@
 """A dataset's way to its bytes."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from anyio import to_thread
 
+from aioloader._base.tasks import task_group
+from aioloader._storage import entries, objects
+from aioloader._storage.address import Address, Options
 from aioloader._storage.cache import Cache
-from aioloader._storage.derived import Derived
-from aioloader._storage.local import LocalFile, replacing
-from aioloader._storage.localset import LocalSet
-from aioloader._storage.patterns import Files, as_texts, find_local
+from aioloader._storage.derived import Derived, SizeGuess, entry_name
+from aioloader._storage.failures import from_os_error
+from aioloader._storage.lanes import current_lane
+from aioloader._storage.lease import Lease
+from aioloader._storage.local import replacing
+from aioloader._storage.mixed import fileset
+from aioloader._storage.patterns import (
+    Files,
+    as_texts,
+    expand_braces,
+    find_local,
+    has_wildcard,
+    is_remote,
+)
 from aioloader._storage.protocol import File, FileSet
+from aioloader._storage.remote import RemoteFile
+from aioloader._storage.temporary import TemporaryCache
+
+_PATHS_PER_THREAD = 64
 
 
 class Storage:
+    """Finds files and keeps what is made of them. Making one does no I/O, and it pickles."""
+
     def __init__(
         self, cache: Cache | None = None, options: Mapping[str, Any] | None = None
     ) -> None:
-        self._cache = cache
-        self._cwd = os.getcwd()
+        if cache is not None and not isinstance(cache, Cache):
+            raise TypeError(f"cache must be a Cache(path, max_bytes), not {cache!r}.")
+        self._keeps_notes = cache is not None
+        self._cache = cache or TemporaryCache()
+        self._options = Options(options)
+        self._guess = SizeGuess()
+        self._cwd = _working_folder()
 
     async def find(self, files: Files) -> list[File]:
-        texts = as_texts(files)
-        return await to_thread.run_sync(
-            lambda: [file for text in texts for file in find_local(text, self._cwd)]
-        )
+        """Return the files that these paths, URLs and patterns name, in the order given.
+
+        If several are wrong, the error is about the first.
+        """
+        searches = await to_thread.run_sync(self._plan, files)
+        found: list[Sequence[File]] = [()] * len(searches)
+        errors: dict[int, Exception] = {}
+        queue = enumerate(searches)
+
+        async def work() -> None:
+            for number, search in queue:
+                if errors:
+                    return
+                try:
+                    found[number] = await self._search(search)
+                except Exception as error:
+                    errors[number] = error
+
+        with current_lane() as lane:
+            async with task_group() as group:
+                for _ in range(min(lane.concurrency, len(searches))):
+                    group.start_soon(work)
+        if errors:
+            raise errors.pop(min(errors))
+        return [file for group_of_files in found for file in group_of_files]
 
     def fileset(self, files: Sequence[File]) -> FileSet:
-        return LocalSet([file for file in files if isinstance(file, LocalFile)])
+        return fileset(files)
 
     def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> Derived:
-        return Derived(origin, produce)
+        """Name the bytes that ``produce`` decodes from this version of ``origin``."""
+        return Derived(self._cache, self._guess, origin, tag, produce)
 
     async def recall(self, origin: File, tag: str) -> bytes | None:
-        return None
+        """Return the note kept for this version of ``origin``, if there is one."""
+        if not self._keeps_notes:
+            return None
+        return await to_thread.run_sync(self._read_note, entry_name(origin, "note", tag))
 
     async def remember(self, origin: File, tag: str, data: bytes) -> None:
-        return None
+        """Keep a note for later runs, if the user gave a cache and it has room."""
+        if self._keeps_notes:
+            await to_thread.run_sync(self._write_note, entry_name(origin, "note", tag), data)
 
     def check_room(self, needed_bytes: int, what: str) -> None:
-        if self._cache and needed_bytes > self._cache.max_bytes:
-            raise ValueError(f"{what} needs {needed_bytes} bytes; max_bytes is too small.")
+        """Raise ``ValueError`` unless the cache can hold this much. A temporary one grows."""
+        self._cache._require(int(needed_bytes), what)
+
+    def _plan(self, files: Files) -> list[Address | list[str]]:
+        """Return each remote name by itself, and local ones in runs that are worth a thread."""
+        searches: list[Address | list[str]] = []
+        for text in as_texts(files):
+            last = searches[-1] if searches else None
+            if is_remote(text):
+                searches += (Address.parse(url, self._options) for url in expand_braces(text))
+            elif isinstance(last, list) and len(last) < _PATHS_PER_THREAD:
+                last.append(text)
+            else:
+                searches.append([text])
+        return searches
+
+    async def _search(self, search: Address | list[str]) -> Sequence[File]:
+        if isinstance(search, list):
+            return await to_thread.run_sync(
+                lambda: [file for text in search for file in find_local(text, self._cwd)]
+            )
+        if not has_wildcard(search.name):
+            return [await RemoteFile.at(search, self._cache)]
+        return [RemoteFile.found(*match, self._cache) for match in await objects.match(search)]
+
+    def _read_note(self, name: str) -> bytes | None:
+        folder = self._cache._folder()
+        with entries.disk_errors(folder):
+            return entries.read_entry(f"{folder}/{name}")
+
+    def _write_note(self, name: str, data: bytes) -> None:
+        with Lease(self._cache) as lease:
+            with entries.disk_errors(self._cache.path), contextlib.suppress(FileNotFoundError):
+                os.unlink(lease.ledger.path(name))
+            if lease.admit({name: len(data)}) and lease.claim(name) == "mine":
+                lease.write(name, data)
 
 
 async def publish(origin: File, name: str, data: bytes) -> None:
-    def write(path: str) -> None:
+    """Write a file beside ``origin``. A reader sees all of it or none."""
+    if isinstance(origin, RemoteFile):
+        with current_lane():
+            await objects.upload(origin.address.beside(name), data)
+    else:
+        await to_thread.run_sync(_write, os.path.join(os.path.dirname(origin.name), name), data)
+
+
+def _write(path: str, data: bytes) -> None:
+    try:
         with replacing(path) as file:
             file.write(data)
+    except OSError as error:
+        raise from_os_error(error, path) from None
 
-    assert isinstance(origin, LocalFile)
-    await to_thread.run_sync(write, origin.beside(name))
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It was deleted, which matters only to a relative path.
+        return os.curdir

@@ -1,0 +1,176 @@
+"""Requests through obstore: its clients, our retries, and errors that hold no secret."""
+
+import asyncio
+import logging
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+from anyio import to_thread
+
+from aioloader._base import context
+from aioloader._base.extras import require
+from aioloader._storage import lanes
+from aioloader._storage.address import Address
+from aioloader._storage.failures import DeniedError, NotFoundError, StorageError
+
+T = TypeVar("T")
+
+logger = logging.getLogger("aioloader")
+
+_MAX_STORES = 128
+_RETRIES = 8
+_RETRIES_TO_CONNECT = 3
+"""Before a server has ever answered, a mistyped address is likelier than an outage."""
+
+_stores: dict[tuple[str, str, str], Any] = {}
+_making = threading.Lock()
+_started_in: int | None = None
+
+
+class Refusal(NamedTuple):
+    """What is safe to keep of one of obstore's errors, whose text quotes signatures."""
+
+    status: int
+    reason: str
+    passing: bool
+
+
+class RefusedError(StorageError):
+    """A server's final answer, other than 401, 403 or 404."""
+
+    status = 0
+
+
+async def request(
+    address: Address, send: Callable[[Any, str], Awaitable[T]], *, first: bool = False
+) -> T:
+    """Return ``send(store, key)``, tried again with backoff after a fault that may pass."""
+    store, key = await _store_for(address)
+    retry, began, attempts = address.options.retry, time.monotonic(), 0
+    while True:
+        try:
+            return await send(store, key)
+        except Exception as error:
+            refusal = _understand(error, address)
+        # Raised out here, so that the original is not chained to it.
+        attempts += 1
+        unreachable = first and refusal.reason.startswith("cannot connect")
+        allowed = retry.get("max_retries", _RETRIES_TO_CONNECT if unreachable else _RETRIES)
+        late = time.monotonic() - began > _seconds(retry.get("retry_timeout", 180))
+        if not refusal.passing or attempts > allowed or late:
+            raise _failure(address, refusal, attempts)
+        pause = _backoff(retry.get("backoff", {}), attempts)
+        context.traffic().retries += 1
+        logger.warning("%s: %s. Trying again in %.1f s.", address.name, refusal.reason, pause)
+        await asyncio.sleep(pause)
+
+
+def _seconds(value: timedelta | float) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _backoff(config: dict[str, Any], attempts: int) -> float:
+    growth = float(config.get("base", 2)) ** min(attempts - 1, 64)
+    pause = _seconds(config.get("init_backoff", 0.1)) * growth
+    pause = min(pause, _seconds(config.get("max_backoff", 10)))
+    # The global generator may be the user's, seeded.
+    return float(pause * random.SystemRandom().uniform(0.5, 1))
+
+
+def _understand(error: Exception, address: Address) -> Refusal:
+    text, kind = str(error), type(error).__name__
+    if match := re.search(r"status code: (\d{3})", text):
+        status = int(match[1])
+        phrase = next((known.phrase for known in HTTPStatus if known == status), "")
+        code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", text)
+        reason = f"the server answered {status} {phrase}".strip() + (
+            f" ({code[1]})" if code else ""
+        )
+        return Refusal(status, reason, status in (408, 429) or (status >= 500 and status != 501))
+    if isinstance(error, FileNotFoundError):
+        return Refusal(404, "it was not found", False)
+    if kind in ("PermissionDeniedError", "UnauthenticatedError"):
+        return Refusal(403, "access was denied", False)
+    if re.search("RangeNotSupported|NotPartial", text):
+        advice = "Serve it from a server that honours them, or download it first"
+        return Refusal(0, f"the server ignores Range requests. {advice}", False)
+    if "InvalidCertificate" in text:
+        return Refusal(0, "the server's TLS certificate is not trusted", False)
+    if match := re.search(r"kind: (Connect|Timeout|Request|Interrupted|Decode|Body)\b", text):
+        reasons = {"Connect": "cannot connect to the server", "Timeout": "the reply stalled"}
+        return Refusal(0, reasons.get(match[1], "the reply was cut short"), True)
+    return Refusal(0, address.scrub(text) or kind, False)
+
+
+def _failure(address: Address, refusal: Refusal, attempts: int) -> OSError:
+    if refusal.status in (404, 410):
+        return NotFoundError(f"There is no object at {address.name}: {refusal.reason}.")
+    if refusal.status in (401, 403):
+        return DeniedError(
+            f"Access to {address.name} is denied: {refusal.reason}. Check the keys in "
+            "storage_options, and that a signed URL has not expired."
+        )
+    tries = f" after {attempts} attempts" if attempts > 1 else ""
+    message = f"Cannot reach {address.name}{tries}: {refusal.reason}."
+    if refusal.passing:
+        return StorageError(message)
+    error = RefusedError(message)
+    error.status = refusal.status
+    return error
+
+
+async def _store_for(address: Address) -> tuple[Any, str]:
+    global _started_in
+    if _started_in not in (None, os.getpid()):
+        raise StorageError(
+            f"Cannot download {address.name} in a process that was forked after downloads began, "
+            "where obstore would hang. Use aioloader's DataLoader, or start this process with "
+            '"spawn" or "forkserver".'
+        )
+    _started_in = os.getpid()
+    url, key = address.split()
+    identity = url, address.login, address.options.token
+    if (store := _stores.get(identity)) is None:
+        store = await to_thread.run_sync(_make_store, address, identity)
+    return store, key
+
+
+def _make_store(address: Address, identity: tuple[str, str, str]) -> Any:
+    """Make a client. That reads the system's certificates, so clients are kept while in use."""
+    stores = require("obstore.store", extra="remote", purpose=f"Reading {address.name}")
+    settings = {"client_options": address.client_options(), "retry_config": {"max_retries": 0}}
+    with _making:
+        if (store := _stores.get(identity)) is not None:
+            return store
+        try:
+            if address.is_web:
+                store = stores.HTTPStore(identity[0], **settings)
+            else:
+                config, provider = address.options.config, address.options.provider
+                store = stores.from_url(
+                    identity[0], config=config, credential_provider=provider, **settings
+                )
+        except Exception as error:
+            problem = address.scrub(str(error))
+        else:
+            for oldest in list(_stores)[: 1 - _MAX_STORES]:
+                _stores.pop(oldest, None)
+            _stores[identity] = store
+            return store
+    raise StorageError(f"Check the URL {address.name} and its storage_options: {problem}")
+
+
+def _hang_up() -> None:
+    # A worker keeps its connections for the next miss, and they end with it.
+    if not context.EXPENDABLE.get():
+        _stores.clear()
+
+
+lanes.when_idle.append(_hang_up)

@@ -1,0 +1,102 @@
+"""The files in a cache. An entry is its bytes, then their length and a mark of the format.
+
+It is written as a draft, in space set aside for it, and renamed once whole, so a killed process
+leaves no partial entry. Nothing is synced: after a power cut, a missing trailer makes a miss.
+"""
+
+import contextlib
+import errno
+import hashlib
+import os
+import re
+import struct
+import time
+from collections.abc import Iterator
+
+from aioloader._base.errors import StorageFailure
+from aioloader._storage.failures import StorageError
+
+FOLDER = "aioloader-v1"
+DRAFT = ".part"
+NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+(\.part)?")
+"""Eviction deletes no file with another kind of name."""
+
+_TRAILER = struct.Struct("<Q8s")
+_MARK = b"AIOLOAD1"
+OVERHEAD = _TRAILER.size
+
+
+def digest(*parts: str) -> str:
+    """Return a name that tells these texts apart and reveals none of them."""
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def trailer(size: int) -> bytes:
+    return _TRAILER.pack(size, _MARK)
+
+
+def touch(target: str | int) -> bool:
+    """Mark an entry as just used, and return whether it exists."""
+    now = time.time_ns()  # The kernel's own stamps are too coarse to order entries.
+    try:
+        os.utime(target, ns=(now, now))
+    except FileNotFoundError:
+        return False
+    except OSError:  # It belongs to another user, or the disk is read-only.
+        return os.path.exists(target)
+    return True
+
+
+def open_entry(path: str) -> tuple[int, int] | None:
+    """Return a descriptor to close and the size of the content, or ``None`` for a miss.
+
+    The descriptor stays good if the entry is evicted, so readers need no lock.
+    """
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        size = os.lseek(fd, 0, os.SEEK_END) - OVERHEAD
+        if size >= 0 and os.pread(fd, OVERHEAD, size) == trailer(size):
+            touch(fd)
+            return fd, size
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    except BaseException:
+        os.close(fd)
+        raise
+    os.close(fd)
+    return None
+
+
+def read_entry(path: str) -> bytes | None:
+    if (entry := open_entry(path)) is None:
+        return None
+    fd, size = entry
+    with open(fd, "rb") as file:
+        file.seek(0)
+        return file.read(size)
+
+
+def write_at(fd: int, data: bytes | memoryview, position: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, position)
+        view, position = view[written:], position + written
+
+
+@contextlib.contextmanager
+def disk_errors(folder: str) -> Iterator[None]:
+    """Blame the cache, and not the data, for an ``OSError``."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, StorageFailure):
+            raise
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "is on a full disk. Free some space, lower max_bytes, or move it"
+        else:
+            advice = "cannot be used. Move it"
+        message = f"{error.strerror}: the cache in {folder} {advice} with Cache(path, max_bytes)."
+        raise StorageError(error.errno, message) from None

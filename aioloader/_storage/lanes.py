@@ -1,0 +1,129 @@
+"""One loader's turn-taking: for room in the cache, and for requests in flight."""
+
+import asyncio
+import bisect
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+
+import anyio
+
+from aioloader._base import context
+
+PATIENCE_SECONDS = 5.0
+"""How long the first in line waits with no room given back, before it goes on without any."""
+
+_FIRST_POLL_SECONDS = 0.05
+_DECODERS = 4
+
+
+@dataclass(order=True)
+class _Waiter:
+    ticket: int
+    arrival: int
+    wake: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
+
+
+class Lane:
+    """What the storage calls of one loader, on one loop, have in common.
+
+    A task takes a ticket with its first hold, and its nested holds share it. Holds are admitted
+    by ticket. The earliest ticket never waits, but makes do with the room that there is: the
+    rest may be pinned by a rank or a loader that is itself waiting for this one.
+    """
+
+    def __init__(self) -> None:
+        self.concurrency = context.CONCURRENCY.get()
+        self.requests = asyncio.Semaphore(self.concurrency)
+        self.decoders = asyncio.Semaphore(_DECODERS)
+        self._filling: dict[str, asyncio.Event] = {}
+        self.streams = 0
+        self.users = 0
+        self._tickets: dict[object, int] = {}
+        self._queue: list[_Waiter] = []
+        self._numbers = itertools.count()
+        self._moved = 0.0
+        self._patience = PATIENCE_SECONDS
+
+    @contextlib.contextmanager
+    def ticket(self) -> Iterator[int]:
+        task = asyncio.current_task()
+        first = task not in self._tickets
+        try:
+            yield self._tickets.setdefault(task, next(self._numbers))
+        finally:
+            if first:
+                del self._tickets[task]
+            self._moved, self._patience = time.monotonic(), PATIENCE_SECONDS
+            self.wake()
+
+    async def admit(self, ticket: int, attempt: Callable[[bool], Awaitable[bool]]) -> None:
+        """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
+        waiter = _Waiter(ticket, next(self._numbers))
+        bisect.insort(self._queue, waiter)
+        try:
+            while self._queue[0] is not waiter or not await self._lead(waiter, attempt):
+                waiter.wake.clear()
+                await waiter.wake.wait()
+        finally:
+            self._queue.remove(waiter)
+            self.wake()
+
+    @contextlib.asynccontextmanager
+    async def sole(self, path: str) -> AsyncIterator[None]:
+        """Be the only task at work on this entry, so that the others need not poll for it."""
+        while (earlier := self._filling.get(path)) is not None:
+            await earlier.wait()
+        done = self._filling[path] = asyncio.Event()
+        try:
+            yield
+        finally:
+            del self._filling[path]
+            done.set()
+
+    def wake(self) -> None:
+        """Tell the first in line that there may be room."""
+        if self._queue:
+            self._queue[0].wake.set()
+
+    async def _lead(self, waiter: _Waiter, attempt: Callable[[bool], Awaitable[bool]]) -> bool:
+        """Try for room for as long as this waiter is first in line."""
+        self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
+        while self._queue[0] is waiter:
+            waiter.wake.clear()
+            # Tickets follow arrival. Should one that is needed first have arrived late, only a
+            # limit on waiting ends the deadlock. It doubles, as a paused consumer looks the same.
+            stuck = time.monotonic() - self._moved > self._patience
+            last = stuck or waiter.ticket <= next(iter(self._tickets.values()), waiter.ticket)
+            if await attempt(last) or last:
+                self._patience *= 2 if stuck else 1
+                return True
+            with anyio.move_on_after(poll):  # Other processes give room back unannounced.
+                await waiter.wake.wait()
+            poll = min(2 * poll, 2.0)
+        return False
+
+
+_lanes: dict[tuple[int, asyncio.AbstractEventLoop, int], Lane] = {}
+when_idle: list[Callable[[], None]] = []
+"""Called whenever the last lane of the process closes."""
+
+
+@contextlib.contextmanager
+def current_lane() -> Iterator[Lane]:
+    """Join the current loader's lane, which lasts for as long as anything uses it."""
+    key = os.getpid(), asyncio.get_running_loop(), id(context.TRAFFIC.get(None))
+    lane = _lanes.get(key) or _lanes.setdefault(key, Lane())
+    lane.users += 1
+    try:
+        yield lane
+    finally:
+        lane.users -= 1
+        if not lane.users:
+            del _lanes[key]
+            if not _lanes:
+                for callback in when_idle:
+                    callback()

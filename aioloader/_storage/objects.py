@@ -1,0 +1,152 @@
+"""The four things asked of a server: describe an object, send a range, list, and store."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from aioloader._base import context
+from aioloader._storage.address import Address
+from aioloader._storage.client import RefusedError, request
+from aioloader._storage.failures import (
+    DeniedError,
+    FolderError,
+    NotFoundError,
+    StorageError,
+    changed,
+)
+
+
+class Stamp(NamedTuple):
+    """What tells one version of an object from another."""
+
+    size: int
+    tag: str
+    """The ETag, else the time of the last change, else nothing."""
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any]) -> "Stamp":
+        # Listings and replies differ in how they quote an ETag.
+        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        time = int(meta["last_modified"].timestamp())
+        return cls(meta["size"], tag or (str(time) if time else ""))
+
+
+async def describe(address: Address) -> Stamp:
+    async def ask(**options: object) -> Stamp:
+        async def send(store: Any, key: str) -> Stamp:
+            return Stamp.of((await store.get_async(key, options=options)).meta)
+
+        return await request(address, send, first=True)
+
+    if address.name.endswith("/") and not address.query:
+        raise _folder_error(address)
+    try:
+        return await ask(head=True)
+    except NotFoundError:
+        if not address.is_web and await _has_children(address):
+            raise _folder_error(address) from None
+        raise
+    except (DeniedError, RefusedError):
+        pass  # A URL that is signed for GET refuses HEAD, as some servers do.
+    try:
+        return await ask(range=(0, 1))
+    except RefusedError as error:
+        if error.status != 416:  # An empty object has no first byte.
+            raise
+    return await ask()
+
+
+async def download(address: Address, stamp: Stamp, start: int, length: int) -> memoryview:
+    """Return a range of exactly this version."""
+    # Asking for all of a small object works on a server that ignores ranges too.
+    options = {} if length == stamp.size else {"range": (start, start + length)}
+
+    async def send(store: Any, key: str) -> memoryview | None:
+        reply = await store.get_async(key, options=options)
+        same = Stamp.of(reply.meta) == stamp
+        return memoryview(await reply.bytes_async()) if same else None
+
+    try:
+        data = await request(address, send)
+    except RefusedError as error:
+        if error.status != 416:
+            raise
+        data = None
+    if data is None:
+        raise changed(address.name, "the server now has another version")
+    if len(data) != length:
+        raise StorageError(f"{address.name}: the server sent {len(data)} bytes of {length}.")
+    context.traffic().bytes_fetched += length
+    return data
+
+
+async def match(pattern: Address) -> list[tuple[Address, Stamp]]:
+    """Return the objects that a glob matches, sorted by key."""
+    if pattern.is_web:
+        raise ValueError(
+            f"HTTP cannot list files, so {pattern.name} cannot be matched. Name them in a list, "
+            "or with a brace range such as {000..127}."
+        )
+    folder = re.split(r"[*?[]", pattern.path)[0].rpartition("/")[0]
+    deep = re.search("/|[*][*]", pattern.path[len(folder) + bool(folder) :])
+
+    async def send(store: Any, _: str) -> Any:
+        if deep:
+            return await store.list(folder or None).collect_async()
+        return (await store.list_with_delimiter_async(folder or None))["objects"]
+
+    found = {meta["path"]: meta for meta in await request(pattern, send, first=True)}
+    if pattern.path in found:
+        keys = [pattern.path]
+    else:
+        keys = sorted(filter(glob_regex(pattern.path).fullmatch, found))
+    if not keys:
+        raise NotFoundError(f"No object matches the pattern {pattern.name}")
+    return [(replace(pattern, path=key), Stamp.of(found[key])) for key in keys]
+
+
+async def upload(address: Address, data: bytes) -> None:
+    if address.is_web:
+        raise StorageError(
+            f"Cannot write {address.name}: HTTP is read-only. Write it beside the files where "
+            "they are stored, through their path or their s3://, gs:// or az:// URL."
+        )
+    await request(address, lambda store, key: store.put_async(key, data))
+
+
+def glob_regex(pattern: str) -> re.Pattern[str]:
+    """Translate a glob in which, as on disk, only ``**`` crosses a slash."""
+
+    def translate(match: re.Match[str]) -> str:
+        token = match[0]
+        visible = r"(?!\.)" if pattern[: match.start()][-1:] in ("", "/") else ""
+        if token.startswith("**"):
+            return "(?:[^/]+/)*" if token.endswith("/") else ".*"
+        if token in ("*", "?"):
+            return visible + "[^/]" + token.strip("?")
+        if len(token) == 1:
+            return re.escape(token)
+        members = "-".join(map(re.escape, token[1:-1].removeprefix("!").split("-")))
+        return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
+
+    try:
+        return re.compile(re.sub(r"\*\*/?|\[!?[^]!][^]]*\]|.", translate, pattern, flags=re.DOTALL))
+    except re.error as error:
+        raise ValueError(f"The pattern {pattern} is not a valid glob: {error.msg}.") from None
+
+
+async def _has_children(address: Address) -> bool:
+    async def send(store: Any, key: str) -> bool:
+        return bool(await anext(store.list(key, chunk_size=1), None))
+
+    try:
+        return await request(address, send)
+    except OSError:
+        return False
+
+
+def _folder_error(address: Address) -> FolderError:
+    example = os.path.join(address.name, "part-{00..15}.tar" if address.is_web else "*")
+    return FolderError(f"{address.name} is a folder. Name the files in it, as in {example!r}.")
