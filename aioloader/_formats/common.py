@@ -19,9 +19,13 @@ _FREE_BYTES = 512 << 20
 _MAX_RATIO = 500
 
 
+def expansion_limit(stored: int) -> int:
+    return _FREE_BYTES + _MAX_RATIO * stored
+
+
 def check_expansion(name: str, stored: int, decoded: int) -> None:
     """Refuse a decompression bomb: data that expands further than real data does."""
-    if decoded > (limit := _FREE_BYTES + _MAX_RATIO * stored):
+    if decoded > (limit := expansion_limit(stored)):
         raise DataError(
             f"{name} expands from {stored:,} bytes to more than {limit:,}, which looks like "
             "damage or a decompression bomb. If it is sound, store it in smaller pieces or "

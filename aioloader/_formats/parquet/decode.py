@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 from aioloader._base.arrays import Array
 from aioloader._base.blocking import run_blocking
-from aioloader._formats.common import check_expansion, map_concurrently
+from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet.arrow import arrow, blaming, is_text
-from aioloader._formats.parquet.footer import parse_metadata
+from aioloader._formats.parquet.footer import Chunk, parse_metadata
 from aioloader._formats.parquet.records import Column, write_records
 from aioloader._formats.parquet.values import as_array, as_values
 from aioloader._storage import File
@@ -27,10 +27,7 @@ class RowGroup:
     number: int
     rows: int
     columns: tuple[str, ...]
-    ranges: tuple[tuple[int, int], ...]
-    """Where each column starts and ends."""
-    decoded_bytes: int
-    """As the footer claims."""
+    chunks: tuple[Chunk, ...]
 
     @property
     def where(self) -> str:
@@ -45,14 +42,14 @@ class RowGroup:
 
     def _read(self) -> list[Any]:
         footer = (self.footer_start, self.file.size)
-        *chunks, metadata = _fetch(self.file, [*_merged(self.ranges), footer])
+        *chunks, metadata = _fetch(self.file, [*_merged(self.chunks), footer])
         reader = arrow().parquet.ParquetFile(
             _Fetched(self.file, chunks),
             metadata=_metadata(metadata[1]),
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        rows = min(_MAX_PART_ROWS, max(1, self.rows * _PART_BYTES // (self.decoded_bytes + 1)))
+        rows = self._part_rows()
         parts, size = [], 0
         for part in reader.iter_batches(rows, [self.number], self.columns, use_threads=False):
             size += part.get_total_buffer_size()
@@ -62,6 +59,12 @@ class RowGroup:
         if (found := sum(map(len, parts))) != self.rows:
             raise ValueError(f"it holds {found} rows, but the footer says {self.rows}")
         return parts
+
+    def _part_rows(self) -> int:
+        usual = self.rows * _PART_BYTES // (sum(c.decoded_bytes for c in self.chunks) + 1)
+        # Through a dictionary, every row may repeat one value as large as all the pages.
+        safe = expansion_limit(self.file.size) // (sum(c.page_bytes for c in self.chunks) + 1)
+        return max(1, min(usual, safe, _MAX_PART_ROWS))
 
     def _convert(self, parts: list[Any], plan: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
         parts.reverse()
@@ -86,9 +89,9 @@ def _plan(name: str, parts: list[Any]) -> Column:
 _metadata = functools.lru_cache(4)(parse_metadata)
 
 
-def _merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def _merged(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
-    for start, end in sorted(ranges):
+    for start, end, *_ in sorted(chunks):
         if merged and start <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(merged[-1][1], end)
         else:
@@ -110,6 +113,9 @@ class _Fetched(io.RawIOBase):
 
     def __init__(self, file: File, chunks: Sequence[tuple[int, bytes]]) -> None:
         self._file, self._chunks, self._position = file, chunks, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]

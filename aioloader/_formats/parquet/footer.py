@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from anyio import to_thread
@@ -11,12 +11,30 @@ from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
 from aioloader._formats.common import edges_of
 from aioloader._formats.parquet.arrow import arrow, blaming, count_leaves, describe, element_dtype
+from aioloader._formats.parquet.thrift import Struct, read_struct
 from aioloader._storage import File
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 64 << 10
 _MAX_FOOTER_BYTES = 1 << 30
-_MAX_ROWS = 1 << 40
+_MAX_COUNT = 1 << 40
+
+# The numbers of fields in the format's FileMetaData, RowGroup, ColumnChunk and ColumnMetaData.
+_FILE_ROWS, _FILE_GROUPS = 3, 4
+_GROUP_CHUNKS, _GROUP_ROWS = 1, 3
+_CHUNK_FACTS = 3
+_TYPE, _VALUES, _PAGE_BYTES, _STORED_BYTES, _DATA_START, _DICTIONARY_START = 1, 5, 6, 7, 9, 11
+_NARROW_TYPES = {0: 1, 1: 4, 4: 4}
+"""The bytes in a BOOLEAN, an INT32 and a FLOAT."""
+
+
+class Chunk(NamedTuple):
+    """One column of one row group, as the footer claims it to be."""
+
+    start: int
+    end: int
+    page_bytes: int
+    decoded_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +45,7 @@ class Footer:
     rows: Indices
     """The rows in each row group."""
     chunks: Indices
-    """By row group and column: where its bytes start and end, and about how many they decode to."""
+    """The fields of a ``Chunk``, by row group and column."""
 
     def chunks_of(self, columns: tuple[str, ...], groups: int | slice = slice(None)) -> Indices:
         numbers = {name: number for number, name in enumerate(self.types)}
@@ -58,41 +76,45 @@ def parse_metadata(footer: bytes) -> Any:
 
 def _summarise(name: str, start: int, data: bytes) -> Footer:
     with blaming(f"the footer of {name}"):
-        metadata = parse_metadata(data)
-        fields = list(metadata.schema.to_arrow_schema())
+        fields = list(parse_metadata(data).schema.to_arrow_schema())
         types = {field.name: describe(field.type) for field in fields}
         if len(types) < len(fields):
             raise ValueError("two columns have the same name")
         leaves = edges_of([count_leaves(field.type) for field in fields]).tolist()
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        rows = np.array([group.num_rows for group in groups], np.int64)
-        if ((rows < 0) | (rows > _MAX_ROWS)).any() or rows.sum() != metadata.num_rows:
+        metadata, _ = read_struct(data)
+        groups = metadata[_FILE_GROUPS]
+        rows = np.array([group[_GROUP_ROWS] for group in groups], np.int64)
+        if ((rows < 0) | (rows > _MAX_COUNT)).any() or rows.sum() != metadata[_FILE_ROWS]:
             raise ValueError("its row counts disagree")
         chunks = np.array([_chunks(group, leaves, start) for group in groups], np.int64)
         dtypes = {field.name: element_dtype(field.type) for field in fields}
     numeric = {column: dtype for column, dtype in dtypes.items() if dtype is not None}
-    return Footer(start, types, numeric, rows, chunks.reshape(len(groups), len(fields), 3))
+    shape = len(groups), len(fields), len(Chunk._fields)
+    return Footer(start, types, numeric, rows, chunks.reshape(shape))
 
 
-def _chunks(group: Any, leaves: list[int], data_end: int) -> list[tuple[int, int, int]]:
-    if not group.num_rows:
-        return [(0, 0, 0)] * (len(leaves) - 1)
+def _chunks(group: Struct, leaves: list[int], data_end: int) -> list[Chunk]:
+    rows, chunks = group[_GROUP_ROWS], group[_GROUP_CHUNKS]
+    if not rows:
+        return [Chunk(0, 0, 0, 0)] * (len(leaves) - 1)
+    if len(chunks) != leaves[-1] or not all(_CHUNK_FACTS in chunk for chunk in chunks):
+        raise ValueError("a column is missing or encrypted")
     found = []
     for first, last in itertools.pairwise(leaves):
-        starts, ends, sizes = zip(*(_leaf(group, n) for n in range(first, last)), strict=True)
+        parts = (_leaf(chunk[_CHUNK_FACTS], rows) for chunk in chunks[first:last])
+        starts, ends, pages, decoded = zip(*parts, strict=True)
         if min(starts) < 0 or max(ends) > data_end:
             raise ValueError("a column lies outside the file")
-        found.append((min(starts), max(ends), min(sum(sizes), 1 << 50)))
+        found.append(Chunk(min(starts), max(ends), sum(pages), sum(decoded)))
     return found
 
 
-def _leaf(group: Any, number: int) -> tuple[int, int, int]:
-    chunk = group.column(number)
-    start, length = chunk.data_page_offset, chunk.total_compressed_size
-    if 0 < (chunk.dictionary_page_offset or 0) < start:
-        start = chunk.dictionary_page_offset
-    if length < 0 or chunk.num_values < group.num_rows:
+def _leaf(facts: Struct, rows: int) -> Chunk:
+    start, length, pages = facts[_DATA_START], facts[_STORED_BYTES], facts[_PAGE_BYTES]
+    if 0 < facts.get(_DICTIONARY_START, 0) < start:
+        start = facts[_DICTIONARY_START]
+    if length < 0 or not (0 <= pages < _MAX_COUNT and rows <= facts[_VALUES] < _MAX_COUNT):
         raise ValueError("a column's size is damaged")
     # Dictionaries and runs make even the uncompressed pages smaller than their values.
-    width = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}.get(chunk.physical_type, 8)
-    return start, start + length, max(chunk.total_uncompressed_size, chunk.num_values * width)
+    values = facts[_VALUES] * _NARROW_TYPES.get(facts[_TYPE], 8)
+    return Chunk(start, start + length, pages, max(pages, values))

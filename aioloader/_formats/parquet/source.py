@@ -22,7 +22,7 @@ from aioloader._formats.common import (
 )
 from aioloader._formats.parquet.arrow import arrow
 from aioloader._formats.parquet.decode import RowGroup
-from aioloader._formats.parquet.footer import Footer, read_footer
+from aioloader._formats.parquet.footer import Chunk, Footer, read_footer
 from aioloader._formats.parquet.records import VERSION, Records
 from aioloader._formats.parquet.values import split
 from aioloader._storage import Derived, File, Files, Storage
@@ -128,23 +128,16 @@ class ParquetSource:
                     f"Column {column!r} is {footer.types[column]} in {file.name}, "
                     f"but {expected[column]} in {first}."
                 )
-        sizes: Indices = footer.chunks_of(self._columns)[:, :, 2].sum(axis=1)
+        sizes: Indices = footer.chunks_of(self._columns)[:, :, -1].sum(axis=1)
         check_expansion(file.name, file.size, int(sizes.max(initial=0)))
         return sizes
 
     def _group(self, group: int) -> RowGroup:
         which = int(run_of(self._first_groups, np.array([group]))[0])
         footer, number = self._footers[which], group - int(self._first_groups[which])
-        chunks = footer.chunks_of(self._columns, number).tolist()
-        return RowGroup(
-            self._files[which],
-            footer.start,
-            number,
-            int(footer.rows[number]),
-            self._columns,
-            ranges=tuple((start, end) for start, end, _ in chunks),
-            decoded_bytes=sum(size for _, _, size in chunks),
-        )
+        chunks = tuple(map(Chunk._make, footer.chunks_of(self._columns, number).tolist()))
+        rows = int(footer.rows[number])
+        return RowGroup(self._files[which], footer.start, number, rows, self._columns, chunks)
 
     def _decoded(self, group: int) -> Derived:
         if group not in self._copies:

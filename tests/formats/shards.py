@@ -1,0 +1,115 @@
+"""Writing small shards, and reading them without a loader."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import random
+import tarfile
+
+import numpy as np
+import zstandard
+
+from aioloader._storage import Storage
+
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "zstd": zstandard.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+}
+
+
+def tar_of(members, format=tarfile.USTAR_FORMAT, **options):
+    """Pack pairs of a name and bytes. A ``TarInfo`` alone is a member with no data."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=format, **options) as archive:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                archive.addfile(member)
+                continue
+            info = tarfile.TarInfo(member[0])
+            info.size = len(member[1])
+            archive.addfile(info, io.BytesIO(member[1]))
+    return buffer.getvalue()
+
+
+def special(name, kind, target=""):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info
+
+
+def tar_samples(ids, size=700):
+    return [
+        {"__key__": f"{n:06}", "jpg": random.Random(n).randbytes(size), "cls": b"%d" % n}
+        for n in ids
+    ]
+
+
+def pack(samples):
+    return tar_of(
+        (f"{sample['__key__']}.{column}", data)
+        for sample in samples
+        for column, data in sample.items()
+        if column != "__key__"
+    )
+
+
+def lines_of(samples):
+    return "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples).encode()
+
+
+def write(path, data):
+    path.write_bytes(data)
+    return path
+
+
+async def opened(kind, files, columns=None, cache=None):
+    source = kind(files, columns, Storage(cache))
+    await source.open()
+    return source
+
+
+def rows(*indices):
+    return np.array(indices, np.int64)
+
+
+async def read_all(kind, files, columns=None, cache=None):
+    source = await opened(kind, files, columns, cache)
+    indices = np.arange(source.layout.rows)
+    async with source.hold(indices):
+        return source.read(indices)
+
+
+async def stream_all(kind, files, columns=None, into=None):
+    samples = [] if into is None else into
+
+    async def emit(run):
+        samples.extend(run)
+
+    source = await opened(kind, files, columns)
+    await source.stream(range(len(source.names)), emit)
+    return samples
+
+
+def mutants(data, count, seed=0):
+    """Yield copies with bytes changed, dropped or repeated, or with the end cut off."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        copy = bytearray(data)
+        for _ in range(rng.choice([1, 1, 2, 5])):
+            at, length = rng.randrange(len(copy) + 1), rng.choice([1, 1, 1, 4, 8, 512])
+            match rng.randrange(8):
+                case 0:
+                    del copy[at:]
+                case 1:
+                    del copy[at : at + length]
+                case 2:
+                    copy[at:at] = copy[at : at + length]
+                case 3:
+                    copy[at : at + length] = rng.choice([b"\0", b"\xff", b"9"]) * length
+                case _:
+                    copy[at : at + 1] = rng.randbytes(1)
+        yield bytes(copy)

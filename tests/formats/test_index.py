@@ -1,0 +1,155 @@
+import gzip
+import io
+import os
+import pickle
+import shutil
+import sys
+import threading
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from aioloader._base.errors import DataError
+from aioloader._base.layout import BLOCK_BYTES
+from aioloader._formats.jsonl import Jsonl, JsonlSource
+from aioloader._formats.scanned import catalog
+from aioloader._formats.scanned.index import BadIndex, Index
+from aioloader._formats.tar import TarSource
+from aioloader._storage import Cache, Storage
+from tests.formats.shards import lines_of, mutants, opened, pack, read_all, tar_samples, write
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "formats"
+SAMPLES = [{"id": n, "text": "x" * n} for n in range(5)]
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The names of the files that were scanned."""
+    names, scan = [], catalog.scan
+
+    async def recording(file, *args):
+        names.append(os.path.basename(file.name))
+        return await scan(file, *args)
+
+    monkeypatch.setattr(catalog, "scan", recording)
+    return names
+
+
+async def index(files, kind=JsonlSource):
+    return await kind(files, None, Storage()).write_sidecars()
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+async def test_a_sidecar_spares_the_scan_wherever_it_is_copied(tmp_path, scans, compress):
+    (tmp_path / "old").mkdir()
+    path = write(tmp_path / "old" / "a.jsonl", compress(lines_of(SAMPLES)))
+    assert await index(path) == [f"{path}.aioidx"]
+    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
+    scans.clear()
+    assert await read_all(JsonlSource, tmp_path / "new" / "*") == SAMPLES
+    assert scans == []
+
+
+@pytest.mark.parametrize("samples", [SAMPLES[:-1], SAMPLES[::-1]], ids=["shorter", "same size"])
+async def test_a_stale_sidecar_is_noticed(tmp_path, samples):
+    path = write(tmp_path / "a.jsonl", lines_of(SAMPLES))
+    await index(path)
+    path.write_bytes(lines_of(samples))
+    with pytest.warns(UserWarning, match=r"a\.jsonl\.aioidx is ignored.*out of date"):
+        assert await read_all(JsonlSource, path) == samples
+    await index(path)
+    assert await read_all(JsonlSource, path) == samples
+
+
+async def test_a_change_that_no_probe_sees_is_found_when_it_is_read(tmp_path):
+    samples = tar_samples(range(200), size=1500)
+    path = write(tmp_path / "a.tar", pack(samples))
+    await index(path, TarSource)
+    path.write_bytes(pack(samples).replace(b"000030.cls", b"000021.cls"))
+    with pytest.raises(DataError, match=r"sample 30 of .*a\.tar.*run `aioloader index` again"):
+        await read_all(TarSource, path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda data: b"", "not an index"),
+        (lambda data: data[:-1], "damaged"),
+        (lambda data: data[:-1] + b"\1", "damaged"),
+        (lambda data: data[:6] + b"\2" + data[7:], "version 2"),
+    ],
+)
+async def test_a_damaged_sidecar_costs_only_a_scan(tmp_path, spoil, reason):
+    path = write(tmp_path / "a.jsonl", lines_of(SAMPLES))
+    sidecar = Path(*await index(path))
+    sidecar.write_bytes(spoil(sidecar.read_bytes()))
+    with pytest.warns(UserWarning, match=reason):
+        assert await read_all(JsonlSource, path) == SAMPLES
+
+
+async def test_an_index_is_not_taken_for_a_shard(tmp_path):
+    [sidecar] = await index(write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
+    with pytest.raises(ValueError, match="is an index"):
+        await opened(JsonlSource, sidecar)
+
+
+async def test_a_cache_keeps_the_index_until_the_file_changes(tmp_path, scans):
+    cache, path = Cache(tmp_path / "cache", 64 << 20), tmp_path / "a.jsonl"
+    for samples in (SAMPLES, SAMPLES[1:]):
+        path.write_bytes(lines_of(samples))
+        assert await read_all(JsonlSource, path, cache=cache) == samples
+        assert await read_all(JsonlSource, path, cache=cache) == samples
+    assert scans == ["a.jsonl"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "data", "samples"),
+    [
+        (JsonlSource, "v1.jsonl", b"\n" + lines_of(SAMPLES), SAMPLES),
+        (TarSource, "v1.tar", pack(tar_samples(range(3))), tar_samples(range(3))),
+    ],
+    ids=["jsonl", "tar"],
+)
+async def test_version_1_is_still_read_and_written(tmp_path, scans, kind, name, data, samples):
+    path, golden = write(tmp_path / name, data), GOLDEN / f"{name}.aioidx"
+    shutil.copy(golden, tmp_path)
+    assert await read_all(kind, path) == samples
+    assert scans == []
+    assert Path(*await index(path, kind)).read_bytes() == golden.read_bytes()
+
+
+def test_a_mutated_index_is_refused_or_stays_inside_its_file():
+    data, size = (GOLDEN / "v1.jsonl.aioidx").read_bytes(), len(lines_of(SAMPLES)) + 1
+    refused = 0
+    for body in mutants(data[12:], 2000):
+        try:
+            found = Index.from_bytes(
+                data[:8] + zlib.crc32(body).to_bytes(4, "little") + body, Jsonl, size
+            )
+        except BadIndex:
+            refused += 1
+        else:
+            assert found.edges[[0, -1]].tolist() == [0, size]
+            assert len(found.lines) == len(found.edges) - 1
+    assert refused > 1000
+
+
+async def test_the_index_is_compact_and_blocks_are_even(tmp_path):
+    line = lines_of([{"text": "x" * 87}])
+    source = await opened(JsonlSource, write(tmp_path / "a.jsonl", line * 100_000))
+    assert len(pickle.dumps(source)) < 17 * 100_000
+    assert len(source.layout.block_rows) == 3
+    assert source.layout.block_rows.sum() == 100_000
+    assert np.allclose(source.layout.block_rows[:2] * len(line), BLOCK_BYTES, atol=len(line))
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+async def test_the_bar_is_drawn_on_a_terminal_only(tmp_path, monkeypatch, terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    await opened(JsonlSource, write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
+    assert ("Indexing" in screen.getvalue()) == terminal
+    assert not any("tqdm" in type(thread).__module__ for thread in threading.enumerate())
