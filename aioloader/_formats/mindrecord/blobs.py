@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from aioloader._formats.mindrecord.integers import Packed
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._storage.protocol import FileSet, Spans
 
-_SHORT_ROW = 1024
-"""Up to this size, copying rows twice costs less than a second trip to the files."""
+_SHORT_ROW = 2048
+"""Up to this size, copying rows once more costs less than a trip to the files for each field."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Blobs:
 
     def payload_size(self) -> int | None:
         """Return the size of every row's payload, if the schema fixes it."""
-        sizes = [self._fixed_size(field) for field in self.fields]
+        sizes = [self.fixed_size(field) for field in self.fields]
         if not sizes or not all(sizes):
             return None
         return sum(sizes) + (PREFIX * len(sizes) if len(sizes) > 1 else 0)
@@ -95,7 +96,7 @@ class Blobs:
     def _is_packed(self, field: Field) -> bool:
         return self.compressed and field.integer
 
-    def _fixed_size(self, field: Field) -> int:
+    def fixed_size(self, field: Field) -> int:
         if field.shape is None or -1 in field.shape or self._is_packed(field):
             return 0
         return math.prod(field.shape) * field.dtype.itemsize
@@ -104,6 +105,44 @@ class Blobs:
         out = np.empty((len(file), PREFIX), np.uint8)
         self.files.gather(file, start, out)
         return out.view(dtype).ravel()
+
+
+class ShortRows:
+    """Rows whose layout the schema fixes, read whole as records in one trip to the files."""
+
+    def __init__(self, blobs: Blobs, size: int) -> None:
+        self._files = blobs.files
+        self._lengths = {"length": size.to_bytes(PREFIX, "little")}
+        layout: list[tuple[Any, ...]] = [("length", f"V{PREFIX}")]
+        for field in blobs.fields:
+            if len(blobs.fields) > 1:
+                name = f"length of {field.name}"
+                self._lengths[name] = blobs.fixed_size(field).to_bytes(PREFIX, "big")
+                layout.append((name, f"V{PREFIX}"))
+            layout.append((f"field {field.name}", field.dtype, field.shape))
+        self._record = np.dtype(layout)
+
+    @staticmethod
+    def suits(size: int) -> bool:
+        return size <= _SHORT_ROW
+
+    def columns(
+        self, file: Indices, start: Indices, wanted: Collection[str], allocate: Allocate
+    ) -> dict[str, Array]:
+        """Return these fields of the rows whose lengths are stored at these places."""
+        data = np.empty((len(file), self._record.itemsize), np.uint8)
+        self._files.gather(file, start, data)
+        records = np.ndarray(len(file), self._record, data)
+        for name, length in self._lengths.items():
+            if records[name].tobytes() != length * len(file):
+                raise Malformed(f"its stored {name} is not the one that the schema gives")
+        return {name: copied(records[f"field {name}"], allocate) for name in wanted}
+
+
+def copied(values: Array, allocate: Allocate) -> Array:
+    out = allocate(values.shape, values.dtype)
+    out[...] = values
+    return out
 
 
 def _counts(field: Field, lengths: Indices) -> Indices:
@@ -115,7 +154,7 @@ def _counts(field: Field, lengths: Indices) -> Indices:
 
 def _expanded(field: Field, packed: Packed, allocate: Allocate) -> Array | None:
     rows, count = len(packed.counts), int(packed.counts[0])
-    if (packed.counts != count).any():
+    if np.count_nonzero(packed.counts != count):
         return None
     out = allocate((rows, *field.shape_of(count)), field.dtype)
     if packed.slots == out.size:

@@ -4,8 +4,6 @@ An array is its element count, then one code byte for each four elements, then t
 Each two bits of a code byte say whether an element takes 1, 2, 4 or 8 bytes.
 """
 
-from typing import Any
-
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
@@ -23,6 +21,9 @@ _SIZES = _WIDTHS.sum(axis=1)
 # How far before the end of its four each element ends, and the bits of a word that are not its.
 _BEHIND = _SIZES[:, None] - _WIDTHS.cumsum(axis=1)
 _SPARE_BITS = {size: (8 * (size - _WIDTHS)).astype(f"<i{size}") for size in (4, 8)}
+_KEPT_BYTES = {
+    size: (np.arange(size) < 1 << np.arange(4)[:, None]).view(f"u{size}").ravel() for size in (4, 8)
+}
 
 
 class Packed:
@@ -32,72 +33,83 @@ class Packed:
     """
 
     def __init__(self, data: Bytes, lengths: Indices) -> None:
-        if lengths.min() < _COUNT.itemsize:
+        if np.count_nonzero(lengths < _COUNT.itemsize):
             raise Malformed("an integer array has no element count")
         ends = lengths.cumsum()
         starts = ends - lengths
         self.counts: Indices = words(data, _COUNT)[starts].astype(np.int64)
         code_bytes = (self.counts + 3) >> 2
-        if (self.counts + code_bytes + _COUNT.itemsize > lengths).any():
+        code_starts = starts + _COUNT.itemsize
+        bodies = code_starts + code_bytes
+        if np.count_nonzero(bodies + self.counts > ends):
             raise Malformed("an integer array claims more elements than it has bytes")
-        code_ends = code_bytes.cumsum()
-        code_starts = code_ends - code_bytes
-        self.firsts: Indices = code_starts * 4
+        firsts = code_bytes.cumsum() - code_bytes
+        codes = _runs(data, code_starts, code_bytes, firsts)
+        self.firsts: Indices = firsts * 4
         """Where each row starts in what ``expand`` gives."""
-        self.slots = int(code_ends[-1]) * 4
+        self.slots = len(codes) * 4
         self._data = data
-        codes = _runs(data, starts + _COUNT.itemsize, code_bytes, code_starts)
-        self._wide = bool((codes & (codes >> 1) & 0x55).any())
+        self._word = np.dtype("<i8" if np.count_nonzero(codes & codes >> 1 & 0x55) else "<i4")
         self._codes = codes.astype(np.intp)
-
         # The spare codes of a row's last byte count as one-byte elements beyond the row's end.
-        reach = ends + (-self.counts & 3)
-        steps = _SIZES.take(self._codes)
-        bodies = starts + _COUNT.itemsize + code_bytes
-        if not code_bytes.all():
-            filled = code_bytes > 0
-            if (bodies != ends)[~filled].any():
-                raise Malformed("an empty integer array has bytes to spare")
-            bodies, reach, code_starts, code_ends = (
-                column[filled] for column in (bodies, reach, code_starts, code_ends)
-            )
-        bodies[1:] -= reach[:-1]
-        steps[code_starts] += bodies
-        self._ends = steps.cumsum(out=steps)
-        if (self._ends[code_ends - 1] != reach).any():
-            raise Malformed("the codes of an integer array do not match its size")
+        self._ends = _ends_of_fours(self._codes, firsts, bodies, ends + (-self.counts & 3))
 
     def expand(self, out: Array) -> None:
         """Fill the flat ``out`` of ``slots`` elements. Each row is padded to a multiple of four."""
-        word = np.dtype("<i8" if self._wide else "<i4")
         padded = np.zeros(len(self._data) + 2 * _SLACK, np.uint8)
         padded[_SLACK:-_SLACK] = self._data
-        # Reading the word that ends with an element puts it in the high bytes, so that one
-        # shift both drops its neighbours and extends its sign.
-        ending_at = words(padded[_SLACK - word.itemsize :], word)
+        ending_at = words(padded[_SLACK - self._word.itemsize :], self._word)
         fours = out.reshape(-1, 4)
         for first in range(0, len(fours), _STEP):
             step = slice(first, first + _STEP)
-            codes, ends = self._codes[step], self._ends[step]
-            low = int(ends[0] - _SIZES[codes[0]])
-            places = _BEHIND.take(codes, axis=0)
-            np.subtract((ends - low)[:, None], places, out=places)
-            values = ending_at[low : ends[-1] + 1].take(places)
-            values >>= _SPARE_BITS[word.itemsize].take(codes, axis=0)
-            fours[step] = values
-            if word.itemsize > out.itemsize and (fours[step] != values).any():
-                raise Malformed(f"an integer array holds a value beyond {out.dtype}")
+            target = fours[step]
+            values = target if out.dtype == self._word else np.empty(target.shape, self._word)
+            _expand(ending_at, self._codes[step], self._ends[step], values)
+            if values is not target:
+                target[:] = values
+                if values.itemsize > out.itemsize and np.count_nonzero(target != values):
+                    raise Malformed(f"an integer array holds a value beyond {out.dtype}")
+
+
+def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indices) -> Indices:
+    """Return where the elements of each code byte end, given where each row's start and end."""
+    lasts = np.append(firsts[1:], len(codes)) - 1
+    if np.count_nonzero(empty := lasts < firsts):
+        if np.count_nonzero(empty & (bodies != ends)):
+            raise Malformed("an empty integer array has bytes to spare")
+        firsts, lasts, bodies, ends = (column[~empty] for column in (firsts, lasts, bodies, ends))
+    # One running sum serves all rows, once it leaps over each row's count and codes.
+    leaps = bodies.copy()
+    leaps[1:] -= ends[:-1]
+    sums = _SIZES.take(codes)
+    sums[firsts] += leaps
+    sums.cumsum(out=sums)
+    if np.count_nonzero(sums[lasts] != ends):
+        raise Malformed("the codes of an integer array do not match its size")
+    return sums
+
+
+def _expand(ending_at: Array, codes: Indices, ends: Indices, out: Array) -> None:
+    low = int(ends[0] - _SIZES[codes[0]])
+    places = _BEHIND.take(codes, axis=0)
+    # Transposed, NumPy's inner loop is the long one.
+    np.subtract(ends - low, places.T, out=places.T, order="C")
+    # The places are in range. In its default mode, take would buffer its output.
+    ending_at[low : ends[-1] + 1].take(places, out=out, mode="wrap")
+    # The word that ends with an element has it in the high bytes, so one shift both drops its
+    # neighbours and extends its sign.
+    out >>= _SPARE_BITS[out.itemsize].take(codes, axis=0)
 
 
 def _runs(data: Bytes, starts: Indices, sizes: Indices, places: Indices) -> Bytes:
     """Join these runs of bytes. ``places`` is where each starts in the result."""
     size = int(sizes[0])
-    if size and (sizes == size).all():
+    if size and not np.count_nonzero(sizes != size):
         return words(data, np.dtype((np.void, size)))[starts].view(np.uint8)
     return data.take(np.repeat(starts - places, sizes) + np.arange(sizes.sum()))
 
 
-def compress(values: np.ndarray[Any, Any]) -> bytes:
+def compress(values: Array) -> bytes:
     """Return a flat little-endian array's stored form, each element at its narrowest."""
     magnitudes = values ^ (values >> (8 * values.itemsize - 1))
     codes = np.zeros(-(-len(values) // 4) * 4, np.uint8)
@@ -109,8 +121,3 @@ def compress(values: np.ndarray[Any, Any]) -> bytes:
     kept = _KEPT_BYTES[values.itemsize].take(used).view(np.bool_)
     body = values.view(np.uint8).compress(kept)
     return b"".join((len(values).to_bytes(4, "big"), packed.data, body.data))
-
-
-_KEPT_BYTES = {
-    size: (np.arange(size) < 1 << np.arange(4)[:, None]).view(f"u{size}").ravel() for size in (4, 8)
-}

@@ -72,18 +72,19 @@ class Strided:
     def __init__(self, regions: Regions, size: int) -> None:
         self.size = size
         self._file = regions.spans.file
-        self._origin = regions.spans.start + PREFIX - regions.first_row[:-1] * (PREFIX + size)
+        self._origin = regions.spans.start - regions.first_row[:-1] * (PREFIX + size)
 
     @staticmethod
     def fits(regions: Regions, size: int) -> bool:
         return bool((np.diff(regions.first_row) * (PREFIX + size) == regions.spans.length).all())
 
     def starts(self, rows: Indices, groups: Indices) -> tuple[Indices, Indices]:
-        """Return the file and the start of each payload."""
+        """Return the file and the start of each row, which is its length."""
         return self._file[groups], self._origin[groups] + rows * (PREFIX + self.size)
 
     def payloads(self, rows: Indices, groups: Indices) -> Spans:
-        return Spans(*self.starts(rows, groups), np.full(len(rows), self.size))
+        file, start = self.starts(rows, groups)
+        return Spans(file, start + PREFIX, np.full(len(rows), self.size))
 
 
 @dataclass(frozen=True, eq=False)

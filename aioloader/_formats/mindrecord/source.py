@@ -12,7 +12,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
-from aioloader._formats.mindrecord.blobs import Blobs
+from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
 from aioloader._formats.mindrecord.header import Shard
@@ -129,10 +129,13 @@ class MindRecordSource:
         self._decoded: Mapping[str, Array] = {}
         self._group_of_row: Array | None = None
         self._reads_ahead = False
+        self._short_rows: tuple[Strided, ShortRows] | None = None
         self._raw_offsets: Offsets = Lazy(self._raw)
         self._blob_offsets: Offsets = Lazy(self._blob)
         if (size := self._blobs.payload_size()) and Strided.fits(self._blob, size):
-            self._blob_offsets = Strided(self._blob, size)
+            self._blob_offsets = strided = Strided(self._blob, size)
+            if ShortRows.suits(size):
+                self._short_rows = strided, ShortRows(self._blobs, size)
         self._choose(list(self.fields) if self._asked is None else self._asked)
 
         total_bytes = int(self._raw.spans.length.sum() + self._blob.spans.length.sum())
@@ -192,7 +195,7 @@ class MindRecordSource:
     def _groups_of(self, rows: Indices) -> Indices:
         if self._group_of_row is None:
             return self._raw.first_row[1:].searchsorted(rows, "right")
-        return self._group_of_row[rows].astype(np.int64)
+        return self._group_of_row.take(rows).astype(np.int64)
 
     def _samples(self, rows: Indices) -> list[Any]:
         groups = self._groups_of(rows)
@@ -210,22 +213,29 @@ class MindRecordSource:
 
     def _batch(self, rows: Indices, allocate: Allocate) -> dict[str, Any] | None:
         groups = self._groups_of(rows)
-        columns: dict[str, Any] = {}
+        columns = self._blob_columns(rows, groups, allocate)
+        if columns is None:
+            return None
+        for name, values in self._scalar_columns(rows, groups).items():
+            columns[name] = values if isinstance(values, list) else copied(values, allocate)
+        return {field.name: columns[field.name] for field in self._columns}
+
+    def _blob_columns(
+        self, rows: Indices, groups: Indices, allocate: Allocate
+    ) -> dict[str, Any] | None:
+        if self._short_rows and self._blob_names:
+            offsets, records = self._short_rows
+            return records.columns(*offsets.starts(rows, groups), self._blob_names, allocate)
+        columns = {}
         for field, spans in self._blob_spans(rows, groups):
             columns[field.name] = self._blobs.column(field, spans, allocate)
             if columns[field.name] is None:
                 return None
-        for name, values in self._scalar_columns(rows, groups).items():
-            if isinstance(values, list):
-                columns[name] = values
-            else:
-                columns[name] = allocate(values.shape, values.dtype)
-                columns[name][:] = values
-        return {field.name: columns[field.name] for field in self._columns}
+        return columns
 
     def _scalar_columns(self, rows: Indices, groups: Indices) -> Mapping[str, Array | list[str]]:
         if all(field.name in self._decoded for field in self._scalars):
-            return {field.name: self._decoded[field.name][rows] for field in self._scalars}
+            return {field.name: self._decoded[field.name].take(rows) for field in self._scalars}
         payloads = self._files.join(self._raw_offsets.payloads(rows, groups))
         return decode_scalars(self._scalars, payloads, len(rows))
 
