@@ -11,6 +11,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.context import CONCURRENCY
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
+from aioloader._storage import File
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -79,12 +80,18 @@ async def map_concurrently(
 
 @contextlib.asynccontextmanager
 async def hold_all(holds: Sequence[AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
-    """Enter these holds at once, and leave them together."""
+    """Enter these holds in one task, which gives them one place in the cache's queue."""
     async with contextlib.AsyncExitStack() as stack:
-        if len(holds) == 1:
-            await stack.enter_async_context(holds[0])
-        else:
-            async with task_group() as group:
-                for hold in holds:
-                    group.start_soon(stack.enter_async_context, hold)
+        for hold in holds:
+            await stack.enter_async_context(hold)
         yield
+
+
+def in_order_met(numbers: Indices) -> list[int]:
+    """Return the distinct numbers. Shuffled batches so start on different blocks, in parallel."""
+    return list(dict.fromkeys(numbers.tolist()))
+
+
+def cut_at(file: File, edges: Indices) -> File:
+    """Return the file, set to be downloaded in pieces that never cross these offsets."""
+    return file.restricted(list(zip(edges[:-1].tolist(), np.diff(edges).tolist(), strict=True)))

@@ -126,6 +126,7 @@ def _parse_leniently(row: bytes) -> Any:
         ) from None
     except json.JSONDecodeError as error:
         reason = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        reason += f": {text[:40]!r}{'...' * (len(text) > 40)}"
         if text in ("{", "[") or (text.startswith("{") and text.endswith("},")):
             reason += ". Write each object on one line, with no list around them, as `jq -c` does"
         raise BadRow(reason) from None

@@ -12,7 +12,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import edges_of, map_concurrently, run_of
+from aioloader._formats.common import cut_at, edges_of, map_concurrently, run_of
 from aioloader._storage import File, Files, Spans, Storage
 
 _MAGIC = b"\x93NUMPY"
@@ -125,11 +125,17 @@ class NpySource:
                 )
         self._dtype = first.dtype.newbyteorder("=")
         self._width = first.row_bytes
-        self._fileset = self._storage.fileset(files)
+        cuts = [_block_edges(header) for header in headers]
+        self._fileset = self._storage.fileset(
+            [
+                cut_at(file, header.offset + rows * self._width)
+                for file, header, rows in zip(files, headers, cuts, strict=True)
+            ]
+        )
         self._first_rows = edges_of([header.shape[0] for header in headers])
         offsets = np.array([header.offset for header in headers], np.int64)
         self._origins = offsets - self._first_rows[:-1] * self._width
-        blocks = np.concatenate([_block_rows(header) for header in headers])
+        blocks = np.concatenate([np.diff(rows) for rows in cuts])
         self.layout = Layout(
             np.diff(self._first_rows),
             blocks,
@@ -138,7 +144,7 @@ class NpySource:
         )
         if self.layout.costly:
             needed = int(np.sort(blocks)[-self.layout.window :].sum()) * self._width
-            self._storage.check_room(needed, f"The shuffle window of {files[0].name}")
+            self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
 
     def select(self, columns: Sequence[str]) -> Self:
         raise ValueError(_NO_COLUMNS)
@@ -172,9 +178,7 @@ class NpySource:
         return rows
 
 
-def _block_rows(header: _Header) -> Indices:
-    """Cut at round offsets, so that blocks share few of the cache's pages."""
-    rows, width = header.shape[0], header.row_bytes
-    offsets = np.arange(BLOCK_BYTES, header.offset + rows * width, BLOCK_BYTES, dtype=np.int64)
-    cuts = -((header.offset - offsets) // width)
-    return np.diff(np.unique(np.concatenate([[0], cuts, [rows]])))
+def _block_edges(header: _Header) -> Indices:
+    """Return the rows at which blocks start, and the row count."""
+    rows, step = header.shape[0], max(1, BLOCK_BYTES // header.row_bytes)
+    return np.append(np.arange(0, rows, step, dtype=np.int64), rows)

@@ -58,7 +58,7 @@ async def test_a_row_is_writable_and_described(tmp_path):
 
 async def test_a_large_file_has_several_blocks(tmp_path):
     path = write(tmp_path / "a.npy", saved(np.zeros((9000, 1000), "u1")))
-    assert (await opened(NpySource, path)).layout.block_rows.tolist() == [4195, 4194, 611]
+    assert (await opened(NpySource, path)).layout.block_rows.tolist() == [4194, 4194, 612]
 
 
 @pytest.mark.parametrize(

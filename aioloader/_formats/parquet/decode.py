@@ -10,7 +10,7 @@ from aioloader._base.arrays import Array
 from aioloader._base.blocking import run_blocking
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet.arrow import arrow, blaming, is_text
-from aioloader._formats.parquet.footer import Chunk, parse_metadata
+from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
 from aioloader._formats.parquet.records import Column, write_records
 from aioloader._formats.parquet.values import as_array, as_values
 from aioloader._storage import File
@@ -41,11 +41,12 @@ class RowGroup:
         write_records(output, plan, self._convert(parts, plan))
 
     def _read(self) -> list[Any]:
-        footer = (self.footer_start, self.file.size)
-        *chunks, metadata = _fetch(self.file, [*_merged(self.chunks), footer])
+        # The range that opening has read, so it is in the cache.
+        tail = max(0, min(self.footer_start, self.file.size - TAIL_BYTES))
+        footer = self.file.read(tail, self.file.size - tail)[self.footer_start - tail :]
         reader = arrow().parquet.ParquetFile(
-            _Fetched(self.file, chunks),
-            metadata=_metadata(metadata[1]),
+            _Fetched(self.file, _fetch(self.file, _merged(self.chunks))),
+            metadata=_metadata(footer),
             pre_buffer=False,
             page_checksum_verification=True,
         )
@@ -100,8 +101,10 @@ def _merged(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
 
 
 def _fetch(file: File, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
+    exact = file.restricted([(start, end - start) for start, end in ranges])
+
     async def fetch(span: tuple[int, int]) -> tuple[int, bytes]:
-        return span[0], await file.aread(span[0], span[1] - span[0])
+        return span[0], await exact.aread(span[0], span[1] - span[0])
 
     if file.remote:
         return run_blocking(map_concurrently, fetch, ranges)

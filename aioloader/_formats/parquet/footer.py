@@ -15,7 +15,7 @@ from aioloader._formats.parquet.thrift import Struct, read_struct
 from aioloader._storage import File
 
 _MAGIC = b"PAR1"
-_TAIL_BYTES = 64 << 10
+TAIL_BYTES = 16 << 10
 _MAX_FOOTER_BYTES = 1 << 30
 _MAX_COUNT = 1 << 40
 
@@ -53,7 +53,7 @@ class Footer:
 
 
 async def read_footer(file: File) -> Footer:
-    length = min(file.size, _TAIL_BYTES)
+    length = min(file.size, TAIL_BYTES)
     tail = await file.aread(file.size - length, length)
     if tail.endswith(b"PARE"):
         raise DataError(f"{file.name} is an encrypted Parquet file, which cannot be read.")

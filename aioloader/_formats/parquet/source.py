@@ -17,6 +17,7 @@ from aioloader._formats.common import (
     edges_of,
     grouped,
     hold_all,
+    in_order_met,
     map_concurrently,
     run_of,
 )
@@ -61,7 +62,7 @@ class ParquetSource:
         return twin
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        groups = np.unique(run_of(self._first_rows, indices)).tolist() if self._columns else []
+        groups = in_order_met(run_of(self._first_rows, indices)) if self._columns else []
         return hold_all([self._decoded(group).hold() for group in groups])
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
@@ -109,7 +110,7 @@ class ParquetSource:
         file_rows = np.diff(self._first_rows[self._first_groups])
         self.layout = Layout(file_rows, rows, window_for(int(sizes.sum()), len(rows)), costly=True)
         needed = int(np.sort(sizes)[-self.layout.window :].sum())
-        self._storage.check_room(needed, f"The shuffle window of {files[0].name}")
+        self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
 
     def _check(self, file: File, footer: Footer) -> Indices:
         """Compare a file with the first, and return about how large each row group decodes."""

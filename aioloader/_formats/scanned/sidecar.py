@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import posixpath
+from urllib.parse import unquote
 
 import msgspec
 from anyio import to_thread
@@ -55,7 +56,8 @@ async def save(file: File, index: Index) -> str:
 
 
 def _name(file: File) -> str:
-    return posixpath.basename(file.name) + SUFFIX
+    name = posixpath.basename(file.name) + SUFFIX
+    return unquote(name) if file.name.startswith(("http://", "https://")) else name
 
 
 def _fingerprint(file: File) -> str:

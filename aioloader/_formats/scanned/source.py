@@ -12,7 +12,15 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import edges_of, grouped, hold_all, map_concurrently, run_of
+from aioloader._formats.common import (
+    cut_at,
+    edges_of,
+    grouped,
+    hold_all,
+    in_order_met,
+    map_concurrently,
+    run_of,
+)
 from aioloader._formats.scanned import sidecar
 from aioloader._formats.scanned.catalog import Catalog
 from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
@@ -68,7 +76,7 @@ class ScannedSource:
             return self._fileset.hold(spans)
         encoded = self._encoded[spans.file]
         holds: list[AbstractAsyncContextManager[object]] = [
-            self._decoded[number].hold() for number in np.unique(spans.file[encoded]).tolist()
+            self._decoded[number].hold() for number in in_order_met(spans.file[encoded])
         ]
         if not encoded.all():
             holds.append(self._fileset.hold(Spans(*(part[~encoded] for part in spans))))
@@ -95,7 +103,15 @@ class ScannedSource:
 
     def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
         facts = [index.facts for index in indexes]
-        self._fileset = self._storage.fileset(files)
+        blocks = [_block_edges(index) for index in indexes]
+        offsets = [index.edges[rows] for index, rows in zip(indexes, blocks, strict=True)]
+        # A scanned file keeps the pieces that the scan has left in the cache.
+        self._fileset = self._storage.fileset(
+            [
+                cut_at(file, edges) if fact.fingerprint and not fact.encoded else file
+                for file, fact, edges in zip(files, facts, offsets, strict=True)
+            ]
+        )
         self._first_rows = edges_of([fact.rows for fact in facts])
         self._edges = np.concatenate([index.edges for index in indexes])
         self._lines = np.concatenate([index.lines for index in indexes])
@@ -107,8 +123,7 @@ class ScannedSource:
             for number, fact in enumerate(facts)
             if fact.encoded
         }
-        blocks = [_block_edges(index) for index in indexes]
-        sizes = np.concatenate([np.diff(i.edges[b]) for i, b in zip(indexes, blocks, strict=True)])
+        sizes = np.concatenate([np.diff(edges) for edges in offsets])
         self.layout = Layout(
             np.diff(self._first_rows),
             np.concatenate([np.diff(block) for block in blocks]),
@@ -117,7 +132,7 @@ class ScannedSource:
         )
         if self.layout.costly:
             needed = int(np.sort(sizes)[-self.layout.window :].sum())
-            self._storage.check_room(needed, f"The shuffle window of {files[0].name}")
+            self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
 
     def _plain_copy(self, file: File, plain_bytes: int) -> Derived:
         produce = functools.partial(write_plain, file, self.dialect.text, plain_bytes)

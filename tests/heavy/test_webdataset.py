@@ -1,0 +1,39 @@
+"""Tar members are grouped as WebDataset groups them."""
+
+import io
+import random
+import tarfile
+
+import pytest
+
+from aioloader._formats.tar import TarSource
+from tests.formats.shards import read_all, special, tar_of, write
+
+tariterators = pytest.importorskip("webdataset.tariterators")
+
+FOLDERS = ["", "", "./", "/", "a/", "a.b/", "a.b/c/", "__meta__/", "a/__b__/", "é" * 60 + "/"]
+STEMS = ["0", "0", "0", "1", "", "__x", "x y"]
+ENDINGS = ["", ".", ".jpg", ".PNG", ".seg.png", "..a", ".y__", ".cls"]
+
+
+def random_members(rng):
+    names = {}
+    for _ in range(10):
+        key = rng.choice(FOLDERS) + rng.choice(STEMS)
+        names |= dict.fromkeys(key + ending for ending in rng.sample(ENDINGS, 3))
+    for name in names:
+        if rng.random() < 0.1:
+            yield special(name, rng.choice([tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE]))
+        elif name:
+            yield name, rng.randbytes(rng.choice([0, 5, 512]))
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+async def test_random_names_make_the_same_samples(tmp_path, format):
+    for seed in range(150):
+        data = tar_of(random_members(random.Random(seed)), format)
+        members = tariterators.tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])
+        expected = list(tariterators.group_by_keys(members))
+        for sample in expected:
+            del sample["__url__"]
+        assert await read_all(TarSource, write(tmp_path / "a.tar", data)) == expected, seed
