@@ -28,6 +28,9 @@ from aioloader._formats.parquet.records import VERSION, Records
 from aioloader._formats.parquet.values import split
 from aioloader._storage import Derived, File, Files, Storage
 
+_ENOUGH_GROUPS = 8
+_ENOUGH_ROWS = 32_768
+
 
 class ParquetSource:
     """A ``Source`` whose blocks are row groups. Unpickling it does not load pyarrow."""
@@ -108,7 +111,7 @@ class ParquetSource:
         self._first_rows = edges_of(rows)
         self._first_groups = edges_of([len(footer.rows) for footer in footers])
         file_rows = np.diff(self._first_rows[self._first_groups])
-        self.layout = Layout(file_rows, rows, window_for(int(sizes.sum()), len(rows)), costly=True)
+        self.layout = Layout(file_rows, rows, _window(rows, sizes), costly=True)
         needed = int(np.sort(sizes)[-self.layout.window :].sum())
         self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
 
@@ -157,3 +160,9 @@ class ParquetSource:
                 found = self._group(group)
                 self._records[group] = Records(self._decoded(group), found.rows, found.where)
             yield positions, self._records[group], indices[positions] - self._first_rows[group]
+
+
+def _window(rows: Indices, sizes: Indices) -> int:
+    """Each row group that a batch touches costs a few reads, so mix no more than is enough."""
+    enough = max(_ENOUGH_GROUPS, _ENOUGH_ROWS * len(rows) // max(int(rows.sum()), 1))
+    return min(window_for(int(sizes.sum()), len(rows)), enough)
