@@ -6,14 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyio import to_thread
-
 from aioloader._base import context
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
 from aioloader._storage.address import Address
 from aioloader._storage.cache import Cache
-from aioloader._storage.lanes import Lane
+from aioloader._storage.lanes import Lane, Ticket
 from aioloader._storage.lease import Lease
 from aioloader._storage.spans import read_sorted
 
@@ -44,14 +42,14 @@ def read_cached(
             os.close(entry[0])
 
 
-async def hold_blocks(lane: Lane, ticket: int, lease: Lease, blocks: Sequence[Block]) -> None:
+async def hold_blocks(lane: Lane, ticket: Ticket, lease: Lease, blocks: Sequence[Block]) -> None:
     """Wait for room, then download what is missing. What finds no room is left to the reader."""
     sizes = {block.name: block.length for block in blocks}
 
     async def attempt(last: bool) -> bool:
         if lease.share(sizes):
             return True
-        return await to_thread.run_sync(lease.admit, sizes, "some" if last else "none")
+        return await lane.on_disk(lease.admit, sizes, "some" if last else "none")
 
     await lane.admit(ticket, attempt)
     missing = lease.missing()
@@ -73,53 +71,52 @@ async def fetch(
     keep: bool = True,
 ) -> list[bytes]:
     """Return these ranges of a block, through the cache if it has room without waiting."""
-    with Lease(cache) as lease:
 
-        def look() -> list[bytes] | None:
-            parts = read_cached(cache, block, starts, lengths)
-            if parts is None and keep and lease.admit({block.name: block.length}):
-                lease.doubt(block.name)
-            return parts
+    def look() -> list[bytes] | None:
+        parts = read_cached(cache, block, starts, lengths)
+        if parts is None and keep and lease.admit({block.name: block.length}):
+            lease.claim(block.name)
+        return parts
 
-        if (parts := await to_thread.run_sync(look)) is not None:
-            context.traffic().cache_hits += 1
-            return parts
-        data, first = (await _fill(lane, lease, block) if len(lease) else None), 0
-        if data is None and len(lease):
-            parts = await to_thread.run_sync(read_cached, cache, block, starts, lengths)
-            if parts is not None:
+    # Claiming before a slot is free would keep others from a block that they need sooner.
+    async with lane.requests:
+        with Lease(cache) as lease:
+            if (parts := await lane.on_disk(look)) is not None:
+                context.traffic().cache_hits += 1
                 return parts
-    if data is None:
-        first = starts[0]
-        reach = max(map(sum, zip(starts, lengths, strict=True))) - first
-        async with lane.requests:
+            data, first = await _download_once(lane, lease, block) if len(lease) else None, 0
+            if data is None and len(lease):
+                parts = await lane.on_disk(read_cached, cache, block, starts, lengths)
+                if parts is not None:
+                    return parts
+        if data is None:
+            first = starts[0]
+            reach = max(map(sum, zip(starts, lengths, strict=True))) - first
             data = await objects.download(block.address, block.stamp, block.start + first, reach)
     return [bytes(data[a - first : a - first + n]) for a, n in zip(starts, lengths, strict=True)]
 
 
-async def _fill(lane: Lane, lease: Lease, block: Block) -> memoryview | None:
-    """Make a pinned block whole. Return its bytes if it was this call that downloaded them."""
+async def _fill(lane: Lane, lease: Lease, block: Block) -> None:
     async with lane.sole(lease.ledger.path(block.name)):
-        if block.name in lease.ledger.whole:
-            return None
-        try:
-            return await _download_once(lane, lease, block)
-        finally:
-            lease.unclaim(block.name)
+        if block.name not in lease.ledger.whole:
+            async with lane.requests:
+                await _download_once(lane, lease, block)
 
 
 async def _download_once(lane: Lane, lease: Lease, block: Block) -> memoryview | None:
-    # Claiming before a slot is free would keep others from a block that they need sooner.
-    async with lane.requests:
-        deadline, pause = time.monotonic() + _CLAIM_SECONDS, 0.005
-        while (state := await to_thread.run_sync(lease.claim, block.name)) == "busy":
-            if time.monotonic() > deadline:
-                break
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        if state == "whole":
-            context.traffic().cache_hits += 1
-            return None
+    """Make a pinned block whole. Return its bytes if it was this call that downloaded them."""
+    deadline, pause = time.monotonic() + _CLAIM_SECONDS, 0.005
+    try:
+        while not lease.has_claim(block.name) and time.monotonic() < deadline:
+            state = await lane.on_disk(lease.claim, block.name)
+            if state == "whole":
+                context.traffic().cache_hits += 1
+                return None
+            if state == "busy":
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.05)
         data = await objects.download(block.address, block.stamp, block.start, block.length)
-        await to_thread.run_sync(lease.write, block.name, data)
+        await lane.on_disk(lease.write, block.name, data)
         return data
+    finally:
+        lease.unclaim(block.name)

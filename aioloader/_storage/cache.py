@@ -1,6 +1,6 @@
 """The public face of the block cache."""
 
-import operator
+import numbers
 import os
 
 from aioloader._storage import entries
@@ -18,19 +18,22 @@ class Cache:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"A cache's path must be a folder's path, not {path!r}.")
-        if isinstance(max_bytes, float) and max_bytes.is_integer():
-            max_bytes = int(max_bytes)
-        if isinstance(max_bytes, bool) or not hasattr(max_bytes, "__index__"):
-            raise TypeError(f"max_bytes must be a number of bytes, not {max_bytes!r}.")
+        whole = isinstance(max_bytes, numbers.Real) and max_bytes % 1 == 0  # 50e9 is welcome.
+        if isinstance(max_bytes, bool) or not whole:
+            raise TypeError(f"max_bytes must be a whole number of bytes, not {max_bytes!r}.")
         if max_bytes <= 0:
             raise ValueError(f"max_bytes must be positive, not {max_bytes}.")
         if "://" in os.fspath(path):
             raise ValueError("A cache's path must be a local folder, not a URL.")
         self.path = os.path.abspath(os.path.expanduser(path))
-        self.max_bytes = operator.index(max_bytes)
+        self.max_bytes = int(max_bytes)
 
     def __repr__(self) -> str:
         return f"Cache({self.path!r}, max_bytes={self.max_bytes})"
+
+    def _settle(self) -> str:
+        """Return the path, which from now on every copy of this object agrees on."""
+        return self.path
 
     def _folder(self) -> str:
         return os.path.join(self.path, entries.FOLDER)
@@ -42,6 +45,6 @@ class Cache:
     def _require(self, needed_bytes: int, what: str) -> None:
         if needed_bytes > self.max_bytes:
             raise NoRoomError(
-                f"The cache in {self.path} is too small for {what}: max_bytes is "
-                f"{self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise max_bytes."
+                f"{what[:1].upper()}{what[1:]} does not fit the cache in {self.path}: max_bytes "
+                f"is {self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise it."
             )

@@ -15,7 +15,7 @@ from aioloader._base.arrays import Indices
 from aioloader._storage import entries
 from aioloader._storage.cache import Cache
 from aioloader._storage.failures import StorageError, check_range
-from aioloader._storage.lanes import current_lane
+from aioloader._storage.lanes import Lane, Ticket, current_lane
 from aioloader._storage.lease import Lease
 from aioloader._storage.protocol import File, Spans
 from aioloader._storage.remote import RemoteFile
@@ -23,6 +23,7 @@ from aioloader._storage.spans import by_file, outside, read_sorted, scatter
 
 _FIRST_GUESS_BYTES = 64 << 20
 _GROWTH_BYTES = 4 << 20
+_SPARE_BYTES = 4096
 
 
 def entry_name(origin: File, kind: str, tag: str) -> str:
@@ -64,28 +65,37 @@ class Derived:
         self._name = entry_name(origin, "decoded", tag)
         self._what = f"the decoded form of {origin.name}"
 
-    @contextlib.asynccontextmanager
-    async def hold(self) -> AsyncIterator[None]:
+    def hold(self) -> contextlib.AbstractAsyncContextManager[object]:
         """Wait for room, produce in a thread if it is absent, and pin it until exit."""
+        return self._hold(Ticket.take())
 
+    @contextlib.asynccontextmanager
+    async def _hold(self, ticket: Ticket) -> AsyncIterator[None]:
         async def attempt(last: bool) -> bool:
             sizes = {self._name: self._guess.within(self._cache)}
             if lease.share(sizes):
                 return True
-            return await to_thread.run_sync(lease.admit, sizes, "overdraw" if last else "none")
+            return await lane.on_disk(lease.admit, sizes, "overdraw" if last else "none")
 
-        with current_lane() as lane, lane.ticket() as ticket, Lease(self._cache) as lease:
+        with current_lane() as lane, lane.holding(ticket), Lease(self._cache) as lease:
             await lane.admit(ticket, attempt)
             if lease.missing():
                 async with lane.sole(lease.ledger.path(self._name)):
                     if lease.missing():
-                        async with lane.decoders:
-                            # Closing the lease stops the thread at its next write.
-                            await to_thread.run_sync(self._fill, lease, abandon_on_cancel=True)
-                        lane.wake()
+                        await self._fill_in_thread(lane, lease)
             else:
                 context.traffic().cache_hits += 1
             yield
+
+    async def _fill_in_thread(self, lane: Lane, lease: Lease) -> None:
+        def fill() -> None:
+            # What it downloads, it downloads on a loop of its own, out of this lane's sight.
+            context.CONCURRENCY.set(lane.concurrency // int(lane.decoders.total_tokens))
+            self._fill(lease)
+
+        # Closing the lease stops an abandoned thread at its next write.
+        await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=lane.decoders)
+        lane.wake()
 
     def size(self) -> int:
         with self._opened() as (_, size):
@@ -149,7 +159,8 @@ class Derived:
     def _grow(self, lease: Lease, size: int) -> int:
         self._cache._require(size, self._what)
         room = size + min(max(_GROWTH_BYTES, size // 8), self._cache.max_bytes // 32)
-        lease.grow(self._name, room)
+        room = max(size, min(room, self._cache.max_bytes - _SPARE_BYTES))
+        lease.resize(self._name, room)
         return room
 
 

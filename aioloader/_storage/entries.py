@@ -1,7 +1,7 @@
 """The files in a cache. An entry is its bytes, then their length and a mark of the format.
 
-It is written as a draft, in space set aside for it, and renamed once whole, so a killed process
-leaves no partial entry. Nothing is synced: after a power cut, a missing trailer makes a miss.
+It starts as a draft: a sparse file of zeros, which sets room aside. The trailer is written last,
+so what a killed process leaves is still a draft, and a miss. Nothing is synced to the disk.
 """
 
 import contextlib
@@ -17,8 +17,7 @@ from aioloader._base.errors import StorageFailure
 from aioloader._storage.failures import StorageError
 
 FOLDER = "aioloader-v1"
-DRAFT = ".part"
-NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+(\.part)?")
+NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+")
 """Eviction deletes no file with another kind of name."""
 
 _TRAILER = struct.Struct("<Q8s")
@@ -35,22 +34,11 @@ def trailer(size: int) -> bytes:
     return _TRAILER.pack(size, _MARK)
 
 
-def touch(target: str | int) -> bool:
-    """Mark an entry as just used, and return whether it exists."""
-    now = time.time_ns()  # The kernel's own stamps are too coarse to order entries.
-    try:
-        os.utime(target, ns=(now, now))
-    except FileNotFoundError:
-        return False
-    except OSError:  # It belongs to another user, or the disk is read-only.
-        return os.path.exists(target)
-    return True
-
-
 def open_entry(path: str) -> tuple[int, int] | None:
     """Return a descriptor to close and the size of the content, or ``None`` for a miss.
 
-    The descriptor stays good if the entry is evicted, so readers need no lock.
+    The entry counts as just used. The descriptor stays good if it is evicted, so readers
+    need no lock.
     """
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -59,15 +47,21 @@ def open_entry(path: str) -> tuple[int, int] | None:
     try:
         size = os.lseek(fd, 0, os.SEEK_END) - OVERHEAD
         if size >= 0 and os.pread(fd, OVERHEAD, size) == trailer(size):
-            touch(fd)
+            now = time.time_ns()  # The kernel's own stamps are too coarse to order entries.
+            with contextlib.suppress(OSError):  # It may be another user's, or read-only.
+                os.utime(fd, ns=(now, now))
             return fd, size
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
     except BaseException:
         os.close(fd)
         raise
     os.close(fd)
     return None
+
+
+def is_whole(path: str) -> bool:
+    if (entry := open_entry(path)) is not None:
+        os.close(entry[0])
+    return entry is not None
 
 
 def read_entry(path: str) -> bytes | None:

@@ -8,61 +8,87 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypeVar
 
 import anyio
+from anyio import to_thread
 
 from aioloader._base import context
+
+T = TypeVar("T")
 
 PATIENCE_SECONDS = 5.0
 """How long the first in line waits with no room given back, before it goes on without any."""
 
 _FIRST_POLL_SECONDS = 0.05
 _DECODERS = 4
+_DISK_THREADS = 4
+"""More would only fight over the GIL, which each of their system calls hands on."""
+
+_numbers = itertools.count()
+
+
+class Ticket(NamedTuple):
+    """A hold's place in line, taken when it is made. One task's holds share the first one's."""
+
+    number: int
+    task: object
+
+    @classmethod
+    def take(cls) -> Self:
+        try:
+            task: object = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        return cls(next(_numbers), task or object())
 
 
 @dataclass(order=True)
 class _Waiter:
-    ticket: int
-    arrival: int
+    place: int
+    number: int
     wake: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
 
 
 class Lane:
     """What the storage calls of one loader, on one loop, have in common.
 
-    A task takes a ticket with its first hold, and its nested holds share it. Holds are admitted
-    by ticket. The earliest ticket never waits, but makes do with the room that there is: the
-    rest may be pinned by a rank or a loader that is itself waiting for this one.
+    Holds are admitted by ticket. The earliest never waits, but makes do with the room that there
+    is: the rest may be pinned by a rank or a loader that is itself waiting for this one.
     """
 
     def __init__(self) -> None:
         self.concurrency = context.CONCURRENCY.get()
         self.requests = asyncio.Semaphore(self.concurrency)
-        self.decoders = asyncio.Semaphore(_DECODERS)
+        self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
+        self._disk = anyio.CapacityLimiter(_DISK_THREADS)
         self._filling: dict[str, asyncio.Event] = {}
         self.streams = 0
         self.users = 0
-        self._tickets: dict[object, int] = {}
+        self._tickets: dict[object, list[int]] = {}
         self._queue: list[_Waiter] = []
-        self._numbers = itertools.count()
         self._moved = 0.0
         self._patience = PATIENCE_SECONDS
 
+    async def on_disk(self, function: Callable[..., T], *args: object) -> T:
+        return await to_thread.run_sync(function, *args, limiter=self._disk)
+
     @contextlib.contextmanager
-    def ticket(self) -> Iterator[int]:
-        task = asyncio.current_task()
-        first = task not in self._tickets
+    def holding(self, ticket: Ticket) -> Iterator[None]:
+        numbers = self._tickets.setdefault(ticket.task, [])
+        numbers.append(ticket.number)
         try:
-            yield self._tickets.setdefault(task, next(self._numbers))
+            yield
         finally:
-            if first:
-                del self._tickets[task]
+            numbers.remove(ticket.number)
+            if not numbers:
+                del self._tickets[ticket.task]
             self._moved, self._patience = time.monotonic(), PATIENCE_SECONDS
             self.wake()
 
-    async def admit(self, ticket: int, attempt: Callable[[bool], Awaitable[bool]]) -> None:
+    async def admit(self, ticket: Ticket, attempt: Callable[[bool], Awaitable[bool]]) -> None:
         """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
-        waiter = _Waiter(ticket, next(self._numbers))
+        waiter = _Waiter(min(self._tickets[ticket.task]), ticket.number)
         bisect.insort(self._queue, waiter)
         try:
             while self._queue[0] is not waiter or not await self._lead(waiter, attempt):
@@ -94,10 +120,10 @@ class Lane:
         self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
         while self._queue[0] is waiter:
             waiter.wake.clear()
-            # Tickets follow arrival. Should one that is needed first have arrived late, only a
-            # limit on waiting ends the deadlock. It doubles, as a paused consumer looks the same.
+            # If the hold that is needed first took its ticket late, only a limit on waiting ends
+            # the deadlock. The limit doubles, because a paused consumer looks the same.
             stuck = time.monotonic() - self._moved > self._patience
-            last = stuck or waiter.ticket <= next(iter(self._tickets.values()), waiter.ticket)
+            last = stuck or waiter.place <= min(map(min, self._tickets.values()))
             if await attempt(last) or last:
                 self._patience *= 2 if stuck else 1
                 return True

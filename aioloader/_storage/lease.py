@@ -18,8 +18,8 @@ class Abandoned(Exception):
 class Lease:
     """Entries that stay in the cache until ``close``.
 
-    ``share``, ``unclaim`` and ``close`` never block, so a cancelled task can always let go,
-    even while a thread is still working for it. The other methods touch the disk.
+    ``share``, ``unclaim``, ``close`` and the queries never block, so a cancelled task can always
+    let go, even while a thread is still working for it. The other methods touch the disk.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -88,10 +88,6 @@ class Lease:
                 ledger.placed |= self._names
             return len(self._names) >= len(sizes)
 
-    def doubt(self, name: str) -> None:
-        """Forget that an entry was whole: a reader has found it damaged or gone."""
-        self.ledger.whole.discard(name)
-
     def claim(self, name: str) -> Literal["whole", "mine", "busy"]:
         """Say whether a pinned entry is there, is now this lease's to fill, or is another's."""
         with entries.disk_errors(self.ledger.folder):
@@ -104,6 +100,9 @@ class Lease:
                 return "whole"
         return "mine" if mine else "busy"
 
+    def has_claim(self, name: str) -> bool:
+        return name in self._claims
+
     def unclaim(self, name: str) -> None:
         with self._lock:
             if name in self._claims:
@@ -112,9 +111,8 @@ class Lease:
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         """Fill a pinned entry."""
-        with self.draft(name) as fd:
-            with entries.disk_errors(self.ledger.folder):
-                entries.write_at(fd, data, 0)
+        with self.draft(name) as fd, entries.disk_errors(self.ledger.folder):
+            entries.write_at(fd, data, 0)
             self.commit(name, fd, len(data))
 
     @contextlib.contextmanager
@@ -122,33 +120,29 @@ class Lease:
         self.check_open()
         with entries.disk_errors(self.ledger.folder):
             try:
-                fd = os.open(self._draft(name), os.O_WRONLY)
-            except FileNotFoundError:  # The entry proved damaged, or someone emptied the folder.
-                self.grow(name, 0)
-                fd = os.open(self._draft(name), os.O_WRONLY)
+                fd = os.open(self.ledger.path(name), os.O_WRONLY)
+            except FileNotFoundError:  # Someone has emptied the folder.
+                os.makedirs(self.ledger.folder, exist_ok=True)
+                self.resize(name, 0)
+                fd = os.open(self.ledger.path(name), os.O_WRONLY)
         try:
             yield fd
         finally:
             os.close(fd)
 
-    def grow(self, name: str, size: int) -> None:
-        """Set more room aside for a draft. If pins leave none, the cache is overdrawn."""
+    def resize(self, name: str, size: int) -> None:
+        """Change the room set aside for a draft. If pins leave none, the cache is overdrawn."""
         with self.ledger.exclusive():
             self.check_open()
-            held = os.path.getsize(self._draft(name)) if os.path.exists(self._draft(name)) else 0
-            extra = footprint(size + entries.OVERHEAD) - footprint(held)
-            self.ledger.make_room(extra, self._cache.max_bytes)
-            self._resize(name, size)
+            self._resize(name, size, evict=True)
 
     def commit(self, name: str, fd: int, size: int) -> None:
         """Turn a draft of this size into the entry, and give back the room it did not use."""
-        with self.ledger.exclusive():
-            self.check_open()
-            if os.path.exists(self._draft(name)):  # Else an impatient twin has just done this.
-                self._resize(name, size)
-                entries.write_at(fd, entries.trailer(size), size)
-                os.replace(self._draft(name), self.ledger.path(name))
-            self._is_whole(name)
+        with entries.disk_errors(self.ledger.folder):
+            if os.fstat(fd).st_size != size + entries.OVERHEAD:
+                self.resize(name, size)
+            entries.write_at(fd, entries.trailer(size), size)
+        self._note(name, whole=True)
         self.unclaim(name)
 
     def close(self) -> None:
@@ -174,30 +168,35 @@ class Lease:
                 self._names = self._names - held
                 self.ledger.unpin(held)
 
-    def _draft(self, name: str) -> str:
-        return self.ledger.path(name + entries.DRAFT)
-
     def _exists(self, name: str) -> bool:
-        return (
-            name in self.ledger.placed or self._is_whole(name) or os.path.exists(self._draft(name))
-        )
+        if name in self.ledger.placed:
+            return True
+        if not os.access(self.ledger.path(name), os.F_OK):
+            return False
+        self._is_whole(name)
+        return True
 
     def _is_whole(self, name: str) -> bool:
-        whole = entries.touch(self.ledger.path(name))
-        with self._lock:
-            if whole and name in self._names:
-                self.ledger.whole.add(name)
+        whole = entries.is_whole(self.ledger.path(name))
+        self._note(name, whole=whole)
         return whole
 
-    def _resize(self, name: str, size: int) -> None:
-        fd = os.open(self._draft(name), os.O_WRONLY | os.O_CREAT, 0o666)
+    def _note(self, name: str, *, whole: bool) -> None:
+        with self._lock:
+            if name in self._names:
+                (self.ledger.whole.add if whole else self.ledger.whole.discard)(name)
+
+    def _resize(self, name: str, size: int, *, evict: bool = False) -> None:
+        fd = os.open(self.ledger.path(name), os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            old, new = os.fstat(fd).st_size, size + entries.OVERHEAD
-            change = footprint(new) - footprint(old)
+            size += entries.OVERHEAD
+            change = footprint(size) - footprint(os.fstat(fd).st_size)
+            if evict and change > 0:
+                self.ledger.make_room(change, self._cache.max_bytes)
+            # In this order, a crash leaves the count too high and never too low.
             if change > 0:
                 self.ledger.charge(change)
-            if new != old:
-                os.ftruncate(fd, new)
+            os.ftruncate(fd, size)
             if change < 0:
                 self.ledger.charge(change)
         finally:

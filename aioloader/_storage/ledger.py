@@ -1,9 +1,9 @@
 """How the processes that share a cache folder agree on its room, its pins and who fills what.
 
 They agree through record locks on one file, which the kernel drops when a process dies. The
-first byte guards every change to the folder. Each entry has two more: one shared while it is
-pinned, and one owned while it is being filled. The file's content is the number of bytes in
-use, which a crash can only leave too high; listing the folder puts it right.
+first byte guards the making, resizing and eviction of entries. Each entry has two more: one
+shared while it is pinned, and one owned while it is being filled. The file's content is the number
+of bytes in use, which a crash can only leave too high; listing the folder puts it right.
 """
 
 import contextlib
@@ -58,8 +58,8 @@ class Ledger:
             with self.guard:
                 self._users += 1
             try:
-                os.makedirs(self.folder, exist_ok=True)
                 if self._fd < 0:
+                    os.makedirs(self.folder, exist_ok=True)
                     self._fd = os.open(self.path("ledger"), os.O_RDWR | os.O_CREAT, 0o666)
                 fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, 0)
                 try:
@@ -140,21 +140,19 @@ class Ledger:
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(self.path(name))
                 used += footprint(status.st_size)
-                # A draft that nobody pins was abandoned, so it goes first.
-                ages.append((0 if name.endswith(entries.DRAFT) else status.st_mtime_ns, name))
+                ages.append((status.st_mtime_ns, name))
         self._set_used(used)
         self._oldest, self._listed = deque(sorted(ages)), True
 
-    def _evict(self, listed_time: int, filename: str) -> None:
-        name = filename.removesuffix(entries.DRAFT)
+    def _evict(self, listed_time: int, name: str) -> None:
         with self.guard:
             if name in self._pins or not self._try_lock(_offset(name), fcntl.LOCK_EX):
                 return
             self._try_lock(_offset(name), fcntl.LOCK_UN)
         with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(self.path(filename))
-            if listed_time in (0, status.st_mtime_ns):  # Else it has been used since.
-                os.unlink(self.path(filename))
+            status = os.lstat(self.path(name))
+            if status.st_mtime_ns == listed_time:  # Else it has been used since.
+                os.unlink(self.path(name))
                 self.charge(-footprint(status.st_size))
 
     def _try_lock(self, offset: int, kind: int) -> bool:

@@ -71,7 +71,9 @@ class LocalSet:
 
     def _slices(self, spans: Spans) -> list[memoryview] | None:
         length = spans.length
-        if not len(length) or length.min() < 0 or length.sum() > _SMALL_ROW_BYTES * len(length):
+        if not len(length) or length[length.argmin()] < 0:
+            return None
+        if length[length.argmax()] > _SMALL_ROW_BYTES and length.mean() > _SMALL_ROW_BYTES:
             return None
         found = self._locate(*spans)
         return found and mapped.slices(*found, length)

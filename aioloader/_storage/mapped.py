@@ -53,14 +53,12 @@ class MappedFiles:
     ) -> tuple[Bytes, Indices] | None:
         """Return memory and where each range starts in it, or ``None`` if one is not there.
 
-        Lengths must not be negative.
+        There must be a range, and no negative length.
         """
-        if start.min() < 0:
-            return None
         view = self._view
-        if not (view.sizes[file] - length >= start).all():
+        if not _inside(view, file, start, length):
             view = self._extend(file)
-            if not (view.sizes[file] - length >= start).all():
+            if not _inside(view, file, start, length):
                 return None
         for _ in range(min(_CHECKS_PER_CALL, len(self._mapped))):
             self._mapped[next(self._turns) % len(self._mapped)].verify()
@@ -99,6 +97,13 @@ class MappedFiles:
         self._addresses[number] = mapping.address
         self._mapped.append(file)
         return True
+
+
+def _inside(view: _View, file: Indices, start: Indices, length: Indices | int) -> bool:
+    last = view.sizes[file] - length
+    # One sign bit tells all three: a negative start, too short a file, a start beyond the last.
+    signs = start | last | (last - start)
+    return bool(signs[signs.argmin()] >= 0)
 
 
 def take_rows(memory: Bytes, places: Indices, width: int) -> Bytes:

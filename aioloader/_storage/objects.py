@@ -129,7 +129,7 @@ def glob_regex(pattern: str) -> re.Pattern[str]:
         if len(token) == 1:
             return re.escape(token)
         members = "-".join(map(re.escape, token[1:-1].removeprefix("!").split("-")))
-        return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
+        return visible + (f"[^/{members}]" if token[1] == "!" else f"[{members}]")
 
     try:
         return re.compile(re.sub(r"\*\*/?|\[!?[^]!][^]]*\]|.", translate, pattern, flags=re.DOTALL))

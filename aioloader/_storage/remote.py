@@ -22,7 +22,7 @@ from aioloader._storage.blocks import Block, fetch, hold_blocks, read_cached
 from aioloader._storage.cache import Cache
 from aioloader._storage.failures import check_range
 from aioloader._storage.grid import Grid, edges_of
-from aioloader._storage.lanes import current_lane
+from aioloader._storage.lanes import Ticket, current_lane
 from aioloader._storage.lease import Lease
 from aioloader._storage.protocol import Spans
 from aioloader._storage.spans import by_file, check_spans, outside, scatter, select
@@ -144,13 +144,16 @@ class RemoteSet:
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.files,)
 
+    def hold(self, spans: Spans) -> contextlib.AbstractAsyncContextManager[object]:
+        return self._hold(spans, Ticket.take())
+
     @contextlib.asynccontextmanager
-    async def hold(self, spans: Spans) -> AsyncIterator[None]:
+    async def _hold(self, spans: Spans, ticket: Ticket) -> AsyncIterator[None]:
         # A range outside its file is left to the read, which can blame one sample for it.
         inside = np.flatnonzero(~outside(self._sizes, spans))
         pieces, _ = self._grid.cut(select(spans, inside))
         blocks = self._describe(np.unique(pieces.file))
-        with current_lane() as lane, lane.ticket() as ticket, Lease(self._cache) as lease:
+        with current_lane() as lane, lane.holding(ticket), Lease(self._cache) as lease:
             if blocks:
                 await hold_blocks(lane, ticket, lease, blocks)
             yield

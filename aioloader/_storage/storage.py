@@ -97,6 +97,7 @@ class Storage:
 
     def _plan(self, files: Files) -> list[Address | list[str]]:
         """Return each remote name by itself, and local ones in runs that are worth a thread."""
+        self._cache._settle()  # Before anyone can fork.
         searches: list[Address | list[str]] = []
         for text in as_texts(files):
             last = searches[-1] if searches else None

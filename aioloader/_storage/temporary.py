@@ -39,14 +39,14 @@ class TemporaryCache(Cache):
         return f"<temporary cache of {self.max_bytes} bytes>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _rejoin, (self._choose_path(), self.max_bytes, self._needed)
+        return _rejoin, (self._settle(), self.max_bytes, self._needed)
 
-    def _choose_path(self) -> str:
+    def _settle(self) -> str:
         """Name the folder. A worker may be the one to make it, but its owner removes it."""
         with self._lock:
             if not self.path:
                 name = f"aioloader-{_machine()}-{self._maker}-{os.urandom(8).hex()}"
-                self.path = os.path.join(tempfile.gettempdir(), name)
+                self.path = os.path.join(_temporary_folder(), name)
                 self._adopt()
             return self.path
 
@@ -59,9 +59,9 @@ class TemporaryCache(Cache):
     def _folder(self) -> str:
         with self._lock:
             if self._ready is None:
-                owner = _owner_of(self._choose_path())
+                owner = _owner_of(self._settle())
                 if owner is None or not _is_alive(owner):
-                    self.path = _stand_in(os.getpid())._choose_path()
+                    self.path = _stand_in(os.getpid())._settle()
                 with entries.disk_errors(self.path):
                     _sweep(os.path.dirname(self.path))
                     os.makedirs(self.path, mode=0o700, exist_ok=True)
@@ -85,6 +85,13 @@ def _rejoin(path: str, max_bytes: int, needed: int) -> TemporaryCache:
         cache.max_bytes, cache._needed = max_bytes, needed
         cache._adopt()
     return cache
+
+
+def _temporary_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except FileNotFoundError:  # Nothing is writable, which plain local files never notice.
+        return "/tmp"
 
 
 @functools.cache

@@ -1,0 +1,67 @@
+import asyncio
+import contextlib
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from aioloader._storage import Spans
+
+MIB = 1 << 20
+QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
+
+
+def put(folder, name, size, seed=0):
+    data = random.Random(f"{name} {seed}").randbytes(size)
+    Path(folder, name).write_bytes(data)
+    return data
+
+
+def spans(*triples):
+    return Spans(*np.array(triples, np.int64).reshape(-1, 3).T)
+
+
+def disk_use(folder):
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.stat(os.path.join(parent, name)).st_size
+    return total
+
+
+def cached(cache):
+    return [path for path in Path(cache.path).glob("*/*") if path.name != "ledger"]
+
+
+def python(code, *args):
+    """Start a script that talks through its standard input and output."""
+    prelude = "import asyncio, sys\nfrom aioloader._storage import *\n"
+    prelude += "from tests.storage.helpers import *\n"
+    return subprocess.Popen(
+        [sys.executable, "-c", prelude + code, *map(str, args)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        cwd=Path(__file__).parents[2],
+    )
+
+
+class Holder:
+    """A task that enters a hold and stays in it, as a batch in the fetch stage does."""
+
+    def __init__(self, make_hold):
+        self.entered, self._leave = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.create_task(self._stay(make_hold))
+
+    async def _stay(self, make_hold):
+        async with make_hold():
+            self.entered.set()
+            await self._leave.wait()
+
+    async def leave(self):
+        self._leave.set()
+        await self.task

@@ -1,0 +1,114 @@
+import asyncio
+import threading
+
+import pytest
+
+from aioloader._base.errors import DataError, StorageFailure
+from aioloader._storage import Cache, Storage, lanes
+from tests.storage.helpers import MIB, Holder, disk_use, put, python
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache", 4 * MIB)
+
+
+@pytest.fixture
+async def origin(tmp_path):
+    put(tmp_path, "origin", 100)
+    return (await Storage().find(tmp_path / "origin"))[0]
+
+
+async def test_it_is_produced_once_and_read_at_random(cache, origin):
+    def produce(output):
+        calls.append(threading.current_thread())
+        output.write(b"????")
+        output.writelines([origin.read(0, 100)] * 20_000)
+        output.seek(0)
+        output.write(b"head")
+
+    calls, content = [], origin.read(0, 100)
+    holders = [Holder(Storage(cache).derived(origin, "tag", produce).hold) for _ in range(5)]
+    for holder in holders:
+        await holder.leave()
+    derived = Storage(cache).derived(origin, "tag", produce)
+    assert derived.size() == 2_000_004
+    assert derived.read_spans([1_999_904, 0, 9], [100, 4, 0]) == [content, b"head", b""]
+    assert len(calls) == 1
+    assert calls[0] is not threading.current_thread()
+    with pytest.raises(DataError, match="origin is cut short"):
+        derived.read(2_000_000, 5)
+    with pytest.raises(DataError, match="origin is cut short"):
+        derived.read_spans([0], [1 << 60])
+
+
+def test_processes_produce_it_once_between_them(cache, tmp_path):
+    put(tmp_path, "origin", 100)
+    script = """
+import time
+def produce(output):
+    print("produced")
+    time.sleep(0.2)
+    output.write(b"content")
+storage = Storage(Cache(sys.argv[2], MIB))
+(origin,) = asyncio.run(storage.find(sys.argv[1]))
+print(storage.derived(origin, "tag", produce).read(0, 7).decode())
+"""
+    children = [python(script, tmp_path / "origin", cache.path) for _ in range(3)]
+    words = [word for child in children for word in child.communicate()[0].split()]
+    assert sorted(words) == ["content"] * 3 + ["produced"]
+
+
+async def test_ten_times_the_cache_passes_through_it(cache, origin, monkeypatch):
+    def produce(output):
+        output.write(bytes(MIB - 5000))
+        uses.append(disk_use(cache.path))
+
+    monkeypatch.setattr(lanes, "PATIENCE_SECONDS", 1000)
+    storage, uses = Storage(cache), []
+    parts = [storage.derived(origin, str(number), produce) for number in range(40)]
+    for part, holder in [(part, Holder(part.hold)) for part in parts]:
+        await holder.entered.wait()
+        assert part.size() == MIB - 5000
+        await holder.leave()
+    assert len(uses) == 40
+    assert max(uses) <= cache.max_bytes
+
+
+async def test_a_failure_keeps_its_type_and_leaves_no_entry(cache, origin):
+    def fail(output):
+        output.write(bytes(100_000))
+        raise OSError("not gzip")
+
+    with pytest.raises(OSError, match="not gzip") as caught:
+        Storage(cache).derived(origin, "tag", fail).size()
+    assert not isinstance(caught.value, StorageFailure)
+    assert Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok")).size() == 2
+
+
+async def test_one_larger_than_the_cache_is_refused_before_it_fills_the_disk(cache, origin):
+    def endless(output):
+        while True:
+            output.write(bytes(100_000))
+
+    with pytest.raises(ValueError, match=f"origin.*max_bytes is {cache.max_bytes}"):
+        Storage(cache).derived(origin, "tag", endless).size()
+    assert disk_use(cache.path) <= cache.max_bytes
+
+
+async def test_cancelling_a_hold_stops_its_producer(cache, origin):
+    def endless(output):
+        started.set()
+        try:
+            while True:
+                output.seek(0)
+                output.write(bytes(100_000))
+        finally:
+            stopped.set()
+
+    started, stopped = threading.Event(), threading.Event()
+    holder = Holder(Storage(cache).derived(origin, "tag", endless).hold)
+    assert await asyncio.to_thread(started.wait, 20)
+    holder.task.cancel()
+    assert await asyncio.to_thread(stopped.wait, 20)
+    assert Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok")).size() == 2

@@ -1,0 +1,199 @@
+import asyncio
+import contextlib
+import logging
+import math
+import pickle
+import traceback
+
+import psutil
+import pytest
+
+from aioloader._base import context
+from aioloader._base.errors import DataError, StorageFailure
+from aioloader._storage import Cache, Storage, publish
+from tests.storage.helpers import MIB, QUICK, Holder, cached, put, python, spans
+
+SECRET = "c2VjcmV0LXNpZ25hdHVyZQ"
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, "drop", "cut", "stall"])
+async def test_a_passing_fault_is_retried_counted_and_logged(server, traffic, caplog, fault):
+    data = put(server.root, "a", 500_000)
+    options = QUICK | ({"read_timeout": "300ms"} if fault == "stall" else {})
+    (file,) = await Storage(options=options).find(server.url(f"a?sig={SECRET}"))
+    server.inject(fault, times=2)
+    with caplog.at_level(logging.WARNING, "aioloader"):
+        assert await file.aread(0, file.size) == data
+    assert (traffic.retries, traffic.bytes_fetched) == (2, len(data))
+    assert caplog.text.count(server.url("a")) == 2
+    assert SECRET not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        (404, FileNotFoundError, "no object"),
+        (403, PermissionError, "denied"),
+        (401, PermissionError, "denied"),
+        (400, OSError, "400 Bad Request"),
+        (503, OSError, "after 4 attempts"),
+        ("drop", OSError, "after 4 attempts"),
+    ],
+)
+async def test_a_lasting_fault_is_a_clear_error_with_no_secret(server, fault, kind, words):
+    put(server.root, "a", 10)
+    url = server.url(f"a?X-Amz-Signature={SECRET}").replace("//", f"//user:{SECRET}@")
+    storage = Storage(options=QUICK)
+    (file,) = await storage.find(url)
+    server.inject(fault, times=math.inf)
+    for call in (lambda: storage.find(url), lambda: file.aread(0, 5)):
+        with pytest.raises(kind, match=words) as caught:
+            await call()
+        error = caught.value
+        copy = pickle.loads(pickle.dumps(error))
+        assert isinstance(copy, StorageFailure)
+        assert server.url("a") in str(copy)
+        while error is not None:
+            assert SECRET not in "".join(traceback.format_exception(error))
+            error = error.__cause__ or error.__context__
+
+
+@pytest.mark.parametrize("etags", ["strong", "weak", None])
+@pytest.mark.parametrize("size", [10, 3 * MIB + 1])
+async def test_an_object_that_changes_is_named(server, etags, size):
+    server.etags = etags
+    put(server.root, "a", 3 * MIB)
+    (file,) = await Storage().find(server.url("a"))
+    await file.aread(0, 10)
+    put(server.root, "a", size)
+    with pytest.raises(DataError, match="/a has changed") as caught:
+        await file.aread(2 * MIB, 10)
+    assert isinstance(caught.value, StorageFailure)
+
+
+async def test_a_server_that_ignores_ranges_is_refused_unless_the_file_is_one_block(server):
+    server.ranges = False
+    small, _ = put(server.root, "small", 1000), put(server.root, "large", 2 * MIB)
+    files = await Storage().find(server.url("{small,large}"))
+    assert await files[0].aread(5, 5) == small[5:10]
+    with pytest.raises(OSError, match="/large: the server ignores Range"):
+        await files[1].aread(MIB, 5)
+
+
+@pytest.mark.parametrize("size", [0, 100])
+async def test_a_url_that_is_signed_for_get_alone_opens(server, size):
+    data = put(server.root, "a b+c", size)
+    server.signature = f"sig={SECRET}%2B"
+    server.inject(403)  # The HEAD request.
+    (file,) = await Storage().find(server.url(f"a%20b%2Bc?{server.signature}"))
+    assert await file.aread(0, file.size) == data
+
+
+async def test_the_cache_is_keyed_on_url_and_version_but_not_on_signature(server, tmp_path):
+    async def downloads(query):
+        before = server.bytes_sent
+        (file,) = await Storage(cache).find(server.url(f"a?{query}"))
+        assert await file.aread(0, 100) == data
+        assert SECRET not in repr(file) + file.name + file.version
+        return server.bytes_sent > before
+
+    cache, data = Cache(tmp_path / "cache", MIB), put(server.root, "a", 100)
+    assert await downloads(f"X-Amz-Date=1&X-Amz-Signature={SECRET}")
+    assert not await downloads("X-Amz-Date=2&X-Amz-Signature=renewed")
+    assert await downloads("versionId=7")
+    data = put(server.root, "a", 100, seed=1)
+    assert await downloads("versionId=7")
+    assert not [path for path in cached(cache) if SECRET in f"{path}{path.read_bytes()}"]
+
+
+async def test_a_bad_option_is_named_and_no_key_is(server):
+    options = {"endpoint": server.url(), "key": "dummy", "secret": SECRET, "regoin": "here"}
+    with pytest.raises(OSError, match="regoin") as caught:
+        await Storage(options=options).find("s3://bucket/a")
+    assert SECRET not in str(caught.value)
+    assert not server.requests
+
+
+async def test_only_used_bytes_are_downloaded(server):
+    data = put(server.root, "a", 8 * MIB)
+    storage = Storage()
+    (file,) = await storage.find(server.url("a"))
+    assert await file.aread(0, 65536) == data[:65536]
+    assert server.bytes_sent == 65536
+    files = storage.fileset([file.restricted([(MIB + 7, 1000), (5 * MIB, MIB + 9)])])
+    wanted = spans((0, MIB + 10, 5), (0, 6 * MIB - 1, 2))
+    async with files.hold(wanted):
+        assert files.read(wanted) == [data[MIB + 10 : MIB + 15], data[6 * MIB - 1 : 6 * MIB + 1]]
+    assert server.bytes_sent == 65536 + 1000 + MIB + 9
+
+
+async def test_holds_share_downloads_within_the_concurrency_and_in_order(server, traffic):
+    context.CONCURRENCY.set(3)
+    put(server.root, "a", 12 * MIB)
+    storage = Storage()
+    files = storage.fileset(await storage.find(server.url("a")))
+    server.latency = 0.1
+    holders = [Holder(lambda n=n: files.hold(spans((0, n * MIB, 2 * MIB)))) for n in range(11)]
+    for holder in holders:
+        await holder.entered.wait()
+    for holder in holders:
+        await holder.leave()
+    blocks = [request.start // MIB for request in server.requests if request.length]
+    assert sorted(blocks) == list(range(12))
+    assert all(block < place + 3 for place, block in enumerate(blocks))
+    assert server.peak_in_flight == 3
+    assert traffic.bytes_fetched == 12 * MIB
+
+
+@pytest.mark.parametrize("keep", [True, False])
+async def test_chunks_are_kept_only_on_request(server, keep):
+    data = put(server.root, "a", 3 * MIB + 5)
+    (file,) = await Storage().find(server.url("a"))
+    assert b"".join([chunk async for chunk in file.chunks(keep=keep)]) == data
+    assert await file.aread(0, file.size) == data
+    assert server.bytes_sent == len(data) * (1 if keep else 2)
+
+
+async def test_an_abandoned_stream_or_hold_leaves_no_task_and_no_claim(server, tmp_path):
+    data = put(server.root, "a", 20 * MIB)
+    storage = Storage(Cache(tmp_path / "cache", 50 * MIB))
+    (file,) = await storage.find(server.url("a"))
+    tasks = asyncio.all_tasks()
+    async with contextlib.aclosing(file.chunks()) as chunks:
+        await anext(chunks)
+    assert asyncio.all_tasks() == tasks
+    server.gate.clear()
+    holder = Holder(lambda: storage.fileset([file]).hold(spans((0, 19 * MIB, 1))))
+    await asyncio.to_thread(server.wait_for, lambda: server.requests[-1].start == 19 * MIB)
+    holder.task.cancel()
+    await asyncio.wait([holder.task])
+    server.gate.set()
+    assert await asyncio.wait_for(file.aread(0, file.size), 20) == data
+    assert not [f for f in psutil.Process().open_files() if f.path.startswith(storage._cache.path)]
+
+
+async def test_http_cannot_take_a_sidecar(server):
+    put(server.root, "a", 1)
+    (file,) = await Storage().find(server.url("a"))
+    with pytest.raises(OSError, match=r"a\.index: HTTP is read-only"):
+        await publish(file, "a.index", b"")
+
+
+def test_a_forked_process_reads_the_cache_and_refuses_to_hang_on_a_miss(server, scratch):
+    put(server.root, "a", 3 * MIB)
+    script = """
+(file,) = asyncio.run(Storage().find(sys.argv[1]))
+data = file.read(0, MIB)
+if not os.fork():
+    try:
+        print(file.read(0, MIB) == data)
+        file.read(2 * MIB, MIB)
+    except OSError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    with python(script, server.url("a")) as child:
+        hit, miss = child.communicate()[0].splitlines()
+    assert hit == "True"
+    assert "forked" in miss
