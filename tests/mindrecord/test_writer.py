@@ -31,12 +31,18 @@ def write(writer, samples):
     return writer.paths[0]
 
 
+def comparable(cell):
+    """MindSpore's copy of a float32 is the double it was given, and its strings end at a NUL."""
+    if isinstance(cell, float):
+        return f"{cell:.5g}"
+    return cell.partition("\0")[0] if isinstance(cell, str) else cell
+
+
 def tables(path):
     with contextlib.closing(sqlite3.connect(f"{path}.db")) as database:
         rows = database.execute("SELECT * FROM INDEXES ORDER BY ROW_ID")
         names = [column[0] for column in rows.description]
-        # MindSpore's copy of a float32 is the double that it was given.
-        cells = [[f"{v:.5g}" if isinstance(v, float) else v for v in row] for row in rows]
+        cells = [[comparable(cell) for cell in row] for row in rows]
         return names, cells, database.execute("SELECT * FROM SHARD_NAME").fetchall()
 
 

@@ -81,7 +81,7 @@ def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indic
     # One running sum serves all rows, once it leaps over each row's count and codes.
     leaps = bodies.copy()
     leaps[1:] -= ends[:-1]
-    sums = _SIZES.take(codes)
+    sums: Indices = _SIZES.take(codes)
     sums[firsts] += leaps
     sums.cumsum(out=sums)
     if np.count_nonzero(sums[lasts] != ends):
