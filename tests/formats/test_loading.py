@@ -18,7 +18,7 @@ from tests.formats.test_npy import saved
 from tests.formats.test_parquet import parquet_of, table
 from tests.support.server import Server
 
-SHARDS = [range(0, 27), range(27, 42), range(42, 48)]
+SHARDS = [range(27), range(27, 42), range(42, 48)]
 ALL = list(range(48))
 FORMATS = {
     "tar": (al.read_tar, lambda ids: pack(tar_samples(ids))),
