@@ -87,7 +87,7 @@ async def test_a_stream_needs_no_index_and_downloads_once(server):
 async def test_a_cache_too_small_for_the_window_says_so_at_open(server, tmp_path):
     url, _ = publish(server)
     await index(server)
-    with pytest.raises(ValueError, match="too small for the shuffle window"):
+    with pytest.raises(ValueError, match=r"shuffle window of .*max_bytes"):
         await opened(TarSource, url, cache=Cache(tmp_path / "cache", 2 << 20))
 
 
