@@ -1,0 +1,50 @@
+"""Where a builder is, kept in a few integers that its supervisor can read even after it dies."""
+
+from typing import NamedTuple
+
+JOB, TASK, SAMPLE, ABANDONED = range(4)
+CELL_BYTES = 64
+
+WHOLE_BATCH = -1
+"""In place of a sample's position: the work at hand is not about one sample."""
+
+_IDLE = 0
+
+
+class Abandoned(BaseException):
+    """Nobody wants the current job any more."""
+
+
+class Place(NamedTuple):
+    job: int
+    task: int
+    sample: int
+
+
+class Progress:
+    """The builder writes the job, task and sample at hand. Jobs are numbered from 1.
+
+    The supervisor writes ``ABANDONED``: jobs up to that number are to be dropped.
+    """
+
+    __slots__ = ("cells",)
+
+    def __init__(self, memory: memoryview | None = None) -> None:
+        self.cells = (memory or memoryview(bytearray(CELL_BYTES))).cast("q")
+
+    def begin(self, job: int, task: int) -> None:
+        cells = self.cells
+        cells[TASK], cells[SAMPLE], cells[JOB] = task, WHOLE_BATCH, job
+        if cells[ABANDONED] >= job:
+            raise Abandoned
+
+    def rest(self) -> None:
+        self.cells[JOB] = _IDLE
+
+    def abandon(self, job: int) -> None:
+        self.cells[ABANDONED] = max(job, self.cells[ABANDONED])
+
+    @property
+    def place(self) -> Place | None:
+        place = Place(*self.cells[:ABANDONED].tolist())
+        return None if place.job == _IDLE else place

@@ -1,0 +1,308 @@
+"""``DataLoader``: checks the arguments and wires the stages."""
+
+import asyncio
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from typing import Any, Literal, Self
+
+from aioloader._base.caller import Caller
+from aioloader._datasets import as_dataset, is_indexed
+from aioloader._datasets.adapters import is_async
+from aioloader._datasets.streams import Stream
+from aioloader._order import BatchSampler, Shuffle, State, is_ours
+from aioloader._pipeline.cursor import Cursor
+from aioloader._pipeline.engine import Engine, Pass
+from aioloader._pipeline.indexed import IndexedPlanner
+from aioloader._pipeline.iterator import Batches
+from aioloader._pipeline.meter import Meter
+from aioloader._pipeline.plan import Planner
+from aioloader._pipeline.recipe import Recipe
+from aioloader._pipeline.sampled import SampledPlanner
+from aioloader._pipeline.settings import Settings, whole_number
+from aioloader._pipeline.stats import Stats
+from aioloader._pipeline.streamed import StreamPlanner
+from aioloader._workers.choice import choose_crew
+
+_warned = False
+
+
+class DataLoader:
+    """Batches from a dataset, for ``async for`` or plain ``for``.
+
+    Nothing starts before the first batch is asked for, and everything ends when the loader is
+    closed or dropped. Each pass is the next epoch.
+
+    Args:
+        dataset: One of ours, or any object with ``__getitem__`` and ``__len__``, ``__iter__``
+            or ``__aiter__``. ``__getitem__`` and ``__getitems__`` may be ``async def``.
+        batch_size: Samples in a batch on this rank. ``None`` yields samples uncollated.
+        shuffle: A ``Shuffle`` mode. ``True`` is ``Shuffle.ADAPTIVE``.
+        sampler: One of ours, or any iterable of keys, sync or async.
+        batch_sampler: Any iterable of lists of keys, sync or async.
+        num_workers: Worker processes. ``None`` fits this rank's CPUs, and ``0`` builds on a
+            thread of this process.
+        collate_fn: Turns a list of samples into a batch, in the workers.
+        drop_last: Drop the last global batch if it is incomplete.
+        timeout: Seconds that one sample may take before a ``TimeoutError`` names it.
+        worker_init_fn: Called with its id in each worker process as it starts.
+        prefetch_factor: Jobs ahead of the consumer, for each worker. A job is one batch, or as
+            many small ones as the consumer takes in a few milliseconds.
+        in_order: ``False`` delivers batches as they finish.
+        seed: With the epoch, it decides the order and every random draw.
+        rank: This process's place among ``world_size``, which all take the same steps.
+        shard_by: ``"row"`` deals rows to ranks in turn, and ``"block"`` gives each one run.
+            ``None`` picks ``"block"`` for remote or compressed data.
+        padded_sample: Fills short ranks, bypassing the maps. Without it, they wrap round.
+        concurrency: The most reads in flight: requests to storage, or a dataset's coroutines.
+        max_wait: Seconds after its first sample at which a stream's short batch leaves.
+        max_buffer_bytes: The most bytes of batches that wait for the consumer.
+        on_error: ``"skip"`` leaves a failing sample out, and lists it in ``stats().skipped``.
+        executor: Builds the batches in place of our pool. It stays yours to close.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | Shuffle | None = None,
+        *,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        timeout: float | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        prefetch_factor: int = 2,
+        in_order: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        shard_by: Literal["row", "block"] | None = None,
+        padded_sample: Any = None,
+        concurrency: int = 64,
+        max_wait: float | None = None,
+        max_buffer_bytes: int = 1 << 30,
+        on_error: Literal["raise", "skip"] = "raise",
+        executor: Executor | None = None,
+    ) -> None:
+        mode = _shuffle_mode(shuffle)
+        _check_conflicts(batch_size, mode, sampler, batch_sampler, drop_last)
+        _check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn)
+        if executor is not None:
+            _check_executor(executor, worker_init_fn)
+        if type(batch_sampler) is BatchSampler and is_ours(batch_sampler.sampler):
+            sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
+            drop_last, batch_sampler = batch_sampler.drop_last, None
+        self._dataset = dataset
+        self._settings = Settings(
+            batch_size=batch_size,
+            drop_last=drop_last,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            shard_by=shard_by,
+            padded_sample=padded_sample,
+            prefetch_factor=prefetch_factor,
+            in_order=in_order,
+            timeout=timeout,
+            concurrency=concurrency,
+            max_wait=max_wait,
+            max_buffer_bytes=max_buffer_bytes,
+            on_error=on_error,
+        )
+        self._planner = _planner(dataset, self._settings, mode, sampler, batch_sampler)
+        self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        self._functions = collate_fn, worker_init_fn
+        self._executor = executor
+        self._cursor = Cursor(self._planner, self._settings)
+        self._meter = Meter()
+        self._engine: Engine | None = None
+        if world_size == 1 and not isinstance(self._planner, SampledPlanner):
+            _warn_if_unsharded()
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._settings.batch_size
+
+    def __len__(self) -> int:
+        """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
+        return self._planner.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Batches:
+        return Batches(self._begin)
+
+    def __aiter__(self) -> Batches:
+        return Batches(self._begin)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A loaded position within that epoch is kept."""
+        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the batches delivered, as small JSON, alike on all ranks."""
+        return self._cursor.state().to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, at any world size or batch size.
+
+        It may open the dataset, to raise ``StateError`` now if the state is another's.
+        """
+        self._cursor.load(State.from_dict(state))
+
+    def stats(self) -> Stats:
+        """Return rates, waits and counts so far. Printed, it names the bottleneck."""
+        restarts = 0 if self._engine is None else self._engine.crew.restarts
+        return self._meter.stats(restarts, awaits=self._planner.dataset._awaits)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a timeline of the stages' latest work, which Perfetto opens."""
+        self._meter.save_trace(path)
+
+    def close(self) -> None:
+        """End the pass and the workers, and wait for that. Another pass starts them again."""
+        if self._engine is not None:
+            self._engine.close()
+
+    async def aclose(self) -> None:
+        """Like ``close``, without blocking the loop. It also waits for ``__aexit__``."""
+        if self._engine is not None:
+            await self._engine.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        await self._usable_engine().residence.enter(Caller(asyncio.get_running_loop()))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None, "_on_drop": None, "_meter": Meter()}
+
+    def _begin(self, caller: Caller) -> tuple[Engine, Pass]:
+        engine, pass_ = self._usable_engine(), self._cursor.next_pass(caller)
+        engine.submit(pass_)
+        return engine, pass_
+
+    def _usable_engine(self) -> Engine:
+        if self._engine is not None and self._engine.usable:
+            return self._engine
+        if self._engine is not None:
+            self._meter.restarts += self._engine.crew.restarts
+            self._on_drop.detach()
+        # The engine's thread must not refer to the loader, or dropping it would end nothing.
+        dataset, settings, functions = self._planner.dataset, self._settings, self._functions
+        workers = self._workers
+        # Samples that are born in this process cost more to send out than to collate here.
+        if workers is None and self._executor is None and not any(functions):
+            workers = None if dataset._needs_workers else 0
+        self._engine = Engine(
+            self._planner,
+            settings,
+            self._meter,
+            choose_crew(workers, self._executor, settings.timeout),
+            lambda: Recipe(dataset._detached(), settings, *functions),
+        )
+        self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
+        self._on_drop: weakref.finalize[[], Self] = weakref.finalize(self, self._engine.shut)
+        self._on_drop.atexit = False
+        return self._engine
+
+
+def _shuffle_mode(shuffle: Any) -> Shuffle:
+    if shuffle is None or shuffle in (False, True):
+        return Shuffle.ADAPTIVE if shuffle else Shuffle.FALSE
+    if not isinstance(shuffle, Shuffle):
+        raise TypeError(f"shuffle must be True, False or an aioloader.Shuffle, not {shuffle!r}.")
+    return shuffle
+
+
+def _check_conflicts(
+    batch_size: int | None, shuffle: Shuffle, sampler: Any, batch_sampler: Any, drop_last: bool
+) -> None:
+    shuffles = shuffle is not Shuffle.FALSE
+    if sampler is not None and shuffles:
+        raise ValueError("sampler is mutually exclusive with shuffle: it sets the order itself.")
+    if batch_sampler is not None and (
+        batch_size != 1 or shuffles or sampler is not None or drop_last
+    ):
+        raise ValueError(
+            "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last."
+        )
+    for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
+        if given is not None and not any(
+            hasattr(given, method) for method in ("__iter__", "__aiter__", "__getitem__")
+        ):
+            raise TypeError(f"{name} must be iterable, but it is {given!r}.")
+
+
+def _check_callables(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and (not callable(function) or is_async(function)):
+            raise TypeError(f"{name} must be a plain function, not {function!r}.")
+
+
+def _check_executor(executor: object, worker_init_fn: object) -> None:
+    if not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+            "For Dask, pass client.get_executor()."
+        )
+    if worker_init_fn is not None:
+        raise ValueError("worker_init_fn is for our own pool. Use the executor's initializer.")
+
+
+def _planner(
+    dataset: Any, settings: Settings, shuffle: Shuffle, sampler: Any, batch_sampler: Any
+) -> Planner:
+    order = sampler if batch_sampler is None else batch_sampler
+    if not is_indexed(dataset):
+        stream, shuffles = Stream.of(dataset), shuffle is not Shuffle.FALSE
+        if order is not None or (shuffles and stream.files is None):
+            raise ValueError(
+                "A stream comes in its own order, so it takes no shuffle, sampler or "
+                "batch_sampler. Give the dataset __getitem__ and __len__ to use them."
+            )
+        return StreamPlanner(stream, settings, shuffles)
+    if order is not None and not is_ours(sampler):
+        if settings.world_size > 1:
+            raise ValueError(
+                "A sampler of your own may already shard, so it excludes world_size > 1. Shard "
+                "in the sampler and leave rank and world_size out, or use one of aioloader's."
+            )
+        return SampledPlanner(as_dataset(dataset), settings, order, batch_sampler is not None)
+    if settings.max_wait is not None:
+        raise ValueError("max_wait is for streams. An indexed dataset never has to wait.")
+    if not hasattr(type(dataset), "__len__"):
+        raise TypeError(
+            f"A {type(dataset).__name__} has no __len__. Define one, or pass a sampler."
+        )
+    return IndexedPlanner(as_dataset(dataset), settings, shuffle, sampler)
+
+
+def _warn_if_unsharded() -> None:
+    global _warned
+    ranks = os.environ.get("WORLD_SIZE", "")
+    if ranks.isdecimal() and int(ranks) > 1 and not _warned:
+        _warned = True
+        warnings.warn(
+            f"WORLD_SIZE is {ranks}, but this loader has world_size=1, so every rank reads the "
+            "same batches. Pass rank= and world_size= to share the data out.",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""The four stages (plan, fetch, build, deliver), their queues, the iterator and statistics."""

@@ -1,0 +1,243 @@
+"""A loader's own thread and loop, which own its crew and run one pass at a time.
+
+On the caller's loop, the pipeline would starve during every blocking training step.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import dataclasses
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+import anyio
+
+from aioloader._base.caller import Caller, running_loop
+from aioloader._base.context import CONCURRENCY, TRAFFIC
+from aioloader._base.pulse import Pulse
+from aioloader._base.tasks import task_group
+from aioloader._datasets.awaiting import AWAITER, Awaiter
+from aioloader._order import State
+from aioloader._pipeline.meter import Meter
+from aioloader._pipeline.outbox import Outbox
+from aioloader._pipeline.pace import Pace
+from aioloader._pipeline.plan import Planner
+from aioloader._pipeline.residence import Residence
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.stages import Stages
+from aioloader._workers import Crew, Program
+
+_EXIT_SECONDS = 2.0
+
+_running: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Pass:
+    """One iteration over a loader."""
+
+    def __init__(
+        self, epoch: int, start: State | None, caller: Caller, *, rolls_over: bool = False
+    ) -> None:
+        self.epoch = epoch
+        self.start = start
+        self.rolls_over = rolls_over
+        """Whether to go on with the next epoch if ``start`` has nothing left."""
+        self.final: State | None = None
+        self.steps = 0
+        """How many batches there are, known with ``final``."""
+        self.outbox = Outbox()
+        self.caller = caller
+        self.context = contextvars.copy_context()
+        self.stopped: str | None = None
+        self.stopping = Pulse()
+
+    def stop(self, why: str = "it was dropped") -> None:
+        """End this pass's work, from any thread."""
+        self.stopped = self.stopped or why
+        self.stopping.notify()
+        self.outbox.ready.clear()
+        self.outbox.end()
+
+    def state(self) -> State | None:
+        """Return the state after the batches taken so far, or ``None`` at a fresh start."""
+        if self.complete:
+            return self.final
+        last = self.outbox.last
+        return self.start if last is None else last.after()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the consumer has taken every batch."""
+        return self.final is not None and self.outbox.taken == self.steps
+
+
+class Engine:
+    """It starts with its first pass. Once closed, it stays closed."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        settings: Settings,
+        meter: Meter,
+        crew: Crew,
+        program: Callable[[], Program],
+    ) -> None:
+        self.crew = crew
+        self.meter = meter
+        self.residence = Residence(planner.residents)
+        self._planner = planner
+        self._settings = settings
+        self._program: Callable[[], Program] | None = program
+        self._pace = Pace(settings, crew.size)
+        self._pid = os.getpid()
+        self._thread: threading.Thread | None = None
+        self._pass: Pass | None = None
+        self._callers: weakref.WeakSet[Caller] = weakref.WeakSet()
+        self._closing = self._finished = False
+        self._changed = Pulse()
+
+    @property
+    def usable(self) -> bool:
+        """False once closed, and in a forked copy of the process, which lacks the thread."""
+        return not self._closing and self._pid == os.getpid()
+
+    def submit(self, pass_: Pass) -> None:
+        """Start a pass without waiting, and stop the one before it."""
+        older, self._pass = self._pass, pass_
+        self._callers.add(pass_.caller)
+        if older is not None:
+            older.stop("a newer pass over the loader has started")
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._live, name="aioloader", daemon=True)
+            self._thread.start()
+            _running.add(self)
+        self._changed.notify()
+
+    def shut(self) -> None:
+        """Begin to close, from any thread."""
+        if self._pid != os.getpid():
+            return
+        self._closing = True
+        if self._pass is not None:
+            self._pass.stop("the loader was closed")
+        if self._thread is None:
+            self.residence.leave()
+        self._changed.notify()
+
+    def close(self, timeout: float | None = None) -> None:
+        self.shut()
+        if self._thread not in (None, threading.current_thread()) and self._pid == os.getpid():
+            assert self._thread is not None
+            self._thread.join(timeout)
+
+    async def aclose(self) -> None:
+        self.shut()
+        if self._pid != os.getpid():
+            return
+        with anyio.CancelScope(shield=True):
+            if self._thread is not None:
+                await self._changed.until(lambda: self._finished)
+                while self._thread.is_alive():  # noqa: ASYNC110  # Its last few instructions.
+                    await asyncio.sleep(0.0002)
+            for caller in list(self._callers):
+                await caller.drain()
+            if self.residence.loop in (None, running_loop()):
+                await self.residence.left()
+
+    def _live(self) -> None:
+        try:
+            # At interpreter exit, the loop cannot start the thread that it cleans up with.
+            with contextlib.suppress(RuntimeError), asyncio.Runner() as runner:
+                loop = runner.get_loop()
+                runner.run(self._serve())
+            for thread in threading.enumerate():
+                if getattr(thread, "loop", None) is loop:  # anyio's, and already told to stop.
+                    thread.join(0.1)
+        finally:
+            self._closing = self._finished = True
+            self._changed.notify()
+
+    async def _serve(self) -> None:
+        served = None
+        try:
+            self.crew.warm()
+            while True:
+                await self._changed.until(lambda: self._closing or self._pass is not served)
+                if self._closing or (served := self._pass) is None:
+                    break
+                await asyncio.create_task(self._supervise(served), context=served.context)
+        except BaseException as error:
+            if self._pass is not None:
+                self._pass.outbox.end(error)
+        finally:
+            self.crew.close()
+            self.residence.leave()
+            if self.residence.loop is running_loop():
+                with contextlib.suppress(Exception):  # It has been logged.
+                    await self.residence.left()
+
+    async def _supervise(self, pass_: Pass) -> None:
+        async def stop_when_told(scope: anyio.CancelScope) -> None:
+            await pass_.stopping.until(lambda: pass_.stopped)
+            scope.cancel()
+
+        error = None
+        try:
+            async with task_group() as group:
+                group.start_soon(stop_when_told, group.cancel_scope)
+                await self._run(pass_)
+                group.cancel_scope.cancel()
+        except BaseException as raised:
+            error = raised
+        if pass_.stopped:
+            pass_.outbox.ready.clear()
+        pass_.outbox.end(error)
+
+    async def _run(self, pass_: Pass) -> None:
+        settings, meter = self._settings, self.meter
+        awaiter = Awaiter(pass_.caller, settings.concurrency, settings.timeout)
+        TRAFFIC.set(meter.traffic)
+        CONCURRENCY.set(settings.concurrency)
+        AWAITER.set(awaiter)
+        await self.residence.enter(pass_.caller)
+        steps, final = await self._run_epoch(pass_, awaiter)
+        if not steps and pass_.rolls_over:
+            pass_.epoch += 1
+            start = final.at_epoch(pass_.epoch, settings.world_size)
+            pass_.start = dataclasses.replace(start, source=final.source)
+            steps, final = await self._run_epoch(pass_, awaiter)
+        pass_.steps, pass_.final = steps, final
+
+    async def _run_epoch(self, pass_: Pass, awaiter: Awaiter) -> tuple[int, State]:
+        planner, meter, started = self._planner, self.meter, time.perf_counter()
+        async with planner.plan(pass_.start, pass_.epoch, awaiter, meter) as plan:
+            if self._program is not None:
+                await self.crew.load(self._program())
+                self._program = None
+            meter.begin(started)
+            self._pace.restart()
+            stages = Stages(
+                plan,
+                planner.dataset,
+                self._settings,
+                self.crew,
+                awaiter,
+                self._pace,
+                meter,
+                pass_.outbox,
+            )
+            await stages.run()
+            return stages.planned, plan.final()
+
+
+@atexit.register
+def _close_all() -> None:
+    engines = list(_running)
+    for engine in engines:
+        engine.shut()
+    for engine in engines:
+        engine.close(_EXIT_SECONDS)

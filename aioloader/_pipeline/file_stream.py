@@ -1,0 +1,112 @@
+"""Reading ``stream=True`` files into a feed: this rank's files, through a shuffle buffer."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.errors import StateError
+from aioloader._base.tasks import task_group
+from aioloader._formats.source import StreamSource
+from aioloader._order import mix, permute
+from aioloader._pipeline.feed import Feed
+from aioloader._pipeline.settings import Settings
+from aioloader._workers.thread import size_of
+
+_BUFFER_SAMPLES = 10_000
+_BUFFER_BYTES = 128 << 20
+
+
+def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) -> list[int]:
+    """Return this rank's files. No two ranks share one, and none is left out."""
+    if count < settings.world_size:
+        raise ValueError(
+            f"{count} files cannot feed {settings.world_size} ranks with stream=True. "
+            "Write more shards, or drop stream=True to split by sample."
+        )
+    files = np.arange(count)
+    order = permute(files, count, mix(settings.seed, epoch)) if shuffle else files
+    return [int(file) for file in order[settings.rank :: settings.world_size]]
+
+
+class ShuffleBuffer:
+    """Holds samples back and lets a random one go, within a count and a size."""
+
+    def __init__(self, key: int) -> None:
+        self._held: list[tuple[Any, int]] = []
+        self._bytes = 0
+        # The raw stream is the same in every NumPy.
+        source = np.random.PCG64(key)
+        self._words = itertools.chain.from_iterable(
+            source.random_raw(1024).tolist() for _ in itertools.count()
+        )
+
+    def exchange(self, samples: list[Any]) -> Iterator[Any]:
+        for sample in samples:
+            size = size_of(sample)
+            self._held.append((sample, size))
+            self._bytes += size
+            while len(self._held) > _BUFFER_SAMPLES or self._bytes > _BUFFER_BYTES:
+                yield self._release()
+
+    def drain(self) -> Iterator[Any]:
+        while self._held:
+            yield self._release()
+
+    def _release(self) -> Any:
+        held, at = self._held, next(self._words) % len(self._held)
+        held[at], held[-1] = held[-1], held[at]
+        sample, size = held.pop()
+        self._bytes -= size
+        return sample
+
+
+class FilePump:
+    """One pass over files, from the feed's position on, which it reaches by replay."""
+
+    def __init__(
+        self, source: StreamSource, feed: Feed, settings: Settings, epoch: int, shuffle: bool
+    ) -> None:
+        self._source = source
+        self._feed = feed
+        self._settings = settings
+        self._epoch = epoch
+        self._buffer = ShuffleBuffer(mix(settings.seed, epoch, settings.rank)) if shuffle else None
+        self._replay = feed.produced
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._source.open()
+        count, shuffle = len(self._source.names), self._buffer is not None
+        files = files_for_rank(count, self._settings, self._epoch, shuffle)
+        async with task_group() as group:
+            group.start_soon(self._read, files)
+            yield
+            group.cancel_scope.cancel()
+
+    async def _read(self, files: list[int]) -> None:
+        buffer = self._buffer
+        try:
+            await self._source.stream(
+                files, lambda run: self._put(buffer.exchange(run) if buffer else iter(run))
+            )
+            if buffer:
+                await self._put(buffer.drain())
+            # A rank with fewer samples than the one that saved the state has simply finished.
+            if self._replay and self._settings.world_size == 1:
+                raise StateError("The state was saved on files with more samples than these.")
+        except Exception as error:
+            self._feed.end(error=error)
+        else:
+            self._feed.end()
+
+    async def _put(self, samples: Iterator[Any]) -> None:
+        for sample in samples:
+            if self._replay:
+                self._replay -= 1
+                continue
+            if not self._feed.has_room():
+                await self._feed.room.until(self._feed.has_room)
+            self._feed.put(sample)

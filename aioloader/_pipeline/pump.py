@@ -1,0 +1,147 @@
+"""Reading a user's iterable into a feed: on a thread, or on the caller's loop if it is async."""
+
+import asyncio
+import contextlib
+import contextvars
+import copy
+import inspect
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from aioloader._base.caller import Caller
+from aioloader._base.errors import StateError
+from aioloader._base.tasks import task_group
+from aioloader._order import SAMPLER_EPOCH
+from aioloader._pipeline.feed import Feed
+
+_GRACE_SECONDS = 0.3
+_TURN_SECONDS = 0.001
+_END = object()
+
+
+def is_stateful(origin: object) -> bool:
+    return hasattr(origin, "state_dict") and hasattr(origin, "load_state_dict")
+
+
+def snapshot(origin: Any) -> dict[str, Any] | None:
+    """Return a bookmark for an iterable that can save its own state."""
+    return {"state": copy.deepcopy(origin.state_dict())} if is_stateful(origin) else None
+
+
+@dataclass
+class Pump:
+    """One pass over an iterable, from the feed's position on."""
+
+    origin: Any
+    feed: Feed
+    seed: int
+    epoch: int
+    bookmark: dict[str, Any] | None
+    """Where to go on from. Without one, the items before the position are read again."""
+    every: int
+    """A bookmark is taken after this many items."""
+    replayed: Callable[[Any], object] = lambda item: None
+    convert: Callable[[Any], Any] | None = None
+    """Applied to each item before the next is read."""
+
+    @contextlib.asynccontextmanager
+    async def running(self, caller: Caller) -> AsyncIterator[None]:
+        with contextlib.closing(self.feed):
+            if hasattr(self.origin, "__aiter__"):
+                async with task_group() as group:
+                    group.start_soon(caller.run, self._read_async)
+                    yield
+                    group.cancel_scope.cancel()
+                return
+            run = contextvars.copy_context().run
+            thread = threading.Thread(None, run, "aioloader-read", (self._read,), daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                self.feed.close()
+                with anyio.move_on_after(_GRACE_SECONDS, shield=True):
+                    while thread.is_alive():  # noqa: ASYNC110  # Joining would block.
+                        await anyio.sleep(0.0005)
+
+    def _read(self) -> None:
+        feed = self.feed
+        try:
+            replay = self._rewind()
+            items = iter(self.origin)
+            try:
+                while not feed.closed:
+                    if not replay and not feed.has_room():
+                        feed.room.block_until(feed.has_room)
+                    elif (item := next(items, _END)) is _END:
+                        return self._finish(replay)
+                    else:
+                        replay = self._accept(item, replay)
+            finally:
+                if inspect.isgenerator(items) and items is not self.origin:
+                    items.close()
+        except BaseException as error:
+            feed.end(error=error)
+
+    async def _read_async(self) -> None:
+        feed = self.feed
+        try:
+            replay = self._rewind()
+            items, turn_ends = aiter(self.origin), 0.0
+            try:
+                while not feed.closed:
+                    if not replay and not feed.has_room():
+                        await feed.room.until(feed.has_room)
+                    elif time.monotonic() > turn_ends:  # The stream may never truly wait.
+                        await asyncio.sleep(0)
+                        turn_ends = time.monotonic() + _TURN_SECONDS
+                    elif (item := await anext(items, _END)) is _END:
+                        return self._finish(replay)
+                    else:
+                        replay = self._accept(item, replay)
+            finally:
+                if inspect.isasyncgen(items):
+                    await items.aclose()
+        except Exception as error:
+            feed.end(error=error)
+
+    def _rewind(self) -> int:
+        """Put the iterable where it should be, and return how many items must be replayed."""
+        SAMPLER_EPOCH.set((self.seed, self.epoch))
+        self._began = self.feed.produced
+        self._stateful = is_stateful(self.origin)
+        loads = self._stateful and self.bookmark is not None and "state" in self.bookmark
+        calls: list[Callable[[], object]] = []
+        if hasattr(self.origin, "set_epoch"):
+            calls.append(lambda: self.origin.set_epoch(self.epoch))
+        if loads and self.bookmark is not None:
+            state = copy.deepcopy(self.bookmark["state"])
+            # At an epoch's start the state is the last epoch's, so set_epoch comes after it.
+            place = len(calls) if self._began else 0
+            calls.insert(place, lambda: self.origin.load_state_dict(state))
+        for call in calls:
+            call()
+        return 0 if loads else self._began
+
+    def _accept(self, item: Any, replay: int) -> int:
+        if self.convert is not None:
+            item = self.convert(item)
+        if replay:
+            self.replayed(item)
+            return replay - 1
+        due = self._stateful and (self.feed.produced + 1 - self._began) % self.every == 0
+        self.feed.put(item, snapshot(self.origin) if due else None)
+        return 0
+
+    def _finish(self, replay: int) -> None:
+        if replay:
+            raise StateError(
+                f"The state was saved after {self._began} items, but there are only "
+                f"{self._began - replay} now. Load it with the data that it was saved on."
+            )
+        self.feed.end(snapshot(self.origin))

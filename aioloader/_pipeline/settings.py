@@ -1,0 +1,69 @@
+"""What a loader was asked for, checked once."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    batch_size: int | None = 1
+    drop_last: bool = False
+    seed: int = 0
+    rank: int = 0
+    world_size: int = 1
+    shard_by: str | None = None
+    padded_sample: Any = None
+    prefetch_factor: int = 2
+    in_order: bool = True
+    timeout: float | None = None
+    concurrency: int = 64
+    max_wait: float | None = None
+    max_buffer_bytes: int = 1 << 30
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        least = {"seed": None, "rank": 0, "world_size": 1, "prefetch_factor": 1}
+        least |= {"concurrency": 1, "max_buffer_bytes": 1}
+        if self.batch_size is not None:
+            least["batch_size"] = 1
+        for name, bound in least.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
+        for name in ("timeout", "max_wait"):
+            _check_seconds(name, getattr(self, name))
+        if not self.timeout:  # In torch, 0 means no limit.
+            object.__setattr__(self, "timeout", None)
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}.")
+        if self.shard_by not in (None, "row", "block"):
+            raise ValueError(f'shard_by must be "row", "block" or None, not {self.shard_by!r}.')
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
+        if self.batch_size is None and self.drop_last:
+            raise ValueError("batch_size=None makes no batches, so it excludes drop_last.")
+        if self.max_wait is not None and (self.drop_last or self.world_size > 1):
+            raise ValueError(
+                "max_wait cuts batches by the clock, so it excludes drop_last and world_size > 1."
+            )
+
+    @property
+    def rows(self) -> int:
+        """The samples in a full batch."""
+        return self.batch_size or 1
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+
+def whole_number(name: str, value: Any, least: int | None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be an integer, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value!r}.")
+    return int(value)
+
+
+def _check_seconds(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"{name} must be None or a number of seconds from 0 up, not {value!r}.")

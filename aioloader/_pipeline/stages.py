@@ -1,0 +1,241 @@
+"""One pass over the data: plan, fetch, build and deliver, joined by bounded queues."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+import numpy as np
+from anyio.streams.memory import MemoryObjectReceiveStream as Receive
+from anyio.streams.memory import MemoryObjectSendStream as Send
+
+from aioloader._base.errors import StorageFailure
+from aioloader._base.tasks import task_group
+from aioloader._datasets import Dataset, SourceDataset
+from aioloader._datasets.awaiting import Awaiter, Failed
+from aioloader._datasets.keys import Keys, as_list, key_at
+from aioloader._datasets.reading import blame
+from aioloader._datasets.scope import Scope
+from aioloader._pipeline.meter import Meter
+from aioloader._pipeline.outbox import Delivery, Outbox
+from aioloader._pipeline.pace import Pace
+from aioloader._pipeline.plan import Plan, Step
+from aioloader._pipeline.recipe import reason_for
+from aioloader._pipeline.recovery import Recovery
+from aioloader._pipeline.settings import Settings
+from aioloader._workers import Crew, Failure, Reply
+
+_MOST_RUNS_AHEAD = 512
+
+
+@dataclass
+class _Run:
+    """Consecutive steps that are fetched together."""
+
+    first: int
+    steps: list[Step]
+    failures: dict[int, Failure] = field(default_factory=dict)
+    fetched: anyio.Event = field(default_factory=anyio.Event)
+    built: anyio.Event = field(default_factory=anyio.Event)
+    jobs_left: int = 0
+
+
+_Built = list[tuple[int, Step, Any]]
+"""For each step of a job: its number in the pass, and its result or ``Failure``."""
+
+
+@dataclass
+class Stages:
+    """Whole batches travel, never samples. Backpressure starts at the outbox."""
+
+    plan: Plan
+    dataset: Dataset
+    settings: Settings
+    crew: Crew
+    awaiter: Awaiter
+    pace: Pace
+    meter: Meter
+    outbox: Outbox
+    planned: int = 0
+    _plan_error: Exception | None = None
+
+    async def run(self) -> None:
+        """Fill the outbox. An error is raised once the batches before it are in there."""
+        to_fetch, planned = anyio.create_memory_object_stream[_Run](1)
+        to_build, fetched = anyio.create_memory_object_stream[_Run](_MOST_RUNS_AHEAD)
+        to_deliver, built = anyio.create_memory_object_stream[_Built](self.crew.size)
+        with to_fetch, planned, to_build, fetched, to_deliver, built:
+            async with task_group() as group:
+                group.start_soon(self._plan, to_fetch)
+                group.start_soon(self._fetch, planned, to_build)
+                group.start_soon(self._build, fetched, to_deliver)
+                await self._deliver(built)
+        if self._plan_error is not None:
+            raise self._plan_error
+
+    async def _plan(self, output: Send[_Run]) -> None:
+        lookahead, in_memory = self.plan.lookahead, self.dataset._awaits
+
+        def stride() -> int:
+            return lookahead.stride or self.pace.group
+
+        def must_be_taken() -> int:
+            reach = self.pace.reach(lookahead.steps, in_memory=in_memory)
+            return self.planned - max(0, reach - stride())
+
+        async with output:
+            while True:
+                await self.outbox.taken_to(must_be_taken)
+                try:
+                    with self.meter.plan.working():
+                        steps = list(await self.plan.take(stride()))
+                except Exception as error:
+                    self._plan_error, steps = error, []
+                if not steps:
+                    return
+                self.planned += len(steps)
+                self.meter.fetch.queued += len(steps)
+                await output.send(_Run(self.planned - len(steps), steps))
+
+    async def _fetch(self, runs: Receive[_Run], output: Send[_Run]) -> None:
+        stored = any(isinstance(part, SourceDataset) for part in self.dataset._walk())
+        fetches, in_order = stored or self.dataset._awaits, self.settings.in_order
+        async with task_group() as group, output:
+            async for run in runs:
+                if not fetches:
+                    run.fetched.set()
+                else:
+                    overtake = None if in_order else output.clone()
+                    group.start_soon(self._keep_fetched, run, overtake)
+                if in_order or not fetches:
+                    await output.send(run)
+
+    async def _keep_fetched(self, run: _Run, output: Send[_Run] | None) -> None:
+        """Make a run's bytes local, await its coroutines, and hold on until it is built."""
+        async with contextlib.AsyncExitStack() as stack:
+            if output is not None:
+                stack.push_async_exit(output)
+            with self.meter.fetch.working():
+                try:
+                    await stack.enter_async_context(self.dataset._hold(_keys_of(run.steps)))
+                except StorageFailure as error:
+                    run.failures = dict.fromkeys(range(len(run.steps)), Failure(error))
+                except Exception:
+                    pass  # Damage or a bad key: reading meets it again, and names the sample.
+                if self.dataset._awaits and not run.failures:
+                    async with task_group() as group:
+                        for at in range(len(run.steps)):
+                            group.start_soon(self._supply, run, at)
+            run.fetched.set()
+            if output is not None:
+                await output.send(run)
+            await run.built.wait()
+
+    async def _supply(self, run: _Run, at: int) -> None:
+        task = run.steps[at].task
+        scope = Scope(self.settings.seed, task.epoch, task.draws, task.supplied)
+        try:
+            values = await self.dataset._supply(task.keys, scope, self.awaiter)
+            errors = {row: one.error for row, one in enumerate(values) if isinstance(one, Failed)}
+            skips = self.settings.skips and len(errors) < len(values)
+            for row, error in errors.items():
+                if not skips or isinstance(error, StorageFailure):
+                    raise blame(error, self.dataset, key_at(task.keys, row))
+                values[row] = None
+        except Exception as error:
+            run.failures[at] = Failure(error)
+            return
+        task = task.omitting({row: reason_for(error) for row, error in errors.items()})
+        run.steps[at] = run.steps[at]._replace(task=task._replace(supplied=values))
+
+    async def _build(self, runs: Receive[_Run], output: Send[_Built]) -> None:
+        admitted = 0
+        async with output, task_group() as group:
+            while run := await self._next_fetched(runs):
+                jobs = _jobs_of(run, self.pace.group)
+                run.jobs_left = len(jobs)
+                for job in jobs:
+                    due = run.first + job[0] if self.settings.in_order else admitted
+                    admitted += len(job)
+                    await self.outbox.taken_to(self._admission(admitted, due))
+                    group.start_soon(self._build_job, run, job, output)
+
+    async def _next_fetched(self, runs: Receive[_Run]) -> _Run | None:
+        started = time.perf_counter()
+        run = await anext(runs, None)
+        if run is not None:
+            if self.settings.in_order:
+                started = time.perf_counter()
+            if not run.fetched.is_set():
+                await run.fetched.wait()
+            self.meter.fetch_stall += time.perf_counter() - started
+        return run
+
+    def _admission(self, admitted: int, due: int) -> Callable[[], int]:
+        # The job that holds the next batch due is admitted whatever its size.
+        return lambda: min(admitted - self.pace.window, due)
+
+    async def _build_job(self, run: _Run, job: list[int], output: Send[_Built]) -> None:
+        meter, steps = self.meter, [run.steps[at] for at in job]
+        meter.fetch.queued -= len(job)
+        meter.build.queued += len(job)
+        if job[0] in run.failures:
+            results = [run.failures[job[0]]]
+        else:
+            recovery = Recovery([step.task for step in steps], self.dataset, self.settings)
+            results = await recovery.run(self.crew, steps[0].member, self._learn)
+        meter.build.queued -= len(job)
+        run.jobs_left -= 1
+        if not run.jobs_left:
+            run.built.set()
+        await output.send(list(zip([run.first + at for at in job], steps, results, strict=True)))
+
+    def _learn(self, reply: Reply) -> None:
+        window = self.pace.window
+        self.pace.observe(reply.largest, self.outbox.taken)
+        self.meter.built(reply, len(self.outbox.ready))
+        if self.pace.window > window:
+            self.outbox.room.notify()
+
+    async def _deliver(self, jobs: Receive[_Built]) -> None:
+        early: dict[int, tuple[Step, Any]] = {}
+        in_order, arrivals, due = self.settings.in_order, itertools.count(), 0
+        async for job in jobs:
+            with self.meter.deliver.working():
+                early.update((one[0] if in_order else next(arrivals), one[1:]) for one in job)
+                job.clear()  # Only the consumer should keep a batch alive.
+                while due in early:
+                    self._hand_over(*early.pop(due))
+                    due += 1
+            self.outbox.arrivals.notify()
+
+    def _hand_over(self, step: Step, result: Any) -> None:
+        if isinstance(result, Failure):
+            raise result.error
+        self.outbox.ready.append(Delivery(step, *result))
+
+
+def _keys_of(steps: Sequence[Step]) -> Keys:
+    keys = [step.task.keys for step in steps]
+    if all(isinstance(some, np.ndarray) for some in keys):
+        return np.concatenate(keys)
+    return [key for some in keys for key in as_list(some)]
+
+
+def _jobs_of(run: _Run, most: int) -> list[list[int]]:
+    """Group a run's steps into jobs, each for one worker, in the order of their first steps."""
+    jobs: list[list[int]] = []
+    filling: dict[int | None, list[int]] = {}
+    for at, step in enumerate(run.steps):
+        job = filling.get(step.member)
+        if at in run.failures:
+            jobs.append([at])
+        elif job is None or len(job) >= most:
+            filling[step.member] = [at]
+            jobs.append(filling[step.member])
+        else:
+            job.append(at)
+    return jobs

@@ -1,0 +1,74 @@
+"""A loader's figures as plain data, and what they point at."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_ADVICE = {
+    "consumer": "The loader keeps up, so no setting of it will help.",
+    "plan": "The stream or sampler is slow. Move work from it into map(), to use num_workers.",
+    "fetch": "Storage is slow. Raise concurrency, or pass a larger cache.",
+    "build": "Reading, maps and collation are slow. Raise num_workers.",
+    "deliver": "Batches cost more to hand over than to build. Raise batch_size or prefetch_factor.",
+}
+
+
+@dataclass(frozen=True)
+class StageStats:
+    busy: float
+    """Seconds at work. For ``build``, summed over the workers."""
+    depth: float
+    """The mean number of batches in this stage."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals over all of a loader's passes. ``dataclasses.asdict`` gives plain data."""
+
+    batches: int
+    samples: int
+    seconds: float
+    """From each pass's first request to its latest batch."""
+    batches_per_second: float
+    samples_per_second: float
+    waited: float
+    """The part of ``seconds`` in which the consumer waited for a batch."""
+    workers: int
+    stages: dict[str, StageStats]
+    bytes_fetched: int
+    cache_hits: int
+    retries: int
+    restarts: int
+    skipped: list[Any]
+    """The keys of the samples that ``on_error="skip"`` left out."""
+    skip_reasons: list[str]
+    padded: int
+    """Samples added to even out the ranks."""
+    bottleneck: str | None
+    """A stage's name, or ``"consumer"``."""
+    advice: str
+
+    def __str__(self) -> str:
+        share = self.waited / self.seconds if self.seconds else 0.0
+        lines = [
+            f"{self.samples:,} samples in {self.batches:,} batches and {self.seconds:.2f} s: "
+            f"{self.samples_per_second:,.0f} samples/s, {self.workers} workers",
+            f"The consumer waited {self.waited:.2f} s ({share:.0%})",
+            f"{'stage':<8}{'busy s':>9}{'depth':>8}",
+            *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
+            f"fetched {self.bytes_fetched / 1e6:,.1f} MB, cache hits {self.cache_hits:,}, "
+            f"retries {self.retries}, restarts {self.restarts}, skipped {len(self.skipped)}, "
+            f"padded {self.padded}",
+            f"Bottleneck: {self.bottleneck or 'unknown'}. {self.advice}",
+        ]
+        return "\n".join(lines)
+
+
+def diagnose(loads: Mapping[str, float], *, awaits: bool) -> tuple[str | None, str]:
+    """Return what took the most time, and the setting to change."""
+    if not loads:
+        return None, "No batch has been delivered yet."
+    slowest = max(loads, key=loads.__getitem__)
+    if slowest == "fetch" and awaits:
+        return slowest, "The dataset's coroutines are slow. Raise concurrency."
+    return slowest, _ADVICE[slowest]

@@ -1,0 +1,130 @@
+"""Shared memory for batches: one memfd, cut into slots that are used again and again.
+
+A reused slot costs no page faults, which makes it ten times faster than a new one. A memfd is
+not bound by the size of ``/dev/shm``, and leaves no file behind. Slots are sparse, so a large
+capacity costs only addresses.
+"""
+
+import mmap
+import os
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from aioloader._base.arrays import Bytes
+from aioloader._base.mapping import Mapping, Window
+
+_LEAST_CAPACITY = 64 << 20
+_MOST_LENT = 256
+"""Past this many slots in the consumer's hands, batches are copied out."""
+_MADV_POPULATE_WRITE = 23
+
+
+@dataclass(eq=False)
+class Slot:
+    offset: int
+    memory: Mapping
+    member: int | None = None
+    """The worker that wrote it last, whose page tables already cover it."""
+
+    def discard_pages(self) -> None:
+        self.memory.advise(mmap.MADV_REMOVE, 0, self.memory.size)
+
+
+class _Loan(Window):
+    """Gives a slot back when the last view of it dies, on whichever thread that happens."""
+
+    __slots__ = ("_arena",)
+    owner: Slot
+
+    def __init__(self, arena: "Arena", slot: Slot, size: int) -> None:
+        super().__init__(slot.memory.address, size, slot)
+        self._arena = arena
+
+    def __del__(self) -> None:
+        self._arena._returned.append(self.owner)
+
+
+class Arena:
+    """The parent's side. It may outlive a pool, so that the next one finds the pages ready."""
+
+    def __init__(self) -> None:
+        self._file = open(os.memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
+        self._end = 0
+        self._capacity = _LEAST_CAPACITY
+        self._free: list[Slot] = []
+        self._blank: list[Slot] = []
+        self._returned: deque[Slot] = deque()
+        self._lent = 0
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def expect(self, size: int) -> None:
+        """Make later slots hold a job of this many bytes, with room to spare."""
+        while self._capacity < 2 * size:
+            self._capacity *= 2
+
+    def take(self, member: int, spare: int) -> Slot:
+        """Return a free slot, and give up the pages of all but ``spare`` others."""
+        self._collect()
+        for small in [slot for slot in self._free if slot.memory.size < self._capacity]:
+            self._free.remove(small)
+            small.discard_pages()
+        slot = next((one for one in reversed(self._free) if one.member == member), None)
+        if slot is not None:
+            self._free.remove(slot)
+        else:
+            slot = self._free.pop() if self._free else self._new_slot()
+        while len(self._free) > spare:
+            self._blank.append(self._free.pop(0))
+            self._blank[-1].discard_pages()
+        slot.member = member
+        return slot
+
+    def give_back(self, slot: Slot) -> None:
+        self._free.append(slot)
+
+    def lend(self, slot: Slot, size: int) -> Bytes:
+        """Return a slot's first bytes. It is free again once no view of them is left."""
+        self._lent += 1
+        view: Bytes = np.asarray(_Loan(self, slot, size))
+        return view if self._lent <= _MOST_LENT else view.copy()
+
+    def close(self) -> None:
+        """Free all but the slots that the consumer still holds."""
+        self._collect()
+        while self._free:
+            self._free.pop().discard_pages()
+        self._blank.clear()
+        self._returned = deque(maxlen=0)
+        self._file.close()
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._free.append(self._returned.popleft())
+            self._lent -= 1
+
+    def _new_slot(self) -> Slot:
+        while self._blank:
+            if (slot := self._blank.pop()).memory.size >= self._capacity:
+                return slot
+        offset, self._end = self._end, self._end + self._capacity
+        self._file.truncate(self._end)
+        return Slot(offset, Mapping(self.fileno(), self._capacity, offset))
+
+
+class SlotView:
+    """A worker's side of one slot."""
+
+    def __init__(self, fd: int, offset: int, capacity: int) -> None:
+        self._mapping = Mapping(fd, capacity, offset)
+        self.memory = self._mapping.view()
+        self._touched = 0
+
+    def touch(self, end: int) -> None:
+        """Map pages that are about to be written for the first time, all in one call."""
+        if end > self._touched:
+            self._mapping.advise(_MADV_POPULATE_WRITE, self._touched, end - self._touched)
+            self._touched = end

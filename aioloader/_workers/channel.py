@@ -1,0 +1,89 @@
+"""Messages over a worker's socket: a job's number, a length, and that many bytes."""
+
+import asyncio
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from typing import IO
+
+_HEADER = struct.Struct("<qQ")
+_CHUNK = 256 << 10
+
+
+def frame(job: int, body: bytes) -> bytes:
+    return _HEADER.pack(job, len(body)) + body
+
+
+def read_frame(file: IO[bytes]) -> tuple[int, bytes] | None:
+    """Block for the next message, or return ``None`` once the other end has gone."""
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size:
+        return None
+    job, length = _HEADER.unpack(header)
+    body = file.read(length)
+    return (job, body) if len(body) == length else None
+
+
+class Channel:
+    """The parent's end. It never blocks, and says nothing of a death: the template does that."""
+
+    def __init__(self, end: socket.socket, receive: Callable[[int, bytes], None]) -> None:
+        self._socket = end
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._incoming = bytearray()
+        self._outgoing: deque[memoryview] = deque()
+        end.setblocking(False)
+        self._loop.add_reader(end.fileno(), self._read)
+
+    def send(self, job: int, body: bytes) -> None:
+        self._outgoing.append(memoryview(frame(job, body)))
+        if len(self._outgoing) == 1 and not self._write():
+            self._loop.add_writer(self._socket.fileno(), self._resume)
+
+    def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+
+    def _resume(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _write(self) -> bool:
+        """Send what the socket takes, and tell whether that was all."""
+        while self._outgoing:
+            try:
+                sent = self._socket.send(self._outgoing[0], socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return False
+            except OSError:
+                self._outgoing.clear()
+                break
+            rest = self._outgoing.popleft()[sent:]
+            if rest:
+                self._outgoing.appendleft(rest)
+        return True
+
+    def _read(self) -> None:
+        try:
+            chunk = self._socket.recv(_CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            chunk = b""
+        if not chunk:
+            self._loop.remove_reader(self._socket.fileno())
+        incoming = self._incoming
+        incoming += chunk
+        while len(incoming) >= _HEADER.size:
+            job, length = _HEADER.unpack_from(incoming)
+            end = _HEADER.size + length
+            if len(incoming) < end:
+                return
+            body = bytes(memoryview(incoming)[_HEADER.size : end])
+            del incoming[:end]
+            self._receive(job, body)

@@ -1,0 +1,24 @@
+"""Which crew serves a loader. Each is imported on use: the pool's modules are for Linux."""
+
+from concurrent.futures import Executor
+
+from aioloader._workers.crew import Crew
+from aioloader._workers.executor import ExecutorCrew
+from aioloader._workers.platform import default_size, pool_can_run
+from aioloader._workers.thread import ThreadCrew
+
+
+def choose_crew(workers: int | None, executor: Executor | None, timeout: float | None) -> Crew:
+    if executor is not None:
+        return ExecutorCrew(executor, workers, timeout=timeout)
+    if workers == 0:
+        return ThreadCrew(timeout=timeout)
+    size = workers or default_size()
+    if not pool_can_run():
+        from aioloader._workers.portable import SubprocessExecutor
+
+        return ExecutorCrew(SubprocessExecutor(size), size, timeout=timeout, owned=True)
+    from aioloader._workers.launch import FreshLauncher
+    from aioloader._workers.pool import Pool
+
+    return Pool(size, FreshLauncher(), timeout=timeout)

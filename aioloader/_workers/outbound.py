@@ -1,0 +1,121 @@
+"""Pickling what goes to a worker: code by value where it must be, large arrays out of band."""
+
+import importlib.util
+import io
+import itertools
+import mmap
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+
+from aioloader._base.arrays import Array
+
+_CODE = (type, types.FunctionType)
+_tickets = itertools.count()
+
+_originals: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_ticket_of: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+COPIES: dict[int, tuple[int, Any]] = {}
+"""In a worker, the classes and functions that came by value: ``id`` to ticket and object.
+
+Sent back by value, a class would overwrite the methods of the caller's own. Its ticket goes.
+"""
+
+
+def original(ticket: int) -> Any:
+    return _originals[ticket]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
+        self.by_value: list[tuple[int, Any]] = []
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return _reduce_mapped(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, _CODE):
+            if reduced is NotImplemented:
+                self.modules.add(value.__module__)
+            elif type(value).__hash__ is not None:
+                ticket = _ticket_of.setdefault(value, next(_tickets))
+                _originals[ticket] = value
+                self.by_value.append((ticket, value))
+        return reduced
+
+
+def dump(
+    value: Any, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None
+) -> dict[str, str]:
+    """Write a value for ``load``, and return the files of the modules that it refers to."""
+    pickler = _Pickler(file, buffer_callback)
+    pickler.dump(value)
+    pickler.dump(list(pickler.by_value))
+    names = {name for module in pickler.modules if module for name in _with_parents(module)}
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
+    return {name: file for name, file in files.items() if file}
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    dump(value, file)
+    return file.getvalue()
+
+
+def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
+    unpickler = pickle.Unpickler(file, buffers=buffers)
+    value = unpickler.load()
+    for ticket, copy in unpickler.load():
+        COPIES[id(copy)] = (ticket, copy)
+    return value
+
+
+def loads(data: bytes) -> Any:
+    return load(io.BytesIO(data))
+
+
+def _with_parents(module: str) -> Iterable[str]:
+    return itertools.accumulate(module.split("."), "{}.{}".format)
+
+
+class KnownFiles:
+    """A last-resort importer, for modules that the caller loaded from a path."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = files
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        file = self._files.get(name)
+        return importlib.util.spec_from_file_location(name, file) if file else None
+
+
+def _reduce_mapped(array: Array) -> Any:
+    """Send a view of an ``np.memmap`` as its place in the file. Pickle would copy its bytes."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
+        return NotImplemented
+    if root.mode == "c" or root.filename is None or not os.path.exists(root.filename):
+        return NotImplemented
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _map_again, (os.fspath(root.filename), array.shape, array.dtype, offset, array.strides)
+
+
+def _map_again(
+    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: tuple[int, ...]
+) -> Array:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)

@@ -1,0 +1,256 @@
+"""The process pool, as the parent sees it. Linux only.
+
+``ProcessPoolExecutor`` fails every task when one worker dies, cannot stop a hung task, and
+outlives a killed parent. Here a worker's death costs only the jobs that it held.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import signal
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aioloader._base.caller import settle
+from aioloader._base.errors import WorkerError
+from aioloader._base.progress import CELL_BYTES, Place, Progress
+from aioloader._workers import outbound, template
+from aioloader._workers.arena import Arena, Slot
+from aioloader._workers.channel import Channel
+from aioloader._workers.crew import Death, Program, Reply, Watch
+from aioloader._workers.inbound import unpack
+from aioloader._workers.launch import Handle, Launcher
+from aioloader._workers.worker import STARTED, progress_in
+
+logger = logging.getLogger("aioloader")
+
+_MOST_FALSE_STARTS = 5
+_ABANDONED_SECONDS = 2.0
+"""How long a sample that nobody wants any more may keep its worker."""
+
+
+@dataclass
+class _Job:
+    slot: Slot
+    outcome: "asyncio.Future[Reply | BaseException]"
+
+
+@dataclass
+class _Worker:
+    """One life of one member of the pool."""
+
+    channel: Channel
+    progress: Progress
+    watch: Watch
+    false_starts: int
+    jobs: dict[int, _Job] = field(default_factory=dict)
+    started: bool = False
+    timed_out: Place | None = None
+    """Where it was when it was killed for being stuck."""
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+
+
+class Pool:
+    """A ``Crew`` of processes. An ``arena`` that is passed in stays the caller's to close."""
+
+    def __init__(
+        self, size: int, launcher: Launcher, *, timeout: float | None, arena: Arena | None = None
+    ) -> None:
+        self.size = size
+        self.restarts = 0
+        self._launcher = launcher
+        self._timeout = timeout
+        self._arena = arena
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(launcher.close)
+        self._handle: Handle | None = None
+        self._workers: dict[int, _Worker] = {}
+        self._numbers = itertools.count(1)
+        self._most_in_flight = 0
+        self._broken: BaseException | None = None
+        self._patrol: asyncio.TimerHandle | None = None
+
+    def warm(self) -> None:
+        if self._arena is None:
+            self._arena = self._closing.enter_context(contextlib.closing(Arena()))
+        self._handle = self._launcher.launch()
+
+    async def load(self, program: Program) -> None:
+        await self._launcher.prepare(program)
+        self._populate()
+
+    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+        if self._broken is not None:
+            raise self._broken
+        assert self._arena is not None
+        loads = [len(self._workers[one].jobs) for one in range(self.size)]
+        if member is None:
+            member = loads.index(min(loads))
+        self._most_in_flight = max(self._most_in_flight, sum(loads) + 1)
+        worker, slot = self._workers[member], self._arena.take(member, self._most_in_flight + 2)
+        try:
+            body = outbound.dumps((tasks, slot.offset, slot.memory.size, retry))
+        except Exception as error:
+            self._arena.give_back(slot)
+            error.add_note("Keys and samples must be picklable to reach the workers.")
+            raise
+        number, job = next(self._numbers), _Job(slot, asyncio.get_running_loop().create_future())
+        worker.jobs[number] = job
+        worker.channel.send(number, body)
+        if self._timeout is not None:
+            self._keep_watch()
+        try:
+            outcome = await job.outcome
+        except asyncio.CancelledError:
+            worker.progress.abandon(number)
+            self._keep_watch()
+            raise
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        with self._closing:
+            if self._patrol is not None:
+                self._patrol.cancel()
+            self._stop_template()
+            for worker in self._workers.values():
+                self._bury(worker, "was stopped")
+            self._workers.clear()
+
+    def _populate(self) -> None:
+        assert self._handle is not None
+        self._launcher.load(self._handle)
+        asyncio.get_running_loop().add_reader(self._handle.control.fileno(), self._hear_template)
+        for member in range(self.size):
+            self._fork(member)
+
+    def _stop_template(self) -> int:
+        handle, self._handle = self._handle, None
+        if handle is None:
+            return 0
+        asyncio.get_running_loop().remove_reader(handle.control.fileno())
+        return handle.stop(gently=bool(self._workers))
+
+    def _fork(self, member: int) -> None:
+        assert self._handle is not None
+        assert self._arena is not None
+        last = self._workers.get(member)
+        false_starts = 0 if last is None or last.started else last.false_starts + 1
+        ours, theirs = socket.socketpair()
+        with theirs, open(os.memfd_create("aioloader-progress"), "wb") as cells:
+            cells.truncate(CELL_BYTES)
+            progress = progress_in(cells.fileno())
+            fds = theirs.fileno(), self._arena.fileno(), cells.fileno()
+            self._handle.send(template.FORK, member, self.size, *fds)
+        channel = Channel(ours, lambda job, body: self._hear_worker(member, job, body))
+        self._workers[member] = _Worker(channel, progress, Watch(progress), false_starts)
+
+    def _hear_worker(self, member: int, number: int, body: bytes) -> None:
+        assert self._arena is not None
+        worker = self._workers[member]
+        if number == STARTED:
+            worker.started = True
+            if body:
+                self._break(unpack(pickle.loads(body)).error)
+            return
+        job = worker.jobs.pop(number)
+        message = pickle.loads(body) if body and not job.outcome.done() else None
+        if not isinstance(message, tuple):
+            self._arena.give_back(job.slot)
+            settle(job.outcome, unpack(message).error if message else Death("dropped the job"))
+            return
+        packed, largest, seconds, traffic, used = message
+        self._arena.expect(largest * len(packed))
+        memory = self._arena.lend(job.slot, used)
+        results = [unpack(one, memory) for one in packed]
+        job.outcome.set_result(Reply(results, largest, seconds, traffic, member))
+
+    def _hear_template(self) -> None:
+        assert self._handle is not None
+        try:
+            message = self._handle.control.recv(template.MESSAGE.size)
+        except ConnectionError:
+            message = b""
+        try:
+            if message:
+                _, member, code = template.MESSAGE.unpack(message)
+                self._mourn(member, describe_exit(code))
+                if self._broken is None:
+                    self._fork(member)
+                return
+            cause = f"lost its parent process, which {describe_exit(self._stop_template())}"
+            for member in range(self.size):
+                self._mourn(member, cause, blameless=True)
+            if self._broken is None:
+                self._handle = self._launcher.launch()
+                self._populate()
+        except OSError as error:
+            self._break(WorkerError(f"Cannot start a worker process: {error}"))
+
+    def _mourn(self, member: int, cause: str, *, blameless: bool = False) -> None:
+        worker = self._workers[member]
+        if not worker.started and worker.false_starts + 1 >= _MOST_FALSE_STARTS:
+            self._break(
+                WorkerError(
+                    f"Worker {member} {cause} while starting, {_MOST_FALSE_STARTS} times in a "
+                    "row. Check worker_init_fn and the dataset's imports, or pass num_workers=0."
+                )
+            )
+        if blameless:
+            worker.progress.rest()
+        self._bury(worker, cause)
+        if self._broken is None:
+            self.restarts += 1
+            logger.warning("Worker %d %s. Starting another.", member, cause)
+
+    def _bury(self, worker: _Worker, cause: str) -> None:
+        assert self._arena is not None
+        worker.channel.close()
+        place = worker.progress.place
+        while worker.jobs:
+            number, job = worker.jobs.popitem()
+            self._arena.give_back(job.slot)
+            mine = place is not None and place.job == number
+            if worker.timed_out is None:
+                settle(job.outcome, Death(cause, place if mine else None))
+            else:
+                stuck = mine and place == worker.timed_out
+                settle(job.outcome, Death(cause, place if stuck else None, timed_out=stuck))
+
+    def _break(self, error: BaseException) -> None:
+        self._broken = self._broken or error
+        for worker in self._workers.values():
+            for job in worker.jobs.values():
+                settle(job.outcome, self._broken)
+
+    def _keep_watch(self) -> None:
+        if self._patrol is None:
+            interval = min(self._timeout or _ABANDONED_SECONDS, _ABANDONED_SECONDS) / 8
+            self._patrol = asyncio.get_running_loop().call_later(interval, self._check_workers)
+
+    def _check_workers(self) -> None:
+        self._patrol = None
+        for member, worker in self._workers.items():
+            place, stalled = worker.progress.place, worker.watch.stalled_for()
+            job = None if place is None else worker.jobs.get(place.job)
+            limit = _ABANDONED_SECONDS if job and job.outcome.cancelled() else self._timeout
+            if limit and stalled >= limit and self._handle and worker.timed_out is None:
+                worker.timed_out = place
+                self._handle.send(template.KILL, member)
+            if any(self._timeout or one.outcome.cancelled() for one in worker.jobs.values()):
+                self._keep_watch()

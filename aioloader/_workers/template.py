@@ -1,0 +1,182 @@
+"""The template: one process that holds the program and forks the workers.
+
+Imports and unpickling are paid once, a replacement worker is ready in a millisecond, and the
+caller's sockets and threads are in none of them. The template reaps its workers and reports
+how each ended, so the caller needs no SIGCHLD handler.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from aioloader._base.mapping import Mapping, libc
+from aioloader._workers import outbound, worker
+from aioloader._workers.crew import Failure, Program
+from aioloader._workers.inbound import SHARED_BYTES
+
+MESSAGE = struct.Struct("<qqq")
+"""A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
+LOAD, FORK, KILL, EXITED = range(4)
+
+_PR_SET_PDEATHSIG = 1
+_TRAILER = struct.Struct("<Q")
+
+
+def write_image(program: Program) -> int:
+    """Pickle a program into a memfd, with each large array where it can be mapped."""
+    large: list[memoryview] = []
+
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes < SHARED_BYTES:
+            return small
+        large.append(buffer.raw())
+        return False
+
+    with open(os.memfd_create("aioloader-dataset"), "wb") as image:
+        modules = outbound.dump(program, image, set_aside)
+        spans = []
+        for buffer in large:
+            image.write(bytes(-image.tell() % 64))
+            spans.append((image.tell(), buffer.nbytes))
+            image.write(buffer)
+        table = image.tell()
+        pickle.dump((spans, modules), image)
+        image.write(_TRAILER.pack(table))
+        return os.dup(image.fileno())
+
+
+def _read_image(fd: int) -> Program:
+    # Mapped privately, the arrays are shared until a worker writes to one.
+    memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
+    (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
+    spans, modules = pickle.loads(memory[table:].data)
+    sys.meta_path.append(outbound.KnownFiles(modules))
+    with open(fd, "rb") as image:
+        image.seek(0)
+        program: Program = outbound.load(image, [memory[at : at + size] for at, size in spans])
+    return program
+
+
+def die_with_parent(parent: int) -> None:
+    libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def run_and_exit(function: Callable[[], None]) -> NoReturn:
+    """End a forked process without running what its parent registered for its own exit."""
+    code = 1
+    try:
+        function()
+        code = 0
+    except SystemExit as exit:
+        code = exit.code if isinstance(exit.code, int) else 1
+    except ConnectionError:
+        pass  # The parent has gone.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        worker.flush_output()
+        os._exit(code)
+
+
+def main(control_fd: str, parent: str) -> None:
+    """Run as a fresh interpreter."""
+    die_with_parent(int(parent))
+    control = socket.socket(fileno=int(control_fd))
+    control.set_inheritable(False)
+    _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)
+    if not fds:
+        os._exit(0)
+    gc.disable()  # Collecting while a large dataset is unpickled finds nothing, slowly.
+    program: Program | Failure
+    try:
+        program = _read_image(fds[0])
+        program.prepare()
+    except Exception as error:
+        error.add_note("A worker process could not load the dataset. num_workers=0 needs no copy.")
+        program = Failure(error)
+    gc.enable()
+    run_and_exit(Template(control, program, int(parent)).serve)
+
+
+class Template:
+    def __init__(self, control: socket.socket, program: Program | Failure, parent: int) -> None:
+        self._control = control
+        self._program = program
+        self._parent = parent
+        self._workers: dict[int, int] = {}
+        self._wakeup, self._alarm = socket.socketpair()
+
+    def serve(self) -> None:
+        """Fork and reap workers until the parent hangs up or dies."""
+        gc.freeze()  # Or each worker's first collection would copy every page.
+        self._alarm.setblocking(False)
+        signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        events = select.poll()
+        events.register(self._control, select.POLLIN)
+        events.register(self._wakeup, select.POLLIN)
+        try:
+            while os.getppid() == self._parent:
+                for fd, _ in events.poll(500):
+                    if fd == self._wakeup.fileno():
+                        self._reap()
+                    elif not self._obey():
+                        return
+        finally:
+            for pid in self._workers:
+                os.kill(pid, signal.SIGKILL)
+            for pid in self._workers:
+                os.waitpid(pid, 0)
+
+    def _obey(self) -> bool:
+        message, fds, _, _ = socket.recv_fds(self._control, MESSAGE.size, 3)
+        if not message:
+            return False
+        verb, member, size = MESSAGE.unpack(message)
+        if verb == FORK:
+            self._fork(member, size, fds)
+        elif verb == KILL:
+            for pid in [pid for pid, one in self._workers.items() if one == member]:
+                os.kill(pid, signal.SIGKILL)
+        return True
+
+    def _fork(self, member: int, size: int, fds: list[int]) -> None:
+        template = os.getpid()
+
+        def become_worker() -> None:
+            die_with_parent(template)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for end in (self._control, self._wakeup, self._alarm):
+                end.close()
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            worker.serve(self._program, member, size, fds)
+
+        worker.flush_output()
+        if (pid := os.fork()) == 0:
+            run_and_exit(become_worker)
+        self._workers[pid] = member
+        for fd in fds:
+            os.close(fd)
+
+    def _reap(self) -> None:
+        self._wakeup.recv(1024)
+        for pid in list(self._workers):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+                with contextlib.suppress(ConnectionError):
+                    self._control.send(MESSAGE.pack(EXITED, self._workers.pop(pid), code))

@@ -1,0 +1,134 @@
+"""Building in the caller's process, on a thread beside its loop."""
+
+import asyncio
+import contextvars
+import dataclasses
+import itertools
+import queue
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.caller import post, settle
+from aioloader._base.progress import Abandoned, Progress
+from aioloader._workers.crew import Death, Program, Reply, Watch, perform
+
+_GRACE_SECONDS = 0.3
+
+
+def size_of(value: Any, depth: int = 6) -> int:
+    """Estimate the bytes that a batch holds."""
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    if depth and isinstance(value, Mapping):
+        return size_of(list(value.values()), depth)
+    if depth and isinstance(value, list | tuple):
+        if value and isinstance(value[0], str | bytes | int | float):
+            return sum(map(sys.getsizeof, value))
+        return sum(size_of(item, depth - 1) for item in value)
+    if depth and dataclasses.is_dataclass(value):
+        return size_of([getattr(value, one.name, None) for one in dataclasses.fields(value)], depth)
+    if depth and type(fields := getattr(value, "__dict__", None)) is dict:
+        return size_of(fields, min(depth, 2))
+    return sys.getsizeof(value)
+
+
+class InPlace:
+    """A ``Packer`` for results that stay in this process."""
+
+    allocate: Allocate = staticmethod(np.empty)
+
+    def pack(self, result: Any) -> tuple[Any, int]:
+        return result, size_of(result)
+
+
+class _Builder:
+    """One thread. It cannot be killed, so one that is stuck is left to end by itself."""
+
+    def __init__(self, program: Program) -> None:
+        self.progress = Progress()
+        self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        run = contextvars.copy_context().run
+        arguments = (self._serve, program, asyncio.get_running_loop())
+        self.thread = threading.Thread(None, run, "aioloader-build", arguments, daemon=True)
+        self.thread.start()
+
+    def dismiss(self) -> None:
+        self.progress.abandon(sys.maxsize)
+        self.jobs.put(None)
+
+    def _serve(self, program: Program, loop: asyncio.AbstractEventLoop) -> None:
+        for number, tasks, outcome in iter(self.jobs.get, None):
+            try:
+                post(
+                    loop, settle, outcome, perform(program, number, tasks, InPlace(), self.progress)
+                )
+            except Abandoned:
+                pass
+            except BaseException as error:
+                post(loop, settle, outcome, error)
+            del tasks, outcome  # Or this thread would keep a batch alive while it waits.
+
+
+class ThreadCrew:
+    """A ``Crew`` of one thread, so that users' code need not be thread-safe."""
+
+    size = 1
+    _program: Program
+
+    def __init__(self, *, timeout: float | None) -> None:
+        self.restarts = 0
+        self._timeout = timeout
+        self._builder: _Builder | None = None
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, asyncio.Future[Any]] = {}
+
+    def warm(self) -> None:
+        """A thread starts at once."""
+
+    async def load(self, program: Program) -> None:
+        self._program = program
+        self._builder = _Builder(program)
+
+    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+        builder, number = self._builder, next(self._numbers)
+        assert builder is not None
+        outcome = self._pending[number] = asyncio.get_running_loop().create_future()
+        builder.jobs.put((number, tasks, outcome))
+        try:
+            if self._timeout is not None:
+                await self._watch(builder, outcome, self._timeout)
+            result: Reply | BaseException = await outcome
+        except asyncio.CancelledError:
+            builder.progress.abandon(number)
+            raise
+        finally:
+            del self._pending[number]
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def close(self) -> None:
+        if self._builder is not None:
+            self._builder.dismiss()
+            self._builder.thread.join(_GRACE_SECONDS)
+
+    async def _watch(self, builder: _Builder, outcome: "asyncio.Future[Any]", limit: float) -> None:
+        watch = Watch(builder.progress)
+        while not outcome.done():
+            await asyncio.wait([outcome], timeout=limit / 8)
+            if watch.stalled_for() >= limit and builder is self._builder:
+                self._replace(builder)
+
+    def _replace(self, stuck: _Builder) -> None:
+        place = stuck.progress.place
+        stuck.dismiss()
+        self._builder = _Builder(self._program)
+        self.restarts += 1
+        for number, outcome in self._pending.items():
+            mine = place is not None and place.job == number
+            settle(outcome, Death("was left behind", place if mine else None, timed_out=mine))

@@ -1,0 +1,84 @@
+"""The life of a worker process: jobs in from a socket, batches out into slots."""
+
+import contextlib
+import pickle
+import socket
+import sys
+from typing import Any
+
+from aioloader._base.context import EXPENDABLE
+from aioloader._base.mapping import Mapping
+from aioloader._base.progress import CELL_BYTES, Abandoned, Progress
+from aioloader._workers import outbound
+from aioloader._workers.arena import SlotView
+from aioloader._workers.channel import frame, read_frame
+from aioloader._workers.crew import Failure, Program, perform
+from aioloader._workers.inbound import SlotPacker
+
+STARTED = 0
+"""The job number of a worker's first message: nothing, or why it cannot start."""
+
+
+def progress_in(fd: int) -> Progress:
+    return Progress(Mapping(fd, CELL_BYTES).view().data)
+
+
+def failure_message(error: BaseException) -> bytes:
+    return pickle.dumps(SlotPacker({}).pack(Failure(error))[0])
+
+
+def flush_output() -> None:
+    """Workers end by SIGKILL, which would lose what they had printed."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def serve(program: Program | Failure, worker: int, workers: int, fds: list[int]) -> None:
+    """Run jobs until the socket closes. ``fds`` are the socket, the arena and the progress."""
+    channel, arena, progress = socket.socket(fileno=fds[0]), fds[1], progress_in(fds[2])
+    try:
+        if isinstance(program, Failure):
+            raise program.error
+        program.start(worker, workers)
+    except Exception as error:
+        channel.sendall(frame(STARTED, failure_message(error)))
+        while channel.recv(1 << 16):  # Exiting now could overtake the message.
+            pass
+        return
+    flush_output()
+    channel.sendall(frame(STARTED, b""))
+    slots: dict[int, SlotView] = {}
+    with channel.makefile("rb") as incoming:
+        while message := read_frame(incoming):
+            job, body = message
+            try:
+                progress.begin(job, 0)
+                reply = _run(program, job, body, arena, slots, progress)
+            except Abandoned:
+                reply = b""
+            except Exception as error:
+                reply = failure_message(error)
+            progress.rest()
+            flush_output()
+            channel.sendall(frame(job, reply))
+
+
+def _run(
+    program: Program,
+    job: int,
+    body: bytes,
+    arena: int,
+    slots: dict[int, SlotView],
+    progress: Progress,
+) -> bytes:
+    tasks: list[Any]
+    tasks, offset, capacity, retry = outbound.loads(body)
+    if offset not in slots:
+        slots[offset] = SlotView(arena, offset, capacity)
+    # The first attempt may have died of a mapped file that was cut short.
+    EXPENDABLE.set(not retry)
+    slot = slots[offset]
+    with contextlib.closing(SlotPacker(program.reducers, slot.memory, slot.touch)) as packer:
+        results, largest, seconds, traffic, _ = perform(program, job, tasks, packer, progress)
+        return pickle.dumps((results, largest, seconds, traffic, packer.used))
