@@ -1,0 +1,121 @@
+"""The files behind a ``MindDataset`` or a ``FileReader``, and the key that opens them."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.blocking import run_blocking
+from aioloader._formats.mindrecord import MindRecordSource
+from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
+from aioloader._storage import Storage
+from aioloader.mindspore import _checks
+
+_key: bytes | None = None
+
+
+def set_enc_key(enc_key: str | None) -> None:
+    """Set the AES-GCM key for the datasets, readers and writers made from now on, or clear it."""
+    global _key
+    if enc_key is not None and not isinstance(enc_key, str):
+        raise ValueError(f"enc_key must be str or None, not {type(enc_key).__name__}.")
+    _key = None if enc_key is None else check_key(enc_key.encode())
+
+
+def current_key() -> bytes | None:
+    return _key
+
+
+def check_file(path: Any, key: bytes | None) -> str:
+    """Make the checks that MindSpore makes before it reads a header. Return the absolute path."""
+    if not os.path.isfile(_checks.file_name(path)) or not os.access(path, os.R_OK):
+        problem = "is a folder" if os.path.isdir(path) else "does not exist or cannot be read"
+        raise ValueError(f"{path} {problem}. Name a MindRecord file.")
+    with open(path, "rb") as file:
+        first = file.read(8)
+    if len(first) < 8:
+        raise _checks.UnreadableData(f"{path} is too short to be a MindRecord file.")
+    if not os.path.isfile(f"{path}.db"):
+        raise _checks.UnreadableData(
+            f"The index {path}.db is missing. aioloader.read_mindrecord reads without one."
+        )
+    if is_encrypted(first) and key is None:
+        raise _checks.UnreadableData(
+            f"{path} is encrypted, and no key is set. Call set_enc_key(key) first."
+        )
+    if key is not None and not is_encrypted(first):
+        raise _checks.UnreadableData(
+            f"{path} is not encrypted, but a key is set. Call set_enc_key(None) first."
+        )
+    return os.path.join(os.getcwd(), path)
+
+
+@dataclass(frozen=True, eq=False)
+class Opened:
+    """One version of the files."""
+
+    source: MindRecordSource
+    stamp: list[tuple[int, ...]]
+    """The size, inode and times of each file, which any change to it alters."""
+
+    @property
+    def row_bytes(self) -> int:
+        """An upper bound on the mean size of a row."""
+        return sum(size for size, *_ in self.stamp) // max(1, self.source.layout.rows) + 1
+
+    def labels(self, column: str) -> list[str]:
+        if column not in self.source.index_fields:
+            raise RuntimeError(
+                f"class_column {column!r} is not one of the index fields, "
+                f"{list(self.source.index_fields)}."
+            )
+        source, rows = self.source.select([column]), self.source.layout.rows
+        runs = (np.arange(start, min(start + 65536, rows)) for start in range(0, rows, 65536))
+        return [str(sample[column]) for run in runs for sample in source.read(run)]
+
+
+class Files:
+    """Opens the files on first use, and again whenever they have changed."""
+
+    def __init__(self, files: str | list[str], columns: Sequence[str] | None) -> None:
+        self.key = current_key()
+        _checks.typed("dataset_files", files, str, list)
+        self.paths: str | list[str]
+        if isinstance(files, str):
+            self.paths = check_file(files, self.key)
+        else:
+            self.paths = [check_file(path, self.key) for path in files]
+        self._columns = list(columns) if columns else None
+        self._opened: Opened | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def open(self) -> Opened:
+        """Return the files as they are now, blocking."""
+        with self._lock, _checks.as_runtime_error():
+            if self._opened is None or self._opened.stamp != _stamp(self._opened.source.names):
+                self._opened = self._read()
+            return self._opened
+
+    def _read(self) -> Opened:
+        if self._columns and len(set(self._columns)) < len(self._columns):
+            raise RuntimeError(f"columns_list names a column twice: {self._columns}.")
+        source = MindRecordSource(self.paths, self._columns, Storage(), key=self.key)
+        run_blocking(source.open)
+        return Opened(source, _stamp(source.names))
+
+
+def _stamp(paths: Sequence[str]) -> list[tuple[int, ...]]:
+    try:
+        found = [os.stat(path) for path in paths]
+    except FileNotFoundError:
+        return []
+    return [(s.st_size, s.st_dev, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for s in found]

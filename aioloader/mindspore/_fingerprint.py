@@ -1,0 +1,188 @@
+"""A digest of what a function computes, the same in every process."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import io
+import logging
+import os
+import secrets
+import site
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_INERT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+_IMMUTABLE_TYPE = 1 << 8
+_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "_abc_impl"}
+_BOOKKEEPING |= {"__firstlineno__", "__annotations__", "__dataclass_fields__"}
+
+_self_made: collections.OrderedDict[bytes, bytes] = collections.OrderedDict()
+"""States that maps reached by running, each with the identity that the map had before."""
+
+
+def identity(operations: object) -> bytes:
+    """Fingerprint a map, leaving out what it has done to itself, such as count its calls."""
+    state = fingerprint(operations)
+    return _self_made.get(state, state)
+
+
+def keep_identity(operations: object, before: bytes) -> None:
+    """Note that a map came to its present state by running."""
+    _self_made.setdefault(fingerprint(operations), before)
+    if len(_self_made) > 1024:
+        _self_made.popitem(last=False)
+
+
+def fingerprint(value: object) -> bytes:
+    """Digest a value with all that it refers to: code, closures, globals and attributes.
+
+    Installed code counts by its name and its file's version. What cannot be looked into gives a
+    digest that matches no other, so that doubt ends in a cache miss.
+    """
+    walk = _Walk()
+    try:
+        walk.add(value)
+    except RecursionError:
+        return secrets.token_bytes(32)
+    return walk.digest.digest()
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    ours = os.path.dirname(os.path.dirname(__file__))
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(os.path.join(folder, "") for folder in [ours, *folders])
+
+
+@functools.cache
+def _installed_version(name: str | None) -> str | None:
+    """Identify an installed module. Return ``None`` for one of the user's own."""
+    path = getattr(sys.modules.get(name or ""), "__file__", None)
+    if path is None:
+        return sys.version if name in sys.builtin_module_names else None
+    if path.endswith(".py") and not path.startswith(_library_folders()):
+        return None
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return f"{name} {status.st_size} {status.st_mtime_ns}"
+    return None
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256(sys.version.encode())
+        self._open: list[int] = []
+        # Holds each object too, so that its id is not used again.
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._attributes: list[str] = []
+
+    def _note(self, *parts: object) -> None:
+        self.digest.update(repr(parts).encode(errors="backslashreplace"))
+
+    def add(self, value: Any) -> None:
+        if type(value) in _PLAIN:
+            self._note(value)
+        elif type(value) is tuple:
+            self._add_all("tuple", *value)
+        elif isinstance(value, types.ModuleType):
+            self._add_module(value)
+        elif id(value) in self._seen:
+            self._note("again", self._seen[id(value)][0])
+        else:
+            self._seen[id(value)] = (len(self._seen), value)
+            self._add_new(value)
+
+    def _add_all(self, tag: str, *values: Any) -> None:
+        self._note(tag, len(values))
+        for value in values:
+            self.add(value)
+
+    def _add_new(self, value: Any) -> None:
+        if type(value) is list:
+            self._add_all("list", *value)
+        elif type(value) in (dict, types.MappingProxyType):
+            self._add_all("dict", *value.items())
+        elif type(value) in (set, frozenset):
+            self._note("set", sorted(map(fingerprint, value)))
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            self._note(value.dtype, value.shape)
+            self.digest.update(value.ravel().view(np.uint8).data)
+        elif isinstance(value, types.FunctionType):
+            self._add_function(value)
+        elif isinstance(value, types.CodeType):
+            signature = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames)
+            body = (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names)
+            self._add_all("code", *signature, *body)
+        elif isinstance(value, type):
+            self._add_class(value)
+        elif isinstance(value, types.MethodType):
+            self._add_all("method", value.__func__, value.__self__)
+        elif isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+            self._add_all("wrapper", value.__wrapped__)
+        elif isinstance(value, property):
+            self._add_all("property", value.fget)
+        elif isinstance(value, functools.cached_property):
+            self._add_all("property", value.func)
+        elif isinstance(value, _INERT) or (isinstance(value, io.TextIOWrapper) and value.name):
+            self._note(type(value).__name__, getattr(value, "name", None))
+        else:
+            self._add_object(value)
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        version = _installed_version(scope.get("__name__"))
+        outer, self._attributes = self._attributes, sorted(set(_names(code)))
+        captured = []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                captured.append(cell.cell_contents)
+        used = [] if version else [(n, scope[n]) for n in self._attributes if n in scope]
+        defaults = (function.__defaults__, function.__kwdefaults__, vars(function))
+        self._add_all("function", version, code, *defaults, *captured, *used)
+        self._attributes = outer
+
+    def _add_module(self, module: types.ModuleType) -> None:
+        """Add a user's module by the attributes that the function at hand may read from it."""
+        version = _installed_version(module.__name__)
+        self._note("module", version)
+        if version is None and id(module) not in self._open:
+            self._open.append(id(module))
+            scope = vars(module)
+            self._add_all("uses", *((n, scope[n]) for n in self._attributes if n in scope))
+            self._open.pop()
+
+    def _add_class(self, cls: type) -> None:
+        version = _installed_version(cls.__module__)
+        self._note("class", cls.__qualname__, version)
+        exported = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+        if version is None or not (exported or cls.__flags__ & _IMMUTABLE_TYPE):
+            members = [item for item in vars(cls).items() if item[0] not in _BOOKKEEPING]
+            self._add_all("members", cls.__bases__, *members)
+
+    def _add_object(self, value: Any) -> None:
+        """Add an object by the recipe that ``copy`` would rebuild it from."""
+        try:
+            recipe = value.__name__ if isinstance(value, np.ufunc) else value.__reduce_ex__(4)
+        except Exception:
+            self._note(secrets.token_hex())
+            return
+        if isinstance(recipe, str):
+            self._add_all("named", recipe, getattr(value, "__module__", None), type(value))
+            return
+        contents = [list(items or ()) for items in recipe[3:5]]
+        self._add_all("object", type(value), *recipe[:3], *contents)

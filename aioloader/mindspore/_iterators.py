@@ -1,0 +1,149 @@
+"""The dict and tuple iterators, for ``for`` and ``async for`` alike."""
+
+import asyncio
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, Self
+
+import numpy as np
+
+from aioloader.mindspore import _checks, config
+from aioloader.mindspore._hooks import Callbacks, gates
+from aioloader.mindspore._nodes import Node, Run
+from aioloader.mindspore._pump import END, Pump
+
+_TURN_SECONDS = 0.002
+
+
+class RowIterator:
+    """Each loop over it is one epoch, and a loop after a ``break`` goes on with the same one.
+
+    Nothing starts before the first row is asked for, and all work stops once the iterator is
+    dropped. A cancelled wait loses no row.
+    """
+
+    def __init__(
+        self, node: Node, num_epochs: Any, output_numpy: Any, do_copy: Any, *, as_dict: bool
+    ) -> None:
+        _checks.optional("output_numpy", output_numpy, bool)
+        _checks.optional("do_copy", do_copy, bool)
+        if _checks.optional_integer("num_epochs", num_epochs, -1) == 0:
+            raise RuntimeError("num_epochs must be positive, or -1 for no limit.")
+        convert = None if output_numpy else _tensor_maker(bool(do_copy))
+        self._node = node
+        self._state = _State(node, num_epochs or -1, convert, as_dict)
+        self._turn_ends = 0.0
+        weakref.finalize(self, self._state.stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        pump = self._state.current()
+        try:
+            item = pump.get()
+        except Exception:
+            self.stop()
+            raise
+        if item is END:
+            self._state.finish(pump)
+            raise StopIteration
+        return item
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        pump = self._state.current()
+        if time.monotonic() > self._turn_ends:
+            await asyncio.sleep(0)  # With rows always ready, other tasks would never run.
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
+        try:
+            item = await pump.aget()
+        except Exception:
+            self._state.stop()
+            raise
+        if item is END:
+            self._state.finish(pump)
+            raise StopAsyncIteration
+        return item
+
+    def get_col_names(self) -> list[str]:
+        return list(self._node.columns())
+
+    def stop(self) -> None:
+        """End the work, and wait for the row at hand. The iterator cannot be used again."""
+        if pump := self._state.stop():
+            pump.join()
+
+
+class _State:
+    """An iterator's state, kept apart so that the running thread does not keep it alive."""
+
+    def __init__(
+        self, node: Node, limit: int, convert: Callable[[Any], Any] | None, as_dict: bool
+    ) -> None:
+        self._gates = dict(gates(node))
+        for gate, rows in self._gates.items():
+            gate.reset(gate.batches * rows)
+        watched = any(isinstance(each, Callbacks) for each in node.walk())
+        self._run = Run(serial=watched or bool(self._gates))
+        self._node, self._passes = node, node.passes(self._run)
+        self._limit, self._convert, self._as_dict = limit, convert, as_dict
+        self._pump: Pump | None = None
+        self._lock = threading.RLock()
+
+    def current(self) -> Pump:
+        with self._lock:
+            if self._run.stopped.is_set():
+                raise RuntimeError("This iterator has stopped or failed. Create a new one.")
+            if self._pump is None:
+                if self._run.epoch == self._limit:
+                    raise RuntimeError(
+                        f"This iterator has given its {self._limit} epochs. Create a new one, "
+                        "or raise num_epochs."
+                    )
+                self._pump = Pump(self._items(), config.get_prefetch_size())
+            return self._pump
+
+    def finish(self, pump: Pump) -> None:
+        with self._lock:
+            if self._pump is pump:
+                self._pump = None
+
+    def stop(self) -> Pump | None:
+        self._run.stopped.set()
+        for gate in self._gates:
+            gate.wake()
+        if pump := self._pump:
+            pump.stop()
+        return pump
+
+    def _items(self) -> Generator[tuple[Any, int], None, None]:
+        with self._run.one_epoch():
+            names, convert = self._node.columns(), self._convert
+            for row in next(self._passes):
+                size = sum([getattr(cell, "nbytes", 0) for cell in row])
+                cells = map(convert, row) if convert else row
+                yield dict(zip(names, cells, strict=True)) if self._as_dict else list(cells), size
+
+
+def _tensor_maker(copy: bool) -> Callable[[Any], Any] | None:
+    """Return what turns numbers into Tensors, if the program itself has imported MindSpore."""
+    tensor = getattr(sys.modules.get("mindspore"), "Tensor", None)
+    if tensor is None:
+        return None
+
+    def convert(cell: Any) -> Any:
+        if isinstance(cell, dict):
+            return {key: convert(value) for key, value in cell.items()}
+        if isinstance(cell, np.ndarray | np.generic | int | float):
+            array = np.asarray(cell, order="C")
+            if array.dtype.kind not in "SU":
+                return tensor(array) if copy else tensor.from_numpy(array)
+        return cell
+
+    return convert

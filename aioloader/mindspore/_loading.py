@@ -1,0 +1,152 @@
+"""The engine's side of a pipeline: the dataset that a ``DataLoader`` is given, and the loader."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._datasets import Dataset
+from aioloader._datasets.keys import in_bulk
+from aioloader._formats.source import Source
+from aioloader._loader import DataLoader
+from aioloader.mindspore._cache import Shelf
+from aioloader.mindspore._cells import Row, packed, stored
+from aioloader.mindspore._orders import Order
+from aioloader.mindspore._parallel import Threads
+
+Chunk: TypeAlias = Sequence[Array | list[Any]]
+"""Some rows by column: numbers of one shape are stacked, and other values listed."""
+
+_PLANNED_ROWS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps that run one after another, and where their result is cached, if anywhere."""
+
+    apply: Callable[[Row], Row]
+    maps: bool
+    shelf: Shelf | None
+
+
+class Chunks(Dataset):
+    """The source, its pads and the steps after it. A loader's batch of it is a ``Chunk``."""
+
+    def __init__(
+        self, source: Source, pad: Row | None, pads: int, segments: Sequence[Segment], threads: int
+    ) -> None:
+        self._source, self._pad, self._pads, self._segments = source, pad, pads, segments
+        self._threads = Threads(threads)
+        self._gathers = not any(segment.maps or segment.shelf for segment in segments)
+        self.mapped = False
+        """Whether a map has run in this process."""
+
+    def __len__(self) -> int:
+        return self._source.layout.rows + self._pads
+
+    def _read(self, keys: Any) -> Iterator[Row]:
+        return self._rows(len(self._segments), keys)
+
+    def _gather(self, keys: Any, allocate: Allocate) -> Chunk:
+        if keys.max() < self._source.layout.rows:
+            columns = self._source.gather(keys, allocate)
+            if columns is not None:
+                # With no map, the steps only move cells about, which works on columns too.
+                return self._segments[0].apply(list(columns.values()))
+        return by_column(list(self._read(keys)), allocate)
+
+    def _locate(self, key: Any) -> str:
+        return self._source.locate(key) if key < self._source.layout.rows else "padded_sample"
+
+    def _rows(self, depth: int, keys: Any) -> Iterator[Row]:
+        """Yield the rows after this many segments, going back no further than a cache."""
+        if not depth:
+            return self._stored(np.asarray(keys, np.int64))
+        segment = self._segments[depth - 1]
+
+        def compute(wanted: Any) -> Iterator[Row]:
+            self.mapped |= segment.maps
+            return self._threads.map(segment.apply, self._rows(depth - 1, wanted))
+
+        return (
+            segment.shelf.fetch(list(map(int, keys)), compute) if segment.shelf else compute(keys)
+        )
+
+    def _stored(self, indices: Indices) -> Iterator[Row]:
+        real, dtypes = indices < self._source.layout.rows, self._source.dtypes
+        with in_bulk(indices):
+            samples = iter(self._source.read(indices[real]))
+        for is_real in real.tolist():
+            if is_real:
+                yield [stored(value, dtypes.get(name)) for name, value in next(samples).items()]
+            else:
+                yield [cell.copy() for cell in self._pad or ()]
+
+
+def by_column(rows: Sequence[Row], allocate: Allocate = np.empty) -> Chunk:
+    columns = zip(*rows, strict=True)
+    return [list(c) if (array := packed(c, allocate)) is None else array for c in columns]
+
+
+class Plan:
+    """A loader's ``batch_sampler``, which is pointed at another order before each pass."""
+
+    def __init__(self) -> None:
+        self.order, self.chunk_rows = Order.of(np.arange(0)), 1
+
+    def __len__(self) -> int:
+        return -(-self.order.size // self.chunk_rows)
+
+    def __iter__(self) -> Iterator[Indices]:
+        order, size = self.order, self.chunk_rows
+        stride = -(-_PLANNED_ROWS // size) * size
+        for start in range(0, order.size, stride):
+            rows = order.part(start, start + stride)
+            yield from (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+class Loaders:
+    """Keeps the last pool of workers up, for the next pass that needs the same of it."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[object, DataLoader, Plan]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaders, ()
+
+    @contextlib.contextmanager
+    def lend(
+        self, chunks: Chunks, workers: int, seed: int, purpose: object
+    ) -> Iterator[tuple[DataLoader, Plan]]:
+        """Lend a loader for one pass. Loaders of equal ``purpose`` stand in for each other."""
+        kept = self._take() if workers else None
+        if kept and kept[0] == purpose:
+            _, loader, plan = kept
+        else:
+            if kept:
+                kept[1].close()
+            plan = Plan()
+            collate = None if chunks._gathers else by_column
+            loader = DataLoader(
+                chunks, batch_sampler=plan, num_workers=workers, collate_fn=collate, seed=seed
+            )
+        reusable = bool(workers)
+        try:
+            yield loader, plan
+        except Exception:
+            reusable = False
+            raise
+        finally:
+            if reusable and not self._idle:
+                self._idle.append((purpose, loader, plan))
+            else:
+                loader.close()
+
+    def _take(self) -> tuple[object, DataLoader, Plan] | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None

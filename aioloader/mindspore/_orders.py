@@ -1,0 +1,120 @@
+"""An epoch's row numbers, worked out only when and where they are asked for."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+from aioloader._order import Shuffle
+from aioloader.mindspore._random import permutation
+
+ADAPTIVE_LIMIT = 100_000_000
+PARTIAL_WINDOW = 1_000_000
+
+
+@dataclass(frozen=True)
+class Order:
+    """A sequence of row numbers. Its size is known without shuffling anything."""
+
+    size: int
+    at: Callable[[Indices], Indices]
+
+    @classmethod
+    def of(cls, rows: Array) -> Self:
+        return cls(len(rows), lambda places: rows[places].astype(np.int64))
+
+    def part(self, start: int = 0, stop: int | None = None) -> Indices:
+        return self.at(np.arange(start, self.size if stop is None else min(stop, self.size)))
+
+    def through(self, size: int, places: Callable[[Indices], Array]) -> "Order":
+        """Return the order whose row ``k`` is this one's row ``places(k)``."""
+        return Order(size, lambda asked: self.at(places(asked).astype(np.int64, copy=False)))
+
+    def first(self, count: int | None) -> "Order":
+        """Keep this many rows at most. 0 keeps all, as in MindSpore."""
+        return Order(min(self.size, count or self.size), self.at)
+
+    def permuted(self, seed: int | None) -> "Order":
+        shuffled = functools.cache(lambda: permutation(self.size, seed))
+        return self.through(self.size, lambda places: shuffled()[places])
+
+    def windowed(self, seed: int | None) -> "Order":
+        """Permute within each window. Windows of one size share a permutation."""
+        window = PARTIAL_WINDOW
+        shuffled = functools.cache(lambda size: permutation(size, seed))
+        whole = self.size - self.size % window
+
+        def mix(places: Indices) -> Indices:
+            within = places % window
+            mixed = places - within
+            for chosen, size in ((places < whole, window), (places >= whole, self.size - whole)):
+                if chosen.any():
+                    mixed[chosen] += shuffled(size)[within[chosen]]
+            return mixed
+
+        return self.through(self.size, mix)
+
+
+@dataclass(frozen=True)
+class Table:
+    """What samplers know of a dataset, for the life of one iterator. Pads follow the last row."""
+
+    file_rows: Indices
+    pads: int
+    seed: int | None
+    by_block: bool
+    labels: Callable[[str], list[str]]
+    """Returns the text of an index field in every row."""
+    _compounded: dict[int, tuple[int, Array]] = field(default_factory=dict, init=False)
+
+    @property
+    def rows(self) -> int:
+        return int(self.file_rows.sum())
+
+    def sequence(self) -> Order:
+        return Order(self.rows + self.pads, lambda places: places)
+
+    def seed_at(self, epoch: int) -> int | None:
+        return None if self.seed is None else self.seed + epoch
+
+    def resolve(self, mode: Shuffle) -> Shuffle:
+        if mode is not Shuffle.ADAPTIVE:
+            return mode
+        return Shuffle.PARTIAL if self.rows > ADAPTIVE_LIMIT else Shuffle.GLOBAL
+
+    def compounded(self, size: int, epoch: int) -> Array:
+        """Return the permutations of all epochs up to this one, applied in turn."""
+        done, order = self._compounded.get(size) or (1, permutation(size, self.seed_at(1)))
+        for number in range(done + 1, epoch + 1):
+            order = order[permutation(size, self.seed_at(number))]
+        self._compounded[size] = (epoch, order)
+        return order
+
+    def files_shuffled(self, files: Array) -> Order:
+        """Return the rows of the files in this order, and then the pads."""
+        sizes = np.append(self.file_rows, self.pads)
+        turns = np.append(files, len(files))
+        ends = np.cumsum(sizes[turns])
+        shifts = np.cumsum(sizes)[turns] - ends
+        return Order(
+            int(ends[-1]), lambda places: places + shifts[np.searchsorted(ends, places, "right")]
+        )
+
+    def rows_shuffled(self, shuffled: Callable[[int], Array]) -> Order:
+        """Return each file's rows as ``shuffled(its row count)`` has them, and then the pads."""
+        ends = np.cumsum(self.file_rows)
+        shuffled = functools.cache(shuffled)
+
+        def at(places: Indices) -> Indices:
+            rows = places.copy()
+            files = np.searchsorted(ends, places, "right")
+            for file in np.unique(files[files < len(ends)]):
+                size, chosen = int(self.file_rows[file]), files == file
+                start = ends[file] - size
+                rows[chosen] = shuffled(size)[places[chosen] - start].astype(np.int64) + start
+            return rows
+
+        return Order(self.rows + self.pads, at)

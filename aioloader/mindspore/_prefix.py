@@ -1,0 +1,153 @@
+"""The indexed start of a pipeline (source, project, rename, map, batch), run by one loader."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aioloader.mindspore import _checks, config
+from aioloader.mindspore._cells import Row, stack, stored
+from aioloader.mindspore._files import Opened
+from aioloader.mindspore._loading import Chunk, Chunks, Segment
+from aioloader.mindspore._nodes import Node, Rows, Run
+from aioloader.mindspore._orders import Order
+from aioloader.mindspore._origin import Origin
+from aioloader.mindspore._samplers import DistributedSampler
+from aioloader.mindspore._steps import Map, Names, Project, Recipe, Step, bind_all
+
+POOL_ROWS = 20_000
+"""With no map, an epoch of fewer rows is over before worker processes would have started."""
+
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 4096
+_MAPPED_CHUNK_ROWS = 32
+_UNSEEDED = secrets.randbits(32)
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    drop_remainder: bool
+
+
+class Prefix(Node):
+    """The loader builds several batches at a time, and this node only cuts them apart."""
+
+    def __init__(
+        self, origin: Origin, steps: Sequence[Step] = (), batching: Batching | None = None
+    ) -> None:
+        super().__init__()
+        self.origin, self.steps, self.batching = origin, tuple(steps), batching
+        self._maps = [step for step in steps if isinstance(step, Map)]
+
+    def columns(self) -> Names:
+        return bind_all(self.steps, tuple(self.origin.files.open().source.schema))[0]
+
+    def size(self) -> int:
+        opened = self.origin.files.open()
+        rows = self._whole_batches(next(self.origin.orders(opened, Run()))).size
+        return -(-rows // self.batching.size) if self.batching else rows
+
+    def state(self) -> object:
+        return self.origin.files.open().stamp, self.origin.sampler._chain(), Run().by_block
+
+    def to_json(self) -> dict[str, Any]:
+        tree: dict[str, Any] = {"op_type": "MindDataDataset", "children": []}
+        tree["dataset_files"] = self.origin.files.paths
+        for step in self.steps:
+            tree = {**step.describe(), "children": [tree]}
+        if self.batching is None:
+            return tree
+        size, drop = self.batching.size, self.batching.drop_remainder
+        return {"op_type": "Batch", "batch_size": size, "drop_remainder": drop, "children": [tree]}
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        opened = self.origin.files.open()
+        for number, order in enumerate(self.origin.orders(opened, run), run.epoch):
+            yield run.owning(self._load(opened, self._whole_batches(order), run, number))
+
+    def _whole_batches(self, order: Order) -> Order:
+        if self.batching and self.batching.drop_remainder:
+            return Order(order.size - order.size % self.batching.size, order.at)
+        return order
+
+    def _load(self, opened: Opened, order: Order, run: Run, number: int) -> Rows:
+        names = bind_all(self.steps, tuple(opened.source.schema))[0]
+        if not order.size:
+            return
+        workers = 0 if run.probing else self._processes(order)
+        recipes: list[Recipe] = []
+        chunks = self._chunks(opened, recipes, threads=1 if workers else self._parallelism())
+        # Workers seed the global generators from this, and shards must not share a stream.
+        ranks = [
+            s.shard_id for s in self.origin.sampler._chain() if isinstance(s, DistributedSampler)
+        ]
+        seed = (_UNSEEDED if run.seed is None else run.seed) + (sum(ranks) << 32)
+        purpose = workers and (opened, workers, seed, Recipe(self.steps).data)
+        with self.origin.loaders.lend(chunks, workers, seed, purpose) as (loader, plan):
+            plan.order, plan.chunk_rows = order, self._chunk_rows(opened, run)
+            loader.set_epoch(secrets.randbits(31) if run.seed is None else number)
+            for chunk in loader:
+                yield from self._batches(chunk, names) if self.batching else _rows(chunk)
+        if chunks.mapped:
+            for recipe in recipes:
+                recipe.ran()
+
+    def _parallelism(self) -> int:
+        asked = [step.workers for step in self._maps] or [self.origin.workers]
+        return max(count or config.get_num_parallel_workers() for count in asked)
+
+    def _processes(self, order: Order) -> int:
+        if self._maps:
+            return self._parallelism() if any(step.processes for step in self._maps) else 0
+        return self._parallelism() if order.size >= POOL_ROWS else 0
+
+    def _chunk_rows(self, opened: Opened, run: Run) -> int:
+        batch = self.batching.size if self.batching else 1
+        rows = _MAPPED_CHUNK_ROWS if self._maps else _CHUNK_ROWS
+        return max(1, min(rows, max(16, _CHUNK_BYTES // opened.row_bytes)) // batch) * batch
+
+    def _chunks(self, opened: Opened, recipes: list[Recipe], threads: int) -> Chunks:
+        """Cut the steps into segments, each of which ends at a cache or at the end."""
+        origin, source, pad = self.origin, opened.source, self.origin.pad(opened)
+        columns = tuple(source.schema)
+        data = opened.stamp, columns, [cell.tolist() for cell in pad or ()]
+        if self.steps and isinstance(self.steps[0], Project) and not (pad or origin.cache):
+            columns = self.steps[0].columns
+            source = source.select(columns)
+        caches = [origin.cache, *(s.cache if isinstance(s, Map) else None for s in self.steps)]
+        segments, start = [], 0
+        for stop, cache in enumerate(caches):
+            if cache is None and stop < len(self.steps):
+                continue
+            steps, shelf = self.steps[start:stop], None
+            if cache is not None:
+                recipes.append(Recipe(self.steps[:stop]))
+                shelf = cache._shelf((data, recipes[-1].data), [origin.files.key])
+            columns, apply = bind_all(steps, columns)
+            segments.append(Segment(apply, any(isinstance(step, Map) for step in steps), shelf))
+            start = stop
+        return Chunks(source, pad, origin.pads, segments, threads)
+
+    def _batches(self, chunk: Chunk, names: Names) -> Iterator[Row]:
+        assert self.batching
+        size = self.batching.size
+        for start in range(0, len(chunk[0]), size):
+            parts = [column[start : start + size] for column in chunk]
+            yield [
+                stack(name, [stored(value) for value in part]) if type(part) is list else part
+                for name, part in zip(names, parts, strict=True)
+            ]
+
+    def row(self, opened: Opened, index: int) -> Row:
+        """Read one row of the files, or a pad, on this thread."""
+        with _checks.as_runtime_error():
+            return next(self._chunks(opened, [], threads=1)._read(np.array([index])))
+
+
+def _rows(chunk: Chunk) -> Iterator[Row]:
+    places = [(place, ...) for place in range(len(chunk[0]))]  # The dots keep a number an array.
+    cells = (map(stored, c) if isinstance(c, list) else map(c.__getitem__, places) for c in chunk)
+    return zip(*cells, strict=True)

@@ -1,0 +1,246 @@
+"""Operations that come after the indexed start of a pipeline."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aioloader.mindspore import _checks, _entries
+from aioloader.mindspore._cells import Row, kind
+from aioloader.mindspore._epochs import SPLIT_BUFFER, Pin
+from aioloader.mindspore._nodes import Node, Rows, Run
+from aioloader.mindspore._prefix import Prefix
+from aioloader.mindspore._random import buffered, twister
+from aioloader.mindspore._steps import Map, Names, Recipe, Step, distinct, label, places
+
+
+class Apply(Node):
+    """A step on rows that have no index, so a cache knows them by their content."""
+
+    def __init__(self, child: Node, step: Step) -> None:
+        super().__init__(child)
+        self._step = step
+
+    def columns(self) -> Names:
+        return self._step.bind(super().columns())[0]
+
+    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+        step, columns = self._step, super().columns()
+        apply = step.bind(columns)[1]
+        if not isinstance(step, Map):
+            yield from map(apply, rows)
+        elif step.cache is None:
+            yield from run.threads(step.workers).map(apply, rows)
+        else:
+            recipe, misses = Recipe([step]), itertools.count()
+            keys = [node.origin.files.key for node in self.walk() if isinstance(node, Prefix)]
+            shelf = step.cache._shelf((columns, recipe.data), keys)
+
+            def compute(row: Row) -> Iterator[Row]:
+                next(misses)
+                yield apply(row)
+
+            def fetch(row: Row) -> Row:
+                key = hashlib.sha256((shelf.seal or b"") + _entries.encode(row)).digest()
+                return next(shelf.fetch([key], lambda _: compute(row)))
+
+            yield from run.threads(step.workers).map(fetch, rows)
+            if next(misses):
+                recipe.ran()
+
+    def describe(self) -> dict[str, Any]:
+        return self._step.describe()
+
+
+class Filter(Node):
+    def __init__(
+        self, child: Node, predicate: Callable[..., Any], inputs: Names, workers: int | None
+    ) -> None:
+        super().__init__(child)
+        self._predicate, self._inputs, self._workers = predicate, inputs, workers
+
+    def size(self) -> int:
+        return self.count()
+
+    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+        columns, what = self.columns(), f"filter predicate {label(self._predicate)}"
+        chosen = places(self._inputs or columns, columns)
+
+        def judge(row: Row) -> Row | None:
+            verdict = _checks.call(what, self._predicate, *(row[place] for place in chosen))
+            return row if verdict else None
+
+        yield from filter(None, run.threads(self._workers).map(judge, rows))
+
+    def describe(self) -> dict[str, Any]:
+        inputs, predicate = list(self._inputs), label(self._predicate)
+        return {"op_type": "Filter", "input_columns": inputs, "predicate": predicate}
+
+
+class Repeat(Node):
+    def __init__(self, child: Node, times: int | None) -> None:
+        super().__init__(child)
+        self.times = times
+
+    def size(self) -> int:
+        return super().size() * (self.times or 1)
+
+    def endless(self) -> bool:
+        return self.times is None or super().endless()
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        inner = self.children[0].passes(run)
+        while True:
+            yield self._joined(itertools.islice(inner, self.times or (1 if run.once else None)))
+
+    def _joined(self, passes: Iterator[Iterator[Row]]) -> Rows:
+        for rows in passes:
+            if (first := next(rows, None)) is not None:
+                yield first
+                yield from rows
+            elif self.times is None:
+                return
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Repeat", "count": self.times or -1}
+
+
+class Take(Node):
+    def __init__(self, child: Node, limit: int | None) -> None:
+        super().__init__(child)
+        self._limit = limit
+
+    def size(self) -> int:
+        size = super().size()
+        if self._limit is None:
+            return size
+        return self._limit if super().endless() else min(size, self._limit)
+
+    def endless(self) -> bool:
+        return self._limit is None and super().endless()
+
+    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+        yield from itertools.islice(rows, self._limit)
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Take", "count": self._limit or -1}
+
+
+class Skip(Node):
+    def __init__(self, child: Node, skipped: int) -> None:
+        super().__init__(child)
+        self._skipped = skipped
+
+    def size(self) -> int:
+        return max(0, super().size() - self._skipped)
+
+    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+        yield from itertools.islice(rows, self._skipped, None)
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Skip", "count": self._skipped}
+
+
+class BufferedShuffle(Node):
+    def __init__(self, child: Node, capacity: int) -> None:
+        super().__init__(child)
+        self._capacity = capacity
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        numbers = twister(run.seed)
+        for rows in self.children[0].passes(run):
+            drawn, done = itertools.count(), list[bool]()
+            counted = (number for number, _ in zip(numbers, drawn, strict=True))
+            yield run.owning(self._mixed(rows, counted, done))
+            if run.seed is not None and not done and not self.endless():
+                # MindSpore finishes a pass that a later `take` cuts short, and so draws on.
+                for _ in range(self.size() - next(drawn)):
+                    next(numbers)
+
+    def _mixed(self, rows: Iterator[Row], numbers: Iterator[int], done: list[bool]) -> Rows:
+        yield from buffered(rows, self._capacity, numbers)
+        done.append(True)
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Shuffle", "buffer_size": self._capacity}
+
+
+class Portion(Node):
+    """One part of a split. Every pass is cut from the same first epoch, so parts never overlap."""
+
+    def __init__(self, child: Node, rows: range, randomize: bool, pin: Pin) -> None:
+        super().__init__(child)
+        self._rows, self._randomize, self._pin = rows, randomize, pin
+
+    def size(self) -> int:
+        return len(self._rows)
+
+    def endless(self) -> bool:
+        return False
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        seed = self._pin.seed(run.seed)
+        while True:
+            rows = next(self.children[0].passes(replace(run, seed=seed)))
+            if self._randomize:
+                rows = buffered(rows, SPLIT_BUFFER, twister(seed))
+            yield itertools.islice(rows, self._rows.start, self._rows.stop)
+
+    def describe(self) -> dict[str, Any]:
+        rows = [self._rows.start, self._rows.stop]
+        return {"op_type": "Split", "rows": rows, "randomize": self._randomize}
+
+
+class Concat(Node):
+    def columns(self) -> Names:
+        first, *others = (child.columns() for child in self.children)
+        for other in others:
+            if other != first:
+                raise RuntimeError(
+                    f"concat needs the same columns in the same order, not {list(first)} and "
+                    f"{list(other)}. Use project or rename."
+                )
+        return first
+
+    def size(self) -> int:
+        return sum(child.size() for child in self.children)
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        for parts in zip(*(child.passes(run) for child in self.children), strict=True):
+            yield self._joined(parts)
+
+    def _joined(self, parts: Sequence[Iterator[Row]]) -> Rows:
+        columns, known = self.columns(), dict[str, str]()
+        for rows in parts:
+            for row in itertools.islice(rows, 1):
+                for name, cell in zip(columns, row, strict=True):
+                    found = f"{kind(cell)} of rank {getattr(cell, 'ndim', 0)}"
+                    if known.setdefault(name, found) != found:
+                        raise RuntimeError(
+                            f"concat: column {name!r} is {known[name]}, then {found}."
+                        )
+                yield row
+            yield from rows
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Concat"}
+
+
+class Zip(Node):
+    def columns(self) -> Names:
+        return distinct([name for child in self.children for name in child.columns()], "zip")
+
+    def size(self) -> int:
+        finite = [child for child in self.children if not child.endless()]
+        return min(child.size() for child in finite or self.children)
+
+    def endless(self) -> bool:
+        return all(child.endless() for child in self.children)
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        for parts in zip(*(child.passes(run) for child in self.children), strict=True):
+            yield ([cell for row in rows for cell in row] for rows in zip(*parts, strict=False))
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Zip"}

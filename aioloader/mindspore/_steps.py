@@ -1,0 +1,143 @@
+"""Operations that turn one row into one row, and so keep a dataset indexed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from aioloader.mindspore import _checks
+from aioloader.mindspore._cache import DatasetCache
+from aioloader.mindspore._cells import Row, returned
+from aioloader.mindspore._fingerprint import identity, keep_identity
+
+Names: TypeAlias = tuple[str, ...]
+Bound: TypeAlias = tuple[Names, Callable[[Row], Row]]
+"""A step's output columns, and its function of a row."""
+
+
+def places(wanted: Sequence[str], columns: Sequence[str]) -> list[int]:
+    for name in wanted:
+        if name not in columns:
+            raise RuntimeError(f"There is no column {name!r}. The columns are {list(columns)}.")
+    return [columns.index(name) for name in wanted]
+
+
+def distinct(columns: Sequence[str], operation: str) -> Names:
+    if repeated := sorted({name for name in columns if columns.count(name) > 1}):
+        raise RuntimeError(f"{operation} would give two columns named {repeated[0]!r}.")
+    return tuple(columns)
+
+
+class Splice:
+    """Where a function's outputs go: in its inputs' places, or first if their count differs."""
+
+    def __init__(self, columns: Names, inputs: Names, outputs: Names, what: str) -> None:
+        self.inputs = places(inputs, columns)
+        self._outputs, self._what = outputs or inputs, what
+        self._others = [place for place in range(len(columns)) if place not in self.inputs]
+        self.columns = distinct(self.merge(columns, self._outputs), what)
+
+    def merge(self, row: Row, results: Row) -> Row:
+        if len(results) != len(self._outputs):
+            raise RuntimeError(
+                f"{self._what} returned {len(results)} values for the columns "
+                f"{list(self._outputs)}. Name each value in output_columns."
+            )
+        if len(results) != len(self.inputs):
+            return [*results, *(row[place] for place in self._others)]
+        merged = list(row)
+        for place, result in zip(self.inputs, results, strict=True):
+            merged[place] = result
+        return merged
+
+
+@dataclass(frozen=True)
+class Project:
+    columns: Names
+
+    def bind(self, columns: Names) -> Bound:
+        kept = places(self.columns, columns)
+        return self.columns, lambda row: [row[place] for place in kept]
+
+    def describe(self) -> dict[str, Any]:
+        return {"op_type": "Project", "columns": list(self.columns)}
+
+
+@dataclass(frozen=True)
+class Rename:
+    inputs: Names
+    outputs: Names
+
+    def bind(self, columns: Names) -> Bound:
+        return Splice(columns, self.inputs, self.outputs, "rename").columns, lambda row: row
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "op_type": "Rename",
+            "input_columns": list(self.inputs),
+            "output_columns": list(self.outputs),
+        }
+
+
+@dataclass(frozen=True)
+class Map:
+    operations: tuple[Callable[..., Any], ...]
+    inputs: Names
+    outputs: Names
+    workers: int | None = None
+    processes: bool = False
+    cache: DatasetCache | None = None
+
+    def bind(self, columns: Names) -> Bound:
+        splice = Splice(columns, self.inputs or columns[:1], self.outputs, "map")
+        operations = [(f"map function {label(each)}", each) for each in self.operations]
+
+        def apply(row: Row) -> Row:
+            values: Row = [row[place] for place in splice.inputs]
+            for what, operation in operations:
+                result = _checks.call(what, operation, *values)
+                values = result if isinstance(result, tuple) else (result,)
+            return splice.merge(row, [returned(value) for value in values])
+
+        return splice.columns, apply
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "op_type": "Map",
+            "operations": [{"tensor_op_name": label(each)} for each in self.operations],
+            "input_columns": list(self.inputs),
+            "output_columns": list(self.outputs or self.inputs),
+        }
+
+
+Step: TypeAlias = Project | Rename | Map
+
+
+def label(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def bind_all(steps: Sequence[Step], columns: Names) -> Bound:
+    functions = []
+    for step in steps:
+        columns, function = step.bind(columns)
+        functions.append(function)
+
+    def apply(row: Row) -> Row:
+        for function in functions:
+            row = function(row)
+        return row
+
+    return columns, apply
+
+
+class Recipe:
+    """What some steps compute, as plain data that changes whenever their result may."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._maps = [(s.operations, identity(s.operations)) for s in steps if isinstance(s, Map)]
+        self.data = [step.describe() for step in steps], [digest for _, digest in self._maps]
+
+    def ran(self) -> None:
+        """Note that the maps have just run here, so that what they did to themselves is excused."""
+        for operations, digest in self._maps:
+            keep_identity(operations, digest)

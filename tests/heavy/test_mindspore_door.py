@@ -1,0 +1,38 @@
+"""``aioloader.mindspore`` gives what real MindSpore gives, on files that either one wrote."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PIPELINES = 100
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("against")
+    command = [
+        sys.executable,
+        "-m",
+        "tests.mindspore_door.against_mindspore",
+        folder,
+        str(PIPELINES),
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_random_pipelines_on_random_schemas_give_the_same_rows(report):
+    outcomes = [report[f"pipeline {seed}"] for seed in range(PIPELINES)]
+    assert [outcome for outcome in outcomes if outcome != "same"] == []
+
+
+def test_long_seeded_orders_are_the_same(report):
+    assert report["long_orders"] == "same"
+
+
+def test_mindspores_transforms_tensors_and_model_work_with_our_datasets(report):
+    assert report["with_their_library"] == "same"

@@ -1,0 +1,118 @@
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import aioloader.mindspore as ds
+from aioloader._formats.mindrecord import MindRecordSource
+from aioloader.mindspore import _prefix
+from tests.mindspore_door.sets import epochs, ids
+
+
+def test_each_loop_is_an_epoch_and_one_too_many_raises(plain):
+    rows = plain.create_tuple_iterator(["label", "id"], num_epochs=2, output_numpy=True)
+    assert next(rows) == [2, 0]
+    assert [len(list(rows)), len(list(rows))] == [9, 10]
+    with pytest.raises(RuntimeError, match="2 epochs"):
+        next(rows)
+
+
+async def test_async_for_gives_what_for_gives(ten):
+    ds.config.set_seed(3)
+    dataset = ds.MindDataset(ten, ["id"]).shuffle(3).batch(4).repeat(2)
+    rows = dataset.create_dict_iterator(output_numpy=True)
+    drawn = [[row["id"].tolist() async for row in rows] for _ in range(2)]
+    assert drawn == await asyncio.to_thread(epochs, dataset, 2)
+    assert [batch.tolist() async for (batch,) in dataset] == drawn[0]
+
+
+@pytest.mark.parametrize("stage", [lambda d: d, lambda d: d.skip(0)])
+async def test_a_blocked_map_stalls_no_task_and_a_cancelled_wait_loses_no_row(plain, stage):
+    entered, released = threading.Event(), threading.Event()
+    rows = aiter(stage(plain).map(lambda n: (entered.set(), released.wait(20), n)[2]))
+    waiting = asyncio.create_task(anext(rows))
+    await asyncio.to_thread(entered.wait)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    released.set()
+    assert [row[0] async for row in rows] == list(range(10))
+
+
+async def test_an_error_reaches_async_for_and_ends_the_iterator(plain):
+    rows = aiter(plain.skip(0).map(lambda n: 1 // int(n - 1), num_parallel_workers=1))
+    assert (await anext(rows))[0] == -1
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        await anext(rows)
+    with pytest.raises(RuntimeError, match="stopped or failed"):
+        await anext(rows)
+
+
+@pytest.mark.parametrize("stage", [lambda d: d.repeat(), lambda d: d.sync_wait("never")])
+def test_a_dropped_iterator_stops_its_thread(plain, stage):
+    before = set(threading.enumerate())
+    rows = iter(stage(plain))
+    next(rows)
+    started = set(threading.enumerate()) - before
+    del rows
+    for thread in started:
+        thread.join(20)
+    assert started
+    assert not any(thread.is_alive() for thread in started)
+
+
+def test_a_plain_batch_is_gathered_by_column(plain, monkeypatch):
+    monkeypatch.delattr(MindRecordSource, "read")
+    assert ids(plain.project(["id"]).rename("id", "n").batch(6), "n")[1] == [6, 7, 8, 9]
+
+
+def test_a_large_set_is_read_by_workers_in_the_same_order(ten, monkeypatch):
+    ds.config.set_seed(42)
+    dataset = ds.MindDataset(ten, ["id"])
+    wanted = epochs(dataset.batch(4), 2), ids(dataset.zip(dataset.rename("id", "twin")), "twin")
+    monkeypatch.setattr(_prefix, "POOL_ROWS", 1)
+    monkeypatch.delattr(MindRecordSource, "gather")  # Only this process loses it.
+    assert epochs(dataset.batch(4), 2) == wanted[0]
+    assert ids(dataset.zip(dataset.rename("id", "twin")), "twin") == wanted[1]
+
+
+def test_workers_stay_up_until_their_map_changes(plain):
+    state = SimpleNamespace(shift=0)
+    dataset = plain.map(
+        lambda n: (n + state.shift, os.getpid(), 1 // int(n - 9 + state.shift)),
+        output_columns=["id", "pid", "_"],
+        num_parallel_workers=1,
+        python_multiprocessing=True,
+    )
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        ids(dataset)
+    state.shift = 10
+    (worker,) = set(ids(dataset, "pid"))
+    assert worker != os.getpid()
+    assert set(ids(dataset, "pid")) == {worker}
+    state.shift = 20
+    assert ids(dataset) == list(range(20, 30))
+
+
+def test_values_are_numpy_and_mindspore_is_never_imported(ten):
+    script = f"""if True:
+        import sys, aioloader.mindspore as ds
+        for number, *_ in ds.MindDataset({ten!r}).repeat():
+            print(type(number).__name__, "mindspore" in sys.modules)
+            break
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{np.ndarray.__name__} False\n", "")
+
+
+def test_the_public_names_are_these():
+    assert set(ds.__all__) == {
+        *("MindDataset", "Dataset", "BatchInfo", "Shuffle", "DatasetCache", "config"),
+        *("FileReader", "FileWriter", "set_enc_key"),
+        *(f"{kind}Sampler" for kind in ("Distributed", "PK", "Random", "Sequential", "Subset")),
+        *("SubsetRandomSampler", "WeightedRandomSampler"),
+    }
