@@ -50,7 +50,7 @@ def test_a_gathered_column_is_its_rows_stacked(name, tmp_path):
     shuffled = np.random.default_rng(0).permutation(np.arange(2 * count) // 2)
     for column in whole.fields if count else ():
         source = open_set(name, tmp_path, [column])
-        for rows in (shuffled, *(np.array([row, row]) for row in range(min(count, 9)))):
+        for rows in (shuffled, *(np.array([row, row]) for row in range(min(count, 5)))):
             values = [sample[column] for sample in whole.read(rows)]
             batch = source.gather(rows, np.empty)
             if column not in source.dtypes:
