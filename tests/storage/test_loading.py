@@ -1,0 +1,119 @@
+"""Storage as a loader uses it, with worker processes."""
+
+import gc
+import json
+import math
+import os
+import tarfile
+from io import BytesIO
+
+import numpy as np
+import psutil
+import pytest
+
+import aioloader as al
+from aioloader._base import layout
+from tests.storage.helpers import MIB, QUICK, disk_use
+
+ROW_BYTES = 64 << 10
+
+
+def write_rows(folder, files, rows):
+    """Write .npy files whose rows are full of their own numbers. Return their total size."""
+    for number in range(files):
+        ids = np.arange(number * rows, (number + 1) * rows, dtype=np.int32)
+        np.save(folder / f"{number:02}.npy", np.repeat(ids[:, None], ROW_BYTES // 4, axis=1))
+    return disk_use(folder)
+
+
+def ids_of(batch):
+    assert (batch == batch[:, :1]).all()
+    return batch[:, 0].tolist()
+
+
+class Wrapper:
+    """Hides the blocks from the fetch stage, as a user's own class does."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.data[index]
+
+
+async def test_a_set_ten_times_the_cache_streams_through_it(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_WINDOW_BLOCKS", 2)
+    total = write_rows(server.root, files=40, rows=32)
+    cache = al.Cache(tmp_path / "cache", total // 10)
+    data, seen = al.read_npy(server.url("{00..39}.npy"), cache=cache), []
+    async with al.DataLoader(data, 8, shuffle=True, num_workers=2) as loader:
+        async for batch in loader:
+            seen += ids_of(batch)
+            assert disk_use(cache.path) <= cache.max_bytes
+        fetched = loader.stats().bytes_fetched
+    assert seen != sorted(seen) == list(range(40 * 32))
+    assert 0.99 * total < fetched <= server.bytes_sent < 1.05 * total
+
+
+def test_a_second_run_downloads_no_body(server, tmp_path):
+    with tarfile.open(server.root / "a.tar", "w") as tar:
+        for number in range(20):
+            member = tarfile.TarInfo(f"{number}.bin")
+            member.size = 100_000
+            tar.addfile(member, BytesIO(bytes([number]) * member.size))
+
+    def run(signature):
+        cache = al.Cache(tmp_path / "cache", 20 * MIB)
+        data = al.read_tar(server.url(f"a.tar?Signature={signature}"), cache=cache)
+        with al.DataLoader(data, 5, num_workers=0) as loader:
+            assert [row[0] for batch in loader for row in batch["bin"]] == list(range(20))
+            assert signature not in json.dumps(loader.state_dict())
+        return server.bytes_sent
+
+    with pytest.warns(UserWarning, match="sidecar|index"):
+        first = run("first-signature")
+    assert run("second-signature") == first
+
+
+async def test_a_tiny_cache_leaves_local_files_alone(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_WINDOW_BLOCKS", 2)
+    write_rows(server.root, files=8, rows=16)
+    local = (server.root / "00.npy").read_bytes()
+    cache = al.Cache(server.root, 3 * MIB)
+    data = al.read_npy([server.root / "00.npy", server.url("0{1..7}.npy")], cache=cache)
+    async with al.DataLoader(data, 8, shuffle=True, num_workers=0) as loader:
+        assert sorted([n async for batch in loader for n in ids_of(batch)]) == list(range(128))
+    assert (server.root / "00.npy").read_bytes() == local
+
+
+@pytest.mark.parametrize("fault", ["changed", 503])
+async def test_a_storage_failure_in_mid_epoch_is_never_skipped(server, monkeypatch, fault):
+    monkeypatch.setattr(layout, "_WINDOW_BLOCKS", 2)
+    write_rows(server.root, files=1, rows=640)
+    data = al.read_npy(server.url("00.npy"), storage_options=QUICK)
+    async with al.DataLoader(data, 32, num_workers=0, on_error="skip") as loader:
+        batches = aiter(loader)
+        await anext(batches)
+        if fault == "changed":
+            os.utime(server.root / "00.npy", (1, 1))
+        else:
+            server.inject(fault, times=math.inf)
+        with pytest.raises(al.DataError if fault == "changed" else OSError, match=r"/00\.npy"):
+            [batch async for batch in batches]
+        assert not loader.stats().skipped
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_workers_download_each_block_once_and_nothing_is_left(server, scratch, wrapped):
+    total = write_rows(server.root, files=4, rows=32)
+    data = al.read_npy(server.url("0{0..3}.npy"))
+    with al.DataLoader(Wrapper(data) if wrapped else data, 8, True, num_workers=2) as loader:
+        assert sorted(n for batch in loader for n in ids_of(batch)) == list(range(128))
+    assert server.bytes_sent < 1.01 * total
+    assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(scratch))]
+    del data, loader
+    gc.collect()
+    assert not os.listdir(scratch)
