@@ -220,7 +220,7 @@ class DataLoader:
             lambda: Recipe(dataset._detached(), settings, *functions),
         )
         self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
-        self._on_drop: weakref.finalize[[], Self] = weakref.finalize(self, self._engine.shut)
+        self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)
         self._on_drop.atexit = False
         return self._engine
 

@@ -59,7 +59,7 @@ class SharedList(Sequence[T]):
         packed, ends = bytearray(), array("q", [0])
         for item in items:
             if type(item) is str:
-                packed += b"s" + item.encode(errors="surrogatepass")
+                packed += b"s" + str.encode(item, errors="surrogatepass")
             else:
                 packed += b"p" + pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
             ends.append(len(packed))

@@ -148,8 +148,7 @@ class Collator:
         ) from None
 
 
-@functools.lru_cache(maxsize=256)
-def _family(kind: type) -> str:
+def _family_of(kind: type) -> str:
     """Name the types that can share a column."""
     if issubclass(kind, str | bytes):
         return "text"
@@ -160,6 +159,9 @@ def _family(kind: type) -> str:
     if issubclass(kind, Mapping):
         return "mapping"
     return kind.__name__ if dataclasses.is_dataclass(kind) or kind is type(None) else "object"
+
+
+_family: Callable[[type], str] = functools.lru_cache(maxsize=256)(_family_of)
 
 
 def _field(path: tuple[Any, ...]) -> str:

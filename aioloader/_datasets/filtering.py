@@ -75,4 +75,4 @@ async def _kept(verdicts: Dataset, keys: Indices, awaiter: Awaiter) -> Indices:
     for key, result in zip(keys.tolist(), results, strict=True):
         if isinstance(result, Failed):
             raise blame(result.error, verdicts, key)
-    return keys[np.array(results, dtype=bool)]
+    return keys.compress(results)

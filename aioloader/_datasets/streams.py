@@ -80,10 +80,12 @@ class Stream(IterableDataset):
         return early if cut else None, _chain(self.operations[cut:], early._random_maps)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader())
+        samples: Iterator[Any] = iter(self._loader())
+        return samples
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        return aiter(self._loader())
+        samples: AsyncIterator[Any] = aiter(self._loader())
+        return samples
 
     def _loader(self) -> Any:
         # Iterating alone is a convenience for users, so it goes through the front door.

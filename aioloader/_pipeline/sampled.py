@@ -124,7 +124,8 @@ class _SampledPlan:
     def _step(self, keys: Keys, start: int, end: int) -> Step:
         if len(keys) == 0:
             raise ValueError(f"The batch sampler gave an empty batch at step {start}.")
-        draws = self.draws and self.draws.of(keys, start << 24 if self._batched else start)
+        position = start << 24 if self._batched else start
+        draws = None if self.draws is None else self.draws.of(keys, position)
         task = Task(keys, self._start.epoch, start, draws=draws)
         if self.feed.exhausted and end == self.feed.taken:
             return Step(task, self.final)

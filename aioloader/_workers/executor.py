@@ -109,6 +109,7 @@ class ExecutorCrew:
                     if deliveries == self._deliveries:
                         answer = await self._submit(await self._pickled(), tasks)
                         self._deliveries += 1
+        reply: Reply
         reply, packed = answer
         return reply._replace(results=[unpack(one) for one in reply.results]) if packed else reply
 

@@ -40,7 +40,7 @@ class SlotPacker:
     ) -> None:
         self._slot = np.empty(0, np.uint8) if slot is None else slot
         self._touch = touch
-        self._whole_slot = pickle.PickleBuffer(self._slot)
+        self._whole_slot = pickle.PickleBuffer(self._slot.data)
         self._placed: dict[int, tuple[int, Array]] = {}
         self._reducers = {np.ndarray: self._reduce_array, **reducers}
         self._pieces = _Pieces()

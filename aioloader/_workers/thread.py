@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate
+from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
 from aioloader._base.progress import Abandoned, Progress
 from aioloader._workers.crew import Death, Program, Reply, Watch, perform
@@ -40,7 +40,8 @@ def size_of(value: Any, depth: int = 6) -> int:
 class InPlace:
     """A ``Packer`` for results that stay in this process."""
 
-    allocate: Allocate = staticmethod(np.empty)
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
 
     def pack(self, result: Any) -> tuple[Any, int]:
         return result, size_of(result)

@@ -1,0 +1,106 @@
+import collections
+import dataclasses
+import datetime
+import types
+
+import numpy as np
+import pytest
+
+import aioloader as al
+from aioloader import default_collate
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Point:
+    x: float
+    tags: dict
+
+    def __post_init__(self):
+        assert isinstance(self.x, float)
+
+
+@pytest.mark.parametrize(
+    ("samples", "dtype"),
+    [
+        ([1, 2], np.int64),
+        ([1.5, 2.5], np.float64),
+        ([1, 2.5], np.float64),
+        ([True, False], np.bool_),
+        ([1j, 2j], np.complex128),
+        ([np.float32(1), np.float32(2)], np.float32),
+        ([np.array(1, np.int8), np.array(2, np.int8)], np.int8),
+        ([1, 2**63], np.uint64),
+    ],
+)
+def test_numbers_become_an_array_that_loses_nothing(samples, dtype):
+    batch = default_collate(samples)
+    assert (batch.dtype, batch.tolist()) == (dtype, samples)
+
+
+@pytest.mark.parametrize("shape", [(0,), (3,), (2, 3), (100, 100)])
+def test_arrays_are_stacked_into_a_new_one(shape):
+    samples = [np.full(shape, value, np.float32) for value in range(3)]
+    batch = default_collate(samples)
+    np.testing.assert_array_equal(batch, np.stack(samples), strict=True)
+    assert not any(np.shares_memory(batch, sample) for sample in samples)
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+def test_arrays_of_two_dtypes_are_promoted_and_not_cut(size):
+    batch = default_collate([np.ones(size, np.int32), np.full(size, 0.5)])
+    assert batch[:, 0].tolist() == [1, 0.5]
+
+
+@pytest.mark.parametrize(
+    "samples", [["a", "b\0"], [b"a\0", b""], [None, None], [1, None], [datetime.date.min] * 2]
+)
+def test_what_cannot_be_stacked_stays_a_list(samples):
+    assert default_collate(samples) == samples
+
+
+def test_nested_containers_keep_their_types():
+    def sample(at):
+        inner = collections.OrderedDict(point=Point(float(at), {"name": str(at)}))
+        return {"pair": Pair(at, [at, (at, b"x")]), "inner": inner}
+
+    batch = default_collate([sample(0), sample(1)])
+    left, (first, (second, blobs)) = pair = batch["pair"]
+    assert (type(pair), type(pair.right), type(pair.right[1])) == (Pair, list, tuple)
+    assert left.tolist() == first.tolist() == second.tolist() == [0, 1]
+    assert blobs == [b"x", b"x"]
+    assert type(batch["inner"]) is collections.OrderedDict
+    point = batch["inner"]["point"]
+    assert (type(point), point.x.tolist(), point.tags) == (Point, [0, 1], {"name": ["0", "1"]})
+
+
+def test_keys_may_come_in_any_order_and_from_a_read_only_mapping():
+    samples = [types.MappingProxyType({"a": 1, "b": 2}), types.MappingProxyType({"b": 4, "a": 3})]
+    assert {key: one.tolist() for key, one in default_collate(samples).items()} == {
+        "a": [1, 3],
+        "b": [2, 4],
+    }
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "difference"),
+    [
+        (np.zeros(3), np.zeros(4), r"sample 0 has shape \(3,\), but sample 2 has shape \(4,\)"),
+        (np.zeros((9000, 2)), np.zeros((1, 2)), r"sample 2 has shape \(1, 2\)"),
+        (np.zeros(1), 0.0, r"sample 2 has shape \(\)"),
+        ({"a": 1}, {"b": 1}, r"sample 0 has keys \{'a'\}, but sample 2 has keys \{'b'\}"),
+        ({}, {"b": 1}, r"sample 2 has keys \{'b'\}"),
+        ([1], [1, 2], "sample 0 has length 1, but sample 2 has length 2"),
+        (1, "1", "sample 2 has type text"),
+    ],
+)
+def test_a_difference_names_the_field_and_both_samples(usual, odd, difference):
+    with pytest.raises(ValueError, match=rf"field 'outer'\['x'\]: .*{difference}"):
+        default_collate([{"outer": {"x": value}} for value in (usual, usual, odd)])
+
+
+def test_in_a_loader_the_samples_are_named_by_index():
+    data = [{"x": np.zeros(2 + (index == 7))} for index in range(8)]
+    with pytest.raises(ValueError, match=r"'x': sample 4 has .* sample 7 has"):
+        list(al.DataLoader(data, 4, num_workers=0))

@@ -1,0 +1,190 @@
+import asyncio
+import pickle
+
+import numpy as np
+import pytest
+
+import aioloader as al
+
+
+class Squares(al.Dataset):
+    def __init__(self, size=10):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return range(self.size)[index] ** 2
+
+
+def load(dataset, batch_size=4, **options):
+    with al.DataLoader(dataset, batch_size, num_workers=0, **options) as loader:
+        return list(loader)
+
+
+def flat(dataset, batch_size=4, **options):
+    return np.concatenate(load(dataset, batch_size, **options)).tolist()
+
+
+def draw(sample, rng):
+    return int(rng.integers(1 << 62))
+
+
+def write(path, ids, width=2):
+    schema = {"id": {"type": "int32"}, "x": {"type": "float32", "shape": [-1]}}
+    with al.MindRecordWriter(path, schema | {"name": {"type": "string"}}) as writer:
+        for one in ids:
+            writer.write({"id": one, "x": np.full(width, one, np.float32), "name": f"n{one}"})
+    return al.read_mindrecord(path)
+
+
+def test_operations_chain_and_index_like_a_list():
+    data = Squares().map(lambda x: x + 1).filter(lambda x: x % 2) + Squares(2)
+    expected = [1, 5, 17, 37, 65, 0, 1]
+    assert (len(data), list(data), data[-3], flat(data)) == (7, expected, 65, expected)
+    with pytest.raises(IndexError, match="7 is out of range for a dataset of 7"):
+        data[7]
+
+
+async def test_a_filter_runs_once_however_many_ask():
+    seen = []
+    data = Squares().filter(lambda x: seen.append(x) or x > 9)
+    assert seen == []
+    await asyncio.gather(data.open(), data.open())
+    assert (len(data), flat(data), len(seen)) == (6, [16, 25, 36, 49, 64, 81], 10)
+
+
+def test_a_filter_that_fails_names_the_sample():
+    with pytest.raises(ZeroDivisionError, match="sample 3"):
+        len(Squares().filter(lambda x: 1 / (x - 9)))
+
+
+def test_a_filter_sees_only_its_columns_and_the_batch_has_all(tmp_path):
+    data = write(tmp_path / "a", range(9)).filter(lambda s: s == {"id": 4}, columns=["id"])
+    (batch,) = load(data)
+    assert (batch["id"].tolist(), batch["id"].dtype, batch["name"]) == ([4], np.int32, ["n4"])
+
+
+def test_joined_files_are_gathered_in_the_schemas_dtypes(tmp_path):
+    data = write(tmp_path / "a", range(5)) + write(tmp_path / "b", range(5, 12))
+    batches = load(data, shuffle=True)
+    for batch in batches:
+        assert (batch["id"].dtype, batch["x"].dtype) == (np.int32, np.float32)
+        assert batch["name"] == [f"n{one}" for one in batch["id"]]
+        assert batch["x"][:, 1].tolist() == batch["id"].tolist()
+    assert sorted(one for batch in batches for one in batch["id"]) == list(range(12))
+
+
+def test_ragged_rows_are_named_with_their_files(tmp_path):
+    data = write(tmp_path / "a", range(3)) + write(tmp_path / "b", range(3), width=5)
+    with pytest.raises(ValueError, match=r"'x': sample 0 \(row 0 of .*a\).* 3 \(row 0 of .*b\)"):
+        load(data)
+
+
+def test_a_padded_batch_has_the_dtypes_of_the_others(tmp_path):
+    pad = {"id": -1, "x": np.zeros(2), "name": ""}
+    data = write(tmp_path / "a", range(3))
+    (batch,) = load(data, rank=1, world_size=2, padded_sample=pad)
+    assert (batch["id"].tolist(), batch["id"].dtype, batch["x"].dtype) == ([1, -1], "i4", "f4")
+
+
+def test_getitems_is_called_once_a_batch():
+    calls = []
+
+    class Bulk(Squares):
+        def __getitems__(self, keys):
+            calls.append(keys)
+            return [-key for key in keys]
+
+    assert flat(Bulk(6).map(abs)) == list(range(6))
+    assert calls == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_getitems_may_not_lose_a_sample():
+    class Short(Squares):
+        def __getitems__(self, keys):
+            return keys[1:]
+
+    with pytest.raises(ValueError, match=r"Short\.__getitems__ returned"):
+        load(Short())
+
+
+def test_without_a_batch_size_samples_come_as_they_are():
+    assert load([{"a": 1}, "b"], None) == [{"a": 1}, "b"]
+    assert load([1, 2], None, collate_fn=str) == ["1", "2"]
+
+
+def test_each_map_and_each_copy_of_a_sample_draws_its_own_numbers():
+    noisy = Squares(3).random_map(draw)
+    twice = noisy.random_map(lambda first, rng: (first, draw(None, rng)))
+    assert len({int(one) for batch in load(twice) for column in batch for one in column}) == 6
+    assert len(set(flat(noisy + noisy))) == 6
+    assert len(set(flat(al.Subset(noisy, [1, 1, 1])))) == 3
+    assert len(set(flat(noisy, sampler=[1, 1, 1]))) == 3
+
+
+def test_a_draw_follows_its_sample_through_orders_and_wrappers():
+    noisy = Squares(6).random_map(draw)
+
+    class Wrapper:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return noisy[index + 3]
+
+    plain = flat(noisy, seed=5)
+    assert sorted(flat(noisy, 3, seed=5, shuffle=True)) == sorted(plain)
+    assert flat(noisy, seed=5, sampler=[4, 2]) == [plain[4], plain[2]]
+    assert flat(Wrapper(), seed=5) == plain[3:] != flat(Wrapper(), seed=6)
+
+
+def test_an_array_dataset_gives_tuples_and_cannot_be_changed_by_a_map():
+    images = np.arange(12.0).reshape(4, 3)
+    data = al.ArrayDataset(images[:, ::2], np.arange(4))
+    ((x, y),) = load(data)
+    assert (x.tolist(), y.tolist()) == (images[:, ::2].tolist(), [0, 1, 2, 3])
+    load(data.map(lambda sample: sample[0].fill(-1)))
+    assert images.min() == 0
+    with pytest.raises(ValueError, match=r"\[4, 3\]"):
+        al.ArrayDataset(images, np.arange(3))
+
+
+@pytest.mark.parametrize(("lengths", "sizes"), [([7, 3], [7, 3]), ([0.35, 0.35, 0.3], [4, 3, 3])])
+def test_a_random_split_is_disjoint_whole_and_seeded(lengths, sizes):
+    def split(seed):
+        return [list(part) for part in al.random_split(range(10), lengths, seed=seed)]
+
+    assert [len(part) for part in split(0)] == sizes
+    assert sorted(one for part in split(0) for one in part) == list(range(10))
+    assert split(0) == split(0) != split(1)
+
+
+def test_a_split_must_add_up():
+    with pytest.raises(ValueError, match="sum to 9"):
+        al.random_split(range(10), [4, 5])
+
+
+def test_a_subclass_of_subset_is_read_through_its_own_getitem():
+    class Negated(al.Subset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    assert flat(Negated(Squares(), [3, 1])) == [-9, -1]
+
+
+def test_a_shared_list_reads_like_a_list():
+    items = ["", "héllo \ud800", b"\0", {"a": [1]}, None]
+    shared = pickle.loads(pickle.dumps(al.SharedList(iter(items))))
+    assert (list(shared), shared[-2], shared[1:3]) == (items, {"a": [1]}, items[1:3])
+    with pytest.raises(IndexError, match="5 items"):
+        shared[5]
+
+
+def test_a_hundred_billion_samples_start_at_once():
+    with al.DataLoader(range(10**11), 64, shuffle=al.Shuffle.GLOBAL, num_workers=0) as loader:
+        batch = next(iter(loader))
+        assert len(loader) == 10**11 // 64
+    assert len(set(batch.tolist())) == 64
+    assert batch.max() > 10**10

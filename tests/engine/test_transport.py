@@ -1,0 +1,156 @@
+"""What crosses between the loader and its worker processes."""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import aioloader as al
+
+
+def shared_ranges():
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "aioloader-batches" in line]
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def is_shared(array):
+    return any(array.ctypes.data in span for span in shared_ranges())
+
+
+def through_a_worker(make, count=1):
+    with al.DataLoader(range(count), None, num_workers=1, collate_fn=make) as loader:
+        return list(loader)
+
+
+def test_large_arrays_are_views_of_reused_slots_and_small_ones_are_copies():
+    data = al.Subset(range(200), range(200)).map(lambda at: (np.full(40_000, at, np.float32), at))
+    addresses = set()
+    with al.DataLoader(data, 4, num_workers=2, prefetch_factor=1) as loader:
+        for images, labels in loader:
+            assert (images == labels[:, None]).all()
+            assert (is_shared(images), is_shared(labels)) == (True, False)
+            addresses.add(images.ctypes.data)
+    assert len(addresses) < 25
+
+
+def test_every_kind_of_array_arrives_equal_and_writable():
+    def arrays(_):
+        kinds = [
+            np.arange(6).reshape(2, 3).T,
+            np.array(5, np.int8),
+            np.empty((0, 4), np.float32),
+            np.array(["2026-01-01"], "datetime64[D]"),
+            np.array([(1, 2.5)], [("a", "i2"), ("b", ">f8")]),
+            np.array(["héllo"]),
+            np.array([{"a": 1}], object),
+            np.frombuffer(b"read only", np.uint8),
+        ]
+        return kinds + [np.repeat(one[None], 70_000, axis=0)[::-1] for one in kinds[:6]]
+
+    for got, expected in zip(through_a_worker(arrays)[0], arrays(0), strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+        assert got.flags.writeable
+
+
+def test_a_batch_larger_than_any_slot_so_far_arrives_whole():
+    first, *_, last = through_a_worker(lambda at: np.full(70 << 20, at + 1, np.uint8), 4)
+    assert (first.min(), first.max(), last.min(), last.max()) == (1, 1, 4, 4)
+    assert is_shared(last)
+
+
+def test_large_bytes_arrive_whole():
+    def blobs(_):
+        return [bytes([size % 251]) * size for size in (0, 10, 70_000, 3_000_000)]
+
+    assert through_a_worker(blobs) == [blobs(0)]
+
+
+def test_a_buffer_that_the_dataset_reuses_is_copied_in_time():
+    buffer = np.zeros(100_000, np.int16)
+    batches = through_a_worker(lambda at: buffer.fill(at) or buffer, 300)
+    assert [int(batch[-1]) for batch in batches] == list(range(300))
+
+
+def test_a_local_class_comes_back_as_itself_with_its_own_methods():
+    calls = []
+
+    @dataclasses.dataclass
+    class Sample:
+        value: int
+
+        def note(self):
+            calls.append(self.value)
+
+    (sample,) = through_a_worker(Sample)
+    sample.note()
+    assert (type(sample), calls) == (Sample, [0])
+
+
+def test_a_function_that_was_made_in_the_worker_comes_back():
+    (function,) = through_a_worker(lambda at: lambda: at + 41)
+    assert function() == 41
+
+
+def test_a_memory_map_travels_as_its_place_in_the_file(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(40).reshape(10, 4))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")[3::2, 1:]
+
+    def read(_):
+        return rows.tolist(), type(rows.base)
+
+    assert through_a_worker(read) == [(rows.tolist(), np.memmap)]
+
+
+def test_a_module_that_was_loaded_from_a_path_is_found(tmp_path, monkeypatch):
+    (tmp_path / "plugin.py").write_text("def double(x):\n    return 2 * x\n")
+    spec = importlib.util.spec_from_file_location("a_plugin", tmp_path / "plugin.py")
+    monkeypatch.setitem(sys.modules, "a_plugin", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert through_a_worker(module.double, 2) == [0, 2]
+
+
+def test_workers_know_who_they_are_and_get_one_math_thread(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    class Reporter:
+        started = None
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            info = al.get_worker_info()
+            return info.id, self.started, info.num_workers, os.environ["OMP_NUM_THREADS"]
+
+    def start(worker):
+        al.get_worker_info().dataset.started = worker
+
+    with al.DataLoader(Reporter(), None, num_workers=2, worker_init_fn=start) as loader:
+        assert set(loader) == {(0, 0, 2, "1"), (1, 1, 2, "1")}
+    assert al.get_worker_info() is None
+
+
+def test_a_dataset_that_cannot_be_pickled_says_what_to_do():
+    with open(os.devnull, "w") as handle, pytest.raises(Exception, match="num_workers=0"):
+        through_a_worker(lambda _: handle.name)
+
+
+def test_an_error_in_worker_init_fn_keeps_its_type():
+    loader = al.DataLoader(range(4), num_workers=2, worker_init_fn=lambda _: {}["missing"])
+    with pytest.raises(KeyError, match="missing"):
+        list(loader)
+
+
+@pytest.mark.parametrize(("ranks", "share"), [(None, 1), ("2", 2), ("1000", 1000)])
+def test_the_default_pool_is_this_ranks_share_of_the_cpus(monkeypatch, ranks, share):
+    from aioloader._workers import platform
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(platform, "_quota", lambda: 8)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks or "")
+    assert platform.default_size() == max(1, 8 // share)
