@@ -1,6 +1,5 @@
 """``DataLoader``: checks the arguments and wires the stages."""
 
-import asyncio
 import os
 import warnings
 import weakref
@@ -9,6 +8,7 @@ from concurrent.futures import Executor
 from typing import Any, Literal, Self
 
 from aioloader._base.caller import Caller
+from aioloader._base.deferred import asyncio
 from aioloader._datasets import as_dataset, is_indexed
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.streams import Stream

@@ -1,11 +1,12 @@
 """Running a coroutine to its end from synchronous code."""
 
-import asyncio
 import contextlib
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
+
+from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
 

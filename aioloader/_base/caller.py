@@ -1,9 +1,12 @@
 """The way back from the loader's loop to the loop of whoever is iterating."""
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+
+from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
 
@@ -21,7 +24,7 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args
         loop.call_soon_threadsafe(callback, *args)
 
 
-def settle(future: "asyncio.Future[Any]", result: object = None) -> None:
+def settle(future: asyncio.Future[Any], result: object = None) -> None:
     if not future.done():
         future.set_result(result)
 
@@ -56,7 +59,7 @@ class Caller:
             self._tasks.add(task)
             task.add_done_callback(report)
 
-        def report(task: "asyncio.Future[T]") -> None:
+        def report(task: asyncio.Future[T]) -> None:
             self._tasks.discard(task)
             if not task.cancelled():
                 task.exception()  # Marks it as seen, in case nobody waits any more.

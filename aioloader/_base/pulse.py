@@ -1,10 +1,10 @@
 """Waiting for another thread to change something."""
 
-import asyncio
 import threading
 from collections.abc import Callable
 
 from aioloader._base.caller import post, settle
+from aioloader._base.deferred import asyncio
 
 
 class Pulse:

@@ -1,10 +1,15 @@
 """A task group whose failure is the error itself."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
-import anyio
-from anyio.abc import TaskGroup
+from aioloader._base.deferred import anyio
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
 
 
 @contextlib.asynccontextmanager

@@ -1,15 +1,13 @@
 """Running the asynchronous part of a dataset on the caller's loop, many samples at a time."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
-
 from aioloader._base.caller import Caller
+from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.tasks import task_group
 from aioloader._datasets.dataset import Dataset, Supplied
 from aioloader._datasets.keys import Keys
@@ -71,7 +69,7 @@ class Awaiter:
         failed = {at: one for at, one in enumerate(scope.supplied or ()) if isinstance(one, Failed)}
         read = functools.partial(read_samples, rest, keys, scope, keep_going=True, omit=failed)
         async with self._one_thread:
-            reading = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+            reading = await to_thread.run_sync(read, abandon_on_cancel=True)
         failed |= {at: Failed(error) for at, error in reading.failures.items()}
         if len(failed) + len(reading.samples) < len(keys):
             raise reading.failures[max(reading.failures)]  # The storage failed.

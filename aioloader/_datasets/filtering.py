@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import anyio
 import numpy as np
 
 from aioloader._base.arrays import Indices
+from aioloader._base.deferred import to_thread
 from aioloader._base.once import Once
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.awaiting import AWAITER, Awaiter, Failed
@@ -59,7 +59,7 @@ class Filtered(Subset):
             return
         narrow = None if self._columns is None else inner._select(self._columns)
         verdicts = mapped(inner if narrow is None else narrow, judge, random=False)
-        rows, awaiter = await anyio.to_thread.run_sync(len, inner), AWAITER.get(None) or Awaiter()
+        rows, awaiter = await to_thread.run_sync(len, inner), AWAITER.get(None) or Awaiter()
         runs = (
             np.arange(start, min(start + _ROWS_AT_A_TIME, rows))
             for start in range(0, rows, _ROWS_AT_A_TIME)

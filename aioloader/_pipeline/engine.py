@@ -3,7 +3,8 @@
 On the caller's loop, the pipeline would starve during every blocking training step.
 """
 
-import asyncio
+from __future__ import annotations
+
 import atexit
 import contextlib
 import contextvars
@@ -14,10 +15,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-import anyio
-
 from aioloader._base.caller import Caller, running_loop
 from aioloader._base.context import CONCURRENCY, TRAFFIC
+from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
 from aioloader._datasets.awaiting import AWAITER, Awaiter
@@ -33,7 +33,7 @@ from aioloader._workers import Crew, Program
 
 _EXIT_SECONDS = 2.0
 
-_running: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_running: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Pass:
@@ -141,7 +141,7 @@ class Engine:
         with anyio.CancelScope(shield=True):
             if self._thread is not None:
                 await self._changed.until(lambda: self._finished)
-                while self._thread.is_alive():  # noqa: ASYNC110  # Its last few instructions.
+                while self._thread.is_alive():  # Its last few instructions.
                     await asyncio.sleep(0.0002)
             for caller in list(self._callers):
                 await caller.drain()

@@ -4,8 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-import anyio
-
+from aioloader._base.deferred import anyio
 from aioloader._base.pulse import Pulse
 
 

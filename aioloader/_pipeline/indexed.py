@@ -6,8 +6,7 @@ import functools
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-import anyio
-
+from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._datasets import Dataset, users_objects
 from aioloader._datasets.awaiting import Awaiter
@@ -66,7 +65,7 @@ class IndexedPlanner:
             return _IndexedPlan(schedule, epoch, self._settings, lookahead)
 
         await self.dataset._open()
-        yield await anyio.to_thread.run_sync(prepare, abandon_on_cancel=True)
+        yield await to_thread.run_sync(prepare, abandon_on_cancel=True)
 
     def _layout(self) -> Layout:
         if self._pinned is not None:

@@ -1,6 +1,5 @@
 """The consumer's end of a pass, for ``async for`` and plain ``for`` alike."""
 
-import asyncio
 import threading
 import weakref
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from aioloader._base.caller import Caller
+from aioloader._base.deferred import asyncio
 from aioloader._pipeline.engine import Engine, Pass
 from aioloader._pipeline.outbox import Delivery
 

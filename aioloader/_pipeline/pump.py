@@ -1,6 +1,5 @@
 """Reading a user's iterable into a feed: on a thread, or on the caller's loop if it is async."""
 
-import asyncio
 import contextlib
 import contextvars
 import copy
@@ -11,9 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
-
 from aioloader._base.caller import Caller
+from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
 from aioloader._order import SAMPLER_EPOCH
@@ -66,7 +64,7 @@ class Pump:
             finally:
                 self.feed.close()
                 with anyio.move_on_after(_GRACE_SECONDS, shield=True):
-                    while thread.is_alive():  # noqa: ASYNC110  # Joining would block.
+                    while thread.is_alive():  # Joining would block.
                         await anyio.sleep(0.0005)
 
     def _read(self) -> None:

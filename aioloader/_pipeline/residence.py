@@ -1,12 +1,14 @@
 """Keeping datasets that are async context managers entered, on the caller's loop."""
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from aioloader._base.caller import Caller, post
+from aioloader._base.deferred import asyncio
 from aioloader._base.pulse import Pulse
 
 logger = logging.getLogger("aioloader")

@@ -6,9 +6,9 @@ import functools
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-import anyio
 import numpy as np
 
+from aioloader._base.deferred import to_thread
 from aioloader._datasets import Dataset, unwrap, users_objects
 from aioloader._datasets.awaiting import Awaiter
 from aioloader._datasets.keys import Keys
@@ -59,7 +59,7 @@ class SampledPlanner:
             return start, lookahead_for(self.dataset, self._settings, layout)
 
         await self.dataset._open()
-        start, lookahead = await anyio.to_thread.run_sync(prepare, abandon_on_cancel=True)
+        start, lookahead = await to_thread.run_sync(prepare, abandon_on_cancel=True)
         plan = _SampledPlan(start, self._settings, self._batched, lookahead)
         if start.done:
             plan.feed.end(start.source)

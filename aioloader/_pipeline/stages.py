@@ -1,17 +1,17 @@
 """One pass over the data: plan, fetch, build and deliver, joined by bounded queues."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import anyio
 import numpy as np
-from anyio.streams.memory import MemoryObjectReceiveStream as Receive
-from anyio.streams.memory import MemoryObjectSendStream as Send
 
+from aioloader._base.deferred import anyio
 from aioloader._base.errors import StorageFailure
 from aioloader._base.tasks import task_group
 from aioloader._datasets import Dataset, SourceDataset
@@ -28,6 +28,9 @@ from aioloader._pipeline.recovery import Recovery
 from aioloader._pipeline.settings import Settings
 from aioloader._workers import Crew, Failure, Reply
 
+if TYPE_CHECKING:
+    from anyio.streams.memory import MemoryObjectReceiveStream as Receive
+    from anyio.streams.memory import MemoryObjectSendStream as Send
 _MOST_RUNS_AHEAD = 512
 
 
@@ -38,8 +41,8 @@ class _Run:
     first: int
     steps: list[Step]
     failures: dict[int, Failure] = field(default_factory=dict)
-    fetched: anyio.Event = field(default_factory=anyio.Event)
-    built: anyio.Event = field(default_factory=anyio.Event)
+    fetched: anyio.Event = field(default_factory=lambda: anyio.Event())
+    built: anyio.Event = field(default_factory=lambda: anyio.Event())
     jobs_left: int = 0
 
 

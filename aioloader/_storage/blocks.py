@@ -1,12 +1,12 @@
 """A block of a remote object, and its way into the cache: once, whoever asks for it."""
 
-import asyncio
 import os
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from aioloader._base import context
+from aioloader._base.deferred import asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
 from aioloader._storage.address import Address

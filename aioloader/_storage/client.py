@@ -1,20 +1,19 @@
 """Requests through obstore: its clients, our retries, and errors that hold no secret."""
 
-import asyncio
 import logging
 import os
 import random
 import re
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
-from anyio import to_thread
-
 from aioloader._base import context
+from aioloader._base.deferred import asyncio
 from aioloader._base.extras import require
 from aioloader._storage import lanes
 from aioloader._storage.address import Address
@@ -52,13 +51,19 @@ async def request(
     address: Address, send: Callable[[Any, str], Awaitable[T]], *, first: bool = False
 ) -> T:
     """Return ``send(store, key)``, tried again with backoff after a fault that may pass."""
-    store, key = await _store_for(address)
     retry, began, attempts = address.options.retry, time.monotonic(), 0
     while True:
+        store, key = await _store_for(address)
         try:
             return await send(store, key)
         except Exception as error:
             refusal = _understand(error, address)
+        except BaseException as error:
+            # A cancellation's traceback can live long, and would keep the connections open.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            del store
         # Raised out here, so that the original is not chained to it.
         attempts += 1
         unreachable = first and refusal.reason.startswith("cannot connect")
@@ -138,7 +143,10 @@ async def _store_for(address: Address) -> tuple[Any, str]:
     url, key = address.split()
     identity = url, address.login, address.options.token
     if (store := _stores.get(identity)) is None:
-        store = await to_thread.run_sync(_make_store, address, identity)
+        with lanes.current_lane() as lane:
+            async with lane.sole("a new client"):  # Or each waiting request would start a thread.
+                if (store := _stores.get(identity)) is None:
+                    store = await lane.on_disk(_make_store, address, identity)
     return store, key
 
 

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base import context
 from aioloader._base.arrays import Indices
+from aioloader._base.deferred import to_thread
 from aioloader._storage import entries
 from aioloader._storage.cache import Cache
 from aioloader._storage.failures import StorageError, check_range

@@ -1,6 +1,7 @@
 """One loader's turn-taking: for room in the cache, and for requests in flight."""
 
-import asyncio
+from __future__ import annotations
+
 import bisect
 import contextlib
 import itertools
@@ -10,10 +11,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
 
-import anyio
-from anyio import to_thread
-
 from aioloader._base import context
+from aioloader._base.deferred import anyio, asyncio, to_thread
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class Ticket(NamedTuple):
 class _Waiter:
     place: int
     number: int
-    wake: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
+    wake: asyncio.Event = field(default_factory=lambda: asyncio.Event(), compare=False)
 
 
 class Lane:
@@ -62,7 +61,7 @@ class Lane:
         self.requests = asyncio.Semaphore(self.concurrency)
         self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
         self._disk = anyio.CapacityLimiter(_DISK_THREADS)
-        self._filling: dict[str, asyncio.Event] = {}
+        self._jobs: dict[str, asyncio.Event] = {}
         self.streams = 0
         self.users = 0
         self._tickets: dict[object, list[int]] = {}
@@ -99,15 +98,15 @@ class Lane:
             self.wake()
 
     @contextlib.asynccontextmanager
-    async def sole(self, path: str) -> AsyncIterator[None]:
-        """Be the only task at work on this entry, so that the others need not poll for it."""
-        while (earlier := self._filling.get(path)) is not None:
+    async def sole(self, job: str) -> AsyncIterator[None]:
+        """Be the only task at this job, such as filling an entry. The others wait in order."""
+        while (earlier := self._jobs.get(job)) is not None:
             await earlier.wait()
-        done = self._filling[path] = asyncio.Event()
+        done = self._jobs[job] = asyncio.Event()
         try:
             yield
         finally:
-            del self._filling[path]
+            del self._jobs[job]
             done.set()
 
     def wake(self) -> None:

@@ -7,9 +7,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Self
 
-import aiofiles
-from anyio import to_thread
-
+from aioloader._base.deferred import aiofiles, to_thread
 from aioloader._base.errors import DataError
 from aioloader._storage.failures import FolderError, changed, check_range, from_os_error
 

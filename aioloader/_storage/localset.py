@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base import context
 from aioloader._base.arrays import Bytes, Indices
+from aioloader._base.deferred import to_thread
 from aioloader._storage import mapped
 from aioloader._storage.local import LocalFile
 from aioloader._storage.protocol import Spans

@@ -1,6 +1,7 @@
 """Remote objects, read a block at a time through the cache."""
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 import itertools
 import os
@@ -10,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
-import anyio
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.blocking import run_blocking
+from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
 from aioloader._storage.address import Address
@@ -100,17 +101,17 @@ class RemoteFile:
                 lane.streams -= 1
                 await _cancel(ahead)
 
-    async def sibling(self, name: str) -> "RemoteFile":
+    async def sibling(self, name: str) -> RemoteFile:
         return await RemoteFile.at(self.address.beside(name), self.cache)
 
     def block(self, start: int, length: int) -> Block:
         return Block(f"{self.key}-{start:x}-{length:x}", self.address, self.stamp, start, length)
 
     @cached_property
-    def _blocks(self) -> "RemoteSet":
+    def _blocks(self) -> RemoteSet:
         return RemoteSet([replace(self)])  # A copy, or a cycle would keep the cache alive.
 
-    def _reader(self, start: int, length: int) -> "RemoteSet":
+    def _reader(self, start: int, length: int) -> RemoteSet:
         """A header or a footer gets a block of its own size, not the large one around it."""
         check_range(self.name, self.size, start, length)
         if self.edges or length > _PEEK_BYTES or self.size <= 16 * _PAGE_BYTES:

@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
-from anyio import to_thread
-
+from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
 from aioloader._storage.address import Address, Options

@@ -1,11 +1,12 @@
 """Messages over a worker's socket: a job's number, a length, and that many bytes."""
 
-import asyncio
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable
 from typing import IO
+
+from aioloader._base.deferred import asyncio
 
 _HEADER = struct.Struct("<qQ")
 _CHUNK = 256 << 10

@@ -1,6 +1,5 @@
 """Building on any ``concurrent.futures.Executor``: threads, processes or a cluster."""
 
-import asyncio
 import contextlib
 import os
 import threading
@@ -11,9 +10,8 @@ from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from typing import Any
 
-import anyio
-
 from aioloader._base.caller import post, settle
+from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.progress import WHOLE_BATCH, Place, Progress
 from aioloader._workers import outbound
 from aioloader._workers.crew import Death, Program, Reply, perform
@@ -120,7 +118,7 @@ class ExecutorCrew:
 
     async def _pickled(self) -> bytes:
         if self._image is None:
-            self._image = await anyio.to_thread.run_sync(outbound.dumps, self._program)
+            self._image = await to_thread.run_sync(outbound.dumps, self._program)
         return self._image
 
     async def _submit(self, image: bytes | None, tasks: Sequence[Any]) -> Any:

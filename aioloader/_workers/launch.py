@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-import anyio
-
+from aioloader._base.deferred import to_thread
 from aioloader._workers import template, worker
 from aioloader._workers.crew import Program
 from aioloader._workers.platform import child_command, child_environment
@@ -89,7 +88,7 @@ class FreshLauncher:
 
     async def prepare(self, program: Program) -> None:
         try:
-            self._image = await anyio.to_thread.run_sync(template.write_image, program)
+            self._image = await to_thread.run_sync(template.write_image, program)
         except Exception as error:
             error.add_note(
                 "The dataset and its functions must be picklable to reach the workers. Open "

@@ -4,7 +4,8 @@
 outlives a killed parent. Here a worker's death costs only the jobs that it held.
 """
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 import itertools
 import logging
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aioloader._base.caller import settle
+from aioloader._base.deferred import asyncio
 from aioloader._base.errors import WorkerError
 from aioloader._base.progress import CELL_BYTES, Place, Progress
 from aioloader._workers import outbound, template
@@ -37,7 +39,7 @@ _ABANDONED_SECONDS = 2.0
 @dataclass
 class _Job:
     slot: Slot
-    outcome: "asyncio.Future[Reply | BaseException]"
+    outcome: asyncio.Future[Reply | BaseException]
 
 
 @dataclass

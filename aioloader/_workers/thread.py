@@ -1,6 +1,7 @@
 """Building in the caller's process, on a thread beside its loop."""
 
-import asyncio
+from __future__ import annotations
+
 import contextvars
 import dataclasses
 import itertools
@@ -14,6 +15,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
+from aioloader._base.deferred import asyncio
 from aioloader._base.progress import Abandoned, Progress
 from aioloader._workers.crew import Death, Program, Reply, Watch, perform
 
@@ -118,7 +120,7 @@ class ThreadCrew:
             self._builder.dismiss()
             self._builder.thread.join(_GRACE_SECONDS)
 
-    async def _watch(self, builder: _Builder, outcome: "asyncio.Future[Any]", limit: float) -> None:
+    async def _watch(self, builder: _Builder, outcome: asyncio.Future[Any], limit: float) -> None:
         watch = Watch(builder.progress)
         while not outcome.done():
             await asyncio.wait([outcome], timeout=limit / 8)

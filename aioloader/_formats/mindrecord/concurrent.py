@@ -3,10 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-import anyio.from_thread
-import anyio.to_thread
-
 from aioloader._base.context import CONCURRENCY
+from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.tasks import task_group
 
 T = TypeVar("T")
@@ -36,10 +34,10 @@ async def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     def work() -> None:
         for place, item in pending:
-            anyio.from_thread.check_cancelled()
+            from_thread.check_cancelled()
             results[place] = function(item)
 
     async with task_group() as group:
         for _ in range(min(_THREADS, len(items))):
-            group.start_soon(anyio.to_thread.run_sync, work)
+            group.start_soon(to_thread.run_sync, work)
     return [results[place] for place in range(len(items))]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-import anyio.to_thread
 import numpy as np
 
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.mindrecord.concurrent import in_tasks, in_threads
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
@@ -90,11 +90,11 @@ async def _fetch_shard(file: File, key: bytes | None) -> Shard[File]:
     size = min(file.size, _FIRST_READ)
     first = await file.restricted([(0, size)]).aread(0, size) if size else b""
     if is_encrypted(first):
-        return await anyio.to_thread.run_sync(read_shard, file, key)
+        return await to_thread.run_sync(read_shard, file, key)
     end = header_end(file, first)
     if end > size:
         first += await file.restricted([(size, end - size)]).aread(size, end - size)
-    shard = await anyio.to_thread.run_sync(parse_shard, file, first[PREFIX:end])
+    shard = await to_thread.run_sync(parse_shard, file, first[PREFIX:end])
     used = sorted(map(tuple, np.concatenate([shard.raw, shard.blob]).tolist()))
     return dataclasses.replace(shard, file=file.restricted(used))
 

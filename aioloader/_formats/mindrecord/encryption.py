@@ -13,10 +13,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Self
 
-import anyio.to_thread
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.extras import require
 from aioloader._storage.protocol import File, Spans
@@ -182,7 +182,7 @@ class DecryptedFile:
         return b"".join(parts)
 
     async def aread(self, start: int, length: int) -> bytes:
-        return await anyio.to_thread.run_sync(self.read, start, length)
+        return await to_thread.run_sync(self.read, start, length)
 
     async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
         for start in range(0, self.size, CHUNK_BYTES):

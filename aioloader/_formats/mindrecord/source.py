@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
-import anyio.to_thread
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
@@ -71,7 +71,7 @@ class MindRecordSource:
 
     async def open(self) -> None:
         shards = await find_shards(self._named, self._storage, self._key)
-        await anyio.to_thread.run_sync(self._describe, shards)
+        await to_thread.run_sync(self._describe, shards)
         if not self.layout.costly:
             await self._index()
 

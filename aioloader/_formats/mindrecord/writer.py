@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import anyio
-import anyio.lowlevel
-import anyio.to_thread
-
+from aioloader._base.deferred import anyio, to_thread
 from aioloader._formats.mindrecord.schema import parse_schema
 from aioloader._formats.mindrecord.setwriter import SetWriter, shard_names
 
@@ -66,11 +63,11 @@ class MindRecordWriter:
             writer = self._entered()
             self._calls += 1
             if writer.full:
-                await anyio.to_thread.run_sync(writer.flush)
+                await to_thread.run_sync(writer.flush)
             elif self._calls % _ROWS_PER_TURN == 0:
-                await anyio.lowlevel.checkpoint()
+                await anyio.sleep(0)
             if _is_large(sample):
-                writer.add(await anyio.to_thread.run_sync(writer.encode, sample))
+                writer.add(await to_thread.run_sync(writer.encode, sample))
             else:
                 writer.add(writer.encode(sample))
 
@@ -86,13 +83,13 @@ class MindRecordWriter:
             writer.abort()
 
     async def __aenter__(self) -> Self:
-        self._set = await anyio.to_thread.run_sync(self._create)
+        self._set = await to_thread.run_sync(self._create)
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with anyio.CancelScope(shield=True):
             async with self._turn:
-                await anyio.to_thread.run_sync(self.__exit__, error_type)
+                await to_thread.run_sync(self.__exit__, error_type)
 
     def _entered(self) -> SetWriter:
         if self._set is None:

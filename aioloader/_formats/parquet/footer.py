@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base.arrays import Indices
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import edges_of
 from aioloader._formats.parquet.arrow import arrow, blaming, count_leaves, describe, element_dtype

@@ -6,9 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import (

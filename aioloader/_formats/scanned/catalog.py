@@ -4,8 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Sequence
 
-from anyio import to_thread
-
+from aioloader._base.deferred import to_thread
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.scanned import sidecar
 from aioloader._formats.scanned.dialect import Dialect

@@ -1,5 +1,7 @@
 """Reading through files to index them, off the loop and a short step at a time."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
@@ -7,11 +9,10 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
-import anyio
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base.blocking import run_blocking
+from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.scanned.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.scanned.dialect import Dialect

@@ -6,8 +6,8 @@ import posixpath
 from urllib.parse import unquote
 
 import msgspec
-from anyio import to_thread
 
+from aioloader._base.deferred import to_thread
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import BadIndex, Index
 from aioloader._storage import File, Files, Storage, publish

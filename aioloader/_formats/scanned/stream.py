@@ -1,14 +1,13 @@
 """Reading files from start to end, several at once, with no index."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-import anyio
-from anyio import to_thread
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-
+from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
 from aioloader._formats.scanned.decoding import Decoder
@@ -17,6 +16,8 @@ from aioloader._formats.scanned.scan import decode, threads
 from aioloader._formats.scanned.sidecar import find_shards
 from aioloader._storage import File, Files, Storage
 
+if TYPE_CHECKING:
+    from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 # These three decide the order of a stream, so a saved position depends on them.
 _LANES = 8
 _RUN_ROWS = 64
