@@ -1,0 +1,1 @@
+"""Races against other loaders. Run `python -m benchmarks --help` from the repository's root."""

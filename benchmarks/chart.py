@@ -1,0 +1,38 @@
+"""One picture of the results: a panel of bars for each workload."""
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.race import median
+
+_COLOURS = {"ours": "#0b63ce", "peer": "#8a94a0", "gathering peer": "#8a94a0"}
+_STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "aioloader"}
+
+
+def draw(results, path):
+    with rc_context(_STYLE):
+        columns = min(len(results), 2)
+        rows = -(-len(results) // columns)
+        figure = Figure(figsize=(4.4 * columns, 1.9 * rows + 0.3), layout="constrained")
+        for place, (name, result) in enumerate(results.items(), 1):
+            _panel(figure.add_subplot(rows, columns, place), name, result["contenders"])
+        figure.suptitle("Thousands of samples a second (longer is better)", fontsize=10)
+        figure.savefig(path, dpi=110, metadata={"Date": None})
+
+
+def _panel(axes, name, contenders):
+    # The drop-in doors and the bare loops are left to the tables.
+    bars = sorted(
+        (median(one) / 1e3, who, _COLOURS[one["kind"]])
+        for who, one in contenders.items()
+        if median(one) and one["kind"] in _COLOURS and "." not in who and "fresh" not in who
+    )
+    rates, names, colours = ([bar[field] for bar in bars] for field in range(3))
+    labels = [f"{rate:,.0f}" if rate >= 100 else f"{rate:#.3g}" for rate in rates]
+    axes.bar_label(axes.barh(names, rates, color=colours, height=0.72), labels, padding=3)
+    title = f"{name} (first epoch)" if name == "remote" else name
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
+    axes.margins(x=0.16)
+    axes.set_xticks([])
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,0 +1,68 @@
+"""The one consumer of every contender's batches, and the check of what it was given."""
+
+import time
+
+import numpy as np
+
+from benchmarks.datasets import plain_dataset
+
+_PAGE = 4096
+_SPOTS = 8
+
+
+class WrongOutput(Exception):
+    """An epoch was not a shuffle of the workload's samples."""
+
+
+class Epoch:
+    """Touches every page of each batch, and keeps what ``check`` needs once the clock stops."""
+
+    def __init__(self, workload):
+        self.first_batch_at = None
+        self._workload = workload
+        self._labels = []
+        self._spots = []
+        self._spacing = max(workload.batches // _SPOTS, 1)
+        self.take = self._take_jpegs if workload.remote else self._take_arrays
+
+    def _take_arrays(self, batch):
+        data, labels = batch["data"], batch["label"]
+        if type(data) is not np.ndarray:
+            data, labels = data.numpy(), labels.numpy()
+        data.ravel()[:: _PAGE // data.itemsize].tobytes()
+        self._note(data, labels.copy())
+
+    def _take_jpegs(self, batch):
+        for jpeg in batch["jpg"]:
+            jpeg[::_PAGE]
+        self._note(batch["jpg"], [int(label) for label in batch["cls"]])
+
+    def _note(self, data, labels):
+        step = len(self._labels)
+        self._labels.append(labels)
+        if step % self._spacing == 0:
+            self.first_batch_at = self.first_batch_at or time.perf_counter()
+            row = step % len(labels)
+            self._spots.append((int(labels[row]), np.array(data[row])))
+
+    def check(self, previous=None):
+        """Raise unless each sample came once, in a fresh shuffle, with the right content."""
+        order, count = self._order(), self._workload.count
+        lost = np.setdiff1d(np.arange(count), order)
+        if len(lost):
+            raise WrongOutput(f"{len(lost)} sample(s) were lost, starting with {lost[0]}.")
+        if len(order) != count:
+            raise WrongOutput(f"{len(order) - count} sample(s) were repeated or made up.")
+        if max(map(len, self._labels)) > self._workload.batch_size:
+            raise WrongOutput("A batch was larger than the workload's.")
+        if not 0.25 < np.mean(np.diff(order) > 0) < 0.75:
+            raise WrongOutput("The samples were not shuffled.")
+        if previous is not None and np.array_equal(order, previous._order()):
+            raise WrongOutput("Two epochs came in the same order.")
+        dataset = plain_dataset(self._workload)
+        for label, data in self._spots:
+            if not np.array_equal(data, dataset[label]["data"]):
+                raise WrongOutput(f"Sample {label} has the wrong content.")
+
+    def _order(self):
+        return np.concatenate(self._labels or [[]]).astype(np.int64)

@@ -1,0 +1,99 @@
+"""Who runs in each race, and the settings among which each one's best is sought."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+_PACKAGES = {
+    "grain_peer": ["grain"],
+    "mindspore_peer": ["mindspore"],
+    "spdl_peer": ["spdl"],
+    "torch_door": ["torch", "aioloader.torch"],
+    "torch_peer": ["torch"],
+    "webdataset_peer": ["torch", "webdataset"],
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    module: str
+    """Its module in ``benchmarks.loaders``."""
+    candidates: tuple[dict[str, Any], ...]
+    copies: int = 1
+    """Independent processes that each load a share of the samples. Their rates add up."""
+
+    @property
+    def kind(self) -> str:
+        if self.module.endswith("_peer"):
+            return "gathering peer" if self.candidates[0].get("gather") else "peer"
+        return "reference" if self.module == "bare" else "ours"
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in _PACKAGES.get(self.module, []) if not find_spec(name)]
+
+
+def _one(name, module, *candidates, copies=1):
+    return Contender(name, module, candidates or ({},), copies)
+
+
+OURS = _one("aioloader", "ours", {"workers": 2})
+_BARE = _one("no-loader", "bare")
+_TORCH_0 = _one("torch-0", "torch_peer", {"workers": 0})
+_TORCH_2 = _one("torch-2", "torch_peer", {"workers": 2, "persistent": True})
+
+# "fresh" workers are started again for each epoch, which is torch's default.
+_TORCH_AND_DOOR = (
+    _TORCH_0,
+    _one("aioloader.torch-0", "torch_door", {"workers": 0}),
+    _TORCH_2,
+    _one("torch-2-fresh", "torch_peer", {"workers": 2}),
+    _one("aioloader.torch-2-fresh", "torch_door", {"workers": 2}),
+)
+_ON_ARRAYS = (
+    _one("MindDataset", "mindspore_peer", {"readers": 1}, {"readers": 2}),
+    _TORCH_0,
+    _TORCH_2,
+    _one("SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}),
+    _one("Grain", "grain_peer", {"threads": 0}, {"processes": 2}),
+    # Here the user's own code takes a whole batch from the .npy at once, as the bare loop does.
+    _one("torch-gather", "torch_peer", {"workers": 0, "gather": True}),
+    _one("SPDL-gather", "spdl_peer", {"threads": 1, "gather": True}),
+    _BARE,
+)
+
+CONTENDERS = {
+    "rows": (OURS, _one("aioloader.mindspore", "mindspore_door", {"readers": 2}), *_ON_ARRAYS),
+    "tokens": (OURS, *_ON_ARRAYS),
+    "jpeg": (
+        OURS,
+        _one("no-loader-2-cores", "bare", copies=2),
+        _one("MindDataset", "mindspore_peer", {"readers": 1}, {"readers": 1, "processes": True}),
+        *_TORCH_AND_DOOR,
+        _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
+        _one("Grain", "grain_peer", {"threads": 2}, {"processes": 2}),
+        _BARE,
+    ),
+    "big": (
+        OURS,
+        *_TORCH_AND_DOOR,
+        _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
+        _one("Grain", "grain_peer", {"threads": 0}, {"threads": 2}),
+        _BARE,
+    ),
+    "python": (
+        OURS,
+        *_TORCH_AND_DOOR,
+        _one("SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}),
+        _one("Grain", "grain_peer", {"threads": 0}, {"processes": 2}),
+        _BARE,
+    ),
+    "remote": (
+        OURS,
+        _one("aioloader-no-sidecars", "ours", {"workers": 2, "sidecars": False}),
+        _one("aioloader-stream", "ours", {"workers": 2, "sidecars": False, "stream": True}),
+        _one("WebDataset-2", "webdataset_peer", {"workers": 2}),
+        _one("WebDataset-16", "webdataset_peer", {"workers": 16}),
+    ),
+}

@@ -1,0 +1,7 @@
+from functools import partial
+
+from mindspore.dataset import MindDataset
+
+from benchmarks.loaders.mindspore_like import open_with
+
+open_loader = partial(open_with, MindDataset)

@@ -1,0 +1,23 @@
+import warnings
+
+import aioloader as al
+from benchmarks.datasets import decode_sample, plain_dataset
+from benchmarks.loaders import shard_urls
+
+ASYNC = True
+
+
+def open_loader(workload, workers=2, **reading):
+    data = dataset(workload, **reading)
+    return al.DataLoader(data, workload.batch_size, shuffle=True, num_workers=workers)
+
+
+def dataset(workload, sidecars=True, **options):
+    if workload.remote:
+        # An outdated sidecar must not pass for a slow loader.
+        warnings.filterwarnings("error" if sidecars else "ignore", ".*sidecar")
+        return al.read_tar(shard_urls(workload, "" if sidecars else "unindexed/"), **options)
+    if not workload.mindrecord:
+        return plain_dataset(workload)
+    data = al.read_mindrecord(workload.files[0])
+    return data.map(decode_sample) if workload.name == "jpeg" else data

@@ -1,0 +1,51 @@
+"""CPU time and memory of this process and its descendants. Linux only."""
+
+import contextlib
+import threading
+from collections import Counter
+
+import psutil
+
+
+def _tree():
+    this = psutil.Process()
+    return [this, *this.children(recursive=True)]
+
+
+def cpu_seconds():
+    """Return the CPU time so far, that of descendants which have ended included."""
+    total = 0.0
+    for process in _tree():
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def memory():
+    """Return the proportional set size in bytes, with and without file-backed pages."""
+    sizes = Counter()
+    for process in _tree():
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/smaps_rollup") as file:
+            for name, kibibytes, *_ in map(str.split, file):
+                if name.startswith("Pss"):
+                    sizes[name] += int(kibibytes) << 10
+    return sizes["Pss:"], sizes["Pss:"] - sizes["Pss_File:"]
+
+
+@contextlib.contextmanager
+def sampling(read, interval=0.02):
+    """Yield a list, which fills with the results of ``read()`` until the block ends."""
+    readings, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(interval):
+            readings.append(read())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()
+    readings.append(read())
