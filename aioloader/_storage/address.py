@@ -82,6 +82,8 @@ class Address:
         host, _, path = rest.partition("/")
         if scheme.startswith("http"):
             login, _, host = host.rpartition("@")
+            if re.search(r":(?!\d+$)[^]]*$", host):  # It may be half of a password.
+                raise ValueError("A URL has a bad port. In a password, write / ? # as %2F %3F %23.")
         elif ":" in host:
             raise ValueError(f"Keys go in storage_options, and not in a {scheme}:// URL.")
         if not host:

@@ -122,7 +122,6 @@ class Lease:
             try:
                 fd = os.open(self.ledger.path(name), os.O_WRONLY)
             except FileNotFoundError:  # Someone has emptied the folder.
-                os.makedirs(self.ledger.folder, exist_ok=True)
                 self.resize(name, 0)
                 fd = os.open(self.ledger.path(name), os.O_WRONLY)
         try:
@@ -134,6 +133,7 @@ class Lease:
         """Change the room set aside for a draft. If pins leave none, the cache is overdrawn."""
         with self.ledger.exclusive():
             self.check_open()
+            os.makedirs(self.ledger.folder, exist_ok=True)
             self._resize(name, size, evict=True)
 
     def commit(self, name: str, fd: int, size: int) -> None:

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from aioloader._storage import entries
+from aioloader._storage.failures import StorageError
 
 if sys.platform != "win32":
     import fcntl
@@ -47,6 +48,7 @@ class Ledger:
         self._turn = threading.Lock()
         self._oldest: deque[tuple[int, str]] = deque()
         self._listed = False
+        self._retired = False
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
@@ -55,6 +57,8 @@ class Ledger:
     def exclusive(self) -> Iterator[None]:
         """Keep every other thread and process from changing the folder."""
         with self._turn, entries.disk_errors(self.folder):
+            if self._retired:
+                raise StorageError(f"Python is exiting, and has removed {self.folder}.")
             with self.guard:
                 self._users += 1
             try:
@@ -70,6 +74,11 @@ class Ledger:
                 with self.guard:
                     self._users -= 1
                     self._close_if_idle()
+
+    def retire(self) -> None:
+        """Keep this process's threads from making any more files, so that the folder can go."""
+        with self._turn:
+            self._retired = True
 
     def pin(self, names: Iterable[str]) -> None:
         """Keep these from eviction. For a name that is not yet pinned, be ``exclusive``."""

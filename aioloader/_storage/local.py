@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Self
 
-from aioloader._base.deferred import aiofiles, to_thread
+from aioloader._base.deferred import aiofiles, anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._storage.failures import FolderError, changed, check_range, from_os_error
 
@@ -59,8 +59,9 @@ class LocalFile:
     async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
         with contextlib.ExitStack() as stack:
             try:
+                with anyio.CancelScope(shield=True):  # Or nobody closes what the thread opens.
+                    reader = await aiofiles.open(self.name, "rb", buffering=0)
                 # Closing through aiofiles is a wait, which a cancelled task would skip.
-                reader = await aiofiles.open(self.name, "rb", buffering=0)
                 stack.enter_context(reader._file)  # type: ignore[attr-defined]
                 left = self.size
                 while left:

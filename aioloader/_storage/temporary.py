@@ -12,7 +12,7 @@ import weakref
 
 from aioloader._storage import entries
 from aioloader._storage.cache import Cache
-from aioloader._storage.ledger import forget_ledger
+from aioloader._storage.ledger import forget_ledger, ledger_of
 
 DEFAULT_BYTES = 2 << 30
 
@@ -53,7 +53,7 @@ class TemporaryCache(Cache):
     def _adopt(self) -> None:
         _living[self.path] = self
         if _owner_of(self.path) == os.getpid():
-            weakref.finalize(self, _remove, self.path)
+            weakref.finalize(self, _remove, self.path).atexit = False
             _sweep_at_exit(os.path.dirname(self.path))
 
     def _folder(self) -> str:
@@ -133,12 +133,15 @@ def _sweep(parent: str, *, leaving: bool = False) -> None:
     """Remove the folders whose owners are dead, or about to be."""
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
-            owner = _owner_of(name)
-            if owner and (not _is_alive(owner) or (leaving and owner == os.getpid())):
-                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
+            owner, path = _owner_of(name), os.path.join(parent, name)
+            if leaving and owner == os.getpid():
+                # A loader that was never closed is still downloading.
+                ledger_of(os.path.join(path, entries.FOLDER)).retire()
+            elif not owner or _is_alive(owner):
+                continue
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @functools.cache
 def _sweep_at_exit(parent: str) -> None:
-    # A worker that outlives its dataset, as an executor's may, can make the folder again.
     atexit.register(_sweep, parent, leaving=True)

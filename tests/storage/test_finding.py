@@ -91,6 +91,7 @@ async def test_each_bad_path_has_its_own_message(tmp_path, name, kind, words):
         ("ftp://127.0.0.1/a", ValueError, "not a known kind"),
         ("http://127.0.0.1/*.tar", ValueError, "cannot list"),
         ("http://127.0.0.1/shards/", IsADirectoryError, "is a folder"),
+        ("http://127.0.0.1:pass/word@127.0.0.1/a", ValueError, "^A URL has a bad port"),
         ("s3:///key", ValueError, "no host or bucket"),
     ],
 )

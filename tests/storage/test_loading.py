@@ -13,7 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base import layout
-from tests.storage.helpers import MIB, QUICK, disk_use
+from tests.storage.helpers import MIB, QUICK, disk_use, put, python
 
 ROW_BYTES = 64 << 10
 
@@ -116,4 +116,24 @@ def test_workers_download_each_block_once_and_nothing_is_left(server, scratch, w
     assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(scratch))]
     del data, loader
     gc.collect()
+    assert not os.listdir(scratch)
+
+
+def test_exiting_while_a_thread_fills_it_leaves_no_temporary_cache(server, scratch):
+    put(server.root, "a", 1)
+    script = """
+import itertools, threading
+storage, started = Storage(), threading.Event()
+(file,) = asyncio.run(storage.find(sys.argv[1]))
+def fill():
+    with contextlib.suppress(OSError):
+        for tag in itertools.count():
+            storage.derived(file, str(tag), lambda output: output.write(b"x")).size()
+            if tag == 200:
+                started.set()
+threading.Thread(target=fill, daemon=True).start()
+started.wait()
+"""
+    with python(script, server.url("a")) as child:
+        assert child.wait() == 0
     assert not os.listdir(scratch)

@@ -1,12 +1,15 @@
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import pickle
+import time
 import traceback
 
 import psutil
 import pytest
+from blockbuster import blockbuster_ctx
 
 from aioloader._base import context
 from aioloader._base.errors import DataError, StorageFailure
@@ -170,6 +173,46 @@ async def test_an_abandoned_stream_or_hold_leaves_no_task_and_no_claim(server, t
     server.gate.set()
     assert await asyncio.wait_for(file.aread(0, file.size), 20) == data
     assert not [f for f in psutil.Process().open_files() if f.path.startswith(storage._cache.path)]
+
+
+async def test_a_cancelled_hold_hangs_up_without_the_garbage_collector(server):
+    def connected():
+        return any(c.raddr and c.raddr.port == server.port for c in process.net_connections())
+
+    put(server.root, "a", 2 * MIB)
+    storage, process = Storage(), psutil.Process()
+    files = storage.fileset(await storage.find(server.url("a")))
+    server.inject("stall", times=math.inf)
+    gc.disable()
+    try:
+        holder = Holder(lambda: files.hold(spans((0, 0, 2 * MIB))))
+        await asyncio.to_thread(server.wait_for, lambda: server.bytes_sent == 2 * MIB)
+        assert connected()
+        holder.task.cancel()
+        await asyncio.wait([holder.task])
+        deadline = time.monotonic() + 4
+        while connected():
+            assert time.monotonic() < deadline
+            await asyncio.sleep(0.01)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("given", [False, True])
+async def test_nothing_blocks_the_loop(server, tmp_path, given):
+    data = put(server.root, "a", 3 * MIB)
+    storage = Storage(Cache(tmp_path / "cache", 2 * MIB) if given else None)
+    with blockbuster_ctx("aioloader"):
+        files = await storage.find([server.url("a"), server.root / "a*"])
+        for file in files:
+            assert await file.aread(5, 5) == data[5:10]
+            assert b"".join([chunk async for chunk in file.chunks()]) == data
+            await storage.remember(file, "tag", b"note")
+            async with (
+                storage.fileset([file]).hold(spans((0, 0, MIB))),
+                storage.derived(file, "tag", lambda output: output.write(b"x")).hold(),
+            ):
+                await storage.recall(file, "tag")
 
 
 async def test_http_cannot_take_a_sidecar(server):
