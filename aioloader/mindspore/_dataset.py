@@ -35,7 +35,7 @@ class Dataset(Inspected):
     def _then(self, step: Step) -> "Dataset":
         node = self._node
         if isinstance(node, Prefix) and not node.batching:
-            return Dataset(Prefix(node.origin, (*node.steps, step)))
+            return Dataset(node.then(step))
         return Dataset(_stages.Apply(node, step))
 
     def map(
@@ -185,7 +185,7 @@ class Dataset(Inspected):
         if inputs:
             raise ValueError("input_columns needs a per_batch_map.")
         if isinstance(node, Prefix) and not node.batching and isinstance(size, int):
-            return Dataset(Prefix(node.origin, node.steps, Batching(size, drop_remainder)))
+            return Dataset(node.batched(Batching(size, drop_remainder)))
         return Dataset(Batch(node, size, drop_remainder))
 
     def padded_batch(

@@ -1,7 +1,6 @@
 """The order of each epoch under a chain of samplers, and the parts of a split."""
 
 import itertools
-import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -9,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from aioloader._order import Shuffle
+from aioloader.mindspore import config
 from aioloader.mindspore._orders import Order, Table
 from aioloader.mindspore._random import buffered, twister
 from aioloader.mindspore._samplers import DistributedSampler, Sampler
@@ -51,13 +51,16 @@ def _stirred(order: Order, chain: Sequence[Sampler], table: Table, epoch: int) -
 
 
 class Pin:
-    """The seed that all parts of one split share, so they never overlap. First use fixes it."""
+    """The seed that all parts of one split share, so they never overlap. First use fixes it.
+
+    With no seed set it is a constant, so that all ranks and runs hold out the same rows.
+    """
 
     def __init__(self) -> None:
         self._fixed: dict[None, int] = {}
 
     def seed(self, current: int | None) -> int:
-        return self._fixed.setdefault(None, secrets.randbits(31) if current is None else current)
+        return self._fixed.setdefault(None, config._DEFAULT_SEED if current is None else current)
 
 
 class Part(Sampler):

@@ -108,9 +108,15 @@ class Files:
     def _read(self) -> Opened:
         if self._columns and len(set(self._columns)) < len(self._columns):
             raise RuntimeError(f"columns_list names a column twice: {self._columns}.")
+        named = [self.paths] if isinstance(self.paths, str) else self.paths
+        before = _stamp(named)
         source = MindRecordSource(self.paths, self._columns, Storage(), key=self.key)
         run_blocking(source.open)
-        return Opened(source, _stamp(source.names))
+        opened = Opened(source, _stamp(source.names))
+        # Otherwise rows of the old files could be cached under the stamp of the new ones.
+        if not opened.stamp or _stamp(named) != before:
+            raise _checks.UnreadableData(f"{source.names[0]} changed while it was being opened.")
+        return opened
 
 
 def _stamp(paths: Sequence[str]) -> list[tuple[int, ...]]:

@@ -98,8 +98,7 @@ class _State:
 
     def current(self) -> Pump:
         with self._lock:
-            if self._run.stopped.is_set():
-                raise RuntimeError("This iterator has stopped or failed. Create a new one.")
+            self._run.check()
             if self._pump is None:
                 if self._run.epoch == self._limit:
                     raise RuntimeError(
@@ -111,6 +110,7 @@ class _State:
 
     def finish(self, pump: Pump) -> None:
         with self._lock:
+            self._run.check()  # An epoch that was cut short must not look complete.
             if self._pump is pump:
                 self._pump = None
 

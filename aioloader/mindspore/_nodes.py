@@ -40,6 +40,10 @@ class Run:
     stopped: threading.Event = field(default_factory=threading.Event)
     _open: weakref.WeakSet[Rows] = field(default_factory=weakref.WeakSet)
 
+    def check(self) -> None:
+        if self.stopped.is_set():
+            raise RuntimeError("This iterator has stopped or failed. Create a new one.")
+
     def threads(self, workers: int | None) -> Threads:
         return Threads(1 if self.serial else workers or config.get_num_parallel_workers())
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, stored
 from aioloader.mindspore._epochs import epochs
 from aioloader.mindspore._files import Files, Opened
-from aioloader.mindspore._loading import Loaders
 from aioloader.mindspore._nodes import Run
 from aioloader.mindspore._orders import Order, Table
 from aioloader.mindspore._samplers import Sampler
@@ -29,7 +28,6 @@ class Origin:
     pads: int
     workers: int | None
     cache: DatasetCache | None
-    loaders: Loaders = field(default_factory=Loaders)
 
     def orders(self, opened: Opened, run: Run) -> Iterator[Order]:
         rows = opened.source.layout.file_rows

@@ -10,7 +10,7 @@ import numpy as np
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row, stack, stored
 from aioloader.mindspore._files import Opened
-from aioloader.mindspore._loading import Chunk, Chunks, Segment
+from aioloader.mindspore._loading import Chunk, Chunks, Loaders, Segment
 from aioloader.mindspore._nodes import Node, Rows, Run
 from aioloader.mindspore._orders import Order
 from aioloader.mindspore._origin import Origin
@@ -36,11 +36,24 @@ class Prefix(Node):
     """The loader builds several batches at a time, and this node only cuts them apart."""
 
     def __init__(
-        self, origin: Origin, steps: Sequence[Step] = (), batching: Batching | None = None
+        self,
+        origin: Origin,
+        steps: Sequence[Step] = (),
+        batching: Batching | None = None,
+        loaders: Loaders | None = None,
     ) -> None:
         super().__init__()
         self.origin, self.steps, self.batching = origin, tuple(steps), batching
         self._maps = [step for step in steps if isinstance(step, Map)]
+        self._loaders = loaders or Loaders()
+
+    def then(self, step: Step) -> "Prefix":
+        """Add a step. Workers that run a map go when the last dataset with that map does."""
+        loaders = None if isinstance(step, Map) else self._loaders
+        return Prefix(self.origin, (*self.steps, step), None, loaders)
+
+    def batched(self, batching: Batching) -> "Prefix":
+        return Prefix(self.origin, self.steps, batching, self._loaders)
 
     def columns(self) -> Names:
         return bind_all(self.steps, tuple(self.origin.files.open().source.schema))[0]
@@ -86,10 +99,11 @@ class Prefix(Node):
         ]
         seed = (_UNSEEDED if run.seed is None else run.seed) + (sum(ranks) << 32)
         purpose = workers and (opened, workers, seed, Recipe(self.steps).data)
-        with self.origin.loaders.lend(chunks, workers, seed, purpose) as (loader, plan):
+        with self._loaders.lend(chunks, workers, seed, purpose) as (loader, plan):
             plan.order, plan.chunk_rows = order, self._chunk_rows(opened, run)
             loader.set_epoch(secrets.randbits(31) if run.seed is None else number)
             for chunk in loader:
+                run.check()  # A filter may never hand control back to the iterator.
                 yield from self._batches(chunk, names) if self.batching else _rows(chunk)
         if chunks.mapped:
             for recipe in recipes:

@@ -5,25 +5,35 @@ import collections
 import contextlib
 import contextvars
 import threading
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias
 
-_READY_BYTES = 32 << 20
+_MOST_BYTES = 32 << 20
+_SMALL_BYTES = 4 << 20
+_SMALL_FACTOR = 16
+
+Items: TypeAlias = Generator[tuple[Any, int], None, None]
+"""Each item comes with its size in bytes."""
 
 END = object()
 """What a consumer gets once the epoch is over."""
 
 
 class Pump:
-    """Keeps up to ``capacity`` items ready, and fewer if they are large."""
+    """Keeps ``capacity`` items ready: fewer if they are large, and more if they are small.
 
-    def __init__(self, items: Generator[tuple[Any, int], None, None], capacity: int) -> None:
+    There is no lock, since two threads that share one pass the GIL to and fro for every item.
+    A side that must wait leaves an alarm, looks once more, and only then sleeps.
+    """
+
+    def __init__(self, items: Items, capacity: int) -> None:
         self._ready: collections.deque[tuple[Any, int]] = collections.deque()
-        self._capacity, self._bytes = capacity, 0
-        self._changed = threading.Condition(threading.RLock())
-        self._waiters: list[asyncio.Future[None]] = []
-        self._error: BaseException | None = None
-        self._over = self._stopped = False
+        self._capacity = capacity
+        self._bytes_in = self._bytes_out = 0
+        self._on_item: list[Callable[[], object]] = []
+        self._on_room: list[Callable[[], object]] = []
+        self._errors: list[BaseException] = []
+        self._over = False
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._fill, items),
@@ -33,74 +43,83 @@ class Pump:
         self._thread.start()
 
     def get(self) -> Any:
-        with self._changed:
-            while not (self._ready or self._over):
-                self._changed.wait()
-            return self._pop()
+        while (item := self._take()) is None:
+            _sleep(self._on_item, unless=self._has_news)
+        return item
 
     async def aget(self) -> Any:
         """Cancelling loses nothing, since an item leaves the queue only as it is returned."""
-        while True:
-            with self._changed:
-                if self._ready or self._over:
-                    return self._pop()
-                self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-            await waiter
+        while (item := self._take()) is None:
+            self._on_item.append(_alarm_for(woken := asyncio.Event()))
+            if not self._has_news():
+                await woken.wait()
+        return item
 
     def stop(self) -> None:
         """Ask the thread to end after the item at hand. It does not wait."""
-        with self._changed:
-            self._stopped = self._over = True
-            self._ready.clear()
-            self._wake()
+        self._over = True
+        self._ready.clear()
+        _ring(self._on_room)
+        _ring(self._on_item)
 
     def join(self) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _pop(self) -> Any:
-        if not self._ready:
-            error, self._error = self._error, None
-            if error is not None:
-                raise error
-            return END
-        item, size = self._ready.popleft()
-        self._bytes -= size
-        # Waking the thread for each free place would pass the GIL to and fro for every item.
-        if len(self._ready) <= self._capacity // 2:
-            self._changed.notify_all()
+    def _has_news(self) -> bool:
+        return bool(self._ready) or self._over
+
+    def _take(self) -> Any:
+        over = self._over  # Read first: items may arrive between the look and the end.
+        try:
+            item, self._bytes_out = self._ready.popleft()
+        except IndexError:
+            item = END if over else None
+        if item is END and self._errors:
+            raise self._errors.pop()
+        if self._on_room and self._has_room(2):
+            _ring(self._on_room)
         return item
 
-    def _fill(self, items: Generator[tuple[Any, int], None, None]) -> None:
+    def _has_room(self, scale: int = 1) -> bool:
+        count, size = scale * len(self._ready), scale * (self._bytes_in - self._bytes_out)
+        most = self._capacity * (_SMALL_FACTOR if size < _SMALL_BYTES else 1)
+        return self._over or not count or (count < most and size < _MOST_BYTES)
+
+    def _fill(self, items: Items) -> None:
         try:
             with contextlib.closing(items):
-                while self._wait_for_room() and (entry := next(items, None)):
-                    with self._changed:
-                        self._ready.append(entry)
-                        self._bytes += entry[1]
-                        self._wake()
+                for item, size in items:
+                    self._bytes_in += size
+                    self._ready.append((item, self._bytes_in))
+                    if self._on_item:
+                        _ring(self._on_item)
+                    while not self._has_room():
+                        _sleep(self._on_room, unless=self._has_room)
+                    if self._over:
+                        break
         except BaseException as error:
-            self._error = error
-        with self._changed:
-            self._over = True
-            self._wake()
-
-    def _wait_for_room(self) -> bool:
-        with self._changed:
-            while not self._stopped and (
-                len(self._ready) >= self._capacity or self._bytes >= _READY_BYTES
-            ):
-                self._changed.wait()
-            return not self._stopped
-
-    def _wake(self) -> None:
-        self._changed.notify_all()
-        while self._waiters:
-            waiter = self._waiters.pop()
-            with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
+            if not self._over:
+                self._errors.append(error)
+        self._over = True
+        _ring(self._on_item)
 
 
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+def _sleep(alarms: list[Callable[[], object]], *, unless: Callable[[], bool]) -> None:
+    asleep = threading.Lock()
+    asleep.acquire()
+    alarms.append(asleep.release)
+    if not unless():
+        asleep.acquire()
+
+
+def _alarm_for(event: asyncio.Event) -> Callable[[], object]:
+    loop = asyncio.get_running_loop()
+    return lambda: loop.call_soon_threadsafe(event.set)
+
+
+def _ring(alarms: list[Callable[[], object]]) -> None:
+    while alarms:
+        # Another thread may take the last alarm first, and a waiter's loop may have closed.
+        with contextlib.suppress(IndexError, RuntimeError):
+            alarms.pop()()

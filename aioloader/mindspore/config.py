@@ -65,7 +65,7 @@ def get_num_parallel_workers() -> int:
 
 
 def set_prefetch_size(size: int) -> None:
-    """Set how many finished rows or batches an iterator keeps ready."""
+    """Set how many rows or batches an iterator keeps ready. Their size scales this too."""
     global _prefetch_size
     _prefetch_size = _checks.integer("size", size, 1)
 

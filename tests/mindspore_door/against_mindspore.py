@@ -98,7 +98,7 @@ def source(ds, rng, path, count):
 def pipeline(ds, seed, path, count):
     rng = random.Random(seed)
     dataset, sound = source(ds, rng, path, count)
-    k, drop = rng.randint(2, 5), rng.random() < 0.5
+    k, drop, passes = rng.randint(2, 5), rng.random() < 0.5, 2 if sound else 1
 
     def other():
         return ds.MindDataset(path, ["a"]).rename("a", "twin")
@@ -121,10 +121,12 @@ def pipeline(ds, seed, path, count):
     ]
     last = [
         lambda d: d,
-        lambda d: d.repeat(2),
+        lambda d: d.repeat(passes),
         lambda d: d.project(["a"]) + ds.MindDataset(path, ["a"]).map(lambda a: a * 2),
         lambda d: without_seq(d).batch(k, drop),
-        lambda d: without_seq(d).batch(lambda info: 1 + info.get_batch_num() % k, drop).repeat(2),
+        lambda d: (
+            without_seq(d).batch(lambda info: 1 + info.get_batch_num() % k, drop).repeat(passes)
+        ),
         lambda d: without_seq(d).batch(k, drop, per_batch_map=numbered, input_columns=["a"]),
         lambda d: d.padded_batch(k, drop, pad_info={"seq": ([4] if drop else None, -1)}),
         lambda d: d.project(["seq", "a"]).bucket_batch_by_length(

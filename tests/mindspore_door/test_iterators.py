@@ -52,12 +52,19 @@ async def test_an_error_reaches_async_for_and_ends_the_iterator(plain):
         await anext(rows)
 
 
-@pytest.mark.parametrize("stage", [lambda d: d.repeat(), lambda d: d.sync_wait("never")])
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda d: d.repeat(),
+        lambda d: d.sync_wait("never"),
+        lambda d: d.take(1) + d.repeat().filter(lambda *_: False),
+    ],
+)
 def test_a_dropped_iterator_stops_its_thread(plain, stage):
     before = set(threading.enumerate())
     rows = iter(stage(plain))
     next(rows)
-    started = set(threading.enumerate()) - before
+    started = {t for t in threading.enumerate() if t.name == "aioloader-mindspore"} - before
     del rows
     for thread in started:
         thread.join(20)
@@ -116,3 +123,12 @@ def test_the_public_names_are_these():
         *(f"{kind}Sampler" for kind in ("Distributed", "PK", "Random", "Sequential", "Subset")),
         *("SubsetRandomSampler", "WeightedRandomSampler"),
     }
+
+
+def test_a_stalled_consumer_bounds_the_rows_made_and_then_gets_them_all(plain):
+    made = []
+    dataset = plain.project("id").repeat(4)
+    dataset = dataset.map(lambda n: made.append(n) or np.zeros(9 << 20, "u1"), None, None, 1)
+    for taken, _ in enumerate(dataset, 1):
+        assert len(made) <= taken + 4
+    assert taken == 40

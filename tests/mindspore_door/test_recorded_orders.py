@@ -7,10 +7,11 @@ import json
 import pytest
 
 import aioloader.mindspore as ds
+from aioloader.mindspore._files import Files
 from tests.mindspore_door.sets import epochs, ids
 from tests.support.mindrecord import FULL, expected, needs_full
 
-GROUPS = "sequential shard padded sampler chain pk files seeded error".split()
+GROUPS = ["sequential", "shard", "padded", "sampler", "chain", "pk", "files", "seeded", "error"]
 
 
 def revive(value):
@@ -57,6 +58,13 @@ def check(case):
 def test_every_recorded_case_matches(group, monkeypatch):
     cases = json.loads((FULL / "orders.json").read_bytes())["cases"]
     assert {case["group"] for case in cases} == set(GROUPS)
+    read, opened = Files._read, {}
+
+    def read_once(files):  # Opening is most of the cost of so short an epoch.
+        key = repr((files.paths, files._columns))
+        return opened.get(key) or opened.setdefault(key, read(files))
+
+    monkeypatch.setattr(Files, "_read", read_once)
     for case in cases:
         if case["group"] == group and "quirk" not in case:
             monkeypatch.chdir(expected(case["set"])["dir"])

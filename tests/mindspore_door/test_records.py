@@ -5,7 +5,8 @@ import pytest
 
 import aioloader.mindspore as ds
 from tests.mindspore_door.sets import SCHEMA, ids, write, write_ids
-from tests.support.mindrecord import assert_cell, expected, plain as exact, set_path
+from tests.support.mindrecord import assert_cell, expected, set_path
+from tests.support.mindrecord import plain as exact
 
 
 def row(number, **changes):
