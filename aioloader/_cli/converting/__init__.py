@@ -1,0 +1,87 @@
+"""``aioloader convert``: one pass to find a schema that fits every row, and one to write."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+
+from aioloader._base.errors import DataError
+from aioloader._cli.converting.csv_table import CsvTable
+from aioloader._cli.converting.images import ImageTable
+from aioloader._cli.converting.names import field_names
+from aioloader._cli.converting.source_table import SourceTable
+from aioloader._cli.converting.table import Plan, Table
+from aioloader._cli.detection import format_by_name
+from aioloader._cli.inputs import Inputs
+from aioloader._cli.terminal import counted, explain, note, progress, say, say_table
+from aioloader._formats.mindrecord import SetWriter
+from aioloader._formats.mindrecord.setwriter import shard_names
+
+
+def convert(arguments: argparse.Namespace) -> int:
+    inputs = Inputs(arguments)
+    output = os.path.expanduser(arguments.output)
+    if kind := {format_by_name(output)} - {None, "mindrecord"}:
+        raise ValueError(
+            f"The last argument is the MindRecord file to write, but {output} is named like "
+            f"{kind.pop()}. End the command with a name such as out.mindrecord."
+        )
+    create = partial(
+        SetWriter.create, output, shards=arguments.shards, overwrite=arguments.overwrite
+    )
+    create(None).abort()  # A name that is taken is refused before any input is read.
+    table = _table(inputs, arguments)
+    _check_apart(table, output, arguments.shards)
+    plan = table.survey()
+    if not plan.rows or not plan.fields:
+        raise ValueError(f"There are no {'columns' if plan.rows else 'rows'} to convert.")
+    for line in plan.notes:
+        note(line)
+    writer = _write(table, plan, create)
+    first, last = writer.paths[0], writer.paths[-1]
+    say(f"Wrote {counted(plan.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
+    say_table([(field.name, str(field)) for field in writer.fields])
+    if inputs.key:
+        note("The output is not encrypted.")
+    return 0
+
+
+def _table(inputs: Inputs, arguments: argparse.Namespace) -> Table:
+    folder = arguments.format is None and os.path.isdir(inputs.named[0])
+    kind = "images" if folder else inputs.format
+    dialect = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
+    if kind == "csv":
+        return CsvTable(inputs.find(inputs.named), inputs.columns, **dialect)
+    if given := next((name for name, value in dialect.items() if value), None):
+        raise ValueError(f"--{given} is for CSV, and the input's format is {kind}.")
+    return ImageTable(inputs) if kind == "images" else SourceTable(inputs.open())
+
+
+def _check_apart(table: Table, output: str, shards: int) -> None:
+    read = set(map(os.path.realpath, table.files))
+    for name in shard_names(output, shards):
+        if os.path.realpath(path := os.path.join(os.path.dirname(output), name)) in read:
+            raise ValueError(f"{path} is one of the inputs. Write to another name.")
+
+
+def _write(table: Table, plan: Plan, create: Callable[..., SetWriter]) -> SetWriter:
+    names = field_names(list(plan.fields))
+    for old, new in names.items():
+        if old != new:
+            note(f"Column {old!r} is written as {new!r}.")
+    schema = {names[name]: field.declaration() for name, field in plan.fields.items()}
+    with contextlib.ExitStack() as stack:
+        writer = create(schema)
+        stack.callback(writer.abort)
+        bar = stack.enter_context(progress("Writing", plan.rows))
+        for index, sample in enumerate(table.samples()):
+            # Each shard takes one run, so that the set reads back in the input's order.
+            shard = index * len(writer.paths) // plan.rows
+            try:
+                writer.write({names[name]: value for name, value in sample.items()}, shard)
+            except ValueError as error:
+                raise DataError(f"Cannot convert {table.locate(index)}. {explain(error)}") from None
+            bar.update()
+        writer.commit()
+    return writer

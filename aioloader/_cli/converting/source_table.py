@@ -1,0 +1,82 @@
+"""The formats that aioloader reads, as input to ``convert``."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.errors import DataError
+from aioloader._cli.converting.table import Plan
+from aioloader._cli.converting.values import Column, Misfit
+from aioloader._cli.rows import Reader
+from aioloader._cli.terminal import progress
+from aioloader._formats.mindrecord import MindRecordSource
+from aioloader._formats.source import Source
+
+_MAX_COLUMNS = 10_000
+
+
+class SourceTable:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._columns: dict[str, Column] | None = None
+
+    @property
+    def files(self) -> Sequence[str]:
+        return self._source.names
+
+    def survey(self) -> Plan:
+        source, rows = self._source, self._source.layout.rows
+        if isinstance(source, MindRecordSource):
+            return Plan(rows, {name: source.fields[name] for name in source.schema}, [])
+        columns = self._columns = {}
+        with progress("Reading", rows) as bar:
+            for index, sample in enumerate(self._rows()):
+                for name, value in sample.items():
+                    if name not in columns:
+                        columns[name] = self._new_column(name, index)
+                    try:
+                        columns[name].see(value, index)
+                    except Misfit as misfit:
+                        raise self._refusal(name, misfit) from None
+                bar.update()
+        fields, notes = {}, []
+        for name, column in columns.items():
+            try:
+                fields[name] = column.settle(rows)
+            except Misfit as misfit:
+                raise self._refusal(name, misfit) from None
+            notes += [f"Column {name!r} {remark}." for remark in column.remarks]
+        return Plan(rows, fields, notes)
+
+    def samples(self) -> Iterator[Mapping[str, Any]]:
+        if self._columns is None:
+            return self._rows()
+        columns = self._columns.items()
+        return ({name: c.stored(row.get(name)) for name, c in columns} for row in self._rows())
+
+    def locate(self, index: int) -> str:
+        return self._source.locate(index)
+
+    def _rows(self) -> Iterator[Mapping[str, Any]]:
+        for sample in Reader(self._source):
+            if isinstance(sample, dict):
+                yield sample
+            elif names := np.asarray(sample).dtype.names:
+                yield {name: sample[name] for name in names}
+            else:
+                yield {"row": sample}
+
+    def _new_column(self, name: str, index: int) -> Column:
+        if len(self._columns or ()) == _MAX_COLUMNS:
+            raise DataError(
+                f"By {self.locate(index)} there are over {_MAX_COLUMNS:,} different columns. "
+                "Choose some with --columns."
+            )
+        return Column(name, self._source.dtypes.get(name))
+
+    def _refusal(self, name: str, misfit: Misfit) -> DataError:
+        return DataError(
+            f"Column {name!r} {misfit.reason} in {self.locate(misfit.index)}{misfit.because}. "
+            "Change that, or leave the column out with --columns."
+        )

@@ -1,0 +1,97 @@
+"""``aioloader verify``."""
+
+import argparse
+from collections.abc import Iterator
+
+from aioloader._base.errors import DataError, StorageFailure
+from aioloader._cli.inputs import Inputs
+from aioloader._cli.rows import Reader
+from aioloader._cli.terminal import Bar, counted, explain, note, progress, say
+from aioloader._formats.source import Source
+from aioloader._storage import File
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    check = _Check(Inputs(arguments))
+    problems = 0
+    for problem in check.problems():
+        say(f"BAD  {problem}")
+        problems += 1
+    found = counted(problems, "problem") if problems else "no damage"
+    say(f"Read {counted(check.rows, 'row')} of {counted(check.files, 'file')}: {found}.")
+    return 1 if problems else 0
+
+
+class _Check:
+    """Opens each file by itself, so that a bad one hides nothing of the others."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.rows = self.files = 0
+        self._inputs = inputs
+        self._opened: list[File] = []
+
+    def problems(self) -> Iterator[str]:
+        inputs = self._inputs
+        try:
+            files = list(inputs.each_file())
+        except DataError as error:
+            self.files += 1
+            yield explain(error)
+            if inputs.names_a_set:
+                note("Its header names its set, so name any other shards to check them.")
+            return
+        for number, file in enumerate(files, 1):
+            self.files += 1
+            if isinstance(file, OSError):
+                yield explain(file)
+                continue
+            try:
+                yield from self._of_file(file, f"File {number} of {len(files)}")
+            except BrokenPipeError:
+                raise
+            except (DataError, OSError) as error:
+                yield explain(error)
+        yield from self._between_files()
+
+    def _of_file(self, file: File, title: str) -> Iterator[str]:
+        source = self._inputs.open([file])
+        self._opened.append(file)
+        reader, before = Reader(source), self.rows
+        with progress(title, source.layout.rows) as bar:
+            for block in reader.blocks():
+                yield from self._of_block(source, reader, block, bar)
+        if self.rows - before == source.layout.rows:
+            say(f"ok   {file.name}: {counted(source.layout.rows, 'row')}")
+
+    def _of_block(self, source: Source, reader: Reader, block: range, bar: Bar) -> Iterator[str]:
+        for run in reader.runs(block):
+            for row, error in self._bad_rows(reader, run):
+                if source.locate(row) in str(error):
+                    yield explain(error)
+                    continue
+                # The error is about the whole block, and each further row would repeat it.
+                yield f"{explain(error)} Rows {row:,} to {block[-1]:,} cannot be read."
+                bar.update(block.stop - run.start)
+                return
+            bar.update(len(run))
+
+    def _bad_rows(self, reader: Reader, rows: range) -> Iterator[tuple[int, DataError]]:
+        try:
+            self.rows += len(reader.read(rows))
+            return
+        except DataError as error:
+            if isinstance(error, StorageFailure):
+                raise
+            if len(rows) == 1:
+                yield rows[0], error
+                return
+        yield from self._bad_rows(reader, rows[: len(rows) // 2])
+        yield from self._bad_rows(reader, rows[len(rows) // 2 :])
+
+    def _between_files(self) -> Iterator[str]:
+        """Open the sound files together, as a loader would. Tar and JSONL need not agree."""
+        if len(self._opened) > 1 and self._inputs.format not in ("tar", "jsonl"):
+            try:
+                self._inputs.open(None if len(self._opened) == self.files else self._opened)
+            except (DataError, OSError) as error:
+                yield explain(error)
