@@ -42,6 +42,7 @@ class Pass:
     def __init__(
         self, epoch: int, start: State | None, caller: Caller, *, rolls_over: bool = False
     ) -> None:
+        self.began = time.perf_counter()
         self.epoch = epoch
         self.start = start
         self.rolls_over = rolls_over
@@ -92,7 +93,7 @@ class Engine:
         self._planner = planner
         self._settings = settings
         self._program: Callable[[], Program] | None = program
-        self._pace = Pace(settings, crew.size)
+        self._pace = Pace(settings, crew.size, meter)
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
         self._pass: Pass | None = None
@@ -203,6 +204,7 @@ class Engine:
         TRAFFIC.set(meter.traffic)
         CONCURRENCY.set(settings.concurrency)
         AWAITER.set(awaiter)
+        meter.begin(pass_.began)
         await self.residence.enter(pass_.caller)
         steps, final = await self._run_epoch(pass_, awaiter)
         if not steps and pass_.rolls_over:
@@ -213,13 +215,13 @@ class Engine:
         pass_.steps, pass_.final = steps, final
 
     async def _run_epoch(self, pass_: Pass, awaiter: Awaiter) -> tuple[int, State]:
-        planner, meter, started = self._planner, self.meter, time.perf_counter()
+        planner, meter = self._planner, self.meter
         async with planner.plan(pass_.start, pass_.epoch, awaiter, meter) as plan:
+            meter.opened()
             if self._program is not None:
                 await self.crew.load(self._program())
                 self._program = None
-            meter.begin(started)
-            self._pace.restart()
+            meter.ready()
             stages = Stages(
                 plan,
                 planner.dataset,

@@ -1,13 +1,16 @@
 """How many batches to a message, and how many in flight."""
 
-import time
-
+from aioloader._pipeline.meter import Meter
 from aioloader._pipeline.settings import Settings
+from aioloader._workers import Reply
 
-_JOB_SECONDS = 0.004
-"""A message costs about 0.2 ms, so quick batches travel together until a job takes this long."""
-_JOB_BYTES = 2 << 20
-_MOST_IN_A_JOB = 64
+# A message costs the parent about 0.3 ms, so small batches travel together, up to these limits.
+_JOB_SECONDS = 0.012
+_JOB_BYTES = 4 << 20
+_JOB_BATCHES = 64
+_CONSUMER_SECONDS = 0.004
+"""A consumer that spends this long on a batch gets single ones, and so little read-ahead."""
+
 _GUESSED_BYTES = 64 << 20
 """What a batch is taken to weigh before one has been seen."""
 
@@ -15,19 +18,15 @@ _GUESSED_BYTES = 64 << 20
 class Pace:
     """It outlives a pass, so that the next one starts at speed."""
 
-    def __init__(self, settings: Settings, workers: int) -> None:
-        self._workers = workers
+    def __init__(self, settings: Settings, workers: int, meter: Meter) -> None:
         self._depth = workers * settings.prefetch_factor
         self._budget = settings.max_buffer_bytes
+        self._meter = meter
         self._batch_bytes: float | None = None
-        self._earlier = 0
-        self._since, self._taken = time.perf_counter(), 0
+        self._build_seconds = self._step_seconds = 0.0
+        self._taken, self._stepped = meter.batches, meter.seconds - meter.waited
         self.group = 1
         """The batches in one job."""
-
-    def restart(self) -> None:
-        self._earlier += self._taken
-        self._since, self._taken = time.perf_counter(), 0
 
     @property
     def window(self) -> int:
@@ -39,21 +38,22 @@ class Pace:
         reach = self.window + lookahead
         return min(reach, self._affordable(1)) if in_memory else reach
 
-    def observe(self, batch_bytes: int, taken: int) -> None:
-        """Learn from a finished job, and from how many batches the consumer has taken by now."""
-        self._batch_bytes = max(batch_bytes, 0.98 * (self._batch_bytes or 0), 1)
-        now = time.perf_counter()
-        if now - self._since < _JOB_SECONDS:
-            return
-        # It follows the consumer's own rate: a slow one gets single batches, and little read-ahead.
-        rate = (taken - self._taken) / (now - self._since)
-        self._since, self._taken = now, taken
+    def observe(self, reply: Reply) -> None:
+        """Learn from a finished job, and from how long the consumer's own steps have taken."""
+        self._batch_bytes = max(reply.largest, 0.98 * (self._batch_bytes or 0), 1)
+        self._build_seconds += (reply.seconds / len(reply.results) - self._build_seconds) / 4
+        taken, stepped = self._meter.batches, self._meter.seconds - self._meter.waited
+        if taken > self._taken:
+            step = (stepped - self._stepped) / (taken - self._taken)
+            self._step_seconds += (step - self._step_seconds) / 4
+            self._taken, self._stepped = taken, stepped
         limits = (
-            _JOB_SECONDS * rate / self._workers,
+            _JOB_SECONDS / max(self._build_seconds, 1e-9),
+            _CONSUMER_SECONDS / max(self._step_seconds, 1e-9),
             _JOB_BYTES / self._batch_bytes,
+            _JOB_BATCHES,
             self._affordable(1) / self._depth,
-            (self._earlier + taken) / 8,
-            _MOST_IN_A_JOB,
+            taken / 8,  # A consumer that wants only a few batches has few more read.
         )
         self.group = max(1, int(min(limits)))
 

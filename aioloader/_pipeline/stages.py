@@ -105,7 +105,9 @@ class Stages:
 
     async def _fetch(self, runs: Receive[_Run], output: Send[_Run]) -> None:
         stored = any(isinstance(part, SourceDataset) for part in self.dataset._walk())
-        fetches, in_order = stored or self.dataset._awaits, self.settings.in_order
+        # Workers elsewhere fetch for themselves, but what a coroutine is given is read here.
+        fetches = (stored and not self.crew.elsewhere) or self.dataset._awaits
+        in_order = self.settings.in_order
         async with task_group() as group, output:
             async for run in runs:
                 if not fetches:
@@ -183,8 +185,7 @@ class Stages:
 
     async def _build_job(self, run: _Run, job: list[int], output: Send[_Built]) -> None:
         meter, steps = self.meter, [run.steps[at] for at in job]
-        meter.fetch.queued -= len(job)
-        meter.build.queued += len(job)
+        meter.submitted(len(job))
         if job[0] in run.failures:
             results = [run.failures[job[0]]]
         else:
@@ -198,7 +199,7 @@ class Stages:
 
     def _learn(self, reply: Reply) -> None:
         window = self.pace.window
-        self.pace.observe(reply.largest, self.outbox.taken)
+        self.pace.observe(reply)
         self.meter.built(reply, len(self.outbox.ready))
         if self.pace.window > window:
             self.outbox.room.notify()

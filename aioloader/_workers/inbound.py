@@ -12,10 +12,7 @@ import numpy as np
 from aioloader._base.arrays import Array, Bytes
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
-from aioloader._workers.outbound import COPIES, original
-
-SHARED_BYTES = 64 << 10
-"""Smaller arrays are copied out, so that a kept label pins no slot."""
+from aioloader._workers.outbound import COPIES, SHARED_BYTES, dtype_name, original, reduce_by_copy
 
 _ALIGNMENT = 64
 
@@ -125,7 +122,6 @@ class SlotPacker:
         dtype = array.dtype
         if dtype.hasobject:
             return NotImplemented
-        named = dtype.str if dtype.isbuiltin == 1 else dtype
         if array.nbytes >= SHARED_BYTES:
             placed = self._placed.get(id(array))
             if placed is None:
@@ -133,8 +129,8 @@ class SlotPacker:
                 if placed is not None:
                     copy[...] = array
             if placed is not None:
-                return np.ndarray, (array.shape, named, self._whole_slot, placed[0])
-        return np.ndarray, (array.shape, named, bytearray(array.tobytes()))
+                return np.ndarray, (array.shape, dtype_name(dtype), self._whole_slot, placed[0])
+        return reduce_by_copy(array)
 
 
 def _dumps(value: Any) -> bytes:

@@ -18,6 +18,9 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 
+SHARED_BYTES = 64 << 10
+"""Smaller arrays are copied and not shared, so that a kept label pins no slot."""
+
 _CODE = (type, types.FunctionType)
 _tickets = itertools.count()
 
@@ -43,7 +46,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return _reduce_mapped(value)
+            plain = type(value) is np.ndarray and not value.dtype.hasobject
+            small = plain and value.nbytes < SHARED_BYTES
+            return reduce_by_copy(value) if small else _reduce_mapped(value)
         reduced = super().reducer_override(value)
         if isinstance(value, _CODE):
             if reduced is NotImplemented:
@@ -73,6 +78,14 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
+def dumps_program(program: Any) -> bytes:
+    try:
+        return dumps(program)
+    except Exception as error:
+        error.add_note("The dataset and its functions must be picklable to reach the workers.")
+        raise
+
+
 def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
     unpickler = pickle.Unpickler(file, buffers=buffers)
     value = unpickler.load()
@@ -100,6 +113,16 @@ class KnownFiles:
     ) -> ModuleSpec | None:
         file = self._files.get(name)
         return importlib.util.spec_from_file_location(name, file) if file else None
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str | np.dtype[Any]:
+    """Return what stands for a dtype most cheaply in a pickle."""
+    return dtype.str if dtype.isbuiltin == 1 else dtype
+
+
+def reduce_by_copy(array: Array) -> Any:
+    """Pickle an array more cheaply than NumPy does, and so that it comes out writable."""
+    return np.ndarray, (array.shape, dtype_name(array.dtype), bytearray(array.tobytes()))
 
 
 def _reduce_mapped(array: Array) -> Any:

@@ -22,7 +22,6 @@ from typing import NoReturn
 from aioloader._base.mapping import Mapping, libc
 from aioloader._workers import outbound, worker
 from aioloader._workers.crew import Failure, Program
-from aioloader._workers.inbound import SHARED_BYTES
 
 MESSAGE = struct.Struct("<qqq")
 """A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
@@ -37,7 +36,7 @@ def write_image(program: Program) -> int:
     large: list[memoryview] = []
 
     def set_aside(buffer: pickle.PickleBuffer) -> bool:
-        if small := buffer.raw().nbytes < SHARED_BYTES:
+        if small := buffer.raw().nbytes < outbound.SHARED_BYTES:
             return small
         large.append(buffer.raw())
         return False
