@@ -2,6 +2,9 @@ PYTHON ?= python3
 LIGHT := .venv
 FULL := .venv-all
 
+# Without bytecode, every worker pool would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-heavy lint bench clean
 
 demo: $(LIGHT)/.core

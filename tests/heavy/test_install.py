@@ -1,0 +1,35 @@
+"""The package works outside the checkout, with its core dependencies alone."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.docs import ROOT
+
+
+def run(*command, cwd):
+    done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job(source, tmp_path):
+    python = tmp_path / "venv" / "bin" / "python"
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
+        (package,) = tmp_path.glob("aioloader-*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("This is not a git checkout.")
+    run(python, "-m", "pip", "install", package, cwd=tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+    assert "Bottleneck" in run(python, "examples/demo.py", cwd=tmp_path)
+    assert "inspect" in run(python.with_name("aioloader"), "--help", cwd=tmp_path)
+    assert list(tmp_path.glob("venv/lib/*/site-packages/aioloader/py.typed"))
