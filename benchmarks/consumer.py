@@ -27,10 +27,10 @@ class Epoch:
 
     def _take_arrays(self, batch):
         data, labels = batch["data"], batch["label"]
-        if type(data) is not np.ndarray:
+        if not isinstance(data, np.ndarray):
             data, labels = data.numpy(), labels.numpy()
         data.ravel()[:: _PAGE // data.itemsize].tobytes()
-        self._note(data, labels.copy())
+        self._note(data, np.array(labels))
 
     def _take_jpegs(self, batch):
         for jpeg in batch["jpg"]:

@@ -90,7 +90,7 @@ class Dicts(_Counted):
 
     def __getitem__(self, index):
         digest = index
-        for salt in range(36):
+        for salt in range(29):
             digest = (digest * 31 + salt) % 65_521
         return {"data": digest, "weight": digest / 65_521, "label": index}
 

@@ -1,5 +1,6 @@
 """Writes a workload's files, once."""
 
+import fcntl
 import io
 import itertools
 import multiprocessing
@@ -29,13 +30,21 @@ def ensure(*workloads):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for workload in missing:
             print(f"Writing {workload.folder}", flush=True)
-            pool.submit(_write, workload).result()
+            pool.submit(_write_once, workload).result()
+
+
+def _write_once(workload):
+    Path(workload.folder).parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{workload.folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another command may be writing the same files.
+        if not Path(workload.folder, "done").exists():
+            _write(workload)
 
 
 def _write(workload):
     folder = Path(workload.folder)
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir()
     rng = np.random.default_rng(0)
     if workload.name in ("rows", "tokens"):
         make = _floats if workload.name == "rows" else _tokens

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -39,7 +40,7 @@ def race(workload, contenders, rounds, *, memory=True):
                         _take_turn(workload, contender, result, memory and round_ == rounds)
                 except TrialFailed as error:
                     print(f"{workload.name}: {contender.name} FAILED\n{error}", flush=True)
-                    result["error"] = str(error).splitlines()[-1]
+                    result["error"] = _gist(str(error))
     return results
 
 
@@ -51,6 +52,10 @@ def median(result, figure="rate"):
 
 def describe(setting):
     return ", ".join(f"{name}={value}" for name, value in setting.items())
+
+
+def _gist(output):
+    return (re.findall(r"^[\w.]+: .*", output, re.MULTILINE) or output.splitlines())[-1]
 
 
 def _take_turn(workload, contender, result, memory):
