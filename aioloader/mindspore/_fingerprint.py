@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copyreg
 import functools
 import hashlib
 import io
@@ -19,7 +20,8 @@ from typing import Any
 import numpy as np
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-_INERT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+_INERT: tuple[type, ...] = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+_INERT += (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.FileIO)
 _IMMUTABLE_TYPE = 1 << 8
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "_abc_impl"}
 _BOOKKEEPING |= {"__firstlineno__", "__annotations__", "__dataclass_fields__"}
@@ -138,8 +140,10 @@ class _Walk:
             self._add_all("property", value.fget)
         elif isinstance(value, functools.cached_property):
             self._add_all("property", value.func)
-        elif isinstance(value, _INERT) or (isinstance(value, io.TextIOWrapper) and value.name):
+        elif isinstance(value, _INERT):
             self._note(type(value).__name__, getattr(value, "name", None))
+        elif type(value).__module__ == "multiprocessing.sharedctypes":
+            self._note("shared", bytes(value.get_obj() if hasattr(value, "get_obj") else value))
         else:
             self._add_object(value)
 
@@ -177,12 +181,14 @@ class _Walk:
     def _add_object(self, value: Any) -> None:
         """Add an object by the recipe that ``copy`` would rebuild it from."""
         try:
-            recipe = value.__name__ if isinstance(value, np.ufunc) else value.__reduce_ex__(4)
+            registered = copyreg.dispatch_table.get(type(value))
+            recipe: Any = registered(value) if registered else value.__reduce_ex__(4)
         except Exception:
             self._note(secrets.token_hex())
             return
         if isinstance(recipe, str):
-            self._add_all("named", recipe, getattr(value, "__module__", None), type(value))
+            version = _installed_version(getattr(value, "__module__", None))
+            self._add_all("named", recipe, version, getattr(value, "__wrapped__", None))
             return
         contents = [list(items or ()) for items in recipe[3:5]]
         self._add_all("object", type(value), *recipe[:3], *contents)

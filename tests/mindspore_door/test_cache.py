@@ -124,6 +124,8 @@ def test_a_fingerprint_follows_all_that_a_function_uses():
         "K = {{'a', {}}}\ndef f(x): return [x in K for _ in x]",
         "K = np.full(9999, {})\ndef g(x): return K\ndef f(x): return g(x)",
         "f = functools.partial(np.add, {})",
+        "import re\nf = re.compile('{}').match",
+        "f = np.random.default_rng({}).normal",
         "f = (lambda k, lock: lambda x: lock and k)({}, threading.Lock())",
         "@functools.cache\ndef g(): return {}\ndef f(x): return g()",
         "class C:\n def __call__(s): return s.g()\n @staticmethod\n def g(): return {}\nf = C()",
