@@ -3,16 +3,16 @@
 import fcntl
 import io
 import itertools
-import multiprocessing
 import os
 import shutil
+import sys
 import tarfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.datasets import Jpegs, Rows
+from benchmarks.fresh import fresh
 
 _COLUMNS = {
     "rows": {"type": "float32", "shape": [64]},
@@ -25,12 +25,11 @@ _ROWS_PER_CALL = 10_000
 
 def ensure(*workloads):
     """Write whichever of these workloads' files are missing."""
-    missing = [one for one in workloads if one.shards and not Path(one.folder, "done").exists()]
-    # Another process does it, so that this one stays small and free of MindSpore's threads.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for workload in missing:
-            print(f"Writing {workload.folder}", flush=True)
-            pool.submit(_write_once, workload).result()
+    for workload in workloads:
+        if workload.shards and not Path(workload.folder, "done").exists():
+            print(f"Writing {workload.folder}", file=sys.stderr)
+            # Another process does it, so that this one stays small and free of MindSpore.
+            fresh(_write_once, workload)
 
 
 def _write_once(workload):

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.report import table
 from benchmarks.workloads import DATA, WORKLOADS, WRITER
 
 
@@ -22,6 +23,15 @@ def parser(description, noun, choices):
     add("--data", type=Path, default=DATA, help="where the generated files are kept")
     add("--writer", choices=["mindspore", "aioloader"], default=WRITER, help="of MindRecord files")
     return made
+
+
+def print_tables(description, measures, arguments):
+    """Run the chosen measures. Each yields a header, then rows, and its docstring is the title."""
+    by_name = {measure.__name__: measure for measure in measures}
+    given = parser(description, "measure", by_name).parse_args(arguments)
+    for name in given.parts:
+        header, *rows = by_name[name](given)
+        print(f"\n### {by_name[name].__doc__}\n\n{table(header, rows)}", flush=True)
 
 
 def workload(options, name):

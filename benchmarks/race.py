@@ -39,7 +39,7 @@ def race(workload, contenders, rounds, *, memory=True):
                     if "error" not in result:
                         _take_turn(workload, contender, result, memory and round_ == rounds)
                 except TrialFailed as error:
-                    print(f"{workload.name}: {contender.name} FAILED\n{error}", flush=True)
+                    print(f"{workload.name}: {contender.name} FAILED\n{error}", file=sys.stderr)
                     result["error"] = _gist(str(error))
     return results
 
@@ -83,7 +83,7 @@ def _trial(workload, contender, setting, memory):
         f"{workload.name:<7}{contender.name:<25}{figures['rate']:>12,.0f}/s"
         f"  first epoch {figures['first_rate']:>10,.0f}/s"
         f"  {time.monotonic() - started:4.1f} s  {describe(setting)}",
-        flush=True,
+        file=sys.stderr,
     )
     return figures
 

@@ -1,0 +1,66 @@
+"""The CPU time that a loader spends on its statistics, found by timing every call that counts."""
+
+import contextlib
+import inspect
+import threading
+import time
+
+from aioloader._pipeline.iterator import Batches
+from aioloader._pipeline.meter import Gauge, Meter
+
+
+class Stopwatch(threading.local):
+    """Times each thread's outermost calls, in CPU time, so that waiting for the GIL is left out."""
+
+    inside = False
+
+    def __init__(self, laps):
+        self._laps = laps
+
+    def timed(self, function):
+        def call(*arguments, **options):
+            if self.inside:
+                return function(*arguments, **options)
+            self.inside, started = True, time.thread_time()
+            try:
+                return function(*arguments, **options)
+            finally:
+                self._laps.append(time.thread_time() - started)
+                self.inside = False
+
+        return call
+
+    def timed_context(self, function):
+        @contextlib.contextmanager
+        def context(*arguments):
+            manager = self.timed(function)(*arguments)
+            self.timed(manager.__enter__)()
+            try:
+                yield
+            finally:
+                self.timed(manager.__exit__)(None, None, None)
+
+        return context
+
+
+def instrument():
+    """Time the counting from now on, for good. Return a function that reads and resets the sum."""
+    laps = []
+    watch = Stopwatch(laps)
+    idle = watch.timed(lambda: None)
+    for _ in range(1000):
+        idle()
+    overhead = min(laps)
+    for owner in (Meter, Gauge):
+        for name, method in list(vars(owner).items()):
+            if inspect.isfunction(method):
+                is_context = inspect.isgeneratorfunction(inspect.unwrap(method))
+                setattr(owner, name, (watch.timed_context if is_context else watch.timed)(method))
+    Batches._count, Batches._waited = watch.timed(Batches._count), watch.timed(Batches._waited)
+
+    def read():
+        seconds = sum(laps) - overhead * len(laps)
+        laps.clear()
+        return seconds
+
+    return read

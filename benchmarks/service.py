@@ -1,0 +1,190 @@
+"""Measure how a loader lives inside an async service, and print Markdown tables."""
+
+import asyncio
+import statistics
+import time
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+from aioloader import DataLoader
+from benchmarks import generate, options
+from benchmarks.consumer import Epoch
+from benchmarks.datasets import Dicts
+from benchmarks.fresh import fresh, medians
+from benchmarks.loaders.ours import dataset, open_loader
+from benchmarks.report import verdict
+from benchmarks.server import served
+from benchmarks.workloads import Workload
+
+_WAIT, _CONCURRENCY = 0.020, 64
+_TICK = 0.001
+
+
+class Awaited(Dicts):
+    async def __getitem__(self, index):
+        await asyncio.sleep(_WAIT)
+        return super().__getitem__(index)
+
+
+def _run(loop, measure, *arguments):
+    with asyncio.Runner(loop_factory=import_module(loop).new_event_loop) as runner:
+        return runner.run(measure(*arguments))
+
+
+async def _consume(loader, workload, step=None):
+    """Return an epoch, still to be checked, and the seconds that it took."""
+    epoch, started = Epoch(workload), time.perf_counter()
+    async for batch in loader:
+        epoch.take(batch)
+        if step:
+            step()
+    return epoch, time.perf_counter() - started
+
+
+async def _awaited_rate(workload):
+    data = Awaited(workload)
+    async with DataLoader(data, workload.batch_size, True, concurrency=_CONCURRENCY) as loader:
+        epoch, seconds = await _consume(loader, workload)
+    epoch.check()
+    return [workload.count / seconds]
+
+
+def awaited(given):
+    """An async dataset: 20 ms a sample, concurrency=64, start-up included"""
+    workload, ideal = Workload("python", 6400, 32).sized(given.scale), _CONCURRENCY / _WAIT
+    yield ["Loop", "Samples/s", f"Of the ideal {ideal:,.0f}", "At least 80%"]
+    for loop in _loops():
+        (rate,) = medians(given.rounds, _run, loop, _awaited_rate, workload)
+        yield [loop, f"{rate:,.0f}", f"{rate / ideal:.0%}", verdict(rate >= 0.8 * ideal)]
+
+
+async def _lags(workload):
+    lags, done = [], asyncio.Event()
+
+    async def tick():
+        while not done.is_set():
+            started = time.perf_counter()
+            await asyncio.sleep(_TICK)
+            lags.append(max(time.perf_counter() - started - _TICK, 0) * 1e3)
+
+    ticker = asyncio.create_task(tick())
+    await asyncio.sleep(0 if workload else 0.5)
+    if workload:
+        async with open_loader(workload) as loader:
+            epoch, _ = await _consume(loader, workload)
+    done.set()
+    await ticker
+    if workload:
+        epoch.check()
+    return np.percentile(lags, 99), max(lags)
+
+
+def ticker(given):
+    """The lag of a 1 ms ticker on the caller's loop, from open to close"""
+    yield ["Workload", "Loop", "p99, ms", "Under 5", "Worst of all rounds, ms", "Under 25"]
+
+    def rows(name, workload):
+        for loop in _loops():
+            runs = [fresh(_run, loop, _lags, workload) for _ in range(given.rounds)]
+            p99, worst = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+            yield [name, loop, f"{p99:.1f}", verdict(p99 < 5), f"{worst:.1f}", verdict(worst < 25)]
+
+    yield from rows("an idle loop", None)
+    for workload in _prepared(given, "rows", "jpeg", "remote"):
+        yield from rows(workload.name, workload)
+
+
+async def _stepped(workload, step_seconds):
+    steps = []
+
+    def step():
+        started = time.perf_counter()
+        time.sleep(step_seconds)
+        steps.append(time.perf_counter() - started)
+
+    async with open_loader(workload) as loader:
+        if not workload.remote:
+            await _consume(loader, workload)
+        started = time.perf_counter()
+        epoch, seconds = await _consume(loader, workload, step if step_seconds else None)
+    epoch.check()
+    return seconds, sum(steps), epoch.first_batch_at - started
+
+
+def overlap(given):
+    """A blocking step inside `async for` (local: second epoch; remote: first, empty cache)"""
+    yield [
+        *("Workload", "Loading, s", "Steps, s", "Together, s", "Over the longer", "At most 1.15x"),
+        "First batch, s",
+    ]
+    for workload in _prepared(given, "jpeg", "remote"):
+        alone, *_ = medians(given.rounds, _run, "asyncio", _stepped, workload, 0)
+        # Equal times are the hardest case: the wait for the first batch then hides behind nothing.
+        for multiple in (0.5, 1, 4) if workload.remote else (1,):
+            step = multiple * alone / workload.batches
+            both, steps, first = medians(given.rounds, _run, "asyncio", _stepped, workload, step)
+            ratio = both / max(alone, steps)
+            times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
+            yield [workload.name, *times, f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}"]
+
+
+async def _request_cost(workload, workers, requests):
+    data, times = dataset(workload), []
+    for _ in range(1 + requests):
+        started = time.perf_counter()
+        async with DataLoader(data, workload.batch_size, num_workers=workers) as loader:
+            await anext(aiter(loader))
+        times.append((time.perf_counter() - started) * 1e3)
+    return times[0], statistics.median(times[1:]), max(times[1:])
+
+
+def request(given):
+    """A loader for each request: open it, take one batch and close it"""
+    yield ["Workload", "num_workers", "First, ms", "Median of the rest, ms", "Worst, ms"]
+    for workload in _prepared(given, "python", "rows"):
+        for workers, requests in ((0, 200), (None, 10)):
+            arguments = workload, workers, max(round(requests * given.scale), 1)
+            times = medians(given.rounds, _run, "asyncio", _request_cost, *arguments)
+            yield [workload.name, workers, *(f"{one:.1f}" for one in times)]
+
+
+async def _counting_cost(workload):
+    from benchmarks.meter_cost import instrument
+
+    read = instrument()
+    async with open_loader(workload) as loader:
+        await _consume(loader, workload)
+        read()
+        _, seconds = await _consume(loader, workload)
+        counting = read()
+    return counting / workload.batches, counting / seconds
+
+
+def stats(given):
+    """The CPU time of the statistics, in the second epoch"""
+    yield ["Workload", "µs a batch", "Share of the epoch", "Under 2%"]
+    for workload in _prepared(given, "rows", "tokens", "python", "big"):
+        each, share = medians(given.rounds, _run, "asyncio", _counting_cost, workload)
+        yield [workload.name, f"{each * 1e6:.1f}", f"{share:.2%}", verdict(share < 0.02)]
+
+
+def _loops():
+    return [name for name in ("asyncio", "uvloop") if find_spec(name)]
+
+
+def _prepared(given, *names):
+    for name in names:
+        workload = options.workload(given, name)
+        generate.ensure(workload)
+        with served(workload) as workload:
+            yield workload
+
+
+def main(arguments=None):
+    options.print_tables(__doc__, [awaited, ticker, overlap, request, stats], arguments)
+
+
+if __name__ == "__main__":
+    main()
