@@ -59,8 +59,10 @@ class RowIterator:
     async def __anext__(self) -> Any:
         pump = self._state.current()
         if time.monotonic() > self._turn_ends:
-            await asyncio.sleep(0)  # With rows always ready, other tasks would never run.
-            self._turn_ends = time.monotonic() + _TURN_SECONDS
+            try:
+                await asyncio.sleep(0)  # With rows always ready, other tasks would never run.
+            finally:  # Or a caller with a short timeout would be cancelled here every time.
+                self._turn_ends = time.monotonic() + _TURN_SECONDS
         try:
             item = await pump.aget()
         except Exception:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -132,3 +133,12 @@ def test_a_stalled_consumer_bounds_the_rows_made_and_then_gets_them_all(plain):
     for taken, _ in enumerate(dataset, 1):
         assert len(made) <= taken + 4
     assert taken == 40
+
+
+async def test_waits_that_time_out_at_once_still_get_every_row(plain):
+    rows, seen = aiter(plain), []
+    while len(seen) < 10:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                seen.append((await anext(rows))[0])
+    assert seen == list(range(10))
