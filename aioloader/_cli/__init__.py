@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from aioloader._base.errors import AioloaderError
-from aioloader._cli.arguments import parser
+from aioloader._cli.arguments import parse
 from aioloader._cli.terminal import explain, note, reporting
 
 # A shell reports a command that a signal ended as 128 plus the signal's number.
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
         with reporting(), _unwinding_on_termination():
-            arguments = parser().parse_args(argv)
+            arguments = parse(sys.argv[1:] if argv is None else argv)
             status: int = arguments.run(arguments)
             return status
     except BrokenPipeError:

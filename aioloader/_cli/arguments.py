@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from aioloader._cli.bench import bench
@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     root = _Parser(
         prog="aioloader",
         description="Look into, check, index, convert and time datasets, local or remote.",
@@ -53,7 +53,11 @@ def parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_whole(1), default=64, metavar="N", help="samples in a batch (64)")
     add("--workers", type=_whole(0), metavar="N", help="worker processes (fits the CPUs)")
     add("--seconds", type=_seconds, default=5.0, metavar="S", help="how long to run (5)")
-    return root
+
+    if argv and argv[0] in commands.choices:
+        # This lets flags stand between the files, but only a parser with no subcommands can.
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return root.parse_args(argv)
 
 
 def _command(
@@ -94,12 +98,12 @@ def _columns(add: Callable[..., object]) -> None:
 
 
 def _whole(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+    def whole(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
         return int(text)
 
-    return parse
+    return whole
 
 
 def _seconds(text: str) -> float:

@@ -48,10 +48,7 @@ class CsvTable:
                     column.see(cell, self._place)
                 rows += 1
                 bar.update()
-        # A spreadsheet saves every column that was ever touched.
-        for name in self._unnamed:
-            if not self._columns[name].filled:
-                del self._columns[name]
+        self._drop_unnamed()
         columns = self._columns.items()
         fields = {name: Field(name, column.settle(rows)) for name, column in columns}
         return Plan(
@@ -65,6 +62,18 @@ class CsvTable:
 
     def locate(self, index: int) -> str:
         return self._place
+
+    def _drop_unnamed(self) -> None:
+        """A spreadsheet saves each column that was ever touched, and pandas leaves one unnamed."""
+        for name in sorted(self._unnamed):
+            if not self._columns[name].filled:
+                del self._columns[name]
+            elif name != next(iter(self._columns)):
+                file = next(file for file in self._files if name in _names(file))
+                raise DataError(
+                    f"Column {_names(file).index(name) + 1} of {file.name} has values, but no name "
+                    f"on line {file.header_line}. Name it, and keep the header to one line."
+                )
 
     def _rows(self) -> Iterator[list[str]]:
         for file in self._files:

@@ -1,0 +1,206 @@
+import gzip
+import json
+import os
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.cli.sets import FORMATS, write_jsonl, write_mindrecord, write_set
+from tests.support.server import Server
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_command_reads_every_format(run, converted, tmp_path, kind, remote):
+    with Server(tmp_path, signature="sig=hush") as server:
+        files = [server.url(f"{name}?sig=hush") if remote else name for name in write_set(kind)]
+        inspected, verified = run("inspect", "--json", *files), run("verify", *files)
+        timed = run("bench", *files, "--workers", 0, "--seconds", 0.01)
+        columns, notes = converted(*files)
+    report = json.loads(inspected.out)
+    assert (report["format"], report["rows"], len(report["samples"])) == (kind, 12, 3)
+    assert [shard["rows"] for shard in report["shards"]] == [6, 6]
+    assert verified.status == 0
+    assert verified.out.endswith("Read 12 rows of 2 files: no damage.\n")
+    assert re.search(r"First epoch: [\d,]+ samples/s.*Bottleneck: ", timed.out, re.DOTALL)
+    ids = columns["row" if kind == "npy" else "id"]
+    assert [n[0] if kind == "tar" else n for n in ids] == list(range(12))
+    assert "hush" not in f"{inspected}{verified}{timed}{notes}"
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_file_with_no_suffix_is_known_by_its_content(run, kind):
+    data = Path(write_set(kind)[0]).read_bytes()
+    Path("part-0").write_bytes(gzip.compress(data) if kind in ("tar", "jsonl") else data)
+    assert run("inspect", "part-*").out.startswith(f"{kind}: 6 rows in 1 shard")
+
+
+def test_the_format_flag_overrides_a_misleading_name(run):
+    write_jsonl("rows.tar", [{"a": 1}])
+    assert "not a tar archive" in run("inspect", "rows.tar").error
+    assert run("inspect", "rows.tar", "--format", "jsonl").status == 0
+
+
+def test_indexes_that_the_shell_has_matched_are_passed_over(run):
+    write_set("mindrecord")
+    assert "12 rows in 2 shards" in run("inspect", *sorted(os.listdir())).out
+    assert "is an index" in run("inspect", "set.mindrecord0.db").error
+
+
+def test_control_characters_in_names_and_data_are_escaped(run):
+    name = write_jsonl("\x1b[2J\n.jsonl", [{"\x1b]0;a\x07": "\x9b\u202eé", "b": {"\x1b": 1}}])
+    for command in ("inspect", "verify", "index"):
+        result = run(command, name)
+        assert r"\x1b[2J\n.jsonl" in result.out
+        assert all(line.isprintable() for line in result.out.split("\n"))
+    assert r"'\x9b\u202eé'" in run("inspect", name).out
+    assert run("inspect", "\x1b[2J\n.tar").error.isprintable()
+
+
+def test_the_json_report_is_strict_json(run):
+    pq.write_table(pa.table({"x": [float("nan")], "b": [b"\xff"], "v": [[0.5] * 99]}), "a.parquet")
+    report = json.loads(run("inspect", "--json", "a.parquet").out, parse_constant=pytest.fail)
+    assert report["samples"] == [
+        {
+            "x": "nan",
+            "b": {"bytes": 1, "first": "ff"},
+            "v": {"dtype": "float64", "shape": [99], "first": [0.5] * 8},
+        }
+    ]
+
+
+def test_verify_goes_on_past_missing_and_cut_shards(run):
+    names = write_mindrecord("set.mindrecord", shards=4)
+    os.remove(names[1])
+    os.truncate(names[2], 20_000)
+    result = run("verify", names[0])
+    lines = result.out.splitlines()
+    assert [line.split()[0] for line in lines[:4]] == ["ok", "BAD", "BAD", "ok"]
+    assert all(name in line for name, line in zip(names, lines, strict=False))
+    assert (result.status, lines[4]) == (1, "Read 6 rows of 4 files: 2 problems.")
+
+
+def test_verify_lists_every_bad_line_of_every_file(run):
+    for name, bad in {"0.jsonl": {3, 4, 900}, "2.jsonl": {1}}.items():
+        Path(name).write_text("".join("{\n" if n in bad else "{}\n" for n in range(1, 1001)))
+    result = run("verify", "{0..2}.jsonl")
+    assert re.findall(r"line (\d+) of \S+/(\d)", result.out) == [
+        *[("3", "0"), ("4", "0"), ("900", "0")],
+        ("1", "2"),
+    ]
+    assert result.out.endswith("Read 1,996 rows of 3 files: 5 problems.\n")
+
+
+def test_verify_reports_a_damaged_row_group_once_and_reads_the_others(run):
+    pq.write_table(pa.table({"id": range(3000)}), "a.parquet", row_group_size=1000)
+    start = pq.read_metadata("a.parquet").row_group(1).column(0).dictionary_page_offset
+    with open("a.parquet", "r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * 64)
+    result = run("verify", "a.parquet")
+    assert "Rows 1,000 to 1,999 cannot be read" in result.out
+    assert result.out.endswith("Read 2,000 rows of 1 file: 1 problem.\n")
+
+
+def test_verify_finds_sound_files_that_do_not_belong_together(run):
+    np.save("a.npy", np.zeros((2, 3)))
+    np.save("b.npy", np.zeros((2, 4)))
+    result = run("verify", "*.npy")
+    assert result.status == 1
+    assert "b.npy has rows of float64[4]" in result.out
+
+
+def test_verify_goes_on_past_a_failing_server(run, tmp_path):
+    names = write_set("npy")
+    with Server(tmp_path) as server:
+        server.inject(503, times=99, path=names[0])
+        option = 'retry_config={"max_retries": 0}'
+        result = run("verify", server.url("set-{0,1}.npy"), "--storage-option", option)
+    assert result.out.endswith("Read 6 rows of 2 files: 1 problem.\n")
+
+
+@pytest.mark.parametrize("kind", ["tar", "jsonl"])
+def test_sidecars_spare_a_remote_reader_the_scan(run, tmp_path, kind):
+    names = write_set(kind)
+    with Server(tmp_path) as server:
+        assert "no sidecar" in run("inspect", server.url(names[0])).err
+        assert "over HTTP" in run("index", server.url(names[0])).error
+        assert run("index", f"*.{kind}").out.count("Wrote") == 2
+        assert run("inspect", server.url(names[0])).err == ""
+
+
+def test_index_rebuilds_each_db_of_a_set(run):
+    def entries(name):
+        with closing(sqlite3.connect(f"{name}.db")) as database:
+            return list(database.iterdump())
+
+    names = write_set("mindrecord")
+    before = list(map(entries, names))
+    os.remove(f"{names[0]}.db")
+    Path(f"{names[1]}.db").write_text("damaged")
+    assert run("index", names[0]).status == 0
+    assert list(map(entries, names)) == before
+
+
+def test_a_cache_spares_the_second_download(run, tmp_path):
+    name = write_set("npy")[0]
+    with Server(tmp_path) as server:
+        arguments = "verify", server.url(name), "--cache", "cache", "--cache-size", "100M"
+        run(*arguments)
+        server.requests.clear()
+        assert run(*arguments).status == 0
+        assert not [r for r in server.requests if r.method == "GET" and r.length > 1]
+
+
+def test_the_key_comes_from_the_environment(run, converted, monkeypatch):
+    [name] = write_mindrecord("secret.mindrecord", key=b"0123456789abcdef")
+    assert "AIOLOADER_KEY" in run("inspect", name).error
+    monkeypatch.setenv("AIOLOADER_KEY", "f" * 16)
+    assert run("verify", name).status == 1
+    monkeypatch.setenv("AIOLOADER_KEY", "0123456789abcdef")
+    assert run("index", name).status == 0
+    assert not Path(f"{name}.db").read_bytes().startswith(b"SQLite")
+    columns, notes = converted(name)
+    assert columns == {"id": list(range(12))}
+    assert "not encrypted" in notes
+
+
+def test_bench_measures_samples_that_cannot_be_stacked(run):
+    write_jsonl("a.jsonl", [{"tokens": [0] * n} for n in range(9)])
+    result = run("bench", "a.jsonl", "--workers", 1, "--seconds", 0.01)
+    assert "cannot be stacked" in result.err
+    assert "1 worker" in result.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("", 2, "COMMAND"),
+        ("inspect nothing.tar", 1, "No such file"),
+        ("inspect .", 1, "is a folder"),
+        ("inspect noise", 1, "--format"),
+        ("inspect a.jsonl b.tar", 1, "several formats"),
+        ("inspect a.jsonl --columns z", 1, "'z'"),
+        ("verify a.csv", 1, "aioloader convert"),
+        ("inspect a.jsonl --storage-option hush", 2, "KEY=VALUE"),
+        ("inspect a.jsonl --cache-size 1G", 1, "needs --cache"),
+        ("bench a.jsonl --batch-size 0", 2, "from 1 up"),
+        ("convert a.jsonl o --delimiter ;", 1, "is for CSV"),
+        ("convert a.csv o --encoding hex", 2, "encoding"),
+        ("convert a.jsonl nowhere/o", 1, "folder does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, arguments, status, words):
+    write_jsonl("a.jsonl", [{"a": 1}])
+    Path("a.csv").write_text("a\n1\n")
+    Path("noise").write_bytes(bytes(range(256)))
+    result = run(*arguments.split())
+    assert result.status == status
+    assert words in result.error
+    assert "hush" not in result.error
