@@ -1,8 +1,9 @@
 """The consumer's end of a pass, for ``async for`` and plain ``for`` alike."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, Self
 
@@ -66,9 +67,22 @@ class Batches:
                     await self._engine.aclose()
                 raise self._ending(pass_) or StopAsyncIteration
             since = perf_counter()
-            await outbox.arrivals.until(outbox.has_news)
-            self._turn_ends = self._waited(since) + _TURN_SECONDS
+            try:
+                await outbox.arrivals.until(outbox.has_news)
+            finally:
+                self._turn_ends = self._waited(since) + _TURN_SECONDS
         return self._count(delivery)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count a wait on the outbox by a consumer that has conditions of its own."""
+        if self._pass is None:
+            self._start(Caller())
+        since = perf_counter()
+        try:
+            yield
+        finally:
+            self._waited(since)
 
     def close(self) -> None:
         """End this pass's work, as dropping the iterator does."""
@@ -86,6 +100,7 @@ class Batches:
             if self._pass is None:
                 self._clock = perf_counter()
                 self._engine, self._pass = self._begin(caller)
+                self._waited(self._clock)
                 weakref.finalize(self, self._pass.stop).atexit = False
             return self._pass
 
@@ -93,6 +108,8 @@ class Batches:
         # Tasks that share this iterator wait at the same time, which counts once.
         since, self._waited_until = max(since, self._waited_until), perf_counter()
         self._engine.meter.consumer_waited(since, self._waited_until)
+        self._engine.meter.seconds += self._waited_until - self._clock
+        self._clock = self._waited_until
         return self._waited_until
 
     def _count(self, delivery: Delivery) -> Any:

@@ -69,10 +69,13 @@ def _control_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class FreshLauncher:
-    """Sends the pickled program to a new interpreter, which shares nothing with the caller."""
+    """Sends the pickled program to a new interpreter, which shares nothing with the caller.
 
-    def __init__(self) -> None:
-        self._image: int | None = None
+    A ``program`` that is given here is pickled at once, and not when the pool loads it.
+    """
+
+    def __init__(self, program: Program | None = None) -> None:
+        self._image = None if program is None else template.write_image(program)
 
     def launch(self) -> Handle:
         ours, theirs = _control_pair()
@@ -87,6 +90,8 @@ class FreshLauncher:
         return Handle(ours, process.pid, process.poll)
 
     async def prepare(self, program: Program) -> None:
+        if self._image is not None:
+            return
         try:
             self._image = await to_thread.run_sync(template.write_image, program)
         except Exception as error:

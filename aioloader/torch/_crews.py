@@ -1,0 +1,190 @@
+"""Which processes serve a torch loader, and what happens to a batch on its way back."""
+
+import asyncio
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import cloudpickle
+import numpy as np
+import torch
+
+from aioloader._base.errors import WorkerError
+from aioloader._workers import Crew, Death, Failure, Program, Reply, pool_can_run
+from aioloader._workers.choice import choose_crew
+from aioloader.torch._program import TorchProgram
+
+if TYPE_CHECKING:
+    from aioloader._workers.arena import Arena
+
+_HANGS_IN_A_FORK = ("obstore", "aioloader._storage")
+
+
+class WorkerDied(WorkerError, RuntimeError):
+    """Scripts that were written for torch catch ``RuntimeError``."""
+
+
+class Arenas:
+    """Keeps an ended pool's shared memory, so that the next epoch's workers find it ready."""
+
+    def __init__(self) -> None:
+        self._spare: list[Arena] = []
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_all, self._spare, self._pid).atexit = False
+
+    def take(self) -> "Arena":
+        from aioloader._workers.arena import Arena
+
+        return self._spare.pop() if self._spare and self._pid == os.getpid() else Arena()
+
+    def keep(self, arena: "Arena") -> None:
+        self._spare.append(arena)
+
+
+def _close_all(arenas: "list[Arena]", pid: int) -> None:
+    while arenas and pid == os.getpid():  # A fork would discard its parent's pages.
+        arenas.pop().close()
+
+
+class TorchCrew:
+    """A ``Crew`` that pins what comes back, and never replaces the reader of a stream."""
+
+    def __init__(
+        self,
+        program: TorchProgram,
+        size: int,
+        context: Any,
+        arenas: Arenas,
+        pin: Callable[[Any], Any] | None,
+    ) -> None:
+        self.size = size
+        self._streams = program.reader.streams
+        self._pin = pin
+        self._closing = contextlib.ExitStack()
+        self._crew = self._pool(program, context, arenas) if pool_can_run() else _Separate(size)
+        self._closing.callback(self._crew.close)
+
+    @property
+    def restarts(self) -> int:
+        return self._crew.restarts
+
+    def warm(self) -> None:
+        self._crew.warm()
+
+    async def load(self, program: Program) -> None:
+        await self._crew.load(program)
+
+    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+        if self._streams and self.restarts:
+            raise _stream_lost("ended")
+        try:
+            reply = await self._crew.run(tasks, member=member, retry=retry)
+        except Death as death:
+            if self._streams:
+                raise _stream_lost(death.cause) from None
+            raise
+        if self._pin is None:
+            return reply
+        return reply._replace(results=await anyio.to_thread.run_sync(self._pinned, reply.results))
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _pinned(self, results: list[Any]) -> list[Any]:
+        assert self._pin is not None
+        return [
+            one if isinstance(one, Failure) else ((*one[0][:-1], self._pin(one[0][-1])), ())
+            for one in results
+        ]
+
+    def _pool(self, program: TorchProgram, context: Any, arenas: Arenas) -> Crew:
+        from aioloader._workers.launch import ForkLauncher, FreshLauncher
+        from aioloader._workers.pool import Pool
+
+        launcher = FreshLauncher(program) if _starts_fresh(program, context) else None
+        arena = arenas.take()
+        self._closing.callback(arenas.keep, arena)
+        return Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
+
+
+def _stream_lost(cause: str) -> WorkerDied:
+    return WorkerDied(
+        f"A DataLoader worker exited unexpectedly: it {cause}. Its place in the IterableDataset "
+        "is lost, so it cannot be replaced. Iterate again, or use a map-style dataset."
+    )
+
+
+def _starts_fresh(program: TorchProgram, context: Any) -> bool:
+    """Tell whether the workers come from a new interpreter, and not from a fork of this one."""
+    method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+    if method == "fork" and "obstore" not in sys.modules:
+        return False
+    survey = _Survey()
+    try:
+        survey.dump(program)
+    except Exception as error:
+        if method != "fork":
+            warnings.warn(
+                f"The dataset cannot be copied to a new interpreter ({error}), so the workers are "
+                f"forked, although the start method is {method!r}.",
+                stacklevel=2,
+            )
+        return False
+    return method != "fork" or any(name.startswith(_HANGS_IN_A_FORK) for name in survey.modules)
+
+
+class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+    """Finds out whether something pickles and which modules it uses, skipping its bulk."""
+
+    def __init__(self) -> None:
+        super().__init__(types.SimpleNamespace(write=len))
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            if value.is_cpu and value.is_shared():
+                raise TypeError("it holds a tensor in shared memory")
+            return tuple, ()
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return tuple, ()
+        is_module = isinstance(value, types.ModuleType)
+        self.modules.add(value.__name__ if is_module else str(type(value).__module__))
+        return super().reducer_override(value)
+
+
+class _Separate:
+    """Where the pool cannot run: one subprocess a worker, so that each keeps its own batches."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._crews = [choose_crew(1, None, None) for _ in range(size)]
+        self._turns = [asyncio.Lock() for _ in range(size)]
+
+    @property
+    def restarts(self) -> int:
+        return sum(crew.restarts for crew in self._crews)
+
+    def warm(self) -> None:
+        """Each process starts with its first job."""
+
+    async def load(self, program: Program) -> None:
+        assert isinstance(program, TorchProgram)
+        for member, crew in enumerate(self._crews):
+            await crew.load(dataclasses.replace(program, place=(member, self.size)))
+
+    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+        member = tasks[0].number % self.size if member is None else member
+        async with self._turns[member]:
+            return await self._crews[member].run(tasks, member=None, retry=retry)
+
+    def close(self) -> None:
+        for crew in self._crews:
+            crew.close()

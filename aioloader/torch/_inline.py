@@ -1,0 +1,89 @@
+"""``num_workers=0``: each batch is built when it is asked for, and no sooner.
+
+The dataset shares the global generators with the training step, so reading ahead would change
+what both draw.
+"""
+
+import asyncio
+import contextvars
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from aioloader._base.pulse import Pulse
+from aioloader.torch._epoch import END
+from aioloader.torch._iterator import Iterator, wants_pinning
+from aioloader.torch._ledger import Ledger
+from aioloader.torch._program import Reader
+from aioloader.torch._tensors import Stacker
+
+
+class InlineIterator(Iterator):
+    """Builds on the calling thread or, under ``async for``, on one thread beside the loop."""
+
+    def __init__(self, loader: DataLoader[Any], ledger: Ledger) -> None:
+        super().__init__(loader)
+        self._pins = wants_pinning(loader)
+        if loader.timeout != 0:
+            raise AssertionError("num_workers=0 requires timeout == 0.")
+        self._epoch = ledger.open(loader, None)
+        self._fetch = Reader.of(loader).fetcher(Stacker(in_worker=False).collate)
+        self._thread: ThreadPoolExecutor | None = None
+        self._pending: Future[Any] | None = None
+        self._built = Pulse()
+        self._number: int | None = None
+        """The batch that is being built."""
+
+    async def __anext__(self) -> Any:
+        """Cancelling loses nothing: the batch is finished, and kept for the next call."""
+        while self._pending is None or not self._pending.done():
+            pending = self._pending = self._pending or self._submit()
+            await self._built.until(pending.done)
+        try:
+            return self._next()
+        except StopIteration:
+            await self._dismiss_thread()
+            raise StopAsyncIteration from None
+
+    def _next(self) -> Any:
+        pending, self._pending = self._pending, None
+        try:
+            batch = self._build() if pending is None else pending.result()
+        except StopIteration:
+            if self._streams:
+                self._epoch.finish()
+            raise
+        finally:
+            if self._number is not None and not self._epoch.done:
+                self._epoch.deliver(self._number)
+            self._number = None
+        self._check_length()
+        return batch
+
+    def _build(self) -> Any:
+        if (index := self._epoch.draw()) is END:
+            raise StopIteration
+        self._number = self._epoch.count - 1
+        batch = self._fetch(index)
+        return pin_memory(batch) if self._pins else batch  # type: ignore[no-untyped-call]
+
+    def _submit(self) -> "Future[Any]":
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "aioloader-build")
+            weakref.finalize(self, self._thread.shutdown, wait=False)
+        built, future = (
+            self._built,
+            self._thread.submit(contextvars.copy_context().run, self._build),
+        )
+        future.add_done_callback(lambda _: built.notify())
+        return future
+
+    async def _dismiss_thread(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.shutdown(wait=False)
+            while any(one.is_alive() for one in thread._threads):  # noqa: ASYNC110  # It is idle.
+                await asyncio.sleep(0.0002)

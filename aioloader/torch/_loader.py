@@ -1,0 +1,62 @@
+"""torch's ``DataLoader``, with our iterators in place of its own."""
+
+import functools
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeVar
+
+import torch.utils.data
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from aioloader.torch._crews import Arenas
+from aioloader.torch._inline import InlineIterator
+from aioloader.torch._ledger import Ledger
+from aioloader.torch._pooled import PooledIterator
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """Takes torch's arguments and gives torch's batches, under ``for`` or ``async for``.
+
+    It also saves its position, and replaces a worker that dies on a map-style dataset.
+    """
+
+    # The constructor is torch's, so its checks are too, and trainers can call it again.
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        batches: Any = super().__iter__()
+        return aiter(batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the batches that the latest pass delivered, as JSON."""
+        return self._ledger.save(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, reading no sample before it.
+
+        An ``IterableDataset`` starts its epoch again, with a warning.
+        """
+        self._ledger.load(self, state)
+        self._iterator = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_iterator": None}
+        return {name: value for name, value in state.items() if name not in ("_ledger", "_arenas")}
+
+    # Lightning records assignments and repeats them on its copy. A cached property makes none.
+
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger()
+
+    @functools.cached_property
+    def _arenas(self) -> Arenas:
+        return Arenas()
+
+    def _get_iterator(self) -> Any:
+        if isinstance(self.dataset, IterDataPipe | MapDataPipe):
+            return super()._get_iterator()
+        if self.num_workers == 0:
+            return InlineIterator(self, self._ledger)
+        self.check_worker_number_rationality()
+        return PooledIterator(self, self._ledger, self._arenas)

@@ -1,0 +1,168 @@
+"""``num_workers > 0``: torch's schedule of draws and workers, run on the engine."""
+
+import asyncio
+import time
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader
+
+from aioloader.torch._crews import Arenas, TorchCrew
+from aioloader.torch._epoch import END
+from aioloader.torch._iterator import Iterator, pinner, wants_pinning
+from aioloader.torch._ledger import Ledger
+from aioloader.torch._line import Line
+from aioloader.torch._program import Exhausted, Farewell, Reader, TorchProgram
+from aioloader.torch._samplers import unobservable_draws
+
+_MOST_KEYS_AHEAD = 1 << 16
+_MOST_AHEAD_EACH = 256
+_FAREWELL_SECONDS = 5.0
+_TURN_SECONDS = 0.001
+_NOTHING: Any = object()
+
+
+class PooledIterator(Iterator):
+    """Draws indices on the consumer's thread, and gives batch ``n`` to worker ``n % workers``.
+
+    torch draws one index for each batch that it delivers. This does the same, and draws further
+    ahead only where nothing can tell, so that small batches can travel together.
+    """
+
+    _line: Line
+
+    def __init__(self, loader: DataLoader[Any], ledger: Ledger, arenas: Arenas) -> None:
+        super().__init__(loader)
+        self._pin = pinner() if wants_pinning(loader) else None
+        if not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 with workers.")
+        self._ledger, self._arenas = ledger, arenas
+        self._workers, self._prefetch = loader.num_workers, loader.prefetch_factor
+        self._persistent, self._in_order = loader.persistent_workers, loader.in_order
+        self._timeout = loader.timeout
+        self._most_ahead = min(
+            _MOST_AHEAD_EACH * self._workers, _MOST_KEYS_AHEAD // (loader.batch_size or 1)
+        )
+        self._seed: int | None = None
+        self._passes = 0
+        self._turn_ends = 0.0
+        self._reset(loader)
+
+    def _reset(self, loader: DataLoader[Any]) -> None:
+        """Begin an epoch. torch's ``__iter__`` calls this on persistent workers."""
+        if self._seed is not None and self._line.broken:
+            self._seed = None
+        self._promised = loader._IterableDataset_len_called
+        self._epoch = self._ledger.open(loader, lambda seed: self._start(loader, seed), self._seed)
+        self._passes += 1
+        self._pushed = self._owed = 0
+        self._parted = self._persistent
+        # After a break, persistent workers must have built just what torch's would have.
+        early = not (self._persistent or self._streams)
+        self._early = unobservable_draws(self._sampler) if early else 0
+        self._top_up()
+
+    async def __anext__(self) -> Any:
+        """Cancelling loses nothing. Tasks may share the iterator, and each batch goes to one."""
+        line = self._line
+        if time.perf_counter() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = time.perf_counter() + _TURN_SECONDS
+        while self._owed or self._part():
+            if not await line.await_(self._patience, lambda: not self._owed):
+                self._give_up()
+            elif self._owed:
+                if line.failed:
+                    await line.engine.aclose()
+                try:
+                    if (batch := self._receive()) is not _NOTHING:
+                        return batch
+                except StopIteration:
+                    raise StopAsyncIteration from None
+        if not self._persistent:
+            await line.engine.aclose()
+        raise StopAsyncIteration
+
+    def _next(self) -> Any:
+        while self._owed or self._part():
+            if not self._line.wait(self._patience):
+                self._give_up()
+            elif (batch := self._receive()) is not _NOTHING:
+                return batch
+        if not self._persistent:
+            self._line.engine.close()
+        raise StopIteration
+
+    def _start(self, loader: DataLoader[Any], seed: int) -> None:
+        if self._seed is None:
+            program = TorchProgram(Reader.of(loader), loader.worker_init_fn, seed)
+            context = loader.multiprocessing_context
+            crew = TorchCrew(program, self._workers, context, self._arenas, self._pin)
+            self._line, self._seed = Line(program, crew, self._prefetch, self._in_order), seed
+
+    def _top_up(self) -> None:
+        epoch = self._epoch
+        due = epoch.delivered + self._workers * self._prefetch
+        most = due + min(epoch.delivered, self._most_ahead)
+        while self._pushed < due or (self._pushed < most and epoch.count < self._early):
+            if not self._push():
+                break
+
+    def _push(self, member: int | None = None) -> bool:
+        if (index := self._epoch.draw()) is END:
+            return False
+        number = self._epoch.count - 1
+        if member is None and (self._in_order or self._streams or self._pushed < self._workers):
+            member = number % self._workers
+        self._line.push(index, self._passes, number, member)
+        self._pushed += 1
+        self._owed += 1
+        return True
+
+    def _receive(self) -> Any:
+        """Take one result, and return its batch or ``_NOTHING``."""
+        of_pass, number, worker, batch = self._line.take()
+        if of_pass != self._passes:
+            return _NOTHING
+        self._owed -= 1
+        if not self._owed:
+            self._line.wake()
+        if self._parting:
+            return _NOTHING
+        if batch is Exhausted:
+            self._epoch.pass_over(number)
+            if not self._owed:
+                self._epoch.finish()
+            return _NOTHING
+        self._epoch.deliver(number)
+        if self._streams:
+            self._push(worker)
+        else:
+            self._top_up()
+        if isinstance(batch, ExceptionWrapper):
+            batch.reraise()
+        self._check_length()
+        return batch
+
+    def _part(self) -> bool:
+        """Let workers that are about to end flush their queues, and tell whether they do now."""
+        if self._parted or self._line.broken:
+            return False
+        self._parted, self._owed = True, self._workers
+        for member in range(self._workers):
+            self._line.push(Farewell, self._passes, -1, member)
+        return True
+
+    @property
+    def _parting(self) -> bool:
+        return self._parted and not self._persistent
+
+    @property
+    def _patience(self) -> float:
+        return _FAREWELL_SECONDS if self._parting else self._timeout
+
+    def _give_up(self) -> None:
+        if self._parting:
+            self._owed = 0
+        elif self._owed:
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")

@@ -1,0 +1,140 @@
+"""What a worker does, in the order in which torch's does it."""
+
+import functools
+import multiprocessing.process
+import multiprocessing.util
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy.random
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.progress import Progress
+from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._pipeline.recipe import Task
+from aioloader.torch._tensors import Stacker
+
+
+class Exhausted:
+    """In place of a batch: this worker's copy of an ``IterableDataset`` has ended."""
+
+
+class Farewell:
+    """In place of an index: the worker is about to be ended."""
+
+
+@dataclass
+class Reader:
+    """The part of a loader that turns an index into a batch."""
+
+    dataset: Any
+    batched: bool
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> Self:
+        return cls(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    def fetcher(self, stack: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Begin an epoch, with ``stack`` in place of ``default_collate``."""
+        kind = _DatasetKind.Iterable if self.streams else _DatasetKind.Map
+        collate = stack if self.collate_fn is default_collate else self.collate_fn
+        create: Any = _DatasetKind.create_fetcher
+        fetch: Callable[[Any], Any]
+        fetch = create(kind, self.dataset, self.batched, collate, self.drop_last).fetch
+        return fetch
+
+
+@dataclass
+class TorchProgram:
+    """A task's index is ``supplied[0]``. Its result is (epoch, number, worker, batch).
+
+    An error comes in place of the batch, since torch lets iteration go on after one.
+    """
+
+    reader: Reader
+    worker_init_fn: Callable[[int], object] | None
+    base_seed: int
+    place: tuple[int, int] | None = None
+    """The worker's id and the number of workers, where the crew cannot tell."""
+
+    @functools.cached_property
+    def _stacker(self) -> Stacker:
+        return Stacker(in_worker=True)
+
+    @property
+    def reducers(self) -> Mapping[type, Callable[[Any], Any]]:
+        return {torch.Tensor: self._stacker.reduce}
+
+    def prepare(self) -> None:
+        self._stacker.install()
+
+    def start(self, worker: int, workers: int) -> None:
+        worker, workers = self.place or (worker, workers)
+        _leave_parent(worker)
+        torch.set_num_threads(1)
+        seed, dataset = _seed(self.base_seed, worker), self.reader.dataset
+        torch_worker._worker_info = torch_worker.WorkerInfo(worker, workers, seed, dataset)
+        set_worker_info(WorkerInfo(worker, workers, seed, dataset))
+        self._worker = worker
+        self._epoch: int | None = None
+        self._failure: ExceptionWrapper | None = None
+        try:
+            if self.worker_init_fn is not None:
+                self.worker_init_fn(worker)
+        except Exception:
+            self._failure = self._caught()
+
+    def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
+        self._allocate = allocate
+        return (task.epoch, task.number, self._worker, self._build(task)), ()
+
+    def _build(self, task: Task) -> Any:
+        assert task.supplied is not None
+        if (index := task.supplied[0]) is Farewell:
+            # What the dataset has put on a multiprocessing queue may not be written yet.
+            return multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+        if self._failure is not None:
+            return self._failure
+        try:
+            if task.epoch != self._epoch:
+                self._fetch = self.reader.fetcher(self._stack)
+                self._epoch, self._ended = task.epoch, False
+            return Exhausted if self._ended else self._fetch(index)
+        except Exception as error:
+            self._ended = self.reader.streams and isinstance(error, StopIteration)
+            return Exhausted if self._ended else self._caught()
+
+    def _stack(self, samples: Any) -> Any:
+        return self._stacker.collate_into(self._allocate, samples)
+
+    def _caught(self) -> ExceptionWrapper:
+        return ExceptionWrapper(where=f"in DataLoader worker process {self._worker}")
+
+
+def _seed(base_seed: int, worker: int) -> int:
+    seed = base_seed + worker
+    random.seed(seed)
+    torch.manual_seed(seed)
+    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
+    return seed
+
+
+def _leave_parent(worker: int) -> None:
+    """Do what ``multiprocessing`` does in a child, which its queues, locks and proxies rely on."""
+    process: Any = multiprocessing.process
+    process._children = set()
+    process.current_process().name = f"DataLoaderWorker-{worker}"
+    process.BaseProcess._after_fork()
