@@ -15,9 +15,9 @@ def choose_crew(workers: int | None, executor: Executor | None, timeout: float |
         return ThreadCrew(timeout=timeout)
     size = workers or default_size()
     if not pool_can_run():
-        from aioloader._workers.portable import SubprocessExecutor
+        from aioloader._workers.portable import PortableCrew
 
-        return ExecutorCrew(SubprocessExecutor(size), size, timeout=timeout, owned=True)
+        return PortableCrew(size, timeout=timeout)
     from aioloader._workers.launch import FreshLauncher
     from aioloader._workers.pool import Pool
 

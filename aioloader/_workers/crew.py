@@ -52,6 +52,9 @@ class Death(Exception):
     """Where it was in this job, or ``None`` if the job is blameless."""
     timed_out: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Death, (self.cause, self.place, self.timed_out)
+
 
 class Crew(Protocol):
     """All methods are called on one event loop."""
@@ -61,6 +64,10 @@ class Crew(Protocol):
 
     @property
     def restarts(self) -> int: ...
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether members may be on other machines, so that each must fetch for itself."""
 
     def warm(self) -> None:
         """Begin to start, while the program is still being made."""

@@ -1,75 +1,19 @@
 """Building on any ``concurrent.futures.Executor``: threads, processes or a cluster."""
 
-import contextlib
+from __future__ import annotations
+
 import os
-import threading
-import uuid
-from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
-from contextvars import ContextVar
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from aioloader._base.caller import post, settle
-from aioloader._base.deferred import anyio, asyncio, to_thread
-from aioloader._base.progress import WHOLE_BATCH, Place, Progress
-from aioloader._workers import outbound
-from aioloader._workers.crew import Death, Program, Reply, perform
-from aioloader._workers.inbound import SlotPacker, unpack
+from aioloader._base.context import CONCURRENCY
+from aioloader._base.deferred import asyncio, to_thread
+from aioloader._workers import guest, outbound
+from aioloader._workers.crew import Death, Program, Reply
+from aioloader._workers.inbound import unpack
 from aioloader._workers.platform import default_size
-from aioloader._workers.thread import InPlace
-
-_MOST_KEPT = 8
-
-_owned: dict[tuple[str, int], Program] = {}
-"""The programs of this process's own loaders, by name and process id."""
-_received: OrderedDict[str, Program] = OrderedDict()
-_receiving = threading.Lock()
-
-MEMBER: ContextVar[tuple[int, int]] = ContextVar("aioloader.member")
-"""This process's id and the number of workers, where the executor is our own."""
-
-
-class _Tasks:
-    """Tasks that are pickled, our way, only if the executor sends them to another process."""
-
-    def __init__(self, tasks: Sequence[Any]) -> None:
-        self.tasks = tasks
-        self.name = uuid.uuid4().hex  # Dask would take equal arguments for one task.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Sent, (outbound.dumps(self.tasks), self.name)
-
-
-class _Sent:
-    def __init__(self, data: bytes, name: str) -> None:
-        self.data = data
-        self.name = name
-
-    @property
-    def tasks(self) -> Any:
-        return outbound.loads(self.data)
-
-
-def _call(name: str, image: bytes | None, job: _Tasks | _Sent) -> tuple[Reply, bool] | None:
-    """Return a job's reply and whether it is packed, or ``None`` to ask for the program."""
-    if (program := _owned.get((name, os.getpid()))) is not None:
-        return perform(program, 1, job.tasks, InPlace(), Progress()), False
-    with _receiving:
-        if name not in _received:
-            if image is None:
-                return None
-            program = outbound.loads(image)
-            program.prepare()
-            if member := MEMBER.get(None):
-                program.start(*member)
-            _received[name] = program
-        _received.move_to_end(name)
-        program = _received[name]
-        if len(_received) > _MOST_KEPT:
-            _received.popitem(last=False)
-    with contextlib.closing(SlotPacker(program.reducers)) as packer:
-        return perform(program, 1, job.tasks, packer, Progress()), True
 
 
 class ExecutorCrew:
@@ -77,67 +21,88 @@ class ExecutorCrew:
 
     _program: Program
 
-    def __init__(
-        self, executor: Executor, size: int | None, *, timeout: float | None, owned: bool = False
-    ) -> None:
+    def __init__(self, executor: Executor, size: int | None, *, timeout: float | None) -> None:
         self.size = size or getattr(executor, "_max_workers", None) or default_size()
         self.restarts = 0
+        self.elsewhere = not (isinstance(executor, ThreadPoolExecutor) or _forks(executor))
         self._executor = executor
         self._timeout = timeout
-        self._owned = owned
-        self._name = uuid.uuid4().hex
+        self._name = guest.Name(guest.this_process(), os.urandom(8).hex())
         self._image: bytes | None = None
-        self._sending = asyncio.Lock()
-        self._deliveries = 0
+        self._pickling = asyncio.Lock()
+        self._underway: dict[str, asyncio.Event] = {}
+        """For each worker that has asked for the program, the delivery that is on its way."""
+        self._served: set[str] = set()
+        self._members: dict[tuple[str, int], int] = {}
 
     def warm(self) -> None:
         """The executor starts its own workers."""
 
     async def load(self, program: Program) -> None:
-        self._program = _owned[self._name, os.getpid()] = program
+        self._program = guest.OWNED[self._name] = program
 
     async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
-        answer = None
-        while answer is None:
-            deliveries = self._deliveries
-            answer = await self._submit(None, tasks)
-            if answer is None:
-                # One at a time, since the worker that asked may just have been sent it.
-                async with self._sending:
-                    if deliveries == self._deliveries:
-                        answer = await self._submit(await self._pickled(), tasks)
-                        self._deliveries += 1
-        reply: Reply
-        reply, packed = answer
-        return reply._replace(results=[unpack(one) for one in reply.results]) if packed else reply
+        job = guest.Job(self._name, tasks, self._timeout, CONCURRENCY.get())
+        while True:
+            served = set(self._served)
+            answer = await self._submit(job)
+            # A worker's request is out of date if the program has reached it in the meantime.
+            if answer.outcome is None and answer.process not in self._served - served:
+                answer = await self._deliver(job, answer.process)
+            if isinstance(answer.outcome, Death):
+                raise answer.outcome
+            if answer.outcome is not None:
+                return self._received(answer, answer.outcome)
 
     def close(self) -> None:
-        _owned.pop((self._name, os.getpid()), None)
-        if self._owned:
-            self._executor.shutdown(cancel_futures=True)
+        guest.OWNED.pop(self._name, None)
 
-    async def _pickled(self) -> bytes:
-        if self._image is None:
-            self._image = await to_thread.run_sync(outbound.dumps, self._program)
-        return self._image
+    def _received(self, answer: guest.Answer, reply: Reply) -> Reply:
+        member = self._members.setdefault((answer.process, answer.thread), len(self._members))
+        if answer.process == self._name.owner:
+            return reply._replace(member=member)
+        return reply._replace(member=member, results=[unpack(one) for one in reply.results])
 
-    async def _submit(self, image: bytes | None, tasks: Sequence[Any]) -> Any:
+    async def _deliver(self, job: guest.Job, asker: str) -> guest.Answer:
+        """Submit a job with the program, unless another job is taking it to that worker.
+
+        An executor cannot be told which worker to use, but the one that asked is idle.
+        """
+        if (earlier := self._underway.get(asker)) is not None:
+            await earlier.wait()
+            return guest.Answer(asker, 0, None)
+        done = self._underway[asker] = asyncio.Event()
+        try:
+            answer = await self._submit(job, await self._parcel())
+            self._served.add(answer.process)
+            return answer
+        finally:
+            del self._underway[asker]
+            done.set()
+
+    async def _parcel(self) -> guest.Parcel:
+        async with self._pickling:
+            if self._image is None:
+                self._image = await to_thread.run_sync(outbound.dumps_program, self._program)
+        return guest.Parcel(self._image, set(guest.OWNED.copy()))
+
+    async def _submit(self, job: guest.Job, parcel: guest.Parcel | None = None) -> guest.Answer:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
-        future: Future[Any] = self._executor.submit(_call, self._name, image, _Tasks(tasks))
+        # Dask takes calls with equal arguments for one, and would repeat its first answer.
+        future = self._executor.submit(guest.build, job, parcel, os.urandom(16).hex())
         future.add_done_callback(lambda _: post(loop, settle, done))
         try:
-            await self._wait(done)
+            await done
         except BaseException:
             future.cancel()
             raise
         if future.cancelled():
             raise RuntimeError("The executor cancelled a batch. Was it shut down?")
-        if isinstance(future.exception(), Death):
-            self.restarts += 1
         return future.result()
 
-    async def _wait(self, done: "asyncio.Future[None]") -> None:
-        with anyio.move_on_after(self._timeout):
-            return await done
-        raise Death("is still busy", Place(1, 0, WHOLE_BATCH), timed_out=True)
+
+def _forks(executor: Executor) -> bool:
+    """Tell whether the workers are forks of this process, which cannot download anything."""
+    context = getattr(executor, "_mp_context", None)
+    return context is not None and context.get_start_method() == "fork"

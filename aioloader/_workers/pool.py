@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,8 @@ def describe_exit(code: int) -> str:
 class Pool:
     """A ``Crew`` of processes. An ``arena`` that is passed in stays the caller's to close."""
 
+    elsewhere = False
+
     def __init__(
         self, size: int, launcher: Launcher, *, timeout: float | None, arena: Arena | None = None
     ) -> None:
@@ -124,6 +127,13 @@ class Pool:
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
+
+    def wait_until_idle(self, seconds: float) -> None:
+        """Block, for this long at most, while a worker is in the middle of a task."""
+        deadline = time.monotonic() + seconds
+        for worker in self._workers.values():
+            while worker.progress.place is not None and time.monotonic() < deadline:
+                time.sleep(0.0005)
 
     def close(self) -> None:
         with self._closing:

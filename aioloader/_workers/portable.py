@@ -1,98 +1,235 @@
-"""An executor of plain subprocesses, for platforms where the pool cannot run.
+"""A crew of plain subprocesses and pipes, for platforms where the pool cannot run.
 
 Unlike ``ProcessPoolExecutor``, it never runs the user's script again, so that needs no
 ``__main__`` guard, and it survives a worker's death.
 """
 
+from __future__ import annotations
+
 import contextlib
+import itertools
+import logging
+import mmap
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
 
-from aioloader._base.progress import WHOLE_BATCH, Place
-from aioloader._workers.crew import Death
-from aioloader._workers.executor import MEMBER
+from aioloader._base.deferred import asyncio, to_thread
+from aioloader._base.errors import WorkerError
+from aioloader._base.progress import CELL_BYTES, Abandoned, Place, Progress
+from aioloader._workers import outbound
+from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
+from aioloader._workers.inbound import SlotPacker, unpack
 from aioloader._workers.platform import child_command, child_environment
 
+logger = logging.getLogger("aioloader")
 
-class SubprocessExecutor(ThreadPoolExecutor):
-    """Each thread passes its calls down a pipe to a process of its own."""
+_MOST_FALSE_STARTS = 5
+_ABANDONED_SECONDS = 2.0
+"""How long a sample that nobody wants any more may keep its worker."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size, "aioloader-pipe")
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._members: dict[int, int] = {}
-        self._lock = threading.Lock()
-        self._closed = False
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        return super().submit(self._call, fn, args, kwargs)
+class _Worker:
+    """One life of one member. A thread does the talking, since pipes can only block."""
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        with self._lock:
-            self._closed = True
-            for process in self._processes.values():
-                process.kill()
-        super().shutdown(wait, cancel_futures=cancel_futures)
-        for process in self._processes.values():
-            _reap(process)
+    def __init__(self, member: int, size: int, false_starts: int = 0) -> None:
+        fd, self._path = tempfile.mkstemp(prefix="aioloader-progress-")
+        with open(fd, "r+b") as cells:
+            cells.truncate(CELL_BYTES)
+            self.progress = _progress_in(cells)
+        self.process = subprocess.Popen(
+            child_command(__name__, str(member), str(size), self._path),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=child_environment(),
+        )
+        self.thread = ThreadPoolExecutor(1, "aioloader-pipe")
+        self.watch = Watch(self.progress)
+        self.false_starts = false_starts
+        self.started = False
+        self.timed_out: Place | None = None
+        self.jobs: set[int] = set()
 
-    def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        request, process = pickle.dumps((fn, args, kwargs)), self._own_process()
-        assert process.stdin is not None
-        assert process.stdout is not None
+    def call(self, image: bytes, job: int, tasks: bytes) -> Reply | Failure | None:
+        """Return a job's outcome, or ``None`` if it was abandoned. A death is an ``EOFError``."""
+        if not self.started:
+            if refusal := self._exchange(image):
+                failure: Failure = unpack(refusal)
+                self.process.kill()
+                return failure
+            self.started = True
+        reply = self._exchange((job, tasks))
+        if isinstance(reply, Reply):
+            return reply._replace(results=[unpack(one) for one in reply.results])
+        return None if reply is None else unpack(reply)
+
+    def bury(self) -> int:
+        self.process.kill()
+        self.thread.shutdown()
+        with contextlib.suppress(OSError), self.process:
+            os.unlink(self._path)
+        return self.process.wait()
+
+    def _exchange(self, message: object) -> Any:
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
         try:
-            process.stdin.write(request)
-            process.stdin.flush()
-            succeeded, value = pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            with self._lock:
-                del self._processes[threading.get_ident()]
-            raise Death(f"ended with code {_reap(process)}", Place(1, 0, WHOLE_BATCH)) from None
-        if not succeeded:
-            raise value
-        return value
-
-    def _own_process(self) -> "subprocess.Popen[bytes]":
-        thread = threading.get_ident()
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("The loader is closed.")
-            if thread not in self._processes:
-                member = self._members.setdefault(thread, len(self._members))
-                self._processes[thread] = subprocess.Popen(
-                    child_command(__name__, str(member), str(self._max_workers)),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env=child_environment(),
-                )
-            return self._processes[thread]
+            _send(self.process.stdin, message)
+            return pickle.load(self.process.stdout)
+        except (OSError, pickle.UnpicklingError):
+            raise EOFError from None
 
 
-def _reap(process: "subprocess.Popen[bytes]") -> int:
-    with contextlib.suppress(OSError), process:
-        process.kill()
-    return process.wait()
+class PortableCrew:
+    """A ``Crew`` that keeps the pool's promises, but copies each batch through a pipe."""
+
+    elsewhere = False
+    _image: bytes
+
+    def __init__(self, size: int, *, timeout: float | None) -> None:
+        self.size = size
+        self.restarts = 0
+        self._timeout = timeout
+        self._workers: list[_Worker] = []
+        self._numbers = itertools.count(1)
+        self._broken: BaseException | None = None
+
+    def warm(self) -> None:
+        for member in range(self.size):
+            self._workers.append(_Worker(member, self.size))
+
+    async def load(self, program: Program) -> None:
+        self._image = await to_thread.run_sync(outbound.dumps_program, program)
+
+    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+        if self._broken is not None:
+            raise self._broken
+        if member is None:
+            member = min(range(self.size), key=lambda one: len(self._workers[one].jobs))
+        worker, number = self._workers[member], next(self._numbers)
+        try:
+            outcome = await self._call(worker, number, outbound.dumps(tasks))
+        except EOFError:
+            raise self._mourn(member, worker, number) from None
+        if isinstance(outcome, Failure):
+            if not worker.started:
+                self._broken = outcome.error
+            raise outcome.error
+        if outcome is None:
+            raise Death("dropped the job")
+        return outcome._replace(member=member)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().bury()
+
+    async def _call(self, worker: _Worker, number: int, tasks: bytes) -> Reply | Failure | None:
+        loop = asyncio.get_running_loop()
+        call = loop.run_in_executor(worker.thread, worker.call, self._image, number, tasks)
+        worker.jobs.add(number)
+        try:
+            patience = min(self._timeout or _ABANDONED_SECONDS, _ABANDONED_SECONDS)
+            while not (await asyncio.wait([call], timeout=patience / 8))[0]:
+                self._check(worker)
+            return call.result()
+        except asyncio.CancelledError:
+            if not call.cancel():
+                call.exception()  # Marks it as seen.
+            worker.progress.abandon(number)
+            raise
+        finally:
+            worker.jobs.remove(number)
+
+    def _check(self, worker: _Worker) -> None:
+        place, stalled = worker.progress.place, worker.watch.stalled_for()
+        limit = self._timeout if place and place.job in worker.jobs else _ABANDONED_SECONDS
+        if limit and stalled >= limit and worker.timed_out is None:
+            worker.timed_out = place
+            worker.process.kill()
+
+    def _mourn(self, member: int, worker: _Worker, job: int) -> BaseException:
+        """Replace a dead worker, and return what one of its jobs is to raise."""
+        cause = f"ended with code {worker.bury()}"
+        false_starts = 0 if worker.started else worker.false_starts + 1
+        if false_starts >= _MOST_FALSE_STARTS:
+            self._broken = WorkerError(
+                f"Worker {member} {cause} while starting, {false_starts} times in a row. "
+                "Check worker_init_fn and the dataset's imports, or pass num_workers=0."
+            )
+        if self._broken is not None:
+            return self._broken
+        if self._workers[member] is worker:
+            self._workers[member] = _Worker(member, self.size, false_starts)
+            self.restarts += 1
+            logger.warning("Worker %d %s. Starting another.", member, cause)
+        place = worker.progress.place
+        if place is None or place.job != job or worker.timed_out not in (None, place):
+            return Death(cause)
+        return Death(cause, place, timed_out=worker.timed_out is not None)
 
 
-def main(member: str, size: str) -> None:
-    """Answer calls until the pipe closes."""
-    MEMBER.set((int(member), int(size)))
+def _progress_in(file: IO[bytes]) -> Progress:
+    return Progress(memoryview(mmap.mmap(file.fileno(), CELL_BYTES)))
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
+    pipe.flush()
+
+
+def main(member: str, size: str, path: str) -> None:
+    """Be a worker: take the program, then jobs, until the pipe closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with open(os.dup(1), "wb") as replies, contextlib.suppress(EOFError, BrokenPipeError):
-        os.dup2(2, 1)  # What users' code prints must stay out of the replies.
+    with open(path, "r+b") as cells:
+        progress = _progress_in(cells)
+    with contextlib.suppress(OSError):  # Windows keeps a mapped file, which the parent removes.
+        os.unlink(path)
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(os.dup(0), messages), daemon=True).start()
+    with open(os.dup(1), "wb") as replies, open(os.devnull) as nothing:
+        # Users' code must neither read the jobs nor print into the replies.
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        try:
+            program = outbound.loads(messages.get())
+            program.prepare()
+            program.start(int(member), int(size))
+        except Exception as error:
+            return _send(replies, _packed(error))
+        reply = None
         while True:
-            fn, args, kwargs = pickle.load(sys.stdin.buffer)
-            try:
-                reply = True, fn(*args, **kwargs)
-            except Exception as error:
-                reply = False, error
             sys.stdout.flush()
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
+            _send(replies, reply)
+            reply = _run(program, progress, *messages.get())
+
+
+def _listen(fd: int, messages: queue.SimpleQueue[Any]) -> None:
+    """Pass messages on, and end the process with its parent, even in the middle of a job."""
+    try:
+        with open(fd, "rb") as pipe:
+            while True:
+                messages.put(pickle.load(pipe))
+    finally:
+        os._exit(0)
+
+
+def _run(program: Program, progress: Progress, job: int, tasks: bytes) -> object:
+    try:
+        with contextlib.closing(SlotPacker(program.reducers)) as packer:
+            return perform(program, job, outbound.loads(tasks), packer, progress)
+    except Abandoned:
+        return None
+    except Exception as error:
+        return _packed(error)
+
+
+def _packed(error: Exception) -> object:
+    return SlotPacker({}).pack(Failure(error))[0]

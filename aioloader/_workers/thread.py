@@ -81,6 +81,7 @@ class ThreadCrew:
     """A ``Crew`` of one thread, so that users' code need not be thread-safe."""
 
     size = 1
+    elsewhere = False
     _program: Program
 
     def __init__(self, *, timeout: float | None) -> None:
