@@ -163,7 +163,9 @@ class DataLoader:
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
         restarts = 0 if self._engine is None else self._engine.crew.restarts
-        return self._meter.stats(restarts, awaits=self._planner.dataset._awaits)
+        files = isinstance(self._dataset, Stream) and self._dataset.files is not None
+        awaits = self._planner.dataset._awaits
+        return self._meter.stats(restarts, awaits=awaits, streams_files=files)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""
@@ -186,7 +188,11 @@ class DataLoader:
         self.close()
 
     async def __aenter__(self) -> Self:
-        await self._usable_engine().residence.enter(Caller(asyncio.get_running_loop()))
+        try:
+            await self._usable_engine().residence.enter(Caller(asyncio.get_running_loop()))
+        except BaseException:  # Python calls no __aexit__ after this.
+            await self.aclose()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

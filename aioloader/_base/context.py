@@ -11,6 +11,8 @@ class Traffic:
     bytes_fetched: int = 0
     cache_hits: int = 0
     retries: int = 0
+    blocked: float = 0.0
+    """Seconds that synchronous code stood waiting for it."""
 
     def add(self, other: "Traffic") -> None:
         self.bytes_fetched += other.bytes_fetched

@@ -16,6 +16,7 @@ from aioloader._workers import Reply
 logger = logging.getLogger("aioloader")
 
 _MOST_SPANS = 20_000
+_MOST_STRETCHES = 256
 
 _Span = tuple[str, float, float]
 """A track of the timeline, a start and a duration."""
@@ -25,13 +26,18 @@ class Gauge:
     """One stage's busy time, and the batches that wait in it."""
 
     def __init__(self, name: str, spans: deque[_Span]) -> None:
-        self.busy = 0.0
+        self.finished = 0.0
         self.queued = 0
         self.queued_sum = 0
         self._name = name
         self._spans = spans
         self._inside = 0
         self._since = 0.0
+
+    @property
+    def busy(self) -> float:
+        """The seconds at work, those of the work at hand included."""
+        return self.finished + (time.perf_counter() - self._since if self._inside else 0.0)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -45,8 +51,24 @@ class Gauge:
             self._inside -= 1
             if not self._inside:
                 seconds = time.perf_counter() - self._since
-                self.busy += seconds
+                self.finished += seconds
                 self._spans.append((self._name, self._since, seconds))
+
+
+class _Coverage:
+    """The time that spans cover, overlaps counted once. They come in the order of their ends."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._stretches: deque[tuple[float, float]] = deque(maxlen=_MOST_STRETCHES)
+
+    def add(self, start: float, end: float) -> None:
+        while self._stretches and self._stretches[-1][1] > start:
+            earlier, until = self._stretches.pop()
+            self.seconds -= until - earlier
+            start = min(start, earlier)
+        self._stretches.append((start, end))
+        self.seconds += end - start
 
 
 class Meter:
@@ -62,25 +84,52 @@ class Meter:
         self.seconds = self.waited = self.startup = self.fetch_stall = 0.0
         self._skips: list[tuple[Any, str]] = []
         self._jobs = 0
-        self._starting_since: float | None = None
+        self._building = _Coverage()
+        self._downloading = 0.0
+        """What workers spent on their own downloads."""
+        self._mark = 0.0
+        self._fetched_before = 0
+        self._starting = False
+        self._first_job_at: float | None = None
 
-    def begin(self, opened_since: float) -> None:
+    def begin(self, asked_at: float) -> None:
+        """Note when a pass's first batch was asked for."""
+        self._mark, self._fetched_before = asked_at, self.traffic.bytes_fetched
+
+    def opened(self) -> None:
+        """Note that the data is open. That took start-up time, or storage's if it downloaded."""
+        if self.traffic.bytes_fetched > self._fetched_before:
+            seconds = self._lap("open")
+            self.fetch.finished += seconds
+            self.fetch_stall += seconds
+
+    def ready(self) -> None:
         """Note that a pass is ready to plan."""
+        self.startup += self._lap("open")
         self.fetch.queued = self.build.queued = 0
-        self._starting_since = opened_since
+        self._starting, self._first_job_at = True, None
+
+    def submitted(self, batches: int) -> None:
+        self.fetch.queued -= batches
+        self.build.queued += batches
+        if self._first_job_at is None:
+            self._first_job_at = time.perf_counter()
 
     def skip(self, key: Any, reason: str) -> None:
         self._skips.append((key, reason))
         logger.warning("Skipped sample %r: %s", key, reason)
 
     def built(self, reply: Reply, ready: int) -> None:
-        self.build.busy += reply.seconds
+        self.build.finished += reply.seconds
         self.traffic.add(reply.traffic)
+        if reply.traffic.bytes_fetched:
+            self._downloading += min(reply.traffic.blocked, reply.seconds)
         started = time.perf_counter() - reply.seconds
+        self._building.add(started, started + reply.seconds)
         self._spans.append((f"build (worker {reply.member})", started, reply.seconds))
-        if self._starting_since is not None:
-            self.startup += started - self._starting_since
-            self._starting_since = None
+        if self._starting and self._first_job_at is not None:
+            self.startup += max(0.0, started - self._first_job_at)
+            self._starting = False
         self._jobs += 1
         self.deliver.queued = ready
         for gauge in self._gauges:
@@ -90,19 +139,15 @@ class Meter:
         self.waited += until - since
         self._spans.append(("consumer waiting", since, until - since))
 
-    def stats(self, restarts: int, *, awaits: bool) -> Stats:
+    def stats(self, restarts: int, *, awaits: bool, streams_files: bool) -> Stats:
         stages = {
             gauge._name: StageStats(gauge.busy, gauge.queued_sum / max(self._jobs, 1))
             for gauge in self._gauges
         }
-        loads = {
-            "consumer": self.seconds - self.waited,
-            "plan": self.plan.busy,
-            "fetch": min(self.fetch_stall, self.fetch.busy),
-            "build": self.build.busy / max(self.workers, 1),
-        }
-        loads["deliver"] = self.waited - self.startup - sum(list(loads.values())[1:])
-        bottleneck, advice = diagnose(loads if self.batches else {}, awaits=awaits)
+        startup = min(self.startup, self.waited)
+        waited = self.waited - startup
+        loads = self._loads(waited) if self.batches else {}
+        bottleneck, advice = diagnose(loads, waited, awaits=awaits, streams_files=streams_files)
         return Stats(
             batches=self.batches,
             samples=self.samples,
@@ -110,6 +155,7 @@ class Meter:
             batches_per_second=self.batches / self.seconds if self.seconds else 0.0,
             samples_per_second=self.samples / self.seconds if self.seconds else 0.0,
             waited=self.waited,
+            startup=startup,
             workers=self.workers,
             stages=stages,
             bytes_fetched=self.traffic.bytes_fetched,
@@ -140,3 +186,21 @@ class Meter:
             events.append({**span, "pid": pid, "tid": tracks[name]})
         with open(path, "w", encoding="utf-8") as file:
             json.dump({"traceEvents": events}, file)
+
+    def _loads(self, waited: float) -> dict[str, float]:
+        """Return the seconds that the consumer and each stage would have needed alone."""
+        workers, stall = max(self.workers, 1), min(self.fetch_stall, self.fetch.busy)
+        return {
+            "consumer": self.seconds - self.waited,
+            "plan": self.plan.busy,
+            "fetch": stall + self._downloading / workers,
+            "build": (self.build.busy - self._downloading) / workers,
+            # What is left of the wait: no stage was at work, and batches were in transit.
+            "deliver": waited - self.plan.busy - stall - self._building.seconds,
+        }
+
+    def _lap(self, track: str) -> float:
+        since, self._mark = self._mark, time.perf_counter()
+        self._spans.append((track, since, self._mark - since))
+        self._fetched_before = self.traffic.bytes_fetched
+        return self._mark - since

@@ -8,9 +8,14 @@ _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
     "plan": "The stream or sampler is slow. Move work from it into map(), to use num_workers.",
     "fetch": "Storage is slow. Raise concurrency, or pass a larger cache.",
-    "build": "Reading, maps and collation are slow. Raise num_workers.",
+    "build": "Reading, maps and collation are slow. Raise num_workers, if cores are free.",
     "deliver": "Batches cost more to hand over than to build. Raise batch_size or prefetch_factor.",
 }
+_SLOW_COROUTINES = "The dataset's coroutines are slow. Raise concurrency."
+_SLOW_FILES = "The streamed files are slow to read. Raise concurrency, or drop stream=True."
+
+_BEARABLE_WAIT = 0.1
+"""A consumer that waits for less than this share of its time has little to gain."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Stats:
     samples_per_second: float
     waited: float
     """The part of ``seconds`` in which the consumer waited for a batch."""
+    startup: float
+    """The part of ``waited`` that went on opening local data and starting workers."""
     workers: int
     stages: dict[str, StageStats]
     bytes_fetched: int
@@ -45,7 +52,7 @@ class Stats:
     padded: int
     """Samples added to even out the ranks."""
     bottleneck: str | None
-    """A stage's name, or ``"consumer"``."""
+    """A stage's name, or ``"consumer"``. Start-up is never blamed."""
     advice: str
 
     def __str__(self) -> str:
@@ -53,7 +60,7 @@ class Stats:
         lines = [
             f"{self.samples:,} samples in {self.batches:,} batches and {self.seconds:.2f} s: "
             f"{self.samples_per_second:,.0f} samples/s, {self.workers} workers",
-            f"The consumer waited {self.waited:.2f} s ({share:.0%})",
+            f"waited {self.waited:.2f} s ({share:.0%}), of which start-up {self.startup:.2f} s",
             f"{'stage':<8}{'busy s':>9}{'depth':>8}",
             *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
             f"fetched {self.bytes_fetched / 1e6:,.1f} MB, cache hits {self.cache_hits:,}, "
@@ -64,11 +71,22 @@ class Stats:
         return "\n".join(lines)
 
 
-def diagnose(loads: Mapping[str, float], *, awaits: bool) -> tuple[str | None, str]:
-    """Return what took the most time, and the setting to change."""
+def diagnose(
+    loads: Mapping[str, float], waited: float, *, awaits: bool, streams_files: bool
+) -> tuple[str | None, str]:
+    """Return what sets the pace, and the setting to change.
+
+    ``loads`` are the seconds that each stage, and the consumer, would have needed alone. They
+    overlap, so the longest sets the pace. ``waited`` is the consumer's wait after start-up.
+    """
     if not loads:
         return None, "No batch has been delivered yet."
     slowest = max(loads, key=loads.__getitem__)
+    # Coroutines stand still during a blocking step, which makes their stage look as slow as it.
+    if waited < _BEARABLE_WAIT * (waited + loads["consumer"]):
+        slowest = "consumer"
     if slowest == "fetch" and awaits:
-        return slowest, "The dataset's coroutines are slow. Raise concurrency."
+        return slowest, _SLOW_COROUTINES
+    if slowest == "plan" and streams_files:
+        return slowest, _SLOW_FILES
     return slowest, _ADVICE[slowest]
