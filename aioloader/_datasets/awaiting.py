@@ -1,5 +1,6 @@
 """Running the asynchronous part of a dataset on the caller's loop, many samples at a time."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -14,12 +15,41 @@ from aioloader._datasets.keys import Keys
 from aioloader._datasets.reading import read_samples
 from aioloader._datasets.scope import SCOPE, Scope, current_scope
 
+_TICKS = 8
+_USUAL_LAG_SECONDS = 0.02
+
 
 @dataclass(frozen=True)
 class Failed:
     """In place of a sample: the error that reading it raised."""
 
     error: Exception
+
+
+class _Fuse:
+    """A timer that stands still while the loop is blocked, as by a training step."""
+
+    def __init__(self, seconds: float, expire: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._interval = seconds / _TICKS
+        self._left = _TICKS
+        self._expire = expire
+        self._wind()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _wind(self) -> None:
+        self._due = self._loop.time() + self._interval
+        self._timer = self._loop.call_at(self._due, self._tick)
+
+    def _tick(self) -> None:
+        if self._loop.time() - self._due < max(self._interval, _USUAL_LAG_SECONDS):
+            self._left -= 1
+        if self._left:
+            self._wind()
+        else:
+            self._expire()
 
 
 class Awaiter:
@@ -31,6 +61,7 @@ class Awaiter:
         self.caller = caller or Caller()
         self._timeout = timeout
         self._in_flight = asyncio.Semaphore(concurrency)
+        self._launching = asyncio.Lock()
         # Users' synchronous code need not be thread-safe.
         self._one_thread = asyncio.Lock()
 
@@ -43,14 +74,18 @@ class Awaiter:
         async def one(position: int) -> None:
             SCOPE.set(scope.part([position]))
             try:
-                async with self._in_flight:
-                    results[position] = await self._in_time(call(position))
+                results[position] = await self._in_time(call(position))
             except Exception as error:
                 results[position] = Failed(error)
 
         async def run_all() -> None:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(one(position)) for position in range(count)]
+            tasks = []
+            # Tasks are made only as there is room, or a large batch would hold up the loop.
+            async with asyncio.TaskGroup() as group, self._launching:
+                for position in range(count):
+                    await self._in_flight.acquire()
+                    tasks.append(group.create_task(one(position)))
+                    tasks[-1].add_done_callback(lambda _: self._in_flight.release())
             for position, task in enumerate(tasks):
                 if task.cancelled():  # The user's code let a cancellation of its own escape.
                     results[position] = Failed(RuntimeError("The read was cancelled."))
@@ -95,7 +130,7 @@ class Awaiter:
     async def _in_time(self, call: Awaitable[Any]) -> Any:
         if self._timeout is None:
             return await call
-        with anyio.move_on_after(self._timeout):
+        with anyio.CancelScope() as scope, contextlib.closing(_Fuse(self._timeout, scope.cancel)):
             return await call
         raise TimeoutError(f"A read took longer than timeout={self._timeout} seconds.")
 

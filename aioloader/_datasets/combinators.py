@@ -85,6 +85,8 @@ class Subset(Dataset):
         return self._parts[0]._locate(inner) or f"sample {inner!r} of the whole dataset"
 
     async def _supply(self, keys: Keys, scope: Scope, awaiter: Awaiter) -> list[Any]:
+        if self._repeats is not None:
+            scope = scope.routed(self._repeats[keys].tolist())
         return await self._parts[0]._supply(self._inner(keys), scope, awaiter)
 
 
@@ -183,6 +185,8 @@ class ConcatDataset(Dataset):
             (self._parts[owner], inner, np.flatnonzero(owners == owner).tolist())
             for owner, inner in shares.items()
         ]
+        if self._random_maps:
+            scope = scope.routed(owners.tolist())
         return await awaiter.parts(parts, scope, len(keys))
 
 

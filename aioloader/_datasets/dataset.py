@@ -157,6 +157,7 @@ class Dataset(Generic[T_co]):
             return self
         twin = copy.copy(self)
         twin._made_of(*(part._detached() for part in self._parts))
+        twin._random_maps = self._random_maps
         return twin
 
 

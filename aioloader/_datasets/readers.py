@@ -81,7 +81,10 @@ def _arguments(
     if cache is not None and not isinstance(cache, Cache):
         raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
     paths = files if isinstance(files, str | os.PathLike) else list(files)
-    return paths, None if columns is None else list(columns), Storage(cache, options)
+    names = map(str, paths if isinstance(paths, list) else [paths])
+    relative = not all("://" in name or os.path.isabs(name) for name in names)
+    storage = Storage(cache, options, relative=relative)
+    return paths, None if columns is None else list(columns), storage
 
 
 def read_mindrecord(

@@ -27,6 +27,8 @@ class Scope:
     progress: Progress = field(default_factory=Progress)
     route: int = 0
     """Tells apart the ways in which combinators reach one index."""
+    routes: Sequence[int] | None = None
+    """Where each ``route`` starts, for coroutines, which read many samples at once."""
     _calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
 
     @property
@@ -35,11 +37,21 @@ class Scope:
 
     def part(self, positions: Sequence[int]) -> "Scope":
         """Return the scope of some of this batch's samples."""
-        draws, supplied = (
+        draws, supplied, routes = (
             None if values is None else [values[at] for at in positions]
-            for values in (self.draws, self.supplied)
+            for values in (self.draws, self.supplied, self.routes)
         )
-        return Scope(self.seed, self.epoch, draws, supplied, route=self.route)
+        return Scope(self.seed, self.epoch, draws, supplied, route=self.route, routes=routes)
+
+    def routed(self, turns: Sequence[int]) -> "Scope":
+        """Return this batch's scope inside a combinator, as ``routed`` does for plain reading."""
+        scope = self.part(range(len(turns)))
+        scope.route = 0
+        scope.routes = [_turned(self.route_of(at), turn) for at, turn in enumerate(turns)]
+        return scope
+
+    def route_of(self, position: int) -> int:
+        return self.route or (self.routes[position] if self.routes else 0)
 
     def generator(self, index: int, depth: int, position: int) -> "np.random.Generator":
         """Return the generator of one ``random_map`` for one draw of one sample."""
@@ -47,7 +59,8 @@ class Scope:
         call = (position, depth, index)
         repeat = self._calls[call] = self._calls.get(call, -1) + 1
         draw = 0 if self.draws is None else int(self.draws[position])
-        words = (self.seed & _WORD, self.epoch, index, depth, draw, self.route, repeat)
+        route = self.route_of(position)
+        words = (self.seed & _WORD, self.epoch, index, depth, draw, route, repeat)
         entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
         return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
 
@@ -65,9 +78,13 @@ def routed(samples: Iterator[Any], routes: Sequence[int]) -> Iterator[Any]:
     scope = current_scope()
     for route in routes:
         outer = scope.route
-        scope.route = (outer * 0x9E3779B97F4A7C15 + route) & _WORD if route else outer
+        scope.route = _turned(scope.route_of(scope.position), route)
         try:
             sample = next(samples)
         finally:
             scope.route = outer
         yield sample
+
+
+def _turned(route: int, turn: int) -> int:
+    return (route * 0x9E3779B97F4A7C15 + turn) & _WORD if turn else route

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import weakref
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from aioloader._base.caller import Caller, post
@@ -14,14 +15,65 @@ from aioloader._base.pulse import Pulse
 logger = logging.getLogger("aioloader")
 
 
+class _Visit:
+    """One object, entered for its guests. One task enters and leaves it, as task groups require."""
+
+    def __init__(self, manager: Any) -> None:
+        self.guests = 0
+        self.inside = False
+        self.changed = Pulse()
+        self.task = asyncio.create_task(self._stay(manager))
+        self.task.add_done_callback(lambda _: self.changed.notify())
+
+    async def end(self) -> None:
+        if not self.inside:
+            self.task.cancel()
+        self.changed.notify()
+        await asyncio.wait([self.task])
+        if self.inside and not self.task.cancelled():
+            self.task.result()
+
+    async def _stay(self, manager: Any) -> None:
+        async with manager:
+            self.inside = True
+            self.changed.notify()
+            await self.changed.until(lambda: not self.guests)
+
+
+_visits: dict[tuple[int, asyncio.AbstractEventLoop], _Visit] = {}
+
+
+@contextlib.asynccontextmanager
+async def _sharing(manager: Any) -> AsyncIterator[None]:
+    """Keep an object entered. The loaders on one loop share it, and the last to go leaves it."""
+    key = id(manager), asyncio.get_running_loop()
+    while (earlier := _visits.get(key)) is not None and not earlier.guests:
+        await asyncio.wait([earlier.task])
+    if key not in _visits:
+        _visits[key] = _Visit(manager)
+        _visits[key].task.add_done_callback(lambda _: _visits.pop(key))
+    visit = _visits[key]
+    visit.guests += 1
+    try:
+        await visit.changed.until(lambda: visit.inside or visit.task.done())
+        if visit.task.done():
+            visit.task.result()
+        yield
+    finally:
+        visit.guests -= 1
+        if not visit.guests:
+            await visit.end()
+
+
 class Residence:
-    """One task enters and leaves them all, as task groups inside them require."""
+    """One loader's hold on the users' objects that have ``__aenter__``."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._managers = [one for one in objects if hasattr(type(one), "__aenter__")]
         self._task: asyncio.Task[None] | None = None
         self._inside = self._leaving = False
         self._gone = True
+        self._callers: weakref.WeakSet[Caller] = weakref.WeakSet()
         self._error: Exception | None = None
         self._changed = Pulse()
 
@@ -32,6 +84,7 @@ class Residence:
     async def enter(self, caller: Caller) -> None:
         """Enter them, unless they still are. The end of the caller's loop leaves them."""
         if self._managers:
+            self._callers.add(caller)
             await caller.run(self._enter)
 
     def leave(self) -> None:
@@ -39,7 +92,7 @@ class Residence:
         self._leaving = True
         self._changed.notify()
         if self._task is not None and not self._inside:
-            post(self._task.get_loop(), self._task.cancel)
+            post(self._task.get_loop(), self._give_up_entering)
 
     async def left(self) -> None:
         """Wait until they are left, and raise what that raised."""
@@ -54,14 +107,20 @@ class Residence:
         await self._changed.until(lambda: self._inside or self._gone)
         self._raise_error()
 
+    def _give_up_entering(self) -> None:
+        if self._task is not None and not self._inside and not self._task.cancelling():
+            self._task.cancel()
+
     async def _stay(self) -> None:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 for manager in self._managers:
-                    await stack.enter_async_context(manager)
+                    await stack.enter_async_context(_sharing(manager))
                 self._inside = True
                 self._changed.notify()
                 await self._changed.until(lambda: self._leaving)
+                for caller in list(self._callers):
+                    await caller.drain()  # Cancelled reads may still need their connections.
         except Exception as error:
             if self._inside:
                 logger.warning("The dataset's __aexit__ raised %r.", error)

@@ -35,7 +35,11 @@ class Storage:
     """Finds files and keeps what is made of them. Making one does no I/O, and it pickles."""
 
     def __init__(
-        self, cache: Cache | None = None, options: Mapping[str, Any] | None = None
+        self,
+        cache: Cache | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        relative: bool = True,
     ) -> None:
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache must be a Cache(path, max_bytes), not {cache!r}.")
@@ -43,7 +47,7 @@ class Storage:
         self._cache = cache or TemporaryCache()
         self._options = Options(options)
         self._guess = SizeGuess()
-        self._cwd = _working_folder()
+        self._cwd = _working_folder() if relative else os.curdir
 
     async def find(self, files: Files) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.

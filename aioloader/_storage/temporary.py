@@ -10,6 +10,7 @@ import tempfile
 import threading
 import weakref
 
+from aioloader._base.caller import running_loop
 from aioloader._storage import entries
 from aioloader._storage.cache import Cache
 from aioloader._storage.ledger import forget_ledger, ledger_of
@@ -53,7 +54,7 @@ class TemporaryCache(Cache):
     def _adopt(self) -> None:
         _living[self.path] = self
         if _owner_of(self.path) == os.getpid():
-            weakref.finalize(self, _remove, self.path).atexit = False
+            weakref.finalize(self, _remove_off_the_loop, self.path).atexit = False
             _sweep_at_exit(os.path.dirname(self.path))
 
     def _folder(self) -> str:
@@ -121,6 +122,14 @@ def _is_alive(pid: int) -> bool:
     except PermissionError:
         pass
     return True
+
+
+def _remove_off_the_loop(path: str) -> None:
+    """A dataset may be dropped in a coroutine, and gigabytes are slow to delete."""
+    if running_loop() is None:
+        _remove(path)
+    else:
+        threading.Thread(target=_remove, args=(path,), name="aioloader-sweep").start()
 
 
 def _remove(path: str) -> None:

@@ -20,7 +20,7 @@ def default_size() -> int:
     mine = len(affinity(0)) if affinity else machine
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     # A rank that its launcher has pinned already has its share, so only the whole is divided.
-    share = min(machine, _quota()) // (int(ranks) if ranks.isdecimal() and int(ranks) else 1)
+    share = min(machine, _QUOTA) // (int(ranks) if ranks.isdecimal() and int(ranks) else 1)
     return max(1, int(min(mine, share, _MOST_BY_DEFAULT)))
 
 
@@ -35,6 +35,10 @@ def _quota() -> float:
         if quota > 0:
             return math.ceil(quota / period)
     return math.inf
+
+
+_QUOTA = _quota()
+"""Read at import, since a loader is sized on the caller's loop, which must not block."""
 
 
 def child_environment() -> dict[str, str]:

@@ -151,6 +151,6 @@ def test_the_default_pool_is_this_ranks_share_of_the_cpus(monkeypatch, ranks, sh
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(platform, "_quota", lambda: 8)
+    monkeypatch.setattr(platform, "_QUOTA", 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks or "")
     assert platform.default_size() == max(1, 8 // share)

@@ -15,6 +15,7 @@ from aioloader._storage.address import Address, Options
 from aioloader._storage.objects import Stamp
 from aioloader._storage.remote import RemoteFile
 from tests.storage.helpers import MIB, Holder, cached, disk_use, put, python, spans
+from tests.support import leaks
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "cache"
 
@@ -209,7 +210,8 @@ async def test_a_cache_of_the_first_format_still_serves(tmp_path):
     file, storage = RemoteFile.found(address, Stamp(12, "etag"), cache), Storage(cache)
     assert file.read(0, 12) == b"golden block"
     assert await storage.recall(file, "tag") == b"golden note"
-    assert storage.derived(file, "tag", pytest.fail).read(0, 14) == b"golden decoded"
+    with storage.derived(file, "tag", pytest.fail).opened() as decoded:
+        assert decoded.read([0], [14]) == [b"golden decoded"]
 
 
 async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
@@ -224,7 +226,7 @@ async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
     assert MIB < disk_use(scratch) <= 3 * MIB
     del copy
     gc.collect()
-    assert not os.listdir(scratch)
+    leaks.wait_for(lambda: not os.listdir(scratch))
 
 
 def test_the_default_cache_goes_at_exit_and_a_killed_runs_is_swept(server, data, scratch):
