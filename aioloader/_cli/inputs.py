@@ -1,15 +1,18 @@
 """From the files and flags of a command to an open source."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import posixpath
+import string
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from aioloader._base.blocking import run_blocking
+from aioloader._base.errors import DataError
 from aioloader._cli.detection import READABLE, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
@@ -19,6 +22,7 @@ from aioloader._storage import Cache, File, Storage, is_literal
 from aioloader._storage.patterns import expand_braces, is_web
 
 _CACHE_BYTES = 10 << 30
+_NEIGHBOURS = 10
 _INDEX_SUFFIXES = (".db", sidecar.SUFFIX)
 _SOURCES = {
     "mindrecord": "MindRecordSource",
@@ -57,7 +61,7 @@ class Inputs:
         paths = (name.partition("?")[0] if is_web(name) else name for name in self.named)
         formats = {format_by_name(expand_braces(path)[0]) for path in paths}
         if len(known := sorted(filter(None, formats))) > 1:
-            raise ValueError(f"The files are of several formats: {', '.join(known)}. Name one's.")
+            raise ValueError(f"The files are of several formats: {', '.join(known)}. Use one.")
         if known and not os.path.isdir(self.named[0]):
             return known[0]
         files = self.find(self.named)
@@ -114,11 +118,26 @@ class Inputs:
         return self.named[0] if self.names_a_set else self.find(self.named)
 
     def _set_of(self, file: File) -> Iterator[File | OSError]:
-        for name in member_names(read_shard(file, self.key)):
+        for name in self._member_names(file):
             try:
                 yield file if name == base_name(file) else run_blocking(file.sibling, name)
             except OSError as error:
                 yield error
+
+    def _member_names(self, file: File) -> list[str]:
+        """Ask the file's header for its set or, if that is damaged, a numbered neighbour's."""
+        try:
+            return member_names(read_shard(file, self.key))
+        except DataError:
+            own = base_name(file)
+            stem = own.rstrip(string.digits)
+            for number in range(_NEIGHBOURS if stem != own else 0):
+                name = stem + str(number).zfill(len(own) - len(stem))
+                with contextlib.suppress(DataError, OSError):
+                    names = member_names(read_shard(run_blocking(file.sibling, name), self.key))
+                    if own in names:
+                        return names
+            raise
 
 
 def base_name(file: File) -> str:

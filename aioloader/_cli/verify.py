@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import Reader
-from aioloader._cli.terminal import Bar, counted, explain, note, progress, say
+from aioloader._cli.terminal import Bar, counted, explain, progress, say
 from aioloader._formats.source import Source
 from aioloader._storage import File
 
@@ -31,14 +31,11 @@ class _Check:
         self._opened: list[File] = []
 
     def problems(self) -> Iterator[str]:
-        inputs = self._inputs
         try:
-            files = list(inputs.each_file())
+            files = list(self._inputs.each_file())
         except DataError as error:
             self.files += 1
             yield explain(error)
-            if inputs.names_a_set:
-                note("Its header names its set, so name any other shards to check them.")
             return
         for number, file in enumerate(files, 1):
             self.files += 1

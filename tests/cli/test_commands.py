@@ -86,6 +86,12 @@ def test_verify_goes_on_past_missing_and_cut_shards(run):
     assert (result.status, lines[4]) == (1, "Read 6 rows of 4 files: 2 problems.")
 
 
+def test_verify_finds_the_set_of_a_shard_whose_header_is_damaged(run):
+    names = write_mindrecord("set.mindrecord", shards=3)
+    os.truncate(names[0], 20)
+    assert run("verify", names[0]).out.endswith("Read 8 rows of 3 files: 1 problem.\n")
+
+
 def test_verify_lists_every_bad_line_of_every_file(run):
     for name, bad in {"0.jsonl": {3, 4, 900}, "2.jsonl": {1}}.items():
         Path(name).write_text("".join("{\n" if n in bad else "{}\n" for n in range(1, 1001)))
