@@ -83,9 +83,12 @@ class Pool:
         self._closing = contextlib.ExitStack()
         self._closing.callback(launcher.close)
         self._handle: Handle | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._workers: dict[int, _Worker] = {}
         self._numbers = itertools.count(1)
         self._most_in_flight = 0
+        self._templates_lost = 0
+        """Since a job was last finished."""
         self._broken: BaseException | None = None
         self._patrol: asyncio.TimerHandle | None = None
 
@@ -95,6 +98,7 @@ class Pool:
         self._handle = self._launcher.launch()
 
     async def load(self, program: Program) -> None:
+        self._loop = asyncio.get_running_loop()
         await self._launcher.prepare(program)
         self._populate()
 
@@ -155,7 +159,8 @@ class Pool:
         handle, self._handle = self._handle, None
         if handle is None:
             return 0
-        asyncio.get_running_loop().remove_reader(handle.control.fileno())
+        if self._loop is not None:
+            self._loop.remove_reader(handle.control.fileno())
         return handle.stop(gently=bool(self._workers))
 
     def _fork(self, member: int) -> None:
@@ -180,7 +185,7 @@ class Pool:
             if body:
                 self._break(unpack(pickle.loads(body)).error)
             return
-        job = worker.jobs.pop(number)
+        job, self._templates_lost = worker.jobs.pop(number), 0
         message = pickle.loads(body) if body and not job.outcome.done() else None
         if not isinstance(message, tuple):
             self._arena.give_back(job.slot)
@@ -206,6 +211,12 @@ class Pool:
                     self._fork(member)
                 return
             cause = f"lost its parent process, which {describe_exit(self._stop_template())}"
+            self._templates_lost += any(worker.jobs for worker in self._workers.values())
+            if self._templates_lost >= _MOST_FALSE_STARTS:
+                advice = "Check the memory limit, or run with num_workers=0 to debug it."
+                self._break(
+                    WorkerError(f"The pool {cause}, {_MOST_FALSE_STARTS} times in a row. {advice}")
+                )
             for member in range(self.size):
                 self._mourn(member, cause, blameless=True)
             if self._broken is None:
@@ -216,6 +227,8 @@ class Pool:
 
     def _mourn(self, member: int, cause: str, *, blameless: bool = False) -> None:
         worker = self._workers[member]
+        # The news of its death can overtake the news that it had started.
+        worker.started |= worker.progress.place is not None
         if not worker.started and worker.false_starts + 1 >= _MOST_FALSE_STARTS:
             self._break(
                 WorkerError(

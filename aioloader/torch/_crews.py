@@ -1,8 +1,6 @@
 """Which processes serve a torch loader, and what happens to a batch on its way back."""
 
-import asyncio
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import sys
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
     from aioloader._workers.arena import Arena
 
 _HANGS_IN_A_FORK = ("obstore", "aioloader._storage")
+_GRACE_SECONDS = 1.0
 
 
 class WorkerDied(WorkerError, RuntimeError):
@@ -57,6 +56,8 @@ def _close_all(arenas: "list[Arena]", pid: int) -> None:
 class TorchCrew:
     """A ``Crew`` that pins what comes back, and never replaces the reader of a stream."""
 
+    elsewhere = False
+
     def __init__(
         self,
         program: TorchProgram,
@@ -69,8 +70,11 @@ class TorchCrew:
         self._streams = program.reader.streams
         self._pin = pin
         self._closing = contextlib.ExitStack()
-        self._crew = self._pool(program, context, arenas) if pool_can_run() else _Separate(size)
-        self._closing.callback(self._crew.close)
+        if pool_can_run():
+            self._crew = self._pool(program, context, arenas)
+        else:
+            self._crew = choose_crew(size, None, None)
+            self._closing.callback(self._crew.close)
 
     @property
     def restarts(self) -> int:
@@ -112,7 +116,11 @@ class TorchCrew:
         launcher = FreshLauncher(program) if _starts_fresh(program, context) else None
         arena = arenas.take()
         self._closing.callback(arenas.keep, arena)
-        return Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
+        pool = Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
+        self._closing.callback(pool.close)
+        # Killed in mid-batch, a worker could take a lock that it shares to its grave.
+        self._closing.callback(pool.wait_until_idle, _GRACE_SECONDS)
+        return pool
 
 
 def _stream_lost(cause: str) -> WorkerDied:
@@ -158,33 +166,3 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
         is_module = isinstance(value, types.ModuleType)
         self.modules.add(value.__name__ if is_module else str(type(value).__module__))
         return super().reducer_override(value)
-
-
-class _Separate:
-    """Where the pool cannot run: one subprocess a worker, so that each keeps its own batches."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._crews = [choose_crew(1, None, None) for _ in range(size)]
-        self._turns = [asyncio.Lock() for _ in range(size)]
-
-    @property
-    def restarts(self) -> int:
-        return sum(crew.restarts for crew in self._crews)
-
-    def warm(self) -> None:
-        """Each process starts with its first job."""
-
-    async def load(self, program: Program) -> None:
-        assert isinstance(program, TorchProgram)
-        for member, crew in enumerate(self._crews):
-            await crew.load(dataclasses.replace(program, place=(member, self.size)))
-
-    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
-        member = tasks[0].number % self.size if member is None else member
-        async with self._turns[member]:
-            return await self._crews[member].run(tasks, member=None, retry=retry)
-
-    def close(self) -> None:
-        for crew in self._crews:
-            crew.close()

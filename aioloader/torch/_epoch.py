@@ -42,10 +42,11 @@ class Epoch:
         self._inputs = inputs
         self._at_iter = inputs.read()
         self._at_first: dict[str, Any] | None = None
+        self._last: tuple[Any, Any] = (None, bookmark_of(sampler))
         self._indices: Iterator[Any] = iter(sampler)
-        self._keeper = next(filter(is_stateful, (sampler, getattr(sampler, "sampler", 0))), None)
+        self._keeps_place = self._last[1] is not None
+        self._failed: int | None = None
         self._drawn: dict[int, tuple[Any, Any]] = {}
-        self._last: tuple[Any, Any] = (None, None)
         self._beyond: set[int] = set()
         self.count = 0
         """How many indices are drawn."""
@@ -64,7 +65,7 @@ class Epoch:
             self._at_first = self._inputs.read()
         for index in () if self.exhausted else self._indices:
             number, self.count = self.count, self.count + 1
-            self._drawn[number] = index, None if self._keeper is None else snapshot(self._keeper)
+            self._drawn[number] = index, bookmark_of(self._sampler) if self._keeps_place else None
             if number not in self._beyond:
                 return index
             self._advance()
@@ -74,6 +75,17 @@ class Epoch:
     def deliver(self, number: int) -> None:
         self.delivered += 1
         self.pass_over(number)
+
+    def fail(self, number: int) -> None:
+        """Count an error in place of a batch. A state saved now tries that batch again."""
+        self.delivered += 1
+        self._failed = number
+
+    def go_on(self) -> None:
+        """Note that the consumer asks for more, and so does without a batch that failed."""
+        if self._failed is not None:
+            self.pass_over(self._failed)
+            self._failed = None
 
     def pass_over(self, number: int) -> None:
         self._beyond.add(number)
@@ -96,8 +108,8 @@ class Epoch:
         self._at_first = self._inputs.read()
         self.count = self.position = place.position
         self._beyond = set(place.beyond)
-        if place.bookmark is not None and self._keeper is not None:
-            self._keeper.load_state_dict(copy.deepcopy(place.bookmark["state"]))
+        if place.bookmark is not None and self._keeps_place:
+            turn_to(self._sampler, place.bookmark)
             self._indices, self._last = iter(self._sampler), (None, place.bookmark)
         elif place.position:
             index = next(itertools.islice(self._indices, place.position - 1, None), END)
@@ -121,6 +133,20 @@ class Epoch:
             self._beyond.remove(self.position)
             self._last = self._drawn.pop(self.position)
             self.position += 1
+
+
+def _keeper(sampler: Any) -> Any:
+    return next(filter(is_stateful, (sampler, getattr(sampler, "sampler", None))), None)
+
+
+def bookmark_of(sampler: Any) -> dict[str, Any] | None:
+    """Return the state of a sampler, or of the one that it batches, if it can save its own."""
+    return snapshot(_keeper(sampler))
+
+
+def turn_to(sampler: Any, bookmark: dict[str, Any] | None) -> None:
+    if bookmark is not None and (keeper := _keeper(sampler)) is not None:
+        keeper.load_state_dict(copy.deepcopy(bookmark.get("state")))
 
 
 def _checksum(index: Any) -> int | None:

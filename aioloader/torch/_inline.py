@@ -6,6 +6,7 @@ what both draw.
 
 import asyncio
 import contextvars
+import functools
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +19,7 @@ from aioloader.torch._epoch import END
 from aioloader.torch._iterator import Iterator, wants_pinning
 from aioloader.torch._ledger import Ledger
 from aioloader.torch._program import Reader
-from aioloader.torch._tensors import Stacker
+from aioloader.torch._tensors import Recycler, Stacker
 
 
 class InlineIterator(Iterator):
@@ -30,7 +31,9 @@ class InlineIterator(Iterator):
         if loader.timeout != 0:
             raise AssertionError("num_workers=0 requires timeout == 0.")
         self._epoch = ledger.open(loader, None)
-        self._fetch = Reader.of(loader).fetcher(Stacker(in_worker=False).collate)
+        self._fetch = Reader.of(loader).fetcher(
+            functools.partial(Stacker(in_worker=False).collate, Recycler().allocate)
+        )
         self._thread: ThreadPoolExecutor | None = None
         self._pending: Future[Any] | None = None
         self._built = Pulse()
@@ -50,20 +53,22 @@ class InlineIterator(Iterator):
 
     def _next(self) -> Any:
         pending, self._pending = self._pending, None
+        epoch = self._epoch
+        epoch.go_on()
         try:
             batch = self._build() if pending is None else pending.result()
-        except StopIteration:
-            if self._streams:
-                self._epoch.finish()
+        except BaseException as error:
+            if self._streams and isinstance(error, StopIteration):
+                epoch.finish()
+            elif self._number is not None:
+                epoch.fail(self._number)
             raise
-        finally:
-            if self._number is not None and not self._epoch.done:
-                self._epoch.deliver(self._number)
-            self._number = None
+        epoch.deliver(epoch.count - 1)
         self._check_length()
         return batch
 
     def _build(self) -> Any:
+        self._number = None
         if (index := self._epoch.draw()) is END:
             raise StopIteration
         self._number = self._epoch.count - 1

@@ -1,5 +1,6 @@
 """Opening each epoch with torch's draws, or from a saved state."""
 
+import copy
 import reprlib
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader.torch._epoch import Epoch, Place
+from aioloader.torch._epoch import Epoch, Place, bookmark_of, turn_to
 from aioloader.torch._samplers import Inputs, length_of, only_global
 
 VERSION = 1
@@ -29,6 +30,8 @@ class Saved(msgspec.Struct, forbid_unknown_fields=True):
     base_seed: int | None
     inputs: dict[str, Any]
     """When the state was saved."""
+    bookmark: dict[str, Any] | None
+    """Between epochs, the sampler's own ``state_dict()``."""
     place: Place | None
     """``None`` between epochs."""
 
@@ -54,21 +57,13 @@ class Ledger:
             return self._epoch
         # The global generators are the script's, so they are only borrowed.
         theirs = inputs.read()
-        in_step = self._in_step or only_global(theirs) == only_global(saved.inputs)
         try:
             epoch = self._resume(loader, inputs, saved, start, theirs.get("epoch"))
         finally:
             inputs.write(only_global(theirs))
         if epoch is None:
-            seed = saved.base_seed if loader.persistent_workers and seed is None else seed
             inputs.write({"epoch": theirs.get("epoch")})
-            inputs.write({} if in_step else only_global(saved.inputs))
-            if seed is not None and start is not None:
-                start(seed)
-            epoch = self._open_next(loader, inputs, start, seed)
-            if not in_step:
-                epoch.peek()
-                inputs.write(only_global(theirs))
+            epoch = self._roll_over(loader, inputs, saved, start, seed)
         self._epoch = epoch
         return epoch
 
@@ -76,11 +71,11 @@ class Ledger:
         saved, epoch = self._pending(), self._epoch
         if saved is None:
             place = None if epoch is None or epoch.done else epoch.place()
-            saved = Saved(
-                VERSION, _rank(), _shape(loader), self._seed, Inputs(loader).read(), place
-            )
+            bookmark = None if place else bookmark_of(loader._index_sampler)
+            inputs = Inputs(loader).read()
+            saved = Saved(VERSION, _rank(), _shape(loader), self._seed, inputs, bookmark, place)
         place_fields = saved.place and msgspec.structs.asdict(saved.place)
-        return {**msgspec.structs.asdict(saved), "place": place_fields}
+        return copy.deepcopy({**msgspec.structs.asdict(saved), "place": place_fields})
 
     def load(self, loader: Loader, state: Mapping[str, Any]) -> None:
         inputs = Inputs(loader)
@@ -108,6 +103,31 @@ class Ledger:
         self._seed = seed
         return Epoch(sampler, inputs)
 
+    def _roll_over(
+        self,
+        loader: Loader,
+        inputs: Inputs,
+        saved: Saved,
+        start: StartWorkers | None,
+        seed: int | None,
+    ) -> Epoch:
+        """Open the epoch after the saved one, as the loader that saved it would have."""
+        if seed is None and start and loader.persistent_workers and saved.rank == _rank():
+            seed = saved.base_seed
+            if seed is not None:
+                start(seed)
+        theirs = only_global(inputs.read())
+        borrows = not (self._in_step or theirs == only_global(saved.inputs))
+        if borrows:
+            inputs.write(only_global(saved.inputs))
+        epoch = self._open_next(loader, inputs, start, seed)
+        if saved.bookmark is not None and not epoch.peek():  # It was told that it is at its end.
+            epoch = Epoch(loader._index_sampler, inputs)
+        if borrows:
+            epoch.peek()
+            inputs.write(theirs)
+        return epoch
+
     def _resume(
         self,
         loader: Loader,
@@ -120,6 +140,7 @@ class Ledger:
         place, same_rank = saved.place, saved.rank == _rank()
         if place is None or (chosen_epoch or 0) > saved.inputs.get("epoch", 0):
             inputs.write(saved.inputs)
+            turn_to(loader._index_sampler, saved.bookmark)
             return None
         # A trainer loads one rank's state on all of them, and their workers' seeds may differ.
         seed = saved.base_seed if same_rank and saved.base_seed is not None else _draw_seed(loader)

@@ -122,6 +122,7 @@ class PooledIterator(Iterator):
     def _receive(self) -> Any:
         """Take one result, and return its batch or ``_NOTHING``."""
         of_pass, number, worker, batch = self._line.take()
+        self._epoch.go_on()
         if of_pass != self._passes:
             return _NOTHING
         self._owed -= 1
@@ -134,18 +135,20 @@ class PooledIterator(Iterator):
             if not self._owed:
                 self._epoch.finish()
             return _NOTHING
-        self._epoch.deliver(number)
+        failed = isinstance(batch, ExceptionWrapper)
+        (self._epoch.fail if failed else self._epoch.deliver)(number)
         if self._streams:
             self._push(worker)
         else:
             self._top_up()
-        if isinstance(batch, ExceptionWrapper):
+        if failed:
             batch.reraise()
         self._check_length()
         return batch
 
     def _part(self) -> bool:
         """Let workers that are about to end flush their queues, and tell whether they do now."""
+        self._epoch.go_on()
         if self._parted or self._line.broken:
             return False
         self._parted, self._owed = True, self._workers

@@ -66,8 +66,6 @@ class TorchProgram:
     reader: Reader
     worker_init_fn: Callable[[int], object] | None
     base_seed: int
-    place: tuple[int, int] | None = None
-    """The worker's id and the number of workers, where the crew cannot tell."""
 
     @functools.cached_property
     def _stacker(self) -> Stacker:
@@ -81,7 +79,6 @@ class TorchProgram:
         self._stacker.install()
 
     def start(self, worker: int, workers: int) -> None:
-        worker, workers = self.place or (worker, workers)
         _leave_parent(worker)
         torch.set_num_threads(1)
         seed, dataset = _seed(self.base_seed, worker), self.reader.dataset
@@ -117,7 +114,7 @@ class TorchProgram:
             return Exhausted if self._ended else self._caught()
 
     def _stack(self, samples: Any) -> Any:
-        return self._stacker.collate_into(self._allocate, samples)
+        return self._stacker.collate(self._allocate, samples)
 
     def _caught(self) -> ExceptionWrapper:
         return ExceptionWrapper(where=f"in DataLoader worker process {self._worker}")

@@ -1,6 +1,8 @@
 """Collating tensors straight into a slot, and sending them out of a worker."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from torch.utils.data._utils import collate as stock
 
 from aioloader._base.arrays import Allocate, Array
+from aioloader._base.mapping import Window
 from aioloader._workers.inbound import SHARED_BYTES
 
+_RECYCLED_BYTES = 4 << 20
 _BYTE = np.dtype(np.uint8)
 _NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
 _AS_TORCH = {dtype: torch.from_numpy(np.empty(0, dtype)).dtype for dtype in _NUMPY_DTYPES}
@@ -28,6 +32,34 @@ def _is_plain(tensor: Any) -> bool:
     )
 
 
+class Recycler:
+    """Memory for large batches in this process, used again once no view of it is left.
+
+    Faulting new pages in costs more than filling them.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[torch.Tensor] = deque(maxlen=4)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size, memory = math.prod(shape) * dtype.itemsize, None
+        for _ in range(len(self._spare)):
+            if size <= len(spare := self._spare.popleft()) <= 2 * size:
+                memory = spare
+                break
+            self._spare.append(spare)
+        if memory is None:
+            memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        loan = Window(memory.data_ptr(), size, memory)
+        weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
+        return np.asarray(loan).view(dtype).reshape(shape)
+
+
+def _give_back(recycler: "weakref.ref[Recycler]", memory: torch.Tensor) -> None:
+    if (owner := recycler()) is not None:
+        owner._spare.append(memory)
+
+
 class Stacker:
     """torch's ``default_collate``, but for where the stacked tensors are put.
 
@@ -38,25 +70,23 @@ class Stacker:
         self._in_worker = in_worker
         self._allocate: Allocate | None = None
         self._placed: dict[int, Array] = {}
-        self._substitutes: dict[Any, Any] = {stock.collate_numpy_array_fn: self._stack_arrays}
-        if in_worker:
-            self._substitutes[stock.collate_tensor_fn] = self._stack_tensors
+        self._least = SHARED_BYTES if in_worker else _RECYCLED_BYTES
+        self._substitutes: dict[Any, Any] = {
+            stock.collate_numpy_array_fn: self._stack_arrays,
+            stock.collate_tensor_fn: self._stack_tensors,
+        }
 
     def install(self) -> None:
         """Serve every call of ``default_collate`` in this worker, which would use ``/dev/shm``."""
         stock.default_collate_fn_map.update(self._functions())
 
-    def collate(self, samples: Any) -> Any:
-        if not self._in_worker:
-            return stock.collate(samples, collate_fn_map=self._functions())
-        return stock.default_collate(samples)
-
-    def collate_into(self, allocate: Allocate, samples: Any) -> Any:
-        """Collate into a slot. Only for a result that no code of the user's can keep."""
+    def collate(self, allocate: Allocate, samples: Any) -> Any:
+        """Collate into ``allocate``. Only for a result that no code in a worker can keep."""
         self._allocate = allocate
         self._placed.clear()
         try:
-            return self.collate(samples)
+            functions = stock.default_collate_fn_map if self._in_worker else self._functions()
+            return stock.collate(samples, collate_fn_map=functions)
         finally:
             self._allocate = None
 
@@ -78,15 +108,16 @@ class Stacker:
         return {kind: self._substitutes.get(one, one) for kind, one in registered.items()}
 
     def _in_slot(self, size: int) -> Array | None:
-        if self._allocate is None or size < SHARED_BYTES:
+        if self._allocate is None or size < self._least:
             return None
         memory = self._allocate((size,), _BYTE)
-        self._placed[memory.ctypes.data] = memory
+        if self._in_worker:
+            self._placed[memory.ctypes.data] = memory
         return memory
 
     def _stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
-        if not _is_plain(first):
+        if not _is_plain(first) or not (self._in_worker or _are_large_and_alike(batch)):
             return stock.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
         # In torch's workers too, the first sample decides the dtype.
         shape, memory = (len(batch), *first.shape), self._in_slot(len(batch) * first.nbytes)
@@ -107,6 +138,13 @@ class Stacker:
             out = torch.from_numpy(memory.view(first.dtype).reshape(shape))
         np.concatenate(batch, out=out.numpy().reshape(-1, *first.shape[1:]))
         return out
+
+
+def _are_large_and_alike(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    if len(tensors) * first.nbytes < _RECYCLED_BYTES or not first.is_contiguous():
+        return False
+    return all(_is_plain(one) and one.dtype == first.dtype for one in tensors)
 
 
 def _are_alike(arrays: Sequence[Any]) -> bool:
