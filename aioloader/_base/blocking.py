@@ -59,10 +59,8 @@ def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
         return await function(*args)
 
     def run() -> None:
-        with contextlib.closing(loop):
-            loop.run_until_complete(asyncio.wait([task]))
-            loop.run_until_complete(loop.shutdown_asyncgens())
-            loop.run_until_complete(loop.shutdown_default_executor())
+        loop.run_until_complete(asyncio.wait([task]))
+        wind_down(loop)
 
     loop = asyncio.new_event_loop()
     task = loop.create_task(call(), context=contextvars.copy_context())
@@ -78,3 +76,19 @@ def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
         raise
     traffic().blocked += time.perf_counter() - started
     return task.result()
+
+
+def wind_down(loop: "asyncio.AbstractEventLoop") -> None:
+    """End what is left on a stopped loop, its threads included, and close it."""
+    with contextlib.closing(loop):
+        if left := asyncio.all_tasks(loop):
+            for task in left:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(left))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        # At interpreter exit, the thread that does this cannot be started.
+        with contextlib.suppress(RuntimeError):
+            loop.run_until_complete(loop.shutdown_default_executor())
+    for thread in threading.enumerate():
+        if getattr(thread, "loop", None) is loop:  # anyio's, and already told to stop.
+            thread.join(0.1)

@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from aioloader._base.blocking import wind_down
 from aioloader._base.caller import Caller, running_loop
 from aioloader._base.context import CONCURRENCY, TRAFFIC
 from aioloader._base.deferred import anyio, asyncio
@@ -60,7 +61,7 @@ class Pass:
         """End this pass's work, from any thread."""
         self.stopped = self.stopped or why
         self.stopping.notify()
-        self.outbox.ready.clear()
+        self.outbox.discard()
         self.outbox.end()
 
     def state(self) -> State | None:
@@ -150,36 +151,35 @@ class Engine:
                 await self.residence.left()
 
     def _live(self) -> None:
+        """Start and end the crew while no loop is running, since both block."""
         try:
-            # At interpreter exit, the loop cannot start the thread that it cleans up with.
-            with contextlib.suppress(RuntimeError), asyncio.Runner() as runner:
-                loop = runner.get_loop()
-                runner.run(self._serve())
-            for thread in threading.enumerate():
-                if getattr(thread, "loop", None) is loop:  # anyio's, and already told to stop.
-                    thread.join(0.1)
+            with contextlib.ExitStack() as stack:
+                try:
+                    self.crew.warm()
+                    loop = asyncio.new_event_loop()
+                    stack.callback(wind_down, loop)
+                    loop.run_until_complete(self._serve())
+                finally:
+                    self.crew.close()
+        except BaseException as error:
+            if self._pass is not None:
+                self._pass.outbox.end(error)
         finally:
+            self.residence.leave()
             self._closing = self._finished = True
             self._changed.notify()
 
     async def _serve(self) -> None:
         served = None
-        try:
-            self.crew.warm()
-            while True:
-                await self._changed.until(lambda: self._closing or self._pass is not served)
-                if self._closing or (served := self._pass) is None:
-                    break
-                await asyncio.create_task(self._supervise(served), context=served.context)
-        except BaseException as error:
-            if self._pass is not None:
-                self._pass.outbox.end(error)
-        finally:
-            self.crew.close()
-            self.residence.leave()
-            if self.residence.loop is running_loop():
-                with contextlib.suppress(Exception):  # It has been logged.
-                    await self.residence.left()
+        while True:
+            await self._changed.until(lambda: self._closing or self._pass is not served)
+            if self._closing or (served := self._pass) is None:
+                break
+            await asyncio.create_task(self._supervise(served), context=served.context)
+        self.residence.leave()
+        if self.residence.loop is running_loop():
+            with contextlib.suppress(Exception):  # It has been logged.
+                await self.residence.left()
 
     async def _supervise(self, pass_: Pass) -> None:
         async def stop_when_told(scope: anyio.CancelScope) -> None:
@@ -194,8 +194,6 @@ class Engine:
                 group.cancel_scope.cancel()
         except BaseException as raised:
             error = raised
-        if pass_.stopped:
-            pass_.outbox.ready.clear()
         pass_.outbox.end(error)
 
     async def _run(self, pass_: Pass) -> None:

@@ -24,6 +24,8 @@ class Outbox:
         self.ready: deque[Delivery] = deque()
         self.taken = 0
         self.last: Step | None = None
+        self.planned: tuple[int, Step | None] = 0, None
+        """How many steps there are so far, and the last of them."""
         self.ended = False
         self.error: BaseException | None = None
         self.arrivals, self.room = Pulse(), Pulse()
@@ -37,6 +39,11 @@ class Outbox:
         if not self.ended:
             self.error, self.ended = error, True
             self.arrivals.notify()
+
+    def discard(self) -> None:
+        """Drop what waits, and all that is still on its way: it would come after a gap."""
+        dropped, self.ready = self.ready, deque(maxlen=0)
+        dropped.clear()
 
     def take(self) -> Delivery | None:
         with self._taking:

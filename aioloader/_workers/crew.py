@@ -57,7 +57,7 @@ class Death(Exception):
 
 
 class Crew(Protocol):
-    """All methods are called on one event loop."""
+    """All methods are called on one thread, ``warm`` and ``close`` while its loop is stopped."""
 
     @property
     def size(self) -> int: ...
