@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
@@ -39,6 +40,11 @@ class Options:
         self.retry: dict[str, Any] = dict(given.pop("retry_config", None) or {})
         self.client: dict[str, Any] = dict(given.pop("client_options", None) or {})
         self.client |= {key: given.pop(key) for key in _CLIENT_OPTIONS if key in given}
+        if headers := given.pop("headers", None):
+            self.client["default_headers"] = {**headers, **self.client.get("default_headers", {})}
+        for key, value in self.client.items():
+            if key.endswith("timeout") and isinstance(value, int | float):
+                self.client[key] = timedelta(seconds=value)
         self.provider: object = given.pop("credential_provider", None)
         self.config: dict[str, Any] = dict(given.pop("config", None) or {}) | given
         self.token = os.urandom(8).hex()

@@ -25,7 +25,8 @@ class Cache:
             raise ValueError(f"max_bytes must be positive, not {max_bytes}.")
         if "://" in os.fspath(path):
             raise ValueError("A cache's path must be a local folder, not a URL.")
-        self.path = os.path.abspath(os.path.expanduser(path))
+        path = os.path.expanduser(path)
+        self.path = os.path.normpath(path) if os.path.isabs(path) else os.path.abspath(path)
         self.max_bytes = int(max_bytes)
 
     def __repr__(self) -> str:
@@ -36,7 +37,7 @@ class Cache:
         return self.path
 
     def _folder(self) -> str:
-        return os.path.join(self.path, entries.FOLDER)
+        return f"{self.path}/{entries.FOLDER}"
 
     def _known_folder(self) -> str | None:
         """Return the folder if finding it takes no I/O."""

@@ -28,6 +28,14 @@ _RETRIES = 8
 _RETRIES_TO_CONNECT = 3
 """Before a server has ever answered, a mistyped address is likelier than an outage."""
 
+_ELSEWHERE = "Serve the file from another server, or download it first"
+_LASTING_FAULTS = {
+    "RangeNotSupported|NotPartial": f"the server ignores Range requests. {_ELSEWHERE}",
+    "Content-Length Header missing": f"the server sends no Content-Length. {_ELSEWHERE}",
+    "error following redirect": "the server redirects too many times",
+    "InvalidCertificate": "the server's TLS certificate is not trusted",
+}
+
 _stores: dict[tuple[str, str, str], Any] = {}
 _making = threading.Lock()
 _started_in: int | None = None
@@ -103,11 +111,9 @@ def _understand(error: Exception, address: Address) -> Refusal:
         return Refusal(404, "it was not found", False)
     if kind in ("PermissionDeniedError", "UnauthenticatedError"):
         return Refusal(403, "access was denied", False)
-    if re.search("RangeNotSupported|NotPartial", text):
-        advice = "Serve it from a server that honours them, or download it first"
-        return Refusal(0, f"the server ignores Range requests. {advice}", False)
-    if "InvalidCertificate" in text:
-        return Refusal(0, "the server's TLS certificate is not trusted", False)
+    for pattern, reason in _LASTING_FAULTS.items():
+        if re.search(pattern, text):
+            return Refusal(0, reason, False)
     if match := re.search(r"kind: (Connect|Timeout|Request|Interrupted|Decode|Body)\b", text):
         reasons = {"Connect": "cannot connect to the server", "Timeout": "the reply stalled"}
         return Refusal(0, reasons.get(match[1], "the reply was cut short"), True)
