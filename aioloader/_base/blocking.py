@@ -4,48 +4,13 @@ import contextlib
 import contextvars
 import threading
 import time
-import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 from aioloader._base.context import traffic
 from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
-
-
-class Leash:
-    """Leaving it cancels the ``run_blocking`` calls of the threads that were started inside it."""
-
-    def __init__(self) -> None:
-        self._tasks: weakref.WeakSet[asyncio.Task[Any]] | None = weakref.WeakSet()
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        self._token = _LEASH.set(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _LEASH.reset(self._token)
-        with self._lock:
-            tasks, self._tasks = self._tasks, None
-        for task in tasks or ():
-            _cancel(task)
-
-    def attach(self, task: "asyncio.Task[Any]") -> None:
-        with self._lock:
-            if self._tasks is None:
-                _cancel(task)
-            else:
-                self._tasks.add(task)
-
-
-_LEASH: contextvars.ContextVar[Leash] = contextvars.ContextVar("aioloader.leash")
-
-
-def _cancel(task: "asyncio.Task[Any]") -> None:
-    with contextlib.suppress(RuntimeError):  # Its loop has just closed.
-        task.get_loop().call_soon_threadsafe(task.cancel)
 
 
 def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
@@ -64,15 +29,14 @@ def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
 
     loop = asyncio.new_event_loop()
     task = loop.create_task(call(), context=contextvars.copy_context())
-    if leash := _LEASH.get(None):
-        leash.attach(task)
     thread = threading.Thread(target=run, name="aioloader-blocking", daemon=True)
     started = time.perf_counter()
     thread.start()
     try:
         thread.join()
     except BaseException:
-        _cancel(task)
+        with contextlib.suppress(RuntimeError):  # The loop has just closed.
+            loop.call_soon_threadsafe(task.cancel)
         raise
     traffic().blocked += time.perf_counter() - started
     return task.result()

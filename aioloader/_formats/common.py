@@ -9,15 +9,19 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.context import CONCURRENCY
+from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
-from aioloader._storage import File
+from aioloader._storage import File, Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _FREE_BYTES = 512 << 20
 _MAX_RATIO = 500
+_THREADS = 4
+"""Enough to overlap waits for the disk. More would only take the GIL from the loop."""
 
 
 def expansion_limit(stored: int) -> int:
@@ -38,6 +42,12 @@ def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -
     for column in wanted:
         if column not in present:
             raise ValueError(f"{where} has no column {column!r}. It has {list(present)}.")
+
+
+def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: File) -> None:
+    """Refuse a cache that cannot hold a shuffle window of the largest blocks."""
+    needed = int(np.sort(block_bytes)[-layout.window :].sum())
+    storage.check_room(needed, f"the shuffle window of {first.name}")
 
 
 def edges_of(counts: Indices | Sequence[int]) -> Indices:
@@ -76,6 +86,21 @@ async def map_concurrently(
         for _ in range(min(CONCURRENCY.get(), most, len(items))):
             group.start_soon(work)
     return [results[number] for number in range(len(items))]
+
+
+async def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Call ``function`` on each item off the loop, with one hop a thread, not one an item."""
+    pending, results = enumerate(items), {}
+
+    def work() -> None:
+        for place, item in pending:
+            from_thread.check_cancelled()
+            results[place] = function(item)
+
+    async with task_group() as group:
+        for _ in range(min(_THREADS, len(items))):
+            group.start_soon(to_thread.run_sync, work)
+    return [results[place] for place in range(len(items))]
 
 
 @contextlib.asynccontextmanager

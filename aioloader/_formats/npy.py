@@ -12,7 +12,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import cut_at, edges_of, map_concurrently, run_of
+from aioloader._formats.common import check_window, cut_at, edges_of, map_concurrently, run_of
 from aioloader._storage import File, Files, Spans, Storage
 
 _MAGIC = b"\x93NUMPY"
@@ -143,8 +143,7 @@ class NpySource:
             costly=any(file.remote for file in files),
         )
         if self.layout.costly:
-            needed = int(np.sort(blocks)[-self.layout.window :].sum()) * self._width
-            self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
+            check_window(self._storage, self.layout, blocks * self._width, files[0])
 
     def select(self, columns: Sequence[str]) -> Self:
         raise ValueError(_NO_COLUMNS)

@@ -2,6 +2,7 @@
 
 from aioloader._storage.cache import Cache
 from aioloader._storage.derived import Derived
+from aioloader._storage.leash import run_leashed
 from aioloader._storage.patterns import Files, is_literal
 from aioloader._storage.protocol import File, FileSet, Spans
 from aioloader._storage.storage import Storage, publish
@@ -16,4 +17,5 @@ __all__ = [
     "Storage",
     "is_literal",
     "publish",
+    "run_leashed",
 ]

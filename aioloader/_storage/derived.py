@@ -2,24 +2,23 @@
 
 import contextlib
 import io
+import operator
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any, BinaryIO
-
-import numpy as np
+from collections.abc import AsyncIterator, Callable
+from typing import Any, BinaryIO, Self
 
 from aioloader._base import context
-from aioloader._base.arrays import Indices
 from aioloader._base.deferred import to_thread
 from aioloader._storage import entries
 from aioloader._storage.cache import Cache
 from aioloader._storage.failures import StorageError, check_range
 from aioloader._storage.lanes import Lane, Ticket, current_lane
 from aioloader._storage.lease import Lease
-from aioloader._storage.protocol import File, Spans
+from aioloader._storage.leash import Leash
+from aioloader._storage.protocol import File
 from aioloader._storage.remote import RemoteFile
-from aioloader._storage.spans import by_file, outside, read_sorted, scatter
+from aioloader._storage.spans import read_sorted
 
 _FIRST_GUESS_BYTES = 64 << 20
 _GROWTH_BYTES = 4 << 20
@@ -93,33 +92,13 @@ class Derived:
             context.CONCURRENCY.set(lane.concurrency // int(lane.decoders.total_tokens))
             self._fill(lease)
 
-        # Closing the lease stops an abandoned thread at its next write.
-        await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=lane.decoders)
+        # An abandoned thread stops at its next download or, once the lease is closed, write.
+        with Leash():
+            await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=lane.decoders)
         lane.wake()
 
-    def size(self) -> int:
-        with self._opened() as (_, size):
-            return size
-
-    def read(self, start: int, length: int) -> bytes:
-        with self._opened() as (fd, size):
-            check_range(self._what, size, start, length)
-            return read_sorted(fd, [start], [length], self._what)[0]
-
-    def read_spans(
-        self, starts: Indices | Sequence[int], lengths: Indices | Sequence[int]
-    ) -> list[bytes]:
-        start, length = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
-        spans, parts = Spans(np.zeros_like(start), start, length), [b""] * len(start)
-        with self._opened() as (fd, size):
-            for row in np.flatnonzero(outside(np.array([size]), spans)):
-                check_range(self._what, size, int(start[row]), int(length[row]))
-            for _, rows, offsets, counts in by_file(spans):
-                scatter(parts, rows, read_sorted(fd, offsets, counts, self._what))
-        return parts
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[int, int]]:
+    def opened(self) -> "Reader":
+        """Return a reader to close, blocking. The entry is produced first if it is absent."""
         if (entry := self._open()) is None:
             with Lease(self._cache) as lease:
                 lease.admit({self._name: 0}, "overdraw")
@@ -127,16 +106,14 @@ class Derived:
                 entry = self._open()
         if entry is None:
             raise StorageError(f"Something else deleted {self._what} from {self._cache.path}.")
-        try:
-            with entries.disk_errors(self._cache.path):
-                yield entry
-        finally:
-            os.close(entry[0])
+        return Reader(*entry, self._what, self._cache.path)
 
     def _open(self) -> tuple[int, int] | None:
         folder = self._cache._folder()
-        with entries.disk_errors(folder):
+        try:
             return entries.open_entry(f"{folder}/{self._name}")
+        except OSError as error:
+            raise entries.disk_error(error, folder) from None
 
     def _fill(self, lease: Lease) -> None:
         pause = 0.002
@@ -162,6 +139,29 @@ class Derived:
         room = max(size, min(room, self._cache.max_bytes - _SPARE_BYTES))
         lease.resize(self._name, room)
         return room
+
+
+class Reader:
+    """An open entry. A shuffled batch opens dozens, so it keeps to plain Python."""
+
+    def __init__(self, fd: int, size: int, what: str, folder: str) -> None:
+        self.size = size
+        self._fd, self._what, self._folder = fd, what, folder
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def read(self, starts: list[int], lengths: list[int]) -> list[bytes]:
+        """Return these ranges, of which there must be one at least, in order of start."""
+        end = max(map(operator.add, starts, lengths))
+        check_range(self._what, self.size, starts[0], end - starts[0])
+        try:
+            return read_sorted(self._fd, starts, lengths, self._what)
+        except OSError as error:
+            raise entries.disk_error(error, self._folder) from None
 
 
 class _Draft(io.RawIOBase):

@@ -80,17 +80,21 @@ def write_at(fd: int, data: bytes | memoryview, position: int) -> None:
         view, position = view[written:], position + written
 
 
+def disk_error(error: OSError, folder: str) -> OSError:
+    """Return an error that blames the cache, and not the data."""
+    if isinstance(error, StorageFailure):
+        return error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "is on a full disk. Free some space, lower max_bytes, or move it"
+    else:
+        advice = "cannot be used. Move it"
+    message = f"{error.strerror}: the cache in {folder} {advice} with Cache(path, max_bytes)."
+    return StorageError(error.errno, message)
+
+
 @contextlib.contextmanager
 def disk_errors(folder: str) -> Iterator[None]:
-    """Blame the cache, and not the data, for an ``OSError``."""
     try:
         yield
     except OSError as error:
-        if isinstance(error, StorageFailure):
-            raise
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            advice = "is on a full disk. Free some space, lower max_bytes, or move it"
-        else:
-            advice = "cannot be used. Move it"
-        message = f"{error.strerror}: the cache in {folder} {advice} with Cache(path, max_bytes)."
-        raise StorageError(error.errno, message) from None
+        raise disk_error(error, folder) from None

@@ -14,7 +14,6 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
-from aioloader._base.blocking import run_blocking
 from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
@@ -25,6 +24,7 @@ from aioloader._storage.failures import check_range
 from aioloader._storage.grid import Grid, edges_of
 from aioloader._storage.lanes import Ticket, current_lane
 from aioloader._storage.lease import Lease
+from aioloader._storage.leash import run_leashed
 from aioloader._storage.protocol import Spans
 from aioloader._storage.spans import by_file, check_spans, outside, scatter, select
 
@@ -169,7 +169,7 @@ class RemoteSet:
             else:
                 scatter(parts, rows, found)
         if missing:
-            run_blocking(self._fetch, missing, parts)
+            run_leashed(self._fetch, missing, parts)
         return _stitch(parts, counts)
 
     async def aread(self, spans: Spans) -> list[bytes]:

@@ -1,9 +1,11 @@
+import asyncio
 import gzip
 import random
 
 import numpy as np
 import pytest
 
+import aioloader as al
 from aioloader._base.errors import DataError
 from aioloader._formats.jsonl import JsonlSource
 from aioloader._formats.parquet import ParquetSource
@@ -11,16 +13,9 @@ from aioloader._formats.tar import TarSource, TarStream
 from aioloader._storage import Cache, Storage
 from tests.formats.shards import lines_of, opened, pack, read_all, stream_all, tar_samples, write
 from tests.formats.test_parquet import parquet_of
-from tests.support.server import Server
+from tests.support import leaks
 
 SAMPLES = tar_samples(range(40), size=70_000)
-
-
-@pytest.fixture
-def server(tmp_path):
-    (tmp_path / "site").mkdir()
-    with Server(tmp_path / "site") as server:
-        yield server
 
 
 def publish(server, compress=bytes):
@@ -100,3 +95,16 @@ async def test_only_the_chosen_parquet_columns_are_downloaded(server, tmp_path):
     assert (sent := server.bytes_sent) < 30_000
     assert await read_all(ParquetSource, server.url("a.parquet"), ["id"], cache) == samples
     assert server.bytes_sent == sent
+
+
+async def test_closing_a_loader_ends_the_download_of_a_row_group(server):
+    write(server.root / "a.parquet", parquet_of({"b": [random.Random(0).randbytes(300_000)]}))
+    data, before = al.read_parquet(server.url("a.parquet")), leaks.holdings()
+    await data.open()
+    server.requests.clear()
+    server.gate.clear()
+    async with al.DataLoader(data, num_workers=0) as loader:
+        first = asyncio.ensure_future(anext(aiter(loader)))
+        await asyncio.to_thread(server.wait_for, lambda: server.requests)
+        first.cancel()
+    leaks.assert_released(before)

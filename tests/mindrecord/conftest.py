@@ -1,6 +1,7 @@
 import pytest
 
 from aioloader._base.context import EXPENDABLE
+from tests.support.fixtures import server  # noqa: F401
 
 
 @pytest.fixture(params=[False, True], ids=["in the caller", "in a worker"])

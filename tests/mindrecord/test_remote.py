@@ -9,16 +9,8 @@ import pytest
 from aioloader._formats.mindrecord import MindRecordSource, MindRecordWriter
 from aioloader._storage import Cache, Storage
 from tests.support.mindrecord import open_source, plain, read_all, set_path
-from tests.support.server import Server
 
 SAMPLES = [{"id": row, "image": bytes([row]) * (5000 + row)} for row in range(100)]
-
-
-@pytest.fixture
-def server(tmp_path):
-    (tmp_path / "served").mkdir()
-    with Server(tmp_path / "served") as server:
-        yield server
 
 
 @pytest.fixture
@@ -75,7 +67,7 @@ async def test_holding_one_groups_rows_downloads_no_other_group(url, server, tmp
 
 
 async def test_a_cache_too_small_for_the_window_is_refused_at_open(url, tmp_path):
-    with pytest.raises(ValueError, match="shuffle window of 2 row groups"):
+    with pytest.raises(ValueError, match=r"shuffle window of .*set0 does not fit"):
         await opened(url, None, tmp_path, max_bytes=300_000)
 
 

@@ -3,14 +3,7 @@ import tempfile
 import pytest
 
 from aioloader._base import context
-from tests.support.server import Server
-
-
-@pytest.fixture
-def server(tmp_path):
-    (tmp_path / "served").mkdir()
-    with Server(tmp_path / "served") as server:
-        yield server
+from tests.support.fixtures import server  # noqa: F401
 
 
 @pytest.fixture

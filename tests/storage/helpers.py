@@ -33,6 +33,11 @@ def disk_use(folder):
     return total
 
 
+def size_of(derived):
+    with derived.opened() as file:
+        return file.size
+
+
 def cached(cache):
     return [path for path in Path(cache.path).glob("*/*") if path.name != "ledger"]
 

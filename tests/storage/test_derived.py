@@ -5,7 +5,7 @@ import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._storage import Cache, Storage, lanes
-from tests.storage.helpers import MIB, Holder, disk_use, put, python
+from tests.storage.helpers import MIB, Holder, disk_use, put, python, size_of
 
 
 @pytest.fixture
@@ -32,14 +32,14 @@ async def test_it_is_produced_once_and_read_at_random(cache, origin):
     for holder in holders:
         await holder.leave()
     derived = Storage(cache).derived(origin, "tag", produce)
-    assert derived.size() == 2_000_004
-    assert derived.read_spans([1_999_904, 0, 9], [100, 4, 0]) == [content, b"head", b""]
+    with derived.opened() as file:
+        assert file.size == 2_000_004
+        assert file.read([0, 9, 1_999_904], [4, 0, 100]) == [b"head", b"", content]
+        for start, length in [(2_000_000, 5), (0, 1 << 60)]:
+            with pytest.raises(DataError, match="origin is cut short"):
+                file.read([start], [length])
     assert len(calls) == 1
     assert calls[0] is not threading.current_thread()
-    with pytest.raises(DataError, match="origin is cut short"):
-        derived.read(2_000_000, 5)
-    with pytest.raises(DataError, match="origin is cut short"):
-        derived.read_spans([0], [1 << 60])
 
 
 def test_processes_produce_it_once_between_them(cache, tmp_path):
@@ -52,7 +52,8 @@ def produce(output):
     output.write(b"content")
 storage = Storage(Cache(sys.argv[2], MIB))
 (origin,) = asyncio.run(storage.find(sys.argv[1]))
-print(storage.derived(origin, "tag", produce).read(0, 7).decode())
+with storage.derived(origin, "tag", produce).opened() as file:
+    print(file.read([0], [7])[0].decode())
 """
     children = [python(script, tmp_path / "origin", cache.path) for _ in range(3)]
     words = [word for child in children for word in child.communicate()[0].split()]
@@ -69,7 +70,7 @@ async def test_ten_times_the_cache_passes_through_it(cache, origin, monkeypatch)
     parts = [storage.derived(origin, str(number), produce) for number in range(40)]
     for part, holder in [(part, Holder(part.hold)) for part in parts]:
         await holder.entered.wait()
-        assert part.size() == MIB - 5000
+        assert size_of(part) == MIB - 5000
         await holder.leave()
     assert len(uses) == 40
     assert max(uses) <= cache.max_bytes
@@ -81,9 +82,9 @@ async def test_a_failure_keeps_its_type_and_leaves_no_entry(cache, origin):
         raise OSError("not gzip")
 
     with pytest.raises(OSError, match="not gzip") as caught:
-        Storage(cache).derived(origin, "tag", fail).size()
+        size_of(Storage(cache).derived(origin, "tag", fail))
     assert not isinstance(caught.value, StorageFailure)
-    assert Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok")).size() == 2
+    assert size_of(Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok"))) == 2
 
 
 async def test_one_larger_than_the_cache_is_refused_before_it_fills_the_disk(cache, origin):
@@ -92,7 +93,7 @@ async def test_one_larger_than_the_cache_is_refused_before_it_fills_the_disk(cac
             output.write(bytes(100_000))
 
     with pytest.raises(ValueError, match=f"origin.*max_bytes is {cache.max_bytes}"):
-        Storage(cache).derived(origin, "tag", endless).size()
+        size_of(Storage(cache).derived(origin, "tag", endless))
     assert disk_use(cache.path) <= cache.max_bytes
 
 
@@ -111,4 +112,4 @@ async def test_cancelling_a_hold_stops_its_producer(cache, origin):
     assert await asyncio.to_thread(started.wait, 20)
     holder.task.cancel()
     assert await asyncio.to_thread(stopped.wait, 20)
-    assert Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok")).size() == 2
+    assert size_of(Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok"))) == 2

@@ -128,7 +128,7 @@ storage, started = Storage(), threading.Event()
 def fill():
     with contextlib.suppress(OSError):
         for tag in itertools.count():
-            storage.derived(file, str(tag), lambda output: output.write(b"x")).size()
+            size_of(storage.derived(file, str(tag), lambda output: output.write(b"x")))
             if tag == 200:
                 started.set()
 threading.Thread(target=fill, daemon=True).start()

@@ -10,7 +10,7 @@ import numpy as np
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
-from aioloader._formats.mindrecord.concurrent import in_tasks, in_threads
+from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
 from aioloader._formats.mindrecord.header import PREFIX, Shard, header_end, parse_shard
 from aioloader._storage import Storage, is_literal
@@ -81,8 +81,8 @@ def _without_indexes(files: Sequence[File]) -> list[File]:
 
 async def _open_all(files: Sequence[File], key: bytes | None) -> list[Shard[File]]:
     if any(file.remote for file in files):
-        return await in_tasks(lambda file: _fetch_shard(file, key), files)
-    return await in_threads(lambda file: read_shard(file, key), files)
+        return await map_concurrently(lambda file: _fetch_shard(file, key), files)
+    return await map_in_threads(lambda file: read_shard(file, key), files)
 
 
 async def _fetch_shard(file: File, key: bytes | None) -> Shard[File]:
@@ -112,9 +112,11 @@ async def _whole_set(named: Shard[File], key: bytes | None) -> list[Shard[File]]
                 "missing from its folder. Restore it, or give a list of the files to read."
             ) from None
 
-    shards = await _open_all(await in_tasks(sibling, names[:own] + names[own + 1 :]), key)
+    shards = await _open_all(await map_concurrently(sibling, names[:own] + names[own + 1 :]), key)
     shards.insert(own, named)
-    await in_threads(lambda place: check_member(shards[place], place, named), range(len(shards)))
+    await map_in_threads(
+        lambda place: check_member(shards[place], place, named), range(len(shards))
+    )
     return shards
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices
-from aioloader._formats.mindrecord.concurrent import in_threads
+from aioloader._formats.common import map_in_threads
 from aioloader._formats.mindrecord.header import PREFIX, Shard
 from aioloader._formats.mindrecord.walk import row_edges
 from aioloader._storage.protocol import File, Spans
@@ -101,7 +101,7 @@ class Indexed:
         def fill(group: int) -> None:
             index.edges_of(group)[:] = regions.walk(group)
 
-        await in_threads(fill, range(len(regions)))
+        await map_in_threads(fill, range(len(regions)))
         return index
 
     def edges_of(self, group: int) -> Array:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
-from aioloader._formats.mindrecord.concurrent import in_threads
+from aioloader._formats.common import map_in_threads
 from aioloader._formats.mindrecord.header import PREFIX, Readable
 from aioloader._formats.mindrecord.offsets import Indexed
 from aioloader._formats.mindrecord.schema import Field, Malformed
@@ -71,7 +71,7 @@ async def decode_every_row(fields: tuple[Field, ...], index: Indexed) -> dict[st
             for name, values in decoded.items():
                 columns[name][first + run.start : first + run.stop] = values
 
-    await in_threads(fill, range(len(regions)))
+    await map_in_threads(fill, range(len(regions)))
     return columns
 
 

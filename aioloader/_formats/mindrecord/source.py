@@ -12,6 +12,7 @@ from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
+from aioloader._formats.common import check_window
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
@@ -146,7 +147,9 @@ class MindRecordSource:
             costly=any(file.remote for file in files),
         )
         if self.layout.costly:
-            self._check_room()
+            none = np.zeros(len(self._raw), np.int64)
+            sizes = sum((regions.spans.length for regions in self._needed), none)
+            check_window(self._storage, self.layout, sizes, files[0])
         else:
             groups = np.arange(len(self._raw), dtype=np.min_scalar_type(len(self._raw)))
             self._group_of_row = groups.repeat(self.layout.block_rows)
@@ -162,14 +165,6 @@ class MindRecordSource:
         self._blob_names = {field.name for field in self._columns if field.in_blob}
         parts = ((self._raw, self._scalars), (self._blob, self._blob_names))
         self._needed = [regions for regions, wanted in parts if wanted]
-
-    def _check_room(self) -> None:
-        sizes = sum(
-            (part.spans.length for part in self._needed), np.zeros(len(self._raw), np.int64)
-        )
-        largest = np.sort(sizes)[-self.layout.window :]
-        what = f"a shuffle window of {len(largest)} row groups of {self.names[0]}"
-        self._storage.check_room(int(largest.sum()), what)
 
     async def _index(self) -> None:
         if self._blob_names:

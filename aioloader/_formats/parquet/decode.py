@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from aioloader._base.arrays import Array
-from aioloader._base.blocking import run_blocking
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet.arrow import arrow, blaming, is_text
 from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
 from aioloader._formats.parquet.records import Column, write_records
 from aioloader._formats.parquet.values import as_array, as_values
-from aioloader._storage import File
+from aioloader._storage import File, run_leashed
 
 _PART_BYTES = 1 << 20
 _MAX_PART_ROWS = 1024
@@ -107,7 +106,7 @@ def _fetch(file: File, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, byt
         return span[0], await exact.aread(span[0], span[1] - span[0])
 
     if file.remote:
-        return run_blocking(map_concurrently, fetch, ranges)
+        return run_leashed(map_concurrently, fetch, ranges)
     return [(start, file.read(start, end - start)) for start, end in ranges]
 
 

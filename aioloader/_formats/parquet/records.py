@@ -15,13 +15,14 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Array
 from aioloader._base.errors import DataError
 from aioloader._storage import Derived
 
 VERSION = 1
 
 _TRAILER = struct.Struct("<I6sH")
+_PLACE = struct.Struct("<qq")
 _MAGIC = b"AIOREC"
 _ARRAY, _DECIMAL = 1, 2
 
@@ -36,6 +37,12 @@ class Column(NamedTuple):
 
 
 Plan = tuple[Column, ...]
+
+
+@functools.lru_cache(64)
+def _parse_plan(words: bytes) -> Plan:
+    """Row groups with equal plans share one object, which compares at once."""
+    return msgspec.json.decode(words, type=Plan)
 
 
 @functools.lru_cache(64)
@@ -102,25 +109,41 @@ def _unpack(code: int, data: memoryview) -> Any:
 _decode = msgspec.msgpack.Decoder(ext_hook=_unpack).decode
 
 
+class Stored(NamedTuple):
+    """Rows of one plan as they are stored. They may come from several row groups."""
+
+    records: list[bytes]
+    packed: list[bytes]
+
+    def columns(self, plan: Plan) -> list[Array | Sequence[Any]]:
+        """Return each column of these rows: a read-only array, or the loose values."""
+        table = np.frombuffer(b"".join(self.records), record_dtype(plan))
+        loose = zip(*map(_decode, self.packed), strict=True)
+        return [table[f"f{n}"] if c.dtype else next(loose) for n, c in enumerate(plan)]
+
+
 class Records:
     """Reads the rows of one decoded row group, blocking."""
 
     def __init__(self, data: Derived, rows: int, where: str) -> None:
         self._data = data
-        end = data.size() - _TRAILER.size
-        length, magic, version = _TRAILER.unpack(data.read(end, _TRAILER.size))
-        if (magic, version) != (_MAGIC, VERSION):
-            raise DataError(f"The decoded copy of {where} is damaged. Empty the cache.")
-        self.plan = msgspec.json.decode(data.read(end - length, length), type=Plan)
-        self._dtype = record_dtype(self.plan)
-        self._table = end - length - rows * self._dtype.itemsize
+        with data.opened() as file:
+            end = file.size - _TRAILER.size
+            length, magic, version = _TRAILER.unpack(*file.read([end], [_TRAILER.size]))
+            if (magic, version) != (_MAGIC, VERSION):
+                raise DataError(f"The decoded copy of {where} is damaged. Empty the cache.")
+            self.plan = _parse_plan(*file.read([end - length], [length]))
+        self._width = record_dtype(self.plan).itemsize
+        self._table = end - length - rows * self._width
         self._loose = not all(column.dtype for column in self.plan)
 
-    def take(self, rows: Indices) -> list[Array | Sequence[Any]]:
-        """Return each column of these rows: a read-only array, or the loose values."""
-        width = self._dtype.itemsize
-        records = self._data.read_spans(self._table + rows * width, np.full(len(rows), width))
-        table = np.frombuffer(b"".join(records), self._dtype)
-        packed = self._data.read_spans(table["start"], table["length"]) if self._loose else []
-        loose = zip(*map(_decode, packed), strict=True)
-        return [table[f"f{n}"] if c.dtype else next(loose) for n, c in enumerate(self.plan)]
+    def take(self, rows: list[int], into: Stored) -> None:
+        """Add these rows, which are in ascending order."""
+        table, width = self._table, self._width
+        with self._data.opened() as file:
+            records = file.read([table + row * width for row in rows], [width] * len(rows))
+            into.records.extend(records)
+            if self._loose:
+                at = width - _PLACE.size
+                starts, lengths = zip(*[_PLACE.unpack_from(r, at) for r in records], strict=True)
+                into.packed.extend(file.read(list(starts), list(lengths)))

@@ -1,7 +1,8 @@
 """Random access to the rows of Parquet files."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
@@ -14,8 +15,8 @@ from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import (
     check_columns,
     check_expansion,
+    check_window,
     edges_of,
-    grouped,
     hold_all,
     in_order_met,
     map_concurrently,
@@ -24,7 +25,7 @@ from aioloader._formats.common import (
 from aioloader._formats.parquet.arrow import arrow
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Chunk, Footer, read_footer
-from aioloader._formats.parquet.records import VERSION, Records
+from aioloader._formats.parquet.records import VERSION, Plan, Records, Stored
 from aioloader._formats.parquet.values import split
 from aioloader._storage import Derived, File, Files, Storage
 
@@ -70,31 +71,28 @@ class ParquetSource:
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
         samples: list[dict[str, Any]] = [{} for _ in indices]
-        for positions, records, rows in self._by_group(indices):
+        for plan, positions, stored in self._by_plan(indices):
             columns = [
                 split(values.copy()) if isinstance(values, np.ndarray) else values
-                for values in records.take(rows)
+                for values in stored.columns(plan)
             ]
-            for position, *values in zip(positions.tolist(), *columns, strict=True):
+            for position, *values in zip(positions, *columns, strict=True):
                 samples[position] = dict(zip(self._columns, values, strict=True))
         return samples
 
     def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
-        parts = list(self._by_group(indices))
-        plans = {records.plan for _, records, _ in parts}
-        if len(plans) != 1 or not all(c.dtype or c.text for c in parts[0][1].plan):
+        parts = self._by_plan(indices)
+        if len(parts) != 1 or not all(column.dtype or column.text for column in parts[0][0]):
             return None
-        count, plan = len(indices), plans.pop()
-        batch = [
-            allocate((count, *c.shape), np.dtype(c.dtype)) if c.dtype else np.empty(count, object)
-            for c in plan
-        ]
-        for positions, records, rows in parts:
-            for column, out, values in zip(plan, batch, records.take(rows), strict=True):
-                out[positions] = values if column.dtype else np.fromiter(values, object)
-        return {
-            c.name: out if c.dtype else out.tolist() for c, out in zip(plan, batch, strict=True)
-        }
+        ((plan, positions, stored),) = parts
+        places, batch = np.array(positions), dict[str, Any]()
+        for column, values in zip(plan, stored.columns(plan), strict=True):
+            if column.dtype:
+                batch[column.name] = allocate((len(places), *column.shape), np.dtype(column.dtype))
+                batch[column.name][places] = values
+            else:
+                batch[column.name] = [values[at] for at in places.argsort().tolist()]
+        return batch
 
     def locate(self, index: int) -> str:
         starts = edges_of(self.layout.file_rows)
@@ -112,8 +110,7 @@ class ParquetSource:
         self._first_groups = edges_of([len(footer.rows) for footer in footers])
         file_rows = np.diff(self._first_rows[self._first_groups])
         self.layout = Layout(file_rows, rows, _window(rows, sizes), costly=True)
-        needed = int(np.sort(sizes)[-self.layout.window :].sum())
-        self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
+        check_window(self._storage, self.layout, sizes, files[0])
 
     def _check(self, file: File, footer: Footer) -> Indices:
         """Compare a file with the first, and return about how large each row group decodes."""
@@ -151,15 +148,28 @@ class ParquetSource:
             self._copies[group] = self._storage.derived(found.file, tag, found.write)
         return self._copies[group]
 
-    def _by_group(self, indices: Indices) -> Iterator[tuple[Indices, Records, Indices]]:
-        """Yield, for each row group, the positions in the batch, its records and their rows."""
+    def _reader(self, group: int) -> Records:
+        if group not in self._records:
+            found = self._group(group)
+            self._records[group] = Records(self._decoded(group), found.rows, found.where)
+        return self._records[group]
+
+    def _by_plan(self, indices: Indices) -> list[tuple[Plan, list[int], Stored]]:
+        """Read these rows, in runs of one plan, each with its positions in the batch."""
         if not self._columns:
-            return
-        for group, positions in grouped(run_of(self._first_rows, indices)):
-            if group not in self._records:
-                found = self._group(group)
-                self._records[group] = Records(self._decoded(group), found.rows, found.where)
-            yield positions, self._records[group], indices[positions] - self._first_rows[group]
+            return []
+        order = indices.argsort()
+        groups = run_of(self._first_rows, indices[order])
+        rows, positions = (indices[order] - self._first_rows[groups]).tolist(), order.tolist()
+        parts: list[tuple[Plan, list[int], Stored]] = []
+        end = 0
+        for group, count in Counter(groups.tolist()).items():
+            records, start, end = self._reader(group), end, end + count
+            if not parts or parts[-1][0] != records.plan:
+                parts.append((records.plan, [], Stored([], [])))
+            parts[-1][1].extend(positions[start:end])
+            records.take(rows[start:end], parts[-1][2])
+        return parts
 
 
 def _window(rows: Indices, sizes: Indices) -> int:

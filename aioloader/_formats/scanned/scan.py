@@ -11,13 +11,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from aioloader._base.blocking import run_blocking
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.scanned.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import Facts, Index
-from aioloader._storage import File
+from aioloader._storage import File, run_leashed
 
 _PEEK_BYTES = 16 << 10
 _READS_PER_STEP = 32
@@ -123,7 +122,7 @@ def write_plain(file: File, text: bool, plain_bytes: int, output: BinaryIO) -> N
         output.writelines(pieces)
 
     # A loop of its own, so that the download runs ahead in concurrent ranges.
-    run_blocking(lambda: decode(file, decoder, step, keep=False))
+    run_leashed(lambda: decode(file, decoder, step, keep=False))
     if decoder.size != plain_bytes:
         raise DataError(
             f"{file.name} does not match its index: it holds {decoder.size:,} bytes, "

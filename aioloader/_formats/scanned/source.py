@@ -13,6 +13,7 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._formats.common import (
+    check_window,
     cut_at,
     edges_of,
     grouped,
@@ -131,8 +132,7 @@ class ScannedSource:
             costly=bool(self._decoded) or any(file.remote for file in files),
         )
         if self.layout.costly:
-            needed = int(np.sort(sizes)[-self.layout.window :].sum())
-            self._storage.check_room(needed, f"the shuffle window of {files[0].name}")
+            check_window(self._storage, self.layout, sizes, files[0])
 
     def _plain_copy(self, file: File, plain_bytes: int) -> Derived:
         produce = functools.partial(write_plain, file, self.dialect.text, plain_bytes)
@@ -148,12 +148,15 @@ class ScannedSource:
         if not self._decoded:
             return self._fileset.read(spans)
         rows = [b""] * len(spans.file)
-        for number, positions in grouped(np.where(self._encoded[spans.file], spans.file, -1)):
+        rising = spans.start.argsort()
+        for number, places in grouped(np.where(self._encoded[spans.file], spans.file, -1)[rising]):
+            positions = rising[places]
             some = Spans(*(part[positions] for part in spans))
             if number < 0:
                 found = self._fileset.read(some)
             else:
-                found = self._decoded[number].read_spans(some.start, some.length)
+                with self._decoded[number].opened() as plain:
+                    found = plain.read(some.start.tolist(), some.length.tolist())
             for position, row in zip(positions.tolist(), found, strict=True):
                 rows[position] = row
         return rows
