@@ -134,6 +134,7 @@ class DataLoader:
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
+        self._unpin_if_closed()
         return self._planner.length()
 
     def __bool__(self) -> bool:
@@ -206,9 +207,15 @@ class DataLoader:
         engine.submit(pass_)
         return engine, pass_
 
+    def _unpin_if_closed(self) -> None:
+        running = self._engine is not None and self._engine.usable
+        if not running and isinstance(self._planner, IndexedPlanner):
+            self._planner.unpin()
+
     def _usable_engine(self) -> Engine:
         if self._engine is not None and self._engine.usable:
             return self._engine
+        self._unpin_if_closed()
         if self._engine is not None:
             self._meter.restarts += self._engine.crew.restarts
             self._on_drop.detach()

@@ -103,6 +103,9 @@ class State:
             saved, ours = _in_words(self.order), _in_words(other.order)
             ours = "one with other arguments" if saved == ours else ours
             return f"with {saved}, but this loader has {ours}"
+        if self.order == "stream" and self.fingerprint != other.fingerprint:
+            saved, ours = (state.fingerprint or "an iterable" for state in (self, other))
+            return f"on a stream of {saved}, but this loader has one of {ours}"
         files, _, blocks = self.fingerprint.partition("-")
         other_files, _, other_blocks = other.fingerprint.partition("-")
         if files != other_files:

@@ -6,7 +6,9 @@ from aioloader._base.caller import Caller
 from aioloader._base.errors import StateError
 from aioloader._order import State
 from aioloader._pipeline.engine import Pass
+from aioloader._pipeline.indexed import IndexedPlanner
 from aioloader._pipeline.plan import Planner
+from aioloader._pipeline.recipe import forward_epoch
 from aioloader._pipeline.settings import Settings
 
 
@@ -39,7 +41,15 @@ class Cursor:
         self._chosen_at = 0 if self._pass is None else self._pass.outbox.taken
 
     def load(self, state: State) -> None:
-        state.check(self._planner.start(state.epoch))
+        try:
+            state.check(self._planner.start(state.epoch))
+        except StateError:
+            # A dataset's length may depend on its epoch.
+            if not forward_epoch(self._planner.dataset, state.epoch):
+                raise
+            if isinstance(self._planner, IndexedPlanner):
+                self._planner.unpin()
+            state.check(self._planner.start(state.epoch))
         if self._pass is not None:
             self._pass.stop("a state was loaded")
         self._pass, self._epoch, self._resume, self._loaded = None, state.epoch, state, state
@@ -57,13 +67,12 @@ class Cursor:
         if current is None or (self._epoch is not None and current.outbox.taken == self._chosen_at):
             epoch = self._next_epoch()
             return self._resume or self._in_loaded_modes(epoch) or self._planner.start(epoch)
-        state = current.state() or self._planner.start(current.epoch)
         if not self._settings.in_order and current.outbox.taken and not current.complete:
-            raise StateError(
-                "With in_order=False there is no position in mid-epoch. Save the state "
-                "between epochs, or pass in_order=True."
-            )
-        return state
+            return _end_of_unordered(current)
+        # A source with a state of its own has been read ahead, so that state is past the start.
+        return current.state() or dataclasses.replace(
+            self._planner.start(current.epoch), source=None
+        )
 
     def _next_epoch(self) -> int:
         if self._epoch is not None:
@@ -75,3 +84,14 @@ class Cursor:
         if self._loaded is None:
             return None
         return self._loaded.at_epoch(epoch, self._settings.world_size)
+
+
+def _end_of_unordered(pass_: Pass) -> State:
+    """Return the state after the last batch, which may be taken before the stages have ended."""
+    planned, last = pass_.outbox.planned
+    if last is not None and pass_.outbox.taken == planned and (state := last.after()).done:
+        return state
+    raise StateError(
+        "With in_order=False there is no position in mid-epoch. Save the state "
+        "between epochs, or pass in_order=True."
+    )

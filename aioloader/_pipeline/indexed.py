@@ -50,6 +50,10 @@ class IndexedPlanner:
     def start(self, epoch: int) -> State:
         return self._start(self._layout(), epoch)
 
+    def unpin(self) -> None:
+        """Measure the dataset again: it has a new epoch, or new workers will see it."""
+        self._pinned = None
+
     @contextlib.asynccontextmanager
     async def plan(
         self, state: State | None, epoch: int, awaiter: Awaiter, meter: Meter

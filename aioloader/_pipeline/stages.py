@@ -100,6 +100,7 @@ class Stages:
                 if not steps:
                     return
                 self.planned += len(steps)
+                self.outbox.planned = self.planned, steps[-1]
                 self.meter.fetch.queued += len(steps)
                 await output.send(_Run(self.planned - len(steps), steps))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import TRAFFIC, Traffic
-from aioloader._base.progress import Place, Progress
+from aioloader._base.progress import Abandoned, Place, Progress
 
 
 class Program(Protocol):
@@ -107,9 +107,13 @@ def perform(
                 packed, size = packer.pack(Failure(error))
             results.append(packed)
             largest = max(largest, size)
-    finally:
+    except Abandoned:
         progress.rest()
+        raise
+    finally:
         TRAFFIC.reset(token)
+    # Not in the finally: a member that leaves by sys.exit must stay at the sample to blame.
+    progress.rest()
     return Reply(results, largest, time.perf_counter() - started, traffic)
 
 

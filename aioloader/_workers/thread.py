@@ -15,9 +15,10 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
+from aioloader._base.context import Traffic
 from aioloader._base.deferred import asyncio
 from aioloader._base.progress import Abandoned, Progress
-from aioloader._workers.crew import Death, Program, Reply, Watch, perform
+from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
 
 _GRACE_SECONDS = 0.3
 
@@ -73,7 +74,8 @@ class _Builder:
             except Abandoned:
                 pass
             except BaseException as error:
-                post(loop, settle, outcome, error)
+                # Raised in a task, SystemExit would stop the loop and CancelledError would vanish.
+                post(loop, settle, outcome, Reply([Failure(error)] * len(tasks), 0, 0, Traffic()))
             del tasks, outcome  # Or this thread would keep a batch alive while it waits.
 
 
