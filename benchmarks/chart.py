@@ -1,5 +1,7 @@
 """One picture of the results: a panel of bars for each workload."""
 
+import re
+
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -20,10 +22,15 @@ def draw(results, path):
         figure.savefig(path, dpi=110, metadata={"Date": None})
 
 
+def _label(name):
+    name = name.replace("-gather", "-own-gather")
+    return re.sub(r"-(\d+)$", r"-\1-workers", name).replace("-", ", ", 1).replace("-", " ")
+
+
 def _panel(axes, name, contenders):
     # The drop-in doors and the bare loops are left to the tables.
     bars = sorted(
-        (median(one) / 1e3, who, _COLOURS[one["kind"]])
+        (median(one) / 1e3, _label(who), _COLOURS[one["kind"]])
         for who, one in contenders.items()
         if median(one) and one["kind"] in _COLOURS and "." not in who and "fresh" not in who
     )

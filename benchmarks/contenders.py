@@ -1,6 +1,6 @@
 """Who runs in each race, and the settings among which each one's best is sought."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,7 +21,9 @@ class Contender:
     """Its module in ``benchmarks.loaders``."""
     candidates: tuple[dict[str, Any], ...]
     copies: int = 1
-    """Independent processes that each load a share of the samples. Their rates add up."""
+    """Independent processes at once. Their rates add up."""
+    share: float = 1.0
+    """The part of the samples that each loads."""
 
     @property
     def kind(self) -> str:
@@ -34,28 +36,29 @@ class Contender:
         return [name for name in _PACKAGES.get(self.module, []) if not find_spec(name)]
 
 
-def _one(name, module, *candidates, copies=1):
-    return Contender(name, module, candidates or ({},), copies)
+def _one(name, module, *candidates, **fields):
+    return Contender(name, module, candidates or ({},), **fields)
 
 
 OURS = _one("aioloader", "ours", {"workers": 2})
 _BARE = _one("no-loader", "bare")
 _TORCH_0 = _one("torch-0", "torch_peer", {"workers": 0})
 _TORCH_2 = _one("torch-2", "torch_peer", {"workers": 2, "persistent": True})
+_INLINE = (_TORCH_0, _one("aioloader.torch-0", "torch_door", {"workers": 0}), _BARE)
+_SPDL = _one(
+    "SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}, {"threads": 1, "thread_queue": True}
+)
 
 # "fresh" workers are started again for each epoch, which is torch's default.
-_TORCH_AND_DOOR = (
-    _TORCH_0,
-    _one("aioloader.torch-0", "torch_door", {"workers": 0}),
+_POOLED = (
     _TORCH_2,
     _one("torch-2-fresh", "torch_peer", {"workers": 2}),
     _one("aioloader.torch-2-fresh", "torch_door", {"workers": 2}),
 )
 _ON_ARRAYS = (
-    _one("MindDataset", "mindspore_peer", {"readers": 1}, {"readers": 2}),
-    _TORCH_0,
-    _TORCH_2,
-    _one("SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}),
+    _one("MindDataset", "mindspore_peer", {"readers": 2}, {"readers": 1}),
+    _one("torch", "torch_peer", *_TORCH_0.candidates, *_TORCH_2.candidates),
+    _SPDL,
     _one("Grain", "grain_peer", {"threads": 0}, {"processes": 2}),
     # Here the user's own code takes a whole batch from the .npy at once, as the bare loop does.
     _one("torch-gather", "torch_peer", {"workers": 0, "gather": True}),
@@ -68,26 +71,27 @@ CONTENDERS = {
     "tokens": (OURS, *_ON_ARRAYS),
     "jpeg": (
         OURS,
-        _one("no-loader-2-cores", "bare", copies=2),
+        _one("no-loader-2-cores", "bare", copies=2, share=0.5),
         _one("MindDataset", "mindspore_peer", {"readers": 1}, {"readers": 1, "processes": True}),
-        *_TORCH_AND_DOOR,
+        *_POOLED,
         _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
         _one("Grain", "grain_peer", {"threads": 2}, {"processes": 2}),
-        _BARE,
+        # A loop on one thread has no start-up to spread, and is slow here, so it runs for less.
+        *(replace(one, share=0.25) for one in _INLINE),
     ),
     "big": (
         OURS,
-        *_TORCH_AND_DOOR,
+        *_POOLED,
         _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
         _one("Grain", "grain_peer", {"threads": 0}, {"threads": 2}),
-        _BARE,
+        *_INLINE,
     ),
     "python": (
         OURS,
-        *_TORCH_AND_DOOR,
-        _one("SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}),
-        _one("Grain", "grain_peer", {"threads": 0}, {"processes": 2}),
-        _BARE,
+        *_POOLED,
+        _SPDL,
+        _one("Grain", "grain_peer", {"threads": 0}),
+        *_INLINE,
     ),
     "remote": (
         OURS,

@@ -16,7 +16,7 @@ _CROP = (138, 75, 362, 299)
 def decode(jpeg):
     from PIL import Image  # Workers of the other workloads should not pay for this import.
 
-    return np.asarray(Image.open(io.BytesIO(jpeg)).convert("RGB").crop(_CROP))
+    return np.asarray(Image.open(io.BytesIO(jpeg)).crop(_CROP))
 
 
 def decode_sample(sample):

@@ -30,7 +30,10 @@ def race(workload, contenders, rounds, *, memory=True):
     The first round tries every candidate setting and the others keep the fastest. The last also
     measures memory.
     """
-    results = {one.name: {"kind": one.kind, "trials": []} for one in contenders}
+    results = {
+        one.name: {"kind": one.kind, "share": one.share * one.copies, "trials": []}
+        for one in contenders
+    }
     with served(workload) as workload:
         for round_ in range(1, rounds + 1):
             for contender in contenders:
@@ -67,7 +70,8 @@ def _take_turn(workload, contender, result, memory):
 
 
 def _trial(workload, contender, setting, memory):
-    share = replace(workload, count=workload.count // contender.copies)
+    count = max(round(workload.count * contender.share), workload.batch_size)
+    share = replace(workload, count=count)
     order = {"workload": asdict(share), "module": contender.module, "setting": setting}
     started = time.monotonic()
     with contextlib.ExitStack() as stack:

@@ -84,9 +84,10 @@ def _cells(result):
         value = median(result, figure)
         return "" if value is None else f"{value / unit:,.{digits}f}"
 
+    share = result.get("share", 1)
     rates = [trial["rate"] for trial in result["trials"]]
     return [
-        describe(result["setting"]),
+        describe(result["setting"]) + (f" ({share:.0%} of the samples)" if share < 1 else ""),
         cell("rate"),
         f"{(max(rates) - min(rates)) / median(result):.0%}" if len(rates) > 1 else "",
         cell("first_rate"),

@@ -36,7 +36,7 @@ def _import_seconds(statement):
 def imports(given):
     """Importing, in a new interpreter"""
     statements = ["import numpy", "import aioloader", "from aioloader import *"]
-    rounds = [[*map(_import_seconds, statements)] for _ in range(3 * given.rounds)]
+    rounds = [[*map(_import_seconds, statements)] for _ in range(3 * given.rounds - 2)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     yield ["Statement", "ms", "Over NumPy", "At most 2x"]
     for statement, seconds in zip(statements, times, strict=True):

@@ -15,7 +15,7 @@ from benchmarks.consumer import Epoch
 from benchmarks.workloads import Workload
 
 MARK = "figures: "
-_MEMORY_SECONDS = 2.0
+_MEMORY_SECONDS = {"local": 1.0, "remote": 3.0}
 
 
 def _drain(loader, take, until):
@@ -72,8 +72,9 @@ class Trial:
 
     def _weigh(self, loader):
         """Sample memory in a further pass with no clock, since reading it stalls page faults."""
+        seconds = _MEMORY_SECONDS["remote" if self._workload.remote else "local"]
         with usage.sampling(usage.memory) as readings:
-            self._epoch(loader, until=time.perf_counter() + _MEMORY_SECONDS)
+            self._epoch(loader, until=time.perf_counter() + seconds)
         pss, unbacked = map(max, zip(*readings, strict=True))
         return {"pss": pss, "pss_without_files": unbacked}
 

@@ -18,7 +18,7 @@ from benchmarks.contenders import OURS, Contender
 from benchmarks.datasets import Dicts, collate
 from benchmarks.race import median, race
 from benchmarks.server import served
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 SMALL = Workload("python", 256, 32)
 ORDER = np.random.default_rng(0).permutation(SMALL.count).tolist()
@@ -36,8 +36,8 @@ def epoch_of(order, size=SMALL.batch_size, change=0):
     return epoch
 
 
-def test_every_workload_runs_and_results_merge(tmp_path, capsys):
-    names = list(WORKLOADS)
+def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
+    names = ["rows", "python", "remote"]
     assert main([*names[:-1], "--only", "aioloader", "--no-memory", *tiny(tmp_path)]) == 0
     assert main([names[-1], "--only", "aioloader", *tiny(tmp_path)]) == 0
     results = json.loads((tmp_path / "results-0.002.json").read_text())

@@ -5,11 +5,9 @@ from contextlib import nullcontext
 from benchmarks.datasets import decode
 
 
-def open_with(dataset_type, workload, readers, mappers=2, processes=False):
+def open_with(dataset_type, workload, readers, processes=False):
     data = dataset_type(workload.files[0], num_parallel_workers=readers, shuffle=True)
     if workload.name == "jpeg":
-        data = data.map(
-            decode, ["data"], num_parallel_workers=mappers, python_multiprocessing=processes
-        )
+        data = data.map(decode, ["data"], num_parallel_workers=2, python_multiprocessing=processes)
     batches = data.batch(workload.batch_size)
     return nullcontext(batches.create_dict_iterator(num_epochs=-1, output_numpy=True))

@@ -9,7 +9,7 @@ from benchmarks.loaders.bare import builder
 
 
 @contextmanager
-def open_loader(workload, threads, gather=False, thread_queue=True):
+def open_loader(workload, threads, gather=False, thread_queue=False):
     """One pipeline serves every epoch, and whole batches pass between its stages."""
     indices = chain.from_iterable(shuffled_batches(workload, epoch) for epoch in count())
     pipeline = (

@@ -11,9 +11,7 @@ class _Gathered(Rows):
     __getitems__ = Rows.gather
 
 
-def open_with(loader_type, workload, workers, persistent=False, gather=False, threads=None):
-    if threads:
-        torch.set_num_threads(threads)
+def open_with(loader_type, workload, workers, persistent=False, gather=False):
     return nullcontext(
         loader_type(
             _Gathered(workload) if gather else plain_dataset(workload),
