@@ -158,7 +158,7 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            if value.is_cpu and value.is_shared():
+            if value.is_cpu and value.is_shared():  # type: ignore[no-untyped-call]
                 raise TypeError("it holds a tensor in shared memory")
             return tuple, ()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:

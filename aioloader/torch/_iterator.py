@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from aioloader.torch._epoch import Epoch
+from aioloader.torch._program import caught
 
 
 class Iterator:
@@ -78,6 +78,6 @@ def pinner() -> Callable[[Any], Any]:
             torch.accelerator.set_device_index(device)
             return pin_memory(batch)  # type: ignore[no-untyped-call]
         except Exception:
-            return ExceptionWrapper(where=f"in pin memory thread for device {device}")
+            return caught(f"in pin memory thread for device {device}")
 
     return pin

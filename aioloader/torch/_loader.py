@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe
@@ -24,8 +24,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     # The constructor is torch's, so its checks are too, and trainers can call it again.
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        batches: Any = super().__iter__()
-        return aiter(batches)
+        return aiter(cast(AsyncIterator[Any], super().__iter__()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches that the latest pass delivered, as JSON."""

@@ -4,6 +4,7 @@ import functools
 import multiprocessing.process
 import multiprocessing.util
 import random
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,10 +16,13 @@ from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_
 from torch.utils.data._utils import worker as torch_worker
 
 from aioloader._base.arrays import Allocate
+from aioloader._base.mapping import libc
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._pipeline.recipe import Task
 from aioloader.torch._tensors import Stacker
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Exhausted:
@@ -51,8 +55,8 @@ class Reader:
         kind = _DatasetKind.Iterable if self.streams else _DatasetKind.Map
         collate = stack if self.collate_fn is default_collate else self.collate_fn
         create: Any = _DatasetKind.create_fetcher
-        fetch: Callable[[Any], Any]
-        fetch = create(kind, self.dataset, self.batched, collate, self.drop_last).fetch
+        fetcher = create(kind, self.dataset, self.batched, collate, self.drop_last)
+        fetch: Callable[[Any], Any] = fetcher.fetch
         return fetch
 
 
@@ -77,6 +81,7 @@ class TorchProgram:
 
     def prepare(self) -> None:
         self._stacker.install()
+        _keep_freed_memory()
 
     def start(self, worker: int, workers: int) -> None:
         _leave_parent(worker)
@@ -117,7 +122,19 @@ class TorchProgram:
         return self._stacker.collate(self._allocate, samples)
 
     def _caught(self) -> ExceptionWrapper:
-        return ExceptionWrapper(where=f"in DataLoader worker process {self._worker}")
+        return caught(f"in DataLoader worker process {self._worker}")
+
+
+def caught(where: str) -> ExceptionWrapper:
+    """Return the error that is being handled, in the form that torch raises again."""
+    return ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from giving each batch's samples back, only to fault the pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(libc(), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def _seed(base_seed: int, worker: int) -> int:

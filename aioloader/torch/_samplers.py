@@ -60,7 +60,7 @@ class Inputs:
         if not is_stock(sampler):
             self._dials["random"] = _Dial(_read_random, _write_random)
             self._dials["numpy"] = _Dial(_read_numpy, _write_numpy)
-        owners = [loader, sampler, getattr(sampler, "sampler", None)]
+        owners: list[Any] = [loader, sampler, getattr(sampler, "sampler", None)]
         generators = [torch.default_generator]
         for depth, owner in enumerate(owners):
             generator = getattr(owner, "generator", None)

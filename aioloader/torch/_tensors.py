@@ -12,7 +12,7 @@ from torch.utils.data._utils import collate as stock
 
 from aioloader._base.arrays import Allocate, Array
 from aioloader._base.mapping import Window
-from aioloader._workers.inbound import SHARED_BYTES
+from aioloader._workers.outbound import SHARED_BYTES
 
 _RECYCLED_BYTES = 4 << 20
 _BYTE = np.dtype(np.uint8)
