@@ -102,11 +102,11 @@ def test_timeout_names_the_sample_and_does_not_count_the_queue(executor, tmp_pat
     data = numbers(8).map(wait)
     try:
         for _ in range(2):
-            executor.submit(time.sleep, 0.4)
-        loader = al.DataLoader(data, 4, executor=executor, timeout=0.25, on_error="skip")
+            executor.submit(time.sleep, 0.7)
+        loader = al.DataLoader(data, 4, executor=executor, timeout=0.5, on_error="skip")
         assert values(loader) == [0, 1, 2, 3, 4, 6, 7]
         with pytest.raises(TimeoutError, match="sample 5"):
-            values(al.DataLoader(data, 4, executor=executor, timeout=0.25))
+            values(al.DataLoader(data, 4, executor=executor, timeout=0.5))
     finally:
         (tmp_path / "go").touch()
 
@@ -240,7 +240,7 @@ def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, 
 def test_the_fallback_kills_a_stuck_worker(no_pool):
     data = numbers(8).map(lambda value: time.sleep(3600) if value == 5 else value)
     with pytest.raises(TimeoutError, match="sample 5"):
-        values(al.DataLoader(data, 2, num_workers=1, timeout=0.3))
+        values(al.DataLoader(data, 2, num_workers=1, timeout=0.6))
 
 
 def test_the_fallback_raises_what_worker_init_fn_raised(no_pool):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, MutableMapping, Sequence
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -66,6 +66,11 @@ class Collator:
             return self._sequences(values, path)
         if dataclasses.is_dataclass(first):
             return self._dataclasses(values, path)
+        if isinstance(first, Coroutine):
+            raise TypeError(
+                f"Nothing awaits the coroutines in {_field(path)}. Make the map or __getitem__ "
+                "that returns them an `async def`, which a lambda is not."
+            )
         return list(values)
 
     def _numbers(

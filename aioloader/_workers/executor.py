@@ -36,7 +36,9 @@ class ExecutorCrew:
         self._members: dict[tuple[str, int], int] = {}
 
     def warm(self) -> None:
-        """The executor starts its own workers."""
+        """Let an executor that forks do so now, before our other threads hold any lock."""
+        if _forks(self._executor):
+            self._executor.submit(int)
 
     async def load(self, program: Program) -> None:
         self._program = guest.OWNED[self._name] = program

@@ -97,7 +97,9 @@ def build(job: Job, parcel: Parcel | None, nonce: str) -> Answer:
         with contextlib.closing(SlotPacker(program.reducers)) as packer:
             return perform(program, 1, job.tasks, packer, progress)
 
-    work = functools.partial(contextvars.copy_context().run, run)
+    def work() -> Reply:
+        return contextvars.copy_context().run(run)
+
     outcome = work() if job.timeout is None else _watched(work, progress, job.timeout)
     return Answer(process, thread, outcome)
 

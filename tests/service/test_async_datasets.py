@@ -139,6 +139,16 @@ async def test_a_sample_that_is_reached_twice_gets_two_async_draws(repeat):
     assert found[0] == found[1]
 
 
+async def test_a_lambda_that_returns_a_coroutine_is_explained():
+    def begin(value):
+        coroutine = add_ten(value)
+        coroutine.close()
+        return coroutine
+
+    with pytest.raises(TypeError, match="async def"):
+        await values(al.DataLoader(Numbers(4).map(begin), 2, num_workers=0))
+
+
 class Table:
     def __init__(self, bad=None):
         self.bad, self.queries = bad, []

@@ -1,13 +1,17 @@
 import asyncio
 import contextlib
 import gc
+import gzip
 import threading
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import aioloader as al
+from tests.formats import shards
 from tests.service.datasets import Numbers, Requests, Resident, add_ten, double, until, values
 from tests.support import leaks
 
@@ -179,4 +183,32 @@ def test_files_and_workers_never_block_the_callers_loop(run_unblocked, served):
         gc.collect()  # The temporary cache goes with its dataset.
 
     np.save(path, np.arange(64))
+    run_unblocked(main)
+
+
+def test_no_format_blocks_the_callers_loop(run_unblocked, served):
+    server, folder = served[0], served[1].parent
+    samples = [{"id": number} for number in range(8)]
+    with al.MindRecordWriter(folder / "a.mindrecord") as writer:
+        for sample in samples:
+            writer.write(sample)
+    pq.write_table(pa.Table.from_pylist(samples), folder / "a.parquet")
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(shards.lines_of(samples)))
+    (folder / "a.tar").write_bytes(shards.pack(shards.tar_samples(range(8))))
+    datasets = [
+        al.read_mindrecord(folder / "a.mindrecord"),
+        al.read_mindrecord(server.url("a.mindrecord")),
+        al.read_parquet(folder / "a.parquet"),
+        al.read_parquet(server.url("a.parquet")),
+        al.read_jsonl(folder / "a.jsonl.gz").filter(bool),
+        al.read_tar(folder / "a.tar"),
+    ]
+
+    async def main():
+        for data in datasets:
+            await data.open()
+        for data in (*datasets, al.read_tar(server.url("a.tar"), stream=True)):
+            async with al.DataLoader(data, 4, num_workers=0) as loader:
+                assert len([batch async for batch in loader]) == 2
+
     run_unblocked(main)
