@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from aioloader._base.caller import Caller
 from aioloader._base.deferred import asyncio
-from aioloader._datasets import as_dataset, is_indexed
+from aioloader._datasets import Dataset, as_dataset, is_indexed
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
@@ -26,6 +26,7 @@ from aioloader._pipeline.stats import Stats
 from aioloader._pipeline.streamed import StreamPlanner
 from aioloader._workers.choice import choose_crew
 
+_SLIGHT_ROWS = 4096
 _warned = False
 
 
@@ -222,9 +223,9 @@ class DataLoader:
         # The engine's thread must not refer to the loader, or dropping it would end nothing.
         dataset, settings, functions = self._planner.dataset, self._settings, self._functions
         workers = self._workers
-        # Samples that are born in this process cost more to send out than to collate here.
+        # Samples that are in this process already cost more to send out than to collate here.
         if workers is None and self._executor is None and not any(functions):
-            workers = None if dataset._needs_workers else 0
+            workers = None if dataset._needs_workers and not _is_slight(dataset) else 0
         self._engine = Engine(
             self._planner,
             settings,
@@ -236,6 +237,11 @@ class DataLoader:
         self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)
         self._on_drop.atexit = False
         return self._engine
+
+
+def _is_slight(dataset: Dataset) -> bool:
+    """Tell, without I/O, whether an epoch takes less time than a pool takes to start."""
+    return dataset._gathers and dataset._is_open and len(dataset) <= _SLIGHT_ROWS
 
 
 def _shuffle_mode(shuffle: Any) -> Shuffle:

@@ -4,10 +4,14 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from aioloader._datasets.awaiting import Awaiter, Failed
 from aioloader._datasets.dataset import Dataset, Supplied
 from aioloader._datasets.keys import Keys, as_list, in_bulk
 from aioloader._datasets.scope import Scope
+
+_IN_MEMORY = (list, tuple, range, dict, np.ndarray)
 
 
 def is_async(function: Any) -> bool:
@@ -64,6 +68,10 @@ class Foreign(Dataset):
 
     def __len__(self) -> int:
         return len(self.target)
+
+    @property
+    def _needs_workers(self) -> bool:
+        return not (self._awaits or type(self.target) in _IN_MEMORY)
 
     async def open(self) -> None:
         if isinstance(self.target, Dataset) and is_async(self.target.open):

@@ -17,6 +17,8 @@ T = TypeVar("T")
 class ArrayDataset(Dataset):
     """Rows of arrays of one length. A sample is a tuple with a row of each."""
 
+    _needs_workers = False
+
     def __init__(self, *arrays: Any) -> None:
         self.arrays = tuple(np.asarray(one) for one in arrays)
         lengths = [one.shape[0] if one.ndim else None for one in self.arrays]

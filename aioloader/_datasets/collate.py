@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
+from aioloader._datasets.stacking import EarlyStacks
 
 _DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(bool),
@@ -37,6 +38,7 @@ class Collator:
 
     allocate: Allocate = np.empty
     name: Callable[[int], str] = "sample {}".format
+    stacks: EarlyStacks | None = None
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
@@ -90,6 +92,8 @@ class Collator:
                 return np.array(values)  # For small rows, one call beats a loop and a copy.
             except ValueError:
                 self._differ(values, path, "shape", np.shape)
+        if self.stacks is not None and (stack := self.stacks.stack_of(values)) is not None:
+            return stack
         arrays = [np.asarray(value) for value in values]
         if any(array.shape != first.shape for array in arrays):
             self._differ(arrays, path, "shape", np.shape)

@@ -8,6 +8,7 @@ from aioloader._base.progress import ABANDONED, JOB, SAMPLE, WHOLE_BATCH, Abando
 from aioloader._datasets.dataset import Dataset
 from aioloader._datasets.keys import BulkFailure, Keys, pick
 from aioloader._datasets.scope import SCOPE, Scope
+from aioloader._datasets.stacking import EarlyStacks
 
 
 class Reading(NamedTuple):
@@ -24,6 +25,7 @@ def read_samples(
     keep_going: bool,
     omit: Container[int] = (),
     one_by_one: bool = False,
+    stacks: EarlyStacks | None = None,
 ) -> Reading:
     """Read all but the positions in ``omit``, marking each in the scope's progress first.
 
@@ -42,6 +44,8 @@ def read_samples(
             position = run[0]
             try:
                 samples = dataset._read(pick(keys, run))
+                if stacks is not None:
+                    samples = stacks.filling(samples)
                 for position in run:
                     cells[SAMPLE] = position
                     if cells[ABANDONED] >= job:

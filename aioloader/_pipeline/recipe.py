@@ -18,6 +18,7 @@ from aioloader._datasets.dataset import Supplied
 from aioloader._datasets.keys import Keys, key_at
 from aioloader._datasets.reading import blame, describe, read_samples
 from aioloader._datasets.scope import Scope
+from aioloader._datasets.stacking import EarlyStacks
 from aioloader._order import mix
 from aioloader._pipeline.settings import Settings
 
@@ -105,11 +106,14 @@ class Recipe:
                 pass  # Reading row by row meets the same error, and names the sample.
         if self._apart and self._runs_users_code:
             _seed_globals(mix(self.settings.seed, task.epoch, self.settings.rank, task.number))
-        samples, reasons = self.read(task, progress)
+        stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
+        samples, reasons = self._read(task, progress, stacks)
         skips = [(key_at(task.keys, at), reasons[at]) for at in sorted(reasons)]
-        return self._collate(samples, task, reasons, allocate), skips
+        return self._collate(samples, task, reasons, allocate, stacks), skips
 
-    def read(self, task: Task, progress: Progress) -> tuple[list[Any], dict[int, str]]:
+    def _read(
+        self, task: Task, progress: Progress, stacks: EarlyStacks | None
+    ) -> tuple[list[Any], dict[int, str]]:
         """Return a task's samples and pads, and the reason for each position left out."""
         settings, reasons = self.settings, dict(task.omit or ())
         scope = Scope(settings.seed, task.epoch, task.draws, task.supplied, progress)
@@ -120,6 +124,7 @@ class Recipe:
             keep_going=settings.skips,
             omit=reasons,
             one_by_one=task.one_by_one,
+            stacks=stacks,
         )
         for position, error in failures.items():
             if not settings.skips or isinstance(error, StorageFailure):
@@ -140,7 +145,12 @@ class Recipe:
         return error
 
     def _collate(
-        self, samples: list[Any], task: Task, omitted: Mapping[int, str], allocate: Allocate
+        self,
+        samples: list[Any],
+        task: Task,
+        omitted: Mapping[int, str],
+        allocate: Allocate,
+        stacks: EarlyStacks | None,
     ) -> Any:
         def name(row: int) -> str:
             kept = [at for at in range(len(task.keys)) if at not in omitted]
@@ -149,7 +159,7 @@ class Recipe:
             return describe(self.dataset, key_at(task.keys, kept[row]))
 
         if self._collates:
-            batch = Collator(allocate, name)(samples)
+            batch = Collator(allocate, name, stacks)(samples)
             return _as_gathered(batch, self.dataset._dtypes()) if self._gathers else batch
         value = samples[0] if self.settings.batch_size is None else samples
         try:

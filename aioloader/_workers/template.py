@@ -28,6 +28,7 @@ MESSAGE = struct.Struct("<qqq")
 LOAD, FORK, KILL, EXITED = range(4)
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRAILER = struct.Struct("<Q")
 
 
@@ -70,6 +71,13 @@ def die_with_parent(parent: int) -> None:
     libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's temporaries, only to fault them in for the next."""
+    if mallopt := getattr(libc(), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def run_and_exit(function: Callable[[], None]) -> NoReturn:
@@ -119,6 +127,7 @@ class Template:
 
     def serve(self) -> None:
         """Fork and reap workers until the parent hangs up or dies."""
+        _keep_freed_memory()
         gc.freeze()  # Or each worker's first collection would copy every page.
         self._alarm.setblocking(False)
         signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)

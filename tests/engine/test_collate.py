@@ -104,3 +104,27 @@ def test_in_a_loader_the_samples_are_named_by_index():
     data = [{"x": np.zeros(2 + (index == 7))} for index in range(8)]
     with pytest.raises(ValueError, match=r"'x': sample 4 has .* sample 7 has"):
         list(al.DataLoader(data, 4, num_workers=0))
+
+
+def large(value, dtype=np.float32, size=20_000):
+    return np.full(size, value, dtype)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, 1, -x), lambda x: {"a": [x], "b": x}])
+@pytest.mark.parametrize("odd", [large(2), large(2.5, np.float64), 2.0])
+def test_stacking_large_arrays_early_changes_no_batch(wrap, odd):
+    samples = [wrap(one) for one in (large(0), large(1), odd, large(3))]
+    kept = repr(samples)
+    loader = al.DataLoader(samples, 4, num_workers=0)
+    if np.shape(odd) == ():
+        with pytest.raises(ValueError, match=r"sample 2 has shape \(\)"):
+            list(loader)
+    else:
+        np.testing.assert_equal(list(loader), [default_collate(samples)])
+    assert repr(samples) == kept
+
+
+def test_a_skipped_large_sample_leaves_no_row():
+    data = al.Subset(range(4), range(4)).map(lambda at: {"x": large(at + 0 // (at % 2))})
+    (batch,) = al.DataLoader(data, 4, num_workers=0, on_error="skip")
+    assert batch["x"][:, -1].tolist() == [1, 3]

@@ -188,3 +188,17 @@ def test_a_hundred_billion_samples_start_at_once():
         assert len(loader) == 10**11 // 64
     assert len(set(batch.tolist())) == 64
     assert batch.max() > 10**10
+
+
+def test_by_default_no_pool_starts_for_samples_that_only_need_collating(tmp_path):
+    files = write(tmp_path / "a", range(9))
+    assert len(files) == 9
+
+    def workers(dataset):
+        with al.DataLoader(dataset, 4) as loader:
+            next(iter(loader))
+            return loader.stats().workers
+
+    plain = ([1, 2], iter([1, 2]), al.ArrayDataset(np.arange(3)), al.Subset(files, [1, 2]))
+    assert [workers(dataset) for dataset in plain] == [0, 0, 0, 0]
+    assert workers(files.map(len)) > 0
