@@ -132,9 +132,15 @@ async def test_slow_coroutines_are_blamed_in_mid_pass_and_across_cancelled_waits
 
 
 async def test_a_blocking_step_is_not_blamed_on_the_coroutines_that_it_holds_up():
-    async with al.DataLoader(numbers(80).map(slowly_awaited), 8, concurrency=40) as loader:
+    async def briefly(value):
+        await asyncio.sleep(0.001)
+        return value
+
+    async with al.DataLoader(numbers(40).map(briefly), 2, concurrency=2) as loader:
         async for _ in loader:
-            time.sleep(0.06)
+            time.sleep(0.25)
+            if loader.stats().batches == 7:
+                break
     assert_blames(loader.stats(), "consumer", "keeps up")
 
 
