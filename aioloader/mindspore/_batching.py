@@ -47,7 +47,7 @@ def checked_padding(pad_info: Any) -> dict[str, Padding]:
     for name, entry in pad_info.items():
         _checks.typed("A key of pad_info", name, str)
         what = f"pad_info[{name!r}]"
-        if entry is not None and len(entry) != 2:
+        if isinstance(entry, list | tuple) and len(entry) != 2:
             raise ValueError(f"{what} must be (shape, value) or None.")
         _checks.optional(what, entry, tuple)
         shape, fill = paddings[name] = entry or (None, None)

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import os
 from collections.abc import Callable, Iterator
+from types import CoroutineType
 from typing import Any
 
 from aioloader._base.errors import DataError
@@ -95,9 +96,16 @@ def file_name(path: Any) -> str:
 def call(what: str, user_function: Callable[..., Any], *args: Any) -> Any:
     """Call a user's function. What it raises, ``StopIteration`` too, becomes ``RuntimeError``."""
     try:
-        return user_function(*args)
+        result = user_function(*args)
     except Exception as error:
         raise RuntimeError(f"{what} raised {type(error).__name__}: {error}") from error
+    if isinstance(result, CoroutineType):  # A filter would take it for true.
+        result.close()
+        raise RuntimeError(
+            f"{what} is async, and nothing here awaits it. Use a plain function, or "
+            "aioloader.read_mindrecord, whose map may be async."
+        )
+    return result
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from aioloader._base.blocking import run_blocking
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
+from aioloader._formats.source import Source
 from aioloader._storage import Storage
 from aioloader.mindspore import _checks
 
@@ -40,7 +41,8 @@ def check_file(path: Any, key: bytes | None) -> str:
         raise _checks.UnreadableData(f"{path} is too short to be a MindRecord file.")
     if not os.path.isfile(f"{path}.db"):
         raise _checks.UnreadableData(
-            f"The index {path}.db is missing. aioloader.read_mindrecord reads without one."
+            f"The index {path}.db is missing. Rebuild it with `aioloader index`, or use "
+            "aioloader.read_mindrecord, which needs none."
         )
     if is_encrypted(first) and key is None:
         raise _checks.UnreadableData(
@@ -72,9 +74,16 @@ class Opened:
                 f"class_column {column!r} is not one of the index fields, "
                 f"{list(self.source.index_fields)}."
             )
-        source, rows = self.source.select([column]), self.source.layout.rows
-        runs = (np.arange(start, min(start + 65536, rows)) for start in range(0, rows, 65536))
-        return [str(sample[column]) for run in runs for sample in source.read(run)]
+        return [str(sample[column]) for sample in in_order(self.source.select([column]), 65536)]
+
+
+def in_order(source: Source, step: int) -> Iterator[dict[str, Any]]:
+    """Yield every row, reading ``step`` at a time."""
+    rows = source.layout.rows
+    for start in range(0, rows, step):
+        with _checks.as_runtime_error():
+            samples = source.read(np.arange(start, min(start + step, rows)))
+        yield from samples
 
 
 class Files:

@@ -30,7 +30,7 @@ class Gate(Node):
 
     def release(self, rows: int, data: object) -> None:
         if self._callback is not None:
-            self._callback(data)
+            _checks.call("The callback of sync_wait", self._callback, data)
         with self._changed:
             self._allowed += rows
             self._changed.notify_all()

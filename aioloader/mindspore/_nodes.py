@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -51,6 +51,20 @@ class Run:
         """Have ``rows`` closed when the epoch ends, even if a traceback still refers to it."""
         self._open.add(rows)
         return rows
+
+    @contextlib.contextmanager
+    def after_pass(self, action: Callable[[], object]) -> Iterator[None]:
+        """Act once a pass is over, or a later stage such as ``take`` needs no more of it.
+
+        Not after a ``break``: the caller's code has then gone on, and may have changed anything.
+        """
+        try:
+            yield
+        except GeneratorExit:
+            if not self.stopped.is_set():
+                action()
+            raise
+        action()
 
     @contextlib.contextmanager
     def one_epoch(self) -> Iterator[None]:

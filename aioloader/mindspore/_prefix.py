@@ -99,15 +99,20 @@ class Prefix(Node):
         ]
         seed = (_UNSEEDED if run.seed is None else run.seed) + (sum(ranks) << 32)
         purpose = workers and (opened, workers, seed, Recipe(self.steps).data)
-        with self._loaders.lend(chunks, workers, seed, purpose) as (loader, plan):
+
+        def note_maps() -> None:
+            for recipe in recipes if chunks.mapped else ():
+                recipe.ran()
+
+        with (
+            run.after_pass(note_maps),
+            self._loaders.lend(chunks, workers, seed, purpose) as (loader, plan),
+        ):
             plan.order, plan.chunk_rows = order, self._chunk_rows(opened, run)
             loader.set_epoch(secrets.randbits(31) if run.seed is None else number)
             for chunk in loader:
                 run.check()  # A filter may never hand control back to the iterator.
                 yield from self._batches(chunk, names) if self.batching else _rows(chunk)
-        if chunks.mapped:
-            for recipe in recipes:
-                recipe.ran()
 
     def _parallelism(self) -> int:
         asked = [step.workers for step in self._maps] or [self.origin.workers]

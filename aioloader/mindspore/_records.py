@@ -13,7 +13,7 @@ from aioloader._formats.mindrecord.header import MAX_HEADER_SIZE, MAX_PAGE_SIZE
 from aioloader._formats.mindrecord.schema import parse_schema
 from aioloader._formats.mindrecord.setwriter import shard_names
 from aioloader.mindspore import _checks
-from aioloader.mindspore._files import Files, check_file, current_key
+from aioloader.mindspore._files import Files, check_file, current_key, in_order
 
 _READ_BYTES = 4 << 20
 
@@ -165,7 +165,7 @@ class FileReader:
         _checks.integer("num_consumer", num_consumer, 1)
         _checks.optional("columns", columns, list)
         self._opened = Files(file_name, columns).open()
-        self._rows = self._read()
+        self._rows = in_order(self._opened.source, max(1, _READ_BYTES // self._opened.row_bytes))
 
     def get_next(self) -> Iterator[dict[str, Any]]:
         """Yield the rows that have not been read yet."""
@@ -180,10 +180,3 @@ class FileReader:
 
     def close(self) -> None:
         self._rows = iter(())
-
-    def _read(self) -> Iterator[dict[str, Any]]:
-        source, rows = self._opened.source, self.len()
-        step = max(1, _READ_BYTES // self._opened.row_bytes)
-        runs = (np.arange(start, min(start + step, rows)) for start in range(0, rows, step))
-        read = _checks.as_runtime_error()(source.read)
-        return (sample for run in runs for sample in read(run))

@@ -7,7 +7,7 @@ import numpy as np
 
 from aioloader.mindspore._cells import kind
 from aioloader.mindspore._nodes import Node
-from aioloader.mindspore._records import FileWriter
+from aioloader.mindspore._records import AlreadyExists, FileWriter
 
 
 def save(node: Node, path: str, shards: int) -> None:
@@ -22,6 +22,11 @@ def save(node: Node, path: str, shards: int) -> None:
             for row in itertools.chain([first], rows):
                 writer.write_raw_data([dict(zip(names, map(_value, row), strict=True))])
             writer.commit()
+        except AlreadyExists:
+            raise AlreadyExists(
+                f"Files of the set {path} exist, and save replaces none. Remove them, or choose "
+                "another name."
+            ) from None
         finally:
             writer._discard()
 

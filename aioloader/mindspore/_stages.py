@@ -2,11 +2,13 @@
 
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from aioloader.mindspore import _checks, _entries
+from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
 from aioloader.mindspore._epochs import SPLIT_BUFFER, Pin
 from aioloader.mindspore._nodes import Node, Rows, Run
@@ -26,28 +28,31 @@ class Apply(Node):
         return self._step.bind(super().columns())[0]
 
     def transform(self, rows: Iterator[Row], run: Run) -> Rows:
-        step, columns = self._step, super().columns()
-        apply = step.bind(columns)[1]
+        step = self._step
+        apply = step.bind(super().columns())[1]
         if not isinstance(step, Map):
             yield from map(apply, rows)
         elif step.cache is None:
             yield from run.threads(step.workers).map(apply, rows)
         else:
-            recipe, misses = Recipe([step]), itertools.count()
-            keys = [node.origin.files.key for node in self.walk() if isinstance(node, Prefix)]
-            shelf = step.cache._shelf((columns, recipe.data), keys)
+            yield from self._cached(step, step.cache, rows, run)
 
-            def compute(row: Row) -> Iterator[Row]:
-                next(misses)
-                yield apply(row)
+    def _cached(self, step: Map, cache: DatasetCache, rows: Iterator[Row], run: Run) -> Rows:
+        columns, recipe, missed = super().columns(), Recipe([step]), threading.Event()
+        apply = step.bind(columns)[1]
+        keys = [node.origin.files.key for node in self.walk() if isinstance(node, Prefix)]
+        shelf = cache._shelf((columns, recipe.data), keys)
 
-            def fetch(row: Row) -> Row:
-                key = hashlib.sha256((shelf.seal or b"") + _entries.encode(row)).digest()
-                return next(shelf.fetch([key], lambda _: compute(row)))
+        def compute(row: Row) -> Iterator[Row]:
+            missed.set()
+            yield apply(row)
 
+        def fetch(row: Row) -> Row:
+            key = hashlib.sha256((shelf.seal or b"") + _entries.encode(row)).digest()
+            return next(shelf.fetch([key], lambda _: compute(row)))
+
+        with run.after_pass(lambda: recipe.ran() if missed.is_set() else None):
             yield from run.threads(step.workers).map(fetch, rows)
-            if next(misses):
-                recipe.ran()
 
     def describe(self) -> dict[str, Any]:
         return self._step.describe()

@@ -197,3 +197,28 @@ def test_an_entry_keeps_its_format_and_holds_only_data():
     assert _entries.decode(b"\x01" + zlib.crc32(body).to_bytes(4, "little") + body) is None
     with pytest.raises(RuntimeError, match="not object"):
         _entries.encode([{"k": object()}])
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_map_with_state_stays_cached_when_take_cuts_its_pass_short(tmp_path, indexed):
+    source = ds.MindDataset(write_ids(tmp_path / "set", 500), shuffle=False)
+    seen = []
+
+    def noting(number):
+        seen.append(int(number))
+        return number
+
+    dataset = (source if indexed else source.skip(0)).map(noting, cache=ds.DatasetCache(1)).take(3)
+    assert ids(dataset) == ids(dataset) == [0, 1, 2]
+    assert seen.count(0) == 1
+
+
+def test_a_map_that_changes_after_a_break_is_run_again(tmp_path):
+    scale = [1]
+    source = ds.MindDataset(write_ids(tmp_path / "set", 2000), shuffle=False)
+    dataset = source.skip(0).map(lambda number: number * scale[0], cache=ds.DatasetCache(1))
+    rows = iter(dataset)
+    assert [next(rows)[0] for _ in range(3)] == [0, 1, 2]
+    scale[0] = 2
+    rows.stop()
+    assert ids(dataset.take(3)) == [0, 2, 4]

@@ -230,3 +230,20 @@ def test_callbacks_surround_each_step_of_their_map(plain):
     )
     epochs(plain.take(1).map(lambda n: log.append("map") or n, callbacks=callback), 2)
     assert log == ["epoch 1", "step 1", "map", "epoch 2", "step 2", "map"]
+
+
+@pytest.mark.parametrize("operation", ["map", "filter"])
+def test_an_async_function_is_refused_and_not_taken_for_a_value(plain, operation):
+    async def never(*cells):
+        return False
+
+    with pytest.raises(RuntimeError, match="never is async"):
+        ids(getattr(plain, operation)(never))
+
+
+def test_a_sync_wait_callback_is_not_dropped_for_being_async(plain):
+    async def update(data):
+        pass
+
+    with pytest.raises(RuntimeError, match="is async"):
+        plain.sync_wait("step", callback=update).sync_update("step")

@@ -69,7 +69,11 @@ def test_only_indexed_fields_can_be_classes(tmp_path):
 
 def test_nothing_is_overwritten_unless_asked(tmp_path, plain):
     path = write_ids(tmp_path / "set", 2)
-    with pytest.raises(FileExistsError, match="overwrite=True") as caught:
+    writer = ds.FileWriter(path)
+    writer.add_schema(SCHEMA)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        writer.write_raw_data([row(0)])
+    with pytest.raises(FileExistsError, match="choose another name") as caught:
         plain.save(path)
     assert isinstance(caught.value, RuntimeError)
     assert len(rows_of(path)) == 2
