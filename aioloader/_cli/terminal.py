@@ -15,10 +15,11 @@ KEY_VARIABLE = "AIOLOADER_KEY"
 
 # The library's messages give the way out in Python's terms.
 _WAYS_OUT = {
-    r"Call aioloader\.mindspore\.set_enc_key.*|Pass key=.*": f"Put it in {KEY_VARIABLE}.",
+    r"Call aioloader\.mindspore\.set_enc_key.*": f"Put it in {KEY_VARIABLE}.",
     r"Pass overwrite=True": "Pass --overwrite",
     r", or pass stream=True to start at once": "",
-    r"\bmax_bytes is\b": "--cache-size is",
+    r"(?<=: )max_bytes(?= is \d)|(?<=lower )max_bytes": "--cache-size",
+    r"with Cache\(path, max_bytes\)": "with --cache",
     r"Pick from it with \.map\(\)": "Leave out --columns",
     r"Split the sample, or write with a larger page size.*": "Split it, or leave a column out.",
 }

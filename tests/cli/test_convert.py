@@ -130,3 +130,9 @@ def test_images_are_labelled_by_their_folder(run, converted):
     }
     assert "Left out 2 files" in notes
     assert "no images by class" in run("convert", "pets/dog/../cat/deep", "other").error
+
+
+def test_spare_shards_of_a_replaced_set_are_pointed_out(run):
+    name = write_jsonl("a.jsonl", [{"id": n} for n in range(6)])
+    assert not run("convert", name, "out", "--shards", 3).err
+    assert "out2 is not part" in run("convert", name, "out", "--shards", 2, "--overwrite").err

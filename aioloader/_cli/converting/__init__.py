@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from aioloader._base.errors import DataError
 from aioloader._cli.converting.csv_table import CsvTable
@@ -42,6 +44,8 @@ def convert(arguments: argparse.Namespace) -> int:
     first, last = writer.paths[0], writer.paths[-1]
     say(f"Wrote {counted(plan.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
     say_table([(field.name, str(field)) for field in writer.fields])
+    if others := _namesakes(output, writer.paths):
+        note(f"{others[0]} is not part of this set, but a pattern such as {output}* matches it.")
     if inputs.key:
         note("The output is not encrypted.")
     return 0
@@ -63,6 +67,13 @@ def _check_apart(table: Table, output: str, shards: int) -> None:
     for name in shard_names(output, shards):
         if os.path.realpath(path := os.path.join(os.path.dirname(output), name)) in read:
             raise ValueError(f"{path} is one of the inputs. Write to another name.")
+
+
+def _namesakes(output: str, written: Sequence[Path]) -> list[Path]:
+    """Return files named like shards of the output, as an earlier, larger set leaves them."""
+    shard = re.compile(rf"{re.escape(os.path.basename(output))}\d*")
+    beside = set(written[0].parent.glob("*")) - set(written)
+    return sorted(path for path in beside if shard.fullmatch(path.name) and path.is_file())
 
 
 def _write(table: Table, plan: Plan, create: Callable[..., SetWriter]) -> SetWriter:
