@@ -14,20 +14,19 @@ import pytest
 import aioloader as al
 from tests.promises.datasets import Blocks, Sweep
 from tests.promises.kit import local, output_of
-from tests.support import leaks
 
 MIB = 1 << 20
 
 SMALL_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m shm /dev/shm && "$@"', "sh"]
 
 
-def pss_of_workers(data, workers):
-    """Return the memory of all the loader's processes, once each worker has read all the data."""
-    with local(data, num_workers=workers, sampler=itertools.repeat(0), prefetch_factor=1) as loader:
+def cost_of_a_worker(data):
+    """Return the most memory that a worker shares with no other, once all have read the data."""
+    with local(data, num_workers=2, sampler=itertools.repeat(0), prefetch_factor=1) as loader:
         readers, steps = set(), iter(loader)
-        while len(readers) < workers:
+        while len(readers) < 2:
             readers.add(next(steps).item())
-        return sum(psutil.Process(pid).memory_full_info().pss for pid in leaks.children())
+        return max(psutil.Process(pid).memory_full_info().uss for pid in readers)
 
 
 def batch_memory():
@@ -39,15 +38,13 @@ def batch_memory():
 
 
 def test_workers_share_an_array_in_a_users_dataset():
-    data = Sweep(np.ones(256 * MIB, np.uint8), stride=4096)
-    each = (pss_of_workers(data, 3) - pss_of_workers(data, 1)) / 2
-    assert each < data.items.nbytes / 10
+    data = Sweep(np.ones(1024 * MIB, np.uint8), stride=4096)
+    assert cost_of_a_worker(data) < data.items.nbytes / 10
 
 
 def test_workers_share_a_shared_list():
     data = Sweep(al.SharedList(f"{at:064}" for at in range(2_000_000)), stride=50)
-    each = (pss_of_workers(data, 3) - pss_of_workers(data, 1)) / 2
-    assert each < 64 * 2_000_000 / 10
+    assert cost_of_a_worker(data) < 64 * 2_000_000 / 10
 
 
 def test_the_buffer_counts_bytes_not_items():

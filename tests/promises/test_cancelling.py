@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -72,11 +75,13 @@ def test_a_newer_pass_closes_the_older_one():
         assert flat([first, *batches(newer)]) == list(range(10))
 
 
-def test_a_stopped_pass_hands_over_no_batch_that_was_on_its_way():
+def test_a_stopped_pass_hands_over_no_batch_that_was_on_its_way(request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)  # The race lasts microseconds.
     with local(range(10_000), prefetch_factor=8) as loader:
-        for _ in range(60):
+        for attempt in range(70):
             steps = iter(loader)
-            next(steps)
+            list(itertools.islice(steps, attempt % 7 + 1))
             state = loader.state_dict()
             steps.close()
             # The loader's thread gets its turns while this one keeps asking.
