@@ -174,11 +174,17 @@ def _make_store(address: Address, identity: tuple[str, str, str]) -> Any:
         except Exception as error:
             problem = address.scrub(str(error))
         else:
-            for oldest in list(_stores)[: 1 - _MAX_STORES]:
+            for oldest in list(_stores)[: 1 - _most_stores()]:
                 _stores.pop(oldest, None)
             _stores[identity] = store
             return store
     raise StorageError(f"Check the URL {address.name} and its storage_options: {problem}")
+
+
+def _most_stores() -> int:
+    """Each presigned URL needs a client of its own, and each client keeps idle sockets."""
+    descriptors = os.sysconf("SC_OPEN_MAX")
+    return _MAX_STORES if descriptors < 0 else max(2, min(_MAX_STORES, descriptors // 16))
 
 
 def _hang_up() -> None:

@@ -84,11 +84,14 @@ def disk_error(error: OSError, folder: str) -> OSError:
     """Return an error that blames the cache, and not the data."""
     if isinstance(error, StorageFailure):
         return error
+    move = "it with Cache(path, max_bytes)"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        advice = "is on a full disk. Free some space, lower max_bytes, or move it"
+        advice = f"is on a full disk. Free some space, lower max_bytes, or move {move}"
+    elif error.errno == errno.EMFILE:
+        advice = "cannot be opened. Raise `ulimit -n`, or lower the loader's concurrency"
     else:
-        advice = "cannot be used. Move it"
-    message = f"{error.strerror}: the cache in {folder} {advice} with Cache(path, max_bytes)."
+        advice = f"cannot be used. Move {move}"
+    message = f"{error.strerror}: the cache in {folder} {advice}."
     return StorageError(error.errno, message)
 
 

@@ -55,4 +55,4 @@ def run_leashed(function: Callable[..., Awaitable[T]], *args: object) -> T:
     """Await ``function(*args)`` from synchronous code, on this thread's leash if it has one."""
     if (leash := _CURRENT.get(None)) is None:
         return run_blocking(function, *args)
-    return run_blocking(leash.run, function, *args)
+    return run_blocking(lambda: leash.run(function, *args))

@@ -137,3 +137,17 @@ started.wait()
     with python(script, server.url("a")) as child:
         assert child.wait() == 0
     assert not os.listdir(scratch)
+
+
+def test_more_presigned_urls_than_descriptors_are_opened(server):
+    np.save(server.root / "a.npy", np.arange(2))
+    script = """
+import resource, aioloader
+from aioloader._base import context
+context.CONCURRENCY.set(4)
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+urls = [f"{sys.argv[1]}?Signature={number}" for number in range(32)]
+print(len(aioloader.read_npy(urls, storage_options={"retry_config": {"max_retries": 0}})))
+"""
+    with python(script, server.url("a.npy")) as child:
+        assert child.communicate()[0] == "64\n"
