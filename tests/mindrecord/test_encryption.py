@@ -16,7 +16,7 @@ KEY = b"0123456789abcdef"
 
 def test_a_missing_a_wrong_and_a_malformed_key_are_told_apart():
     path = set_path("encrypted")
-    with pytest.raises(DataError, match=r"encrypted\.mindrecord is encrypted, and no key"):
+    with pytest.raises(DataError, match=r"encrypted\.mindrecord is encrypted, and no key.*key="):
         open_source(path)
     with pytest.raises(DataError, match=r"encrypted\.mindrecord.*the key is wrong"):
         open_source(path, key=KEY[::-1])

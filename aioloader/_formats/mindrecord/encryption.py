@@ -69,7 +69,7 @@ def decrypted(file: File, key: bytes | None) -> "DecryptedFile":
     if key is None:
         raise DataError(
             f"{file.name} is encrypted, and no key was given. Call "
-            "aioloader.mindspore.set_enc_key(key), and open it with MindDataset or FileReader."
+            "aioloader.mindspore.set_enc_key(key) for MindDataset, or pass key= to read_mindrecord."
         )
     pieces = list(_pieces(file))
     for piece in pieces:
