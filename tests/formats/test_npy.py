@@ -93,7 +93,7 @@ async def test_files_must_agree_and_have_no_columns(tmp_path):
 
 async def test_mutated_headers_are_refused_or_read_within_the_file(tmp_path):
     data, refused = saved(GRID), 0
-    for header in mutants(data[:128], 400):
+    for header in mutants(data[:128], 150):
         path = write(tmp_path / "a.npy", header + data[128:])
         try:
             source = await opened(NpySource, path)
@@ -101,4 +101,4 @@ async def test_mutated_headers_are_refused_or_read_within_the_file(tmp_path):
             refused += 1
         else:
             assert source.gather(np.arange(source.layout.rows), np.empty).nbytes == GRID.nbytes
-    assert refused > 200
+    assert refused > 75

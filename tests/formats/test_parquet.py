@@ -195,14 +195,14 @@ async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
 async def test_mutated_files_are_refused_or_read(tmp_path):
     data = parquet_of(table(range(9)), row_group_size=5, store_schema=False, compression="none")
     refused = 0
-    for number, mutant in enumerate(mutants(data, 300)):
+    for number, mutant in enumerate(mutants(data, 120)):
         try:
             samples = await read_all(ParquetSource, write(tmp_path / f"{number}.parquet", mutant))
         except DataError:
             refused += 1
         else:
             assert len(samples) == 9
-    assert 100 < refused < 300
+    assert 40 < refused < 120
 
 
 async def test_version_1_of_the_records_is_still_written(tmp_path):

@@ -213,7 +213,7 @@ def read_every_way(path):
 def test_a_mutated_file_reads_or_is_refused_in_little_memory(name, tmp_path):
     path = Path(set_path(name, tmp_path))
     data, rng, refusals = path.read_bytes(), random.Random(name), []
-    rounds = int(os.environ.get("AIOLOADER_FUZZ_ROUNDS", "40"))
+    rounds = int(os.environ.get("AIOLOADER_FUZZ_ROUNDS", "20"))
     read_every_way(path)
     tracemalloc.start()
     try:

@@ -32,8 +32,10 @@ ROWS = {
 
 
 @pytest.mark.parametrize("make", ROWS.values(), ids=ROWS)
-def test_groups_of_many_rows_are_found_in_steps(make, tmp_path):
-    samples = [make(row) for row in range(20_000)]
+def test_groups_of_many_rows_are_found_in_steps(make, tmp_path, monkeypatch):
+    for module in ("walk", "scalars"):
+        monkeypatch.setattr(f"aioloader._formats.mindrecord.{module}._STEP_ROWS", 1024)
+    samples = [make(row) for row in range(2500)]
     assert read_all(written(tmp_path / "set", samples)) == samples
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import os
 import random
 import subprocess
@@ -14,8 +15,13 @@ MIB = 1 << 20
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
 
 
+@functools.lru_cache(4)
+def _noise(seed, size):
+    return random.Random(seed).randbytes(size)
+
+
 def put(folder, name, size, seed=0):
-    data = random.Random(f"{name} {seed}").randbytes(size)
+    data = _noise(f"{name} {seed}", size)
     Path(folder, name).write_bytes(data)
     return data
 
