@@ -166,8 +166,10 @@ class DataLoader:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
         restarts = 0 if self._engine is None else self._engine.crew.restarts
         files = isinstance(self._dataset, Stream) and self._dataset.files is not None
-        awaits = self._planner.dataset._awaits
-        return self._meter.stats(restarts, awaits=awaits, streams_files=files)
+        awaiting = ["fetch"] if self._planner.dataset._awaits else []
+        if not files and any(hasattr(one, "__aiter__") for one in self._planner.residents):
+            awaiting.append("plan")
+        return self._meter.stats(restarts, awaiting=awaiting, streams_files=files)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""

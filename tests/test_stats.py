@@ -131,15 +131,17 @@ async def test_slow_coroutines_are_blamed_in_mid_pass_and_across_cancelled_waits
         assert_blames(loader.stats(), "fetch", "coroutines")
 
 
-async def test_a_blocking_step_is_not_blamed_on_the_coroutines_that_it_holds_up():
-    async def briefly(value):
-        await asyncio.sleep(0.001)
-        return value
+async def slow_stream():
+    for value in range(99):
+        yield await slowly_awaited(value)
 
-    async with al.DataLoader(numbers(40).map(briefly), 2, concurrency=2) as loader:
+
+@pytest.mark.parametrize("make", [slow_stream, lambda: numbers(99).map(slowly_awaited)])
+async def test_a_blocking_step_is_not_blamed_on_the_coroutines_that_it_holds_up(make):
+    async with al.DataLoader(make(), concurrency=1) as loader:
         async for _ in loader:
-            time.sleep(0.25)
-            if loader.stats().batches == 7:
+            time.sleep(0.15)
+            if loader.stats().batches == 6:
                 break
     assert_blames(loader.stats(), "consumer", "keeps up")
 

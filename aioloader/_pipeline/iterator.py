@@ -71,6 +71,7 @@ class Batches:
                 await outbox.arrivals.until(outbox.has_news)
             finally:
                 self._turn_ends = self._waited(since) + _TURN_SECONDS
+        self._engine.meter.step_begins()
         return self._count(delivery)
 
     @contextlib.contextmanager

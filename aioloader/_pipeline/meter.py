@@ -6,10 +6,11 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from aioloader._base.context import Traffic
+from aioloader._base.deferred import asyncio
 from aioloader._pipeline.stats import StageStats, Stats, diagnose
 from aioloader._workers import Reply
 
@@ -87,6 +88,9 @@ class Meter:
         self._building = _Coverage()
         self._downloading = 0.0
         """What workers spent on their own downloads."""
+        self._held = 0.0
+        """For how long the consumer's steps have blocked its loop."""
+        self._timing_step = False
         self._mark = 0.0
         self._fetched_before = 0
         self._starting = False
@@ -95,6 +99,7 @@ class Meter:
     def begin(self, asked_at: float) -> None:
         """Note when a pass's first batch was asked for."""
         self._mark, self._fetched_before = asked_at, self.traffic.bytes_fetched
+        self._timing_step = False
 
     def opened(self) -> None:
         """Note that the data is open. That took start-up time, or storage's if it downloaded."""
@@ -139,14 +144,22 @@ class Meter:
         self.waited += until - since
         self._spans.append(("consumer waiting", since, until - since))
 
-    def stats(self, restarts: int, *, awaits: bool, streams_files: bool) -> Stats:
+    def step_begins(self) -> None:
+        """On the consumer's loop, time how long it is until that loop's next turn."""
+        if not self._timing_step:
+            self._timing_step = True
+            asyncio.get_running_loop().call_soon(self._step_ends, time.perf_counter())
+
+    def stats(self, restarts: int, *, awaiting: Collection[str], streams_files: bool) -> Stats:
+        """``awaiting`` are the stages that wait for coroutines on the consumer's loop."""
         stages = {
             gauge._name: StageStats(gauge.busy, gauge.queued_sum / max(self._jobs, 1))
             for gauge in self._gauges
         }
         startup = min(self.startup, self.waited)
         waited = self.waited - startup
-        loads = self._loads(waited) if self.batches else {}
+        loads = self._loads(waited, awaiting) if self.batches else {}
+        awaits = "fetch" in awaiting
         bottleneck, advice = diagnose(loads, waited, awaits=awaits, streams_files=streams_files)
         return Stats(
             batches=self.batches,
@@ -187,10 +200,14 @@ class Meter:
         with open(path, "w", encoding="utf-8") as file:
             json.dump({"traceEvents": events}, file)
 
-    def _loads(self, waited: float) -> dict[str, float]:
+    def _step_ends(self, since: float) -> None:
+        self._held += time.perf_counter() - since
+        self._timing_step = False
+
+    def _loads(self, waited: float, awaiting: Collection[str]) -> dict[str, float]:
         """Return the seconds that the consumer and each stage would have needed alone."""
         workers, stall = max(self.workers, 1), min(self.fetch_stall, self.fetch.busy)
-        return {
+        loads = {
             "consumer": self.seconds - self.waited,
             "plan": self.plan.busy,
             "fetch": stall + self._downloading / workers,
@@ -198,6 +215,8 @@ class Meter:
             # What is left of the wait: no stage was at work, and batches were in transit.
             "deliver": waited - self.plan.busy - stall - self._building.seconds,
         }
+        # Coroutines stand still during a blocking step, which is the consumer's doing.
+        return loads | {stage: min(loads[stage], self.seconds - self._held) for stage in awaiting}
 
     def _lap(self, track: str) -> float:
         since, self._mark = self._mark, time.perf_counter()

@@ -82,7 +82,6 @@ def diagnose(
     if not loads:
         return None, "No batch has been delivered yet."
     slowest = max(loads, key=loads.__getitem__)
-    # Coroutines stand still during a blocking step, which makes their stage look as slow as it.
     if waited < _BEARABLE_WAIT * (waited + loads["consumer"]):
         slowest = "consumer"
     if slowest == "fetch" and awaits:
