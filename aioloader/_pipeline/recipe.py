@@ -1,6 +1,7 @@
 """How a batch is built: a pure function of its task, run by whichever worker is free."""
 
 import importlib
+import itertools
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,9 @@ from aioloader._datasets.scope import Scope
 from aioloader._datasets.stacking import EarlyStacks
 from aioloader._order import mix
 from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.splitting import split
+
+_GATHERED_TOGETHER = 8
 
 
 class Task(NamedTuple):
@@ -38,6 +42,9 @@ class Task(NamedTuple):
     """Positions that are already known to fail, and why."""
     one_by_one: bool = False
     """Read nothing in bulk, so that a crash points at one sample."""
+
+    def is_plain(self) -> bool:
+        return not (self.pads or self.omit or self.one_by_one)
 
     def omitting(self, reasons: Mapping[int, str]) -> "Task":
         return self._replace(omit={**(self.omit or {}), **reasons})
@@ -75,7 +82,7 @@ class Recipe:
     def __post_init__(self) -> None:
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
-        self._gathers = self._collates and self.dataset._gathers
+        self._gathers = self._splits = self._collates and self.dataset._gathers
         self._runs_users_code = not self._gathers or self.worker_init_fn is not None
 
     def prepare(self) -> None:
@@ -92,11 +99,26 @@ class Recipe:
             _seed_globals(seed)
             self.worker_init_fn(worker)
 
+    def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
+        """Gather several small batches in one go, since a gather's cost is mostly fixed."""
+        if not (self._apart and self._splits):
+            return []
+        tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
+        if len(tasks) < 2 or not all(isinstance(task.keys, np.ndarray) for task in tasks):
+            return []
+        try:
+            together = self.dataset._gather(np.concatenate([task.keys for task in tasks]), allocate)
+        except Exception:
+            together = None  # Each task will meet its own part of the error.
+        batches = split(together, [len(task.keys) for task in tasks])
+        self._splits = batches is not None
+        return [(batch, ()) for batch in batches or ()]
+
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> tuple[Any, Sequence[Skip]]:
         if self._apart and task.epoch != self._epoch:
             forward_epoch(self.dataset, task.epoch)
             self._epoch = task.epoch
-        if self._gathers and not (task.pads or task.omit or task.one_by_one):
+        if self._gathers and task.is_plain():
             try:
                 if (batch := self.dataset._gather(task.keys, allocate)) is not None:
                     return batch, ()

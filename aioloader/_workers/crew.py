@@ -23,6 +23,9 @@ class Program(Protocol):
     def start(self, worker: int, workers: int) -> None:
         """Run in each worker process of the pool, before its first task."""
 
+    def run_together(self, tasks: Sequence[Any], allocate: Allocate) -> list[Any]:
+        """Return the results of some first tasks, if that is cheaper than ``run``. Never raise."""
+
     def run(self, task: Any, allocate: Allocate, progress: Progress) -> Any:
         """Return a task's result. Arrays from ``allocate`` reach the caller without a copy."""
 
@@ -98,11 +101,15 @@ def perform(
     started, traffic = time.perf_counter(), Traffic()
     token = TRAFFIC.set(traffic)
     results, largest, allocate = [], 0, packer.allocate
+    ready: list[Any] = []
     try:
         for number, task in enumerate(tasks):
             progress.begin(job, number)
+            if not ready:
+                ready = program.run_together(tasks[number:], allocate)[::-1]
             try:
-                packed, size = packer.pack(program.run(task, allocate, progress))
+                result = ready.pop() if ready else program.run(task, allocate, progress)
+                packed, size = packer.pack(result)
             except Exception as error:
                 packed, size = packer.pack(Failure(error))
             results.append(packed)

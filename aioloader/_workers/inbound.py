@@ -38,11 +38,11 @@ class SlotPacker:
         self._slot = np.empty(0, np.uint8) if slot is None else slot
         self._touch = touch
         self._whole_slot = pickle.PickleBuffer(self._slot.data)
-        self._placed: dict[int, tuple[int, Array]] = {}
+        self._address = self._slot.ctypes.data
         self._reducers = {np.ndarray: self._reduce_array, **reducers}
         self._pieces = _Pieces()
         self._pickler = self._new_pickler(_PlainPickler)
-        self._counted = 0
+        self._shared = 0
         self.used = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -51,20 +51,15 @@ class SlotPacker:
         offset = None if dtype.hasobject else self._reserve(size)
         if offset is None:
             return np.empty(shape, dtype)
-        array: Array = np.ndarray(shape, dtype, self._slot, offset)
-        self._placed[id(array)] = (offset, array)
-        return array
+        return np.ndarray(shape, dtype, self._slot, offset)
 
     def pack(self, result: Any) -> tuple[Packed, int]:
         if isinstance(result, Failure):
             result = Portable(result.error, _dumps)
+        self._shared = 0
         pieces = self._dump(result)
         length = sum(map(len, pieces))
-        size = length + self.used - self._counted
-        packed = self._store(pieces, length)
-        self._placed.clear()
-        self._counted = self.used
-        return packed, size
+        return self._store(pieces, length), length + self._shared
 
     def close(self) -> None:
         """Break the cycles that would keep the slot mapped until the next collection."""
@@ -122,15 +117,16 @@ class SlotPacker:
         dtype = array.dtype
         if dtype.hasobject:
             return NotImplemented
-        if array.nbytes >= SHARED_BYTES:
-            placed = self._placed.get(id(array))
-            if placed is None:
-                placed = self._placed.get(id(copy := self.allocate(array.shape, dtype)))
-                if placed is not None:
-                    copy[...] = array
-            if placed is not None:
-                return np.ndarray, (array.shape, dtype_name(dtype), self._whole_slot, placed[0])
-        return reduce_by_copy(array)
+        if array.nbytes < SHARED_BYTES:
+            return reduce_by_copy(array)
+        if array.base is not self._slot or not array.flags.c_contiguous:
+            if (copy := self.allocate(array.shape, dtype)).base is not self._slot:
+                return reduce_by_copy(array)
+            copy[...] = array
+            array = copy
+        self._shared += array.nbytes
+        offset = array.__array_interface__["data"][0] - self._address
+        return np.ndarray, (array.shape, dtype_name(dtype), self._whole_slot, offset)
 
 
 def _dumps(value: Any) -> bytes:

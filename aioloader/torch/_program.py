@@ -98,6 +98,9 @@ class TorchProgram:
         except Exception:
             self._failure = self._caught()
 
+    def run_together(self, tasks: object, allocate: Allocate) -> list[Any]:
+        return []
+
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
         self._allocate = allocate
         return (task.epoch, task.number, self._worker, self._build(task)), ()

@@ -154,3 +154,21 @@ def test_the_default_pool_is_this_ranks_share_of_the_cpus(monkeypatch, ranks, sh
     monkeypatch.setattr(platform, "_QUOTA", 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks or "")
     assert platform.default_size() == max(1, 8 // share)
+
+
+@pytest.mark.parametrize("width", [3, 4096])
+def test_batches_that_were_gathered_together_equal_those_gathered_alone(tmp_path, width):
+    with al.MindRecordWriter(tmp_path / "set") as writer:
+        for row in range(2001):
+            writer.write(
+                {"id": np.int32(row), "name": str(row), "x": np.full(width, row, np.int32)}
+            )
+
+    def batches(workers):
+        data = al.read_mindrecord(tmp_path / "set")
+        with al.DataLoader(data, 4, shuffle=True, num_workers=workers) as loader:
+            return list(loader)
+
+    pooled = batches(1)
+    np.testing.assert_equal(pooled, batches(0))
+    assert {batch["id"].dtype for batch in pooled} == {np.dtype(np.int32)}
