@@ -28,7 +28,7 @@ import aioloader as al
 SAMPLES = 3001
 WORDS = 8192
 """In a sample: 64 KiB, so that every batch travels through shared memory."""
-MOST_GROWTH = 32 << 20
+MOST_GROWTH = 16 << 20
 FAULTS = {
     "worker kills": 45,
     "template kills": 2,
@@ -39,8 +39,12 @@ FAULTS = {
 """Each kind of fault, and how often it is drawn."""
 
 
-def build(index: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
-    return index, np.full(WORDS, rng.integers(1 << 62))
+def add_draw(index: int, rng: np.random.Generator) -> tuple[int, int]:
+    return index, int(rng.integers(1 << 62))
+
+
+def widen(sample: tuple[int, int]) -> tuple[int, np.ndarray]:
+    return sample[0], np.full(WORDS, sample[1])
 
 
 class Footprint(NamedTuple):
@@ -83,7 +87,8 @@ class Soak:
     """A training job, and the books on what it has been given."""
 
     def __init__(self, data: al.Dataset, seed: int) -> None:
-        self.data = data
+        self.draws = data
+        self.data = data.map(widen)
         self.random = random.Random(seed)
         self.tally: Counter[str] = Counter()
         self.epoch = 0
@@ -140,9 +145,9 @@ class Soak:
 
     async def audit(self) -> None:
         """Hold the finished epoch against one that was read in peace."""
-        async with al.DataLoader(self.data, 64, num_workers=0) as loader:
+        async with al.DataLoader(self.draws, 64, num_workers=0) as loader:
             loader.set_epoch(self.epoch)
-            draws = [draw async for _, rows in loader for draw in rows[:, 0].tolist()]
+            draws = [draw async for _, some in loader for draw in some.tolist()]
         uses = np.bincount([index for index, _ in self.seen], minlength=SAMPLES)
         self.tally["samples"] += len(self.seen)
         self.tally["lost"] += int((uses == 0).sum())
@@ -236,7 +241,7 @@ def main() -> None:
     logging.getLogger("aioloader").setLevel(logging.ERROR)  # Each restart is a warning.
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder) / "ids.npy", np.arange(SAMPLES))
-        data = al.read_npy(path).random_map(build)
+        data = al.read_npy(path).random_map(add_draw)
         passed = asyncio.run(soak(data, options.faults, options.seed))
     sys.exit(0 if passed else "The soak failed: see the figures above.")
 
