@@ -49,6 +49,9 @@ class ArrayDataset(Dataset):
             columns.append(column)
         return tuple(columns)
 
+    def _dtypes(self) -> dict[int, np.dtype[Any]]:
+        return {place: one.dtype for place, one in enumerate(self.arrays)}
+
 
 class SharedList(Sequence[T]):
     """A read-only list packed in one buffer that all workers share.

@@ -135,7 +135,7 @@ class Dataset(Generic[T_co]):
         """Return these samples already collated, or ``None`` if they must go one by one."""
         return None
 
-    def _dtypes(self) -> Mapping[str, np.dtype[Any]]:
+    def _dtypes(self) -> Mapping[Any, np.dtype[Any]]:
         """Return the dtypes that ``_gather`` gives its columns."""
         return self._parts[0]._dtypes() if self._parts else {}
 

@@ -191,13 +191,16 @@ class Recipe:
             raise
 
 
-def _as_gathered(batch: Any, dtypes: Mapping[str, np.dtype[Any]]) -> Any:
+def _as_gathered(batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
     """Give a batch with a pad or a skip the dtypes of its neighbours."""
-    if isinstance(batch, dict):
-        for name, column in batch.items():
-            if isinstance(column, np.ndarray) and name in dtypes:
-                batch[name] = column.astype(dtypes[name], copy=False)
-    return batch
+
+    def cast(field: Any, column: Any) -> Any:
+        known = isinstance(column, np.ndarray) and field in dtypes
+        return column.astype(dtypes[field], copy=False) if known else column
+
+    if type(batch) is dict:
+        return {field: cast(field, column) for field, column in batch.items()}
+    return tuple(itertools.starmap(cast, enumerate(batch))) if type(batch) is tuple else batch
 
 
 def _seed_globals(seed: int) -> None:

@@ -178,6 +178,15 @@ class Pool:
         self._workers[member] = _Worker(channel, progress, Watch(progress), false_starts)
 
     def _hear_worker(self, member: int, number: int, body: bytes) -> None:
+        job = self._workers[member].jobs.get(number)
+        try:
+            self._accept(member, number, body)
+        except Exception as error:  # Such as a lack of memory. The loop would only log it.
+            if job is not None:
+                settle(job.outcome, error)
+            self._break(error)
+
+    def _accept(self, member: int, number: int, body: bytes) -> None:
         assert self._arena is not None
         worker = self._workers[member]
         if number == STARTED:

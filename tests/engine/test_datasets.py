@@ -87,6 +87,9 @@ def test_a_padded_batch_has_the_dtypes_of_the_others(tmp_path):
     data = write(tmp_path / "a", range(3))
     (batch,) = load(data, rank=1, world_size=2, padded_sample=pad)
     assert (batch["id"].tolist(), batch["id"].dtype, batch["x"].dtype) == ([1, -1], "i4", "f4")
+    arrays = al.ArrayDataset(np.arange(3, dtype=np.int8))
+    ((column,),) = load(arrays, rank=1, world_size=2, padded_sample=(-1,))
+    assert (column.tolist(), column.dtype) == ([1, -1], np.int8)
 
 
 def test_getitems_is_called_once_a_batch():
