@@ -1,12 +1,15 @@
 """torch's ``DataLoader``, with our iterators in place of its own."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch.utils.data
-from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
+from aioloader._datasets import Dataset
 from aioloader.torch._crews import Arenas
 from aioloader.torch._inline import InlineIterator
 from aioloader.torch._ledger import Ledger
@@ -55,7 +58,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _get_iterator(self) -> Any:
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
             return super()._get_iterator()
+        _check_dataset(self)
         if self.num_workers == 0:
             return InlineIterator(self, self._ledger)
         self.check_worker_number_rationality()
         return PooledIterator(self, self._ledger, self._arenas)
+
+
+def _check_dataset(loader: DataLoader[Any]) -> None:
+    """Speak up about a dataset that relies on ``aioloader.DataLoader``."""
+    dataset: Any = loader.dataset
+    ours = isinstance(dataset, Dataset)
+    awaits = inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))
+    if loader.collate_fn is default_collate and (awaits or (ours and dataset._awaits)):
+        raise TypeError(
+            f"Reading this {type(dataset).__name__} runs an async def, and a torch loader does "
+            "not await samples. Use aioloader.DataLoader, which does."
+        )
+    if ours and dataset._random_maps:
+        warnings.warn(
+            "Under a torch loader, random_map draws the same numbers in every epoch. "
+            "Use aioloader.DataLoader, or use map and draw from the global generators.",
+            stacklevel=4,
+        )

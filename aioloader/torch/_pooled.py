@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -37,11 +38,11 @@ class PooledIterator(Iterator):
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 with workers.")
         self._ledger, self._arenas = ledger, arenas
-        self._workers, self._prefetch = loader.num_workers, loader.prefetch_factor
+        self._size, self._prefetch = loader.num_workers, loader.prefetch_factor
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
         self._timeout = loader.timeout
         self._most_ahead = min(
-            _MOST_AHEAD_EACH * self._workers, _MOST_KEYS_AHEAD // (loader.batch_size or 1)
+            _MOST_AHEAD_EACH * self._size, _MOST_KEYS_AHEAD // (loader.batch_size or 1)
         )
         self._seed: int | None = None
         self._passes = 0
@@ -93,16 +94,21 @@ class PooledIterator(Iterator):
             self._line.engine.close()
         raise StopIteration
 
+    def _shutdown_workers(self) -> None:
+        """End this pass and its workers. Scripts call this, as torch has no public way."""
+        self._owed, self._parted = 0, True
+        self._line.engine.close()
+
     def _start(self, loader: DataLoader[Any], seed: int) -> None:
         if self._seed is None:
             program = TorchProgram(Reader.of(loader), loader.worker_init_fn, seed)
             context = loader.multiprocessing_context
-            crew = TorchCrew(program, self._workers, context, self._arenas, self._pin)
+            crew = TorchCrew(program, self._size, context, self._arenas, self._pin)
             self._line, self._seed = Line(program, crew, self._prefetch, self._in_order), seed
 
     def _top_up(self) -> None:
         epoch = self._epoch
-        due = epoch.delivered + self._workers * self._prefetch
+        due = epoch.delivered + self._size * self._prefetch
         most = due + min(epoch.delivered, self._most_ahead)
         while self._pushed < due or (self._pushed < most and epoch.count < self._early):
             if not self._push():
@@ -112,8 +118,8 @@ class PooledIterator(Iterator):
         if (index := self._epoch.draw()) is END:
             return False
         number = self._epoch.count - 1
-        if member is None and (self._in_order or self._streams or self._pushed < self._workers):
-            member = number % self._workers
+        if member is None and (self._in_order or self._streams or self._pushed < self._size):
+            member = number % self._size
         self._line.push(index, self._passes, number, member)
         self._pushed += 1
         self._owed += 1
@@ -142,7 +148,7 @@ class PooledIterator(Iterator):
         else:
             self._top_up()
         if failed:
-            batch.reraise()
+            _reraise(batch)
         self._check_length()
         return batch
 
@@ -151,8 +157,8 @@ class PooledIterator(Iterator):
         self._epoch.go_on()
         if self._parted or self._line.broken:
             return False
-        self._parted, self._owed = True, self._workers
-        for member in range(self._workers):
+        self._parted, self._owed = True, self._size
+        for member in range(self._size):
             self._line.push(Farewell, self._passes, -1, member)
         return True
 
@@ -169,3 +175,12 @@ class PooledIterator(Iterator):
             self._owed = 0
         elif self._owed:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+
+
+def _reraise(failure: ExceptionWrapper) -> None:
+    try:
+        failure.reraise()  # type: ignore[no-untyped-call]
+    except Exception as error:
+        # torch's frame holds the error, and that cycle would keep the workers until a collection.
+        traceback.clear_frames(error.__traceback__)
+        raise

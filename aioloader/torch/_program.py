@@ -3,10 +3,10 @@
 import functools
 import multiprocessing.process
 import multiprocessing.util
+import os
 import random
-import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy.random
@@ -16,13 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_
 from torch.utils.data._utils import worker as torch_worker
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.mapping import libc
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._pipeline.recipe import Task
 from aioloader.torch._tensors import Stacker
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Exhausted:
@@ -70,6 +67,7 @@ class TorchProgram:
     reader: Reader
     worker_init_fn: Callable[[int], object] | None
     base_seed: int
+    parent: int = field(default_factory=os.getpid)
 
     @functools.cached_property
     def _stacker(self) -> Stacker:
@@ -81,10 +79,9 @@ class TorchProgram:
 
     def prepare(self) -> None:
         self._stacker.install()
-        _keep_freed_memory()
 
     def start(self, worker: int, workers: int) -> None:
-        _leave_parent(worker)
+        _leave_parent(worker, self.parent)
         torch.set_num_threads(1)
         seed, dataset = _seed(self.base_seed, worker), self.reader.dataset
         torch_worker._worker_info = torch_worker.WorkerInfo(worker, workers, seed, dataset)
@@ -133,13 +130,6 @@ def caught(where: str) -> ExceptionWrapper:
     return ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from giving each batch's samples back, only to fault the pages in again."""
-    if sys.platform == "linux" and (mallopt := getattr(libc(), "mallopt", None)):
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-
-
 def _seed(base_seed: int, worker: int) -> int:
     seed = base_seed + worker
     random.seed(seed)
@@ -149,9 +139,14 @@ def _seed(base_seed: int, worker: int) -> int:
     return seed
 
 
-def _leave_parent(worker: int) -> None:
+def _leave_parent(worker: int, parent: int) -> None:
     """Do what ``multiprocessing`` does in a child, which its queues, locks and proxies rely on."""
     process: Any = multiprocessing.process
     process._children = set()
+    # A worker dies with its parent, so a sentinel that is never ready tells the truth.
+    sentinel, _ = os.pipe()
+    process._parent_process = process._ParentProcess(
+        process.current_process().name, parent, sentinel
+    )
     process.current_process().name = f"DataLoaderWorker-{worker}"
     process.BaseProcess._after_fork()

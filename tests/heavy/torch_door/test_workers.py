@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import copy
+import gc
 import itertools
 import multiprocessing
 import os
@@ -10,6 +12,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +20,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from aioloader import WorkerError, read_npy
+from aioloader import ArrayDataset, WorkerError, read_npy
 from aioloader.torch import DataLoader
 from tests.heavy.torch_door.support import Calls, ids
 from tests.support import leaks
@@ -235,6 +238,57 @@ def test_workers_are_gone_when_the_epoch_ends():
     loader = DataLoader(range(4), num_workers=2)
     assert len(list(loader)) == 4
     assert leaks.children() <= before
+
+
+def test_a_script_can_end_persistent_workers_as_it_did_in_torch():
+    before = leaks.children()
+    loader = DataLoader(range(8), num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    next(batches)
+    loader._iterator._shutdown_workers()
+    assert leaks.children() <= before
+    assert list(batches) == []
+    assert ids(loader) == [[index] for index in range(8)]
+    loader._iterator._shutdown_workers()
+
+
+def test_a_worker_knows_that_it_is_a_child_of_the_script():
+    def parent(_):
+        process = multiprocessing.parent_process()
+        return [process.name, process.pid, process.is_alive()]
+
+    expected = [[multiprocessing.current_process().name, os.getpid(), True]]
+    assert list(DataLoader(Calls(1, parent), None, num_workers=1)) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_must_be_awaited_is_sent_to_the_loader_that_can(workers):
+    class Awaited(Calls):
+        async def __getitem__(self, index):
+            return index
+
+    for dataset in (Awaited(2, None), ArrayDataset(np.arange(2)).map(asyncio.sleep)):
+        with pytest.raises(TypeError, match=r"Use aioloader\.DataLoader"):
+            iter(DataLoader(dataset, num_workers=workers))
+
+
+def test_a_random_map_warns_that_its_draws_repeat():
+    dataset = ArrayDataset(np.arange(2)).random_map(lambda _, rng: rng.random()).map(float)
+    with pytest.warns(UserWarning, match="same numbers in every epoch"):
+        assert ids(DataLoader(dataset)) == ids(data.DataLoader(dataset))
+
+
+def test_a_pass_that_raised_ends_without_a_garbage_collection():
+    batches = iter(DataLoader(Calls(8, lambda index: 1 / index), num_workers=1))
+    alive = weakref.ref(batches)
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            list(batches)
+        del batches
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_loader_that_has_run_can_be_copied_and_pickled():
