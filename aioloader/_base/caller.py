@@ -24,6 +24,14 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args
         loop.call_soon_threadsafe(callback, *args)
 
 
+def wake(future: asyncio.Future[None]) -> None:
+    """Settle a future from any thread. On its own loop, that needs no system call."""
+    if future.get_loop() is asyncio._get_running_loop():
+        settle(future)
+    else:
+        post(future.get_loop(), settle, future)
+
+
 def settle(future: asyncio.Future[Any], result: object = None) -> None:
     if not future.done():
         future.set_result(result)

@@ -1,9 +1,10 @@
 """Waiting for another thread to change something."""
 
+import functools
 import threading
 from collections.abc import Callable
 
-from aioloader._base.caller import post, settle
+from aioloader._base.caller import wake
 from aioloader._base.deferred import asyncio
 
 
@@ -20,39 +21,39 @@ class Pulse:
     def notify(self) -> None:
         while self._waiters:
             try:
-                wake = self._waiters.pop()
+                waiter = self._waiters.pop()
             except IndexError:
                 return
-            wake()
+            waiter()
 
     async def until(self, ready: Callable[[], object]) -> None:
         loop = asyncio.get_running_loop()
         while not ready():
             woken = loop.create_future()
-            wake = self._enlist(lambda woken=woken: post(loop, settle, woken))  # type: ignore[misc]
+            waiter = self._enlist(functools.partial(wake, woken))
             try:
                 if not ready():
                     await woken
             finally:
-                self._withdraw(wake)
+                self._withdraw(waiter)
 
     def block_until(self, ready: Callable[[], object]) -> None:
         while not ready():
             woken = threading.Lock()
             woken.acquire()
-            wake = self._enlist(woken.release)
+            waiter = self._enlist(woken.release)
             try:
                 if not ready():
                     woken.acquire()
             finally:
-                self._withdraw(wake)
+                self._withdraw(waiter)
 
-    def _enlist(self, wake: Callable[[], object]) -> Callable[[], object]:
-        self._waiters.append(wake)
-        return wake
+    def _enlist(self, waiter: Callable[[], object]) -> Callable[[], object]:
+        self._waiters.append(waiter)
+        return waiter
 
-    def _withdraw(self, wake: Callable[[], object]) -> None:
+    def _withdraw(self, waiter: Callable[[], object]) -> None:
         try:
-            self._waiters.remove(wake)
+            self._waiters.remove(waiter)
         except ValueError:
             return

@@ -5,13 +5,14 @@ The array is still in the processor's cache then, and its memory is free for the
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
 
 _LARGE_BYTES = 64 << 10
+_PAGE = 4096
 _WHOLE = object()
 """The field of a sample that is itself an array."""
 
@@ -29,7 +30,7 @@ class EarlyStacks:
         if self._stacks is None:
             first = next(samples)
             self._stacks = {
-                field: (self._allocate((self._rows, *value.shape), value.dtype), [])
+                field: (self._stack_like(value), [])
                 for field, value in _fields(first)
                 if _is_large(value)
             }
@@ -44,19 +45,26 @@ class EarlyStacks:
                 return stack
         return None
 
+    def _stack_like(self, first: Array) -> Array:
+        # A streaming copy crawls on some processors if its target lies just after its source,
+        # counted within a page. Later samples tend to be where the first was.
+        size = self._rows * first.nbytes
+        memory = self._allocate((size + _PAGE,), np.dtype(np.uint8))
+        start = (first.ctypes.data - memory.ctypes.data - _PAGE // 4) % _PAGE // 64 * 64
+        return memory[start : start + size].view(first.dtype).reshape(self._rows, *first.shape)
+
     def _moved(self, sample: Any) -> Any:
-        fields = dict(_fields(sample))
+        kind = type(sample)
+        fields = sample.copy() if kind is dict else dict(_fields(sample))
         for field, (stack, rows) in (self._stacks or {}).items():
-            value = fields.get(field)
-            if _is_large(value) and (value.shape, value.dtype) == (stack.shape[1:], stack.dtype):
-                row = fields[field] = stack[len(rows)]
+            value, row = fields.get(field), stack[len(rows)]
+            if type(value) is np.ndarray and value.shape == row.shape and value.dtype == row.dtype:
                 row[...] = value
+                fields[field] = row
                 rows.append(row)
-        if type(sample) is dict:
+        if kind is dict:
             return fields
-        if type(sample) in (tuple, list):
-            return type(sample)(fields.values())
-        return fields[_WHOLE]
+        return kind(fields.values()) if kind in (tuple, list) else fields[_WHOLE]
 
 
 def _fields(sample: Any) -> Iterable[tuple[Any, Any]]:
@@ -65,5 +73,6 @@ def _fields(sample: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(sample) if type(sample) in (tuple, list) else [(_WHOLE, sample)]
 
 
-def _is_large(value: Any) -> TypeGuard[Array]:
-    return type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES and value.ndim > 0
+def _is_large(value: Any) -> bool:
+    numeric = type(value) is np.ndarray and value.dtype.kind in "biufc"
+    return numeric and value.nbytes >= _LARGE_BYTES

@@ -6,7 +6,7 @@ from aioloader._workers import Reply
 
 # A message costs the parent about 0.3 ms, so small batches travel together, up to these limits.
 _JOB_SECONDS = 0.012
-_JOB_BYTES = 4 << 20
+_JOB_BYTES = 2 << 20
 _JOB_BATCHES = 64
 _CONSUMER_SECONDS = 0.004
 """A consumer that spends this long on a batch gets single ones, and so little read-ahead."""

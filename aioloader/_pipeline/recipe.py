@@ -43,11 +43,21 @@ class Task(NamedTuple):
     one_by_one: bool = False
     """Read nothing in bulk, so that a crash points at one sample."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        usual = self.draws is None and self.supplied is None and self.is_plain()
+        if usual and isinstance(self.keys, np.ndarray):  # The parent pickles thousands a second.
+            return _usual_task, (self.keys.tobytes(), self.epoch, self.number)
+        return Task, tuple(self)
+
     def is_plain(self) -> bool:
         return not (self.pads or self.omit or self.one_by_one)
 
     def omitting(self, reasons: Mapping[int, str]) -> "Task":
         return self._replace(omit={**(self.omit or {}), **reasons})
+
+
+def _usual_task(keys: bytes, epoch: int, number: int) -> Task:
+    return Task(np.frombuffer(keys, np.int64), epoch, number)
 
 
 Skip = tuple[Any, str]

@@ -7,12 +7,13 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from aioloader._base.deferred import anyio
+from aioloader._base.deferred import asyncio
 from aioloader._base.errors import StorageFailure
+from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
 from aioloader._datasets import Dataset, SourceDataset
 from aioloader._datasets.awaiting import Awaiter, Failed
@@ -28,10 +29,9 @@ from aioloader._pipeline.recovery import Recovery
 from aioloader._pipeline.settings import Settings
 from aioloader._workers import Crew, Failure, Reply
 
-if TYPE_CHECKING:
-    from anyio.streams.memory import MemoryObjectReceiveStream as Receive
-    from anyio.streams.memory import MemoryObjectSendStream as Send
 _MOST_RUNS_AHEAD = 512
+_FIRST_JOB = 8
+"""A pass starts with jobs of this many batches at most, so that no worker waits for the plan."""
 
 
 @dataclass
@@ -41,13 +41,18 @@ class _Run:
     first: int
     steps: list[Step]
     failures: dict[int, Failure] = field(default_factory=dict)
-    fetched: anyio.Event = field(default_factory=lambda: anyio.Event())
-    built: anyio.Event = field(default_factory=lambda: anyio.Event())
-    jobs_left: int = 0
+    fetched: bool = False
+    unbuilt: int = 0
+    """How many of the steps."""
+    changed: Pulse = field(default_factory=Pulse)
 
 
 _Built = list[tuple[int, Step, Any]]
 """For each step of a job: its number in the pass, and its result or ``Failure``."""
+
+# ``None`` ends a queue. anyio's streams would add a turn of the loop to every send and receive.
+_Runs: TypeAlias = "asyncio.Queue[_Run | None]"
+_Jobs: TypeAlias = "asyncio.Queue[_Built | None]"
 
 
 @dataclass
@@ -67,63 +72,58 @@ class Stages:
 
     async def run(self) -> None:
         """Fill the outbox. An error is raised once the batches before it are in there."""
-        to_fetch, planned = anyio.create_memory_object_stream[_Run](1)
-        to_build, fetched = anyio.create_memory_object_stream[_Run](_MOST_RUNS_AHEAD)
-        to_deliver, built = anyio.create_memory_object_stream[_Built](self.crew.size)
-        with to_fetch, planned, to_build, fetched, to_deliver, built:
-            async with task_group() as group:
-                group.start_soon(self._plan, to_fetch)
-                group.start_soon(self._fetch, planned, to_build)
-                group.start_soon(self._build, fetched, to_deliver)
-                await self._deliver(built)
+        planned: _Runs = asyncio.Queue(1)
+        fetched: _Runs = asyncio.Queue(_MOST_RUNS_AHEAD)
+        built: _Jobs = asyncio.Queue(self.crew.size)
+        async with task_group() as group:
+            group.start_soon(self._plan, planned)
+            group.start_soon(self._fetch, planned, fetched)
+            group.start_soon(self._build, fetched, built)
+            await self._deliver(built)
         if self._plan_error is not None:
             raise self._plan_error
 
-    async def _plan(self, output: Send[_Run]) -> None:
+    async def _plan(self, output: _Runs) -> None:
         lookahead, in_memory = self.plan.lookahead, self.dataset._awaits
 
         def stride() -> int:
-            return lookahead.stride or self.pace.group
+            return lookahead.stride or min(self.pace.group, _FIRST_JOB + self.planned // 2)
 
         def must_be_taken() -> int:
             reach = self.pace.reach(lookahead.steps, in_memory=in_memory)
             return self.planned - max(0, reach - stride())
 
-        async with output:
-            while True:
-                await self.outbox.taken_to(must_be_taken)
-                try:
-                    with self.meter.plan.working():
-                        steps = list(await self.plan.take(stride()))
-                except Exception as error:
-                    self._plan_error, steps = error, []
-                if not steps:
-                    return
-                self.planned += len(steps)
-                self.outbox.planned = self.planned, steps[-1]
-                self.meter.fetch.queued += len(steps)
-                await output.send(_Run(self.planned - len(steps), steps))
+        while True:
+            await self.outbox.taken_to(must_be_taken)
+            try:
+                with self.meter.plan.working():
+                    steps = list(await self.plan.take(stride()))
+            except Exception as error:
+                self._plan_error, steps = error, []
+            if not steps:
+                return await output.put(None)
+            self.planned += len(steps)
+            self.outbox.planned = self.planned, steps[-1]
+            self.meter.fetch.queued += len(steps)
+            await output.put(_Run(self.planned - len(steps), steps, unbuilt=len(steps)))
 
-    async def _fetch(self, runs: Receive[_Run], output: Send[_Run]) -> None:
+    async def _fetch(self, runs: _Runs, output: _Runs) -> None:
         stored = any(isinstance(part, SourceDataset) for part in self.dataset._walk())
         # Workers elsewhere fetch for themselves, but what a coroutine is given is read here.
         fetches = (stored and not self.crew.elsewhere) or self.dataset._awaits
-        in_order = self.settings.in_order
-        async with task_group() as group, output:
-            async for run in runs:
-                if not fetches:
-                    run.fetched.set()
-                else:
-                    overtake = None if in_order else output.clone()
+        overtake = output if fetches and not self.settings.in_order else None
+        async with task_group() as group:
+            while run := await runs.get():
+                run.fetched = not fetches
+                if fetches:
                     group.start_soon(self._keep_fetched, run, overtake)
-                if in_order or not fetches:
-                    await output.send(run)
+                if overtake is None:
+                    await output.put(run)
+        await output.put(None)
 
-    async def _keep_fetched(self, run: _Run, output: Send[_Run] | None) -> None:
+    async def _keep_fetched(self, run: _Run, output: _Runs | None) -> None:
         """Make a run's bytes local, await its coroutines, and hold on until it is built."""
         async with contextlib.AsyncExitStack() as stack:
-            if output is not None:
-                stack.push_async_exit(output)
             with self.meter.fetch.working():
                 try:
                     await stack.enter_async_context(self.dataset._hold(_keys_of(run.steps)))
@@ -135,10 +135,11 @@ class Stages:
                     async with task_group() as group:
                         for at in range(len(run.steps)):
                             group.start_soon(self._supply, run, at)
-            run.fetched.set()
+            run.fetched = True
+            run.changed.notify()
             if output is not None:
-                await output.send(run)
-            await run.built.wait()
+                await output.put(run)
+            await run.changed.until(lambda: not run.unbuilt)
 
     async def _supply(self, run: _Run, at: int) -> None:
         task = run.steps[at].task
@@ -157,26 +158,24 @@ class Stages:
         task = task.omitting({row: reason_for(error) for row, error in errors.items()})
         run.steps[at] = run.steps[at]._replace(task=task._replace(supplied=values))
 
-    async def _build(self, runs: Receive[_Run], output: Send[_Built]) -> None:
+    async def _build(self, runs: _Runs, output: _Jobs) -> None:
         admitted = 0
-        async with output, task_group() as group:
+        async with task_group() as group:
             while run := await self._next_fetched(runs):
-                jobs = _jobs_of(run, self.pace.group)
-                run.jobs_left = len(jobs)
-                for job in jobs:
+                for job in _jobs_of(run, self.pace.group):
                     due = run.first + job[0] if self.settings.in_order else admitted
                     admitted += len(job)
                     await self.outbox.taken_to(self._admission(admitted, due))
                     group.start_soon(self._build_job, run, job, output)
+        await output.put(None)
 
-    async def _next_fetched(self, runs: Receive[_Run]) -> _Run | None:
+    async def _next_fetched(self, runs: _Runs) -> _Run | None:
         started = time.perf_counter()
-        run = await anext(runs, None)
+        run = await runs.get()
         if run is not None:
             if self.settings.in_order:
                 started = time.perf_counter()
-            if not run.fetched.is_set():
-                await run.fetched.wait()
+            await run.changed.until(lambda: run.fetched)
             self.meter.fetch_stall += time.perf_counter() - started
         return run
 
@@ -184,7 +183,7 @@ class Stages:
         # The job that holds the next batch due is admitted whatever its size.
         return lambda: min(admitted - self.pace.window, due)
 
-    async def _build_job(self, run: _Run, job: list[int], output: Send[_Built]) -> None:
+    async def _build_job(self, run: _Run, job: list[int], output: _Jobs) -> None:
         meter, steps = self.meter, [run.steps[at] for at in job]
         meter.submitted(len(job))
         if job[0] in run.failures:
@@ -193,10 +192,9 @@ class Stages:
             recovery = Recovery([step.task for step in steps], self.dataset, self.settings)
             results = await recovery.run(self.crew, steps[0].member, self._learn)
         meter.build.queued -= len(job)
-        run.jobs_left -= 1
-        if not run.jobs_left:
-            run.built.set()
-        await output.send(list(zip([run.first + at for at in job], steps, results, strict=True)))
+        run.unbuilt -= len(job)
+        run.changed.notify()
+        await output.put(list(zip([run.first + at for at in job], steps, results, strict=True)))
 
     def _learn(self, reply: Reply) -> None:
         window = self.pace.window
@@ -205,10 +203,10 @@ class Stages:
         if self.pace.window > window:
             self.outbox.room.notify()
 
-    async def _deliver(self, jobs: Receive[_Built]) -> None:
+    async def _deliver(self, jobs: _Jobs) -> None:
         early: dict[int, tuple[Step, Any]] = {}
         in_order, arrivals, due = self.settings.in_order, itertools.count(), 0
-        async for job in jobs:
+        while job := await jobs.get():
             with self.meter.deliver.working():
                 early.update((one[0] if in_order else next(arrivals), one[1:]) for one in job)
                 job.clear()  # Only the consumer should keep a batch alive.

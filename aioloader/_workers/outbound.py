@@ -49,14 +49,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             plain = type(value) is np.ndarray and not value.dtype.hasobject
             small = plain and value.nbytes < SHARED_BYTES
             return reduce_by_copy(value) if small else _reduce_mapped(value)
+        if not isinstance(value, _CODE):
+            return NotImplemented
         reduced = super().reducer_override(value)
-        if isinstance(value, _CODE):
-            if reduced is NotImplemented:
-                self.modules.add(value.__module__)
-            elif type(value).__hash__ is not None:
-                ticket = _ticket_of.setdefault(value, next(_tickets))
-                _originals[ticket] = value
-                self.by_value.append((ticket, value))
+        if reduced is NotImplemented:
+            self.modules.add(value.__module__)
+        elif type(value).__hash__ is not None:
+            ticket = _ticket_of.setdefault(value, next(_tickets))
+            _originals[ticket] = value
+            self.by_value.append((ticket, value))
         return reduced
 
 

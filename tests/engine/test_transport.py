@@ -33,7 +33,7 @@ def test_large_arrays_are_views_of_reused_slots_and_small_ones_are_copies():
         for images, labels in loader:
             assert (images == labels[:, None]).all()
             assert (is_shared(images), is_shared(labels)) == (True, False)
-            addresses.add(images.ctypes.data)
+            addresses.add(images.ctypes.data // 2**20)
     assert len(addresses) < 25
 
 
