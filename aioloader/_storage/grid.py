@@ -7,14 +7,15 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._storage.protocol import Spans
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 2 << 20
 
 
 class Grid:
     """Numbers the blocks of some files, in memory that does not grow with their sizes.
 
     Each file comes as the ascending edges of its regions, from zero to its size. A region is
-    cut into blocks from its own start, so that no block crosses an edge.
+    cut into blocks from its own start, so that no block crosses an edge. Its last block may
+    be an eighth longer, since a short tail is not worth a request of its own.
     """
 
     def __init__(self, edges: Sequence[Sequence[int]]) -> None:
@@ -25,7 +26,8 @@ class Grid:
         starts = np.array([edge for file in edges for edge in file[:-1]], np.int64)
         # Places count through all the files, laid end to end.
         self._places = np.append(starts + self._bases[self._files], sizes.sum())
-        blocks = -(-np.diff(self._places) // BLOCK_BYTES)
+        lengths = np.diff(self._places)
+        blocks = np.maximum(-((BLOCK_BYTES // 8 - lengths) // BLOCK_BYTES), lengths > 0)
         self._firsts = np.append(0, np.cumsum(blocks))
 
     def __len__(self) -> int:
@@ -51,13 +53,14 @@ class Grid:
 
     def _block_at(self, places: Indices) -> Indices:
         regions = np.searchsorted(self._places, places, side="right") - 1
-        blocks: Indices = self._firsts[regions] + (places - self._places[regions]) // BLOCK_BYTES
-        return blocks
+        blocks = self._firsts[regions] + (places - self._places[regions]) // BLOCK_BYTES
+        return np.minimum(blocks, self._firsts.take(regions + 1, mode="clip") - 1)
 
     def _bounds(self, blocks: Indices) -> tuple[Indices, Indices, Indices]:
         regions = np.searchsorted(self._firsts, blocks, side="right") - 1
         low = self._places[regions] + (blocks - self._firsts[regions]) * BLOCK_BYTES
-        return regions, low, np.minimum(low + BLOCK_BYTES, self._places[regions + 1])
+        last = blocks + 1 == self._firsts[regions + 1]
+        return regions, low, np.where(last, self._places[regions + 1], low + BLOCK_BYTES)
 
 
 def edges_of(extents: Sequence[tuple[int, int]], size: int) -> tuple[int, ...]:

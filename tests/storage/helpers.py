@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from aioloader._storage import Spans
+from aioloader._storage import Spans, grid
 
 MIB = 1 << 20
+BLOCK = grid.BLOCK_BYTES
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
 
 

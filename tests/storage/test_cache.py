@@ -14,7 +14,7 @@ from aioloader._storage import Cache, Storage, lanes, temporary
 from aioloader._storage.address import Address, Options
 from aioloader._storage.objects import Stamp
 from aioloader._storage.remote import RemoteFile
-from tests.storage.helpers import MIB, Holder, cached, disk_use, put, python, spans
+from tests.storage.helpers import BLOCK, Holder, cached, disk_use, put, python, spans
 from tests.support import leaks
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "cache"
@@ -27,8 +27,8 @@ async def main():
     print("ready", flush=True)
     sys.stdin.readline()
     seen = hashlib.sha256()
-    for start in range(0, files.files[0].size, 2 * MIB):
-        async with files.hold(wanted := spans((0, start, 2 * MIB))):
+    for start in range(0, files.files[0].size, 2 * BLOCK):
+        async with files.hold(wanted := spans((0, start, 2 * BLOCK))):
             seen.update(files.join(wanted))
     print(seen.hexdigest())
 asyncio.run(main())
@@ -38,12 +38,12 @@ asyncio.run(main())
 @pytest.fixture
 def cache(tmp_path):
     """Room for three blocks."""
-    return Cache(tmp_path / "cache", 3 * MIB + MIB // 2)
+    return Cache(tmp_path / "cache", 3 * BLOCK + BLOCK // 2)
 
 
 @pytest.fixture
 def data(server):
-    return put(server.root, "a", 10 * MIB)
+    return put(server.root, "a", 10 * BLOCK)
 
 
 @pytest.fixture
@@ -54,11 +54,11 @@ async def files(server, cache, data, monkeypatch):
 
 
 def blocks(*numbers):
-    return spans(*((0, number * MIB, MIB) for number in numbers))
+    return spans(*((0, number * BLOCK, BLOCK) for number in numbers))
 
 
 def downloaded(server):
-    return [request.start // MIB for request in server.requests if request.length]
+    return [request.start // BLOCK for request in server.requests if request.length]
 
 
 async def test_the_least_recently_used_block_goes_first(server, files, cache):
@@ -89,7 +89,7 @@ async def test_holds_get_room_in_order_of_need(server, files, cache, data):
     for holder, some in zip(holders, wanted, strict=True):
         await holder.entered.wait()
         before = len(server.requests)
-        assert files.read(some) == [data[start : start + MIB] for start in some.start]
+        assert files.read(some) == [data[start : start + BLOCK] for start in some.start]
         assert not {r.start for r in server.requests[before:]} & set(some.start.tolist())
         assert disk_use(cache.path) <= cache.max_bytes
         await holder.leave()
@@ -117,7 +117,7 @@ async def test_a_paused_loader_that_pins_everything_stalls_no_other(files, data)
             return files.read(blocks(5))
 
     async with files.hold(blocks(0, 1, 2)):
-        assert await asyncio.to_thread(asyncio.run, other_loader()) == [data[5 * MIB : 6 * MIB]]
+        assert await asyncio.to_thread(asyncio.run, other_loader()) == [data[5 * BLOCK : 6 * BLOCK]]
 
 
 async def test_a_hold_that_came_late_is_not_starved(files, monkeypatch):
@@ -129,7 +129,7 @@ async def test_a_hold_that_came_late_is_not_starved(files, monkeypatch):
     await early.leave()
 
 
-@pytest.mark.parametrize("max_bytes", [20 * MIB, 3 * MIB])
+@pytest.mark.parametrize("max_bytes", [20 * BLOCK, 3 * BLOCK])
 def test_four_processes_share_one_cache(server, tmp_path, data, max_bytes):
     server.latency = 0.01
     children = [python(READ_ALL, server.url("a"), tmp_path / "c", max_bytes) for _ in range(4)]
@@ -148,7 +148,7 @@ async def test_a_run_killed_in_mid_download_does_not_block_the_next(server, file
     server.gate.clear()
     with python(READ_ALL, server.url("a"), cache.path, cache.max_bytes) as child:
         print(file=child.stdin, flush=True)
-        await asyncio.to_thread(server.wait_for, lambda: server.bytes_sent == 2 * MIB)
+        await asyncio.to_thread(server.wait_for, lambda: server.bytes_sent == 2 * BLOCK)
         child.kill()
     server.gate.set()
     assert len(cached(cache)) == 2
@@ -165,7 +165,7 @@ async def test_a_harmed_entry_is_downloaded_again(server, files, cache, data, ha
             shutil.rmtree(cache.path)
         else:
             path.write_bytes(bytes(path.stat().st_size + {"cut": -9, "longer": 9}.get(harm, 0)))
-        assert files.read(blocks(0)) == files.read(blocks(0)) == [data[:MIB]]
+        assert files.read(blocks(0)) == files.read(blocks(0)) == [data[:BLOCK]]
     assert downloaded(server) == [0, 0]
 
 
@@ -182,7 +182,7 @@ async def test_a_full_disk_is_a_clear_error_and_spoils_nothing(files, cache, dat
             files.read(blocks(0))
     assert cache.path in str(caught.value)
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), StorageFailure)
-    assert files.read(blocks(0)) == [data[:MIB]]
+    assert files.read(blocks(0)) == [data[:BLOCK]]
 
 
 def test_a_cache_too_small_for_the_window_says_so(cache):
@@ -205,7 +205,7 @@ async def test_notes_are_kept_for_one_version_and_only_in_a_given_cache(tmp_path
 
 
 async def test_a_cache_of_the_first_format_still_serves(tmp_path):
-    cache = Cache(shutil.copytree(GOLDEN, tmp_path / "cache"), MIB)
+    cache = Cache(shutil.copytree(GOLDEN, tmp_path / "cache"), BLOCK)
     address = Address.parse("http://127.0.0.1:1/golden", Options(None))
     file, storage = RemoteFile.found(address, Stamp(12, "etag"), cache), Storage(cache)
     assert file.read(0, 12) == b"golden block"
@@ -217,13 +217,13 @@ async def test_a_cache_of_the_first_format_still_serves(tmp_path):
 async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
     server, data, scratch, monkeypatch
 ):
-    monkeypatch.setattr(temporary, "DEFAULT_BYTES", 3 * MIB)
+    monkeypatch.setattr(temporary, "DEFAULT_BYTES", 3 * BLOCK)
     (file,) = await Storage().find(server.url("a"))
     assert await file.aread(0, len(data)) == data
     copy = pickle.loads(pickle.dumps(file))
     del file
     gc.collect()
-    assert MIB < disk_use(scratch) <= 3 * MIB
+    assert BLOCK < disk_use(scratch) <= 3 * BLOCK
     del copy
     gc.collect()
     leaks.wait_for(lambda: not os.listdir(scratch))
@@ -247,14 +247,14 @@ sys.stdin.read()
 @pytest.mark.parametrize("elsewhere", [False, True])
 async def test_a_worker_shares_the_default_cache_or_makes_its_own(server, data, scratch, elsewhere):
     (file,) = await Storage().find(server.url("a"))
-    await file.aread(0, MIB)
+    await file.aread(0, BLOCK)
     script = f"""
 import pickle
 from aioloader._storage import temporary
 if {elsewhere}:
     temporary._machine = lambda: "0" * 12
 file = pickle.loads(bytes.fromhex(sys.argv[1]))
-print(file.read(0, MIB)[:8].hex(), "obstore" in sys.modules)
+print(file.read(0, BLOCK)[:8].hex(), "obstore" in sys.modules)
 """
     with python(script, pickle.dumps(file).hex()) as worker:
         output, _ = await asyncio.to_thread(worker.communicate)

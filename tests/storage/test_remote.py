@@ -14,7 +14,7 @@ from blockbuster import blockbuster_ctx
 from aioloader._base import context
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._storage import Cache, Storage, publish
-from tests.storage.helpers import MIB, QUICK, Holder, cached, put, python, spans
+from tests.storage.helpers import BLOCK, QUICK, Holder, cached, put, python, spans
 
 SECRET = "c2VjcmV0LXNpZ25hdHVyZQ"
 
@@ -62,25 +62,25 @@ async def test_a_lasting_fault_is_a_clear_error_with_no_secret(server, fault, ki
 
 
 @pytest.mark.parametrize("etags", ["strong", "weak", None])
-@pytest.mark.parametrize("size", [10, 3 * MIB + 1])
+@pytest.mark.parametrize("size", [10, 3 * BLOCK + 1])
 async def test_an_object_that_changes_is_named(server, etags, size):
     server.etags = etags
-    put(server.root, "a", 3 * MIB)
+    put(server.root, "a", 3 * BLOCK)
     (file,) = await Storage().find(server.url("a"))
     await file.aread(0, 10)
     put(server.root, "a", size)
     with pytest.raises(DataError, match="/a has changed") as caught:
-        await file.aread(2 * MIB, 10)
+        await file.aread(2 * BLOCK, 10)
     assert isinstance(caught.value, StorageFailure)
 
 
 async def test_a_server_that_ignores_ranges_is_refused_unless_the_file_is_one_block(server):
     server.ranges = False
-    small, _ = put(server.root, "small", 1000), put(server.root, "large", 2 * MIB)
+    small, _ = put(server.root, "small", 1000), put(server.root, "large", 2 * BLOCK)
     files = await Storage().find(server.url("{small,large}"))
     assert await files[0].aread(5, 5) == small[5:10]
     with pytest.raises(OSError, match="/large: the server ignores Range"):
-        await files[1].aread(MIB, 5)
+        await files[1].aread(BLOCK, 5)
 
 
 @pytest.mark.parametrize("size", [0, 100])
@@ -100,7 +100,7 @@ async def test_the_cache_is_keyed_on_url_and_version_but_not_on_signature(server
         assert SECRET not in repr(file) + file.name + file.version
         return server.bytes_sent > before
 
-    cache, data = Cache(tmp_path / "cache", MIB), put(server.root, "a", 100)
+    cache, data = Cache(tmp_path / "cache", BLOCK), put(server.root, "a", 100)
     assert await downloads(f"X-Amz-Date=1&X-Amz-Signature={SECRET}")
     assert not await downloads("X-Amz-Date=2&X-Amz-Signature=renewed")
     assert await downloads("versionId=7")
@@ -118,39 +118,42 @@ async def test_a_bad_option_is_named_and_no_key_is(server):
 
 
 async def test_only_used_bytes_are_downloaded(server):
-    data = put(server.root, "a", 8 * MIB)
+    data = put(server.root, "a", 8 * BLOCK)
     storage = Storage()
     (file,) = await storage.find(server.url("a"))
     assert await file.aread(0, 65536) == data[:65536]
     assert server.bytes_sent == 65536
-    files = storage.fileset([file.restricted([(MIB + 7, 1000), (5 * MIB, MIB + 9)])])
-    wanted = spans((0, MIB + 10, 5), (0, 6 * MIB - 1, 2))
+    files = storage.fileset([file.restricted([(BLOCK + 7, 1000), (5 * BLOCK, BLOCK + 9)])])
+    wanted = spans((0, BLOCK + 10, 5), (0, 6 * BLOCK - 1, 2))
     async with files.hold(wanted):
-        assert files.read(wanted) == [data[MIB + 10 : MIB + 15], data[6 * MIB - 1 : 6 * MIB + 1]]
-    assert server.bytes_sent == 65536 + 1000 + MIB + 9
+        assert files.read(wanted) == [
+            data[BLOCK + 10 : BLOCK + 15],
+            data[6 * BLOCK - 1 : 6 * BLOCK + 1],
+        ]
+    assert server.bytes_sent == 65536 + 1000 + BLOCK + 9
 
 
 async def test_holds_share_downloads_within_the_concurrency_and_in_order(server, traffic):
     context.CONCURRENCY.set(3)
-    put(server.root, "a", 12 * MIB)
+    put(server.root, "a", 12 * BLOCK)
     storage = Storage()
     files = storage.fileset(await storage.find(server.url("a")))
     server.latency = 0.1
-    holders = [Holder(lambda n=n: files.hold(spans((0, n * MIB, 2 * MIB)))) for n in range(11)]
+    holders = [Holder(lambda n=n: files.hold(spans((0, n * BLOCK, 2 * BLOCK)))) for n in range(11)]
     for holder in holders:
         await holder.entered.wait()
     for holder in holders:
         await holder.leave()
-    blocks = [request.start // MIB for request in server.requests if request.length]
+    blocks = [request.start // BLOCK for request in server.requests if request.length]
     assert sorted(blocks) == list(range(12))
     assert all(block < place + 3 for place, block in enumerate(blocks))
     assert server.peak_in_flight == 3
-    assert traffic.bytes_fetched == 12 * MIB
+    assert traffic.bytes_fetched == 12 * BLOCK
 
 
 @pytest.mark.parametrize("keep", [True, False])
 async def test_chunks_are_kept_only_on_request(server, keep):
-    data = put(server.root, "a", 3 * MIB + 5)
+    data = put(server.root, "a", 3 * BLOCK + 5)
     (file,) = await Storage().find(server.url("a"))
     assert b"".join([chunk async for chunk in file.chunks(keep=keep)]) == data
     assert await file.aread(0, file.size) == data
@@ -158,16 +161,16 @@ async def test_chunks_are_kept_only_on_request(server, keep):
 
 
 async def test_an_abandoned_stream_or_hold_leaves_no_task_and_no_claim(server, tmp_path):
-    data = put(server.root, "a", 20 * MIB)
-    storage = Storage(Cache(tmp_path / "cache", 50 * MIB))
+    data = put(server.root, "a", 20 * BLOCK)
+    storage = Storage(Cache(tmp_path / "cache", 50 * BLOCK))
     (file,) = await storage.find(server.url("a"))
     tasks = asyncio.all_tasks()
     async with contextlib.aclosing(file.chunks()) as chunks:
         await anext(chunks)
     assert asyncio.all_tasks() == tasks
     server.gate.clear()
-    holder = Holder(lambda: storage.fileset([file]).hold(spans((0, 19 * MIB, 1))))
-    await asyncio.to_thread(server.wait_for, lambda: server.requests[-1].start == 19 * MIB)
+    holder = Holder(lambda: storage.fileset([file]).hold(spans((0, 19 * BLOCK, 1))))
+    await asyncio.to_thread(server.wait_for, lambda: server.requests[-1].start == 19 * BLOCK)
     holder.task.cancel()
     await asyncio.wait([holder.task])
     server.gate.set()
@@ -179,14 +182,14 @@ async def test_a_cancelled_hold_hangs_up_without_the_garbage_collector(server):
     def connected():
         return any(c.raddr and c.raddr.port == server.port for c in process.net_connections())
 
-    put(server.root, "a", 2 * MIB)
+    put(server.root, "a", 2 * BLOCK)
     storage, process = Storage(), psutil.Process()
     files = storage.fileset(await storage.find(server.url("a")))
     server.inject("stall", times=math.inf)
     gc.disable()
     try:
-        holder = Holder(lambda: files.hold(spans((0, 0, 2 * MIB))))
-        await asyncio.to_thread(server.wait_for, lambda: server.bytes_sent == 2 * MIB)
+        holder = Holder(lambda: files.hold(spans((0, 0, 2 * BLOCK))))
+        await asyncio.to_thread(server.wait_for, lambda: server.bytes_sent == 2 * BLOCK)
         assert connected()
         holder.task.cancel()
         await asyncio.wait([holder.task])
@@ -200,8 +203,8 @@ async def test_a_cancelled_hold_hangs_up_without_the_garbage_collector(server):
 
 @pytest.mark.parametrize("given", [False, True])
 async def test_nothing_blocks_the_loop(server, tmp_path, given):
-    data = put(server.root, "a", 3 * MIB)
-    storage = Storage(Cache(tmp_path / "cache", 2 * MIB) if given else None)
+    data = put(server.root, "a", 3 * BLOCK)
+    storage = Storage(Cache(tmp_path / "cache", 2 * BLOCK) if given else None)
     with blockbuster_ctx("aioloader"):
         files = await storage.find([server.url("a"), server.root / "a*"])
         for file in files:
@@ -209,7 +212,7 @@ async def test_nothing_blocks_the_loop(server, tmp_path, given):
             assert b"".join([chunk async for chunk in file.chunks()]) == data
             await storage.remember(file, "tag", b"note")
             async with (
-                storage.fileset([file]).hold(spans((0, 0, MIB))),
+                storage.fileset([file]).hold(spans((0, 0, BLOCK))),
                 storage.derived(file, "tag", lambda output: output.write(b"x")).hold(),
             ):
                 await storage.recall(file, "tag")
@@ -223,14 +226,14 @@ async def test_http_cannot_take_a_sidecar(server):
 
 
 def test_a_forked_process_reads_the_cache_and_refuses_to_hang_on_a_miss(server, scratch):
-    put(server.root, "a", 3 * MIB)
+    put(server.root, "a", 3 * BLOCK)
     script = """
 (file,) = asyncio.run(Storage().find(sys.argv[1]))
-data = file.read(0, MIB)
+data = file.read(0, BLOCK)
 if not os.fork():
     try:
-        print(file.read(0, MIB) == data)
-        file.read(2 * MIB, MIB)
+        print(file.read(0, BLOCK) == data)
+        file.read(2 * BLOCK, BLOCK)
     except OSError as error:
         print(error, flush=True)
     os._exit(0)
