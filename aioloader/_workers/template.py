@@ -165,6 +165,9 @@ class Template:
 
         def become_worker() -> None:
             die_with_parent(template)
+            # A worker that is handed a job must not take the CPU from the thread that sent it.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for end in (self._control, self._wakeup, self._alarm):

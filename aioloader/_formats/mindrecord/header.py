@@ -1,5 +1,6 @@
 """A data file's JSON header, and the row groups that it describes."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
@@ -73,7 +74,7 @@ class Header(msgspec.Struct):
     header_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_HEADER_SIZE)]
     page_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_PAGE_SIZE)]
     schema: Annotated[list[Schema], msgspec.Meta(min_length=1, max_length=1)]
-    shard_addresses: list[str]
+    shard_addresses: tuple[str, ...]
     page: list[Page] | None
     shard_id: int | None = None
     index_fields: list[IndexField] | None = None
@@ -128,12 +129,19 @@ def header_end(file: Readable, first: bytes) -> int:
     return end
 
 
+@functools.lru_cache(maxsize=1)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return one copy of equal lists: each of a set's 1,000 files names all of them."""
+    return names
+
+
 def parse_shard(file: F, text: bytes) -> Shard[F]:
     """Check a header's JSON. Nothing that the result describes lies outside the file."""
     try:
         header = _DECODER.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DataError(f"{file.name} has a damaged header: {error}.") from None
+    header.shard_addresses = _shared(header.shard_addresses)
     if header.version not in ("2.0", "3.0"):
         raise DataError(
             f"{file.name} is of MindRecord version {header.version!r}, not '2.0' or '3.0'."

@@ -99,7 +99,9 @@ class SetWriter:
             self._index = _default_index(fields) if index_fields is None else list(index_fields)
             self._check_free()
             for number in range(shards):
-                header = Header("3.0", header_size, page_size, [Schema({}, [], desc)], names, None)
+                header = Header(
+                    "3.0", header_size, page_size, [Schema({}, [], desc)], tuple(names), None
+                )
                 header = msgspec.structs.replace(header, shard_id=number, **self._declared(header))
                 self._add_file(header).reserve(0)
         return self
