@@ -1,7 +1,7 @@
 """The CPU time that a loader spends on its statistics, found by timing every call that counts."""
 
-import contextlib
 import inspect
+import statistics
 import threading
 import time
 
@@ -30,18 +30,6 @@ class Stopwatch(threading.local):
 
         return call
 
-    def timed_context(self, function):
-        @contextlib.contextmanager
-        def context(*arguments):
-            manager = self.timed(function)(*arguments)
-            self.timed(manager.__enter__)()
-            try:
-                yield
-            finally:
-                self.timed(manager.__exit__)(None, None, None)
-
-        return context
-
 
 def instrument():
     """Time the counting from now on, for good. Return a function that reads and resets the sum."""
@@ -50,12 +38,11 @@ def instrument():
     idle = watch.timed(lambda: None)
     for _ in range(1000):
         idle()
-    overhead = min(laps)
+    overhead = statistics.median(laps)
     for owner in (Meter, Gauge):
         for name, method in list(vars(owner).items()):
             if inspect.isfunction(method):
-                is_context = inspect.isgeneratorfunction(inspect.unwrap(method))
-                setattr(owner, name, (watch.timed_context if is_context else watch.timed)(method))
+                setattr(owner, name, watch.timed(method))
     Batches._count, Batches._waited = watch.timed(Batches._count), watch.timed(Batches._waited)
 
     def read():

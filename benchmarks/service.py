@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from aioloader import DataLoader
-from benchmarks import generate, options
+from benchmarks import generate, options, usage
 from benchmarks.consumer import Epoch
 from benchmarks.datasets import Dicts
 from benchmarks.fresh import fresh, medians
@@ -157,17 +157,26 @@ async def _counting_cost(workload):
     async with open_loader(workload) as loader:
         await _consume(loader, workload)
         read()
-        _, seconds = await _consume(loader, workload)
-        counting = read()
-    return counting / workload.batches, counting / seconds
+        cpu, seconds, epochs = usage.cpu_seconds(), 0.0, 0
+        while seconds < 1:  # Other processes' times come in ticks of 10 ms.
+            seconds += (await _consume(loader, workload))[1]
+            epochs += 1
+        counting, cpu = read(), usage.cpu_seconds() - cpu
+    return counting / epochs / workload.batches, counting / seconds, counting / cpu
 
 
 def stats(given):
-    """The CPU time of the statistics, in the second epoch"""
-    yield ["Workload", "µs a batch", "Share of the epoch", "Under 2%"]
+    """The CPU time of the statistics, after the first epoch"""
+    yield ["Workload", "µs a batch", "Over wall time", "Over CPU time", "Under 2%"]
     for workload in _prepared(given, "rows", "tokens", "python", "big"):
-        each, share = medians(given.rounds, _run, "asyncio", _counting_cost, workload)
-        yield [workload.name, f"{each * 1e6:.1f}", f"{share:.2%}", verdict(share < 0.02)]
+        each, wall, share = medians(given.rounds, _run, "asyncio", _counting_cost, workload)
+        yield [
+            workload.name,
+            f"{each * 1e6:.1f}",
+            f"{wall:.1%}",
+            f"{share:.1%}",
+            verdict(share < 0.02),
+        ]
 
 
 def _loops():

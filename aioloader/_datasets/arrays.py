@@ -63,8 +63,8 @@ class SharedList(Sequence[T]):
     def __init__(self, items: Iterable[T]) -> None:
         packed, ends = bytearray(), array("q", [0])
         for item in items:
-            if type(item) is str:
-                packed += b"s" + str.encode(item, errors="surrogatepass")
+            if isinstance(item, str) and type(item) is str:
+                packed += b"s" + item.encode(errors="surrogatepass")
             else:
                 packed += b"p" + pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
             ends.append(len(packed))

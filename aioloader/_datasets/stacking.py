@@ -16,6 +16,9 @@ _PAGE = 4096
 _WHOLE = object()
 """The field of a sample that is itself an array."""
 
+_Stacks = dict[Any, tuple[Array, list[Array]]]
+"""For each field, its stack and the rows that are filled."""
+
 
 class EarlyStacks:
     """One batch's stacks. Samples that are unlike the first are left for collation to judge."""
@@ -23,20 +26,26 @@ class EarlyStacks:
     def __init__(self, allocate: Allocate, rows: int) -> None:
         self._allocate = allocate
         self._rows = rows
-        self._stacks: dict[Any, tuple[Array, list[Array]]] | None = None
+        self._stacks: _Stacks | None = None
 
     def filling(self, samples: Iterator[Any]) -> Iterator[Any]:
-        """Yield the samples, with their large arrays replaced by rows of the stacks."""
+        """Like ``add`` for each sample, at no cost where the first has no large array."""
         if self._stacks is None:
-            first = next(samples)
+            yield self.add(next(samples))
+        yield from map(self.add, samples) if self._stacks else samples
+
+    def add(self, sample: Any) -> Any:
+        """Return the sample, with its large arrays replaced by rows of the stacks."""
+        if self._stacks is None:
+            arrays = ((field, self.as_array(value)) for field, value in _fields(sample))
             self._stacks = {
-                field: (self._stack_like(value), [])
-                for field, value in _fields(first)
-                if _is_large(value)
+                field: (self._stack_like(array), []) for field, array in arrays if _is_large(array)
             }
-            yield self._moved(first) if self._stacks else first
-            del first
-        yield from map(self._moved, samples) if self._stacks else samples
+        return self._moved(sample, self._stacks) if self._stacks else sample
+
+    def as_array(self, value: Any) -> Any:
+        """Return a view of a value that is as good as an array, or else the value."""
+        return value
 
     def stack_of(self, values: Sequence[Any]) -> Array | None:
         """Return the stack whose rows are exactly these values."""
@@ -53,11 +62,11 @@ class EarlyStacks:
         start = (first.ctypes.data - memory.ctypes.data - _PAGE // 4) % _PAGE // 64 * 64
         return memory[start : start + size].view(first.dtype).reshape(self._rows, *first.shape)
 
-    def _moved(self, sample: Any) -> Any:
+    def _moved(self, sample: Any, stacks: _Stacks) -> Any:
         kind = type(sample)
         fields = sample.copy() if kind is dict else dict(_fields(sample))
-        for field, (stack, rows) in (self._stacks or {}).items():
-            value, row = fields.get(field), stack[len(rows)]
+        for field, (stack, rows) in stacks.items():
+            value, row = self.as_array(fields.get(field)), stack[len(rows)]
             if type(value) is np.ndarray and value.shape == row.shape and value.dtype == row.dtype:
                 row[...] = value
                 fields[field] = row

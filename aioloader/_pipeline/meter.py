@@ -1,12 +1,11 @@
 """Counting as the pipeline runs. Nothing is timed per sample, so it costs next to nothing."""
 
-import contextlib
 import json
 import logging
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from aioloader._base.context import Traffic
@@ -40,20 +39,18 @@ class Gauge:
         """The seconds at work, those of the work at hand included."""
         return self.finished + (time.perf_counter() - self._since if self._inside else 0.0)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Count the time in which at least one task is in here."""
         if not self._inside:
             self._since = time.perf_counter()
         self._inside += 1
-        try:
-            yield
-        finally:
-            self._inside -= 1
-            if not self._inside:
-                seconds = time.perf_counter() - self._since
-                self.finished += seconds
-                self._spans.append((self._name, self._since, seconds))
+
+    def __exit__(self, *_: object) -> None:
+        self._inside -= 1
+        if not self._inside:
+            seconds = time.perf_counter() - self._since
+            self.finished += seconds
+            self._spans.append((self._name, self._since, seconds))
 
 
 class _Coverage:

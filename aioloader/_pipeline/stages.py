@@ -96,7 +96,7 @@ class Stages:
         while True:
             await self.outbox.taken_to(must_be_taken)
             try:
-                with self.meter.plan.working():
+                with self.meter.plan:
                     steps = list(await self.plan.take(stride()))
             except Exception as error:
                 self._plan_error, steps = error, []
@@ -124,7 +124,7 @@ class Stages:
     async def _keep_fetched(self, run: _Run, output: _Runs | None) -> None:
         """Make a run's bytes local, await its coroutines, and hold on until it is built."""
         async with contextlib.AsyncExitStack() as stack:
-            with self.meter.fetch.working():
+            with self.meter.fetch:
                 try:
                     await stack.enter_async_context(self.dataset._hold(_keys_of(run.steps)))
                 except StorageFailure as error:
@@ -207,7 +207,7 @@ class Stages:
         early: dict[int, tuple[Step, Any]] = {}
         in_order, arrivals, due = self.settings.in_order, itertools.count(), 0
         while job := await jobs.get():
-            with self.meter.deliver.working():
+            with self.meter.deliver:
                 early.update((one[0] if in_order else next(arrivals), one[1:]) for one in job)
                 job.clear()  # Only the consumer should keep a batch alive.
                 while due in early:

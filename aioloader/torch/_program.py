@@ -47,6 +47,12 @@ class Reader:
     def streams(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
+    @functools.cached_property
+    def stacks_early(self) -> bool:
+        """Whether a batch is nothing but ``default_collate`` of one ``[]`` for each index."""
+        in_bulk = getattr(self.dataset, "__getitems__", None)
+        return self.batched and self.collate_fn is default_collate and not (self.streams or in_bulk)
+
     def fetcher(self, stack: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Begin an epoch, with ``stack`` in place of ``default_collate``."""
         kind = _DatasetKind.Iterable if self.streams else _DatasetKind.Map
@@ -113,6 +119,8 @@ class TorchProgram:
             if task.epoch != self._epoch:
                 self._fetch = self.reader.fetcher(self._stack)
                 self._epoch, self._ended = task.epoch, False
+            if self.reader.stacks_early and isinstance(index, list):
+                return self._stacker.read(self._allocate, self.reader.dataset, index)
             return Exhausted if self._ended else self._fetch(index)
         except Exception as error:
             self._ended = self.reader.streams and isinstance(error, StopIteration)

@@ -12,6 +12,7 @@ from torch.utils.data._utils import collate as stock
 
 from aioloader._base.arrays import Allocate, Array
 from aioloader._base.mapping import Window
+from aioloader._datasets.stacking import EarlyStacks
 from aioloader._workers.outbound import SHARED_BYTES
 
 _RECYCLED_BYTES = 4 << 20
@@ -60,6 +61,14 @@ def _give_back(recycler: "weakref.ref[Recycler]", memory: torch.Tensor) -> None:
         owner._spare.append(memory)
 
 
+class _EarlyTensors(EarlyStacks):
+    def as_array(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return value if value.dtype in _NUMPY_DTYPES else None
+        large = _is_plain(value) and value.nbytes >= SHARED_BYTES
+        return value.numpy() if large and value.dtype in _TORCH_DTYPES else None
+
+
 class Stacker:
     """torch's ``default_collate``, but for where the stacked tensors are put.
 
@@ -70,6 +79,7 @@ class Stacker:
         self._in_worker = in_worker
         self._allocate: Allocate | None = None
         self._placed: dict[int, Array] = {}
+        self._early: EarlyStacks | None = None
         self._least = SHARED_BYTES if in_worker else _RECYCLED_BYTES
         self._substitutes: dict[Any, Any] = {
             stock.collate_numpy_array_fn: self._stack_arrays,
@@ -89,6 +99,20 @@ class Stacker:
             return stock.collate(samples, collate_fn_map=functions)
         finally:
             self._allocate = None
+
+    def read(self, allocate: Allocate, dataset: Any, indices: Sequence[Any]) -> Any:
+        """Read and collate a batch in a worker, stacking large samples as they come."""
+        functions = stock.default_collate_fn_map
+        usual = (self._stack_arrays, self._stack_tensors)
+        if (functions.get(np.ndarray), functions.get(torch.Tensor)) != usual:
+            return self.collate(allocate, [dataset[index] for index in indices])
+        early = _EarlyTensors(allocate, len(indices))
+        samples = [early.add(dataset[index]) for index in indices]
+        self._early = early
+        try:
+            return self.collate(allocate, samples)
+        finally:
+            self._early = None
 
     def reduce(self, tensor: torch.Tensor) -> Any:
         """Pickle a tensor as an array, which the pool sends through a slot if it is large."""
@@ -126,6 +150,9 @@ class Stacker:
         return torch.stack(tuple(batch), out=torch.from_numpy(memory).view(first.dtype).view(shape))
 
     def _stack_arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        if self._early is not None and (stack := self._early.stack_of(batch)) is not None:
+            self._placed[stack.ctypes.data] = stack.reshape(-1).view(_BYTE)
+            return torch.from_numpy(stack)
         first, tensors = batch[0], (collate_fn_map or {}).get(torch.Tensor)
         usual = tensors in (stock.collate_tensor_fn, self._stack_tensors)
         # Outside a worker, torch's result may follow the samples' strides.
