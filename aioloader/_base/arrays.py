@@ -1,4 +1,4 @@
-"""Names for the array types that cross layers."""
+"""The array types that cross layers, and small operations on them."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -12,3 +12,11 @@ Indices: TypeAlias = npt.NDArray[np.int64]
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Works like ``np.empty``. In a worker, a large array lands in the slot that the consumer maps."""
+
+
+def distinct(values: Indices) -> Indices:
+    """Like ``np.unique``, which would first import ``numpy.ma`` in every worker."""
+    ordered = np.sort(values)
+    keep = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=keep[1:])
+    return ordered.compress(keep)

@@ -54,7 +54,8 @@ class Grid:
     def _block_at(self, places: Indices) -> Indices:
         regions = np.searchsorted(self._places, places, side="right") - 1
         blocks: Indices = self._firsts[regions] + (places - self._places[regions]) // BLOCK_BYTES
-        return np.minimum(blocks, self._firsts.take(regions + 1, mode="clip") - 1)
+        np.minimum(blocks, self._firsts.take(regions + 1, mode="clip") - 1, out=blocks)
+        return blocks
 
     def _bounds(self, blocks: Indices) -> tuple[Indices, Indices, Indices]:
         regions = np.searchsorted(self._firsts, blocks, side="right") - 1

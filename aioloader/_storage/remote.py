@@ -13,7 +13,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Bytes, Indices
+from aioloader._base.arrays import Bytes, Indices, distinct
 from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage import entries, objects
@@ -153,7 +153,7 @@ class RemoteSet:
         # A range outside its file is left to the read, which can blame one sample for it.
         inside = np.flatnonzero(~outside(self._sizes, spans))
         pieces, _ = self._grid.cut(select(spans, inside))
-        blocks = self._describe(np.unique(pieces.file))
+        blocks = self._describe(distinct(pieces.file))
         with current_lane() as lane, lane.holding(ticket), Lease(self._cache) as lease:
             if blocks:
                 await hold_blocks(lane, ticket, lease, blocks)
@@ -196,7 +196,7 @@ class RemoteSet:
         """Return what each block must give, a place for every piece, and each range's count."""
         check_spans(self.files, self._sizes, spans)
         pieces, counts = self._grid.cut(spans)
-        groups = zip(self._describe(np.unique(pieces.file)), by_file(pieces), strict=True)
+        groups = zip(self._describe(distinct(pieces.file)), by_file(pieces), strict=True)
         wanted = [(block, rows, starts, lengths) for block, (_, rows, starts, lengths) in groups]
         return wanted, [b""] * len(pieces.file), counts
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
@@ -83,7 +83,7 @@ class MindRecordSource:
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
         if self.layout.costly and self._needed:
-            groups = np.unique(self._groups_of(indices))
+            groups = distinct(self._groups_of(indices))
             parts = zip(*(regions.spans for regions in self._needed), strict=True)
             columns = (np.concatenate([column[groups] for column in part]) for part in parts)
             return self._files.hold(Spans(*columns))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.arrays import Allocate, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
@@ -177,4 +177,4 @@ def _block_edges(index: Index) -> Indices:
     if index.facts.encoded:
         return np.array([0, rows])
     cuts = index.edges[:-1].searchsorted(np.arange(0, index.facts.plain_bytes, BLOCK_BYTES))
-    return np.unique(np.append(cuts, rows))
+    return distinct(np.append(cuts, rows))
