@@ -311,3 +311,19 @@ def test_workers_that_are_not_forked_give_the_same_batches(how, monkeypatch):
         return frozen([list(loader), list(loader)])
 
     assert epochs(DataLoader, **options) == epochs(data.DataLoader)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda index: (torch.rand(200, 100).T, index),
+        lambda index: {"x": np.random.rand(20_000), "y": torch.rand(40_000).bfloat16()},
+        lambda index: torch.rand(20_000, dtype=torch.float32 if index % 2 else torch.float64),
+    ],
+)
+def test_large_samples_that_are_stacked_early_give_torchs_batches(make):
+    def batches(kind):
+        seed_all(1)
+        return frozen(list(kind(Calls(7, make), 4, num_workers=1)))
+
+    assert batches(DataLoader) == batches(data.DataLoader)
