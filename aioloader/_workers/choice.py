@@ -3,13 +3,14 @@
 from concurrent.futures import Executor
 
 from aioloader._workers.crew import Crew
-from aioloader._workers.executor import ExecutorCrew
 from aioloader._workers.platform import default_size, pool_can_run
 from aioloader._workers.thread import ThreadCrew
 
 
 def choose_crew(workers: int | None, executor: Executor | None, timeout: float | None) -> Crew:
     if executor is not None:
+        from aioloader._workers.executor import ExecutorCrew
+
         return ExecutorCrew(executor, workers, timeout=timeout)
     if workers == 0:
         return ThreadCrew(timeout=timeout)

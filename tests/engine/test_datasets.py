@@ -205,3 +205,13 @@ def test_by_default_no_pool_starts_for_samples_that_only_need_collating(tmp_path
     plain = ([1, 2], iter([1, 2]), al.ArrayDataset(np.arange(3)), al.Subset(files, [1, 2]))
     assert [workers(dataset) for dataset in plain] == [0, 0, 0, 0]
     assert workers(files.map(len)) > 0
+
+
+def test_a_pattern_does_not_mix_in_the_spare_shards_of_a_replaced_set(tmp_path):
+    for shards in (3, 2):
+        with al.MindRecordWriter(tmp_path / "set", shards=shards, overwrite=True) as writer:
+            for row in range(6):
+                writer.write({"id": row})
+    assert len(al.read_mindrecord(tmp_path / "set0")) == 6
+    with pytest.raises(al.DataError, match=r"set2 belong to different sets"):
+        len(al.read_mindrecord(tmp_path / "set*"))

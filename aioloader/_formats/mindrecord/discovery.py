@@ -1,6 +1,7 @@
 """From what the user named to the checked headers of its data files."""
 
 import dataclasses
+import os
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,8 @@ async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[S
     shards = await _open_all(found, key)
     if is_literal(files):
         shards = await _whole_set(shards[0], key)
+    elif isinstance(files, str | os.PathLike):
+        await to_thread.run_sync(_check_no_leftovers, shards)
     for shard in shards:
         _check_alike(shard, shards[0])
     return shards
@@ -118,6 +121,19 @@ async def _whole_set(named: Shard[File], key: bytes | None) -> list[Shard[File]]
         lambda place: check_member(shards[place], place, named), range(len(shards))
     )
     return shards
+
+
+def _check_no_leftovers(shards: Sequence[Shard[File]]) -> None:
+    """Refuse a pattern that matches a set, and spare shards of the larger one that it replaced."""
+    sets = {(posixpath.dirname(one.file.name), one.header.shard_addresses): one for one in shards}
+    claims: dict[tuple[str, str], Shard[File]] = {}
+    for (folder, names), shard in sets.items():
+        for name in names:
+            if (other := claims.setdefault((folder, name), shard)) is not shard:
+                raise DataError(
+                    f"{other.file.name} and {shard.file.name} belong to different sets of one "
+                    "name. Delete the older set's files, or give the files as a list."
+                )
 
 
 def _own_name(file: File, names: Sequence[str]) -> str | None:
