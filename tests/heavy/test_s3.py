@@ -11,9 +11,9 @@ from moto.server import ThreadedMotoServer
 
 import aioloader
 from aioloader._storage import Storage, publish
-from tests.storage.helpers import MIB, spans
+from tests.storage.helpers import BLOCK, spans
 
-CONTENT = np.random.default_rng(0).bytes(2 * MIB + 17)
+CONTENT = np.random.default_rng(0).bytes(2 * BLOCK + 17)
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +78,11 @@ async def test_patterns_find_objects_that_then_read(bucket, pattern, expected):
 async def test_ranges_read_exactly_and_a_new_version_is_refused(bucket):
     bucket.put("a", CONTENT)
     files = pickle.loads(pickle.dumps(Storage().fileset(await bucket.find("a"))))
-    async with files.hold(wanted := spans((0, MIB - 5, 10))):
-        assert files.read(wanted) == [CONTENT[MIB - 5 : MIB + 5]]
+    async with files.hold(wanted := spans((0, BLOCK - 5, 10))):
+        assert files.read(wanted) == [CONTENT[BLOCK - 5 : BLOCK + 5]]
     bucket.put("a", CONTENT[::-1])
     with pytest.raises(aioloader.DataError, match="/a has changed"):
-        files.read(spans((0, 2 * MIB, 10)))
+        files.read(spans((0, 2 * BLOCK, 10)))
 
 
 @pytest.mark.parametrize(
