@@ -1,5 +1,7 @@
 """An asyncio-native streaming data loader for machine learning."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
 from aioloader._base.worker_info import get_worker_info
 from aioloader._datasets import (
@@ -17,7 +19,6 @@ from aioloader._datasets import (
     read_parquet,
     read_tar,
 )
-from aioloader._formats.mindrecord import MindRecordWriter
 from aioloader._loader import DataLoader
 from aioloader._order import (
     BatchSampler,
@@ -29,6 +30,19 @@ from aioloader._order import (
     WeightedRandomSampler,
 )
 from aioloader._storage import Cache
+
+if _TYPE_CHECKING:
+    from aioloader._formats.mindrecord import MindRecordWriter
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the MindRecord format on use: it would add a quarter to every start-up."""
+        if name != "MindRecordWriter":
+            raise AttributeError(f"module 'aioloader' has no attribute {name!r}")
+        from aioloader._formats.mindrecord import MindRecordWriter
+
+        return MindRecordWriter
+
 
 __all__ = [
     "AioloaderError",

@@ -1,7 +1,8 @@
 """Datasets over files. Each format is imported when it is first asked for."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeAlias, overload
 
@@ -26,10 +27,17 @@ class SourceDataset(Dataset):
     _gathers = True
     _reads_in_bulk = True
 
-    def __init__(self, source: Source, *, is_open: bool = False) -> None:
-        self._source = source
+    def __init__(self, source: Source | Callable[[], Source], *, is_open: bool = False) -> None:
+        self._given = source
         self._opened = Once(is_open)
-        self._rows = source.layout.rows if is_open else 0
+        self._rows = self._source.layout.rows if is_open else 0
+
+    @property
+    def _source(self) -> Source:
+        """Made on first use, so that the loader's thread imports the format, not the caller's."""
+        if callable(self._given):
+            self._given = self._given()
+        return self._given
 
     def __len__(self) -> int:
         self._open_blocking()
@@ -100,11 +108,15 @@ def read_mindrecord(
     ``files`` is a path or URL, a list, a glob or a range such as ``{000..127}``. ``key`` opens
     an AES-GCM encrypted set. Nothing is read until first use.
     """
-    from aioloader._formats.mindrecord import MindRecordSource
-
     arguments = _arguments(files, columns, cache, storage_options)
     secret = key.encode() if isinstance(key, str) else key
-    return SourceDataset(MindRecordSource(*arguments, key=secret))
+    return SourceDataset(functools.partial(_mindrecord, *arguments, secret))
+
+
+def _mindrecord(files: Files, columns: Columns, storage: Storage, key: bytes | None) -> Source:
+    from aioloader._formats.mindrecord import MindRecordSource
+
+    return MindRecordSource(files, columns, storage, key=key)
 
 
 def read_parquet(

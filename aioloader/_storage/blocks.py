@@ -1,6 +1,5 @@
 """A block of a remote object, and its way into the cache: once, whoever asks for it."""
 
-import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ from aioloader._storage.lanes import Lane, Ticket
 from aioloader._storage.lease import Lease
 from aioloader._storage.spans import read_sorted
 
-_LARGE_BYTES = 1 << 20
 _CLAIM_SECONDS = 30.0
 """How long to wait for another's download. It may be stopped, or be waiting for this thread."""
 
@@ -101,8 +99,7 @@ async def fetch(
 async def _fill(lane: Lane, lease: Lease, block: Block) -> None:
     async with lane.sole(lease.ledger.path(block.name)):
         if block.name not in lease.ledger.whole:
-            large = lane.large_requests if block.length > _LARGE_BYTES else contextlib.nullcontext()
-            async with large, lane.requests:
+            async with lane.requests:
                 await _download_once(lane, lease, block)
 
 

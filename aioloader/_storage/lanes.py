@@ -20,7 +20,6 @@ PATIENCE_SECONDS = 5.0
 """How long the first in line waits with no room given back, before it goes on without any."""
 
 _FIRST_POLL_SECONDS = 0.05
-_LARGE_REQUESTS = 16
 _DECODERS = 4
 _DISK_THREADS = 4
 """More would only fight over the GIL, which each of their system calls hands on."""
@@ -60,8 +59,6 @@ class Lane:
     def __init__(self) -> None:
         self.concurrency = context.CONCURRENCY.get()
         self.requests = asyncio.Semaphore(self.concurrency)
-        # Each needs a buffer, whose new pages cost more than further connections would gain.
-        self.large_requests = asyncio.Semaphore(max(self.concurrency // 2, _LARGE_REQUESTS))
         self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
         self._disk = anyio.CapacityLimiter(_DISK_THREADS)
         self._jobs: dict[str, asyncio.Event] = {}

@@ -13,7 +13,7 @@ import aioloader
 from aioloader._storage import Storage, publish
 from tests.storage.helpers import BLOCK, spans
 
-CONTENT = np.random.default_rng(0).bytes(2 * BLOCK + 17)
+CONTENT = np.random.default_rng(0).bytes(2 * BLOCK + BLOCK // 2)
 
 
 @pytest.fixture(scope="module")
