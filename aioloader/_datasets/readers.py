@@ -15,7 +15,7 @@ from aioloader._datasets.dataset import Dataset
 from aioloader._datasets.keys import Keys, as_indices, in_bulk
 from aioloader._datasets.streams import IterableDataset, Stream
 from aioloader._formats.source import Source
-from aioloader._storage import Cache, Files, Storage
+from aioloader._storage import Cache, Files, Storage, current_lane
 
 Columns: TypeAlias = Sequence[str] | None
 Options: TypeAlias = Mapping[str, Any] | None
@@ -47,7 +47,8 @@ class SourceDataset(Dataset):
         await self._opened.run(self._open_source)
 
     async def _open_source(self) -> None:
-        await self._source.open()
+        with current_lane():  # Connections stay open from one step to the next.
+            await self._source.open()
         self._rows = self._source.layout.rows
 
     @property

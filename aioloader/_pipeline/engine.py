@@ -30,6 +30,7 @@ from aioloader._pipeline.plan import Planner
 from aioloader._pipeline.residence import Residence
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stages import Stages
+from aioloader._storage import current_lane
 from aioloader._workers import Crew, Program
 
 _EXIT_SECONDS = 2.0
@@ -204,12 +205,13 @@ class Engine:
         AWAITER.set(awaiter)
         meter.begin(pass_.began)
         await self.residence.enter(pass_.caller)
-        steps, final = await self._run_epoch(pass_, awaiter)
-        if not steps and pass_.rolls_over:
-            pass_.epoch += 1
-            start = final.at_epoch(pass_.epoch, settings.world_size)
-            pass_.start = dataclasses.replace(start, source=final.source)
+        with current_lane():  # Connections stay open for the whole pass.
             steps, final = await self._run_epoch(pass_, awaiter)
+            if not steps and pass_.rolls_over:
+                pass_.epoch += 1
+                start = final.at_epoch(pass_.epoch, settings.world_size)
+                pass_.start = dataclasses.replace(start, source=final.source)
+                steps, final = await self._run_epoch(pass_, awaiter)
         pass_.steps, pass_.final = steps, final
 
     async def _run_epoch(self, pass_: Pass, awaiter: Awaiter) -> tuple[int, State]:

@@ -2,6 +2,7 @@
 
 from aioloader._storage.cache import Cache
 from aioloader._storage.derived import Derived
+from aioloader._storage.lanes import current_lane
 from aioloader._storage.leash import run_leashed
 from aioloader._storage.patterns import Files, is_literal
 from aioloader._storage.protocol import File, FileSet, Spans
@@ -15,6 +16,7 @@ __all__ = [
     "Files",
     "Spans",
     "Storage",
+    "current_lane",
     "is_literal",
     "publish",
     "run_leashed",

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from aioloader._base import context
@@ -52,13 +52,16 @@ async def hold_blocks(lane: Lane, ticket: Ticket, lease: Lease, blocks: Sequence
         return await lane.on_disk(lease.admit, sizes, "some" if last else "none")
 
     await lane.admit(ticket, attempt)
-    missing = lease.missing()
-    context.traffic().cache_hits += len(lease) - len(missing)
-    if missing:
-        async with task_group() as group:
-            for block in blocks:
-                if block.name in missing:
-                    group.start_soon(_fill, lane, lease, block)
+    context.traffic().cache_hits += len(lease) - len(lease.missing())
+    # Every batch of a shuffle window wants the same blocks, so only the first starts a task for
+    # each. The others wait, and take over what it has left undone.
+    while missing := lease.missing():
+        blocks = [block for block in blocks if block.name in missing]
+        jobs = {lease.ledger.path(block.name): block for block in blocks}
+        if free := [job for job in jobs if not lane.is_at(job)]:
+            await _fill(lane, lease, {job: jobs[job] for job in free})
+        else:
+            await lane.finished(jobs)
 
 
 async def fetch(
@@ -96,11 +99,15 @@ async def fetch(
     return [bytes(data[a - first : a - first + n]) for a, n in zip(starts, lengths, strict=True)]
 
 
-async def _fill(lane: Lane, lease: Lease, block: Block) -> None:
-    async with lane.sole(lease.ledger.path(block.name)):
-        if block.name not in lease.ledger.whole:
-            async with lane.requests:
-                await _download_once(lane, lease, block)
+async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
+    async def download(block: Block) -> None:
+        async with lane.requests:
+            await _download_once(lane, lease, block)
+
+    with lane.at(jobs):
+        async with task_group() as group:
+            for block in jobs.values():
+                group.start_soon(download, block)
 
 
 async def _download_once(lane: Lane, lease: Lease, block: Block) -> memoryview | None:

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
 
@@ -100,14 +100,30 @@ class Lane:
     @contextlib.asynccontextmanager
     async def sole(self, job: str) -> AsyncIterator[None]:
         """Be the only task at this job, such as filling an entry. The others wait in order."""
-        while (earlier := self._jobs.get(job)) is not None:
-            await earlier.wait()
-        done = self._jobs[job] = asyncio.Event()
+        await self.finished([job])
+        with self.at([job]):
+            yield
+
+    @contextlib.contextmanager
+    def at(self, jobs: Collection[str]) -> Iterator[None]:
+        """Take on these jobs, which no other task is at."""
+        done = asyncio.Event()
+        self._jobs |= dict.fromkeys(jobs, done)
         try:
             yield
         finally:
-            del self._jobs[job]
+            for job in jobs:
+                del self._jobs[job]
             done.set()
+
+    def is_at(self, job: str) -> bool:
+        return job in self._jobs
+
+    async def finished(self, jobs: Iterable[str]) -> None:
+        """Wait for each of these jobs in turn, until no task is at it."""
+        for job in jobs:
+            while (done := self._jobs.get(job)) is not None:
+                await done.wait()
 
     def wake(self) -> None:
         """Tell the first in line that there may be room."""
