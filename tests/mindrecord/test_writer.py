@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import pickle
 import sqlite3
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -228,3 +231,13 @@ def test_an_append_keeps_the_rows_that_mindspore_wrote(name, tmp_path):
     assert plain(read_all([path])) == plain(before * 2)
     assert len(read_all(path)) == count + len(before)
     assert len(tables(path)[1]) == 2 * len(before)
+
+
+def test_a_process_that_only_reads_imports_nothing_of_the_writer():
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer); print(*sys.modules)"
+    source = pickle.dumps(open_source(set_path("all_types")))
+    modules = subprocess.check_output([sys.executable, "-c", code], input=source).decode().split()
+    loaded = {name.removeprefix("aioloader._formats.mindrecord.") for name in modules}
+    assert "source" in loaded
+    assert not loaded & {"database", "encoding", "pages", "setwriter", "staging", "writer"}
+    assert not loaded & {"cryptography", "sqlite3"}

@@ -1,9 +1,23 @@
 """MindRecord, the sharded record format of MindSpore."""
 
-from aioloader._formats.mindrecord.database import rebuild_index
+import importlib
+from typing import TYPE_CHECKING
+
 from aioloader._formats.mindrecord.schema import Field
-from aioloader._formats.mindrecord.setwriter import SetWriter
 from aioloader._formats.mindrecord.source import MindRecordSource
-from aioloader._formats.mindrecord.writer import MindRecordWriter
+
+if TYPE_CHECKING:
+    from aioloader._formats.mindrecord.database import rebuild_index
+    from aioloader._formats.mindrecord.setwriter import SetWriter
+    from aioloader._formats.mindrecord.writer import MindRecordWriter
+else:
+    _WRITING = {"MindRecordWriter": "writer", "SetWriter": "setwriter", "rebuild_index": "database"}
+
+    def __getattr__(name: str) -> object:
+        """Import the writing side on use, since every pool of readers imports this package."""
+        if name not in _WRITING:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_WRITING[name]}"), name)
+
 
 __all__ = ["Field", "MindRecordSource", "MindRecordWriter", "SetWriter", "rebuild_index"]
