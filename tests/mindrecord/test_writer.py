@@ -88,6 +88,19 @@ def test_a_schema_is_inferred_and_one_axis_may_vary(tmp_path):
     assert [sample["g"].shape for sample in read_all(tmp_path / "set")] == [(2, 3), (2, 5)]
 
 
+def test_no_type_is_inferred_from_an_empty_list(tmp_path):
+    with MindRecordWriter(tmp_path / "set") as writer:
+        with pytest.raises(ValueError, match="'ids' is an empty list"):
+            writer.write({"ids": []})
+        for ids in (np.zeros(0, np.int64), [2**60 + 1], []):
+            writer.write({"ids": ids})
+    assert [sample["ids"].tolist() for sample in read_all(tmp_path / "set")] == [
+        [],
+        [2**60 + 1],
+        [],
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

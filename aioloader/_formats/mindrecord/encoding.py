@@ -82,6 +82,11 @@ def _declare(name: str, value: object) -> dict[str, Any]:
     kind, size = array.dtype.kind, array.dtype.itemsize
     if kind == "U" and not array.ndim:
         return {"type": "string"}
+    if isinstance(value, list | tuple) and not array.size:
+        raise ValueError(
+            f"Field {name!r} is an empty list, from which no type can be inferred. Give a "
+            "schema, or an empty array of the right dtype."
+        )
     if kind == "f":
         declared = "float32" if size <= 4 else "float64"
     elif kind in "iu":
