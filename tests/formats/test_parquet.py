@@ -168,6 +168,15 @@ async def test_files_must_agree_on_the_columns_that_are_read(tmp_path):
         await opened(ParquetSource, tmp_path / "*", ["y"])
 
 
+async def test_a_column_has_the_type_of_the_first_file_with_a_value_in_it(tmp_path):
+    for number, column in enumerate([pa.nulls(1), pa.array([1], pa.int32()), pa.nulls(1), ["1"]]):
+        write(tmp_path / f"{number}.parquet", parquet_of({"x": column}))
+    source = await opened(ParquetSource, tmp_path / "{0..2}.parquet")
+    assert (source.schema, source.dtypes) == ({"x": "int32"}, {"x": np.int32})
+    with pytest.raises(DataError, match=r"'x' is string in .*3\.parquet, but int32 in .*1\.par"):
+        await opened(ParquetSource, tmp_path / "*")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -43,12 +43,12 @@ class ParquetSource:
 
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        dtypes = self._footers[0].dtypes
-        return {column: dtypes[column] for column in self._columns if column in dtypes}
+        typed = self._typed_by.items()
+        return {name: footer.dtypes[name] for name, footer in typed if name in footer.dtypes}
 
     @property
     def schema(self) -> Mapping[str, str]:
-        return {column: self._footers[0].types[column] for column in self._columns}
+        return {name: footer.types[name] for name, footer in self._typed_by.items()}
 
     @property
     def names(self) -> Sequence[str]:
@@ -105,6 +105,7 @@ class ParquetSource:
         self._copies: dict[int, Derived] = {}
         self._records: dict[int, Records] = {}
         sizes = np.concatenate([self._check(*pair) for pair in zip(files, footers, strict=True)])
+        self._typed_by = {column: self._agreed_footer(column) for column in self._columns}
         rows = np.concatenate([footer.rows for footer in footers])
         self._first_rows = edges_of(rows)
         self._first_groups = edges_of([len(footer.rows) for footer in footers])
@@ -113,7 +114,7 @@ class ParquetSource:
         check_window(self._storage, self.layout, sizes, files[0])
 
     def _check(self, file: File, footer: Footer) -> Indices:
-        """Compare a file with the first, and return about how large each row group decodes."""
+        """Check that a file has the columns, and return about how large each row group decodes."""
         first, expected = self._files[0].name, self._footers[0].types
         if self._wanted is not None:
             check_columns(self._columns, footer.types, file.name)
@@ -122,16 +123,22 @@ class ParquetSource:
                 f"{file.name} has the columns {list(footer.types)}, but {first} has "
                 f"{list(expected)}. Name those that they share in columns=."
             )
-        for column in self._columns:
-            # A writer that infers types gives "null" to a column with no value in its file.
-            if len({footer.types[column], expected[column]} - {"null"}) > 1:
-                raise DataError(
-                    f"Column {column!r} is {footer.types[column]} in {file.name}, "
-                    f"but {expected[column]} in {first}."
-                )
         sizes: Indices = footer.chunks_of(self._columns)[:, :, -1].sum(axis=1)
         check_expansion(file.name, file.size, int(sizes.max(initial=0)))
         return sizes
+
+    def _agreed_footer(self, column: str) -> Footer:
+        """Return the first footer that gives a column a type, having compared the others."""
+        types = [footer.types[column] for footer in self._footers]
+        # A writer that infers types gives "null" to a column with no value in its file.
+        first = next((number for number, kind in enumerate(types) if kind != "null"), 0)
+        for file, kind in zip(self._files, types, strict=True):
+            if kind not in ("null", types[first]):
+                raise DataError(
+                    f"Column {column!r} is {kind} in {file.name}, "
+                    f"but {types[first]} in {self._files[first].name}."
+                )
+        return self._footers[first]
 
     def _group(self, group: int) -> RowGroup:
         which = int(run_of(self._first_groups, np.array([group]))[0])
