@@ -156,6 +156,21 @@ async def test_unpickling_does_not_load_pyarrow(tmp_path):
     assert output.split() == [b"False", b"n1"]
 
 
+async def test_one_loader_may_read_while_another_pickles_the_source(tmp_path):
+    path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=1))
+    source, unread = await opened(ParquetSource, path), list(range(2, 30))
+    source.read(rows(0, 1))
+
+    class Interrupted(pickle.Pickler):
+        def reducer_override(self, value):
+            if isinstance(value, RowGroup) and unread:
+                source.read(rows(unread.pop()))
+            return NotImplemented
+
+    Interrupted(buffer := io.BytesIO()).dump(source)
+    assert pickle.loads(buffer.getvalue()).read(rows(7))[0]["id"] == 7
+
+
 async def test_files_must_agree_on_the_columns_that_are_read(tmp_path):
     write(tmp_path / "a.parquet", parquet_of({"id": [1], "x": [1], "y": [1]}))
     write(tmp_path / "b.parquet", parquet_of({"id": [2], "x": ["1"]}))

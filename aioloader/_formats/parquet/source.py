@@ -41,6 +41,10 @@ class ParquetSource:
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         self._pattern, self._wanted, self._storage = files, columns, storage
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Another loader's thread may add to these while they are being pickled.
+        return {**vars(self), "_copies": {}, "_records": {}}
+
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
         typed = self._typed_by.items()
