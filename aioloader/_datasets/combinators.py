@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,7 @@ class ConcatDataset(Dataset):
         self._made_of(*parts)
         self._gathers = all(part._gathers for part in parts)
         self._starts: Indices | None = None
+        self._shared_dtypes: Mapping[Any, np.dtype[Any]] | None = None
 
     @property
     def datasets(self) -> list[Any]:
@@ -166,9 +167,11 @@ class ConcatDataset(Dataset):
             return batches[0]
         return _interleave(batches, [np.flatnonzero(owners == owner) for owner in shares], allocate)
 
-    def _dtypes(self) -> Any:
-        first, *others = (dict(part._dtypes()) for part in self._parts)
-        return first if all(other == first for other in others) else {}
+    def _dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        if self._shared_dtypes is None:
+            first, *others = (part._dtypes() for part in self._parts)
+            self._shared_dtypes = first if all(other == first for other in others) else {}
+        return self._shared_dtypes
 
     def _select(self, columns: Sequence[str]) -> Dataset | None:
         parts = [part._select(columns) for part in self._parts]

@@ -76,6 +76,18 @@ def test_joined_files_are_gathered_in_the_schemas_dtypes(tmp_path):
     assert sorted(one for batch in batches for one in batch["id"]) == list(range(12))
 
 
+def test_joined_datasets_are_not_all_compared_again_for_each_part_of_a_batch():
+    asked = []
+
+    class Part(al.ArrayDataset):
+        def _dtypes(self):
+            asked.append(self)
+            return super()._dtypes()
+
+    assert len(load(al.ConcatDataset([Part([row]) for row in range(50)]), 5)) == 10
+    assert len(asked) < 200
+
+
 def test_ragged_rows_are_named_with_their_files(tmp_path):
     data = write(tmp_path / "a", range(3)) + write(tmp_path / "b", range(3), width=5)
     with pytest.raises(ValueError, match=r"'x': sample 0 \(row 0 of .*a\).* 3 \(row 0 of .*b\)"):
