@@ -1,10 +1,10 @@
 """Datasets made of other datasets."""
 
-import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from aioloader._datasets.awaiting import Awaiter
 from aioloader._datasets.dataset import Dataset
 from aioloader._datasets.keys import Keys, as_indices, as_list, in_bulk
 from aioloader._datasets.scope import Scope, routed
+from aioloader._formats.common import hold_all
 
 
 class Subset(Dataset):
@@ -63,7 +64,7 @@ class Subset(Dataset):
                 return inner._layout().keeping(keys)
         return Layout.uniform(len(keys))
 
-    def _hold(self, keys: Keys) -> contextlib.AbstractAsyncContextManager[object]:
+    def _hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         return self._parts[0]._hold(self._inner(keys))
 
     def _read(self, keys: Keys) -> Iterator[Any]:
@@ -140,12 +141,9 @@ class ConcatDataset(Dataset):
     def _layout(self) -> Layout:
         return Layout.joined([part._layout() for part in self._parts])
 
-    @contextlib.asynccontextmanager
-    async def _hold(self, keys: Keys) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            for owner, inner in self._split(keys)[1].items():
-                await stack.enter_async_context(self._parts[owner]._hold(inner))
-            yield
+    def _hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        _, shares = self._split(keys)
+        return hold_all([self._parts[owner]._hold(inner) for owner, inner in shares.items()])
 
     def _read(self, keys: Keys) -> Iterator[Any]:
         with in_bulk(keys):
