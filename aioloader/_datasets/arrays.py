@@ -41,7 +41,7 @@ class ArrayDataset(Dataset):
         indices = as_indices(keys, len(self))
         columns = []
         for one in self.arrays:
-            column = allocate((len(indices), *one.shape[1:]), one.dtype)
+            column = allocate((len(indices), *one.shape[1:]), _native(one.dtype))
             if one.flags.c_contiguous:
                 np.take(one, indices, axis=0, out=column, mode="clip")
             else:  # np.take would first copy the whole array.
@@ -50,7 +50,11 @@ class ArrayDataset(Dataset):
         return tuple(columns)
 
     def _dtypes(self) -> dict[int, np.dtype[Any]]:
-        return {place: one.dtype for place, one in enumerate(self.arrays)}
+        return {place: _native(one.dtype) for place, one in enumerate(self.arrays)}
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 class SharedList(Sequence[T]):

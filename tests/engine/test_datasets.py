@@ -166,6 +166,12 @@ def test_an_array_dataset_gives_tuples_and_cannot_be_changed_by_a_map():
         al.ArrayDataset(images, np.arange(3))
 
 
+def test_an_array_dataset_gives_batches_in_native_byte_order():
+    data = al.ArrayDataset(np.arange(3, dtype=np.dtype(np.int32).newbyteorder()))
+    for ((column,),) in (load(data), load(data.map(tuple))):
+        assert (column.tolist(), column.dtype) == ([0, 1, 2], np.int32)
+
+
 @pytest.mark.parametrize(("lengths", "sizes"), [([7, 3], [7, 3]), ([0.35, 0.35, 0.3], [4, 3, 3])])
 def test_a_random_split_is_disjoint_whole_and_seeded(lengths, sizes):
     def split(seed):
