@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -225,13 +226,21 @@ def random_split(
     """
     size = len(dataset)
     counts = _whole_lengths(lengths, size)
-    if generator is not None:
-        torchs = hasattr(generator, "initial_seed")
-        seed = generator.initial_seed() if torchs else int.from_bytes(generator.bytes(8))
+    seed = operator.index(seed) if generator is None else _seed_of(generator)
     # Unlike Generator.permutation, the raw stream is the same in every NumPy.
     order = np.argsort(np.random.PCG64(seed % (1 << 64)).random_raw(size), kind="stable")
     edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [Subset(dataset, np.sort(order[start:end])) for start, end in edges]
+
+
+def _seed_of(generator: Any) -> int:
+    if hasattr(generator, "initial_seed"):
+        return int(generator.initial_seed())
+    if hasattr(generator, "bytes"):
+        return int.from_bytes(generator.bytes(8))
+    raise TypeError(
+        f"generator must be NumPy's or torch's, not {generator!r}. Pass a number as seed=."
+    )
 
 
 def _whole_lengths(lengths: Sequence[float], size: int) -> list[int]:

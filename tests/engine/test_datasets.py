@@ -179,12 +179,17 @@ def test_a_random_split_is_disjoint_whole_and_seeded(lengths, sizes):
 
     assert [len(part) for part in split(0)] == sizes
     assert sorted(one for part in split(0) for one in part) == list(range(10))
-    assert split(0) == split(0) != split(1)
+    assert split(0) == split(np.int64(0)) != split(1)
 
 
 def test_a_split_must_add_up():
     with pytest.raises(ValueError, match="sum to 9"):
         al.random_split(range(10), [4, 5])
+
+
+def test_a_seed_in_the_place_of_the_generator_is_told_the_way_out():
+    with pytest.raises(TypeError, match=r"not 42\. .*seed="):
+        al.random_split(range(10), [5, 5], 42)
 
 
 def test_a_subclass_of_subset_is_read_through_its_own_getitem():
