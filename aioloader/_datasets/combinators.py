@@ -41,7 +41,10 @@ class Subset(Dataset):
 
     @indices.setter
     def indices(self, indices: Sequence[Any] | Array) -> None:
-        array = np.asarray(indices) if len(indices) else np.empty(0, np.int64)
+        try:
+            array = np.asarray(indices) if len(indices) else np.empty(0, np.int64)
+        except ValueError:  # The keys are tuples of several lengths, say.
+            array = np.empty(0, object)
         if array.dtype == bool:
             raise TypeError("Subset takes indices, not a mask. Pass np.flatnonzero(mask).")
         whole = array.ndim == 1 and array.dtype.kind in "iu"

@@ -192,6 +192,11 @@ def test_a_seed_in_the_place_of_the_generator_is_told_the_way_out():
         al.random_split(range(10), [5, 5], 42)
 
 
+def test_a_subset_takes_keys_of_any_form():
+    data = {("a",): 1, ("a", "b"): 2, 3: 3}
+    assert flat(al.Subset(data, list(data)[::-1])) == [3, 2, 1]
+
+
 def test_a_subclass_of_subset_is_read_through_its_own_getitem():
     class Negated(al.Subset):
         def __getitem__(self, index):
