@@ -1,37 +1,21 @@
-import json
-
 import numpy as np
 import pytest
 
 import aioloader as al
+from tests.promises import datasets
+from tests.promises.kit import local, saved
 
 
 class Count(al.IterableDataset):
     def __init__(self, size):
         self.size = size
-        self.reads = 0
 
     def __iter__(self):
-        for value in range(self.size):
-            self.reads += 1
-            yield value
+        yield from range(self.size)
 
 
-class Resumable(Count):
-    position = 0
-
-    def __iter__(self):
-        while self.position < self.size:
-            self.reads += 1
-            self.position += 1
-            yield self.position - 1
-        self.position = 0
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
+class Resumable(datasets.Resumable, al.IterableDataset):
+    """It gains ``map``, ``random_map`` and ``filter``."""
 
 
 def lists(loader):
@@ -39,7 +23,7 @@ def lists(loader):
 
 
 def loader_of(stream, batch_size=3, **options):
-    return al.DataLoader(stream, batch_size, **{"num_workers": 0, **options})
+    return local(stream, batch_size, **options)
 
 
 def sifted(stream):
@@ -79,7 +63,7 @@ def test_a_stream_resumes_at_every_step(kind, operations, size):
     states, batches = [loader.state_dict()], []
     for batch in loader:
         batches.append(np.asarray(batch).tolist())
-        states.append(json.loads(json.dumps(loader.state_dict())))
+        states.append(saved(loader))
     next_epoch = lists(loader)
     for step, state in enumerate(states):
         resumed = loader_of(operations(kind(size)))
@@ -95,7 +79,7 @@ def test_a_stream_with_its_own_state_replays_nothing():
         state = loader.state_dict()
     resumed = loader_of(stream := Resumable(100), 10)
     resumed.load_state_dict(state)
-    assert (lists(resumed), stream.reads) == ([list(range(90, 100))], 10)
+    assert lists(resumed) == [stream.given] == [list(range(90, 100))]
 
 
 def test_a_state_from_a_longer_stream_is_refused():
