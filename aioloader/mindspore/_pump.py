@@ -1,12 +1,13 @@
 """A thread that runs one epoch ahead of its consumer, whether that blocks or awaits."""
 
-import asyncio
 import collections
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, TypeAlias
+
+from aioloader._base.pulse import Pulse
 
 _MOST_BYTES = 32 << 20
 _SMALL_BYTES = 4 << 20
@@ -23,17 +24,15 @@ class Pump:
     """Keeps ``capacity`` items ready: fewer if they are large, and more if they are small.
 
     There is no lock, since two threads that share one pass the GIL to and fro for every item.
-    A side that must wait leaves an alarm, looks once more, and only then sleeps.
     """
 
     def __init__(self, items: Items, capacity: int) -> None:
         self._ready: collections.deque[tuple[Any, int]] = collections.deque()
         self._capacity = capacity
         self._bytes_in = self._bytes_out = 0
-        self._on_item: list[Callable[[], object]] = []
-        self._on_room: list[Callable[[], object]] = []
+        self._arrivals, self._room = Pulse(), Pulse()
         self._errors: list[BaseException] = []
-        self._over = False
+        self._over = self._stalled = False
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._fill, items),
@@ -44,23 +43,21 @@ class Pump:
 
     def get(self) -> Any:
         while (item := self._take()) is None:
-            _sleep(self._on_item, unless=self._has_news)
+            self._arrivals.block_until(self._has_news)
         return item
 
     async def aget(self) -> Any:
         """Cancelling loses nothing, since an item leaves the queue only as it is returned."""
         while (item := self._take()) is None:
-            self._on_item.append(_alarm_for(woken := asyncio.Event()))
-            if not self._has_news():
-                await woken.wait()
+            await self._arrivals.until(self._has_news)
         return item
 
     def stop(self) -> None:
         """Ask the thread to end after the item at hand. It does not wait."""
         self._over = True
         self._ready.clear()
-        _ring(self._on_room)
-        _ring(self._on_item)
+        self._room.notify()
+        self._arrivals.notify()
 
     def join(self) -> None:
         if self._thread is not threading.current_thread():
@@ -77,8 +74,9 @@ class Pump:
             item = END if over else None
         if item is END and self._errors:
             raise self._errors.pop()
-        if self._on_room and self._has_room(2):
-            _ring(self._on_room)
+        if self._stalled and self._has_room(2):
+            self._stalled = False
+            self._room.notify()
         return item
 
     def _has_room(self, scale: int = 1) -> bool:
@@ -86,40 +84,24 @@ class Pump:
         most = self._capacity * (_SMALL_FACTOR if size < _SMALL_BYTES else 1)
         return self._over or not count or (count < most and size < _MOST_BYTES)
 
+    def _ask_for_room(self) -> bool:
+        """Ask to be woken once the queue is half empty. It asks anew at each look."""
+        self._stalled = True
+        return self._has_room()
+
     def _fill(self, items: Items) -> None:
         try:
             with contextlib.closing(items):
                 for item, size in items:
                     self._bytes_in += size
                     self._ready.append((item, self._bytes_in))
-                    if self._on_item:
-                        _ring(self._on_item)
-                    while not self._has_room():
-                        _sleep(self._on_room, unless=self._has_room)
+                    self._arrivals.notify()
+                    if not self._has_room():
+                        self._room.block_until(self._ask_for_room)
                     if self._over:
                         break
         except BaseException as error:
             if not self._over:
                 self._errors.append(error)
         self._over = True
-        _ring(self._on_item)
-
-
-def _sleep(alarms: list[Callable[[], object]], *, unless: Callable[[], bool]) -> None:
-    asleep = threading.Lock()
-    asleep.acquire()
-    alarms.append(asleep.release)
-    if not unless():
-        asleep.acquire()
-
-
-def _alarm_for(event: asyncio.Event) -> Callable[[], object]:
-    loop = asyncio.get_running_loop()
-    return lambda: loop.call_soon_threadsafe(event.set)
-
-
-def _ring(alarms: list[Callable[[], object]]) -> None:
-    while alarms:
-        # Another thread may take the last alarm first, and a waiter's loop may have closed.
-        with contextlib.suppress(IndexError, RuntimeError):
-            alarms.pop()()
+        self._arrivals.notify()
