@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._hooks import Callbacks, gates
 from aioloader.mindspore._nodes import Node, Run
-from aioloader.mindspore._pump import END, Pump
+from aioloader.mindspore._pump import END, Items, Pump
 
 _TURN_SECONDS = 0.002
 
@@ -81,6 +81,11 @@ class RowIterator:
         if pump := self._state.stop():
             pump.join()
 
+    async def aclose(self) -> None:
+        """Like ``stop``, without blocking the loop. If it is cancelled, the work still ends."""
+        if pump := self._state.stop():
+            await asyncio.to_thread(pump.join)
+
 
 class _State:
     """An iterator's state, kept apart so that the running thread does not keep it alive."""
@@ -124,7 +129,7 @@ class _State:
             pump.stop()
         return pump
 
-    def _items(self) -> Generator[tuple[Any, int], None, None]:
+    def _items(self) -> Items:
         with self._run.one_epoch():
             names, convert = self._node.columns(), self._convert
             for row in next(self._passes):

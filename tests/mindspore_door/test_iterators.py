@@ -73,6 +73,35 @@ def test_a_dropped_iterator_stops_its_thread(plain, stage):
     assert not any(thread.is_alive() for thread in started)
 
 
+async def test_aclose_waits_for_the_row_at_hand_and_stalls_no_task(plain):
+    entered, released, threads = threading.Event(), threading.Event(), set()
+
+    def hold_the_second(number):
+        threads.add(threading.current_thread())
+        if number == 1:
+            entered.set()
+            assert released.wait(20)
+        return number
+
+    dataset = plain.skip(0).map(hold_the_second, num_parallel_workers=1)
+    async with contextlib.aclosing(aiter(dataset)) as rows:
+        assert (await anext(rows))[0] == 0
+        await asyncio.to_thread(entered.wait)
+        asyncio.get_running_loop().call_soon(released.set)
+    assert released.is_set()
+    assert [thread.is_alive() for thread in threads] == [False]
+    with pytest.raises(RuntimeError, match="stopped"):
+        await anext(rows)
+
+
+async def test_aclose_may_come_before_the_first_row_and_twice(plain):
+    rows = aiter(plain)
+    await rows.aclose()
+    await rows.aclose()
+    with pytest.raises(RuntimeError, match="stopped"):
+        await anext(rows)
+
+
 def test_a_plain_batch_is_gathered_by_column(plain, monkeypatch):
     monkeypatch.delattr(MindRecordSource, "read")
     assert ids(plain.project(["id"]).rename("id", "n").batch(6), "n")[1] == [6, 7, 8, 9]
