@@ -1,5 +1,6 @@
 """Stages through which a training loop and a pipeline hear of each other."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -103,7 +104,7 @@ class Callbacks(Node):
     def _watched(self, rows: Iterator[Row], number: int, size: int) -> Rows:
         progress = Progress(number + 1, 0, number * size)
         self._fire("ds_epoch_begin", progress)
-        for step in range(1, size + 1):
+        for step in itertools.count(1) if self.endless() else range(1, size + 1):
             progress = Progress(number + 1, step, number * size + step)
             self._fire("ds_step_begin", progress)
             if (row := next(rows, None)) is None:

@@ -232,6 +232,13 @@ def test_callbacks_surround_each_step_of_their_map(plain):
     assert log == ["epoch 1", "step 1", "map", "epoch 2", "step 2", "map"]
 
 
+def test_callbacks_go_on_through_an_endless_repeat(plain):
+    steps = []
+    callback = SimpleNamespace(ds_step_end=lambda at: steps.append(at.cur_step_num))
+    ids(plain.repeat().map(lambda n: n, callbacks=callback).take(25))
+    assert steps == list(range(1, 26))
+
+
 @pytest.mark.parametrize("operation", ["map", "filter"])
 def test_an_async_function_is_refused_and_not_taken_for_a_value(plain, operation):
     async def never(*cells):
