@@ -1,20 +1,13 @@
-"""The order of each epoch under a chain of samplers, and the parts of a split."""
+"""The order of each epoch under a chain of samplers."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
-from aioloader._order import Shuffle
-from aioloader.mindspore import config
 from aioloader.mindspore._orders import Order, Table
-from aioloader.mindspore._random import buffered, twister
 from aioloader.mindspore._samplers import DistributedSampler, Sampler
-
-SPLIT_BUFFER = 10_000
-"""The shuffle buffer behind MindSpore's ``split`` of anything but a bare source."""
 
 
 def epochs(chain: Sequence[Sampler], table: Table) -> Iterator[Order]:
@@ -48,52 +41,3 @@ def _stirred(order: Order, chain: Sequence[Sampler], table: Table, epoch: int) -
     for start in range(0, order.size, 1 << 20):
         rows[start : start + (1 << 20)] = stirred.part(start, start + (1 << 20))
     return Order.of(rows)
-
-
-class Pin:
-    """The seed that all parts of one split share, so they never overlap. First use fixes it.
-
-    With no seed set it is a constant, so that all ranks and runs hold out the same rows.
-    """
-
-    def __init__(self) -> None:
-        self._fixed: dict[None, int] = {}
-
-    def seed(self, current: int | None) -> int:
-        return self._fixed.setdefault(None, config._DEFAULT_SEED if current is None else current)
-
-
-class Part(Sampler):
-    """A fixed run of another chain's first epoch, mixed beforehand by ``mix``."""
-
-    def __init__(
-        self,
-        whole: Sequence[Sampler],
-        rows: range,
-        mix: Literal["nothing", "permutation", "buffer"],
-        pin: Pin,
-    ) -> None:
-        super().__init__()
-        self._whole, self._rows, self._mix, self._pin = whole, rows, mix, pin
-        if mix != "nothing" or any(each._mode is not Shuffle.FALSE for each in whole):
-            self._mode = Shuffle.GLOBAL
-
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
-        seed = self._pin.seed(table.seed)
-        whole = next(epochs(self._whole, replace(table, seed=seed)))
-        if self._mix == "permutation":
-            whole = whole.permuted(seed)
-        elif self._mix == "buffer":
-            mixed = buffered(range(whole.size), SPLIT_BUFFER, twister(seed))
-            whole = whole.through(whole.size, np.fromiter(mixed, np.int64).__getitem__)
-        if self._rows.stop > whole.size:
-            raise RuntimeError("The dataset has shrunk since it was split. Split it again.")
-        part = whole.through(len(self._rows), lambda places: places + self._rows.start)
-        if seed == table.seed or self._mode is Shuffle.FALSE:
-            return part
-        return part.permuted(table.seed_at(epoch))
-
-    def _stir(self, order: Order, table: Table, epoch: int) -> Order:
-        for each in self._whole:
-            order = each._stir(order, table, epoch)
-        return order.permuted(table.seed) if self._mix == "permutation" else order

@@ -1,15 +1,99 @@
 """``split``: parts that never overlap, with or without a seed."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from aioloader.mindspore import _checks
-from aioloader.mindspore._epochs import Part, Pin
-from aioloader.mindspore._nodes import Node
+import numpy as np
+
+from aioloader._order import Shuffle
+from aioloader.mindspore import _checks, config
+from aioloader.mindspore._cells import Row
+from aioloader.mindspore._epochs import epochs
+from aioloader.mindspore._nodes import Node, Run
+from aioloader.mindspore._orders import Order, Table
 from aioloader.mindspore._prefix import Prefix
-from aioloader.mindspore._samplers import DistributedSampler, SequentialSampler
-from aioloader.mindspore._stages import Portion
+from aioloader.mindspore._random import buffered, twister
+from aioloader.mindspore._samplers import DistributedSampler, Sampler, SequentialSampler
+
+_BUFFER_ROWS = 10_000
+"""The shuffle buffer behind MindSpore's ``split`` of anything but a bare source."""
+
+
+class Pin:
+    """The seed that all parts of one split share, so they never overlap. First use fixes it.
+
+    With no seed set it is a constant, so that all ranks and runs hold out the same rows.
+    """
+
+    def __init__(self) -> None:
+        self._fixed: dict[None, int] = {}
+
+    def seed(self, current: int | None) -> int:
+        return self._fixed.setdefault(None, config._DEFAULT_SEED if current is None else current)
+
+
+class Part(Sampler):
+    """A fixed run of another chain's first epoch, mixed beforehand by ``mix``."""
+
+    def __init__(
+        self,
+        whole: Sequence[Sampler],
+        rows: range,
+        mix: Literal["nothing", "permutation", "buffer"],
+        pin: Pin,
+    ) -> None:
+        super().__init__()
+        self._whole, self._rows, self._mix, self._pin = whole, rows, mix, pin
+        if mix != "nothing" or any(each._mode is not Shuffle.FALSE for each in whole):
+            self._mode = Shuffle.GLOBAL
+
+    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+        seed = self._pin.seed(table.seed)
+        whole = next(epochs(self._whole, replace(table, seed=seed)))
+        if self._mix == "permutation":
+            whole = whole.permuted(seed)
+        elif self._mix == "buffer":
+            mixed = buffered(range(whole.size), _BUFFER_ROWS, twister(seed))
+            whole = whole.through(whole.size, np.fromiter(mixed, np.int64).__getitem__)
+        if self._rows.stop > whole.size:
+            raise RuntimeError("The dataset has shrunk since it was split. Split it again.")
+        part = whole.through(len(self._rows), lambda places: places + self._rows.start)
+        if seed == table.seed or self._mode is Shuffle.FALSE:
+            return part
+        return part.permuted(table.seed_at(epoch))
+
+    def _stir(self, order: Order, table: Table, epoch: int) -> Order:
+        for each in self._whole:
+            order = each._stir(order, table, epoch)
+        return order.permuted(table.seed) if self._mix == "permutation" else order
+
+
+class Portion(Node):
+    """One part of a split. Every pass is cut from the same first epoch, so parts never overlap."""
+
+    def __init__(self, child: Node, rows: range, randomize: bool, pin: Pin) -> None:
+        super().__init__(child)
+        self._rows, self._randomize, self._pin = rows, randomize, pin
+
+    def size(self) -> int:
+        return len(self._rows)
+
+    def endless(self) -> bool:
+        return False
+
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        seed = self._pin.seed(run.seed)
+        while True:
+            rows = next(self.children[0].passes(replace(run, seed=seed)))
+            if self._randomize:
+                rows = buffered(rows, _BUFFER_ROWS, twister(seed))
+            yield itertools.islice(rows, self._rows.start, self._rows.stop)
+
+    def describe(self) -> dict[str, Any]:
+        rows = [self._rows.start, self._rows.stop]
+        return {"op_type": "Split", "rows": rows, "randomize": self._randomize}
 
 
 def split(node: Node, sizes: Any, randomize: bool) -> list[Node]:

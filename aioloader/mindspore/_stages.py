@@ -4,13 +4,11 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
-from aioloader.mindspore._epochs import SPLIT_BUFFER, Pin
 from aioloader.mindspore._nodes import Node, Rows, Run
 from aioloader.mindspore._prefix import Prefix
 from aioloader.mindspore._random import buffered, twister
@@ -169,32 +167,6 @@ class BufferedShuffle(Node):
 
     def describe(self) -> dict[str, Any]:
         return {"op_type": "Shuffle", "buffer_size": self._capacity}
-
-
-class Portion(Node):
-    """One part of a split. Every pass is cut from the same first epoch, so parts never overlap."""
-
-    def __init__(self, child: Node, rows: range, randomize: bool, pin: Pin) -> None:
-        super().__init__(child)
-        self._rows, self._randomize, self._pin = rows, randomize, pin
-
-    def size(self) -> int:
-        return len(self._rows)
-
-    def endless(self) -> bool:
-        return False
-
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
-        seed = self._pin.seed(run.seed)
-        while True:
-            rows = next(self.children[0].passes(replace(run, seed=seed)))
-            if self._randomize:
-                rows = buffered(rows, SPLIT_BUFFER, twister(seed))
-            yield itertools.islice(rows, self._rows.start, self._rows.stop)
-
-    def describe(self) -> dict[str, Any]:
-        rows = [self._rows.start, self._rows.stop]
-        return {"op_type": "Split", "rows": rows, "randomize": self._randomize}
 
 
 class Concat(Node):
