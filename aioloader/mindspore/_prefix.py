@@ -108,7 +108,7 @@ class Prefix(Node):
             run.after_pass(note_maps),
             self._loaders.lend(chunks, workers, seed, purpose) as (loader, plan),
         ):
-            plan.order, plan.chunk_rows = order, self._chunk_rows(opened, run)
+            plan.order, plan.chunk_rows = order, self._chunk_rows(opened)
             loader.set_epoch(secrets.randbits(31) if run.seed is None else number)
             for chunk in loader:
                 run.check()  # A filter may never hand control back to the iterator.
@@ -123,7 +123,7 @@ class Prefix(Node):
             return self._parallelism() if any(step.processes for step in self._maps) else 0
         return self._parallelism() if order.size >= POOL_ROWS else 0
 
-    def _chunk_rows(self, opened: Opened, run: Run) -> int:
+    def _chunk_rows(self, opened: Opened) -> int:
         batch = self.batching.size if self.batching else 1
         rows = _MAPPED_CHUNK_ROWS if self._maps else _CHUNK_ROWS
         return max(1, min(rows, max(16, _CHUNK_BYTES // opened.row_bytes)) // batch) * batch
