@@ -12,7 +12,8 @@ import torch
 
 from aioloader._base.errors import StateError
 from aioloader._pipeline.pump import is_stateful, snapshot
-from aioloader.torch._samplers import Inputs, is_stock
+from aioloader.torch._inputs import Inputs
+from aioloader.torch._samplers import is_stock
 
 END: Any = object()
 

@@ -16,8 +16,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from aioloader._base.pulse import Pulse
 from aioloader.torch._epoch import END
-from aioloader.torch._iterator import Iterator, wants_pinning
+from aioloader.torch._iterator import Iterator
 from aioloader.torch._ledger import Ledger
+from aioloader.torch._pinning import wants_pinning
 from aioloader.torch._program import Reader
 from aioloader.torch._tensors import Recycler, Stacker
 

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
 from aioloader.torch._epoch import Epoch, Place, bookmark_of, turn_to
-from aioloader.torch._samplers import Inputs, length_of, only_global
+from aioloader.torch._inputs import Inputs, only_global
+from aioloader.torch._samplers import length_of
 
 VERSION = 1
 

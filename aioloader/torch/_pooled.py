@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader
 
 from aioloader.torch._crews import Arenas, TorchCrew
 from aioloader.torch._epoch import END
-from aioloader.torch._iterator import Iterator, pinner, wants_pinning
+from aioloader.torch._iterator import Iterator
 from aioloader.torch._ledger import Ledger
 from aioloader.torch._line import Line
+from aioloader.torch._pinning import pinner, wants_pinning
 from aioloader.torch._program import Exhausted, Farewell, Reader, TorchProgram
 from aioloader.torch._samplers import unobservable_draws
 

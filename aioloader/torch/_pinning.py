@@ -1,0 +1,38 @@
+"""``pin_memory=True``: whether it applies here, and pinning off the consumer's thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from aioloader.torch._program import caught
+
+
+def wants_pinning(loader: DataLoader[Any]) -> bool:
+    """Let torch decide, and warn, through an empty loader that draws from its own generator."""
+    if not loader.pin_memory:
+        return False
+    empty: Any = ()
+    probe = DataLoader(
+        empty,
+        pin_memory=True,
+        pin_memory_device=loader.pin_memory_device,
+        generator=torch.Generator(torch.get_default_device()),
+    )
+    return bool(iter(probe)._pin_memory)
+
+
+def pinner() -> Callable[[Any], Any]:
+    """Return a function that pins a batch, on any thread, for this thread's device."""
+    device = torch.accelerator.current_device_index()
+
+    def pin(batch: Any) -> Any:
+        try:
+            torch.accelerator.set_device_index(device)
+            return pin_memory(batch)  # type: ignore[no-untyped-call]
+        except Exception:
+            return caught(f"in pin memory thread for device {device}")
+
+    return pin
