@@ -105,6 +105,15 @@ def test_nothing_is_overwritten_unasked_and_an_input_never(run):
     assert "one of the inputs" in run("convert", "out", "./out", "--overwrite").error
 
 
+def test_an_image_is_never_overwritten_but_an_earlier_output_beside_it_is(run):
+    Path("pets/cat").mkdir(parents=True)
+    Path("pets/cat/1.jpg").write_text("mine")
+    assert "one of the inputs" in run("convert", "pets", "pets/cat/1.jpg", "--overwrite").error
+    assert Path("pets/cat/1.jpg").read_text() == "mine"
+    for _ in range(2):
+        assert run("convert", "pets", "pets/cat/out", "--overwrite").status == 0
+
+
 def test_memory_does_not_grow_with_the_input(run, monkeypatch):
     monkeypatch.setattr("aioloader._cli.rows._RUN_BYTES", 1 << 20)
     write_tar("a.tar", {f"{n}.bin": bytes(256 << 10) for n in range(256)})

@@ -63,9 +63,10 @@ def _table(inputs: Inputs, arguments: argparse.Namespace) -> Table:
 
 
 def _check_apart(table: Table, output: str, shards: int) -> None:
-    read = set(map(os.path.realpath, table.files))
-    for name in shard_names(output, shards):
-        if os.path.realpath(path := os.path.join(os.path.dirname(output), name)) in read:
+    paths = (os.path.join(os.path.dirname(output), name) for name in shard_names(output, shards))
+    replaced = {os.path.realpath(path): path for path in paths if os.path.exists(path)}
+    for file in table.files if replaced else ():
+        if path := replaced.get(os.path.realpath(file)):
             raise ValueError(f"{path} is one of the inputs. Write to another name.")
 
 

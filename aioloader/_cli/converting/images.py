@@ -24,8 +24,6 @@ _DOWNLOADS = 64
 class ImageTable:
     """Classes are numbered in the order of their names. Images are copied, not decoded."""
 
-    files: Sequence[str] = ()
-
     def __init__(self, inputs: Inputs) -> None:
         if len(inputs.named) > 1:
             raise ValueError("Images are converted from one folder, which has a folder a class.")
@@ -33,6 +31,12 @@ class ImageTable:
         self._columns = inputs.columns or list(_TYPES)
         check_columns(self._columns, _TYPES, "A folder of images")
         self._name = ""
+
+    @property
+    def files(self) -> Iterator[str]:
+        """The local ones: no other can be written over."""
+        if not is_remote(self._root):
+            yield from (str(path) for name, path in self._entries() if _is_image(name))
 
     def survey(self) -> Plan:
         classes, rows, others, example = set(), 0, 0, ""

@@ -1,6 +1,6 @@
 """What ``convert`` sees of any input."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from aioloader._formats.mindrecord import Field
@@ -21,8 +21,8 @@ class Plan(NamedTuple):
 
 class Table(Protocol):
     @property
-    def files(self) -> Sequence[str]:
-        """The files that are read."""
+    def files(self) -> Iterable[str]:
+        """The files that are read. Listing them may take a walk through a folder."""
 
     def survey(self) -> Plan:
         """Find the schema that fits every row, or raise an error that names one that cannot."""
