@@ -90,10 +90,10 @@ class MindDataset(Dataset):
     def __getitem__(self, index: int) -> list[Any]:
         """Return one row of the first epoch's order, as NumPy arrays, blocking."""
         _checks.integer("index", index, 0, _checks.INT64_MAX)
-        origin = self._prefix.origin
-        opened, state = origin.files.open(), self._node.state()
+        origin, run = self._prefix.origin, Run()
+        opened, state = origin.files.open(), (self._node.state(), run.seed)
         if self._indexed is None or self._indexed[0] != state:
-            self._indexed = state, next(origin.orders(opened, Run()))
+            self._indexed = state, next(origin.orders(opened, run))
         order = self._indexed[1]
         if index >= order.size:
             raise RuntimeError(f"Index {index} is out of range for {order.size} rows.")

@@ -190,3 +190,10 @@ def test_an_index_gives_the_row_after_sampling(ten):
         dataset[3]
     with pytest.raises(ValueError, match="index"):
         dataset[-1]
+
+
+def test_indexing_follows_a_new_seed(ten):
+    dataset = ds.MindDataset(ten, ["id"])
+    for seed in (1, 7):
+        ds.config.set_seed(seed)
+        assert [dataset[index][0] for index in range(10)] == ids(dataset)
