@@ -4,7 +4,9 @@ Together they take as long to import as NumPy, and a worker process needs none o
 that names them in annotations needs ``from __future__ import annotations``.
 """
 
+import contextlib
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["aiofiles", "anyio", "asyncio", "from_thread", "to_thread"]
@@ -29,3 +31,8 @@ if TYPE_CHECKING:
 else:
     aiofiles, anyio, asyncio = map(_Deferred, ("aiofiles", "anyio", "asyncio"))
     from_thread, to_thread = map(_Deferred, ("anyio.from_thread", "anyio.to_thread"))
+
+if "asyncio" in sys.modules:
+    # This program is likely to run a loop, which the import would stall at the first batch.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("anyio._backends._asyncio")

@@ -1,8 +1,7 @@
-"""Datasets over files. Each format is imported when it is first asked for."""
+"""Datasets over files. Making one reads nothing."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeAlias, overload
 
@@ -14,6 +13,7 @@ from aioloader._base.once import Once
 from aioloader._datasets.dataset import Dataset
 from aioloader._datasets.keys import Keys, as_indices, in_bulk
 from aioloader._datasets.streams import IterableDataset, Stream
+from aioloader._formats.later import Later
 from aioloader._formats.source import Source
 from aioloader._storage import Cache, Files, Storage, current_lane
 
@@ -27,17 +27,15 @@ class SourceDataset(Dataset):
     _gathers = True
     _reads_in_bulk = True
 
-    def __init__(self, source: Source | Callable[[], Source], *, is_open: bool = False) -> None:
+    def __init__(self, source: Source | Later, *, is_open: bool = False) -> None:
         self._given = source
         self._opened = Once(is_open)
         self._rows = self._source.layout.rows if is_open else 0
 
     @property
     def _source(self) -> Source:
-        """Made on first use, so that the loader's thread imports the format, not the caller's."""
-        if callable(self._given):
-            self._given = self._given()
-        return self._given
+        source: Source = self._given.made if isinstance(self._given, Later) else self._given
+        return source
 
     def __len__(self) -> int:
         self._open_blocking()
@@ -89,7 +87,7 @@ def _arguments(
         raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
     if cache is not None and not isinstance(cache, Cache):
         raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
-    paths = files if isinstance(files, str | os.PathLike) else list(files)
+    paths = files if isinstance(files, str | bytes | os.PathLike) else list(files)
     names = map(str, paths if isinstance(paths, list) else [paths])
     relative = not all("://" in name or os.path.isabs(name) for name in names)
     storage = Storage(cache, options, relative=relative)
@@ -111,13 +109,7 @@ def read_mindrecord(
     """
     arguments = _arguments(files, columns, cache, storage_options)
     secret = key.encode() if isinstance(key, str) else key
-    return SourceDataset(functools.partial(_mindrecord, *arguments, secret))
-
-
-def _mindrecord(files: Files, columns: Columns, storage: Storage, key: bytes | None) -> Source:
-    from aioloader._formats.mindrecord import MindRecordSource
-
-    return MindRecordSource(files, columns, storage, key=key)
+    return SourceDataset(Later("mindrecord", "MindRecordSource", *arguments, key=secret))
 
 
 def read_parquet(
@@ -128,9 +120,8 @@ def read_parquet(
     storage_options: Options = None,
 ) -> Dataset:
     """Read Parquet files, a row to a sample. It needs the ``parquet`` extra."""
-    from aioloader._formats.parquet import ParquetSource
-
-    return SourceDataset(ParquetSource(*_arguments(files, columns, cache, storage_options)))
+    arguments = _arguments(files, columns, cache, storage_options)
+    return SourceDataset(Later("parquet", "ParquetSource", *arguments))
 
 
 def read_npy(
@@ -176,12 +167,10 @@ def read_tar(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    from aioloader._formats.tar import TarSource, TarStream
-
     arguments = _arguments(files, columns, cache, storage_options)
     if stream:
-        return Stream(TarStream(*arguments), files=True)
-    return SourceDataset(TarSource(*arguments))
+        return Stream(Later("tar", "TarStream", *arguments))
+    return SourceDataset(Later("tar", "TarSource", *arguments))
 
 
 @overload
@@ -214,9 +203,7 @@ def read_jsonl(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    from aioloader._formats.jsonl import JsonlSource, JsonlStream
-
     arguments = _arguments(files, columns, cache, storage_options)
     if stream:
-        return Stream(JsonlStream(*arguments), files=True)
-    return SourceDataset(JsonlSource(*arguments))
+        return Stream(Later("jsonl", "JsonlStream", *arguments))
+    return SourceDataset(Later("jsonl", "JsonlSource", *arguments))

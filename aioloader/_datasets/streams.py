@@ -9,7 +9,7 @@ from aioloader._datasets.adapters import is_async
 from aioloader._datasets.dataset import Dataset, Supplied, T_co
 from aioloader._datasets.filtering import verdict
 from aioloader._datasets.maps import mapped, require_callable
-from aioloader._formats.source import StreamSource
+from aioloader._formats.later import Later
 
 if TYPE_CHECKING:
     import numpy as np
@@ -51,20 +51,17 @@ class IterableDataset(Generic[T_co]):
 
 
 class Stream(IterableDataset):
-    """An iterable or a ``StreamSource``, and what is to be done to its samples."""
+    """An iterable or a ``StreamSource`` to be, and what is to be done to its samples."""
 
-    def __init__(
-        self, origin: Any, operations: tuple[Operation, ...] = (), *, files: bool = False
-    ) -> None:
+    def __init__(self, origin: Any, operations: tuple[Operation, ...] = ()) -> None:
         self.origin = origin
         self.operations = operations
-        self.files: StreamSource | None = origin if files else None
+        self.files = origin if isinstance(origin, Later) else None
 
     @classmethod
     def of(cls, target: Any, *more: Operation) -> "Stream":
         if isinstance(target, Stream):
-            operations = (*target.operations, *more)
-            return cls(target.origin, operations, files=target.files is not None)
+            return cls(target.origin, (*target.operations, *more))
         if not (hasattr(target, "__iter__") or hasattr(target, "__aiter__")):
             raise TypeError(
                 f"Cannot load a {type(target).__name__}. A dataset needs __getitem__ and "

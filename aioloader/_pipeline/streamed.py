@@ -78,9 +78,8 @@ class StreamPlanner:
     ) -> contextlib.AbstractAsyncContextManager[None]:
         settings = self._settings
         if self._stream.files is not None:
-            return FilePump(
-                self._stream.files, feed, settings, start.epoch, self._shuffle
-            ).running()
+            source = self._stream.files.made
+            return FilePump(source, feed, settings, start.epoch, self._shuffle).running()
         cut_anywhere = self._early is not None or settings.max_wait is not None
         every = 1 if cut_anywhere else settings.rows * self._ranks
         pump = Pump(self._stream.origin, feed, start.seed, start.epoch, start.source, every)

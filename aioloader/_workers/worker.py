@@ -1,6 +1,7 @@
 """The life of a worker process: jobs in from a socket, batches out into slots."""
 
 import contextlib
+import os
 import pickle
 import socket
 import sys
@@ -80,5 +81,7 @@ def _run(
     EXPENDABLE.set(not retry)
     slot = slots[offset]
     with contextlib.closing(SlotPacker(program.reducers, slot.memory, slot.touch)) as packer:
-        results, largest, seconds, traffic, _ = perform(program, job, tasks, packer, progress)
+        # Where every core is busy, a thread that wakes would wait for the kernel's next tick.
+        reply = perform(program, job, tasks, packer, progress, os.sched_yield)
+        results, largest, seconds, traffic, _ = reply
         return pickle.dumps((results, largest, seconds, traffic, packer.used))

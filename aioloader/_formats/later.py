@@ -1,0 +1,19 @@
+"""A source whose format is imported at its first use."""
+
+import importlib
+from typing import Any
+
+
+class Later:
+    """Names a source and its arguments. A loader's thread then imports it, not the caller's."""
+
+    def __init__(self, module: str, name: str, *arguments: Any, **options: Any) -> None:
+        self._recipe = module, name, arguments, options
+
+    @property
+    def made(self) -> Any:
+        if "_made" not in vars(self):
+            module, name, arguments, options = self._recipe
+            kind = getattr(importlib.import_module(f"aioloader._formats.{module}"), name)
+            vars(self).setdefault("_made", kind(*arguments, **options))  # Threads may race.
+        return vars(self)["_made"]
