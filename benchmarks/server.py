@@ -4,6 +4,7 @@ It prints its address, and ends when its input is closed.
 """
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -77,7 +78,9 @@ class _Handler(BaseHTTPRequestHandler):
                 # A reader that fell behind earns one chunk of credit at most, as on a real link.
                 due = max(due + size / BYTES_PER_SECOND, time.monotonic())
                 time.sleep(max(due - time.monotonic(), 0))
-                self.connection.sendfile(file, offset, size)
+                while size:  # socket.sendfile would take CPU time from the contenders.
+                    sent = os.sendfile(self.connection.fileno(), file.fileno(), offset, size)
+                    offset, size = offset + sent, size - sent
 
     def handle(self):
         with contextlib.suppress(ConnectionError):

@@ -33,13 +33,15 @@ def read_cached(
 ) -> list[bytes] | None:
     """Return these ranges of a block, which are in order, or ``None`` for a miss. It blocks."""
     folder = cache._folder()
-    with entries.disk_errors(folder):
+    try:  # A shuffled batch comes here dozens of times, and a context manager would show.
         if (entry := entries.open_entry(f"{folder}/{block.name}")) is None:
             return None
         try:
             return read_sorted(entry[0], starts, lengths, block.address.name)
         finally:
             os.close(entry[0])
+    except OSError as error:
+        raise entries.disk_error(error, folder) from None
 
 
 async def hold_blocks(lane: Lane, ticket: Ticket, lease: Lease, blocks: Sequence[Block]) -> None:
@@ -56,8 +58,7 @@ async def hold_blocks(lane: Lane, ticket: Ticket, lease: Lease, blocks: Sequence
     # Every batch of a shuffle window wants the same blocks, so only the first starts a task for
     # each. The others wait, and take over what it has left undone.
     while missing := lease.missing():
-        blocks = [block for block in blocks if block.name in missing]
-        jobs = {lease.ledger.path(block.name): block for block in blocks}
+        jobs = {lease.ledger.path(block.name): block for block in blocks if block.name in missing}
         if free := [job for job in jobs if not lane.is_at(job)]:
             await _fill(lane, lease, {job: jobs[job] for job in free})
         else:
@@ -102,7 +103,11 @@ async def fetch(
 async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
     async def download(block: Block) -> None:
         async with lane.requests:
-            await _download_once(lane, lease, block)
+            # Admission has just touched the entry, so this look costs less than a thread would.
+            if lease.claim(block.name) == "whole":
+                context.traffic().cache_hits += 1
+            else:
+                await _download_once(lane, lease, block)
 
     with lane.at(jobs):
         async with task_group() as group:

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 5.0
 
 _FIRST_POLL_SECONDS = 0.05
 _DECODERS = 4
-_DISK_THREADS = 4
+_DISK_THREADS = 2
 """More would only fight over the GIL, which each of their system calls hands on."""
 
 _numbers = itertools.count()

@@ -1,5 +1,6 @@
 """Arithmetic on batches of byte ranges, and the loop that reads them from a descriptor."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -61,7 +62,7 @@ def read_sorted(fd: int, starts: list[int], lengths: list[int], name: str) -> li
             parts = [run[a - first : a - first + n] for a, n in zip(starts, lengths, strict=True)]
             if sum(map(len, parts)) == sum(lengths):
                 return parts
-    parts = [os.pread(fd, n, a) for a, n in zip(starts, lengths, strict=True)]
+    parts = list(map(os.pread, itertools.repeat(fd), lengths, starts))
     if sum(map(len, parts)) == sum(lengths):
         return parts
     return [read_exactly(fd, a, n, name) for a, n in zip(starts, lengths, strict=True)]

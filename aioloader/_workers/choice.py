@@ -1,14 +1,10 @@
-"""Which crew serves a loader. The rarer ones are imported on use."""
+"""Which crew serves a loader. Each is imported on use: the pool's modules are for Linux."""
 
 from concurrent.futures import Executor
 
 from aioloader._workers.crew import Crew
 from aioloader._workers.platform import default_size, pool_can_run
 from aioloader._workers.thread import ThreadCrew
-
-if pool_can_run():  # These modules are for Linux.
-    from aioloader._workers.launch import FreshLauncher
-    from aioloader._workers.pool import Pool
 
 
 def choose_crew(workers: int | None, executor: Executor | None, timeout: float | None) -> Crew:
@@ -23,4 +19,7 @@ def choose_crew(workers: int | None, executor: Executor | None, timeout: float |
         from aioloader._workers.portable import PortableCrew
 
         return PortableCrew(size, timeout=timeout)
+    from aioloader._workers.launch import FreshLauncher
+    from aioloader._workers.pool import Pool
+
     return Pool(size, FreshLauncher(), timeout=timeout)
