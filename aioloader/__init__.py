@@ -1,5 +1,7 @@
 """An asyncio-native streaming data loader for machine learning."""
 
+import importlib as _importlib
+import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
@@ -19,7 +21,6 @@ from aioloader._datasets import (
     read_parquet,
     read_tar,
 )
-from aioloader._loader import DataLoader
 from aioloader._order import (
     BatchSampler,
     RandomSampler,
@@ -29,19 +30,22 @@ from aioloader._order import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from aioloader._storage import Cache
+from aioloader._storage.cache import Cache
+
+# Each of these would add a quarter to a start-up that has no use for it.
+_ON_USE = {"DataLoader": "aioloader._loader", "MindRecordWriter": "aioloader._formats.mindrecord"}
+
+if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
+    from aioloader._loader import DataLoader
 
 if _TYPE_CHECKING:
     from aioloader._formats.mindrecord import MindRecordWriter
 else:
 
     def __getattr__(name: str) -> object:
-        """Import the MindRecord format on use: it would add a quarter to every start-up."""
-        if name != "MindRecordWriter":
+        if name not in _ON_USE:
             raise AttributeError(f"module 'aioloader' has no attribute {name!r}")
-        from aioloader._formats.mindrecord import MindRecordWriter
-
-        return MindRecordWriter
+        return getattr(_importlib.import_module(_ON_USE[name]), name)
 
 
 __all__ = [

@@ -29,6 +29,7 @@ class Awaited(Dicts):
 
 
 def _run(loop, measure, *arguments):
+    usage.settle()
     with asyncio.Runner(loop_factory=import_module(loop).new_event_loop) as runner:
         return runner.run(measure(*arguments))
 

@@ -38,6 +38,7 @@ class Trial:
         self._module = importlib.import_module(f"benchmarks.loaders.{module}")
         if workload.name == "jpeg":
             importlib.import_module("PIL.Image").preinit()
+        usage.settle()
 
     def run(self, memory):
         cpu, started = usage.cpu_seconds(), time.perf_counter()

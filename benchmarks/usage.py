@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 
 import psutil
@@ -49,3 +50,8 @@ def sampling(read, interval=0.02):
         done.set()
         thread.join()
     readings.append(read())
+
+
+def settle():
+    """Wait out NumPy's math threads, which spin for a tenth of a second after their import."""
+    time.sleep(0.2)

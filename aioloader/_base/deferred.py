@@ -9,7 +9,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["aiofiles", "anyio", "asyncio", "from_thread", "to_thread"]
+__all__ = ["aiofiles", "anyio", "asyncio", "from_thread", "preload", "to_thread"]
 
 
 class _Deferred:
@@ -32,7 +32,10 @@ else:
     aiofiles, anyio, asyncio = map(_Deferred, ("aiofiles", "anyio", "asyncio"))
     from_thread, to_thread = map(_Deferred, ("anyio.from_thread", "anyio.to_thread"))
 
-if "asyncio" in sys.modules:
-    # This program is likely to run a loop, which the import would stall at the first batch.
-    with contextlib.suppress(ImportError):
-        importlib.import_module("anyio._backends._asyncio")
+
+def preload(*modules: str) -> None:
+    """Import these now if the program has asyncio: later, that would stall its running loop."""
+    if "asyncio" in sys.modules:
+        for module in modules:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)

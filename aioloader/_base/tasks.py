@@ -1,9 +1,10 @@
-"""A task group whose failure is the error itself."""
+"""Several things at once: a task group whose failure is the error itself, and stacked holds."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 
 from aioloader._base.deferred import anyio
@@ -22,3 +23,12 @@ async def task_group() -> AsyncIterator[TaskGroup]:
     except BaseExceptionGroup as errors:
         first = errors.exceptions[0]
     raise first
+
+
+@contextlib.asynccontextmanager
+async def hold_all(holds: Sequence[AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
+    """Enter these holds in one task, which gives them one place in the cache's queue."""
+    async with contextlib.AsyncExitStack() as stack:
+        for hold in holds:
+            await stack.enter_async_context(hold)
+        yield

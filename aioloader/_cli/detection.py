@@ -5,7 +5,7 @@ import re
 
 from aioloader._formats.mindrecord.encryption import is_encrypted
 from aioloader._formats.scanned.decoding import Decoder
-from aioloader._storage import File
+from aioloader._storage.protocol import File
 
 READABLE = ("mindrecord", "tar", "jsonl", "parquet", "npy")
 CONVERTIBLE = (*READABLE, "csv", "images")

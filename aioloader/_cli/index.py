@@ -11,8 +11,9 @@ from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
 from aioloader._formats.scanned.source import ScannedSource
-from aioloader._storage import File, publish
 from aioloader._storage.patterns import is_web
+from aioloader._storage.protocol import File
+from aioloader._storage.storage import publish
 
 
 def index(arguments: argparse.Namespace) -> int:

@@ -18,8 +18,10 @@ from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
 from aioloader._formats.scanned import sidecar
 from aioloader._formats.source import Source
-from aioloader._storage import Cache, File, Storage, is_literal
-from aioloader._storage.patterns import expand_braces, is_web
+from aioloader._storage.cache import Cache
+from aioloader._storage.patterns import expand_braces, is_literal, is_web
+from aioloader._storage.protocol import File
+from aioloader._storage.storage import Storage
 
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10

@@ -8,7 +8,7 @@ from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import Reader
 from aioloader._cli.terminal import Bar, counted, explain, progress, say
 from aioloader._formats.source import Source
-from aioloader._storage import File
+from aioloader._storage.protocol import File
 
 
 def verify(arguments: argparse.Namespace) -> int:

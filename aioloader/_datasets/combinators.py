@@ -12,12 +12,12 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.layout import Layout
+from aioloader._base.tasks import hold_all
 from aioloader._datasets.adapters import as_dataset, unwrap
 from aioloader._datasets.awaiting import Awaiter
 from aioloader._datasets.dataset import Dataset
 from aioloader._datasets.keys import Keys, as_indices, as_list, in_bulk
 from aioloader._datasets.scope import Scope, routed
-from aioloader._formats.common import hold_all
 
 
 class Subset(Dataset):

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, overload
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.deferred import preload
 from aioloader._base.layout import Layout
 from aioloader._base.once import Once
 from aioloader._datasets.dataset import Dataset
@@ -15,7 +16,11 @@ from aioloader._datasets.keys import Keys, as_indices, in_bulk
 from aioloader._datasets.streams import IterableDataset, Stream
 from aioloader._formats.later import Later
 from aioloader._formats.source import Source
-from aioloader._storage import Cache, Files, Storage, current_lane
+from aioloader._storage.cache import Cache
+from aioloader._storage.lanes import current_lane
+from aioloader._storage.protocol import Files
+
+preload("aioloader._storage.storage")
 
 Columns: TypeAlias = Sequence[str] | None
 Options: TypeAlias = Mapping[str, Any] | None
@@ -82,11 +87,11 @@ class SourceDataset(Dataset):
 
 def _arguments(
     files: Files, columns: Columns, cache: Cache | None, options: Options
-) -> tuple[Any, Columns, Storage]:
+) -> tuple[Any, Columns, Any]:
+    from aioloader._storage.storage import Storage  # A user's own dataset needs none of it.
+
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
-    if cache is not None and not isinstance(cache, Cache):
-        raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
     paths = files if isinstance(files, str | bytes | os.PathLike) else list(files)
     names = map(str, paths if isinstance(paths, list) else [paths])
     relative = not all("://" in name or os.path.isabs(name) for name in names)

@@ -1,8 +1,7 @@
 """What the formats share: finding rows, choosing columns and working on many files at once."""
 
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +12,8 @@ from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
-from aioloader._storage import File, Storage
+from aioloader._storage.protocol import File
+from aioloader._storage.storage import Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,10 +65,10 @@ def run_of(edges: Indices, indices: Indices) -> Indices:
 def grouped(keys: Indices) -> Iterator[tuple[int, Indices]]:
     """Yield each distinct key, in ascending order, with the positions that hold it."""
     order = keys.argsort(kind="stable")
-    distinct, starts = np.unique(keys[order], return_index=True)
-    ends = [*starts[1:].tolist(), len(keys)]
-    for key, start, end in zip(distinct.tolist(), starts.tolist(), ends, strict=False):
-        yield key, order[start:end]
+    ordered = keys[order]
+    starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1)).tolist()
+    for start, end in itertools.pairwise([*starts, len(keys)]):
+        yield int(ordered[start]), order[start:end]
 
 
 async def map_concurrently(
@@ -101,15 +101,6 @@ async def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list
         for _ in range(min(_THREADS, len(items))):
             group.start_soon(to_thread.run_sync, work)
     return [results[place] for place in range(len(items))]
-
-
-@contextlib.asynccontextmanager
-async def hold_all(holds: Sequence[AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
-    """Enter these holds in one task, which gives them one place in the cache's queue."""
-    async with contextlib.AsyncExitStack() as stack:
-        for hold in holds:
-            await stack.enter_async_context(hold)
-        yield
 
 
 def in_order_met(numbers: Indices) -> list[int]:

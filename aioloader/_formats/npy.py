@@ -13,7 +13,8 @@ from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._formats.common import check_window, cut_at, edges_of, map_concurrently, run_of
-from aioloader._storage import File, Files, Spans, Storage
+from aioloader._storage.protocol import File, Files, Spans
+from aioloader._storage.storage import Storage
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16

@@ -4,7 +4,6 @@ It is all 64-bit integer arithmetic, since ``numpy.random`` may change its strea
 versions. Checkpoints depend on every constant here: changing one needs a new state version.
 """
 
-import hashlib
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -49,6 +48,8 @@ def _absorb(key: int, word: int) -> int:
 
 def digest(*parts: Array | Sequence[int]) -> str:
     """Return 12 hex digits that stand for these numbers on any machine."""
+    import hashlib  # It loads OpenSSL, which workers can do without.
+
     hasher = hashlib.blake2b(digest_size=6)
     for part in map(np.asarray, parts):
         hasher.update(part.size.to_bytes(8, "little"))

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from aioloader._base.blocking import wind_down
 from aioloader._base.caller import Caller, running_loop
 from aioloader._base.context import CONCURRENCY, TRAFFIC
-from aioloader._base.deferred import anyio, asyncio
+from aioloader._base.deferred import anyio, asyncio, preload
 from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
 from aioloader._datasets.awaiting import AWAITER, Awaiter
@@ -30,8 +30,10 @@ from aioloader._pipeline.plan import Planner
 from aioloader._pipeline.residence import Residence
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stages import Stages
-from aioloader._storage import current_lane
+from aioloader._storage.lanes import current_lane
 from aioloader._workers import Crew, Program
+
+preload("anyio._backends._asyncio", "anyio._core._synchronization", "anyio.to_thread")
 
 _EXIT_SECONDS = 2.0
 

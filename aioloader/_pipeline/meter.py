@@ -1,6 +1,5 @@
 """Counting as the pipeline runs. Nothing is timed per sample, so it costs next to nothing."""
 
-import json
 import logging
 import os
 import time
@@ -181,6 +180,8 @@ class Meter:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest spans in the Trace Event format."""
+        import json
+
         spans, pid = list(self._spans), os.getpid()
         tracks = {name: tid for tid, name in enumerate(sorted({span[0] for span in spans}), 1)}
         events: list[dict[str, Any]] = [

@@ -3,8 +3,9 @@
 import numbers
 import os
 
-from aioloader._storage import entries
 from aioloader._storage.failures import NoRoomError
+
+FOLDER = "aioloader-v1"
 
 
 class Cache:
@@ -37,7 +38,7 @@ class Cache:
         return self.path
 
     def _folder(self) -> str:
-        return f"{self.path}/{entries.FOLDER}"
+        return f"{self.path}/{FOLDER}"
 
     def _known_folder(self) -> str | None:
         """Return the folder if finding it takes no I/O."""

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from aioloader._base.errors import StorageFailure
 from aioloader._storage.failures import StorageError
 
-FOLDER = "aioloader-v1"
 NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+")
 """Eviction deletes no file with another kind of name."""
 

@@ -4,14 +4,11 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from aioloader._storage.failures import NotFoundError
 from aioloader._storage.local import LocalFile
-
-Location: TypeAlias = str | os.PathLike[str]
-Files: TypeAlias = Location | Iterable[Location]
+from aioloader._storage.protocol import Files
 
 MAX_NAMES = 10_000_000
 

@@ -1,10 +1,14 @@
 """What formats see of storage: files of known size, read by byte range."""
 
-from collections.abc import AsyncGenerator, Sequence
+import os
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from aioloader._base.arrays import Bytes, Indices
+
+Location: TypeAlias = str | os.PathLike[str]
+Files: TypeAlias = Location | Iterable[Location]
 
 
 class File(Protocol):

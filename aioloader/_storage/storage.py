@@ -17,14 +17,13 @@ from aioloader._storage.lease import Lease
 from aioloader._storage.local import replacing
 from aioloader._storage.mixed import fileset
 from aioloader._storage.patterns import (
-    Files,
     as_texts,
     expand_braces,
     find_local,
     has_wildcard,
     is_remote,
 )
-from aioloader._storage.protocol import File, FileSet
+from aioloader._storage.protocol import File, Files, FileSet
 from aioloader._storage.remote import RemoteFile
 from aioloader._storage.temporary import TemporaryCache
 
@@ -42,7 +41,7 @@ class Storage:
         relative: bool = True,
     ) -> None:
         if cache is not None and not isinstance(cache, Cache):
-            raise TypeError(f"cache must be a Cache(path, max_bytes), not {cache!r}.")
+            raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
         self._keeps_notes = cache is not None
         self._cache = cache or TemporaryCache()
         self._options = Options(options)

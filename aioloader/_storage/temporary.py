@@ -12,7 +12,7 @@ import weakref
 
 from aioloader._base.caller import running_loop
 from aioloader._storage import entries
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache import FOLDER, Cache
 from aioloader._storage.ledger import forget_ledger, ledger_of
 
 DEFAULT_BYTES = 2 << 30
@@ -58,6 +58,9 @@ class TemporaryCache(Cache):
             _sweep_at_exit(os.path.dirname(self.path))
 
     def _folder(self) -> str:
+        return self._ready or self._make_folder()
+
+    def _make_folder(self) -> str:
         with self._lock:
             if self._ready is None:
                 owner = _owner_of(self._settle())
@@ -134,7 +137,7 @@ def _remove_off_the_loop(path: str) -> None:
 
 def _remove(path: str) -> None:
     if _owner_of(path) == os.getpid():  # A forked process inherits the finalizer.
-        forget_ledger(os.path.join(path, entries.FOLDER))
+        forget_ledger(os.path.join(path, FOLDER))
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -145,7 +148,7 @@ def _sweep(parent: str, *, leaving: bool = False) -> None:
             owner, path = _owner_of(name), os.path.join(parent, name)
             if leaving and owner == os.getpid():
                 # A loader that was never closed is still downloading.
-                ledger_of(os.path.join(path, entries.FOLDER)).retire()
+                ledger_of(os.path.join(path, FOLDER)).retire()
             elif not owner or _is_alive(owner):
                 continue
             shutil.rmtree(path, ignore_errors=True)

@@ -2,9 +2,13 @@
 
 from concurrent.futures import Executor
 
+from aioloader._base.deferred import preload
 from aioloader._workers.crew import Crew
 from aioloader._workers.platform import default_size, pool_can_run
 from aioloader._workers.thread import ThreadCrew
+
+if pool_can_run():
+    preload("aioloader._workers.pool")
 
 
 def choose_crew(workers: int | None, executor: Executor | None, timeout: float | None) -> Crew:

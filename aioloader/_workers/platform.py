@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-from pathlib import Path
 
 _MOST_BY_DEFAULT = 16
 
@@ -26,10 +25,14 @@ def default_size() -> int:
 
 def _quota() -> float:
     """Return the CPUs that this container may use."""
-    root = Path("/sys/fs/cgroup")
+
+    def read(name: str) -> str:
+        with open(f"/sys/fs/cgroup/{name}") as file:
+            return file.read()
+
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
-            quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
+            quota, period = map(int, " ".join(map(read, names)).split())
         except (OSError, ValueError):
             continue
         if quota > 0:
@@ -50,10 +53,13 @@ def child_environment() -> dict[str, str]:
 
 
 def child_command(module: str, *arguments: str) -> list[str]:
-    """Return the command that runs a module's ``main`` with this process's import path."""
+    """Return the command that runs a module's ``main`` with this process's import path.
+
+    The collector starts off, since among imports and a dataset it would find nothing, slowly.
+    """
     path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
     code = (
-        f"import sys; sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
+        f"import gc, sys; gc.disable(); sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
         f"from {module} import main; main(*{arguments!a})"
     )
-    return [sys.executable, "-c", code]
+    return [sys.executable, "-X", "aioloader_worker", "-c", code]

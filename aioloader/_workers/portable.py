@@ -7,6 +7,7 @@ Unlike ``ProcessPoolExecutor``, it never runs the user's script again, so that n
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import logging
 import mmap
@@ -201,6 +202,7 @@ def main(member: str, size: str, path: str) -> None:
         try:
             program = outbound.loads(messages.get())
             program.prepare()
+            gc.enable()
             program.start(int(member), int(size))
         except Exception as error:
             return _send(replies, _packed(error))

@@ -105,7 +105,6 @@ def main(control_fd: str, parent: str) -> None:
     _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)
     if not fds:
         os._exit(0)
-    gc.disable()  # Collecting while a large dataset is unpickled finds nothing, slowly.
     program: Program | Failure
     try:
         program = _read_image(fds[0])

@@ -12,7 +12,7 @@ from aioloader._base.blocking import run_blocking
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
 from aioloader._formats.source import Source
-from aioloader._storage import Storage
+from aioloader._storage.storage import Storage
 from aioloader.mindspore import _checks
 
 _key: bytes | None = None

@@ -11,7 +11,7 @@ import tarfile
 import numpy as np
 import zstandard
 
-from aioloader._storage import Storage
+from aioloader._storage.storage import Storage
 
 COMPRESSORS = {
     "gzip": gzip.compress,

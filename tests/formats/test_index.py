@@ -17,7 +17,8 @@ from aioloader._formats.jsonl import Jsonl, JsonlSource
 from aioloader._formats.scanned import catalog
 from aioloader._formats.scanned.index import BadIndex, Index
 from aioloader._formats.tar import TarSource
-from aioloader._storage import Cache, Storage
+from aioloader._storage.cache import Cache
+from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, mutants, opened, pack, read_all, tar_samples, write
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "formats"

@@ -12,7 +12,8 @@ import zstandard
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.tar import TarSource
-from aioloader._storage import Derived, Storage
+from aioloader._storage.derived import Derived
+from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, pack, tar_samples, write
 from tests.formats.test_npy import saved
 from tests.formats.test_parquet import parquet_of, table

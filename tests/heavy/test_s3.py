@@ -10,7 +10,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import aioloader
-from aioloader._storage import Storage, publish
+from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import BLOCK, spans
 
 CONTENT = np.random.default_rng(0).bytes(2 * BLOCK + BLOCK // 2)

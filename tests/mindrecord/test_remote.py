@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from aioloader._formats.mindrecord import MindRecordSource, MindRecordWriter
-from aioloader._storage import Cache, Storage
+from aioloader._storage.cache import Cache
+from aioloader._storage.storage import Storage
 from tests.support.mindrecord import open_source, plain, read_all, set_path
 
 SAMPLES = [{"id": row, "image": bytes([row]) * (5000 + row)} for row in range(100)]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from aioloader._storage import Spans, grid
+from aioloader._storage import grid
+from aioloader._storage.protocol import Spans
 
 MIB = 1 << 20
 BLOCK = grid.BLOCK_BYTES
@@ -51,7 +52,8 @@ def cached(cache):
 
 def python(code, *args):
     """Start a script that talks through its standard input and output."""
-    prelude = "import asyncio, sys\nfrom aioloader._storage import *\n"
+    prelude = "import asyncio, sys\nfrom aioloader import Cache\n"
+    prelude += "from aioloader._storage.storage import Storage\n"
     prelude += "from tests.storage.helpers import *\n"
     return subprocess.Popen(
         [sys.executable, "-c", prelude + code, *map(str, args)],

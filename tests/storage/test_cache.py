@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from aioloader._base.errors import StorageFailure
-from aioloader._storage import Cache, Storage, lanes, temporary
+from aioloader._storage import lanes, temporary
 from aioloader._storage.address import Address, Options
+from aioloader._storage.cache import Cache
 from aioloader._storage.objects import Stamp
 from aioloader._storage.remote import RemoteFile
+from aioloader._storage.storage import Storage
 from tests.storage.helpers import BLOCK, Holder, cached, disk_use, put, python, spans
 from tests.support import leaks
 

@@ -4,7 +4,9 @@ import threading
 import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage import Cache, Storage, lanes
+from aioloader._storage import lanes
+from aioloader._storage.cache import Cache
+from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, Holder, disk_use, put, python, size_of
 
 

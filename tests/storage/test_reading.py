@@ -9,7 +9,10 @@ import pytest
 
 from aioloader._base import context
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage import Cache, Spans, Storage, grid, mapped
+from aioloader._storage import grid, mapped
+from aioloader._storage.cache import Cache
+from aioloader._storage.protocol import Spans
+from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, put, spans
 
 SIZES = [70_000, 0, 150_001, 40_000]

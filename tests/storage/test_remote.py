@@ -13,7 +13,8 @@ from blockbuster import blockbuster_ctx
 
 from aioloader._base import context
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage import Cache, Storage, publish
+from aioloader._storage.cache import Cache
+from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import BLOCK, QUICK, Holder, cached, put, python, spans
 
 SECRET = "c2VjcmV0LXNpZ25hdHVyZQ"

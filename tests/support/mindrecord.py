@@ -16,7 +16,7 @@ import pytest
 
 from aioloader._base.blocking import run_blocking
 from aioloader._formats.mindrecord import MindRecordSource
-from aioloader._storage import Storage
+from aioloader._storage.storage import Storage
 
 _ROOT = Path(__file__).resolve().parents[2]
 

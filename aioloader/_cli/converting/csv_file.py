@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from aioloader._base.errors import DataError
 from aioloader._formats.scanned.decoding import Decoder
-from aioloader._storage import File
+from aioloader._storage.protocol import File
 
 _DELIMITERS = ",;\t|"
 _BLANK = " \t\xa0\ufeff\x1a"

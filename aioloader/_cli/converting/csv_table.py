@@ -10,7 +10,7 @@ from aioloader._cli.converting.table import Plan
 from aioloader._cli.terminal import progress
 from aioloader._formats.common import check_columns
 from aioloader._formats.mindrecord import Field
-from aioloader._storage import File
+from aioloader._storage.protocol import File
 
 
 class CsvTable:

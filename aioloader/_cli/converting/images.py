@@ -11,9 +11,9 @@ from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import counted
 from aioloader._formats.common import check_columns, map_concurrently
 from aioloader._formats.mindrecord import Field
-from aioloader._storage import File
 from aioloader._storage.local import LocalFile
 from aioloader._storage.patterns import is_remote
+from aioloader._storage.protocol import File
 
 _IMAGE = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$", re.I | re.S)
 _TYPES = {"image": "bytes", "label": "int32", "class_name": "string", "file_name": "string"}

@@ -14,8 +14,9 @@ from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
 from aioloader._formats.mindrecord.header import PREFIX, Shard, header_end, parse_shard
-from aioloader._storage import Storage, is_literal
+from aioloader._storage.patterns import is_literal
 from aioloader._storage.protocol import File
+from aioloader._storage.storage import Storage
 
 _FIRST_READ = 4096
 

@@ -20,8 +20,8 @@ from aioloader._formats.mindrecord.header import Shard
 from aioloader._formats.mindrecord.offsets import Indexed, Lazy, Offsets, Regions, Strided
 from aioloader._formats.mindrecord.scalars import decode_every_row, decode_scalars
 from aioloader._formats.mindrecord.schema import Field, Malformed
-from aioloader._storage import Storage
 from aioloader._storage.protocol import File, FileSet, Spans
+from aioloader._storage.storage import Storage
 
 # Numeric scalars are decoded once, at open, if they take this little memory a row and the raw
 # rows are short. That replaces the index of the raw rows, and a second read for every sample.

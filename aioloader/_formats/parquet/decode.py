@@ -12,7 +12,8 @@ from aioloader._formats.parquet.arrow import arrow, blaming, is_text
 from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
 from aioloader._formats.parquet.records import Column, write_records
 from aioloader._formats.parquet.values import as_array, as_values
-from aioloader._storage import File, run_leashed
+from aioloader._storage.leash import run_leashed
+from aioloader._storage.protocol import File
 
 _PART_BYTES = 1 << 20
 _MAX_PART_ROWS = 1024

@@ -12,7 +12,7 @@ from aioloader._base.errors import DataError
 from aioloader._formats.common import edges_of
 from aioloader._formats.parquet.arrow import arrow, blaming, count_leaves, describe, element_dtype
 from aioloader._formats.parquet.thrift import Struct, read_struct
-from aioloader._storage import File
+from aioloader._storage.protocol import File
 
 _MAGIC = b"PAR1"
 TAIL_BYTES = 16 << 10

@@ -17,7 +17,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.errors import DataError
-from aioloader._storage import Derived
+from aioloader._storage.derived import Derived
 
 VERSION = 1
 

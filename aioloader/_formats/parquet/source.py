@@ -12,12 +12,12 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
+from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_columns,
     check_expansion,
     check_window,
     edges_of,
-    hold_all,
     in_order_met,
     map_concurrently,
     run_of,
@@ -27,7 +27,9 @@ from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Chunk, Footer, read_footer
 from aioloader._formats.parquet.records import VERSION, Plan, Records, Stored
 from aioloader._formats.parquet.values import split
-from aioloader._storage import Derived, File, Files, Storage
+from aioloader._storage.derived import Derived
+from aioloader._storage.protocol import File, Files
+from aioloader._storage.storage import Storage
 
 _ENOUGH_GROUPS = 8
 _ENOUGH_ROWS = 32_768

@@ -10,7 +10,8 @@ from aioloader._formats.scanned import sidecar
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import VERSION, BadIndex, Index
 from aioloader._formats.scanned.scan import progress, scan, threads
-from aioloader._storage import File, Storage
+from aioloader._storage.protocol import File
+from aioloader._storage.storage import Storage
 
 _FILES_AT_ONCE = 16
 """Each reads ahead, so this bounds a scan's memory."""

@@ -16,7 +16,8 @@ from aioloader._base.errors import DataError
 from aioloader._formats.scanned.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import Facts, Index
-from aioloader._storage import File, run_leashed
+from aioloader._storage.leash import run_leashed
+from aioloader._storage.protocol import File
 
 _PEEK_BYTES = 16 << 10
 _READS_PER_STEP = 32

@@ -10,7 +10,8 @@ import msgspec
 from aioloader._base.deferred import to_thread
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import BadIndex, Index
-from aioloader._storage import File, Files, Storage, publish
+from aioloader._storage.protocol import File, Files
+from aioloader._storage.storage import Storage, publish
 
 SUFFIX = ".aioidx"
 

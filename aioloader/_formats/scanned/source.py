@@ -12,12 +12,12 @@ from aioloader._base.arrays import Allocate, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_window,
     cut_at,
     edges_of,
     grouped,
-    hold_all,
     in_order_met,
     map_concurrently,
     run_of,
@@ -27,7 +27,9 @@ from aioloader._formats.scanned.catalog import Catalog
 from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
 from aioloader._formats.scanned.index import Index
 from aioloader._formats.scanned.scan import write_plain
-from aioloader._storage import Derived, File, Files, Spans, Storage
+from aioloader._storage.derived import Derived
+from aioloader._storage.protocol import File, Files, Spans
+from aioloader._storage.storage import Storage
 
 
 class ScannedSource:

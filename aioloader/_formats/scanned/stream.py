@@ -14,7 +14,8 @@ from aioloader._formats.scanned.decoding import Decoder
 from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
 from aioloader._formats.scanned.scan import decode, threads
 from aioloader._formats.scanned.sidecar import find_shards
-from aioloader._storage import File, Files, Storage
+from aioloader._storage.protocol import File, Files
+from aioloader._storage.storage import Storage
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
