@@ -17,6 +17,7 @@ from aioloader._workers.thread import size_of
 
 _BUFFER_SAMPLES = 10_000
 _BUFFER_BYTES = 128 << 20
+_FIRST_BYTES = 16 << 20
 
 
 def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) -> list[int]:
@@ -32,11 +33,14 @@ def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) ->
 
 
 class ShuffleBuffer:
-    """Holds samples back and lets a random one go, within a count and a size."""
+    """Holds samples back and lets a random one go, within a count and a size.
+
+    So that the first batch need not wait for a full buffer, that size grows by half of what comes.
+    """
 
     def __init__(self, key: int) -> None:
         self._held: list[tuple[Any, int]] = []
-        self._bytes = 0
+        self._bytes = self._seen = 0
         # The raw stream is the same in every NumPy.
         source = np.random.PCG64(key)
         self._words = itertools.chain.from_iterable(
@@ -48,7 +52,9 @@ class ShuffleBuffer:
             size = size_of(sample)
             self._held.append((sample, size))
             self._bytes += size
-            while len(self._held) > _BUFFER_SAMPLES or self._bytes > _BUFFER_BYTES:
+            self._seen += size
+            room = min(max(_FIRST_BYTES, self._seen // 2), _BUFFER_BYTES)
+            while len(self._held) > _BUFFER_SAMPLES or self._bytes > room:
                 yield self._release()
 
     def drain(self) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from aioloader._storage.address import Address
 from aioloader._storage.cache import Cache
 from aioloader._storage.lanes import Lane, Ticket
 from aioloader._storage.lease import Lease
+from aioloader._storage.protocol import Chunk
 from aioloader._storage.spans import read_sorted
 
 _CLAIM_SECONDS = 30.0
@@ -73,7 +74,7 @@ async def fetch(
     lengths: list[int],
     *,
     keep: bool = True,
-) -> list[bytes]:
+) -> Sequence[Chunk]:
     """Return these ranges of a block, through the cache if it has room without waiting."""
 
     def look() -> list[bytes] | None:
@@ -83,7 +84,7 @@ async def fetch(
         return parts
 
     # Claiming before a slot is free would keep others from a block that they need sooner.
-    async with lane.requests:
+    async with lane.request_for(block.length):
         with Lease(cache) as lease:
             if (parts := await lane.on_disk(look)) is not None:
                 context.traffic().cache_hits += 1
@@ -97,12 +98,12 @@ async def fetch(
             first = starts[0]
             reach = max(map(sum, zip(starts, lengths, strict=True))) - first
             data = await objects.download(block.address, block.stamp, block.start + first, reach)
-    return [bytes(data[a - first : a - first + n]) for a, n in zip(starts, lengths, strict=True)]
+    return [data[a - first : a - first + n] for a, n in zip(starts, lengths, strict=True)]
 
 
 async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
     async def download(block: Block) -> None:
-        async with lane.requests:
+        async with lane.request_for(block.length):
             # Admission has just touched the entry, so this look costs less than a thread would.
             if lease.claim(block.name) == "whole":
                 context.traffic().cache_hits += 1

@@ -7,7 +7,7 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._storage.protocol import Spans
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 
 
 class Grid:

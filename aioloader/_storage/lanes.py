@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from aioloader._base import context
 from aioloader._base.deferred import anyio, asyncio, to_thread
+from aioloader._storage.grid import BLOCK_BYTES
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ PATIENCE_SECONDS = 5.0
 """How long the first in line waits with no room given back, before it goes on without any."""
 
 _FIRST_POLL_SECONDS = 0.05
+_BLOCKS_IN_FLIGHT = 32
 _DECODERS = 4
 _DISK_THREADS = 2
 """More would only fight over the GIL, which each of their system calls hands on."""
@@ -59,6 +61,9 @@ class Lane:
     def __init__(self) -> None:
         self.concurrency = context.CONCURRENCY.get()
         self.requests = asyncio.Semaphore(self.concurrency)
+        self.blocks_in_flight = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
+        """Full ones. More than a shuffle window's worth would delay it, and take fresh memory."""
+        self._large_requests = asyncio.Semaphore(self.blocks_in_flight)
         self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
         self._disk = anyio.CapacityLimiter(_DISK_THREADS)
         self._jobs: dict[str, asyncio.Event] = {}
@@ -71,6 +76,13 @@ class Lane:
 
     async def on_disk(self, function: Callable[..., T], *args: object) -> T:
         return await to_thread.run_sync(function, *args, limiter=self._disk)
+
+    @contextlib.asynccontextmanager
+    async def request_for(self, size: int) -> AsyncIterator[None]:
+        """Wait for a turn to download this many bytes."""
+        large = self._large_requests if size > BLOCK_BYTES // 2 else contextlib.nullcontext()
+        async with large, self.requests:
+            yield
 
     @contextlib.contextmanager
     def holding(self, ticket: Ticket) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from aioloader._base.arrays import Bytes, Indices
 
+Chunk: TypeAlias = bytes | memoryview
 Location: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = Location | Iterable[Location]
 
@@ -38,7 +39,7 @@ class File(Protocol):
     async def aread(self, start: int, length: int) -> bytes:
         """Return one range. Remote bytes come through the cache."""
 
-    def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
+    def chunks(self, *, keep: bool = True) -> AsyncGenerator[Chunk, None]:
         """Yield the whole file in order, reading ahead. ``keep`` leaves it in the cache."""
 
     async def sibling(self, name: str) -> "File":

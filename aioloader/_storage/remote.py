@@ -25,12 +25,12 @@ from aioloader._storage.grid import Grid, edges_of
 from aioloader._storage.lanes import Ticket, current_lane
 from aioloader._storage.lease import Lease
 from aioloader._storage.leash import run_leashed
-from aioloader._storage.protocol import Spans
+from aioloader._storage.protocol import Chunk, Spans
 from aioloader._storage.spans import by_file, check_spans, outside, scatter, select
 
 _PEEK_BYTES = 256 << 10
 _PAGE_BYTES = 4096
-_MAX_CHUNKS_AHEAD = 16
+_MAX_CHUNKS_AHEAD = 8
 
 _Want: TypeAlias = tuple[Block, list[int], list[int], list[int]]
 """A block, and the number, start and length of each piece that is wanted from it."""
@@ -81,15 +81,16 @@ class RemoteFile:
     async def aread(self, start: int, length: int) -> bytes:
         return (await self._reader(start, length).aread(_one_span(start, length)))[0]
 
-    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[Chunk, None]:
         blocks = self._blocks.every_block()
-        ahead: deque[asyncio.Task[list[bytes]]] = deque()
+        ahead: deque[asyncio.Task[Sequence[Chunk]]] = deque()
         with current_lane() as lane:
             lane.streams += 1
             try:
+                await asyncio.sleep(0)  # Streams that start together must see each other.
                 # Plain tasks, since a generator must not yield inside a task group.
                 while True:
-                    depth = min(max(2, lane.concurrency // lane.streams), _MAX_CHUNKS_AHEAD)
+                    depth = min(max(2, lane.blocks_in_flight // lane.streams), _MAX_CHUNKS_AHEAD)
                     for block in itertools.islice(blocks, max(0, depth - len(ahead))):
                         work = fetch(lane, self.cache, block, [0], [block.length], keep=keep)
                         ahead.append(asyncio.create_task(work))
@@ -124,7 +125,7 @@ def _one_span(start: int, length: int) -> Spans:
     return Spans(np.zeros(1, np.int64), np.array([start], np.int64), np.array([length], np.int64))
 
 
-async def _cancel(tasks: Sequence[asyncio.Task[list[bytes]]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Task[Sequence[Chunk]]]) -> None:
     for task in tasks:
         task.cancel()
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -203,7 +204,8 @@ class RemoteSet:
     async def _fetch(self, wanted: list[_Want], parts: list[bytes]) -> None:
         async def work() -> None:
             for block, rows, starts, lengths in queue:
-                scatter(parts, rows, await fetch(lane, self._cache, block, starts, lengths))
+                found = await fetch(lane, self._cache, block, starts, lengths)
+                scatter(parts, rows, map(bytes, found))
 
         queue = iter(wanted)
         with current_lane() as lane:

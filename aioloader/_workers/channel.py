@@ -3,7 +3,7 @@
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from aioloader._base.deferred import asyncio
@@ -38,9 +38,12 @@ class Channel:
         end.setblocking(False)
         self._loop.add_reader(end.fileno(), self._read)
 
-    def send(self, job: int, body: bytes) -> None:
-        self._outgoing.append(memoryview(frame(job, body)))
-        if len(self._outgoing) == 1 and not self._write():
+    def send(self, job: int, body: Sequence[bytes]) -> None:
+        """Send a message that is in pieces. Large ones are not copied."""
+        idle, length = not self._outgoing, sum(map(len, body))
+        pieces = [_HEADER.pack(job, length), *body]
+        self._outgoing += map(memoryview, pieces if length > _CHUNK else [b"".join(pieces)])
+        if idle and not self._write():
             self._loop.add_writer(self._socket.fileno(), self._resume)
 
     def close(self) -> None:

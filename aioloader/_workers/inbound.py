@@ -12,18 +12,20 @@ import numpy as np
 from aioloader._base.arrays import Array, Bytes
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
-from aioloader._workers.outbound import COPIES, SHARED_BYTES, dtype_name, original, reduce_by_copy
+from aioloader._workers.outbound import (
+    COPIES,
+    SHARED_BYTES,
+    Pieces,
+    dtype_name,
+    flat,
+    original,
+    reduce_by_copy,
+)
 
 _ALIGNMENT = 64
 
 Packed: TypeAlias = bytes | tuple[int, int]
 """A pickle, or where it lies in the slot."""
-
-
-class _Pieces(list[Any]):
-    """A file that keeps what it is given, so that large ``bytes`` are not copied on the way."""
-
-    write = list.append
 
 
 class SlotPacker:
@@ -40,7 +42,7 @@ class SlotPacker:
         self._whole_slot = pickle.PickleBuffer(self._slot.data)
         self._address = self._slot.ctypes.data
         self._reducers = {np.ndarray: self._reduce_array, **reducers}
-        self._pieces = _Pieces()
+        self._pieces = Pieces()
         self._pickler = self._new_pickler(_PlainPickler)
         self._shared = 0
         self.used = 0
@@ -97,10 +99,7 @@ class SlotPacker:
     def _dump_with(self, pickler: pickle.Pickler, result: Any) -> list[Any]:
         try:
             pickler.dump(result)
-            return [
-                piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
-                for piece in self._pieces
-            ]
+            return list(map(flat, self._pieces))
         finally:
             self._pieces.clear()
             pickler.clear_memo()

@@ -38,6 +38,16 @@ def original(ticket: int) -> Any:
     return _originals[ticket]
 
 
+class Pieces(list[Any]):
+    """A file that keeps what it is given, so that large ``bytes`` are not copied on the way."""
+
+    write = list.append
+
+
+def flat(piece: Any) -> Any:
+    return piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
@@ -73,10 +83,15 @@ def dump(
     return {name: file for name, file in files.items() if file}
 
 
-def dumps(value: Any) -> bytes:
-    file = io.BytesIO()
+def dump_pieces(value: Any) -> list[bytes]:
+    """Return a value's pickle in pieces, among which are its own large ``bytes``."""
+    file: Any = Pieces()
     dump(value, file)
-    return file.getvalue()
+    return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
+
+
+def dumps(value: Any) -> bytes:
+    return b"".join(dump_pieces(value))
 
 
 def dumps_program(program: Any) -> bytes:

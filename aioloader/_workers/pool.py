@@ -118,7 +118,7 @@ class Pool:
         self._most_in_flight = max(self._most_in_flight, sum(loads) + 1)
         worker, slot = self._workers[member], self._arena.take(member, self._most_in_flight + 2)
         try:
-            body = outbound.dumps((tasks, slot.offset, slot.memory.size, retry))
+            body = outbound.dump_pieces((tasks, slot.offset, slot.memory.size, retry))
         except Exception as error:
             self._arena.give_back(slot)
             error.add_note("Keys and samples must be picklable to reach the workers.")

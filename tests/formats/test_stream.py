@@ -1,9 +1,11 @@
 import gzip
 
 import anyio
+import numpy as np
 import pytest
 
 from aioloader._formats.jsonl import Jsonl, JsonlStream
+from aioloader._pipeline.file_stream import ShuffleBuffer
 from tests.formats.shards import lines_of, opened, stream_all, write
 
 
@@ -42,3 +44,10 @@ async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
     with pytest.raises(InterruptedError):
         await (await opened(JsonlStream, path)).stream([0], emit)
     assert 64 <= len(parsed) < 2000
+
+
+def test_a_shuffle_buffer_gives_large_samples_before_it_is_full():
+    buffer, megabyte = ShuffleBuffer(key=0), np.zeros(1 << 20, np.uint8)
+    given = [len(list(buffer.exchange([megabyte]))) for _ in range(300)]
+    assert given.index(1) == 16
+    assert len(list(buffer.drain())) == 300 - sum(given) == 128

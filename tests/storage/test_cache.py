@@ -190,8 +190,8 @@ async def test_a_full_disk_is_a_clear_error_and_spoils_nothing(files, cache, dat
 def test_a_cache_too_small_for_the_window_says_so(cache):
     Storage(cache).check_room(cache.max_bytes, "The window")
     Storage().check_room(1 << 40, "The window")
-    with pytest.raises(ValueError, match=f"max_bytes is {cache.max_bytes}.* 9999999 bytes"):
-        Storage(cache).check_room(9_999_999, "The window")
+    with pytest.raises(ValueError, match=f"max_bytes is {cache.max_bytes}.* 99999999 bytes"):
+        Storage(cache).check_room(99_999_999, "The window")
 
 
 async def test_notes_are_kept_for_one_version_and_only_in_a_given_cache(tmp_path, cache):
@@ -262,3 +262,17 @@ print(file.read(0, BLOCK)[:8].hex(), "obstore" in sys.modules)
         output, _ = await asyncio.to_thread(worker.communicate)
     assert output.split() == [data[:8].hex(), str(elsewhere)]
     assert len(os.listdir(scratch)) == 1
+
+
+async def test_a_hold_takes_over_the_downloads_of_one_that_was_cancelled(server, files, data):
+    server.gate.clear()
+    first, second = (Holder(lambda: files.hold(blocks(0, 1))) for _ in range(2))
+    await asyncio.to_thread(server.wait_for, lambda: len(downloaded(server)) == 2)
+    first.task.cancel()
+    await asyncio.wait([first.task])
+    server.gate.set()
+    await second.entered.wait()
+    before = len(server.requests)
+    assert files.join(blocks(0, 1)).tobytes() == data[: 2 * BLOCK]
+    assert len(server.requests) == before
+    await second.leave()

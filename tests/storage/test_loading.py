@@ -151,3 +151,11 @@ print(len(aioloader.read_npy(urls, storage_options={"retry_config": {"max_retrie
 """
     with python(script, server.url("a.npy")) as child:
         assert child.communicate()[0] == "64\n"
+
+
+def test_one_connection_serves_a_whole_pass(server):
+    write_rows(server.root, files=3, rows=8)
+    data = al.read_npy(server.url("0{0..2}.npy"))
+    with al.DataLoader(data, 4, num_workers=0, concurrency=1) as loader:
+        assert [n for batch in loader for n in ids_of(batch)] == list(range(24))
+    assert server.connections == 1

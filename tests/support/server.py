@@ -69,6 +69,10 @@ class Server:
         """The bytes of files that replies have promised so far."""
         return sum(request.length for request in self.requests)
 
+    @property
+    def connections(self):
+        return len(self._connections)
+
     def inject(self, fault, *, times=1, path=None):
         """Spoil the next requests, or those for one file.
 

@@ -203,10 +203,10 @@ class Decoder:
     def encoded(self) -> bool:
         return self._decompress.active or bool(self._transcode and self._transcode.active)
 
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
+    def feed(self, chunk: bytes | memoryview) -> Iterator[bytes]:
         """Yield what the next stored bytes hold, in pieces of about ``PIECE_BYTES`` at most."""
         for start in range(0, len(chunk), PIECE_BYTES):
-            for piece in self._decompress.feed(chunk[start : start + PIECE_BYTES], False):
+            for piece in self._decompress.feed(bytes(chunk[start : start + PIECE_BYTES]), False):
                 yield from self._plain(piece, False)
 
     def finish(self) -> Iterator[bytes]:
