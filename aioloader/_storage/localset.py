@@ -44,6 +44,10 @@ class LocalSet:
         return self._pread(spans)
 
     def join(self, spans: Spans) -> Bytes:
+        width = int(spans.length[0]) if len(spans.length) else 0
+        alike = 0 < width <= _SMALL_ROW_BYTES and (spans.length == width).all()
+        if alike and (found := self._locate(spans.file, spans.start, width)):
+            return mapped.take_rows(*found, width).reshape(-1)
         parts = self._slices(spans) or self._pread(spans)
         return np.frombuffer(bytearray().join(parts), np.uint8)
 

@@ -130,8 +130,7 @@ class ShortRows:
         self, file: Indices, start: Indices, wanted: Collection[str], allocate: Allocate
     ) -> dict[str, Array]:
         """Return these fields of the rows whose lengths are stored at these places."""
-        data = np.empty((len(file), self._record.itemsize), np.uint8)
-        self._files.gather(file, start, data)
+        data = self._files.join(Spans(file, start, np.full(len(file), self._record.itemsize)))
         records = np.ndarray(len(file), self._record, data)
         for name, length in self._lengths.items():
             if records[name].tobytes() != length * len(file):
