@@ -25,6 +25,9 @@ TRAFFIC: ContextVar[Traffic] = ContextVar("aioloader.traffic")
 CONCURRENCY: ContextVar[int] = ContextVar("aioloader.concurrency", default=64)
 """The most reads that the current loader may have in flight."""
 
+ON_A_LOOP: ContextVar[bool] = ContextVar("aioloader.on_a_loop", default=False)
+"""Whether the current pass is for ``async for``."""
+
 EXPENDABLE: ContextVar[bool] = ContextVar("aioloader.expendable", default=False)
 """Whether this process may die without harm, because its work would be done again.
 

@@ -1,6 +1,7 @@
 """Reading a batch's samples one at a time, so that every failure has a name."""
 
 from collections.abc import Container, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from aioloader._base.errors import StorageFailure
@@ -35,7 +36,7 @@ def read_samples(
     rest: Sequence[int] = range(len(keys))
     if omit:
         rest = [position for position in rest if position not in omit]
-    cells, append = scope.progress.cells, reading.samples.append
+    progress, cells, append = scope.progress, scope.progress.cells, reading.samples.append
     job = cells[JOB] or 1
     token = SCOPE.set(scope)
     try:
@@ -50,6 +51,8 @@ def read_samples(
                     cells[SAMPLE] = position
                     if cells[ABANDONED] >= job:
                         raise Abandoned
+                    if perf_counter() > progress.turn_ends:
+                        progress.give_way()
                     append(next(samples))
             except BulkFailure:
                 one_by_one, rest = True, rest[rest.index(position) :]

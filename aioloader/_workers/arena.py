@@ -18,7 +18,7 @@ from aioloader._base.mapping import Mapping, Window
 _LEAST_CAPACITY = 64 << 20
 _MOST_LENT = 256
 """Past this many slots in the consumer's hands, batches are copied out."""
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 
 @dataclass(eq=False)
@@ -27,8 +27,17 @@ class Slot:
     memory: Mapping
     member: int | None = None
     """The worker that wrote it last, whose page tables already cover it."""
+    mapped: int = 0
+    """The bytes that this process's page tables cover."""
+
+    def map_pages(self, end: int) -> None:
+        """Spare the consumer's loop the page faults of a first look."""
+        if end > self.mapped:
+            self.memory.advise(_MADV_POPULATE_READ, self.mapped, end - self.mapped)
+            self.mapped = end
 
     def discard_pages(self) -> None:
+        self.mapped = 0
         self.memory.advise(mmap.MADV_REMOVE, 0, self.memory.size)
 
 
@@ -89,6 +98,7 @@ class Arena:
     def lend(self, slot: Slot, size: int) -> Bytes:
         """Return a slot's first bytes. It is free again once no view of them is left."""
         self._lent += 1
+        slot.map_pages(size)
         view: Bytes = np.asarray(_Loan(self, slot, size))
         return view if self._lent <= _MOST_LENT else view.copy()
 

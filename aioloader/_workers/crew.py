@@ -9,8 +9,6 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.context import TRAFFIC, Traffic
 from aioloader._base.progress import Abandoned, Place, Progress
 
-_TURN_SECONDS = 0.0005
-
 
 class Program(Protocol):
     """The work. It reaches each member once, and tasks follow."""
@@ -97,28 +95,16 @@ class Packer(Protocol):
 
 
 def perform(
-    program: Program,
-    job: int,
-    tasks: Sequence[Any],
-    packer: Packer,
-    progress: Progress,
-    give_way: Callable[[], object] = lambda: None,
+    program: Program, job: int, tasks: Sequence[Any], packer: Packer, progress: Progress
 ) -> Reply:
-    """Run a job's tasks. One that fails does not stop the others.
-
-    Between tasks, ``give_way`` is called now and then, to let the caller's loop have a turn.
-    """
+    """Run a job's tasks. One that fails does not stop the others."""
     started, traffic = time.perf_counter(), Traffic()
-    turn_ends = started + _TURN_SECONDS
     token = TRAFFIC.set(traffic)
     results, largest, allocate = [], 0, packer.allocate
     ready: list[Any] = []
     try:
         for number, task in enumerate(tasks):
             progress.begin(job, number)
-            if time.perf_counter() > turn_ends:
-                give_way()
-                turn_ends = time.perf_counter() + _TURN_SECONDS
             if not ready:
                 ready = program.run_together(tasks[number:], allocate)[::-1]
             try:

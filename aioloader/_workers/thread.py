@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import itertools
+import math
 import queue
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +17,14 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
-from aioloader._base.context import Traffic
+from aioloader._base.context import ON_A_LOOP, Traffic
 from aioloader._base.deferred import asyncio
-from aioloader._base.progress import Abandoned, Progress
+from aioloader._base.progress import PROGRESS, Abandoned, Progress
 from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
 
 _GRACE_SECONDS = 0.3
+_TURN_SECONDS = 0.001
+"""Unless it is given the GIL, the caller's loop waits 5 ms for it after each system call."""
 
 
 def size_of(value: Any, depth: int = 6) -> int:
@@ -66,6 +70,7 @@ class _Builder:
         self.jobs.put(None)
 
     def _serve(self, program: Program, loop: asyncio.AbstractEventLoop) -> None:
+        PROGRESS.set(self.progress)
         for number, tasks, outcome in iter(self.jobs.get, None):
             try:
                 post(
@@ -104,6 +109,8 @@ class ThreadCrew:
         builder, number = self._builder, next(self._numbers)
         assert builder is not None
         outcome = self._pending[number] = asyncio.get_running_loop().create_future()
+        turn = _TURN_SECONDS if ON_A_LOOP.get() else math.inf
+        builder.progress.take_turns(turn, lambda: time.sleep(0))
         builder.jobs.put((number, tasks, outcome))
         try:
             if self._timeout is not None:

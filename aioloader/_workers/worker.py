@@ -9,7 +9,7 @@ from typing import Any
 
 from aioloader._base.context import EXPENDABLE
 from aioloader._base.mapping import Mapping
-from aioloader._base.progress import CELL_BYTES, Abandoned, Progress
+from aioloader._base.progress import CELL_BYTES, PROGRESS, Abandoned, Progress
 from aioloader._workers import outbound
 from aioloader._workers.arena import SlotView
 from aioloader._workers.channel import frame, read_frame
@@ -18,6 +18,8 @@ from aioloader._workers.inbound import SlotPacker
 
 STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
+
+_TURN_SECONDS = 0.0005
 
 
 def progress_in(fd: int) -> Progress:
@@ -49,6 +51,9 @@ def serve(program: Program | Failure, worker: int, workers: int, fds: list[int])
         return
     flush_output()
     channel.sendall(frame(STARTED, b""))
+    # Where every core is busy, a thread that wakes would wait for the kernel's next tick.
+    progress.take_turns(_TURN_SECONDS, os.sched_yield)
+    PROGRESS.set(progress)
     slots: dict[int, SlotView] = {}
     with channel.makefile("rb") as incoming:
         while message := read_frame(incoming):
@@ -81,7 +86,5 @@ def _run(
     EXPENDABLE.set(not retry)
     slot = slots[offset]
     with contextlib.closing(SlotPacker(program.reducers, slot.memory, slot.touch)) as packer:
-        # Where every core is busy, a thread that wakes would wait for the kernel's next tick.
-        reply = perform(program, job, tasks, packer, progress, os.sched_yield)
-        results, largest, seconds, traffic, _ = reply
+        results, largest, seconds, traffic, _ = perform(program, job, tasks, packer, progress)
         return pickle.dumps((results, largest, seconds, traffic, packer.used))

@@ -12,6 +12,7 @@ from aioloader._base.arrays import Allocate, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.progress import give_way_if_due
 from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_window,
@@ -90,6 +91,7 @@ class ScannedSource:
         samples: list[Sample] = []
         try:
             for row in self._rows(self._spans(indices)):
+                give_way_if_due()
                 samples.append(parse(row, columns))
         except BadRow as reason:
             raise self._bad_row(int(indices[len(samples)]), reason) from None
