@@ -1,6 +1,7 @@
 """What the formats share: finding rows, choosing columns and working on many files at once."""
 
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,7 +22,8 @@ R = TypeVar("R")
 _FREE_BYTES = 512 << 20
 _MAX_RATIO = 500
 _THREADS = 4
-"""Enough to overlap waits for the disk. More would only take the GIL from the loop."""
+"""Enough to overlap waits for a slow disk. With a quick one, they only fight over the GIL."""
+_SLOW_SECONDS = 0.03
 
 
 def expansion_limit(stored: int) -> int:
@@ -89,17 +91,25 @@ async def map_concurrently(
 
 
 async def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Call ``function`` on each item off the loop, with one hop a thread, not one an item."""
+    """Call ``function`` on each item off the loop, with one hop a thread, not one an item.
+
+    One thread does it all, unless it turns out to be waiting most of the time.
+    """
     pending, results = enumerate(items), {}
 
-    def work() -> None:
+    def work(alone: bool) -> None:
+        began, cpu = time.perf_counter(), time.thread_time()
         for place, item in pending:
             from_thread.check_cancelled()
             results[place] = function(item)
+            busy = time.thread_time() - cpu
+            if alone and time.perf_counter() - began > _SLOW_SECONDS + _THREADS * busy:
+                return
 
+    await to_thread.run_sync(work, True)
     async with task_group() as group:
-        for _ in range(min(_THREADS, len(items))):
-            group.start_soon(to_thread.run_sync, work)
+        for _ in range(min(_THREADS, len(items) - len(results))):
+            group.start_soon(to_thread.run_sync, work, False)
     return [results[place] for place in range(len(items))]
 
 
