@@ -32,6 +32,12 @@ def as_list(keys: Keys) -> list[Any]:
     return keys if isinstance(keys, list) else keys.tolist()
 
 
+def joined(batches: Sequence[Keys]) -> Keys:
+    if all(isinstance(keys, np.ndarray) for keys in batches):
+        return np.concatenate(batches)
+    return [key for keys in batches for key in as_list(keys)]
+
+
 def pick(keys: Keys, positions: Sequence[int]) -> Keys:
     if len(positions) == len(keys):
         return keys

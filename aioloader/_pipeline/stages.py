@@ -5,28 +5,24 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from aioloader._base.deferred import asyncio
 from aioloader._base.errors import StorageFailure
 from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
 from aioloader._datasets import Dataset, SourceDataset
-from aioloader._datasets.awaiting import Awaiter, Failed
-from aioloader._datasets.keys import Keys, as_list, key_at
-from aioloader._datasets.reading import blame
-from aioloader._datasets.scope import Scope
+from aioloader._datasets.awaiting import Awaiter
+from aioloader._datasets.keys import joined
 from aioloader._pipeline.meter import Meter
 from aioloader._pipeline.outbox import Delivery, Outbox
 from aioloader._pipeline.pace import Pace
 from aioloader._pipeline.plan import Plan, Step
-from aioloader._pipeline.recipe import reason_for
 from aioloader._pipeline.recovery import Recovery
 from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.supplier import Supplier
 from aioloader._workers import Crew, Failure, Reply
 
 _MOST_RUNS_AHEAD = 512
@@ -126,37 +122,27 @@ class Stages:
         async with contextlib.AsyncExitStack() as stack:
             with self.meter.fetch:
                 try:
-                    await stack.enter_async_context(self.dataset._hold(_keys_of(run.steps)))
+                    keys = joined([step.task.keys for step in run.steps])
+                    await stack.enter_async_context(self.dataset._hold(keys))
                 except StorageFailure as error:
                     run.failures = dict.fromkeys(range(len(run.steps)), Failure(error))
                 except Exception:
                     pass  # Damage or a bad key: reading meets it again, and names the sample.
                 if self.dataset._awaits and not run.failures:
-                    async with task_group() as group:
-                        for at in range(len(run.steps)):
-                            group.start_soon(self._supply, run, at)
+                    await self._supply(run)
             run.fetched = True
             run.changed.notify()
             if output is not None:
                 await output.put(run)
             await run.changed.until(lambda: not run.unbuilt)
 
-    async def _supply(self, run: _Run, at: int) -> None:
-        task = run.steps[at].task
-        scope = Scope(self.settings.seed, task.epoch, task.draws, task.supplied)
-        try:
-            values = await self.dataset._supply(task.keys, scope, self.awaiter)
-            errors = {row: one.error for row, one in enumerate(values) if isinstance(one, Failed)}
-            skips = self.settings.skips and len(errors) < len(values)
-            for row, error in errors.items():
-                if not skips or isinstance(error, StorageFailure):
-                    raise blame(error, self.dataset, key_at(task.keys, row))
-                values[row] = None
-        except Exception as error:
-            run.failures[at] = Failure(error)
-            return
-        task = task.omitting({row: reason_for(error) for row, error in errors.items()})
-        run.steps[at] = run.steps[at]._replace(task=task._replace(supplied=values))
+    async def _supply(self, run: _Run) -> None:
+        supplier = Supplier(self.dataset, self.settings, self.awaiter)
+        for at, task in enumerate(await supplier.supply([step.task for step in run.steps])):
+            if isinstance(task, Failure):
+                run.failures[at] = task
+            else:
+                run.steps[at] = run.steps[at]._replace(task=task)
 
     async def _build(self, runs: _Runs, output: _Jobs) -> None:
         admitted = 0
@@ -219,13 +205,6 @@ class Stages:
         if isinstance(result, Failure):
             raise result.error
         self.outbox.ready.append(Delivery(step, *result))
-
-
-def _keys_of(steps: Sequence[Step]) -> Keys:
-    keys = [step.task.keys for step in steps]
-    if all(isinstance(some, np.ndarray) for some in keys):
-        return np.concatenate(keys)
-    return [key for some in keys for key in as_list(some)]
 
 
 def _jobs_of(run: _Run, most: int) -> list[list[int]]:
