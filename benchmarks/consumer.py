@@ -51,8 +51,8 @@ class Epoch:
         lost = np.setdiff1d(np.arange(count), order)
         if len(lost):
             raise WrongOutput(f"{len(lost)} sample(s) were lost, starting with {lost[0]}.")
-        if len(order) != count:
-            raise WrongOutput(f"{len(order) - count} sample(s) were repeated or made up.")
+        if not np.array_equal(np.sort(order), np.arange(count).repeat(self._workload.copies)):
+            raise WrongOutput("Samples were repeated or made up.")
         if max(map(len, self._labels)) > self._workload.batch_size:
             raise WrongOutput("A batch was larger than the workload's.")
         if not 0.25 < np.mean(np.diff(order) > 0) < 0.75:

@@ -96,7 +96,7 @@ CONTENDERS = {
     "remote": (
         OURS,
         _one("aioloader-no-sidecars", "ours", {"workers": 2, "sidecars": False}),
-        _one("aioloader-stream", "ours", {"workers": 2, "sidecars": False, "stream": True}),
+        _one("aioloader-stream", "ours", {"workers": 0, "sidecars": False, "stream": True}),
         _one("WebDataset-2", "webdataset_peer", {"workers": 2}),
         _one("WebDataset-16", "webdataset_peer", {"workers": 16}),
     ),

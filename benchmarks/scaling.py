@@ -11,9 +11,9 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from itertools import starmap
 
-from aioloader import Cache, DataLoader, read_tar
+from aioloader import Cache
 from benchmarks import generate, options, usage
 from benchmarks.consumer import WrongOutput
 from benchmarks.contenders import OURS
@@ -28,21 +28,26 @@ _LOCAL = [name for name, workload in WORKLOADS.items() if not workload.remote]
 _CACHE_BYTES = 400 << 20
 
 
-def _import_seconds(statement):
-    code = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
+def _import_seconds(before, statement):
+    code = f"from time import perf_counter as now; {before}; t = now(); {statement}"
+    code += "; print(now() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
 
 
 def imports(given):
     """Importing, in a new interpreter"""
-    statements = ["import numpy", "import aioloader", "from aioloader import *"]
-    rounds = [[*map(_import_seconds, statements)] for _ in range(3 * given.rounds - 2)]
+    cases = {
+        "`import numpy`": ("pass", "import numpy"),
+        "`import aioloader`": ("pass", "import aioloader"),
+        "the same, after `import asyncio`": ("import asyncio", "import aioloader"),
+    }
+    rounds = [[*starmap(_import_seconds, cases.values())] for _ in range(3 * given.rounds - 2)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     yield ["Statement", "ms", "Over NumPy", "At most 2x"]
-    for statement, seconds in zip(statements, times, strict=True):
+    for name, seconds in zip(cases, times, strict=True):
         ratio = seconds / times[0]
-        judged = verdict(ratio <= 2) if statement == "import aioloader" else ""
-        yield [f"`{statement}`", f"{seconds * 1e3:.0f}", f"{ratio:.2f}x", judged]
+        judged = "" if "numpy" in name else verdict(ratio <= 2)
+        yield [name, f"{seconds * 1e3:.0f}", f"{ratio:.2f}x", judged]
 
 
 def _rates(workload, contenders, rounds):
@@ -133,17 +138,17 @@ def _disk_use(folder):
     return total
 
 
-async def _stream_through(workload, urls, cache):
+async def _stream_through(workload, cache):
     def read():
         return labels.total(), usage.memory()[1], _disk_use(cache.path)
 
-    labels, data = Counter(dict.fromkeys(range(workload.count), 0)), read_tar(urls, cache=cache)
-    async with DataLoader(data, workload.batch_size, shuffle=True, num_workers=2) as loader:
+    labels = Counter(dict.fromkeys(range(workload.count), 0))
+    async with open_loader(workload, cache=cache) as loader:
         with usage.sampling(read, interval=0.1) as readings:
             async for batch in loader:
                 labels.update(map(int, batch["cls"]))
         fetched = loader.stats().bytes_fetched
-    if labels != dict.fromkeys(range(workload.count), len(urls) // workload.shards):
+    if labels != dict.fromkeys(range(workload.count), workload.copies):
         raise WrongOutput("A sample was lost or repeated.")
     return readings, fetched
 
@@ -152,19 +157,14 @@ def cache(given):
     """A remote set ten times the size of its cache: peaks in each half of the epoch"""
     workload = options.workload(given, "remote")
     generate.ensure(workload)
-    shards = [Path(path) for path in workload.files]
-    stored = sum(shard.stat().st_size for shard in shards)
+    stored = sum(map(os.path.getsize, workload.files))
     limit = min(_CACHE_BYTES, 8 * stored)
     copies = math.ceil(10 * limit / stored)
-    with tempfile.TemporaryDirectory(dir=given.data) as folder:
-        # The same shards under many names are as many objects to the cache.
-        for copy in range(copies):
-            for path in Path(workload.folder).glob("*.tar*"):
-                os.link(path, f"{folder}/{copy}-{path.name}")
-        with served(replace(workload, folder=folder)) as remote:
-            urls = [f"{remote.url}/{copy}-{one.name}" for copy in range(copies) for one in shards]
-            arguments = workload, urls, Cache(f"{folder}/cache", limit)
-            readings, fetched = fresh(_run, _stream_through, *arguments)
+    with (
+        tempfile.TemporaryDirectory(dir=given.data) as folder,
+        served(replace(workload, copies=copies)) as remote,
+    ):
+        readings, fetched = fresh(_run, _stream_through, remote, Cache(folder, limit))
     middle = copies * workload.count / 2
     halves = [[one for one in readings if (one[0] > middle) == late] for late in (False, True)]
     memory, disk = ([max(one[at] for one in half) for half in halves] for at in (1, 2))

@@ -1,6 +1,6 @@
 """A folder served on loopback with an object store's delays: ``python -m benchmarks.server DIR``.
 
-It prints its address, and ends when its input is closed.
+It prints its address, and ends when its input is closed. ``/copy-N/a.tar`` is ``/a.tar`` again.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         """Send the head of the reply, and return the path, start and end of its body."""
         time.sleep(LATENCY)
-        if (path := self.server.files.get(self.path)) is None:
+        if (path := self.server.files.get(re.sub(r"^/copy-\d+", "", self.path))) is None:
             return self._send_head(404, {"Content-Length": 0})
         status = path.stat()
         start, stop = 0, status.st_size

@@ -3,8 +3,10 @@
 import asyncio
 import statistics
 import time
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 
@@ -14,9 +16,10 @@ from benchmarks.consumer import Epoch
 from benchmarks.datasets import Dicts
 from benchmarks.fresh import fresh, medians
 from benchmarks.loaders.ours import dataset, open_loader
+from benchmarks.race import describe
 from benchmarks.report import verdict
 from benchmarks.server import served
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Workload
 
 _WAIT, _CONCURRENCY = 0.020, 64
 _TICK = 0.001
@@ -44,24 +47,27 @@ async def _consume(loader, workload, step=None):
     return epoch, time.perf_counter() - started
 
 
-async def _awaited_rate(workload):
-    data = Awaited(workload)
-    async with DataLoader(data, workload.batch_size, True, concurrency=_CONCURRENCY) as loader:
-        epoch, seconds = await _consume(loader, workload)
-    epoch.check()
-    return [workload.count / seconds]
+async def _awaited_rates(workload, workers):
+    options = {"num_workers": workers, "concurrency": _CONCURRENCY}
+    async with DataLoader(Awaited(workload), workload.batch_size, True, **options) as loader:
+        epochs = [await _consume(loader, workload) for _ in range(2)]
+    for epoch, _ in epochs:
+        epoch.check()
+    return [workload.count / seconds for _, seconds in epochs]
 
 
 def awaited(given):
-    """An async dataset: 20 ms a sample, concurrency=64, start-up included"""
-    workload, ideal = Workload("python", 6400, 32).sized(given.scale), _CONCURRENCY / _WAIT
-    yield ["Loop", "Samples/s", f"Of the ideal {ideal:,.0f}", "At least 80%"]
-    for loop in _loops():
-        (rate,) = medians(given.rounds, _run, loop, _awaited_rate, workload)
-        yield [loop, f"{rate:,.0f}", f"{rate / ideal:.0%}", verdict(rate >= 0.8 * ideal)]
+    """An async dataset, 20 ms a sample at concurrency=64: the share of the ideal 3,200 a second"""
+    yield ["Batch", "num_workers", "Loop", "First epoch", "Second epoch", "At least 80%"]
+    for (size, workers), loop in product([(32, None), (1, None), (32, 2)], _loops()):
+        workload = Workload("python", 6400, size).sized(given.scale)
+        workload = replace(workload, count=max(workload.count, 64))
+        rates = medians(given.rounds, _run, loop, _awaited_rates, workload, workers)
+        shares = [rate * _WAIT / _CONCURRENCY for rate in rates]
+        yield [size, workers, loop, *(f"{one:.0%}" for one in shares), verdict(shares[1] >= 0.8)]
 
 
-async def _lags(workload):
+async def _lags(workload, setting):
     lags, done = [], asyncio.Event()
 
     async def tick():
@@ -73,7 +79,7 @@ async def _lags(workload):
     ticker = asyncio.create_task(tick())
     await asyncio.sleep(0 if workload else 0.5)
     if workload:
-        async with open_loader(workload) as loader:
+        async with open_loader(workload, **setting) as loader:
             epoch, _ = await _consume(loader, workload)
     done.set()
     await ticker
@@ -83,18 +89,23 @@ async def _lags(workload):
 
 
 def ticker(given):
-    """The lag of a 1 ms ticker on the caller's loop, from open to close"""
-    yield ["Workload", "Loop", "p99, ms", "Under 5", "Worst of all rounds, ms", "Under 25"]
+    """The lag of a 1 ms ticker on the caller's loop, from open to close, in ms"""
+    yield ["Workload", "Setting", "Loop", "p99", "Under 5", "Worst of all rounds", "Under 25"]
 
-    def rows(name, workload):
+    def rows(name, workload, **setting):
         for loop in _loops():
-            runs = [fresh(_run, loop, _lags, workload) for _ in range(given.rounds)]
+            runs = [fresh(_run, loop, _lags, workload, setting) for _ in range(given.rounds)]
             p99, worst = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-            yield [name, loop, f"{p99:.1f}", verdict(p99 < 5), f"{worst:.1f}", verdict(worst < 25)]
+            figures = f"{p99:.1f}", verdict(p99 < 5), f"{worst:.1f}", verdict(worst < 25)
+            yield [name, describe(setting), loop, *figures]
 
     yield from rows("an idle loop", None)
-    for workload in _prepared(given, "rows", "jpeg", "remote"):
-        yield from rows(workload.name, workload)
+    for workload in _prepared(given, *WORKLOADS):
+        yield from rows(workload.name, workload, workers=2)
+        if workload.name == "python":
+            yield from rows(workload.name, workload, workers=0)
+        if workload.remote:
+            yield from rows(workload.name, workload, workers=2, concurrency=8)
 
 
 async def _stepped(workload, step_seconds):
@@ -120,15 +131,21 @@ def overlap(given):
         *("Workload", "Loading, s", "Steps, s", "Together, s", "Over the longer", "At most 1.15x"),
         "First batch, s",
     ]
-    for workload in _prepared(given, "jpeg", "remote"):
+
+    def rows(name, workload, *multiples):
         alone, *_ = medians(given.rounds, _run, "asyncio", _stepped, workload, 0)
-        # Equal times are the hardest case: the wait for the first batch then hides behind nothing.
-        for multiple in (0.5, 1, 4) if workload.remote else (1,):
+        for multiple in multiples:
             step = multiple * alone / workload.batches
             both, steps, first = medians(given.rounds, _run, "asyncio", _stepped, workload, step)
             ratio = both / max(alone, steps)
             times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
-            yield [workload.name, *times, f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}"]
+            yield [name, *times, f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}"]
+
+    # Equal times are the hardest case: the wait for the first batch then hides behind nothing.
+    for workload in _prepared(given, "jpeg", "remote"):
+        yield from rows(workload.name, workload, *((0.5, 1, 4) if workload.remote else (1,)))
+        if workload.remote:
+            yield from rows("remote, ten times as long", replace(workload, copies=10), 1)
 
 
 async def _request_cost(workload, workers, requests):

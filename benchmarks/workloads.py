@@ -20,6 +20,8 @@ class Workload:
     writer: str = WRITER
     url: str = ""
     """Where the folder is served, while it is."""
+    copies: int = 1
+    """The remote shards are read under this many names, which makes a longer epoch."""
 
     @property
     def remote(self) -> bool:
@@ -31,7 +33,7 @@ class Workload:
 
     @property
     def batches(self) -> int:
-        return -(-self.count // self.batch_size)
+        return -(-self.count * self.copies // self.batch_size)
 
     @property
     def files(self) -> list[str]:

@@ -51,7 +51,7 @@ def test_the_smaller_commands_print_verdicts(tmp_path, capsys):
     service.main(["awaited", *tiny(tmp_path)])
     scaling.main(["imports", *tiny(tmp_path)])
     rows = capsys.readouterr().out.splitlines()
-    for start in ("| asyncio |", "| `import aioloader` |"):
+    for start in ("| 32 | None | asyncio |", "| `import aioloader` |"):
         (row,) = [row for row in rows if row.startswith(start)]
         assert row.endswith(("| met |", "| MISSED |"))
 

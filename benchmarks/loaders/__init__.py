@@ -5,7 +5,7 @@ is the next shuffled epoch, in batches that are mappings. ``ASYNC = True`` asks 
 """
 
 from collections.abc import Callable, Iterable
-from itertools import count
+from itertools import count, product
 
 
 class Epochs:
@@ -19,4 +19,5 @@ class Epochs:
 
 
 def shard_urls(workload, folder=""):
-    return [f"{workload.url}/{folder}{shard:02}.tar" for shard in range(workload.shards)]
+    names = product(range(workload.copies), range(workload.shards))
+    return [f"{workload.url}/copy-{copy}/{folder}{shard:02}.tar" for copy, shard in names]

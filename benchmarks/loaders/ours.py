@@ -7,9 +7,9 @@ from benchmarks.loaders import shard_urls
 ASYNC = True
 
 
-def open_loader(workload, workers=2, **reading):
-    data = dataset(workload, **reading)
-    return al.DataLoader(data, workload.batch_size, shuffle=True, num_workers=workers)
+def open_loader(workload, workers=2, concurrency=64, **reading):
+    data, size = dataset(workload, **reading), workload.batch_size
+    return al.DataLoader(data, size, shuffle=True, num_workers=workers, concurrency=concurrency)
 
 
 def dataset(workload, sidecars=True, **options):
