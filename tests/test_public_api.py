@@ -6,11 +6,14 @@ After adding one, run ``python -m tests.test_public_api`` to write the list agai
 import enum
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import aioloader as al
+from aioloader._pipeline.iterator import Batches
+from aioloader.mindspore._iterators import RowIterator
 
 PINNED = Path(__file__).parent / "golden" / "public-api.txt"
 MODULES = ["aioloader", "aioloader.mindspore"]
@@ -37,13 +40,16 @@ def describe(name, value):
             if member == "__init__" or not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:
-        yield name + (signature(value) if inspect.isfunction(value) else "")
+        yield name + (signature(value) if inspect.isroutine(value) else "")
 
 
 def public_api():
     roots = {name: importlib.import_module(name) for name in MODULES}
     roots["aioloader.DataLoader.stats()"] = type(al.DataLoader([]).stats())
-    return [line for name, root in roots.items() for line in describe(name, root)]
+    roots["iter(aioloader.DataLoader)"] = Batches
+    roots["iter(aioloader.mindspore.Dataset)"] = RowIterator
+    lines = [line for name, root in roots.items() for line in describe(name, root)]
+    return [line for line in lines if not re.match(r"iter\(.*__init__", line)]
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
@@ -55,6 +61,18 @@ def test_importing_loads_no_extra_and_no_event_loop():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aioloader._loader" in loaded
     assert not loaded & {"anyio", "asyncio", "cryptography", "obstore", "pyarrow", "torch", "tqdm"}
+
+
+def test_a_worker_imports_the_loader_only_if_it_is_asked_for():
+    code = """if True:
+        import sys, aioloader as al
+        def loaded(_):
+            before = "aioloader._loader" in sys.modules
+            return before, al.DataLoader.__name__
+        print(*al.DataLoader(al.Subset([0], [0]).map(loaded), None, num_workers=1))
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "(False, 'DataLoader')\n"
 
 
 if __name__ == "__main__":

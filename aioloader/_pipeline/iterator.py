@@ -75,7 +75,7 @@ class Batches:
         return self._count(delivery)
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def _waiting(self) -> Iterator[None]:
         """Count a wait on the outbox by a consumer that has conditions of its own."""
         if self._pass is None:
             self._start(Caller())
