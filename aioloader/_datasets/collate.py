@@ -83,7 +83,10 @@ class Collator:
         except OverflowError:
             if min(values) >= 0 and max(values) < 1 << 64:
                 return np.array(values, np.uint64)
-            raise ValueError(f"{_field(path)} holds an integer beyond 64 bits.") from None
+            raise ValueError(
+                f"Cannot collate {_field(path)}: an integer is beyond 64 bits. Make it a float "
+                "or a string in a map, or pass a collate_fn."
+            ) from None
 
     def _arrays(self, values: Sequence[Any], path: tuple[Any, ...]) -> Array:
         first = np.asarray(values[0])

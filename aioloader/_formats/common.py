@@ -64,6 +64,13 @@ def run_of(edges: Indices, indices: Indices) -> Indices:
     return edges[1:].searchsorted(indices, side="right")
 
 
+def row_in_file(layout: Layout, index: int) -> tuple[int, int]:
+    """Return the number of the file that holds a row, and the row's place in it."""
+    edges = edges_of(layout.file_rows)
+    file = int(edges[1:].searchsorted(index, side="right"))
+    return file, int(index - edges[file])
+
+
 def grouped(keys: Indices) -> Iterator[tuple[int, Indices]]:
     """Yield each distinct key, in ascending order, with the positions that hold it."""
     order = keys.argsort(kind="stable")

@@ -12,7 +12,14 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import check_window, cut_at, edges_of, map_concurrently, run_of
+from aioloader._formats.common import (
+    check_window,
+    cut_at,
+    edges_of,
+    map_concurrently,
+    row_in_file,
+    run_of,
+)
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
@@ -162,8 +169,8 @@ class NpySource:
         return self._rows(indices, allocate)
 
     def locate(self, index: int) -> str:
-        number = int(run_of(self._first_rows, np.array([index]))[0])
-        return f"row {index - self._first_rows[number]} of {self._fileset.files[number].name}"
+        number, row = row_in_file(self.layout, index)
+        return f"row {row} of {self._fileset.files[number].name}"
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices]:
         file = run_of(self._first_rows, indices)

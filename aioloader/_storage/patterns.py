@@ -45,14 +45,14 @@ def has_wildcard(text: str) -> bool:
     return "*" in text.partition("?")[0] if is_web(text) else bool(_WILDCARD.search(text))
 
 
-def is_literal(files: Files) -> bool:
+def is_literal(files: Files, cwd: str = os.curdir) -> bool:
     """Return whether this is one path or URL, and not a list or a pattern."""
     if not isinstance(files, str | bytes | os.PathLike):
         return False
     text = os.fsdecode(files)
     if not has_wildcard(text) and not _BRACES.search(text):
         return True
-    return not is_remote(text) and os.path.lexists(_as_path(text))
+    return not is_remote(text) and os.path.lexists(os.path.join(cwd, _as_path(text)))
 
 
 def expand_braces(text: str) -> list[str]:

@@ -21,6 +21,7 @@ from aioloader._storage.patterns import (
     expand_braces,
     find_local,
     has_wildcard,
+    is_literal,
     is_remote,
 )
 from aioloader._storage.protocol import File, Files, FileSet
@@ -74,6 +75,10 @@ class Storage:
         if errors:
             raise errors.pop(min(errors))
         return [file for group_of_files in found for file in group_of_files]
+
+    def is_literal(self, files: Files) -> bool:
+        """Return whether ``find`` takes this for one path or URL, and not for a pattern."""
+        return is_literal(files, self._cwd)
 
     def fileset(self, files: Sequence[File]) -> FileSet:
         return fileset(files)

@@ -254,3 +254,13 @@ def test_a_process_that_only_reads_imports_nothing_of_the_writer():
     assert "source" in loaded
     assert not loaded & {"database", "encoding", "pages", "setwriter", "staging", "writer"}
     assert not loaded & {"cryptography", "sqlite3"}
+
+
+def test_a_relative_name_with_brackets_means_its_set_after_a_chdir(tmp_path, monkeypatch):
+    with al.MindRecordWriter(tmp_path / "a[x].mindrecord", shards=2) as writer:
+        for number in range(4):
+            writer.write({"id": number})
+    monkeypatch.chdir(tmp_path)
+    data = al.read_mindrecord("a[x].mindrecord0")
+    monkeypatch.chdir(tmp_path.parent)
+    assert len(data) == 4

@@ -14,7 +14,6 @@ from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
 from aioloader._formats.mindrecord.header import PREFIX, Shard, header_end, parse_shard
-from aioloader._storage.patterns import is_literal
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
@@ -25,7 +24,7 @@ async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[S
     """Return the whole set of one literal path, or else exactly the files named."""
     found = _without_indexes(await storage.find(files))
     shards = await _open_all(found, key)
-    if is_literal(files):
+    if storage.is_literal(files):
         shards = await _whole_set(shards[0], key)
     elif isinstance(files, str | os.PathLike):
         await to_thread.run_sync(_check_no_leftovers, shards)

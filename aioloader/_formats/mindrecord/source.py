@@ -12,7 +12,7 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
-from aioloader._formats.common import check_window
+from aioloader._formats.common import check_columns, check_window, row_in_file
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
@@ -112,9 +112,7 @@ class MindRecordSource:
             return None
 
     def locate(self, index: int) -> str:
-        ends = self.layout.file_rows.cumsum()
-        file = int(ends.searchsorted(index, "right"))
-        row = index - ends[file] + self.layout.file_rows[file]
+        file, row = row_in_file(self.layout, index)
         return f"row {row} of {self._files.files[file].name}"
 
     def _describe(self, shards: Sequence[Shard[File]]) -> None:
@@ -155,11 +153,7 @@ class MindRecordSource:
             self._group_of_row = groups.repeat(self.layout.block_rows)
 
     def _choose(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name not in self.fields:
-                raise ValueError(
-                    f"{self.names[0]} has no column {name!r}. It has: {', '.join(self.fields)}."
-                )
+        check_columns(names, self.fields, self._files.files[0].name)
         self._columns = [self.fields[name] for name in dict.fromkeys(names)]
         self._scalars = tuple(field for field in self._columns if not field.in_blob)
         self._blob_names = {field.name for field in self._columns if field.in_blob}

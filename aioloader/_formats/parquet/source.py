@@ -20,6 +20,7 @@ from aioloader._formats.common import (
     edges_of,
     in_order_met,
     map_concurrently,
+    row_in_file,
     run_of,
 )
 from aioloader._formats.parquet.arrow import arrow
@@ -101,9 +102,8 @@ class ParquetSource:
         return batch
 
     def locate(self, index: int) -> str:
-        starts = edges_of(self.layout.file_rows)
-        number = int(run_of(starts, np.array([index]))[0])
-        return f"row {index - starts[number]} of {self._files[number].name}"
+        number, row = row_in_file(self.layout, index)
+        return f"row {row} of {self._files[number].name}"
 
     def _adopt(self, files: Sequence[File], footers: Sequence[Footer]) -> None:
         self._files, self._footers = files, footers

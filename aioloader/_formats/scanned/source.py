@@ -21,6 +21,7 @@ from aioloader._formats.common import (
     grouped,
     in_order_met,
     map_concurrently,
+    row_in_file,
     run_of,
 )
 from aioloader._formats.scanned import sidecar
@@ -101,8 +102,7 @@ class ScannedSource:
         return None
 
     def locate(self, index: int) -> str:
-        number = int(run_of(self._first_rows, np.array([index]))[0])
-        row = index - int(self._first_rows[number])
+        number, row = row_in_file(self.layout, index)
         line = int(self._lines[index]) if self.dialect.text else None
         return place(self._fileset.files[number].name, row, line)
 
@@ -167,7 +167,7 @@ class ScannedSource:
 
     def _bad_row(self, index: int, reason: BadRow) -> DataError:
         message = f"Cannot read {self.locate(index)}: {reason}."
-        if self._from_sidecar[run_of(self._first_rows, np.array([index]))[0]]:
+        if self._from_sidecar[row_in_file(self.layout, index)[0]]:
             message += " If the file has changed since it was indexed, run `aioloader index` again."
         return DataError(message)
 
