@@ -1,5 +1,6 @@
 """Pickling what goes to a worker: code by value where it must be, large arrays out of band."""
 
+import contextlib
 import importlib.util
 import io
 import itertools
@@ -7,9 +8,10 @@ import mmap
 import os
 import pickle
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import IO, Any
 
@@ -23,6 +25,7 @@ SHARED_BYTES = 64 << 10
 
 _CODE = (type, types.FunctionType)
 _tickets = itertools.count()
+_registering = threading.Lock()
 
 _originals: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _ticket_of: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
@@ -59,9 +62,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             plain = type(value) is np.ndarray and not value.dtype.hasobject
             small = plain and value.nbytes < SHARED_BYTES
             return reduce_by_copy(value) if small else _reduce_mapped(value)
+        if type(value) is types.ModuleType:
+            with _by_value_if_unfinished(value.__name__):
+                return self.dispatch_table[types.ModuleType](value)
         if not isinstance(value, _CODE):
             return NotImplemented
-        reduced = super().reducer_override(value)
+        with _by_value_if_unfinished(value.__module__):
+            reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             self.modules.add(value.__module__)
         elif type(value).__hash__ is not None:
@@ -69,6 +76,29 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _originals[ticket] = value
             self.by_value.append((ticket, value))
         return reduced
+
+
+@contextlib.contextmanager
+def _by_value_if_unfinished(name: object) -> Iterator[None]:
+    """Treat a module that is still being imported like ``__main__``.
+
+    Its top level is what runs the loader. To name it, pickle would wait for that import to end,
+    and a worker would run it again.
+    """
+    modules: Iterable[Any] = map(
+        sys.modules.get, _with_parents(name) if isinstance(name, str) else ()
+    )
+    unfinished = [
+        one for one in modules if getattr(getattr(one, "__spec__", None), "_initializing", False)
+    ]
+    if not unfinished:
+        yield
+        return
+    with _registering, contextlib.ExitStack() as stack:
+        if unfinished[0].__name__ not in cloudpickle.cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(unfinished[0])
+            stack.callback(cloudpickle.unregister_pickle_by_value, unfinished[0])
+        yield
 
 
 def dump(

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -172,3 +173,23 @@ def test_batches_that_were_gathered_together_equal_those_gathered_alone(tmp_path
     pooled = batches(1)
     np.testing.assert_equal(pooled, batches(0))
     assert {batch["id"].dtype for batch in pooled} == {np.dtype(np.int32)}
+
+
+@pytest.mark.parametrize("name", ["data", "package"])
+def test_a_loader_runs_while_its_functions_module_is_being_imported(tmp_path, name):
+    loop = """
+import collections, aioloader as al
+Pair = collections.namedtuple("Pair", "one two")
+def pair(number):
+    return Pair(number, helpers.double(number))
+(batch,) = al.DataLoader(al.Subset(range(3), range(3)).map(pair), 3, num_workers=1)
+print(type(batch) is Pair, batch.two.tolist())
+"""
+    (tmp_path / "package").mkdir()
+    for folder in (tmp_path, tmp_path / "package"):
+        (folder / "helpers.py").write_text("def double(number): return 2 * number")
+    (tmp_path / "data.py").write_text(f"import helpers{loop}")
+    (tmp_path / "package" / "__init__.py").write_text(f"from . import helpers{loop}")
+    command = [sys.executable, "-c", f"import {name}"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
+    assert printed == "True [0, 2, 4]\n"
