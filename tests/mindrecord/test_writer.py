@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from blockbuster import blockbuster_ctx
 
+import aioloader as al
 from aioloader._formats.mindrecord import MindRecordWriter, SetWriter, rebuild_index
 from tests.mindrecord.samples import random_samples, random_schema
 from tests.support.mindrecord import expected, open_source, plain, read_all, set_path
