@@ -292,6 +292,11 @@ def _check_executor(executor: object, worker_init_fn: object) -> None:
 def _planner(
     dataset: Any, settings: Settings, shuffle: Shuffle, sampler: Any, batch_sampler: Any
 ) -> Planner:
+    if isinstance(dataset, str | bytes | os.PathLike):
+        raise TypeError(
+            "DataLoader takes a dataset, not a path. Pass the path to read_mindrecord, read_tar, "
+            "read_jsonl, read_parquet or read_npy."
+        )
     order = sampler if batch_sampler is None else batch_sampler
     if not is_indexed(dataset):
         stream, shuffles = Stream.of(dataset), shuffle is not Shuffle.FALSE

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Any, NoReturn
 
 from aioloader._cli.bench import bench
@@ -23,12 +24,20 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+def _version() -> str:
+    try:
+        return metadata.version("aioloader")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     root = _Parser(
         prog="aioloader",
         description="Look into, check, index, convert and time datasets, local or remote.",
         allow_abbrev=False,
     )
+    root.add_argument("--version", action="version", version=f"aioloader {_version()}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     add = _command(commands, inspect, "show the schema, rows, shards and first samples")

@@ -129,7 +129,8 @@ def _failure(address: Address, refusal: Refusal, attempts: int) -> OSError:
             "storage_options, and that a signed URL has not expired."
         )
     tries = f" after {attempts} attempts" if attempts > 1 else ""
-    message = f"Cannot reach {address.name}{tries}: {refusal.reason}."
+    verb = "reach" if refusal.passing else "use"
+    message = f"Cannot {verb} {address.name}{tries}: {refusal.reason}."
     if refusal.passing:
         return StorageError(message)
     error = RefusedError(message)

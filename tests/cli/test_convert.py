@@ -137,6 +137,7 @@ def test_images_are_labelled_by_their_folder(run, converted):
         "image": [b"cat/deep/2.png", b"dog/1.JPG"],
         "label": [0, 1],
     }
+    assert "Classes, from label 0: 'cat', 'dog'" in notes
     assert "Left out 2 files" in notes
     assert "no images by class" in run("convert", "pets/dog/../cat/deep", "other").error
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,8 @@ asyncio.run(main())
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "2,048 samples in 32 batches" in output
+
+
+def test_it_tells_its_version():
+    with start("--version") as process:
+        assert process.communicate()[0].decode() == f"aioloader {metadata.version('aioloader')}\n"

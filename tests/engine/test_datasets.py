@@ -243,3 +243,9 @@ def test_a_pattern_does_not_mix_in_the_spare_shards_of_a_replaced_set(tmp_path):
     assert len(al.read_mindrecord(tmp_path / "set0")) == 6
     with pytest.raises(al.DataError, match=r"set2 belong to different sets"):
         len(al.read_mindrecord(tmp_path / "set*"))
+
+
+def test_a_path_in_place_of_a_dataset_is_told_the_way_out(tmp_path):
+    for path in (tmp_path, "train.mindrecord"):
+        with pytest.raises(TypeError, match=r"not a path.*read_mindrecord"):
+            al.DataLoader(path)

@@ -1,14 +1,11 @@
 """Runs the Python blocks of a page of the manual, as a reader who pasted them would."""
 
-import io
+import contextlib
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
-
-from PIL import Image
-
-import aioloader as al
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,11 +34,8 @@ def runnable_pages(*, heavy):
 
 
 def write_training_set(folder):
-    schema = {"image": {"type": "bytes"}, "label": {"type": "int32"}, "id": {"type": "int32"}}
-    with al.MindRecordWriter(folder / "train.mindrecord", schema, shards=2) as writer:
-        for row in range(64):
-            Image.new("RGB", (32, 32), (row, 0, 0)).save(image := io.BytesIO(), "JPEG")
-            writer.write({"image": image.getvalue(), "label": row % 10, "id": row})
+    with contextlib.chdir(folder):
+        runpy.run_path(ROOT / "examples" / "make_training_set.py")
 
 
 def run_page(page, folder):

@@ -19,6 +19,7 @@ _IMAGE = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$
 _TYPES = {"image": "bytes", "label": "int32", "class_name": "string", "file_name": "string"}
 _DOWNLOAD_BYTES = 32 << 20
 _DOWNLOADS = 64
+_CLASSES_SHOWN = 10
 
 
 class ImageTable:
@@ -48,16 +49,19 @@ class ImageTable:
                 others, example = others + 1, example or name
         if not rows:
             raise ValueError(
-                f"{self._root} holds no images by class, such as cats/1.jpg. To convert other "
-                "files in it, name them."
+                f"{self._root} holds no images by class, such as cats/1.jpg. Move images into a "
+                "folder for each class. To convert files of another format, name them."
             )
         self._labels = {name: label for label, name in enumerate(sorted(classes))}
-        notes = [
-            f"Left out {counted(others, 'file')}, such as {example!r}: only images in a class's "
-            "folder are converted."
-        ]
+        shown = ", ".join(map(repr, sorted(classes)[:_CLASSES_SHOWN]))
+        notes = [f"Classes, from label 0: {shown}{', ...' * (len(classes) > _CLASSES_SHOWN)}"]
+        if others:
+            notes.append(
+                f"Left out {counted(others, 'file')}, such as {example!r}: only images in a "
+                "class's folder are converted."
+            )
         fields = {name: Field(name, _TYPES[name]) for name in self._columns}
-        return Plan(rows, fields, notes if others else [])
+        return Plan(rows, fields, notes)
 
     def samples(self) -> Iterator[dict[str, Any]]:
         for run in self._runs():

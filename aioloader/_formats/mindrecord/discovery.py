@@ -22,7 +22,12 @@ _FIRST_READ = 4096
 
 async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[Shard[File]]:
     """Return the whole set of one literal path, or else exactly the files named."""
-    found = _without_indexes(await storage.find(files))
+    try:
+        found = _without_indexes(await storage.find(files))
+    except FileNotFoundError as error:
+        if str(files).endswith(".mindrecord"):
+            error.add_note("A set of several shards is named by its first, as in a.mindrecord0.")
+        raise
     shards = await _open_all(found, key)
     if storage.is_literal(files):
         shards = await _whole_set(shards[0], key)
