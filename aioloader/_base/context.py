@@ -25,6 +25,9 @@ TRAFFIC: ContextVar[Traffic] = ContextVar("aioloader.traffic")
 CONCURRENCY: ContextVar[int] = ContextVar("aioloader.concurrency", default=64)
 """The most reads that the current loader may have in flight."""
 
+LOADER: ContextVar[object] = ContextVar("aioloader.loader", default=None)
+"""Stands for the current loader, in its pipeline and in every thread that it starts."""
+
 ON_A_LOOP: ContextVar[bool] = ContextVar("aioloader.on_a_loop", default=False)
 """Whether the current pass is for ``async for``."""
 

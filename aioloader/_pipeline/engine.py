@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from aioloader._base.blocking import wind_down
 from aioloader._base.caller import Caller, running_loop
-from aioloader._base.context import CONCURRENCY, ON_A_LOOP, TRAFFIC
+from aioloader._base.context import CONCURRENCY, LOADER, ON_A_LOOP, TRAFFIC
 from aioloader._base.deferred import anyio, asyncio, preload
 from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
@@ -203,6 +203,7 @@ class Engine:
         settings, meter = self._settings, self.meter
         awaiter = Awaiter(pass_.caller, settings.concurrency, settings.timeout)
         TRAFFIC.set(meter.traffic)
+        LOADER.set(meter.traffic)
         CONCURRENCY.set(settings.concurrency)
         ON_A_LOOP.set(pass_.caller.loop is not None)
         AWAITER.set(awaiter)

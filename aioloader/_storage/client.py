@@ -147,6 +147,7 @@ async def _store_for(address: Address) -> tuple[Any, str]:
             '"spawn" or "forkserver".'
         )
     _started_in = os.getpid()
+    lanes.go_online()
     url, key = address.split()
     identity = url, address.login, address.options.token
     if (store := _stores.get(identity)) is None:

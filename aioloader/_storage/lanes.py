@@ -69,6 +69,9 @@ class Lane:
         self._jobs: dict[str, asyncio.Event] = {}
         self.streams = 0
         self.users = 0
+        self.loader = context.LOADER.get()
+        self.online = False
+        """Whether its loader has sent a request since it opened."""
         self._tickets: dict[object, list[int]] = {}
         self._queue: list[_Waiter] = []
         self._moved = 0.0
@@ -162,7 +165,15 @@ class Lane:
 
 _lanes: dict[tuple[int, asyncio.AbstractEventLoop, int], Lane] = {}
 when_idle: list[Callable[[], None]] = []
-"""Called whenever the last lane of the process closes."""
+"""Called whenever a lane closes and leaves none that is online."""
+
+
+def go_online() -> None:
+    """Keep connections open for as long as the current loader's lanes are."""
+    loader = context.LOADER.get()
+    for lane in _lanes.copy().values():
+        if lane.loader is loader:
+            lane.online = True
 
 
 @contextlib.contextmanager
@@ -177,6 +188,6 @@ def current_lane() -> Iterator[Lane]:
         lane.users -= 1
         if not lane.users:
             del _lanes[key]
-            if not _lanes:
+            if not any(other.online for other in _lanes.copy().values()):
                 for callback in when_idle:
                     callback()

@@ -159,3 +159,25 @@ def test_one_connection_serves_a_whole_pass(server):
     with al.DataLoader(data, 4, num_workers=0, concurrency=1) as loader:
         assert [n for batch in loader for n in ids_of(batch)] == list(range(24))
     assert server.connections == 1
+
+
+def test_another_loaders_pass_keeps_no_connection_of_a_closed_one(server):
+    write_rows(server.root, files=1, rows=8)
+    never = {"client_options": {"pool_idle_timeout": 3600}}
+    data = al.read_npy(server.url("00.npy"), storage_options=never)
+    with al.DataLoader(range(10**6), num_workers=0) as local:
+        batches = iter(local)
+        next(batches)
+        with al.DataLoader(data, 4, num_workers=0) as loader:
+            assert len(list(loader)) == 2
+        assert server.hung_up()
+
+
+def test_one_connection_serves_the_misses_behind_a_wrapper(server):
+    write_rows(server.root, files=3, rows=8)
+    data = al.read_npy(server.url("0{0..2}.npy"))
+    assert len(data) == 24
+    opening = server.connections
+    with al.DataLoader(Wrapper(data), 4, num_workers=0) as loader:
+        assert len(list(loader)) == 6
+    assert server.connections <= opening + 1

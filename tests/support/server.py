@@ -91,6 +91,14 @@ class Server:
         with self._changed:
             assert self._changed.wait_for(condition, timeout), "The server waited in vain."
 
+    def hung_up(self, timeout=10):
+        """Wait for the clients to close every connection, and tell whether they did."""
+        for _, thread in self._connections:
+            thread.join(timeout)
+            if thread.is_alive():
+                return False
+        return True
+
     def close(self):
         if self._closing.is_set():
             return
