@@ -1,6 +1,5 @@
 """Awaiting a dataset's coroutines for some tasks, which then carry the results to a worker."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,8 +28,12 @@ class Supplier:
         # A trip to the caller's loop costs more than a small batch, so the tasks share one.
         # A __getitems__ is promised one batch a call.
         if len(tasks) > 1 and not any(part._reads_in_bulk for part in self.dataset._walk()):
-            with contextlib.suppress(Exception):  # Alone, the task with a bad key meets it again.
+            try:
                 return await self._together(tasks)
+            except RuntimeError as error:  # The caller's loop has cancelled the reads, or closed.
+                return [Failure(error)] * len(tasks)
+            except Exception:
+                pass  # Alone, the task with a bad key meets it again.
         results: dict[int, Task | Failure] = {}
 
         async def alone(at: int) -> None:

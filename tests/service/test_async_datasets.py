@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 import aioloader as al
+from aioloader._pipeline import pace
 from tests.service.datasets import Numbers, Requests, add_ten, double, until, values
 
 
@@ -238,6 +239,19 @@ async def test_closing_cancels_the_reads_in_flight_and_leaves_no_task():
         await until(lambda: data.in_flight == 5)
     assert not data.in_flight
     assert asyncio.all_tasks() == tasks
+
+
+async def test_reads_that_their_loop_has_cancelled_are_not_started_again(monkeypatch):
+    monkeypatch.setattr(pace.Pace, "group", property(lambda _: 4, lambda *_: None), raising=False)
+    data, others = Numbers(8, stuck=range(8)), asyncio.all_tasks()
+    async with al.DataLoader(data, 2) as loader:
+        first = asyncio.ensure_future(anext(aiter(loader)))
+        await until(lambda: data.in_flight == 8)
+        data.stuck = ()
+        for task in asyncio.all_tasks() - others - {first}:  # As the end of asyncio.run does.
+            task.cancel()
+        with pytest.raises(RuntimeError, match="cancelled"):
+            await first
 
 
 async def test_coroutines_see_the_callers_context():
