@@ -38,7 +38,7 @@ class Supplier:
 
         async def alone(at: int) -> None:
             try:
-                (results[at],) = await self._together([tasks[at]])
+                results[at] = await self._alone(tasks[at])
             except Exception as error:
                 results[at] = Failure(error)
 
@@ -46,6 +46,25 @@ class Supplier:
             for at in range(len(tasks)):
                 group.start_soon(alone, at)
         return [results[at] for at in range(len(tasks))]
+
+    async def _alone(self, task: Task) -> Task | Failure:
+        try:
+            return (await self._together([task]))[0]
+        except (StorageFailure, RuntimeError):
+            raise
+        except Exception:
+            pass  # A combinator refuses a whole batch for one bad key, so ask for each by itself.
+        scope = Scope(self.settings.seed, task.epoch, task.draws, task.supplied)
+        values: list[Any] = []
+        for row in range(len(task.keys)):
+            keys = task.keys[row : row + 1]
+            try:
+                values += await self.dataset._supply(keys, scope.part([row]), self.awaiter)
+            except RuntimeError:
+                raise
+            except Exception as error:
+                values.append(Failed(error))
+        return self._given(task, values)
 
     async def _together(self, tasks: Sequence[Task]) -> list[Task | Failure]:
         draws = _chained([task.draws for task in tasks])

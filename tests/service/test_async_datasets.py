@@ -198,6 +198,17 @@ async def test_a_failed_read_is_skipped_before_the_maps():
     assert loader.stats().skipped == [1, 7]
 
 
+async def test_a_key_outside_joined_async_data_is_named_or_skipped():
+    data, keys = Numbers(4) + Numbers(4, start=4), [0, 1, 2, 99, 6, 7]
+    async with al.DataLoader(data, 3, sampler=keys) as loader:
+        with pytest.raises(IndexError) as raised:
+            await values(loader)
+    assert "Raised by sample 99." in raised.value.__notes__
+    async with al.DataLoader(data, 3, sampler=keys, on_error="skip") as loader:
+        assert await values(loader) == [0, 1, 2, 6, 7]
+        assert loader.stats().skipped == [99]
+
+
 async def test_a_batch_of_failed_reads_raises_despite_skip():
     with pytest.raises(KeyError):
         await values(al.DataLoader(Numbers(4, bad=[2, 3]), 2, on_error="skip"))
