@@ -24,7 +24,8 @@ def lookahead_for(dataset: Dataset, settings: Settings, layout: Layout | None = 
     if dataset._awaits:
         in_bulk = any(part._awaits and part._reads_in_bulk for part in dataset._walk())
         steps = -(-settings.concurrency // (1 if in_bulk else settings.rows))
-        return Lookahead(steps, 1 if in_bulk else None)
+        # Steps that are fetched together wait for the slowest of them.
+        return Lookahead(steps, 1 if in_bulk or not settings.in_order else None)
     if layout is None or not layout.costly:
         return Lookahead()
     # A window's first batch needs all of its blocks, so the next window has to be in sight.

@@ -44,6 +44,13 @@ async def test_a_batch_does_not_wait_for_later_reads():
             assert {(await anext(batches))[0] for _ in range(8)} == set(range(1, 9))
 
 
+async def test_out_of_order_a_late_slow_read_holds_back_no_other():
+    async with al.DataLoader(Numbers(600, stuck=[500]), in_order=False) as loader:
+        batches = aiter(loader)
+        async with asyncio.timeout(20):
+            assert {(await anext(batches))[0] for _ in range(599)} == set(range(600)) - {500}
+
+
 async def test_a_large_batch_makes_no_more_tasks_than_concurrency():
     counts = []
 
