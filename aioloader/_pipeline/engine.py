@@ -160,6 +160,7 @@ class Engine:
                 try:
                     self.crew.warm()
                     loop = asyncio.new_event_loop()
+                    loop.slow_callback_duration = 1.0  # Debug mode would report our imports.
                     stack.callback(wind_down, loop)
                     loop.run_until_complete(self._serve())
                 finally:
