@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
 import os
 import posixpath
 import string
@@ -15,6 +14,7 @@ from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
 from aioloader._cli.detection import READABLE, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
+from aioloader._formats.later import Later
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
 from aioloader._formats.scanned import sidecar
 from aioloader._formats.source import Source
@@ -86,11 +86,10 @@ class Inputs:
         if self.format not in READABLE:
             raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
         named: object = list(files) if files else self._whole
-        module = importlib.import_module(f"aioloader._formats.{self.format}")
         extra = {"key": self.key} if self.format == "mindrecord" else {}
-        source: Source = getattr(module, _SOURCES[self.format])(
-            named, self.columns, self._storage, **extra
-        )
+        source: Source = Later(
+            self.format, _SOURCES[self.format], named, self.columns, self._storage, **extra
+        ).made
         return source
 
     def open(self, files: Sequence[File] | None = None) -> Source:

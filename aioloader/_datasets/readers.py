@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, cast, overload
 
 import numpy as np
 
@@ -39,8 +39,10 @@ class SourceDataset(Dataset):
 
     @property
     def _source(self) -> Source:
-        source: Source = self._given.made if isinstance(self._given, Later) else self._given
-        return source
+        given = self._given
+        if isinstance(given, Later):
+            given = self._given = cast(Source, given.made)
+        return given
 
     def __len__(self) -> int:
         self._open_blocking()

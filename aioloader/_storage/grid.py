@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from aioloader._base.arrays import Indices
+from aioloader._base.layout import BLOCK_BYTES
 from aioloader._storage.protocol import Spans
-
-BLOCK_BYTES = 4 << 20
 
 
 class Grid:

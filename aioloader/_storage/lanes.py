@@ -13,7 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from aioloader._base import context
 from aioloader._base.deferred import anyio, asyncio, to_thread
-from aioloader._storage.grid import BLOCK_BYTES
+from aioloader._base.layout import BLOCK_BYTES
 
 T = TypeVar("T")
 
