@@ -24,6 +24,7 @@ from aioloader._pipeline.sampled import SampledPlanner
 from aioloader._pipeline.settings import Settings, whole_number
 from aioloader._pipeline.stats import Stats
 from aioloader._pipeline.streamed import StreamPlanner
+from aioloader._workers import pool_can_run
 from aioloader._workers.choice import choose_crew
 
 _SLIGHT_ROWS = 4096
@@ -234,6 +235,7 @@ class DataLoader:
             self._meter,
             choose_crew(workers, self._executor, settings.timeout),
             lambda: Recipe(dataset._detached(), settings, *functions),
+            courier=workers != 0 and self._executor is None and pool_can_run(),
         )
         self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
         self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)

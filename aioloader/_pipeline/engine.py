@@ -34,6 +34,7 @@ from aioloader._storage.lanes import current_lane
 from aioloader._workers import Crew, Program
 
 preload("anyio._backends._asyncio", "anyio._core._synchronization", "anyio.to_thread")
+preload("aioloader._storage.courier")
 
 _EXIT_SECONDS = 2.0
 
@@ -90,11 +91,14 @@ class Engine:
         meter: Meter,
         crew: Crew,
         program: Callable[[], Program],
+        *,
+        courier: bool = False,
     ) -> None:
         self.crew = crew
         self.meter = meter
         self.residence = Residence(planner.residents)
         self._planner = planner
+        self._has_courier = courier
         self._settings = settings
         self._program: Callable[[], Program] | None = program
         self._pace = Pace(settings, crew.size, meter)
@@ -158,6 +162,7 @@ class Engine:
         try:
             with contextlib.ExitStack() as stack:
                 try:
+                    ON_A_LOOP.set(self._pass is not None and self._pass.caller.loop is not None)
                     self.crew.warm()
                     loop = asyncio.new_event_loop()
                     loop.slow_callback_duration = 1.0  # Debug mode would report our imports.
@@ -210,7 +215,12 @@ class Engine:
         AWAITER.set(awaiter)
         meter.begin(pass_.began)
         await self.residence.enter(pass_.caller)
-        with current_lane():  # Connections stay open for the whole pass.
+        async with contextlib.AsyncExitStack() as stack:
+            lane = stack.enter_context(current_lane())  # Connections stay open for the whole pass.
+            if self._has_courier:
+                from aioloader._storage.courier import courier_for
+
+                await stack.enter_async_context(courier_for(lane))
             steps, final = await self._run_epoch(pass_, awaiter)
             if not steps and pass_.rolls_over:
                 pass_.epoch += 1

@@ -30,7 +30,8 @@ def lookahead_for(dataset: Dataset, settings: Settings, layout: Layout | None = 
         return Lookahead()
     # A window's first batch needs all of its blocks, so the next window has to be in sight.
     block = layout.rows / max(1, int((layout.block_rows > 0).sum())) / settings.rows
-    return Lookahead(int(2 * layout.window * block) + 1, min(max(1, int(block)), _LONGEST_STRIDE))
+    window = layout.window * block
+    return Lookahead(int(2 * window) + 1, int(min(max(1, block, window / 4), _LONGEST_STRIDE)))
 
 
 class IndexedPlanner:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
 
 from aioloader._storage.entries import digest
+from aioloader._storage.stores import StoreSpec
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "adl", "http", "https")
 _ALIASES = {
@@ -119,7 +120,15 @@ class Address:
         folder, slash, _ = self.path.rpartition("/")
         return replace(self, path=folder + slash + (quote(name) if self.is_web else name))
 
-    def split(self) -> tuple[str, str]:
+    def split(self) -> tuple[StoreSpec, str]:
+        """Return how to make a client for this object, and its key for that client."""
+        (url, key), options = self._split_url(), self.options
+        settings: dict[str, Any] = {"client_options": self._client_options()}
+        if not self.is_web:
+            settings |= {"config": options.config, "credential_provider": options.provider}
+        return StoreSpec((url, self.login, options.token), url, self.is_web, settings), key
+
+    def _split_url(self) -> tuple[str, str]:
         """Return the URL of a store, which objects share if they can, and the key within it."""
         root, query = f"{self.scheme}://{self.host}", f"?{self.query}" if self.query else ""
         if not self.is_web:
@@ -129,7 +138,7 @@ class Address:
             return f"{root}/{query}", self.path
         return f"{root}/{self.path}{query}", ""
 
-    def client_options(self) -> dict[str, Any]:
+    def _client_options(self) -> dict[str, Any]:
         places = [self.name] if self.is_web else self.options.places()
         client: dict[str, Any] = dict(_CLIENT_DEFAULTS)
         if any(place.startswith("http://") for place in places):

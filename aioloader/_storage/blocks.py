@@ -15,6 +15,7 @@ from aioloader._storage.lanes import Lane, Ticket
 from aioloader._storage.lease import Lease
 from aioloader._storage.protocol import Chunk
 from aioloader._storage.spans import read_sorted
+from aioloader._storage.stores import Stamp
 
 _CLAIM_SECONDS = 30.0
 """How long to wait for another's download. It may be stopped, or be waiting for this thread."""
@@ -24,7 +25,7 @@ class Block(NamedTuple):
     name: str
     """Its entry in the cache."""
     address: Address
-    stamp: objects.Stamp
+    stamp: Stamp
     start: int
     length: int
 
@@ -89,8 +90,10 @@ async def fetch(
             if (parts := await lane.on_disk(look)) is not None:
                 context.traffic().cache_hits += 1
                 return parts
-            data, first = await _download_once(lane, lease, block) if len(lease) else None, 0
-            if data is None and len(lease):
+            data, first = None, 0
+            if len(lease) and await _claim(lane, lease, block):
+                data = await _download(lane, lease, block)
+            elif len(lease):
                 parts = await lane.on_disk(read_cached, cache, block, starts, lengths)
                 if parts is not None:
                     return parts
@@ -107,8 +110,8 @@ async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
             # Admission has just touched the entry, so this look costs less than a thread would.
             if lease.claim(block.name) == "whole":
                 context.traffic().cache_hits += 1
-            else:
-                await _download_once(lane, lease, block)
+            elif await _claim(lane, lease, block) and not await _send_courier(lane, lease, block):
+                await _download(lane, lease, block)
 
     with lane.at(jobs):
         async with task_group() as group:
@@ -116,20 +119,31 @@ async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
                 group.start_soon(download, block)
 
 
-async def _download_once(lane: Lane, lease: Lease, block: Block) -> memoryview | None:
-    """Make a pinned block whole. Return its bytes if it was this call that downloaded them."""
+async def _claim(lane: Lane, lease: Lease, block: Block) -> bool:
+    """Wait for whoever is filling a pinned block, and return whether it is ours to fill."""
     deadline, pause = time.monotonic() + _CLAIM_SECONDS, 0.005
-    try:
-        while not lease.has_claim(block.name) and time.monotonic() < deadline:
-            state = await lane.on_disk(lease.claim, block.name)
-            if state == "whole":
-                context.traffic().cache_hits += 1
-                return None
-            if state == "busy":
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, 0.05)
-        data = await objects.download(block.address, block.stamp, block.start, block.length)
-        await lane.on_disk(lease.write, block.name, data)
-        return data
-    finally:
-        lease.unclaim(block.name)
+    while not lease.has_claim(block.name) and time.monotonic() < deadline:
+        state = await lane.on_disk(lease.claim, block.name)
+        if state == "whole":
+            context.traffic().cache_hits += 1
+            return False
+        if state == "busy":
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.05)
+    return True
+
+
+async def _download(lane: Lane, lease: Lease, block: Block) -> memoryview:
+    data = await objects.download(block.address, block.stamp, block.start, block.length)
+    await lane.on_disk(lease.write, block.name, data)
+    return data
+
+
+async def _send_courier(lane: Lane, lease: Lease, block: Block) -> bool:
+    """Return whether the lane has a courier, and it has made the block whole."""
+    if lane.courier is None:
+        return False
+    source = block.address, block.stamp, block.start, block.length
+    if done := await objects.download_into(lease.ledger.path(block.name), lane.courier, *source):
+        lease.filled(block.name)
+    return done

@@ -4,7 +4,6 @@ import logging
 import os
 import random
 import re
-import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from aioloader._base import context
 from aioloader._base.deferred import asyncio
 from aioloader._base.extras import require
-from aioloader._storage import lanes
+from aioloader._storage import lanes, stores
 from aioloader._storage.address import Address
 from aioloader._storage.failures import DeniedError, NotFoundError, StorageError
 
@@ -23,7 +22,6 @@ T = TypeVar("T")
 
 logger = logging.getLogger("aioloader")
 
-_MAX_STORES = 128
 _RETRIES = 8
 _RETRIES_TO_CONNECT = 3
 """Before a server has ever answered, a mistyped address is likelier than an outage."""
@@ -36,8 +34,6 @@ _LASTING_FAULTS = {
     "InvalidCertificate": "the server's TLS certificate is not trusted",
 }
 
-_stores: dict[tuple[str, str, str], Any] = {}
-_making = threading.Lock()
 _started_in: int | None = None
 
 
@@ -58,20 +54,30 @@ class RefusedError(StorageError):
 async def request(
     address: Address, send: Callable[[Any, str], Awaitable[T]], *, first: bool = False
 ) -> T:
-    """Return ``send(store, key)``, tried again with backoff after a fault that may pass."""
+    """Return ``send(store, key)``, with retries."""
+
+    async def attempt() -> T:
+        return await send(*await _store_for(address))
+
+    return await retrying(address, attempt, first=first)
+
+
+async def retrying(
+    address: Address, attempt: Callable[[], Awaitable[T]], *, first: bool = False
+) -> T:
+    """Return ``attempt()``, tried again with backoff after a fault that may pass."""
     retry, began, attempts = address.options.retry, time.monotonic(), 0
     while True:
-        store, key = await _store_for(address)
         try:
-            return await send(store, key)
+            return await attempt()
+        except (StorageError, ImportError):  # No client could be made.
+            raise
         except Exception as error:
             refusal = _understand(error, address)
         except BaseException as error:
             # A cancellation's traceback can live long, and would keep the connections open.
             traceback.clear_frames(error.__traceback__)
             raise
-        finally:
-            del store
         # Raised out here, so that the original is not chained to it.
         attempts += 1
         unreachable = first and refusal.reason.startswith("cannot connect")
@@ -148,51 +154,28 @@ async def _store_for(address: Address) -> tuple[Any, str]:
         )
     _started_in = os.getpid()
     lanes.go_online()
-    url, key = address.split()
-    identity = url, address.login, address.options.token
-    if (store := _stores.get(identity)) is None:
+    spec, key = address.split()
+    if (store := spec.kept()) is None:
         with lanes.current_lane() as lane:
             async with lane.sole("a new client"):  # Or each waiting request would start a thread.
-                if (store := _stores.get(identity)) is None:
-                    store = await lane.on_disk(_make_store, address, identity)
+                if (store := spec.kept()) is None:
+                    store = await lane.on_disk(_make_store, address, spec)
     return store, key
 
 
-def _make_store(address: Address, identity: tuple[str, str, str]) -> Any:
-    """Make a client. That reads the system's certificates, so clients are kept while in use."""
-    stores = require("obstore.store", extra="remote", purpose=f"Reading {address.name}")
-    settings = {"client_options": address.client_options(), "retry_config": {"max_retries": 0}}
-    with _making:
-        if (store := _stores.get(identity)) is not None:
-            return store
-        try:
-            if address.is_web:
-                store = stores.HTTPStore(identity[0], **settings)
-            else:
-                config, provider = address.options.config, address.options.provider
-                store = stores.from_url(
-                    identity[0], config=config, credential_provider=provider, **settings
-                )
-        except Exception as error:
-            problem = address.scrub(str(error))
-        else:
-            for oldest in list(_stores)[: 1 - _most_stores()]:
-                _stores.pop(oldest, None)
-            _stores[identity] = store
-            return store
+def _make_store(address: Address, spec: stores.StoreSpec) -> Any:
+    require("obstore.store", extra="remote", purpose=f"Reading {address.name}")
+    try:
+        return spec.store()
+    except Exception as error:
+        problem = address.scrub(str(error))
     raise StorageError(f"Check the URL {address.name} and its storage_options: {problem}")
-
-
-def _most_stores() -> int:
-    """Each presigned URL needs a client of its own, and each client keeps idle sockets."""
-    descriptors = os.sysconf("SC_OPEN_MAX")
-    return _MAX_STORES if descriptors < 0 else max(2, min(_MAX_STORES, descriptors // 16))
 
 
 def _hang_up() -> None:
     # A worker keeps its connections for the next miss, and they end with it.
     if not context.EXPENDABLE.get():
-        _stores.clear()
+        stores.hang_up()
 
 
 lanes.when_idle.append(_hang_up)

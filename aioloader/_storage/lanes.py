@@ -9,11 +9,14 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from aioloader._base import context
 from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.layout import BLOCK_BYTES
+
+if TYPE_CHECKING:
+    from aioloader._storage.courier import Courier
 
 T = TypeVar("T")
 
@@ -67,6 +70,7 @@ class Lane:
         self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
         self._disk = anyio.CapacityLimiter(_DISK_THREADS)
         self._jobs: dict[str, asyncio.Event] = {}
+        self.courier: Courier | None = None
         self.streams = 0
         self.users = 0
         self.loader = context.LOADER.get()

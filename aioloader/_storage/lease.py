@@ -142,6 +142,10 @@ class Lease:
             if os.fstat(fd).st_size != size + entries.OVERHEAD:
                 self.resize(name, size)
             entries.write_at(fd, entries.trailer(size), size)
+        self.filled(name)
+
+    def filled(self, name: str) -> None:
+        """Take note that a draft has been made whole."""
         self._note(name, whole=True)
         self.unclaim(name)
 

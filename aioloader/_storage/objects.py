@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from aioloader._base import context
+from aioloader._base.layout import BLOCK_BYTES
 from aioloader._storage.address import Address
-from aioloader._storage.client import RefusedError, request
+from aioloader._storage.client import RefusedError, request, retrying
 from aioloader._storage.failures import (
     DeniedError,
     FolderError,
@@ -16,21 +16,10 @@ from aioloader._storage.failures import (
     StorageError,
     changed,
 )
+from aioloader._storage.stores import Stamp
 
-
-class Stamp(NamedTuple):
-    """What tells one version of an object from another."""
-
-    size: int
-    tag: str
-    """The ETag, else the time of the last change, else nothing."""
-
-    @classmethod
-    def of(cls, meta: Mapping[str, Any]) -> "Stamp":
-        # Listings and replies differ in how they quote an ETag.
-        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
-        time = int(meta["last_modified"].timestamp())
-        return cls(meta["size"], tag or (str(time) if time else ""))
+if TYPE_CHECKING:
+    from aioloader._storage.courier import Courier
 
 
 async def describe(address: Address) -> Stamp:
@@ -60,8 +49,7 @@ async def describe(address: Address) -> Stamp:
 
 async def download(address: Address, stamp: Stamp, start: int, length: int) -> memoryview:
     """Return a range of exactly this version."""
-    # Asking for all of a small object works on a server that ignores ranges too.
-    options = {} if length == stamp.size else {"range": (start, start + length)}
+    options = stamp.asking_for(start, length)
 
     async def send(store: Any, key: str) -> memoryview | None:
         reply = await store.get_async(key, options=options)
@@ -80,6 +68,35 @@ async def download(address: Address, stamp: Stamp, start: int, length: int) -> m
         raise StorageError(f"{address.name}: the server sent {len(data)} bytes of {length}.")
     context.traffic().bytes_fetched += length
     return data
+
+
+async def download_small(address: Address) -> bytes | None:
+    """Return whichever version is there in one request, unless it is larger than a block."""
+
+    async def send(store: Any, key: str) -> bytes | None:
+        reply = await store.get_async(key)
+        return bytes(await reply.bytes_async()) if reply.meta["size"] <= BLOCK_BYTES else None
+
+    data = await request(address, send)
+    context.traffic().bytes_fetched += len(data or b"")
+    return data
+
+
+async def download_into(
+    draft: str, courier: "Courier", address: Address, stamp: Stamp, start: int, length: int
+) -> bool:
+    """Have the courier make a draft whole. If it has not, ``download`` will do, or say why."""
+    from aioloader._storage.errands import Errand
+
+    if address.options.provider is not None:  # The user's code, which may need the user's state.
+        return False
+    errand = Errand(*address.split(), stamp, start, length, draft)
+    try:
+        done = await retrying(address, lambda: courier.run(errand))
+    except RefusedError:
+        return False
+    context.traffic().bytes_fetched += length * done
+    return done
 
 
 async def match(pattern: Address) -> list[tuple[Address, Stamp]]:

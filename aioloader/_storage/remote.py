@@ -27,6 +27,7 @@ from aioloader._storage.lease import Lease
 from aioloader._storage.leash import run_leashed
 from aioloader._storage.protocol import Chunk, Spans
 from aioloader._storage.spans import by_file, check_spans, outside, scatter, select
+from aioloader._storage.stores import Stamp
 
 _PEEK_BYTES = 256 << 10
 _PAGE_BYTES = 4096
@@ -41,7 +42,7 @@ class RemoteFile:
     """One version of an object. Its pickle holds the keys that reach it, and nothing else does."""
 
     address: Address
-    stamp: objects.Stamp
+    stamp: Stamp
     version: str
     key: str = field(repr=False)
     """What its entries in the cache are named for."""
@@ -49,7 +50,7 @@ class RemoteFile:
     edges: tuple[int, ...] | None = field(default=None, repr=False)
 
     @classmethod
-    def found(cls, address: Address, stamp: objects.Stamp, cache: Cache) -> Self:
+    def found(cls, address: Address, stamp: Stamp, cache: Cache) -> Self:
         # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
         version = f"{stamp.size}-{stamp.tag or os.urandom(8).hex()}"
         return cls(address, stamp, version, entries.digest(address.identity, version), cache)

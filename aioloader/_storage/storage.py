@@ -43,7 +43,7 @@ class Storage:
     ) -> None:
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
-        self._keeps_notes = cache is not None
+        self._lasts = cache is not None
         self._cache = cache or TemporaryCache()
         self._options = Options(options)
         self._guess = SizeGuess()
@@ -69,6 +69,8 @@ class Storage:
                     errors[number] = error
 
         with current_lane() as lane:
+            if lane.courier and any(isinstance(search, Address) for search in searches):
+                lane.courier.summon()  # It is then ready by the time that the data is open.
             async with task_group() as group:
                 for _ in range(min(lane.concurrency, len(searches))):
                     group.start_soon(work)
@@ -87,15 +89,27 @@ class Storage:
         """Name the bytes that ``produce`` decodes from this version of ``origin``."""
         return Derived(self._cache, self._guess, origin, tag, produce)
 
+    async def read_beside(self, origin: File, name: str) -> bytes:
+        """Return all of another file in the same folder, or raise ``FileNotFoundError``."""
+        # Only a cache that outlives this run is worth a further request, for the version.
+        if isinstance(origin, RemoteFile) and not self._lasts:
+            with current_lane() as lane:
+                async with lane.requests:
+                    data = await objects.download_small(origin.address.beside(name))
+            if data is not None:
+                return data
+        file = await origin.sibling(name)
+        return await file.aread(0, file.size)
+
     async def recall(self, origin: File, tag: str) -> bytes | None:
         """Return the note kept for this version of ``origin``, if there is one."""
-        if not self._keeps_notes:
+        if not self._lasts:
             return None
         return await to_thread.run_sync(self._read_note, entry_name(origin, "note", tag))
 
     async def remember(self, origin: File, tag: str, data: bytes) -> None:
         """Keep a note for later runs, if the user gave a cache and it has room."""
-        if self._keeps_notes:
+        if self._lasts:
             await to_thread.run_sync(self._write_note, entry_name(origin, "note", tag), data)
 
     def check_room(self, needed_bytes: int, what: str) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import pickle
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ import cloudpickle
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
+from aioloader._base.context import ON_A_LOOP
+from aioloader._base.progress import Progress
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
 from aioloader._workers.outbound import (
@@ -23,6 +26,7 @@ from aioloader._workers.outbound import (
 )
 
 _ALIGNMENT = 64
+_LONG_PICKLE_BYTES = 512 << 10
 
 Packed: TypeAlias = bytes | tuple[int, int]
 """A pickle, or where it lies in the slot."""
@@ -151,6 +155,28 @@ class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
+class _PoliteReader:
+    """Feeds a long pickle to the unpickler, which never lets go of the GIL by itself."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+        self._turns = Progress()
+        self._turns.take_turns(0.001, lambda: time.sleep(0))
+
+    def read(self, size: int) -> Any:
+        if time.perf_counter() > self._turns.turn_ends:
+            self._turns.give_way()
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return piece
+
+    def readinto(self, out: memoryview) -> int:
+        out[:] = self.read(len(out))
+        return len(out)
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("A binary pickle has no lines.")
+
+
 def unpack(packed: Packed, slot: Bytes | None = None) -> Any:
     """Return a result. Its large arrays are views of ``slot``."""
     try:
@@ -158,7 +184,10 @@ def unpack(packed: Packed, slot: Bytes | None = None) -> Any:
             return pickle.loads(packed, buffers=itertools.repeat(slot))
         assert slot is not None
         start, length = packed
-        return pickle.loads(slot[start : start + length].data, buffers=itertools.repeat(slot))
+        data = slot[start : start + length].data
+        if length > _LONG_PICKLE_BYTES and ON_A_LOOP.get():
+            return pickle.load(_PoliteReader(data), buffers=itertools.repeat(slot))
+        return pickle.loads(data, buffers=itertools.repeat(slot))
     except Exception as error:
         error.add_note("The batch that a worker built cannot be unpickled here.")
         return Failure(error)

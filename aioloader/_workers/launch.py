@@ -4,21 +4,23 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Callable
 from typing import Protocol
 
+from aioloader._base.children import child_command, start_child
 from aioloader._base.deferred import to_thread
 from aioloader._workers import template, worker
 from aioloader._workers.crew import Program
-from aioloader._workers.platform import child_command, child_environment
+from aioloader._workers.platform import child_environment
 
 _GRACE_SECONDS = 0.5
+_NICENESS = 5
+"""A third of the usual weight: the caller goes first, but no other load can starve the workers."""
 
 
 class Handle:
-    """A running template, which leads its own session: Ctrl-C does not reach it."""
+    """A running template, which leads its own process group: Ctrl-C does not reach it."""
 
     def __init__(self, control: socket.socket, pid: int, poll: Callable[[], int | None]) -> None:
         self.control = control
@@ -80,13 +82,8 @@ class FreshLauncher:
     def launch(self) -> Handle:
         ours, theirs = _control_pair()
         with theirs:
-            process = subprocess.Popen(
-                child_command(template.__name__, str(theirs.fileno()), str(os.getpid())),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                start_new_session=True,
-            )
+            command = child_command(template.__name__, str(theirs.fileno()), str(os.getpid()))
+            process = start_child(command, theirs.fileno(), child_environment(), niceness=_NICENESS)
         return Handle(ours, process.pid, process.poll)
 
     async def prepare(self, program: Program) -> None:

@@ -50,16 +50,3 @@ def child_environment() -> dict[str, str]:
     # Copies that outgrow a core's own cache then stream past it, which fills a slot twice as fast.
     streaming = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={512 << 10}"}
     return dict.fromkeys(pools, "1") | streaming | dict(os.environ)
-
-
-def child_command(module: str, *arguments: str) -> list[str]:
-    """Return the command that runs a module's ``main`` with this process's import path.
-
-    The collector starts off, since among imports and a dataset it would find nothing, slowly.
-    """
-    path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-    code = (
-        f"import gc, sys; gc.disable(); sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
-        f"from {module} import main; main(*{arguments!a})"
-    )
-    return [sys.executable, "-X", "aioloader_worker", "-c", code]

@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.caller import settle
+from aioloader._base.channel import Channel
 from aioloader._base.deferred import asyncio
 from aioloader._base.errors import WorkerError
 from aioloader._base.progress import CELL_BYTES, Place, Progress
 from aioloader._workers import outbound, template
 from aioloader._workers.arena import Arena, Slot
-from aioloader._workers.channel import Channel
 from aioloader._workers.crew import Death, Program, Reply, Watch
 from aioloader._workers.inbound import unpack
 from aioloader._workers.launch import Handle, Launcher

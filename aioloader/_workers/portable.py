@@ -23,13 +23,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
+from aioloader._base.children import child_command
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.errors import WorkerError
 from aioloader._base.progress import CELL_BYTES, Abandoned, Place, Progress
 from aioloader._workers import outbound
 from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
 from aioloader._workers.inbound import SlotPacker, unpack
-from aioloader._workers.platform import child_command, child_environment
+from aioloader._workers.platform import child_environment
 
 logger = logging.getLogger("aioloader")
 

@@ -100,6 +100,8 @@ def run_and_exit(function: Callable[[], None]) -> NoReturn:
 def main(control_fd: str, parent: str) -> None:
     """Run as a fresh interpreter."""
     die_with_parent(int(parent))
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
+        signal.signal(stop, signal.SIG_IGN)
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)

@@ -7,12 +7,12 @@ import socket
 import sys
 from typing import Any
 
+from aioloader._base.channel import frame, read_frame
 from aioloader._base.context import EXPENDABLE
 from aioloader._base.mapping import Mapping
 from aioloader._base.progress import CELL_BYTES, PROGRESS, Abandoned, Progress
 from aioloader._workers import outbound
 from aioloader._workers.arena import SlotView
-from aioloader._workers.channel import frame, read_frame
 from aioloader._workers.crew import Failure, Program, perform
 from aioloader._workers.inbound import SlotPacker
 

@@ -47,9 +47,9 @@ class Catalog:
     async def _kept(self, file: File) -> Index | None:
         if data := await self._storage.recall(file, self._tag):
             with contextlib.suppress(BadIndex):
-                return await to_thread.run_sync(Index.from_bytes, data, self._dialect, file.size)
+                return await Index.load(data, self._dialect, file.size)
         try:
-            return await sidecar.load(file, self._dialect)
+            return await sidecar.load(self._storage, file, self._dialect)
         except BadIndex as reason:
             self._refused.append(f"{file.name}{sidecar.SUFFIX} is ignored, because {reason}.")
             return None

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Indices
+from aioloader._base.deferred import to_thread
 from aioloader._formats.common import edges_of
 from aioloader._formats.scanned.dialect import Dialect
 
@@ -22,6 +23,7 @@ VERSION = 1
 _MAGIC = b"AIOIDX"
 _HEAD = struct.Struct("<6sHI")
 _WORD = np.dtype("<u4")
+_SMALL_BYTES = 64 << 10
 
 
 class BadIndex(Exception):
@@ -52,6 +54,13 @@ class Index:
         words = np.concatenate([np.diff(self.edges), np.diff(self.lines, prepend=0)])
         body = len(facts).to_bytes(4, "little") + facts + words.astype(_WORD).tobytes()
         return _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
+
+    @classmethod
+    async def load(cls, data: bytes, dialect: type[Dialect], stored_bytes: int) -> Self:
+        """Call ``from_bytes``, on a thread if it takes longer than the hop would."""
+        if len(data) <= _SMALL_BYTES:
+            return cls.from_bytes(data, dialect, stored_bytes)
+        return await to_thread.run_sync(cls.from_bytes, data, dialect, stored_bytes)
 
     @classmethod
     def from_bytes(cls, data: bytes, dialect: type[Dialect], stored_bytes: int) -> Self:

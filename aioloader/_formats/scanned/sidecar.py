@@ -27,19 +27,18 @@ async def find_shards(storage: Storage, files: Files) -> list[File]:
     raise ValueError(f"{found[0].name} is an index. Name the shard that it lies beside.")
 
 
-async def load(file: File, dialect: type[Dialect]) -> Index | None:
+async def load(storage: Storage, file: File, dialect: type[Dialect]) -> Index | None:
     """Return the file's sidecar index if there is one. Raise ``BadIndex`` if it does not fit.
 
     A remote shard is compared by size alone, because a look at its bytes would cost each rank
     a download from every shard. Any other change that moves a row is found when it is read.
     """
     try:
-        sidecar = await file.sibling(_name(file))
-        data = await sidecar.aread(0, sidecar.size)
+        data = await storage.read_beside(file, _name(file))
     except (FileNotFoundError, PermissionError):
         # A presigned URL opens one object, and S3 answers 403 for a key that one may not list.
         return None
-    index = await to_thread.run_sync(Index.from_bytes, data, dialect, file.size)
+    index = await Index.load(data, dialect, file.size)
     # With no row to read, nothing would show a change later.
     compare = not file.remote or not index.facts.rows
     if compare and index.facts.fingerprint != await to_thread.run_sync(_fingerprint, file):

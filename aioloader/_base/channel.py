@@ -1,4 +1,4 @@
-"""Messages over a worker's socket: a job's number, a length, and that many bytes."""
+"""Messages over a child's socket: a job's number, a length, and that many bytes."""
 
 import socket
 import struct
@@ -27,11 +27,17 @@ def read_frame(file: IO[bytes]) -> tuple[int, bytes] | None:
 
 
 class Channel:
-    """The parent's end. It never blocks, and says nothing of a death: the template does that."""
+    """The parent's end. It never blocks."""
 
-    def __init__(self, end: socket.socket, receive: Callable[[int, bytes], None]) -> None:
+    def __init__(
+        self,
+        end: socket.socket,
+        receive: Callable[[int, bytes], None],
+        hung_up: Callable[[], None] = lambda: None,
+    ) -> None:
         self._socket = end
         self._receive = receive
+        self._hung_up = hung_up
         self._loop = asyncio.get_running_loop()
         self._incoming = bytearray()
         self._outgoing: deque[memoryview] = deque()
@@ -81,6 +87,7 @@ class Channel:
             chunk = b""
         if not chunk:
             self._loop.remove_reader(self._socket.fileno())
+            self._hung_up()
         incoming = self._incoming
         incoming += chunk
         while len(incoming) >= _HEADER.size:

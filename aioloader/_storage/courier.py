@@ -1,0 +1,128 @@
+"""A process that downloads blocks for one pass, so that their bytes never enter the caller's.
+
+In the caller's process, the threads that receive and write them would compete with its loop for
+the GIL, and every block would need a buffer. The courier is only a short cut: whatever it cannot
+do is done in this process, which also finds the words for what went wrong.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+
+import anyio
+from anyio import to_thread
+
+from aioloader._base.caller import settle
+from aioloader._base.channel import Channel
+from aioloader._base.children import child_command, start_child
+from aioloader._base.tasks import task_group
+from aioloader._storage import errands
+from aioloader._storage.lanes import Lane
+
+logger = logging.getLogger("aioloader")
+
+_MOST_THREADS = 8
+_NICENESS = 10
+"""More than a worker's, since each download's thread has a weight of its own."""
+
+
+class Courier:
+    """Its process starts when it is first summoned."""
+
+    def __init__(self) -> None:
+        self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
+        self._channel: Channel | None = None
+        self._numbers = itertools.count()
+        self._replies: dict[int, asyncio.Future[bytes | None]] = {}
+
+    def summon(self) -> None:
+        self._wanted.set()
+
+    async def run(self, errand: errands.Errand) -> bool:
+        """Return whether the errand is done, or raise what obstore raised."""
+        self.summon()
+        await self._answering.wait()
+        if self._channel is None:
+            return False
+        number = next(self._numbers)
+        self._replies[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._channel.send(number, [pickle.dumps(errand)])
+            reply = await self._replies[number]
+        finally:
+            del self._replies[number]
+        outcome = pickle.loads(reply) if reply else False
+        if isinstance(outcome, Exception):
+            raise outcome
+        return bool(outcome)
+
+    async def serve(self) -> None:
+        await self._wanted.wait()
+        try:
+            async with _started() as end:
+                self._channel = Channel(end, self._hear, self._lost.set)
+                with contextlib.closing(self._channel):
+                    self._answering.set()
+                    await self._lost.wait()
+            problem = "has ended"
+        except OSError as error:
+            problem = f"cannot start ({error.strerror})"
+        finally:
+            self._channel = None
+            self._answering.set()
+            for reply in self._replies.values():
+                settle(reply)
+        logger.warning("The download process %s. This pass goes on without it.", problem)
+
+    def _hear(self, number: int, body: bytes) -> None:
+        if (reply := self._replies.get(number)) is not None:
+            settle(reply, body)
+
+
+@contextlib.asynccontextmanager
+async def courier_for(lane: Lane) -> AsyncIterator[None]:
+    """Give a lane a courier, whose process is gone on exit."""
+    lane.courier = Courier()
+    try:
+        async with task_group() as group:
+            group.start_soon(lane.courier.serve)
+            yield
+            group.cancel_scope.cancel()
+    finally:
+        lane.courier = None
+
+
+@contextlib.asynccontextmanager
+async def _started() -> AsyncIterator[socket.socket]:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = await to_thread.run_sync(_start, theirs.fileno())
+        try:
+            yield ours
+        finally:
+            process.kill()
+            with anyio.CancelScope(shield=True):
+                await to_thread.run_sync(process.wait)
+
+
+def _start(fd: int) -> subprocess.Popen[bytes]:
+    command = child_command(errands.__name__, str(fd), str(os.getpid()), bare=True)
+    return start_child(command, fd, _environment(), niceness=_NICENESS)
+
+
+def _environment() -> dict[str, str]:
+    """Keep glibc from returning each chunk's memory to the system, and tokio to a few threads."""
+    tuning = {
+        "MALLOC_ARENA_MAX": 1,
+        "MALLOC_MMAP_THRESHOLD_": 32 << 20,
+        "MALLOC_TRIM_THRESHOLD_": 256 << 20,
+        "TOKIO_WORKER_THREADS": min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_THREADS),
+    }
+    return {name: str(value) for name, value in tuning.items()} | dict(os.environ)
