@@ -105,7 +105,8 @@ def ticker(given):
         if workload.name == "python":
             yield from rows(workload.name, workload, workers=0)
         if workload.remote:
-            yield from rows(workload.name, workload, workers=2, concurrency=8)
+            yield from rows(workload.name, workload, workers=0)
+            yield from rows(workload.name, workload, workers=None, sidecars=False, stream=True)
 
 
 async def _stepped(workload, step_seconds):
@@ -129,17 +130,19 @@ def overlap(given):
     """A blocking step inside `async for` (local: second epoch; remote: first, empty cache)"""
     yield [
         *("Workload", "Loading, s", "Steps, s", "Together, s", "Over the longer", "At most 1.15x"),
-        "First batch, s",
+        *("First batch, s", "Less that wait"),
     ]
 
     def rows(name, workload, *multiples):
-        alone, *_ = medians(given.rounds, _run, "asyncio", _stepped, workload, 0)
+        alone, _, first_alone = medians(given.rounds, _run, "asyncio", _stepped, workload, 0)
         for multiple in multiples:
             step = multiple * alone / workload.batches
             both, steps, first = medians(given.rounds, _run, "asyncio", _stepped, workload, step)
             ratio = both / max(alone, steps)
             times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
-            yield [name, *times, f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}"]
+            later = (both - first) / max(alone - first_alone, steps)
+            figures = f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}", f"{later:.2f}x"
+            yield [name, *times, *figures]
 
     # Equal times are the hardest case: the wait for the first batch then hides behind nothing.
     for workload in _prepared(given, "jpeg", "remote"):

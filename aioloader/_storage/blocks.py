@@ -91,9 +91,9 @@ async def fetch(
                 context.traffic().cache_hits += 1
                 return parts
             data, first = None, 0
-            if len(lease) and await _claim(lane, lease, block):
-                data = await _download(lane, lease, block)
-            elif len(lease):
+            if len(lease):
+                data = await _make_whole(lane, lease, block)
+            if data is None and len(lease):
                 parts = await lane.on_disk(read_cached, cache, block, starts, lengths)
                 if parts is not None:
                     return parts
@@ -110,13 +110,27 @@ async def _fill(lane: Lane, lease: Lease, jobs: Mapping[str, Block]) -> None:
             # Admission has just touched the entry, so this look costs less than a thread would.
             if lease.claim(block.name) == "whole":
                 context.traffic().cache_hits += 1
-            elif await _claim(lane, lease, block) and not await _send_courier(lane, lease, block):
-                await _download(lane, lease, block)
+            else:
+                await _make_whole(lane, lease, block)
 
     with lane.at(jobs):
         async with task_group() as group:
             for block in jobs.values():
                 group.start_soon(download, block)
+
+
+async def _make_whole(lane: Lane, lease: Lease, block: Block) -> memoryview | None:
+    """Fill a pinned block. Return its bytes if they came through this process."""
+    if not await _claim(lane, lease, block):
+        return None
+    draft = lease.ledger.path(block.name)
+    source = block.address, block.stamp, block.start, block.length
+    if lane.courier and await objects.download_into(draft, lane.courier, *source):
+        lease.filled(block.name)
+        return None
+    data = await objects.download(*source)
+    await lane.on_disk(lease.write, block.name, data)
+    return data
 
 
 async def _claim(lane: Lane, lease: Lease, block: Block) -> bool:
@@ -131,19 +145,3 @@ async def _claim(lane: Lane, lease: Lease, block: Block) -> bool:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.05)
     return True
-
-
-async def _download(lane: Lane, lease: Lease, block: Block) -> memoryview:
-    data = await objects.download(block.address, block.stamp, block.start, block.length)
-    await lane.on_disk(lease.write, block.name, data)
-    return data
-
-
-async def _send_courier(lane: Lane, lease: Lease, block: Block) -> bool:
-    """Return whether the lane has a courier, and it has made the block whole."""
-    if lane.courier is None:
-        return False
-    source = block.address, block.stamp, block.start, block.length
-    if done := await objects.download_into(lease.ledger.path(block.name), lane.courier, *source):
-        lease.filled(block.name)
-    return done

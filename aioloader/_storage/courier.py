@@ -109,7 +109,8 @@ async def _started() -> AsyncIterator[socket.socket]:
         finally:
             process.kill()
             with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(process.wait)
+                while process.poll() is None:  # noqa: ASYNC110  # At exit, no thread can start.
+                    await asyncio.sleep(0.0005)
 
 
 def _start(fd: int) -> subprocess.Popen[bytes]:

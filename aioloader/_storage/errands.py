@@ -45,8 +45,9 @@ def main(socket_fd: str, parent: str) -> None:
                 channel.sendall(frame(number, reply))
 
     try:
-        threading.Thread(target=_outlive_nobody, args=(int(parent),)).start()
-        importlib.import_module("obstore.store")
+        threading.Thread(target=_watch, args=(int(parent),)).start()
+        with contextlib.suppress(ImportError):  # The parent says how to install it.
+            importlib.import_module("obstore.store")
         gc.enable()
         incoming = channel.makefile("rb")
         while message := read_frame(incoming):
@@ -55,8 +56,8 @@ def main(socket_fd: str, parent: str) -> None:
         os._exit(0)
 
 
-def _outlive_nobody(parent: int) -> None:
-    """A fork of the parent may keep the socket open."""
+def _watch(parent: int) -> None:
+    """Exit once the parent has died, since a fork of it may keep the socket open."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     os._exit(0)

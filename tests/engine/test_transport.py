@@ -70,6 +70,47 @@ def test_large_bytes_arrive_whole():
     assert through_a_worker(blobs) == [blobs(0)]
 
 
+async def test_a_long_pickle_arrives_whole_under_async_for():
+    def mixed(seed):
+        rng = np.random.default_rng(seed)
+        sizes = [0, 1, 65_535, 65_536, 3_000_000, *rng.integers(1, 90_000, 40)]
+        blobs = [rng.bytes(size) for size in sizes]
+        array = np.frombuffer(blobs[4], np.uint8)
+        return [*blobs, blobs[4], bytearray(blobs[4]), "é" * 200_000, list(range(99_999))], array
+
+    async with al.DataLoader(range(3), None, num_workers=1, collate_fn=mixed) as loader:
+        batches = [batch async for batch in loader]
+    for seed, (values, array) in enumerate(batches):
+        assert [(type(one), one) for one in values] == [(type(one), one) for one in mixed(seed)[0]]
+        assert is_shared(array)
+        assert array.tobytes() == values[4]
+
+
+async def test_workers_have_a_lower_priority_under_async_for_alone():
+    def niceness(_):
+        return os.nice(0)
+
+    assert through_a_worker(niceness) == [os.nice(0)]
+    async with al.DataLoader(range(1), None, num_workers=1, collate_fn=niceness) as loader:
+        assert [batch async for batch in loader] == [min(os.nice(0) + 5, 19)]
+
+
+def test_a_worker_may_print_to_a_terminal_that_stops_background_jobs():
+    script = """
+import fcntl, termios, aioloader as al
+fcntl.ioctl(1, termios.TIOCSCTTY)
+modes = termios.tcgetattr(1)
+modes[3] |= termios.TOSTOP
+termios.tcsetattr(1, termios.TCSANOW, modes)
+list(al.DataLoader(["hello"], None, num_workers=1, collate_fn=print))
+"""
+    ours, theirs = os.openpty()
+    with open(ours, "rb", 0) as screen, open(theirs, "wb") as terminal:
+        command = [sys.executable, "-c", script]
+        subprocess.run(command, stdout=terminal, start_new_session=True, check=True, timeout=30)
+        assert screen.read(5) == b"hello"
+
+
 def test_a_buffer_that_the_dataset_reuses_is_copied_in_time():
     buffer = np.zeros(100_000, np.int16)
     batches = through_a_worker(lambda at: buffer.fill(at) or buffer, 300)

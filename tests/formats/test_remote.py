@@ -47,10 +47,28 @@ async def test_with_sidecars_opening_downloads_nothing_else(server):
     source = await opened(TarSource, url)
     bodies = [request.path for request in server.requests if request.length]
     assert sorted(bodies) == ["a b0.tar.aioidx", "a b1.tar.aioidx"]
-    assert len(server.requests) <= 2 * 3
+    assert len(server.requests) == 2 * 2
     assert source.layout.costly
     assert source.read(np.arange(40)) == SAMPLES
     assert size < server.bytes_sent < size + 1000
+
+
+async def test_a_cache_keeps_the_sidecars_too(server, tmp_path):
+    (url, _), cache = publish(server), Cache(tmp_path / "cache", 64 << 20)
+    await index(server)
+    assert await read_all(TarSource, url, cache=cache) == SAMPLES
+    sent = server.bytes_sent
+    assert await read_all(TarSource, url, cache=cache) == SAMPLES
+    assert server.bytes_sent == sent
+
+
+async def test_a_sidecar_larger_than_a_block_is_read_in_blocks(server):
+    rows = 600_000
+    write(server.root / "a.jsonl", b"{}\n" * rows)
+    await index(server, JsonlSource)
+    source = await opened(JsonlSource, server.url("a.jsonl"))
+    assert source.layout.rows == rows
+    assert any(request.start and request.path.endswith("aioidx") for request in server.requests)
 
 
 async def test_a_stale_remote_sidecar_never_gives_wrong_samples(server):

@@ -13,6 +13,7 @@ from aioloader._storage import grid
 from aioloader._storage.protocol import Spans
 
 MIB = 1 << 20
+ROW_BYTES = 64 << 10
 BLOCK = grid.BLOCK_BYTES
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
 
@@ -79,3 +80,16 @@ class Holder:
     async def leave(self):
         self._leave.set()
         await self.task
+
+
+def write_rows(folder, files, rows):
+    """Write .npy files whose rows are full of their own numbers. Return their total size."""
+    for number in range(files):
+        ids = np.arange(number * rows, (number + 1) * rows, dtype=np.int32)
+        np.save(folder / f"{number:02}.npy", np.repeat(ids[:, None], ROW_BYTES // 4, axis=1))
+    return disk_use(folder)
+
+
+def ids_of(batch):
+    assert (batch == batch[:, :1]).all()
+    return batch[:, 0].tolist()

@@ -13,22 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base import layout
-from tests.storage.helpers import MIB, QUICK, disk_use, put, python
-
-ROW_BYTES = 64 << 10
-
-
-def write_rows(folder, files, rows):
-    """Write .npy files whose rows are full of their own numbers. Return their total size."""
-    for number in range(files):
-        ids = np.arange(number * rows, (number + 1) * rows, dtype=np.int32)
-        np.save(folder / f"{number:02}.npy", np.repeat(ids[:, None], ROW_BYTES // 4, axis=1))
-    return disk_use(folder)
-
-
-def ids_of(batch):
-    assert (batch == batch[:, :1]).all()
-    return batch[:, 0].tolist()
+from tests.storage.helpers import MIB, QUICK, disk_use, ids_of, put, python, write_rows
 
 
 class Wrapper:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
@@ -25,6 +26,8 @@ _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
 
 Run = list[Sample]
+_Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
+"""The threads for a file, by whether it is encoded."""
 
 
 class ScannedStream:
@@ -43,7 +46,8 @@ class ScannedStream:
         self._files = await find_shards(self._storage, self._pattern)
 
     async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
-        limiter = threads()
+        # Only decompression lets go of the GIL, so more threads would just fight over it.
+        limiters = {True: threads(), False: anyio.CapacityLimiter(1)}
         lanes: collections.deque[MemoryObjectReceiveStream[Run | Exception]] = collections.deque()
         with contextlib.ExitStack() as streams:
             async with task_group() as group:
@@ -51,7 +55,7 @@ class ScannedStream:
                     send, receive = anyio.create_memory_object_stream[Run | Exception](4)
                     lanes.append(streams.enter_context(receive))
                     streams.enter_context(send)
-                    group.start_soon(self._fill, files[lane::_LANES], send, limiter)
+                    group.start_soon(self._fill, files[lane::_LANES], send, limiters)
                 while lanes:
                     run = await anext(lanes[0], None)
                     if isinstance(run, Exception):
@@ -66,24 +70,25 @@ class ScannedStream:
         self,
         files: Sequence[int],
         lane: MemoryObjectSendStream[Run | Exception],
-        limiter: anyio.CapacityLimiter,
+        limiters: _Limiters,
     ) -> None:
         with lane:
             try:
                 for number in files:
-                    await self._read(self._files[number], lane.send, limiter)
+                    await self._read(self._files[number], lane.send, limiters)
             except Exception as error:
                 # It waits for its turn, as the samples before it do.
                 await lane.send(error)
 
     async def _read(
-        self, file: File, send: Callable[[Run], Awaitable[None]], limiter: anyio.CapacityLimiter
+        self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
     ) -> None:
         cutter = _Cutter(self.dialect(file.name), self._columns)
+        decoder = Decoder(file.name, file.size, text=self.dialect.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
             try:
-                more = await to_thread.run_sync(function, *args, limiter=limiter)
+                more = await to_thread.run_sync(function, *args, limiter=limiters[decoder.encoded])
             except DataError:
                 await flush()
                 raise
@@ -98,7 +103,7 @@ class ScannedStream:
             while await off_loop(cutter.feed, pieces):
                 pass
 
-        await decode(file, Decoder(file.name, file.size, text=self.dialect.text), step, keep=True)
+        await decode(file, decoder, step, keep=True)
         await off_loop(cutter.finish)
 
 
@@ -135,9 +140,9 @@ class _Cutter:
         if len(starts) < 2:
             return
         parse, done = self._finder.parse, len(starts) - 1
-        data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
-        for number in range(done):
-            row = data[starts[number] - offset : starts[number + 1] - offset]
+        with memoryview(self._buffer) as view:
+            rows = [bytes(view[a - offset : b - offset]) for a, b in itertools.pairwise(starts)]
+        for number, row in enumerate(rows):
             try:
                 self._run.append(parse(row, self._columns))
             except BadRow as reason:
@@ -148,7 +153,7 @@ class _Cutter:
             if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
                 self._close_run()
         self._offset, self._row = starts[-1], self._row + done
-        del self._buffer[: len(data)], starts[:done], lines[:done]
+        del self._buffer[: self._offset - offset], starts[:done], lines[:done]
 
     def _close_run(self) -> None:
         if self._run:
