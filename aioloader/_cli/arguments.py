@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
 from aioloader._cli.bench import bench
@@ -24,11 +23,17 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-def _version() -> str:
-    try:
-        return metadata.version("aioloader")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+class _ShowVersion(argparse.Action):
+    """Looks the version up on demand, since that would slow every command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib import metadata
+
+        try:
+            print("aioloader", metadata.version("aioloader"))
+        except metadata.PackageNotFoundError:
+            print("aioloader (not installed)")
+        parser.exit()
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -37,7 +42,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         description="Look into, check, index, convert and time datasets, local or remote.",
         allow_abbrev=False,
     )
-    root.add_argument("--version", action="version", version=f"aioloader {_version()}")
+    root.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     add = _command(commands, inspect, "show the schema, rows, shards and first samples")

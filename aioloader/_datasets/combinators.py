@@ -124,6 +124,10 @@ class ConcatDataset(Dataset):
     def cumulative_sizes(self) -> list[int]:
         return as_list(self._edges()[1:])
 
+    def __add__(self, other: Any) -> Dataset:
+        # Nested, a sum of some hundreds would overflow the stack.
+        return ConcatDataset([*(self._parts if type(self) is ConcatDataset else [self]), other])
+
     def __len__(self) -> int:
         self._starts = None  # A part may have grown.
         return int(self._edges()[-1])

@@ -249,3 +249,11 @@ def test_a_path_in_place_of_a_dataset_is_told_the_way_out(tmp_path):
     for path in (tmp_path, "train.mindrecord"):
         with pytest.raises(TypeError, match=r"not a path.*read_mindrecord"):
             al.DataLoader(path)
+
+
+def test_a_long_chain_of_additions_loads():
+    data = al.ConcatDataset([[0]])
+    for number in range(1, 600):
+        data += [number]
+    (batch,) = al.DataLoader(data.map(abs), 600, num_workers=1)
+    assert batch.tolist() == list(range(600))
