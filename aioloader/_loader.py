@@ -225,18 +225,17 @@ class DataLoader:
             self._on_drop.detach()
         # The engine's thread must not refer to the loader, or dropping it would end nothing.
         dataset, settings, functions = self._planner.dataset, self._settings, self._functions
-        workers, has_processes = self._workers, self._workers != 0
+        workers = self._workers
         # Samples that are in this process already cost more to send out than to collate here.
         if workers is None and self._executor is None and not any(functions):
-            has_processes = not _is_slight(dataset)
-            workers = None if dataset._needs_workers and has_processes else 0
+            workers = None if dataset._needs_workers and not _is_slight(dataset) else 0
         self._engine = Engine(
             self._planner,
             settings,
             self._meter,
             choose_crew(workers, self._executor, settings.timeout),
             lambda: Recipe(dataset._detached(), settings, *functions),
-            courier=has_processes and self._executor is None and pool_can_run(),
+            courier=self._workers != 0 and self._executor is None and pool_can_run(),
         )
         self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
         self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)

@@ -16,13 +16,15 @@ def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]
     A ``bare`` child skips the package's ``__init__``, and so NumPy, which is most of a start-up.
     """
     path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-    code = f"import gc, sys; gc.disable(); sys.path[:] = {path!a}; sys.argv[:] = {sys.argv!a}; "
+    code = f"import gc, sys; gc.disable(); sys.path[:] = {path!a}; del sys.argv[0]; "
     if bare:
         folders = list(sys.modules["aioloader"].__path__)
         code += "sys.modules['aioloader'] = package = type(sys)('aioloader'); "
         code += f"package.__path__ = {folders!a}; "
     code += f"from {module} import main; main(*{arguments!a})"
-    return [sys.executable, "-X", "aioloader_worker", "-c", code]
+    # A user's module may read these on import. Inside the code, they could make it too long.
+    argv = [] if bare else [str(word).replace("\0", "") for word in sys.argv]
+    return [sys.executable, "-X", "aioloader_worker", "-c", code, *argv]
 
 
 def start_child(

@@ -27,6 +27,8 @@ from aioloader._storage.lanes import Lane
 
 logger = logging.getLogger("aioloader")
 
+_CALL_SECONDS = 3.0
+_MOST_UNANSWERED = 5
 _MOST_THREADS = 8
 _NICENESS = 10
 """More than a worker's, since each download's thread has a weight of its own."""
@@ -39,6 +41,7 @@ class Courier:
         self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
         self._channel: Channel | None = None
         self._numbers = itertools.count()
+        self._unanswered = 0
         self._replies: dict[int, asyncio.Future[bytes | None]] = {}
 
     def summon(self) -> None:
@@ -69,8 +72,7 @@ class Courier:
                 self._channel = Channel(end, self._hear, self._lost.set)
                 with contextlib.closing(self._channel):
                     self._answering.set()
-                    await self._lost.wait()
-            problem = "has ended"
+                    problem = await self._watch(self._channel)
         except OSError as error:
             problem = f"cannot start ({error.strerror})"
         finally:
@@ -80,7 +82,19 @@ class Courier:
                 settle(reply)
         logger.warning("The download process %s. This pass goes on without it.", problem)
 
+    async def _watch(self, channel: Channel) -> str:
+        """Return what has become of the process. The network's timeouts all run inside it."""
+        # Counting calls, and not seconds, spares it when it is this process that stood still.
+        while self._unanswered < _MOST_UNANSWERED:
+            with anyio.move_on_after(_CALL_SECONDS):
+                await self._lost.wait()
+                return "has ended"
+            self._unanswered += 1
+            channel.send(next(self._numbers), [])
+        return "does not answer"
+
     def _hear(self, number: int, body: bytes) -> None:
+        self._unanswered = 0
         if (reply := self._replies.get(number)) is not None:
             settle(reply, body)
 

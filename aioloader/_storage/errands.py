@@ -4,6 +4,7 @@ It tries each errand once, on a thread of its own. Retrying, and wording errors,
 """
 
 import contextlib
+import errno
 import gc
 import importlib
 import os
@@ -33,19 +34,24 @@ class Errand(NamedTuple):
 
 
 def main(socket_fd: str, parent: str) -> None:
-    """Run errands until the parent hangs up or dies."""
+    """Run errands until the parent hangs up or dies. An empty message is echoed."""
     channel, sending = socket.socket(fileno=int(socket_fd)), threading.Lock()
 
     def answer(number: int, body: bytes) -> None:
         reply = b""
         try:
-            reply = pickle.dumps(_run(pickle.loads(body)))
+            reply = body and pickle.dumps(_run(pickle.loads(body)))
         finally:
             with sending, contextlib.suppress(ConnectionError):
                 channel.sendall(frame(number, reply))
 
+    def watch() -> None:
+        while os.getppid() == int(parent):  # A fork of it may keep the socket open.
+            time.sleep(_WATCH_SECONDS)
+        os._exit(0)
+
     try:
-        threading.Thread(target=_watch, args=(int(parent),)).start()
+        threading.Thread(target=watch).start()
         with contextlib.suppress(ImportError):  # The parent says how to install it.
             importlib.import_module("obstore.store")
         gc.enable()
@@ -54,13 +60,6 @@ def main(socket_fd: str, parent: str) -> None:
             threading.Thread(target=answer, args=message).start()
     finally:
         os._exit(0)
-
-
-def _watch(parent: int) -> None:
-    """Exit once the parent has died, since a fork of it may keep the socket open."""
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(0)
 
 
 def _run(errand: Errand) -> bool | Exception:
@@ -75,7 +74,8 @@ def _run(errand: Errand) -> bool | Exception:
     except OSError:
         return False
     except Exception as error:
-        return error
+        # A download takes two descriptors here, and one in the parent.
+        return False if os.strerror(errno.EMFILE) in str(error) else error
     finally:
         os.close(fd)
 

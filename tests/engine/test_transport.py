@@ -111,6 +111,12 @@ list(al.DataLoader(["hello"], None, num_workers=1, collate_fn=print))
         assert screen.read(5) == b"hello"
 
 
+def test_workers_see_a_command_line_of_any_length(monkeypatch):
+    argv = ["train.py", "-c", "é ' x", *(f"/data/train/shard-{n:06}.tar" for n in range(6000))]
+    monkeypatch.setattr(sys, "argv", argv)
+    assert through_a_worker(lambda _: sys.argv) == [argv]
+
+
 def test_a_buffer_that_the_dataset_reuses_is_copied_in_time():
     buffer = np.zeros(100_000, np.int16)
     batches = through_a_worker(lambda at: buffer.fill(at) or buffer, 300)

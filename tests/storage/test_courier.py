@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import aioloader as al
+from aioloader._storage import courier as parents_side
 from tests.storage.helpers import MIB, QUICK, cached, ids_of, python, write_rows
 from tests.support import leaks
 
@@ -124,6 +125,39 @@ def test_the_pass_goes_on_after_it_is_killed(server, data, caplog):
     with once_in_mid_download(server, psutil.Process.kill):
         assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
     assert "download process has ended" in caplog.text
+
+
+def test_the_pass_goes_on_after_it_freezes(server, data, caplog, monkeypatch):
+    def freeze(process):
+        process.suspend()
+        monkeypatch.setattr(parents_side, "_MOST_UNANSWERED", 2)
+
+    monkeypatch.setattr(parents_side, "_CALL_SECONDS", 0.05)
+    monkeypatch.setattr(parents_side, "_MOST_UNANSWERED", math.inf)
+    with once_in_mid_download(server, freeze):
+        assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
+    assert "download process does not answer" in caplog.text
+    assert not couriers()
+
+
+def test_a_slow_server_is_not_taken_for_a_frozen_courier(server, data, caplog, monkeypatch):
+    monkeypatch.setattr(parents_side, "_CALL_SECONDS", 0.25)
+    server.latency = 1.6
+    assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
+    assert "download process" not in caplog.text
+
+
+def test_with_no_descriptor_left_it_leaves_the_block_to_the_caller(server, data, caplog):
+    def leave_it_one_descriptor(courier):
+        # The drafts' numbers come free once the replies are cut, and the sockets' too.
+        drafts = [one.fd for one in courier.open_files() if "aioloader-v1" in one.path]
+        courier.rlimit(psutil.RLIMIT_NOFILE, (min(drafts) + 1,) * 2)
+
+    server.latency = 0.2
+    server.inject("cut", times=3)
+    with once_in_mid_download(server, leave_it_one_descriptor):
+        assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
+    assert "cannot connect" not in caplog.text
 
 
 def test_the_pass_goes_on_if_it_cannot_start(server, data, caplog, monkeypatch, tmp_path):
