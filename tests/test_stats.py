@@ -131,6 +131,15 @@ async def test_slow_coroutines_are_blamed_in_mid_pass_and_across_cancelled_waits
         assert_blames(loader.stats(), "fetch", "coroutines")
 
 
+async def test_a_slow_step_before_a_coroutine_is_told_from_the_coroutine():
+    async def at_once(value):
+        return value
+
+    async with al.DataLoader(numbers(60).map(slowly).map(at_once), 4) as loader:
+        assert len([batch async for batch in loader]) == 15
+    assert_blames(loader.stats(), "fetch", "map after it")
+
+
 async def slow_stream():
     for value in range(99):
         yield await slowly_awaited(value)

@@ -2,11 +2,15 @@
 
 import contextlib
 import os
-import subprocess
+import signal
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from aioloader._base.context import ON_A_LOOP
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 
 def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]:
@@ -29,18 +33,36 @@ def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]
 
 def start_child(
     command: list[str], fd: int, environment: Mapping[str, str], *, niceness: int
-) -> subprocess.Popen[bytes]:
+) -> "Popen[bytes]":
     """Start a process that inherits ``fd`` and leads its own group, out of Ctrl-C's reach.
 
     Under ``async for`` its priority is lower by ``niceness``, or with every core busy, the thread
     that holds the caller's GIL would wait behind it. It stays in the caller's session, since Linux
     may share the CPUs out between sessions first, whatever their priorities.
+    A child that runs users' code must call ``leave_terminal``.
     """
-    process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, pass_fds=[fd], env=environment, process_group=0
-    )
+    import subprocess  # The children import this module too, and start nothing.
+
+    # Until it has left the terminal, printing could stop it, as a job in the background.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    try:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[fd], env=environment, process_group=0
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if ON_A_LOOP.get():
         with contextlib.suppress(OSError):
             own = os.getpriority(os.PRIO_PROCESS, 0)
             os.setpriority(os.PRIO_PROCESS, process.pid, own + niceness)
     return process
+
+
+def leave_terminal() -> None:
+    """Do without a controlling terminal, as a new session would, so that it stops nothing here."""
+    import fcntl
+    import termios
+
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTTOU])

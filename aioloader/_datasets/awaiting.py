@@ -56,8 +56,14 @@ class Awaiter:
     """Keeps at most ``concurrency`` of a user's coroutines in flight, first come first served."""
 
     def __init__(
-        self, caller: Caller | None = None, concurrency: int = 64, timeout: float | None = None
+        self,
+        caller: Caller | None = None,
+        concurrency: int = 64,
+        timeout: float | None = None,
+        on_thread: contextlib.AbstractContextManager[None] | None = None,
     ) -> None:
+        """``on_thread`` is entered around the synchronous steps that come before a coroutine."""
+        self._on_thread = on_thread or contextlib.nullcontext()
         self.caller = caller or Caller()
         self._timeout = timeout
         self._in_flight = asyncio.Semaphore(concurrency)
@@ -104,7 +110,8 @@ class Awaiter:
         failed = {at: one for at, one in enumerate(scope.supplied or ()) if isinstance(one, Failed)}
         read = functools.partial(read_samples, rest, keys, scope, keep_going=True, omit=failed)
         async with self._one_thread:
-            reading = await to_thread.run_sync(read, abandon_on_cancel=True)
+            with self._on_thread:
+                reading = await to_thread.run_sync(read, abandon_on_cancel=True)
         failed |= {at: Failed(error) for at, error in reading.failures.items()}
         if len(failed) + len(reading.samples) < len(keys):
             raise reading.failures[max(reading.failures)]  # The storage failed.

@@ -207,7 +207,7 @@ class Engine:
 
     async def _run(self, pass_: Pass) -> None:
         settings, meter = self._settings, self.meter
-        awaiter = Awaiter(pass_.caller, settings.concurrency, settings.timeout)
+        awaiter = Awaiter(pass_.caller, settings.concurrency, settings.timeout, meter.serial)
         TRAFFIC.set(meter.traffic)
         LOADER.set(meter.traffic)
         CONCURRENCY.set(settings.concurrency)

@@ -76,6 +76,7 @@ class Meter:
         self.plan, self.fetch, self.build, self.deliver = self._gauges = [
             Gauge(name, self._spans) for name in ("plan", "fetch", "build", "deliver")
         ]
+        self.serial = Gauge("fetch (synchronous steps)", self._spans)
         self.traffic = Traffic()
         self.batches = self.samples = self.padded = self.restarts = self.workers = 0
         self.seconds = self.waited = self.startup = self.fetch_stall = 0.0
@@ -155,8 +156,8 @@ class Meter:
         startup = min(self.startup, self.waited)
         waited = self.waited - startup
         loads = self._loads(waited, awaiting) if self.batches else {}
-        awaits = "fetch" in awaiting
-        bottleneck, advice = diagnose(loads, waited, awaits=awaits, streams_files=streams_files)
+        serial = self.serial.busy if "fetch" in awaiting else None
+        bottleneck, advice = diagnose(loads, waited, serial=serial, streams_files=streams_files)
         return Stats(
             batches=self.batches,
             samples=self.samples,

@@ -12,8 +12,13 @@ _ADVICE = {
     "deliver": "Batches cost more to hand over than to build. Raise batch_size or prefetch_factor.",
 }
 _SLOW_COROUTINES = "The dataset's coroutines are slow. Raise concurrency."
+_SLOW_STEPS = (
+    "The steps before an async map are slow, and share one thread. Move work into a map after it, "
+    "to use num_workers."
+)
 _SLOW_FILES = "The streamed files are slow to read. Raise concurrency, or drop stream=True."
 
+_MOSTLY = 0.75
 _BEARABLE_WAIT = 0.1
 """A consumer that waits for less than this share of its time has little to gain."""
 
@@ -72,20 +77,21 @@ class Stats:
 
 
 def diagnose(
-    loads: Mapping[str, float], waited: float, *, awaits: bool, streams_files: bool
+    loads: Mapping[str, float], waited: float, *, serial: float | None, streams_files: bool
 ) -> tuple[str | None, str]:
     """Return what sets the pace, and the setting to change.
 
     ``loads`` are the seconds that each stage, and the consumer, would have needed alone. They
     overlap, so the longest sets the pace. ``waited`` is the consumer's wait after start-up.
+    If the dataset has coroutines, ``serial`` is the time in the synchronous steps before them.
     """
     if not loads:
         return None, "No batch has been delivered yet."
     slowest = max(loads, key=loads.__getitem__)
     if waited < _BEARABLE_WAIT * (waited + loads["consumer"]):
         slowest = "consumer"
-    if slowest == "fetch" and awaits:
-        return slowest, _SLOW_COROUTINES
+    if slowest == "fetch" and serial is not None:
+        return slowest, _SLOW_STEPS if serial > _MOSTLY * loads["fetch"] else _SLOW_COROUTINES
     if slowest == "plan" and streams_files:
         return slowest, _SLOW_FILES
     return slowest, _ADVICE[slowest]

@@ -12,7 +12,6 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import ON_A_LOOP
-from aioloader._base.progress import Progress
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
 from aioloader._workers.outbound import (
@@ -27,6 +26,7 @@ from aioloader._workers.outbound import (
 
 _ALIGNMENT = 64
 _LONG_PICKLE_BYTES = 512 << 10
+_TURN_SECONDS = 0.001
 
 Packed: TypeAlias = bytes | tuple[int, int]
 """A pickle, or where it lies in the slot."""
@@ -160,12 +160,12 @@ class _PoliteReader:
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
-        self._turns = Progress()
-        self._turns.take_turns(0.001, lambda: time.sleep(0))
+        self._turn_ends = time.perf_counter() + _TURN_SECONDS
 
     def read(self, size: int) -> Any:
-        if time.perf_counter() > self._turns.turn_ends:
-            self._turns.give_way()
+        if time.perf_counter() > self._turn_ends:
+            time.sleep(0)
+            self._turn_ends = time.perf_counter() + _TURN_SECONDS
         piece, self._rest = self._rest[:size], self._rest[size:]
         return piece
 

@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from aioloader._base.children import leave_terminal
 from aioloader._base.mapping import Mapping, libc
 from aioloader._workers import outbound, worker
 from aioloader._workers.crew import Failure, Program
@@ -100,8 +101,7 @@ def run_and_exit(function: Callable[[], None]) -> NoReturn:
 def main(control_fd: str, parent: str) -> None:
     """Run as a fresh interpreter."""
     die_with_parent(int(parent))
-    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
-        signal.signal(stop, signal.SIG_IGN)
+    leave_terminal()
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)

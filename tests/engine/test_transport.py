@@ -95,20 +95,23 @@ async def test_workers_have_a_lower_priority_under_async_for_alone():
         assert [batch async for batch in loader] == [min(os.nice(0) + 5, 19)]
 
 
-def test_a_worker_may_print_to_a_terminal_that_stops_background_jobs():
+def test_a_terminal_that_stops_background_jobs_stops_no_worker(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print(end='>', flush=True)")
     script = """
-import fcntl, termios, aioloader as al
+import fcntl, os, subprocess, sys, termios, aioloader as al
 fcntl.ioctl(1, termios.TIOCSCTTY)
 modes = termios.tcgetattr(1)
 modes[3] |= termios.TOSTOP
 termios.tcsetattr(1, termios.TCSANOW, modes)
-list(al.DataLoader(["hello"], None, num_workers=1, collate_fn=print))
+os.environ["PYTHONPATH"] = sys.argv[1]
+shell = ["bash", "--norc", "-ic", "echo hello"]
+list(al.DataLoader([shell], None, num_workers=1, collate_fn=subprocess.call))
 """
     ours, theirs = os.openpty()
     with open(ours, "rb", 0) as screen, open(theirs, "wb") as terminal:
-        command = [sys.executable, "-c", script]
+        command = [sys.executable, "-c", script, tmp_path]
         subprocess.run(command, stdout=terminal, start_new_session=True, check=True, timeout=30)
-        assert screen.read(5) == b"hello"
+        assert screen.read(1) + screen.read(5) == b">hello"
 
 
 def test_workers_see_a_command_line_of_any_length(monkeypatch):
