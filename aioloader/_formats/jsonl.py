@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from aioloader._base.errors import DataError
+from aioloader._base.turns import in_turns
 from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, project
 from aioloader._formats.scanned.source import ScannedSource
 from aioloader._formats.scanned.stream import ScannedStream
@@ -18,6 +19,8 @@ _BOM = codecs.BOM_UTF8
 _END_OF_FILE = b"\x1a"
 """Windows' ``copy`` leaves this after the files that it joins."""
 _INCOMPLETE_ENDINGS = (b"\r", _BOM[:1], _BOM[:2])
+_STEP_BYTES = 128 << 10
+"""Splitting this many into lines holds the GIL for about half a millisecond."""
 _FOREIGN_STARTS = {b"PAR1": "Parquet", b"\x93NUMPY": "NumPy", b"PK\3\4": "zip"}
 _TYPE_NAMES = {
     bool: "bool",
@@ -48,6 +51,10 @@ class Jsonl(Dialect):
         self._empty = True
 
     def feed(self, data: bytes) -> None:
+        for at in in_turns(range(0, len(data), _STEP_BYTES)):
+            self._take(data[at : at + _STEP_BYTES])
+
+    def _take(self, data: bytes) -> None:
         self.position += len(data)
         data = self._withheld + data
         # The next piece may complete a CRLF or a byte-order mark.

@@ -9,6 +9,7 @@ import numpy as np
 
 from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
+from aioloader._base.turns import Turns, in_turns
 from aioloader._formats.source import StreamSource
 from aioloader._order import mix, permute
 from aioloader._pipeline.feed import Feed
@@ -81,6 +82,7 @@ class FilePump:
         self._epoch = epoch
         self._buffer = ShuffleBuffer(mix(settings.seed, epoch, settings.rank)) if shuffle else None
         self._replay = feed.produced
+        self._turns = Turns()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -99,7 +101,7 @@ class FilePump:
                 files, lambda run: self._put(buffer.exchange(run) if buffer else iter(run))
             )
             if buffer:
-                await self._put(buffer.drain())
+                await self._put(in_turns(buffer.drain()))
             # A rank with fewer samples than the one that saved the state has simply finished.
             if self._replay and self._settings.world_size == 1:
                 raise StateError("The state was saved on files with more samples than these.")
@@ -109,6 +111,7 @@ class FilePump:
             self._feed.end()
 
     async def _put(self, samples: Iterator[Any]) -> None:
+        self._turns.give_way_if_due()
         for sample in samples:
             if self._replay:
                 self._replay -= 1

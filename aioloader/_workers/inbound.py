@@ -3,7 +3,6 @@
 import itertools
 import math
 import pickle
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import ON_A_LOOP
+from aioloader._base.turns import Turns
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
 from aioloader._workers.outbound import (
@@ -26,7 +26,6 @@ from aioloader._workers.outbound import (
 
 _ALIGNMENT = 64
 _LONG_PICKLE_BYTES = 512 << 10
-_TURN_SECONDS = 0.001
 
 Packed: TypeAlias = bytes | tuple[int, int]
 """A pickle, or where it lies in the slot."""
@@ -160,12 +159,10 @@ class _PoliteReader:
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
-        self._turn_ends = time.perf_counter() + _TURN_SECONDS
+        self._turns = Turns()
 
     def read(self, size: int) -> Any:
-        if time.perf_counter() > self._turn_ends:
-            time.sleep(0)
-            self._turn_ends = time.perf_counter() + _TURN_SECONDS
+        self._turns.give_way_if_due()
         piece, self._rest = self._rest[:size], self._rest[size:]
         return piece
 

@@ -186,6 +186,15 @@ def test_files_and_workers_never_block_the_callers_loop(run_unblocked, served):
     run_unblocked(main)
 
 
+def test_long_batches_never_block_either_loop(run_unblocked):
+    async def main():
+        data = al.ConcatDataset([range(256)]).map(lambda at: bytes([at]) * 200_000)
+        async with al.DataLoader(data, 128, num_workers=1) as loader:
+            return [blob[-1] async for batch in loader for blob in batch]
+
+    assert run_unblocked(main) == list(range(256))
+
+
 def test_no_format_blocks_the_callers_loop(run_unblocked, served):
     server, folder = served[0], served[1].parent
     samples = [{"id": number} for number in range(8)]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
+from aioloader._base.turns import Turns
 from aioloader._formats.scanned.decoding import Decoder
 from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
 from aioloader._formats.scanned.scan import decode, threads
@@ -116,6 +116,7 @@ class _Cutter:
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
         self._run: Run = []
+        self._turns = Turns()
 
     def feed(self, pieces: Iterator[bytes]) -> bool:
         """Take the next piece, and return whether there was one."""
@@ -123,6 +124,7 @@ class _Cutter:
             return False
         self._buffer += piece
         self._finder.feed(piece)
+        self._turns.give_way_if_due()
         self._cut()
         self._finder.check_length(len(self._buffer))
         return True
@@ -140,9 +142,9 @@ class _Cutter:
         if len(starts) < 2:
             return
         parse, done = self._finder.parse, len(starts) - 1
-        with memoryview(self._buffer) as view:
-            rows = [bytes(view[a - offset : b - offset]) for a, b in itertools.pairwise(starts)]
-        for number, row in enumerate(rows):
+        data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
+        for number in range(done):
+            row = data[starts[number] - offset : starts[number + 1] - offset]
             try:
                 self._run.append(parse(row, self._columns))
             except BadRow as reason:
@@ -152,8 +154,9 @@ class _Cutter:
             self._run_bytes += len(row)
             if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
                 self._close_run()
+                self._turns.give_way_if_due()
         self._offset, self._row = starts[-1], self._row + done
-        del self._buffer[: self._offset - offset], starts[:done], lines[:done]
+        del self._buffer[: len(data)], starts[:done], lines[:done]
 
     def _close_run(self) -> None:
         if self._run:
