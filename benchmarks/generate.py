@@ -3,6 +3,7 @@
 import fcntl
 import io
 import itertools
+import json
 import os
 import shutil
 import sys
@@ -133,3 +134,16 @@ def _add(tar, name, data):
     member = tarfile.TarInfo(name)
     member.size = len(data)
     tar.addfile(member, io.BytesIO(data))
+
+
+def write_texts(folder, rows, shards=4):
+    """Write short texts as both JSON Lines and Parquet, and return how many there are."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for shard in range(shards):
+        ids = range(shard * rows, (shard + 1) * rows)
+        samples = [{"id": id_, "text": "word " * (10 + id_ % 50)} for id_ in ids]
+        Path(folder, f"{shard}.jsonl").write_text("".join(f"{json.dumps(s)}\n" for s in samples))
+        pq.write_table(pa.Table.from_pylist(samples), f"{folder}/{shard}.parquet", 10_000)
+    return shards * rows

@@ -1,18 +1,21 @@
 """Measure how a loader lives inside an async service, and print Markdown tables."""
 
 import asyncio
+import contextlib
 import statistics
+import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
 
-from aioloader import DataLoader
+from aioloader import DataLoader, read_jsonl, read_parquet
 from benchmarks import generate, options, usage
-from benchmarks.consumer import Epoch
+from benchmarks.consumer import Epoch, WrongOutput
 from benchmarks.datasets import Dicts
 from benchmarks.fresh import fresh, medians
 from benchmarks.loaders.ours import dataset, open_loader
@@ -67,7 +70,8 @@ def awaited(given):
         yield [size, workers, loop, *(f"{one:.0%}" for one in shares), verdict(shares[1] >= 0.8)]
 
 
-async def _lags(workload, setting):
+@contextlib.asynccontextmanager
+async def _ticking():
     lags, done = [], asyncio.Event()
 
     async def tick():
@@ -77,36 +81,63 @@ async def _lags(workload, setting):
             lags.append(max(time.perf_counter() - started - _TICK, 0) * 1e3)
 
     ticker = asyncio.create_task(tick())
-    await asyncio.sleep(0 if workload else 0.5)
-    if workload:
-        async with open_loader(workload, **setting) as loader:
-            epoch, _ = await _consume(loader, workload)
+    await asyncio.sleep(0)
+    yield lags
     done.set()
     await ticker
-    if workload:
-        epoch.check()
-    return np.percentile(lags, 99), max(lags)
+
+
+async def _idle_lags():
+    async with _ticking() as lags:
+        await asyncio.sleep(0.5)
+    return lags
+
+
+async def _workload_lags(workload, setting):
+    async with _ticking() as lags, open_loader(workload, **setting) as loader:
+        epoch, _ = await _consume(loader, workload)
+    epoch.check()
+    return lags
+
+
+async def _text_lags(read, files, count):
+    async with _ticking() as lags, DataLoader(read(files), 64, shuffle=True) as loader:
+        ids = [batch["id"] async for batch in loader]
+    if not np.array_equal(np.sort(np.concatenate(ids)), np.arange(count)):
+        raise WrongOutput("Samples were lost or repeated.")
+    return lags
 
 
 def ticker(given):
     """The lag of a 1 ms ticker on the caller's loop, from open to close, in ms"""
     yield ["Workload", "Setting", "Loop", "p99", "Under 5", "Worst of all rounds", "Under 25"]
 
-    def rows(name, workload, **setting):
+    def rows(name, setting, *measure):
         for loop in _loops():
-            runs = [fresh(_run, loop, _lags, workload, setting) for _ in range(given.rounds)]
-            p99, worst = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+            runs = [fresh(_run, loop, *measure) for _ in range(given.rounds)]
+            p99 = statistics.median(np.percentile(lags, 99) for lags in runs)
+            worst = max(map(max, runs))
             figures = f"{p99:.1f}", verdict(p99 < 5), f"{worst:.1f}", verdict(worst < 25)
             yield [name, describe(setting), loop, *figures]
 
-    yield from rows("an idle loop", None)
+    yield from rows("an idle loop", {}, _idle_lags)
     for workload in _prepared(given, *WORKLOADS):
-        yield from rows(workload.name, workload, workers=2)
-        if workload.name == "python":
-            yield from rows(workload.name, workload, workers=0)
+        settings = [{"workers": 2}]
+        if workload.name in ("python", "remote"):
+            settings.append({"workers": 0})
         if workload.remote:
-            yield from rows(workload.name, workload, workers=0)
-            yield from rows(workload.name, workload, workers=None, sidecars=False, stream=True)
+            settings.append({"workers": None, "sidecars": False, "stream": True})
+        for setting in settings:
+            yield from rows(workload.name, setting, _workload_lags, workload, setting)
+    with tempfile.TemporaryDirectory() as folder:
+        count = generate.write_texts(folder, max(round(50_000 * given.scale), 1))
+        for name, read, setting in [
+            ("jsonl", read_jsonl, {}),
+            ("jsonl", read_jsonl, {"stream": True}),
+            ("parquet", read_parquet, {}),
+        ]:
+            measure = _text_lags, partial(read, **setting), f"{folder}/*.{name}", count
+            yield from rows(f"text in {name}", setting, *measure)
 
 
 async def _stepped(workload, step_seconds):
