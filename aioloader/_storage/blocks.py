@@ -123,9 +123,8 @@ async def _make_whole(lane: Lane, lease: Lease, block: Block) -> memoryview | No
     """Fill a pinned block. Return its bytes if they came through this process."""
     if not await _claim(lane, lease, block):
         return None
-    draft = lease.ledger.path(block.name)
     source = block.address, block.stamp, block.start, block.length
-    if lane.courier and await objects.download_into(draft, lane.courier, *source):
+    if await objects.download_into(lease.ledger.path(block.name), *source):
         lease.filled(block.name)
         return None
     data = await objects.download(*source)

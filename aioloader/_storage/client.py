@@ -57,7 +57,7 @@ async def request(
     """Return ``send(store, key)``, with retries."""
 
     async def attempt() -> T:
-        return await send(*await _store_for(address))
+        return await send(*await store_for(address))
 
     return await retrying(address, attempt, first=first)
 
@@ -144,7 +144,7 @@ def _failure(address: Address, refusal: Refusal, attempts: int) -> OSError:
     return error
 
 
-async def _store_for(address: Address) -> tuple[Any, str]:
+async def store_for(address: Address) -> tuple[Any, str]:
     global _started_in
     if _started_in not in (None, os.getpid()):
         raise StorageError(

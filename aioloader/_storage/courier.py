@@ -1,8 +1,8 @@
-"""A process that downloads blocks for one pass, so that their bytes never enter the caller's.
+"""A process that makes one pass's requests, out of the way of the caller's loop.
 
-In the caller's process, the threads that receive and write them would compete with its loop for
-the GIL, and every block would need a buffer. The courier is only a short cut: whatever it cannot
-do is done in this process, which also finds the words for what went wrong.
+In the caller's process, making a client would hold the GIL for over 10 ms, threads that write
+blocks would compete for it, and every block would need a buffer. The courier is only a short cut:
+whatever it cannot do is done in this process, which also finds the words for what went wrong.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import pickle
 import socket
 import subprocess
 from collections.abc import AsyncIterator
+from typing import Any
 
 import anyio
 from anyio import to_thread
@@ -23,6 +24,7 @@ from aioloader._base.channel import Channel
 from aioloader._base.children import child_command, start_child
 from aioloader._base.tasks import task_group
 from aioloader._storage import errands
+from aioloader._storage.address import Address
 from aioloader._storage.lanes import Lane
 
 logger = logging.getLogger("aioloader")
@@ -35,7 +37,7 @@ _NICENESS = 10
 
 
 class Courier:
-    """Its process starts when it is first summoned."""
+    """Its process starts with the first errand."""
 
     def __init__(self) -> None:
         self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
@@ -44,26 +46,25 @@ class Courier:
         self._unanswered = 0
         self._replies: dict[int, asyncio.Future[bytes | None]] = {}
 
-    def summon(self) -> None:
+    async def run(self, address: Address, errand: errands.Ask | errands.Fill) -> Any:
+        """Return the errand's result, or ``False`` if it is undone, or raise obstore's error."""
+        if address.options.provider is not None:  # The user's code may need the user's state.
+            return False
         self._wanted.set()
-
-    async def run(self, errand: errands.Errand) -> bool:
-        """Return whether the errand is done, or raise what obstore raised."""
-        self.summon()
         await self._answering.wait()
         if self._channel is None:
             return False
         number = next(self._numbers)
         self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            self._channel.send(number, [pickle.dumps(errand)])
+            self._channel.send(number, [pickle.dumps((*address.split(), errand))])
             reply = await self._replies[number]
         finally:
             del self._replies[number]
         outcome = pickle.loads(reply) if reply else False
         if isinstance(outcome, Exception):
             raise outcome
-        return bool(outcome)
+        return outcome
 
     async def serve(self) -> None:
         await self._wanted.wait()

@@ -1,4 +1,4 @@
-"""The courier's process: ranges of objects, streamed into drafts in the cache.
+"""The courier's process: it asks servers about objects, and streams blocks into the cache.
 
 It tries each errand once, on a thread of its own. Retrying, and wording errors, are the parent's.
 """
@@ -12,7 +12,7 @@ import pickle
 import socket
 import threading
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aioloader._base.channel import frame, read_frame
 from aioloader._storage import entries
@@ -24,13 +24,45 @@ _CHUNK_BYTES = 64 << 10
 _WATCH_SECONDS = 0.5
 
 
-class Errand(NamedTuple):
-    spec: StoreSpec
-    key: str
+class Ask(NamedTuple):
+    """Return an object's stamp and, if the object has at most ``most`` bytes, the reply's body."""
+
+    options: dict[str, Any]
+    most: int
+
+    def run(self, store: Any, key: str) -> tuple[Stamp, bytes | None]:
+        reply = store.get(key, options=self.options)
+        stamp = Stamp.of(reply.meta)
+        return stamp, bytes(reply.bytes()) if stamp.size <= self.most else None
+
+
+class Fill(NamedTuple):
+    """Make a draft whole with a range of one version, and return ``True`` if that worked."""
+
+    draft: str
     stamp: Stamp
     start: int
     length: int
-    draft: str
+
+    def run(self, store: Any, key: str) -> bool:
+        with contextlib.suppress(OSError), open(os.open(self.draft, os.O_WRONLY), "wb", 0) as file:
+            if file.seek(0, os.SEEK_END) == self.length + entries.OVERHEAD:
+                options = self.stamp.asking_for(self.start, self.length)
+                return self._write(store.get(key, options=options), file.fileno())
+        return False
+
+    def _write(self, reply: Any, fd: int) -> bool:
+        if Stamp.of(reply.meta) != self.stamp:
+            return False
+        written = 0
+        for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
+            if written + len(chunk) > self.length:
+                return False
+            entries.write_at(fd, chunk, written)
+            written += len(chunk)
+        if written == self.length:
+            entries.write_at(fd, entries.trailer(written), written)
+        return written == self.length
 
 
 def main(socket_fd: str, parent: str) -> None:
@@ -40,7 +72,7 @@ def main(socket_fd: str, parent: str) -> None:
     def answer(number: int, body: bytes) -> None:
         reply = b""
         try:
-            reply = body and pickle.dumps(_run(pickle.loads(body)))
+            reply = body and pickle.dumps(_run(*pickle.loads(body)))
         finally:
             with sending, contextlib.suppress(ConnectionError):
                 channel.sendall(frame(number, reply))
@@ -62,34 +94,14 @@ def main(socket_fd: str, parent: str) -> None:
         os._exit(0)
 
 
-def _run(errand: Errand) -> bool | Exception:
-    """Return whether the entry is now whole, or the error that obstore raised."""
+def _run(spec: StoreSpec, key: str, errand: Ask | Fill) -> Any:
+    """Return the result, the error that obstore raised, or ``False`` to leave it to the parent."""
     try:
-        fd = os.open(errand.draft, os.O_WRONLY)
-    except OSError:
+        store = spec.store()
+    except Exception:
         return False
     try:
-        fits = os.fstat(fd).st_size == errand.length + entries.OVERHEAD
-        return fits and _stream(errand, fd)
-    except OSError:
-        return False
+        return errand.run(store, key)
     except Exception as error:
         # A download takes two descriptors here, and one in the parent.
         return False if os.strerror(errno.EMFILE) in str(error) else error
-    finally:
-        os.close(fd)
-
-
-def _stream(errand: Errand, fd: int) -> bool:
-    spec, key, stamp, start, length, _ = errand
-    reply, written = spec.store().get(key, options=stamp.asking_for(start, length)), 0
-    if Stamp.of(reply.meta) != stamp:
-        return False
-    for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
-        if written + len(chunk) > length:
-            return False
-        entries.write_at(fd, chunk, written)
-        written += len(chunk)
-    if written == length:
-        entries.write_at(fd, entries.trailer(length), length)
-    return written == length

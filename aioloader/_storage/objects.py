@@ -3,12 +3,13 @@
 import os
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aioloader._base import context
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._storage.address import Address
-from aioloader._storage.client import RefusedError, request, retrying
+from aioloader._storage.client import RefusedError, request, retrying, store_for
+from aioloader._storage.errands import Ask, Fill
 from aioloader._storage.failures import (
     DeniedError,
     FolderError,
@@ -16,18 +17,13 @@ from aioloader._storage.failures import (
     StorageError,
     changed,
 )
+from aioloader._storage.lanes import current_lane
 from aioloader._storage.stores import Stamp
-
-if TYPE_CHECKING:
-    from aioloader._storage.courier import Courier
 
 
 async def describe(address: Address) -> Stamp:
     async def ask(**options: object) -> Stamp:
-        async def send(store: Any, key: str) -> Stamp:
-            return Stamp.of((await store.get_async(key, options=options)).meta)
-
-        return await request(address, send, first=True)
+        return (await _ask(address, Ask(options, -1), first=True))[0]
 
     if address.name.endswith("/") and not address.query:
         raise _folder_error(address)
@@ -72,27 +68,18 @@ async def download(address: Address, stamp: Stamp, start: int, length: int) -> m
 
 async def download_small(address: Address) -> bytes | None:
     """Return whichever version is there in one request, unless it is larger than a block."""
-
-    async def send(store: Any, key: str) -> bytes | None:
-        reply = await store.get_async(key)
-        return bytes(await reply.bytes_async()) if reply.meta["size"] <= BLOCK_BYTES else None
-
-    data = await request(address, send)
+    _, data = await _ask(address, Ask({}, BLOCK_BYTES))
     context.traffic().bytes_fetched += len(data or b"")
     return data
 
 
 async def download_into(
-    draft: str, courier: "Courier", address: Address, stamp: Stamp, start: int, length: int
+    draft: str, address: Address, stamp: Stamp, start: int, length: int
 ) -> bool:
-    """Have the courier make a draft whole. If it has not, ``download`` will do, or say why."""
-    from aioloader._storage.errands import Errand
-
-    if address.options.provider is not None:  # The user's code, which may need the user's state.
-        return False
-    errand = Errand(*address.split(), stamp, start, length, draft)
+    """Have a courier make a draft whole. If none has, ``download`` will do, or say why."""
+    errand = Fill(draft, stamp, start, length)
     try:
-        done = await retrying(address, lambda: courier.run(errand))
+        done: bool = await retrying(address, lambda: _by_courier(address, errand))
     except RefusedError:
         return False
     context.traffic().bytes_fetched += length * done
@@ -152,6 +139,24 @@ def glob_regex(pattern: str) -> re.Pattern[str]:
         return re.compile(re.sub(r"\*\*/?|\[!?[^]!][^]]*\]|.", translate, pattern, flags=re.DOTALL))
     except re.error as error:
         raise ValueError(f"The pattern {pattern} is not a valid glob: {error.msg}.") from None
+
+
+async def _ask(address: Address, errand: Ask, *, first: bool = False) -> tuple[Stamp, bytes | None]:
+    async def attempt() -> Any:
+        if answer := await _by_courier(address, errand):
+            return answer
+        store, key = await store_for(address)
+        reply = await store.get_async(key, options=errand.options)
+        stamp = Stamp.of(reply.meta)
+        return stamp, bytes(await reply.bytes_async()) if stamp.size <= errand.most else None
+
+    answer: tuple[Stamp, bytes | None] = await retrying(address, attempt, first=first)
+    return answer
+
+
+async def _by_courier(address: Address, errand: Ask | Fill) -> Any:
+    with current_lane() as lane:
+        return lane.courier is not None and await lane.courier.run(address, errand)
 
 
 async def _has_children(address: Address) -> bool:

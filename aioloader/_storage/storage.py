@@ -69,9 +69,6 @@ class Storage:
                     errors[number] = error
 
         with current_lane() as lane:
-            remote = any(isinstance(search, Address) for search in searches)
-            if lane.courier and remote and self._options.provider is None:
-                lane.courier.summon()  # It is then ready by the time that the data is open.
             async with task_group() as group:
                 for _ in range(min(lane.concurrency, len(searches))):
                     group.start_soon(work)

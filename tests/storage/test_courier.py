@@ -14,7 +14,9 @@ import psutil
 import pytest
 
 import aioloader as al
+from aioloader._cli import main
 from aioloader._storage import courier as parents_side
+from tests.formats.shards import pack, tar_samples, write
 from tests.storage.helpers import MIB, QUICK, cached, ids_of, python, write_rows
 from tests.support import leaks
 
@@ -89,6 +91,39 @@ def test_it_writes_the_blocks_without_numpy_and_ends_with_the_pass(server, data)
         for _ in loader:
             assert not couriers()
         assert len(server.requests) == requests
+
+
+def test_opening_through_it_keeps_obstore_out_of_the_caller(server):
+    shards = [write(server.root / f"{n}.tar", pack(tar_samples([n]))) for n in range(2)]
+    assert main(["index", *map(str, shards)]) == 0
+    script = """
+import aioloader as al
+print(*next(iter(al.DataLoader(al.read_tar(sys.argv[1]), 2, num_workers=1)))["__key__"])
+print("obstore" in sys.modules)
+"""
+    with python(script, server.url("{0..1}.tar")) as caller:
+        keys = [sample["__key__"] for sample in tar_samples(range(2))]
+        assert caller.communicate()[0].split() == [*keys, "False"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind", "words"),
+    [
+        ("none.npy?Signature=s3cret", {}, FileNotFoundError, "no object at"),
+        ("00.npy?Signature=s3cr", {}, PermissionError, "is denied"),
+        ("00.npy?Signature=s3cret", {"timeout": "soon"}, OSError, "Check the URL"),
+    ],
+)
+def test_errors_at_open_read_as_they_do_without_it(server, name, options, kind, words):
+    write_rows(server.root, files=1, rows=1)
+    server.signature, messages = "s3cret", []
+    for workers in (0, 1):
+        data = al.read_npy(server.url(name), storage_options=options)
+        with pytest.raises(kind, match=words) as caught:
+            list(al.DataLoader(data, num_workers=workers))
+        messages.append(str(caught.value))
+        assert "s3cr" not in "".join(traceback.format_exception(caught.value))
+    assert messages[0] == messages[1]
 
 
 def test_no_workers_means_no_process(data):
