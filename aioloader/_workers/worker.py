@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 from typing import Any
 
 from aioloader._base.channel import frame, read_frame
@@ -20,6 +21,20 @@ STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
 
 _TURN_SECONDS = 0.0005
+_CROWDED_SECONDS = 0.002
+_ABSTAIN_SECONDS = 0.1
+
+
+class _Yielder:
+    """Yields the CPU, but not to other load, which keeps it and would get every turn."""
+
+    _again_at = 0.0
+
+    def __call__(self) -> None:
+        if (began := time.perf_counter()) >= self._again_at:
+            os.sched_yield()
+            if (now := time.perf_counter()) - began > _CROWDED_SECONDS:
+                self._again_at = now + _ABSTAIN_SECONDS
 
 
 def progress_in(fd: int) -> Progress:
@@ -52,7 +67,7 @@ def serve(program: Program | Failure, worker: int, workers: int, fds: list[int])
     flush_output()
     channel.sendall(frame(STARTED, b""))
     # Where every core is busy, a thread that wakes would wait for the kernel's next tick.
-    progress.take_turns(_TURN_SECONDS, os.sched_yield)
+    progress.take_turns(_TURN_SECONDS, _Yielder())
     PROGRESS.set(progress)
     slots: dict[int, SlotView] = {}
     with channel.makefile("rb") as incoming:
