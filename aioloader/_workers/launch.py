@@ -16,7 +16,7 @@ from aioloader._workers.platform import child_environment
 
 _GRACE_SECONDS = 0.5
 _NICENESS = 5
-"""A third of the usual weight: the caller goes first, but workers keep a share beside other load."""
+"""A third of the usual weight: the caller goes first, and workers still keep a share."""
 
 
 class Handle:

@@ -5,11 +5,13 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import aioloader as al
+from aioloader._workers import worker
 
 
 def shared_ranges():
@@ -118,6 +120,17 @@ def test_workers_see_a_command_line_of_any_length(monkeypatch):
     argv = ["train.py", "-c", "é ' x", *(f"/data/train/shard-{n:06}.tar" for n in range(6000))]
     monkeypatch.setattr(sys, "argv", argv)
     assert through_a_worker(lambda _: sys.argv) == [argv]
+
+
+def test_a_worker_stops_yielding_to_load_that_keeps_the_cpu(monkeypatch):
+    yields = []
+    monkeypatch.setattr(os, "sched_yield", lambda: yields.append(time.sleep(0.003)))
+    for abstain, expected in [(0, 3), (3600, 4)]:
+        monkeypatch.setattr(worker, "_ABSTAIN_SECONDS", abstain)
+        give_way = worker._Yielder()
+        for _ in range(3):
+            give_way()
+        assert len(yields) == expected
 
 
 def test_a_buffer_that_the_dataset_reuses_is_copied_in_time():
