@@ -1,7 +1,6 @@
 """Running the asynchronous part of a dataset on the caller's loop, many samples at a time."""
 
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,10 +8,12 @@ from typing import Any
 
 from aioloader._base.caller import Caller
 from aioloader._base.deferred import anyio, asyncio, to_thread
+from aioloader._base.progress import PROGRESS
 from aioloader._base.tasks import task_group
+from aioloader._base.turns import GilTurns
 from aioloader._datasets.dataset import Dataset, Supplied
 from aioloader._datasets.keys import Keys
-from aioloader._datasets.reading import read_samples
+from aioloader._datasets.reading import Reading, read_samples
 from aioloader._datasets.scope import SCOPE, Scope, current_scope
 
 _TICKS = 8
@@ -108,7 +109,12 @@ class Awaiter:
         if isinstance(rest, Supplied):
             return list(scope.supplied or ())
         failed = {at: one for at, one in enumerate(scope.supplied or ()) if isinstance(one, Failed)}
-        read = functools.partial(read_samples, rest, keys, scope, keep_going=True, omit=failed)
+
+        def read() -> Reading:
+            scope.progress.turns = GilTurns()
+            PROGRESS.set(scope.progress)
+            return read_samples(rest, keys, scope, keep_going=True, omit=failed)
+
         async with self._one_thread:
             with self._on_thread:
                 reading = await to_thread.run_sync(read, abandon_on_cancel=True)

@@ -1,5 +1,6 @@
 """Datasets over files. Making one reads nothing."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -101,6 +102,16 @@ def _arguments(
     return paths, None if columns is None else list(columns), storage
 
 
+def _scanned(
+    dialect: str, stream: bool, files: Any, columns: Columns, storage: Any
+) -> Dataset | IterableDataset:
+    later = functools.partial(Later, dialect.lower())
+    if stream:
+        parser = later(f"{dialect}.parser", columns)
+        return Stream(later(f"{dialect}Stream", files, storage), parser=parser)
+    return SourceDataset(later(f"{dialect}Source", files, columns, storage))
+
+
 def read_mindrecord(
     files: Files,
     *,
@@ -174,10 +185,7 @@ def read_tar(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    arguments = _arguments(files, columns, cache, storage_options)
-    if stream:
-        return Stream(Later("tar", "TarStream", *arguments))
-    return SourceDataset(Later("tar", "TarSource", *arguments))
+    return _scanned("Tar", stream, *_arguments(files, columns, cache, storage_options))
 
 
 @overload
@@ -210,7 +218,4 @@ def read_jsonl(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    arguments = _arguments(files, columns, cache, storage_options)
-    if stream:
-        return Stream(Later("jsonl", "JsonlStream", *arguments))
-    return SourceDataset(Later("jsonl", "JsonlSource", *arguments))
+    return _scanned("Jsonl", stream, *_arguments(files, columns, cache, storage_options))

@@ -36,7 +36,7 @@ def read_samples(
     rest: Sequence[int] = range(len(keys))
     if omit:
         rest = [position for position in rest if position not in omit]
-    progress, cells, append = scope.progress, scope.progress.cells, reading.samples.append
+    turns, cells, append = scope.progress.turns, scope.progress.cells, reading.samples.append
     job = cells[JOB] or 1
     token = SCOPE.set(scope)
     try:
@@ -51,8 +51,8 @@ def read_samples(
                     cells[SAMPLE] = position
                     if cells[ABANDONED] >= job:
                         raise Abandoned
-                    if perf_counter() > progress.turn_ends:
-                        progress.give_way()
+                    if perf_counter() > turns.ends:
+                        turns.give_way()
                     append(next(samples))
             except BulkFailure:
                 one_by_one, rest = True, rest[rest.index(position) :]

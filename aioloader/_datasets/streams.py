@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.dataset import Dataset, Supplied, T_co
 from aioloader._datasets.filtering import verdict
+from aioloader._datasets.keys import Keys
 from aioloader._datasets.maps import mapped, require_callable
 from aioloader._formats.later import Later
 
@@ -53,15 +54,18 @@ class IterableDataset(Generic[T_co]):
 class Stream(IterableDataset):
     """An iterable or a ``StreamSource`` to be, and what is to be done to its samples."""
 
-    def __init__(self, origin: Any, operations: tuple[Operation, ...] = ()) -> None:
+    def __init__(
+        self, origin: Any, operations: tuple[Operation, ...] = (), parser: Later | None = None
+    ) -> None:
         self.origin = origin
         self.operations = operations
         self.files = origin if isinstance(origin, Later) else None
+        self._parser = parser
 
     @classmethod
     def of(cls, target: Any, *more: Operation) -> "Stream":
         if isinstance(target, Stream):
-            return cls(target.origin, (*target.operations, *more))
+            return cls(target.origin, (*target.operations, *more), target._parser)
         if not (hasattr(target, "__iter__") or hasattr(target, "__aiter__")):
             raise TypeError(
                 f"Cannot load a {type(target).__name__}. A dataset needs __getitem__ and "
@@ -73,8 +77,12 @@ class Stream(IterableDataset):
         """Return what must run before batching, if anything, and what can run after it."""
         kinds = [operation.kind for operation in self.operations]
         cut = len(kinds) - kinds[::-1].index("filter") if "filter" in kinds else 0
-        early = _chain([_sparing(operation) for operation in self.operations[:cut]], 0)
-        return early if cut else None, _chain(self.operations[cut:], early._random_maps)
+        first = Supplied() if self._parser is None else Parsed(self._parser)
+        if not cut:
+            return None, _chain(first, self.operations)
+        early, kept = _chain(first, map(_sparing, self.operations[:cut])), Supplied()
+        kept._random_maps = early._random_maps
+        return early, _chain(kept, self.operations[cut:])
 
     def __iter__(self) -> Iterator[Any]:
         samples: Iterator[Any] = iter(self._loader())
@@ -89,9 +97,21 @@ class Stream(IterableDataset):
         return importlib.import_module("aioloader").DataLoader(self, None, num_workers=0)
 
 
-def _chain(operations: Sequence[Operation], random_maps: int) -> Dataset:
-    dataset: Dataset = Supplied()
-    dataset._random_maps = random_maps
+class Parsed(Dataset):
+    """The samples in the rows that came with a batch. Rows cost less to hold and to send."""
+
+    def __init__(self, parser: Later) -> None:
+        self._made_of(Supplied())
+        self._parser = parser
+
+    def __len__(self) -> int:
+        return 0
+
+    def _read(self, keys: Keys) -> Iterator[Any]:
+        return map(self._parser.made, self._parts[0]._read(keys))
+
+
+def _chain(dataset: Dataset, operations: Iterable[Operation]) -> Dataset:
     for operation in operations:
         dataset = mapped(dataset, operation.fn, random=operation.kind == "random_map")
     return dataset

@@ -1,11 +1,12 @@
 """A source whose format is imported at its first use."""
 
 import importlib
+from operator import attrgetter
 from typing import Any
 
 
 class Later:
-    """Names a source and its arguments. A loader's thread then imports it, not the caller's."""
+    """Names a source or a parser, so that a loader's thread imports it, and not the caller's."""
 
     def __init__(self, module: str, name: str, *arguments: Any, **options: Any) -> None:
         self._recipe = module, name, arguments, options
@@ -14,6 +15,6 @@ class Later:
     def made(self) -> Any:
         if "_made" not in vars(self):
             module, name, arguments, options = self._recipe
-            kind = getattr(importlib.import_module(f"aioloader._formats.{module}"), name)
+            kind = attrgetter(name)(importlib.import_module(f"aioloader._formats.{module}"))
             vars(self).setdefault("_made", kind(*arguments, **options))  # Threads may race.
         return vars(self)["_made"]

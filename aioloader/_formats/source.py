@@ -2,12 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
+
+Row: TypeAlias = tuple[bytes, str, int]
+"""A streamed sample as it is stored, its file's name, and its number or line there.
+
+It is a plain tuple, so that the garbage collector soon stops looking at it.
+"""
 
 
 class Source(Protocol):
@@ -72,9 +78,9 @@ class StreamSource(Protocol):
         """Find the files, and read none of them."""
 
     async def stream(
-        self, files: Sequence[int], emit: Callable[[list[Any]], Awaitable[None]]
+        self, files: Sequence[int], emit: Callable[[list[Row]], Awaitable[None]]
     ) -> None:
-        """Read these files, several at once, and emit their samples in runs.
+        """Read these files, several at once, and emit their rows in runs.
 
         The interleaving depends on ``files`` and their content alone, never on timing. While
         ``emit`` waits, memory stays bounded.

@@ -42,6 +42,15 @@ class Feed:
         if len(self._items) >= self._needed:
             self._filled.notify()
 
+    def extend(self, items: list[Any]) -> None:
+        """Put a few items at once, with no bookmarks. They need room for the first alone."""
+        self.produced += len(items)
+        if self._arrivals is not None:
+            self._arrivals += [time.monotonic()] * len(items)
+        self._items += items
+        if len(self._items) >= self._needed:
+            self._filled.notify()
+
     def end(self, bookmark: Any = None, error: BaseException | None = None) -> None:
         self.last_bookmark, self._error, self.ended = bookmark, error, True
         self._filled.notify()

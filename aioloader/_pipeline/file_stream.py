@@ -3,22 +3,21 @@
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
 
 import numpy as np
 
 from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
-from aioloader._base.turns import Turns, in_turns
-from aioloader._formats.source import StreamSource
+from aioloader._base.turns import GilTurns
+from aioloader._formats.source import Row, StreamSource
 from aioloader._order import mix, permute
 from aioloader._pipeline.feed import Feed
 from aioloader._pipeline.settings import Settings
-from aioloader._workers.thread import size_of
 
 _BUFFER_SAMPLES = 10_000
 _BUFFER_BYTES = 128 << 20
 _FIRST_BYTES = 16 << 20
+_DRAINED_TOGETHER = 64
 
 
 def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) -> list[int]:
@@ -34,13 +33,13 @@ def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) ->
 
 
 class ShuffleBuffer:
-    """Holds samples back and lets a random one go, within a count and a size.
+    """Holds rows back and lets a random one go, within a count and a size.
 
     So that the first batch need not wait for a full buffer, that size grows by half of what comes.
     """
 
     def __init__(self, key: int) -> None:
-        self._held: list[tuple[Any, int]] = []
+        self._held: list[Row] = []
         self._bytes = self._seen = 0
         # The raw stream is the same in every NumPy.
         source = np.random.PCG64(key)
@@ -48,26 +47,30 @@ class ShuffleBuffer:
             source.random_raw(1024).tolist() for _ in itertools.count()
         )
 
-    def exchange(self, samples: list[Any]) -> Iterator[Any]:
-        for sample in samples:
-            size = size_of(sample)
-            self._held.append((sample, size))
-            self._bytes += size
-            self._seen += size
-            room = min(max(_FIRST_BYTES, self._seen // 2), _BUFFER_BYTES)
-            while len(self._held) > _BUFFER_SAMPLES or self._bytes > room:
-                yield self._release()
+    def exchange(self, rows: list[Row]) -> list[Row]:
+        held, released = self._held, []
+        for row in rows:
+            held.append(row)
+            self._bytes += len(row[0])
+            self._seen += len(row[0])
+            while len(held) > _BUFFER_SAMPLES or (self._bytes > _FIRST_BYTES and self._overfull()):
+                released.append(self._release())
+        return released
 
-    def drain(self) -> Iterator[Any]:
+    def drain(self) -> Iterator[list[Row]]:
         while self._held:
-            yield self._release()
+            yield [self._release() for _ in range(min(len(self._held), _DRAINED_TOGETHER))]
 
-    def _release(self) -> Any:
+    def _overfull(self) -> bool:
+        return self._bytes > min(self._seen // 2, _BUFFER_BYTES)
+
+    def _release(self) -> Row:
         held, at = self._held, next(self._words) % len(self._held)
-        held[at], held[-1] = held[-1], held[at]
-        sample, size = held.pop()
-        self._bytes -= size
-        return sample
+        row: Row = held[at]
+        held[at] = held[-1]
+        held.pop()
+        self._bytes -= len(row[0])
+        return row
 
 
 class FilePump:
@@ -82,7 +85,7 @@ class FilePump:
         self._epoch = epoch
         self._buffer = ShuffleBuffer(mix(settings.seed, epoch, settings.rank)) if shuffle else None
         self._replay = feed.produced
-        self._turns = Turns()
+        self._turns = GilTurns()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -98,10 +101,10 @@ class FilePump:
         buffer = self._buffer
         try:
             await self._source.stream(
-                files, lambda run: self._put(buffer.exchange(run) if buffer else iter(run))
+                files, lambda run: self._put(buffer.exchange(run) if buffer else run)
             )
-            if buffer:
-                await self._put(in_turns(buffer.drain()))
+            for run in buffer.drain() if buffer else ():
+                await self._put(run)
             # A rank with fewer samples than the one that saved the state has simply finished.
             if self._replay and self._settings.world_size == 1:
                 raise StateError("The state was saved on files with more samples than these.")
@@ -110,12 +113,10 @@ class FilePump:
         else:
             self._feed.end()
 
-    async def _put(self, samples: Iterator[Any]) -> None:
+    async def _put(self, rows: list[Row]) -> None:
         self._turns.give_way_if_due()
-        for sample in samples:
-            if self._replay:
-                self._replay -= 1
-                continue
-            if not self._feed.has_room():
-                await self._feed.room.until(self._feed.has_room)
-            self._feed.put(sample)
+        replayed = min(self._replay, len(rows))
+        self._replay -= replayed
+        if rows := rows[replayed:]:
+            await self._feed.room.until(self._feed.has_room)
+            self._feed.extend(rows)

@@ -11,7 +11,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import ON_A_LOOP
-from aioloader._base.turns import Turns
+from aioloader._base.turns import GilTurns
 from aioloader._workers.crew import Failure
 from aioloader._workers.exceptions import Portable
 from aioloader._workers.outbound import (
@@ -159,7 +159,7 @@ class _PoliteReader:
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
-        self._turns = Turns()
+        self._turns = GilTurns()
 
     def read(self, size: int) -> Any:
         self._turns.give_way_if_due()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import itertools
-import math
 import queue
 import sys
 import threading
@@ -16,28 +15,23 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
-from aioloader._base.context import ON_A_LOOP, Traffic
+from aioloader._base.context import Traffic
 from aioloader._base.deferred import asyncio
 from aioloader._base.progress import PROGRESS, Abandoned, Progress
-from aioloader._base.turns import pause
+from aioloader._base.turns import GilTurns
 from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
 
 _GRACE_SECONDS = 0.3
-_TURN_SECONDS = 0.001
-"""Under ``async for``, the builder lets go of the GIL this often."""
-
-# A stream weighs every sample, so these are made once, and have the quickest test first.
-_MAPPINGS, _SEQUENCES, _FLAT = (dict, Mapping), (list, tuple), (str, bytes, int, float)
 
 
 def size_of(value: Any, depth: int = 6) -> int:
     """Estimate the bytes that a batch holds."""
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
-    if depth and isinstance(value, _MAPPINGS):
+    if depth and isinstance(value, Mapping):
         value = list(value.values())
-    if depth and isinstance(value, _SEQUENCES):
-        if value and isinstance(value[0], _FLAT):
+    if depth and isinstance(value, list | tuple):
+        if value and isinstance(value[0], str | bytes | int | float):
             return sum(map(sys.getsizeof, value))
         return sum(size_of(item, depth - 1) for item in value)
     if depth and dataclasses.is_dataclass(value):
@@ -112,8 +106,7 @@ class ThreadCrew:
         builder, number = self._builder, next(self._numbers)
         assert builder is not None
         outcome = self._pending[number] = asyncio.get_running_loop().create_future()
-        turn = _TURN_SECONDS if ON_A_LOOP.get() else math.inf
-        builder.progress.take_turns(turn, pause)
+        builder.progress.turns = GilTurns()  # Each pass may be for another kind of loop.
         builder.jobs.put((number, tasks, outcome))
         try:
             if self._timeout is not None:

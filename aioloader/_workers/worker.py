@@ -1,17 +1,16 @@
 """The life of a worker process: jobs in from a socket, batches out into slots."""
 
 import contextlib
-import os
 import pickle
 import socket
 import sys
-import time
 from typing import Any
 
 from aioloader._base.channel import frame, read_frame
 from aioloader._base.context import EXPENDABLE
 from aioloader._base.mapping import Mapping
 from aioloader._base.progress import CELL_BYTES, PROGRESS, Abandoned, Progress
+from aioloader._base.turns import CpuTurns
 from aioloader._workers import outbound
 from aioloader._workers.arena import SlotView
 from aioloader._workers.crew import Failure, Program, perform
@@ -19,22 +18,6 @@ from aioloader._workers.inbound import SlotPacker
 
 STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
-
-_TURN_SECONDS = 0.0005
-_CROWDED_SECONDS = 0.002
-_ABSTAIN_SECONDS = 0.1
-
-
-class _Yielder:
-    """Yields the CPU, but not to other load, which keeps it and would get every turn."""
-
-    _again_at = 0.0
-
-    def __call__(self) -> None:
-        if (began := time.perf_counter()) >= self._again_at:
-            os.sched_yield()
-            if (now := time.perf_counter()) - began > _CROWDED_SECONDS:
-                self._again_at = now + _ABSTAIN_SECONDS
 
 
 def progress_in(fd: int) -> Progress:
@@ -66,8 +49,7 @@ def serve(program: Program | Failure, worker: int, workers: int, fds: list[int])
         return
     flush_output()
     channel.sendall(frame(STARTED, b""))
-    # Where every core is busy, a thread that wakes would wait for the kernel's next tick.
-    progress.take_turns(_TURN_SECONDS, _Yielder())
+    progress.turns = CpuTurns()
     PROGRESS.set(progress)
     slots: dict[int, SlotView] = {}
     with channel.makefile("rb") as incoming:

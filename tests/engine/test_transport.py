@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._workers import worker
+from aioloader._base import turns
 
 
 def shared_ranges():
@@ -126,10 +126,10 @@ def test_a_worker_stops_yielding_to_load_that_keeps_the_cpu(monkeypatch):
     yields = []
     monkeypatch.setattr(os, "sched_yield", lambda: yields.append(time.sleep(0.003)))
     for abstain, expected in [(0, 3), (3600, 4)]:
-        monkeypatch.setattr(worker, "_ABSTAIN_SECONDS", abstain)
-        give_way = worker._Yielder()
+        monkeypatch.setattr(turns, "_ABSTAIN_SECONDS", abstain)
+        worker = turns.CpuTurns()
         for _ in range(3):
-            give_way()
+            worker.give_way_if_due()
         assert len(yields) == expected
 
 

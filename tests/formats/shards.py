@@ -87,9 +87,10 @@ async def stream_all(kind, files, columns=None, into=None):
     samples = [] if into is None else into
 
     async def emit(run):
-        samples.extend(run)
+        samples.extend(map(kind.dialect.parser(columns), run))
 
-    source = await opened(kind, files, columns)
+    source = kind(files, Storage(None))
+    await source.open()
     await source.stream(range(len(source.names)), emit)
     return samples
 

@@ -1,12 +1,13 @@
 import gzip
 
 import anyio
-import numpy as np
 import pytest
 
+import aioloader as al
 from aioloader._formats.jsonl import Jsonl, JsonlStream
 from aioloader._pipeline.file_stream import ShuffleBuffer
-from tests.formats.shards import lines_of, opened, stream_all, write
+from aioloader._storage.storage import Storage
+from tests.formats.shards import lines_of, stream_all, write
 
 
 def write_set(folder, counts, compress=bytes):
@@ -34,20 +35,46 @@ async def test_files_are_interleaved_by_their_content_alone(tmp_path):
 
 async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", gzip.compress(lines_of([{"a": "x" * 1000}]) * 20_000))
-    parsed, parse = [], Jsonl.parse
-    monkeypatch.setattr(Jsonl, "parse", staticmethod(lambda *a: parsed.append(1) or parse(*a)))
+    fed, feed = [], Jsonl.feed
+    monkeypatch.setattr(Jsonl, "feed", lambda self, data: fed.append(len(data)) or feed(self, data))
 
     async def emit(run):
         await anyio.sleep(0.2)
         raise InterruptedError
 
+    source = JsonlStream(path, Storage(None))
+    await source.open()
     with pytest.raises(InterruptedError):
-        await (await opened(JsonlStream, path)).stream([0], emit)
-    assert 64 <= len(parsed) < 2000
+        await source.stream([0], emit)
+    assert 64_000 <= sum(fed) < 2_000_000
 
 
 def test_a_shuffle_buffer_gives_large_samples_before_it_is_full():
-    buffer, megabyte = ShuffleBuffer(key=0), np.zeros(1 << 20, np.uint8)
-    given = [len(list(buffer.exchange([megabyte]))) for _ in range(300)]
+    buffer, megabyte = ShuffleBuffer(key=0), (bytes(1 << 20), "a.tar", 0)
+    given = [len(buffer.exchange([megabyte])) for _ in range(300)]
     assert given.index(1) == 16
-    assert len(list(buffer.drain())) == 300 - sum(given) == 128
+    assert sum(map(len, buffer.drain())) == 300 - sum(given) == 128
+
+
+def test_a_shuffled_stream_keeps_its_order(tmp_path):
+    data = al.read_jsonl(write_set(tmp_path / "set", [6000, 6000]), stream=True)
+    with al.DataLoader(data, 6000, shuffle=True, seed=1) as loader:
+        starts = [(batch["file"] * 6000 + batch["row"])[:4].tolist() for batch in loader]
+    assert starts == [[6870, 7139, 9160, 4143], [4724, 8375, 1187, 4255]]
+
+
+async def same(sample):
+    return sample
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("step", [None, "filter", "async map"])
+async def test_a_bad_line_is_named_or_skipped(tmp_path, step, workers):
+    path = write(tmp_path / "a.jsonl", b'{"id": 0}\n\n{"id": \n{"id": 2}\n')
+    data = al.read_jsonl(path, stream=True)
+    data = {None: data, "filter": data.filter(bool), "async map": data.map(same)}[step]
+    with pytest.raises(al.DataError, match=r"line 3 of .*a\.jsonl: it is not JSON"):
+        [batch async for batch in al.DataLoader(data, 3, num_workers=workers)]
+    async with al.DataLoader(data, 3, num_workers=workers, on_error="skip") as loader:
+        assert [batch["id"].tolist() async for batch in loader] == [[0, 2]]
+        assert loader.stats().skipped == [1]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from aioloader._base.arrays import Array
-from aioloader._base.turns import Turns
+from aioloader._base.turns import GilTurns
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet.arrow import arrow, blaming, is_text
 from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
@@ -70,7 +70,7 @@ class RowGroup:
 
     def _convert(self, parts: list[Any], plan: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
         parts.reverse()
-        turns = Turns()
+        turns = GilTurns()
         while parts:
             turns.give_way_if_due()
             part = parts.pop()  # So that its memory is freed as the records grow.

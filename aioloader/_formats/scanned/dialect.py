@@ -1,11 +1,13 @@
 """What a format must say about itself to be scanned, indexed and streamed."""
 
+import functools
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from aioloader._base.errors import DataError
+from aioloader._formats.source import Row
 
 Sample = dict[str, Any]
 
@@ -51,6 +53,19 @@ class Dialect(ABC):
     @abstractmethod
     def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
         """Return one row's sample, or raise ``BadRow``."""
+
+    @classmethod
+    def parser(cls, columns: Sequence[str] | None) -> Callable[[Row], Sample]:
+        """Return the function that makes samples of a stream's rows."""
+        return functools.partial(cls._parse_streamed, columns)
+
+    @classmethod
+    def _parse_streamed(cls, columns: Sequence[str] | None, row: Row) -> Sample:
+        try:
+            return cls.parse(row[0], columns)
+        except BadRow as reason:
+            where = place(row[1], row[2], row[2] if cls.text else None)
+            raise DataError(f"Cannot read {where}: {reason}.") from None
 
     def check_length(self, length: int) -> None:
         if length > self.max_row_bytes:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
-from aioloader._base.turns import Turns
+from aioloader._base.turns import GilTurns
 from aioloader._formats.scanned.decoding import Decoder
-from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, place
+from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.scan import decode, threads
 from aioloader._formats.scanned.sidecar import find_shards
+from aioloader._formats.source import Row
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
@@ -25,18 +27,18 @@ _LANES = 8
 _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
 
-Run = list[Sample]
+Run = list[Row]
 _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 """The threads for a file, by whether it is encoded."""
 
 
 class ScannedStream:
-    """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of samples."""
+    """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of rows."""
 
     dialect: ClassVar[type[Dialect]]
 
-    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
-        self._pattern, self._columns, self._storage = files, columns, storage
+    def __init__(self, files: Files, storage: Storage) -> None:
+        self._pattern, self._storage = files, storage
 
     @property
     def names(self) -> Sequence[str]:
@@ -83,7 +85,7 @@ class ScannedStream:
     async def _read(
         self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
     ) -> None:
-        cutter = _Cutter(self.dialect(file.name), self._columns)
+        cutter = _Cutter(self.dialect(file.name))
         decoder = Decoder(file.name, file.size, text=self.dialect.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
@@ -108,15 +110,15 @@ class ScannedStream:
 
 
 class _Cutter:
-    """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
+    """GilTurns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
 
-    def __init__(self, finder: Dialect, columns: Sequence[str] | None) -> None:
+    def __init__(self, finder: Dialect) -> None:
         self.runs: collections.deque[Run] = collections.deque()
-        self._finder, self._columns = finder, columns
+        self._finder = finder
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
         self._run: Run = []
-        self._turns = Turns()
+        self._turns = GilTurns()
 
     def feed(self, pieces: Iterator[bytes]) -> bool:
         """Take the next piece, and return whether there was one."""
@@ -137,21 +139,15 @@ class _Cutter:
         return False
 
     def _cut(self) -> None:
-        """Parse each row whose end is known: all but the last that has started."""
+        """Cut out each row whose end is known: all but the last that has started."""
         starts, lines, offset = self._finder.starts, self._finder.lines, self._offset
-        if len(starts) < 2:
+        if (done := len(starts) - 1) < 1:
             return
-        parse, done = self._finder.parse, len(starts) - 1
+        name, numbers = self._finder.name, lines or itertools.count(self._row)
         data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
-        for number in range(done):
-            row = data[starts[number] - offset : starts[number + 1] - offset]
-            try:
-                self._run.append(parse(row, self._columns))
-            except BadRow as reason:
-                line = lines[number] if lines else None
-                where = place(self._finder.name, self._row + number, line)
-                raise DataError(f"Cannot read {where}: {reason}.") from None
-            self._run_bytes += len(row)
+        for (start, end), number in zip(itertools.pairwise(starts), numbers, strict=False):
+            self._run.append((data[start - offset : end - offset], name, number))
+            self._run_bytes += end - start
             if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
                 self._close_run()
                 self._turns.give_way_if_due()
