@@ -1,7 +1,12 @@
 """Optional dependencies, imported on use."""
 
 import importlib
+import os
+import sys
+from importlib.machinery import ExtensionFileLoader, PathFinder
 from typing import Any
+
+from aioloader._base.mapping import libc
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:
@@ -17,3 +22,14 @@ def require(module: str, *, extra: str, purpose: str) -> Any:
             f'or install aioloader with its extra: `pip install ".[{extra}]"` in a clone.',
             name=package,
         ) from None
+
+
+def link(package: str, extension: str) -> None:
+    """Load a package's large extension ahead of its import, which would hold the GIL for that."""
+    if sys.platform != "linux" or package in sys.modules:
+        return
+    if (found := PathFinder.find_spec(package)) and (folders := found.submodule_search_locations):
+        spec = PathFinder.find_spec(extension, folders)
+        if spec and isinstance(spec.loader, ExtensionFileLoader):
+            # The import reports any failure.
+            libc().dlopen(os.fsencode(spec.loader.path), sys.getdlopenflags())

@@ -15,17 +15,28 @@ T = TypeVar("T")
 _TURN_SECONDS = 0.0005
 _PAUSE_SECONDS = 1e-6
 """The kernel rounds it up to about the time that a waiting thread takes to wake."""
-_LOST_SECONDS = 0.002
-_ABSTAIN_SECONDS = 0.1
+_MOST_LOST = 2
 
 
 class Turns:
-    """One endless turn."""
+    """Short turns with pauses between them. This one, which has no pause, never ends.
 
-    ends = math.inf
+    A rival that keeps whatever it is given would starve work that paused so often. So once a few
+    pauses in a row have been long, turns are long too.
+    """
+
+    ends = long_pause = long_turn = math.inf
+    _lost = 0
+
+    def pause(self) -> None:
+        """Let whoever waits go first."""
 
     def give_way(self) -> None:
-        """Pause, and begin the next turn."""
+        paused = time.perf_counter()
+        self.pause()
+        now = time.perf_counter()
+        self._lost = self._lost + 1 if now - paused >= self.long_pause else 0
+        self.ends = now + (self.long_turn if self._lost > _MOST_LOST else _TURN_SECONDS)
 
     def give_way_if_due(self) -> None:
         if time.perf_counter() > self.ends:
@@ -36,34 +47,31 @@ class GilTurns(Turns):
     """For a thread of the caller, whose loop would wait 5 ms for the GIL after each system call."""
 
     def __init__(self) -> None:
-        self.ends = time.perf_counter() + _TURN_SECONDS if ON_A_LOOP.get() else math.inf
-        self._crowded = 0
-        """How many of the latest pauses, in a row, ended only by force."""
+        if ON_A_LOOP.get():
+            self.ends = time.perf_counter() + _TURN_SECONDS
+            self.long_pause = self.long_turn = sys.getswitchinterval()
 
-    def give_way(self) -> None:
-        paused = time.perf_counter()
+    def pause(self) -> None:
         # It may run on the loader's loop, where tools that look for blocking calls refuse sleep.
         if sys.platform == "win32":
             time.sleep(0)
         else:
             select.select((), (), (), _PAUSE_SECONDS)
-        now, forced_after = time.perf_counter(), sys.getswitchinterval()
-        self._crowded = self._crowded + 1 if now - paused >= forced_after else 0
-        # Beside a step that never lets go of the GIL, short turns would starve this work.
-        self.ends = now + (forced_after if self._crowded > 2 else _TURN_SECONDS)
 
 
 class CpuTurns(Turns):
     """For a worker: where every core is busy, a thread that wakes waits for the kernel's tick."""
 
-    ends = 0.0
+    ends, long_pause, long_turn = 0.0, 0.002, 0.1
 
-    def give_way(self) -> None:
-        paused = time.perf_counter()
+    def pause(self) -> None:
         os.sched_yield()
-        now = time.perf_counter()
-        # Other load keeps the CPU, and would get every turn.
-        self.ends = now + (_ABSTAIN_SECONDS if now - paused > _LOST_SECONDS else _TURN_SECONDS)
+
+
+def busy_threads(most: int) -> int:
+    """Return how many threads to keep busy at once. Under ``async for``, the loop keeps a core."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(most, cpus - ON_A_LOOP.get()))
 
 
 def in_turns(items: Iterable[T]) -> Iterator[T]:

@@ -62,6 +62,7 @@ class Derived:
     ) -> None:
         self._cache, self._guess, self._produce = cache, guess, produce
         self._name = entry_name(origin, "decoded", tag)
+        self._remote = origin.remote
         self._what = f"the decoded form of {origin.name}"
 
     def hold(self) -> contextlib.AbstractAsyncContextManager[object]:
@@ -87,14 +88,16 @@ class Derived:
             yield
 
     async def _fill_in_thread(self, lane: Lane, lease: Lease) -> None:
+        decoders = lane.remote_decoders if self._remote else lane.local_decoders
+
         def fill() -> None:
             # What it downloads, it downloads on a loop of its own, out of this lane's sight.
-            context.CONCURRENCY.set(lane.concurrency // int(lane.decoders.total_tokens))
+            context.CONCURRENCY.set(lane.concurrency // int(decoders.total_tokens))
             self._fill(lease)
 
         # An abandoned thread stops at its next download or, once the lease is closed, write.
         with Leash():
-            await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=lane.decoders)
+            await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=decoders)
         lane.wake()
 
     def opened(self) -> "Reader":

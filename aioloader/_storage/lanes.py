@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from aioloader._base import context
 from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.layout import BLOCK_BYTES
+from aioloader._base.turns import busy_threads
 
 if TYPE_CHECKING:
     from aioloader._storage.courier import Courier
@@ -67,8 +68,11 @@ class Lane:
         self.blocks_in_flight = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
         """Full ones. More than a shuffle window's worth would delay it, and take fresh memory."""
         self._large_requests = asyncio.Semaphore(self.blocks_in_flight)
-        self.decoders = anyio.CapacityLimiter(min(_DECODERS, self.concurrency))
-        self._disk = anyio.CapacityLimiter(_DISK_THREADS)
+        decoders = min(_DECODERS, self.concurrency)
+        self.remote_decoders = anyio.CapacityLimiter(decoders)
+        """They spend part of their time waiting for downloads."""
+        self.local_decoders = anyio.CapacityLimiter(busy_threads(decoders))
+        self._disk = anyio.CapacityLimiter(busy_threads(_DISK_THREADS))
         self._jobs: dict[str, asyncio.Event] = {}
         self.courier: Courier | None = None
         self.streams = 0

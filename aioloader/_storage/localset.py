@@ -10,6 +10,7 @@ import numpy as np
 from aioloader._base import context
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.deferred import to_thread
+from aioloader._base.progress import give_way_if_due
 from aioloader._storage import mapped
 from aioloader._storage.local import LocalFile
 from aioloader._storage.protocol import Spans
@@ -55,6 +56,7 @@ class LocalSet:
         rows, width = out.shape
         if not out.size:
             return
+        give_way_if_due()
         if width <= _SMALL_ROW_BYTES and (found := self._locate(file, start, width)):
             out[...] = mapped.take_rows(*found, width)
             return

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base import turns
+from aioloader._base.turns import CpuTurns
 
 
 def shared_ranges():
@@ -125,12 +125,12 @@ def test_workers_see_a_command_line_of_any_length(monkeypatch):
 def test_a_worker_stops_yielding_to_load_that_keeps_the_cpu(monkeypatch):
     yields = []
     monkeypatch.setattr(os, "sched_yield", lambda: yields.append(time.sleep(0.003)))
-    for abstain, expected in [(0, 3), (3600, 4)]:
-        monkeypatch.setattr(turns, "_ABSTAIN_SECONDS", abstain)
-        worker = turns.CpuTurns()
-        for _ in range(3):
-            worker.give_way_if_due()
-        assert len(yields) == expected
+    worker = CpuTurns()
+    worker.long_turn = 3600
+    for _ in range(10):
+        time.sleep(0.001)
+        worker.give_way_if_due()
+    assert len(yields) == 3
 
 
 def test_a_buffer_that_the_dataset_reuses_is_copied_in_time():

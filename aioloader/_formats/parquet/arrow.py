@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.errors import AioloaderError, DataError, StorageFailure
-from aioloader._base.extras import require
+from aioloader._base.extras import link, require
 
 
 def arrow() -> Any:
     """Return pyarrow, with its Parquet module loaded."""
+    link("pyarrow", "_parquet")
     require("pyarrow.parquet", extra="parquet", purpose="Reading Parquet")
     return require("pyarrow", extra="parquet", purpose="Reading Parquet")
 

@@ -12,6 +12,7 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
+from aioloader._base.progress import give_way_if_due
 from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_columns,
@@ -182,6 +183,7 @@ class ParquetSource:
                 parts.append((records.plan, [], Stored([], [])))
             parts[-1][1].extend(positions[start:end])
             records.take(rows[start:end], parts[-1][2])
+            give_way_if_due()
         return parts
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,6 +12,7 @@ import numpy as np
 
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.turns import busy_threads
 from aioloader._formats.scanned.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.scanned.dialect import Dialect
 from aioloader._formats.scanned.index import Facts, Index
@@ -26,7 +26,7 @@ _PIECES_PER_STEP = 8
 
 def threads() -> anyio.CapacityLimiter:
     """Allow a few threads: enough to overlap decompression, too few to starve the loop."""
-    return anyio.CapacityLimiter(min(4, os.cpu_count() or 1))
+    return anyio.CapacityLimiter(busy_threads(4))
 
 
 @contextlib.contextmanager
