@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import statistics
 import tempfile
 import time
@@ -80,6 +81,7 @@ async def _ticking():
             await asyncio.sleep(_TICK)
             lags.append(max(time.perf_counter() - started - _TICK, 0) * 1e3)
 
+    gc.collect()  # Or the collection that this process owes for its imports would fall due inside.
     ticker = asyncio.create_task(tick())
     await asyncio.sleep(0)
     yield lags
@@ -108,6 +110,10 @@ async def _text_lags(read, files, count):
     return lags
 
 
+def _filtered_jsonl(files, **_):
+    return read_jsonl(files).filter(bool)
+
+
 def ticker(given):
     """The lag of a 1 ms ticker on the caller's loop, from open to close, in ms"""
     yield ["Workload", "Setting", "Loop", "p99", "Under 5", "Worst of all rounds", "Under 25"]
@@ -134,13 +140,14 @@ def ticker(given):
         for name, read, setting in [
             ("jsonl", read_jsonl, {}),
             ("jsonl", read_jsonl, {"stream": True}),
+            ("jsonl", _filtered_jsonl, {"filter": True}),
             ("parquet", read_parquet, {}),
         ]:
             measure = _text_lags, partial(read, **setting), f"{folder}/*.{name}", count
             yield from rows(f"text in {name}", setting, *measure)
 
 
-async def _stepped(workload, step_seconds):
+async def _stepped(workload, step_seconds, first_epoch):
     steps = []
 
     def step():
@@ -149,7 +156,7 @@ async def _stepped(workload, step_seconds):
         steps.append(time.perf_counter() - started)
 
     async with open_loader(workload) as loader:
-        if not workload.remote:
+        if not first_epoch:
             await _consume(loader, workload)
         started = time.perf_counter()
         epoch, seconds = await _consume(loader, workload, step if step_seconds else None)
@@ -158,28 +165,31 @@ async def _stepped(workload, step_seconds):
 
 
 def overlap(given):
-    """A blocking step inside `async for` (local: second epoch; remote: first, empty cache)"""
+    """A blocking step inside `async for`. A first epoch starts with no workers and no cache"""
     yield [
-        *("Workload", "Loading, s", "Steps, s", "Together, s", "Over the longer", "At most 1.15x"),
-        *("First batch, s", "Less that wait"),
+        *("Workload", "Epoch", "Loading, s", "Steps, s", "Together, s"),
+        *("Over the longer", "At most 1.15x", "First batch, s", "Less that wait"),
     ]
 
-    def rows(name, workload, *multiples):
-        alone, _, first_alone = medians(given.rounds, _run, "asyncio", _stepped, workload, 0)
+    def rows(name, workload, epoch, *multiples):
+        def measure(step):
+            return medians(given.rounds, _run, "asyncio", _stepped, workload, step, epoch == 1)
+
+        alone, _, first_alone = measure(0)
         for multiple in multiples:
-            step = multiple * alone / workload.batches
-            both, steps, first = medians(given.rounds, _run, "asyncio", _stepped, workload, step)
+            both, steps, first = measure(multiple * alone / workload.batches)
             ratio = both / max(alone, steps)
             times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
             later = (both - first) / max(alone - first_alone, steps)
             figures = f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}", f"{later:.2f}x"
-            yield [name, *times, *figures]
+            yield [name, epoch, *times, *figures]
 
     # Equal times are the hardest case: the wait for the first batch then hides behind nothing.
     for workload in _prepared(given, "jpeg", "remote"):
-        yield from rows(workload.name, workload, *((0.5, 1, 4) if workload.remote else (1,)))
+        yield from rows(workload.name, workload, 2, 1)
         if workload.remote:
-            yield from rows("remote, ten times as long", replace(workload, copies=10), 1)
+            yield from rows(workload.name, workload, 1, 0.5, 1, 4)
+            yield from rows("remote, ten times as long", replace(workload, copies=10), 1, 1)
 
 
 async def _request_cost(workload, workers, requests):
