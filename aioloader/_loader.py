@@ -166,7 +166,7 @@ class DataLoader:
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
         restarts = 0 if self._engine is None else self._engine.crew.restarts
-        files = isinstance(self._dataset, Stream) and self._dataset.files is not None
+        files = self._streams_files()
         awaiting = ["fetch"] if self._planner.dataset._awaits else []
         if not files and any(hasattr(one, "__aiter__") for one in self._planner.residents):
             awaiting.append("plan")
@@ -216,6 +216,9 @@ class DataLoader:
         if not running and isinstance(self._planner, IndexedPlanner):
             self._planner.unpin()
 
+    def _streams_files(self) -> bool:
+        return isinstance(self._dataset, Stream) and self._dataset.files is not None
+
     def _usable_engine(self) -> Engine:
         if self._engine is not None and self._engine.usable:
             return self._engine
@@ -229,13 +232,15 @@ class DataLoader:
         # Samples that are in this process already cost more to send out than to collate here.
         if workers is None and self._executor is None and not any(functions):
             workers = None if dataset._needs_workers and not _is_slight(dataset) else 0
+        reads_files = dataset._is_stored or self._streams_files()
+        may_start_processes = self._workers != 0 and self._executor is None and pool_can_run()
         self._engine = Engine(
             self._planner,
             settings,
             self._meter,
             choose_crew(workers, self._executor, settings.timeout),
             lambda: Recipe(dataset._detached(), settings, *functions),
-            courier=self._workers != 0 and self._executor is None and pool_can_run(),
+            courier=reads_files and may_start_processes,
         )
         self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
         self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)

@@ -109,6 +109,11 @@ class Dataset(Generic[T_co]):
         """Whether anything but collation is left to do once the coroutines have run."""
         return any(part._needs_workers for part in self._parts) if self._parts else not self._awaits
 
+    @property
+    def _is_stored(self) -> bool:
+        """Whether any of it comes from files that the loader can see."""
+        return any(part._is_stored for part in self._parts)
+
     async def _open(self) -> None:
         await self.open()
 

@@ -32,6 +32,7 @@ class SourceDataset(Dataset):
 
     _gathers = True
     _reads_in_bulk = True
+    _is_stored = True
 
     def __init__(self, source: Source | Later, *, is_open: bool = False) -> None:
         self._given = source

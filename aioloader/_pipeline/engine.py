@@ -58,6 +58,7 @@ class Pass:
         self.outbox = Outbox()
         self.caller = caller
         self.context = contextvars.copy_context()
+        self.context.run(ON_A_LOOP.set, caller.loop is not None)
         self.stopped: str | None = None
         self.stopping = Pulse()
 
@@ -121,7 +122,9 @@ class Engine:
         if older is not None:
             older.stop("a newer pass over the loader has started")
         if self._thread is None:
-            self._thread = threading.Thread(target=self._live, name="aioloader", daemon=True)
+            self._thread = threading.Thread(
+                None, self._live, "aioloader", [pass_.context], daemon=True
+            )
             self._thread.start()
             _running.add(self)
         self._changed.notify()
@@ -157,13 +160,12 @@ class Engine:
             if self.residence.loop in (None, running_loop()):
                 await self.residence.left()
 
-    def _live(self) -> None:
+    def _live(self, first: contextvars.Context) -> None:
         """Start and end the crew while no loop is running, since both block."""
         try:
             with contextlib.ExitStack() as stack:
                 try:
-                    ON_A_LOOP.set(self._pass is not None and self._pass.caller.loop is not None)
-                    self.crew.warm()
+                    first.run(self.crew.warm)
                     loop = asyncio.new_event_loop()
                     loop.slow_callback_duration = 1.0  # Debug mode would report our imports.
                     stack.callback(wind_down, loop)
@@ -211,7 +213,6 @@ class Engine:
         TRAFFIC.set(meter.traffic)
         LOADER.set(meter.traffic)
         CONCURRENCY.set(settings.concurrency)
-        ON_A_LOOP.set(pass_.caller.loop is not None)
         AWAITER.set(awaiter)
         meter.begin(pass_.began)
         await self.residence.enter(pass_.caller)

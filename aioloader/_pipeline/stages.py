@@ -13,7 +13,7 @@ from aioloader._base.deferred import asyncio
 from aioloader._base.errors import StorageFailure
 from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
-from aioloader._datasets import Dataset, SourceDataset
+from aioloader._datasets import Dataset
 from aioloader._datasets.awaiting import Awaiter
 from aioloader._datasets.keys import joined
 from aioloader._pipeline.meter import Meter
@@ -104,9 +104,8 @@ class Stages:
             await output.put(_Run(self.planned - len(steps), steps, unbuilt=len(steps)))
 
     async def _fetch(self, runs: _Runs, output: _Runs) -> None:
-        stored = any(isinstance(part, SourceDataset) for part in self.dataset._walk())
         # Workers elsewhere fetch for themselves, but what a coroutine is given is read here.
-        fetches = (stored and not self.crew.elsewhere) or self.dataset._awaits
+        fetches = (self.dataset._is_stored and not self.crew.elsewhere) or self.dataset._awaits
         overtake = output if fetches and not self.settings.in_order else None
         async with task_group() as group:
             while run := await runs.get():

@@ -173,25 +173,18 @@ class _Draft(io.RawIOBase):
     def __init__(self, fd: int, grow: Callable[[int], int], lease: Lease) -> None:
         self._fd, self._grow, self._lease = fd, grow, lease
         self._room = os.fstat(fd).st_size - entries.OVERHEAD
-        self._position = self.size = 0
+        self.size = 0
 
     def writable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
-
     def write(self, data: Any) -> int:
         self._lease.check_open()
         view = memoryview(data).cast("B")
-        end = self._position + len(view)
+        end = self.size + len(view)
         if end > self._room:
             self._room = self._grow(end)
         with entries.disk_errors(self._lease.ledger.folder):
-            entries.write_at(self._fd, view, self._position)
-        self._position, self.size = end, max(end, self.size)
+            entries.write_at(self._fd, view, self.size)
+        self.size = end
         return len(view)

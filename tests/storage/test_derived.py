@@ -24,10 +24,8 @@ async def origin(tmp_path):
 async def test_it_is_produced_once_and_read_at_random(cache, origin):
     def produce(output):
         calls.append(threading.current_thread())
-        output.write(b"????")
-        output.writelines([origin.read(0, 100)] * 20_000)
-        output.seek(0)
         output.write(b"head")
+        output.writelines([origin.read(0, 100)] * 20_000)
 
     calls, content = [], origin.read(0, 100)
     holders = [Holder(Storage(cache).derived(origin, "tag", produce).hold) for _ in range(5)]
@@ -104,8 +102,8 @@ async def test_cancelling_a_hold_stops_its_producer(cache, origin):
         started.set()
         try:
             while True:
-                output.seek(0)
-                output.write(bytes(100_000))
+                output.write(b"x")
+                output.flush()
         finally:
             stopped.set()
 
