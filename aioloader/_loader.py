@@ -22,7 +22,7 @@ from aioloader._pipeline.plan import Planner
 from aioloader._pipeline.recipe import Recipe
 from aioloader._pipeline.sampled import SampledPlanner
 from aioloader._pipeline.settings import Settings, whole_number
-from aioloader._pipeline.stats import Stats
+from aioloader._pipeline.stats import Setup, Stats
 from aioloader._pipeline.streamed import StreamPlanner
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import choose_crew
@@ -170,7 +170,13 @@ class DataLoader:
         awaiting = ["fetch"] if self._planner.dataset._awaits else []
         if not files and any(hasattr(one, "__aiter__") for one in self._planner.residents):
             awaiting.append("plan")
-        return self._meter.stats(restarts, awaiting=awaiting, streams_files=files)
+        setup = Setup(
+            awaiting,
+            streams_files=files,
+            has_deadline=self._settings.max_wait is not None,
+            has_executor=self._executor is not None,
+        )
+        return self._meter.stats(restarts, setup)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""

@@ -179,7 +179,8 @@ def test_remote_shards_are_fetched_by_the_workers(process_pool, tmp_path):
         np.testing.assert_array_equal(values(loader), rows)
     stats = loader.stats()
     assert stats.bytes_fetched >= rows.nbytes - 4096
-    assert stats.stages["fetch"].busy == 0
+    loader.save_trace(tmp_path / "trace.json")
+    assert '"fetch"' not in (tmp_path / "trace.json").read_text()  # This process has no such track.
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -3,10 +3,11 @@ import dataclasses
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -79,7 +80,26 @@ def test_slow_storage_behind_a_users_wrapper_is_blamed(server):
     data = shards(server)
     assert len(data) == 48
     server.latency = 0.06
-    assert_blames(stats_of(al.DataLoader(Wrapper(), 4, num_workers=0)), "fetch", "Storage")
+    assert_blames(stats_of(al.DataLoader(Wrapper(), 4, num_workers=0)), "fetch", "own down")
+
+
+def test_workers_that_wait_for_one_download_blame_storage(server):
+    data = al.read_npy(server.url("0.npy"))
+    assert len(data) == 8
+    server.latency = 0.5
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        stats_of(al.DataLoader(numbers(20).map(slowly), executor=processes))  # Start both.
+        stats = stats_of(al.DataLoader(data, 2, executor=processes))
+    assert_blames(stats, "fetch", "Add workers")
+    assert stats.stages["fetch"].busy > 0.2
+
+
+async def test_a_quiet_service_is_told_to_change_nothing():
+    async with al.DataLoader(slow_stream(), 8, max_wait=0.001) as loader:
+        async for batch in loader:
+            if batch[-1] > 3:
+                break
+    assert_blames(loader.stats(), "plan", "no setting")
 
 
 def test_slow_streamed_files_are_blamed(server, tmp_path):
@@ -101,7 +121,7 @@ def test_a_slow_map_is_blamed_even_if_start_up_takes_longer(workers):
 def test_one_slow_sample_among_idle_workers_blames_the_map():
     data = numbers(16).map(lambda value: time.sleep(0.5 * (value == 3)) or value)
     with ThreadPoolExecutor(4) as threads:
-        assert_blames(stats_of(al.DataLoader(data, executor=threads)), "build", "num_workers")
+        assert_blames(stats_of(al.DataLoader(data, executor=threads)), "build", "the executor")
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -9,7 +9,7 @@ from typing import Any
 
 from aioloader._base.context import Traffic
 from aioloader._base.deferred import asyncio
-from aioloader._pipeline.stats import StageStats, Stats, diagnose
+from aioloader._pipeline.stats import Setup, StageStats, Stats, advise, bottleneck
 from aioloader._workers import Reply
 
 logger = logging.getLogger("aioloader")
@@ -122,10 +122,12 @@ class Meter:
         logger.warning("Skipped sample %r: %s", key, reason)
 
     def built(self, reply: Reply, ready: int) -> None:
-        self.build.finished += reply.seconds
-        self.traffic.add(reply.traffic)
-        if reply.traffic.bytes_fetched:
-            self._downloading += min(reply.traffic.blocked, reply.seconds)
+        traffic = reply.traffic
+        self.traffic.add(traffic)
+        # A worker that waits for another's download ends with a hit.
+        downloading = traffic.blocked if traffic.bytes_fetched or traffic.cache_hits else 0.0
+        self._downloading += min(downloading, reply.seconds)
+        self.build.finished += max(reply.seconds - downloading, 0.0)
         started = time.perf_counter() - reply.seconds
         self._building.add(started, started + reply.seconds)
         self._spans.append((f"build (worker {reply.member})", started, reply.seconds))
@@ -147,17 +149,19 @@ class Meter:
             self._timing_step = True
             asyncio.get_running_loop().call_soon(self._step_ends, time.perf_counter())
 
-    def stats(self, restarts: int, *, awaiting: Collection[str], streams_files: bool) -> Stats:
-        """``awaiting`` are the stages that wait for coroutines on the consumer's loop."""
+    def stats(self, restarts: int, setup: Setup) -> Stats:
+        misses = self._downloading / max(self.workers, 1)
         stages = {
-            gauge._name: StageStats(gauge.busy, gauge.queued_sum / max(self._jobs, 1))
+            gauge._name: StageStats(
+                gauge.busy + (misses if gauge is self.fetch else 0.0),
+                gauge.queued_sum / max(self._jobs, 1),
+            )
             for gauge in self._gauges
         }
         startup = min(self.startup, self.waited)
         waited = self.waited - startup
-        loads = self._loads(waited, awaiting) if self.batches else {}
-        serial = self.serial.busy if "fetch" in awaiting else None
-        bottleneck, advice = diagnose(loads, waited, serial=serial, streams_files=streams_files)
+        loads = self._loads(waited, misses, setup.awaiting)
+        slowest = bottleneck(loads, waited) if self.batches else None
         return Stats(
             batches=self.batches,
             samples=self.samples,
@@ -175,8 +179,8 @@ class Meter:
             skipped=[key for key, _ in self._skips],
             skip_reasons=[reason for _, reason in self._skips],
             padded=self.padded,
-            bottleneck=bottleneck,
-            advice=advice,
+            bottleneck=slowest,
+            advice=advise(slowest, setup, loads["fetch"], self.serial.busy, misses),
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -203,14 +207,14 @@ class Meter:
         self._held += time.perf_counter() - since
         self._timing_step = False
 
-    def _loads(self, waited: float, awaiting: Collection[str]) -> dict[str, float]:
+    def _loads(self, waited: float, misses: float, awaiting: Collection[str]) -> dict[str, float]:
         """Return the seconds that the consumer and each stage would have needed alone."""
         workers, stall = max(self.workers, 1), min(self.fetch_stall, self.fetch.busy)
         loads = {
             "consumer": self.seconds - self.waited,
             "plan": self.plan.busy,
-            "fetch": stall + self._downloading / workers,
-            "build": (self.build.busy - self._downloading) / workers,
+            "fetch": stall + misses,
+            "build": self.build.busy / workers,
             # What is left of the wait: no stage was at work, and batches were in transit.
             "deliver": waited - self.plan.busy - stall - self._building.seconds,
         }

@@ -1,8 +1,8 @@
 """A loader's figures as plain data, and what they point at."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
@@ -17,6 +17,12 @@ _SLOW_STEPS = (
     "to use num_workers."
 )
 _SLOW_FILES = "The streamed files are slow to read. Raise concurrency, or drop stream=True."
+_SLOW_MISSES = (
+    "Storage is slow, and each worker waits for its own downloads. Add workers, pass a cache that "
+    "holds the data, or use map() in place of a wrapper that hides the files."
+)
+_SLOW_EXECUTOR = "Reading, maps and collation are slow. Give the executor more workers."
+_FEW_REQUESTS = "The stream has little to give, so no setting of the loader will help."
 
 _MOSTLY = 0.75
 _BEARABLE_WAIT = 0.1
@@ -63,8 +69,10 @@ class Stats:
     def __str__(self) -> str:
         share = self.waited / self.seconds if self.seconds else 0.0
         lines = [
-            f"{self.samples:,} samples in {self.batches:,} batches and {self.seconds:.2f} s: "
-            f"{self.samples_per_second:,.0f} samples/s, {self.workers} workers",
+            f"{self.samples:,} sample{'s' * (self.samples != 1)} in "
+            f"{self.batches:,} batch{'es' * (self.batches != 1)} and {self.seconds:.2f} s: "
+            f"{self.samples_per_second:,.0f} samples/s, "
+            f"{self.workers} worker{'s' * (self.workers != 1)}",
             f"waited {self.waited:.2f} s ({share:.0%}), of which start-up {self.startup:.2f} s",
             f"{'stage':<8}{'busy s':>9}{'depth':>8}",
             *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
@@ -76,22 +84,44 @@ class Stats:
         return "\n".join(lines)
 
 
-def diagnose(
-    loads: Mapping[str, float], waited: float, *, serial: float | None, streams_files: bool
-) -> tuple[str | None, str]:
-    """Return what sets the pace, and the setting to change.
+class Setup(NamedTuple):
+    """What kind of loader it is, as far as that changes the advice."""
+
+    awaiting: Collection[str]
+    """The stages that wait for coroutines on the consumer's loop."""
+    streams_files: bool
+    has_deadline: bool
+    has_executor: bool
+
+
+def bottleneck(loads: Mapping[str, float], waited: float) -> str:
+    """Return what sets the pace.
 
     ``loads`` are the seconds that each stage, and the consumer, would have needed alone. They
     overlap, so the longest sets the pace. ``waited`` is the consumer's wait after start-up.
-    If the dataset has coroutines, ``serial`` is the time in the synchronous steps before them.
     """
-    if not loads:
-        return None, "No batch has been delivered yet."
-    slowest = max(loads, key=loads.__getitem__)
     if waited < _BEARABLE_WAIT * (waited + loads["consumer"]):
-        slowest = "consumer"
-    if slowest == "fetch" and serial is not None:
-        return slowest, _SLOW_STEPS if serial > _MOSTLY * loads["fetch"] else _SLOW_COROUTINES
-    if slowest == "plan" and streams_files:
-        return slowest, _SLOW_FILES
-    return slowest, _ADVICE[slowest]
+        return "consumer"
+    return max(loads, key=loads.__getitem__)
+
+
+def advise(slowest: str | None, setup: Setup, fetch: float, serial: float, misses: float) -> str:
+    """Return the setting to change.
+
+    Of the load on ``fetch``, ``serial`` went on the synchronous steps before coroutines, and
+    ``misses`` on the workers' own downloads.
+    """
+    match slowest:
+        case None:
+            return "No batch has been delivered yet."
+        case "fetch" if 2 * misses > fetch:
+            return _SLOW_MISSES
+        case "fetch" if "fetch" in setup.awaiting:
+            return _SLOW_STEPS if serial > _MOSTLY * fetch else _SLOW_COROUTINES
+        case "plan" if setup.streams_files:
+            return _SLOW_FILES
+        case "plan" if setup.has_deadline:
+            return _FEW_REQUESTS
+        case "build" if setup.has_executor:
+            return _SLOW_EXECUTOR
+    return _ADVICE[slowest]

@@ -69,7 +69,8 @@ def test_a_cluster_fetches_for_itself_and_gives_the_same_batches(client, tmp_pat
                     assert batch.flags.writeable
     stats = loader.stats()
     assert stats.bytes_fetched >= 60 * 8192 * 8
-    assert stats.stages["fetch"].busy == 0
+    loader.save_trace(tmp_path / "trace.json")
+    assert '"fetch"' not in (tmp_path / "trace.json").read_text()  # This process has no such track.
 
 
 def test_errors_and_timeouts_name_their_sample(client):
