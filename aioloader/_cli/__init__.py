@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         note("interrupted")
         return _INTERRUPTED
-    except (AioloaderError, OSError, ValueError, ImportError) as error:
+    except (AioloaderError, OSError, ValueError, ImportError, NotImplementedError) as error:
         note(f"error: {explain(error)}")
         return 1
 

@@ -2,11 +2,13 @@
 
 import argparse
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from aioloader._base.blocking import run_blocking
+from aioloader._base.errors import DataError
 from aioloader._cli.inputs import Inputs, base_name
-from aioloader._cli.terminal import progress, say
+from aioloader._cli.terminal import explain, note, progress, say
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
@@ -29,27 +31,40 @@ def index(arguments: argparse.Namespace) -> int:
             "s3://, gs:// or az:// URL."
         )
     if isinstance(source, ScannedSource):
-        for name in run_blocking(source.write_sidecars):
-            say(f"Wrote {name}")
-        return 0
+        return _report(run_blocking(source.write_sidecars))
+    return _report(_rebuild_all(inputs))
+
+
+def _report(outcomes: Iterable[str | Exception]) -> int:
+    status = 0
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            note(f"error: {explain(outcome)}")
+            status = 1
+        else:
+            say(f"Wrote {outcome}")
+    return status
+
+
+def _rebuild_all(inputs: Inputs) -> Iterator[str | Exception]:
     files = list(inputs.each_file())
     with progress("Indexing", len(files), "files") as bar:
         for file in files:
-            if isinstance(file, OSError):
-                raise file
-            _rebuild(file, inputs.key)
-            say(f"Wrote {file.name}.db")
+            try:
+                yield file if isinstance(file, OSError) else _rebuild(file, inputs.key)
+            except DataError as error:
+                yield error
             bar.update()
-    return 0
 
 
-def _rebuild(file: File, key: bytes | None) -> None:
+def _rebuild(file: File, key: bytes | None) -> str:
     if not file.remote:
         rebuild_index(file.name, key=key)
-        return
+        return f"{file.name}.db"
     shard, name = read_shard(file, key), base_name(file)
     encrypted = shard.file is not file
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "index.db")
         write_index(shard, name, draft, key if encrypted else None)
         run_blocking(publish, file, f"{name}.db", draft.read_bytes())
+    return f"{file.name}.db"

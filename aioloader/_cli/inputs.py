@@ -26,6 +26,7 @@ from aioloader._storage.storage import Storage
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10
 _INDEX_SUFFIXES = (".db", sidecar.SUFFIX)
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SOURCES = {
     "mindrecord": "MindRecordSource",
     "tar": "TarSource",
@@ -70,6 +71,8 @@ class Inputs:
         for detect in (lambda file: format_by_name(file.name), format_by_content):
             if found := next(filter(None, map(detect, files)), None):
                 return found
+        if files[0].name.lower().endswith(_WORKBOOK_SUFFIXES):
+            raise ValueError(f"{files[0].name} is a workbook. Save it as CSV, and convert that.")
         raise ValueError(
             f"Neither the name nor the content of {files[0].name} shows a format that can be "
             "read. If it is of one, pass --format."

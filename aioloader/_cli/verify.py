@@ -1,6 +1,7 @@
 """``aioloader verify``."""
 
 import argparse
+import warnings
 from collections.abc import Iterator
 
 from aioloader._base.errors import DataError, StorageFailure
@@ -13,6 +14,8 @@ from aioloader._storage.protocol import File
 
 def verify(arguments: argparse.Namespace) -> int:
     check = _Check(Inputs(arguments))
+    # It reads every byte anyway. The filter ends with the command.
+    warnings.filterwarnings("ignore", r"\d+ remote file")
     problems = 0
     for problem in check.problems():
         say(f"BAD  {problem}")

@@ -43,6 +43,11 @@ class Storage:
     ) -> None:
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache must be an aioloader.Cache(path, max_bytes), not {cache!r}.")
+        if not hasattr(os, "pread"):
+            raise NotImplementedError(
+                "aioloader's file readers need POSIX calls, which Windows lacks. Run under WSL, "
+                "or give the loader a dataset of your own."
+            )
         self._lasts = cache is not None
         self._cache = cache or TemporaryCache()
         self._options = Options(options)

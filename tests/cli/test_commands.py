@@ -210,3 +210,34 @@ def test_a_mistake_gets_one_line(run, arguments, status, words):
     assert result.status == status
     assert words in result.error
     assert "hush" not in result.error
+
+
+def test_index_goes_on_past_a_damaged_file(run):
+    write_jsonl("good.jsonl", [{"a": 1}])
+    Path("bad.jsonl").write_bytes(b"PAR1")
+    result = run("index", "bad.jsonl", "good.jsonl")
+    assert "bad.jsonl is a Parquet file" in result.error
+    assert [path.name for path in Path().glob("*.aioidx")] == ["good.jsonl.aioidx"]
+
+    write_mindrecord("good.mindrecord")
+    os.remove("good.mindrecord.db")
+    Path("bad.mindrecord").write_bytes(b"junk")
+    assert "bad.mindrecord" in run("index", "bad.mindrecord", "good.mindrecord").error
+    assert Path("good.mindrecord.db").exists()
+
+
+def test_verify_does_not_warn_of_the_download_that_it_was_asked_for(run, tmp_path):
+    write_jsonl("a.jsonl", [{"a": 1}])
+    with Server(tmp_path) as server:
+        result = run("verify", server.url("a.jsonl"))
+    assert (result.status, result.err) == (0, "")
+
+
+def test_a_workbook_is_called_one(run):
+    Path("a.xlsx").write_bytes(b"PK\3\4\0\0")
+    assert "Save it as CSV" in run("convert", "a.xlsx", "out.mindrecord").error
+
+
+def test_a_system_without_positioned_reads_is_told_so(run, monkeypatch):
+    monkeypatch.delattr(os, "pread")
+    assert "WSL" in run("inspect", "a.jsonl").error

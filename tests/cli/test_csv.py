@@ -124,3 +124,7 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(run, text, line,
     assert words in error
     assert line is None or f"line {line}" in error
     assert os.listdir() == ["a.csv"]
+
+
+def test_one_column_may_have_decimal_commas(converted):
+    assert converted(write("p\r\n0,5\r\n1,25\r\n2\r\n"))[0] == {"p": [0.5, 1.25, 2.0]}

@@ -125,6 +125,9 @@ class CsvFile:
             )
         if even:
             return even[0]
+        cells = [text.strip(_BLANK + "\r\n") for text in sample]
+        if not splitting and all(map(_NUMBER.fullmatch, list(filter(None, cells))[1:])):
+            return ";" if max(widths[","]) > 1 else ","  # One column, perhaps with decimal commas.
         for mark in sorted(_DELIMITERS, key=lambda mark: mark == ","):
             [(usual, count)] = collections.Counter(widths[mark]).most_common(1)
             if widths[mark][0] == 1 < usual and count > 1 and not splitting:

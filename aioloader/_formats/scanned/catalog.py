@@ -2,9 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from aioloader._base.deferred import to_thread
+from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.scanned import sidecar
 from aioloader._formats.scanned.dialect import Dialect
@@ -28,12 +29,24 @@ class Catalog:
         kept = await map_concurrently(self._kept, files)
         missing = [file for file, index in zip(files, kept, strict=True) if index is None]
         self._warn(missing)
-        scanned = iter(await self.scan(missing))
+        with self._scanner(missing) as scan_one:
+            scanned = iter(await map_concurrently(scan_one, missing, most=_FILES_AT_ONCE))
         return [index or next(scanned) for index in kept]
 
-    async def scan(self, files: Sequence[File]) -> list[Index]:
-        if not files:
-            return []
+    async def write_sidecars(self, files: Sequence[File]) -> list[str | DataError]:
+        """Scan each file afresh, and return its sidecar's name, or else its damage."""
+
+        async def write(file: File) -> str | DataError:
+            try:
+                return await sidecar.save(file, await scan_one(file))
+            except DataError as error:
+                return error
+
+        with self._scanner(files) as scan_one:
+            return await map_concurrently(write, files, most=_FILES_AT_ONCE)
+
+    @contextlib.contextmanager
+    def _scanner(self, files: Sequence[File]) -> Iterator[Callable[[File], Awaitable[Index]]]:
         limiter = threads()
 
         async def scan_one(file: File) -> Index:
@@ -42,7 +55,7 @@ class Catalog:
             return index
 
         with progress(sum(file.size for file in files)) as advance:
-            return await map_concurrently(scan_one, files, most=_FILES_AT_ONCE)
+            yield scan_one
 
     async def _kept(self, file: File) -> Index | None:
         if data := await self._storage.recall(file, self._tag):

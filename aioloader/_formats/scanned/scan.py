@@ -32,7 +32,7 @@ def threads() -> anyio.CapacityLimiter:
 @contextlib.contextmanager
 def progress(total_bytes: int) -> Iterator[Callable[[int], object]]:
     """Lend a function that advances a bar, which is drawn on a terminal only."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not (total_bytes and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
     from tqdm import tqdm

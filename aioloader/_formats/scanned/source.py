@@ -20,7 +20,6 @@ from aioloader._formats.common import (
     edges_of,
     grouped,
     in_order_met,
-    map_concurrently,
     row_in_file,
     run_of,
 )
@@ -63,12 +62,10 @@ class ScannedSource:
         indexes = await Catalog(self.dialect, self._storage).indexes(files)
         await to_thread.run_sync(self._adopt, files, indexes)
 
-    async def write_sidecars(self) -> list[str]:
-        """Scan every file afresh, write its index beside it, and return the indexes' names."""
+    async def write_sidecars(self) -> list[str | DataError]:
+        """Write an index beside each sound file. Return its name, or else the file's damage."""
         files = await sidecar.find_shards(self._storage, self._pattern)
-        indexes = await Catalog(self.dialect, self._storage).scan(files)
-        pairs = list(zip(files, indexes, strict=True))
-        return await map_concurrently(lambda pair: sidecar.save(*pair), pairs)
+        return await Catalog(self.dialect, self._storage).write_sidecars(files)
 
     def select(self, columns: Sequence[str]) -> Self:
         twin = copy.copy(self)
