@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import inspect
+import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,13 +18,25 @@ from aioloader._base.tasks import task_group
 from aioloader._order import SAMPLER_EPOCH
 from aioloader._pipeline.feed import Feed
 
+logger = logging.getLogger("aioloader")
+
 _GRACE_SECONDS = 0.3
 _TURN_SECONDS = 0.001
 _END = object()
+_USED_UP = (
+    "The generator %s has ended, so this pass is empty. Keep one iterator of the loader, or give "
+    "it an object whose __iter__ or __aiter__ starts again."
+)
 
 
 def is_stateful(origin: object) -> bool:
     return hasattr(origin, "state_dict") and hasattr(origin, "load_state_dict")
+
+
+def _is_used_up(origin: object) -> bool:
+    if inspect.isasyncgen(origin):
+        return origin.ag_frame is None
+    return inspect.isgenerator(origin) and origin.gi_frame is None
 
 
 def snapshot(origin: Any) -> dict[str, Any] | None:
@@ -111,6 +124,8 @@ class Pump:
     def _rewind(self) -> int:
         """Put the iterable where it should be, and return how many items must be replayed."""
         SAMPLER_EPOCH.set((self.seed, self.epoch))
+        if _is_used_up(self.origin):
+            logger.warning(_USED_UP, self.origin.__qualname__)
         self._began = self.feed.produced
         self._stateful = is_stateful(self.origin)
         loads = self._stateful and self.bookmark is not None and "state" in self.bookmark
