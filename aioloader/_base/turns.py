@@ -19,7 +19,7 @@ _MOST_LOST = 2
 
 
 class Turns:
-    """Short turns with pauses between them. This one, which has no pause, never ends.
+    """Short turns with pauses between them. Unless a subclass sets ``ends``, none ever ends.
 
     A rival that keeps whatever it is given would starve work that paused so often. So once a few
     pauses in a row have been long, turns are long too.

@@ -1,6 +1,5 @@
 """Datasets over files. Making one reads nothing."""
 
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -103,16 +102,6 @@ def _arguments(
     return paths, None if columns is None else list(columns), storage
 
 
-def _scanned(
-    dialect: str, stream: bool, files: Any, columns: Columns, storage: Any
-) -> Dataset | IterableDataset:
-    later = functools.partial(Later, dialect.lower())
-    if stream:
-        parser = later(f"{dialect}.parser", columns)
-        return Stream(later(f"{dialect}Stream", files, storage), parser=parser)
-    return SourceDataset(later(f"{dialect}Source", files, columns, storage))
-
-
 def read_mindrecord(
     files: Files,
     *,
@@ -186,7 +175,11 @@ def read_tar(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    return _scanned("Tar", stream, *_arguments(files, columns, cache, storage_options))
+    arguments = _arguments(files, columns, cache, storage_options)
+    if stream:
+        parser = Later("tar", "Tar.parser", arguments[1])
+        return Stream(Later("tar", "TarStream", *arguments), parser=parser)
+    return SourceDataset(Later("tar", "TarSource", *arguments))
 
 
 @overload
@@ -219,4 +212,8 @@ def read_jsonl(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    return _scanned("Jsonl", stream, *_arguments(files, columns, cache, storage_options))
+    arguments = _arguments(files, columns, cache, storage_options)
+    if stream:
+        parser = Later("jsonl", "Jsonl.parser", arguments[1])
+        return Stream(Later("jsonl", "JsonlStream", *arguments), parser=parser)
+    return SourceDataset(Later("jsonl", "JsonlSource", *arguments))

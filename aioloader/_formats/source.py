@@ -9,8 +9,8 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
 
-Row: TypeAlias = tuple[bytes, str, int]
-"""A streamed sample as it is stored, its file's name, and its number or line there.
+Row: TypeAlias = tuple[bytes | dict[str, Any], int, str, int]
+"""A streamed sample, mostly still unparsed; its bytes; its file; and its number or line there.
 
 It is a plain tuple, so that the garbage collector soon stops looking at it.
 """

@@ -14,6 +14,7 @@ from aioloader._order import mix, permute
 from aioloader._pipeline.feed import Feed
 from aioloader._pipeline.settings import Settings
 
+# These three decide the order of a shuffled stream, so a saved position depends on them.
 _BUFFER_SAMPLES = 10_000
 _BUFFER_BYTES = 128 << 20
 _FIRST_BYTES = 16 << 20
@@ -51,8 +52,8 @@ class ShuffleBuffer:
         held, released = self._held, []
         for row in rows:
             held.append(row)
-            self._bytes += len(row[0])
-            self._seen += len(row[0])
+            self._bytes += row[1]
+            self._seen += row[1]
             while len(held) > _BUFFER_SAMPLES or (self._bytes > _FIRST_BYTES and self._overfull()):
                 released.append(self._release())
         return released
@@ -69,7 +70,7 @@ class ShuffleBuffer:
         row: Row = held[at]
         held[at] = held[-1]
         held.pop()
-        self._bytes -= len(row[0])
+        self._bytes -= row[1]
         return row
 
 

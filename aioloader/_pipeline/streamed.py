@@ -48,7 +48,8 @@ class StreamPlanner:
     def _start(self, epoch: int) -> State:
         settings, kind = self._settings, ""
         if self._stream.files is not None:
-            kind = f"files split {settings.world_size} ways, shuffle={self._shuffle}"
+            order = "shuffled in a buffer" if self._shuffle else "shuffle=False"
+            kind = f"files split {settings.world_size} ways, {order}"
         return State(settings.seed, epoch, "stream", "row", None, kind, settings.world_size, 0)
 
     @contextlib.asynccontextmanager

@@ -89,8 +89,7 @@ async def stream_all(kind, files, columns=None, into=None):
     async def emit(run):
         samples.extend(map(kind.dialect.parser(columns), run))
 
-    source = kind(files, Storage(None))
-    await source.open()
+    source = await opened(kind, files, columns)
     await source.stream(range(len(source.names)), emit)
     return samples
 

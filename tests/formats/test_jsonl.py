@@ -54,7 +54,7 @@ async def test_every_way_of_saving_reads_like_the_clean_file(load, form):
     assert await load(FORMS[form]) == SAMPLES
 
 
-@pytest.mark.parametrize("data", [b"", b"\n\r\n", codecs.BOM_UTF8, gzip.compress(b"")])
+@pytest.mark.parametrize("data", [b"", b"\n\r\n", codecs.BOM_UTF8, gzip.compress(b"", mtime=0)])
 async def test_a_file_with_no_line_has_no_sample(load, data):
     assert await load(data) == []
 

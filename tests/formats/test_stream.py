@@ -1,4 +1,5 @@
 import gzip
+import pickle
 
 import anyio
 import pytest
@@ -6,8 +7,7 @@ import pytest
 import aioloader as al
 from aioloader._formats.jsonl import Jsonl, JsonlStream
 from aioloader._pipeline.file_stream import ShuffleBuffer
-from aioloader._storage.storage import Storage
-from tests.formats.shards import lines_of, stream_all, write
+from tests.formats.shards import lines_of, opened, stream_all, write
 
 
 def write_set(folder, counts, compress=bytes):
@@ -42,15 +42,13 @@ async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
         await anyio.sleep(0.2)
         raise InterruptedError
 
-    source = JsonlStream(path, Storage(None))
-    await source.open()
     with pytest.raises(InterruptedError):
-        await source.stream([0], emit)
+        await (await opened(JsonlStream, path)).stream([0], emit)
     assert 64_000 <= sum(fed) < 2_000_000
 
 
 def test_a_shuffle_buffer_gives_large_samples_before_it_is_full():
-    buffer, megabyte = ShuffleBuffer(key=0), (bytes(1 << 20), "a.tar", 0)
+    buffer, megabyte = ShuffleBuffer(key=0), (b"", 1 << 20, "a.tar", 0)
     given = [len(buffer.exchange([megabyte])) for _ in range(300)]
     assert given.index(1) == 16
     assert sum(map(len, buffer.drain())) == 300 - sum(given) == 128
@@ -61,6 +59,23 @@ def test_a_shuffled_stream_keeps_its_order(tmp_path):
     with al.DataLoader(data, 6000, shuffle=True, seed=1) as loader:
         starts = [(batch["file"] * 6000 + batch["row"])[:4].tolist() for batch in loader]
     assert starts == [[6870, 7139, 9160, 4143], [4724, 8375, 1187, 4255]]
+
+
+async def test_unwanted_columns_of_wide_rows_are_not_held(tmp_path):
+    wide = [{"id": n, "tags": [{"a": "bc"}] * 5, "text": "x" * 100_000} for n in range(3)]
+    path = write(tmp_path / "a.jsonl", lines_of([*wide, {"text": "x" * 5000}]))
+    rows = []
+
+    async def emit(run):
+        rows.extend(run)
+
+    await (await opened(JsonlStream, path, ["id", "tags"])).stream([0], emit)
+    assert [row[1] for row in rows[:3]] == [18] * 3
+    assert len(pickle.dumps(rows)) < 6000
+    data = al.read_jsonl(path, stream=True, columns=["id"])
+    async with al.DataLoader(data, 4, on_error="skip") as loader:
+        assert [batch["id"].tolist() async for batch in loader] == [[0, 1, 2]]
+    assert "line 4" in loader.stats().skip_reasons[0]
 
 
 async def same(sample):

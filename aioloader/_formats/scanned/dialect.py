@@ -61,10 +61,11 @@ class Dialect(ABC):
 
     @classmethod
     def _parse_streamed(cls, columns: Sequence[str] | None, row: Row) -> Sample:
+        content, _, name, number = row
         try:
-            return cls.parse(row[0], columns)
+            return cls.parse(content, columns) if isinstance(content, bytes) else content
         except BadRow as reason:
-            where = place(row[1], row[2], row[2] if cls.text else None)
+            where = place(name, number, number if cls.text else None)
             raise DataError(f"Cannot read {where}: {reason}.") from None
 
     def check_length(self, length: int) -> None:

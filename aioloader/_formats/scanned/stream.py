@@ -13,7 +13,7 @@ from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
 from aioloader._base.turns import GilTurns
 from aioloader._formats.scanned.decoding import Decoder
-from aioloader._formats.scanned.dialect import Dialect
+from aioloader._formats.scanned.dialect import BadRow, Dialect
 from aioloader._formats.scanned.scan import decode, threads
 from aioloader._formats.scanned.sidecar import find_shards
 from aioloader._formats.source import Row
@@ -22,10 +22,11 @@ from aioloader._storage.storage import Storage
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-# These three decide the order of a stream, so a saved position depends on them.
+# These four decide the order of a stream, so a saved position depends on them.
 _LANES = 8
 _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
+_WIDE_ROW_BYTES = 4096
 
 Run = list[Row]
 _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
@@ -37,8 +38,8 @@ class ScannedStream:
 
     dialect: ClassVar[type[Dialect]]
 
-    def __init__(self, files: Files, storage: Storage) -> None:
-        self._pattern, self._storage = files, storage
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        self._pattern, self._columns, self._storage = files, columns, storage
 
     @property
     def names(self) -> Sequence[str]:
@@ -85,7 +86,7 @@ class ScannedStream:
     async def _read(
         self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
     ) -> None:
-        cutter = _Cutter(self.dialect(file.name))
+        cutter = _Cutter(self.dialect(file.name), self._columns)
         decoder = Decoder(file.name, file.size, text=self.dialect.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
@@ -110,11 +111,11 @@ class ScannedStream:
 
 
 class _Cutter:
-    """GilTurns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
+    """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
 
-    def __init__(self, finder: Dialect) -> None:
+    def __init__(self, finder: Dialect, columns: Sequence[str] | None) -> None:
         self.runs: collections.deque[Run] = collections.deque()
-        self._finder = finder
+        self._finder, self._columns = finder, columns
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
         self._run: Run = []
@@ -146,7 +147,8 @@ class _Cutter:
         name, numbers = self._finder.name, lines or itertools.count(self._row)
         data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
         for (start, end), number in zip(itertools.pairwise(starts), numbers, strict=False):
-            self._run.append((data[start - offset : end - offset], name, number))
+            row = data[start - offset : end - offset], end - start, name, number
+            self._run.append(self._narrowed(*row) if row[1] > _WIDE_ROW_BYTES else row)
             self._run_bytes += end - start
             if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
                 self._close_run()
@@ -154,7 +156,24 @@ class _Cutter:
         self._offset, self._row = starts[-1], self._row + done
         del self._buffer[: len(data)], starts[:done], lines[:done]
 
+    def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
+        """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
+        if self._columns is not None:
+            with contextlib.suppress(BadRow):
+                sample = self._finder.parse(data, self._columns)
+                return sample, sum(map(_weight, sample.values())), name, number
+        return data, size, name, number
+
     def _close_run(self) -> None:
         if self._run:
             self.runs.append(self._run)
         self._run, self._run_bytes = [], 0
+
+
+def _weight(value: object) -> int:
+    """Estimate a value's bytes. An order depends on it, so it must be the same in every Python."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return len(value) * _weight(value[0]) if value else 0
+    return len(value) if isinstance(value, str | bytes) else 8
