@@ -27,6 +27,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 _WAIT, _CONCURRENCY = 0.020, 64
 _TICK = 0.001
+_IDLE_TICK = 0.004
+"""For a process that only sleeps meanwhile, and so shows when a host pauses the whole machine."""
 
 
 class Awaited(Dicts):
@@ -116,15 +118,20 @@ def _filtered_jsonl(files, **_):
 
 def ticker(given):
     """The lag of a 1 ms ticker on the caller's loop, from open to close, in ms"""
-    yield ["Workload", "Setting", "Loop", "p99", "Under 5", "Worst of all rounds", "Under 25"]
+    yield [
+        *("Workload", "Setting", "Loop", "p99", "Under 5"),
+        *("Worst of all rounds", "Under 25", "An idle process's worst"),
+    ]
 
     def rows(name, setting, *measure):
         for loop in _loops():
-            runs = [fresh(_run, loop, *measure) for _ in range(given.rounds)]
+            with usage.sampling(time.perf_counter, _IDLE_TICK) as wakings:
+                runs = [fresh(_run, loop, *measure) for _ in range(given.rounds)]
+            paused = max(np.diff(wakings).max(initial=0) - _IDLE_TICK, 0) * 1e3
             p99 = statistics.median(np.percentile(lags, 99) for lags in runs)
             worst = max(map(max, runs))
             figures = f"{p99:.1f}", verdict(p99 < 5), f"{worst:.1f}", verdict(worst < 25)
-            yield [name, describe(setting), loop, *figures]
+            yield [name, describe(setting), loop, *figures, f"{paused:.1f}"]
 
     yield from rows("an idle loop", {}, _idle_lags)
     for workload in _prepared(given, *WORKLOADS):
