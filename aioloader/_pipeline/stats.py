@@ -22,7 +22,7 @@ _SLOW_MISSES = (
     "holds the data, or use map() in place of a wrapper that hides the files."
 )
 _SLOW_EXECUTOR = "Reading, maps and collation are slow. Give the executor more workers."
-_FEW_REQUESTS = "The stream has little to give, so no setting of the loader will help."
+_FEW_REQUESTS = "The stream is quiet. Unless it does work that map() could, no setting will help."
 
 _MOSTLY = 0.75
 _BEARABLE_WAIT = 0.1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import dataclasses
 import itertools
@@ -15,7 +16,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
-from aioloader._base.context import Traffic
+from aioloader._base.context import ON_A_LOOP, Traffic
 from aioloader._base.deferred import asyncio
 from aioloader._base.progress import PROGRESS, Abandoned, Progress
 from aioloader._base.turns import GilTurns
@@ -93,6 +94,8 @@ class ThreadCrew:
         self._timeout = timeout
         self._builder: _Builder | None = None
         self._numbers = itertools.count(1)
+        self._turns: dict[bool, GilTurns] = collections.defaultdict(GilTurns)
+        """For passes under ``async for``, and for the others."""
         self._pending: dict[int, asyncio.Future[Any]] = {}
 
     def warm(self) -> None:
@@ -106,7 +109,7 @@ class ThreadCrew:
         builder, number = self._builder, next(self._numbers)
         assert builder is not None
         outcome = self._pending[number] = asyncio.get_running_loop().create_future()
-        builder.progress.turns = GilTurns()  # Each pass may be for another kind of loop.
+        builder.progress.turns = self._turns[ON_A_LOOP.get()]
         builder.jobs.put((number, tasks, outcome))
         try:
             if self._timeout is not None:
