@@ -154,7 +154,7 @@ def ticker(given):
             yield from rows(f"text in {name}", setting, *measure)
 
 
-async def _stepped(workload, step_seconds, first_epoch):
+async def _stepped(workload, first_epoch, step_seconds):
     steps = []
 
     def step():
@@ -171,6 +171,15 @@ async def _stepped(workload, step_seconds, first_epoch):
     return seconds, sum(steps), epoch.first_batch_at - started
 
 
+def _overlapped(workload, epoch, multiple):
+    """Time an epoch without steps and then with them, before the host's speed can drift."""
+    measure = partial(fresh, _run, "asyncio", _stepped, workload, epoch == 1)
+    alone, _, first_alone = measure(0)
+    both, steps, first = measure(multiple * alone / workload.batches)
+    later = (both - first) / max(alone - first_alone, steps)
+    return both / max(alone, steps), alone, steps, both, first, later
+
+
 def overlap(given):
     """A blocking step inside `async for`. A first epoch starts with no workers and no cache"""
     yield [
@@ -179,15 +188,10 @@ def overlap(given):
     ]
 
     def rows(name, workload, epoch, *multiples):
-        def measure(step):
-            return medians(given.rounds, _run, "asyncio", _stepped, workload, step, epoch == 1)
-
-        alone, _, first_alone = measure(0)
         for multiple in multiples:
-            both, steps, first = measure(multiple * alone / workload.batches)
-            ratio = both / max(alone, steps)
+            rounds = sorted(_overlapped(workload, epoch, multiple) for _ in range(given.rounds))
+            ratio, alone, steps, both, first, later = rounds[len(rounds) // 2]
             times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
-            later = (both - first) / max(alone - first_alone, steps)
             figures = f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}", f"{later:.2f}x"
             yield [name, epoch, *times, *figures]
 
