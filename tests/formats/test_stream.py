@@ -70,12 +70,42 @@ async def test_unwanted_columns_of_wide_rows_are_not_held(tmp_path):
         rows.extend(run)
 
     await (await opened(JsonlStream, path, ["id", "tags"])).stream([0], emit)
-    assert [row[1] for row in rows[:3]] == [18] * 3
+    assert [row[1] for row in rows[:3]] == [111] * 3
     assert len(pickle.dumps(rows)) < 6000
     data = al.read_jsonl(path, stream=True, columns=["id"])
     async with al.DataLoader(data, 4, on_error="skip") as loader:
         assert [batch["id"].tolist() async for batch in loader] == [[0, 1, 2]]
     assert "line 4" in loader.stats().skip_reasons[0]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [{"role": "user", "content": "x" * 50_000}],
+        [0, "", ["x" * 50_000]],
+        {"x" * 50_000: None},
+        [{}] * 10_000,
+        list(range(10_000)),
+    ],
+    ids=["chat", "mixed", "key", "empties", "numbers"],
+)
+async def test_a_kept_column_weighs_about_what_it_holds(tmp_path, value):
+    path = write(tmp_path / "a.jsonl", lines_of([{"kept": value, "other": "y" * 500_000}]))
+    weights = []
+
+    async def emit(run):
+        weights.extend(row[1] for row in run)
+
+    await (await opened(JsonlStream, path, ["kept"])).stream([0], emit)
+    assert 50_000 <= sum(weights) < 100_000
+
+
+def test_a_wide_row_that_is_too_deep_to_pickle_reaches_a_worker(tmp_path):
+    line = '{"id": 7, "pad": "' + "x" * 5000 + '", "deep": ' + "[" * 600 + "]" * 600 + "}"
+    path = write(tmp_path / "a.jsonl", line.encode())
+    data = al.read_jsonl(path, stream=True, columns=["id", "deep"]).map(lambda row: row["id"])
+    with al.DataLoader(data, num_workers=1) as loader:
+        assert [batch.tolist() for batch in loader] == [[7]]
 
 
 async def same(sample):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from aioloader._base.deferred import anyio, to_thread
@@ -22,11 +22,15 @@ from aioloader._storage.storage import Storage
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-# These four decide the order of a stream, so a saved position depends on them.
+# These five decide the order of a stream, so a saved position depends on them.
 _LANES = 8
 _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
 _WIDE_ROW_BYTES = 4096
+_DEEPEST = 100
+"""A row that is nested deeper stays unparsed, since it might not pickle."""
+
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 Run = list[Row]
 _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
@@ -159,9 +163,10 @@ class _Cutter:
     def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
         """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
         if self._columns is not None:
-            with contextlib.suppress(BadRow):
+            self._turns.give_way_if_due()
+            with contextlib.suppress(BadRow, RecursionError):
                 sample = self._finder.parse(data, self._columns)
-                return sample, sum(map(_weight, sample.values())), name, number
+                return sample, _weight(sample.values()), name, number
         return data, size, name, number
 
     def _close_run(self) -> None:
@@ -170,10 +175,17 @@ class _Cutter:
         self._run, self._run_bytes = [], 0
 
 
-def _weight(value: object) -> int:
-    """Estimate a value's bytes. An order depends on it, so it must be the same in every Python."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return len(value) * _weight(value[0]) if value else 0
-    return len(value) if isinstance(value, str | bytes) else 8
+def _weight(values: Collection[object], depth: int = 0) -> int:
+    """Estimate the values' bytes. An order depends on it, so it is the same in every Python."""
+    if depth > _DEEPEST:
+        raise RecursionError
+    total = 8 * len(values)
+    if not _SCALARS.issuperset(map(type, values)):
+        for value in values:
+            if isinstance(value, str | bytes):
+                total += len(value)
+            elif isinstance(value, dict):
+                total += sum(map(len, value)) + _weight(value.values(), depth + 1)
+            elif isinstance(value, list):
+                total += _weight(value, depth + 1)
+    return total
