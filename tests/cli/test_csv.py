@@ -114,6 +114,8 @@ def test_flags_read_what_cannot_be_detected(converted):
         ("a,a\n1,2\n", 1, "named 'a'"),
         ("5,6\n1,2\n", 1, "column names"),
         ("a;b,c\n1;2,5\n", None, "--delimiter"),
+        ("Edge list\n1,2\n3,4\n", None, "decimal commas"),
+        ("tags\n3\n1,20\n", None, "decimal commas"),
         (b"PK\3\4\0\xff", None, "workbook"),
         ("a,b\n", None, "no rows"),
         ("", None, "empty"),
@@ -127,4 +129,5 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(run, text, line,
 
 
 def test_one_column_may_have_decimal_commas(converted):
-    assert converted(write("p\r\n0,5\r\n1,25\r\n2\r\n"))[0] == {"p": [0.5, 1.25, 2.0]}
+    path = write("p\r\n0,5\r\n1,25\r\n2\r\n")
+    assert converted(path, "--delimiter", ";")[0] == {"p": [0.5, 1.25, 2.0]}

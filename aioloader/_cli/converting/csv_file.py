@@ -126,8 +126,12 @@ class CsvFile:
         if even:
             return even[0]
         cells = [text.strip(_BLANK + "\r\n") for text in sample]
-        if not splitting and all(map(_NUMBER.fullmatch, list(filter(None, cells))[1:])):
-            return ";" if max(widths[","]) > 1 else ","  # One column, perhaps with decimal commas.
+        numeric = all(map(_NUMBER.fullmatch, list(filter(None, cells))[1:]))
+        if numeric and not splitting and max(widths[","]) > 1:
+            raise DataError(
+                f"{self.name} has one column name, and commas in the numbers below it. If they are "
+                "decimal commas, pass --delimiter ';'. If they part columns, name each column."
+            )
         for mark in sorted(_DELIMITERS, key=lambda mark: mark == ","):
             [(usual, count)] = collections.Counter(widths[mark]).most_common(1)
             if widths[mark][0] == 1 < usual and count > 1 and not splitting:
