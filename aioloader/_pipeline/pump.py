@@ -23,9 +23,9 @@ logger = logging.getLogger("aioloader")
 _GRACE_SECONDS = 0.3
 _TURN_SECONDS = 0.001
 _END = object()
-_USED_UP = (
-    "The generator %s has ended, so this pass is empty. Keep one iterator of the loader, or give "
-    "it an object whose __iter__ or __aiter__ starts again."
+_ONE_PASS = (
+    "Keep one iterator of the loader, or give it an object whose __iter__ or __aiter__ "
+    "starts again."
 )
 
 
@@ -33,10 +33,18 @@ def is_stateful(origin: object) -> bool:
     return hasattr(origin, "state_dict") and hasattr(origin, "load_state_dict")
 
 
-def _is_used_up(origin: object) -> bool:
+def _check_generator(origin: object) -> None:
+    """Say so if another pass has ended this generator, or still has it."""
     if inspect.isasyncgen(origin):
-        return origin.ag_frame is None
-    return inspect.isgenerator(origin) and origin.gi_frame is None
+        name, frame, running = origin.__qualname__, origin.ag_frame, origin.ag_running
+    elif inspect.isgenerator(origin):
+        name, frame, running = origin.__qualname__, origin.gi_frame, origin.gi_running
+    else:
+        return
+    if running:
+        raise RuntimeError(f"Another pass is still reading or closing {name}. {_ONE_PASS}")
+    if frame is None:
+        logger.warning("The generator %s has ended, so this pass is empty. %s", name, _ONE_PASS)
 
 
 def snapshot(origin: Any) -> dict[str, Any] | None:
@@ -124,8 +132,7 @@ class Pump:
     def _rewind(self) -> int:
         """Put the iterable where it should be, and return how many items must be replayed."""
         SAMPLER_EPOCH.set((self.seed, self.epoch))
-        if _is_used_up(self.origin):
-            logger.warning(_USED_UP, self.origin.__qualname__)
+        _check_generator(self.origin)
         self._began = self.feed.produced
         self._stateful = is_stateful(self.origin)
         loads = self._stateful and self.bookmark is not None and "state" in self.bookmark

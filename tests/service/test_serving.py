@@ -233,3 +233,20 @@ async def test_a_pass_over_a_generator_that_has_ended_says_so(caplog):
             assert [batch async for batch in loader] == []
         assert "has ended, so this pass is empty" in caplog.text
         caplog.clear()
+
+
+async def test_a_pass_over_a_generator_that_another_still_has_says_so():
+    waiting = asyncio.Event()
+
+    async def requests():
+        yield 1
+        waiting.set()
+        await asyncio.Event().wait()
+
+    source = requests()
+    async with al.DataLoader(source) as first, al.DataLoader(source) as second:
+        batches = aiter(first)
+        await anext(batches)
+        await waiting.wait()
+        with pytest.raises(RuntimeError, match="still reading or closing"):
+            await anext(aiter(second))
