@@ -13,6 +13,9 @@ import numpy as np
 import pytest
 
 import aioloader as al
+from aioloader._base.context import Traffic
+from aioloader._pipeline.meter import Meter
+from aioloader._workers.crew import Reply
 from tests.support.server import Server
 
 
@@ -83,7 +86,7 @@ def test_slow_storage_behind_a_users_wrapper_is_blamed(server):
     assert_blames(stats_of(al.DataLoader(Wrapper(), 4, num_workers=0)), "fetch", "own down")
 
 
-def test_workers_that_wait_for_one_download_blame_storage(server):
+def test_an_executors_own_downloads_blame_storage(server):
     data = al.read_npy(server.url("0.npy"))
     assert len(data) == 8
     server.latency = 0.5
@@ -92,6 +95,17 @@ def test_workers_that_wait_for_one_download_blame_storage(server):
         stats = stats_of(al.DataLoader(data, 2, executor=processes))
     assert_blames(stats, "fetch", "Add workers")
     assert stats.stages["fetch"].busy > 0.2
+
+
+@pytest.mark.parametrize(
+    ("traffic", "building"),
+    [({"bytes_fetched": 1}, 1), ({"cache_hits": 1}, 1), ({}, 4)],
+    ids=["its own download", "another worker's download", "no download"],
+)
+def test_a_workers_wait_for_a_download_is_not_building(traffic, building):
+    meter = Meter()
+    meter.built(Reply([], 0, 4.0, Traffic(blocked=3.0, **traffic)), ready=0)
+    assert meter.build.busy == building
 
 
 async def test_a_quiet_service_is_told_to_change_nothing():

@@ -22,7 +22,10 @@ _SLOW_MISSES = (
     "holds the data, or use map() in place of a wrapper that hides the files."
 )
 _SLOW_EXECUTOR = "Reading, maps and collation are slow. Give the executor more workers."
-_FEW_REQUESTS = "The stream is quiet. Unless it does work that map() could, no setting will help."
+_FEW_REQUESTS = (
+    "The stream is quiet, or it or its filter is slow. Unless map() can take over some of that "
+    "work, no setting will help."
+)
 
 _MOSTLY = 0.75
 _BEARABLE_WAIT = 0.1
