@@ -18,8 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from aioloader._base.arrays import keep_freed_heap
 from aioloader._base.caller import settle
 from aioloader._base.channel import Channel
 from aioloader._base.deferred import asyncio
@@ -35,7 +34,6 @@ from aioloader._workers.worker import STARTED, progress_in
 logger = logging.getLogger("aioloader")
 
 _MOST_FALSE_STARTS = 5
-_LARGE_BLOCK_BYTES = 31 << 20
 _ABANDONED_SECONDS = 2.0
 """How long a sample that nobody wants any more may keep its worker."""
 
@@ -99,9 +97,7 @@ class Pool:
         if self._arena is None:
             self._arena = self._closing.enter_context(contextlib.closing(Arena()))
         self._handle = self._launcher.launch()
-        # Once glibc has seen a large block freed, it stops returning smaller ones to the system,
-        # whose pages each batch would fault in again. This changes none of the user's settings.
-        np.empty(_LARGE_BLOCK_BYTES, np.uint8)
+        keep_freed_heap()
 
     async def load(self, program: Program) -> None:
         self._loop = asyncio.get_running_loop()
