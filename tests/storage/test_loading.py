@@ -138,12 +138,14 @@ print(len(aioloader.read_npy(urls, storage_options={"retry_config": {"max_retrie
         assert child.communicate()[0] == "64\n"
 
 
-def test_one_connection_serves_a_whole_pass(server):
+def test_connections_stay_open_for_a_whole_pass(server):
     write_rows(server.root, files=3, rows=8)
     data = al.read_npy(server.url("0{0..2}.npy"))
     with al.DataLoader(data, 4, num_workers=0, concurrency=1) as loader:
         assert [n for batch in loader for n in ids_of(batch)] == list(range(24))
-    assert server.connections == 1
+    # Not exactly one: obstore dials a spare if the last is still on its way back to the pool.
+    assert server.connections < len(server.requests)
+    assert {request.hangups for request in server.requests} == {0}
 
 
 def test_another_loaders_pass_keeps_no_connection_of_a_closed_one(server):
@@ -158,11 +160,13 @@ def test_another_loaders_pass_keeps_no_connection_of_a_closed_one(server):
         assert server.hung_up()
 
 
-def test_one_connection_serves_the_misses_behind_a_wrapper(server):
+def test_connections_stay_open_between_the_misses_behind_a_wrapper(server):
     write_rows(server.root, files=3, rows=8)
     data = al.read_npy(server.url("0{0..2}.npy"))
     assert len(data) == 24
-    opening = server.connections
+    assert server.hung_up()
+    opening = len(server.requests)
     with al.DataLoader(Wrapper(data), 4, num_workers=0) as loader:
         assert len(list(loader)) == 6
-    assert server.connections <= opening + 1
+    first, *later = server.requests[opening:]
+    assert {request.hangups for request in later} == {first.hangups}

@@ -32,6 +32,8 @@ class Request:
     start: int = 0
     length: int = 0
     """The size of the body that the reply promised."""
+    hangups: int = 0
+    """How many connections had ended before it."""
 
 
 class Server:
@@ -51,7 +53,7 @@ class Server:
         self.peak_in_flight = 0
         self.gate = threading.Event()
         self.gate.set()
-        self._in_flight = 0
+        self._in_flight = self._hangups = 0
         self._faults = []
         self._changed = threading.Condition()
         self._closing = threading.Event()
@@ -133,6 +135,8 @@ class Server:
     def _serve(self, connection, address):
         with connection, contextlib.suppress(OSError):
             _Handler(connection, address, self)
+        with self._changed:
+            self._hangups += 1
 
     def _take_fault(self, path):
         with self._changed:
@@ -149,6 +153,7 @@ class Server:
 
     def _record(self, request):
         with self._changed:
+            request.hangups = self._hangups
             self.requests.append(request)
             self._changed.notify_all()
 
