@@ -66,7 +66,9 @@ def explain(error: BaseException) -> str:
     text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    if isinstance(error, OSError) and (hints := getattr(error, "__notes__", None)):
+    # A note of several lines is a worker's traceback.
+    hints = [hint for hint in getattr(error, "__notes__", ()) if "\n" not in hint]
+    if isinstance(error, OSError) and hints:
         text = " ".join([text.removesuffix(".") + ".", *hints])
     for pattern, replacement in _WAYS_OUT.items():
         text = re.sub(pattern, replacement, text)

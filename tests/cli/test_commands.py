@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import aioloader as al
+from aioloader._cli.terminal import explain
 from tests.cli.sets import FORMATS, write_jsonl, write_mindrecord, write_set
 from tests.support.server import Server
 
@@ -211,6 +213,18 @@ def test_a_mistake_gets_one_line(run, arguments, status, words):
     assert result.status == status
     assert words in result.error
     assert "hush" not in result.error
+
+
+def test_a_workers_traceback_stays_out_of_the_line(tmp_path):
+    np.save("a.npy", np.zeros((8, 4)))
+    data = al.read_npy("a.npy")
+    assert len(data) == 8
+    os.remove("a.npy")
+    loader = al.DataLoader(data, 4, num_workers=1)
+    with loader, pytest.raises(FileNotFoundError) as caught:
+        list(loader)
+    assert "Traceback" in caught.value.__notes__[-1]
+    assert explain(caught.value) == f"No such file: {tmp_path / 'a.npy'}"
 
 
 def test_index_goes_on_past_a_damaged_file(run):
