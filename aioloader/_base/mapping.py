@@ -11,6 +11,7 @@ import numpy as np
 from aioloader._base.arrays import Bytes
 
 _FAILED = ctypes.c_void_p(-1).value
+_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -22,6 +23,18 @@ def libc() -> ctypes.CDLL:
     library.munmap.argtypes = (pointer, size)
     library.madvise.argtypes = (pointer, size, number)
     return library
+
+
+def memfd_create(name: str) -> int:
+    """Return the descriptor of a new file in memory, which child programs do not inherit.
+
+    It calls libc, because Pythons that were built against an old one lack ``os.memfd_create``.
+    """
+    fd: int = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"memfd_create failed: {os.strerror(code)}")
+    return fd
 
 
 class Window:

@@ -6,14 +6,13 @@ capacity costs only addresses.
 """
 
 import mmap
-import os
 from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader._base.mapping import Mapping, Window
+from aioloader._base.mapping import Mapping, Window, memfd_create
 
 _LEAST_CAPACITY = 64 << 20
 _MOST_LENT = 256
@@ -59,7 +58,7 @@ class Arena:
     """The parent's side. It may outlive a pool, so that the next one finds the pages ready."""
 
     def __init__(self) -> None:
-        self._file = open(os.memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
+        self._file = open(memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
         self._end = 0
         self._capacity = _LEAST_CAPACITY
         self._free: list[Slot] = []

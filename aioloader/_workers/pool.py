@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import os
 import pickle
 import signal
 import socket
@@ -23,6 +22,7 @@ from aioloader._base.caller import settle
 from aioloader._base.channel import Channel
 from aioloader._base.deferred import asyncio
 from aioloader._base.errors import WorkerError
+from aioloader._base.mapping import memfd_create
 from aioloader._base.progress import CELL_BYTES, Place, Progress
 from aioloader._workers import outbound, template
 from aioloader._workers.arena import Arena, Slot
@@ -171,7 +171,7 @@ class Pool:
         last = self._workers.get(member)
         false_starts = 0 if last is None or last.started else last.false_starts + 1
         ours, theirs = socket.socketpair()
-        with theirs, open(os.memfd_create("aioloader-progress"), "wb") as cells:
+        with theirs, open(memfd_create("aioloader-progress"), "wb") as cells:
             cells.truncate(CELL_BYTES)
             progress = progress_in(cells.fileno())
             fds = theirs.fileno(), self._arena.fileno(), cells.fileno()

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from aioloader._base.children import leave_terminal
-from aioloader._base.mapping import Mapping, libc
+from aioloader._base.mapping import Mapping, libc, memfd_create
 from aioloader._workers import outbound, worker
 from aioloader._workers.crew import Failure, Program
 
@@ -43,7 +43,7 @@ def write_image(program: Program) -> int:
         large.append(buffer.raw())
         return False
 
-    with open(os.memfd_create("aioloader-dataset"), "wb") as image:
+    with open(memfd_create("aioloader-dataset"), "wb") as image:
         modules = outbound.dump(program, image, set_aside)
         spans = []
         for buffer in large:
