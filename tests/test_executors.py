@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import aioloader as al
+from aioloader._workers import platform
 from tests.support import leaks
 from tests.support.server import Server
 
@@ -224,7 +225,8 @@ async def test_closing_withdraws_the_jobs_in_the_executors_queue():
 
 @pytest.fixture
 def no_pool(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(platform, "_obstacle", lambda: "the test forbids it")
+    monkeypatch.setattr(platform, "_warned_of_fallback", True)
 
 
 def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, caplog):
@@ -286,8 +288,9 @@ def test_the_fallbacks_busy_workers_end_with_a_killed_parent(tmp_path):
     command = script(
         tmp_path,
         """
-        import os, time
-        vars(os).pop("memfd_create", None)
+        import os, time, warnings
+        del os.fork
+        warnings.filterwarnings("ignore", "Workers cannot use shared memory")
         import aioloader as al
 
         def hang(value):

@@ -2,9 +2,11 @@
 
 A reused slot costs no page faults, which makes it ten times faster than a new one. A memfd is
 not bound by the size of ``/dev/shm``, and leaves no file behind. Slots are sparse, so a large
-capacity costs only addresses.
+capacity costs only addresses. It does count against ``ulimit -f``, so under that limit slots
+start small, and once the file is full, batches travel through the workers' sockets instead.
 """
 
+import logging
 import mmap
 from collections import deque
 from dataclasses import dataclass
@@ -12,11 +14,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader._base.mapping import Mapping, Window, memfd_create
+from aioloader._base.mapping import Mapping, Window, file_size_limit, memfd_create
+
+logger = logging.getLogger("aioloader")
 
 _LEAST_CAPACITY = 64 << 20
 _MOST_LENT = 256
 """Past this many slots in the consumer's hands, batches are copied out."""
+_PAST_THE_END = 1 << 50
+"""The offset of the slots that hold nothing. The file never grows this far."""
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 
@@ -60,7 +66,8 @@ class Arena:
     def __init__(self) -> None:
         self._file = open(memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
         self._end = 0
-        self._capacity = _LEAST_CAPACITY
+        self._capacity = _first_capacity()
+        self._warned = False
         self._free: list[Slot] = []
         self._blank: list[Slot] = []
         self._returned: deque[Slot] = deque()
@@ -119,9 +126,32 @@ class Arena:
         while self._blank:
             if (slot := self._blank.pop()).memory.size >= self._capacity:
                 return slot
+        limit = file_size_limit()
+        if limit is not None and self._end + self._capacity > limit:
+            return self._empty_slot(limit)
         offset, self._end = self._end, self._end + self._capacity
         self._file.truncate(self._end)
         return Slot(offset, Mapping(self.fileno(), self._capacity, offset))
+
+    def _empty_slot(self, limit: int) -> Slot:
+        """Return a slot too small for any result, so that its job replies through the socket."""
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "`ulimit -f` limits shared memory to %s bytes, so batches that do not fit are "
+                "copied through a socket, which is slower. Run `ulimit -f unlimited` before the "
+                "script.",
+                f"{limit:,}",
+            )
+        return Slot(_PAST_THE_END, Mapping(self.fileno(), 1, _PAST_THE_END))
+
+
+def _first_capacity() -> int:
+    """Return a size of slot at which ``ulimit -f`` has room for all that can be in use."""
+    capacity, limit = _LEAST_CAPACITY, file_size_limit()
+    while limit is not None and capacity > max(mmap.PAGESIZE, limit // (2 * _MOST_LENT)):
+        capacity //= 2
+    return capacity
 
 
 class SlotView:

@@ -1,0 +1,140 @@
+"""The pool on Pythons and machines that differ from the usual: their calls, CPUs and limits."""
+
+import errno
+import logging
+import math
+import os
+import resource
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import aioloader as al
+from aioloader._base import mapping
+from aioloader._workers import platform
+from tests.support import leaks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The pool is for Linux.")
+
+
+def has_shared_memory():
+    return any("memfd:aioloader-batches" in target for target in leaks.descriptors())
+
+
+@pytest.mark.parametrize("libc_has_it", [True, False])
+def test_the_pool_runs_on_a_python_without_memfd_create(monkeypatch, libc_has_it):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if not libc_has_it:
+        calls = {name: getattr(mapping.libc(), name) for name in ("syscall", "mmap", "munmap")}
+        old = types.SimpleNamespace(**calls, madvise=mapping.libc().madvise)
+        monkeypatch.setattr(mapping, "libc", lambda: old)
+    with al.DataLoader(range(4), 2, num_workers=1) as loader:
+        batches = iter(loader)
+        assert next(batches).tolist() == [0, 1]
+        assert has_shared_memory()
+
+
+def refuse_memfds(monkeypatch, code):
+    def memfd_create(name):
+        raise OSError(code, f"memfd_create failed: {os.strerror(code)}")
+
+    monkeypatch.setattr(platform, "memfd_create", memfd_create)
+    monkeypatch.setattr(platform, "_warned_of_fallback", False)
+
+
+def test_linux_says_once_why_it_falls_back(monkeypatch):
+    refuse_memfds(monkeypatch, errno.EPERM)
+    assert not platform.pool_can_run()
+    with pytest.warns(RuntimeWarning, match="memfd_create failed: Operation not permitted"):
+        platform.warn_of_fallback()
+    platform.warn_of_fallback()  # A second warning would fail the test.
+
+
+def test_a_shortage_of_descriptors_is_no_reason_to_fall_back(monkeypatch):
+    refuse_memfds(monkeypatch, errno.EMFILE)
+    assert platform.pool_can_run()
+
+
+@pytest.mark.parametrize(
+    ("mine", "launchers", "ranks", "expected"),
+    [
+        pytest.param(16, 16, 8, 2, id="the ranks share a cpuset"),
+        pytest.param(16, 128, 8, 16, id="each rank is pinned"),
+        pytest.param(4, 16, 4, 4, id="each rank is pinned within a cpuset"),
+        pytest.param(32, 64, 8, 8, id="the ranks are pinned to two NUMA nodes"),
+        pytest.param(3, 128, 1, 3, id="one rank is pinned"),
+        pytest.param(2, 2, 8, 1, id="there are more ranks than CPUs"),
+    ],
+)
+@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"])
+def test_ranks_divide_the_cpus_they_share(monkeypatch, variable, mine, launchers, ranks, expected):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else mine))
+    monkeypatch.setattr(platform, "_QUOTA", math.inf)
+    monkeypatch.setenv(variable, str(ranks))
+    assert platform.default_size() == expected
+
+
+def test_a_wrapper_script_is_not_taken_for_the_launcher():
+    code = "from aioloader._workers import platform; print(platform._LAUNCHER)"
+    wrapper = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, code]
+    printed = subprocess.check_output(wrapper, env={**os.environ, "LOCAL_WORLD_SIZE": "2"})
+    assert int(printed) == os.getpid()
+
+
+def v1(group, quota):
+    return {f"cpu/{group}/cpu.cfs_quota_us": quota, f"cpu/{group}/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "150000 100000", "a/cpu.max": "800000 100000"}, 2),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "300000 100000"}, 3),
+        ("0::/a:b", {"a:b/cpu.max": "100000 100000"}, 1),
+        ("0::/", {"cpu.max": "400000 100000"}, 4),
+        ("0::/a", {"a/cpu.max": "max 100000", "other/cpu.max": "100000 100000"}, math.inf),
+        ("2:cpu,cpuacct:/a/b\n1:cpuset:/c\n0::/", v1("a/b", "-1") | v1("a", "500000"), 5),
+        ("2:cpu:/a\n1:cpuset:/c", v1("a", "600000") | v1("c", "100000"), 6),
+        ("1:cpu,cpuacct:/docker/seen-as-the-top", v1(".", "700000"), 7),
+        ("", {}, math.inf),
+    ],
+)
+def test_the_tightest_quota_above_the_process_counts(tmp_path, groups, files, expected):
+    tree = {f"sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()}
+    for name, text in (tree | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert platform._quota(str(tmp_path)) == expected
+
+
+@pytest.fixture
+def ulimit_f():
+    """Limit files to 32 MiB, which is half of one slot of the usual size."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32 << 20, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(("width", "warnings"), [(1 << 16, 0), (1 << 20, 1)])
+def test_batches_arrive_under_a_low_file_size_limit(ulimit_f, caplog, width, warnings):
+    data = al.Subset(range(48), range(48)).map(lambda value: np.full(width, value, np.uint8))
+    with caplog.at_level(logging.WARNING, "aioloader"):
+        batches = list(al.DataLoader(data, 1, num_workers=2))
+    assert [(one.min(), one.max(), one.size) for one in batches] == [
+        (value, value, width) for value in range(48)
+    ]
+    assert caplog.text.count("ulimit -f unlimited") == warnings
+
+
+def test_a_memfd_that_outgrows_the_file_size_limit_names_it(ulimit_f):
+    with (
+        pytest.raises(OSError, match=r"the dataset.*33,554,432 bytes.*ulimit -f unlimited"),
+        mapping.naming_size_limit("the dataset"),
+        open(mapping.memfd_create("test"), "wb") as file,
+    ):
+        file.truncate(33 << 20)
