@@ -6,9 +6,7 @@ from aioloader._base.caller import Caller
 from aioloader._base.errors import StateError
 from aioloader._order import State
 from aioloader._pipeline.engine import Pass
-from aioloader._pipeline.indexed import IndexedPlanner
 from aioloader._pipeline.plan import Planner
-from aioloader._pipeline.recipe import forward_epoch
 from aioloader._pipeline.settings import Settings
 
 
@@ -41,15 +39,7 @@ class Cursor:
         self._chosen_at = 0 if self._pass is None else self._pass.outbox.taken
 
     def load(self, state: State) -> None:
-        try:
-            state.check(self._planner.start(state.epoch))
-        except StateError:
-            # A dataset's length may depend on its epoch.
-            if not forward_epoch(self._planner.dataset, state.epoch):
-                raise
-            if isinstance(self._planner, IndexedPlanner):
-                self._planner.unpin()
-            state.check(self._planner.start(state.epoch))
+        state = self._planner.accept(state)
         if self._pass is not None:
             self._pass.stop("a state was loaded")
         self._pass, self._epoch, self._resume, self._loaded = None, state.epoch, state, state
@@ -57,7 +47,7 @@ class Cursor:
 
     def next_pass(self, caller: Caller) -> Pass:
         epoch = self._next_epoch()
-        start = self._resume or self._in_loaded_modes(epoch)
+        start = self._start_of(epoch)
         self._pass = Pass(epoch, start, caller, rolls_over=self._rolls_over)
         self._epoch, self._resume, self._rolls_over = None, None, False
         return self._pass
@@ -66,7 +56,7 @@ class Cursor:
         current = self._pass
         if current is None or (self._epoch is not None and current.outbox.taken == self._chosen_at):
             epoch = self._next_epoch()
-            return self._resume or self._in_loaded_modes(epoch) or self._planner.start(epoch)
+            return self._start_of(epoch) or self._planner.start(epoch)
         if not self._settings.in_order and current.outbox.taken and not current.complete:
             return _end_of_unordered(current)
         # A source with a state of its own has been read ahead, so that state is past the start.
@@ -80,7 +70,13 @@ class Cursor:
         assert self._pass is not None
         return self._pass.epoch + 1
 
-    def _in_loaded_modes(self, epoch: int) -> State | None:
+    def _start_of(self, epoch: int) -> State | None:
+        if self._resume is not None:
+            return self._resume
+        last = self._pass
+        interrupted = last is not None and not last.complete and self._settings.in_order
+        if last and interrupted and (start := self._planner.carried_over(last.state(), epoch)):
+            return start
         if self._loaded is None:
             return None
         return self._loaded.at_epoch(epoch, self._settings.world_size)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from aioloader._base.deferred import to_thread
+from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
 from aioloader._datasets import Dataset, users_objects
 from aioloader._datasets.awaiting import Awaiter
@@ -51,6 +52,20 @@ class IndexedPlanner:
 
     def start(self, epoch: int) -> State:
         return self._start(self._layout(), epoch)
+
+    def accept(self, state: State) -> State:
+        try:
+            state.check(self.start(state.epoch))
+        except StateError:
+            # A dataset's length may depend on its epoch.
+            if not forward_epoch(self.dataset, state.epoch):
+                raise
+            self.unpin()
+            state.check(self.start(state.epoch))
+        return state
+
+    def carried_over(self, state: State | None, epoch: int) -> State | None:
+        return None
 
     def unpin(self) -> None:
         """Measure the dataset again: it has a new epoch, or new workers will see it."""

@@ -62,6 +62,12 @@ class Planner(Protocol):
     def start(self, epoch: int) -> State:
         """Return the state at the start of an epoch. It may block."""
 
+    def accept(self, state: State) -> State:
+        """Return the state to go on from, or raise ``StateError``. It may block."""
+
+    def carried_over(self, state: State | None, epoch: int) -> State | None:
+        """Return how ``epoch`` starts after a pass that stopped at ``state``, if not afresh."""
+
     def plan(
         self, state: State | None, epoch: int, awaiter: Awaiter, meter: Meter
     ) -> AbstractAsyncContextManager[Plan]:

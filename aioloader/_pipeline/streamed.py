@@ -23,6 +23,7 @@ from aioloader._pipeline.meter import Meter
 from aioloader._pipeline.plan import Lookahead, Plan, Step
 from aioloader._pipeline.pump import Pump, snapshot
 from aioloader._pipeline.recipe import Task, reason_for
+from aioloader._pipeline.sample_copy import copy_sample
 from aioloader._pipeline.settings import Settings
 
 
@@ -35,6 +36,8 @@ class StreamPlanner:
         self._shuffle = shuffle
         # Files are split between ranks before they are read.
         self._ranks = settings.world_size if stream.files is None else 1
+        self._opening: dict[str, Any] | None = None
+        """The stream's own state as the latest pass began to read."""
 
     def length(self) -> int:
         if self._early is not None or not hasattr(self._stream.origin, "__len__"):
@@ -44,6 +47,17 @@ class StreamPlanner:
 
     def start(self, epoch: int) -> State:
         return dataclasses.replace(self._start(epoch), source=snapshot(self._stream.origin))
+
+    def accept(self, state: State) -> State:
+        state.check(self._start(state.epoch))
+        self._opening = None
+        return state
+
+    def carried_over(self, state: State | None, epoch: int) -> State | None:
+        source = self._opening if state is None else state.source
+        if not isinstance(source, dict) or "state" not in source:
+            return None
+        return dataclasses.replace(self._start(epoch), source={"state": source["state"]})
 
     def _start(self, epoch: int) -> State:
         settings, kind = self._settings, ""
@@ -57,6 +71,7 @@ class StreamPlanner:
         self, state: State | None, epoch: int, awaiter: Awaiter, meter: Meter
     ) -> AsyncIterator[Plan]:
         start, settings = state or self._start(epoch), self._settings
+        self._opening = None
         feed = Feed(start.position, timed=settings.max_wait is not None)
         lookahead = lookahead_for(self.dataset, settings)
         plan = _StreamPlan(start, settings, feed, self._ranks, lookahead)
@@ -84,7 +99,11 @@ class StreamPlanner:
         cut_anywhere = self._early is not None or settings.max_wait is not None
         every = 1 if cut_anywhere else settings.rows * self._ranks
         pump = Pump(self._stream.origin, feed, start.seed, start.epoch, start.source, every)
+        pump.convert, pump.rewound = copy_sample, self._note_opening
         return pump.running(awaiter.caller)
+
+    def _note_opening(self) -> None:
+        self._opening = snapshot(self._stream.origin)
 
 
 @dataclasses.dataclass
