@@ -15,6 +15,7 @@ from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
 from aioloader._pipeline.cursor import Cursor
 from aioloader._pipeline.engine import Engine, Pass
+from aioloader._pipeline.forking import check_start_method, forker
 from aioloader._pipeline.indexed import IndexedPlanner
 from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.meter import Meter
@@ -63,7 +64,12 @@ class DataLoader:
         max_buffer_bytes: The most bytes of batches that wait for the consumer.
         on_error: ``"skip"`` leaves a failing sample out, and lists it in ``stats().skipped``.
         executor: Builds the batches in place of our pool. It stays yours to close.
+        start_method: ``"spawn"`` sends the pickled dataset to a fresh interpreter. ``"fork"``
+            copies this process, on Linux, so its settings and open handles carry over.
     """
+
+    _forks = False
+    """For loaders that were pickled before there was a ``start_method``."""
 
     def __init__(
         self,
@@ -90,6 +96,7 @@ class DataLoader:
         max_buffer_bytes: int = 1 << 30,
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
+        start_method: Literal["spawn", "fork"] = "spawn",
     ) -> None:
         mode = _shuffle_mode(shuffle)
         _check_conflicts(batch_size, mode, sampler, batch_sampler, drop_last)
@@ -118,6 +125,7 @@ class DataLoader:
         )
         self._planner = _planner(dataset, self._settings, mode, sampler, batch_sampler)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        self._forks = check_start_method(start_method, self._workers, executor)
         self._functions = collate_fn, worker_init_fn
         self._executor = executor
         self._cursor = Cursor(self._planner, self._settings)
@@ -240,13 +248,19 @@ class DataLoader:
             workers = None if dataset._needs_workers and not _is_slight(dataset) else 0
         reads_files = dataset._is_stored or self._streams_files()
         may_start_processes = self._workers != 0 and self._executor is None and pool_can_run()
+        crew = choose_crew(workers, self._executor, settings.timeout, forks=self._forks)
+
+        def program() -> Recipe:
+            return Recipe(dataset._detached(), settings, *functions)
+
         self._engine = Engine(
             self._planner,
             settings,
             self._meter,
-            choose_crew(workers, self._executor, settings.timeout),
-            lambda: Recipe(dataset._detached(), settings, *functions),
+            crew,
+            program,
             courier=reads_files and may_start_processes,
+            fork=forker(crew, self._planner, program),
         )
         self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
         self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)
@@ -341,7 +355,9 @@ def _warn_if_unsharded() -> None:
     if ranks.isdecimal() and int(ranks) > 1 and not _warned:
         _warned = True
         warnings.warn(
-            f"WORLD_SIZE is {ranks}, but this loader has world_size=1, so every rank reads the "
-            "same batches. Pass rank= and world_size= to share the data out.",
+            f"WORLD_SIZE is {ranks}, but this loader has world_size=1. If every rank is given the "
+            "same data, pass rank= and world_size= to share it out. If your stream or dataset "
+            "already keeps to its rank's share, leave them out and ignore this warning: they "
+            "would split that share again, and the rest of it would never be read.",
             stacklevel=3,
         )

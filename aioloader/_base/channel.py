@@ -52,6 +52,12 @@ class Channel:
         if idle and not self._write():
             self._loop.add_writer(self._socket.fileno(), self._resume)
 
+    def poll(self) -> None:
+        """Send and receive what can be now, without the loop."""
+        if self._socket.fileno() >= 0:
+            self._write()
+            self._read()
+
     def close(self) -> None:
         if self._socket.fileno() < 0:
             return

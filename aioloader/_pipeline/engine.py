@@ -23,6 +23,7 @@ from aioloader._base.pulse import Pulse
 from aioloader._base.tasks import task_group
 from aioloader._datasets.awaiting import AWAITER, Awaiter
 from aioloader._order import State
+from aioloader._pipeline.consumer_calls import ConsumerCalls
 from aioloader._pipeline.meter import Meter
 from aioloader._pipeline.outbox import Outbox
 from aioloader._pipeline.pace import Pace
@@ -56,6 +57,7 @@ class Pass:
         self.steps = 0
         """How many batches there are, known with ``final``."""
         self.outbox = Outbox()
+        self.calls = ConsumerCalls(self.outbox.arrivals)
         self.caller = caller
         self.context = contextvars.copy_context()
         self.context.run(ON_A_LOOP.set, caller.loop is not None)
@@ -68,6 +70,9 @@ class Pass:
         self.stopping.notify()
         self.outbox.discard()
         self.outbox.end()
+
+    def needs_consumer(self) -> bool:
+        return self.outbox.has_news() or bool(self.calls.pending)
 
     def state(self) -> State | None:
         """Return the state after the batches taken so far, or ``None`` at a fresh start."""
@@ -83,7 +88,10 @@ class Pass:
 
 
 class Engine:
-    """It starts with its first pass. Once closed, it stays closed."""
+    """It starts with its first pass. Once closed, it stays closed.
+
+    ``fork`` is called on the consumer's thread, once the dataset is open and before it is read.
+    """
 
     def __init__(
         self,
@@ -94,12 +102,16 @@ class Engine:
         program: Callable[[], Program],
         *,
         courier: bool = False,
+        fork: Callable[[], None] | None = None,
     ) -> None:
         self.crew = crew
         self.meter = meter
         self.residence = Residence(planner.residents)
         self._planner = planner
         self._has_courier = courier
+        self._fork = fork
+        self.inherited = False
+        """Whether this is a copy in a forked process, which lacks the thread."""
         self._settings = settings
         self._program: Callable[[], Program] | None = program
         self._pace = Pace(settings, crew.size, meter)
@@ -125,9 +137,21 @@ class Engine:
             self._thread = threading.Thread(
                 None, self._live, "aioloader", [pass_.context], daemon=True
             )
-            self._thread.start()
             _running.add(self)
+            try:
+                self._thread.start()
+            except BaseException:  # After Ctrl-C the thread may yet run, and must end by itself.
+                self.shut()
+                self.residence.leave()
+                raise
         self._changed.notify()
+
+    def refuse_if_inherited(self) -> None:
+        if self.inherited:
+            raise RuntimeError(
+                "This iterator was started in another process, and a fork does not copy its "
+                "workers. Iterate the loader again in this one."
+            )
 
     def shut(self) -> None:
         """Begin to close, from any thread."""
@@ -142,16 +166,16 @@ class Engine:
 
     def close(self, timeout: float | None = None) -> None:
         self.shut()
-        if self._thread not in (None, threading.current_thread()) and self._pid == os.getpid():
-            assert self._thread is not None
-            self._thread.join(timeout)
+        thread = self._thread
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(timeout)
 
     async def aclose(self) -> None:
         self.shut()
         if self._pid != os.getpid():
             return
         with anyio.CancelScope(shield=True):
-            if self._thread is not None:
+            if self._thread is not None and self._thread.is_alive():
                 await self._changed.until(lambda: self._finished)
                 while self._thread.is_alive():  # Its last few instructions.
                     await asyncio.sleep(0.0002)
@@ -222,6 +246,11 @@ class Engine:
                 from aioloader._storage.courier import courier_for
 
                 await stack.enter_async_context(courier_for(lane))
+            if self._fork is not None:
+                # No thread of this loader is at work yet, so none holds a lock.
+                await self._planner.dataset._open()
+                await pass_.calls.ask(self._fork)
+                self._fork = None
             steps, final = await self._run_epoch(pass_, awaiter)
             if not steps and pass_.rolls_over:
                 pass_.epoch += 1
@@ -250,6 +279,15 @@ class Engine:
             )
             await stages.run()
             return stages.planned, plan.final()
+
+
+def _mark_inherited() -> None:
+    for engine in _running:
+        engine.inherited = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_mark_inherited)
 
 
 @atexit.register

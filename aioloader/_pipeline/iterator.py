@@ -39,13 +39,15 @@ class Batches:
 
     def __next__(self) -> Any:
         pass_ = self._pass or self._start(Caller())
+        self._engine.refuse_if_inherited()
         outbox = pass_.outbox
         try:
             while (delivery := outbox.take()) is None:
                 if outbox.ended and not outbox.ready:
                     raise self._ending(pass_) or StopIteration
                 since = perf_counter()
-                outbox.arrivals.block_until(outbox.has_news)
+                outbox.arrivals.block_until(pass_.needs_consumer)
+                pass_.calls.make()
                 self._waited(since)
         except StopIteration:
             raise
@@ -57,6 +59,7 @@ class Batches:
 
     async def __anext__(self) -> Any:
         pass_ = self._pass or self._start(Caller(asyncio.get_running_loop()))
+        self._engine.refuse_if_inherited()
         outbox = pass_.outbox
         if self._clock > self._turn_ends and outbox.ready:
             await asyncio.sleep(0)
@@ -68,7 +71,8 @@ class Batches:
                 raise self._ending(pass_) or StopAsyncIteration
             since = perf_counter()
             try:
-                await outbox.arrivals.until(outbox.has_news)
+                await outbox.arrivals.until(pass_.needs_consumer)
+                pass_.calls.make()
             finally:
                 self._turn_ends = self._waited(since) + _TURN_SECONDS
         self._engine.meter.step_begins()

@@ -4,14 +4,16 @@ from concurrent.futures import Executor
 
 from aioloader._base.deferred import preload
 from aioloader._workers.crew import Crew
-from aioloader._workers.platform import default_size, pool_can_run
+from aioloader._workers.platform import default_size, pool_can_run, warn_of_fallback
 from aioloader._workers.thread import ThreadCrew
 
 if pool_can_run():
-    preload("aioloader._workers.pool")
+    preload("aioloader._workers.pool", "aioloader._workers.forked")
 
 
-def choose_crew(workers: int | None, executor: Executor | None, timeout: float | None) -> Crew:
+def choose_crew(
+    workers: int | None, executor: Executor | None, timeout: float | None, *, forks: bool = False
+) -> Crew:
     if executor is not None:
         from aioloader._workers.executor import ExecutorCrew
 
@@ -22,7 +24,12 @@ def choose_crew(workers: int | None, executor: Executor | None, timeout: float |
     if not pool_can_run():
         from aioloader._workers.portable import PortableCrew
 
+        warn_of_fallback()
         return PortableCrew(size, timeout=timeout)
+    if forks:
+        from aioloader._workers.forked import ForkedCrew
+
+        return ForkedCrew(size, timeout=timeout)
     from aioloader._workers.launch import FreshLauncher
     from aioloader._workers.pool import Pool
 

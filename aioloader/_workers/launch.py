@@ -4,14 +4,16 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 from aioloader._base.children import child_command, start_child
 from aioloader._base.deferred import to_thread
-from aioloader._workers import template, worker
+from aioloader._workers import template
 from aioloader._workers.crew import Program
+from aioloader._workers.logs import LogSetup
 from aioloader._workers.platform import child_environment
 
 _GRACE_SECONDS = 0.5
@@ -94,7 +96,8 @@ class FreshLauncher:
         except Exception as error:
             error.add_note(
                 "The dataset and its functions must be picklable to reach the workers. Open "
-                "handles and locks on first use or in worker_init_fn, or pass num_workers=0."
+                "handles and locks on first use or in worker_init_fn, or pass "
+                'start_method="fork" or num_workers=0.'
             )
             raise
 
@@ -137,8 +140,10 @@ class ForkLauncher:
             os.setsid()
             ours.close()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if (torch := sys.modules.get("torch")) is not None:
+                torch.set_num_threads(1)  # It would wait for threads that a fork does not have.
             self._program.prepare()
-            template.Template(theirs, self._program, parent).serve()
+            template.Template(theirs, self._program, LogSetup.current(), parent).serve()
 
         def poll() -> int | None:
             try:
@@ -147,8 +152,7 @@ class ForkLauncher:
                 return 0
             return os.waitstatus_to_exitcode(status) if ended else None
 
-        worker.flush_output()
-        if (pid := os.fork()) == 0:
+        if (pid := template.fork()) == 0:
             template.run_and_exit(become_template)
         theirs.close()
         return Handle(ours, pid, poll)

@@ -12,6 +12,7 @@ import logging
 import pickle
 import signal
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,12 +25,12 @@ from aioloader._base.deferred import asyncio
 from aioloader._base.errors import WorkerError
 from aioloader._base.mapping import memfd_create
 from aioloader._base.progress import CELL_BYTES, Place, Progress
-from aioloader._workers import outbound, template
+from aioloader._workers import lifecycle, logs, outbound, template
 from aioloader._workers.arena import Arena, Slot
 from aioloader._workers.crew import Death, Program, Reply, Watch
 from aioloader._workers.inbound import unpack
 from aioloader._workers.launch import Handle, Launcher
-from aioloader._workers.worker import STARTED, progress_in
+from aioloader._workers.worker import FINALIZE, HAS_FINALIZERS, LOG, STARTED, progress_in
 
 logger = logging.getLogger("aioloader")
 
@@ -54,6 +55,7 @@ class _Worker:
     false_starts: int
     jobs: dict[int, _Job] = field(default_factory=dict)
     started: bool = False
+    has_finalizers: bool = False
     timed_out: Place | None = None
     """Where it was when it was killed for being stuck."""
 
@@ -145,10 +147,31 @@ class Pool:
         with self._closing:
             if self._patrol is not None:
                 self._patrol.cancel()
-            self._stop_template()
+            try:
+                self._finalize()
+            finally:
+                self._stop_template()
             for worker in self._workers.values():
                 self._bury(worker, "was stopped")
             self._workers.clear()
+
+    def _finalize(self) -> None:
+        """Let the workers that have finalizers run them, within a bounded time."""
+        for worker in self._workers.values():
+            worker.channel.poll()
+        waiting = [worker for worker in self._workers.values() if worker.has_finalizers]
+        for worker in waiting:
+            worker.progress.abandon(sys.maxsize)
+            worker.channel.send(FINALIZE, [])
+        began = time.monotonic()
+        while waiting and (waited := time.monotonic() - began) < lifecycle.FINALIZER_SECONDS:
+            time.sleep(0.0005)
+            for worker in waiting:
+                worker.channel.poll()
+            patient = waited < lifecycle.SAMPLE_SECONDS
+            waiting = [
+                one for one in waiting if one.has_finalizers and (patient or not one.progress.place)
+            ]
 
     def _populate(self) -> None:
         assert self._handle is not None
@@ -176,7 +199,11 @@ class Pool:
             progress = progress_in(cells.fileno())
             fds = theirs.fileno(), self._arena.fileno(), cells.fileno()
             self._handle.send(template.FORK, member, self.size, *fds)
-        channel = Channel(ours, lambda job, body: self._hear_worker(member, job, body))
+
+        def hung_up() -> None:
+            self._workers[member].has_finalizers = False
+
+        channel = Channel(ours, lambda job, body: self._hear_worker(member, job, body), hung_up)
         self._workers[member] = _Worker(channel, progress, Watch(progress), false_starts)
 
     def _hear_worker(self, member: int, number: int, body: bytes) -> None:
@@ -191,6 +218,12 @@ class Pool:
     def _accept(self, member: int, number: int, body: bytes) -> None:
         assert self._arena is not None
         worker = self._workers[member]
+        if number == LOG:
+            logs.deliver(body)
+            return
+        if number in (HAS_FINALIZERS, FINALIZE):
+            worker.has_finalizers = number == HAS_FINALIZERS
+            return
         if number == STARTED:
             worker.started = True
             if body:
@@ -238,6 +271,7 @@ class Pool:
 
     def _mourn(self, member: int, cause: str, *, blameless: bool = False) -> None:
         worker = self._workers[member]
+        worker.channel.poll()  # Its last log records may tell why.
         # The news of its death can overtake the news that it had started.
         worker.started |= worker.progress.place is not None
         if not worker.started and worker.false_starts + 1 >= _MOST_FALSE_STARTS:
@@ -257,6 +291,7 @@ class Pool:
     def _bury(self, worker: _Worker, cause: str) -> None:
         assert self._arena is not None
         worker.channel.close()
+        worker.has_finalizers = False
         place = worker.progress.place
         while worker.jobs:
             number, job = worker.jobs.popitem()

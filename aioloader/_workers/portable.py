@@ -20,16 +20,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from concurrent import futures
+from typing import IO, Any, NamedTuple
 
 from aioloader._base.children import child_command
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.errors import WorkerError
 from aioloader._base.progress import CELL_BYTES, Abandoned, Place, Progress
-from aioloader._workers import outbound
+from aioloader._workers import lifecycle, logs, outbound
 from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
 from aioloader._workers.inbound import SlotPacker, unpack
+from aioloader._workers.interpreter import Interpreter
 from aioloader._workers.platform import child_environment
 
 logger = logging.getLogger("aioloader")
@@ -37,6 +38,12 @@ logger = logging.getLogger("aioloader")
 _MOST_FALSE_STARTS = 5
 _ABANDONED_SECONDS = 2.0
 """How long a sample that nobody wants any more may keep its worker."""
+
+
+class _Log(NamedTuple):
+    """What a worker may send ahead of a reply."""
+
+    record: bytes
 
 
 class _Worker:
@@ -53,14 +60,14 @@ class _Worker:
             stdout=subprocess.PIPE,
             env=child_environment(),
         )
-        self.thread = ThreadPoolExecutor(1, "aioloader-pipe")
+        self.thread = futures.ThreadPoolExecutor(1, "aioloader-pipe")
         self.watch = Watch(self.progress)
         self.false_starts = false_starts
         self.started = False
         self.timed_out: Place | None = None
         self.jobs: set[int] = set()
 
-    def call(self, image: bytes, job: int, tasks: bytes) -> Reply | Failure | None:
+    def call(self, image: object, job: int, tasks: bytes) -> Reply | Failure | None:
         """Return a job's outcome, or ``None`` if it was abandoned. A death is an ``EOFError``."""
         if not self.started:
             if refusal := self._exchange(image):
@@ -72,6 +79,10 @@ class _Worker:
         if isinstance(reply, Reply):
             return reply._replace(results=[unpack(one) for one in reply.results])
         return None if reply is None else unpack(reply)
+
+    def finalize(self) -> futures.Future[Any]:
+        self.progress.abandon(sys.maxsize)
+        return self.thread.submit(self._exchange, None)
 
     def bury(self) -> int:
         self.process.kill()
@@ -85,7 +96,9 @@ class _Worker:
         assert self.process.stdout is not None
         try:
             _send(self.process.stdin, message)
-            return pickle.load(self.process.stdout)
+            while isinstance(reply := pickle.load(self.process.stdout), _Log):
+                logs.deliver(reply.record)
+            return reply
         except (OSError, pickle.UnpicklingError):
             raise EOFError from None
 
@@ -94,7 +107,7 @@ class PortableCrew:
     """A ``Crew`` that keeps the pool's promises, but copies each batch through a pipe."""
 
     elsewhere = False
-    _image: bytes
+    _image: tuple[Interpreter, bytes]
 
     def __init__(self, size: int, *, timeout: float | None) -> None:
         self.size = size
@@ -109,7 +122,8 @@ class PortableCrew:
             self._workers.append(_Worker(member, self.size))
 
     async def load(self, program: Program) -> None:
-        self._image = await to_thread.run_sync(outbound.dumps_program, program)
+        image = await to_thread.run_sync(outbound.dumps_program, program)
+        self._image = Interpreter.current(), image
 
     async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
         if self._broken is not None:
@@ -130,6 +144,12 @@ class PortableCrew:
         return outcome._replace(member=member)
 
     def close(self) -> None:
+        # A worker that has been buried takes no more calls.
+        living = [one for one in self._workers if one.started and one.process.returncode is None]
+        ending = {worker.finalize(): worker for worker in living}
+        late = futures.wait(ending, lifecycle.SAMPLE_SECONDS).not_done
+        idle = [one for one in late if ending[one].progress.place is None]
+        futures.wait(idle, lifecycle.FINALIZER_SECONDS - lifecycle.SAMPLE_SECONDS)
         while self._workers:
             self._workers.pop().bury()
 
@@ -200,18 +220,31 @@ def main(member: str, size: str, path: str) -> None:
         # Users' code must neither read the jobs nor print into the replies.
         os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
+        sending = threading.RLock()
+
+        def send(message: object) -> None:
+            with sending:  # Any of the user's threads may log.
+                _send(replies, message)
+
         try:
-            program = outbound.loads(messages.get())
+            interpreter, image = messages.get()
+            with interpreter.adopting():
+                program = outbound.loads(image)
+            del image
             program.prepare()
             gc.enable()
+            lifecycle.begin(int(member), os.getppid())
+            interpreter.logs.forward(lambda record: send(_Log(record)))
             program.start(int(member), int(size))
         except Exception as error:
-            return _send(replies, _packed(error))
+            return send(_packed(error))
         reply = None
         while True:
             sys.stdout.flush()
-            _send(replies, reply)
-            reply = _run(program, progress, *messages.get())
+            send(reply)
+            if (job := messages.get()) is None:
+                lifecycle.run_finalizers()
+            reply = job and _run(program, progress, *job)
 
 
 def _listen(fd: int, messages: queue.SimpleQueue[Any]) -> None:

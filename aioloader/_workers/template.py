@@ -16,13 +16,16 @@ import socket
 import struct
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
 from aioloader._base.children import leave_terminal
-from aioloader._base.mapping import Mapping, libc, memfd_create
-from aioloader._workers import outbound, worker
+from aioloader._base.mapping import Mapping, libc, memfd_create, naming_size_limit
+from aioloader._workers import lifecycle, outbound, worker
 from aioloader._workers.crew import Failure, Program
+from aioloader._workers.interpreter import Interpreter
+from aioloader._workers.logs import LogSetup
 
 MESSAGE = struct.Struct("<qqq")
 """A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
@@ -31,6 +34,8 @@ LOAD, FORK, KILL, EXITED = range(4)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRAILER = struct.Struct("<Q")
+_JOB_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+"""A scheduler sends these to every process of a job. Workers may survive them, so this must."""
 
 
 def write_image(program: Program) -> int:
@@ -43,7 +48,10 @@ def write_image(program: Program) -> int:
         large.append(buffer.raw())
         return False
 
-    with open(memfd_create("aioloader-dataset"), "wb") as image:
+    with (
+        naming_size_limit("the dataset's image"),
+        open(memfd_create("aioloader-dataset"), "wb") as image,
+    ):
         modules = outbound.dump(program, image, set_aside)
         spans = []
         for buffer in large:
@@ -51,21 +59,21 @@ def write_image(program: Program) -> int:
             spans.append((image.tell(), buffer.nbytes))
             image.write(buffer)
         table = image.tell()
-        pickle.dump((spans, modules), image)
+        pickle.dump((spans, modules, Interpreter.current()), image)
         image.write(_TRAILER.pack(table))
         return os.dup(image.fileno())
 
 
-def _read_image(fd: int) -> Program:
+def _read_image(fd: int) -> tuple[Program, LogSetup]:
     # Mapped privately, the arrays are shared until a worker writes to one.
     memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
     (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
-    spans, modules = pickle.loads(memory[table:].data)
+    spans, modules, interpreter = pickle.loads(memory[table:].data)
     sys.meta_path.append(outbound.KnownFiles(modules))
-    with open(fd, "rb") as image:
+    with interpreter.adopting(), open(fd, "rb") as image:
         image.seek(0)
         program: Program = outbound.load(image, [memory[at : at + size] for at, size in spans])
-    return program
+    return program, interpreter.logs
 
 
 def die_with_parent(parent: int) -> None:
@@ -79,6 +87,15 @@ def _keep_freed_memory() -> None:
     if mallopt := getattr(libc(), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def fork() -> int:
+    """Fork without Python's warning about threads: ours are idle, and the docs name the risk."""
+    worker.flush_output()
+    if sys.version_info >= (3, 12):
+        # It matches this module alone. ``catch_warnings`` would undo other threads' changes.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
+    return os.fork()
 
 
 def run_and_exit(function: Callable[[], None]) -> NoReturn:
@@ -109,20 +126,24 @@ def main(control_fd: str, parent: str) -> None:
         os._exit(0)
     program: Program | Failure
     try:
-        program = _read_image(fds[0])
+        program, logs = _read_image(fds[0])
         program.prepare()
     except Exception as error:
         error.add_note("A worker process could not load the dataset. num_workers=0 needs no copy.")
-        program = Failure(error)
+        program, logs = Failure(error), LogSetup.current()
     gc.enable()
-    run_and_exit(Template(control, program, int(parent)).serve)
+    run_and_exit(Template(control, program, logs, int(parent)).serve)
 
 
 class Template:
-    def __init__(self, control: socket.socket, program: Program | Failure, parent: int) -> None:
+    def __init__(
+        self, control: socket.socket, program: Program | Failure, logs: LogSetup, parent: int
+    ) -> None:
         self._control = control
         self._program = program
+        self._logs = logs
         self._parent = parent
+        self._handlers = {one: signal.signal(one, signal.SIG_IGN) for one in _JOB_SIGNALS}
         self._workers: dict[int, int] = {}
         self._wakeup, self._alarm = socket.socketpair()
 
@@ -171,14 +192,16 @@ class Template:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler or signal.SIG_DFL)
             for end in (self._control, self._wakeup, self._alarm):
                 end.close()
             for fd in fds:
                 os.set_inheritable(fd, False)
-            worker.serve(self._program, member, size, fds)
+            lifecycle.begin(member, self._parent)
+            worker.serve(self._program, self._logs, member, size, fds)
 
-        worker.flush_output()
-        if (pid := os.fork()) == 0:
+        if (pid := fork()) == 0:
             run_and_exit(become_worker)
         self._workers[pid] = member
         for fd in fds:

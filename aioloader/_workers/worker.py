@@ -1,9 +1,11 @@
 """The life of a worker process: jobs in from a socket, batches out into slots."""
 
 import contextlib
+import functools
 import pickle
 import socket
 import sys
+import threading
 from typing import Any
 
 from aioloader._base.channel import frame, read_frame
@@ -11,13 +13,16 @@ from aioloader._base.context import EXPENDABLE
 from aioloader._base.mapping import Mapping
 from aioloader._base.progress import CELL_BYTES, PROGRESS, Abandoned, Progress
 from aioloader._base.turns import CpuTurns
-from aioloader._workers import outbound
+from aioloader._workers import lifecycle, outbound
 from aioloader._workers.arena import SlotView
 from aioloader._workers.crew import Failure, Program, perform
 from aioloader._workers.inbound import SlotPacker
+from aioloader._workers.logs import LogSetup
 
 STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
+LOG, HAS_FINALIZERS, FINALIZE = -1, -2, -3
+"""In place of a job's number. The pool sends ``FINALIZE``, and gets it back once they have run."""
 
 
 def progress_in(fd: int) -> Progress:
@@ -35,26 +40,46 @@ def flush_output() -> None:
             stream.flush()
 
 
-def serve(program: Program | Failure, worker: int, workers: int, fds: list[int]) -> None:
+def serve(
+    program: Program | Failure, logs: LogSetup, worker: int, workers: int, fds: list[int]
+) -> None:
     """Run jobs until the socket closes. ``fds`` are the socket, the arena and the progress."""
     channel, arena, progress = socket.socket(fileno=fds[0]), fds[1], progress_in(fds[2])
+    sending, announced = threading.RLock(), False
+
+    def send(number: int, body: bytes) -> None:
+        with sending:  # Any of the user's threads may log.
+            channel.sendall(frame(number, body))
+
+    def answer(number: int, body: bytes) -> None:
+        nonlocal announced
+        flush_output()
+        if not announced and lifecycle.has_finalizers():
+            announced = True
+            send(HAS_FINALIZERS, b"")
+        send(number, body)
+
+    logs.forward(functools.partial(send, LOG))
     try:
         if isinstance(program, Failure):
             raise program.error
         program.start(worker, workers)
     except Exception as error:
-        channel.sendall(frame(STARTED, failure_message(error)))
+        send(STARTED, failure_message(error))
         while channel.recv(1 << 16):  # Exiting now could overtake the message.
             pass
         return
-    flush_output()
-    channel.sendall(frame(STARTED, b""))
+    answer(STARTED, b"")
     progress.turns = CpuTurns()
     PROGRESS.set(progress)
     slots: dict[int, SlotView] = {}
     with channel.makefile("rb") as incoming:
         while message := read_frame(incoming):
             job, body = message
+            if job == FINALIZE:
+                lifecycle.run_finalizers()
+                answer(FINALIZE, b"")
+                continue
             try:
                 progress.begin(job, 0)
                 reply = _run(program, job, body, arena, slots, progress)
@@ -63,8 +88,7 @@ def serve(program: Program | Failure, worker: int, workers: int, fds: list[int])
             except Exception as error:
                 reply = failure_message(error)
             progress.rest()
-            flush_output()
-            channel.sendall(frame(job, reply))
+            answer(job, reply)
 
 
 def _run(

@@ -19,6 +19,7 @@ from aioloader._base.errors import WorkerError
 from aioloader._workers import Crew, Death, Failure, Program, Reply, pool_can_run
 from aioloader._workers.choice import choose_crew
 from aioloader.torch._program import TorchProgram
+from aioloader.torch._script import refuse_if_rerunning, script_to_rerun
 
 if TYPE_CHECKING:
     from aioloader._workers.arena import Arena
@@ -66,6 +67,7 @@ class TorchCrew:
         arenas: Arenas,
         pin: Callable[[Any], Any] | None,
     ) -> None:
+        refuse_if_rerunning()
         self.size = size
         self._streams = program.reader.streams
         self._pin = pin
@@ -73,6 +75,7 @@ class TorchCrew:
         if pool_can_run():
             self._crew = self._pool(program, context, arenas)
         else:
+            _rerun_script_unless_forked(program, context)
             self._crew = choose_crew(size, None, None)
             self._closing.callback(self._crew.close)
 
@@ -113,7 +116,10 @@ class TorchCrew:
         from aioloader._workers.launch import ForkLauncher, FreshLauncher
         from aioloader._workers.pool import Pool
 
-        launcher = FreshLauncher(program) if _starts_fresh(program, context) else None
+        launcher = None
+        if _starts_fresh(program, context):
+            _rerun_script_unless_forked(program, context)
+            launcher = FreshLauncher(program)
         arena = arenas.take()
         self._closing.callback(arenas.keep, arena)
         pool = Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
@@ -130,9 +136,19 @@ def _stream_lost(cause: str) -> WorkerDied:
     )
 
 
+def _start_method(context: Any) -> str:
+    return (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+
+
+def _rerun_script_unless_forked(program: TorchProgram, context: Any) -> None:
+    """Have the workers run the script's top level where the user has asked torch to spawn them."""
+    if _start_method(context) != "fork":
+        program.script = script_to_rerun()
+
+
 def _starts_fresh(program: TorchProgram, context: Any) -> bool:
     """Tell whether the workers come from a new interpreter, and not from a fork of this one."""
-    method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+    method = _start_method(context)
     if method == "fork" and "obstore" not in sys.modules:
         return False
     survey = _Survey()

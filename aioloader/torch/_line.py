@@ -107,12 +107,14 @@ class Line:
 
     def wait(self, seconds: float) -> bool:
         """Wait until ``take`` will not, and tell whether that was in time. 0 is no limit."""
+        self.engine.refuse_if_inherited()
         if not self._outbox.ready:
             with self._results._waiting():
                 self._outbox.arrivals.block_until(self._news_within(seconds))
         return self._outbox.has_news()
 
     async def await_(self, seconds: float, or_until: Callable[[], object]) -> bool:
+        self.engine.refuse_if_inherited()
         if not self._outbox.ready:
             news = self._news_within(seconds)
             with self._results._waiting():

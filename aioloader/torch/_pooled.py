@@ -14,12 +14,11 @@ from aioloader.torch._iterator import Iterator
 from aioloader.torch._ledger import Ledger
 from aioloader.torch._line import Line
 from aioloader.torch._pinning import pinner, wants_pinning
-from aioloader.torch._program import Exhausted, Farewell, Reader, TorchProgram
+from aioloader.torch._program import Exhausted, Reader, TorchProgram
 from aioloader.torch._samplers import unobservable_draws
 
 _MOST_KEYS_AHEAD = 1 << 16
 _MOST_AHEAD_EACH = 256
-_FAREWELL_SECONDS = 5.0
 _TURN_SECONDS = 0.001
 _NOTHING: Any = object()
 
@@ -58,7 +57,6 @@ class PooledIterator(Iterator):
         self._epoch = self._ledger.open(loader, lambda seed: self._start(loader, seed), self._seed)
         self._passes += 1
         self._pushed = self._owed = 0
-        self._parted = self._persistent
         # After a break, persistent workers must have built just what torch's would have.
         early = not (self._persistent or self._streams)
         self._early = unobservable_draws(self._sampler) if early else 0
@@ -70,8 +68,8 @@ class PooledIterator(Iterator):
         if time.perf_counter() > self._turn_ends:
             await asyncio.sleep(0)
             self._turn_ends = time.perf_counter() + _TURN_SECONDS
-        while self._owed or self._part():
-            if not await line.await_(self._patience, lambda: not self._owed):
+        while self._expects_more():
+            if not await line.await_(self._timeout, lambda: not self._owed):
                 self._give_up()
             elif self._owed:
                 if line.failed:
@@ -86,8 +84,8 @@ class PooledIterator(Iterator):
         raise StopAsyncIteration
 
     def _next(self) -> Any:
-        while self._owed or self._part():
-            if not self._line.wait(self._patience):
+        while self._expects_more():
+            if not self._line.wait(self._timeout):
                 self._give_up()
             elif (batch := self._receive()) is not _NOTHING:
                 return batch
@@ -97,7 +95,7 @@ class PooledIterator(Iterator):
 
     def _shutdown_workers(self) -> None:
         """End this pass and its workers. Scripts call this, as torch has no public way."""
-        self._owed, self._parted = 0, True
+        self._owed = 0
         self._line.engine.close()
 
     def _start(self, loader: DataLoader[Any], seed: int) -> None:
@@ -135,8 +133,6 @@ class PooledIterator(Iterator):
         self._owed -= 1
         if not self._owed:
             self._line.wake()
-        if self._parting:
-            return _NOTHING
         if batch is Exhausted:
             self._epoch.pass_over(number)
             if not self._owed:
@@ -153,28 +149,13 @@ class PooledIterator(Iterator):
         self._check_length()
         return batch
 
-    def _part(self) -> bool:
-        """Let workers that are about to end flush their queues, and tell whether they do now."""
-        self._epoch.go_on()
-        if self._parted or self._line.broken:
-            return False
-        self._parted, self._owed = True, self._size
-        for member in range(self._size):
-            self._line.push(Farewell, self._passes, -1, member)
-        return True
-
-    @property
-    def _parting(self) -> bool:
-        return self._parted and not self._persistent
-
-    @property
-    def _patience(self) -> float:
-        return _FAREWELL_SECONDS if self._parting else self._timeout
+    def _expects_more(self) -> bool:
+        if not self._owed:
+            self._epoch.go_on()
+        return bool(self._owed)
 
     def _give_up(self) -> None:
-        if self._parting:
-            self._owed = 0
-        elif self._owed:
+        if self._owed:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
 
 

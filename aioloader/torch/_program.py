@@ -1,9 +1,6 @@
 """What a worker does, in the order in which torch's does it."""
 
 import functools
-import multiprocessing.process
-import multiprocessing.util
-import os
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,15 +16,12 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._pipeline.recipe import Task
+from aioloader.torch._script import rerun
 from aioloader.torch._tensors import Stacker
 
 
 class Exhausted:
     """In place of a batch: this worker's copy of an ``IterableDataset`` has ended."""
-
-
-class Farewell:
-    """In place of an index: the worker is about to be ended."""
 
 
 @dataclass
@@ -73,7 +67,8 @@ class TorchProgram:
     reader: Reader
     worker_init_fn: Callable[[int], object] | None
     base_seed: int
-    parent: int = field(default_factory=os.getpid)
+    script: dict[str, str] = field(default_factory=dict)
+    """The script whose top level each worker runs first, if any."""
 
     @functools.cached_property
     def _stacker(self) -> Stacker:
@@ -87,7 +82,7 @@ class TorchProgram:
         self._stacker.install()
 
     def start(self, worker: int, workers: int) -> None:
-        _leave_parent(worker, self.parent)
+        rerun(self.script)  # Not in the template: it may start CUDA, which no fork survives.
         torch.set_num_threads(1)
         seed, dataset = _seed(self.base_seed, worker), self.reader.dataset
         torch_worker._worker_info = torch_worker.WorkerInfo(worker, workers, seed, dataset)
@@ -110,9 +105,7 @@ class TorchProgram:
 
     def _build(self, task: Task) -> Any:
         assert task.supplied is not None
-        if (index := task.supplied[0]) is Farewell:
-            # What the dataset has put on a multiprocessing queue may not be written yet.
-            return multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+        index = task.supplied[0]
         if self._failure is not None:
             return self._failure
         try:
@@ -145,16 +138,3 @@ def _seed(base_seed: int, worker: int) -> int:
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
     return seed
-
-
-def _leave_parent(worker: int, parent: int) -> None:
-    """Do what ``multiprocessing`` does in a child, which its queues, locks and proxies rely on."""
-    process: Any = multiprocessing.process
-    process._children = set()
-    # A worker dies with its parent, so a sentinel that is never ready tells the truth.
-    sentinel, _ = os.pipe()
-    process._parent_process = process._ParentProcess(
-        process.current_process().name, parent, sentinel
-    )
-    process.current_process().name = f"DataLoaderWorker-{worker}"
-    process.BaseProcess._after_fork()

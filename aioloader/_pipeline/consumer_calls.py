@@ -1,0 +1,39 @@
+"""Calls that the loader's thread needs the consumer's own thread to make."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from aioloader._base.deferred import asyncio
+from aioloader._base.pulse import Pulse
+
+
+class ConsumerCalls:
+    """The consumer makes them while it waits for a batch, which it does on ``arrivals``."""
+
+    def __init__(self, arrivals: Pulse) -> None:
+        self.pending: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._arrivals = arrivals
+
+    async def ask(self, function: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        self.pending.append((function, done))
+        self._arrivals.notify()
+        await asyncio.wrap_future(done)
+
+    def make(self) -> None:
+        while self.pending:
+            try:
+                function, done = self.pending.popleft()
+            except IndexError:  # Another thread shares the iterator.
+                return
+            if done.set_running_or_notify_cancel():
+                try:
+                    function()
+                except Exception as error:
+                    done.set_exception(error)
+                except BaseException:
+                    done.set_exception(RuntimeError("Starting the workers was interrupted."))
+                    raise
+                else:
+                    done.set_result(None)
