@@ -10,12 +10,18 @@ from typing import Any, Literal, Self
 from aioloader._base.caller import Caller
 from aioloader._base.deferred import asyncio
 from aioloader._datasets import Dataset, as_dataset, is_indexed
-from aioloader._datasets.adapters import is_async
 from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
+from aioloader._pipeline.arguments import (
+    check_callables,
+    check_conflicts,
+    check_executor,
+    check_start_method,
+    shuffle_mode,
+)
 from aioloader._pipeline.cursor import Cursor
 from aioloader._pipeline.engine import Engine, Pass
-from aioloader._pipeline.forking import check_start_method, forker
+from aioloader._pipeline.forking import forker
 from aioloader._pipeline.indexed import IndexedPlanner
 from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.meter import Meter
@@ -98,11 +104,11 @@ class DataLoader:
         executor: Executor | None = None,
         start_method: Literal["spawn", "fork"] = "spawn",
     ) -> None:
-        mode = _shuffle_mode(shuffle)
-        _check_conflicts(batch_size, mode, sampler, batch_sampler, drop_last)
-        _check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn)
+        mode = shuffle_mode(shuffle)
+        check_conflicts(batch_size, mode, sampler, batch_sampler, drop_last)
+        check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn)
         if executor is not None:
-            _check_executor(executor, worker_init_fn)
+            check_executor(executor, worker_init_fn)
         if type(batch_sampler) is BatchSampler and is_ours(batch_sampler.sampler):
             sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
             drop_last, batch_sampler = batch_sampler.drop_last, None
@@ -271,49 +277,6 @@ class DataLoader:
 def _is_slight(dataset: Dataset) -> bool:
     """Tell, without I/O, whether an epoch takes less time than a pool takes to start."""
     return dataset._gathers and dataset._is_open and len(dataset) <= _SLIGHT_ROWS
-
-
-def _shuffle_mode(shuffle: Any) -> Shuffle:
-    if shuffle is None or shuffle in (False, True):
-        return Shuffle.ADAPTIVE if shuffle else Shuffle.FALSE
-    if not isinstance(shuffle, Shuffle):
-        raise TypeError(f"shuffle must be True, False or an aioloader.Shuffle, not {shuffle!r}.")
-    return shuffle
-
-
-def _check_conflicts(
-    batch_size: int | None, shuffle: Shuffle, sampler: Any, batch_sampler: Any, drop_last: bool
-) -> None:
-    shuffles = shuffle is not Shuffle.FALSE
-    if sampler is not None and shuffles:
-        raise ValueError("sampler is mutually exclusive with shuffle: it sets the order itself.")
-    if batch_sampler is not None and (
-        batch_size != 1 or shuffles or sampler is not None or drop_last
-    ):
-        raise ValueError(
-            "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last."
-        )
-    for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
-        if given is not None and not any(
-            hasattr(given, method) for method in ("__iter__", "__aiter__", "__getitem__")
-        ):
-            raise TypeError(f"{name} must be iterable, but it is {given!r}.")
-
-
-def _check_callables(**functions: object) -> None:
-    for name, function in functions.items():
-        if function is not None and (not callable(function) or is_async(function)):
-            raise TypeError(f"{name} must be a plain function, not {function!r}.")
-
-
-def _check_executor(executor: object, worker_init_fn: object) -> None:
-    if not isinstance(executor, Executor):
-        raise TypeError(
-            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
-            "For Dask, pass client.get_executor()."
-        )
-    if worker_init_fn is not None:
-        raise ValueError("worker_init_fn is for our own pool. Use the executor's initializer.")
 
 
 def _planner(

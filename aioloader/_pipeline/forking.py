@@ -5,23 +5,7 @@ from collections.abc import Callable
 
 from aioloader._pipeline.indexed import IndexedPlanner
 from aioloader._pipeline.plan import Planner
-from aioloader._workers import Crew, Program, pool_can_run
-
-
-def check_start_method(start_method: object, workers: int | None, executor: object) -> bool:
-    """Tell whether the workers are to be forked, or raise if they cannot be."""
-    if start_method not in ("spawn", "fork"):
-        raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')
-    if start_method == "spawn":
-        return False
-    if executor is not None:
-        raise ValueError("start_method is for our own pool. An executor starts its own workers.")
-    if workers != 0 and not pool_can_run():
-        raise ValueError(
-            'start_method="fork" needs the shared-memory pool, which runs only on Linux with '
-            "memfd_create. Leave it out, or pass num_workers=0."
-        )
-    return True
+from aioloader._workers import Crew, Program
 
 
 def forker(

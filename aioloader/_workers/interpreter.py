@@ -25,7 +25,7 @@ class Interpreter(NamedTuple):
         return cls(
             [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
             [(*one[:2], _names(one[2]), *one[3:]) for one in list(warnings.filters)],
-            process and bytes(process.current_process().authkey),
+            None if process is None else bytes(process.current_process().authkey),
             LogSetup.current(),
         )
 

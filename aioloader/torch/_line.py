@@ -50,6 +50,12 @@ class _Pushed:
     def start(self, epoch: int) -> State:
         return State(0, epoch, "sampler", "row", None, "batches", 1, self.feed.taken)
 
+    def accept(self, state: State) -> State:
+        return state
+
+    def carried_over(self, state: State | None, epoch: int) -> State | None:
+        return None
+
     def final(self) -> State:
         return self.start(0)
 

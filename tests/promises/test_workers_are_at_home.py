@@ -99,6 +99,12 @@ def test_a_forked_worker_that_dies_is_replaced(tmp_path):
     assert (tmp_path / "died").exists()
 
 
+def test_forking_warns_of_nothing(recwarn):
+    """From 3.12, Python warns of a fork among threads. An "error" filter would hide that."""
+    assert epoch(range(2), 2, **FORK) == [[0, 1]]
+    assert not recwarn
+
+
 def test_start_method_is_checked():
     with pytest.raises(ValueError, match='"spawn" or "fork"'):
         al.DataLoader([0], start_method="forkserver")
