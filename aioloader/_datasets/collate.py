@@ -89,7 +89,14 @@ class Collator:
             ) from None
 
     def _arrays(self, values: Sequence[Any], path: tuple[Any, ...]) -> Array:
-        first = np.asarray(values[0])
+        try:
+            first = np.asarray(values[0])
+        except (TypeError, RuntimeError) as error:  # A bfloat16 tensor, or one on a GPU.
+            raise TypeError(
+                f"Cannot collate {_field(path)} into a NumPy array: {error}. Convert it in a map, "
+                "pass a collate_fn such as torch.utils.data.default_collate, or use "
+                "aioloader.torch.DataLoader."
+            ) from error
         if first.nbytes < _LARGE_ROW_BYTES and not first.dtype.hasobject:
             try:
                 return np.array(values)  # For small rows, one call beats a loop and a copy.

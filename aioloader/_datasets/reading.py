@@ -81,5 +81,10 @@ def blame(error: Exception, dataset: Dataset, key: Any) -> Exception:
     """Note on an error which sample raised it."""
     note = f"Raised by {describe(dataset, key)}."
     if note not in getattr(error, "__notes__", ()):
+        if type(error).__module__ == "sqlite3" and "same thread" in str(error):
+            error.add_note(
+                "Samples are read on the loader's own thread, even with num_workers=0. Open the "
+                "connection on first use, or with check_same_thread=False."
+            )
         error.add_note(note)
     return error

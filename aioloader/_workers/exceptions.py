@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aioloader._workers.crew import Failure
+from aioloader._workers.pickling.diagnosis import note_for
 
 _ADDRESS = re.compile("0x[0-9a-f]+")
 
@@ -25,7 +26,10 @@ class Portable:
                 return None
 
         trace = "".join(traceback.format_exception(error)).rstrip()
-        notes = [*getattr(error, "__notes__", ()), f"In worker process {os.getpid()}:\n{trace}"]
+        notes = list(getattr(error, "__notes__", ()))
+        if hint := note_for(error):
+            notes.append(hint)
+        notes.append(f"In worker process {os.getpid()}:\n{trace}")
         fields = {name: attempt(value) for name, value in vars(error).items()}
         self._parts = (
             attempt(error),

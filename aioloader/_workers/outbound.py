@@ -1,15 +1,15 @@
 """Pickling what goes to a worker: code by value where it must be, large arrays out of band."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import itertools
-import mmap
-import os
 import pickle
 import sys
 import threading
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
@@ -19,10 +19,21 @@ import cloudpickle
 import numpy as np
 
 from aioloader._base.arrays import Array
+from aioloader._workers.pickling import functions, libraries, settings
+from aioloader._workers.pickling.hazards import WRITABLE_MAP, Hazards
+from aioloader._workers.pickling.mapped import MappedViews, map_behind
+from aioloader._workers.pickling.modules import unfinished_modules, with_parents
 
 SHARED_BYTES = 64 << 10
 """Smaller arrays are copied and not shared, so that a kept label pins no slot."""
 
+_MOST_SETTING_BYTES = 1 << 20
+_NO_SETTINGS = pickle.dumps(None)
+_WRAPPERS: dict[type, Callable[[Any], Any]] = {
+    types.CodeType: functions.reduce_code,
+    functions.CACHED: functions.reduce_cached,
+    functools.cached_property: functions.reduce_cached_property,
+}
 _CODE = (type, types.FunctionType)
 _tickets = itertools.count()
 _registering = threading.Lock()
@@ -56,12 +67,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self.by_value: list[tuple[int, Any]] = []
         self.modules: set[str] = set()
+        self._views = MappedViews(keep_writable=False)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            plain = type(value) is np.ndarray and not value.dtype.hasobject
-            small = plain and value.nbytes < SHARED_BYTES
-            return reduce_by_copy(value) if small else _reduce_mapped(value)
+            return self._reduce_array(value)
+        if reducer := _WRAPPERS.get(type(value)):
+            return reducer(value)
         if type(value) is types.ModuleType:
             with _by_value_if_unfinished(value.__name__):
                 return self.dispatch_table[types.ModuleType](value)
@@ -70,12 +82,105 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         with _by_value_if_unfinished(value.__module__):
             reduced = super().reducer_override(value)
         if reduced is NotImplemented:
-            self.modules.add(value.__module__)
+            self._refer_to(value)
+        elif functions.is_dispatcher(value):
+            return functions.reduce_dispatcher(value)
         elif type(value).__hash__ is not None:
             ticket = _ticket_of.setdefault(value, next(_tickets))
             _originals[ticket] = value
             self.by_value.append((ticket, value))
         return reduced
+
+    def _refer_to(self, code: Any) -> None:
+        self.modules.add(code.__module__)
+
+    def _reduce_array(self, array: Array) -> Any:
+        if type(array) is np.ndarray and not array.dtype.hasobject and array.nbytes < SHARED_BYTES:
+            return reduce_by_copy(array)
+        mapped = map_behind(array)
+        return NotImplemented if mapped is None else self._views.reduce_array(array, mapped[1])
+
+    def dump_with_tickets(self, value: Any) -> None:
+        self.dump(value)
+        self.dump(list(self.by_value))
+
+
+class _ProgramPickler(_Pickler):
+    """Pickles what a worker keeps, where it matters that a copy behaves as the original does."""
+
+    def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, buffer_callback)
+        self.hazards = Hazards()
+        self._views = MappedViews(keep_writable=True)
+        self._flags = libraries.absl_flags()
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), self.hazards.types):
+            if place := self.hazards.global_generators.get(id(value)):
+                return _imported, place
+            self.hazards.check(value)
+            if type(value) is self.hazards.tensor:
+                return self._views.reduce_tensor(value)
+        elif value is self._flags:
+            return _imported, (libraries.ABSL, "FLAGS")
+        return super().reducer_override(value)
+
+    def _refer_to(self, code: Any) -> None:
+        super()._refer_to(code)
+        self.hazards.check_imported(code)
+
+    def _reduce_array(self, array: Array) -> Any:
+        if not array.flags.writeable or (mapped := map_behind(array)) is None:
+            return super()._reduce_array(array)
+        reduced = self._views.reduce_array(array, mapped[1])
+        if reduced is NotImplemented and array.size and getattr(mapped[1], "mode", "") != "c":
+            self.hazards.add(WRITABLE_MAP)
+        return reduced
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class _SettingPickler(_ProgramPickler):
+    """Pickles one module-level value, and gives up early on a large one."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(types.SimpleNamespace(write=self._write), None)  # type: ignore[arg-type]
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), self.hazards.tensor):
+            if not value.is_cpu or value.nbytes > _MOST_SETTING_BYTES:
+                raise pickle.PicklingError("The tensor is too large, or on a device.")
+        elif issubclass(type(value), io.TextIOWrapper) or hasattr(type(value), "__del__"):
+            raise pickle.PicklingError("The value owns something that a copy would not.")
+        return super().reducer_override(value)
+
+    def _refer_to(self, code: Any) -> None:
+        """Do nothing: that a module imports some code does not mean that workers run it."""
+
+    def _write(self, piece: Any) -> None:
+        if self._file.tell() + memoryview(piece).nbytes > _MOST_SETTING_BYTES:
+            raise pickle.PicklingError("The value is too large.")
+        self._file.write(flat(piece))
+
+    def dumps(self, value: Any) -> bytes:
+        self._file.write(_NO_SETTINGS)
+        self.dump_with_tickets(value)
+        return self._file.getvalue()
+
+
+def _dumps_setting(value: Any) -> bytes | None:
+    """Return a module-level value's pickle, or ``None`` if the value should stay behind."""
+    try:
+        if issubclass(type(value), _CODE) and functions.is_importable(value):
+            return _NO_SETTINGS + pickle.dumps(value) + pickle.dumps([])
+        pickler = _SettingPickler()
+        data = pickler.dumps(value)
+    except Exception:
+        return None
+    return None if pickler.hazards.messages else data
 
 
 @contextlib.contextmanager
@@ -85,12 +190,7 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
     Its top level is what runs the loader. To name it, pickle would wait for that import to end,
     and a worker would run it again.
     """
-    modules: Iterable[Any] = map(
-        sys.modules.get, _with_parents(name) if isinstance(name, str) else ()
-    )
-    unfinished = [
-        one for one in modules if getattr(getattr(one, "__spec__", None), "_initializing", False)
-    ]
+    unfinished = unfinished_modules(name) if isinstance(name, str) else []
     if not unfinished:
         yield
         return
@@ -104,19 +204,27 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
 def dump(
     value: Any, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None
 ) -> dict[str, str]:
-    """Write a value for ``load``, and return the files of the modules that it refers to."""
-    pickler = _Pickler(file, buffer_callback)
-    pickler.dump(value)
-    pickler.dump(list(pickler.by_value))
-    names = {name for module in pickler.modules if module for name in _with_parents(module)}
+    """Write a program for ``load``, and return the files of the modules that it refers to.
+
+    The settings of the caller's modules go with it. It warns of what a copy would change.
+    """
+    pickle.dump(settings.record(_dumps_setting), file, pickle.HIGHEST_PROTOCOL)
+    pickler = _ProgramPickler(file, buffer_callback)
+    pickler.dump_with_tickets(value)
+    # The front doors copy datasets as torch and MindSpore do, and have none of the ways out.
+    doors = ("aioloader.mindspore", "aioloader.torch._program")
+    if not any(str(name).startswith(doors) for name in pickler.modules):
+        for message in pickler.hazards.messages:
+            warnings.warn(message, stacklevel=1)
+    names = {name for module in pickler.modules if module for name in with_parents(module)}
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
     return {name: file for name, file in files.items() if file}
 
 
 def dump_pieces(value: Any) -> list[bytes]:
     """Return a value's pickle in pieces, among which are its own large ``bytes``."""
-    file: Any = Pieces()
-    dump(value, file)
+    file: Any = Pieces([_NO_SETTINGS])
+    _Pickler(file, None).dump_with_tickets(value)
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 
 
@@ -126,26 +234,28 @@ def dumps(value: Any) -> bytes:
 
 def dumps_program(program: Any) -> bytes:
     try:
-        return dumps(program)
+        file = io.BytesIO()
+        dump(program, file)
+        return file.getvalue()
     except Exception as error:
         error.add_note("The dataset and its functions must be picklable to reach the workers.")
         raise
 
 
 def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
+    recorded = pickle.load(file)
+    finish = None if recorded is None else settings.restore(recorded, _dumps_setting, loads)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     value = unpickler.load()
     for ticket, copy in unpickler.load():
         COPIES[id(copy)] = (ticket, copy)
+    if finish is not None:
+        finish()
     return value
 
 
 def loads(data: bytes) -> Any:
     return load(io.BytesIO(data))
-
-
-def _with_parents(module: str) -> Iterable[str]:
-    return itertools.accumulate(module.split("."), "{}.{}".format)
 
 
 class KnownFiles:
@@ -169,22 +279,3 @@ def dtype_name(dtype: np.dtype[Any]) -> str | np.dtype[Any]:
 def reduce_by_copy(array: Array) -> Any:
     """Pickle an array more cheaply than NumPy does, and so that it comes out writable."""
     return np.ndarray, (array.shape, dtype_name(array.dtype), bytearray(array.tobytes()))
-
-
-def _reduce_mapped(array: Array) -> Any:
-    """Send a view of an ``np.memmap`` as its place in the file. Pickle would copy its bytes."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
-        return NotImplemented
-    if root.mode == "c" or root.filename is None or not os.path.exists(root.filename):
-        return NotImplemented
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _map_again, (os.fspath(root.filename), array.shape, array.dtype, offset, array.strides)
-
-
-def _map_again(
-    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: tuple[int, ...]
-) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)

@@ -1,0 +1,1 @@
+"""What a plain pickle would lose or change on its way to a fresh interpreter."""

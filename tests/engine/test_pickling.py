@@ -1,0 +1,220 @@
+"""What workers see of a script: its modules' settings, its functions and its mapped files."""
+
+import contextlib
+import importlib
+import mmap
+import os
+import random
+import re
+import sqlite3
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
+
+import aioloader as al
+from aioloader._workers import outbound
+
+PRELUDE = """
+import aioloader as al
+def in_worker(fn):
+    with al.DataLoader([0], None, num_workers=1, collate_fn=lambda _: fn()) as loader:
+        return next(iter(loader))
+"""
+
+
+def run(folder, script, **modules):
+    for name, code in {**modules, "train": PRELUDE + textwrap.dedent(script)}.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(code))
+    command = [sys.executable, "train.py"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
+
+
+def in_worker(fn):
+    with al.DataLoader([0], None, num_workers=1, collate_fn=lambda _: fn()) as loader:
+        return next(iter(loader))
+
+
+def test_settings_of_the_users_modules_hold_in_workers(tmp_path):
+    config = """
+        import dataclasses, enum, fractions, pathlib
+        class Mode(enum.Enum):
+            TRAIN, TEST = 1, 2
+        @dataclasses.dataclass
+        class Config:
+            depth: int = 1
+        MISSING = object()
+        DEFAULT = Config()
+        chosen, shared, mode = DEFAULT, Config(), Mode.TRAIN
+        options = {"flip": False, "gone": 1, "fill": MISSING, "sizes": [1]}
+        root, ratio, tags = pathlib.Path("a"), fractions.Fraction(1, 2), {"a"}
+    """
+    prep = """
+        import os, sqlite3, config
+        from os import environ
+        from sys import modules
+        from config import options, shared
+        size, hook, db, opened = 224, None, None, False
+        class Crop:
+            pad = 0
+        def connect():
+            global db, opened
+            if not opened:
+                db, opened = sqlite3.connect(":memory:"), True
+            return db
+        def see():
+            import late
+            from PIL import Image, ImageFile
+            return (
+                environ is os.environ, "late" in modules,
+                size, Crop.pad, hook(), late.value, shared, list(options), options["sizes"],
+                options["flip"], options["fill"] is config.MISSING, config.chosen, config.DEFAULT,
+                config.mode, config.root, config.ratio, sorted(config.tags),
+                connect().execute("select 1").fetchone(),
+                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES,
+            )
+    """
+    script = """
+        import config, late, prep
+        from PIL import Image, ImageFile
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, True
+        prep.size, prep.Crop.pad, prep.hook, late.value = 64, 4, lambda: 7, 2
+        config.shared.depth, config.chosen, config.mode = 3, config.Config(5), config.Mode.TEST
+        config.options["flip"] = True
+        config.options["sizes"].append(2)
+        del config.options["gone"]
+        config.root, config.ratio = config.root / "b", config.ratio * 3
+        config.tags.add("b")
+        print(prep.see())
+        print(in_worker(prep.see))
+        prep.db.close()
+    """
+    done = run(tmp_path, script, config=config, prep=prep, late="value = 1")
+    assert done.stderr == ""
+    here, there = done.stdout.splitlines()
+    assert there == here
+
+
+def test_a_setting_that_cannot_travel_is_named_in_a_warning_and_in_the_error(tmp_path):
+    script = """
+        import threading, prep
+        prep.guard = threading.Lock()
+        in_worker(prep.read)
+    """
+    done = run(tmp_path, script, prep="guard = None\ndef read(): return guard.locked()")
+    assert re.search(r"Warning: The script has changed prep\.guard.*start_method", done.stderr)
+    assert re.search(r"may be because prep\.guard.*start_method", done.stderr)
+
+
+def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_path):
+    script = """
+        import contextlib, functools
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        @functools.singledispatch
+        def kind(value): return "other"
+        @kind.register
+        def _(value: list): return [kind(one) for one in value]
+        @contextlib.contextmanager
+        def three(): yield 3
+        class Table:
+            @functools.cached_property
+            def rows(self): return 5
+            @functools.lru_cache(maxsize=2)
+            def row(self, at): return at + self.rows
+            @functools.singledispatchmethod
+            def name(self, value): return "any"
+        def label():
+            with three() as value:
+                print(fib(30), kind([1]), Table().row(value), Table().name(1))
+            return {}["lable"]
+        in_worker(label)
+    """
+    done = run(tmp_path, script)
+    assert done.stdout == "832040 ['other'] 8 any\n", done.stderr
+    assert re.search(r'train\.py", line \d+, in label\n.*lable', done.stderr)
+    assert "start_method" not in done.stderr
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_workers_would_repeat_is_warned_about(make):
+    with pytest.warns(UserWarning, match="random_map"):
+        outbound.dumps_program({"rng": make(0)})
+
+
+def test_a_modules_generator_is_warned_about(tmp_path, monkeypatch):
+    (tmp_path / "noisy.py").write_text("import random\nr = random.Random()\ndef f(): r.random()")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        with pytest.warns(UserWarning, match=r"noisy\.r.*random_map"):
+            outbound.dumps_program(importlib.import_module("noisy").f)
+    finally:
+        del sys.modules["noisy"]
+
+
+def test_functions_of_the_global_generators_draw_from_the_workers_own():
+    draw = random.random
+    assert in_worker(lambda: draw.__self__ is random.random.__self__)
+
+
+def test_an_open_text_file_is_warned_about_from_the_loaders_thread(tmp_path):
+    (tmp_path / "a.txt").write_text("one\n")
+    with open(tmp_path / "a.txt") as file, pytest.warns(UserWarning, match=r"a\.txt.*first use"):
+        assert in_worker(lambda: file.read()) == "one\n"
+
+
+def test_writes_to_a_memmap_reach_its_file(tmp_path):
+    cache = np.memmap(tmp_path / "cache.bin", np.int32, "w+", shape=4)
+    tail = np.asarray(cache)[2:]
+    in_worker(lambda: (cache.put(0, 7), tail.put(1, 9), cache.flush()))
+    assert cache.tolist() == [7, 0, 0, 9]
+
+
+VIEWS = {
+    "windows": lambda rows: sliding_window_view(rows[3:], 8),
+    "strided": lambda rows: as_strided(rows, (20_000, 2), (16, 8)),
+    "reversed": lambda rows: np.asarray(rows)[::-2],
+    "field": lambda rows: rows.view([("a", "i8"), ("b", "i8")])["b"],
+    "buffer": lambda rows: np.frombuffer(memoryview(rows), np.int32),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_any_view_of_a_mapped_file_travels_by_its_path(tmp_path, name):
+    np.save(tmp_path / "a b.npy", np.arange(50_000))
+    view = VIEWS[name](np.load(tmp_path / "a b.npy", mmap_mode="r"))
+    data = outbound.dumps(view)
+    assert len(data) < 1000
+    assert np.array_equal(outbound.loads(data), view)
+
+
+def test_a_view_of_a_plain_mmap_travels_by_its_path(tmp_path):
+    np.arange(50_000).tofile(tmp_path / "a")
+    with open(tmp_path / "a", "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=65536)
+    data = outbound.dumps(np.frombuffer(memory, np.int64))
+    assert (len(data) < 1000, outbound.loads(data)[0]) == (True, 8192)
+
+
+def test_a_replaced_file_never_gives_other_data(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(9))
+    np.save(tmp_path / "b.npy", np.zeros(9, int))
+    rows, writable = (np.load(tmp_path / "a.npy", mmap_mode=mode) for mode in ("r", "r+"))
+    before = outbound.dumps(rows)
+    os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
+    assert outbound.loads(outbound.dumps(rows)).tolist() == list(range(9))
+    with pytest.raises(OSError, match=r"a\.npy was replaced"):
+        outbound.loads(before)
+    with pytest.warns(UserWarning, match="writable memmap"):
+        outbound.dumps_program(writable)
+
+
+def test_a_connection_of_another_thread_names_the_way_out():
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        data = al.Subset(range(2), range(2)).map(lambda _: db.execute("select 1"))
+        loader = al.DataLoader(data, 2, num_workers=0)
+        with loader, pytest.raises(sqlite3.ProgrammingError, match="first use"):
+            list(loader)
