@@ -28,7 +28,7 @@ SHARED_BYTES = 64 << 10
 """Smaller arrays are copied and not shared, so that a kept label pins no slot."""
 
 _MOST_SETTING_BYTES = 1 << 20
-_NO_SETTINGS = pickle.dumps(None)
+_NO_SETTINGS, _NO_TICKETS = pickle.dumps(None), pickle.dumps([])
 _WRAPPERS: dict[type, Callable[[Any], Any]] = {
     types.CodeType: functions.reduce_code,
     functions.CACHED: functions.reduce_cached,
@@ -142,6 +142,13 @@ def _imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+class _Import(str):
+    """The name of a module, which unpickles as that module."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (str(self),)
+
+
 class _SettingPickler(_ProgramPickler):
     """Pickles one module-level value, and gives up early on a large one."""
 
@@ -174,8 +181,13 @@ class _SettingPickler(_ProgramPickler):
 def _dumps_setting(value: Any) -> bytes | None:
     """Return a module-level value's pickle, or ``None`` if the value should stay behind."""
     try:
+        # Most of a module's names are imports, which need no pickler of ours.
         if issubclass(type(value), _CODE) and functions.is_importable(value):
-            return _NO_SETTINGS + pickle.dumps(value) + pickle.dumps([])
+            return _NO_SETTINGS + pickle.dumps(value) + _NO_TICKETS
+        if type(value) is types.ModuleType and sys.modules.get(value.__name__) is value:
+            if value.__name__ == "__main__" or unfinished_modules(value.__name__):
+                return None
+            return _NO_SETTINGS + pickle.dumps(_Import(value.__name__)) + _NO_TICKETS
         pickler = _SettingPickler()
         data = pickler.dumps(value)
     except Exception:

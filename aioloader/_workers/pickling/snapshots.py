@@ -9,7 +9,6 @@ import contextlib
 import copy
 import itertools
 import os
-import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -25,6 +24,8 @@ _FUNCTIONS = (types.FunctionType, CACHED)
 _DESCRIPTORS = (property, staticmethod, classmethod, types.MemberDescriptorType)
 _DICTS = ("OrderedDict", "dict")
 _INTERPRETERS = "the interpreter's own"
+_TEST_TOOLS = ("_pytest.", "hypothesis.")
+"""Their fixtures and strategies fill test modules, are slow to pickle, and are no settings."""
 _MOST_ITEMS = 200_000
 _MOST_NESTED_ITEMS = 1000
 _MOST_DEPTH = 6
@@ -125,6 +126,8 @@ class Recorder:
                 attributes = self._each(attributes_of(value), depth)
                 return Parts(Whole(label, self._code(value)), id(value), {}, attributes)
             return Whole(label, self._code(value))
+        if label.startswith(_TEST_TOOLS):
+            return Whole(label, None)
         items: Any = {}
         if issubclass(kind, dict):
             items = dict.copy(value) if dict.__len__(value) <= _MOST_ITEMS else None
@@ -141,12 +144,9 @@ class Recorder:
         return Whole(label, self._dumps(value))
 
     def _code(self, value: Any) -> bytes | None:
-        if type(value) is types.FunctionType and value.__module__ == self._module:
-            named = is_importable(value)
-            if not named and value.__qualname__.rpartition(".")[0].isidentifier():
-                return None  # A method, which comes with its class.
-            if named:
-                return pickle.dumps(value)
+        own = type(value) is types.FunctionType and value.__module__ == self._module
+        if own and value.__closure__ is None and not is_importable(value):
+            return None  # A method or a lambda, which the import makes again.
         return self._dumps(value)
 
     def _can_split(self, items: dict[Any, Any]) -> bool:
@@ -184,7 +184,7 @@ class Restorer:
         self._restored: dict[int, Any] = {}
         self._taken: set[int] = set()
         self.lost: list[tuple[str, bool]] = []
-        """The path of each value that still differs, and whether the worker has another there."""
+        """The path of each value that still differs, and whether the worker plainly has another."""
 
     def restore_attributes(self, owner: Any, snapshots: Mapping[str, Any], path: str) -> None:
         assign: Any = setattr if _is_code(owner) else object.__setattr__
@@ -204,7 +204,8 @@ class Restorer:
                 value = self._restore_whole(current, snapshot)
             if value is not ABSENT:
                 return value
-        self.lost.append((path, current is not ABSENT))
+        label = (snapshot.whole if type(snapshot) is Parts else snapshot).label
+        self.lost.append((path, current is not ABSENT and _label(current) != label))
         return current
 
     def _restore_whole(self, current: Any, snapshot: Whole) -> Any:
