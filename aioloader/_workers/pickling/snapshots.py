@@ -147,6 +147,8 @@ class Recorder:
         own = type(value) is types.FunctionType and value.__module__ == self._module
         if own and value.__closure__ is None and not is_importable(value):
             return None  # A method or a lambda, which the import makes again.
+        if own and "is_hypothesis_test" in vars(value):
+            return None
         return self._dumps(value)
 
     def _can_split(self, items: dict[Any, Any]) -> bool:
