@@ -7,7 +7,9 @@ import os
 import resource
 import subprocess
 import sys
+import textwrap
 import types
+from platform import machine
 
 import numpy as np
 import pytest
@@ -51,6 +53,36 @@ def test_linux_says_once_why_it_falls_back(monkeypatch):
     with pytest.warns(RuntimeWarning, match="memfd_create failed: Operation not permitted"):
         platform.warn_of_fallback()
     platform.warn_of_fallback()  # A second warning would fail the test.
+
+
+@pytest.mark.skipif(machine() != "x86_64", reason="The filter has x86's call number.")
+def test_a_seccomp_profile_that_refuses_memfds_gives_batches_and_one_warning():
+    code = """
+        import ctypes, struct, warnings
+
+        load_call, jump_if_equal, answer, eperm, allow = 0x20, 0x15, 0x06, 0x50001, 0x7FFF0000
+        steps = [
+            (load_call, 0, 0, 0), (jump_if_equal, 0, 1, 319),
+            (answer, 0, 0, eperm), (answer, 0, 0, allow),
+        ]
+        rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *one) for one in steps))
+        prctl = ctypes.CDLL(None).prctl
+        prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, *[ctypes.c_ulong] * 2]
+        no_new_privileges, set_seccomp, by_filter = 38, 22, 2
+        profile = struct.pack("HP", len(steps), ctypes.addressof(rules))
+        assert prctl(no_new_privileges, 1, None, 0, 0) == 0
+        assert prctl(set_seccomp, by_filter, profile, 0, 0) == 0
+
+        import aioloader as al
+
+        warnings.simplefilter("always")
+        for _ in range(2):
+            print(*al.DataLoader(range(4), 2, num_workers=1))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "[0 1] [2 3]\n" * 2, done.stderr
+    assert done.stderr.count("memfd_create failed: Operation not permitted") == 1
 
 
 def test_a_shortage_of_descriptors_is_no_reason_to_fall_back(monkeypatch):
