@@ -6,21 +6,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
 from aioloader._base.worker_info import get_worker_info
-from aioloader._datasets import (
-    ArrayDataset,
-    ConcatDataset,
-    Dataset,
-    IterableDataset,
-    SharedList,
-    Subset,
-    default_collate,
-    random_split,
-    read_jsonl,
-    read_mindrecord,
-    read_npy,
-    read_parquet,
-    read_tar,
-)
+from aioloader._collate.collate import default_collate
+from aioloader._datasets.api import ArrayDataset, ConcatDataset, Dataset, Subset
+from aioloader._datasets.shared_list import SharedList
+from aioloader._datasets.splitting import random_split
 from aioloader._order import (
     BatchSampler,
     RandomSampler,
@@ -30,7 +19,9 @@ from aioloader._order import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from aioloader._storage.cache import Cache
+from aioloader._readers import read_jsonl, read_mindrecord, read_npy, read_parquet, read_tar
+from aioloader._storage.cache.api import Cache
+from aioloader._streams import IterableDataset
 
 # Each of these would add a quarter to a start-up that has no use for it.
 _ON_USE = {"DataLoader": "aioloader._loader", "MindRecordWriter": "aioloader._formats.mindrecord"}

@@ -1,5 +1,6 @@
-"""``DataLoader``: checks the arguments and wires the stages."""
+"""The ``DataLoader``, which checks its arguments and puts the pipeline together."""
 
+import functools
 import os
 import warnings
 import weakref
@@ -7,9 +8,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any, Literal, Self
 
-from aioloader._base.caller import Caller
+from aioloader._base.caller import CallerLoop
 from aioloader._base.deferred import asyncio
-from aioloader._datasets import Dataset, as_dataset, is_indexed
+from aioloader._datasets.adapters import is_indexed
+from aioloader._datasets.reading import describe
 from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
 from aioloader._pipeline.arguments import (
@@ -19,22 +21,24 @@ from aioloader._pipeline.arguments import (
     check_start_method,
     shuffle_mode,
 )
-from aioloader._pipeline.cursor import Cursor
-from aioloader._pipeline.engine import Engine, Pass
-from aioloader._pipeline.forking import forker
-from aioloader._pipeline.indexed import IndexedPlanner
+from aioloader._pipeline.builder import BatchBuilder
+from aioloader._pipeline.dispatcher import Dispatcher
+from aioloader._pipeline.engine import Engine
+from aioloader._pipeline.epoch_pass import EpochPass
+from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
-from aioloader._pipeline.meter import Meter
-from aioloader._pipeline.plan import Planner
-from aioloader._pipeline.recipe import Recipe
-from aioloader._pipeline.sampled import SampledPlanner
+from aioloader._pipeline.planning.choice import choose_planner
+from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
-from aioloader._pipeline.stats import Setup, Stats
-from aioloader._pipeline.streamed import StreamPlanner
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.stats.report import Setup, Stats
+from aioloader._pipeline.stats.timing import write_trace
+from aioloader._pipeline.tuning import PrefetchTuner
 from aioloader._workers import pool_can_run
-from aioloader._workers.choice import choose_crew
+from aioloader._workers.choice import choose_backend
 
-_SLIGHT_ROWS = 4096
+_FEW_ROWS = 4096
+"""An epoch of this many gathered rows takes less time than a pool takes to start."""
 _warned = False
 
 
@@ -73,9 +77,6 @@ class DataLoader:
         start_method: ``"spawn"`` sends the pickled dataset to a fresh interpreter. ``"fork"``
             copies this process, on Linux, so its settings and open handles carry over.
     """
-
-    _forks = False
-    """For loaders that were pickled before there was a ``start_method``."""
 
     def __init__(
         self,
@@ -129,15 +130,16 @@ class DataLoader:
             max_buffer_bytes=max_buffer_bytes,
             on_error=on_error,
         )
-        self._planner = _planner(dataset, self._settings, mode, sampler, batch_sampler)
+        self._planner = choose_planner(dataset, self._settings, mode, sampler, batch_sampler)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._forks = check_start_method(start_method, self._workers, executor)
         self._functions = collate_fn, worker_init_fn
         self._executor = executor
-        self._cursor = Cursor(self._planner, self._settings)
-        self._meter = Meter()
+        self._epochs = EpochTracker(self._planner, self._settings)
+        self._stats = StatsCollector()
         self._engine: Engine | None = None
-        if world_size == 1 and not isinstance(self._planner, SampledPlanner):
+        own_order = batch_sampler is not None or not (sampler is None or is_ours(sampler))
+        if world_size == 1 and not own_order:
             _warn_if_unsharded()
 
     @property
@@ -150,7 +152,7 @@ class DataLoader:
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
-        self._unpin_if_closed()
+        self._forget_length_if_closed()
         return self._planner.length()
 
     def __bool__(self) -> bool:
@@ -164,37 +166,36 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded position within that epoch is kept."""
-        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+        self._epochs.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered, as small JSON, alike on all ranks."""
-        return self._cursor.state().to_dict()
+        return self._epochs.state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, at any world size or batch size.
 
         It may open the dataset, to raise ``StateError`` now if the state is another's.
         """
-        self._cursor.load(State.from_dict(state))
+        self._epochs.load(State.from_dict(state))
 
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
-        restarts = 0 if self._engine is None else self._engine.crew.restarts
-        files = self._streams_files()
-        awaiting = ["fetch"] if self._planner.dataset._awaits else []
-        if not files and any(hasattr(one, "__aiter__") for one in self._planner.residents):
+        restarts = 0 if self._engine is None else self._engine.backend.restarts
+        awaiting = ["fetch"] if self._planner.node.traits.is_async else []
+        if any(hasattr(one, "__aiter__") for one in self._planner.user_objects):
             awaiting.append("plan")
         setup = Setup(
             awaiting,
-            streams_files=files,
+            streams_files=self._streams_files(),
             has_deadline=self._settings.max_wait is not None,
             has_executor=self._executor is not None,
         )
-        return self._meter.stats(restarts, setup)
+        return self._stats.report(restarts, setup)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""
-        self._meter.save_trace(path)
+        write_trace(self._stats.spans, path)
 
     def close(self) -> None:
         """End the pass and the workers, and wait for that. Another pass starts them again."""
@@ -214,7 +215,7 @@ class DataLoader:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._usable_engine().residence.enter(Caller(asyncio.get_running_loop()))
+            await self._usable_engine().contexts.enter(CallerLoop(asyncio.get_running_loop()))
         except BaseException:  # Python calls no __aexit__ after this.
             await self.aclose()
             raise
@@ -224,92 +225,74 @@ class DataLoader:
         await self.aclose()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_on_drop": None, "_meter": Meter()}
+        running = {"_engine": None, "_on_drop": None, "_tuner": None}
+        return {**vars(self), **running, "_stats": StatsCollector()}
 
-    def _begin(self, caller: Caller) -> tuple[Engine, Pass]:
-        engine, pass_ = self._usable_engine(), self._cursor.next_pass(caller)
-        engine.submit(pass_)
+    def _begin(self, caller: CallerLoop) -> tuple[Engine, EpochPass]:
+        """Start a pass, on the consumer's thread."""
+        settings, node, stats = self._settings, self._planner.node, self._stats
+        stats.consumer_begins()
+        with stats.consumer_waiting():
+            engine = self._usable_engine()
+            name = functools.partial(describe, node)
+            policy = RetryPolicy(name, node.traits, settings.timeout, settings.skips)
+            dispatcher = Dispatcher(
+                engine.backend, self._tuner, stats, policy, in_order=settings.in_order
+            )
+            reads_files = node.traits.is_stored or self._streams_files()
+            starts_processes = self._workers != 0 and self._executor is None and pool_can_run()
+            pass_ = EpochPass(
+                self._epochs.next_start(),
+                self._planner,
+                settings,
+                dispatcher,
+                caller,
+                downloader=reads_files and starts_processes,
+            )
+            self._epochs.follow(pass_)
+            engine.start(pass_)
         return engine, pass_
 
-    def _unpin_if_closed(self) -> None:
-        running = self._engine is not None and self._engine.usable
-        if not running and isinstance(self._planner, IndexedPlanner):
-            self._planner.unpin()
+    def _forget_length_if_closed(self) -> None:
+        if self._engine is None or not self._engine.usable:
+            self._planner.forget_length()
 
     def _streams_files(self) -> bool:
-        return isinstance(self._dataset, Stream) and self._dataset.files is not None
+        return not is_indexed(self._dataset) and Stream.of(self._dataset).files is not None
 
     def _usable_engine(self) -> Engine:
         if self._engine is not None and self._engine.usable:
             return self._engine
-        self._unpin_if_closed()
+        self._planner.forget_length()
         if self._engine is not None:
-            self._meter.restarts += self._engine.crew.restarts
+            self._stats.restarts += self._engine.backend.restarts
             self._on_drop.detach()
         # The engine's thread must not refer to the loader, or dropping it would end nothing.
-        dataset, settings, functions = self._planner.dataset, self._settings, self._functions
-        workers = self._workers
-        # Samples that are in this process already cost more to send out than to collate here.
-        if workers is None and self._executor is None and not any(functions):
-            workers = None if dataset._needs_workers and not _is_slight(dataset) else 0
-        reads_files = dataset._is_stored or self._streams_files()
-        may_start_processes = self._workers != 0 and self._executor is None and pool_can_run()
-        crew = choose_crew(workers, self._executor, settings.timeout, forks=self._forks)
-
-        def program() -> Recipe:
-            return Recipe(dataset._detached(), settings, *functions)
-
+        node, settings, functions = self._planner.node, self._settings, self._functions
+        shared = is_indexed(self._dataset) and not node.traits.is_async
+        dataset, workers = self._dataset if shared else None, self._worker_count()
+        backend = choose_backend(workers, self._executor, settings.timeout, forks=self._forks)
         self._engine = Engine(
-            self._planner,
-            settings,
-            self._meter,
-            crew,
-            program,
-            courier=reads_files and may_start_processes,
-            fork=forker(crew, self._planner, program),
+            backend,
+            lambda: BatchBuilder(node.worker_part(), dataset, settings, *functions),
+            self._planner.user_objects,
         )
-        self._meter.workers = 0 if workers == 0 and not self._executor else self._engine.crew.size
-        self._on_drop: weakref.finalize[[], DataLoader] = weakref.finalize(self, self._engine.shut)
+        self._tuner = PrefetchTuner(
+            backend.size, settings.prefetch_factor, settings.max_buffer_bytes, self._stats
+        )
+        self._stats.workers = 0 if workers == 0 and not self._executor else backend.size
+        self._on_drop: weakref.finalize[[], Any] = weakref.finalize(self, self._engine.begin_close)
         self._on_drop.atexit = False
         return self._engine
 
-
-def _is_slight(dataset: Dataset) -> bool:
-    """Tell, without I/O, whether an epoch takes less time than a pool takes to start."""
-    return dataset._gathers and dataset._is_open and len(dataset) <= _SLIGHT_ROWS
-
-
-def _planner(
-    dataset: Any, settings: Settings, shuffle: Shuffle, sampler: Any, batch_sampler: Any
-) -> Planner:
-    if isinstance(dataset, str | bytes | os.PathLike):
-        raise TypeError(
-            "DataLoader takes a dataset, not a path. Pass the path to read_mindrecord, read_tar, "
-            "read_jsonl, read_parquet or read_npy."
-        )
-    order = sampler if batch_sampler is None else batch_sampler
-    if not is_indexed(dataset):
-        stream, shuffles = Stream.of(dataset), shuffle is not Shuffle.FALSE
-        if order is not None or (shuffles and stream.files is None):
-            raise ValueError(
-                "A stream comes in its own order, so it takes no shuffle, sampler or "
-                "batch_sampler. Give the dataset __getitem__ and __len__ to use them."
-            )
-        return StreamPlanner(stream, settings, shuffles)
-    if order is not None and not is_ours(sampler):
-        if settings.world_size > 1:
-            raise ValueError(
-                "A sampler of your own may already shard, so it excludes world_size > 1. Shard "
-                "in the sampler and leave rank and world_size out, or use one of aioloader's."
-            )
-        return SampledPlanner(as_dataset(dataset), settings, order, batch_sampler is not None)
-    if settings.max_wait is not None:
-        raise ValueError("max_wait is for streams. An indexed dataset never has to wait.")
-    if not hasattr(type(dataset), "__len__"):
-        raise TypeError(
-            f"A {type(dataset).__name__} has no __len__. Define one, or pass a sampler."
-        )
-    return IndexedPlanner(as_dataset(dataset), settings, shuffle, sampler)
+    def _worker_count(self) -> int | None:
+        """Return ``num_workers``, with 0 in place of ``None`` where a pool would not pay."""
+        if self._workers is not None or self._executor is not None or any(self._functions):
+            return self._workers
+        node = self._planner.node
+        few = node.traits.gathers and node.is_open and len(node) <= _FEW_ROWS
+        # Samples that are in this process already cost more to send out than to collate here.
+        return None if node.traits.needs_workers and not few else 0
 
 
 def _warn_if_unsharded() -> None:

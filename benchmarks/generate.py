@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from aioloader._datasets.api import node_of
 from benchmarks.datasets import Jpegs, Rows
 from benchmarks.fresh import fresh
 
@@ -127,7 +128,7 @@ def _write_tars(workload, samples):
                 _add(tar, f"{index:08}.jpg", samples[index]["data"])
                 _add(tar, f"{index:08}.cls", b"%d" % index)
         os.link(path, unindexed / Path(path).name)
-    anyio.run(read_tar(workload.files)._source.write_sidecars)
+    anyio.run(node_of(read_tar(workload.files)).source.write_sidecars)
 
 
 def _add(tar, name, data):

@@ -6,7 +6,8 @@ import threading
 import time
 
 from aioloader._pipeline.iterator import Batches
-from aioloader._pipeline.meter import Gauge, Meter
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.stats.timing import StageTimer
 
 
 class Stopwatch(threading.local):
@@ -39,11 +40,11 @@ def instrument():
     for _ in range(1000):
         idle()
     overhead = statistics.median(laps)
-    for owner in (Meter, Gauge):
+    for owner in (StatsCollector, StageTimer):
         for name, method in list(vars(owner).items()):
             if inspect.isfunction(method):
                 setattr(owner, name, watch.timed(method))
-    Batches._count, Batches._waited = watch.timed(Batches._count), watch.timed(Batches._waited)
+    Batches._unwrap = watch.timed(Batches._unwrap)
 
     def read():
         seconds = sum(laps) - overhead * len(laps)

@@ -276,7 +276,7 @@ def test_another_platform_needs_no_main_guard_and_nothing_of_linux(tmp_path):
         rows, pids, sizes = map(np.concatenate, zip(*batches))
         expected = np.concatenate(list(al.DataLoader(data, 4, True, num_workers=0)))
         assert (rows == expected).all() and os.getpid() not in pids and set(sizes) == {2}
-        linux = {f"aioloader._workers.{name}" for name in ("pool", "launch", "template", "arena")}
+        linux = {f"aioloader._workers.pool.{name}" for name in ("launch", "forkserver", "arena")}
         assert not linux & set(sys.modules)
         """,
     )

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base.context import Traffic
-from aioloader._pipeline.meter import Meter
-from aioloader._workers.crew import Reply
+from aioloader._base.context import IOStats
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._workers.backend import JobResult
 from tests.support.server import Server
 
 
@@ -103,8 +103,8 @@ def test_an_executors_own_downloads_blame_storage(server):
     ids=["its own download", "another worker's download", "no download"],
 )
 def test_a_workers_wait_for_a_download_is_not_building(traffic, building):
-    meter = Meter()
-    meter.built(Reply([], 0, 4.0, Traffic(blocked=3.0, **traffic)), ready=0)
+    meter = StatsCollector()
+    meter.job_built(JobResult([], 0, 4.0, IOStats(blocked=3.0, **traffic)), ready=0)
     assert meter.build.busy == building
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aioloader._base.context import traffic
+from aioloader._base.context import io_stats
 from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
         with contextlib.suppress(RuntimeError):  # The loop has just closed.
             loop.call_soon_threadsafe(task.cancel)
         raise
-    traffic().blocked += time.perf_counter() - started
+    io_stats().blocked += time.perf_counter() - started
     return task.result()
 
 

@@ -37,7 +37,7 @@ def settle(future: asyncio.Future[Any], result: object = None) -> None:
         future.set_result(result)
 
 
-class Caller:
+class CallerLoop:
     """Runs users' coroutines where their sessions and pools live.
 
     With no loop, as under plain ``for``, they run wherever they are awaited.

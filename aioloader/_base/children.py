@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from aioloader._base.context import ON_A_LOOP
+from aioloader._base.context import io_context
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -51,7 +51,7 @@ def start_child(
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if ON_A_LOOP.get():
+    if io_context().async_consumer:
         with contextlib.suppress(OSError):
             own = os.getpriority(os.PRIO_PROCESS, 0)
             os.setpriority(os.PRIO_PROCESS, process.pid, own + niceness)

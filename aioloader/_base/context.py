@@ -1,43 +1,64 @@
-"""What the engine tells the layers below it without passing arguments through user code."""
+"""What a loader tells the layers below it, through users' code that passes no arguments on."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar, Token
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aioloader._base.coroutines import CoroutineRunner
 
 
 @dataclass(slots=True)
-class Traffic:
-    """What storage did for one loader."""
+class IOStats:
+    """Counts what storage has done for one loader."""
 
     bytes_fetched: int = 0
     cache_hits: int = 0
     retries: int = 0
     blocked: float = 0.0
-    """Seconds that synchronous code stood waiting for it."""
+    """The seconds that synchronous code has waited for storage."""
 
-    def add(self, other: "Traffic") -> None:
+    def add(self, other: "IOStats") -> None:
         self.bytes_fetched += other.bytes_fetched
         self.cache_hits += other.cache_hits
         self.retries += other.retries
 
 
-TRAFFIC: ContextVar[Traffic] = ContextVar("aioloader.traffic")
+@dataclass(frozen=True, slots=True)
+class IOContext:
+    """The settings under which data is being read. The defaults hold outside a loader."""
 
-CONCURRENCY: ContextVar[int] = ContextVar("aioloader.concurrency", default=64)
-"""The most reads that the current loader may have in flight."""
+    loader: object = None
+    """Identifies the loader, in its pipeline and in every thread that it starts."""
+    stats: IOStats | None = None
+    concurrency: int = 64
+    """The most reads that may be in flight."""
+    async_consumer: bool = False
+    """Whether the batches go to ``async for``, whose loop must not be kept from the GIL."""
+    mmap_allowed: bool = False
+    """Whether files may be memory-mapped.
 
-LOADER: ContextVar[object] = ContextVar("aioloader.loader", default=None)
-"""Stands for the current loader, in its pipeline and in every thread that it starts."""
-
-ON_A_LOOP: ContextVar[bool] = ContextVar("aioloader.on_a_loop", default=False)
-"""Whether the current pass is for ``async for``."""
-
-EXPENDABLE: ContextVar[bool] = ContextVar("aioloader.expendable", default=False)
-"""Whether this process may die without harm, because its work would be done again.
-
-Only then may files be memory-mapped: touching a file that was cut short is a SIGBUS.
-"""
+    Touching a mapped file that was cut short is a SIGBUS, so this is true only in a worker
+    whose job would be run again without maps.
+    """
+    coroutines: CoroutineRunner | None = None
+    """Runs users' coroutines on the consumer's loop."""
+    run_block: Callable[..., Awaitable[Any]] | None = None
+    """The loader's ``Dispatcher.run_block``, once its workers have their program."""
 
 
-def traffic() -> Traffic:
+_OUTSIDE_A_LOADER = IOContext()
+_CURRENT: ContextVar[IOContext] = ContextVar("aioloader.io", default=_OUTSIDE_A_LOADER)
+
+io_context = _CURRENT.get
+restore_io_context = _CURRENT.reset
+
+
+def update_io_context(**changes: Any) -> Token[IOContext]:
+    """Change some settings for the current task or thread, and for those that it starts."""
+    return _CURRENT.set(replace(_CURRENT.get(), **changes))
+
+
+def io_stats() -> IOStats:
     """Return the current loader's counters, or throwaway ones outside a loader."""
-    return TRAFFIC.get(None) or Traffic()
+    return io_context().stats or IOStats()

@@ -46,7 +46,7 @@ def memfd_create(name: str) -> int:
     if fd < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"memfd_create failed: {os.strerror(code)}")
-    return fd
+    return int(fd)
 
 
 def file_size_limit() -> int | None:

@@ -6,7 +6,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from aioloader._base.blocking import run_blocking
-from aioloader._base.pulse import Pulse
+from aioloader._base.notifier import Notifier
 
 _BLOCKED_THREAD: ContextVar[int | None] = ContextVar("aioloader.blocked_thread", default=None)
 
@@ -17,7 +17,7 @@ class Once:
     def __init__(self, done: bool = False) -> None:
         self.done = done
         self._turn: dict[str, tuple[int, object]] = {}
-        self._changed = Pulse()
+        self._changed = Notifier()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, (self.done,)

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from aioloader._base.turns import Turns
+from aioloader._base.yielding import Yielder
 
 JOB, TASK, SAMPLE, ABANDONED = range(4)
 CELL_BYTES = 64
@@ -12,14 +12,14 @@ WHOLE_BATCH = -1
 """In place of a sample's position: the work at hand is not about one sample."""
 
 _IDLE = 0
-_ENDLESS = Turns()
+_ENDLESS = Yielder()
 
 
-class Abandoned(BaseException):
+class JobAbandoned(BaseException):
     """Nobody wants the current job any more."""
 
 
-class Place(NamedTuple):
+class WorkPosition(NamedTuple):
     job: int
     task: int
     sample: int
@@ -31,19 +31,19 @@ class Progress:
     The supervisor writes ``ABANDONED``: jobs up to that number are to be dropped.
     """
 
-    __slots__ = ("cells", "turns")
+    __slots__ = ("cells", "yielder")
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.cells = (memory or memoryview(bytearray(CELL_BYTES))).cast("q")
-        self.turns = _ENDLESS
+        self.yielder = _ENDLESS
         """How the builder gives way between samples."""
 
     def begin(self, job: int, task: int) -> None:
         cells = self.cells
         cells[TASK], cells[SAMPLE], cells[JOB] = task, WHOLE_BATCH, job
         if cells[ABANDONED] >= job:
-            raise Abandoned
-        self.turns.give_way_if_due()
+            raise JobAbandoned
+        self.yielder.maybe_yield()
 
     def rest(self) -> None:
         self.cells[JOB] = _IDLE
@@ -52,15 +52,15 @@ class Progress:
         self.cells[ABANDONED] = max(job, self.cells[ABANDONED])
 
     @property
-    def place(self) -> Place | None:
-        place = Place(*self.cells[:ABANDONED].tolist())
+    def place(self) -> WorkPosition | None:
+        place = WorkPosition(*self.cells[:ABANDONED].tolist())
         return None if place.job == _IDLE else place
 
 
 PROGRESS: ContextVar[Progress] = ContextVar("aioloader.progress")
 
 
-def give_way_if_due() -> None:
+def maybe_yield() -> None:
     """Mark a place in long work on a whole batch where the current builder may pause."""
     if (progress := PROGRESS.get(None)) is not None:
-        progress.turns.give_way_if_due()
+        progress.yielder.maybe_yield()

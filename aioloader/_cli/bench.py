@@ -9,14 +9,15 @@ from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import StorageFailure
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import counted, note, progress, say
-from aioloader._datasets.readers import SourceDataset
+from aioloader._datasets.api import dataset_over
+from aioloader._datasets.sources import SourceNode
 from aioloader._loader import DataLoader
 
 
 def bench(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
     began = time.perf_counter()
-    data = SourceDataset(inputs.source())
+    data = dataset_over(SourceNode(inputs.source()))
     run_blocking(data.open)
     if not len(data):
         raise ValueError("The files hold no rows, so there is nothing to measure.")

@@ -4,7 +4,7 @@ import codecs
 import re
 
 from aioloader._formats.mindrecord.encryption import is_encrypted
-from aioloader._formats.scanned.decoding import Decoder
+from aioloader._formats.sequential.decoding import Decoder
 from aioloader._storage.protocol import File
 
 READABLE = ("mindrecord", "tar", "jsonl", "parquet", "npy")

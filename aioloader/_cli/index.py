@@ -12,7 +12,7 @@ from aioloader._cli.terminal import explain, note, progress, say
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
-from aioloader._formats.scanned.source import ScannedSource
+from aioloader._formats.sequential.source import SequentialSource
 from aioloader._storage.patterns import is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import publish
@@ -21,7 +21,7 @@ from aioloader._storage.storage import publish
 def index(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
     source = inputs.source()
-    if not isinstance(source, ScannedSource) and inputs.format != "mindrecord":
+    if not isinstance(source, SequentialSource) and inputs.format != "mindrecord":
         run_blocking(source.open)
         say(f"Nothing to write: {inputs.format} files need no index.")
         return 0
@@ -30,7 +30,7 @@ def index(arguments: argparse.Namespace) -> int:
             "An index cannot be written over HTTP. Name the files by their path, or by their "
             "s3://, gs:// or az:// URL."
         )
-    if isinstance(source, ScannedSource):
+    if isinstance(source, SequentialSource):
         return _report(run_blocking(source.write_sidecars))
     return _report(_rebuild_all(inputs))
 

@@ -14,11 +14,11 @@ from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
 from aioloader._cli.detection import READABLE, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
-from aioloader._formats.later import Later
+from aioloader._formats.lazy import Lazy
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.scanned import sidecar
+from aioloader._formats.sequential import sidecar
 from aioloader._formats.source import Source
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
@@ -90,9 +90,9 @@ class Inputs:
             raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
         named: object = list(files) if files else self._whole
         extra = {"key": self.key} if self.format == "mindrecord" else {}
-        source: Source = Later(
+        source: Source = Lazy(
             self.format, _SOURCES[self.format], named, self.columns, self._storage, **extra
-        ).made
+        ).value
         return source
 
     def open(self, files: Sequence[File] | None = None) -> Source:

@@ -1,4 +1,4 @@
-"""Users' own datasets, behind the engine's hooks."""
+"""The nodes that read users' own objects."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._datasets.awaiting import Awaiter, Failed
-from aioloader._datasets.dataset import Dataset, Supplied
+from aioloader._base.arrays import Allocate
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.layout import Layout
+from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_list, in_bulk
-from aioloader._datasets.scope import Scope
+from aioloader._datasets.node import Node, Prefetched, Traits, Transform
 
 _IN_MEMORY = (list, tuple, range, dict, np.ndarray)
 
 
 def is_async(function: Any) -> bool:
+    """Tell whether calling a function, or an object with ``__call__``, gives a coroutine."""
     call = type(function).__call__ if callable(function) else None
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
@@ -31,84 +34,90 @@ def is_indexed(target: Any) -> bool:
     return hasattr(kind, "__len__") or not streams
 
 
-def as_dataset(target: Any) -> Dataset:
-    """Return an object that has the engine's hooks."""
-    kind = type(target)
-    if (
-        isinstance(target, Dataset)
-        and kind.__getitem__ is Dataset.__getitem__
-        and not hasattr(kind, "__getitems__")
-    ):
-        return target
-    if not is_indexed(target):
-        raise TypeError(f"A {kind.__name__} cannot be read by index: it needs __getitem__.")
-    return Foreign(target)
+def user_objects(node: Node) -> list[Any]:
+    """Return the users' own datasets that a node reads, each once."""
+    targets = (part.target for part in node.walk() if isinstance(part, UserDatasetAdapter))
+    return list({id(target): target for target in targets}.values())
 
 
-def unwrap(dataset: Dataset) -> Any:
-    """Return the object that the user gave."""
-    return dataset.target if isinstance(dataset, Foreign) else dataset
+def forward_epoch(node: Node, epoch: int) -> bool:
+    """Call ``set_epoch`` on the users' datasets that have one, and tell whether any does."""
+    listeners = [one for one in user_objects(node) if hasattr(type(one), "set_epoch")]
+    for listener in listeners:
+        listener.set_epoch(epoch)
+    for part in node.walk() if listeners else ():
+        part.forget_lengths()
+    return bool(listeners)
 
 
-def users_objects(dataset: Dataset) -> list[Any]:
-    """Return the users' objects that a dataset is made of, each once."""
-    parts = (part for part in dataset._walk() if isinstance(part, Foreign))
-    return list({id(part.target): part.target for part in parts}.values())
+class UserDatasetAdapter(Node):
+    """Reads any object that has ``__getitem__`` or ``__getitems__``, synchronous or not."""
 
-
-class Foreign(Dataset):
-    """Any object with ``__getitem__`` or ``__getitems__``, synchronous or not."""
-
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, *, sized: bool, opens: bool) -> None:
         self.target = target
+        self._sized, self._opens = sized, opens
         many = getattr(type(target), "__getitems__", None)
         one = getattr(type(target), "__getitem__", None)
-        self._reads_in_bulk = many is not None and (is_async(many) or not is_async(one))
-        self._awaits = is_async(many if self._reads_in_bulk else one)
+        bulk = many is not None and (is_async(many) or not is_async(one))
+        awaits = is_async(many if bulk else one)
+        self.traits = Traits(
+            is_async=awaits,
+            needs_workers=not (awaits or type(target) in _IN_MEMORY),
+            reads_in_bulk=bulk,
+            awaits_in_bulk=bulk and awaits,
+        )
+
+    async def open(self) -> None:
+        if self._opens:
+            await self.target.open()
 
     def __len__(self) -> int:
         return len(self.target)
 
     @property
-    def _needs_workers(self) -> bool:
-        return not (self._awaits or type(self.target) in _IN_MEMORY)
+    def is_sized(self) -> bool:
+        return self._sized
 
-    async def open(self) -> None:
-        if isinstance(self.target, Dataset) and is_async(self.target.open):
-            await self.target.open()
-
-    def _read(self, keys: Keys) -> Iterator[Any]:
-        target = self.target
-        if self._reads_in_bulk:
-            with in_bulk(keys):
-                samples = self._counted(target.__getitems__(as_list(keys)), keys)
-            yield from samples
-        else:
-            for key in as_list(keys):
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        target, (batch, positions, routes) = self.target, context
+        if not self.traits.reads_in_bulk:
+            listed = zip(as_list(keys), positions, routes, strict=True)
+            for key, batch.position, batch.route in listed:
                 yield target[key]
+            return
+        batch.position, batch.route = positions[0], routes[0]
+        with in_bulk(keys):
+            samples = self._one_for_each_key(target.__getitems__(as_list(keys)), keys)
+        yield from samples
 
-    async def _supply(self, keys: Keys, scope: Scope, awaiter: Awaiter) -> list[Any]:
-        if not self._awaits:
-            return await super()._supply(keys, scope, awaiter)
-        listed = as_list(keys)
-        if not self._reads_in_bulk:
-            return await awaiter.each(lambda at: self.target[listed[at]], len(listed), scope)
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        if not self.traits.is_async:
+            return await super().prefetch(keys, context, runner)
+        listed, bulk = as_list(keys), self.traits.reads_in_bulk
 
-        async def read(some: list[Any]) -> list[Any]:
-            return self._counted(await self.target.__getitems__(some), some)
+        async def read_many(row: int, count: int = len(listed)) -> list[Any]:
+            context.enter_task(row)
+            some = listed[row : row + count]
+            return self._one_for_each_key(await self.target.__getitems__(some), some)
 
-        async def read_alone(at: int) -> Any:
-            return (await read([listed[at]]))[0]
+        async def read_one(row: int) -> Any:
+            if bulk:
+                return (await read_many(row, 1))[0]
+            context.enter_task(row)
+            return await self.target[listed[row]]
 
-        (samples,) = await awaiter.each(lambda _: read(listed), 1, scope)
-        if not isinstance(samples, Failed):
-            return list(samples)
-        return [samples] if len(listed) == 1 else await awaiter.each(read_alone, len(listed), scope)
+        if bulk and len(listed) > 1:
+            (samples,) = await runner.run_each(read_many, 1)
+            if not isinstance(samples, FailedSample):
+                return list(samples)
+        return await runner.run_each(read_one, len(listed))
 
-    def _detached(self) -> Dataset:
-        return Supplied.replacing(self) if self._awaits else self
+    def worker_part(self) -> Node:
+        return Prefetched.replacing(self) if self.traits.is_async else self
 
-    def _counted(self, samples: Any, keys: Keys) -> list[Any]:
+    def _one_for_each_key(self, samples: Any, keys: Keys) -> list[Any]:
         name = f"{type(self.target).__name__}.__getitems__"
         if isinstance(samples, dict):
             raise TypeError(f"{name} returned a dict. It must return a list of samples.")
@@ -116,3 +125,33 @@ class Foreign(Dataset):
         if len(listed) != len(keys):
             raise ValueError(f"{name} returned {len(listed)} samples for {len(keys)} keys.")
         return listed
+
+
+class SubclassAdapter(Transform):
+    """Reads a user's subclass of one of our datasets that overrides ``__len__`` or ``open``."""
+
+    def __init__(self, target: Any, inner: Node) -> None:
+        super().__init__(inner)
+        self._target = target
+
+    async def open(self) -> None:
+        await self._target.open()
+
+    def __len__(self) -> int:
+        return len(self._target)
+
+    def layout(self) -> Layout:
+        layout = self.inner.layout()
+        return layout if layout.rows == len(self) else Layout.uniform(len(self))
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return self.inner.read(keys, context)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.inner.gather(keys, allocate)
+
+    def dtypes(self) -> Any:
+        return self.inner.dtypes()
+
+    def worker_part(self) -> Node:
+        return self.inner.worker_part() if self.traits.is_async else self

@@ -1,26 +1,29 @@
-"""``filter`` on indexed data: decided once, at open, so that lengths stay known."""
+"""``filter`` on indexed data, which is decided once, at open, so that lengths stay known."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from aioloader._base.arrays import Indices
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.deferred import to_thread
 from aioloader._base.once import Once
 from aioloader._datasets.adapters import is_async
-from aioloader._datasets.awaiting import AWAITER, Awaiter, Failed
-from aioloader._datasets.combinators import Subset
-from aioloader._datasets.dataset import Dataset
+from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.maps import mapped, require_callable
-from aioloader._datasets.reading import blame
-from aioloader._datasets.scope import Scope
+from aioloader._datasets.node import Node
+from aioloader._datasets.reading import blame, read_in_process
+from aioloader._datasets.routing import SubsetNode
+from aioloader._datasets.scanning import scan
 
 _ROWS_AT_A_TIME = 256
 
 
-def verdict(fn: Callable[[Any], Any], columns: Sequence[str] | None) -> Callable[[Any], Any]:
-    """Return a map from a sample to whether ``fn`` keeps it."""
+def predicate(fn: Callable[[Any], Any], columns: Sequence[str] | None) -> Callable[[Any], Any]:
+    """Return a function from a sample to whether ``fn`` keeps it, async if ``fn`` is."""
     require_callable(fn, "filter")
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
@@ -34,45 +37,50 @@ def verdict(fn: Callable[[Any], Any], columns: Sequence[str] | None) -> Callable
     return awaited if is_async(fn) else lambda sample: bool(fn(shown(sample)))
 
 
-class Filtered(Subset):
-    def __init__(self, dataset: Any, fn: Callable[[Any], Any], columns: Sequence[str] | None):
-        super().__init__(dataset, [])
-        self._verdict: Callable[[Any], Any] | None = verdict(fn, columns)
+class FilterNode(SubsetNode):
+    """The subset that a predicate keeps. It sees the rows in order, in the opening process."""
+
+    def __init__(self, inner: Node, fn: Callable[[Any], Any], columns: Sequence[str] | None):
+        super().__init__(inner, [])
+        self._predicate: Callable[[Any], Any] | None = predicate(fn, columns)
         self._columns = columns
         self._opened = Once()
 
-    def __len__(self) -> int:
-        self._open_blocking()
-        return super().__len__()
+    async def open(self) -> None:
+        await self._opened.run(self._apply_predicate)
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         return self._opened.done
 
-    async def open(self) -> None:
-        await self._opened.run(self._decide)
+    def __len__(self) -> int:
+        self.open_blocking()
+        return super().__len__()
 
-    async def _decide(self) -> None:
+    async def _apply_predicate(self) -> None:
         await super().open()
-        inner, judge = self._parts[0], self._verdict
-        if judge is None:
+        if self._predicate is None:
             return
-        narrow = None if self._columns is None else inner._select(self._columns)
-        verdicts = mapped(inner if narrow is None else narrow, judge, random=False)
-        rows, awaiter = await to_thread.run_sync(len, inner), AWAITER.get(None) or Awaiter()
-        runs = (
-            np.arange(start, min(start + _ROWS_AT_A_TIME, rows))
-            for start in range(0, rows, _ROWS_AT_A_TIME)
-        )
-        kept = [await _kept(verdicts, keys, awaiter) for keys in runs]
-        self.indices = np.concatenate(kept) if kept else []
-        self._verdict = None  # Workers need only the outcome, and the function may not pickle.
+        inner = self.parts[0]
+        narrow = None if self._columns is None else inner.select(self._columns)
+        verdicts = mapped(inner if narrow is None else narrow, self._predicate)
+        runner = io_context().coroutines or CoroutineRunner()
+        kept: list[Indices] = []
+
+        async def judge(block: Indices) -> None:
+            edges = [*range(0, len(block), _ROWS_AT_A_TIME), len(block)]
+            for start, stop in itertools.pairwise(edges):
+                kept.append(await _kept(verdicts, block[start:stop], runner))
+
+        await scan(verdicts, await to_thread.run_sync(inner.layout), judge)
+        self.set_keys(np.concatenate(kept) if kept else [])
+        self._predicate = None  # Workers need only the outcome, and the function may not pickle.
 
 
-async def _kept(verdicts: Dataset, keys: Indices, awaiter: Awaiter) -> Indices:
-    async with verdicts._hold(keys):
-        results = await awaiter.samples(verdicts, keys, Scope())
+async def _kept(verdicts: Node, keys: Indices, runner: CoroutineRunner) -> Indices:
+    context = SampleContext.of(BatchContext(), len(keys))
+    results = await read_in_process(verdicts, keys, context, runner)
     for key, result in zip(keys.tolist(), results, strict=True):
-        if isinstance(result, Failed):
+        if isinstance(result, FailedSample):
             raise blame(result.error, verdicts, key)
     return keys.compress(results)

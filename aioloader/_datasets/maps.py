@@ -1,16 +1,16 @@
-"""``map`` and ``random_map``."""
+"""The nodes behind ``map`` and ``random_map``."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any
 from zlib import crc32
 
-from aioloader._base.layout import Layout
-from aioloader._datasets.adapters import as_dataset, is_async
-from aioloader._datasets.awaiting import Awaiter, Failed
-from aioloader._datasets.dataset import Dataset, Supplied
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._datasets.adapters import is_async
+from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.keys import Keys, as_list
-from aioloader._datasets.scope import Scope, current_scope
+from aioloader._datasets.node import Node, Prefetched, Transform
+from aioloader._datasets.reading import read_in_process
 
 
 def require_callable(fn: object, method: str) -> None:
@@ -18,73 +18,55 @@ def require_callable(fn: object, method: str) -> None:
         raise TypeError(f"{method}() takes a function, not {fn!r}.")
 
 
-def mapped(dataset: Any, fn: Callable[..., Any], *, random: bool) -> Dataset:
+def mapped(inner: Node, fn: Callable[..., Any], *, random: bool = False) -> Node:
+    """Return the node that applies ``fn`` to each sample, with a generator if ``random``."""
     require_callable(fn, "random_map" if random else "map")
-    return (AsyncMapped if is_async(fn) else Mapped)(as_dataset(dataset), fn, random)
+    return (AsyncMapNode if is_async(fn) else MapNode)(inner, fn, random)
 
 
-class Mapped(Dataset):
-    _needs_workers = True
+class MapNode(Transform):
+    """Applies a plain function to each sample, in the workers."""
 
-    def __init__(self, inner: Dataset, fn: Callable[..., Any], random: bool) -> None:
-        self._made_of(inner)
-        self._fn = fn
-        self._random = random
-        self._depth = inner._random_maps
-        self._random_maps += random
+    def __init__(self, inner: Node, fn: Callable[..., Any], random: bool) -> None:
+        self._depth = inner.traits.random_maps
+        super().__init__(inner, gathers=False, needs_workers=True, random_maps=self._depth + random)
+        self.fn = fn
+        self.random = random
 
-    def __len__(self) -> int:
-        return len(self._parts[0])
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        fn, (batch, positions, routes) = self.fn, context
+        samples = zip(self.inner.read(keys, context), as_list(keys), positions, routes, strict=True)
+        for sample, key, batch.position, batch.route in samples:
+            yield self._apply_randomly(sample, key, batch) if self.random else fn(sample)
 
-    def _layout(self) -> Layout:
-        return self._parts[0]._layout()
-
-    def _hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
-        return self._parts[0]._hold(keys)
-
-    def _locate(self, key: Any) -> str | None:
-        return self._parts[0]._locate(key)
-
-    def _read(self, keys: Keys) -> Iterator[Any]:
-        fn, samples = self._fn, self._parts[0]._read(keys)
-        if not self._random:
-            return (fn(sample) for sample in samples)
-        return (self._draw(*pair) for pair in zip(samples, as_list(keys), strict=True))
-
-    def _draw(self, sample: Any, key: Any) -> Any:
-        scope = current_scope()
+    def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:
         index = int(key) if hasattr(key, "__index__") else crc32(repr(key).encode())
         if index < 0:
             index %= len(self)
-        return self._fn(sample, scope.generator(index, self._depth, scope.position))
-
-    async def _supply(self, keys: Keys, scope: Scope, awaiter: Awaiter) -> list[Any]:
-        return await self._parts[0]._supply(keys, scope, awaiter)
+        return self.fn(sample, batch.generator(index, self._depth))
 
 
-class AsyncMapped(Mapped):
-    """Everything up to and including this map runs in the loader's process."""
+class AsyncMapNode(MapNode):
+    """Awaits a coroutine for each sample. It and all below it run in the loader's process."""
 
-    _needs_workers = False
-
-    def __init__(self, inner: Dataset, fn: Callable[..., Any], random: bool) -> None:
+    def __init__(self, inner: Node, fn: Callable[..., Any], random: bool) -> None:
         super().__init__(inner, fn, random)
-        self._awaits = True
+        self.traits = replace(self.traits, is_async=True, needs_workers=False)
 
-    async def _supply(self, keys: Keys, scope: Scope, awaiter: Awaiter) -> list[Any]:
-        samples, listed = await awaiter.samples(self._parts[0], keys, scope), as_list(keys)
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        samples, listed = await read_in_process(self.inner, keys, context, runner), as_list(keys)
 
-        async def apply(position: int) -> Any:
-            sample = samples[position]
-            if isinstance(sample, Failed):
+        async def apply(row: int) -> Any:
+            if isinstance(sample := samples[row], FailedSample):
                 return sample
-            return await (
-                self._draw(sample, listed[position]) if self._random else self._fn(sample)
-            )
+            batch = context.enter_task(row)
+            if self.random:
+                return await self._apply_randomly(sample, listed[row], batch)
+            return await self.fn(sample)
 
-        return await awaiter.each(apply, len(listed), scope)
+        return await runner.run_each(apply, len(listed))
 
-    def _detached(self) -> Dataset:
-        stand_in = Supplied.replacing(self)
-        stand_in._random_maps = self._random_maps
-        return stand_in
+    def worker_part(self) -> Node:
+        return Prefetched.replacing(self)

@@ -4,82 +4,142 @@ from collections.abc import Container, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import StorageFailure
-from aioloader._base.progress import ABANDONED, JOB, SAMPLE, WHOLE_BATCH, Abandoned
-from aioloader._datasets.dataset import Dataset
+from aioloader._base.fallback import log_fallback
+from aioloader._base.progress import (
+    ABANDONED,
+    JOB,
+    PROGRESS,
+    SAMPLE,
+    WHOLE_BATCH,
+    JobAbandoned,
+    Progress,
+)
+from aioloader._base.yielding import GilYielder
+from aioloader._collate.stacking import EarlyStacks
+from aioloader._datasets.context import CURRENT_BATCH, SampleContext
 from aioloader._datasets.keys import BulkFailure, Keys, pick
-from aioloader._datasets.scope import SCOPE, Scope
-from aioloader._datasets.stacking import EarlyStacks
+from aioloader._datasets.node import Node, Prefetched
 
 
-class Reading(NamedTuple):
+class ReadResult(NamedTuple):
     samples: list[Any]
+    """The samples that were read, in order, with no gaps for the others."""
     failures: dict[int, Exception]
-    """By position in the batch."""
+    """The errors by position in the batch."""
 
 
 def read_samples(
-    dataset: Dataset,
+    node: Node,
     keys: Keys,
-    scope: Scope,
+    context: SampleContext,
+    progress: Progress,
     *,
     keep_going: bool,
     omit: Container[int] = (),
     one_by_one: bool = False,
     stacks: EarlyStacks | None = None,
-) -> Reading:
-    """Read all but the positions in ``omit``, marking each in the scope's progress first.
+) -> ReadResult:
+    """Read all but the positions in ``omit``, and mark each in ``progress`` before it is read.
 
-    It stops at the first failure unless ``keep_going``, and always at one of the storage.
+    Reading stops at the first failure unless ``keep_going``, and always at a storage failure.
     """
-    reading = Reading([], {})
+    result = ReadResult([], {})
     rest: Sequence[int] = range(len(keys))
     if omit:
         rest = [position for position in rest if position not in omit]
-    turns, cells, append = scope.progress.turns, scope.progress.cells, reading.samples.append
+    yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
-    token = SCOPE.set(scope)
+    token = CURRENT_BATCH.set(context.batch)
     try:
         while rest:
-            run = rest[:1] if one_by_one else rest
-            position = run[0]
+            positions = rest[:1] if one_by_one else rest
+            position = positions[0]
             try:
-                samples = dataset._read(pick(keys, run))
+                samples = node.read(pick(keys, positions), context.pick(positions))
                 if stacks is not None:
                     samples = stacks.filling(samples)
-                for position in run:
+                for position in positions:
                     cells[SAMPLE] = position
                     if cells[ABANDONED] >= job:
-                        raise Abandoned
-                    if perf_counter() > turns.ends:
-                        turns.give_way()
+                        raise JobAbandoned
+                    if perf_counter() > yielder.due:
+                        yielder.yield_now()
                     append(next(samples))
             except BulkFailure:
+                log_fallback("Reading samples in bulk failed, so they are read one by one.")
+                context.batch.calls.clear()  # The second reading draws as the first did.
                 one_by_one, rest = True, rest[rest.index(position) :]
                 continue
             except Exception as error:
-                reading.failures[position] = error
+                result.failures[position] = error
                 if not keep_going or isinstance(error, StorageFailure):
                     break
             rest = rest[rest.index(position) + 1 :]
     finally:
-        SCOPE.reset(token)
+        CURRENT_BATCH.reset(token)
     cells[SAMPLE] = WHOLE_BATCH
-    return reading
+    return result
 
 
-def describe(dataset: Dataset, key: Any) -> str:
-    """Name a sample: ``sample 7 (row 3 of train.mindrecord1)``."""
+async def read_in_process(
+    node: Node, keys: Keys, context: SampleContext, runner: CoroutineRunner
+) -> list[Any]:
+    """Read whole samples without the workers, and return each or a ``FailedSample``."""
+    context = context.as_own_batch()
+    if node.traits.is_async:
+        context.batch.prefetched = await node.prefetch(keys, context, runner)
+    rest, prefetched = node.worker_part(), context.batch.prefetched or ()
+    if isinstance(rest, Prefetched):
+        return list(prefetched)
+    failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
+
+    def read_rest() -> ReadResult:
+        progress = Progress()
+        progress.yielder = GilYielder()
+        PROGRESS.set(progress)
+        return read_samples(rest, keys, context, progress, keep_going=True, omit=failed)
+
+    result = await runner.run_on_thread(read_rest)
+    failed |= {at: FailedSample(error) for at, error in result.failures.items()}
+    if len(failed) + len(result.samples) < len(keys):
+        raise result.failures[max(result.failures)]  # The storage failed.
+    samples = iter(result.samples)
+    return [failed[at] if at in failed else next(samples) for at in range(len(keys))]
+
+
+def read_one(node: Node, key: Any) -> Any:
+    """Return one sample of a synchronous node, as ``dataset[key]`` does."""
+    node.open_blocking()
+    context = SampleContext.in_hand()
     try:
-        place = dataset._locate(key)
+        return next(node.read([key], context))
+    finally:
+        context.batch.route = context.routes[0]  # A user's wrapper may go on to read another.
+
+
+async def read_one_async(node: Node, key: Any) -> Any:
+    """Return one sample of a node that has coroutines, as ``await dataset[key]`` does."""
+    await node.open()
+    (sample,) = await read_in_process(node, [key], SampleContext.in_hand(), CoroutineRunner())
+    if isinstance(sample, FailedSample):
+        raise sample.error
+    return sample
+
+
+def describe(node: Node, key: Any) -> str:
+    """Name a sample for an error message: ``sample 7 (row 3 of train.mindrecord1)``."""
+    try:
+        place = node.locate(key)
     except (IndexError, TypeError):  # The key itself is what is wrong.
         place = None
     return f"sample {key!r}" + (f" ({place})" if place else "")
 
 
-def blame(error: Exception, dataset: Dataset, key: Any) -> Exception:
-    """Note on an error which sample raised it."""
-    note = f"Raised by {describe(dataset, key)}."
+def blame(error: Exception, node: Node, key: Any) -> Exception:
+    """Add a note to an error that says which sample raised it, and return the error."""
+    note = f"Raised by {describe(node, key)}."
     if note not in getattr(error, "__notes__", ()):
         if type(error).__module__ == "sqlite3" and "same thread" in str(error):
             error.add_note(

@@ -1,22 +1,22 @@
-"""Data that can only be read in order."""
+"""Data that can only be read in order, and the operations that are applied to it."""
 
 import functools
-import importlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from aioloader._datasets.adapters import is_async
-from aioloader._datasets.dataset import Dataset, Supplied, T_co
-from aioloader._datasets.filtering import verdict
+from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
-from aioloader._datasets.maps import mapped, require_callable
-from aioloader._formats.later import Later
-
-if TYPE_CHECKING:
-    import numpy as np
+from aioloader._datasets.maps import mapped
+from aioloader._datasets.node import Node, Prefetched, Transform
+from aioloader._formats.lazy import Lazy
 
 DROPPED = object()
-"""In place of a sample that a filter has dropped."""
+"""Stands for a sample that a filter has dropped."""
+
+STREAM_ATTRIBUTE = "aioloader.stream"
+"""The key under which a public stream of ours keeps its ``Stream``."""
 
 
 class Operation(NamedTuple):
@@ -24,101 +24,66 @@ class Operation(NamedTuple):
     fn: Callable[..., Any]
 
 
-class IterableDataset(Generic[T_co]):
-    """A stream of samples. A subclass defines ``__iter__`` or ``__aiter__``.
+@dataclass(frozen=True)
+class Stream:
+    """Describes a stream: a user's iterable or some files, and what is done to each sample."""
 
-    It is read once on each rank, in the loader's process, so it must not split itself by worker.
-    With ``state_dict`` and ``load_state_dict`` of its own, it resumes without a replay.
-    """
+    iterable: Any = None
+    files: Lazy | None = None
+    """The ``StreamSource`` that reads the files."""
+    parser: Lazy | None = None
+    """The function that turns one of the files' rows into a sample."""
+    operations: tuple[Operation, ...] = ()
 
-    def map(self, fn: Callable[[Any], Any]) -> "IterableDataset":
-        """Apply ``fn(sample)`` in the workers, or on the caller's loop if it is ``async def``."""
-        require_callable(fn, "map")
-        return Stream.of(self, Operation("map", fn))
-
-    def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "IterableDataset":
-        """Apply ``fn(sample, rng)``, with a generator keyed on the seed, epoch and position."""
-        require_callable(fn, "random_map")
-        return Stream.of(self, Operation("random_map", fn))
-
-    def filter(
-        self, fn: Callable[[Any], Any], *, columns: Sequence[str] | None = None
-    ) -> "IterableDataset":
-        """Keep the samples where ``fn(sample)`` is true.
-
-        Batches stay full, so the filter and the maps before it run in the loader's process.
-        """
-        return Stream.of(self, Operation("filter", verdict(fn, columns)))
-
-
-class Stream(IterableDataset):
-    """An iterable or a ``StreamSource`` to be, and what is to be done to its samples."""
-
-    def __init__(
-        self, origin: Any, operations: tuple[Operation, ...] = (), parser: Later | None = None
-    ) -> None:
-        self.origin = origin
-        self.operations = operations
-        self.files = origin if isinstance(origin, Later) else None
-        self._parser = parser
-
-    @classmethod
-    def of(cls, target: Any, *more: Operation) -> "Stream":
-        if isinstance(target, Stream):
-            return cls(target.origin, (*target.operations, *more), target._parser)
-        if not (hasattr(target, "__iter__") or hasattr(target, "__aiter__")):
+    @staticmethod
+    def of(dataset: Any) -> "Stream":
+        """Return the description of one of our streams, or of any iterable."""
+        if isinstance(stream := getattr(dataset, "__dict__", {}).get(STREAM_ATTRIBUTE), Stream):
+            return stream
+        if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__aiter__")):
             raise TypeError(
-                f"Cannot load a {type(target).__name__}. A dataset needs __getitem__ and "
+                f"Cannot load a {type(dataset).__name__}. A dataset needs __getitem__ and "
                 "__len__, or __iter__, or __aiter__."
             )
-        return cls(target, more)
+        return Stream(dataset)
 
-    def split(self) -> tuple[Dataset | None, Dataset]:
-        """Return what must run before batching, if anything, and what can run after it."""
+    def then(self, operation: Operation) -> "Stream":
+        return replace(self, operations=(*self.operations, operation))
+
+    def split(self) -> tuple[Node | None, Node]:
+        """Return the operations up to the last filter, if there is one, and those after it.
+
+        The former run before batching, so that batches stay full. The latter run in the workers.
+        """
         kinds = [operation.kind for operation in self.operations]
         cut = len(kinds) - kinds[::-1].index("filter") if "filter" in kinds else 0
-        first = Supplied() if self._parser is None else Parsed(self._parser)
+        first = Prefetched() if self.parser is None else ParseNode(self.parser)
         if not cut:
             return None, _chain(first, self.operations)
-        early, kept = _chain(first, map(_sparing, self.operations[:cut])), Supplied()
-        kept._random_maps = early._random_maps
+        early = _chain(first, map(_passing_dropped, self.operations[:cut]))
+        kept = Prefetched(random_maps=early.traits.random_maps)
         return early, _chain(kept, self.operations[cut:])
 
-    def __iter__(self) -> Iterator[Any]:
-        samples: Iterator[Any] = iter(self._loader())
-        return samples
 
-    def __aiter__(self) -> AsyncIterator[Any]:
-        samples: AsyncIterator[Any] = aiter(self._loader())
-        return samples
+class ParseNode(Transform):
+    """Parses the rows that came with a task. Unparsed, they cost less to hold and to send."""
 
-    def _loader(self) -> Any:
-        # Iterating alone is a convenience for users, so it goes through the front door.
-        return importlib.import_module("aioloader").DataLoader(self, None, num_workers=0)
-
-
-class Parsed(Dataset):
-    """The samples in the rows that came with a batch. Rows cost less to hold and to send."""
-
-    def __init__(self, parser: Later) -> None:
-        self._made_of(Supplied())
+    def __init__(self, parser: Lazy) -> None:
+        super().__init__(Prefetched())
         self._parser = parser
 
-    def __len__(self) -> int:
-        return 0
-
-    def _read(self, keys: Keys) -> Iterator[Any]:
-        return map(self._parser.made, self._parts[0]._read(keys))
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return map(self._parser.value, self.inner.read(keys, context))
 
 
-def _chain(dataset: Dataset, operations: Iterable[Operation]) -> Dataset:
+def _chain(node: Node, operations: Iterable[Operation]) -> Node:
     for operation in operations:
-        dataset = mapped(dataset, operation.fn, random=operation.kind == "random_map")
-    return dataset
+        node = mapped(node, operation.fn, random=operation.kind == "random_map")
+    return node
 
 
-def _sparing(operation: Operation) -> Operation:
-    """Make an operation pass dropped samples by, and a filter drop them."""
+def _passing_dropped(operation: Operation) -> Operation:
+    """Turn an operation into a map that passes ``DROPPED`` on, and for a filter returns it."""
     apply = _apply_async if is_async(operation.fn) else _apply
     return Operation(operation.kind, functools.partial(apply, operation))
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.context import CONCURRENCY
+from aioloader._base.context import io_context
 from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout
@@ -92,7 +92,7 @@ async def map_concurrently(
             results[number] = await function(item)
 
     async with task_group() as group:
-        for _ in range(min(CONCURRENCY.get(), most, len(items))):
+        for _ in range(min(io_context().concurrency, most, len(items))):
             group.start_soon(work)
     return [results[number] for number in range(len(items))]
 

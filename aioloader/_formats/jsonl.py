@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from aioloader._base.errors import DataError
-from aioloader._base.turns import in_turns
-from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, project
-from aioloader._formats.scanned.source import ScannedSource
-from aioloader._formats.scanned.stream import ScannedStream
+from aioloader._base.yielding import yielding
+from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
+from aioloader._formats.sequential.source import SequentialSource
+from aioloader._formats.sequential.stream import SequentialStream
 
 _BOM = codecs.BOM_UTF8
 _END_OF_FILE = b"\x1a"
@@ -35,7 +35,7 @@ _TYPE_NAMES = {
 _decode = msgspec.json.Decoder().decode
 
 
-class Jsonl(Dialect):
+class Jsonl(RecordFormat):
     kind = "JSON Lines"
     text = True
     max_row_bytes = 256 << 20
@@ -51,7 +51,7 @@ class Jsonl(Dialect):
         self._empty = True
 
     def feed(self, data: bytes) -> None:
-        for at in in_turns(range(0, len(data), _STEP_BYTES)):
+        for at in yielding(range(0, len(data), _STEP_BYTES)):
             self._take(data[at : at + _STEP_BYTES])
 
     def _take(self, data: bytes) -> None:
@@ -143,9 +143,9 @@ def _parse_leniently(row: bytes) -> Any:
         raise BadRow(str(error)) from None
 
 
-class JsonlSource(ScannedSource):
+class JsonlSource(SequentialSource):
     dialect = Jsonl
 
 
-class JsonlStream(ScannedStream):
+class JsonlStream(SequentialStream):
     dialect = Jsonl

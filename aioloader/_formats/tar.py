@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Sequence
 
 from aioloader._base.errors import DataError
-from aioloader._formats.scanned.dialect import BadRow, Dialect, Sample, project
-from aioloader._formats.scanned.source import ScannedSource
-from aioloader._formats.scanned.stream import ScannedStream
+from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
+from aioloader._formats.sequential.source import SequentialSource
+from aioloader._formats.sequential.stream import SequentialStream
 
 KEY = "__key__"
 
@@ -121,7 +121,7 @@ def _padded(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-class Tar(Dialect):
+class Tar(RecordFormat):
     kind = "tar"
     text = False
     max_row_bytes = 2 << 30
@@ -245,9 +245,9 @@ class Tar(Dialect):
         return sample if columns is None else project(sample, columns)
 
 
-class TarSource(ScannedSource):
+class TarSource(SequentialSource):
     dialect = Tar
 
 
-class TarStream(ScannedStream):
+class TarStream(SequentialStream):
     dialect = Tar

@@ -12,13 +12,13 @@ from aioloader._order.samplers import (
     WeightedRandomSampler,
     is_ours,
 )
-from aioloader._order.schedule import Deal, Schedule
+from aioloader._order.schedule import BatchIndices, Schedule
 from aioloader._order.state import State, start_state
 
 __all__ = [
     "SAMPLER_EPOCH",
+    "BatchIndices",
     "BatchSampler",
-    "Deal",
     "RandomSampler",
     "Sampler",
     "Schedule",

@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._base.layout import Layout
 from aioloader._order.permutation import mix, permute, permute_within, span_of
-from aioloader._order.ranks import run_edges
+from aioloader._order.sharding import run_edges
 
 _GLOBAL_UP_TO = 100_000_000
 # Keeps the order's key apart from whatever else is keyed on (seed, epoch).

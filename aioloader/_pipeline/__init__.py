@@ -1,1 +1,1 @@
-"""The four stages (plan, fetch, build, deliver), their queues, the iterator and statistics."""
+"""The stages that turn an order into batches, and the thread that runs them."""

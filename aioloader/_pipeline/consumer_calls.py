@@ -1,27 +1,29 @@
-"""Calls that the loader's thread needs the consumer's own thread to make."""
+"""Calls that the loader's thread needs the consumer's own thread to make, such as a fork."""
 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from aioloader._base.deferred import asyncio
-from aioloader._base.pulse import Pulse
+from aioloader._base.notifier import Notifier
 
 
 class ConsumerCalls:
-    """The consumer makes them while it waits for a batch, which it does on ``arrivals``."""
+    """A queue of calls, which the consumer makes while it waits on ``arrivals`` for a batch."""
 
-    def __init__(self, arrivals: Pulse) -> None:
+    def __init__(self, arrivals: Notifier) -> None:
         self.pending: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._arrivals = arrivals
 
     async def ask(self, function: Callable[[], None]) -> None:
+        """Wait until the consumer has called ``function``, and raise what that raised."""
         done: Future[None] = Future()
         self.pending.append((function, done))
         self._arrivals.notify()
         await asyncio.wrap_future(done)
 
     def make(self) -> None:
+        """Make the pending calls on this thread."""
         while self.pending:
             try:
                 function, done = self.pending.popleft()

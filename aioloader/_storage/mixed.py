@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
-from aioloader._storage.local import LocalFile
-from aioloader._storage.localset import LocalSet
+from aioloader._storage.local.file import LocalFile
+from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, FileSet, Spans
-from aioloader._storage.remote import RemoteFile, RemoteSet
+from aioloader._storage.remote.file import RemoteFile, RemoteSet
 from aioloader._storage.spans import scatter
 
 

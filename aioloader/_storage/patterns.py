@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
-from aioloader._storage.failures import NotFoundError
-from aioloader._storage.local import LocalFile
+from aioloader._storage.errors import NotFoundError
+from aioloader._storage.local.file import LocalFile
 from aioloader._storage.protocol import Files
 
 MAX_NAMES = 10_000_000

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices
-from aioloader._storage.failures import check_range
-from aioloader._storage.local import read_exactly
+from aioloader._storage.errors import check_range
+from aioloader._storage.local.file import read_exactly
 from aioloader._storage.protocol import File, Spans
 
 _GAP_BYTES = 1024

@@ -7,14 +7,13 @@ from typing import Any, BinaryIO
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import task_group
-from aioloader._storage import entries, objects
-from aioloader._storage.address import Address, Options
-from aioloader._storage.cache import Cache
-from aioloader._storage.derived import Derived, SizeGuess, entry_name
-from aioloader._storage.failures import from_os_error
-from aioloader._storage.lanes import current_lane
-from aioloader._storage.lease import Lease
-from aioloader._storage.local import replacing
+from aioloader._storage.cache import entries
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
+from aioloader._storage.cache.pins import PinSet
+from aioloader._storage.cache.temporary import TemporaryCache
+from aioloader._storage.errors import from_os_error
+from aioloader._storage.local.file import replacing
 from aioloader._storage.mixed import fileset
 from aioloader._storage.patterns import (
     as_texts,
@@ -25,8 +24,10 @@ from aioloader._storage.patterns import (
     is_remote,
 )
 from aioloader._storage.protocol import File, Files, FileSet
-from aioloader._storage.remote import RemoteFile
-from aioloader._storage.temporary import TemporaryCache
+from aioloader._storage.remote import objects
+from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.file import RemoteFile
+from aioloader._storage.scheduler import current_scheduler
 
 _PATHS_PER_THREAD = 64
 
@@ -73,9 +74,9 @@ class Storage:
                 except Exception as error:
                     errors[number] = error
 
-        with current_lane() as lane:
+        with current_scheduler() as scheduler:
             async with task_group() as group:
-                for _ in range(min(lane.concurrency, len(searches))):
+                for _ in range(min(scheduler.concurrency, len(searches))):
                     group.start_soon(work)
         if errors:
             raise errors.pop(min(errors))
@@ -88,16 +89,16 @@ class Storage:
     def fileset(self, files: Sequence[File]) -> FileSet:
         return fileset(files)
 
-    def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> Derived:
+    def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> DecodedEntry:
         """Name the bytes that ``produce`` decodes from this version of ``origin``."""
-        return Derived(self._cache, self._guess, origin, tag, produce)
+        return DecodedEntry(self._cache, self._guess, origin, tag, produce)
 
     async def read_beside(self, origin: File, name: str) -> bytes:
         """Return all of another file in the same folder, or raise ``FileNotFoundError``."""
         # Only a cache that outlives this run is worth a further request, for the version.
         if isinstance(origin, RemoteFile) and not self._lasts:
-            with current_lane() as lane:
-                async with lane.requests:
+            with current_scheduler() as scheduler:
+                async with scheduler.requests:
                     data = await objects.download_small(origin.address.beside(name))
             if data is not None:
                 return data
@@ -148,7 +149,7 @@ class Storage:
             return entries.read_entry(f"{folder}/{name}")
 
     def _write_note(self, name: str, data: bytes) -> None:
-        with Lease(self._cache) as lease:
+        with PinSet(self._cache) as lease:
             with entries.disk_errors(self._cache.path), contextlib.suppress(FileNotFoundError):
                 os.unlink(lease.ledger.path(name))
             if lease.admit({name: len(data)}) and lease.claim(name) == "mine":
@@ -158,7 +159,7 @@ class Storage:
 async def publish(origin: File, name: str, data: bytes) -> None:
     """Write a file beside ``origin``. A reader sees all of it or none."""
     if isinstance(origin, RemoteFile):
-        with current_lane():
+        with current_scheduler():
             await objects.upload(origin.address.beside(name), data)
     else:
         await to_thread.run_sync(_write, os.path.join(os.path.dirname(origin.name), name), data)

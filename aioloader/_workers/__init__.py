@@ -3,7 +3,15 @@
 They run callables, and know no dataset.
 """
 
-from aioloader._workers.crew import Crew, Death, Failure, Program, Reply
+from aioloader._workers.backend import Backend, Failure, JobResult, Program, WorkerLost
 from aioloader._workers.platform import default_size, pool_can_run
 
-__all__ = ["Crew", "Death", "Failure", "Program", "Reply", "default_size", "pool_can_run"]
+__all__ = [
+    "Backend",
+    "Failure",
+    "JobResult",
+    "Program",
+    "WorkerLost",
+    "default_size",
+    "pool_can_run",
+]

@@ -3,34 +3,34 @@
 from concurrent.futures import Executor
 
 from aioloader._base.deferred import preload
-from aioloader._workers.crew import Crew
+from aioloader._workers.backend import Backend
 from aioloader._workers.platform import default_size, pool_can_run, warn_of_fallback
-from aioloader._workers.thread import ThreadCrew
+from aioloader._workers.thread import ThreadBackend
 
 if pool_can_run():
-    preload("aioloader._workers.pool", "aioloader._workers.forked")
+    preload("aioloader._workers.pool.process_pool", "aioloader._workers.pool.forked")
 
 
-def choose_crew(
+def choose_backend(
     workers: int | None, executor: Executor | None, timeout: float | None, *, forks: bool = False
-) -> Crew:
+) -> Backend:
     if executor is not None:
-        from aioloader._workers.executor import ExecutorCrew
+        from aioloader._workers.executor import ExecutorBackend
 
-        return ExecutorCrew(executor, workers, timeout=timeout)
+        return ExecutorBackend(executor, workers, timeout=timeout)
     if workers == 0:
-        return ThreadCrew(timeout=timeout)
+        return ThreadBackend(timeout=timeout)
     size = workers or default_size()
     if not pool_can_run():
-        from aioloader._workers.portable import PortableCrew
+        from aioloader._workers.pipe_pool import PipePool
 
         warn_of_fallback()
-        return PortableCrew(size, timeout=timeout)
+        return PipePool(size, timeout=timeout)
     if forks:
-        from aioloader._workers.forked import ForkedCrew
+        from aioloader._workers.pool.forked import ForkedPool
 
-        return ForkedCrew(size, timeout=timeout)
-    from aioloader._workers.launch import FreshLauncher
-    from aioloader._workers.pool import Pool
+        return ForkedPool(size, timeout=timeout)
+    from aioloader._workers.pool.launch import FreshLauncher
+    from aioloader._workers.pool.process_pool import Pool
 
     return Pool(size, FreshLauncher(), timeout=timeout)

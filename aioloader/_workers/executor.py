@@ -8,16 +8,17 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from aioloader._base.caller import post, settle
-from aioloader._base.context import CONCURRENCY
+from aioloader._base.context import io_context
 from aioloader._base.deferred import asyncio, to_thread
-from aioloader._workers import guest, outbound
-from aioloader._workers.crew import Death, Program, Reply
-from aioloader._workers.inbound import unpack
+from aioloader._workers import executor_worker
+from aioloader._workers.backend import JobResult, Program, WorkerLost
+from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling.result_pickling import unpack
 from aioloader._workers.platform import default_size
 
 
-class ExecutorCrew:
-    """A ``Crew`` on an executor. Each of its processes asks for the program when it lacks it."""
+class ExecutorBackend:
+    """A ``Backend`` on an executor. Each of its processes asks for the program when it lacks it."""
 
     _program: Program
 
@@ -27,7 +28,7 @@ class ExecutorCrew:
         self.elsewhere = not (isinstance(executor, ThreadPoolExecutor) or _forks(executor))
         self._executor = executor
         self._timeout = timeout
-        self._name = guest.Name(guest.this_process(), os.urandom(8).hex())
+        self._name = executor_worker.Name(executor_worker.this_process(), os.urandom(8).hex())
         self._image: bytes | None = None
         self._pickling = asyncio.Lock()
         self._underway: dict[str, asyncio.Event] = {}
@@ -41,38 +42,38 @@ class ExecutorCrew:
             self._executor.submit(int)
 
     async def load(self, program: Program) -> None:
-        self._program = guest.OWNED[self._name] = program
+        self._program = executor_worker.OWNED[self._name] = program
 
-    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
-        job = guest.Job(self._name, tasks, self._timeout, CONCURRENCY.get())
+    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
+        job = executor_worker.Job(self._name, tasks, self._timeout, io_context().concurrency)
         while True:
             served = set(self._served)
             answer = await self._submit(job)
             # A worker's request is out of date if the program has reached it in the meantime.
             if answer.outcome is None and answer.process not in self._served - served:
                 answer = await self._deliver(job, answer.process)
-            if isinstance(answer.outcome, Death):
+            if isinstance(answer.outcome, WorkerLost):
                 raise answer.outcome
             if answer.outcome is not None:
                 return self._received(answer, answer.outcome)
 
     def close(self) -> None:
-        guest.OWNED.pop(self._name, None)
+        executor_worker.OWNED.pop(self._name, None)
 
-    def _received(self, answer: guest.Answer, reply: Reply) -> Reply:
-        member = self._members.setdefault((answer.process, answer.thread), len(self._members))
+    def _received(self, answer: executor_worker.ExecutorReply, reply: JobResult) -> JobResult:
+        worker_id = self._members.setdefault((answer.process, answer.thread), len(self._members))
         if answer.process == self._name.owner:
-            return reply._replace(member=member)
-        return reply._replace(member=member, results=[unpack(one) for one in reply.results])
+            return reply._replace(worker_id=worker_id)
+        return reply._replace(worker_id=worker_id, results=[unpack(one) for one in reply.results])
 
-    async def _deliver(self, job: guest.Job, asker: str) -> guest.Answer:
+    async def _deliver(self, job: executor_worker.Job, asker: str) -> executor_worker.ExecutorReply:
         """Submit a job with the program, unless another job is taking it to that worker.
 
         An executor cannot be told which worker to use, but the one that asked is idle.
         """
         if (earlier := self._underway.get(asker)) is not None:
             await earlier.wait()
-            return guest.Answer(asker, 0, None)
+            return executor_worker.ExecutorReply(asker, 0, None)
         done = self._underway[asker] = asyncio.Event()
         try:
             answer = await self._submit(job, await self._parcel())
@@ -82,17 +83,19 @@ class ExecutorCrew:
             del self._underway[asker]
             done.set()
 
-    async def _parcel(self) -> guest.Parcel:
+    async def _parcel(self) -> executor_worker.ProgramPayload:
         async with self._pickling:
             if self._image is None:
-                self._image = await to_thread.run_sync(outbound.dumps_program, self._program)
-        return guest.Parcel(self._image, set(guest.OWNED.copy()))
+                self._image = await to_thread.run_sync(task_pickling.dumps_program, self._program)
+        return executor_worker.ProgramPayload(self._image, set(executor_worker.OWNED.copy()))
 
-    async def _submit(self, job: guest.Job, parcel: guest.Parcel | None = None) -> guest.Answer:
+    async def _submit(
+        self, job: executor_worker.Job, parcel: executor_worker.ProgramPayload | None = None
+    ) -> executor_worker.ExecutorReply:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         # Dask takes calls with equal arguments for one, and would repeat its first answer.
-        future = self._executor.submit(guest.build, job, parcel, os.urandom(16).hex())
+        future = self._executor.submit(executor_worker.build, job, parcel, os.urandom(16).hex())
         future.add_done_callback(lambda _: post(loop, settle, done))
         try:
             await done

@@ -16,11 +16,11 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
-from aioloader._base.context import ON_A_LOOP, Traffic
+from aioloader._base.context import IOStats, io_context
 from aioloader._base.deferred import asyncio
-from aioloader._base.progress import PROGRESS, Abandoned, Progress
-from aioloader._base.turns import GilTurns
-from aioloader._workers.crew import Death, Failure, Program, Reply, Watch, perform
+from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
+from aioloader._base.yielding import GilYielder
+from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
 _GRACE_SECONDS = 0.3
 
@@ -74,16 +74,18 @@ class _Builder:
                 post(
                     loop, settle, outcome, perform(program, number, tasks, InPlace(), self.progress)
                 )
-            except Abandoned:
+            except JobAbandoned:
                 pass
             except BaseException as error:
                 # Raised in a task, SystemExit would stop the loop and CancelledError would vanish.
-                post(loop, settle, outcome, Reply([Failure(error)] * len(tasks), 0, 0, Traffic()))
+                post(
+                    loop, settle, outcome, JobResult([Failure(error)] * len(tasks), 0, 0, IOStats())
+                )
             del tasks, outcome  # Or this thread would keep a batch alive while it waits.
 
 
-class ThreadCrew:
-    """A ``Crew`` of one thread, so that users' code need not be thread-safe."""
+class ThreadBackend:
+    """A ``Backend`` of one thread, so that users' code need not be thread-safe."""
 
     size = 1
     elsewhere = False
@@ -94,7 +96,7 @@ class ThreadCrew:
         self._timeout = timeout
         self._builder: _Builder | None = None
         self._numbers = itertools.count(1)
-        self._turns: dict[bool, GilTurns] = collections.defaultdict(GilTurns)
+        self._yielders: dict[bool, GilYielder] = collections.defaultdict(GilYielder)
         """For passes under ``async for``, and for the others."""
         self._pending: dict[int, asyncio.Future[Any]] = {}
 
@@ -105,16 +107,16 @@ class ThreadCrew:
         self._program = program
         self._builder = _Builder(program)
 
-    async def run(self, tasks: Sequence[Any], *, member: int | None, retry: bool) -> Reply:
+    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
         builder, number = self._builder, next(self._numbers)
         assert builder is not None
         outcome = self._pending[number] = asyncio.get_running_loop().create_future()
-        builder.progress.turns = self._turns[ON_A_LOOP.get()]
+        builder.progress.yielder = self._yielders[io_context().async_consumer]
         builder.jobs.put((number, tasks, outcome))
         try:
             if self._timeout is not None:
                 await self._watch(builder, outcome, self._timeout)
-            result: Reply | BaseException = await outcome
+            result: JobResult | BaseException = await outcome
         except asyncio.CancelledError:
             builder.progress.abandon(number)
             raise
@@ -130,7 +132,7 @@ class ThreadCrew:
             self._builder.thread.join(_GRACE_SECONDS)
 
     async def _watch(self, builder: _Builder, outcome: asyncio.Future[Any], limit: float) -> None:
-        watch = Watch(builder.progress)
+        watch = StallTimer(builder.progress)
         while not outcome.done():
             await asyncio.wait([outcome], timeout=limit / 8)
             if watch.stalled_for() >= limit and builder is self._builder:
@@ -143,4 +145,4 @@ class ThreadCrew:
         self.restarts += 1
         for number, outcome in self._pending.items():
             mine = place is not None and place.job == number
-            settle(outcome, Death("was left behind", place if mine else None, timed_out=mine))
+            settle(outcome, WorkerLost("was left behind", place if mine else None, timed_out=mine))

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
-from aioloader._datasets import Dataset
+from aioloader._datasets.api import dataset_over
 from aioloader._datasets.keys import in_bulk
+from aioloader._datasets.node import Node, Traits
 from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
 from aioloader.mindspore._cache import Shelf
@@ -32,7 +33,7 @@ class Segment:
     shelf: Shelf | None
 
 
-class Chunks(Dataset):
+class Chunks(Node):
     """The source, its pads and the steps after it. A loader's batch of it is a ``Chunk``."""
 
     def __init__(
@@ -40,25 +41,26 @@ class Chunks(Dataset):
     ) -> None:
         self._source, self._pad, self._pads, self._segments = source, pad, pads, segments
         self._threads = Threads(threads)
-        self._gathers = not any(segment.maps or segment.shelf for segment in segments)
+        gathers = not any(segment.maps or segment.shelf for segment in segments)
+        self.traits = Traits(gathers=gathers, needs_workers=True)
         self.mapped = False
         """Whether a map has run in this process."""
 
     def __len__(self) -> int:
         return self._source.layout.rows + self._pads
 
-    def _read(self, keys: Any) -> Iterator[Row]:
+    def read(self, keys: Any, context: object = None) -> Iterator[Row]:
         return self._rows(len(self._segments), keys)
 
-    def _gather(self, keys: Any, allocate: Allocate) -> Chunk:
+    def gather(self, keys: Any, allocate: Allocate) -> Chunk:
         if keys.max() < self._source.layout.rows:
             columns = self._source.gather(keys, allocate)
             if columns is not None:
                 # With no map, the steps only move cells about, which works on columns too.
                 return self._segments[0].apply(list(columns.values()))
-        return by_column(list(self._read(keys)), allocate)
+        return by_column(list(self.read(keys)), allocate)
 
-    def _locate(self, key: Any) -> str:
+    def locate(self, key: Any) -> str:
         return self._source.locate(key) if key < self._source.layout.rows else "padded_sample"
 
     def _rows(self, depth: int, keys: Any) -> Iterator[Row]:
@@ -129,9 +131,13 @@ class Loaders:
             if kept:
                 kept[1].close()
             plan = Plan()
-            collate = None if chunks._gathers else by_column
+            collate = None if chunks.traits.gathers else by_column
             loader = DataLoader(
-                chunks, batch_sampler=plan, num_workers=workers, collate_fn=collate, seed=seed
+                dataset_over(chunks),
+                batch_sampler=plan,
+                num_workers=workers,
+                collate_fn=collate,
+                seed=seed,
             )
         reusable = bool(workers)
         try:

@@ -163,7 +163,7 @@ class Prefix(Node):
     def row(self, opened: Opened, index: int) -> Row:
         """Read one row of the files, or a pad, on this thread."""
         with _checks.as_runtime_error():
-            return next(self._chunks(opened, [], threads=1)._read(np.array([index])))
+            return next(self._chunks(opened, [], threads=1).read(np.array([index])))
 
 
 def _rows(chunk: Chunk) -> Iterator[Row]:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Generator
 from typing import Any, TypeAlias
 
-from aioloader._base.pulse import Pulse
+from aioloader._base.notifier import Notifier
 
 _MOST_BYTES = 32 << 20
 _SMALL_BYTES = 4 << 20
@@ -30,7 +30,7 @@ class Pump:
         self._ready: collections.deque[tuple[Any, int]] = collections.deque()
         self._capacity = capacity
         self._bytes_in = self._bytes_out = 0
-        self._arrivals, self._room = Pulse(), Pulse()
+        self._arrivals, self._room = Notifier(), Notifier()
         self._errors: list[BaseException] = []
         self._over = self._stalled = False
         self._thread = threading.Thread(

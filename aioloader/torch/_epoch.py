@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from aioloader._base.errors import StateError
-from aioloader._pipeline.pump import is_stateful, snapshot
-from aioloader.torch._inputs import Inputs
+from aioloader._pipeline.planning.reader import is_stateful, source_state
+from aioloader.torch._rng_state import RngState
 from aioloader.torch._samplers import is_stock
 
 END: Any = object()
 
 
-class Place(msgspec.Struct, forbid_unknown_fields=True):
+class EpochPosition(msgspec.Struct, forbid_unknown_fields=True):
     """A position in mid-epoch."""
 
     at_iter: dict[str, Any]
-    """The ``Inputs`` when the sampler's iterator was made."""
+    """The ``RngState`` when the sampler's iterator was made."""
     at_first: dict[str, Any]
     """Those that had changed by its first draw."""
     position: int
@@ -38,7 +38,7 @@ class Place(msgspec.Struct, forbid_unknown_fields=True):
 class Epoch:
     """Batches are numbered from the epoch's start, also after a resume."""
 
-    def __init__(self, sampler: Any, inputs: Inputs) -> None:
+    def __init__(self, sampler: Any, inputs: RngState) -> None:
         self._sampler = sampler
         self._inputs = inputs
         self._at_iter = inputs.read()
@@ -96,15 +96,17 @@ class Epoch:
         """End the epoch of an ``IterableDataset``, whose sampler has no end."""
         self.exhausted, self.position = True, self.count
 
-    def place(self) -> Place:
+    def place(self) -> EpochPosition:
         at_first = self._at_first or self._inputs.read()
         changed = {name: one for name, one in at_first.items() if one != self._at_iter[name]}
         index, bookmark = self._last
         witness = None if is_stock(self._sampler) else _checksum(index)
-        return Place(self._at_iter, changed, self.position, sorted(self._beyond), witness, bookmark)
+        return EpochPosition(
+            self._at_iter, changed, self.position, sorted(self._beyond), witness, bookmark
+        )
 
-    def skip_to(self, place: Place, *, verify: bool) -> None:
-        """Draw again what was delivered. The ``Inputs`` must have been ``place.at_iter``."""
+    def skip_to(self, place: EpochPosition, *, verify: bool) -> None:
+        """Draw again what was delivered. The ``RngState`` must have been ``place.at_iter``."""
         self._inputs.write(place.at_first)
         self._at_first = self._inputs.read()
         self.count = self.position = place.position
@@ -142,7 +144,7 @@ def _keeper(sampler: Any) -> Any:
 
 def bookmark_of(sampler: Any) -> dict[str, Any] | None:
     """Return the state of a sampler, or of the one that it batches, if it can save its own."""
-    return snapshot(_keeper(sampler))
+    return source_state(_keeper(sampler))
 
 
 def turn_to(sampler: Any, bookmark: dict[str, Any] | None) -> None:

@@ -14,30 +14,30 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from aioloader._base.pulse import Pulse
+from aioloader._base.notifier import Notifier
+from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
 from aioloader.torch._iterator import Iterator
-from aioloader.torch._ledger import Ledger
 from aioloader.torch._pinning import wants_pinning
-from aioloader.torch._program import Reader
+from aioloader.torch._program import BatchReader
 from aioloader.torch._tensors import Recycler, Stacker
 
 
 class InlineIterator(Iterator):
     """Builds on the calling thread or, under ``async for``, on one thread beside the loop."""
 
-    def __init__(self, loader: DataLoader[Any], ledger: Ledger) -> None:
+    def __init__(self, loader: DataLoader[Any], checkpointer: Checkpointer) -> None:
         super().__init__(loader)
         self._pins = wants_pinning(loader)
         if loader.timeout != 0:
             raise AssertionError("num_workers=0 requires timeout == 0.")
-        self._epoch = ledger.open(loader, None)
-        self._fetch = Reader.of(loader).fetcher(
+        self._epoch = checkpointer.open(loader, None)
+        self._fetch = BatchReader.of(loader).fetcher(
             functools.partial(Stacker(in_worker=False).collate, Recycler().allocate)
         )
         self._thread: ThreadPoolExecutor | None = None
         self._pending: Future[Any] | None = None
-        self._built = Pulse()
+        self._built = Notifier()
         self._number: int | None = None
         """The batch that is being built."""
 

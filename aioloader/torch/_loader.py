@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast
 import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
-from aioloader._datasets import Dataset
-from aioloader.torch._crews import Arenas
+from aioloader._datasets.api import Dataset, node_of
+from aioloader._datasets.node import Traits
+from aioloader.torch._backend import Arenas
+from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._inline import InlineIterator
-from aioloader.torch._ledger import Ledger
 from aioloader.torch._pooled import PooledIterator
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,14 +32,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches that the latest pass delivered, as JSON."""
-        return self._ledger.save(self)
+        return self._checkpointer.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, reading no sample before it.
 
         An ``IterableDataset`` starts its epoch again, with a warning.
         """
-        self._ledger.load(self, state)
+        self._checkpointer.load(self, state)
         self._iterator = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,8 +49,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     # Lightning records assignments and repeats them on its copy. A cached property makes none.
 
     @functools.cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger()
+    def _checkpointer(self) -> Checkpointer:
+        return Checkpointer()
 
     @functools.cached_property
     def _arenas(self) -> Arenas:
@@ -60,22 +61,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return super()._get_iterator()
         _check_dataset(self)
         if self.num_workers == 0:
-            return InlineIterator(self, self._ledger)
+            return InlineIterator(self, self._checkpointer)
         self.check_worker_number_rationality()
-        return PooledIterator(self, self._ledger, self._arenas)
+        return PooledIterator(self, self._checkpointer, self._arenas)
 
 
 def _check_dataset(loader: DataLoader[Any]) -> None:
     """Speak up about a dataset that relies on ``aioloader.DataLoader``."""
     dataset: Any = loader.dataset
-    ours = isinstance(dataset, Dataset)
+    traits = node_of(dataset).traits if isinstance(dataset, Dataset) else Traits()
     awaits = inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))
-    if loader.collate_fn is default_collate and (awaits or (ours and dataset._awaits)):
+    if loader.collate_fn is default_collate and (awaits or traits.is_async):
         raise TypeError(
             f"Reading this {type(dataset).__name__} runs an async def, and a torch loader does "
             "not await samples. Use aioloader.DataLoader, which does."
         )
-    if ours and dataset._random_maps:
+    if traits.random_maps:
         warnings.warn(
             "Under a torch loader, random_map draws the same numbers in every epoch. "
             "Use aioloader.DataLoader, or use map and draw from the global generators.",

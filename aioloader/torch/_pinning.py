@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from aioloader.torch._program import caught
+from aioloader.torch._program import WorkerResult, caught
 
 
 def wants_pinning(loader: DataLoader[Any]) -> bool:
@@ -24,15 +24,16 @@ def wants_pinning(loader: DataLoader[Any]) -> bool:
     return bool(iter(probe)._pin_memory)
 
 
-def pinner() -> Callable[[Any], Any]:
+def pinner() -> Callable[[WorkerResult], WorkerResult]:
     """Return a function that pins a batch, on any thread, for this thread's device."""
     device = torch.accelerator.current_device_index()
 
-    def pin(batch: Any) -> Any:
+    def pin(result: WorkerResult) -> WorkerResult:
         try:
             torch.accelerator.set_device_index(device)
-            return pin_memory(batch)  # type: ignore[no-untyped-call]
+            batch = pin_memory(result.batch)  # type: ignore[no-untyped-call]
         except Exception:
-            return caught(f"in pin memory thread for device {device}")
+            batch = caught(f"in pin memory thread for device {device}")
+        return result._replace(batch=batch)
 
     return pin

@@ -8,14 +8,14 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 
-from aioloader.torch._crews import Arenas, TorchCrew
+from aioloader.torch._backend import Arenas, TorchBackend
+from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
 from aioloader.torch._iterator import Iterator
-from aioloader.torch._ledger import Ledger
-from aioloader.torch._line import Line
 from aioloader.torch._pinning import pinner, wants_pinning
-from aioloader.torch._program import Exhausted, Reader, TorchProgram
+from aioloader.torch._program import BatchReader, Exhausted, TorchProgram
 from aioloader.torch._samplers import unobservable_draws
+from aioloader.torch._worker_queue import WorkerQueue
 
 _MOST_KEYS_AHEAD = 1 << 16
 _MOST_AHEAD_EACH = 256
@@ -30,14 +30,14 @@ class PooledIterator(Iterator):
     ahead only where nothing can tell, so that small batches can travel together.
     """
 
-    _line: Line
+    _queue: WorkerQueue
 
-    def __init__(self, loader: DataLoader[Any], ledger: Ledger, arenas: Arenas) -> None:
+    def __init__(self, loader: DataLoader[Any], checkpointer: Checkpointer, arenas: Arenas) -> None:
         super().__init__(loader)
         self._pin = pinner() if wants_pinning(loader) else None
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 with workers.")
-        self._ledger, self._arenas = ledger, arenas
+        self._checkpointer, self._arenas = checkpointer, arenas
         self._size, self._prefetch = loader.num_workers, loader.prefetch_factor
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
         self._timeout = loader.timeout
@@ -51,10 +51,12 @@ class PooledIterator(Iterator):
 
     def _reset(self, loader: DataLoader[Any]) -> None:
         """Begin an epoch. torch's ``__iter__`` calls this on persistent workers."""
-        if self._seed is not None and self._line.broken:
+        if self._seed is not None and self._queue.broken:
             self._seed = None
         self._promised = loader._IterableDataset_len_called
-        self._epoch = self._ledger.open(loader, lambda seed: self._start(loader, seed), self._seed)
+        self._epoch = self._checkpointer.open(
+            loader, lambda seed: self._start(loader, seed), self._seed
+        )
         self._passes += 1
         self._pushed = self._owed = 0
         # After a break, persistent workers must have built just what torch's would have.
@@ -64,46 +66,49 @@ class PooledIterator(Iterator):
 
     async def __anext__(self) -> Any:
         """Cancelling loses nothing. Tasks may share the iterator, and each batch goes to one."""
-        line = self._line
+        queue = self._queue
         if time.perf_counter() > self._turn_ends:
             await asyncio.sleep(0)
             self._turn_ends = time.perf_counter() + _TURN_SECONDS
         while self._expects_more():
-            if not await line.await_(self._timeout, lambda: not self._owed):
+            if not await queue.wait_async(self._timeout, lambda: not self._owed):
                 self._give_up()
             elif self._owed:
-                if line.failed:
-                    await line.engine.aclose()
+                if queue.failed:
+                    await queue.engine.aclose()
                 try:
                     if (batch := self._receive()) is not _NOTHING:
                         return batch
                 except StopIteration:
                     raise StopAsyncIteration from None
         if not self._persistent:
-            await line.engine.aclose()
+            await queue.engine.aclose()
         raise StopAsyncIteration
 
     def _next(self) -> Any:
         while self._expects_more():
-            if not self._line.wait(self._timeout):
+            if not self._queue.wait(self._timeout):
                 self._give_up()
             elif (batch := self._receive()) is not _NOTHING:
                 return batch
         if not self._persistent:
-            self._line.engine.close()
+            self._queue.engine.close()
         raise StopIteration
 
     def _shutdown_workers(self) -> None:
         """End this pass and its workers. Scripts call this, as torch has no public way."""
         self._owed = 0
-        self._line.engine.close()
+        self._queue.engine.close()
 
     def _start(self, loader: DataLoader[Any], seed: int) -> None:
         if self._seed is None:
-            program = TorchProgram(Reader.of(loader), loader.worker_init_fn, seed)
+            program = TorchProgram(BatchReader.of(loader), loader.worker_init_fn, seed)
             context = loader.multiprocessing_context
-            crew = TorchCrew(program, self._size, context, self._arenas, self._pin)
-            self._line, self._seed = Line(program, crew, self._prefetch, self._in_order), seed
+            backend = TorchBackend(program, self._size, context, self._arenas)
+            self._queue = WorkerQueue(
+                program, backend, self._prefetch, in_order=self._in_order, finish=self._pin
+            )
+            self._seed = seed
 
     def _top_up(self) -> None:
         epoch = self._epoch
@@ -113,26 +118,26 @@ class PooledIterator(Iterator):
             if not self._push():
                 break
 
-    def _push(self, member: int | None = None) -> bool:
+    def _push(self, worker_id: int | None = None) -> bool:
         if (index := self._epoch.draw()) is END:
             return False
         number = self._epoch.count - 1
-        if member is None and (self._in_order or self._streams or self._pushed < self._size):
-            member = number % self._size
-        self._line.push(index, self._passes, number, member)
+        if worker_id is None and (self._in_order or self._streams or self._pushed < self._size):
+            worker_id = number % self._size
+        self._queue.submit(index, self._passes, number, worker_id)
         self._pushed += 1
         self._owed += 1
         return True
 
     def _receive(self) -> Any:
         """Take one result, and return its batch or ``_NOTHING``."""
-        of_pass, number, worker, batch = self._line.take()
+        of_pass, number, worker, batch = self._queue.take()
         self._epoch.go_on()
         if of_pass != self._passes:
             return _NOTHING
         self._owed -= 1
         if not self._owed:
-            self._line.wake()
+            self._queue.wake()
         if batch is Exhausted:
             self._epoch.pass_over(number)
             if not self._owed:

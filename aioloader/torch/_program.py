@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy.random
 import torch
@@ -15,7 +15,7 @@ from torch.utils.data._utils import worker as torch_worker
 from aioloader._base.arrays import Allocate
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
-from aioloader._pipeline.recipe import Task
+from aioloader._pipeline.tasks import Task
 from aioloader.torch._script import rerun
 from aioloader.torch._tensors import Stacker
 
@@ -25,7 +25,7 @@ class Exhausted:
 
 
 @dataclass
-class Reader:
+class BatchReader:
     """The part of a loader that turns an index into a batch."""
 
     dataset: Any
@@ -57,14 +57,21 @@ class Reader:
         return fetch
 
 
+class WorkerResult(NamedTuple):
+    """A batch, with the epoch and number of its task and the worker that built it."""
+
+    epoch: int
+    number: int
+    worker_id: int
+    batch: Any
+    """It may be an error, since torch lets iteration go on after one, or ``Exhausted``."""
+
+
 @dataclass
 class TorchProgram:
-    """A task's index is ``supplied[0]``. Its result is (epoch, number, worker, batch).
+    """The ``Program`` of a torch loader. A task has the sampler's index in ``prefetched[0]``."""
 
-    An error comes in place of the batch, since torch lets iteration go on after one.
-    """
-
-    reader: Reader
+    reader: BatchReader
     worker_init_fn: Callable[[int], object] | None
     base_seed: int
     script: dict[str, str] = field(default_factory=dict)
@@ -99,13 +106,13 @@ class TorchProgram:
     def run_together(self, tasks: object, allocate: Allocate) -> list[Any]:
         return []
 
-    def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
+    def run(self, task: Task, allocate: Allocate, progress: Progress) -> WorkerResult:
         self._allocate = allocate
-        return (task.epoch, task.number, self._worker, self._build(task)), ()
+        return WorkerResult(task.epoch, task.number, self._worker, self._build(task))
 
     def _build(self, task: Task) -> Any:
-        assert task.supplied is not None
-        index = task.supplied[0]
+        assert task.prefetched is not None
+        index = task.prefetched[0]
         if self._failure is not None:
             return self._failure
         try:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aioloader._cli import terminal
-from aioloader._storage.entries import disk_error
+from aioloader._storage.cache.entries import disk_error
 from tests.cli.sets import write_jsonl, write_mindrecord
 from tests.support.server import Server
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
+from aioloader._datasets.sources import ArrayNode
 
 
 class Squares(al.Dataset):
@@ -76,15 +77,10 @@ def test_joined_files_are_gathered_in_the_schemas_dtypes(tmp_path):
     assert sorted(one for batch in batches for one in batch["id"]) == list(range(12))
 
 
-def test_joined_datasets_are_not_all_compared_again_for_each_part_of_a_batch():
-    asked = []
-
-    class Part(al.ArrayDataset):
-        def _dtypes(self):
-            asked.append(self)
-            return super()._dtypes()
-
-    assert len(load(al.ConcatDataset([Part([row]) for row in range(50)]), 5)) == 10
+def test_joined_datasets_are_not_all_compared_again_for_each_part_of_a_batch(monkeypatch):
+    asked, dtypes = [], ArrayNode.dtypes
+    monkeypatch.setattr(ArrayNode, "dtypes", lambda node: asked.append(node) or dtypes(node))
+    assert len(load(al.ConcatDataset([al.ArrayDataset([row]) for row in range(50)]), 5)) == 10
     assert len(asked) < 200
 
 

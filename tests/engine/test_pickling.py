@@ -16,7 +16,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import aioloader as al
-from aioloader._workers import outbound
+from aioloader._workers.pickling import task_pickling
 
 PRELUDE = """
 import aioloader as al
@@ -142,7 +142,7 @@ def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_generator_that_workers_would_repeat_is_warned_about(make):
     with pytest.warns(UserWarning, match="random_map"):
-        outbound.dumps_program({"rng": make(0)})
+        task_pickling.dumps_program({"rng": make(0)})
 
 
 def test_a_modules_generator_is_warned_about(tmp_path, monkeypatch):
@@ -150,7 +150,7 @@ def test_a_modules_generator_is_warned_about(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     try:
         with pytest.warns(UserWarning, match=r"noisy\.r.*random_map"):
-            outbound.dumps_program(importlib.import_module("noisy").f)
+            task_pickling.dumps_program(importlib.import_module("noisy").f)
     finally:
         del sys.modules["noisy"]
 
@@ -186,30 +186,30 @@ VIEWS = {
 def test_any_view_of_a_mapped_file_travels_by_its_path(tmp_path, name):
     np.save(tmp_path / "a b.npy", np.arange(50_000))
     view = VIEWS[name](np.load(tmp_path / "a b.npy", mmap_mode="r"))
-    data = outbound.dumps(view)
+    data = task_pickling.dumps(view)
     assert len(data) < 1000
-    assert np.array_equal(outbound.loads(data), view)
+    assert np.array_equal(task_pickling.loads(data), view)
 
 
 def test_a_view_of_a_plain_mmap_travels_by_its_path(tmp_path):
     np.arange(50_000).tofile(tmp_path / "a")
     with open(tmp_path / "a", "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=65536)
-    data = outbound.dumps(np.frombuffer(memory, np.int64))
-    assert (len(data) < 1000, outbound.loads(data)[0]) == (True, 8192)
+    data = task_pickling.dumps(np.frombuffer(memory, np.int64))
+    assert (len(data) < 1000, task_pickling.loads(data)[0]) == (True, 8192)
 
 
 def test_a_replaced_file_never_gives_other_data(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(9))
     np.save(tmp_path / "b.npy", np.zeros(9, int))
     rows, writable = (np.load(tmp_path / "a.npy", mmap_mode=mode) for mode in ("r", "r+"))
-    before = outbound.dumps(rows)
+    before = task_pickling.dumps(rows)
     os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
-    assert outbound.loads(outbound.dumps(rows)).tolist() == list(range(9))
+    assert task_pickling.loads(task_pickling.dumps(rows)).tolist() == list(range(9))
     with pytest.raises(OSError, match=r"a\.npy was replaced"):
-        outbound.loads(before)
+        task_pickling.loads(before)
     with pytest.warns(UserWarning, match="writable memmap"):
-        outbound.dumps_program(writable)
+        task_pickling.dumps_program(writable)
 
 
 def test_a_connection_of_another_thread_names_the_way_out():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base.turns import CpuTurns
+from aioloader._base.yielding import CpuYielder
 
 
 def shared_ranges():
@@ -125,11 +125,11 @@ def test_workers_see_a_command_line_of_any_length(monkeypatch):
 def test_a_worker_stops_yielding_to_load_that_keeps_the_cpu(monkeypatch):
     yields = []
     monkeypatch.setattr(os, "sched_yield", lambda: yields.append(time.sleep(0.003)))
-    worker = CpuTurns()
+    worker = CpuYielder()
     worker.long_turn = 3600
     for _ in range(10):
         time.sleep(0.001)
-        worker.give_way_if_due()
+        worker.maybe_yield()
     assert len(yields) == 3
 
 

@@ -14,10 +14,10 @@ import pytest
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.jsonl import Jsonl, JsonlSource
-from aioloader._formats.scanned import catalog
-from aioloader._formats.scanned.index import BadIndex, Index
+from aioloader._formats.sequential import catalog
+from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.tar import TarSource
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, mutants, opened, pack, read_all, tar_samples, write
 

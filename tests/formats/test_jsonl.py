@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aioloader._base.errors import DataError
 from aioloader._formats.jsonl import Jsonl, JsonlSource, JsonlStream
-from aioloader._formats.scanned.dialect import BadRow
+from aioloader._formats.sequential.record_format import BadRow
 from tests.formats.shards import lines_of, mutants, opened, read_all, rows, stream_all, write
 
 SAMPLES = [

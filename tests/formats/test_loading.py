@@ -12,7 +12,7 @@ import zstandard
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.tar import TarSource
-from aioloader._storage.derived import Derived
+from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, pack, tar_samples, write
 from tests.formats.test_npy import saved
@@ -142,8 +142,8 @@ async def test_a_rank_downloads_its_share_and_two_blocks_at_most(site, format):
 @pytest.mark.parametrize("format", ["tar.gz", "parquet"])
 async def test_a_set_larger_than_the_cache_is_decoded_once_an_epoch(tmp_path, monkeypatch, format):
     monkeypatch.setattr("aioloader._base.layout._WINDOW_BLOCKS", 8)
-    decoded, fill = [], Derived._fill
-    monkeypatch.setattr(Derived, "_fill", lambda *args: decoded.append(1) or fill(*args))
+    decoded, fill = [], DecodedEntry._fill
+    monkeypatch.setattr(DecodedEntry, "_fill", lambda *args: decoded.append(1) or fill(*args))
     for number in range(40):
         samples = tar_samples(range(2 * number, 2 * number + 2), size=10_000)
         data = gzip.compress(pack(samples), 1) if format == "tar.gz" else None

@@ -10,7 +10,7 @@ from aioloader._base.errors import DataError
 from aioloader._formats.jsonl import JsonlSource
 from aioloader._formats.parquet import ParquetSource
 from aioloader._formats.tar import TarSource, TarStream
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, opened, pack, read_all, stream_all, tar_samples, write
 from tests.formats.test_parquet import parquet_of

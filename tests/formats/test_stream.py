@@ -6,7 +6,7 @@ import pytest
 
 import aioloader as al
 from aioloader._formats.jsonl import Jsonl, JsonlStream
-from aioloader._pipeline.file_stream import ShuffleBuffer
+from aioloader._pipeline.planning.file_reader import ShuffleBuffer
 from tests.formats.shards import lines_of, opened, stream_all, write
 
 

@@ -8,21 +8,21 @@ import pytest
 import torch
 
 import aioloader as al
-from aioloader._workers import outbound
+from aioloader._workers.pickling import task_pickling
 
 
 def test_a_shared_tensor_and_a_generator_are_warned_about():
-    outbound.dumps_program([torch.ones(2), torch.default_generator])
+    task_pickling.dumps_program([torch.ones(2), torch.default_generator])
     with pytest.warns(UserWarning, match="shared memory.*start_method"):
-        outbound.dumps_program(torch.ones(2).share_memory_())
+        task_pickling.dumps_program(torch.ones(2).share_memory_())
     with pytest.warns(UserWarning, match="random_map"):
-        outbound.dumps_program(torch.Generator())
+        task_pickling.dumps_program(torch.Generator())
 
 
 def test_a_tensor_over_a_mapped_file_travels_by_its_path(tmp_path):
     rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(100, 100))
     file = io.BytesIO()
-    outbound._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
+    task_pickling._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
     rows[3, 1] = 5
     assert pickle.loads(file.getvalue())[:2].tolist() == [5, 0]
 

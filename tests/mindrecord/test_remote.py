@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aioloader._formats.mindrecord import MindRecordSource, MindRecordWriter
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.support.mindrecord import open_source, plain, read_all, set_path
 

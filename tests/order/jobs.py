@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aioloader._base.layout import Layout
 from aioloader._order import (
-    Deal,
+    BatchIndices,
     RandomSampler,
     Sampler,
     Schedule,
@@ -84,12 +84,12 @@ class Job:
         return real_keys(deals(self.ranks(batch_size=1000)[0]))
 
 
-def deals(schedule: Schedule) -> list[Deal]:
+def deals(schedule: Schedule) -> list[BatchIndices]:
     return schedule.take(0, len(schedule))
 
 
-def real_keys(steps: Sequence[Deal]) -> list[int]:
-    return [key for deal in steps for key in deal.keys[: len(deal.keys) - deal.fill].tolist()]
+def real_keys(steps: Sequence[BatchIndices]) -> list[int]:
+    return [key for deal in steps for key in deal.keys[: len(deal.keys) - deal.padding].tolist()]
 
 
 def through_json(state: State) -> State:

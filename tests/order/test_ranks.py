@@ -40,8 +40,8 @@ def test_fill_only_evens_out_the_ranks(job, world_size, batch_size):
     order = job.order()
     ranks = [deals(rank) for rank in job.ranks(world_size, batch_size)]
     assert Counter(key for steps in ranks for key in real_keys(steps)) == Counter(order)
-    assert sum(steps[-1].fill for steps in ranks if steps) == -len(order) % world_size
-    assert not any(deal.fill for steps in ranks for deal in steps[:-1])
+    assert sum(steps[-1].padding for steps in ranks if steps) == -len(order) % world_size
+    assert not any(deal.padding for steps in ranks for deal in steps[:-1])
     assert all(steps[-1].keys[-1] in order for steps in ranks if steps)
 
 
@@ -106,9 +106,9 @@ def test_each_draw_has_its_own_number():
 @pytest.mark.parametrize("shuffle", [Shuffle.GLOBAL, Shuffle.PARTIAL])
 def test_steps_are_the_same_however_they_are_asked_for(shuffle, batch_size):
     job = Job(Layout.uniform(40_001), shuffle)
-    expected = [(deal.keys.tolist(), deal.fill) for deal in deals(job.ranks(2, batch_size)[1])]
+    expected = [(deal.keys.tolist(), deal.padding) for deal in deals(job.ranks(2, batch_size)[1])]
     schedule, steps = job.ranks(2, batch_size)[1], len(expected)
     requests = [(step, 1) for step in range(steps + 1)] + [(1, 7), (steps - 2, 9), (0, 0), (0, 2)]
     for first, count in requests:
-        taken = [(deal.keys.tolist(), deal.fill) for deal in schedule.take(first, count)]
+        taken = [(deal.keys.tolist(), deal.padding) for deal in schedule.take(first, count)]
         assert taken == expected[first : first + count]

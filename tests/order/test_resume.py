@@ -62,7 +62,7 @@ def test_any_chain_of_restarts_matches_the_plain_model(job, lives, ranks, size, 
 @pytest.mark.parametrize("shard_by", ["row", "block"])
 def test_a_state_from_any_step_gives_the_exact_remainder_fill_included(shuffle, shard_by):
     def plain(steps):
-        return [(deal.keys.tolist(), deal.fill) for deal in steps]
+        return [(deal.keys.tolist(), deal.padding) for deal in steps]
 
     job = Job(LAYOUT, shuffle, shard_by=shard_by)
     whole = job.ranks(3)

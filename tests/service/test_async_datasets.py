@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 import aioloader as al
-from aioloader._pipeline import pace
+from aioloader._pipeline import tuning
 from tests.service.datasets import Numbers, Requests, add_ten, double, until, values
 
 
@@ -260,7 +260,7 @@ async def test_closing_cancels_the_reads_in_flight_and_leaves_no_task():
 
 
 async def test_reads_that_their_loop_has_cancelled_are_not_started_again(monkeypatch):
-    monkeypatch.setattr(pace.Pace, "group", property(lambda _: 4, lambda *_: None), raising=False)
+    monkeypatch.setattr(tuning.PrefetchTuner, "job_size", lambda *_: 4)
     data, others = Numbers(8, stuck=range(8)), asyncio.all_tasks()
     async with al.DataLoader(data, 2) as loader:
         first = asyncio.ensure_future(anext(aiter(loader)))

@@ -2,7 +2,7 @@ import tempfile
 
 import pytest
 
-from aioloader._base import context
+from aioloader._base.context import IOStats
 from tests.support.fixtures import server  # noqa: F401
 
 
@@ -18,6 +18,6 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def traffic(monkeypatch):
-    counters = context.Traffic()
-    monkeypatch.setattr(context, "traffic", lambda: counters)
+    counters = IOStats()
+    monkeypatch.setattr("aioloader._base.context.IOStats", lambda: counters)
     return counters

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from aioloader._storage import grid
 from aioloader._storage.protocol import Spans
+from aioloader._storage.remote import block_map
 
 MIB = 1 << 20
 ROW_BYTES = 64 << 10
-BLOCK = grid.BLOCK_BYTES
+BLOCK = block_map.BLOCK_BYTES
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from aioloader._base.errors import StorageFailure
-from aioloader._storage import lanes, temporary
-from aioloader._storage.address import Address, Options
-from aioloader._storage.cache import Cache
-from aioloader._storage.objects import Stamp
-from aioloader._storage.remote import RemoteFile
+from aioloader._storage import scheduler
+from aioloader._storage.cache import temporary
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.file import RemoteFile
+from aioloader._storage.remote.objects import ObjectVersion
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import BLOCK, Holder, cached, disk_use, put, python, spans
 from tests.support import leaks
@@ -50,7 +51,7 @@ def data(server):
 
 @pytest.fixture
 async def files(server, cache, data, monkeypatch):
-    monkeypatch.setattr(lanes, "PATIENCE_SECONDS", 1000)  # So that a deadlock stays one.
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 1000)  # So that a deadlock stays one.
     storage = Storage(cache)
     return storage.fileset(await storage.find(server.url("a")))
 
@@ -123,7 +124,7 @@ async def test_a_paused_loader_that_pins_everything_stalls_no_other(files, data)
 
 
 async def test_a_hold_that_came_late_is_not_starved(files, monkeypatch):
-    monkeypatch.setattr(lanes, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.05)
     early = Holder(lambda: files.hold(blocks(0, 1, 2)))
     await early.entered.wait()
     async with asyncio.timeout(20), files.hold(blocks(3)):
@@ -209,7 +210,7 @@ async def test_notes_are_kept_for_one_version_and_only_in_a_given_cache(tmp_path
 async def test_a_cache_of_the_first_format_still_serves(tmp_path):
     cache = Cache(shutil.copytree(GOLDEN, tmp_path / "cache"), BLOCK)
     address = Address.parse("http://127.0.0.1:1/golden", Options(None))
-    file, storage = RemoteFile.found(address, Stamp(12, "etag"), cache), Storage(cache)
+    file, storage = RemoteFile.found(address, ObjectVersion(12, "etag"), cache), Storage(cache)
     assert file.read(0, 12) == b"golden block"
     assert await storage.recall(file, "tag") == b"golden note"
     with storage.derived(file, "tag", pytest.fail).opened() as decoded:
@@ -252,7 +253,7 @@ async def test_a_worker_shares_the_default_cache_or_makes_its_own(server, data, 
     await file.aread(0, BLOCK)
     script = f"""
 import pickle
-from aioloader._storage import temporary
+from aioloader._storage.cache import temporary
 if {elsewhere}:
     temporary._machine = lambda: "0" * 12
 file = pickle.loads(bytes.fromhex(sys.argv[1]))

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage import lanes
-from aioloader._storage.cache import Cache
+from aioloader._storage import scheduler
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, Holder, disk_use, put, python, size_of
 
@@ -65,7 +65,7 @@ async def test_ten_times_the_cache_passes_through_it(cache, origin, monkeypatch)
         output.write(bytes(MIB - 5000))
         uses.append(disk_use(cache.path))
 
-    monkeypatch.setattr(lanes, "PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 1000)
     storage, uses = Storage(cache), []
     parts = [storage.derived(origin, str(number), produce) for number in range(40)]
     for part, holder in [(part, Holder(part.hold)) for part in parts]:

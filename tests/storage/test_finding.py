@@ -4,9 +4,9 @@ import pickle
 import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage.cache import Cache
-from aioloader._storage.objects import glob_regex
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal
+from aioloader._storage.remote.objects import glob_regex
 from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import put
 

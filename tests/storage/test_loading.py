@@ -128,8 +128,8 @@ def test_more_presigned_urls_than_descriptors_are_opened(server):
     np.save(server.root / "a.npy", np.arange(2))
     script = """
 import resource, aioloader
-from aioloader._base import context
-context.CONCURRENCY.set(4)
+from aioloader._base.context import update_io_context
+update_io_context(concurrency=4)
 resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
 urls = [f"{sys.argv[1]}?Signature={number}" for number in range(32)]
 print(len(aioloader.read_npy(urls, storage_options={"retry_config": {"max_retries": 0}})))

@@ -7,11 +7,12 @@ import numpy as np
 import psutil
 import pytest
 
-from aioloader._base import context
+from aioloader._base.context import update_io_context
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage import grid, mapped
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.local import mapped
 from aioloader._storage.protocol import Spans
+from aioloader._storage.remote import block_map
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, put, spans
 
@@ -21,7 +22,7 @@ SIZES = [70_000, 0, 150_001, 40_000]
 @pytest.fixture(params=["local", "mapped", "partly mapped", "remote", "uncached", "mixed"])
 async def opened(request, server, tmp_path, monkeypatch):
     kind = request.param
-    monkeypatch.setattr(grid, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(block_map, "BLOCK_BYTES", 30_000)
     if kind == "partly mapped":
         monkeypatch.setattr(mapped, "MAX_MAPS", 1)
     contents = [put(server.root, str(n), size) for n, size in enumerate(SIZES)]
@@ -37,7 +38,7 @@ async def opened(request, server, tmp_path, monkeypatch):
 @pytest.mark.parametrize("width", [1, 300, 35_000])
 async def test_ranges_hold_the_files_bytes(opened, width):
     files, contents, expendable = opened
-    context.EXPENDABLE.set(expendable)
+    update_io_context(mmap_allowed=expendable)
     rng = np.random.default_rng(width)
     file = rng.choice([0, 2, 3], 100)
     room = np.array(SIZES)[file] - width
@@ -56,7 +57,7 @@ async def test_ranges_hold_the_files_bytes(opened, width):
 
 async def test_whole_files_and_empty_requests_read_too(opened):
     files, contents, expendable = opened
-    context.EXPENDABLE.set(expendable)
+    update_io_context(mmap_allowed=expendable)
     for file, content in zip(files.files, contents, strict=True):
         assert b"".join([chunk async for chunk in file.chunks()]) == content
         assert await file.aread(0, file.size) == content
@@ -67,7 +68,7 @@ async def test_whole_files_and_empty_requests_read_too(opened):
 
 async def test_a_range_outside_its_file_is_named_and_never_allocated(opened):
     files, _, expendable = opened
-    context.EXPENDABLE.set(expendable)
+    update_io_context(mmap_allowed=expendable)
     for start, length in [(-1, 2), (SIZES[3] - 1, 2), (0, 1 << 60), (2**63 - 1, 2), (5, -1)]:
         for read in (files.read, files.join):
             with pytest.raises(DataError, match="/3 is cut short"):
@@ -81,7 +82,7 @@ async def test_a_range_outside_its_file_is_named_and_never_allocated(opened):
 @pytest.mark.parametrize("expendable", [False, True])
 @pytest.mark.parametrize("size", [10, 50_000])
 async def test_a_local_file_that_is_cut_or_rewritten_is_named(tmp_path, expendable, size):
-    context.EXPENDABLE.set(expendable)
+    update_io_context(mmap_allowed=expendable)
     put(tmp_path, "a", 50_000)
     os.utime(tmp_path / "a", (1, 1))
     files = Storage().fileset(await Storage().find(tmp_path / "a"))
@@ -96,7 +97,7 @@ async def test_a_local_file_that_is_cut_or_rewritten_is_named(tmp_path, expendab
 
 @pytest.mark.parametrize("expendable", [False, True])
 async def test_many_files_hold_no_descriptor_and_only_workers_map_them(tmp_path, expendable):
-    context.EXPENDABLE.set(expendable)
+    update_io_context(mmap_allowed=expendable)
     contents = [put(tmp_path, f"{n:04}", 4) for n in range(1500)]
     files = Storage().fileset(await Storage().find(tmp_path / "*"))
     process, out = psutil.Process(), np.empty((1500, 4), np.uint8)

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from blockbuster import blockbuster_ctx
 
-from aioloader._base import context
+from aioloader._base.context import update_io_context
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._storage.cache import Cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import BLOCK, QUICK, Holder, cached, put, python, spans
 
@@ -135,7 +135,7 @@ async def test_only_used_bytes_are_downloaded(server):
 
 
 async def test_holds_share_downloads_within_the_concurrency_and_in_order(server, traffic):
-    context.CONCURRENCY.set(3)
+    update_io_context(concurrency=3)
     put(server.root, "a", 12 * BLOCK)
     storage = Storage()
     files = storage.fileset(await storage.find(server.url("a")))

@@ -11,7 +11,7 @@ from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import counted
 from aioloader._formats.common import check_columns, map_concurrently
 from aioloader._formats.mindrecord import Field
-from aioloader._storage.local import LocalFile
+from aioloader._storage.local.file import LocalFile
 from aioloader._storage.patterns import is_remote
 from aioloader._storage.protocol import File
 

@@ -22,7 +22,7 @@ from aioloader._formats.mindrecord.scalars import decode_group
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._formats.mindrecord.staging import Staging
 from aioloader._formats.mindrecord.walk import row_edges
-from aioloader._storage.local import LocalFile
+from aioloader._storage.local.file import LocalFile
 
 if TYPE_CHECKING:
     import sqlite3

@@ -7,7 +7,7 @@ Each two bits of a code byte say whether an element takes 1, 2, 4 or 8 bytes.
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
-from aioloader._base.progress import give_way_if_due
+from aioloader._base.progress import maybe_yield
 from aioloader._formats.mindrecord.schema import Malformed
 from aioloader._formats.mindrecord.walk import words
 
@@ -36,7 +36,7 @@ class Packed:
     def __init__(self, data: Bytes, lengths: Indices) -> None:
         if np.count_nonzero(lengths < _COUNT.itemsize):
             raise Malformed("an integer array has no element count")
-        give_way_if_due()
+        maybe_yield()
         ends = lengths.cumsum()
         starts = ends - lengths
         self.counts: Indices = words(data, _COUNT)[starts].astype(np.int64)
@@ -63,7 +63,7 @@ class Packed:
         ending_at = words(padded[_SLACK - self._word.itemsize :], self._word)
         fours = out.reshape(-1, 4)
         for first in range(0, len(fours), _STEP):
-            give_way_if_due()
+            maybe_yield()
             step = slice(first, first + _STEP)
             target = fours[step]
             values = target if out.dtype == self._word else np.empty(target.shape, self._word)

@@ -113,7 +113,7 @@ class Indexed:
         return self.regions.payloads(groups, self.edges[places], self.edges[1:][places])
 
 
-class Lazy:
+class OnDemand:
     """Walks a group when this process first reads from it, and remembers the latest groups."""
 
     def __init__(self, regions: Regions) -> None:
@@ -123,7 +123,7 @@ class Lazy:
         self._edges = functools.lru_cache(max(_REMEMBERED_BYTES // largest, 64))(regions.walk)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lazy, (self._regions,)
+        return OnDemand, (self._regions,)
 
     def payloads(self, rows: Indices, groups: Indices) -> Spans:
         within = rows - self._regions.first_row[groups]

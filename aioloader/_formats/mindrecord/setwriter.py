@@ -32,7 +32,7 @@ from aioloader._formats.mindrecord.header import (
 from aioloader._formats.mindrecord.pages import Draft, Pages
 from aioloader._formats.mindrecord.schema import Field, parse_schema
 from aioloader._formats.mindrecord.staging import Staging
-from aioloader._storage.local import LocalFile
+from aioloader._storage.local.file import LocalFile
 
 MAX_SHARDS = 1000
 

@@ -17,7 +17,7 @@ from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
 from aioloader._formats.mindrecord.header import Shard
-from aioloader._formats.mindrecord.offsets import Indexed, Lazy, Offsets, Regions, Strided
+from aioloader._formats.mindrecord.offsets import Indexed, Offsets, OnDemand, Regions, Strided
 from aioloader._formats.mindrecord.scalars import decode_every_row, decode_scalars
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._storage.protocol import File, FileSet, Spans
@@ -129,8 +129,8 @@ class MindRecordSource:
         self._group_of_row: Array | None = None
         self._reads_ahead = False
         self._short_rows: tuple[Strided, ShortRows] | None = None
-        self._raw_offsets: Offsets = Lazy(self._raw)
-        self._blob_offsets: Offsets = Lazy(self._blob)
+        self._raw_offsets: Offsets = OnDemand(self._raw)
+        self._blob_offsets: Offsets = OnDemand(self._blob)
         if (size := self._blobs.payload_size()) and Strided.fits(self._blob, size):
             self._blob_offsets = strided = Strided(self._blob, size)
             if ShortRows.suits(size):
@@ -162,7 +162,7 @@ class MindRecordSource:
 
     async def _index(self) -> None:
         if self._blob_names:
-            if isinstance(self._blob_offsets, Lazy):
+            if isinstance(self._blob_offsets, OnDemand):
                 self._blob_offsets = await Indexed.build(self._blob)
             self._reads_ahead = self._blob.mean_row_bytes >= _READ_AHEAD_ROW
         if self._scalars:

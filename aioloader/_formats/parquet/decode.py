@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from aioloader._base.arrays import Array
-from aioloader._base.turns import GilTurns
+from aioloader._base.yielding import GilYielder
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet.arrow import arrow, blaming, is_text
 from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
 from aioloader._formats.parquet.records import Column, write_records
 from aioloader._formats.parquet.values import as_array, as_values
-from aioloader._storage.leash import run_leashed
+from aioloader._storage.cancellation import run_leashed
 from aioloader._storage.protocol import File
 
 _PART_BYTES = 1 << 20
@@ -70,13 +70,13 @@ class RowGroup:
 
     def _convert(self, parts: list[Any], plan: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
         parts.reverse()
-        turns = GilTurns()
+        turns = GilYielder()
         while parts:
-            turns.give_way_if_due()
+            turns.maybe_yield()
             part = parts.pop()  # So that its memory is freed as the records grow.
             with blaming(self.where):
                 columns = [(as_array if c.dtype else as_values)(part[c.name]) for c in plan]
-            turns.give_way_if_due()
+            turns.maybe_yield()
             yield len(part), columns
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.errors import DataError
-from aioloader._storage.derived import Derived
+from aioloader._storage.cache.decoded import DecodedEntry
 
 VERSION = 1
 
@@ -125,7 +125,7 @@ class Stored(NamedTuple):
 class Records:
     """Reads the rows of one decoded row group, blocking."""
 
-    def __init__(self, data: Derived, rows: int, where: str) -> None:
+    def __init__(self, data: DecodedEntry, rows: int, where: str) -> None:
         self._data = data
         with data.opened() as file:
             end = file.size - _TRAILER.size

@@ -12,7 +12,7 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
-from aioloader._base.progress import give_way_if_due
+from aioloader._base.progress import maybe_yield
 from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_columns,
@@ -29,7 +29,7 @@ from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Chunk, Footer, read_footer
 from aioloader._formats.parquet.records import VERSION, Plan, Records, Stored
 from aioloader._formats.parquet.values import split
-from aioloader._storage.derived import Derived
+from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
@@ -109,7 +109,7 @@ class ParquetSource:
     def _adopt(self, files: Sequence[File], footers: Sequence[Footer]) -> None:
         self._files, self._footers = files, footers
         self._columns = tuple(footers[0].types if self._wanted is None else self._wanted)
-        self._copies: dict[int, Derived] = {}
+        self._copies: dict[int, DecodedEntry] = {}
         self._records: dict[int, Records] = {}
         sizes = np.concatenate([self._check(*pair) for pair in zip(files, footers, strict=True)])
         self._typed_by = {column: self._agreed_footer(column) for column in self._columns}
@@ -154,7 +154,7 @@ class ParquetSource:
         rows = int(footer.rows[number])
         return RowGroup(self._files[which], footer.start, number, rows, self._columns, chunks)
 
-    def _decoded(self, group: int) -> Derived:
+    def _decoded(self, group: int) -> DecodedEntry:
         if group not in self._copies:
             found = self._group(group)
             columns = hashlib.sha256(ascii(self._columns).encode()).hexdigest()
@@ -183,7 +183,7 @@ class ParquetSource:
                 parts.append((records.plan, [], Stored([], [])))
             parts[-1][1].extend(positions[start:end])
             records.take(rows[start:end], parts[-1][2])
-            give_way_if_due()
+            maybe_yield()
         return parts
 
 

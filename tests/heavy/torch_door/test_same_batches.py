@@ -302,7 +302,7 @@ def test_workers_that_are_not_forked_give_the_same_batches(how, monkeypatch):
     options = {"multiprocessing_context": "spawn"}
     if how == "no pool":
         options = {}
-        for module in ("aioloader.torch._crews", "aioloader._workers.choice"):
+        for module in ("aioloader.torch._backend", "aioloader._workers.choice"):
             monkeypatch.setattr(f"{module}.pool_can_run", lambda: False)
 
     def epochs(kind, **options):

@@ -1,0 +1,14 @@
+"""The record of errors that are caught so that another way can be tried."""
+
+import logging
+
+logger = logging.getLogger("aioloader.fallback")
+
+
+def log_fallback(what: str) -> None:
+    """Log the error that is being handled, and ``what`` is done about it, at the DEBUG level.
+
+    The slower way usually meets the same error and reports it better. Where it does not, this
+    record is the only trace of a fault in the faster way, so the tests watch for it.
+    """
+    logger.debug(what, exc_info=True)

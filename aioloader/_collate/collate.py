@@ -1,0 +1,189 @@
+"""Samples to a batch."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Coroutine, Mapping, MutableMapping, Sequence
+from operator import itemgetter
+from typing import Any, NoReturn
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array
+from aioloader._collate.stacking import EarlyStacks
+
+_DTYPES: dict[type, np.dtype[Any]] = {
+    bool: np.dtype(bool),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    complex: np.dtype(np.complex128),
+}
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_LARGE_ROW_BYTES = 16 << 10
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Turn a list of samples into one batch of the same structure.
+
+    Numbers and arrays are stacked into a new array. Strings, bytes and other objects stay in a
+    list. Mappings, named tuples, dataclasses, tuples and lists are collated field by field.
+    Samples that differ in shape or keys raise a ``ValueError`` that names the field and both.
+    """
+    return Collator()(batch)
+
+
+@dataclasses.dataclass(slots=True)
+class Collator:
+    """``default_collate``, told where to put arrays and what to call the samples."""
+
+    allocate: Allocate = np.empty
+    name: Callable[[int], str] = "sample {}".format
+    stacks: EarlyStacks | None = None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        if len(samples) == 0:
+            raise ValueError("Cannot collate an empty batch.")
+        return self._collate(samples, ())
+
+    def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        first, kinds = values[0], set(map(type, values))
+        kind = type(first)
+        if len(kinds) == 1:
+            if kind in _DTYPES:
+                return self._numbers(values, path, _DTYPES[kind])
+            if kind is str or kind is bytes:
+                return list(values)
+        elif len(families := set(map(_family, kinds))) > 1:
+            # A missing value leaves nothing to stack.
+            if type(None) in kinds and len(families) == 2:
+                return list(values)
+            self._differ(values, path, "type", lambda one: _family(type(one)))
+        family = _family(kind)
+        if family == "array":
+            numbers = all(issubclass(one, _NUMBERS) for one in kinds)
+            return self._numbers(values, path, None) if numbers else self._arrays(values, path)
+        if family == "mapping":
+            return self._mappings(values, path)
+        if family == "sequence":
+            return self._sequences(values, path)
+        if dataclasses.is_dataclass(first):
+            return self._dataclasses(values, path)
+        if isinstance(first, Coroutine):
+            raise TypeError(
+                f"Nothing awaits the coroutines in {_field(path)}. Make the map or __getitem__ "
+                "that returns them an `async def`, which a lambda is not."
+            )
+        return list(values)
+
+    def _numbers(
+        self, values: Sequence[Any], path: tuple[Any, ...], dtype: np.dtype[Any] | None
+    ) -> Array:
+        try:
+            return np.array(values, dtype)
+        except OverflowError:
+            if min(values) >= 0 and max(values) < 1 << 64:
+                return np.array(values, np.uint64)
+            raise ValueError(
+                f"Cannot collate {_field(path)}: an integer is beyond 64 bits. Make it a float "
+                "or a string in a map, or pass a collate_fn."
+            ) from None
+
+    def _arrays(self, values: Sequence[Any], path: tuple[Any, ...]) -> Array:
+        try:
+            first = np.asarray(values[0])
+        except (TypeError, RuntimeError) as error:  # A bfloat16 tensor, or one on a GPU.
+            raise TypeError(
+                f"Cannot collate {_field(path)} into a NumPy array: {error}. Convert it in a map, "
+                "pass a collate_fn such as torch.utils.data.default_collate, or use "
+                "aioloader.torch.DataLoader."
+            ) from error
+        if first.nbytes < _LARGE_ROW_BYTES and not first.dtype.hasobject:
+            try:
+                return np.array(values)  # For small rows, one call beats a loop and a copy.
+            except ValueError:
+                self._differ(values, path, "shape", np.shape)
+        if self.stacks is not None and (stack := self.stacks.stack_of(values)) is not None:
+            return stack
+        arrays = [np.asarray(value) for value in values]
+        if any(array.shape != first.shape for array in arrays):
+            self._differ(arrays, path, "shape", np.shape)
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        stacked = self.allocate((len(arrays), *first.shape), dtype)
+        for row, array in enumerate(arrays):
+            stacked[row, ...] = array
+        return stacked
+
+    def _mappings(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        first = values[0]
+        plain = type(first) is dict and len(set(map(len, values))) == 1
+        if not plain and any(value.keys() != first.keys() for value in values):
+            self._differ(values, path, "keys", set)
+        try:
+            columns = [list(map(itemgetter(key), values)) for key in first]
+        except KeyError:
+            self._differ(values, path, "keys", set)
+        fields = {
+            key: self._collate(column, (*path, key))
+            for key, column in zip(first, columns, strict=True)
+        }
+        if type(first) is dict or not isinstance(first, MutableMapping):
+            return fields
+        twin = copy.copy(first)
+        twin.update(fields)
+        return twin
+
+    def _sequences(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        first = values[0]
+        if len(set(map(len, values))) > 1:
+            self._differ(values, path, "length", len)
+        names = getattr(first, "_fields", range(len(first)))
+        fields = [
+            self._collate(column, (*path, name))
+            for name, column in zip(names, zip(*values, strict=True), strict=True)
+        ]
+        if hasattr(first, "_fields"):
+            return first._make(fields)
+        return tuple(fields) if isinstance(first, tuple) else fields
+
+    def _dataclasses(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        # A copy, since __init__ and __post_init__ were written for one sample.
+        twin = copy.copy(values[0])
+        for field in dataclasses.fields(twin):
+            column = [getattr(value, field.name) for value in values]
+            object.__setattr__(twin, field.name, self._collate(column, (*path, field.name)))
+        return twin
+
+    def _differ(
+        self, values: Sequence[Any], path: tuple[Any, ...], what: str, of: Callable[[Any], Any]
+    ) -> NoReturn:
+        seen = [of(value) for value in values]
+        odd = next((at for at, one in enumerate(seen) if one != seen[0]), None)
+        if odd is None:
+            raise ValueError(f"Cannot collate {_field(path)}. Pass a collate_fn.")
+        raise ValueError(
+            f"Cannot collate {_field(path)}: {self.name(0)} has {what} {seen[0]}, but "
+            f"{self.name(odd)} has {what} {seen[odd]}. Make them alike in a map, or pass a "
+            "collate_fn."
+        ) from None
+
+
+def _family_of(kind: type) -> str:
+    """Name the types that can share a column."""
+    if issubclass(kind, str | bytes):
+        return "text"
+    if issubclass(kind, _NUMBERS) or hasattr(kind, "__array__"):
+        return "array"
+    if issubclass(kind, tuple | list):
+        return "sequence"
+    if issubclass(kind, Mapping):
+        return "mapping"
+    return kind.__name__ if dataclasses.is_dataclass(kind) or kind is type(None) else "object"
+
+
+_family: Callable[[type], str] = functools.lru_cache(maxsize=256)(_family_of)
+
+
+def _field(path: tuple[Any, ...]) -> str:
+    if not path:
+        return "the samples"
+    return f"field {path[0]!r}" + "".join(f"[{step!r}]" for step in path[1:])

@@ -1,0 +1,102 @@
+"""What a node knows about the samples that it reads, besides their keys."""
+
+import struct
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+
+_WORD = (1 << 64) - 1
+
+
+@dataclass(slots=True)
+class BatchContext:
+    """The batch that is being read, and the sample in it that a user's function has in hand.
+
+    It is in ``CURRENT_BATCH`` meanwhile, so that a user's wrapper which indexes one of our
+    datasets gets the random draws of the loader's seed and epoch.
+    """
+
+    seed: int = 0
+    epoch: int = 0
+    draws: Indices | Sequence[int] | None = None
+    """For each position, a number that tells apart the times that a sampler drew its index."""
+    prefetched: Sequence[Any] | None = None
+    """For each position, the sample as a coroutine or a stream gave it."""
+    position: int = 0
+    """The position in the batch of the sample in hand."""
+    route: int = 0
+    """A number that tells apart the ways in which combinators reach the sample in hand."""
+    calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
+    """How often a generator was asked for before, by position, depth and index."""
+
+    def generator(self, index: int, depth: int) -> "np.random.Generator":
+        """Return the generator that the ``random_map`` at this depth gives the sample in hand.
+
+        Checkpoints depend on these words: changing them needs a new state version.
+        """
+        # A wrapper that reads an index twice for one sample wants two different views of it.
+        call = (self.position, depth, index)
+        repeat = self.calls[call] = self.calls.get(call, -1) + 1
+        draw = 0 if self.draws is None else int(self.draws[self.position])
+        words = (self.seed & _WORD, self.epoch, index, depth, draw, self.route, repeat)
+        entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
+        return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
+
+
+CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")
+
+
+class SampleContext(NamedTuple):
+    """Goes down the tree beside some keys, and has a position and a route for each of them."""
+
+    batch: BatchContext
+    positions: Sequence[int]
+    routes: Sequence[int]
+
+    @classmethod
+    def of(cls, batch: BatchContext, count: int) -> "SampleContext":
+        """Return the context of a whole batch of ``count`` keys."""
+        return cls(batch, range(count), [0] * count)
+
+    @classmethod
+    def in_hand(cls) -> "SampleContext":
+        """Return the context of the sample in hand. Outside a loader, seed and epoch are 0."""
+        batch = CURRENT_BATCH.get(None) or BatchContext()
+        return cls(batch, [batch.position], [batch.route])
+
+    def pick(self, rows: Sequence[int]) -> "SampleContext":
+        """Return the context of the keys at these ascending places."""
+        if len(rows) == len(self.positions):
+            return self
+        positions, routes = self.positions, self.routes
+        return SampleContext(self.batch, [positions[r] for r in rows], [routes[r] for r in rows])
+
+    def branched(self, branches: Sequence[int]) -> "SampleContext":
+        """Return the context inside a combinator, in which each key has taken this branch."""
+        routes = [
+            (route * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else route
+            for route, branch in zip(self.routes, branches, strict=True)
+        ]
+        return self._replace(routes=routes)
+
+    def as_own_batch(self) -> "SampleContext":
+        """Return a copy that shares nothing with this one, for another thread or task to use."""
+        batch = self.batch
+        draws, prefetched = (
+            None if values is None else [values[position] for position in self.positions]
+            for values in (batch.draws, batch.prefetched)
+        )
+        own = BatchContext(batch.seed, batch.epoch, draws, prefetched)
+        return SampleContext(own, range(len(self.positions)), self.routes)
+
+    def enter_task(self, row: int) -> BatchContext:
+        """Make the key at this place the sample in hand, for the current task alone."""
+        batch = self.pick([row]).as_own_batch().batch
+        batch.route = self.routes[row]
+        CURRENT_BATCH.set(batch)
+        return batch

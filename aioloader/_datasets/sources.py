@@ -1,0 +1,113 @@
+"""The nodes at the bottom of a tree that hold data themselves: files and arrays."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, cast
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.layout import Layout
+from aioloader._base.once import Once
+from aioloader._datasets.context import SampleContext
+from aioloader._datasets.keys import Keys, as_indices, in_bulk
+from aioloader._datasets.node import Node, Traits
+from aioloader._formats.lazy import Lazy
+from aioloader._formats.source import Source
+from aioloader._storage.scheduler import current_scheduler
+
+
+class SourceNode(Node):
+    """The samples of one format's ``Source``."""
+
+    traits = Traits(is_stored=True, gathers=True, needs_workers=True, reads_in_bulk=True)
+
+    def __init__(self, source: Source | Lazy, *, is_open: bool = False) -> None:
+        self._source = source
+        self._opened = Once(is_open)
+        self._rows = self.source.layout.rows if is_open else 0
+
+    @property
+    def source(self) -> Source:
+        source = self._source
+        if isinstance(source, Lazy):
+            source = self._source = cast(Source, source.value)
+        return source
+
+    async def open(self) -> None:
+        await self._opened.run(self._open_source)
+
+    async def _open_source(self) -> None:
+        with current_scheduler():  # Connections stay open from one step to the next.
+            await self.source.open()
+        self._rows = self.source.layout.rows
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened.done
+
+    def __len__(self) -> int:
+        self.open_blocking()
+        return self._rows
+
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        return self.source.hold(self._indices(keys))
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        with in_bulk(keys):
+            samples = self.source.read(self._indices(keys))
+        yield from samples
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.source.gather(self._indices(keys), allocate)
+
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return self.source.dtypes
+
+    def select(self, columns: Sequence[str]) -> Node | None:
+        return SourceNode(self.source.select(columns), is_open=True)
+
+    def locate(self, key: Any) -> str | None:
+        return self.source.locate(int(self._indices([key])[0]))
+
+    def _indices(self, keys: Keys) -> Indices:
+        return as_indices(keys, len(self))
+
+
+class ArrayNode(Node):
+    """The rows of arrays of one length, as tuples."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.arrays = arrays
+        self.traits = Traits(gathers=all(one.dtype.kind in "biufc" for one in arrays))
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        with in_bulk(keys):
+            indices = as_indices(keys, len(self))
+        # Indexing by array copies, so a map that works in place cannot change the dataset.
+        yield from zip(*(one[indices] for one in self.arrays), strict=True)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        indices = as_indices(keys, len(self))
+        columns = []
+        for one in self.arrays:
+            column = allocate((len(indices), *one.shape[1:]), _native(one.dtype))
+            if one.flags.c_contiguous:
+                np.take(one, indices, axis=0, out=column, mode="clip")
+            else:  # np.take would first copy the whole array.
+                column[...] = one[indices]
+            columns.append(column)
+        return tuple(columns)
+
+    def dtypes(self) -> dict[int, np.dtype[Any]]:
+        return {place: _native(one.dtype) for place, one in enumerate(self.arrays)}
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

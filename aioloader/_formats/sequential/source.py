@@ -1,0 +1,181 @@
+"""Random access to the rows of scanned files."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Indices, distinct
+from aioloader._base.deferred import to_thread
+from aioloader._base.errors import DataError
+from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.progress import maybe_yield
+from aioloader._base.tasks import hold_all
+from aioloader._formats.common import (
+    check_window,
+    cut_at,
+    edges_of,
+    grouped,
+    in_order_met,
+    row_in_file,
+    run_of,
+)
+from aioloader._formats.sequential import sidecar
+from aioloader._formats.sequential.catalog import Catalog
+from aioloader._formats.sequential.index import Index
+from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
+from aioloader._formats.sequential.scan import write_plain
+from aioloader._storage.cache.decoded import DecodedEntry
+from aioloader._storage.protocol import File, Files, Spans
+from aioloader._storage.storage import Storage
+
+
+class SequentialSource:
+    """A ``Source`` over files of one dialect. Its index takes 8 bytes a row, or 16 for text."""
+
+    dialect: ClassVar[type[RecordFormat]]
+    layout: Layout
+
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        self._pattern, self._columns, self._storage = files, columns, storage
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return {}
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        """The first sample's columns. Other samples need not have the same."""
+        if self._columns is None:
+            return self._schema
+        return {column: self._schema.get(column, "unknown") for column in self._columns}
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._fileset.files]
+
+    async def open(self) -> None:
+        files = await sidecar.find_shards(self._storage, self._pattern)
+        indexes = await Catalog(self.dialect, self._storage).indexes(files)
+        await to_thread.run_sync(self._adopt, files, indexes)
+
+    async def write_sidecars(self) -> list[str | DataError]:
+        """Write an index beside each sound file. Return its name, or else the file's damage."""
+        files = await sidecar.find_shards(self._storage, self._pattern)
+        return await Catalog(self.dialect, self._storage).write_sidecars(files)
+
+    def select(self, columns: Sequence[str]) -> Self:
+        twin = copy.copy(self)
+        twin._columns = tuple(columns)
+        return twin
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        spans = self._spans(indices)
+        if not self._decoded:
+            return self._fileset.hold(spans)
+        encoded = self._encoded[spans.file]
+        holds: list[AbstractAsyncContextManager[object]] = [
+            self._decoded[number].hold() for number in in_order_met(spans.file[encoded])
+        ]
+        if not encoded.all():
+            holds.append(self._fileset.hold(Spans(*(part[~encoded] for part in spans))))
+        return hold_all(holds)
+
+    def read(self, indices: Indices) -> list[Sample]:
+        parse, columns = self.dialect.parse, self._columns
+        samples: list[Sample] = []
+        try:
+            for row in self._rows(self._spans(indices)):
+                maybe_yield()
+                samples.append(parse(row, columns))
+        except BadRow as reason:
+            raise self._bad_row(int(indices[len(samples)]), reason) from None
+        return samples
+
+    def gather(self, indices: Indices, allocate: Allocate) -> None:
+        return None
+
+    def locate(self, index: int) -> str:
+        number, row = row_in_file(self.layout, index)
+        line = int(self._lines[index]) if self.dialect.text else None
+        return place(self._fileset.files[number].name, row, line)
+
+    def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
+        facts = [index.facts for index in indexes]
+        blocks = [_block_edges(index) for index in indexes]
+        offsets = [index.edges[rows] for index, rows in zip(indexes, blocks, strict=True)]
+        # A scanned file keeps the pieces that the scan has left in the cache.
+        self._fileset = self._storage.fileset(
+            [
+                cut_at(file, edges) if fact.fingerprint and not fact.encoded else file
+                for file, fact, edges in zip(files, facts, offsets, strict=True)
+            ]
+        )
+        self._first_rows = edges_of([fact.rows for fact in facts])
+        self._edges = np.concatenate([index.edges for index in indexes])
+        self._lines = np.concatenate([index.lines for index in indexes])
+        self._schema = next((fact.schema for fact in facts if fact.rows), {})
+        self._from_sidecar = [bool(fact.fingerprint) for fact in facts]
+        self._encoded = np.array([fact.encoded for fact in facts])
+        self._decoded = {
+            number: self._plain_copy(files[number], fact.plain_bytes)
+            for number, fact in enumerate(facts)
+            if fact.encoded
+        }
+        sizes = np.concatenate([np.diff(edges) for edges in offsets])
+        self.layout = Layout(
+            np.diff(self._first_rows),
+            np.concatenate([np.diff(block) for block in blocks]),
+            window_for(int(sizes.sum()), len(sizes)),
+            costly=bool(self._decoded) or any(file.remote for file in files),
+        )
+        if self.layout.costly:
+            check_window(self._storage, self.layout, sizes, files[0])
+
+    def _plain_copy(self, file: File, plain_bytes: int) -> DecodedEntry:
+        produce = functools.partial(write_plain, file, self.dialect.text, plain_bytes)
+        return self._storage.derived(file, f"plain {self.dialect.kind}", produce)
+
+    def _spans(self, indices: Indices) -> Spans:
+        file = run_of(self._first_rows, indices)
+        at = indices + file  # Each file has one edge more than it has rows.
+        start = self._edges[at]
+        return Spans(file, start, self._edges[at + 1] - start)
+
+    def _rows(self, spans: Spans) -> list[bytes]:
+        if not self._decoded:
+            return self._fileset.read(spans)
+        rows = [b""] * len(spans.file)
+        rising = spans.start.argsort()
+        for number, places in grouped(np.where(self._encoded[spans.file], spans.file, -1)[rising]):
+            positions = rising[places]
+            some = Spans(*(part[positions] for part in spans))
+            if number < 0:
+                found = self._fileset.read(some)
+            else:
+                with self._decoded[number].opened() as plain:
+                    found = plain.read(some.start.tolist(), some.length.tolist())
+            for position, row in zip(positions.tolist(), found, strict=True):
+                rows[position] = row
+        return rows
+
+    def _bad_row(self, index: int, reason: BadRow) -> DataError:
+        message = f"Cannot read {self.locate(index)}: {reason}."
+        if self._from_sidecar[row_in_file(self.layout, index)[0]]:
+            message += " If the file has changed since it was indexed, run `aioloader index` again."
+        return DataError(message)
+
+
+def _block_edges(index: Index) -> Indices:
+    """Return the rows at which blocks start, and the row count.
+
+    Blocks are cut at round offsets, so that they share few of the cache's pages.
+    """
+    rows = index.facts.rows
+    if index.facts.encoded:
+        return np.array([0, rows])
+    cuts = index.edges[:-1].searchsorted(np.arange(0, index.facts.plain_bytes, BLOCK_BYTES))
+    return distinct(np.append(cuts, rows))

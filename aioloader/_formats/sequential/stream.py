@@ -1,0 +1,191 @@
+"""Reading files from start to end, several at once, with no index."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from aioloader._base.deferred import anyio, to_thread
+from aioloader._base.errors import DataError
+from aioloader._base.tasks import task_group
+from aioloader._base.yielding import GilYielder
+from aioloader._formats.sequential.decoding import Decoder
+from aioloader._formats.sequential.record_format import BadRow, RecordFormat
+from aioloader._formats.sequential.scan import decode, threads
+from aioloader._formats.sequential.sidecar import find_shards
+from aioloader._formats.source import Row
+from aioloader._storage.protocol import File, Files
+from aioloader._storage.storage import Storage
+
+if TYPE_CHECKING:
+    from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+# These five decide the order of a stream, so a saved position depends on them.
+_LANES = 8
+_RUN_ROWS = 64
+_RUN_BYTES = 1 << 20
+_WIDE_ROW_BYTES = 4096
+_DEEPEST = 100
+"""A row that is nested deeper stays unparsed, since it might not pickle."""
+
+_SCALARS = frozenset({int, float, bool, type(None)})
+
+Run = list[Row]
+_Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
+"""The threads for a file, by whether it is encoded."""
+
+
+class SequentialStream:
+    """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of rows."""
+
+    dialect: ClassVar[type[RecordFormat]]
+
+    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+        self._pattern, self._columns, self._storage = files, columns, storage
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self._files]
+
+    async def open(self) -> None:
+        self._files = await find_shards(self._storage, self._pattern)
+
+    async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
+        # Only decompression lets go of the GIL, so more threads would just fight over it.
+        limiters = {True: threads(), False: anyio.CapacityLimiter(1)}
+        lanes: collections.deque[MemoryObjectReceiveStream[Run | Exception]] = collections.deque()
+        with contextlib.ExitStack() as streams:
+            async with task_group() as group:
+                for lane in range(min(_LANES, len(files))):
+                    send, receive = anyio.create_memory_object_stream[Run | Exception](4)
+                    lanes.append(streams.enter_context(receive))
+                    streams.enter_context(send)
+                    group.start_soon(self._fill, files[lane::_LANES], send, limiters)
+                while lanes:
+                    run = await anext(lanes[0], None)
+                    if isinstance(run, Exception):
+                        raise run
+                    if run is None:
+                        lanes.popleft()
+                    else:
+                        lanes.rotate(-1)
+                        await emit(run)
+
+    async def _fill(
+        self,
+        files: Sequence[int],
+        lane: MemoryObjectSendStream[Run | Exception],
+        limiters: _Limiters,
+    ) -> None:
+        with lane:
+            try:
+                for number in files:
+                    await self._read(self._files[number], lane.send, limiters)
+            except Exception as error:
+                # It waits for its turn, as the samples before it do.
+                await lane.send(error)
+
+    async def _read(
+        self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
+    ) -> None:
+        cutter = _Cutter(self.dialect(file.name), self._columns)
+        decoder = Decoder(file.name, file.size, text=self.dialect.text)
+
+        async def off_loop(function: Callable[..., bool], *args: object) -> bool:
+            try:
+                more = await to_thread.run_sync(function, *args, limiter=limiters[decoder.encoded])
+            except DataError:
+                await flush()
+                raise
+            await flush()
+            return more
+
+        async def flush() -> None:
+            while cutter.runs:
+                await send(cutter.runs.popleft())
+
+        async def step(pieces: Iterator[bytes]) -> None:
+            while await off_loop(cutter.feed, pieces):
+                pass
+
+        await decode(file, decoder, step, keep=True)
+        await off_loop(cutter.finish)
+
+
+class _Cutter:
+    """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
+
+    def __init__(self, finder: RecordFormat, columns: Sequence[str] | None) -> None:
+        self.runs: collections.deque[Run] = collections.deque()
+        self._finder, self._columns = finder, columns
+        self._buffer = bytearray()
+        self._offset = self._row = self._run_bytes = 0
+        self._run: Run = []
+        self._turns = GilYielder()
+
+    def feed(self, pieces: Iterator[bytes]) -> bool:
+        """Take the next piece, and return whether there was one."""
+        if (piece := next(pieces, None)) is None:
+            return False
+        self._buffer += piece
+        self._finder.feed(piece)
+        self._turns.maybe_yield()
+        self._cut()
+        self._finder.check_length(len(self._buffer))
+        return True
+
+    def finish(self) -> bool:
+        self._finder.finish()
+        self._finder.starts.append(self._finder.position)
+        self._cut()
+        self._close_run()
+        return False
+
+    def _cut(self) -> None:
+        """Cut out each row whose end is known: all but the last that has started."""
+        starts, lines, offset = self._finder.starts, self._finder.lines, self._offset
+        if (done := len(starts) - 1) < 1:
+            return
+        name, numbers = self._finder.name, lines or itertools.count(self._row)
+        data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
+        for (start, end), number in zip(itertools.pairwise(starts), numbers, strict=False):
+            row = data[start - offset : end - offset], end - start, name, number
+            self._run.append(self._narrowed(*row) if row[1] > _WIDE_ROW_BYTES else row)
+            self._run_bytes += end - start
+            if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
+                self._close_run()
+                self._turns.maybe_yield()
+        self._offset, self._row = starts[-1], self._row + done
+        del self._buffer[: len(data)], starts[:done], lines[:done]
+
+    def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
+        """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
+        if self._columns is not None:
+            self._turns.maybe_yield()
+            with contextlib.suppress(BadRow, RecursionError):
+                sample = self._finder.parse(data, self._columns)
+                return sample, _weight(sample.values()), name, number
+        return data, size, name, number
+
+    def _close_run(self) -> None:
+        if self._run:
+            self.runs.append(self._run)
+        self._run, self._run_bytes = [], 0
+
+
+def _weight(values: Collection[object], depth: int = 0) -> int:
+    """Estimate the values' bytes. An order depends on it, so it is the same in every Python."""
+    if depth > _DEEPEST:
+        raise RecursionError
+    total = 8 * len(values)
+    if not _SCALARS.issuperset(map(type, values)):
+        for value in values:
+            if isinstance(value, str | bytes):
+                total += len(value)
+            elif isinstance(value, dict):
+                total += sum(map(len, value)) + _weight(value.values(), depth + 1)
+            elif isinstance(value, list):
+                total += _weight(value, depth + 1)
+    return total

@@ -1,0 +1,1 @@
+"""What the pipeline does for datasets that have coroutines."""

@@ -1,0 +1,170 @@
+"""Building one batch from its task, in whichever worker is free."""
+
+import importlib
+import itertools
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.errors import DataError, StorageFailure
+from aioloader._base.fallback import log_fallback
+from aioloader._base.progress import Progress
+from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._collate.collate import Collator, default_collate
+from aioloader._collate.columns import cast_columns
+from aioloader._collate.splitting import split
+from aioloader._collate.stacking import EarlyStacks
+from aioloader._datasets.adapters import forward_epoch
+from aioloader._datasets.context import BatchContext, SampleContext
+from aioloader._datasets.keys import key_at
+from aioloader._datasets.node import Node
+from aioloader._datasets.reading import blame, describe, read_samples
+from aioloader._order import mix
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.tasks import Task, reason_for
+
+_GATHERED_TOGETHER = 8
+
+
+@dataclass
+class BatchBuilder:
+    """The ``Program`` of a ``DataLoader``, which reads, maps and collates.
+
+    A task's result is a pair: the batch, and a ``Skip`` for each sample that was left out.
+    """
+
+    node: Node
+    dataset: Any
+    """The user's dataset for ``get_worker_info``, or ``None`` if it stays with the loader."""
+    settings: Settings
+    collate_fn: Callable[[Any], Any] | None = None
+    worker_init_fn: Callable[[int], object] | None = None
+    reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._in_own_process = False
+        self._epoch: int | None = None
+        batched = self.settings.batch_size is not None
+        self._collates = batched and self.collate_fn in (None, default_collate)
+        self._gathers = self._splits = self._collates and self.node.traits.gathers
+        self._runs_users_code = not self._gathers or self.worker_init_fn is not None
+
+    def prepare(self) -> None:
+        self._in_own_process = True
+        if self._runs_users_code:
+            importlib.import_module("numpy.random")
+
+    def start(self, worker: int, workers: int) -> None:
+        seed = mix(self.settings.seed, self.settings.rank, worker) >> 1
+        set_worker_info(WorkerInfo(worker, workers, seed, self.dataset))
+        if self.worker_init_fn is not None:
+            _seed_globals(seed)
+            self.worker_init_fn(worker)
+
+    def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
+        """Gather several small batches in one go, since a gather's cost is mostly fixed."""
+        if not (self._in_own_process and self._splits):
+            return []
+        tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
+        if len(tasks) < 2 or not all(isinstance(task.keys, np.ndarray) for task in tasks):
+            return []
+        try:
+            together = self.node.gather(np.concatenate([task.keys for task in tasks]), allocate)
+        except Exception:
+            log_fallback("Gathering several batches failed, so each is built by itself.")
+            together = None
+        batches = split(together, [len(task.keys) for task in tasks])
+        self._splits = batches is not None
+        return [(batch, ()) for batch in batches or ()]
+
+    def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
+        if self._in_own_process and task.epoch != self._epoch:
+            forward_epoch(self.node, task.epoch)
+            self._epoch = task.epoch
+        if task.block is not None:
+            return task.block(self.node, task, progress)
+        if self._gathers and task.is_plain():
+            try:
+                if (batch := self.node.gather(task.keys, allocate)) is not None:
+                    return batch, ()
+            except StorageFailure:
+                raise
+            except Exception:
+                log_fallback("Gathering a batch failed, so its samples are read one by one.")
+        if self._in_own_process and self._runs_users_code:
+            _seed_globals(mix(self.settings.seed, task.epoch, self.settings.rank, task.number))
+        stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
+        samples, reasons = self._read(task, progress, stacks)
+        skips = [(key_at(task.keys, at), reasons[at]) for at in sorted(reasons)]
+        return self._collate(samples, task, reasons, allocate, stacks), skips
+
+    def _read(
+        self, task: Task, progress: Progress, stacks: EarlyStacks | None
+    ) -> tuple[list[Any], dict[int, str]]:
+        """Return a task's samples and pads, and the reason for each position left out."""
+        settings, reasons = self.settings, dict(task.omit or ())
+        batch = BatchContext(settings.seed, task.epoch, task.draws, task.prefetched)
+        samples, failures = read_samples(
+            self.node,
+            task.keys,
+            SampleContext.of(batch, len(task.keys)),
+            progress,
+            keep_going=settings.skips,
+            omit=reasons,
+            one_by_one=task.one_by_one,
+            stacks=stacks,
+        )
+        for position, error in failures.items():
+            if not settings.skips or isinstance(error, StorageFailure):
+                raise blame(error, self.node, key_at(task.keys, position))
+            reasons[position] = reason_for(error)
+        if reasons and not samples:
+            raise self._all_failed(task, failures, reasons)
+        samples += [settings.padded_sample] * task.pads
+        return samples, reasons
+
+    def _all_failed(
+        self, task: Task, failures: dict[int, Exception], reasons: dict[int, str]
+    ) -> Exception:
+        position = min(failures or reasons)
+        error = failures.get(position) or DataError(reasons[position])
+        blame(error, self.node, key_at(task.keys, position))
+        error.add_note('Every sample of the batch failed, which on_error="skip" does not cover.')
+        return error
+
+    def _collate(
+        self,
+        samples: list[Any],
+        task: Task,
+        omitted: Mapping[int, str],
+        allocate: Allocate,
+        stacks: EarlyStacks | None,
+    ) -> Any:
+        def name(row: int) -> str:
+            kept = [at for at in range(len(task.keys)) if at not in omitted]
+            if row >= len(kept):
+                return "padded_sample"
+            return describe(self.node, key_at(task.keys, kept[row]))
+
+        if self._collates:
+            batch = Collator(allocate, name, stacks)(samples)
+            # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
+            return cast_columns(batch, self.node.dtypes()) if self._gathers else batch
+        value = samples[0] if self.settings.batch_size is None else samples
+        try:
+            return value if self.collate_fn is None else self.collate_fn(value)
+        except Exception as error:
+            error.add_note(f"Raised by collate_fn, on the batch that starts with {name(0)}.")
+            raise
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed((seed & 0xFFFFFFFF, seed >> 32))
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.manual_seed(seed)

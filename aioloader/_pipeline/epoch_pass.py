@@ -1,0 +1,144 @@
+"""One iteration over a ``DataLoader``: open the data, load the workers, and run an epoch."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from typing import NamedTuple
+
+from aioloader._base.caller import CallerLoop
+from aioloader._base.context import update_io_context
+from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.deferred import preload, to_thread
+from aioloader._base.errors import StateError
+from aioloader._base.tasks import task_group
+from aioloader._order import State
+from aioloader._pipeline.consumer_calls import ConsumerCalls
+from aioloader._pipeline.dispatcher import Dispatcher
+from aioloader._pipeline.engine import Engine, Pass
+from aioloader._pipeline.planning.protocol import Planner
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.stages import Stages
+from aioloader._storage.scheduler import current_scheduler
+
+preload("aioloader._storage.remote.downloader")
+
+
+class EpochStart(NamedTuple):
+    """Says where a pass begins."""
+
+    epoch: int
+    state: State | None
+    """The state to go on from, or ``None`` for the fresh start of the epoch."""
+    rolls_over: bool = False
+    """Whether to go on with the next epoch if ``state`` has nothing left."""
+
+
+class EpochPass(Pass):
+    """A pass whose batches come from a planner. ``run`` is on the loader's loop.
+
+    The consumer's thread reads ``state`` and ``complete``, and makes the ``calls``.
+    """
+
+    def __init__(
+        self,
+        start: EpochStart,
+        planner: Planner,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        caller: CallerLoop,
+        *,
+        downloader: bool,
+    ) -> None:
+        super().__init__(dispatcher, caller)
+        self.start = start
+        self.calls = ConsumerCalls(self.output.arrivals)
+        self._planner, self._settings, self._has_downloader = planner, settings, downloader
+        self._asked_at = time.perf_counter()
+        self._stages: Stages | None = None
+        self._final: tuple[int, State] | None = None
+        """The number of batches and the state after the last, once all are planned."""
+
+    def needs_consumer(self) -> bool:
+        return self.output.can_answer() or bool(self.calls.pending)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the consumer has taken every batch."""
+        return self._final is not None and self.output.taken == self._final[0]
+
+    def state(self) -> State | None:
+        """Return the state after the batches taken so far, or ``None`` at a fresh start."""
+        if self._final is not None and self.complete:
+            return self._final[1]
+        if (last := self.output.last_taken) is None:
+            return self.start.state
+        if not self._settings.in_order:
+            return self._state_of_unordered()
+        assert last.state_after is not None
+        return last.state_after()
+
+    def _state_of_unordered(self) -> State:
+        """Return the state after the last batch, which may be taken before planning has ended."""
+        stages = self._stages
+        if stages and stages.planned == self.output.taken and (last := stages.last_planned):
+            assert last.state_after is not None
+            if (state := last.state_after()).done:
+                return state
+        raise StateError(
+            "With in_order=False there is no position in mid-epoch. Save the state "
+            "between epochs, or pass in_order=True."
+        )
+
+    async def run(self, engine: Engine) -> None:
+        settings, stats = self._settings, self.dispatcher.stats
+        runner = CoroutineRunner(self.caller, settings.concurrency, settings.timeout, stats.serial)
+        update_io_context(
+            loader=stats.io, stats=stats.io, concurrency=settings.concurrency, coroutines=runner
+        )
+        stats.pass_begins(self._asked_at)
+        await engine.contexts.enter(self.caller)
+        async with contextlib.AsyncExitStack() as stack:
+            # Connections stay open for the whole pass.
+            scheduler = stack.enter_context(current_scheduler())
+            if self._has_downloader:
+                from aioloader._storage.remote.downloader import downloader_for
+
+                await stack.enter_async_context(downloader_for(scheduler))
+            await self._planner.node.open()
+            stats.data_opened()
+            async with task_group() as group:
+                group.start_soon(self.dispatcher.run)
+                stages, final = await self._run_epoch(engine)
+                if not stages.planned and not stages.error and self.start.rolls_over:
+                    start = final.at_epoch(self.start.epoch + 1, settings.world_size)
+                    start = dataclasses.replace(start, source=final.source)
+                    self.start = EpochStart(start.epoch, start)
+                    stages, final = await self._run_epoch(engine)
+                if stages.error is None:
+                    self._final = stages.planned, final
+                self.dispatcher.close(stages.error)
+
+    async def _run_epoch(self, engine: Engine) -> tuple[Stages, State]:
+        planner, stats, (epoch, state, _) = self._planner, self.dispatcher.stats, self.start
+        if hasattr(engine.backend, "fork"):
+            await self.calls.ask(functools.partial(self._begin_epoch_and_fork, engine))
+        else:
+            await to_thread.run_sync(planner.begin_epoch, epoch, abandon_on_cancel=True)
+        await engine.load_program()
+        update_io_context(run_block=self.dispatcher.run_block)
+        async with planner.plan(state, epoch, stats) as plan:
+            stats.ready_to_plan()
+            holds = not engine.backend.elsewhere
+            self._stages = Stages(plan, planner.node, self._settings, self.dispatcher, holds=holds)
+            await self._stages.run()
+            return self._stages, plan.final()
+
+    def _begin_epoch_and_fork(self, engine: Engine) -> None:
+        """Run on the consumer's thread, whose handles the dataset may need, even in ``__len__``.
+
+        No thread of this loader is at work yet, so none holds a lock that the fork would copy.
+        """
+        self._planner.begin_epoch(self.start.epoch)
+        if engine.make_program is not None:
+            engine.backend.fork(engine.make_program())  # type: ignore[attr-defined]

@@ -1,0 +1,95 @@
+"""Which epoch comes next, and where the current one stands."""
+
+import dataclasses
+
+from aioloader._order import State
+from aioloader._pipeline.epoch_pass import EpochPass, EpochStart
+from aioloader._pipeline.planning.protocol import Planner
+from aioloader._pipeline.settings import Settings
+
+
+class EpochTracker:
+    """Decides where each pass starts, and answers ``state_dict``.
+
+    A loader owns one for its whole life, and calls it on the consumer's thread. It is in one of
+    three states:
+
+    - Following a pass. The next pass is the epoch after that one's.
+    - An epoch is chosen, by ``set_epoch`` or because none has run. The next pass starts it.
+    - A state is loaded. The next pass goes on from there, and later ones keep its shuffle mode
+      and ``shard_by``.
+    """
+
+    def __init__(self, planner: Planner, settings: Settings) -> None:
+        self._planner = planner
+        self._settings = settings
+        self._pass: EpochPass | None = None
+        self._chosen_epoch: int | None = 0
+        self._taken_when_chosen = 0
+        """How many batches the latest pass had delivered when the epoch was chosen."""
+        self._resume_from: State | None = None
+        self._rolls_over = False
+        self._last_loaded: State | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_pass": None, "_chosen_epoch": self._next_epoch()}
+
+    def set_epoch(self, epoch: int) -> None:
+        resume = self._resume_from
+        if resume is not None and resume.epoch != epoch:
+            # A sampler's own generator carries on from the end of the epoch before.
+            follows = resume.done and epoch == resume.epoch + 1
+            start = resume.at_epoch(epoch, self._settings.world_size)
+            self._resume_from = (
+                dataclasses.replace(start, source=resume.source) if follows else None
+            )
+        self._chosen_epoch, self._rolls_over = epoch, False
+        self._taken_when_chosen = 0 if self._pass is None else self._pass.output.taken
+
+    def load(self, state: State) -> None:
+        """Go on from a state, or raise ``StateError`` and change nothing."""
+        state = self._planner.accept(state)
+        if self._pass is not None:
+            self._pass.stop("a state was loaded")
+        self._pass, self._chosen_epoch = None, state.epoch
+        self._resume_from = self._last_loaded = state
+        self._rolls_over = state.position > 0 or state.done
+
+    def next_start(self) -> EpochStart:
+        """Return where the next pass is to begin."""
+        epoch = self._next_epoch()
+        return EpochStart(epoch, self._state_to_start(epoch), self._rolls_over)
+
+    def follow(self, pass_: EpochPass) -> None:
+        """Note that this pass has begun at ``next_start()``."""
+        self._pass = pass_
+        self._chosen_epoch, self._resume_from, self._rolls_over = None, None, False
+
+    def state(self) -> State:
+        """Return the state after the batches delivered. It may open the dataset."""
+        current = self._pass
+        chosen = self._chosen_epoch is not None
+        if current is None or (chosen and current.output.taken == self._taken_when_chosen):
+            epoch, state, _ = self.next_start()
+            return state or self._planner.start(epoch)
+        # An iterable has been read ahead by now, so its own state is no longer that of the start.
+        return current.state() or dataclasses.replace(
+            self._planner.start(current.start.epoch), source=None
+        )
+
+    def _next_epoch(self) -> int:
+        if self._chosen_epoch is not None:
+            return self._chosen_epoch
+        assert self._pass is not None
+        return self._pass.start.epoch + 1
+
+    def _state_to_start(self, epoch: int) -> State | None:
+        if self._resume_from is not None:
+            return self._resume_from
+        last = self._pass
+        interrupted = last is not None and not last.complete and self._settings.in_order
+        if last and interrupted and (start := self._planner.carried_over(last.state, epoch)):
+            return start
+        if self._last_loaded is None:
+            return None
+        return self._last_loaded.at_epoch(epoch, self._settings.world_size)

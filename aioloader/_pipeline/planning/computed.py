@@ -1,0 +1,141 @@
+"""Planning an order that can be computed at any position: exact, elastic, and resumed at once."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from aioloader._base.deferred import to_thread
+from aioloader._base.layout import Layout
+from aioloader._datasets.adapters import forward_epoch, user_objects
+from aioloader._datasets.node import Node
+from aioloader._order import BatchIndices, Sampler, Schedule, Shuffle, State, start_state
+from aioloader._pipeline.planning.protocol import (
+    Lookahead,
+    Plan,
+    check_in_its_epoch,
+    lookahead_for,
+)
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.tasks import PlannedBatch, Task
+
+
+class ComputedPlanner:
+    """The ``Planner`` of indexed data in a shuffle mode, or under one of our own samplers."""
+
+    def __init__(
+        self, node: Node, settings: Settings, shuffle: Shuffle, sampler: Sampler[Any] | None
+    ) -> None:
+        self.node = node
+        self.user_objects = user_objects(node)
+        self._settings = settings
+        self._shuffle = shuffle
+        self._sampler = sampler
+        self._measured: Layout | None = None
+        """The layout as the workers' copy of the dataset has it."""
+
+    def length(self) -> int:
+        layout = self._layout()
+        return len(self._schedule(layout, self._start(layout, 0)))
+
+    def start(self, epoch: int) -> State:
+        return self._start(self._layout(), epoch)
+
+    def accept(self, state: State) -> State:
+        check_in_its_epoch(state, self)
+        return state
+
+    def carried_over(self, stopped_at: Callable[[], State | None], epoch: int) -> State | None:
+        return None
+
+    def begin_epoch(self, epoch: int) -> None:
+        if forward_epoch(self.node, epoch):
+            self.forget_length()
+        self._measured = self._layout()
+
+    def forget_length(self) -> None:
+        self._measured = None
+
+    @contextlib.asynccontextmanager
+    async def plan(
+        self, state: State | None, epoch: int, stats: StatsCollector
+    ) -> AsyncIterator[Plan]:
+        def make() -> Plan:
+            layout = self._layout()
+            schedule = self._schedule(layout, _state_to_run(state, self._start(layout, epoch)))
+            lookahead = lookahead_for(self.node, self._settings, layout)
+            return _ScheduledPlan(schedule, epoch, self._settings, lookahead)
+
+        yield await to_thread.run_sync(make, abandon_on_cancel=True)
+
+    def _layout(self) -> Layout:
+        if self._measured is not None:
+            return self._measured
+        self.node.open_blocking()
+        return self.node.layout()
+
+    def _start(self, layout: Layout, epoch: int) -> State:
+        settings = self._settings
+        return start_state(
+            layout,
+            shuffle=self._shuffle,
+            sampler=self._sampler,
+            shard_by=settings.shard_by,
+            seed=settings.seed,
+            epoch=epoch,
+            world_size=settings.world_size,
+        )
+
+    def _schedule(self, layout: Layout, state: State) -> Schedule:
+        settings = self._settings
+        return Schedule(
+            layout,
+            state,
+            sampler=self._sampler,
+            batch_size=settings.rows,
+            drop_last=settings.drop_last,
+            rank=settings.rank,
+            world_size=settings.world_size,
+        )
+
+
+def _state_to_run(state: State | None, fresh: State) -> State:
+    """Return where to go on from. The start of an epoch takes only its modes from ``state``."""
+    if state is None:
+        return fresh
+    if state.position or state.done:
+        state.check(fresh)
+        return state
+    order = state.order if state.order in set(Shuffle) else fresh.order
+    return dataclasses.replace(fresh, order=order, shard_by=state.shard_by)
+
+
+class _ScheduledPlan:
+    """The ``Plan`` that turns the steps of a ``Schedule`` into tasks."""
+
+    def __init__(
+        self, schedule: Schedule, epoch: int, settings: Settings, lookahead: Lookahead
+    ) -> None:
+        self.lookahead = lookahead
+        self._schedule = schedule
+        self._steps = len(schedule)
+        self._epoch = epoch
+        self._has_padded_sample = settings.padded_sample is not None
+        self._taken = 0
+
+    async def take(self, count: int) -> Sequence[PlannedBatch]:
+        steps = self._schedule.take(self._taken, count)
+        first, self._taken = self._taken, self._taken + len(steps)
+        return [self._batch(step, indices) for step, indices in enumerate(steps, first)]
+
+    def final(self) -> State:
+        return self._schedule.state_after(self._steps)
+
+    def _batch(self, step: int, indices: BatchIndices) -> PlannedBatch:
+        keys, padding, draws = indices
+        pads = padding if self._has_padded_sample else 0
+        # Counted from the end, a batch keeps its number when the epoch is resumed.
+        task = Task(keys[:-pads] if pads else keys, self._epoch, self._steps - step, pads, draws)
+        return PlannedBatch(task, functools.partial(self._schedule.state_after, step + 1), padding)

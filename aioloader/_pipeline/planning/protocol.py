@@ -1,0 +1,100 @@
+"""What the plan stage asks of a planner."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from aioloader._base.errors import StateError
+from aioloader._base.layout import Layout
+from aioloader._datasets.adapters import forward_epoch
+from aioloader._datasets.node import Node
+from aioloader._order import State
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.tasks import PlannedBatch
+
+_MOST_TOGETHER = 256
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Says how far fetching should run ahead of building."""
+
+    batches: int = 0
+    together: int | None = None
+    """How many batches are fetched as a group, if not as many as go into one job."""
+
+
+class Plan(Protocol):
+    """The batches of one epoch, from where its pass starts."""
+
+    @property
+    def lookahead(self) -> Lookahead: ...
+
+    async def take(self, count: int) -> Sequence[PlannedBatch]:
+        """Return at most ``count`` more batches, and none only at the end."""
+
+    def final(self) -> State:
+        """Return the state once every batch is delivered."""
+
+
+class Planner(Protocol):
+    """Knows a loader's order, and makes a ``Plan`` for each epoch. Its plain methods may block."""
+
+    @property
+    def node(self) -> Node:
+        """The node that the tasks' keys refer to."""
+
+    @property
+    def user_objects(self) -> Sequence[object]:
+        """The users' datasets or stream, whose ``__aenter__`` is to be honoured."""
+
+    def length(self) -> int:
+        """Return the number of batches in a whole epoch."""
+
+    def start(self, epoch: int) -> State:
+        """Return the state at the start of an epoch."""
+
+    def accept(self, state: State) -> State:
+        """Return the state to go on from once this one is loaded, or raise ``StateError``."""
+
+    def carried_over(self, stopped_at: Callable[[], State | None], epoch: int) -> State | None:
+        """Return how an epoch starts after a pass that was stopped, if not afresh."""
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Tell the open dataset its epoch and measure it, before workers take their copy."""
+
+    def forget_length(self) -> None:
+        """Measure the dataset again when next asked, since no worker has a copy of it."""
+
+    def plan(
+        self, state: State | None, epoch: int, stats: StatsCollector
+    ) -> AbstractAsyncContextManager[Plan]:
+        """Plan from ``state`` on, or else from the start of ``epoch``."""
+
+
+def lookahead_for(node: Node, settings: Settings, layout: Layout | None = None) -> Lookahead:
+    """Return the lookahead that keeps coroutines, or downloads, busy."""
+    if node.traits.is_async:
+        in_bulk = node.traits.awaits_in_bulk
+        batches = -(-settings.concurrency // (1 if in_bulk else settings.rows))
+        # Batches that are fetched together wait for the slowest of them.
+        return Lookahead(batches, 1 if in_bulk or not settings.in_order else None)
+    if layout is None or not layout.costly:
+        return Lookahead()
+    # A window's first batch needs all of its blocks, so the next window has to be in sight.
+    block = layout.rows / max(1, int((layout.block_rows > 0).sum())) / settings.rows
+    window = layout.window * block
+    return Lookahead(int(2 * window) + 1, int(min(max(1, block, window / 4), _MOST_TOGETHER)))
+
+
+def check_in_its_epoch(state: State, planner: Planner) -> None:
+    """Raise ``StateError`` unless a state fits the data, whose length may depend on the epoch."""
+    try:
+        state.check(planner.start(state.epoch))
+    except StateError:
+        if not forward_epoch(planner.node, state.epoch):
+            raise
+        planner.forget_length()
+        state.check(planner.start(state.epoch))

@@ -1,0 +1,163 @@
+"""A stream's samples, as the items of an ``IteratedPlanner``.
+
+Each rank reads a user's stream whole, and keeps its rows of each global batch. Files, in
+contrast, are split between the ranks before they are read.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import FailedSample
+from aioloader._base.errors import StorageFailure
+from aioloader._base.tasks import task_group
+from aioloader._datasets.context import BatchContext, SampleContext
+from aioloader._datasets.node import Node
+from aioloader._datasets.reading import blame, read_in_process
+from aioloader._datasets.streams import DROPPED, Stream
+from aioloader._order import State
+from aioloader._pipeline.planning.file_reader import FileReader
+from aioloader._pipeline.planning.input_queue import InputQueue
+from aioloader._pipeline.planning.protocol import lookahead_for
+from aioloader._pipeline.planning.reader import IterableReader, source_state
+from aioloader._pipeline.planning.sample_copy import copy_sample
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.tasks import PlannedBatch, Task, reason_for
+
+
+class StreamItems:
+    """The ``Items`` of a stream: the samples that its filters keep, which travel in the tasks."""
+
+    def __init__(self, stream: Stream, settings: Settings, *, shuffle: bool) -> None:
+        self._filters, self.node = stream.split()
+        self.iterable, self._files = stream.iterable, stream.files
+        self.user_objects: Sequence[object] = [stream.iterable]
+        self._ranks = settings.world_size if stream.files is None else 1
+        self.per_batch = settings.rows * self._ranks
+        self.lookahead = lookahead_for(self.node, settings)
+        self._settings, self._shuffle = settings, shuffle
+        self._epoch = 0
+        self._opening_state: dict[str, Any] | None = None
+        """The stream's own state as the latest pass began to read."""
+
+    def count(self) -> int:
+        if self._filters is not None or not hasattr(self.iterable, "__len__"):
+            raise TypeError("This loader reads a stream of unknown length, so it has no len().")
+        return len(self.iterable)
+
+    def fresh_state(self, epoch: int) -> State:
+        settings, kind = self._settings, ""
+        if self._files is not None:
+            order = "shuffled in a buffer" if self._shuffle else "shuffle=False"
+            kind = f"files split {settings.world_size} ways, {order}"
+        return State(settings.seed, epoch, "stream", "row", None, kind, settings.world_size, 0)
+
+    def accept(self, state: State) -> State:
+        self._opening_state = None
+        return state
+
+    def carried_over(self, stopped_at: Callable[[], State | None]) -> dict[str, Any] | None:
+        """Give back to a stream that has a state the samples that were read ahead."""
+        source = self._opening_state if (state := stopped_at()) is None else state.source
+        return (
+            {"state": source["state"]} if isinstance(source, dict) and "state" in source else None
+        )
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch, self._opening_state = epoch, None
+
+    @contextlib.asynccontextmanager
+    async def reading(
+        self, start: State, queue: InputQueue, stats: StatsCollector
+    ) -> AsyncIterator[None]:
+        self._epoch = start.epoch
+        if self._filters is None:
+            async with self._reading_unfiltered(start, queue):
+                yield
+            return
+        unfiltered = InputQueue((start.source or {}).get("read", 0))
+        stage = FilterStage(self._filters, unfiltered, queue, start, self._settings, stats)
+        async with self._reading_unfiltered(start, unfiltered), task_group() as group:
+            group.start_soon(stage.run)
+            yield
+            group.cancel_scope.cancel()
+
+    def batch(self, items: list[Any], position: int, after: Callable[[], State]) -> PlannedBatch:
+        """Keep this rank's rows of one global batch. A short rank wraps round in that batch."""
+        settings, ranks = self._settings, self._ranks
+        rank = settings.rank % ranks
+        places = np.arange(rank, len(items), ranks)
+        padding = -(-len(items) // ranks) - len(places)
+        pads = padding if settings.padded_sample is not None else 0
+        if padding and not pads:
+            places = np.append(places, (rank - len(items) % ranks) % len(items))
+        mine = items if ranks == 1 else [items[at] for at in places.tolist()]
+        # Ranks that read their own files count the same positions, for different samples.
+        draws = [settings.rank] * len(mine) if ranks < settings.world_size else None
+        task = Task(places + position, self._epoch, position, pads, draws, mine)
+        return PlannedBatch(task, after, padding)
+
+    def _reading_unfiltered(
+        self, start: State, queue: InputQueue
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        if self._files is not None:
+            source = self._files.value
+            return FileReader(source, queue, self._settings, start.epoch, self._shuffle).running()
+        cut_anywhere = self._filters is not None or self._settings.max_wait is not None
+        reader = IterableReader(self.iterable, queue, start, 1 if cut_anywhere else self.per_batch)
+        reader.convert, reader.on_positioned = copy_sample, self._note_opening_state
+        return reader.running()
+
+    def _note_opening_state(self) -> None:
+        self._opening_state = source_state(self.iterable)
+
+
+@dataclasses.dataclass
+class FilterStage:
+    """Runs a stream's filters, and the maps before them, ahead of batching.
+
+    Each sample that is kept carries ``read``, the number of samples read up to it, from which a
+    resumed pass goes on.
+    """
+
+    operations: Node
+    unfiltered: InputQueue
+    kept: InputQueue
+    start: State
+    settings: Settings
+    stats: StatsCollector
+
+    async def run(self) -> None:
+        at_a_time = max(self.settings.concurrency, self.settings.rows)
+        try:
+            while True:
+                await self.kept.room.until(self.kept.has_room)
+                first = self.unfiltered.taken
+                if not (samples := await self.unfiltered.take(1, at_a_time)):
+                    return self.kept.end({**(self.unfiltered.final_source_state or {}), "read": 0})
+                await self._filter(samples, first)
+        except Exception as error:
+            self.kept.end(error=error)
+
+    async def _filter(self, samples: list[Any], first: int) -> None:
+        batch = BatchContext(self.start.seed, self.start.epoch, prefetched=samples)
+        keys, context = (
+            np.arange(first, first + len(samples)),
+            SampleContext.of(batch, len(samples)),
+        )
+        runner = io_context().coroutines
+        assert runner is not None
+        results = await read_in_process(self.operations, keys, context, runner)
+        for key, result in enumerate(results, first):
+            if isinstance(result, FailedSample):
+                if not self.settings.skips or isinstance(result.error, StorageFailure):
+                    raise blame(result.error, self.operations, key)
+                self.stats.skip(key, reason_for(result.error))
+            elif result is not DROPPED:
+                own_state = self.unfiltered.source_state_at(key + 1) or {}
+                self.kept.put(result, {**own_state, "read": key + 1})

@@ -1,0 +1,1 @@
+"""Where the time goes: counting as the pipeline runs, and the report made of that."""

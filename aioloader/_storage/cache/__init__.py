@@ -1,0 +1,1 @@
+"""The cache on local disk, of downloaded blocks and decoded data."""

@@ -1,0 +1,52 @@
+"""The public face of the block cache."""
+
+import numbers
+import os
+
+from aioloader._storage.errors import NoRoomError
+
+FOLDER = "aioloader-v1"
+
+
+class Cache:
+    """Downloaded and decompressed blocks, kept in ``path`` from one run to the next.
+
+    It holds at most ``max_bytes``, and drops the least recently used blocks first. Any number
+    of datasets and processes may share it, and any of them may be killed at any moment. It
+    deletes no file but its own, and touches no disk until a block is needed.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"A cache's path must be a folder's path, not {path!r}.")
+        whole = isinstance(max_bytes, numbers.Real) and max_bytes % 1 == 0  # 50e9 is welcome.
+        if isinstance(max_bytes, bool) or not whole:
+            raise TypeError(f"max_bytes must be a whole number of bytes, not {max_bytes!r}.")
+        if max_bytes <= 0:
+            raise ValueError(f"max_bytes must be positive, not {max_bytes}.")
+        if "://" in os.fspath(path):
+            raise ValueError("A cache's path must be a local folder, not a URL.")
+        path = os.path.expanduser(path)
+        self.path = os.path.normpath(path) if os.path.isabs(path) else os.path.abspath(path)
+        self.max_bytes = int(max_bytes)
+
+    def __repr__(self) -> str:
+        return f"Cache({self.path!r}, max_bytes={self.max_bytes})"
+
+    def _settle(self) -> str:
+        """Return the path, which from now on every copy of this object agrees on."""
+        return self.path
+
+    def _folder(self) -> str:
+        return f"{self.path}/{FOLDER}"
+
+    def _known_folder(self) -> str | None:
+        """Return the folder if finding it takes no I/O."""
+        return self._folder()
+
+    def _require(self, needed_bytes: int, what: str) -> None:
+        if needed_bytes > self.max_bytes:
+            raise NoRoomError(
+                f"{what[:1].upper()}{what[1:]} does not fit the cache in {self.path}: max_bytes "
+                f"is {self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise it."
+            )

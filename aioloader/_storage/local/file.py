@@ -1,0 +1,132 @@
+"""A local file, opened for each read so that no descriptor outlives a call."""
+
+import contextlib
+import os
+import stat
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, Self
+
+from aioloader._base.deferred import aiofiles, anyio, to_thread
+from aioloader._base.errors import DataError
+from aioloader._storage.errors import FolderError, changed, check_range, from_os_error
+
+CHUNK_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFile:
+    """One version of a file, known by its size and the time of its last change."""
+
+    name: str
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        """Find the file at this absolute path, blocking."""
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise from_os_error(error, path) from None
+        if stat.S_ISDIR(status.st_mode):
+            raise FolderError(
+                f"{path} is a folder. Name the files in it, as in {os.path.join(path, '*')!r}."
+            )
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{path} is a pipe, a socket or a device. Save it to a file first.")
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    @property
+    def version(self) -> str:
+        return f"{self.size}-{self.modified}"
+
+    @property
+    def remote(self) -> bool:
+        return False
+
+    def restricted(self, extents: Sequence[tuple[int, int]]) -> Self:
+        return self
+
+    def read(self, start: int, length: int) -> bytes:
+        check_range(self.name, self.size, start, length)
+        with self.opened() as fd:
+            return read_exactly(fd, start, length, self.name)
+
+    async def aread(self, start: int, length: int) -> bytes:
+        return await to_thread.run_sync(self.read, start, length)
+
+    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                with anyio.CancelScope(shield=True):  # Or nobody closes what the thread opens.
+                    reader = await aiofiles.open(self.name, "rb", buffering=0)
+                # Closing through aiofiles is a wait, which a cancelled task would skip.
+                stack.enter_context(reader._file)  # type: ignore[attr-defined]
+                left = self.size
+                while left:
+                    chunk = await reader.read(min(left, CHUNK_BYTES))
+                    self._compare(os.fstat(reader.fileno()))
+                    if not chunk:
+                        raise changed(self.name, "it was cut short")
+                    left -= len(chunk)
+                    yield chunk
+            except OSError as error:
+                raise from_os_error(error, self.name) from None
+
+    async def sibling(self, name: str) -> "LocalFile":
+        return await to_thread.run_sync(LocalFile.at, self.beside(name))
+
+    def beside(self, name: str) -> str:
+        return os.path.join(os.path.dirname(self.name), name)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        """Lend a descriptor. Leaving raises unless what was read is still this version."""
+        try:
+            fd = os.open(self.name, os.O_RDONLY)
+            try:
+                yield fd
+                self._compare(os.fstat(fd))
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise from_os_error(error, self.name) from None
+
+    def verify(self) -> None:
+        """Raise unless the path still holds this version."""
+        try:
+            self._compare(os.stat(self.name))
+        except OSError as error:
+            raise from_os_error(error, self.name) from None
+
+    def _compare(self, status: os.stat_result) -> None:
+        if status.st_size != self.size:
+            raise changed(self.name, f"it had {self.size} bytes and now has {status.st_size}")
+        if status.st_mtime_ns != self.modified:
+            raise changed(self.name, "it was written again")
+
+
+def read_exactly(fd: int, start: int, length: int, name: str) -> bytes:
+    data = os.pread(fd, length, start)
+    while len(data) < length:  # One call returns 2 GiB at most.
+        more = os.pread(fd, length - len(data), start + len(data))
+        if not more:
+            raise changed(name, "it was cut short")
+        data += more
+    return data
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Lend a new file that takes the place of ``path`` once it is whole."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name[:200]}.{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise

@@ -1,0 +1,121 @@
+"""Batches of ranges from local files: mapped where a crash is harmless, else read."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+
+import numpy as np
+
+from aioloader._base.arrays import Bytes, Indices
+from aioloader._base.context import io_context
+from aioloader._base.deferred import to_thread
+from aioloader._base.progress import maybe_yield
+from aioloader._storage.local import mapped
+from aioloader._storage.local.file import LocalFile
+from aioloader._storage.protocol import Spans
+from aioloader._storage.spans import by_file, check_spans, read_sorted, scatter
+
+_SMALL_ROW_BYTES = 16 << 10
+"""Above this, a system call costs less than the page faults of a mapping."""
+
+_READ_AHEAD_ROW_BYTES = 32 << 10
+
+
+class LocalSet:
+    """Local files, of which at most one is open at a time, and none between calls."""
+
+    def __init__(self, files: Sequence[LocalFile]) -> None:
+        self.files = tuple(files)
+        self._sizes = np.array([file.size for file in files], np.int64)
+        self._mapped: mapped.MappedFiles | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.files,)
+
+    def hold(self, spans: Spans) -> AbstractAsyncContextManager[object]:
+        large = spans.length.sum() > _READ_AHEAD_ROW_BYTES * len(spans.length)
+        if large and hasattr(os, "posix_fadvise"):
+            return self._reading_ahead(spans)
+        return contextlib.nullcontext()
+
+    def read(self, spans: Spans) -> list[bytes]:
+        if (views := self._slices(spans)) is not None:
+            return list(map(bytes, views))
+        return self._pread(spans)
+
+    def join(self, spans: Spans) -> Bytes:
+        width = int(spans.length[0]) if len(spans.length) else 0
+        alike = 0 < width <= _SMALL_ROW_BYTES and (spans.length == width).all()
+        if alike and (found := self._locate(spans.file, spans.start, width)):
+            return mapped.take_rows(*found, width).reshape(-1)
+        parts = self._slices(spans) or self._pread(spans)
+        return np.frombuffer(bytearray().join(parts), np.uint8)
+
+    def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
+        rows, width = out.shape
+        if not out.size:
+            return
+        maybe_yield()
+        if width <= _SMALL_ROW_BYTES and (found := self._locate(file, start, width)):
+            out[...] = mapped.take_rows(*found, width)
+            return
+        spans = Spans(file, start, np.full(rows, width))
+        if width > _SMALL_ROW_BYTES and out.strides[1] == 1 and hasattr(os, "preadv"):
+            self._pread_into(spans, out)
+        else:
+            out[...] = np.frombuffer(b"".join(self._pread(spans)), np.uint8).reshape(out.shape)
+
+    def _locate(
+        self, file: Indices, start: Indices, length: Indices | int
+    ) -> tuple[Bytes, Indices] | None:
+        if not (mapped.AVAILABLE and io_context().mmap_allowed):
+            return None
+        if self._mapped is None:
+            self._mapped = mapped.MappedFiles(self.files)
+        return self._mapped.locate(file, start, length)
+
+    def _slices(self, spans: Spans) -> list[memoryview] | None:
+        length = spans.length
+        if not len(length) or length[length.argmin()] < 0:
+            return None
+        if length[length.argmax()] > _SMALL_ROW_BYTES and length.mean() > _SMALL_ROW_BYTES:
+            return None
+        found = self._locate(*spans)
+        return found and mapped.slices(*found, length)
+
+    def _pread(self, spans: Spans) -> list[bytes]:
+        check_spans(self.files, self._sizes, spans)
+        parts = [b""] * len(spans.file)
+        for number, rows, starts, lengths in by_file(spans):
+            file = self.files[number]
+            with file.opened() as fd:
+                scatter(parts, rows, read_sorted(fd, starts, lengths, file.name))
+        return parts
+
+    def _pread_into(self, spans: Spans, out: Bytes) -> None:
+        check_spans(self.files, self._sizes, spans)
+        width = out.shape[1]
+        for number, rows, starts, _ in by_file(spans):
+            file = self.files[number]
+            with file.opened() as fd:
+                for row, start in zip(rows, starts, strict=True):
+                    if os.preadv(fd, [out[row].data], start) < width:
+                        out[row] = np.frombuffer(file.read(start, width), np.uint8)
+
+    @contextlib.asynccontextmanager
+    async def _reading_ahead(self, spans: Spans) -> AsyncIterator[None]:
+        await to_thread.run_sync(self._advise, spans)
+        yield
+
+    def _advise(self, spans: Spans) -> None:
+        for number, _, starts, lengths in by_file(spans):
+            # This is only a hint: the read that follows reports what is wrong with a file.
+            with contextlib.suppress(OSError):
+                fd = os.open(self.files[number].name, os.O_RDONLY)
+                try:
+                    for start, length in zip(starts, lengths, strict=True):
+                        if length:  # Zero would mean the rest of the file.
+                            os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(fd)

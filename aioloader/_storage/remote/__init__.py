@@ -1,0 +1,1 @@
+"""Objects in a store or on an HTTP server."""

@@ -1,0 +1,146 @@
+"""A process that makes one pass's requests, out of the way of the caller's loop.
+
+In the caller's process, making a client would hold the GIL for over 10 ms, threads that write
+blocks would compete for it, and every block would need a buffer. The courier is only a short cut:
+whatever it cannot do is done in this process, which also finds the words for what went wrong.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+from anyio import to_thread
+
+from aioloader._base.caller import settle
+from aioloader._base.channel import Channel
+from aioloader._base.children import child_command, start_child
+from aioloader._base.tasks import task_group
+from aioloader._storage.remote import downloader_process
+from aioloader._storage.remote.address import Address
+from aioloader._storage.scheduler import IOScheduler
+
+logger = logging.getLogger("aioloader")
+
+_CALL_SECONDS = 3.0
+_MOST_UNANSWERED = 5
+_MOST_THREADS = 8
+_NICENESS = 10
+"""More than a worker's, since each download's thread has a weight of its own."""
+
+
+class Downloader:
+    """Its process starts with the first errand."""
+
+    def __init__(self) -> None:
+        self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
+        self._channel: Channel | None = None
+        self._numbers = itertools.count()
+        self._unanswered = 0
+        self._replies: dict[int, asyncio.Future[bytes | None]] = {}
+
+    async def run(
+        self, address: Address, errand: downloader_process.Ask | downloader_process.Fill
+    ) -> Any:
+        """Return the errand's result, or ``False`` if it is undone, or raise obstore's error."""
+        if address.options.provider is not None:  # The user's code may need the user's state.
+            return False
+        self._wanted.set()
+        await self._answering.wait()
+        if self._channel is None:
+            return False
+        number = next(self._numbers)
+        self._replies[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._channel.send(number, [pickle.dumps((*address.split(), errand))])
+            reply = await self._replies[number]
+        finally:
+            del self._replies[number]
+        outcome = pickle.loads(reply) if reply else False
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    async def serve(self) -> None:
+        await self._wanted.wait()
+        try:
+            async with _started() as end:
+                self._channel = Channel(end, self._hear, self._lost.set)
+                with contextlib.closing(self._channel):
+                    self._answering.set()
+                    problem = await self._watch(self._channel)
+        except OSError as error:
+            problem = f"cannot start ({error.strerror})"
+        finally:
+            self._channel = None
+            self._answering.set()
+            for reply in self._replies.values():
+                settle(reply)
+        logger.warning("The download process %s. This pass goes on without it.", problem)
+
+    async def _watch(self, channel: Channel) -> str:
+        """Return what has become of the process. The network's timeouts all run inside it."""
+        # Counting calls, and not seconds, spares it when it is this process that stood still.
+        while self._unanswered < _MOST_UNANSWERED:
+            with anyio.move_on_after(_CALL_SECONDS):
+                await self._lost.wait()
+                return "has ended"
+            self._unanswered += 1
+            channel.send(next(self._numbers), [])
+        return "does not answer"
+
+    def _hear(self, number: int, body: bytes) -> None:
+        self._unanswered = 0
+        if (reply := self._replies.get(number)) is not None:
+            settle(reply, body)
+
+
+@contextlib.asynccontextmanager
+async def downloader_for(scheduler: IOScheduler) -> AsyncIterator[None]:
+    """Give a lane a courier, whose process is gone on exit."""
+    scheduler.downloader = Downloader()
+    try:
+        async with task_group() as group:
+            group.start_soon(scheduler.downloader.serve)
+            yield
+            group.cancel_scope.cancel()
+    finally:
+        scheduler.downloader = None
+
+
+@contextlib.asynccontextmanager
+async def _started() -> AsyncIterator[socket.socket]:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = await to_thread.run_sync(_start, theirs.fileno())
+        try:
+            yield ours
+        finally:
+            process.kill()
+            with anyio.CancelScope(shield=True):
+                while process.poll() is None:  # noqa: ASYNC110  # At exit, no thread can start.
+                    await asyncio.sleep(0.0005)
+
+
+def _start(fd: int) -> subprocess.Popen[bytes]:
+    command = child_command(downloader_process.__name__, str(fd), str(os.getpid()), bare=True)
+    return start_child(command, fd, _environment(), niceness=_NICENESS)
+
+
+def _environment() -> dict[str, str]:
+    """Keep glibc from returning each chunk's memory to the system, and tokio to a few threads."""
+    tuning = {
+        "MALLOC_ARENA_MAX": 1,
+        "MALLOC_MMAP_THRESHOLD_": 32 << 20,
+        "MALLOC_TRIM_THRESHOLD_": 256 << 20,
+        "TOKIO_WORKER_THREADS": min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_THREADS),
+    }
+    return {name: str(value) for name, value in tuning.items()} | dict(os.environ)

@@ -1,0 +1,107 @@
+"""The courier's process: it asks servers about objects, and streams blocks into the cache.
+
+It tries each errand once, on a thread of its own. Retrying, and wording errors, are the parent's.
+"""
+
+import contextlib
+import errno
+import gc
+import importlib
+import os
+import pickle
+import socket
+import threading
+import time
+from typing import Any, NamedTuple
+
+from aioloader._base.channel import frame, read_frame
+from aioloader._storage.cache import entries
+from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
+
+_CHUNK_BYTES = 64 << 10
+"""Small enough to be written while it is still in the processor's cache."""
+
+_WATCH_SECONDS = 0.5
+
+
+class Ask(NamedTuple):
+    """Return an object's stamp and, if the object has at most ``most`` bytes, the reply's body."""
+
+    options: dict[str, Any]
+    most: int
+
+    def run(self, store: Any, key: str) -> tuple[ObjectVersion, bytes | None]:
+        reply = store.get(key, options=self.options)
+        stamp = ObjectVersion.of(reply.meta)
+        return stamp, bytes(reply.bytes()) if stamp.size <= self.most else None
+
+
+class Fill(NamedTuple):
+    """Make a draft whole with a range of one version, and return ``True`` if that worked."""
+
+    draft: str
+    stamp: ObjectVersion
+    start: int
+    length: int
+
+    def run(self, store: Any, key: str) -> bool:
+        with contextlib.suppress(OSError), open(os.open(self.draft, os.O_WRONLY), "wb", 0) as file:
+            if file.seek(0, os.SEEK_END) == self.length + entries.OVERHEAD:
+                options = self.stamp.asking_for(self.start, self.length)
+                return self._write(store.get(key, options=options), file.fileno())
+        return False
+
+    def _write(self, reply: Any, fd: int) -> bool:
+        if ObjectVersion.of(reply.meta) != self.stamp:
+            return False
+        written = 0
+        for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
+            if written + len(chunk) > self.length:
+                return False
+            entries.write_at(fd, chunk, written)
+            written += len(chunk)
+        if written == self.length:
+            entries.write_at(fd, entries.trailer(written), written)
+        return written == self.length
+
+
+def main(socket_fd: str, parent: str) -> None:
+    """Run errands until the parent hangs up or dies. An empty message is echoed."""
+    channel, sending = socket.socket(fileno=int(socket_fd)), threading.Lock()
+
+    def answer(number: int, body: bytes) -> None:
+        reply = b""
+        try:
+            reply = body and pickle.dumps(_run(*pickle.loads(body)))
+        finally:
+            with sending, contextlib.suppress(ConnectionError):
+                channel.sendall(frame(number, reply))
+
+    def watch() -> None:
+        while os.getppid() == int(parent):  # A fork of it may keep the socket open.
+            time.sleep(_WATCH_SECONDS)
+        os._exit(0)
+
+    try:
+        threading.Thread(target=watch).start()
+        with contextlib.suppress(ImportError):  # The parent says how to install it.
+            importlib.import_module("obstore.store")
+        gc.enable()
+        incoming = channel.makefile("rb")
+        while message := read_frame(incoming):
+            threading.Thread(target=answer, args=message).start()
+    finally:
+        os._exit(0)
+
+
+def _run(spec: StoreSpec, key: str, errand: Ask | Fill) -> Any:
+    """Return the result, the error that obstore raised, or ``False`` to leave it to the parent."""
+    try:
+        store = spec.store()
+    except Exception:
+        return False
+    try:
+        return errand.run(store, key)
+    except Exception as error:
+        # A download takes two descriptors here, and one in the parent.
+        return False if os.strerror(errno.EMFILE) in str(error) else error

@@ -1,0 +1,201 @@
+"""One loader's turn-taking: for room in the cache, and for requests in flight."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+
+from aioloader._base.context import io_context
+from aioloader._base.deferred import anyio, asyncio, to_thread
+from aioloader._base.layout import BLOCK_BYTES
+from aioloader._base.yielding import busy_threads
+
+if TYPE_CHECKING:
+    from aioloader._storage.remote.downloader import Downloader
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 5.0
+"""How long the first in line waits with no room given back, before it goes on without any."""
+
+_FIRST_POLL_SECONDS = 0.05
+_BLOCKS_IN_FLIGHT = 32
+_DECODERS = 4
+_DISK_THREADS = 2
+"""More would only fight over the GIL, which each of their system calls hands on."""
+
+_numbers = itertools.count()
+
+
+class Priority(NamedTuple):
+    """A hold's place in line, taken when it is made. One task's holds share the first one's."""
+
+    number: int
+    task: object
+
+    @classmethod
+    def take(cls) -> Self:
+        try:
+            task: object = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        return cls(next(_numbers), task or object())
+
+
+@dataclass(order=True)
+class _Waiter:
+    place: int
+    number: int
+    wake: asyncio.Event = field(default_factory=lambda: asyncio.Event(), compare=False)
+
+
+class IOScheduler:
+    """What the storage calls of one loader, on one loop, have in common.
+
+    Holds are admitted by ticket. The earliest never waits, but makes do with the room that there
+    is: the rest may be pinned by a rank or a loader that is itself waiting for this one.
+    """
+
+    def __init__(self) -> None:
+        self.concurrency = io_context().concurrency
+        self.requests = asyncio.Semaphore(self.concurrency)
+        self.blocks_in_flight = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
+        """Full ones. More than a shuffle window's worth would delay it, and take fresh memory."""
+        self._large_requests = asyncio.Semaphore(self.blocks_in_flight)
+        decoders = min(_DECODERS, self.concurrency)
+        self.remote_decoders = anyio.CapacityLimiter(decoders)
+        """They spend part of their time waiting for downloads."""
+        self.local_decoders = anyio.CapacityLimiter(busy_threads(decoders))
+        self._disk = anyio.CapacityLimiter(busy_threads(_DISK_THREADS))
+        self._jobs: dict[str, asyncio.Event] = {}
+        self.downloader: Downloader | None = None
+        self.streams = 0
+        self.users = 0
+        self.loader = io_context().loader
+        self.online = False
+        """Whether its loader has sent a request since it opened."""
+        self._tickets: dict[object, list[int]] = {}
+        self._queue: list[_Waiter] = []
+        self._moved = 0.0
+        self._patience = PATIENCE_SECONDS
+
+    async def on_disk(self, function: Callable[..., T], *args: object) -> T:
+        return await to_thread.run_sync(function, *args, limiter=self._disk)
+
+    @contextlib.asynccontextmanager
+    async def request_for(self, size: int) -> AsyncIterator[None]:
+        """Wait for a turn to download this many bytes."""
+        large = self._large_requests if size > BLOCK_BYTES // 2 else contextlib.nullcontext()
+        async with large, self.requests:
+            yield
+
+    @contextlib.contextmanager
+    def holding(self, priority: Priority) -> Iterator[None]:
+        numbers = self._tickets.setdefault(priority.task, [])
+        numbers.append(priority.number)
+        try:
+            yield
+        finally:
+            numbers.remove(priority.number)
+            if not numbers:
+                del self._tickets[priority.task]
+            self._moved, self._patience = time.monotonic(), PATIENCE_SECONDS
+            self.wake()
+
+    async def admit(self, priority: Priority, attempt: Callable[[bool], Awaitable[bool]]) -> None:
+        """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
+        waiter = _Waiter(min(self._tickets[priority.task]), priority.number)
+        bisect.insort(self._queue, waiter)
+        try:
+            while self._queue[0] is not waiter or not await self._lead(waiter, attempt):
+                waiter.wake.clear()
+                await waiter.wake.wait()
+        finally:
+            self._queue.remove(waiter)
+            self.wake()
+
+    @contextlib.asynccontextmanager
+    async def single_flight(self, job: str) -> AsyncIterator[None]:
+        """Be the only task at this job, such as filling an entry. The others wait in order."""
+        await self.finished([job])
+        with self.at([job]):
+            yield
+
+    @contextlib.contextmanager
+    def at(self, jobs: Collection[str]) -> Iterator[None]:
+        """Take on these jobs, which no other task is at."""
+        done = asyncio.Event()
+        self._jobs |= dict.fromkeys(jobs, done)
+        try:
+            yield
+        finally:
+            for job in jobs:
+                del self._jobs[job]
+            done.set()
+
+    def is_at(self, job: str) -> bool:
+        return job in self._jobs
+
+    async def finished(self, jobs: Iterable[str]) -> None:
+        """Wait for each of these jobs in turn, until no task is at it."""
+        for job in jobs:
+            while (done := self._jobs.get(job)) is not None:
+                await done.wait()
+
+    def wake(self) -> None:
+        """Tell the first in line that there may be room."""
+        if self._queue:
+            self._queue[0].wake.set()
+
+    async def _lead(self, waiter: _Waiter, attempt: Callable[[bool], Awaitable[bool]]) -> bool:
+        """Try for room for as long as this waiter is first in line."""
+        self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
+        while self._queue[0] is waiter:
+            waiter.wake.clear()
+            # If the hold that is needed first took its ticket late, only a limit on waiting ends
+            # the deadlock. The limit doubles, because a paused consumer looks the same.
+            stuck = time.monotonic() - self._moved > self._patience
+            last = stuck or waiter.place <= min(map(min, self._tickets.values()))
+            if await attempt(last) or last:
+                self._patience *= 2 if stuck else 1
+                return True
+            with anyio.move_on_after(poll):  # Other processes give room back unannounced.
+                await waiter.wake.wait()
+            poll = min(2 * poll, 2.0)
+        return False
+
+
+_lanes: dict[tuple[int, asyncio.AbstractEventLoop, int], IOScheduler] = {}
+when_idle: list[Callable[[], None]] = []
+"""Called whenever a lane closes and leaves none that is online."""
+
+
+def go_online() -> None:
+    """Keep connections open for as long as the current loader's lanes are."""
+    loader = io_context().loader
+    for scheduler in _lanes.copy().values():
+        if scheduler.loader is loader:
+            scheduler.online = True
+
+
+@contextlib.contextmanager
+def current_scheduler() -> Iterator[IOScheduler]:
+    """Join the current loader's lane, which lasts for as long as anything uses it."""
+    key = os.getpid(), asyncio.get_running_loop(), id(io_context().stats)
+    scheduler = _lanes.get(key) or _lanes.setdefault(key, IOScheduler())
+    scheduler.users += 1
+    try:
+        yield scheduler
+    finally:
+        scheduler.users -= 1
+        if not scheduler.users:
+            del _lanes[key]
+            if not any(other.online for other in _lanes.copy().values()):
+                for callback in when_idle:
+                    callback()

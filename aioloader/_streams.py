@@ -1,0 +1,59 @@
+"""The public classes of streams."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic
+
+from aioloader._datasets.api import T_co
+from aioloader._datasets.filtering import predicate
+from aioloader._datasets.maps import require_callable
+from aioloader._datasets.streams import STREAM_ATTRIBUTE, Operation, Stream
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from aioloader._loader import DataLoader
+
+
+class IterableDataset(Generic[T_co]):
+    """A stream of samples. A subclass defines ``__iter__`` or ``__aiter__``.
+
+    It is read once on each rank, in the loader's process, so it must not split itself by worker.
+    With ``state_dict`` and ``load_state_dict`` of its own, it resumes without a replay.
+    """
+
+    def map(self, fn: Callable[[Any], Any]) -> "IterableDataset":
+        """Apply ``fn(sample)`` in the workers, or on the caller's loop if it is ``async def``."""
+        require_callable(fn, "map")
+        return StreamDataset(Stream.of(self).then(Operation("map", fn)))
+
+    def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "IterableDataset":
+        """Apply ``fn(sample, rng)``, with a generator keyed on the seed, epoch and position."""
+        require_callable(fn, "random_map")
+        return StreamDataset(Stream.of(self).then(Operation("random_map", fn)))
+
+    def filter(
+        self, fn: Callable[[Any], Any], *, columns: Sequence[str] | None = None
+    ) -> "IterableDataset":
+        """Keep the samples where ``fn(sample)`` is true.
+
+        Batches stay full, so the filter and the maps before it run in the loader's process.
+        """
+        return StreamDataset(Stream.of(self).then(Operation("filter", predicate(fn, columns))))
+
+
+class StreamDataset(IterableDataset):
+    """A stream that a reader or an operation returned. It can be iterated without a loader."""
+
+    def __init__(self, stream: Stream) -> None:
+        vars(self)[STREAM_ATTRIBUTE] = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader())
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return aiter(self._loader())
+
+    def _loader(self) -> "DataLoader":
+        from aioloader._loader import DataLoader  # Workers import this module, and need no loader.
+
+        return DataLoader(self, None, num_workers=0)

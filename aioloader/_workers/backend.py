@@ -1,0 +1,139 @@
+"""What every crew offers, and the loop that each of its members runs."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.context import IOStats, restore_io_context, update_io_context
+from aioloader._base.progress import JobAbandoned, Progress, WorkPosition
+
+
+class Program(Protocol):
+    """The work. It reaches each member once, and tasks follow."""
+
+    @property
+    def reducers(self) -> Mapping[type, Callable[[Any], Any]]:
+        """How to pickle results of these exact types, as in ``copyreg``."""
+
+    def prepare(self) -> None:
+        """Run once in a process that is not the caller's, before any worker is forked from it."""
+
+    def start(self, worker: int, workers: int) -> None:
+        """Run in each worker process of the pool, before its first task."""
+
+    def run_together(self, tasks: Sequence[Any], allocate: Allocate) -> list[Any]:
+        """Return the results of some first tasks, if that is cheaper than ``run``. Never raise."""
+
+    def run(self, task: Any, allocate: Allocate, progress: Progress) -> Any:
+        """Return a task's result. Arrays from ``allocate`` reach the caller without a copy."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """In place of a result: what the task raised."""
+
+    error: BaseException
+
+
+class JobResult(NamedTuple):
+    results: list[Any]
+    largest: int
+    """The bytes of the largest result."""
+    seconds: float
+    io: IOStats
+    worker_id: int = 0
+
+
+@dataclass
+class WorkerLost(Exception):
+    """A member was lost before it had finished a job."""
+
+    cause: str
+    place: WorkPosition | None = None
+    """Where it was in this job, or ``None`` if the job is blameless."""
+    timed_out: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerLost, (self.cause, self.place, self.timed_out)
+
+
+class Backend(Protocol):
+    """All methods are called on one thread, ``warm`` and ``close`` while its loop is stopped."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def restarts(self) -> int: ...
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether members may be on other machines, so that each must fetch for itself."""
+
+    def warm(self) -> None:
+        """Begin to start, while the program is still being made."""
+
+    async def load(self, program: Program) -> None: ...
+
+    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
+        """Run tasks in order on one member, or raise ``WorkerLost``. Cancelling abandons them."""
+
+    def close(self) -> None:
+        """End every member, and wait for that."""
+
+
+class Packer(Protocol):
+    """Takes results on their way out."""
+
+    @property
+    def allocate(self) -> Allocate: ...
+
+    def pack(self, result: Any) -> tuple[Any, int]:
+        """Return the result as it travels, and its bytes."""
+
+
+def perform(
+    program: Program, job: int, tasks: Sequence[Any], packer: Packer, progress: Progress
+) -> JobResult:
+    """Run a job's tasks. One that fails does not stop the others."""
+    started, traffic = time.perf_counter(), IOStats()
+    token = update_io_context(stats=traffic)
+    results, largest, allocate = [], 0, packer.allocate
+    ready: list[Any] = []
+    try:
+        for number, task in enumerate(tasks):
+            progress.begin(job, number)
+            if not ready:
+                ready = program.run_together(tasks[number:], allocate)[::-1]
+            try:
+                result = ready.pop() if ready else program.run(task, allocate, progress)
+                packed, size = packer.pack(result)
+            except Exception as error:
+                packed, size = packer.pack(Failure(error))
+            results.append(packed)
+            largest = max(largest, size)
+    except JobAbandoned:
+        progress.rest()
+        raise
+    finally:
+        restore_io_context(token)
+    # Not in the finally: a member that leaves by sys.exit must stay at the sample to blame.
+    progress.rest()
+    return JobResult(results, largest, time.perf_counter() - started, traffic)
+
+
+class StallTimer:
+    """Tells how long a member has been at the same sample."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._place: WorkPosition | None = None
+        self._since = 0.0
+
+    def stalled_for(self) -> float:
+        place, now = self._progress.place, time.monotonic()
+        if place is None or place != self._place:
+            self._place, self._since = place, now
+        return now - self._since

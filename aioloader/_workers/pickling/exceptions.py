@@ -1,0 +1,80 @@
+"""Carrying an exception out of a worker with its type, its text and its traceback."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from aioloader._workers.backend import Failure
+from aioloader._workers.pickling.diagnosis import note_for
+
+_ADDRESS = re.compile("0x[0-9a-f]+")
+
+
+class RemoteException:
+    """An exception in parts, of which as many as possible survive the trip."""
+
+    def __init__(self, error: BaseException, dumps: Callable[[Any], bytes]) -> None:
+        def attempt(value: Any) -> bytes | None:
+            try:
+                return dumps(value)
+            except Exception:
+                return None
+
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        notes = list(getattr(error, "__notes__", ()))
+        if hint := note_for(error):
+            notes.append(hint)
+        notes.append(f"In worker process {os.getpid()}:\n{trace}")
+        fields = {name: attempt(value) for name, value in vars(error).items()}
+        self._parts = (
+            attempt(error),
+            [attempt(kind) for kind in type(error).__mro__[:-1]],
+            attempt(error.args),
+            fields,
+            str(error),
+            notes,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(
+    whole: bytes | None,
+    kinds: list[bytes | None],
+    args: bytes | None,
+    fields: dict[str, bytes | None],
+    text: str,
+    notes: list[str],
+) -> Failure:
+    def attempt(data: bytes | None) -> Any:
+        with contextlib.suppress(Exception):
+            return None if data is None else pickle.loads(data)
+
+    def says(error: Any) -> bool:
+        # Addresses in a repr differ from one process to the next.
+        with contextlib.suppress(Exception):
+            return error is not None and _ADDRESS.sub("", str(error)) == _ADDRESS.sub("", text)
+        return False
+
+    def without_constructor(kind: Any, arguments: tuple[Any, ...]) -> Any:
+        with contextlib.suppress(Exception):
+            error = kind.__new__(kind)
+            error.args = arguments
+            vars(error).update({name: attempt(value) for name, value in fields.items()})
+            return error
+
+    rebuilt = (
+        without_constructor(kind, arguments)
+        for kind in map(attempt, kinds)
+        if kind is not None
+        for arguments in (attempt(args) or (), (text,))
+    )
+    error = next(filter(says, itertools.chain([attempt(whole)], rebuilt)), RuntimeError(text))
+    error.__notes__ = notes
+    return Failure(error)

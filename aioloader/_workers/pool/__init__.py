@@ -1,0 +1,1 @@
+"""The shared-memory process pool, for Linux."""

@@ -1,0 +1,219 @@
+"""The template: one process that holds the program and forks the workers.
+
+Imports and unpickling are paid once, a replacement worker is ready in a millisecond, and the
+caller's sockets and threads are in none of them. The template reaps its workers and reports
+how each ended, so the caller needs no SIGCHLD handler.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from aioloader._base.children import leave_terminal
+from aioloader._base.mapping import Mapping, libc, memfd_create, naming_size_limit
+from aioloader._workers import lifecycle
+from aioloader._workers.backend import Failure, Program
+from aioloader._workers.interpreter import Interpreter
+from aioloader._workers.logs import LogSetup
+from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pool import worker
+
+MESSAGE = struct.Struct("<qqq")
+"""A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
+LOAD, FORK, KILL, EXITED = range(4)
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRAILER = struct.Struct("<Q")
+_JOB_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+"""A scheduler sends these to every process of a job. Workers may survive them, so this must."""
+
+
+def write_image(program: Program) -> int:
+    """Pickle a program into a memfd, with each large array where it can be mapped."""
+    large: list[memoryview] = []
+
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes < task_pickling.SHARED_BYTES:
+            return small
+        large.append(buffer.raw())
+        return False
+
+    with (
+        naming_size_limit("the dataset's image"),
+        open(memfd_create("aioloader-dataset"), "wb") as image,
+    ):
+        modules = task_pickling.dump(program, image, set_aside)
+        spans = []
+        for buffer in large:
+            image.write(bytes(-image.tell() % 64))
+            spans.append((image.tell(), buffer.nbytes))
+            image.write(buffer)
+        table = image.tell()
+        pickle.dump((spans, modules, Interpreter.current()), image)
+        image.write(_TRAILER.pack(table))
+        return os.dup(image.fileno())
+
+
+def _read_image(fd: int) -> tuple[Program, LogSetup]:
+    # Mapped privately, the arrays are shared until a worker writes to one.
+    memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
+    (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
+    spans, modules, interpreter = pickle.loads(memory[table:].data)
+    sys.meta_path.append(task_pickling.KnownFiles(modules))
+    with interpreter.adopting(), open(fd, "rb") as image:
+        image.seek(0)
+        program: Program = task_pickling.load(image, [memory[at : at + size] for at, size in spans])
+    return program, interpreter.logs
+
+
+def die_with_parent(parent: int) -> None:
+    libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's temporaries, only to fault them in for the next."""
+    if mallopt := getattr(libc(), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def fork() -> int:
+    """Fork without Python's warning about threads: ours are idle, and the docs name the risk."""
+    worker.flush_output()
+    if sys.version_info >= (3, 12):
+        # It matches this module alone. ``catch_warnings`` would undo other threads' changes.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
+    return os.fork()
+
+
+def run_and_exit(function: Callable[[], None]) -> NoReturn:
+    """End a forked process without running what its parent registered for its own exit."""
+    code = 1
+    try:
+        function()
+        code = 0
+    except SystemExit as exit:
+        code = exit.code if isinstance(exit.code, int) else 1
+    except ConnectionError:
+        pass  # The parent has gone.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        worker.flush_output()
+        os._exit(code)
+
+
+def main(control_fd: str, parent: str) -> None:
+    """Run as a fresh interpreter."""
+    die_with_parent(int(parent))
+    leave_terminal()
+    control = socket.socket(fileno=int(control_fd))
+    control.set_inheritable(False)
+    _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)
+    if not fds:
+        os._exit(0)
+    program: Program | Failure
+    try:
+        program, logs = _read_image(fds[0])
+        program.prepare()
+    except Exception as error:
+        error.add_note("A worker process could not load the dataset. num_workers=0 needs no copy.")
+        program, logs = Failure(error), LogSetup.current()
+    gc.enable()
+    run_and_exit(ForkServer(control, program, logs, int(parent)).serve)
+
+
+class ForkServer:
+    def __init__(
+        self, control: socket.socket, program: Program | Failure, logs: LogSetup, parent: int
+    ) -> None:
+        self._control = control
+        self._program = program
+        self._logs = logs
+        self._parent = parent
+        self._handlers = {one: signal.signal(one, signal.SIG_IGN) for one in _JOB_SIGNALS}
+        self._workers: dict[int, int] = {}
+        self._wakeup, self._alarm = socket.socketpair()
+
+    def serve(self) -> None:
+        """Fork and reap workers until the parent hangs up or dies."""
+        _keep_freed_memory()
+        gc.freeze()  # Or each worker's first collection would copy every page.
+        self._alarm.setblocking(False)
+        signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        events = select.poll()
+        events.register(self._control, select.POLLIN)
+        events.register(self._wakeup, select.POLLIN)
+        try:
+            while os.getppid() == self._parent:
+                for fd, _ in events.poll(500):
+                    if fd == self._wakeup.fileno():
+                        self._reap()
+                    elif not self._obey():
+                        return
+        finally:
+            for pid in self._workers:
+                os.kill(pid, signal.SIGKILL)
+            for pid in self._workers:
+                os.waitpid(pid, 0)
+
+    def _obey(self) -> bool:
+        message, fds, _, _ = socket.recv_fds(self._control, MESSAGE.size, 3)
+        if not message:
+            return False
+        verb, worker_id, size = MESSAGE.unpack(message)
+        if verb == FORK:
+            self._fork(worker_id, size, fds)
+        elif verb == KILL:
+            for pid in [pid for pid, one in self._workers.items() if one == worker_id]:
+                os.kill(pid, signal.SIGKILL)
+        return True
+
+    def _fork(self, worker_id: int, size: int, fds: list[int]) -> None:
+        template = os.getpid()
+
+        def become_worker() -> None:
+            die_with_parent(template)
+            # A worker that is handed a job must not take the CPU from the thread that sent it.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+            for end in (self._control, self._wakeup, self._alarm):
+                end.close()
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            lifecycle.begin(worker_id, self._parent)
+            worker.serve(self._program, self._logs, worker_id, size, fds)
+
+        if (pid := fork()) == 0:
+            run_and_exit(become_worker)
+        self._workers[pid] = worker_id
+        for fd in fds:
+            os.close(fd)
+
+    def _reap(self) -> None:
+        self._wakeup.recv(1024)
+        for pid in list(self._workers):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+                with contextlib.suppress(ConnectionError):
+                    self._control.send(MESSAGE.pack(EXITED, self._workers.pop(pid), code))

@@ -1,0 +1,158 @@
+"""Starting and ending a template, as a fresh interpreter or as a fork of the caller."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from aioloader._base.children import child_command, start_child
+from aioloader._base.deferred import to_thread
+from aioloader._workers.backend import Program
+from aioloader._workers.logs import LogSetup
+from aioloader._workers.platform import child_environment
+from aioloader._workers.pool import forkserver
+
+_GRACE_SECONDS = 0.5
+_NICENESS = 5
+"""A third of the usual weight: the caller goes first, and workers still keep a share."""
+
+
+class Handle:
+    """A running template, which leads its own process group: Ctrl-C does not reach it."""
+
+    def __init__(self, control: socket.socket, pid: int, poll: Callable[[], int | None]) -> None:
+        self.control = control
+        self._pid = pid
+        self._poll = poll
+
+    def send(self, verb: int, worker_id: int = 0, number: int = 0, *fds: int) -> None:
+        with contextlib.suppress(ConnectionError):  # Its death is noticed by reading.
+            socket.send_fds(self.control, [forkserver.MESSAGE.pack(verb, worker_id, number)], fds)
+
+    def stop(self, *, gently: bool = True) -> int:
+        """End the template, its workers and whatever they started, and return its exit code."""
+        with self.control, contextlib.suppress(OSError):
+            self.control.shutdown(socket.SHUT_RDWR)
+        # It reaps its own workers if it can, since process 1 of a container may not.
+        deadline = time.monotonic() + (_GRACE_SECONDS if gently else 0)
+        while not self._has_exited() and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        # It is not reaped yet, so its id cannot belong to anything else.
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError):
+                kill(self._pid, signal.SIGKILL)
+        while (code := self._poll()) is None:
+            time.sleep(0.0005)
+        return code
+
+    def _has_exited(self) -> bool:
+        try:
+            return bool(os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+        except ChildProcessError:
+            return True
+
+
+class Launcher(Protocol):
+    def launch(self) -> Handle:
+        """Start a template. After the first, each replaces one that died."""
+
+    async def prepare(self, program: Program) -> None:
+        """Take the snapshot of the program that every template will run."""
+
+    def load(self, handle: Handle) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _control_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+class FreshLauncher:
+    """Sends the pickled program to a new interpreter, which shares nothing with the caller.
+
+    A ``program`` that is given here is pickled at once, and not when the pool loads it.
+    """
+
+    def __init__(self, program: Program | None = None) -> None:
+        self._image = None if program is None else forkserver.write_image(program)
+
+    def launch(self) -> Handle:
+        ours, theirs = _control_pair()
+        with theirs:
+            command = child_command(forkserver.__name__, str(theirs.fileno()), str(os.getpid()))
+            process = start_child(command, theirs.fileno(), child_environment(), niceness=_NICENESS)
+        return Handle(ours, process.pid, process.poll)
+
+    async def prepare(self, program: Program) -> None:
+        if self._image is not None:
+            return
+        try:
+            self._image = await to_thread.run_sync(forkserver.write_image, program)
+        except Exception as error:
+            error.add_note(
+                "The dataset and its functions must be picklable to reach the workers. Open "
+                "handles and locks on first use or in worker_init_fn, or pass "
+                'start_method="fork" or num_workers=0.'
+            )
+            raise
+
+    def load(self, handle: Handle) -> None:
+        assert self._image is not None
+        handle.send(forkserver.LOAD, 0, 0, self._image)
+
+    def close(self) -> None:
+        if self._image is not None:
+            os.close(self._image)
+            self._image = None
+
+
+class ForkLauncher:
+    """Forks the caller, there and then, so the program need not pickle."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._first: Handle | None = self._fork()
+
+    def launch(self) -> Handle:
+        first, self._first = self._first, None
+        return first or self._fork()
+
+    async def prepare(self, program: Program) -> None:
+        """The fork was the snapshot."""
+
+    def load(self, handle: Handle) -> None:
+        """The template already has the program."""
+
+    def close(self) -> None:
+        if self._first is not None:
+            self.launch().stop()
+
+    def _fork(self) -> Handle:
+        ours, theirs = _control_pair()
+        parent = os.getpid()
+
+        def become_template() -> None:
+            os.setsid()
+            ours.close()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if (torch := sys.modules.get("torch")) is not None:
+                torch.set_num_threads(1)  # It would wait for threads that a fork does not have.
+            self._program.prepare()
+            forkserver.ForkServer(theirs, self._program, LogSetup.current(), parent).serve()
+
+        def poll() -> int | None:
+            try:
+                ended, status = os.waitpid(pid, os.WNOHANG)
+            except ChildProcessError:  # The application reaps all children itself.
+                return 0
+            return os.waitstatus_to_exitcode(status) if ended else None
+
+        if (pid := forkserver.fork()) == 0:
+            forkserver.run_and_exit(become_template)
+        theirs.close()
+        return Handle(ours, pid, poll)

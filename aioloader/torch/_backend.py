@@ -1,0 +1,171 @@
+"""Which processes serve a torch loader, and what happens to a batch on its way back."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from aioloader._base.errors import WorkerError
+from aioloader._workers import Backend, JobResult, Program, WorkerLost, pool_can_run
+from aioloader._workers.choice import choose_backend
+from aioloader.torch._program import TorchProgram
+from aioloader.torch._script import refuse_if_rerunning, script_to_rerun
+
+if TYPE_CHECKING:
+    from aioloader._workers.pool.arena import Arena
+
+_HANGS_IN_A_FORK = ("obstore", "aioloader._storage")
+_GRACE_SECONDS = 1.0
+
+
+class WorkerDied(WorkerError, RuntimeError):
+    """Scripts that were written for torch catch ``RuntimeError``."""
+
+
+class Arenas:
+    """Keeps an ended pool's shared memory, so that the next epoch's workers find it ready."""
+
+    def __init__(self) -> None:
+        self._spare: list[Arena] = []
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_all, self._spare, self._pid).atexit = False
+
+    def take(self) -> "Arena":
+        from aioloader._workers.pool.arena import Arena
+
+        return self._spare.pop() if self._spare and self._pid == os.getpid() else Arena()
+
+    def keep(self, arena: "Arena") -> None:
+        self._spare.append(arena)
+
+
+def _close_all(arenas: "list[Arena]", pid: int) -> None:
+    while arenas and pid == os.getpid():  # A fork would discard its parent's pages.
+        arenas.pop().close()
+
+
+class TorchBackend:
+    """A ``Backend`` that pins what comes back, and never replaces the reader of a stream."""
+
+    elsewhere = False
+
+    def __init__(
+        self,
+        program: TorchProgram,
+        size: int,
+        context: Any,
+        arenas: Arenas,
+    ) -> None:
+        refuse_if_rerunning()
+        self.size = size
+        self._streams = program.reader.streams
+        self._closing = contextlib.ExitStack()
+        if pool_can_run():
+            self._backend = self._pool(program, context, arenas)
+        else:
+            _rerun_script_unless_forked(program, context)
+            self._backend = choose_backend(size, None, None)
+            self._closing.callback(self._backend.close)
+
+    @property
+    def restarts(self) -> int:
+        return self._backend.restarts
+
+    def warm(self) -> None:
+        self._backend.warm()
+
+    async def load(self, program: Program) -> None:
+        await self._backend.load(program)
+
+    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
+        if self._streams and self.restarts:
+            raise _stream_lost("ended")
+        try:
+            return await self._backend.run(tasks, worker_id=worker_id, retry=retry)
+        except WorkerLost as death:
+            if self._streams:
+                raise _stream_lost(death.cause) from None
+            raise
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _pool(self, program: TorchProgram, context: Any, arenas: Arenas) -> Backend:
+        from aioloader._workers.pool.launch import ForkLauncher, FreshLauncher
+        from aioloader._workers.pool.process_pool import Pool
+
+        launcher = None
+        if _starts_fresh(program, context):
+            _rerun_script_unless_forked(program, context)
+            launcher = FreshLauncher(program)
+        arena = arenas.take()
+        self._closing.callback(arenas.keep, arena)
+        pool = Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
+        self._closing.callback(pool.close)
+        # Killed in mid-batch, a worker could take a lock that it shares to its grave.
+        self._closing.callback(pool.wait_until_idle, _GRACE_SECONDS)
+        return pool
+
+
+def _stream_lost(cause: str) -> WorkerDied:
+    return WorkerDied(
+        f"A DataLoader worker exited unexpectedly: it {cause}. Its place in the IterableDataset "
+        "is lost, so it cannot be replaced. Iterate again, or use a map-style dataset."
+    )
+
+
+def _start_method(context: Any) -> str:
+    return (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+
+
+def _rerun_script_unless_forked(program: TorchProgram, context: Any) -> None:
+    """Have the workers run the script's top level where the user has asked torch to spawn them."""
+    if _start_method(context) != "fork":
+        program.script = script_to_rerun()
+
+
+def _starts_fresh(program: TorchProgram, context: Any) -> bool:
+    """Tell whether the workers come from a new interpreter, and not from a fork of this one."""
+    method = _start_method(context)
+    if method == "fork" and "obstore" not in sys.modules:
+        return False
+    survey = _Survey()
+    try:
+        survey.dump(program)
+    except Exception as error:
+        if method != "fork":
+            warnings.warn(
+                f"The dataset cannot be copied to a new interpreter ({error}), so the workers are "
+                f"forked, although the start method is {method!r}.",
+                stacklevel=2,
+            )
+        return False
+    return method != "fork" or any(name.startswith(_HANGS_IN_A_FORK) for name in survey.modules)
+
+
+class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+    """Finds out whether something pickles and which modules it uses, skipping its bulk."""
+
+    def __init__(self) -> None:
+        super().__init__(types.SimpleNamespace(write=len))
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            if value.is_cpu and value.is_shared():  # type: ignore[no-untyped-call]
+                raise TypeError("it holds a tensor in shared memory")
+            return tuple, ()
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return tuple, ()
+        is_module = isinstance(value, types.ModuleType)
+        self.modules.add(value.__name__ if is_module else str(type(value).__module__))
+        return super().reducer_override(value)
