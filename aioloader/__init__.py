@@ -19,12 +19,19 @@ from aioloader._order import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from aioloader._readers import read_jsonl, read_mindrecord, read_npy, read_parquet, read_tar
+from aioloader._readers.files import read_jsonl, read_mindrecord, read_npy, read_parquet, read_tar
 from aioloader._storage.cache.api import Cache
 from aioloader._streams import IterableDataset
 
 # Each of these would add a quarter to a start-up that has no use for it.
-_ON_USE = {"DataLoader": "aioloader._loader", "MindRecordWriter": "aioloader._formats.mindrecord"}
+_ON_USE = {
+    "Batcher": "aioloader._batcher",
+    "DataLoader": "aioloader._loader",
+    "MindRecordWriter": "aioloader._formats.mindrecord",
+    "PadCollate": "aioloader._collate.padding",
+    "read_image_folder": "aioloader._readers.images",
+    "read_tokens": "aioloader._readers.tokens",
+}
 
 if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
     from aioloader._loader import DataLoader

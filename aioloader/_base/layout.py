@@ -19,16 +19,24 @@ _WINDOW_BLOCKS = 32
 class Layout:
     """Rows in files, and in blocks: runs of one file's rows that are cheap to read together.
 
-    All but ``costly`` follow from the content alone, so an order survives moving the files.
-    Files and blocks may be empty.
+    All but ``costly`` and ``cache_bytes`` follow from the content alone, so an order survives
+    moving the files. Files and blocks may be empty.
     """
 
     file_rows: Indices
     block_rows: Indices
     window: int = _WINDOW_BLOCKS
-    """How many blocks ``Shuffle.PARTIAL`` mixes at a time."""
+    """How many blocks ``Shuffle.PARTIAL`` mixes at a time.
+
+    A format gives the number that states of version 1 rely on, which must never change. The
+    loader widens it to ``shuffle_window``.
+    """
     costly: bool = False
     """Whether reading one row means downloading or decompressing its block."""
+    block_bytes: int = 0
+    """The mean bytes of a block, or 0 where the data is not stored in blocks."""
+    cache_bytes: int | None = None
+    """The size of the user's cache that blocks pass through, if there is one."""
 
     @property
     def rows(self) -> int:
@@ -48,6 +56,8 @@ class Layout:
             np.concatenate([part.block_rows for part in parts]),
             min(part.window for part in parts),
             any(part.costly for part in parts),
+            max(part.block_bytes for part in parts),
+            min((part.cache_bytes for part in parts if part.cache_bytes), default=None),
         )
 
     def keeping(self, rows: Indices) -> Self:

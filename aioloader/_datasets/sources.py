@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,12 +17,24 @@ from aioloader._formats.source import Source
 from aioloader._storage.scheduler import current_scheduler
 
 
+class ReaderCall(NamedTuple):
+    """How a user asked for a source."""
+
+    name: str
+    files: Any
+    arguments: Mapping[str, Any]
+    """The other arguments that decide what a sample holds. None of them is a secret."""
+
+
 class SourceNode(Node):
     """The samples of one format's ``Source``."""
 
     traits = Traits(is_stored=True, gathers=True, needs_workers=True, reads_in_bulk=True)
 
-    def __init__(self, source: Source | Lazy, *, is_open: bool = False) -> None:
+    def __init__(
+        self, source: Source | Lazy, call: ReaderCall | None = None, *, is_open: bool = False
+    ) -> None:
+        self.call = call
         self._source = source
         self._opened = Once(is_open)
         self._rows = self.source.layout.rows if is_open else 0

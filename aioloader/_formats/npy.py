@@ -118,6 +118,10 @@ class NpySource:
         return {"row": self._header._replace(dtype=self._dtype).row_type}
 
     @property
+    def files(self) -> Sequence[File]:
+        return self._fileset.files
+
+    @property
     def names(self) -> Sequence[str]:
         return [file.name for file in self._fileset.files]
 
@@ -149,6 +153,8 @@ class NpySource:
             blocks,
             window_for(int(self._first_rows[-1]) * self._width, len(blocks)),
             costly=any(file.remote for file in files),
+            block_bytes=-(-int(self._first_rows[-1]) * self._width // max(len(blocks), 1)),
+            cache_bytes=self._storage.cache_bytes,
         )
         if self.layout.costly:
             check_window(self._storage, self.layout, blocks * self._width, files[0])

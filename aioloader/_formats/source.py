@@ -8,6 +8,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
+from aioloader._storage.protocol import File
 
 Row: TypeAlias = tuple[bytes | dict[str, Any], int, str, int]
 """A streamed sample, mostly still unparsed; its bytes; its file; and its number or line there.
@@ -35,6 +36,10 @@ class Source(Protocol):
     @property
     def schema(self) -> Mapping[str, str]:
         """Each column's type in words, such as ``float32[64]``. Valid once open."""
+
+    @property
+    def files(self) -> Sequence[File]:
+        """The files in read order, whose versions identify the data. Valid once open."""
 
     @property
     def names(self) -> Sequence[str]:

@@ -83,7 +83,7 @@ class BatchBuilder:
         return [(batch, ()) for batch in batches or ()]
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
-        if self._in_own_process and task.epoch != self._epoch:
+        if self._in_own_process and task.epoch != self._epoch and len(task.keys):
             forward_epoch(self.node, task.epoch)
             self._epoch = task.epoch
         if task.block is not None:

@@ -127,6 +127,8 @@ class EpochPass(Pass):
             await to_thread.run_sync(planner.begin_epoch, epoch, abandon_on_cancel=True)
         await engine.load_program()
         update_io_context(run_block=self.dispatcher.run_block)
+        if not engine.backend.elsewhere:
+            update_io_context(run_on_worker=self.dispatcher.run_on_worker)
         async with planner.plan(state, epoch, stats) as plan:
             stats.ready_to_plan()
             holds = not engine.backend.elsewhere

@@ -55,6 +55,11 @@ class Storage:
         self._guess = SizeGuess()
         self._cwd = _working_folder() if relative else os.curdir
 
+    @property
+    def cache_bytes(self) -> int | None:
+        """The size of the user's cache, or ``None`` for a temporary one, which grows."""
+        return self._cache.max_bytes if self._lasts else None
+
     async def find(self, files: Files) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.
 
@@ -91,7 +96,8 @@ class Storage:
 
     def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> DecodedEntry:
         """Name the bytes that ``produce`` decodes from this version of ``origin``."""
-        return DecodedEntry(self._cache, self._guess, origin, tag, produce)
+        name, what = entry_name(origin, "decoded", tag), f"the decoded form of {origin.name}"
+        return DecodedEntry(self._cache, self._guess, name, what, produce, remote=origin.remote)
 
     async def read_beside(self, origin: File, name: str) -> bytes:
         """Return all of another file in the same folder, or raise ``FileNotFoundError``."""

@@ -67,6 +67,10 @@ class MindRecordSource:
         return {field.name: str(field) for field in self._columns}
 
     @property
+    def files(self) -> Sequence[File]:
+        return self._files.files
+
+    @property
     def names(self) -> Sequence[str]:
         return [file.name for file in self._files.files]
 
@@ -143,6 +147,8 @@ class MindRecordSource:
             block_rows=np.diff(self._raw.first_row),
             window=window_for(total_bytes, len(self._raw)),
             costly=any(file.remote for file in files),
+            block_bytes=-(-total_bytes // max(len(self._raw), 1)),
+            cache_bytes=self._storage.cache_bytes,
         )
         if self.layout.costly:
             none = np.zeros(len(self._raw), np.int64)

@@ -59,6 +59,10 @@ class ParquetSource:
         return {name: footer.types[name] for name, footer in self._typed_by.items()}
 
     @property
+    def files(self) -> Sequence[File]:
+        return self._files
+
+    @property
     def names(self) -> Sequence[str]:
         return [file.name for file in self._files]
 
@@ -117,7 +121,14 @@ class ParquetSource:
         self._first_rows = edges_of(rows)
         self._first_groups = edges_of([len(footer.rows) for footer in footers])
         file_rows = np.diff(self._first_rows[self._first_groups])
-        self.layout = Layout(file_rows, rows, _window(rows, sizes), costly=True)
+        self.layout = Layout(
+            file_rows,
+            rows,
+            _window(rows, sizes),
+            costly=True,
+            block_bytes=-(-int(sizes.sum()) // max(len(sizes), 1)),
+            cache_bytes=self._storage.cache_bytes,
+        )
         check_window(self._storage, self.layout, sizes, files[0])
 
     def _check(self, file: File, footer: Footer) -> Indices:

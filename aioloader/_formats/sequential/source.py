@@ -54,6 +54,10 @@ class SequentialSource:
         return {column: self._schema.get(column, "unknown") for column in self._columns}
 
     @property
+    def files(self) -> Sequence[File]:
+        return self._fileset.files
+
+    @property
     def names(self) -> Sequence[str]:
         return [file.name for file in self._fileset.files]
 
@@ -131,6 +135,8 @@ class SequentialSource:
             np.concatenate([np.diff(block) for block in blocks]),
             window_for(int(sizes.sum()), len(sizes)),
             costly=bool(self._decoded) or any(file.remote for file in files),
+            block_bytes=-(-int(sizes.sum()) // max(len(sizes), 1)),
+            cache_bytes=self._storage.cache_bytes,
         )
         if self.layout.costly:
             check_window(self._storage, self.layout, sizes, files[0])

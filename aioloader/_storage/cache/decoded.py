@@ -5,11 +5,11 @@ import io
 import operator
 import os
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any, BinaryIO, Self
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, BinaryIO, Self, TypeAlias
 
 from aioloader._base.context import io_stats, update_io_context
-from aioloader._base.deferred import to_thread
+from aioloader._base.deferred import asyncio, to_thread
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
@@ -24,10 +24,16 @@ _FIRST_GUESS_BYTES = 64 << 20
 _GROWTH_BYTES = 4 << 20
 _SPARE_BYTES = 4096
 
+Delegate: TypeAlias = Callable[[], Awaitable[bool]]
+
+
+def identity_of(file: File) -> list[str]:
+    """Return texts that tell this version of this file from every other."""
+    return [file.key] if isinstance(file, RemoteFile) else [file.name, file.version]
+
 
 def entry_name(origin: File, kind: str, tag: str) -> str:
-    source = [origin.key] if isinstance(origin, RemoteFile) else [origin.name, origin.version]
-    return f"{entries.digest(*source, tag)}-{kind}"
+    return f"{entries.digest(*identity_of(origin), tag)}-{kind}"
 
 
 class SizeGuess:
@@ -56,21 +62,33 @@ class DecodedEntry:
         self,
         cache: Cache,
         guess: SizeGuess,
-        origin: File,
-        tag: str,
+        name: str,
+        what: str,
         produce: Callable[[BinaryIO], None],
+        *,
+        remote: bool = False,
     ) -> None:
         self._cache, self._guess, self._produce = cache, guess, produce
-        self._name = entry_name(origin, "decoded", tag)
-        self._remote = origin.remote
-        self._what = f"the decoded form of {origin.name}"
+        self._name, self._what, self._remote = name, what, remote
 
-    def hold(self) -> contextlib.AbstractAsyncContextManager[object]:
-        """Wait for room, produce in a thread if it is absent, and pin it until exit."""
-        return self._hold(Priority.take())
+    def hold(
+        self, delegate: Delegate | None = None
+    ) -> contextlib.AbstractAsyncContextManager[object]:
+        """Wait for room, produce the entry if it is absent, and pin it until exit.
+
+        It is produced on a thread, or by ``delegate``, which has a worker call ``try_to_fill``
+        on its own copy of this entry and returns that call's result.
+        """
+        return self._hold(Priority.take(), delegate)
+
+    def try_to_fill(self) -> bool:
+        """Produce the entry unless it exists. Return false at once if another is producing it."""
+        with PinSet(self._cache) as lease:
+            lease.admit({self._name: 0}, "overdraw")
+            return self._fill(lease, waits=False)
 
     @contextlib.asynccontextmanager
-    async def _hold(self, priority: Priority) -> AsyncIterator[None]:
+    async def _hold(self, priority: Priority, delegate: Delegate | None) -> AsyncIterator[None]:
         async def attempt(last: bool) -> bool:
             sizes = {self._name: self._guess.within(self._cache)}
             if lease.share(sizes):
@@ -85,11 +103,26 @@ class DecodedEntry:
             await scheduler.admit(priority, attempt)
             if lease.missing():
                 async with scheduler.single_flight(lease.ledger.path(self._name)):
-                    if lease.missing():
+                    if lease.missing() and delegate is not None:
+                        await self._fill_elsewhere(scheduler, lease, delegate)
+                    elif lease.missing():
                         await self._fill_in_thread(scheduler, lease)
             else:
                 io_stats().cache_hits += 1
             yield
+
+    async def _fill_elsewhere(
+        self, scheduler: IOScheduler, lease: PinSet, delegate: Delegate
+    ) -> None:
+        pause = 0.01
+        while not await delegate():
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.2)
+        if (entry := await scheduler.on_disk(self._open)) is not None:
+            os.close(entry[0])
+            self._guess.saw(entry[1])
+            lease.filled(self._name)
+        scheduler.wake()
 
     async def _fill_in_thread(self, scheduler: IOScheduler, lease: PinSet) -> None:
         decoders = scheduler.remote_decoders if self._remote else scheduler.local_decoders
@@ -122,13 +155,15 @@ class DecodedEntry:
         except OSError as error:
             raise entries.disk_error(error, folder) from None
 
-    def _fill(self, lease: PinSet) -> None:
+    def _fill(self, lease: PinSet, *, waits: bool = True) -> bool:
         pause = 0.002
         while (state := lease.claim(self._name)) == "busy":
+            if not waits:
+                return False
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
         if state == "whole":
-            return
+            return True
         with lease.draft(self._name) as fd:
             draft = _Draft(fd, lambda size: self._grow(lease, size), lease)
             # Closing the draft first keeps the buffer from writing after a failure.
@@ -139,6 +174,7 @@ class DecodedEntry:
                     file.flush()
             lease.commit(self._name, fd, draft.size)
         self._guess.saw(draft.size)
+        return True
 
     def _grow(self, lease: PinSet, size: int) -> int:
         self._cache._require(size, self._what)

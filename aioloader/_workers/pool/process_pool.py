@@ -286,8 +286,9 @@ class Pool:
         if not worker.started and worker.startup_failures + 1 >= _MOST_STARTUP_FAILURES:
             self._break(
                 WorkerError(
-                    f"Worker {worker_id} {cause} while starting, {_MOST_STARTUP_FAILURES} times in a "
-                    "row. Check worker_init_fn and the dataset's imports, or pass num_workers=0."
+                    f"Worker {worker_id} {cause} while starting, {_MOST_STARTUP_FAILURES} times "
+                    "in a row. Check worker_init_fn and the dataset's imports, or pass "
+                    "num_workers=0."
                 )
             )
         if blameless:

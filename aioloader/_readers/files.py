@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeAlias, overload
 
 from aioloader._base.deferred import preload
 from aioloader._datasets.api import Dataset, dataset_over
-from aioloader._datasets.sources import SourceNode
+from aioloader._datasets.sources import ReaderCall, SourceNode
 from aioloader._datasets.streams import Stream
 from aioloader._formats.lazy import Lazy
+from aioloader._formats.source import Source
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._streams import IterableDataset, StreamDataset
@@ -19,7 +20,7 @@ Columns: TypeAlias = Sequence[str] | None
 Options: TypeAlias = Mapping[str, Any] | None
 
 
-def _arguments(
+def source_arguments(
     files: Files, columns: Columns, cache: Cache | None, options: Options
 ) -> tuple[Any, Columns, Any]:
     from aioloader._storage.storage import Storage  # A user's own dataset needs none of it.
@@ -31,6 +32,11 @@ def _arguments(
     relative = not all("://" in name or os.path.isabs(name) for name in names)
     storage = Storage(cache, options, relative=relative)
     return paths, None if columns is None else list(columns), storage
+
+
+def _dataset(reader: str, source: Source | Lazy, arguments: tuple[Any, Columns, Any]) -> Dataset:
+    files, columns, _ = arguments
+    return dataset_over(SourceNode(source, ReaderCall(reader, files, {"columns": columns})))
 
 
 def read_mindrecord(
@@ -46,9 +52,11 @@ def read_mindrecord(
     ``files`` is a path or URL, a list, a glob or a range such as ``{000..127}``. ``key`` opens
     an AES-GCM encrypted set. Nothing is read until first use.
     """
-    arguments = _arguments(files, columns, cache, storage_options)
+    arguments = source_arguments(files, columns, cache, storage_options)
     secret = key.encode() if isinstance(key, str) else key
-    return dataset_over(SourceNode(Lazy("mindrecord", "MindRecordSource", *arguments, key=secret)))
+    return _dataset(
+        "read_mindrecord", Lazy("mindrecord", "MindRecordSource", *arguments, key=secret), arguments
+    )
 
 
 def read_parquet(
@@ -59,8 +67,8 @@ def read_parquet(
     storage_options: Options = None,
 ) -> Dataset:
     """Read Parquet files, a row to a sample. It needs the ``parquet`` extra."""
-    arguments = _arguments(files, columns, cache, storage_options)
-    return dataset_over(SourceNode(Lazy("parquet", "ParquetSource", *arguments)))
+    arguments = source_arguments(files, columns, cache, storage_options)
+    return _dataset("read_parquet", Lazy("parquet", "ParquetSource", *arguments), arguments)
 
 
 def read_npy(
@@ -73,7 +81,8 @@ def read_npy(
     """Read the rows of ``.npy`` files. A sample is the row itself."""
     from aioloader._formats.npy import NpySource
 
-    return dataset_over(SourceNode(NpySource(*_arguments(files, columns, cache, storage_options))))
+    arguments = source_arguments(files, columns, cache, storage_options)
+    return _dataset("read_npy", NpySource(*arguments), arguments)
 
 
 @overload
@@ -106,11 +115,11 @@ def read_tar(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    arguments = _arguments(files, columns, cache, storage_options)
+    arguments = source_arguments(files, columns, cache, storage_options)
     if stream:
         parser = Lazy("tar", "Tar.parser", arguments[1])
         return StreamDataset(Stream(files=Lazy("tar", "TarStream", *arguments), parser=parser))
-    return dataset_over(SourceNode(Lazy("tar", "TarSource", *arguments)))
+    return _dataset("read_tar", Lazy("tar", "TarSource", *arguments), arguments)
 
 
 @overload
@@ -143,8 +152,8 @@ def read_jsonl(
 
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
-    arguments = _arguments(files, columns, cache, storage_options)
+    arguments = source_arguments(files, columns, cache, storage_options)
     if stream:
         parser = Lazy("jsonl", "Jsonl.parser", arguments[1])
         return StreamDataset(Stream(files=Lazy("jsonl", "JsonlStream", *arguments), parser=parser))
-    return dataset_over(SourceNode(Lazy("jsonl", "JsonlSource", *arguments)))
+    return _dataset("read_jsonl", Lazy("jsonl", "JsonlSource", *arguments), arguments)
