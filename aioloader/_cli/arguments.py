@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from aioloader._base.native import CORE
 from aioloader._cli.bench import bench
 from aioloader._cli.converting import convert
 from aioloader._cli.detection import CONVERTIBLE, READABLE
@@ -30,9 +31,10 @@ class _ShowVersion(argparse.Action):
         from importlib import metadata
 
         try:
-            print("aioloader", metadata.version("aioloader"))
+            version = metadata.version("aioloader")
         except metadata.PackageNotFoundError:
-            print("aioloader (not installed)")
+            version = "(not installed)"
+        print(f"aioloader {version} ({'compiled' if CORE == 'compiled' else 'NumPy'} core)")
         parser.exit()
 
 
