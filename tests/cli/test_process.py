@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import aioloader
+from aioloader._base.native import CORE
 from tests.cli.sets import write_jsonl
 from tests.support.leaks import wait_for
 
@@ -83,4 +84,6 @@ asyncio.run(main())
 
 def test_it_tells_its_version():
     with start("--version") as process:
-        assert process.communicate()[0].decode() == f"aioloader {metadata.version('aioloader')}\n"
+        core = {"compiled": "compiled", "numpy": "NumPy"}[CORE]
+        expected = f"aioloader {metadata.version('aioloader')} ({core} core)\n"
+        assert process.communicate()[0].decode() == expected
