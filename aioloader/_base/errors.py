@@ -1,5 +1,7 @@
 """The errors that aioloader raises."""
 
+from aioloader._base.text import printable
+
 
 class AioloaderError(Exception):
     """The base of aioloader's own errors."""
@@ -7,6 +9,10 @@ class AioloaderError(Exception):
 
 class DataError(AioloaderError):
     """A file is damaged, cut short, changed or of another format."""
+
+    def __str__(self) -> str:
+        # The message quotes names and bytes from files, and may well be printed on a terminal.
+        return printable(super().__str__())
 
 
 class WorkerError(AioloaderError):

@@ -14,9 +14,9 @@ from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
 from aioloader._cli.detection import READABLE, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
+from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.lazy import Lazy
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.sequential import sidecar
 from aioloader._formats.source import Source
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
@@ -25,7 +25,7 @@ from aioloader._storage.storage import Storage
 
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10
-_INDEX_SUFFIXES = (".db", sidecar.SUFFIX)
+_INDEX_SUFFIXES = (".db", SIDECAR_SUFFIX)
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SOURCES = {
     "mindrecord": "MindRecordSource",

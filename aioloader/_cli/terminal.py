@@ -11,6 +11,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from aioloader._base.text import printable
+
 KEY_VARIABLE = "AIOLOADER_KEY"
 
 # The library's messages give the way out in Python's terms.
@@ -34,13 +36,6 @@ class Bar(tqdm):  # type: ignore[type-arg]
 def progress(title: str, total: int | None, unit: str = "rows") -> Bar:
     """Return a bar that is drawn on a terminal only, and is wiped when it closes."""
     return Bar(desc=title, total=total, unit=f" {unit}", unit_scale=True, leave=False, disable=None)
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would act on or hide, line breaks included."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(line: str = "") -> None:

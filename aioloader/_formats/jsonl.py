@@ -36,6 +36,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 class Jsonl(RecordFormat):
+    format = "jsonl"
     kind = "JSON Lines"
     text = True
     max_row_bytes = 256 << 20
@@ -144,8 +145,8 @@ def _parse_leniently(row: bytes) -> Any:
 
 
 class JsonlSource(SequentialSource):
-    dialect = Jsonl
+    record_format = Jsonl
 
 
 class JsonlStream(SequentialStream):
-    dialect = Jsonl
+    record_format = Jsonl

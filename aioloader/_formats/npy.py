@@ -20,6 +20,7 @@ from aioloader._formats.common import (
     row_in_file,
     run_of,
 )
+from aioloader._formats.finding import find_data_files
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
@@ -126,7 +127,7 @@ class NpySource:
         return [file.name for file in self._fileset.files]
 
     async def open(self) -> None:
-        files = await self._storage.find(self._pattern)
+        files = await find_data_files(self._storage, self._pattern, "npy")
         headers = await map_concurrently(_read_header, files)
         first = self._header = headers[0]
         for file, header in zip(files, headers, strict=True):

@@ -122,7 +122,7 @@ def _padded(size: int) -> int:
 
 
 class Tar(RecordFormat):
-    kind = "tar"
+    format = kind = "tar"
     text = False
     max_row_bytes = 2 << 30
 
@@ -246,8 +246,8 @@ class Tar(RecordFormat):
 
 
 class TarSource(SequentialSource):
-    dialect = Tar
+    record_format = Tar
 
 
 class TarStream(SequentialStream):
-    dialect = Tar
+    record_format = Tar

@@ -60,11 +60,14 @@ class Storage:
         """The size of the user's cache, or ``None`` for a temporary one, which grows."""
         return self._cache.max_bytes if self._lasts else None
 
-    async def find(self, files: Files) -> list[File]:
+    async def find(self, files: Files | Sequence[File]) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.
 
-        If several are wrong, the error is about the first.
+        If several are wrong, the error is about the first. Files that are already found are
+        returned as they are.
         """
+        if isinstance(files, list) and files and hasattr(files[0], "version"):
+            return list(files)
         searches = await to_thread.run_sync(self._plan, files)
         found: list[Sequence[File]] = [()] * len(searches)
         errors: dict[int, Exception] = {}

@@ -57,7 +57,6 @@ def test_each_kind_of_bad_path_has_its_own_message(tmp_path):
     (tmp_path / "empty").touch()
     cases = [
         (tmp_path / "absent", FileNotFoundError, ""),
-        (tmp_path / "set", (IsADirectoryError, DataError), "is a folder"),
         (tmp_path / "text", DataError, "is not a MindRecord file"),
         (tmp_path / "empty", DataError, "is empty"),
         (Path(f"{first}.db"), DataError, "SQLite"),

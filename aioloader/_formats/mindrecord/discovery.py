@@ -12,6 +12,7 @@ import numpy as np
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently, map_in_threads
+from aioloader._formats.finding import find_data_files
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
 from aioloader._formats.mindrecord.header import PREFIX, Shard, header_end, parse_shard
 from aioloader._storage.protocol import File
@@ -23,13 +24,13 @@ _FIRST_READ = 4096
 async def find_shards(files: Any, storage: Storage, key: bytes | None) -> list[Shard[File]]:
     """Return the whole set of one literal path, or else exactly the files named."""
     try:
-        found = _without_indexes(await storage.find(files))
+        found = _without_indexes(await find_data_files(storage, files, "mindrecord"))
     except FileNotFoundError as error:
         if str(files).endswith(".mindrecord"):
             error.add_note("A set of several shards is named by its first, as in a.mindrecord0.")
         raise
     shards = await _open_all(found, key)
-    if storage.is_literal(files):
+    if len(shards) == 1 and storage.is_literal(files):
         shards = await _whole_set(shards[0], key)
     elif isinstance(files, str | os.PathLike):
         await to_thread.run_sync(_check_no_leftovers, shards)

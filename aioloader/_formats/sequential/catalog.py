@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently
+from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
 from aioloader._formats.sequential.index import VERSION, BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat
@@ -19,9 +20,9 @@ _FILES_AT_ONCE = 16
 
 
 class Catalog:
-    def __init__(self, dialect: type[RecordFormat], storage: Storage) -> None:
-        self._dialect, self._storage = dialect, storage
-        self._tag = f"{dialect.kind} index {VERSION}"
+    def __init__(self, record_format: type[RecordFormat], storage: Storage) -> None:
+        self._dialect, self._storage = record_format, storage
+        self._tag = f"{record_format.kind} index {VERSION}"
         self._refused: list[str] = []
 
     async def indexes(self, files: Sequence[File]) -> list[Index]:
@@ -64,7 +65,7 @@ class Catalog:
         try:
             return await sidecar.load(self._storage, file, self._dialect)
         except BadIndex as reason:
-            self._refused.append(f"{file.name}{sidecar.SUFFIX} is ignored, because {reason}.")
+            self._refused.append(f"{file.name}{SIDECAR_SUFFIX} is ignored, because {reason}.")
             return None
 
     def _warn(self, missing: Sequence[File]) -> None:

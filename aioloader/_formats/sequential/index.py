@@ -56,31 +56,34 @@ class Index:
         return _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
     @classmethod
-    async def load(cls, data: bytes, dialect: type[RecordFormat], stored_bytes: int) -> Self:
+    async def load(cls, data: bytes, record_format: type[RecordFormat], stored_bytes: int) -> Self:
         """Call ``from_bytes``, on a thread if it takes longer than the hop would."""
         if len(data) <= _SMALL_BYTES:
-            return cls.from_bytes(data, dialect, stored_bytes)
-        return await to_thread.run_sync(cls.from_bytes, data, dialect, stored_bytes)
+            return cls.from_bytes(data, record_format, stored_bytes)
+        return await to_thread.run_sync(cls.from_bytes, data, record_format, stored_bytes)
 
     @classmethod
-    def from_bytes(cls, data: bytes, dialect: type[RecordFormat], stored_bytes: int) -> Self:
+    def from_bytes(cls, data: bytes, record_format: type[RecordFormat], stored_bytes: int) -> Self:
         """Load the index of a file of this size, or raise ``BadIndex``."""
         facts, table = _unwrap(data)
-        if facts.kind != dialect.kind:
-            raise BadIndex(f"it is not an index of {dialect.kind}")
+        if facts.kind != record_format.kind:
+            raise BadIndex(f"it is not an index of {record_format.kind}")
         if facts.stored_bytes != stored_bytes:
             raise BadIndex(
                 f"it is out of date: the shard had {facts.stored_bytes:,} bytes "
                 f"and now has {stored_bytes:,}"
             )
-        if len(table) != facts.rows * _WORD.itemsize * (1 + dialect.text):
+        if len(table) != facts.rows * _WORD.itemsize * (1 + record_format.text):
             raise BadIndex("it is damaged")
         words = np.frombuffer(table, _WORD).astype(np.int64)
         lengths, steps = words[: facts.rows], words[facts.rows :]
         edges = edges_of(lengths)
         tiles = not facts.rows or edges[-1] == facts.plain_bytes
         sized = facts.encoded or facts.plain_bytes == stored_bytes
-        if not (tiles and sized and words.all()) or lengths.max(initial=0) > dialect.max_row_bytes:
+        if (
+            not (tiles and sized and words.all())
+            or lengths.max(initial=0) > record_format.max_row_bytes
+        ):
             raise BadIndex("it is damaged")
         return cls(facts, edges, steps.cumsum())
 

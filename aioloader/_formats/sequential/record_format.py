@@ -23,7 +23,10 @@ class RecordFormat(ABC):
     if every row parses as exactly one sample, the index that led to them was right.
     """
 
+    format: ClassVar[str]
+    """The format's name in the registry."""
     kind: ClassVar[str]
+    """The format's name in messages and in stored indexes."""
     text: ClassVar[bool]
     """Whether the file is text, whose rows have line numbers and which may be in UTF-16."""
     max_row_bytes: ClassVar[int]

@@ -64,13 +64,13 @@ async def decode(
 
 async def scan(
     file: File,
-    dialect: type[RecordFormat],
+    record_format: type[RecordFormat],
     limiter: anyio.CapacityLimiter,
     advance: Callable[[int], object],
 ) -> Index:
     """Index one file. What is downloaded stays in the cache for the first epoch."""
-    finder = dialect(file.name)
-    decoder = Decoder(file.name, file.size, text=dialect.text)
+    finder = record_format(file.name)
+    decoder = Decoder(file.name, file.size, text=record_format.text)
 
     def feed(pieces: Iterator[bytes]) -> bool:
         for count, piece in enumerate(pieces, 1):
@@ -84,7 +84,7 @@ async def scan(
             pass
 
     if file.remote or is_encoded(
-        await file.aread(0, min(file.size, SNIFF_BYTES)), text=dialect.text
+        await file.aread(0, min(file.size, SNIFF_BYTES)), text=record_format.text
     ):
         await decode(file, decoder, step, keep=True, advance=advance)
     else:

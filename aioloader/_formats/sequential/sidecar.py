@@ -8,26 +8,17 @@ from urllib.parse import unquote
 import msgspec
 
 from aioloader._base.deferred import to_thread
+from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat
-from aioloader._storage.protocol import File, Files
+from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage, publish
-
-SUFFIX = ".aioidx"
 
 _PROBE_BYTES = 16 << 10
 _PROBES = 4
 
 
-async def find_shards(storage: Storage, files: Files) -> list[File]:
-    """Find these files, less the sidecars that a pattern such as ``train-*`` also matches."""
-    found = await storage.find(files)
-    if shards := [file for file in found if not file.name.endswith(SUFFIX)]:
-        return shards
-    raise ValueError(f"{found[0].name} is an index. Name the shard that it lies beside.")
-
-
-async def load(storage: Storage, file: File, dialect: type[RecordFormat]) -> Index | None:
+async def load(storage: Storage, file: File, record_format: type[RecordFormat]) -> Index | None:
     """Return the file's sidecar index if there is one. Raise ``BadIndex`` if it does not fit.
 
     A remote shard is compared by size alone, because a look at its bytes would cost each rank
@@ -38,7 +29,7 @@ async def load(storage: Storage, file: File, dialect: type[RecordFormat]) -> Ind
     except (FileNotFoundError, PermissionError):
         # A presigned URL opens one object, and S3 answers 403 for a key that one may not list.
         return None
-    index = await Index.load(data, dialect, file.size)
+    index = await Index.load(data, record_format, file.size)
     # With no row to read, nothing would show a change later.
     compare = not file.remote or not index.facts.rows
     if compare and index.facts.fingerprint != await to_thread.run_sync(_fingerprint, file):
@@ -52,11 +43,11 @@ async def save(file: File, index: Index) -> str:
     facts = msgspec.structs.replace(index.facts, fingerprint=fingerprint)
     data = await to_thread.run_sync(dataclasses.replace(index, facts=facts).to_bytes)
     await publish(file, _name(file), data)
-    return file.name + SUFFIX
+    return file.name + SIDECAR_SUFFIX
 
 
 def _name(file: File) -> str:
-    name = posixpath.basename(file.name) + SUFFIX
+    name = posixpath.basename(file.name) + SIDECAR_SUFFIX
     return unquote(name) if file.name.startswith(("http://", "https://")) else name
 
 

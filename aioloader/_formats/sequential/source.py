@@ -23,7 +23,7 @@ from aioloader._formats.common import (
     row_in_file,
     run_of,
 )
-from aioloader._formats.sequential import sidecar
+from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.catalog import Catalog
 from aioloader._formats.sequential.index import Index
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
@@ -34,9 +34,9 @@ from aioloader._storage.storage import Storage
 
 
 class SequentialSource:
-    """A ``Source`` over files of one dialect. Its index takes 8 bytes a row, or 16 for text."""
+    """A ``Source`` over files of one record_format. Its index takes 8 bytes a row, or 16 for text."""
 
-    dialect: ClassVar[type[RecordFormat]]
+    record_format: ClassVar[type[RecordFormat]]
     layout: Layout
 
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
@@ -62,14 +62,14 @@ class SequentialSource:
         return [file.name for file in self._fileset.files]
 
     async def open(self) -> None:
-        files = await sidecar.find_shards(self._storage, self._pattern)
-        indexes = await Catalog(self.dialect, self._storage).indexes(files)
+        files = await find_data_files(self._storage, self._pattern, self.record_format.format)
+        indexes = await Catalog(self.record_format, self._storage).indexes(files)
         await to_thread.run_sync(self._adopt, files, indexes)
 
     async def write_sidecars(self) -> list[str | DataError]:
         """Write an index beside each sound file. Return its name, or else the file's damage."""
-        files = await sidecar.find_shards(self._storage, self._pattern)
-        return await Catalog(self.dialect, self._storage).write_sidecars(files)
+        files = await find_data_files(self._storage, self._pattern, self.record_format.format)
+        return await Catalog(self.record_format, self._storage).write_sidecars(files)
 
     def select(self, columns: Sequence[str]) -> Self:
         twin = copy.copy(self)
@@ -89,7 +89,7 @@ class SequentialSource:
         return hold_all(holds)
 
     def read(self, indices: Indices) -> list[Sample]:
-        parse, columns = self.dialect.parse, self._columns
+        parse, columns = self.record_format.parse, self._columns
         samples: list[Sample] = []
         try:
             for row in self._rows(self._spans(indices)):
@@ -104,7 +104,7 @@ class SequentialSource:
 
     def locate(self, index: int) -> str:
         number, row = row_in_file(self.layout, index)
-        line = int(self._lines[index]) if self.dialect.text else None
+        line = int(self._lines[index]) if self.record_format.text else None
         return place(self._fileset.files[number].name, row, line)
 
     def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
@@ -142,8 +142,8 @@ class SequentialSource:
             check_window(self._storage, self.layout, sizes, files[0])
 
     def _plain_copy(self, file: File, plain_bytes: int) -> DecodedEntry:
-        produce = functools.partial(write_plain, file, self.dialect.text, plain_bytes)
-        return self._storage.derived(file, f"plain {self.dialect.kind}", produce)
+        produce = functools.partial(write_plain, file, self.record_format.text, plain_bytes)
+        return self._storage.derived(file, f"plain {self.record_format.kind}", produce)
 
     def _spans(self, indices: Indices) -> Spans:
         file = run_of(self._first_rows, indices)

@@ -12,10 +12,10 @@ from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder
+from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.decoding import Decoder
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat
 from aioloader._formats.sequential.scan import decode, threads
-from aioloader._formats.sequential.sidecar import find_shards
 from aioloader._formats.source import Row
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
@@ -40,7 +40,7 @@ _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 class SequentialStream:
     """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of rows."""
 
-    dialect: ClassVar[type[RecordFormat]]
+    record_format: ClassVar[type[RecordFormat]]
 
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         self._pattern, self._columns, self._storage = files, columns, storage
@@ -50,7 +50,7 @@ class SequentialStream:
         return [file.name for file in self._files]
 
     async def open(self) -> None:
-        self._files = await find_shards(self._storage, self._pattern)
+        self._files = await find_data_files(self._storage, self._pattern, self.record_format.format)
 
     async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
         # Only decompression lets go of the GIL, so more threads would just fight over it.
@@ -90,8 +90,8 @@ class SequentialStream:
     async def _read(
         self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
     ) -> None:
-        cutter = _Cutter(self.dialect(file.name), self._columns)
-        decoder = Decoder(file.name, file.size, text=self.dialect.text)
+        cutter = _Cutter(self.record_format(file.name), self._columns)
+        decoder = Decoder(file.name, file.size, text=self.record_format.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
             try:

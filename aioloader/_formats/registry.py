@@ -1,0 +1,81 @@
+"""The table of file formats, from which the readers, the command line and manifests work."""
+
+import codecs
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+HEAD_BYTES = 512
+"""How many of a file's first bytes, decompressed, are enough to recognise its format."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """Describes one format without importing it."""
+
+    name: str
+    """The value of ``--format``, and the name of its module in this package."""
+    source: str
+    """The name of its ``Source`` class, which is called with ``(files, columns, storage)``."""
+    suffixes: str
+    """A regular expression for what follows the dot in its files' names."""
+    recognises: Callable[[bytes], bool]
+    """Tells from ``HEAD_BYTES`` whether a file is of this format."""
+    stream: str | None = None
+    """The name of its ``StreamSource`` class, if it can be read with no index."""
+    index: Literal["sidecar", "database"] | None = None
+    """What ``aioloader index`` writes beside each file."""
+    has_schema: bool = True
+    """Whether the files of one dataset must agree on their columns."""
+    takes_key: bool = False
+    """Whether its files may be encrypted, so that its source takes a ``key``."""
+
+
+def _is_mindrecord(head: bytes) -> bool:
+    from aioloader._formats.mindrecord.encryption import is_encrypted
+
+    return is_encrypted(head) or head[4:9] == b"\0\0\0\0{"
+
+
+def _is_json(head: bytes) -> bool:
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+
+
+# A file is of the first format that recognises it, so the loosest test comes last.
+_FORMATS = (
+    Format(
+        "mindrecord",
+        "MindRecordSource",
+        r"mindrecord[\d_*?-]*",
+        _is_mindrecord,
+        index="database",
+        takes_key=True,
+    ),
+    Format("parquet", "ParquetSource", "parquet|parq|pq", lambda head: head[:4] == b"PAR1"),
+    Format("npy", "NpySource", "npy", lambda head: head[:6] == b"\x93NUMPY"),
+    Format(
+        "tar",
+        "TarSource",
+        "tar|tgz",
+        lambda head: head[257:262] == b"ustar",
+        stream="TarStream",
+        index="sidecar",
+        has_schema=False,
+    ),
+    Format(
+        "jsonl",
+        "JsonlSource",
+        "jsonl|ndjson",
+        _is_json,
+        stream="JsonlStream",
+        index="sidecar",
+        has_schema=False,
+    ),
+)
+FORMATS = {format.name: format for format in _FORMATS}
+
+
+def has_suffix(name: str, suffixes: str) -> bool:
+    """Return whether a file's name ends with one of these suffixes, compressed or not."""
+    return bool(re.search(rf"\.(?:{suffixes})(?:\.(?:gz|bz2|xz|zstd?))?$", name, re.IGNORECASE))
