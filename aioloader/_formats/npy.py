@@ -24,7 +24,7 @@ from aioloader._formats.finding import find_data_files
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
-_MAGIC = b"\x93NUMPY"
+MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
 _NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
 
@@ -44,11 +44,11 @@ class _Header(NamedTuple):
         return f"{self.dtype}{list(row) if row else ''}"
 
 
-async def _read_header(file: File) -> _Header:
+async def read_header(file: File) -> _Header:
     head = await file.aread(0, min(file.size, 4096))
     if head.startswith(b"PK"):
         raise DataError(f"{file.name} is a zip or .npz archive. Unzip it, and read its .npy files.")
-    if len(head) < 12 or not head.startswith(_MAGIC):
+    if len(head) < 12 or not head.startswith(MAGIC):
         raise DataError(f"{file.name} is not a .npy file.")
     if (version := head[6]) not in (1, 2, 3):
         raise DataError(f"{file.name} has .npy version {version}; versions 1 to 3 can be read.")
@@ -128,7 +128,7 @@ class NpySource:
 
     async def open(self) -> None:
         files = await find_data_files(self._storage, self._pattern, "npy")
-        headers = await map_concurrently(_read_header, files)
+        headers = await map_concurrently(read_header, files)
         first = self._header = headers[0]
         for file, header in zip(files, headers, strict=True):
             if (header.dtype, header.shape[1:]) != (first.dtype, first.shape[1:]):
