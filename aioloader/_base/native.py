@@ -9,6 +9,10 @@ import importlib.util
 import os
 from typing import Any, Literal
 
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+
 _MODULE = "aioloader._base._core"
 
 
@@ -23,3 +27,8 @@ compiled: Any = _load()
 
 CORE: Literal["compiled", "numpy"] = "numpy" if compiled is None else "compiled"
 """Which of the two is in use."""
+
+
+def int64s(values: Array) -> Indices:
+    """Return integers in the one layout that the core reads, copying only if they are not."""
+    return np.ascontiguousarray(values, np.int64)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from aioloader._formats.mindrecord import SetWriter
-from aioloader._formats.mindrecord.integers import Packed, compress
+from aioloader._formats.mindrecord.integers import compress, element_counts, expand
 from aioloader._formats.mindrecord.schema import Malformed
 from tests.support.mindrecord import open_source, plain, read_all, set_path
 
@@ -89,10 +89,11 @@ def test_more_files_than_descriptors_are_read():
 
 
 def expanded(stored, dtype):
-    packed = Packed(np.frombuffer(stored, np.uint8), np.array([len(stored)]))
-    out = np.empty(packed.slots, dtype)
-    packed.expand(out)
-    return out[: packed.counts[0]].tolist()
+    data, lengths = np.frombuffer(stored, np.uint8), np.array([len(stored)])
+    counts = element_counts(data, lengths)
+    out = np.empty(counts[0], dtype)
+    expand(data, lengths, counts, out)
+    return out.tolist()
 
 
 def test_integers_are_stored_at_their_narrowest():

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.arrays import Allocate, Array, Bytes, Indices
 from aioloader._formats.mindrecord.header import PREFIX
-from aioloader._formats.mindrecord.integers import Packed
+from aioloader._formats.mindrecord.integers import element_counts, expand
 from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._storage.protocol import FileSet, Spans
 
@@ -64,15 +64,15 @@ class Blobs:
         """Return each row's value of one field."""
         if not field.numeric:
             return self.files.read(spans)
-        if self._is_packed(field):
-            packed = Packed(self.files.join(spans), spans.length)
-            flat = np.empty(packed.slots, field.dtype)
-            packed.expand(flat)
-            firsts, counts = packed.firsts, packed.counts
+        if self._is_compressed(field):
+            data = self.files.join(spans)
+            counts = element_counts(data, spans.length)
+            flat = np.empty(counts.sum(), field.dtype)
+            expand(data, spans.length, counts, flat)
         else:
             counts = _counts(field, spans.length)
             flat = self.files.join(spans).view(field.dtype)
-            firsts = counts.cumsum() - counts
+        firsts = counts.cumsum() - counts
         shapes = {count: field.shape_of(count) for count in set(counts.tolist())}
         return [
             flat[first : first + count].reshape(shapes[count])
@@ -83,8 +83,8 @@ class Blobs:
         """Return one field of all rows, stacked, or ``None`` if their shapes differ."""
         if not field.numeric:
             return self.files.read(spans)
-        if self._is_packed(field):
-            return _expanded(field, Packed(self.files.join(spans), spans.length), allocate)
+        if self._is_compressed(field):
+            return _expanded(field, self.files.join(spans), spans.length, allocate)
         if (spans.length != spans.length[0]).any():
             return None
         rows, count = len(spans.file), int(_counts(field, spans.length[:1])[0])
@@ -93,11 +93,11 @@ class Blobs:
             self.files.gather(spans.file, spans.start, out.reshape(rows, count).view(np.uint8))
         return out
 
-    def _is_packed(self, field: Field) -> bool:
+    def _is_compressed(self, field: Field) -> bool:
         return self.compressed and field.integer
 
     def fixed_size(self, field: Field) -> int:
-        if field.shape is None or -1 in field.shape or self._is_packed(field):
+        if field.shape is None or -1 in field.shape or self._is_compressed(field):
             return 0
         return math.prod(field.shape) * field.dtype.itemsize
 
@@ -151,15 +151,11 @@ def _counts(field: Field, lengths: Indices) -> Indices:
     return counts
 
 
-def _expanded(field: Field, packed: Packed, allocate: Allocate) -> Array | None:
-    rows, count = len(packed.counts), int(packed.counts[0])
-    if np.count_nonzero(packed.counts != count):
+def _expanded(field: Field, data: Bytes, lengths: Indices, allocate: Allocate) -> Array | None:
+    """Return these compressed arrays stacked, or ``None`` if their sizes differ."""
+    counts = element_counts(data, lengths)
+    if np.count_nonzero(counts != counts[0]):
         return None
-    out = allocate((rows, *field.shape_of(count)), field.dtype)
-    if packed.slots == out.size:
-        packed.expand(out.reshape(-1))
-    else:
-        padded = np.empty(packed.slots, field.dtype)
-        packed.expand(padded)
-        out.reshape(rows, count)[:] = padded.reshape(rows, -1)[:, :count]
+    out = allocate((len(counts), *field.shape_of(int(counts[0]))), field.dtype)
+    expand(data, lengths, counts, out.reshape(-1))
     return out

@@ -1,12 +1,15 @@
 """Compressed integer arrays, a batch at a time, with no Python loop over elements.
 
 An array is its element count, then one code byte for each four elements, then the elements.
-Each two bits of a code byte say whether an element takes 1, 2, 4 or 8 bytes.
+Each two bits of a code byte, from the highest, say whether an element takes 1, 2, 4 or 8 bytes.
+The unused codes of the last byte are zero. ``native/integers.c`` is the compiled twin of this file.
 """
 
 import numpy as np
 
+from aioloader._base import native
 from aioloader._base.arrays import Array, Bytes, Indices
+from aioloader._base.gather import gather_ranges
 from aioloader._base.progress import maybe_yield
 from aioloader._formats.mindrecord.schema import Malformed
 from aioloader._formats.mindrecord.walk import words
@@ -26,52 +29,89 @@ _KEPT_BYTES = {
     size: (np.arange(size) < 1 << np.arange(4)[:, None]).view(f"u{size}").ravel() for size in (4, 8)
 }
 
+_DAMAGE = _NO_COUNT, _COUNT_TOO_LARGE, _WRONG_CODES, _BEYOND_INT32 = (
+    "an integer array has no element count",
+    "an integer array claims more elements than it has bytes",
+    "the codes of an integer array do not match its size",
+    "an integer array holds a value beyond int32",
+)
+"""In the order of the compiled core's statuses, from 1."""
 
-class Packed:
-    """The compressed arrays of some rows, which lie back to back in ``data``.
 
-    The constructor checks every count and code against the bytes that are really there.
+def element_counts(data: Bytes, lengths: Indices) -> Indices:
+    """Return the length of each array in ``data``, where they take ``lengths`` bytes in turn.
+
+    No count exceeds its array's bytes, so memory may be allocated by them.
     """
+    if native.compiled is not None:
+        counts = np.empty(len(lengths), np.int64)
+        _raise_for(native.compiled.count_integers(data, native.int64s(lengths), counts))
+        return counts
+    if np.count_nonzero(lengths < _COUNT.itemsize):
+        raise Malformed(_NO_COUNT)
+    counts = words(data, _COUNT)[lengths.cumsum() - lengths].astype(np.int64)
+    if np.count_nonzero(_COUNT.itemsize + ((counts + 3) >> 2) + counts > lengths):
+        raise Malformed(_COUNT_TOO_LARGE)
+    return counts
 
-    def __init__(self, data: Bytes, lengths: Indices) -> None:
-        if np.count_nonzero(lengths < _COUNT.itemsize):
-            raise Malformed("an integer array has no element count")
+
+def expand(data: Bytes, lengths: Indices, counts: Indices, out: Array) -> None:
+    """Fill the flat ``int32`` or ``int64`` array ``out`` with the elements of all the arrays.
+
+    ``counts`` is what ``element_counts`` gave.
+    """
+    maybe_yield()
+    if native.compiled is not None:
+        wide = out.itemsize == 8
+        _raise_for(native.compiled.expand_integers(data, native.int64s(lengths), out, wide))
+        return
+    unused = -counts & 3
+    if not np.count_nonzero(unused):
+        _expand_padded(data, lengths, counts, out)
+        return
+    slots = counts + unused
+    padded = np.empty(slots.sum(), out.dtype)
+    _expand_padded(data, lengths, counts, padded)
+    if np.count_nonzero(counts != counts[0]):
+        runs = np.column_stack([counts, unused]).ravel()
+        out[:] = padded[np.tile([True, False], len(counts)).repeat(runs)]
+    else:
+        out.reshape(len(counts), -1)[:] = padded.reshape(len(counts), -1)[:, : counts[0]]
+
+
+def _raise_for(status: int) -> None:
+    if status:
+        raise Malformed(_DAMAGE[status - 1])
+
+
+def _expand_padded(data: Bytes, lengths: Indices, counts: Indices, out: Array) -> None:
+    """Expand with NumPy, giving each array four elements for each of its code bytes."""
+    ends = lengths.cumsum()
+    code_starts = ends - lengths + _COUNT.itemsize
+    code_bytes, unused = (counts + 3) >> 2, -counts & 3
+    firsts, bodies = code_bytes.cumsum() - code_bytes, code_starts + code_bytes
+    if np.count_nonzero(data[bodies - 1] & (1 << 2 * unused) - 1):
+        raise Malformed(_WRONG_CODES)
+    stored_codes = gather_ranges(data, code_starts, code_bytes)
+    any_wide = np.count_nonzero(stored_codes & stored_codes >> 1 & 0x55)
+    word, codes = np.dtype("<i8" if any_wide else "<i4"), stored_codes.astype(np.intp)
+    # The unused codes of an array's last byte count as one-byte elements beyond its end.
+    four_ends = _ends_of_fours(codes, firsts, bodies, ends + unused)
+
+    padded = np.zeros(len(data) + 2 * _SLACK, np.uint8)
+    padded[_SLACK:-_SLACK] = data
+    ending_at = words(padded[_SLACK - word.itemsize :], word)
+    fours = out.reshape(-1, 4)
+    for first in range(0, len(fours), _STEP):
         maybe_yield()
-        ends = lengths.cumsum()
-        starts = ends - lengths
-        self.counts: Indices = words(data, _COUNT)[starts].astype(np.int64)
-        code_bytes = (self.counts + 3) >> 2
-        code_starts = starts + _COUNT.itemsize
-        bodies = code_starts + code_bytes
-        if np.count_nonzero(bodies + self.counts > ends):
-            raise Malformed("an integer array claims more elements than it has bytes")
-        firsts = code_bytes.cumsum() - code_bytes
-        codes = _runs(data, code_starts, code_bytes, firsts)
-        self.firsts: Indices = firsts * 4
-        """Where each row starts in what ``expand`` gives."""
-        self.slots = len(codes) * 4
-        self._data = data
-        self._word = np.dtype("<i8" if np.count_nonzero(codes & codes >> 1 & 0x55) else "<i4")
-        self._codes = codes.astype(np.intp)
-        # The spare codes of a row's last byte count as one-byte elements beyond the row's end.
-        self._ends = _ends_of_fours(self._codes, firsts, bodies, ends + (-self.counts & 3))
-
-    def expand(self, out: Array) -> None:
-        """Fill the flat ``out`` of ``slots`` elements. Each row is padded to a multiple of four."""
-        padded = np.zeros(len(self._data) + 2 * _SLACK, np.uint8)
-        padded[_SLACK:-_SLACK] = self._data
-        ending_at = words(padded[_SLACK - self._word.itemsize :], self._word)
-        fours = out.reshape(-1, 4)
-        for first in range(0, len(fours), _STEP):
-            maybe_yield()
-            step = slice(first, first + _STEP)
-            target = fours[step]
-            values = target if out.dtype == self._word else np.empty(target.shape, self._word)
-            _expand(ending_at, self._codes[step], self._ends[step], values)
-            if values is not target:
-                target[:] = values
-                if values.itemsize > out.itemsize and np.count_nonzero(target != values):
-                    raise Malformed(f"an integer array holds a value beyond {out.dtype}")
+        step = slice(first, first + _STEP)
+        target = fours[step]
+        values = target if out.dtype == word else np.empty(target.shape, word)
+        _expand_fours(ending_at, codes[step], four_ends[step], values)
+        if values is not target:
+            target[:] = values
+            if values.itemsize > out.itemsize and np.count_nonzero(target != values):
+                raise Malformed(_BEYOND_INT32)
 
 
 def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indices) -> Indices:
@@ -79,7 +119,7 @@ def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indic
     lasts = np.append(firsts[1:], len(codes)) - 1
     if np.count_nonzero(empty := lasts < firsts):
         if np.count_nonzero(empty & (bodies != ends)):
-            raise Malformed("an empty integer array has bytes to spare")
+            raise Malformed(_WRONG_CODES)
         firsts, lasts, bodies, ends = (column[~empty] for column in (firsts, lasts, bodies, ends))
     # One running sum serves all rows, once it leaps over each row's count and codes.
     leaps = bodies.copy()
@@ -88,11 +128,11 @@ def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indic
     sums[firsts] += leaps
     sums.cumsum(out=sums)
     if np.count_nonzero(sums[lasts] != ends):
-        raise Malformed("the codes of an integer array do not match its size")
+        raise Malformed(_WRONG_CODES)
     return sums
 
 
-def _expand(ending_at: Array, codes: Indices, ends: Indices, out: Array) -> None:
+def _expand_fours(ending_at: Array, codes: Indices, ends: Indices, out: Array) -> None:
     low = int(ends[0] - _SIZES[codes[0]])
     places = _BEHIND.take(codes, axis=0)
     # Transposed, NumPy's inner loop is the long one.
@@ -102,14 +142,6 @@ def _expand(ending_at: Array, codes: Indices, ends: Indices, out: Array) -> None
     # The word that ends with an element has it in the high bytes, so one shift both drops its
     # neighbours and extends its sign.
     out >>= _SPARE_BITS[out.itemsize].take(codes, axis=0)
-
-
-def _runs(data: Bytes, starts: Indices, sizes: Indices, places: Indices) -> Bytes:
-    """Join these runs of bytes. ``places`` is where each starts in the result."""
-    size = int(sizes[0])
-    if size and not np.count_nonzero(sizes != size):
-        return words(data, np.dtype((np.void, size)))[starts].view(np.uint8)
-    return data.take(np.repeat(starts - places, sizes) + np.arange(sizes.sum()))
 
 
 def compress(values: Array) -> bytes:

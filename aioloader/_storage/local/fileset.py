@@ -10,6 +10,7 @@ import numpy as np
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
+from aioloader._base.gather import gather_ranges, gather_rows
 from aioloader._base.progress import maybe_yield
 from aioloader._storage.local import mapped
 from aioloader._storage.local.file import LocalFile
@@ -40,17 +41,14 @@ class LocalSet:
         return contextlib.nullcontext()
 
     def read(self, spans: Spans) -> list[bytes]:
-        if (views := self._slices(spans)) is not None:
-            return list(map(bytes, views))
+        if found := self._locate_small(spans):
+            return list(map(bytes, mapped.slices(*found, spans.length)))
         return self._pread(spans)
 
     def join(self, spans: Spans) -> Bytes:
-        width = int(spans.length[0]) if len(spans.length) else 0
-        alike = 0 < width <= _SMALL_ROW_BYTES and (spans.length == width).all()
-        if alike and (found := self._locate(spans.file, spans.start, width)):
-            return mapped.take_rows(*found, width).reshape(-1)
-        parts = self._slices(spans) or self._pread(spans)
-        return np.frombuffer(bytearray().join(parts), np.uint8)
+        if found := self._locate_small(spans):
+            return gather_ranges(*found, spans.length)
+        return np.frombuffer(bytearray().join(self._pread(spans)), np.uint8)
 
     def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
         rows, width = out.shape
@@ -58,7 +56,7 @@ class LocalSet:
             return
         maybe_yield()
         if width <= _SMALL_ROW_BYTES and (found := self._locate(file, start, width)):
-            out[...] = mapped.take_rows(*found, width)
+            gather_rows(*found, out)
             return
         spans = Spans(file, start, np.full(rows, width))
         if width > _SMALL_ROW_BYTES and out.strides[1] == 1 and hasattr(os, "preadv"):
@@ -75,14 +73,13 @@ class LocalSet:
             self._mapped = mapped.MappedFiles(self.files)
         return self._mapped.locate(file, start, length)
 
-    def _slices(self, spans: Spans) -> list[memoryview] | None:
+    def _locate_small(self, spans: Spans) -> tuple[Bytes, Indices] | None:
         length = spans.length
         if not len(length) or length[length.argmin()] < 0:
             return None
         if length[length.argmax()] > _SMALL_ROW_BYTES and length.mean() > _SMALL_ROW_BYTES:
             return None
-        found = self._locate(*spans)
-        return found and mapped.slices(*found, length)
+        return self._locate(*spans)
 
     def _pread(self, spans: Spans) -> list[bytes]:
         check_spans(self.files, self._sizes, spans)

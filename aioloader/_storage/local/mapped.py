@@ -106,13 +106,6 @@ def _inside(view: _View, file: Indices, start: Indices, length: Indices | int) -
     return bool(signs[signs.argmin()] >= 0)
 
 
-def take_rows(memory: Bytes, places: Indices, width: int) -> Bytes:
-    """Copy ``width`` bytes from each place into a new two-dimensional array."""
-    rows = np.ndarray((len(memory) - width + 1,), f"V{width}", memory, strides=(1,))
-    # np.take would first copy its whole source, gaps included, to make it contiguous.
-    return rows[places].view(np.uint8).reshape(len(places), width)
-
-
 def slices(memory: Bytes, places: Indices, lengths: Indices) -> list[memoryview]:
     view = memory.data
     return [view[a:b] for a, b in zip(places.tolist(), (places + lengths).tolist(), strict=True)]

@@ -1,0 +1,62 @@
+/* The loops of the compiled core. They call nothing of Python's, so they run without the GIL and
+ * can be fuzzed alone.
+ *
+ * Every input is untrusted and may be unaligned. It may even change during a call, as a mapped
+ * file can, so each length is read once and checked before it is used. After a failure the
+ * output holds anything, but nothing outside it was written.
+ */
+#ifndef AIOLOADER_LOOPS_H
+#define AIOLOADER_LOOPS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The compiled core is for little-endian processors."
+#endif
+
+typedef struct {
+    uint8_t *data;
+    size_t size; /* In bytes. */
+} Buffer;
+
+typedef enum {
+    OK,
+    /* The bytes are damaged. integers.py has the message for each, in this order. */
+    NO_COUNT,
+    COUNT_TOO_LARGE,
+    WRONG_CODES,
+    BEYOND_INT32,
+    /* The caller's arguments are wrong. */
+    OUTSIDE_SOURCE,
+    WRONG_SIZE,
+} Status;
+
+/* Returns one element of an int64 array. A negative one becomes too large for any buffer. */
+static inline uint64_t element(Buffer array, size_t index) {
+    uint64_t value;
+    memcpy(&value, array.data + index * sizeof value, sizeof value);
+    return value;
+}
+
+/* Fills `out` with one row of `source` for each of the int64 `starts`. */
+Status gather_rows(Buffer source, Buffer starts, Buffer out);
+
+/* Fills `out` with ranges of `source`, back to back. `starts` and `lengths` are int64. */
+Status gather_ranges(Buffer source, Buffer starts, Buffer lengths, Buffer out);
+
+/* Builds the tables of `expand_integers`. Call it first. Returns whether the processor has the
+ * vector instructions. */
+bool prepare_integers(void);
+
+/* `data` holds compressed integer arrays back to back, of these int64 `lengths` in bytes.
+ * Fills the int64 `counts` with the number of elements in each. */
+Status count_integers(Buffer data, Buffer lengths, Buffer counts);
+
+/* Fills `out` with the elements of all those arrays, as int64 if `wide` and else as int32.
+ * `vector` allows vector instructions where the processor has them. */
+Status expand_integers(Buffer data, Buffer lengths, Buffer out, bool wide, bool vector);
+
+#endif

@@ -1,0 +1,93 @@
+/* The extension module aioloader._base._core, which lends Python's buffers to the loops.
+ *
+ * Each function takes contiguous buffers, releases the GIL, and returns a Status: 0, or the kind
+ * of damage that it found. Wrong arguments raise instead.
+ */
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "loops.h"
+
+static Buffer bytes_of(const Py_buffer *view) { return (Buffer){view->buf, (size_t)view->len}; }
+
+static PyObject *finish(Status status, Py_buffer *views, size_t count) {
+    for (size_t view = 0; view < count; view++) PyBuffer_Release(&views[view]);
+    if (status == OUTSIDE_SOURCE) {
+        return PyErr_Format(PyExc_IndexError, "A range lies outside its source.");
+    }
+    if (status == WRONG_SIZE) {
+        return PyErr_Format(PyExc_ValueError, "The sizes of the arrays do not match.");
+    }
+    return PyLong_FromLong(status);
+}
+
+static PyObject *call_with_three(PyObject *args, Status (*loop)(Buffer, Buffer, Buffer)) {
+    Py_buffer views[3];
+    Status status;
+    if (!PyArg_ParseTuple(args, "y*y*w*", views, views + 1, views + 2)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = loop(bytes_of(views), bytes_of(views + 1), bytes_of(views + 2));
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 3);
+}
+
+static PyObject *py_gather_rows(PyObject *module, PyObject *args) {
+    return call_with_three(args, gather_rows);
+}
+
+static PyObject *py_count_integers(PyObject *module, PyObject *args) {
+    return call_with_three(args, count_integers);
+}
+
+static PyObject *py_gather_ranges(PyObject *module, PyObject *args) {
+    Py_buffer views[4];
+    Status status;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", views, views + 1, views + 2, views + 3)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = gather_ranges(
+        bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), bytes_of(views + 3)
+    );
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 4);
+}
+
+static PyObject *py_expand_integers(PyObject *module, PyObject *args) {
+    Py_buffer views[3];
+    Status status;
+    int wide, vector = 1;
+    if (!PyArg_ParseTuple(args, "y*y*w*p|p", views, views + 1, views + 2, &wide, &vector)) {
+        return NULL;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    status = expand_integers(
+        bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), wide, vector
+    );
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 3);
+}
+
+static PyMethodDef methods[] = {
+    {"gather_rows", py_gather_rows, METH_VARARGS, "gather_rows(source, starts, out)"},
+    {"gather_ranges", py_gather_ranges, METH_VARARGS, "gather_ranges(source, starts, lengths, out)"},
+    {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
+    {"expand_integers", py_expand_integers, METH_VARARGS,
+     "expand_integers(data, lengths, out, wide, vector=True)"},
+    {NULL},
+};
+
+static int prepare(PyObject *module) {
+    return PyModule_AddObjectRef(module, "VECTOR", prepare_integers() ? Py_True : Py_False);
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, prepare}, {0}};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "aioloader._base._core",
+    .m_doc = "The compiled core. VECTOR says whether it uses vector instructions here.",
+    .m_methods = methods,
+    .m_slots = slots,
+};
+
+PyMODINIT_FUNC PyInit__core(void) { return PyModuleDef_Init(&definition); }

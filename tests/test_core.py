@@ -1,0 +1,143 @@
+"""The compiled core and its NumPy twin give the same results, and refuse the same inputs."""
+
+import os
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aioloader._base import native
+from aioloader._base.gather import gather_ranges, gather_rows
+from aioloader._formats.mindrecord.integers import compress, element_counts, expand
+from aioloader._formats.mindrecord.schema import Malformed
+
+CORES = [None]
+if core := native.compiled:
+
+    def expand_without_vectors(*arguments):
+        return core.expand_integers(*arguments, False)
+
+    CORES += [core, SimpleNamespace(**vars(core) | {"expand_integers": expand_without_vectors})]
+
+needs_core = pytest.mark.skipif(not native.compiled, reason="The core is not built.")
+
+
+def outcomes(function, *arguments):
+    """Return what the function gives or raises with each implementation."""
+    found = []
+    for one in CORES:
+        with mock.patch.object(native, "compiled", one):
+            try:
+                found.append(function(*arguments).tolist())
+            except (Malformed, IndexError) as error:
+                found.append((type(error), str(error)))
+    return found
+
+
+def test_the_expected_core_is_in_use():
+    if not (expected := os.environ.get("EXPECTED_CORE")):
+        pytest.skip("The Makefile says which core each environment should have.")
+    assert expected == native.CORE
+
+
+def expanded(rows, dtype):
+    data, lengths = np.frombuffer(b"".join(rows), np.uint8), np.array([*map(len, rows)])
+    counts = element_counts(data, lengths)
+    out = np.empty(counts.sum(), dtype)
+    expand(data, lengths, counts, out)
+    return out
+
+
+def arrays(*widths):
+    numbers = st.one_of(st.integers(-(1 << bits - 1), (1 << bits - 1) - 1) for bits in widths)
+    return st.lists(numbers, max_size=9) | st.lists(numbers, min_size=16, max_size=24)
+
+
+@pytest.mark.parametrize(("dtype", "widths"), [("i4", (8, 16, 32)), ("i8", (8, 16, 32, 64))])
+@given(data=st.data())
+def test_integers_come_back_as_they_were_written(dtype, widths, data):
+    rows = data.draw(st.lists(arrays(*widths), min_size=1, max_size=3))
+    stored = [compress(np.array(row, dtype)) for row in rows]
+    for values in outcomes(expanded, stored, dtype):
+        assert values == [value for row in rows for value in row]
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_every_code_byte_expands_with_its_sign(dtype):
+    edges = np.array([1 << 7, 1 << 15, 1 << 31, 1 << (31 if dtype == "i4" else 62)])
+    values = edges[np.arange(256)[:, None] >> [6, 4, 2, 0] & 3].ravel()
+    values = np.concatenate([values - 1, -values]).astype(dtype)
+    assert outcomes(expanded, [compress(values)], dtype) == [values.tolist()] * len(CORES)
+
+
+@needs_core
+@given(
+    arrays(8, 16, 32, 64),
+    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 255)), max_size=2),
+    st.integers(-5, 2),
+    st.sampled_from(["i4", "i8"]),
+)
+def test_damaged_integers_give_the_same_values_or_error(values, changes, growth, dtype):
+    stored = bytearray(compress(np.array(values, np.int64)))
+    for place, byte in changes:
+        stored[place % len(stored)] = byte
+    stored = (stored + b"\x81\x81")[: max(len(stored) + growth, 0)]
+    neighbour = compress(np.arange(20))
+    for rows in ([stored], [neighbour, stored, neighbour]):
+        first, *others = outcomes(expanded, rows, dtype)
+        assert others == [first, first]
+
+
+def test_an_unused_code_must_be_zero():
+    for kind, message in outcomes(expanded, [bytes.fromhex("00000001 01 05 00")], "i4"):
+        assert (kind, message) == (Malformed, "the codes of an integer array do not match its size")
+
+
+SOURCE = np.arange(200, dtype=np.uint8)
+OUTSIDE = IndexError, "A range lies outside its source."
+places = st.integers(0, 100) | st.integers(-2, 202) | st.sampled_from([-(1 << 63), (1 << 63) - 1])
+
+
+def sliced(ranges):
+    if all(0 <= start <= start + length <= len(SOURCE) for start, length in ranges):
+        return [SOURCE[start : start + length].tolist() for start, length in ranges]
+    return None
+
+
+@given(st.lists(places, max_size=12), st.sampled_from([0, 1, 4, 8, 33]), st.sampled_from([1, 2]))
+def test_rows_are_gathered_or_refused(starts, width, stride):
+    def gathered():
+        out = np.zeros((len(starts) * stride, width), np.uint8)[::stride]
+        gather_rows(SOURCE, np.array(starts, np.int64), out)
+        return out
+
+    expected = sliced([(start, width) for start in starts])
+    assert outcomes(gathered) == [OUTSIDE if expected is None else expected] * len(CORES)
+
+
+@given(st.lists(st.tuples(places, places), max_size=4))
+def test_ranges_are_gathered_or_refused(ranges):
+    starts, lengths = np.array(ranges, np.int64).reshape(-1, 2).T
+    parts = sliced(ranges)
+    expected = OUTSIDE if parts is None else [byte for part in parts for byte in part]
+    assert outcomes(gather_ranges, SOURCE, starts, lengths) == [expected] * len(CORES)
+
+
+@needs_core
+@pytest.mark.parametrize("size", [11, 13])
+def test_the_core_refuses_an_output_of_the_wrong_size(size):
+    stored = compress(np.arange(3))
+    for call in (
+        partial(core.gather_rows, SOURCE, np.arange(3)),
+        partial(core.gather_ranges, SOURCE, np.arange(2), np.array([6, 6])),
+        partial(core.count_integers, stored, np.array([len(stored)])),
+        lambda out: core.expand_integers(stored, np.array([len(stored)]), out, False),
+    ):
+        memory = np.full(32, 255, np.uint8)
+        with pytest.raises(ValueError, match="sizes"):
+            call(memory[:size])
+        assert (memory[size:] == 255).all()
