@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from aioloader._base.fingerprint import identity, keep_identity
 from aioloader.mindspore import _checks
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, returned
-from aioloader.mindspore._fingerprint import identity, keep_identity
 
 Names: TypeAlias = tuple[str, ...]
 Bound: TypeAlias = tuple[Names, Callable[[Row], Row]]

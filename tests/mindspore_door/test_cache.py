@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import aioloader.mindspore as ds
+from aioloader._base.fingerprint import fingerprint
 from aioloader.mindspore import _entries, _tier
-from aioloader.mindspore._fingerprint import fingerprint
 from tests.mindspore_door.sets import epochs, ids, write_ids
 from tests.support.mindrecord import plain as exact
 
