@@ -1,4 +1,4 @@
-"""Samples to a batch."""
+"""The default way to turn a list of samples into a batch."""
 
 import copy
 import dataclasses
@@ -20,6 +20,8 @@ _DTYPES: dict[type, np.dtype[Any]] = {
 }
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _LARGE_ROW_BYTES = 16 << 10
+_EXACT_IN_FLOAT = 1 << 53
+"""A ``float64`` holds every integer up to this one, and only some beyond it."""
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -28,13 +30,17 @@ def default_collate(batch: Sequence[Any]) -> Any:
     Numbers and arrays are stacked into a new array. Strings, bytes and other objects stay in a
     list. Mappings, named tuples, dataclasses, tuples and lists are collated field by field.
     Samples that differ in shape or keys raise a ``ValueError`` that names the field and both.
+    So does an integer that would be rounded because it shares its field with floats.
     """
     return Collator()(batch)
 
 
 @dataclasses.dataclass(slots=True)
 class Collator:
-    """``default_collate``, told where to put arrays and what to call the samples."""
+    """Collates as ``default_collate`` does, with the loader's memory and names for samples.
+
+    ``path`` in its methods is the keys and positions that lead from a sample to the field at hand.
+    """
 
     allocate: Allocate = np.empty
     name: Callable[[int], str] = "sample {}".format
@@ -43,7 +49,13 @@ class Collator:
     def __call__(self, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
             raise ValueError("Cannot collate an empty batch.")
-        return self._collate(samples, ())
+        try:
+            return self._collate(samples, ())
+        except RecursionError:  # All the samples are as deep as the first, or they would differ.
+            raise ValueError(
+                f"Cannot collate {self.name(0)}: it is nested too deeply, or it holds itself. "
+                "Pick its fields in a map, or pass a collate_fn."
+            ) from None
 
     def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         first, kinds = values[0], set(map(type, values))
@@ -61,7 +73,9 @@ class Collator:
         family = _family(kind)
         if family == "array":
             numbers = all(issubclass(one, _NUMBERS) for one in kinds)
-            return self._numbers(values, path, None) if numbers else self._arrays(values, path)
+            stacked = self._numbers(values, path, None) if numbers else self._arrays(values, path)
+            self._check_exact(values, stacked, path)
+            return stacked
         if family == "mapping":
             return self._mappings(values, path)
         if family == "sequence":
@@ -70,7 +84,7 @@ class Collator:
             return self._dataclasses(values, path)
         if isinstance(first, Coroutine):
             raise TypeError(
-                f"Nothing awaits the coroutines in {_field(path)}. Make the map or __getitem__ "
+                f"Nothing awaits the coroutines in {field_name(path)}. Make the map or __getitem__ "
                 "that returns them an `async def`, which a lambda is not."
             )
         return list(values)
@@ -84,8 +98,8 @@ class Collator:
             if min(values) >= 0 and max(values) < 1 << 64:
                 return np.array(values, np.uint64)
             raise ValueError(
-                f"Cannot collate {_field(path)}: an integer is beyond 64 bits. Make it a float "
-                "or a string in a map, or pass a collate_fn."
+                f"Cannot collate {field_name(path)}: an integer is beyond 64 bits. Make it a "
+                "float or a string in a map, or pass a collate_fn."
             ) from None
 
     def _arrays(self, values: Sequence[Any], path: tuple[Any, ...]) -> Array:
@@ -93,8 +107,8 @@ class Collator:
             first = np.asarray(values[0])
         except (TypeError, RuntimeError) as error:  # A bfloat16 tensor, or one on a GPU.
             raise TypeError(
-                f"Cannot collate {_field(path)} into a NumPy array: {error}. Convert it in a map, "
-                "pass a collate_fn such as torch.utils.data.default_collate, or use "
+                f"Cannot collate {field_name(path)} into a NumPy array: {error}. Convert it in a "
+                "map, pass a collate_fn such as torch.utils.data.default_collate, or use "
                 "aioloader.torch.DataLoader."
             ) from error
         if first.nbytes < _LARGE_ROW_BYTES and not first.dtype.hasobject:
@@ -112,6 +126,28 @@ class Collator:
         for row, array in enumerate(arrays):
             stacked[row, ...] = array
         return stacked
+
+    def _check_exact(self, values: Sequence[Any], stacked: Array, path: tuple[Any, ...]) -> None:
+        """Raise if an integer among ``values`` has changed in becoming a float in ``stacked``.
+
+        NumPy makes floats of integers beside floats, and of ``int64`` beside ``uint64``.
+        """
+        dtype = stacked.dtype
+        if dtype.char not in "dD" or all(getattr(one, "dtype", None) is dtype for one in values):
+            return
+        large = (np.abs(stacked.real) >= _EXACT_IN_FLOAT).any(axis=tuple(range(1, stacked.ndim)))
+        for row in np.flatnonzero(large).tolist():
+            value = values[row]
+            given = np.array(value if isinstance(value, list) else np.asarray(value), object)
+            # A row of ``stacked`` may have padding at its end.
+            for before, after in zip(given.flat, stacked[row].ravel().tolist(), strict=False):
+                # Python compares an integer with a float exactly, and NumPy does not.
+                if isinstance(before, int | np.integer) and int(before) != after:
+                    raise ValueError(
+                        f"Cannot collate {field_name(path)}: its values only fit together as "
+                        f"floats, which would round {before} in {self.name(row)}. Give them one "
+                        "type in a map, or pass a collate_fn."
+                    )
 
     def _mappings(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         first = values[0]
@@ -159,16 +195,16 @@ class Collator:
         seen = [of(value) for value in values]
         odd = next((at for at, one in enumerate(seen) if one != seen[0]), None)
         if odd is None:
-            raise ValueError(f"Cannot collate {_field(path)}. Pass a collate_fn.")
+            raise ValueError(f"Cannot collate {field_name(path)}. Pass a collate_fn.")
         raise ValueError(
-            f"Cannot collate {_field(path)}: {self.name(0)} has {what} {seen[0]}, but "
+            f"Cannot collate {field_name(path)}: {self.name(0)} has {what} {seen[0]}, but "
             f"{self.name(odd)} has {what} {seen[odd]}. Make them alike in a map, or pass a "
             "collate_fn."
         ) from None
 
 
 def _family_of(kind: type) -> str:
-    """Name the types that can share a column."""
+    """Return the name of a group of types. Values can share a column if their groups match."""
     if issubclass(kind, str | bytes):
         return "text"
     if issubclass(kind, _NUMBERS) or hasattr(kind, "__array__"):
@@ -183,7 +219,8 @@ def _family_of(kind: type) -> str:
 _family: Callable[[type], str] = functools.lru_cache(maxsize=256)(_family_of)
 
 
-def _field(path: tuple[Any, ...]) -> str:
+def field_name(path: tuple[Any, ...]) -> str:
+    """Return the words for a field in an error, such as ``field 'boxes'[0]``."""
     if not path:
         return "the samples"
     return f"field {path[0]!r}" + "".join(f"[{step!r}]" for step in path[1:])

@@ -1,7 +1,13 @@
 """Collating sequences of unequal length, by padding them to the batch's longest."""
 
-from collections.abc import Mapping
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Array
+from aioloader._collate.collate import Collator, field_name
 
 _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
@@ -12,3 +18,98 @@ def fill_value(name: Any, values: Mapping[Any, Any] | None) -> Any:
     if values is not None and name in values:
         return values[name]
     return _IGNORED_LABEL if name == "labels" else 0
+
+
+class PadCollate:
+    """A ``collate_fn`` like the default, which pads arrays and lists of numbers to the longest.
+
+    Padding goes at the end of a value's first axis, and its other axes must agree. A field keeps
+    its dtype if that can hold the fill value, and is widened to 64 bits if not.
+
+    Args:
+        values: Fill values by key, or by position in a tuple. The default is 0, and -100 for
+            ``labels``. A sample that is itself an array counts as ``input_ids``.
+        multiple_of: Rounds each padded length up to a multiple of this.
+    """
+
+    def __init__(self, values: Mapping[Any, Any] | None = None, *, multiple_of: int = 1) -> None:
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError(f"values must map fields to fill values: {{'input_ids': {values!r}}}.")
+        for name, value in (values or {}).items():
+            if not isinstance(value, numbers.Number | np.bool_):
+                raise TypeError(f"The fill value of {name!r} must be a number, not {value!r}.")
+        if not isinstance(multiple_of, int | np.integer) or multiple_of < 1:
+            raise ValueError(f"multiple_of must be an integer from 1 up, not {multiple_of!r}.")
+        self._values, self._multiple_of = dict(values or {}), int(multiple_of)
+
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        return _PaddingCollator(self._values, self._multiple_of)(batch)
+
+    def __repr__(self) -> str:
+        return f"PadCollate({self._values!r}, multiple_of={self._multiple_of})"
+
+
+class _PaddingCollator(Collator):
+    def __init__(self, values: Mapping[Any, Any], multiple_of: int) -> None:
+        super().__init__()
+        self._fill_values, self._multiple_of = values, multiple_of
+
+    def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        if not all(_has_length(value, nested=bool(path)) for value in values):
+            return super()._collate(values, path)
+        arrays = [self._as_array(value, row, path) for row, value in enumerate(values)]
+        if any(array.dtype.kind not in "biufc" for array in arrays):
+            return super()._collate(values, path)
+        # Empty values decide the dtype only if all are empty, and an empty list never does.
+        typed = [one for one, value in zip(arrays, values, strict=True) if type(value) is not list]
+        deciding = [array for array in arrays if len(array)] or typed
+        like = deciding[0] if deciding else np.empty(0, np.int64)
+        dtype = np.result_type(like.dtype, *{array.dtype for array in deciding})
+        fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
+        longest = -(-max(map(len, arrays)) // self._multiple_of) * self._multiple_of
+        padded = np.full((len(arrays), longest, *like.shape[1:]), fill, _holding(fill, dtype))
+        for row, array in enumerate(arrays):
+            if not len(array):
+                continue
+            if array.shape[1:] != like.shape[1:]:
+                raise ValueError(
+                    f"Cannot pad {field_name(path)}: {self.name(row)} has shape {array.shape} and "
+                    f"another has {like.shape}, but only the first axis may differ. Transpose or "
+                    "resize them in a map."
+                )
+            padded[row, : len(array)] = array
+        self._check_exact(values, padded, path)
+        return padded
+
+    def _as_array(self, value: Any, row: int, path: tuple[Any, ...]) -> Array:
+        try:
+            return np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:  # Ragged, bfloat16 or on a GPU.
+            raise ValueError(
+                f"Cannot pad {field_name(path)}: in {self.name(row)} it does not convert to a "
+                f"NumPy array ({error}). Convert it in a map, or pass a collate_fn of your own."
+            ) from error
+
+
+def _has_length(value: Any, *, nested: bool) -> bool:
+    """Tell whether a value is an array with an axis, or a list that seems to hold numbers.
+
+    With ``nested``, a list of lists counts too. Without it, that is a sample of several fields.
+    """
+    if not isinstance(value, list):
+        return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
+    if not nested:
+        return all(isinstance(item, numbers.Number | np.bool_) for item in value)
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, list | numbers.Number) or hasattr(value, "__array__")
+
+
+def _holding(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return ``dtype`` if it can hold ``fill``, and a wider one if not."""
+    if dtype.kind in "fc":
+        return dtype
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not float(fill).is_integer():
+        return np.dtype(np.float64)
+    return dtype if low <= int(fill) <= high else np.result_type(dtype, np.int64)

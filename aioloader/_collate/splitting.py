@@ -8,7 +8,10 @@ import numpy as np
 
 
 def split(batch: Any, sizes: Sequence[int]) -> list[Any] | None:
-    """Return what gathering each run of rows alone would have, or ``None`` if that is unsure."""
+    """Cut a gathered batch into batches of these sizes.
+
+    Return ``None`` if they might differ from those that gathering each by itself would give.
+    """
     edges = list(itertools.accumulate(sizes, initial=0))
     return _split(batch, list(itertools.starmap(slice, itertools.pairwise(edges))), edges[-1])
 

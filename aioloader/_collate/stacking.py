@@ -21,7 +21,11 @@ _Stacks = dict[Any, tuple[Array, list[Array]]]
 
 
 class EarlyStacks:
-    """One batch's stacks. Samples that are unlike the first are left for collation to judge."""
+    """The arrays of one batch, filled row by row while its samples are read.
+
+    The first sample decides which fields have a stack. A later value of another shape or dtype
+    stays where it is, so that collation can convert it or report it.
+    """
 
     def __init__(self, allocate: Allocate, rows: int) -> None:
         self._allocate = allocate
@@ -29,7 +33,7 @@ class EarlyStacks:
         self._stacks: _Stacks | None = None
 
     def filling(self, samples: Iterator[Any]) -> Iterator[Any]:
-        """Like ``add`` for each sample, at no cost where the first has no large array."""
+        """Yield ``add(sample)`` for each sample. It is free if the first has no large array."""
         if self._stacks is None:
             yield self.add(next(samples))
         yield from map(self.add, samples) if self._stacks else samples
@@ -44,7 +48,7 @@ class EarlyStacks:
         return self._moved(sample, self._stacks) if self._stacks else sample
 
     def as_array(self, value: Any) -> Any:
-        """Return a view of a value that is as good as an array, or else the value."""
+        """Return the value. A subclass returns an array that views it, if it is a tensor."""
         return value
 
     def stack_of(self, values: Sequence[Any]) -> Array | None:

@@ -128,3 +128,10 @@ def test_a_skipped_large_sample_leaves_no_row():
     data = al.Subset(range(4), range(4)).map(lambda at: {"x": large(at + 0 // (at % 2))})
     (batch,) = al.DataLoader(data, 4, num_workers=0, on_error="skip")
     assert batch["x"][:, -1].tolist() == [1, 3]
+
+
+def test_a_sample_that_is_nested_too_deeply_is_named():
+    sample = []
+    sample.append(sample)
+    with pytest.raises(ValueError, match="sample 0: it is nested too deeply"):
+        default_collate([sample, sample])
