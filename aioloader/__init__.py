@@ -37,7 +37,9 @@ if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
     from aioloader._loader import DataLoader
 
 if _TYPE_CHECKING:
+    from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
+    from aioloader._readers.tokens import read_tokens
 else:
 
     def __getattr__(name: str) -> object:
@@ -57,6 +59,7 @@ __all__ = [
     "Dataset",
     "IterableDataset",
     "MindRecordWriter",
+    "PadCollate",
     "RandomSampler",
     "Sampler",
     "SequentialSampler",
@@ -75,4 +78,5 @@ __all__ = [
     "read_npy",
     "read_parquet",
     "read_tar",
+    "read_tokens",
 ]

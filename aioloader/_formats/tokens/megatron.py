@@ -1,0 +1,79 @@
+"""The ``.idx`` file that Megatron-LM writes beside a ``.bin`` file of tokens.
+
+All of it is little-endian. After the header come each sequence's length in tokens (``int32``),
+each sequence's offset in bytes (``int64``), and the numbers of the sequences at which documents
+start, with the count of sequences last (``int64``). A multimodal set adds a byte for each sequence.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._base.errors import DataError
+from aioloader._formats.common import edges_of
+
+HEADER = struct.Struct("<9sQBQQ")
+
+_MAGIC = b"MMIDIDX\0\0"
+_OLD_MAGIC = b"TNTIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+"""The codes on which Megatron's forks agree. The others are floats, or differ from fork to fork."""
+
+
+class IndexHeader(NamedTuple):
+    dtype: np.dtype[Any]
+    sequences: int
+    boundaries: int
+    """The entries in the table of documents, which is one more than there are documents."""
+
+
+def parse_header(data: bytes, name: str) -> IndexHeader:
+    """Return the header of the index called ``name``, given at least its first bytes."""
+    if data.startswith(_OLD_MAGIC):
+        raise DataError(
+            f"{name} is in Megatron's old 'lazy' or 'cached' format. Write the set again with "
+            "--dataset-impl mmap, or pass dtype= and length= to read it without its index."
+        )
+    if not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise _damaged(name, "it does not start as a Megatron index does")
+    if len(data) < HEADER.size:
+        raise _damaged(name, "it ends inside its header")
+    _, version, code, sequences, boundaries = HEADER.unpack_from(data)
+    if version != 1:
+        raise _damaged(name, f"its version is {version}, not 1")
+    if code not in _DTYPES:
+        raise _damaged(name, f"its dtype code is {code}, which is not a known type of integer")
+    return IndexHeader(np.dtype(_DTYPES[code]), sequences, boundaries)
+
+
+def document_edges(data: bytes, name: str) -> Indices:
+    """Return the token at which each document starts, and the count of tokens last.
+
+    The index gives each sequence's place twice, and the two must agree.
+    """
+    dtype, sequences, boundaries = parse_header(data, name)
+    size = HEADER.size + 12 * sequences + 8 * boundaries
+    if len(data) not in (size, size + sequences):
+        raise _damaged(name, f"its header calls for {size:,} bytes, but it has {len(data):,}")
+    lengths = np.frombuffer(data, "<i4", sequences, HEADER.size)
+    offsets = np.frombuffer(data, "<i8", sequences, HEADER.size + 4 * sequences)
+    firsts = np.frombuffer(data, "<i8", boundaries, HEADER.size + 12 * sequences)
+    if (negative := lengths < 0).any():
+        raise _damaged(name, f"sequence {negative.argmax()} has a negative length")
+    edges = edges_of(lengths)
+    if (astray := offsets != edges[:-1] * dtype.itemsize).any():
+        raise _damaged(name, f"sequence {astray.argmax()} does not start where the last one ends")
+    if boundaries == 1 and firsts[0] == 0:
+        return edges  # The writer never ended a document, so each sequence stands alone.
+    if not boundaries or firsts[0] or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
+        raise _damaged(name, f"its documents do not cover its {sequences:,} sequences in order")
+    return edges[firsts]
+
+
+def _damaged(name: str, why: str) -> DataError:
+    return DataError(
+        f"{name} is damaged or of another format: {why}. Copy or write it again, or pass dtype= "
+        "and length= to read the tokens without their index."
+    )
