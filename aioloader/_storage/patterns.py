@@ -1,13 +1,11 @@
 """What a user may write in place of a list of files: globs and brace ranges."""
 
-import glob
+import fnmatch
 import os
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
-from aioloader._storage.errors import NotFoundError
-from aioloader._storage.local.file import LocalFile
 from aioloader._storage.protocol import Files
 
 MAX_NAMES = 10_000_000
@@ -52,7 +50,7 @@ def is_literal(files: Files, cwd: str = os.curdir) -> bool:
     text = os.fsdecode(files)
     if not has_wildcard(text) and not _BRACES.search(text):
         return True
-    return not is_remote(text) and os.path.lexists(os.path.join(cwd, _as_path(text)))
+    return not is_remote(text) and os.path.lexists(os.path.join(cwd, as_path(text)))
 
 
 def expand_braces(text: str) -> list[str]:
@@ -76,7 +74,8 @@ def _numbers(first: str, last: str) -> list[str]:
     return [str(n).zfill(width) for n in range(int(first), int(last) + step, step)]
 
 
-def _as_path(text: str) -> str:
+def as_path(text: str) -> str:
+    """Return the path that a local name stands for, with ``~`` and ``file://`` resolved."""
     if not text.lower().startswith("file://"):
         return os.path.expanduser(text)
     host, slash, path = text[len("file://") :].partition("/")
@@ -87,25 +86,31 @@ def _as_path(text: str) -> str:
     return unquote(slash + path)
 
 
-def find_local(text: str, cwd: str) -> list[LocalFile]:
-    """Return the files that a path or a pattern names, blocking."""
-    path = _as_path(text)
-    names = [path] if os.path.lexists(os.path.join(cwd, path)) else expand_braces(path)
-    return [LocalFile.at(match) for name in names for match in _matches(name, cwd)]
+def is_hidden(name: str) -> bool:
+    return name.startswith(".")
 
 
-def _matches(pattern: str, cwd: str) -> list[str]:
-    path = _absolute(pattern, cwd)
-    if not has_wildcard(pattern) or os.path.lexists(path):
-        return [path]
-    matches = (_absolute(name, cwd) for name in glob.iglob(pattern, root_dir=cwd, recursive=True))
-    files = sorted({match for match in matches if not os.path.isdir(match)})
-    if not files:
-        raise NotFoundError(f"No file matches the pattern {path}")
-    return files
+def is_data_file(path: str) -> bool:
+    """Return whether a path within a folder holds data, by the rule of Spark and pyarrow.
+
+    Names such as ``_SUCCESS`` and ``_temporary`` are a writer's own. ``_id=1`` is a partition.
+    """
+    return not any(name.startswith("_") and "=" not in name for name in path.split("/"))
 
 
-def _absolute(path: str, cwd: str) -> str:
-    joined = os.path.join(cwd, path)
-    # Folding ".." away would change the meaning of a path through a symbolic link.
-    return joined if os.pardir in joined.split(os.sep) else os.path.normpath(joined)
+def glob_matches(pattern: str, path: str) -> bool:
+    """Return whether ``glob.glob(pattern, recursive=True)`` would find a file at this path."""
+    return _names_match(pattern.split("/"), path.split("/"))
+
+
+def _names_match(patterns: list[str], names: list[str]) -> bool:
+    if not patterns or not names:
+        return not patterns and not names
+    pattern, name = patterns[0], names[0]
+    if pattern == "**":
+        if _names_match(patterns[1:] or ["*"], names):
+            return True
+        return not is_hidden(name) and _names_match(patterns, names[1:])
+    if is_hidden(name) and not is_hidden(pattern):
+        return False
+    return fnmatch.fnmatchcase(name, pattern) and _names_match(patterns[1:], names[1:])

@@ -12,18 +12,21 @@ from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
 from aioloader._storage.cache.pins import PinSet
 from aioloader._storage.cache.temporary import TemporaryCache
-from aioloader._storage.errors import from_os_error
-from aioloader._storage.local.file import replacing
+from aioloader._storage.errors import FolderError, NotFoundError, from_os_error
+from aioloader._storage.local import listing as local
+from aioloader._storage.local.file import LocalFile, replacing
 from aioloader._storage.mixed import fileset
 from aioloader._storage.patterns import (
+    as_path,
     as_texts,
     expand_braces,
-    find_local,
     has_wildcard,
+    is_data_file,
     is_literal,
     is_remote,
 )
-from aioloader._storage.protocol import File, Files, FileSet
+from aioloader._storage.protocol import File, Files, FileSet, Location
+from aioloader._storage.remote import listing as remote
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address, Options
 from aioloader._storage.remote.file import RemoteFile
@@ -60,11 +63,14 @@ class Storage:
         """The size of the user's cache, or ``None`` for a temporary one, which grows."""
         return self._cache.max_bytes if self._lasts else None
 
-    async def find(self, files: Files | Sequence[File]) -> list[File]:
+    async def find(
+        self, files: Files | Sequence[File], *, in_folder: Callable[[str], bool] | None = None
+    ) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.
 
-        If several are wrong, the error is about the first. Files that are already found are
-        returned as they are.
+        A folder stands for those of its data files, at any depth, whose relative paths
+        ``in_folder`` accepts. Without ``in_folder``, a folder is an error. If several names are
+        wrong, the error is about the first. Files that are already found are returned as they are.
         """
         if isinstance(files, list) and files and hasattr(files[0], "version"):
             return list(files)
@@ -78,7 +84,7 @@ class Storage:
                 if errors:
                     return
                 try:
-                    found[number] = await self._search(search)
+                    found[number] = await self._search(search, in_folder)
                 except Exception as error:
                     errors[number] = error
 
@@ -89,6 +95,26 @@ class Storage:
         if errors:
             raise errors.pop(min(errors))
         return [file for group_of_files in found for file in group_of_files]
+
+    async def list_folder(self, folder: Location) -> dict[str, File]:
+        """Return every file under a folder but hidden ones, sorted by their relative paths."""
+        (text,) = as_texts(folder)
+        await to_thread.run_sync(self._cache._settle)
+        if is_remote(text):
+            address = await to_thread.run_sync(Address.parse, text, self._options)
+            with current_scheduler():
+                return self._remote_files(await remote.list_folder(address, lambda _: True))
+        path = local.absolute(as_path(text), self._cwd)
+        return {**await to_thread.run_sync(local.list_folder, path, lambda _: True)}
+
+    def known(self, origin: File, path: str, size: int, version: str | None) -> File:
+        """Return the file at a path relative to the folder of ``origin``, with no request.
+
+        A read that reaches anything but ``version``, which is a recorded ``File.version``, raises
+        ``DataError``. With ``None`` only the size is compared, and a local file costs one stat.
+        """
+        assert isinstance(origin, LocalFile | RemoteFile)
+        return origin.known_beside(path, size, version)
 
     def is_literal(self, files: Files) -> bool:
         """Return whether ``find`` takes this for one path or URL, and not for a pattern."""
@@ -143,14 +169,41 @@ class Storage:
                 searches.append([text])
         return searches
 
-    async def _search(self, search: Address | list[str]) -> Sequence[File]:
+    async def _search(
+        self, search: Address | list[str], in_folder: Callable[[str], bool] | None
+    ) -> Sequence[File]:
         if isinstance(search, list):
-            return await to_thread.run_sync(
-                lambda: [file for text in search for file in find_local(text, self._cwd)]
-            )
-        if not has_wildcard(search.name):
-            return [await RemoteFile.at(search, self._cache)]
-        return [RemoteFile.found(*match, self._cache) for match in await objects.match(search)]
+            return await to_thread.run_sync(self._search_disk, search, in_folder)
+        try:
+            return await self._search_server(search)
+        except FolderError:
+            if in_folder is None or search.is_web:
+                raise
+        listing = await remote.list_folder(search, _among_data_files(in_folder))
+        return _some(self._remote_files(listing), search.name)
+
+    def _search_disk(self, texts: list[str], in_folder: Callable[[str], bool] | None) -> list[File]:
+        files: list[File] = []
+        for path in (path for text in texts for path in local.find_paths(text, self._cwd)):
+            try:
+                files.append(LocalFile.at(path))
+            except FolderError:
+                if in_folder is None:
+                    raise
+                files += _some(local.list_folder(path, _among_data_files(in_folder)), path)
+        return files
+
+    async def _search_server(self, address: Address) -> list[File]:
+        if not has_wildcard(address.name.replace("[", "")):
+            try:
+                return [await RemoteFile.at(address, self._cache)]
+            except NotFoundError:
+                if not has_wildcard(address.name):  # Brackets are a glob if no name holds them.
+                    raise
+        return list(self._remote_files(await remote.match(address)).values())
+
+    def _remote_files(self, listing: remote.Listing) -> dict[str, File]:
+        return {path: RemoteFile.found(*found, self._cache) for path, found in listing.items()}
 
     def _read_note(self, name: str) -> bytes | None:
         folder = self._cache._folder()
@@ -172,6 +225,16 @@ async def publish(origin: File, name: str, data: bytes) -> None:
             await objects.upload(origin.address.beside(name), data)
     else:
         await to_thread.run_sync(_write, os.path.join(os.path.dirname(origin.name), name), data)
+
+
+def _among_data_files(in_folder: Callable[[str], bool]) -> Callable[[str], bool]:
+    return lambda path: is_data_file(path) and in_folder(path)
+
+
+def _some(files: Mapping[str, File], folder: str) -> list[File]:
+    if not files:
+        raise NotFoundError(f"The folder {folder} holds no data file of this format.")
+    return list(files.values())
 
 
 def _write(path: str, data: bytes) -> None:

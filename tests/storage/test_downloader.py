@@ -37,7 +37,7 @@ def all_ids(loader):
 
 
 def in_mid_download(server):
-    """Wait for a downloader that is writing each of the three blocks, which the server holds back."""
+    """Wait for a downloader that is writing all three blocks, which the server holds back."""
     (downloader,) = leaks.wait_for(downloaders)
     leaks.wait_for(lambda: sum("aioloader-v1" in one.path for one in downloader.open_files()) == 3)
     return downloader

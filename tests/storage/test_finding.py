@@ -5,8 +5,7 @@ import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.patterns import expand_braces, is_literal
-from aioloader._storage.remote.objects import glob_regex
+from aioloader._storage.patterns import expand_braces, glob_matches, is_literal
 from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import put
 
@@ -37,14 +36,65 @@ def test_braces_expand_as_in_a_shell(text, expected):
     assert expand_braces(text) == expected.split()
 
 
-@pytest.mark.parametrize("pattern", ["*", "*/*.tar", "**/*.tar", "[ab].?ar", "[!a]*", "d/**"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "*",
+        "*/*.tar",
+        "**/*.tar",
+        "[ab].?ar",
+        "[!a]*",
+        "d/**",
+        "d**/*",
+        "**.tar",
+        "**/.*/*",
+        "[]a]*",
+    ],
+)
 async def test_a_glob_matches_keys_as_it_matches_paths(tmp_path, pattern):
-    keys = [".hidden.tar", "a.tar", "atar", "b.tar", "d/c.tar", "d/e/f.tar"]
-    (tmp_path / "d/e").mkdir(parents=True)
+    keys = [".hidden.tar", "a.tar", "atar", "b.tar", "d/.e/g.tar", "d/.h", "d/c.tar", "d/e/f.tar"]
     for key in keys:
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         put(tmp_path, key, 1)
     on_disk = [os.path.relpath(f.name, tmp_path) for f in await Storage().find(tmp_path / pattern)]
-    assert list(filter(glob_regex(pattern).fullmatch, keys)) == on_disk
+    assert [key for key in keys if glob_matches(pattern, key)] == on_disk
+
+
+@pytest.mark.parametrize("rest", ["*.tar", "[ab].tar", "{a,b}.tar"])
+async def test_a_folder_that_exists_may_have_brackets_and_braces_in_its_name(tmp_path, rest):
+    folder = tmp_path / "set[v1]{1,2}"
+    folder.mkdir()
+    put(folder, "a.tar", 1), put(folder, "b.tar", 1)
+    assert await names(folder / rest) == ["a.tar", "b.tar"]
+
+
+async def test_a_folder_stands_for_its_data_files(tmp_path):
+    data, others = ["_id=1/b", "a", "deep/er/c"], ["_SUCCESS", "_temporary/d", "notes.md"]
+    for key in [*data, *others, ".crc", ".git/e"]:
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        put(tmp_path, key, 1)
+    (tmp_path / "deep/circle").symlink_to(tmp_path)
+    found = await Storage().find(tmp_path, in_folder=lambda path: not path.endswith(".md"))
+    assert [os.path.relpath(file.name, tmp_path) for file in found] == data
+    assert list(await Storage().list_folder(tmp_path)) == sorted(data + others)
+    with pytest.raises(FileNotFoundError, match="holds no data file"):
+        await Storage().find(tmp_path, in_folder=lambda _: False)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_a_known_file_costs_no_request_and_notices_a_change(server, is_remote):
+    data, _ = put(server.root, "a", 100), put(server.root, "list", 1)
+    root = server.url() if is_remote else f"{server.root}/"
+    storage = Storage()
+    origin, file = await storage.find([root + "list", root + "a"])
+    server.requests.clear()
+    assert storage.known(origin, "a", 100, file.version) == file
+    assert not server.requests
+    os.utime(server.root / "a", (1, 1))
+    assert await storage.known(origin, "a", 100, None).aread(0, 100) == data
+    for size, version in ((100, file.version), (99, None)):
+        with pytest.raises(DataError, match="/a has changed"):
+            await storage.known(origin, "a", size, version).aread(0, 5)
 
 
 async def test_an_existing_path_with_glob_characters_is_that_file(tmp_path):

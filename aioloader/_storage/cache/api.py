@@ -50,3 +50,8 @@ class Cache:
                 f"{what[:1].upper()}{what[1:]} does not fit the cache in {self.path}: max_bytes "
                 f"is {self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise it."
             )
+
+
+def unbounded_cache(path: str | os.PathLike[str]) -> Cache:
+    """Return a cache that evicts nothing, and so is bounded only by its disk."""
+    return Cache(path, 1 << 62)

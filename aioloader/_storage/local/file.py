@@ -77,6 +77,13 @@ class LocalFile:
     async def sibling(self, name: str) -> "LocalFile":
         return await to_thread.run_sync(LocalFile.at, self.beside(name))
 
+    def known_beside(self, path: str, size: int, version: str | None) -> "LocalFile":
+        """Return a file in or under this one's folder, as ``Storage.known`` describes."""
+        name, modified = self.beside(path), (version or "").partition("-")[2]
+        if not modified.isdecimal():
+            return LocalFile(name, size, LocalFile.at(name).modified)
+        return LocalFile(name, size, int(modified))
+
     def beside(self, name: str) -> str:
         return os.path.join(os.path.dirname(self.name), name)
 

@@ -52,7 +52,7 @@ class Fill(NamedTuple):
         return False
 
     def _write(self, reply: Any, fd: int) -> bool:
-        if ObjectVersion.of(reply.meta) != self.stamp:
+        if not self.stamp.matches(ObjectVersion.of(reply.meta)):
             return False
         written = 0
         for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):

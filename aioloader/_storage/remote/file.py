@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
+import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,7 +53,7 @@ class RemoteFile:
     @classmethod
     def found(cls, address: Address, stamp: ObjectVersion, cache: Cache) -> Self:
         # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
-        version = f"{stamp.size}-{stamp.tag or os.urandom(8).hex()}"
+        version = f"{stamp.size}-{stamp.tag}" if stamp.tag else f"{stamp.size}?{uuid.uuid4().hex}"
         return cls(address, stamp, version, entries.digest(address.identity, version), cache)
 
     @classmethod
@@ -108,6 +108,16 @@ class RemoteFile:
 
     async def sibling(self, name: str) -> RemoteFile:
         return await RemoteFile.at(self.address.beside(name), self.cache)
+
+    def known_beside(self, path: str, size: int, version: str | None) -> RemoteFile:
+        """Return an object in or under this one's folder, as ``Storage.known`` describes."""
+        address, tag = self.address.beside(path), (version or "").partition("-")[2]
+        if tag:
+            return RemoteFile.found(address, ObjectVersion(size, tag), self.cache)
+        # Its entries are trusted for as long as the file that records it is unchanged.
+        version = version or f"{size}?{self.key}"
+        key = entries.digest(address.identity, version)
+        return RemoteFile(address, ObjectVersion(size, ""), version, key, self.cache)
 
     def block(self, start: int, length: int) -> Block:
         return Block(f"{self.key}-{start:x}-{length:x}", self.address, self.stamp, start, length)

@@ -1,8 +1,6 @@
 """The four things asked of a server: describe an object, send a range, list, and store."""
 
 import os
-import re
-from dataclasses import replace
 from typing import Any
 
 from aioloader._base.context import io_stats
@@ -49,7 +47,7 @@ async def download(address: Address, stamp: ObjectVersion, start: int, length: i
 
     async def send(store: Any, key: str) -> memoryview | None:
         reply = await store.get_async(key, options=options)
-        same = ObjectVersion.of(reply.meta) == stamp
+        same = stamp.matches(ObjectVersion.of(reply.meta))
         return memoryview(await reply.bytes_async()) if same else None
 
     try:
@@ -86,31 +84,6 @@ async def download_into(
     return done
 
 
-async def match(pattern: Address) -> list[tuple[Address, ObjectVersion]]:
-    """Return the objects that a glob matches, sorted by key."""
-    if pattern.is_web:
-        raise ValueError(
-            f"HTTP cannot list files, so {pattern.name} cannot be matched. Name them in a list, "
-            "or with a brace range such as {000..127}."
-        )
-    folder = re.split(r"[*?[]", pattern.path)[0].rpartition("/")[0]
-    deep = re.search("/|[*][*]", pattern.path[len(folder) + bool(folder) :])
-
-    async def send(store: Any, _: str) -> Any:
-        if deep:
-            return await store.list(folder or None).collect_async()
-        return (await store.list_with_delimiter_async(folder or None))["objects"]
-
-    found = {meta["path"]: meta for meta in await request(pattern, send, first=True)}
-    if pattern.path in found:
-        keys = [pattern.path]
-    else:
-        keys = sorted(filter(glob_regex(pattern.path).fullmatch, found))
-    if not keys:
-        raise NotFoundError(f"No object matches the pattern {pattern.name}")
-    return [(replace(pattern, path=key), ObjectVersion.of(found[key])) for key in keys]
-
-
 async def upload(address: Address, data: bytes) -> None:
     if address.is_web:
         raise StorageError(
@@ -118,27 +91,6 @@ async def upload(address: Address, data: bytes) -> None:
             "they are stored, through their path or their s3://, gs:// or az:// URL."
         )
     await request(address, lambda store, key: store.put_async(key, data))
-
-
-def glob_regex(pattern: str) -> re.Pattern[str]:
-    """Translate a glob in which, as on disk, only ``**`` crosses a slash."""
-
-    def translate(match: re.Match[str]) -> str:
-        token = match[0]
-        visible = r"(?!\.)" if pattern[: match.start()][-1:] in ("", "/") else ""
-        if token.startswith("**"):
-            return "(?:[^/]+/)*" if token.endswith("/") else ".*"
-        if token in ("*", "?"):
-            return visible + "[^/]" + token.strip("?")
-        if len(token) == 1:
-            return re.escape(token)
-        members = "-".join(map(re.escape, token[1:-1].removeprefix("!").split("-")))
-        return visible + (f"[^/{members}]" if token[1] == "!" else f"[{members}]")
-
-    try:
-        return re.compile(re.sub(r"\*\*/?|\[!?[^]!][^]]*\]|.", translate, pattern, flags=re.DOTALL))
-    except re.error as error:
-        raise ValueError(f"The pattern {pattern} is not a valid glob: {error.msg}.") from None
 
 
 async def _ask(

@@ -25,6 +25,10 @@ class ObjectVersion(NamedTuple):
         time = int(meta["last_modified"].timestamp())
         return cls(meta["size"], tag or (str(time) if time else ""))
 
+    def matches(self, served: "ObjectVersion") -> bool:
+        """Return whether a reply is of this version. With no tag, only the size can tell."""
+        return served.size == self.size and self.tag in ("", served.tag)
+
     def asking_for(self, start: int, length: int) -> dict[str, Any]:
         """Return a GET's options. All of an object comes from a server without ranges too."""
         return {} if length == self.size else {"range": (start, start + length)}
