@@ -1,13 +1,15 @@
 """What every crew offers, and the loop that each of its members runs."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import IOStats, restore_io_context, update_io_context
 from aioloader._base.progress import JobAbandoned, Progress, WorkPosition
+from aioloader._workers.pickling.hazards import take_warnings
 
 
 class Program(Protocol):
@@ -44,6 +46,14 @@ class JobResult(NamedTuple):
     seconds: float
     io: IOStats
     worker_id: int = 0
+    warnings: tuple[str, ...] = ()
+    """What the worker has found to be wrong with its copy of the program."""
+
+    def after_warning(self) -> Self:
+        """Issue the worker's warnings in this process, where the script's filters see them."""
+        for message in self.warnings:
+            warnings.warn(message, stacklevel=1)
+        return self
 
 
 @dataclass
@@ -121,7 +131,7 @@ def perform(
         restore_io_context(token)
     # Not in the finally: a member that leaves by sys.exit must stay at the sample to blame.
     progress.rest()
-    return JobResult(results, largest, time.perf_counter() - started, traffic)
+    return JobResult(results, largest, time.perf_counter() - started, traffic, 0, take_warnings())
 
 
 class StallTimer:

@@ -12,7 +12,7 @@ from aioloader._base.context import io_context
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._workers import executor_worker
 from aioloader._workers.backend import JobResult, Program, WorkerLost
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import program_pickling
 from aioloader._workers.pickling.result_pickling import unpack
 from aioloader._workers.platform import default_size
 
@@ -55,7 +55,7 @@ class ExecutorBackend:
             if isinstance(answer.outcome, WorkerLost):
                 raise answer.outcome
             if answer.outcome is not None:
-                return self._received(answer, answer.outcome)
+                return self._received(answer, answer.outcome).after_warning()
 
     def close(self) -> None:
         executor_worker.OWNED.pop(self._name, None)
@@ -86,7 +86,7 @@ class ExecutorBackend:
     async def _parcel(self) -> executor_worker.ProgramPayload:
         async with self._pickling:
             if self._image is None:
-                self._image = await to_thread.run_sync(task_pickling.dumps_program, self._program)
+                self._image = await to_thread.run_sync(program_pickling.dumps, self._program)
         return executor_worker.ProgramPayload(self._image, set(executor_worker.OWNED.copy()))
 
     async def _submit(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from aioloader._base.context import update_io_context
 from aioloader._base.progress import Progress
 from aioloader._workers.backend import JobResult, Program, StallTimer, WorkerLost, perform
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import program_pickling, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker
 from aioloader._workers.thread import InPlace
 
@@ -112,7 +112,7 @@ def _receive(name: Name, parcel: ProgramPayload | None) -> Program | None:
             if parcel is None:
                 return None
             _make_room(name.owner, parcel.living)
-            program = task_pickling.loads(parcel.image)
+            program = program_pickling.loads(parcel.image)
             program.prepare()
             _received[name] = program
         _received.move_to_end(name)

@@ -64,9 +64,8 @@ class LogSetup(NamedTuple):
 def deliver(message: bytes) -> None:
     """Hand a worker's record to this process's handlers."""
     record = logging.makeLogRecord(pickle.loads(message))
-    logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
-        logger.handle(record)
+    # The worker has judged its level already, and may have been told to log more than the script.
+    logging.getLogger(record.name).handle(record)
 
 
 def _loggers() -> dict[str, logging.Logger]:
@@ -90,7 +89,9 @@ def _prints(handler: logging.Handler) -> bool:
 
 
 def _packed(record: logging.LogRecord) -> bytes:
-    fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+    # Formatters of structured logs expect a dict to stay one.
+    message = record.msg if type(record.msg) is dict and not record.args else record.getMessage()
+    fields = {**vars(record), "msg": message, "args": None, "exc_info": None}
     if record.exc_info:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
     return pickle.dumps(_plain(fields))

@@ -30,7 +30,7 @@ from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress, WorkPos
 from aioloader._workers import lifecycle, logs
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 from aioloader._workers.interpreter import Interpreter
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import hazards, program_pickling, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker, unpack
 from aioloader._workers.platform import child_environment
 
@@ -123,7 +123,7 @@ class PipePool:
             self._workers.append(_Worker(worker_id, self.size))
 
     async def load(self, program: Program) -> None:
-        image = await to_thread.run_sync(task_pickling.dumps_program, program)
+        image = await to_thread.run_sync(program_pickling.dumps, program)
         self._image = Interpreter.current(), image
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
@@ -142,7 +142,7 @@ class PipePool:
             raise outcome.error
         if outcome is None:
             raise WorkerLost("dropped the job")
-        return outcome._replace(worker_id=worker_id)
+        return outcome._replace(worker_id=worker_id).after_warning()
 
     def close(self) -> None:
         # A worker that has been buried takes no more calls.
@@ -230,13 +230,14 @@ def main(worker_id: str, size: str, path: str) -> None:
         try:
             interpreter, image = messages.get()
             with interpreter.adopting():
-                program = task_pickling.loads(image)
+                program = program_pickling.loads(image)
             del image
             program.prepare()
             gc.enable()
             lifecycle.begin(int(worker_id), os.getppid())
             interpreter.logs.forward(lambda record: send(_Log(record)))
             program.start(int(worker_id), int(size))
+            hazards.unwatch_changed()  # worker_init_fn has seeded them.
         except Exception as error:
             return send(_packed(error))
         reply = None

@@ -1,7 +1,6 @@
 """What workers see of a script: its modules' settings, its functions and its mapped files."""
 
 import contextlib
-import importlib
 import mmap
 import os
 import random
@@ -16,7 +15,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import aioloader as al
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import program_pickling, task_pickling
 
 PRELUDE = """
 import aioloader as al
@@ -98,6 +97,114 @@ def test_settings_of_the_users_modules_hold_in_workers(tmp_path):
     assert there == here
 
 
+def test_state_that_a_module_builds_on_first_use_is_built_again_in_workers(tmp_path):
+    lazy = """
+        import mimetypes, sqlite3, numpy as np
+        _registered, loaded, TABLE, STATE = False, False, {}, {"ready": False, "db": None}
+        NOISE, HANDLES, calls = np.random.rand(500_000), {}, 0
+        def register():
+            global _registered
+            mimetypes.add_type("a/b", ".ours")
+            _registered = True
+        def table():
+            global loaded
+            if not loaded:
+                TABLE.update(dict.fromkeys(range(400_000), 1))
+                loaded = True
+            return TABLE
+        class Store:
+            ready, db = False, None
+            @classmethod
+            def get(cls):
+                if not cls.ready:
+                    cls.ready, cls.db = True, sqlite3.connect(":memory:")
+                return cls.db
+        def counter():
+            step = 1
+            def count():
+                global calls
+                calls += step
+            return count
+        STEPS = (counter(), lambda: calls)
+        def see():
+            if not _registered:
+                register()
+            if not STATE["ready"]:
+                STATE.update(ready=True, db=sqlite3.connect(":memory:"))
+            if "a" not in HANDLES:
+                HANDLES["a"] = sqlite3.connect(":memory:")
+            before = calls
+            STEPS[0]()
+            handles = STATE["db"], Store.get(), HANDLES["a"]
+            rows = [one.execute("select 1").fetchone() for one in handles]
+            return mimetypes.guess_type("x.ours"), len(table()), rows, STEPS[1]() - before
+    """
+    script = """
+        import lazy
+        print(lazy.see())
+        print(in_worker(lazy.see))
+    """
+    done = run(tmp_path, script, lazy=lazy)
+    assert done.stderr == ""
+    here, there = done.stdout.splitlines()
+    assert there == here
+
+
+def test_choosing_another_constant_changes_no_constant_and_imports_no_more(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__init__.py").touch()
+    (tmp_path / "package" / "trainer.py").write_text("print('imported the trainer')")
+    prep = """
+        import dataclasses, enum, package
+        Mode = enum.Enum("Mode", "TRAIN TEST")
+        @dataclasses.dataclass(frozen=True)
+        class Size:
+            side: int
+        SIZES = (Size(1), Size(2))
+        mode, size, _scale, flips = Mode.TRAIN, SIZES[0], 1, False
+        def configure(scale):
+            global _scale
+            _scale = scale
+        def enable_flips():
+            global flips
+            flips = True
+        def see():
+            sides = [one.side for one in (size, *SIZES)]
+            return mode is Mode.TEST, Mode.TRAIN.name, sides, _scale, flips, size
+    """
+    script = """
+        import prep, package.trainer
+        prep.mode, prep.size = prep.Mode.TEST, prep.SIZES[1]
+        prep.configure(3), prep.enable_flips()
+        print(in_worker(prep.see))
+    """
+    done = run(tmp_path, script, prep=prep)
+    assert done.stderr == ""
+    assert done.stdout.count("imported") == 1
+    assert done.stdout.endswith("(True, 'TRAIN', [2, 1, 2], 3, True, Size(side=2))\n")
+
+
+def test_large_settings_are_named_in_a_warning_that_the_script_can_catch(tmp_path):
+    prep = """
+        import sqlite3, numpy as np
+        mean, root, db = np.zeros(500_000), "", None
+        def connect(path):
+            global root, db
+            root, db = path, sqlite3.connect(path)
+        def see(): return root
+    """
+    script = """
+        import warnings, prep
+        prep.mean = prep.mean + 1
+        prep.connect(":memory:")
+        with warnings.catch_warnings(record=True) as caught:
+            in_worker(prep.see)
+        print(*[one.message for one in caught])
+    """
+    done = run(tmp_path, script, prep=prep)
+    assert re.search(r"changed prep\.mean, prep\.root, prep\.db.*start_method", done.stdout)
+
+
 def test_a_setting_that_cannot_travel_is_named_in_a_warning_and_in_the_error(tmp_path):
     script = """
         import threading, prep
@@ -141,18 +248,22 @@ def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_generator_that_workers_would_repeat_is_warned_about(make):
+    rng = make(0)
     with pytest.warns(UserWarning, match="random_map"):
-        task_pickling.dumps_program({"rng": make(0)})
+        in_worker(lambda: rng.random())
 
 
-def test_a_modules_generator_is_warned_about(tmp_path, monkeypatch):
-    (tmp_path / "noisy.py").write_text("import random\nr = random.Random()\ndef f(): r.random()")
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        with pytest.warns(UserWarning, match=r"noisy\.r.*random_map"):
-            task_pickling.dumps_program(importlib.import_module("noisy").f)
-    finally:
-        del sys.modules["noisy"]
+def test_a_generator_that_is_seeded_again_or_never_drawn_from_is_no_hazard():
+    seeded, idle = random.Random(0), random.Random(0)
+    data = al.Subset(range(2), range(2)).map(lambda _: idle and seeded.random())
+    with al.DataLoader(data, num_workers=1, worker_init_fn=lambda one: seeded.seed(7)) as loader:
+        assert next(iter(loader)).tolist() == [random.Random(7).random()]
+
+
+def test_a_modules_generator_is_warned_about(tmp_path):
+    noisy = "import random\nr = random.Random()\ndef g(): r.random()\ndef f(): g()"
+    done = run(tmp_path, "import noisy; in_worker(noisy.f)", noisy=noisy)
+    assert re.search(r"noisy\.r.*random_map", done.stderr)
 
 
 def test_functions_of_the_global_generators_draw_from_the_workers_own():
@@ -209,7 +320,7 @@ def test_a_replaced_file_never_gives_other_data(tmp_path):
     with pytest.raises(OSError, match=r"a\.npy was replaced"):
         task_pickling.loads(before)
     with pytest.warns(UserWarning, match="writable memmap"):
-        task_pickling.dumps_program(writable)
+        program_pickling.dumps(writable)
 
 
 def test_a_connection_of_another_thread_names_the_way_out():

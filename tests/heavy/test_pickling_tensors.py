@@ -8,21 +8,23 @@ import pytest
 import torch
 
 import aioloader as al
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import program_pickling
 
 
 def test_a_shared_tensor_and_a_generator_are_warned_about():
-    task_pickling.dumps_program([torch.ones(2), torch.default_generator])
+    program_pickling.dumps([torch.ones(2), torch.default_generator])
     with pytest.warns(UserWarning, match="shared memory.*start_method"):
-        task_pickling.dumps_program(torch.ones(2).share_memory_())
+        program_pickling.dumps(torch.ones(2).share_memory_())
+    generator = torch.Generator()
+    data = al.Subset(range(1), range(1)).map(lambda _: torch.rand(1, generator=generator).item())
     with pytest.warns(UserWarning, match="random_map"):
-        task_pickling.dumps_program(torch.Generator())
+        list(al.DataLoader(data, num_workers=1))
 
 
 def test_a_tensor_over_a_mapped_file_travels_by_its_path(tmp_path):
     rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(100, 100))
     file = io.BytesIO()
-    task_pickling._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
+    program_pickling._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
     rows[3, 1] = 5
     assert pickle.loads(file.getvalue())[:2].tolist() == [5, 0]
 

@@ -142,6 +142,12 @@ def test_logs_filters_managers_and_finalizers_work(one_worker, tmp_path, request
     assert (tmp_path / "log").read_text() == "read 0\nread 1\nflushed\n"
 
 
+def test_a_worker_that_asks_for_more_log_records_loses_none(one_worker, caplog):
+    data = calls(lambda index: logging.getLogger("chatty").info({"read": index}) or index)
+    epoch(data, 2, worker_init_fn=lambda _: logging.basicConfig(level="INFO"), **one_worker)
+    assert [record.msg for record in caplog.records] == [{"read": 0}, {"read": 1}]
+
+
 def test_a_finalizer_that_hangs_does_not_hang_the_close(monkeypatch):
     def start(worker):
         multiprocessing.util.Finalize(None, threading.Event().wait, exitpriority=1)

@@ -1,12 +1,16 @@
-"""Objects whose copy in a worker would not behave as the original does."""
+"""Objects whose copy in a worker would not behave as the original does.
+
+Most are recognised as they are pickled. A random generator is a hazard only if workers draw from
+it as it came, so they watch for that, and send a warning back with a job's result.
+"""
 
 import io
+import pickle
 import random
 import sys
-import types
 from typing import Any
 
-from aioloader._workers.pickling.modules import functions_of, is_users, names_in
+from aioloader._workers.pickling.modules import is_users, own_dict
 
 WRITABLE_MAP = (
     "The dataset holds a writable memmap whose file was deleted or replaced, or never had a name. "
@@ -24,6 +28,7 @@ _GENERATORS = (
     ("random", "Random"),
     ("torch", "Generator"),
 )
+_MOST_WATCHED = 64
 _GLOBAL_GENERATORS = (
     ("random", "_inst"),
     ("numpy.random.mtrand", "_rand"),
@@ -40,9 +45,10 @@ class Hazards:
 
     def __init__(self) -> None:
         self.messages: dict[str, None] = {}
-        self._generators = tuple(filter(None, (_loaded(*one) for one in _GENERATORS)))
+        self.generators: list[Any] = []
+        self._generator_types = tuple(filter(None, (_loaded(*one) for one in _GENERATORS)))
         self.tensor: Any = _loaded("torch", "Tensor") or ()
-        self.types = (*self._generators, io.TextIOWrapper, self.tensor)
+        self.types = (*self._generator_types, io.TextIOWrapper, self.tensor)
         """The types that ``check`` has something to say about."""
         self.global_generators = {
             id(found): place for place in _GLOBAL_GENERATORS if (found := _loaded(*place))
@@ -64,25 +70,59 @@ class Hazards:
         elif isinstance(value, self.tensor):
             if value.is_cpu and str(value.layout) == "torch.strided" and value.is_shared():
                 self.add(_SHARED_TENSOR)
-        else:
-            self._check_generator(value, f"The dataset holds a {type(value).__name__}")
+        elif self.repeats(value):
+            self.generators.append(value)
 
-    def check_imported(self, code: type | types.FunctionType) -> None:
-        """Look for module-level generators that a user's class or function draws from."""
-        if not is_users(sys.modules.get(code.__module__)):
-            return
-        for function in functions_of(code):
-            if function.__name__ != "__init__":
-                for name in names_in(function.__code__):
-                    subject = f"{function.__qualname__} uses {function.__module__}.{name}"
-                    self._check_generator(function.__globals__.get(name), subject)
+    def repeats(self, value: Any) -> bool:
+        """Tell whether a value is a generator whose copies would all give the same draws."""
+        return (
+            issubclass(type(value), self._generator_types)
+            and id(value) not in self.global_generators
+            and not isinstance(value, random.SystemRandom)
+        )
 
-    def _check_generator(self, value: Any, subject: str) -> None:
-        if not issubclass(type(value), self._generators) or id(value) in self.global_generators:
-            return
-        if not isinstance(value, random.SystemRandom):
-            self.add(
-                f"{subject}, a random generator of which every worker gets the same copy. Unless "
-                "worker_init_fn seeds it again, they all repeat the same draws. Draw in "
-                "dataset.random_map(fn), which gives each sample a generator of its own."
-            )
+
+_watched: list[tuple[str, Any, bytes]] = []
+"""In a worker, the generators that are as they came, each with its name and its state."""
+_unsent: list[str] = []
+
+
+def _state_of(generator: Any) -> bytes:
+    if isinstance(generator, _loaded("torch", "Generator") or ()):
+        return bytes(generator.get_state().numpy())
+    return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else generator)
+
+
+def watch_generators(pickled: list[Any]) -> None:
+    """Note the states of the generators in a program that was just loaded, and in its modules."""
+    found, repeats = {}, Hazards().repeats
+    for module in filter(is_users, list(sys.modules.values())):
+        for name, value in own_dict(module).items():
+            if repeats(value):
+                found[id(value)] = f"{module.__name__}.{name}", value
+    found.update({id(one): (f"the dataset's {type(one).__name__}", one) for one in pickled})
+    _watched[:] = [(*one, _state_of(one[1])) for one in list(found.values())[:_MOST_WATCHED]]
+
+
+def unwatch_changed() -> list[str]:
+    """Stop watching the generators that were seeded or drawn from, and return their names."""
+    changed = [one for one in _watched if _state_of(one[1]) != one[2]]
+    _watched[:] = [one for one in _watched if one not in changed]
+    return [name for name, _, _ in changed]
+
+
+def report(message: str) -> None:
+    """In a worker, have the caller warn of something when the next job's result arrives."""
+    _unsent.append(message)
+
+
+def take_warnings() -> tuple[str, ...]:
+    """In a worker, return what the caller should warn of, once each."""
+    for name in unwatch_changed():
+        report(
+            f"The workers draw from {name}, a random generator of which each has the same copy, "
+            "so they all repeat the same draws. Draw in dataset.random_map(fn), which gives each "
+            "sample a generator of its own, or seed this one in worker_init_fn."
+        )
+    messages, _unsent[:] = tuple(dict.fromkeys(_unsent)), []
+    return messages

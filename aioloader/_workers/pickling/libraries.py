@@ -11,6 +11,11 @@ MODULE_SETTINGS = {
 ABSL = "absl.flags"
 
 
+def is_setting(module: str, name: str) -> bool:
+    """Tell whether a value travels. Of a library's, only those that are listed here do."""
+    return module not in MODULE_SETTINGS or name in MODULE_SETTINGS[module]
+
+
 def absl_flags() -> Any:
     """Return absl's registry of flags, if this process has one."""
     return getattr(sys.modules.get(ABSL), "FLAGS", None)

@@ -1,89 +1,112 @@
-"""Recording a module's values in the caller, and making a fresh import of it match.
+"""Recording a module's values in the caller, and finding how a fresh import differs from them.
 
 Nothing says which values the script has changed, so all are recorded, and the worker compares.
-What is equal is left alone, and dicts, lists and objects change in place, so that identities hold.
+What is equal is left alone. Containers and objects change in place, since other modules may have
+imported them by name.
 """
 
 import argparse
-import contextlib
-import copy
-import itertools
+import collections
+import functools
+import math
 import os
+import pickle
 import sys
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-from aioloader._workers.pickling.functions import CACHED, is_importable
-from aioloader._workers.pickling.modules import is_users_class
+import numpy as np
+
+from aioloader._base.fallback import log_fallback
+from aioloader._workers.pickling.modules import is_users, own_dict
 
 ABSENT: Any = object()
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_FUNCTIONS = (types.FunctionType, CACHED)
+LOST: Any = object()
+"""Stands for a value that is too large to travel, or that cannot be pickled."""
+
+_ATOMS = frozenset({type(None), bool, int, float})
 _DESCRIPTORS = (property, staticmethod, classmethod, types.MemberDescriptorType)
-_DICTS = ("OrderedDict", "dict")
-_INTERPRETERS = "the interpreter's own"
-_TEST_TOOLS = ("_pytest.", "hypothesis.")
-"""Their fixtures and strategies fill test modules, are slow to pickle, and are no settings."""
-_MOST_ITEMS = 200_000
-_MOST_NESTED_ITEMS = 1000
-_MOST_DEPTH = 6
-_MOST_TEXT = 1 << 20
+_MOST_PARTS = 4096
+"""How many parts of one module-level value are compared singly, at each depth."""
 
-Dumps = Callable[[Any], bytes | None]
+Dumps: TypeAlias = Callable[[Any], bytes | None]
 """Pickles a value, or returns ``None`` if it is large or would not survive being copied."""
+Path: TypeAlias = tuple[str, ...]
+"""The steps from a module to a value, such as ``(".options", "['size']")``."""
 
 
-class Whole(NamedTuple):
-    """A value that is replaced as one, if it differs. ``data`` is its pickle, if it has one."""
+class Snapshot(NamedTuple):
+    """One value of the caller's.
 
-    label: str
-    data: bytes | None
+    In its place, a number or a short string stands for itself, and ``...`` for what is left alone.
+    """
 
-
-class Parts(NamedTuple):
-    """A dict, a list, an object or a class, whose parts are compared one by one."""
-
-    whole: Whole
     identity: int
-    items: dict[Any, Any]
-    attributes: dict[str, Any]
+    kind: str
+    shape: Any
+    checksum: int | None
+    """Of a few elements, for an array that is too large to have ``data``."""
+    data: bytes | None
+    items: dict[Any, Any] | None
+    """The snapshots of a dict's or a list's items, if they are compared singly."""
+    attributes: dict[str, Any] | None
 
 
-def _label(value: Any) -> str:
-    """Describe a value in words that are the same for its twin in another process."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        return f"{value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
-    if issubclass(kind, types.ModuleType):
-        return f"module {object.__getattribute__(value, '__dict__').get('__name__')}"
-    if issubclass(kind, type) or kind is CACHED:
-        return f"{value.__module__}:{getattr(value, '__qualname__', '')}"
-    size = len(value) if kind in (dict, list, set, tuple, str, bytes) else ""
-    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        size = value.shape
-    return f"{kind.__module__}.{kind.__qualname__} {size}"
+class Change(NamedTuple):
+    """One way in which the worker's value differs from the caller's."""
+
+    path: Path
+    value: Any
+    """The caller's value, or ``LOST``."""
+    apply: Callable[[Any], object]
+    certain: bool = True
+    """False where only a large array's contents differ, as they do if the import draws them."""
+    is_new: bool = False
+    """Whether it is an attribute that the worker lacks."""
 
 
-def _is_code(value: Any) -> bool:
-    return issubclass(type(value), (type, types.ModuleType, *_FUNCTIONS))
+def _is_atom(value: Any) -> bool:
+    return type(value) in _ATOMS or (type(value) in (str, bytes) and len(value) < 1 << 16)
 
 
-def _is_interpreters(value: Any) -> bool:
-    """Tell whether a value is one that each interpreter must keep for itself."""
-    if type(value) is dict and "__builtins__" in value:
-        return True
-    own = (sys.modules, sys.path, sys.meta_path, os.environ, sys.stdout, sys.stderr)
-    return any(value is one for one in own)
+def _kind(value: Any) -> str:
+    """Name a value's type, or its code, in words that are the same in another process."""
+    if type(value) is types.FunctionType:
+        return value.__code__.co_qualname
+    if issubclass(type(value), types.ModuleType):
+        return f"module {own_dict(value).get('__name__')}"
+    if issubclass(type(value), type):
+        return f"class {value.__module__}.{value.__qualname__}"
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def _is_array(value: Any) -> bool:
+    if issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ())):
+        return bool(value.is_cpu) and str(value.layout) == "torch.strided"
+    return type(value) is np.ndarray and not value.dtype.hasobject
+
+
+def _shape(value: Any) -> Any:
+    if type(value) in (dict, list, set, tuple, str, bytes):
+        return len(value)
+    return tuple(value.shape) if _is_array(value) else None
+
+
+def _checksum(value: Any) -> int | None:
+    if not _is_array(value):
+        return None
+    step = math.prod(value.shape) // 251 + 1
+    few = value.flat[::step] if type(value) is np.ndarray else value.reshape(-1)[::step]
+    return zlib.crc32(repr(few.tolist()).encode())
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return an object's own attributes, without those that Python and ``abc`` keep there."""
-    found = dict(vars(value)) if issubclass(type(value), type) else _instance_dict(value)
     return {
         name: one
-        for name, one in found.items()
+        for name, one in own_dict(value).items()
         if type(name) is str
         and name.isidentifier()
         and not name.startswith(("__", "_abc_"))
@@ -91,178 +114,156 @@ def attributes_of(value: Any) -> dict[str, Any]:
     }
 
 
-def _instance_dict(value: Any) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
+def _holds_settings(value: Any) -> bool:
+    """Tell whether a value is a class or an object whose attributes are the user's to set."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return kind.__module__ in ("builtins", "abc") and is_users(
+            sys.modules.get(value.__module__)
+        )
+    if kind.__hash__ not in (None, object.__hash__):  # Enums and frozen objects are replaced.
+        return False
+    if issubclass(kind, (dict, types.SimpleNamespace, argparse.Namespace)) or kind is list:
+        return True
+    return is_users(sys.modules.get(kind.__module__)) and bool(own_dict(value))
+
+
+def _items_of(value: Any) -> dict[Any, Any]:
+    if type(value) is list:
+        return dict(enumerate(value))
+    return dict(dict.items(value)) if issubclass(type(value), dict) else {}
 
 
 class Recorder:
-    """Takes the snapshots of one module's values."""
+    """Takes the snapshots of the caller's values, one for each object."""
 
-    def __init__(self, module: str, dumps: Dumps) -> None:
-        self._module = module
+    def __init__(self, dumps: Dumps) -> None:
         self._dumps = dumps
-        self._seen: dict[int, Any] = {}
+        # Each interpreter keeps these for itself, even where a module has imported one by name.
+        own = (sys.modules, sys.path, sys.meta_path, os.environ, sys.stdout, sys.stderr)
+        self._seen: dict[int, tuple[Any, Any]] = {id(one): (one, ...) for one in own}
 
-    def record(self, value: Any, depth: int = 0) -> Any:
-        """Return a ``Whole``, a ``Parts``, or the value itself if it is a number or a string."""
-        kind = type(value)
-        if kind in _ATOMS and (kind not in (str, bytes) or len(value) < _MOST_TEXT):
+    def record_all(self, values: dict[Any, Any], room: int = _MOST_PARTS) -> dict[Any, Any]:
+        return {key: self._record(one, room) for key, one in values.items()}
+
+    def _record(self, value: Any, room: int) -> Any:
+        if _is_atom(value):
             return value
-        if id(value) not in self._seen:
-            self._seen[id(value)] = Whole(_label(value), None)  # This is what a cycle finds.
-            self._seen[id(value)] = self._record(value, depth)
-        return self._seen[id(value)]
-
-    def _record(self, value: Any, depth: int) -> Any:
-        kind, label = type(value), _label(value)
-        if _is_interpreters(value):
-            return Whole(_INTERPRETERS, None)
-        if _is_code(value):
-            own = not issubclass(kind, types.ModuleType) and value.__module__ == self._module
-            if own and type(value) is not types.FunctionType and _has_settings(value):
-                attributes = self._each(attributes_of(value), depth)
-                return Parts(Whole(label, self._code(value)), id(value), {}, attributes)
-            return Whole(label, self._code(value))
-        if label.startswith(_TEST_TOOLS):
-            return Whole(label, None)
-        items: Any = {}
-        if issubclass(kind, dict):
-            items = dict.copy(value) if dict.__len__(value) <= _MOST_ITEMS else None
-        elif kind is list:
-            items = dict(enumerate(value)) if len(value) <= _MOST_NESTED_ITEMS else None
-        elif not (kind in _NAMESPACES or (is_users_class(kind) and _instance_dict(value))):
-            items = None
-        if items is not None and depth < _MOST_DEPTH and self._can_split(items):
-            attributes = self._each(attributes_of(value), depth)
-            items = self._each(items, depth)
-            # Plain containers can be rebuilt from their parts.
-            data = None if kind in (dict, list) else self._dumps(value)
-            return Parts(Whole(label, data), id(value), items, attributes)
-        return Whole(label, self._dumps(value))
-
-    def _code(self, value: Any) -> bytes | None:
-        own = type(value) is types.FunctionType and value.__module__ == self._module
-        if own and value.__closure__ is None and not is_importable(value):
-            return None  # A method or a lambda, which the import makes again.
-        if own and "is_hypothesis_test" in vars(value):
-            return None
-        return self._dumps(value)
-
-    def _can_split(self, items: dict[Any, Any]) -> bool:
-        if not _ATOMS.issuperset(map(type, items)):
-            return False
-        return len(items) <= _MOST_NESTED_ITEMS or _ATOMS.issuperset(map(type, items.values()))
-
-    def _each(self, values: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        if len(values) > _MOST_NESTED_ITEMS and _ATOMS.issuperset(map(type, values.values())):
-            return values
-        return {key: self.record(one, depth + 1) for key, one in values.items()}
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        if type(value) is dict and "__builtins__" in value:
+            return ...
+        data = self._dumps(value)
+        checksum = _checksum(value) if data is None else None
+        snapshot = Snapshot(id(value), _kind(value), _shape(value), checksum, data, None, None)
+        self._seen[id(value)] = value, snapshot  # This is what a cycle finds.
+        size = dict.__len__(value) if issubclass(type(value), dict) else snapshot.shape or 0
+        if _holds_settings(value) and size <= room:
+            items, attributes = _items_of(value), attributes_of(value)
+            if all(map(_is_atom, items)) and size + len(attributes) <= room:
+                room //= size + len(attributes) + 1
+                items, attributes = self.record_all(items, room), self.record_all(attributes, room)
+                snapshot = snapshot._replace(items=items, attributes=attributes)
+                self._seen[id(value)] = value, snapshot
+        return snapshot
 
 
-def _has_settings(value: Any) -> bool:
-    """Tell whether something is a class whose attributes are the user's to set."""
-    return issubclass(type(value), type) and type(value).__module__ in ("builtins", "abc")
-
-
-def is_complete(snapshot: Any) -> bool:
-    """Tell whether a value can be built from its snapshot alone."""
-    if type(snapshot) is Whole:
-        return snapshot.data is not None
-    if type(snapshot) is not Parts or snapshot.whole.data is not None:
-        return True
-    plain = snapshot.whole.label.startswith(("builtins.dict ", "builtins.list "))
-    return plain and all(map(is_complete, snapshot.items.values()))
-
-
-class Restorer:
-    """Makes a worker's values match their snapshots, and lists those that it could not."""
+class Comparer:
+    """In a worker, lists the changes that would make its values match their snapshots."""
 
     def __init__(self, dumps: Dumps, loads: Callable[[bytes], Any]) -> None:
         self._dumps = dumps
         self._loads = loads
-        self._restored: dict[int, Any] = {}
+        self._twins: dict[int, Any] = {}
+        """The worker's object for each of the caller's, by ``Snapshot.identity``."""
         self._taken: set[int] = set()
-        self.lost: list[tuple[str, bool]] = []
-        """The path of each value that still differs, and whether the worker plainly has another."""
+        self.classes: set[type] = set()
+        """The classes whose attributes, or whose instances' attributes, have been compared."""
 
-    def restore_attributes(self, owner: Any, snapshots: Mapping[str, Any], path: str) -> None:
-        assign: Any = setattr if _is_code(owner) else object.__setattr__
-        present = attributes_of(owner)
+    def attributes(self, owner: Any, snapshots: dict[str, Any], path: Path) -> Iterator[Change]:
+        assign: Any = setattr if isinstance(owner, type | types.ModuleType) else object.__setattr__
+        present = own_dict(owner)
+        self.classes.update((owner if isinstance(owner, type) else type(owner)).__mro__)
         for name, snapshot in snapshots.items():
-            current = present.get(name, ABSENT)
-            if (value := self._restore(current, snapshot, f"{path}.{name}")) is not current:
-                assign(owner, name, value)
+            put = functools.partial(assign, owner, name)
+            yield from self._compare(present.get(name, ABSENT), snapshot, (*path, f".{name}"), put)
 
-    def _restore(self, current: Any, snapshot: Any, path: str) -> Any:
-        if type(snapshot) not in (Whole, Parts):
-            return current if type(current) is type(snapshot) and current == snapshot else snapshot
-        with contextlib.suppress(Exception):  # Users' hooks run here. It is reported as lost.
-            if type(snapshot) is Parts:
-                value = self._restore_parts(current, snapshot, path)
-            else:
-                value = self._restore_whole(current, snapshot)
-            if value is not ABSENT:
-                return value
-        label = (snapshot.whole if type(snapshot) is Parts else snapshot).label
-        self.lost.append((path, current is not ABSENT and _label(current) != label))
-        return current
+    def _items(self, owner: Any, snapshots: dict[Any, Any], path: Path) -> Iterator[Change]:
+        present, base = _items_of(owner), _base_of(owner)
+        for key, snapshot in snapshots.items():
+            put = functools.partial(base.__setitem__, owner, key)
+            yield from self._compare(present.get(key, ABSENT), snapshot, (*path, f"[{key!r}]"), put)
+        if base is not list and list(present) != list(snapshots):
+            yield Change(path, list(snapshots), functools.partial(_keep_in_order, owner))
 
-    def _restore_whole(self, current: Any, snapshot: Whole) -> Any:
-        if snapshot.label == _INTERPRETERS:
-            return current
-        if current is not ABSENT and _label(current) == snapshot.label:
-            closure = type(current) is types.FunctionType and current.__closure__
-            if snapshot.data is None or (_is_code(current) and not closure):
-                return current
-            if self._dumps(current) == snapshot.data:
-                return current
+    def _compare(self, current: Any, snapshot: Any, path: Path, put: Any) -> Iterator[Change]:
+        if type(snapshot) is not Snapshot:
+            if snapshot is not ... and (type(current) is not type(snapshot) or current != snapshot):
+                yield Change(path, snapshot, put)
+            return
+        if snapshot.identity in self._twins:
+            if current is not self._twins[snapshot.identity]:
+                yield Change(path, self._twins[snapshot.identity], put)
+            return
+        alike = current is not ABSENT and _kind(current) == snapshot.kind
+        # An object that is taken has two names here, of which the script has rebound one.
+        in_place = alike and id(current) not in self._taken
+        fits = type(current) is not list or len(current) == len(snapshot.items or ())
+        if in_place and fits and snapshot.items is not None:
+            self._pair(snapshot, current)
+            yield from self._items(current, snapshot.items, path)
+            yield from self.attributes(current, snapshot.attributes or {}, path)
+        elif (value := self._value(current if alike else ABSENT, snapshot)) is LOST:
+            reshaped = not alike or _shape(current) != snapshot.shape
+            if reshaped or (snapshot.data is None and _checksum(current) != snapshot.checksum):
+                is_new = current is ABSENT and path[-1].startswith(".")
+                yield Change(path, LOST, put, reshaped, is_new)
+        elif in_place and value is not current and type(value) in (dict, list, set):
+            self._pair(snapshot, current)
+            yield Change(path, value, functools.partial(_refill, current))
+        else:
+            self._pair(snapshot, value)
+            if value is not current:
+                yield Change(path, value, put)
+
+    def _pair(self, snapshot: Snapshot, twin: Any) -> None:
+        self._twins[snapshot.identity] = twin
+        self._taken.add(id(twin))
+
+    def _value(self, current: Any, snapshot: Snapshot) -> Any:
+        """Return ``current`` if it equals the snapshot, and otherwise a copy or ``LOST``."""
         if snapshot.data is None:
-            return ABSENT
-        value = self._loads(snapshot.data)
-        if type(current) is set and type(value) is set:
-            current.intersection_update(value)
-            current.update(value)
+            return LOST
+        ours = None if current is ABSENT else self._dumps(current)
+        if ours == snapshot.data:
             return current
-        # Equal values can pickle differently, but not after the same round trip.
-        if current is not ABSENT and (ours := self._dumps(current)) is not None:
-            return current if self._dumps(self._loads(ours)) == self._dumps(value) else value
-        return value
+        try:
+            value = self._loads(snapshot.data)
+            # Equal values can pickle differently, but not after the same round trip.
+            if ours is not None and self._dumps(pickle.loads(ours)) == self._dumps(value):
+                return current
+        except Exception:
+            log_fallback("A module's value cannot be unpickled, so it stays as it was imported.")
+            return LOST
+        # A wrapper that has taken a function's name unpickles as that function.
+        return value if _kind(value) == snapshot.kind else LOST
 
-    def _restore_parts(self, current: Any, snapshot: Parts, path: str) -> Any:
-        if snapshot.identity in self._restored:
-            return self._restored[snapshot.identity]
-        kind = snapshot.whole.label.partition(" ")[0]
-        if current is ABSENT or _label(current).partition(" ")[0] != kind:
-            if not is_complete(snapshot):
-                return ABSENT
-            if snapshot.whole.data is not None:
-                return self._loads(snapshot.whole.data)
-            current = {} if kind == "builtins.dict" else []
-        elif id(current) in self._taken:  # Here it has two names, and in the caller it has one.
-            current = copy.copy(current)
-        self._restored[snapshot.identity] = current
-        self._taken.add(id(current))
-        if isinstance(current, dict):
-            self._restore_dict(current, snapshot.items, path)
-        elif type(current) is list:
-            old = itertools.chain(current, itertools.repeat(ABSENT))
-            items = snapshot.items.items()
-            new = [self._restore(next(old), one, f"{path}[{at}]") for at, one in items]
-            current[:] = [one for one in new if one is not ABSENT]
-        self.restore_attributes(current, snapshot.attributes, path)
-        return current
 
-    def _restore_dict(self, current: dict[Any, Any], items: dict[Any, Any], path: str) -> None:
-        new = {
-            key: self._restore(dict.get(current, key, ABSENT), one, f"{path}[{key!r}]")
-            for key, one in items.items()
-        }
-        # A subclass may be frozen, but an OrderedDict keeps an index of its own.
-        base: Any = next(one for one in type(current).__mro__ if one.__name__ in _DICTS)
-        base.clear(current)
-        for key, value in new.items():
-            if value is not ABSENT:
-                base.__setitem__(current, key, value)
+def _base_of(container: Any) -> Any:
+    """Return the type whose methods change a container even if its subclass is frozen."""
+    return next(
+        (one for one in (collections.OrderedDict, dict) if isinstance(container, one)), list
+    )
+
+
+def _keep_in_order(container: dict[Any, Any], keys: list[Any]) -> None:
+    items, base = _items_of(container), _base_of(container)
+    base.clear(container)
+    for key in keys:
+        if key in items:
+            base.__setitem__(container, key, items[key])
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if type(container) is list else container.update)(contents)

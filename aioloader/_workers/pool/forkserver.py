@@ -26,7 +26,7 @@ from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program
 from aioloader._workers.interpreter import Interpreter
 from aioloader._workers.logs import LogSetup
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import program_pickling, task_pickling
 from aioloader._workers.pool import worker
 
 MESSAGE = struct.Struct("<qqq")
@@ -54,14 +54,14 @@ def write_image(program: Program) -> int:
         naming_size_limit("the dataset's image"),
         open(memfd_create("aioloader-dataset"), "wb") as image,
     ):
-        modules = task_pickling.dump(program, image, set_aside)
+        manifest = program_pickling.dump(program, image, set_aside)
         spans = []
         for buffer in large:
             image.write(bytes(-image.tell() % 64))
             spans.append((image.tell(), buffer.nbytes))
             image.write(buffer)
         table = image.tell()
-        pickle.dump((spans, modules, Interpreter.current()), image)
+        pickle.dump((spans, manifest, Interpreter.current()), image)
         image.write(_TRAILER.pack(table))
         return os.dup(image.fileno())
 
@@ -70,11 +70,12 @@ def _read_image(fd: int) -> tuple[Program, LogSetup]:
     # Mapped privately, the arrays are shared until a worker writes to one.
     memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
     (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
-    spans, modules, interpreter = pickle.loads(memory[table:].data)
-    sys.meta_path.append(task_pickling.KnownFiles(modules))
+    spans, manifest, interpreter = pickle.loads(memory[table:].data)
+    sys.meta_path.append(program_pickling.KnownFiles(manifest.files))
     with interpreter.adopting(), open(fd, "rb") as image:
         image.seek(0)
-        program: Program = task_pickling.load(image, [memory[at : at + size] for at, size in spans])
+        buffers = [memory[at : at + size] for at, size in spans]
+        program: Program = program_pickling.load(manifest, image, buffers)
     return program, interpreter.logs
 
 

@@ -139,7 +139,7 @@ class Pool:
             raise
         if isinstance(outcome, BaseException):
             raise outcome
-        return outcome
+        return outcome.after_warning()
 
     def wait_until_idle(self, seconds: float) -> None:
         """Block, for this long at most, while a worker is in the middle of a task."""
@@ -242,11 +242,11 @@ class Pool:
             self._arena.give_back(job.slot)
             settle(job.outcome, unpack(message).error if message else WorkerLost("dropped the job"))
             return
-        packed, largest, seconds, traffic, used = message
-        self._arena.expect(largest * len(packed))
+        packed, used = message
+        self._arena.expect(packed.largest * len(packed.results))
         memory = self._arena.lend(job.slot, used)
-        results = [unpack(one, memory) for one in packed]
-        job.outcome.set_result(JobResult(results, largest, seconds, traffic, worker_id))
+        results = [unpack(one, memory) for one in packed.results]
+        job.outcome.set_result(packed._replace(results=results, worker_id=worker_id))
 
     def _hear_template(self) -> None:
         assert self._handle is not None

@@ -16,7 +16,7 @@ from aioloader._base.yielding import CpuYielder
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program, perform
 from aioloader._workers.logs import LogSetup
-from aioloader._workers.pickling import task_pickling
+from aioloader._workers.pickling import hazards, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker
 from aioloader._workers.pool.arena import SlotView
 
@@ -65,6 +65,7 @@ def serve(
         if isinstance(program, Failure):
             raise program.error
         program.start(worker, workers)
+        hazards.unwatch_changed()  # worker_init_fn has seeded them.
     except Exception as error:
         send(STARTED, failure_message(error))
         while channel.recv(1 << 16):  # Exiting now could overtake the message.
@@ -108,5 +109,4 @@ def _run(
     update_io_context(mmap_allowed=not retry)
     slot = slots[offset]
     with contextlib.closing(SlotPacker(program.reducers, slot.memory, slot.touch)) as packer:
-        results, largest, seconds, traffic, _ = perform(program, job, tasks, packer, progress)
-        return pickle.dumps((results, largest, seconds, traffic, packer.used))
+        return pickle.dumps((perform(program, job, tasks, packer, progress), packer.used))
