@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import task_group
-from aioloader._storage.cache import entries
+from aioloader._storage.cache import entries, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
 from aioloader._storage.cache.pins import PinSet
@@ -206,16 +206,15 @@ class Storage:
         return {path: RemoteFile.found(*found, self._cache) for path, found in listing.items()}
 
     def _read_note(self, name: str) -> bytes | None:
-        folder = self._cache._folder()
-        with entries.disk_errors(folder):
-            return entries.read_entry(f"{folder}/{name}")
+        parts = reading.read_entry(f"{self._cache._folder()}/{name}")
+        return parts[0] if parts else None
 
     def _write_note(self, name: str, data: bytes) -> None:
-        with PinSet(self._cache) as lease:
+        with PinSet(self._cache) as pins:
             with entries.disk_errors(self._cache.path), contextlib.suppress(FileNotFoundError):
-                os.unlink(lease.ledger.path(name))
-            if lease.admit({name: len(data)}) and lease.claim(name) == "mine":
-                lease.write(name, data)
+                os.unlink(pins.index.path(name))
+            if pins.admit({name: len(data)}) and pins.claim(name) == "mine":
+                pins.write(name, data)
 
 
 async def publish(origin: File, name: str, data: bytes) -> None:

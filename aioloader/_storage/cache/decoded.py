@@ -1,28 +1,29 @@
 """Bytes that are decoded from a file once, into the cache, and then read at random."""
 
 import contextlib
-import io
 import operator
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, BinaryIO, Self, TypeAlias
+from typing import BinaryIO, Self, TypeAlias, TypeVar
 
+from aioloader._base.arrays import Bytes
 from aioloader._base.context import io_stats, update_io_context
 from aioloader._base.deferred import asyncio, to_thread
-from aioloader._storage.cache import entries
+from aioloader._storage.cache import entries, reading, views
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
+from aioloader._storage.cache.producing import try_to_produce
 from aioloader._storage.cancellation import ThreadCancelScope
 from aioloader._storage.errors import StorageError, check_range
 from aioloader._storage.protocol import File
 from aioloader._storage.remote.file import RemoteFile
 from aioloader._storage.scheduler import IOScheduler, Priority, current_scheduler
-from aioloader._storage.spans import read_sorted
+
+T = TypeVar("T")
 
 _FIRST_GUESS_BYTES = 64 << 20
-_GROWTH_BYTES = 4 << 20
-_SPARE_BYTES = 4096
+_MOST_REPAIRS = 3
 
 Delegate: TypeAlias = Callable[[], Awaitable[bool]]
 
@@ -55,7 +56,9 @@ class DecodedEntry:
     """An entry that ``produce`` writes. Of all who share the cache, one does so at a time.
 
     Unlike a block, it cannot be read from anywhere else. So when pins leave no room for one
-    that is needed now, the cache is overdrawn until the next eviction.
+    that is needed now, the cache is overdrawn until the next eviction. A reader that finds it
+    damaged produces it again. ``remote`` says that ``produce`` downloads, and ``delegable`` that
+    it can do so in a worker.
     """
 
     def __init__(
@@ -67,9 +70,11 @@ class DecodedEntry:
         produce: Callable[[BinaryIO], None],
         *,
         remote: bool = False,
+        delegable: bool = True,
     ) -> None:
         self._cache, self._guess, self._produce = cache, guess, produce
         self._name, self._what, self._remote = name, what, remote
+        self._delegable = delegable
 
     def hold(
         self, delegate: Delegate | None = None
@@ -79,152 +84,147 @@ class DecodedEntry:
         It is produced on a thread, or by ``delegate``, which has a worker call ``try_to_fill``
         on its own copy of this entry and returns that call's result.
         """
-        return self._hold(Priority.take(), delegate)
+        return self._hold(Priority.take(), delegate if self._delegable else None)
 
     def try_to_fill(self) -> bool:
         """Produce the entry unless it exists. Return false at once if another is producing it."""
-        with PinSet(self._cache) as lease:
-            lease.admit({self._name: 0}, "overdraw")
-            return self._fill(lease, waits=False)
+        with PinSet(self._cache) as pins:
+            pins.admit({self._name: 0}, "overdraw")
+            return self._try_to_fill(pins)
 
     @contextlib.asynccontextmanager
     async def _hold(self, priority: Priority, delegate: Delegate | None) -> AsyncIterator[None]:
         async def attempt(last: bool) -> bool:
             sizes = {self._name: self._guess.within(self._cache)}
-            if lease.share(sizes):
+            if pins.share(sizes):
                 return True
-            return await scheduler.on_disk(lease.admit, sizes, "overdraw" if last else "none")
+            return await scheduler.on_disk(pins.admit, sizes, "overdraw" if last else "none")
 
         with (
             current_scheduler() as scheduler,
             scheduler.holding(priority),
-            PinSet(self._cache) as lease,
+            PinSet(self._cache) as pins,
         ):
             await scheduler.admit(priority, attempt)
-            if lease.missing():
-                async with scheduler.single_flight(lease.ledger.path(self._name)):
-                    if lease.missing() and delegate is not None:
-                        await self._fill_elsewhere(scheduler, lease, delegate)
-                    elif lease.missing():
-                        await self._fill_in_thread(scheduler, lease)
+            if pins.missing():
+                async with scheduler.single_flight(pins.index.path(self._name)):
+                    if pins.missing() and delegate is not None:
+                        await self._fill_elsewhere(scheduler, pins, delegate)
+                    elif pins.missing():
+                        await self._fill_in_thread(scheduler, pins)
             else:
                 io_stats().cache_hits += 1
             yield
 
     async def _fill_elsewhere(
-        self, scheduler: IOScheduler, lease: PinSet, delegate: Delegate
+        self, scheduler: IOScheduler, pins: PinSet, delegate: Delegate
     ) -> None:
         pause = 0.01
         while not await delegate():
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.2)
-        if (entry := await scheduler.on_disk(self._open)) is not None:
-            os.close(entry[0])
-            self._guess.saw(entry[1])
-            lease.filled(self._name)
+        if await scheduler.on_disk(self._measure):
+            pins.filled(self._name)
         scheduler.wake()
 
-    async def _fill_in_thread(self, scheduler: IOScheduler, lease: PinSet) -> None:
+    async def _fill_in_thread(self, scheduler: IOScheduler, pins: PinSet) -> None:
         decoders = scheduler.remote_decoders if self._remote else scheduler.local_decoders
 
         def fill() -> None:
-            # What it downloads, it downloads on a loop of its own, out of this lane's sight.
+            # The thread downloads on a loop of its own, which this scheduler cannot limit.
             update_io_context(concurrency=scheduler.concurrency // int(decoders.total_tokens))
-            self._fill(lease)
+            self._fill(pins)
 
-        # An abandoned thread stops at its next download or, once the lease is closed, write.
+        # An abandoned thread stops at its next download or, once the pins are closed, write.
         with ThreadCancelScope():
             await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=decoders)
         scheduler.wake()
 
     def opened(self) -> "Reader":
         """Return a reader to close, blocking. The entry is produced first if it is absent."""
-        if (entry := self._open()) is None:
-            with PinSet(self._cache) as lease:
-                lease.admit({self._name: 0}, "overdraw")
-                self._fill(lease)
-                entry = self._open()
-        if entry is None:
-            raise StorageError(f"Something else deleted {self._what} from {self._cache.path}.")
-        return Reader(*entry, self._what, self._cache.path)
+        return Reader(self)
 
-    def _open(self) -> tuple[int, int] | None:
-        folder = self._cache._folder()
+    def view(self) -> Bytes:
+        """Return all the content as a read-only array over a memory map, blocking.
+
+        Call it for each batch, and keep nothing that points into the array. While the entry is
+        unchanged, a call costs one stat and returns the same array.
+        """
+        return self._get(views.view_of)
+
+    @property
+    def _path(self) -> str:
+        return f"{self._cache._folder()}/{self._name}"
+
+    def _get(self, look: Callable[[str], T | None]) -> T:
+        """Return what ``look`` finds at the entry's path, producing the entry after a miss."""
+        if (found := self._look(look)) is not None:
+            return found
+        with PinSet(self._cache) as pins:
+            for _ in range(_MOST_REPAIRS):
+                pins.admit({self._name: 0}, "overdraw")
+                self._fill(pins)
+                if (found := self._look(look)) is not None:
+                    return found
+        raise self._keeps_failing()
+
+    def _look(self, look: Callable[[str], T | None]) -> T | None:
         try:
-            return entries.open_entry(f"{folder}/{self._name}")
+            return look(self._path)
         except OSError as error:
-            raise entries.disk_error(error, folder) from None
+            raise entries.disk_error(error, self._cache.path) from None
 
-    def _fill(self, lease: PinSet, *, waits: bool = True) -> bool:
+    def _keeps_failing(self) -> StorageError:
+        return StorageError(
+            f"The cache in {self._cache.path} keeps losing or damaging {self._what}. Check its "
+            "disk, and that no other program cleans the folder, or move the cache."
+        )
+
+    def _fill(self, pins: PinSet) -> None:
         pause = 0.002
-        while (state := lease.claim(self._name)) == "busy":
-            if not waits:
-                return False
+        while not self._try_to_fill(pins):
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
-        if state == "whole":
-            return True
-        with lease.draft(self._name) as fd:
-            draft = _Draft(fd, lambda size: self._grow(lease, size), lease)
-            # Closing the draft first keeps the buffer from writing after a failure.
-            with contextlib.closing(draft):
-                file = io.BufferedWriter(draft)
-                self._produce(file)
-                if not file.closed:
-                    file.flush()
-            lease.commit(self._name, fd, draft.size)
-        self._guess.saw(draft.size)
-        return True
 
-    def _grow(self, lease: PinSet, size: int) -> int:
-        self._cache._require(size, self._what)
-        room = size + min(max(_GROWTH_BYTES, size // 8), self._cache.max_bytes // 32)
-        room = max(size, min(room, self._cache.max_bytes - _SPARE_BYTES))
-        lease.resize(self._name, room)
-        return room
+    def _try_to_fill(self, pins: PinSet) -> bool:
+        if done := try_to_produce(self._cache, pins, self._name, self._what, self._produce):
+            self._measure()
+        return done
+
+    def _measure(self) -> bool:
+        """Return whether the entry is whole, and learn from its size."""
+        if (entry := self._look(reading.open_entry)) is not None:
+            with entry:
+                self._guess.saw(entry.size)
+        return entry is not None
 
 
 class Reader:
-    """An open entry. A shuffled batch opens dozens, so it keeps to plain Python."""
+    """An open ``DecodedEntry``. A shuffled batch opens dozens, so it keeps to plain Python."""
 
-    def __init__(self, fd: int, size: int, what: str, folder: str) -> None:
-        self.size = size
-        self._fd, self._what, self._folder = fd, what, folder
+    def __init__(self, decoded: DecodedEntry) -> None:
+        self._decoded = decoded
+        self._entry = decoded._get(reading.open_entry)
+        self.size = self._entry.size
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._fd)
+        os.close(self._entry.fd)
 
     def read(self, starts: list[int], lengths: list[int]) -> list[bytes]:
         """Return these ranges, of which there must be one at least, in order of start."""
-        end = max(map(operator.add, starts, lengths))
-        check_range(self._what, self.size, starts[0], end - starts[0])
-        try:
-            return read_sorted(self._fd, starts, lengths, self._what)
-        except OSError as error:
-            raise entries.disk_error(error, self._folder) from None
-
-
-class _Draft(io.RawIOBase):
-    """A file that asks for room in the cache before it grows."""
-
-    def __init__(self, fd: int, grow: Callable[[int], int], lease: PinSet) -> None:
-        self._fd, self._grow, self._lease = fd, grow, lease
-        self._room = os.fstat(fd).st_size - entries.OVERHEAD
-        self.size = 0
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._lease.check_open()
-        view = memoryview(data).cast("B")
-        end = self.size + len(view)
-        if end > self._room:
-            self._room = self._grow(end)
-        with entries.disk_errors(self._lease.ledger.folder):
-            entries.write_at(self._fd, view, self.size)
-        self.size = end
-        return len(view)
+        decoded, end = self._decoded, max(map(operator.add, starts, lengths))
+        for _ in range(_MOST_REPAIRS):
+            check_range(decoded._what, self._entry.size, starts[0], end - starts[0])
+            try:
+                return self._entry.read(starts, lengths)
+            except entries.DamagedEntry as damage:
+                with entries.disk_errors(decoded._cache.path):
+                    reading.discard(decoded._path, damage, self._entry)
+            except OSError as error:
+                raise entries.disk_error(error, decoded._cache.path) from None
+            damaged, self._entry = self._entry, decoded._get(reading.open_entry)
+            os.close(damaged.fd)
+        raise decoded._keeps_failing()

@@ -1,7 +1,13 @@
-"""The files in a cache. An entry is its bytes, then their length and a mark of the format.
+"""The files in a cache, and how they are written and checked.
 
-It starts as a draft: a sparse file of zeros, which sets room aside. The trailer is written last,
-so what a killed process leaves is still a draft, and a miss. Nothing is synced to the disk.
+An entry of version 2 is its content, an XXH3 checksum of each 8 KiB page of the content, and a
+trailer: the checksum of the entry's name, the content's length and the mark ``AIOLOAD2``.
+Checksums and the length take 8 bytes each. Every read checks the pages that it touches.
+Version 1 is the content, its length and the mark ``AIOLOAD1``, and is read unchecked.
+
+An entry starts as a draft: a sparse file of zeros, which sets room aside. The trailer is written
+last, so what a killed process leaves is still a draft, and a miss. Nothing is synced to the disk:
+the checksums find what a power cut has lost.
 """
 
 import contextlib
@@ -11,7 +17,10 @@ import os
 import re
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from xxhash import xxh3_64_digest
 
 from aioloader._base.errors import StorageFailure
 from aioloader._storage.errors import StorageError
@@ -19,9 +28,17 @@ from aioloader._storage.errors import StorageError
 NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+")
 """Eviction deletes no file with another kind of name."""
 
-_TRAILER = struct.Struct("<Q8s")
-_MARK = b"AIOLOAD1"
-OVERHEAD = _TRAILER.size
+_PAGE_BYTES = 8192
+_CHECKSUM_BYTES = 8
+_TRAILER = struct.Struct("<8sQ8s")
+_TRAILER_V1 = struct.Struct("<Q8s")
+_MARK, _MARK_V1 = b"AIOLOAD2", b"AIOLOAD1"
+_PAGES_AT_ONCE = 4096
+"""The checksums of this many pages take one read, which is cheaper than one for each range."""
+
+
+class DamagedEntry(Exception):
+    """An entry's bytes are not those that were written. The message says where."""
 
 
 def digest(*parts: str) -> str:
@@ -29,51 +46,150 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def trailer(size: int) -> bytes:
-    return _TRAILER.pack(size, _MARK)
+def stored_size(size: int) -> int:
+    """Return the size of the file that holds this much content."""
+    return size + -(-size // _PAGE_BYTES) * _CHECKSUM_BYTES + _TRAILER.size
 
 
-def open_entry(path: str) -> tuple[int, int] | None:
-    """Return a descriptor to close and the size of the content, or ``None`` for a miss.
+def _checksums(data: bytes | memoryview) -> bytes:
+    if len(data) <= _PAGE_BYTES:
+        return xxh3_64_digest(data) if data else b""
+    view = memoryview(data)
+    pages = range(0, len(view), _PAGE_BYTES)
+    return b"".join([xxh3_64_digest(view[at : at + _PAGE_BYTES]) for at in pages])
 
-    The entry counts as just used. The descriptor stays good if it is evicted, so readers
-    need no lock.
+
+def _name_checksum(path: str) -> bytes:
+    return xxh3_64_digest(path.rpartition("/")[2].encode())
+
+
+class EntryWriter:
+    """Writes an entry's content into a draft, in order, and then makes the draft whole."""
+
+    def __init__(self, fd: int) -> None:
+        self.size = 0
+        self._fd = fd
+        self._checksums = bytearray()
+        self._last_page = b""
+
+    def write(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        _write_at(self._fd, view, self.size)
+        self.size += len(view)
+        if self._last_page:
+            wanted = _PAGE_BYTES - len(self._last_page)
+            self._last_page, view = self._last_page + view[:wanted], view[wanted:]
+            if len(self._last_page) < _PAGE_BYTES:
+                return
+            self._checksums += _checksums(self._last_page)
+        full = len(view) - len(view) % _PAGE_BYTES
+        self._checksums += _checksums(view[:full])
+        self._last_page = bytes(view[full:])
+
+    def finish(self, path: str) -> None:
+        """Make the draft the entry that belongs at ``path``. It must have its ``stored_size``."""
+        trailer = _TRAILER.pack(_name_checksum(path), self.size, _MARK)
+        ending = self._checksums + _checksums(self._last_page) + trailer
+        _write_at(self._fd, memoryview(ending), self.size)
+
+
+class Entry:
+    """An open entry. It stays readable if it is evicted, so readers need no lock."""
+
+    __slots__ = ("checked", "fd", "size")
+
+    def __init__(self, fd: int, size: int, *, checked: bool) -> None:
+        self.fd, self.size, self.checked = fd, size, checked
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def read(self, starts: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+        """Return these ranges, which are in order of start, or raise ``DamagedEntry``."""
+        parts, pages, low, high = [], b"", 0, 0
+        first, table = starts[0] // _PAGE_BYTES, b""
+        if len(starts) > 1 and (count := starts[-1] // _PAGE_BYTES - first) < _PAGES_AT_ONCE:
+            table = self._stored_checksums(first, count + lengths[-1] // _PAGE_BYTES + 2)
+        for start, length in zip(starts, lengths, strict=True):
+            end = start + length
+            if end > high:
+                low, high = start - start % _PAGE_BYTES, min(end + -end % _PAGE_BYTES, self.size)
+                pages = _read_at(self.fd, low, high - low)
+                at = (low // _PAGE_BYTES - first) * _CHECKSUM_BYTES
+                if self.checked and not table.startswith(found := _checksums(pages), at):
+                    self._compare(found, low)
+            parts.append(pages[start - low : end - low])
+        return parts
+
+    def check(self, content: memoryview) -> None:
+        """Raise ``DamagedEntry`` unless this is the entry's content."""
+        step = _PAGES_AT_ONCE * _PAGE_BYTES
+        for start in range(0, self.size * self.checked, step):
+            self._compare(_checksums(content[start : start + step]), start)
+
+    def _compare(self, found: bytes, start: int) -> None:
+        if found != self._stored_checksums(start // _PAGE_BYTES, len(found) // _CHECKSUM_BYTES):
+            raise DamagedEntry(f"a checksum fails at or after byte {start:,}")
+
+    def _stored_checksums(self, first: int, count: int) -> bytes:
+        return os.pread(self.fd, count * _CHECKSUM_BYTES, self.size + first * _CHECKSUM_BYTES)
+
+
+def open_entry(path: str) -> Entry | None:
+    """Return an entry to close, which counts as just used, or ``None`` if it is absent or a draft.
+
+    A file that is neither a draft nor this entry raises ``DamagedEntry``.
     """
     try:
         fd = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    entry = None
     try:
-        size = os.lseek(fd, 0, os.SEEK_END) - OVERHEAD
-        if size >= 0 and os.pread(fd, OVERHEAD, size) == trailer(size):
-            now = time.time_ns()  # The kernel's own stamps are too coarse to order entries.
-            with contextlib.suppress(OSError):  # It may be another user's, or read-only.
-                os.utime(fd, ns=(now, now))
-            return fd, size
-    except BaseException:
-        os.close(fd)
-        raise
-    os.close(fd)
+        entry = _parse(fd, path)
+    finally:
+        if entry is None:
+            os.close(fd)
+    if entry is not None:
+        touch(fd)
+    return entry
+
+
+def _parse(fd: int, path: str) -> Entry | None:
+    stored = os.lseek(fd, 0, os.SEEK_END)
+    tail = os.pread(fd, _TRAILER.size, max(stored - _TRAILER.size, 0))
+    if len(tail) == _TRAILER.size:
+        name, size, mark = _TRAILER.unpack(tail)
+        if mark == _MARK and stored == stored_size(size) and name == _name_checksum(path):
+            return Entry(fd, size, checked=True)
+    if (size := stored - _TRAILER_V1.size) >= 0 and tail.endswith(_TRAILER_V1.pack(size, _MARK_V1)):
+        return Entry(fd, size, checked=False)
+    # A draft ends in zeros, except at the moment when its trailer is being written.
+    if any(tail[-len(_MARK) :]) and os.pread(fd, len(tail) + 1, stored - len(tail)) == tail:
+        raise DamagedEntry("it is cut short, or ends as another entry would")
     return None
 
 
-def is_whole(path: str) -> bool:
-    if (entry := open_entry(path)) is not None:
-        os.close(entry[0])
-    return entry is not None
+def touch(file: int | str) -> None:
+    """Set a file's modification time, which orders eviction and shows that a draft is alive."""
+    now = time.time_ns()  # The kernel's own times are too coarse to order entries.
+    with contextlib.suppress(OSError):  # It may be another user's, read-only or evicted.
+        os.utime(file, ns=(now, now))
 
 
-def read_entry(path: str) -> bytes | None:
-    if (entry := open_entry(path)) is None:
-        return None
-    fd, size = entry
-    with open(fd, "rb") as file:
-        file.seek(0)
-        return file.read(size)
+def _read_at(fd: int, start: int, length: int) -> bytes:
+    data = os.pread(fd, length, start)
+    while len(data) < length:  # One call returns 2 GiB at most.
+        if not (more := os.pread(fd, length - len(data), start + len(data))):
+            raise DamagedEntry("it was cut short")
+        data += more
+    return data
 
 
-def write_at(fd: int, data: bytes | memoryview, position: int) -> None:
-    view = memoryview(data)
+def _write_at(fd: int, view: memoryview, position: int) -> None:
     while view:
         written = os.pwrite(fd, view, position)
         view, position = view[written:], position + written

@@ -8,9 +8,11 @@ of bytes in use, which a crash can only leave too high; listing the folder puts 
 
 import contextlib
 import hashlib
+import logging
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +21,11 @@ from aioloader._storage.errors import StorageError
 
 if sys.platform != "win32":
     import fcntl
+
+logger = logging.getLogger("aioloader")
+
+STALL_SECONDS = 30.0
+"""How long another process may hold a lock with no sign of life, before it counts as stopped."""
 
 _PAGE_BYTES = 4096
 
@@ -30,8 +37,8 @@ def footprint(size: int) -> int:
 class CacheIndex:
     """This process's part in one folder. Its descriptor is open only while it is in use.
 
-    Record locks belong to a process, so there is one ledger a folder, and it counts its threads'
-    pins itself. Only ``exclusive`` waits for a lock.
+    Record locks belong to a process, so there is one index for each folder, and it counts its
+    threads' pins itself. Only ``exclusive`` waits for a lock.
     """
 
     def __init__(self, folder: str) -> None:
@@ -49,6 +56,7 @@ class CacheIndex:
         self._oldest: deque[tuple[int, str]] = deque()
         self._listed = False
         self._retired = False
+        self._lock_is_stuck = False
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
@@ -65,7 +73,7 @@ class CacheIndex:
                 if self._fd < 0:
                     os.makedirs(self.folder, exist_ok=True)
                     self._fd = os.open(self.path("ledger"), os.O_RDWR | os.O_CREAT, 0o666)
-                fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, 0)
+                self._lock_folder()
                 try:
                     yield
                 finally:
@@ -137,6 +145,26 @@ class CacheIndex:
     def charge(self, size: int) -> None:
         self._set_used(max(0, self._used() + size))
 
+    def _lock_folder(self) -> None:
+        """Take the folder's lock, or go on without it if a stopped process has it.
+
+        The lock keeps the count of bytes exact and pins safe. No entry's content depends on it.
+        """
+        deadline, pause = time.monotonic() + STALL_SECONDS, 0.0001
+        while not self._try_lock(0, fcntl.LOCK_EX):
+            if self._lock_is_stuck:
+                return
+            if time.monotonic() > deadline:
+                self._lock_is_stuck = True
+                logger.warning(
+                    "A stopped process has locked the cache in %s for %.0f s. This process goes "
+                    "on without the lock, so the cache may briefly exceed max_bytes.",
+                    *(self.folder, STALL_SECONDS),
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 0.005)
+        self._lock_is_stuck = False
+
     def _used(self) -> int:
         return int.from_bytes(os.pread(self._fd, 8, 0), "little")
 
@@ -183,22 +211,22 @@ def _offset(name: str) -> int:
     return 2 + 2 * int.from_bytes(hashed, "little")
 
 
-_ledgers: dict[tuple[int, str], CacheIndex] = {}
+_indexes: dict[tuple[int, str], CacheIndex] = {}
 
 
-def known_ledger(folder: str) -> CacheIndex | None:
-    """Return the folder's ledger if finding it takes no I/O."""
-    return _ledgers.get((os.getpid(), folder))  # A forked process inherits no lock.
+def known_index(folder: str) -> CacheIndex | None:
+    """Return the folder's index if finding it takes no I/O."""
+    return _indexes.get((os.getpid(), folder))  # A forked process inherits no lock.
 
 
-def ledger_of(folder: str) -> CacheIndex:
-    if (ledger := known_ledger(folder)) is None:
+def index_of(folder: str) -> CacheIndex:
+    if (index := known_index(folder)) is None:
         real = os.path.realpath(folder)
-        ledger = _ledgers.setdefault((os.getpid(), real), CacheIndex(real))
-        _ledgers[os.getpid(), folder] = ledger
-    return ledger
+        index = _indexes.setdefault((os.getpid(), real), CacheIndex(real))
+        _indexes[os.getpid(), folder] = index
+    return index
 
 
-def forget_ledger(folder: str) -> None:
-    if (ledger := _ledgers.pop((os.getpid(), folder), None)) is not None:
-        _ledgers.pop((os.getpid(), ledger.folder), None)
+def forget_index(folder: str) -> None:
+    if (index := _indexes.pop((os.getpid(), folder), None)) is not None:
+        _indexes.pop((os.getpid(), index.folder), None)

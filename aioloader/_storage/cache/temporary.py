@@ -11,9 +11,9 @@ import threading
 import weakref
 
 from aioloader._base.caller import running_loop
-from aioloader._storage.cache import entries
+from aioloader._storage.cache import entries, views
 from aioloader._storage.cache.api import FOLDER, Cache
-from aioloader._storage.cache.index import forget_ledger, ledger_of
+from aioloader._storage.cache.index import forget_index, index_of
 
 DEFAULT_BYTES = 2 << 30
 
@@ -137,7 +137,8 @@ def _remove_off_the_loop(path: str) -> None:
 
 def _remove(path: str) -> None:
     if _owner_of(path) == os.getpid():  # A forked process inherits the finalizer.
-        forget_ledger(os.path.join(path, FOLDER))
+        forget_index(os.path.join(path, FOLDER))
+        views.release(path)
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -148,7 +149,7 @@ def _sweep(parent: str, *, leaving: bool = False) -> None:
             owner, path = _owner_of(name), os.path.join(parent, name)
             if leaving and owner == os.getpid():
                 # A loader that was never closed is still downloading.
-                ledger_of(os.path.join(path, FOLDER)).retire()
+                index_of(os.path.join(path, FOLDER)).retire()
             elif not owner or _is_alive(owner):
                 continue
             shutil.rmtree(path, ignore_errors=True)

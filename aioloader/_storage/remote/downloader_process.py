@@ -46,7 +46,7 @@ class Fill(NamedTuple):
 
     def run(self, store: Any, key: str) -> bool:
         with contextlib.suppress(OSError), open(os.open(self.draft, os.O_WRONLY), "wb", 0) as file:
-            if file.seek(0, os.SEEK_END) == self.length + entries.OVERHEAD:
+            if file.seek(0, os.SEEK_END) == entries.stored_size(self.length):
                 options = self.stamp.asking_for(self.start, self.length)
                 return self._write(store.get(key, options=options), file.fileno())
         return False
@@ -54,15 +54,14 @@ class Fill(NamedTuple):
     def _write(self, reply: Any, fd: int) -> bool:
         if not self.stamp.matches(ObjectVersion.of(reply.meta)):
             return False
-        written = 0
+        writer = entries.EntryWriter(fd)
         for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
-            if written + len(chunk) > self.length:
+            if writer.size + len(chunk) > self.length:
                 return False
-            entries.write_at(fd, chunk, written)
-            written += len(chunk)
-        if written == self.length:
-            entries.write_at(fd, entries.trailer(written), written)
-        return written == self.length
+            writer.write(chunk)
+        if writer.size == self.length:
+            writer.finish(self.draft)
+        return writer.size == self.length
 
 
 def main(socket_fd: str, parent: str) -> None:

@@ -172,10 +172,10 @@ class RemoteSet:
         with (
             current_scheduler() as scheduler,
             scheduler.holding(priority),
-            PinSet(self._cache) as lease,
+            PinSet(self._cache) as pins,
         ):
             if blocks:
-                await hold_blocks(scheduler, priority, lease, blocks)
+                await hold_blocks(scheduler, priority, pins, blocks)
             yield
 
     def read(self, spans: Spans) -> list[bytes]:

@@ -1,0 +1,92 @@
+"""This process's memory maps of whole entries, each checked against its checksums."""
+
+import contextlib
+import mmap
+import os
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Bytes
+from aioloader._base.mapping import Mapping
+from aioloader._storage.cache import reading
+from aioloader._storage.cache.entries import DamagedEntry
+
+_MOST_MAPS = 4096
+_PATIENCE = 20
+"""An entry is checked again no sooner than this many times as long as its check took."""
+
+
+class _View(NamedTuple):
+    content: Bytes
+    status: os.stat_result
+    trusted_until: float
+
+
+_views: OrderedDict[str, _View] = OrderedDict()
+
+
+def view_of(path: str) -> Bytes | None:
+    """Return an entry's content as a read-only array, or ``None`` for a miss. It blocks.
+
+    The content is checked when it is first mapped, and again after its file's modification time
+    has moved, which a write does and each new pin too.
+    """
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        _views.pop(path, None)
+        return None
+    view = _views.get(path)
+    if view and os.path.samestat(view.status, status) and view.status.st_size == status.st_size:
+        if view.status.st_mtime_ns == status.st_mtime_ns or time.monotonic() < view.trusted_until:
+            return view.content
+    else:
+        _release_evicted()
+    return _map_and_check(path)
+
+
+def _map_and_check(path: str) -> Bytes | None:
+    old = _views.pop(path, None)
+    if (entry := reading.open_entry(path)) is None:
+        return None
+    with entry:
+        status, began = os.fstat(entry.fd), time.thread_time()
+        if old and os.path.samestat(old.status, status) and len(old.content) == entry.size:
+            content = old.content
+        else:
+            content = _map(entry.fd, entry.size)
+        try:
+            entry.check(content.data)
+        except DamagedEntry as damage:
+            reading.discard(path, damage, entry)
+            return None
+    rest = _PATIENCE * (time.thread_time() - began)
+    _views[path] = _View(content, status, time.monotonic() + rest)
+    return content
+
+
+def _map(fd: int, size: int) -> Bytes:
+    if not size:
+        return np.frombuffer(b"", np.uint8)
+    mapping = Mapping(fd, size, writable=False)
+    mapping.advise(mmap.MADV_WILLNEED, 0, size)
+    return mapping.view()
+
+
+def _release_evicted() -> None:
+    """Look at the oldest few maps, since a map keeps an evicted file's room on the disk."""
+    with contextlib.suppress(KeyError):  # Another thread may have taken the last.
+        for _ in range(min(len(_views), 8)):
+            path, view = _views.popitem(last=False)
+            if len(_views) < _MOST_MAPS and os.path.exists(path):
+                _views[path] = view
+
+
+def release(folder: str) -> None:
+    """Drop the maps of a folder's entries."""
+    for path in list(_views):
+        if path.startswith(folder):
+            _views.pop(path, None)
