@@ -7,7 +7,6 @@ import posixpath
 import string
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 from urllib.parse import unquote
 
 from aioloader._base.blocking import run_blocking
@@ -36,15 +35,6 @@ _SOURCES = {
 }
 
 
-class _Storage(Storage):
-    """It also takes files that are already found, whose names alone would lack a URL's query."""
-
-    async def find(self, files: Any) -> list[File]:
-        if isinstance(files, list) and not isinstance(files[0], str):
-            return files
-        return await super().find(files)
-
-
 class Inputs:
     """What the user named. As in ``read_mindrecord``, one literal name means its whole set."""
 
@@ -55,7 +45,7 @@ class Inputs:
         self.columns: list[str] | None = arguments.columns
         self.key = _key()
         self._format: str | None = arguments.format
-        self._storage = _Storage(_cache(arguments), dict(arguments.storage_option))
+        self._storage = Storage(_cache(arguments), dict(arguments.storage_option))
 
     @cached_property
     def format(self) -> str:

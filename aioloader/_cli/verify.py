@@ -4,10 +4,13 @@ import argparse
 import warnings
 from collections.abc import Iterator
 
+from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError, StorageFailure
+from aioloader._base.text import printable
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import Reader
 from aioloader._cli.terminal import Bar, counted, explain, progress, say
+from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.source import Source
 from aioloader._storage.protocol import File
 
@@ -61,12 +64,15 @@ class _Check:
             for block in reader.blocks():
                 yield from self._of_block(source, reader, block, bar)
         if self.rows - before == source.layout.rows:
+            if isinstance(source, SequentialSource):
+                # An older index may cut samples in halves, each of which reads well.
+                run_blocking(source.check_indexes)
             say(f"ok   {file.name}: {counted(source.layout.rows, 'row')}")
 
     def _of_block(self, source: Source, reader: Reader, block: range, bar: Bar) -> Iterator[str]:
         for run in reader.runs(block):
             for row, error in self._bad_rows(reader, run):
-                if source.locate(row) in str(error):
+                if printable(source.locate(row)) in str(error):
                     yield explain(error)
                     continue
                 # The error is about the whole block, and each further row would repeat it.

@@ -125,6 +125,10 @@ class Node:
         """Say where a sample is stored, for an error message."""
         return None
 
+    def locate_row(self, row: Any) -> str | None:
+        """Say where a value that came with a task is stored, if this node parses such values."""
+        return None
+
     def worker_part(self) -> "Node":
         """Return what is left to do after ``prefetch``, which is all that workers are sent."""
         if not self.traits.is_async:

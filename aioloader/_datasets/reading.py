@@ -16,6 +16,7 @@ from aioloader._base.progress import (
     JobAbandoned,
     Progress,
 )
+from aioloader._base.text import printable
 from aioloader._base.yielding import GilYielder
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._datasets.context import CURRENT_BATCH, SampleContext
@@ -128,18 +129,23 @@ async def read_one_async(node: Node, key: Any) -> Any:
     return sample
 
 
-def describe(node: Node, key: Any) -> str:
-    """Name a sample for an error message: ``sample 7 (row 3 of train.mindrecord1)``."""
+def describe(node: Node, key: Any, row: Any = None) -> str:
+    """Name a sample for an error message: ``sample 7 (row 3 of train.mindrecord1)``.
+
+    ``row`` is the value that came with the task, which in a stream of files knows its own place.
+    """
     try:
         place = node.locate(key)
     except (IndexError, TypeError):  # The key itself is what is wrong.
         place = None
-    return f"sample {key!r}" + (f" ({place})" if place else "")
+    if row is not None:
+        place = next(filter(None, (one.locate_row(row) for one in node.walk())), place)
+    return f"sample {key!r}" + (f" ({printable(place)})" if place else "")
 
 
-def blame(error: Exception, node: Node, key: Any) -> Exception:
+def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
     """Add a note to an error that says which sample raised it, and return the error."""
-    note = f"Raised by {describe(node, key)}."
+    note = f"Raised by {describe(node, key, row)}."
     if note not in getattr(error, "__notes__", ()):
         if type(error).__module__ == "sqlite3" and "same thread" in str(error):
             error.add_note(

@@ -32,7 +32,7 @@ class Stream:
     files: Lazy | None = None
     """The ``StreamSource`` that reads the files."""
     parser: Lazy | None = None
-    """The function that turns one of the files' rows into a sample."""
+    """The ``RowParser`` that turns one of the files' rows into a sample."""
     operations: tuple[Operation, ...] = ()
 
     @staticmethod
@@ -73,7 +73,11 @@ class ParseNode(Transform):
         self._parser = parser
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        return map(self._parser.value, self.inner.read(keys, context))
+        return map(self._parser.value.parse, self.inner.read(keys, context))
+
+    def locate_row(self, row: Any) -> str:
+        place: str = self._parser.value.locate(row)
+        return place
 
 
 def _chain(node: Node, operations: Iterable[Operation]) -> Node:

@@ -1,5 +1,6 @@
 """What the formats share: finding rows, choosing columns and working on many files at once."""
 
+import hashlib
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -13,6 +14,7 @@ from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
+from aioloader._base.text import printable
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
@@ -21,12 +23,15 @@ R = TypeVar("R")
 
 _FREE_BYTES = 512 << 20
 _MAX_RATIO = 500
+_PROBE_BYTES = 16 << 10
+_PROBES = 4
 _THREADS = 4
-"""Enough to overlap waits for a slow disk. With a quick one, they only fight over the GIL."""
+"""This many threads overlap waits for a slow disk. With a quick one, they fight over the GIL."""
 _SLOW_SECONDS = 0.03
 
 
 def expansion_limit(stored: int) -> int:
+    """Return the most bytes that this many stored ones may decode to."""
     return _FREE_BYTES + _MAX_RATIO * stored
 
 
@@ -41,9 +46,12 @@ def check_expansion(name: str, stored: int, decoded: int) -> None:
 
 
 def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -> None:
+    """Raise ``ValueError`` for the first wanted column that is not present."""
     for column in wanted:
         if column not in present:
-            raise ValueError(f"{where} has no column {column!r}. It has {list(present)}.")
+            raise ValueError(
+                f"{printable(where)} has no column {column!r}. It has {list(present)}."
+            )
 
 
 def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: File) -> None:
@@ -120,8 +128,22 @@ async def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list
     return [results[place] for place in range(len(items))]
 
 
+async def fingerprint(file: File) -> str:
+    """Hash evenly spread probes of a file, from its first byte to its last.
+
+    The probes cover a small file. Unlike a date or an ETag, the hash survives copying.
+    """
+    length = min(_PROBE_BYTES, file.size)
+    starts = sorted({(file.size - length) * probe // (_PROBES - 1) for probe in range(_PROBES)})
+    if file.remote:
+        probes = await map_concurrently(lambda start: file.aread(start, length), starts)
+    else:
+        probes = await to_thread.run_sync(lambda: [file.read(start, length) for start in starts])
+    return hashlib.sha256(b"".join(probes)).hexdigest()[:32]
+
+
 def in_order_met(numbers: Indices) -> list[int]:
-    """Return the distinct numbers. Shuffled batches so start on different blocks, in parallel."""
+    """Return the distinct numbers, unsorted, so that shuffled batches start on different blocks."""
     return list(dict.fromkeys(numbers.tolist()))
 
 

@@ -1,16 +1,13 @@
 """From the paths, patterns and folders that a user names to the files that hold samples."""
 
-import glob
 import logging
 import posixpath
 import re
 from collections.abc import Sequence
 
 from aioloader._base.text import printable
-from aioloader._formats.common import map_concurrently
 from aioloader._formats.registry import FORMATS, has_suffix
-from aioloader._storage.errors import FolderError, NotFoundError
-from aioloader._storage.patterns import as_texts
+from aioloader._storage.errors import NotFoundError
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
@@ -36,20 +33,28 @@ async def find_data_files(
     If none has them, as in a table that Hive wrote, it stands for all its files.
     """
     suffixes = suffixes or FORMATS[format].suffixes
+    others: list[str] = []
 
-    async def find_one(text: str) -> list[File]:
-        try:
-            return await storage.find(text)
-        except FolderError:
-            return _of_format(await _list_folder(storage, text), suffixes, text)
+    def in_folder(path: str) -> bool:
+        if not (chosen := has_suffix(path, suffixes)) and _may_be_data(path):
+            others.append(path)
+        return chosen
 
     try:
-        found = await storage.find(files)
-    except FolderError:
-        found = [
-            file for some in await map_concurrently(find_one, as_texts(files)) for file in some
-        ]
-    if data := [file for file in found if _holds_samples(file)]:
+        found = await storage.find(files, in_folder=in_folder)
+    except NotFoundError:
+        if not others:
+            raise
+        found = await storage.find(files, in_folder=_may_be_data)
+    else:
+        if others:
+            logger.warning(
+                "%d file(s), such as %s, are left out of the folder's data because of their "
+                "suffix. To choose the files yourself, give a pattern.",
+                len(others),
+                printable(min(others)),
+            )
+    if data := [file for file in found if not is_auxiliary(file.name)]:
         return data
     name = printable(found[0].name)
     if name.endswith(SIDECAR_SUFFIX):
@@ -62,33 +67,11 @@ async def find_data_files(
     raise ValueError(f"{name} is a marker that holds no data. Name the data files.")
 
 
-async def _list_folder(storage: Storage, folder: str) -> list[File]:
-    files = await storage.find(f"{glob.escape(folder).rstrip('/')}/**/*")
-    return [file for file in files if not posixpath.basename(file.name).startswith("_")]
+def is_auxiliary(path: str) -> bool:
+    """Return whether a file is one of our indexes or a marker, which a pattern may also match."""
+    name = posixpath.basename(path)
+    return name.endswith((SIDECAR_SUFFIX, MANIFEST_SUFFIX)) or bool(_MARKER.fullmatch(name))
 
 
-def _holds_samples(file: File) -> bool:
-    name = posixpath.basename(file.name)
-    return not (name.endswith((SIDECAR_SUFFIX, MANIFEST_SUFFIX)) or _MARKER.fullmatch(name))
-
-
-def _of_format(files: Sequence[File], suffixes: str, folder: str) -> list[File]:
-    """Choose a folder's data files, and log any others that might have been meant."""
-    chosen: list[File] = []
-    others: list[File] = []
-    for file in filter(_holds_samples, files):
-        if has_suffix(file.name, suffixes):
-            chosen.append(file)
-        elif not _COMPANION.fullmatch(posixpath.basename(file.name)):
-            others.append(file)
-    if not chosen and not others:
-        raise NotFoundError(f"The folder {printable(folder.partition('?')[0])} has no data files.")
-    if chosen and others:
-        logger.warning(
-            "%d file(s), starting with %s, are left out of their folder's data because they are "
-            "not named like %s. To choose the files yourself, give a pattern.",
-            len(others),
-            printable(others[0].name),
-            printable(posixpath.basename(chosen[0].name)),
-        )
-    return chosen or others
+def _may_be_data(path: str) -> bool:
+    return not (is_auxiliary(path) or _COMPANION.fullmatch(posixpath.basename(path)))

@@ -20,7 +20,7 @@ _END_OF_FILE = b"\x1a"
 """Windows' ``copy`` leaves this after the files that it joins."""
 _INCOMPLETE_ENDINGS = (b"\r", _BOM[:1], _BOM[:2])
 _STEP_BYTES = 128 << 10
-"""Splitting this many into lines holds the GIL for about half a millisecond."""
+"""Splitting this many bytes into lines holds the GIL for about half a millisecond."""
 _FOREIGN_STARTS = {b"PAR1": "Parquet", b"\x93NUMPY": "NumPy", b"PK\3\4": "zip"}
 _TYPE_NAMES = {
     bool: "bool",
@@ -36,6 +36,8 @@ _decode = msgspec.json.Decoder().decode
 
 
 class Jsonl(RecordFormat):
+    """Finds where a file's lines start, and parses only the first, for the schema."""
+
     format = "jsonl"
     kind = "JSON Lines"
     text = True
@@ -44,7 +46,7 @@ class Jsonl(RecordFormat):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._withheld = b""
-        self._line, self._line_start = 1, 0
+        self._line_start = 0
         self._counted = False
         """Whether the line in progress is already known to be a row."""
         self._first: bytearray | None = bytearray()
@@ -80,11 +82,11 @@ class Jsonl(RecordFormat):
         is_row[0] |= self._counted
         new = np.flatnonzero(is_row)[int(self._counted) :]
         self.starts.frombytes(starts[new].tobytes())
-        self.lines.frombytes((self._line + new).astype(np.int64).tobytes())
+        self.lines.frombytes((self.lines_seen + 1 + new).astype(np.int64).tobytes())
         if self._empty and len(new):
             self.starts[0], self._empty = 0, False
         whole = data.endswith((b"\n", b"\r"))
-        self._line += len(lines) - (not whole)
+        self.lines_seen += len(lines) - (not whole)
         self._line_start = offset + len(data) if whole else int(starts[-1])
         self._counted = not whole and bool(is_row[-1])
         self.check_length(offset + len(data) - self._line_start)
@@ -145,8 +147,12 @@ def _parse_leniently(row: bytes) -> Any:
 
 
 class JsonlSource(SequentialSource):
+    """Random access to the lines of JSON Lines files."""
+
     record_format = Jsonl
 
 
 class JsonlStream(SequentialStream):
+    """The lines of JSON Lines files, read from start to end."""
+
     record_format = Jsonl

@@ -121,7 +121,7 @@ class BatchBuilder:
         )
         for position, error in failures.items():
             if not settings.skips or isinstance(error, StorageFailure):
-                raise blame(error, self.node, key_at(task.keys, position))
+                raise blame(error, self.node, *task.sample_at(position))
             reasons[position] = reason_for(error)
         if reasons and not samples:
             raise self._all_failed(task, failures, reasons)
@@ -133,7 +133,7 @@ class BatchBuilder:
     ) -> Exception:
         position = min(failures or reasons)
         error = failures.get(position) or DataError(reasons[position])
-        blame(error, self.node, key_at(task.keys, position))
+        blame(error, self.node, *task.sample_at(position))
         error.add_note('Every sample of the batch failed, which on_error="skip" does not cover.')
         return error
 
@@ -149,7 +149,7 @@ class BatchBuilder:
             kept = [at for at in range(len(task.keys)) if at not in omitted]
             if row >= len(kept):
                 return "padded_sample"
-            return describe(self.node, key_at(task.keys, kept[row]))
+            return describe(self.node, *task.sample_at(kept[row]))
 
         if self._collates:
             batch = Collator(allocate, name, stacks)(samples)

@@ -7,7 +7,7 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.progress import Progress
-from aioloader._datasets.keys import Keys
+from aioloader._datasets.keys import Keys, key_at
 from aioloader._datasets.node import Node
 from aioloader._order import State
 
@@ -41,6 +41,10 @@ class Task(NamedTuple):
         if simple and isinstance(self.keys, np.ndarray):
             return _simple_task, (self.keys.tobytes(), self.epoch, self.number)
         return Task, tuple(self)
+
+    def sample_at(self, position: int) -> tuple[Any, Any]:
+        """Return the key at a position, and the value that came with the task for it, if any."""
+        return key_at(self.keys, position), self.prefetched[position] if self.prefetched else None
 
     def is_plain(self) -> bool:
         """Tell whether the result is a batch of exactly these keys, read in any way."""

@@ -1,11 +1,13 @@
 """A dataset's way to its bytes."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from aioloader._base.deferred import to_thread
+from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.tasks import task_group
 from aioloader._storage.cache import entries, reading
 from aioloader._storage.cache.api import Cache
@@ -57,6 +59,7 @@ class Storage:
         self._options = Options(options)
         self._guess = SizeGuess()
         self._cwd = _working_folder() if relative else os.curdir
+        self._run = ""
 
     @property
     def cache_bytes(self) -> int | None:
@@ -130,26 +133,43 @@ class Storage:
 
     async def read_beside(self, origin: File, name: str) -> bytes:
         """Return all of another file in the same folder, or raise ``FileNotFoundError``."""
+        if (data := await self.read_small_beside(origin, name)) is not None:
+            return data
+        file = await origin.sibling(name)
+        return await file.aread(0, file.size)
+
+    async def read_small_beside(self, origin: File, name: str) -> bytes | None:
+        """Return all of another file in the same folder, or ``None`` if it exceeds a block."""
         # Only a cache that outlives this run is worth a further request, for the version.
         if isinstance(origin, RemoteFile) and not self._lasts:
             with current_scheduler() as scheduler:
                 async with scheduler.requests:
-                    data = await objects.download_small(origin.address.beside(name))
-            if data is not None:
-                return data
+                    return await objects.download_small(origin.address.beside(name))
         file = await origin.sibling(name)
-        return await file.aread(0, file.size)
+        return await file.aread(0, file.size) if file.size <= BLOCK_BYTES else None
+
+    def sharing_notes(self) -> Self:
+        """Return a twin whose notes are kept in any cache, for its own copies in the workers."""
+        twin = copy.copy(self)
+        twin._run = os.urandom(8).hex()
+        return twin
+
+    @property
+    def shares_notes(self) -> bool:
+        return bool(self._run)
 
     async def recall(self, origin: File, tag: str) -> bytes | None:
         """Return the note kept for this version of ``origin``, if there is one."""
-        if not self._lasts:
+        if not (self._lasts or self._run):
             return None
-        return await to_thread.run_sync(self._read_note, entry_name(origin, "note", tag))
+        name = entry_name(origin, "note", tag + self._run)
+        return await to_thread.run_sync(self._read_note, name)
 
     async def remember(self, origin: File, tag: str, data: bytes) -> None:
         """Keep a note for later runs, if the user gave a cache and it has room."""
-        if self._lasts:
-            await to_thread.run_sync(self._write_note, entry_name(origin, "note", tag), data)
+        if self._lasts or self._run:
+            name = entry_name(origin, "note", tag + self._run)
+            await to_thread.run_sync(self._write_note, name, data)
 
     def check_room(self, needed_bytes: int, what: str) -> None:
         """Raise ``ValueError`` unless the cache can hold this much. A temporary one grows."""

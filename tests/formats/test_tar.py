@@ -50,17 +50,39 @@ async def test_neighbours_that_share_a_name_make_a_sample(load):
             ("README", b"-"),
             ("./v1.0/._a.seg.png", b"-"),
             ("./v1.0/a.seg.png", b""),
-            special("b.jpg", tarfile.SYMTYPE, "a.jpg"),
             ("b.txt", b"2"),
-            ("./v1.0/a.txt", b"3"),
+            ("./v1.0/a.jpg", b"3"),
             (".hidden", b"-"),
         ]
     )
     assert await load(data) == [
         {"__key__": "./v1.0/a", "jpg": b"1", "seg.png": b""},
         {"__key__": "b", "txt": b"2"},
-        {"__key__": "./v1.0/a", "txt": b"3"},
+        {"__key__": "./v1.0/a", "jpg": b"3"},
     ]
+
+
+@pytest.mark.parametrize(
+    "names", ["0.jpg 1.jpg 0.cls 1.cls", "0.cls 0.txt 1.jpg 1.cls 0.jpg"], ids=["all", "last"]
+)
+async def test_members_that_are_not_neighbours_are_never_halves_of_samples(load, names):
+    with pytest.raises(DataError, match=r"neighbours.*a\.tar.*'0\.jpg'.*tar --sort=name"):
+        await load(tar_of((name, b"") for name in names.split()))
+
+
+@pytest.mark.parametrize(
+    "litter",
+    ["d/.DS_Store", "d/Thumbs.db", "desktop.ini", "d/0.jpg:Zone.Identifier", "d/@eaDir/0.jpg"],
+)
+async def test_an_operating_system_s_litter_is_in_no_sample(load, litter):
+    data = tar_of((name, b"") for name in [litter, "d/0.jpg", litter, "d/0.cls", litter])
+    assert await load(data) == [{"__key__": "d/0", "jpg": b"", "cls": b""}]
+
+
+async def test_links_are_left_out_with_a_warning(load):
+    links = [special("1.png", tarfile.SYMTYPE, "x"), special("2.png", tarfile.LNKTYPE, "0.png")]
+    with pytest.warns(UserWarning, match=r"2 link.*a\.tar.*--dereference"):
+        assert len(await load(tar_of([("0.png", b""), *links]))) == 1
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

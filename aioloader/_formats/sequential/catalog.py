@@ -1,45 +1,64 @@
 """Where each file's index comes from: the cache, a sidecar or, failing those, a scan."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.text import printable
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
 from aioloader._formats.sequential.index import VERSION, BadIndex, Index
-from aioloader._formats.sequential.record_format import RecordFormat
+from aioloader._formats.sequential.record_format import RecordFormat, warn_of_links
 from aioloader._formats.sequential.scan import progress, scan, threads
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
 _FILES_AT_ONCE = 16
-"""Each reads ahead, so this bounds a scan's memory."""
+"""Each file's scan reads ahead, so this bounds a scan's memory."""
 
 
 class Catalog:
+    """Gets the indexes of one dataset's files, and warns once of what went wrong on the way."""
+
     def __init__(self, record_format: type[RecordFormat], storage: Storage) -> None:
         self._dialect, self._storage = record_format, storage
         self._tag = f"{record_format.kind} index {VERSION}"
         self._refused: list[str] = []
+        self.scanned: set[int] = set()
+        """The numbers of the files for which ``indexes`` found no stored index."""
 
     async def indexes(self, files: Sequence[File]) -> list[Index]:
         """Return each file's index, with one warning at most about those that need a scan."""
-        kept = await map_concurrently(self._kept, files)
-        missing = [file for file, index in zip(files, kept, strict=True) if index is None]
+        stored = await map_concurrently(self._stored, files)
+        self.scanned = {number for number, index in enumerate(stored) if index is None}
+        missing = [files[number] for number in sorted(self.scanned)]
         self._warn(missing)
         with self._scanner(missing) as scan_one:
             scanned = iter(await map_concurrently(scan_one, missing, most=_FILES_AT_ONCE))
-        return [index or next(scanned) for index in kept]
+        indexes = [index or next(scanned) for index in stored]
+        links = [index.header.skipped_links for index in indexes]
+        if any(links):
+            warn_of_links(sum(links), next(itertools.compress(files, links)).name)
+        return indexes
+
+    async def rescan(self, file: File) -> Index:
+        """Scan a file whatever index is stored for it."""
+        with self._scanner([file]) as scan_one:
+            return await scan_one(file)
 
     async def write_sidecars(self, files: Sequence[File]) -> list[str | DataError]:
         """Scan each file afresh, and return its sidecar's name, or else its damage."""
 
         async def write(file: File) -> str | DataError:
             try:
-                return await sidecar.save(file, await scan_one(file))
+                index = await scan_one(file)
+                if index.header.skipped_links:
+                    warn_of_links(index.header.skipped_links, file.name)
+                return await sidecar.save(file, index)
             except DataError as error:
                 return error
 
@@ -52,21 +71,27 @@ class Catalog:
 
         async def scan_one(file: File) -> Index:
             index = await scan(file, self._dialect, limiter, advance)
-            await self._storage.remember(file, self._tag, await to_thread.run_sync(index.to_bytes))
+            await self._remember(file, index)
             return index
 
         with progress(sum(file.size for file in files)) as advance:
             yield scan_one
 
-    async def _kept(self, file: File) -> Index | None:
+    async def _stored(self, file: File) -> Index | None:
         if data := await self._storage.recall(file, self._tag):
             with contextlib.suppress(BadIndex):
                 return await Index.load(data, self._dialect, file.size)
         try:
-            return await sidecar.load(self._storage, file, self._dialect)
+            index = await sidecar.load(self._storage, file, self._dialect)
         except BadIndex as reason:
             self._refused.append(f"{file.name}{SIDECAR_SUFFIX} is ignored, because {reason}.")
             return None
+        if index is not None and self._storage.shares_notes:
+            await self._remember(file, index)
+        return index
+
+    async def _remember(self, file: File, index: Index) -> None:
+        await self._storage.remember(file, self._tag, await to_thread.run_sync(index.to_bytes))
 
     def _warn(self, missing: Sequence[File]) -> None:
         parts = sorted(self._refused)[:1]
@@ -82,4 +107,4 @@ class Catalog:
         elif parts:
             parts.append("Run `aioloader index` again to spare the scan.")
         if parts:
-            warnings.warn(" ".join(parts), stacklevel=1)
+            warnings.warn(printable(" ".join(parts)), stacklevel=1)

@@ -4,20 +4,25 @@ A file is known by its first bytes and never by its name, which a download often
 """
 
 import codecs
+import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from aioloader._base.errors import DataError
 from aioloader._base.extras import require
 from aioloader._formats.common import check_expansion
 
 PIECE_BYTES = 1 << 19
-"""Few enough to split into rows within a few milliseconds."""
+"""The size of a decoded piece, which can be split into rows within a few milliseconds."""
 
 SNIFF_BYTES = 10
 
+_NewFrame: TypeAlias = Callable[[], Any]
+"""Makes the decompressor of one frame, or in gzip's words one member."""
+
+_FIRST_SLICE_BYTES = 1024
 _ZSTD_BLOCK_BYTES = 128 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
@@ -44,9 +49,9 @@ class _Zstd:
     given a few blocks at a time, each of which holds 128 KiB at most.
     """
 
-    def __init__(self) -> None:
-        self._library = require("zstandard", extra="zstd", purpose="Reading zstd files")
-        self._inner = self._library.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+    def __init__(self, library: Any, context: Any) -> None:
+        self._library = library
+        self._inner = context.decompressobj()
         self._input = b""
         self._next_block: int | None = None
         self.eof, self.needs_input, self.unused_data = False, True, b""
@@ -73,23 +78,33 @@ class _Zstd:
         return output
 
 
-def _bzip2() -> Any:
+def _gzip() -> _NewFrame:
+    return _Gzip
+
+
+def _zstd() -> _NewFrame:
+    library = require("zstandard", extra="zstd", purpose="Reading zstd files")
+    # A context costs more than a small frame does, so a file's frames share one.
+    return functools.partial(_Zstd, library, library.ZstdDecompressor(max_window_size=1 << 31))
+
+
+def _bzip2() -> _NewFrame:
     import bz2
 
-    return bz2.BZ2Decompressor()
+    return bz2.BZ2Decompressor
 
 
-def _xz() -> Any:
+def _xz() -> _NewFrame:
     import lzma
 
-    return lzma.LZMADecompressor(memlimit=1 << 31)
+    return functools.partial(lzma.LZMADecompressor, memlimit=1 << 31)
 
 
-def _compression(head: bytes) -> Callable[[], Any] | None:
+def _compression(head: bytes) -> Callable[[], _NewFrame] | None:
     if head.startswith(b"\x1f\x8b"):
-        return _Gzip
+        return _gzip
     if head.startswith(_ZSTD_MAGIC) or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
-        return _Zstd
+        return _zstd
     if head.startswith(b"\xfd7zXZ\0"):
         return _xz
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
@@ -143,33 +158,62 @@ class _Stage:
 
 
 class _Decompress(_Stage):
+    """Decompresses a series of frames, of which a file may have one for each line."""
+
     _frame: Any = None
+    _slice_bytes = _FIRST_SLICE_BYTES
+    """A decompressor copies the input that is left at its frame's end, so it is given a small
+    slice at first, and larger ones as long as the frame goes on."""
 
     def begin(self, head: bytes) -> bool:
-        if new_frame := _compression(head):
-            self._new_frame, self._frame = new_frame, new_frame()
-        return bool(new_frame)
+        if compression := _compression(head):
+            self._new_frame = compression()
+            self._frame = self._new_frame()
+        return bool(compression)
 
     def convert(self, data: bytes, final: bool) -> Iterator[bytes]:
-        while data or (self._frame and not self._frame.needs_input):
+        outputs: list[bytes] = []
+        size = 0
+        try:
+            for output in self._outputs(data):
+                if size + len(output) > PIECE_BYTES:
+                    yield b"".join(outputs)
+                    outputs, size = [], 0
+                outputs.append(output)
+                size += len(output)
+        except DataError:
+            yield b"".join(outputs)  # A stream delivers the samples that precede the damage.
+            raise
+        yield b"".join(outputs)
+        if final and self._frame:
+            raise DataError(f"{self.name} is cut short: its compressed data has no end.")
+
+    def _outputs(self, data: bytes) -> Iterator[bytes]:
+        at, unused = 0, b""
+        while unused or at < len(data) or (self._frame and not self._frame.needs_input):
+            if not unused and (self._frame is None or self._frame.needs_input):
+                unused = data[at : at + self._slice_bytes]
+                at += len(unused)
+                self._slice_bytes = min(2 * self._slice_bytes, PIECE_BYTES)
             if self._frame is None:
-                if not (data := data.lstrip(b"\0")):  # Padding may follow a frame.
-                    break
+                if not (unused := unused.lstrip(b"\0")):  # Padding may follow a frame.
+                    continue
                 self._frame = self._new_frame()
             try:
-                output, data = self._frame.decompress(data, PIECE_BYTES), b""
+                output, unused = self._frame.decompress(unused, PIECE_BYTES), b""
             except MemoryError:
                 raise
             except Exception as error:  # Each library has its own type.
                 raise DataError(f"{self.name} has damaged compressed data: {error}") from None
             if self._frame.eof:
-                data, self._frame = self._frame.unused_data, None
+                unused, self._frame = self._frame.unused_data, None
+                self._slice_bytes = _FIRST_SLICE_BYTES
             yield output
-        if final and self._frame:
-            raise DataError(f"{self.name} is cut short: its compressed data has no end.")
 
 
 class _Transcode(_Stage):
+    """Turns UTF-16 and UTF-32 into UTF-8."""
+
     _line = 1
 
     def begin(self, head: bytes) -> bool:

@@ -1,7 +1,7 @@
 """One file's index, and the bytes that it is kept as, in a cache or in a sidecar.
 
 Version 1, little-endian: ``AIOIDX``, a 16-bit version, the CRC-32 of all that follows it, the
-32-bit length of the facts, the facts as JSON, each row's length in 32 bits and then, for text,
+32-bit length of the header, the header as JSON, each row's length in 32 bits and then, for text,
 how many lines further on each row is, in 32 bits.
 """
 
@@ -27,32 +27,38 @@ _SMALL_BYTES = 64 << 10
 
 
 class BadIndex(Exception):
-    """Why a stored index cannot be used."""
+    """Says why a stored index cannot be used."""
 
 
-class Facts(msgspec.Struct, frozen=True):
+class IndexHeader(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an index says about its file as a whole."""
+
     kind: str
     rows: Annotated[int, msgspec.Meta(ge=0)]
     stored_bytes: int
     plain_bytes: int
     encoded: bool
+    """Whether the stored bytes are compressed, or text in another encoding than UTF-8."""
     schema: dict[str, str]
     fingerprint: str = ""
     """A hash of some of the stored bytes, which unlike a date or an ETag survives copying."""
+    skipped_links: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Index:
-    facts: Facts
+    """Where the rows of one file are."""
+
+    header: IndexHeader
     edges: Indices
     """Where each row starts in the plain bytes, and where the last one ends."""
     lines: Indices
     """Each row's line number. Empty unless the file is text."""
 
     def to_bytes(self) -> bytes:
-        facts = msgspec.json.encode(self.facts)
+        header = msgspec.json.encode(self.header)
         words = np.concatenate([np.diff(self.edges), np.diff(self.lines, prepend=0)])
-        body = len(facts).to_bytes(4, "little") + facts + words.astype(_WORD).tobytes()
+        body = len(header).to_bytes(4, "little") + header + words.astype(_WORD).tobytes()
         return _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
     @classmethod
@@ -65,40 +71,54 @@ class Index:
     @classmethod
     def from_bytes(cls, data: bytes, record_format: type[RecordFormat], stored_bytes: int) -> Self:
         """Load the index of a file of this size, or raise ``BadIndex``."""
-        facts, table = _unwrap(data)
-        if facts.kind != record_format.kind:
-            raise BadIndex(f"it is not an index of {record_format.kind}")
-        if facts.stored_bytes != stored_bytes:
-            raise BadIndex(
-                f"it is out of date: the shard had {facts.stored_bytes:,} bytes "
-                f"and now has {stored_bytes:,}"
-            )
-        if len(table) != facts.rows * _WORD.itemsize * (1 + record_format.text):
+        header, table = parse_header(data, len(data), record_format, stored_bytes)
+        if zlib.crc32(memoryview(data)[_HEAD.size :]) != _HEAD.unpack_from(data)[2]:
             raise BadIndex("it is damaged")
         words = np.frombuffer(table, _WORD).astype(np.int64)
-        lengths, steps = words[: facts.rows], words[facts.rows :]
+        lengths, steps = words[: header.rows], words[header.rows :]
         edges = edges_of(lengths)
-        tiles = not facts.rows or edges[-1] == facts.plain_bytes
-        sized = facts.encoded or facts.plain_bytes == stored_bytes
-        if (
-            not (tiles and sized and words.all())
-            or lengths.max(initial=0) > record_format.max_row_bytes
-        ):
+        tiles = not header.rows or edges[-1] == header.plain_bytes
+        sized = header.encoded or header.plain_bytes == stored_bytes
+        too_long = lengths.max(initial=0) > record_format.max_row_bytes
+        if too_long or not (tiles and sized and words.all()):
             raise BadIndex("it is damaged")
-        return cls(facts, edges, steps.cumsum())
+        return cls(header, edges, steps.cumsum())
 
 
-def _unwrap(data: bytes) -> tuple[Facts, memoryview]:
+def max_lines(stored_bytes: int) -> int:
+    """Return the most lines that are indexed in a file of this size.
+
+    Each line costs time and 16 bytes, so very short ones make a bomb of a small compressed file.
+    """
+    return 4_000_000 + 4 * stored_bytes
+
+
+def parse_header(
+    data: bytes, index_bytes: int, record_format: type[RecordFormat], stored_bytes: int
+) -> tuple[IndexHeader, memoryview]:
+    """Split the start of an index into its header and the rest, or raise ``BadIndex``.
+
+    The header must account for all ``index_bytes``, and fit a file of ``stored_bytes``.
+    """
     if len(data) < _HEAD.size or not data.startswith(_MAGIC):
         raise BadIndex("it is not an index")
-    _, version, checksum = _HEAD.unpack_from(data)
+    _, version, _ = _HEAD.unpack_from(data)
     if version != VERSION:
         raise BadIndex(f"it has version {version}, and this aioloader reads version {VERSION}")
     body = memoryview(data)[_HEAD.size :]
-    if zlib.crc32(body) != checksum:
-        raise BadIndex("it is damaged")
     end = 4 + int.from_bytes(body[:4], "little")
     try:
-        return msgspec.json.decode(body[4:end], type=Facts), body[end:]
+        header = msgspec.json.decode(body[4:end], type=IndexHeader)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise BadIndex("it is damaged") from None
+    if header.kind != record_format.kind:
+        raise BadIndex(f"it is not an index of {record_format.kind}")
+    if header.stored_bytes != stored_bytes:
+        raise BadIndex(
+            f"it is out of date: the shard had {header.stored_bytes:,} bytes "
+            f"and now has {stored_bytes:,}"
+        )
+    table_bytes = header.rows * _WORD.itemsize * (1 + record_format.text)
+    if header.rows > max_lines(stored_bytes) or _HEAD.size + end + table_bytes != index_bytes:
+        raise BadIndex("it is damaged")
+    return header, body[end:]

@@ -1,23 +1,27 @@
 """What a format must say about itself to be scanned, indexed and streamed."""
 
-import functools
+import warnings
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader._base.errors import DataError
+from aioloader._base.text import printable
 from aioloader._formats.source import Row
 
 Sample = dict[str, Any]
 
 
 class BadRow(Exception):
-    """Why some bytes are not one sample. Whoever knows where they lie makes it a DataError."""
+    """Says why some bytes are not one sample. A caller adds their place, in a ``DataError``."""
 
 
 class RecordFormat(ABC):
-    """A format's rules. An instance finds the rows of one file, fed in pieces of any size.
+    """The rules of a format whose rows follow each other, such as tar or JSON Lines.
+
+    An instance finds the rows of one file, which it is fed in pieces of any size.
 
     Rows tile the file: the first starts at 0, and each reaches to the next or to the end. So
     if every row parses as exactly one sample, the index that led to them was right.
@@ -39,6 +43,10 @@ class RecordFormat(ABC):
         self.lines = array("q")
         self.schema: dict[str, str] = {}
         """The first sample's columns."""
+        self.skipped_links = 0
+        """How many members of samples were left out because they are links, with no data."""
+        self.lines_seen = 0
+        """How many lines of a text file have ended, blank ones included."""
 
     @abstractmethod
     def feed(self, data: bytes) -> None:
@@ -58,18 +66,8 @@ class RecordFormat(ABC):
         """Return one row's sample, or raise ``BadRow``."""
 
     @classmethod
-    def parser(cls, columns: Sequence[str] | None) -> Callable[[Row], Sample]:
-        """Return the function that makes samples of a stream's rows."""
-        return functools.partial(cls._parse_streamed, columns)
-
-    @classmethod
-    def _parse_streamed(cls, columns: Sequence[str] | None, row: Row) -> Sample:
-        content, _, name, number = row
-        try:
-            return cls.parse(content, columns) if isinstance(content, bytes) else content
-        except BadRow as reason:
-            where = place(name, number, number if cls.text else None)
-            raise DataError(f"Cannot read {where}: {reason}.") from None
+    def parser(cls, columns: Sequence[str] | None) -> "RowParser":
+        return RowParser(cls, columns)
 
     def check_length(self, length: int) -> None:
         if length > self.max_row_bytes:
@@ -79,7 +77,38 @@ class RecordFormat(ABC):
             )
 
 
+@dataclass(frozen=True)
+class RowParser:
+    """Makes samples of a stream's rows, and says where a row came from."""
+
+    record_format: type[RecordFormat]
+    columns: Sequence[str] | None
+
+    def parse(self, row: Row) -> Sample:
+        content = row[0]
+        if not isinstance(content, bytes):
+            return content
+        try:
+            return self.record_format.parse(content, self.columns)
+        except BadRow as reason:
+            raise DataError(f"Cannot read {self.locate(row)}: {reason}.") from None
+
+    def locate(self, row: Row) -> str:
+        _, _, name, number = row
+        return place(name, number, number if self.record_format.text else None)
+
+
+def warn_of_links(count: int, name: str) -> None:
+    """Warn that links were left out of samples. ``name`` is the first file that has any."""
+    warnings.warn(
+        f"{count:,} link(s), starting in {printable(name)}, hold no data and are left out of "
+        "the samples. Pack the files with `tar --dereference --hard-dereference` to keep them.",
+        stacklevel=1,
+    )
+
+
 def project(sample: Sample, columns: Sequence[str]) -> Sample:
+    """Return these columns of a sample, or raise ``BadRow``."""
     try:
         return {column: sample[column] for column in columns}
     except KeyError as error:
@@ -87,4 +116,5 @@ def project(sample: Sample, columns: Sequence[str]) -> Sample:
 
 
 def place(name: str, row: int, line: int | None) -> str:
+    """Name a row for an error message, by its line if it has one."""
     return f"sample {row} of {name}" if line is None else f"line {line} of {name}"

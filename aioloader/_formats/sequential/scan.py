@@ -14,7 +14,7 @@ from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.yielding import busy_threads
 from aioloader._formats.sequential.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
-from aioloader._formats.sequential.index import Facts, Index
+from aioloader._formats.sequential.index import Index, IndexHeader, max_lines
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._storage.cancellation import run_leashed
 from aioloader._storage.protocol import File
@@ -75,6 +75,12 @@ async def scan(
     def feed(pieces: Iterator[bytes]) -> bool:
         for count, piece in enumerate(pieces, 1):
             finder.feed(piece)
+            if finder.lines_seen > (limit := max_lines(file.size)):
+                raise DataError(
+                    f"{file.name} expands from {file.size:,} bytes to more than {limit:,} lines, "
+                    "which looks like a decompression bomb. If it is sound, store it without "
+                    "compression, or pass stream=True."
+                )
             if count == _PIECES_PER_STEP:
                 return True
         return False
@@ -111,8 +117,16 @@ def _conclude(file: File, finder: RecordFormat, encoded: bool) -> Index:
     finder.starts.append(finder.position)
     edges = np.array(finder.starts, np.int64)
     finder.check_length(int(np.diff(edges).max(initial=0)))
-    facts = Facts(finder.kind, rows, file.size, finder.position, encoded, finder.schema)
-    return Index(facts, edges, np.array(finder.lines, np.int64))
+    header = IndexHeader(
+        finder.kind,
+        rows,
+        file.size,
+        finder.position,
+        encoded,
+        finder.schema,
+        skipped_links=finder.skipped_links,
+    )
+    return Index(header, edges, np.array(finder.lines, np.int64))
 
 
 def write_plain(file: File, text: bool, plain_bytes: int, output: BinaryIO) -> None:

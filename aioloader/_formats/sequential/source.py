@@ -34,7 +34,11 @@ from aioloader._storage.storage import Storage
 
 
 class SequentialSource:
-    """A ``Source`` over files of one record_format. Its index takes 8 bytes a row, or 16 for text."""
+    """A ``Source`` over files of one ``RecordFormat``.
+
+    Its index takes 8 bytes a row, or 16 for text. An encoded file is decoded whole into the
+    cache, and its rows are read from there.
+    """
 
     record_format: ClassVar[type[RecordFormat]]
     layout: Layout
@@ -63,13 +67,28 @@ class SequentialSource:
 
     async def open(self) -> None:
         files = await find_data_files(self._storage, self._pattern, self.record_format.format)
-        indexes = await Catalog(self.record_format, self._storage).indexes(files)
+        catalog = Catalog(self.record_format, self._storage)
+        indexes = await catalog.indexes(files)
+        self._scanned = catalog.scanned
         await to_thread.run_sync(self._adopt, files, indexes)
 
     async def write_sidecars(self) -> list[str | DataError]:
         """Write an index beside each sound file. Return its name, or else the file's damage."""
         files = await find_data_files(self._storage, self._pattern, self.record_format.format)
         return await Catalog(self.record_format, self._storage).write_sidecars(files)
+
+    async def check_indexes(self) -> None:
+        """Scan the open files afresh, and raise ``DataError`` if a stored index says otherwise."""
+        catalog = Catalog(self.record_format, self._storage)
+        for number, file in enumerate(self.files):
+            first, end = self._first_rows[number : number + 2] + number
+            if number in self._scanned:
+                continue
+            fresh = await catalog.rescan(file)
+            if not np.array_equal(fresh.edges, self._edges[first : end + 1]):
+                raise DataError(
+                    f"{file.name} does not match its index. Run `aioloader index` again."
+                )
 
     def select(self, columns: Sequence[str]) -> Self:
         twin = copy.copy(self)
@@ -108,26 +127,26 @@ class SequentialSource:
         return place(self._fileset.files[number].name, row, line)
 
     def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
-        facts = [index.facts for index in indexes]
+        headers = [index.header for index in indexes]
         blocks = [_block_edges(index) for index in indexes]
         offsets = [index.edges[rows] for index, rows in zip(indexes, blocks, strict=True)]
         # A scanned file keeps the pieces that the scan has left in the cache.
         self._fileset = self._storage.fileset(
             [
-                cut_at(file, edges) if fact.fingerprint and not fact.encoded else file
-                for file, fact, edges in zip(files, facts, offsets, strict=True)
+                cut_at(file, edges) if header.fingerprint and not header.encoded else file
+                for file, header, edges in zip(files, headers, offsets, strict=True)
             ]
         )
-        self._first_rows = edges_of([fact.rows for fact in facts])
+        self._first_rows = edges_of([header.rows for header in headers])
         self._edges = np.concatenate([index.edges for index in indexes])
         self._lines = np.concatenate([index.lines for index in indexes])
-        self._schema = next((fact.schema for fact in facts if fact.rows), {})
-        self._from_sidecar = [bool(fact.fingerprint) for fact in facts]
-        self._encoded = np.array([fact.encoded for fact in facts])
+        self._schema = next((header.schema for header in headers if header.rows), {})
+        self._from_sidecar = [bool(header.fingerprint) for header in headers]
+        self._encoded = np.array([header.encoded for header in headers])
         self._decoded = {
-            number: self._plain_copy(files[number], fact.plain_bytes)
-            for number, fact in enumerate(facts)
-            if fact.encoded
+            number: self._plain_copy(files[number], header.plain_bytes)
+            for number, header in enumerate(headers)
+            if header.encoded
         }
         sizes = np.concatenate([np.diff(edges) for edges in offsets])
         self.layout = Layout(
@@ -180,8 +199,8 @@ def _block_edges(index: Index) -> Indices:
 
     Blocks are cut at round offsets, so that they share few of the cache's pages.
     """
-    rows = index.facts.rows
-    if index.facts.encoded:
+    rows = index.header.rows
+    if index.header.encoded:
         return np.array([0, rows])
-    cuts = index.edges[:-1].searchsorted(np.arange(0, index.facts.plain_bytes, BLOCK_BYTES))
+    cuts = index.edges[:-1].searchsorted(np.arange(0, index.header.plain_bytes, BLOCK_BYTES))
     return distinct(np.append(cuts, rows))

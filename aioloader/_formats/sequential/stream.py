@@ -14,7 +14,7 @@ from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.decoding import Decoder
-from aioloader._formats.sequential.record_format import BadRow, RecordFormat
+from aioloader._formats.sequential.record_format import BadRow, RecordFormat, warn_of_links
 from aioloader._formats.sequential.scan import decode, threads
 from aioloader._formats.source import Row
 from aioloader._storage.protocol import File, Files
@@ -22,7 +22,8 @@ from aioloader._storage.storage import Storage
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-# These five decide the order of a stream, so a saved position depends on them.
+
+# These five constants decide the order of a stream, so a saved position depends on them.
 _LANES = 8
 _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
@@ -38,12 +39,17 @@ _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 
 
 class SequentialStream:
-    """A ``StreamSource``. Files are dealt to lanes, which take turns to give a run of rows."""
+    """A ``StreamSource`` over files of one ``RecordFormat``.
+
+    The files are split between a few lanes, each of which reads its own one after another. The
+    lanes take turns to give a run of rows.
+    """
 
     record_format: ClassVar[type[RecordFormat]]
 
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         self._pattern, self._columns, self._storage = files, columns, storage
+        self._warned_of_links = False
 
     @property
     def names(self) -> Sequence[str]:
@@ -84,13 +90,14 @@ class SequentialStream:
                 for number in files:
                     await self._read(self._files[number], lane.send, limiters)
             except Exception as error:
-                # It waits for its turn, as the samples before it do.
+                # The error waits for its lane's turn, as the samples before it do.
                 await lane.send(error)
 
     async def _read(
         self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
     ) -> None:
-        cutter = _Cutter(self.record_format(file.name), self._columns)
+        finder = self.record_format(file.name)
+        cutter = _Cutter(finder, self._columns)
         decoder = Decoder(file.name, file.size, text=self.record_format.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
@@ -112,6 +119,9 @@ class SequentialStream:
 
         await decode(file, decoder, step, keep=True)
         await off_loop(cutter.finish)
+        if finder.skipped_links and not self._warned_of_links:
+            self._warned_of_links = True
+            warn_of_links(finder.skipped_links, file.name)
 
 
 class _Cutter:

@@ -11,7 +11,7 @@ from aioloader._base.errors import StorageFailure
 from aioloader._base.fallback import log_fallback
 from aioloader._base.tasks import task_group
 from aioloader._datasets.context import BatchContext, SampleContext
-from aioloader._datasets.keys import Keys, joined, key_at
+from aioloader._datasets.keys import Keys, joined
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame
 from aioloader._pipeline.settings import Settings
@@ -95,7 +95,7 @@ class AsyncFetcher:
         skips = self.settings.skips and len(errors) < len(values)
         for row, error in errors.items():
             if not skips or isinstance(error, StorageFailure):
-                return batch._replace(error=blame(error, self.node, key_at(batch.task.keys, row)))
+                return batch._replace(error=blame(error, self.node, *batch.task.sample_at(row)))
             values[row] = None
         task = batch.task.omitting({row: reason_for(error) for row, error in errors.items()})
         return batch._replace(task=task._replace(prefetched=values))

@@ -156,7 +156,7 @@ class FilterStage:
         for key, result in enumerate(results, first):
             if isinstance(result, FailedSample):
                 if not self.settings.skips or isinstance(result.error, StorageFailure):
-                    raise blame(result.error, self.operations, key)
+                    raise blame(result.error, self.operations, key, samples[key - first])
                 self.stats.skip(key, reason_for(result.error))
             elif result is not DROPPED:
                 own_state = self.unfiltered.source_state_at(key + 1) or {}

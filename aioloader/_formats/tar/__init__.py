@@ -1,0 +1,5 @@
+"""Tar shards, as WebDataset writes them."""
+
+from aioloader._formats.tar.archive import Tar, TarSource, TarStream
+
+__all__ = ["Tar", "TarSource", "TarStream"]
