@@ -37,6 +37,7 @@ if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
     from aioloader._loader import DataLoader
 
 if _TYPE_CHECKING:
+    from aioloader._batcher import Batcher
     from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
     from aioloader._readers.tokens import read_tokens
@@ -52,6 +53,7 @@ __all__ = [
     "AioloaderError",
     "ArrayDataset",
     "BatchSampler",
+    "Batcher",
     "Cache",
     "ConcatDataset",
     "DataError",

@@ -1,9 +1,10 @@
-"""A service that streams batches to its clients, and answers predictions in micro-batches.
+"""A service that answers predictions in batches, and streams a dataset to its clients.
 
 pip install fastapi uvicorn
 python examples/fastapi_service.py
 curl localhost:8000/batches?size=4
 curl localhost:8000/predict -H 'content-type: application/json' -d '{"features": [1, 2, 3]}'
+curl localhost:8000/stats
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 import uvicorn
@@ -29,48 +30,6 @@ Model = Callable[[np.ndarray], np.ndarray]
 
 class Question(BaseModel):
     features: Annotated[list[float], Field(min_length=3, max_length=3)]
-
-
-class Pending(NamedTuple):
-    features: list[float]
-    answer: asyncio.Future[dict[str, Any]]
-
-
-class Predictor:
-    """A stream of requests, which a loader cuts into batches for the model."""
-
-    def __init__(self, model: Model, queue_size: int) -> None:
-        self._model = model
-        self._queue: asyncio.Queue[Pending] = asyncio.Queue(queue_size)
-
-    async def ask(self, features: list[float]) -> dict[str, Any]:
-        """Wait for a prediction, or raise ``asyncio.QueueFull`` at once."""
-        answer = asyncio.get_running_loop().create_future()
-        self._queue.put_nowait(Pending(features, answer))
-        return await answer
-
-    async def __aiter__(self) -> AsyncIterator[Pending]:
-        while True:
-            yield await self._queue.get()
-
-    async def serve(self, batch_size: int, max_wait: float) -> None:
-        # Futures cannot leave this process, so there are no workers.
-        loader = al.DataLoader(self, batch_size, max_wait=max_wait, collate_fn=list, num_workers=0)
-        async with loader:
-            async for batch in loader:
-                await self._answer(batch)
-
-    async def _answer(self, batch: list[Pending]) -> None:
-        try:
-            scores = await asyncio.to_thread(self._model, np.array([one.features for one in batch]))
-        except Exception as error:  # It fails this batch's requests, and the service goes on.
-            for one in batch:
-                if not one.answer.done():
-                    one.answer.set_exception(error)
-            return
-        for one, score in zip(batch, scores.tolist(), strict=True):
-            if not one.answer.done():
-                one.answer.set_result({"score": score, "batch_size": len(batch)})
 
 
 class BatchResponse(StreamingResponse):
@@ -91,16 +50,18 @@ def as_line(batch: dict[str, np.ndarray]) -> str:
 
 
 def create_app(
-    data: Any, model: Model, *, batch_size: int = 32, max_wait: float = 0.005, queue_size: int = 256
+    data: Any, model: Model, *, batch_size: int = 32, max_wait: float = 0.0, queue_size: int = 256
 ) -> FastAPI:
-    predictor = Predictor(model, queue_size)
+    def score(requests: list[list[float]]) -> list[dict[str, Any]]:
+        scores = model(np.array(requests)).tolist()
+        return [{"score": score, "batch_size": len(requests)} for score in scores]
+
+    batcher = al.Batcher(score, batch_size, max_wait=max_wait, max_pending=queue_size)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with asyncio.TaskGroup() as group:
-            serving = group.create_task(predictor.serve(batch_size, max_wait))
+        async with batcher:
             yield
-            serving.cancel()
 
     app = FastAPI(lifespan=lifespan)
 
@@ -112,11 +73,15 @@ def create_app(
     @app.post("/predict")
     async def predict(question: Question):
         try:
-            return await predictor.ask(question.features)
+            return await batcher.submit(question.features)
         except asyncio.QueueFull:
             raise HTTPException(
                 503, "Too many requests are waiting.", {"Retry-After": "1"}
             ) from None
+
+    @app.get("/stats")
+    async def stats():
+        return batcher.stats()
 
     return app
 

@@ -24,6 +24,7 @@ class RetryPolicy:
     traits: Traits = field(default_factory=Traits)
     timeout: float | None = None
     skips: bool = False
+    advice: str = 'Mend the sample, or pass on_error="skip".'
 
     def may_hold_several(self, position: int) -> bool:
         """Tell whether a worker at this position may have been reading several samples."""
@@ -88,7 +89,7 @@ class Recovery:
         describe, advice = self._policy.describe, "Mend it, or run with num_workers=0 to debug it."
         if position != WHOLE_BATCH:
             culprit = describe(key_at(task.keys, position))
-            advice = 'Mend the sample, or pass on_error="skip".'
+            advice = self._policy.advice
         elif len(task.keys):
             culprit = f"the batch that starts with {describe(key_at(task.keys, 0))}"
         else:

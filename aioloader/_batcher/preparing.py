@@ -1,0 +1,96 @@
+"""Running a batcher's ``prepare`` in the loader's workers, one request to a task."""
+
+import asyncio
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.caller import CallerLoop
+from aioloader._base.progress import SAMPLE, Progress
+from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._pipeline.dispatcher import Dispatcher
+from aioloader._pipeline.engine import Engine, Pass
+from aioloader._pipeline.recovery import RetryPolicy
+from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._pipeline.tasks import Task
+from aioloader._pipeline.tuning import PrefetchTuner
+from aioloader._workers.choice import choose_backend
+
+_POLICY = RetryPolicy(lambda _: "this request", advice="Run prepare on it by itself to see why.")
+
+
+class Preparer:
+    """An engine whose workers call one function on each request that they are sent.
+
+    The requests are independent: each has its own result or error, as soon as that is known.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], workers: int | None) -> None:
+        backend, stats = choose_backend(workers, None, None), StatsCollector()
+        self._engine = Engine(backend, lambda: _Program(function))
+        # Tasks bypass the order of batches, so the tuner's limits never apply.
+        dispatcher = Dispatcher(backend, PrefetchTuner(backend.size, 1, 1, stats), stats, _POLICY)
+        self._pass = _OpenPass(dispatcher, CallerLoop(asyncio.get_running_loop()))
+
+    async def start(self) -> None:
+        """Start the workers, and wait until one has loaded the function, or raise why not."""
+        output = self._pass.output
+        self._engine.start(self._pass)
+        await output.arrivals.until(lambda: self._pass.engine_loop or output.ended)
+        if output.error is not None:
+            raise output.error
+        await self._run(Task([], 0, 0))
+
+    async def prepare(self, request: Any) -> Any:
+        """Return the function's result for a request. Cancelling frees its worker."""
+        return await self._run(Task([0], 0, 0, prefetched=[request]))
+
+    async def aclose(self) -> None:
+        await self._engine.aclose()
+
+    async def _run(self, task: Task) -> Any:
+        assert self._pass.engine_loop is not None
+        return await self._pass.engine_loop.run(self._pass.dispatcher.run_block, task)
+
+
+class _OpenPass(Pass):
+    """A pass with no batches, which keeps the workers ready until the engine closes."""
+
+    engine_loop: CallerLoop | None = None
+    """Runs coroutines on the engine's loop. It is set once the workers have their program."""
+
+    async def run(self, engine: Engine) -> None:
+        await engine.load_program()
+        self.engine_loop = CallerLoop(asyncio.get_running_loop())
+        self.output.arrivals.notify()
+        await self.dispatcher.run()
+
+
+@dataclass
+class _Program:
+    function: Callable[[Any], Any]
+    reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
+
+    def prepare(self) -> None:
+        pass
+
+    def start(self, worker: int, workers: int) -> None:
+        # Workers are forks of one process, and would all draw the same numbers.
+        seed = int.from_bytes(os.urandom(4))
+        random.seed(seed)
+        np.random.seed(seed)
+        set_worker_info(WorkerInfo(worker, workers, seed, None))
+
+    def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
+        return []
+
+    def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
+        if task.prefetched is None:
+            return None
+        progress.cells[SAMPLE] = 0  # If the worker dies now, the request is to blame.
+        return self.function(task.prefetched[0])

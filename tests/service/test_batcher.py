@@ -1,0 +1,200 @@
+import asyncio
+import json
+import os
+import signal
+import threading
+import time
+
+import anyio
+import numpy as np
+import pytest
+
+import aioloader as al
+from tests.service.datasets import until
+
+
+class Gated:
+    """Doubles each request once the gate is open, and lists its batches."""
+
+    def __init__(self):
+        self.gate, self.batches = asyncio.Event(), []
+
+    async def __call__(self, requests):
+        self.batches.append(list(requests))
+        await self.gate.wait()
+        return [2 * request for request in requests]
+
+
+def start(batcher, requests):
+    return [asyncio.create_task(batcher.submit(request)) for request in requests]
+
+
+async def outcomes(batcher, requests):
+    return await asyncio.gather(*start(batcher, requests), return_exceptions=True)
+
+
+async def test_a_batch_is_cut_when_the_function_is_free():
+    model = Gated()
+    async with al.Batcher(model, 3) as batcher:
+        asked = start(batcher, [0])
+        await until(lambda: model.batches)
+        for number in range(1, 5):
+            asked += start(batcher, [number])
+            await asyncio.sleep(0.001)
+        assert batcher.stats()["queued"] == 4
+        model.gate.set()
+        assert await asyncio.gather(*asked) == [0, 2, 4, 6, 8]
+    assert model.batches == [[0], [1, 2, 3], [4]]
+    stats = batcher.stats()
+    assert json.loads(json.dumps(stats)) == stats
+    assert (stats["answered"], stats["batches"], stats["pending"]) == (5, 3, 0)
+    assert stats["batch_size"] == {"mean": 5 / 3, "p50": 1, "p90": 3, "p99": 3, "max": 3}
+    assert 0 < stats["latency"]["p50"] <= stats["latency"]["max"]
+
+
+async def test_max_wait_holds_a_batch_until_it_is_full_or_the_time_is_over():
+    model = Gated()
+    model.gate.set()
+    async with al.Batcher(model, 2, max_wait=float("inf")) as batcher:
+        (first,) = start(batcher, [1])
+        await asyncio.sleep(0.01)
+        assert (await batcher.submit(2), await first) == (4, 2)
+        (last,) = start(batcher, [3])
+    assert (model.batches, last.result()) == ([[1, 2], [3]], 6)
+    async with al.Batcher(model, 2, max_wait=0.03) as batcher:
+        await batcher.submit(4)
+    assert batcher.stats()["latency"]["max"] >= 0.03
+
+
+def test_plain_functions_never_block_the_loop(run_unblocked):
+    threads = set()
+
+    def model(requests):
+        threads.add(threading.current_thread())
+        time.sleep(0.001)
+        return np.array(requests) + 1
+
+    async def main():
+        async with al.Batcher(model, 2, prepare=abs, num_workers=1) as batcher:
+            return await outcomes(batcher, range(-5, 0))
+
+    assert run_unblocked(main) == [6, 5, 4, 3, 2]
+    assert len(threads) == 1
+
+
+@pytest.mark.parametrize("error", [KeyError, StopIteration, asyncio.CancelledError])
+async def test_a_bad_request_fails_alone(error):
+    def model(requests):
+        if 1 in requests:
+            raise error
+        return requests
+
+    async with al.Batcher(model, 4) as batcher:
+        first, bad, last = await outcomes(batcher, range(3))
+        (alone,) = await outcomes(batcher, [1])
+        assert (first, last, await batcher.submit(5)) == (0, 2, 5)
+    assert type(bad) is type(alone) is (KeyError if error is KeyError else RuntimeError)
+    assert (batcher.stats()["failed"], batcher.stats()["failed_batches"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [([0], "1 answers"), ({"a": 0, "b": 1}, "a dict"), (None, "a NoneType"), ("ab", "a str")],
+)
+async def test_answers_that_do_not_match_fail_their_batch(result, words):
+    async with al.Batcher(
+        lambda requests: result if len(requests) == 2 else requests, 2
+    ) as batcher:
+        first, second, third = await outcomes(batcher, range(3))
+    assert f"fn returned {words} for 2 requests" in str(first) == str(second)
+    assert third == 2
+
+
+async def test_a_cancelled_request_leaves_its_batch_and_frees_its_place():
+    model = Gated()
+    async with al.Batcher(model, 2, max_pending=4) as batcher:
+        asked = start(batcher, range(4))
+        await until(lambda: model.batches)
+        with pytest.raises(asyncio.QueueFull):
+            await batcher.submit(9)
+        asked[0].cancel()
+        asked[2].cancel()
+        asked += start(batcher, [4])
+        model.gate.set()
+    assert model.batches == [[0, 1], [3, 4]]
+    assert [task.result() for task in asked if not task.cancelled()] == [2, 6, 8]
+    assert (batcher.stats()["cancelled"], batcher.stats()["refused"]) == (2, 1)
+
+
+async def test_leaving_answers_what_is_pending_even_in_a_cancelled_scope():
+    with anyio.CancelScope() as scope:
+        async with al.Batcher(list, 2, prepare=abs, num_workers=0) as batcher:
+            asked = start(batcher, range(-5, 0))
+            scope.cancel()
+    assert [task.result() for task in asked] == [5, 4, 3, 2, 1]
+    with pytest.raises(RuntimeError, match="not open"):
+        await batcher.submit(0)
+    async with batcher:
+        assert await batcher.submit(-1) == 1
+
+
+async def test_cancelling_the_drain_fails_what_is_pending():
+    model, asked = Gated(), []
+
+    async def serve():
+        async with al.Batcher(model, 1) as batcher:
+            asked.extend(start(batcher, range(2)))
+
+    serving = asyncio.create_task(serve())
+    await until(lambda: model.batches)
+    serving.cancel()
+    await asyncio.wait([serving, *asked])
+    assert serving.cancelled()
+    assert all("was stopped" in str(task.exception()) for task in asked)
+
+
+async def test_a_request_that_fails_or_kills_in_prepare_fails_alone():
+    def prepare(request):
+        if request == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.full(50_000, int(request)), os.getpid()
+
+    async with al.Batcher(list, 4, prepare=prepare, num_workers=2) as batcher:
+        requests = ["1", "kill", "two", threading.Lock(), *range(20)]
+        first, killer, bad, unpicklable, *rest = await outcomes(batcher, requests)
+    assert [set(array.tolist()) for array, _ in [first, *rest]] == [{n} for n in [1, *range(20)]]
+    assert first[1] != os.getpid()
+    assert isinstance(killer, al.WorkerError)
+    assert "SIGKILL" in str(killer)
+    assert "on_error" not in str(killer)
+    assert isinstance(bad, ValueError)
+    assert "pickle" in str(unpicklable)
+
+
+async def test_cancelling_a_request_that_hangs_in_prepare_frees_its_worker(tmp_path):
+    def prepare(seconds):
+        (tmp_path / str(seconds)).touch()
+        time.sleep(seconds)
+        return seconds
+
+    async with al.Batcher(list, 4, prepare=prepare, num_workers=1) as batcher:
+        (hung,) = start(batcher, [3600])
+        await until((tmp_path / "3600").exists)
+        hung.cancel()
+        assert await batcher.submit(0) == 0
+
+
+async def test_mistakes_are_refused_early():
+    lock = threading.Lock()
+    with pytest.raises(Exception, match="pickle"):
+        await al.Batcher(list, 2, prepare=lambda request: lock).__aenter__()
+    with pytest.raises(TypeError, match="prepare must be a plain function"):
+        al.Batcher(list, 2, prepare=Gated())
+    for name in ("batch_size", "max_wait", "max_pending", "num_workers"):
+        with pytest.raises(ValueError, match=name):
+            al.Batcher(list, **{"batch_size": 1, name: -1})
+    async with al.Batcher(list, 2) as batcher:
+        with pytest.raises(RuntimeError, match="open already"):
+            await batcher.__aenter__()
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, batcher.submit(0))
