@@ -12,7 +12,8 @@ import numpy as np
 from aioloader.mindspore import _checks
 from aioloader.mindspore._cells import Padding, Row, returned, stack, stack_padded
 from aioloader.mindspore._nodes import Node, Rows, Run
-from aioloader.mindspore._steps import Names, Splice, label, places
+from aioloader.mindspore._steps import Names, Splice, places
+from aioloader.mindspore._transforms import label
 
 
 class BatchInfo:

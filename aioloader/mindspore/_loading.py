@@ -1,7 +1,7 @@
 """The engine's side of a pipeline: the dataset that a ``DataLoader`` is given, and the loader."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,14 +9,19 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._datasets.api import dataset_over
+from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import in_bulk
 from aioloader._datasets.node import Node, Traits
 from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
+from aioloader._order import mix
 from aioloader.mindspore._cache import Shelf
 from aioloader.mindspore._cells import Row, packed, stored
+from aioloader.mindspore._draws import PassSeeds
 from aioloader.mindspore._orders import Order
 from aioloader.mindspore._parallel import Threads
+from aioloader.mindspore._placement import Placement
+from aioloader.mindspore._steps import RowFunction
 
 Chunk: TypeAlias = Sequence[Array | list[Any]]
 """Some rows by column: numbers of one shape are stacked, and other values listed."""
@@ -28,19 +33,29 @@ _PLANNED_ROWS = 1 << 16
 class Segment:
     """Steps that run one after another, and where their result is cached, if anywhere."""
 
-    apply: Callable[[Row], Row]
+    apply: RowFunction
     maps: bool
     shelf: Shelf | None
 
 
 class Chunks(Node):
-    """The source, its pads and the steps after it. A loader's batch of it is a ``Chunk``."""
+    """The source, its pads and the steps after it. A loader's batch of it is a ``Chunk``.
+
+    A key is a row's number. With ``seeds``, it is ``position * len(self) + row``, since a row's
+    random draws depend on its position in the pass, and a worker is told only keys and the epoch.
+    """
 
     def __init__(
-        self, source: Source, pad: Row | None, pads: int, segments: Sequence[Segment], threads: int
+        self,
+        source: Source,
+        pad: Row | None,
+        pads: int,
+        segments: Sequence[Segment],
+        threads: int,
+        seeds: PassSeeds | None,
     ) -> None:
         self._source, self._pad, self._pads, self._segments = source, pad, pads, segments
-        self._threads = Threads(threads)
+        self._threads, self.seeds = Threads(threads), seeds
         gathers = not any(segment.maps or segment.shelf for segment in segments)
         self.traits = Traits(gathers=gathers, needs_workers=True)
         self.mapped = False
@@ -49,32 +64,43 @@ class Chunks(Node):
     def __len__(self) -> int:
         return self._source.layout.rows + self._pads
 
-    def read(self, keys: Any, context: object = None) -> Iterator[Row]:
-        return self._rows(len(self._segments), keys)
+    def read(self, keys: Any, context: SampleContext | None = None) -> Iterator[Row]:
+        number = context.batch.epoch if context else 0
+        return self._rows(len(self._segments), np.asarray(keys, np.int64), number)
 
     def gather(self, keys: Any, allocate: Allocate) -> Chunk:
         if keys.max() < self._source.layout.rows:
             columns = self._source.gather(keys, allocate)
             if columns is not None:
                 # With no map, the steps only move cells about, which works on columns too.
-                return self._segments[0].apply(list(columns.values()))
+                return self._segments[0].apply(list(columns.values()), None)
         return by_column(list(self.read(keys)), allocate)
 
     def locate(self, key: Any) -> str:
-        return self._source.locate(key) if key < self._source.layout.rows else "padded_sample"
+        row = key % len(self)
+        return self._source.locate(row) if row < self._source.layout.rows else "padded_sample"
 
-    def _rows(self, depth: int, keys: Any) -> Iterator[Row]:
+    def _rows(self, depth: int, keys: Indices, number: int) -> Iterator[Row]:
         """Yield the rows after this many segments, going back no further than a cache."""
         if not depth:
-            return self._stored(np.asarray(keys, np.int64))
+            return self._stored(keys % len(self))
         segment = self._segments[depth - 1]
 
-        def compute(wanted: Any) -> Iterator[Row]:
+        def compute(wanted: Indices) -> Iterator[Row]:
             self.mapped |= segment.maps
-            return self._threads.map(segment.apply, self._rows(depth - 1, wanted))
+            rows = self._rows(depth - 1, wanted, number)
+            if self.seeds is None:
+                return self._threads.map(lambda row: segment.apply(row, None), rows)
+            seeds = PassSeeds(self.seeds.seed, number, mix(self.seeds.stream, depth))
+            seeded = zip(rows, map(seeds.at, (wanted // len(self)).tolist()), strict=True)
+            return self._threads.map(lambda pair: segment.apply(*pair), seeded)
 
-        return (
-            segment.shelf.fetch(list(map(int, keys)), compute) if segment.shelf else compute(keys)
+        if segment.shelf is None:
+            return compute(keys)
+        rows = (keys % len(self)).tolist()
+        key_of = dict(zip(rows, keys.tolist(), strict=True))
+        return segment.shelf.fetch(
+            rows, lambda missing: compute(np.array([key_of[r] for r in missing]))
         )
 
     def _stored(self, indices: Indices) -> Iterator[Row]:
@@ -121,10 +147,10 @@ class Loaders:
 
     @contextlib.contextmanager
     def lend(
-        self, chunks: Chunks, workers: int, seed: int, purpose: object
+        self, chunks: Chunks, placement: Placement, seed: int, purpose: object
     ) -> Iterator[tuple[DataLoader, Plan]]:
         """Lend a loader for one pass. Loaders of equal ``purpose`` stand in for each other."""
-        kept = self._take() if workers else None
+        kept = self._take() if placement.workers else None
         if kept and kept[0] == purpose:
             _, loader, plan = kept
         else:
@@ -135,11 +161,12 @@ class Loaders:
             loader = DataLoader(
                 dataset_over(chunks),
                 batch_sampler=plan,
-                num_workers=workers,
+                num_workers=placement.workers,
+                start_method=placement.start_method,
                 collate_fn=collate,
                 seed=seed,
             )
-        reusable = bool(workers)
+        reusable = bool(placement.workers)
         try:
             yield loader, plan
         except Exception:

@@ -5,6 +5,7 @@ one definition serves both ``for`` and ``async for``.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import weakref
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias
 
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
+from aioloader.mindspore._draws import PassSeeds
 from aioloader.mindspore._parallel import Threads
 from aioloader.mindspore._steps import Names
 
@@ -29,6 +31,9 @@ class Run:
     """What the nodes under one iterator share."""
 
     seed: int | None = field(default_factory=config._chosen_seed)
+    """The seed of the orders."""
+    draw_seed: int | None = field(default_factory=config._chosen_seed)
+    """The seed of the maps' random draws. It differs from ``seed`` only below a ``split``."""
     by_block: bool = field(default_factory=_by_block)
     epoch: int = 0
     probing: bool = False
@@ -39,6 +44,14 @@ class Run:
     """Whether a row must leave a stage before the next one enters it."""
     stopped: threading.Event = field(default_factory=threading.Event)
     _open: weakref.WeakSet[Rows] = field(default_factory=weakref.WeakSet)
+    _streams: Iterator[int] = field(default_factory=itertools.count)
+
+    def pass_seeds(self) -> Iterator[PassSeeds | None]:
+        """Return the seeds for each pass of one more node, or ``None`` each time with no seed."""
+        if (seed := self.draw_seed) is None:
+            return itertools.repeat(None)
+        stream = next(self._streams)
+        return (PassSeeds(seed, number, stream) for number in itertools.count())
 
     def check(self) -> None:
         if self.stopped.is_set():

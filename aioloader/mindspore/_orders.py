@@ -33,6 +33,10 @@ class Order:
         """Return the order whose row ``k`` is this one's row ``places(k)``."""
         return Order(size, lambda asked: self.at(places(asked).astype(np.int64, copy=False)))
 
+    def with_positions(self, rows: int) -> "Order":
+        """Return the order of ``position * rows + row``, which tells a row's position too."""
+        return Order(self.size, lambda places: places * rows + self.at(places))
+
     def first(self, count: int | None) -> "Order":
         """Keep this many rows at most. 0 keeps all, as in MindSpore."""
         return Order(min(self.size, count or self.size), self.at)

@@ -1,24 +1,28 @@
 """The indexed start of a pipeline (source, project, rename, map, batch), run by one loader."""
 
+import contextlib
+import itertools
+import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from aioloader._order import mix
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row, stack, stored
+from aioloader.mindspore._draws import PassSeeds
 from aioloader.mindspore._files import Opened
-from aioloader.mindspore._loading import Chunk, Chunks, Loaders, Segment
+from aioloader.mindspore._loading import Chunk, Chunks, Loaders, Segment, by_column
 from aioloader.mindspore._nodes import Node, Rows, Run
 from aioloader.mindspore._orders import Order
 from aioloader.mindspore._origin import Origin
+from aioloader.mindspore._parallel import Threads
+from aioloader.mindspore._placement import Placement, place
 from aioloader.mindspore._samplers import DistributedSampler
 from aioloader.mindspore._steps import Map, Names, Project, Recipe, Step, bind_all
-
-POOL_ROWS = 20_000
-"""With no map, an epoch of fewer rows is over before worker processes would have started."""
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 4096
@@ -78,27 +82,48 @@ class Prefix(Node):
 
     def passes(self, run: Run) -> Iterator[Iterator[Row]]:
         opened = self.origin.files.open()
-        for number, order in enumerate(self.origin.orders(opened, run), run.epoch):
-            yield run.owning(self._load(opened, self._whole_batches(order), run, number))
+        for seeds, order in zip(run.pass_seeds(), self.origin.orders(opened, run), strict=False):
+            yield run.owning(self._load(opened, self._whole_batches(order), run, seeds))
 
     def _whole_batches(self, order: Order) -> Order:
         if self.batching and self.batching.drop_remainder:
             return Order(order.size - order.size % self.batching.size, order.at)
         return order
 
-    def _load(self, opened: Opened, order: Order, run: Run, number: int) -> Rows:
+    def _load(self, opened: Opened, order: Order, run: Run, seeds: PassSeeds | None) -> Rows:
         names = bind_all(self.steps, tuple(opened.source.schema))[0]
         if not order.size:
             return
-        workers = 0 if run.probing else self._processes(order)
+        placement = Placement(len(self.steps))
+        if not run.probing:
+            placement = place(self.steps, order.size, self._parallelism())
+        if (stop := placement.loader_steps) == len(self.steps):
+            chunks = self._read(opened, order, run, seeds, placement)
+        else:
+            first = Prefix(self.origin, self.steps[:stop], self.batching, self._loaders)
+            chunks = self._finish(first._read(opened, order, run, seeds, placement), first, seeds)
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                yield from self._batches(chunk, names) if self.batching else _rows(chunk)
+
+    def _read(
+        self, opened: Opened, order: Order, run: Run, seeds: PassSeeds | None, placement: Placement
+    ) -> Generator[Chunk, None, None]:
+        """Run all the steps in a loader, for one pass."""
         recipes: list[Recipe] = []
-        chunks = self._chunks(opened, recipes, threads=1 if workers else self._parallelism())
+        threads = 1 if placement.workers else self._parallelism()
+        needed = seeds if any(step.needs_seeds for step in self._maps) else None
+        chunks = self._chunks(opened, recipes, threads, needed)
         # Workers seed the global generators from this, and shards must not share a stream.
         ranks = [
             s.shard_id for s in self.origin.sampler._chain() if isinstance(s, DistributedSampler)
         ]
-        seed = (_UNSEEDED if run.seed is None else run.seed) + (sum(ranks) << 32)
-        purpose = workers and (opened, workers, seed, Recipe(self.steps).data)
+        seed = (seeds.seed if seeds else _UNSEEDED) + (sum(ranks) << 32)
+        purpose = None
+        if placement.workers:
+            # Workers keep the state that they started with, so a change to it needs new ones.
+            state = Recipe(self.steps).data, dict(os.environ)
+            purpose = opened, placement, seed, needed and needed.stream, state
 
         def note_maps() -> None:
             for recipe in recipes if chunks.mapped else ():
@@ -106,29 +131,39 @@ class Prefix(Node):
 
         with (
             run.after_pass(note_maps),
-            self._loaders.lend(chunks, workers, seed, purpose) as (loader, plan),
+            self._loaders.lend(chunks, placement, seed, purpose) as (loader, plan),
         ):
-            plan.order, plan.chunk_rows = order, self._chunk_rows(opened)
-            loader.set_epoch(secrets.randbits(31) if run.seed is None else number)
+            plan.order = order.with_positions(len(chunks)) if needed else order
+            plan.chunk_rows = self._chunk_rows(opened)
+            loader.set_epoch(seeds.number if seeds else secrets.randbits(31))
             for chunk in loader:
                 run.check()  # A filter may never hand control back to the iterator.
-                yield from self._batches(chunk, names) if self.batching else _rows(chunk)
+                yield chunk
+
+    def _finish(
+        self, chunks: Generator[Chunk, None, None], first: "Prefix", seeds: PassSeeds | None
+    ) -> Generator[Chunk, None, None]:
+        """Run the steps after those of ``first`` on its chunks, in this process."""
+        apply = bind_all(self.steps[len(first.steps) :], first.columns())[1]
+        threads = Threads(self._parallelism())
+        each = seeds._replace(stream=mix(seeds.stream)).rows() if seeds else itertools.repeat(None)
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                seeded = zip(_rows(chunk), each, strict=False)
+                yield by_column(list(threads.map(lambda pair: apply(*pair), seeded)))
 
     def _parallelism(self) -> int:
         asked = [step.workers for step in self._maps] or [self.origin.workers]
         return max(count or config.get_num_parallel_workers() for count in asked)
-
-    def _processes(self, order: Order) -> int:
-        if self._maps:
-            return self._parallelism() if any(step.processes for step in self._maps) else 0
-        return self._parallelism() if order.size >= POOL_ROWS else 0
 
     def _chunk_rows(self, opened: Opened) -> int:
         batch = self.batching.size if self.batching else 1
         rows = _MAPPED_CHUNK_ROWS if self._maps else _CHUNK_ROWS
         return max(1, min(rows, max(16, _CHUNK_BYTES // opened.row_bytes)) // batch) * batch
 
-    def _chunks(self, opened: Opened, recipes: list[Recipe], threads: int) -> Chunks:
+    def _chunks(
+        self, opened: Opened, recipes: list[Recipe], threads: int, seeds: PassSeeds | None
+    ) -> Chunks:
         """Cut the steps into segments, each of which ends at a cache or at the end."""
         origin, source, pad = self.origin, opened.source, self.origin.pad(opened)
         columns = tuple(source.schema)
@@ -148,7 +183,7 @@ class Prefix(Node):
             columns, apply = bind_all(steps, columns)
             segments.append(Segment(apply, any(isinstance(step, Map) for step in steps), shelf))
             start = stop
-        return Chunks(source, pad, origin.pads, segments, threads)
+        return Chunks(source, pad, origin.pads, segments, threads, seeds)
 
     def _batches(self, chunk: Chunk, names: Names) -> Iterator[Row]:
         assert self.batching
@@ -163,7 +198,7 @@ class Prefix(Node):
     def row(self, opened: Opened, index: int) -> Row:
         """Read one row of the files, or a pad, on this thread."""
         with _checks.as_runtime_error():
-            return next(self._chunks(opened, [], threads=1).read(np.array([index])))
+            return next(self._chunks(opened, [], threads=1, seeds=None).read(np.array([index])))
 
 
 def _rows(chunk: Chunk) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from aioloader._order import Shuffle
+from aioloader._order import Shuffle, mix
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._epochs import epochs
@@ -35,26 +35,26 @@ class Pin:
 
 
 class Part(Sampler):
-    """A fixed run of another chain's first epoch, mixed beforehand by ``mix``."""
+    """A fixed run of another chain's first epoch, mixed beforehand by ``mixing``."""
 
     def __init__(
         self,
         whole: Sequence[Sampler],
         rows: range,
-        mix: Literal["nothing", "permutation", "buffer"],
+        mixing: Literal["nothing", "permutation", "buffer"],
         pin: Pin,
     ) -> None:
         super().__init__()
-        self._whole, self._rows, self._mix, self._pin = whole, rows, mix, pin
-        if mix != "nothing" or any(each._mode is not Shuffle.FALSE for each in whole):
+        self._whole, self._rows, self._mixing, self._pin = whole, rows, mixing, pin
+        if mixing != "nothing" or any(each._mode is not Shuffle.FALSE for each in whole):
             self._mode = Shuffle.GLOBAL
 
     def _pick(self, order: Order, table: Table, epoch: int) -> Order:
         seed = self._pin.seed(table.seed)
         whole = next(epochs(self._whole, replace(table, seed=seed)))
-        if self._mix == "permutation":
+        if self._mixing == "permutation":
             whole = whole.permuted(seed)
-        elif self._mix == "buffer":
+        elif self._mixing == "buffer":
             mixed = buffered(range(whole.size), _BUFFER_ROWS, twister(seed))
             whole = whole.through(whole.size, np.fromiter(mixed, np.int64).__getitem__)
         if self._rows.stop > whole.size:
@@ -67,7 +67,7 @@ class Part(Sampler):
     def _stir(self, order: Order, table: Table, epoch: int) -> Order:
         for each in self._whole:
             order = each._stir(order, table, epoch)
-        return order.permuted(table.seed) if self._mix == "permutation" else order
+        return order.permuted(table.seed) if self._mixing == "permutation" else order
 
 
 class Portion(Node):
@@ -85,8 +85,10 @@ class Portion(Node):
 
     def passes(self, run: Run) -> Iterator[Iterator[Row]]:
         seed = self._pin.seed(run.seed)
-        while True:
-            rows = next(self.children[0].passes(replace(run, seed=seed)))
+        for number in itertools.count():
+            # The child starts over for each pass, but its random draws must not.
+            draw_seed = None if run.draw_seed is None else mix(run.draw_seed, number) >> 32
+            rows = next(self.children[0].passes(replace(run, seed=seed, draw_seed=draw_seed)))
             if self._randomize:
                 rows = buffered(rows, _BUFFER_ROWS, twister(seed))
             yield itertools.islice(rows, self._rows.start, self._rows.stop)
@@ -109,10 +111,10 @@ def split(node: Node, sizes: Any, randomize: bool) -> list[Node]:
 def _part(node: Node, rows: range, randomize: bool, pin: Pin) -> Node:
     if not isinstance(node, Prefix) or node.batching or node.origin.pads:
         return Portion(node, rows, randomize, pin)
-    mix: Literal["permutation", "buffer"] = "buffer" if node.steps else "permutation"
+    mixing: Literal["permutation", "buffer"] = "buffer" if node.steps else "permutation"
     sampler = SequentialSampler()  # For use_sampler to replace, leaving the part as it is.
     sampler.add_child(
-        Part(node.origin.sampler._chain(), rows, mix if randomize else "nothing", pin)
+        Part(node.origin.sampler._chain(), rows, mixing if randomize else "nothing", pin)
     )
     return Prefix(replace(node.origin, sampler=sampler), node.steps)
 

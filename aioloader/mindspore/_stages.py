@@ -9,10 +9,12 @@ from typing import Any
 from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
+from aioloader.mindspore._draws import PassSeeds, RowSeeds
 from aioloader.mindspore._nodes import Node, Rows, Run
 from aioloader.mindspore._prefix import Prefix
 from aioloader.mindspore._random import buffered, twister
-from aioloader.mindspore._steps import Map, Names, Recipe, Step, distinct, label, places
+from aioloader.mindspore._steps import Map, Names, Recipe, Step, distinct, places
+from aioloader.mindspore._transforms import label
 
 
 class Apply(Node):
@@ -25,29 +27,38 @@ class Apply(Node):
     def columns(self) -> Names:
         return self._step.bind(super().columns())[0]
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+        for seeds, rows in zip(run.pass_seeds(), self.children[0].passes(run), strict=False):
+            yield run.owning(self._applied(rows, seeds, run))
+
+    def _applied(self, rows: Iterator[Row], seeds: PassSeeds | None, run: Run) -> Rows:
         step = self._step
         apply = step.bind(super().columns())[1]
         if not isinstance(step, Map):
-            yield from map(apply, rows)
-        elif step.cache is None:
-            yield from run.threads(step.workers).map(apply, rows)
+            yield from (apply(row, None) for row in rows)
+            return
+        each = seeds.rows() if seeds and step.needs_seeds else itertools.repeat(None)
+        seeded = zip(rows, each, strict=False)
+        if step.cache is None:
+            yield from run.threads(step.workers).map(lambda pair: apply(*pair), seeded)
         else:
-            yield from self._cached(step, step.cache, rows, run)
+            yield from self._cached(step, step.cache, seeded, run)
 
-    def _cached(self, step: Map, cache: DatasetCache, rows: Iterator[Row], run: Run) -> Rows:
+    def _cached(
+        self, step: Map, cache: DatasetCache, rows: Iterator[tuple[Row, RowSeeds | None]], run: Run
+    ) -> Rows:
         columns, recipe, missed = super().columns(), Recipe([step]), threading.Event()
         apply = step.bind(columns)[1]
         keys = [node.origin.files.key for node in self.walk() if isinstance(node, Prefix)]
         shelf = cache._shelf((columns, recipe.data), keys)
 
-        def compute(row: Row) -> Iterator[Row]:
+        def compute(row: Row, seeds: RowSeeds | None) -> Iterator[Row]:
             missed.set()
-            yield apply(row)
+            yield apply(row, seeds)
 
-        def fetch(row: Row) -> Row:
-            key = hashlib.sha256((shelf.seal or b"") + _entries.encode(row)).digest()
-            return next(shelf.fetch([key], lambda _: compute(row)))
+        def fetch(pair: tuple[Row, RowSeeds | None]) -> Row:
+            key = hashlib.sha256((shelf.seal or b"") + _entries.encode(pair[0])).digest()
+            return next(shelf.fetch([key], lambda _: compute(*pair)))
 
         with run.after_pass(lambda: recipe.ran() if missed.is_set() else None):
             yield from run.threads(step.workers).map(fetch, rows)

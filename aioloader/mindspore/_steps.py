@@ -1,16 +1,27 @@
 """Operations that turn one row into one row, and so keep a dataset indexed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from aioloader._base.fingerprint import identity, keep_identity
-from aioloader.mindspore import _checks
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, returned
+from aioloader.mindspore._draws import RowSeeds
+from aioloader.mindspore._transforms import (
+    any_random,
+    are_mindspores,
+    as_value,
+    compile_operations,
+    in_turn,
+    is_native,
+    label,
+)
 
 Names: TypeAlias = tuple[str, ...]
-Bound: TypeAlias = tuple[Names, Callable[[Row], Row]]
+RowFunction: TypeAlias = Callable[[Row, RowSeeds | None], Row]
+Bound: TypeAlias = tuple[Names, RowFunction]
 """A step's output columns, and its function of a row."""
 
 
@@ -56,7 +67,7 @@ class Project:
 
     def bind(self, columns: Names) -> Bound:
         kept = places(self.columns, columns)
-        return self.columns, lambda row: [row[place] for place in kept]
+        return self.columns, lambda row, seeds: [row[place] for place in kept]
 
     def describe(self) -> dict[str, Any]:
         return {"op_type": "Project", "columns": list(self.columns)}
@@ -68,7 +79,8 @@ class Rename:
     outputs: Names
 
     def bind(self, columns: Names) -> Bound:
-        return Splice(columns, self.inputs, self.outputs, "rename").columns, lambda row: row
+        renamed = Splice(columns, self.inputs, self.outputs, "rename").columns
+        return renamed, lambda row, seeds: row
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -89,16 +101,21 @@ class Map:
 
     def bind(self, columns: Names) -> Bound:
         splice = Splice(columns, self.inputs or columns[:1], self.outputs, "map")
-        operations = [(f"map function {label(each)}", each) for each in self.operations]
+        operations = compile_operations(self.operations)
 
-        def apply(row: Row) -> Row:
-            values: Row = [row[place] for place in splice.inputs]
-            for what, operation in operations:
-                result = _checks.call(what, operation, *values)
-                values = result if isinstance(result, tuple) else (result,)
-            return splice.merge(row, [returned(value) for value in values])
+        def apply(row: Row, seeds: RowSeeds | None) -> Row:
+            values = operations([row[place] for place in splice.inputs], seeds)
+            return splice.merge(row, [as_value(v) if is_native(v) else returned(v) for v in values])
 
         return splice.columns, apply
+
+    @property
+    def runs_users_code(self) -> bool:
+        return not are_mindspores(self.operations)
+
+    @property
+    def needs_seeds(self) -> bool:
+        return any_random(self.operations)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -112,22 +129,13 @@ class Map:
 Step: TypeAlias = Project | Rename | Map
 
 
-def label(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def bind_all(steps: Sequence[Step], columns: Names) -> Bound:
     functions = []
     for step in steps:
         columns, function = step.bind(columns)
         functions.append(function)
 
-    def apply(row: Row) -> Row:
-        for function in functions:
-            row = function(row)
-        return row
-
-    return columns, apply
+    return columns, functools.partial(in_turn, functions)
 
 
 class Recipe:

@@ -10,10 +10,12 @@ from aioloader.mindspore import _checks
 
 __all__ = [
     "get_callback_timeout",
+    "get_multiprocessing_start_method",
     "get_num_parallel_workers",
     "get_prefetch_size",
     "get_seed",
     "set_callback_timeout",
+    "set_multiprocessing_start_method",
     "set_num_parallel_workers",
     "set_prefetch_size",
     "set_seed",
@@ -25,6 +27,7 @@ _seed: int | None = None
 _workers: int | None = None
 _prefetch_size = 16
 _callback_timeout = 60
+_start_method = "fork"
 
 
 def set_seed(seed: int) -> None:
@@ -82,3 +85,16 @@ def set_callback_timeout(timeout: int) -> None:
 
 def get_callback_timeout() -> int:
     return _callback_timeout
+
+
+def set_multiprocessing_start_method(start_method: str = "fork") -> None:
+    """Set whether the worker processes of maps are forks (``"fork"``) or new interpreters."""
+    global _start_method
+    _checks.typed("start_method", start_method, str)
+    if start_method not in ("fork", "spawn"):
+        raise ValueError(f'start_method must be "fork" or "spawn", not {start_method!r}.')
+    _start_method = start_method
+
+
+def get_multiprocessing_start_method() -> str:
+    return _start_method

@@ -36,3 +36,16 @@ def test_long_seeded_orders_are_the_same(report):
 
 def test_mindspores_transforms_tensors_and_model_work_with_our_datasets(report):
     assert report["with_their_library"] == "same"
+
+
+def failures(outcomes):
+    assert outcomes
+    return {name: outcome for name, outcome in outcomes.items() if outcome != "same"}
+
+
+def test_every_random_transform_varies_by_sample_and_epoch_and_repeats_under_a_seed(report):
+    assert failures(report["transforms"]) == {}
+
+
+def test_random_draws_have_mindspores_odds_wherever_a_map_runs(report):
+    assert failures(report["draws"]) == {}

@@ -8,7 +8,6 @@ import json
 import os
 import random
 import sys
-import traceback
 
 import mindspore
 import mindspore.dataset as theirs
@@ -19,7 +18,8 @@ from mindspore.dataset.engine.samplers import Shuffle
 from PIL import Image
 
 import aioloader.mindspore as ours
-from tests.mindspore_door.sets import chain
+from tests.mindspore_door import random_transforms
+from tests.mindspore_door.sets import chain, outcome
 
 NUMBERS = ["int32", "int64", "float32", "float64"]
 
@@ -214,18 +214,10 @@ def with_their_library(folder):
     assert not np.array_equal(before, network[1].weight.asnumpy())
 
 
-def outcome(check, *arguments):
-    try:
-        check(*arguments)
-    except Exception:
-        return traceback.format_exc()[:4000]
-    return "same"
-
-
 if __name__ == "__main__":
     folder, count = sys.argv[1], int(sys.argv[2])
     report = {f"pipeline {seed}": outcome(compare, folder, seed) for seed in range(count)}
     report |= {
         check.__name__: outcome(check, folder) for check in (long_orders, with_their_library)
     }
-    print(json.dumps(report))
+    print(json.dumps(report | random_transforms.report(folder)))

@@ -6,7 +6,7 @@ from tests.mindspore_door.sets import write_ids
 
 @pytest.fixture(autouse=True)
 def _fresh_settings(monkeypatch, tmp_path):
-    for name in ("_seed", "_workers", "_prefetch_size", "_callback_timeout"):
+    for name in ("_seed", "_workers", "_prefetch_size", "_callback_timeout", "_start_method"):
         monkeypatch.setattr(ds.config, name, getattr(ds.config, name))
     monkeypatch.delenv("MS_DEV_MINDRECORD_SHARD_BY_BLOCK", raising=False)
     for variable, folder in (("XDG_RUNTIME_DIR", "memory"), ("XDG_CACHE_HOME", "disk")):

@@ -1,6 +1,9 @@
 """Small sets, and ways to look at what a dataset yields."""
 
+import traceback
+
 import numpy as np
+import pytest
 
 import aioloader.mindspore as ds
 
@@ -49,3 +52,12 @@ def first(dataset):
 def chain(parent, child):
     parent.add_child(child)
     return parent
+
+
+def outcome(check, *arguments):
+    """Run a check for a report that another process reads."""
+    try:
+        check(*arguments)
+    except (Exception, pytest.fail.Exception):
+        return traceback.format_exc()[:4000]
+    return "same"

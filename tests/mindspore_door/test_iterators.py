@@ -11,7 +11,7 @@ import pytest
 
 import aioloader.mindspore as ds
 from aioloader._formats.mindrecord import MindRecordSource
-from aioloader.mindspore import _prefix
+from aioloader.mindspore import _placement
 from tests.mindspore_door.sets import epochs, ids
 
 
@@ -111,7 +111,7 @@ def test_a_large_set_is_read_by_workers_in_the_same_order(ten, monkeypatch):
     ds.config.set_seed(42)
     dataset = ds.MindDataset(ten, ["id"])
     wanted = epochs(dataset.batch(4), 2), ids(dataset.zip(dataset.rename("id", "twin")), "twin")
-    monkeypatch.setattr(_prefix, "POOL_ROWS", 1)
+    monkeypatch.setattr(_placement, "POOL_ROWS", 1)
     monkeypatch.delattr(MindRecordSource, "gather")  # Only this process loses it.
     assert epochs(dataset.batch(4), 2) == wanted[0]
     assert ids(dataset.zip(dataset.rename("id", "twin")), "twin") == wanted[1]
@@ -133,6 +133,22 @@ def test_workers_stay_up_until_their_map_changes(plain):
     assert set(ids(dataset, "pid")) == {worker}
     state.shift = 20
     assert ids(dataset) == list(range(20, 30))
+
+
+SETTINGS = {"scale": 1}
+
+
+def scaled(number):
+    return number * SETTINGS["scale"] + int(os.environ.get("DOOR_SHIFT", "0"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
+def test_worker_processes_see_what_the_program_set_before_each_iterator(plain, monkeypatch):
+    dataset = plain.map(scaled, "id", num_parallel_workers=1, python_multiprocessing=True)
+    monkeypatch.setitem(SETTINGS, "scale", 10)
+    assert ids(dataset)[:3] == [0, 10, 20]
+    monkeypatch.setenv("DOOR_SHIFT", "1")
+    assert ids(dataset)[:3] == [1, 11, 21]
 
 
 def test_values_are_numpy_and_mindspore_is_never_imported(ten):

@@ -1,0 +1,294 @@
+"""Runs MindSpore's random transforms in its pipeline and in ours, and prints a JSON report.
+
+It is part of ``against_mindspore``, and runs alone as
+``python -m tests.mindspore_door.random_transforms FOLDER``.
+"""
+
+import collections
+import hashlib
+import inspect
+import io
+import json
+import os
+import random
+import sys
+
+import mindspore
+import mindspore.dataset as theirs
+import numpy as np
+import pytest
+from mindspore.dataset import transforms, vision
+from PIL import Image
+
+import aioloader.mindspore as ours
+from aioloader.mindspore._placement import TRANSFORM_POOL_ROWS
+from tests.mindspore_door.sets import outcome, write
+
+ROWS = 32
+UNSET = 5489
+"""MindSpore takes this seed to mean that none is set."""
+SCHEMA = {
+    "image": {"type": "bytes"},
+    "mask": {"type": "bytes"},
+    "boxes": {"type": "float32", "shape": [-1, 4]},
+    "label": {"type": "int32"},
+}
+
+
+def flips():
+    return [vision.RandomHorizontalFlip(), vision.VerticalFlip()]
+
+
+ON_IMAGES = {
+    "AutoAugment": (),
+    "CutOut": (4,),
+    "RandAugment": (),
+    "RandomAdjustSharpness": (2.0,),
+    "RandomAffine": (30,),
+    "RandomApply": (flips(),),
+    "RandomAutoContrast": (10.0,),
+    "RandomChoice": (flips(),),
+    "RandomColor": (),
+    "RandomColorAdjust": (0.4, 0.4, 0.4),
+    "RandomCrop": (8,),
+    "RandomEqualize": (),
+    "RandomHorizontalFlip": (),
+    "RandomInvert": (),
+    "RandomLighting": (0.5,),
+    "RandomOrder": ([vision.HorizontalFlip(), vision.Crop((0, 0), 8)],),
+    "RandomPosterize": ((2, 7),),
+    "RandomResize": (8,),
+    "RandomResizedCrop": (8,),
+    "RandomRotation": (90,),
+    "RandomSelectSubpolicy": ([[(flip, 0.5) for flip in flips()], [(vision.Invert(), 1)]],),
+    "RandomSharpness": (),
+    "RandomSolarize": ((10, 200),),
+    "RandomVerticalFlip": (),
+    "TrivialAugmentWide": (),
+    "UniformAugment": ([*flips(), vision.Invert()],),
+}
+ON_PILLOW = {
+    "RandomGrayscale": (0.5,),
+    "RandomPerspective": (),
+    **{
+        name: ON_IMAGES[name]
+        for name in ("RandomApply", "RandomColorAdjust", "RandomCrop", "RandomResizedCrop")
+    },
+}
+ON_BOXES = {
+    "BoundingBoxAugment": (vision.RandomRotation(90), 0.5),
+    "RandomCropWithBBox": (14,),
+    "RandomHorizontalFlipWithBBox": (),
+    "RandomResizedCropWithBBox": (8, (0.5, 1.0)),
+    "RandomResizeWithBBox": (8,),
+    "RandomVerticalFlipWithBBox": (),
+}
+ON_BATCHES = {"CutMixBatch": (vision.ImageBatchFormat.NHWC,), "MixUpBatch": (), "MixUp": (4, 1.0)}
+
+
+def make(name, *arguments):
+    if name == "RandomApply":  # A map marks the transforms that it is given as C++ or Python.
+        arguments = (flips(),)
+    return getattr(vision if hasattr(vision, name) else transforms, name)(*arguments)
+
+
+def on_images(name):
+    return lambda data: data.map([vision.Decode(), make(name, *ON_IMAGES[name])], "image")
+
+
+def on_pillow(name):
+    def operations():
+        return [vision.Decode(True), make(name, *ON_PILLOW[name]), vision.ToTensor()]
+
+    return lambda data: data.map(operations(), "image")
+
+
+def on_boxes(name):
+    return lambda data: decoded(data).map(make(name, *ON_BOXES[name]), ["image", "boxes"])
+
+
+def on_batches(name):
+    def build(data):
+        data = decoded(data).map([transforms.OneHot(4), transforms.TypeCast(np.float32)], "label")
+        return data.batch(4).map(make(name, *ON_BATCHES[name]), ["image", "label"])
+
+    return build
+
+
+def decoded(data):
+    return data.map(vision.Decode(), "image")
+
+
+CASES = {
+    **{name: on_images(name) for name in ON_IMAGES},
+    **{f"{name} on Pillow": on_pillow(name) for name in ON_PILLOW},
+    **{name: on_boxes(name) for name in ON_BOXES},
+    **{name: on_batches(name) for name in ON_BATCHES},
+    "RandomCropDecodeResize": lambda data: data.map(vision.RandomCropDecodeResize(8), "image"),
+    "RandomErasing": lambda data: data.map(
+        [vision.Decode(), vision.ToTensor(), vision.RandomErasing()], "image"
+    ),
+    "Compose": lambda data: data.map(
+        transforms.Compose([vision.Decode(), lambda image: image[1:], *flips()]), "image"
+    ),
+}
+
+
+def write_images(path, rows):
+    """Every row holds the same picture, so only a random draw can make two of them differ."""
+    pixels = np.random.default_rng(0).integers(40, 200, (16, 24, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG")
+    row = {"image": jpeg.getvalue(), "mask": jpeg.getvalue()}
+    row["boxes"] = np.float32([[2, 2, 9, 9], [12, 4, 8, 8]])
+    return write(path, SCHEMA, [row | {"label": number % 4} for number in range(rows)])
+
+
+def draws(data, epochs=2, columns=("image", "label")):
+    """Return a digest of each row of each epoch, and the forms that the cells took."""
+    batched = data.get_batch_size() > 1
+    rows, forms = data.create_dict_iterator(num_epochs=epochs, output_numpy=True), set()
+
+    def digest(row):
+        cells = [row[name] for name in columns if batched or name != "label"]
+        forms.update((cell.dtype.name, cell.shape) for cell in cells)
+        return hashlib.sha256(b"".join(cell.tobytes() for cell in cells)).hexdigest()
+
+    return [[digest(row) for row in rows] for _ in range(epochs)], forms
+
+
+def source(ds, path, **arguments):
+    return ds.MindDataset(path, shuffle=False, num_parallel_workers=1, **arguments)
+
+
+def set_seeds(*, ours_to=None, theirs_to=UNSET):
+    """Set each library's seed, or by default clear it."""
+    mindspore.set_seed(theirs_to)
+    ours.config._seed = None
+    if theirs_to == UNSET:
+        random.seed()
+        np.random.seed()
+    if ours_to is not None:
+        ours.config.set_seed(ours_to)
+
+
+def varies_and_repeats(path, build):
+    set_seeds(theirs_to=1)
+    real, real_forms = draws(build(source(theirs, path)))
+    seen = []
+    for seeds in ({"theirs_to": 1}, {"ours_to": 1}, {"ours_to": 2}, {}, {}):
+        set_seeds(**seeds)
+        epochs, forms = draws(build(source(ours, path)))
+        assert forms == real_forms
+        assert epochs[0] != epochs[1], seeds
+        kinds, real_kinds = (len({*both[0], *both[1]}) for both in (epochs, real))
+        assert min(kinds, real_kinds) > 1, seeds
+        assert not seeds or 0.6 * real_kinds <= kinds <= real_kinds / 0.6, (kinds, real_kinds)
+        seen.append(tuple(epochs[0] + epochs[1]))
+    assert seen[0] == seen[1]
+    assert len(set(seen)) == 4
+
+
+def every_random_transform_is_tried(path):
+    """The others are those that give one result on a picture, by their own documentation."""
+    for module in (vision, transforms):
+        for name, value in vars(module).items():
+            if inspect.isclass(value):
+                summary = (inspect.getdoc(value) or "").partition("\n\n")[0].lower()
+                is_transform = hasattr(value, "parse") or hasattr(value, "_execute_py")
+                if is_transform and ("rand" in name.lower() or "random" in summary):
+                    assert name in {case.split()[0] for case in CASES}, name
+
+
+def combined_transforms_keep_mindspores_odds(path):
+    set_seeds(theirs_to=3)
+    names = ("RandomApply", "RandomChoice", "RandomSelectSubpolicy", "UniformAugment")
+    builds = [CASES[name] for name in names]
+    builds.append(
+        lambda data: decoded(data).map([vision.RandomCrop((16, 23)), flips()[0]], "image")
+    )
+    for build in builds:
+        real, found = (
+            collections.Counter(draws(build(source(ds, path)).repeat(20), 1)[0][0])
+            for ds in (theirs, ours)
+        )
+        assert real.keys() == found.keys()
+        assert max(abs(real[key] - found[key]) for key in real) < 0.1 * 20 * ROWS, (real, found)
+
+
+def two_columns_are_cropped_alike_only_when_mindspore_does(path):
+    for seeds, pillow in (({"theirs_to": 1}, False), ({"theirs_to": 1}, True), ({}, False)):
+        set_seeds(**seeds)
+        alike = []
+        for ds in (theirs, ours):
+            data = source(ds, path)
+            for column in ("image", "mask"):
+                data = data.map([vision.Decode(pillow), vision.RandomCrop(8)], column)
+            rows = data.create_dict_iterator(num_epochs=1, output_numpy=True)
+            alike.append(all(np.array_equal(row["image"], row["mask"]) for row in list(rows)))
+        assert alike == [bool(seeds) and not pillow] * 2, (seeds, pillow, alike)
+
+
+def draws_are_the_same_wherever_a_map_runs(path):
+    path = write_images(path + "-long", TRANSFORM_POOL_ROWS)
+    set_seeds(ours_to=1)
+    crop, here = [vision.Decode(), vision.RandomResizedCrop(8), *flips()], set()
+
+    def noting(label):
+        here.add(os.getpid())
+        return label
+
+    data = source(ours, path)
+    expected = draws(data.map(noting, "label").map(crop, "image", None, 1))
+    assert len(set(expected[0][0])) > TRANSFORM_POOL_ROWS / 2
+    for other in (
+        data.map(crop, "image", None, 2),
+        data.map(crop, "image", None, 2).map(noting, "label"),
+        data.map(crop, "image", None, 2, python_multiprocessing=True),
+        data.skip(0).map(crop, "image", None, 2),
+    ):
+        assert draws(other) == expected
+    assert here == {os.getpid()}
+
+
+def draws_vary_after_repeats_splits_and_repeated_rows(path):
+    set_seeds(ours_to=1)
+    crop = [vision.Decode(), vision.RandomResizedCrop(8)]
+    for data in (
+        source(ours, path).map(crop, "image").repeat(2),
+        source(ours, path).repeat(2).map(crop, "image"),
+        source(ours, path).map(crop, "image").skip(0).split([0.5, 0.5])[0].repeat(2),
+        ours.MindDataset(path, sampler=ours.SubsetSampler([0] * 8)).map(crop, "image"),
+    ):
+        first, second = draws(data)[0]
+        assert len({*first, *second}) > 0.9 * 2 * len(first)
+
+
+def the_programs_seeds_are_left_as_they_were(path):
+    set_seeds(theirs_to=7)
+    states = random.getstate(), np.random.get_state()[1].tolist()
+    draws(CASES["RandomErasing"](source(ours, path)))
+    draws(CASES["RandomCrop"](source(ours, path)))
+    with pytest.raises(RuntimeError, match="map function RandomCrop raised"):
+        draws(decoded(source(ours, path)).map(vision.RandomCrop(99), "image"))
+    assert theirs.config.get_seed() == 7
+    assert states == (random.getstate(), np.random.get_state()[1].tolist())
+
+
+CHECKS = (
+    every_random_transform_is_tried,
+    combined_transforms_keep_mindspores_odds,
+    two_columns_are_cropped_alike_only_when_mindspore_does,
+    draws_are_the_same_wherever_a_map_runs,
+    draws_vary_after_repeats_splits_and_repeated_rows,
+    the_programs_seeds_are_left_as_they_were,
+)
+
+
+def report(folder):
+    path = write_images(f"{folder}/pictures", ROWS)
+    cases = {name: outcome(varies_and_repeats, path, build) for name, build in CASES.items()}
+    return {"transforms": cases, "draws": {each.__name__: outcome(each, path) for each in CHECKS}}
+
+
+if __name__ == "__main__":
+    print(json.dumps(report(sys.argv[1])))
