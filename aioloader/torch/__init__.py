@@ -5,7 +5,12 @@
 
 from aioloader._base.extras import require as _require
 
-_require("torch", extra="torch", purpose="aioloader.torch")
+_version = _require("torch", extra="torch", purpose="aioloader.torch").__version__
+if tuple(map(int, _version.split(".")[:2])) < (2, 6):
+    raise ImportError(
+        f"aioloader.torch needs torch 2.6 or later, such as 2.13, but this is torch {_version}. "
+        "Upgrade torch, or use aioloader.DataLoader."
+    )
 
 from torch.utils.data import (  # noqa: E402
     BatchSampler,

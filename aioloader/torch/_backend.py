@@ -1,4 +1,4 @@
-"""Which processes serve a torch loader, and what happens to a batch on its way back."""
+"""Starting and ending the worker processes of a torch loader."""
 
 import contextlib
 import multiprocessing
@@ -28,7 +28,7 @@ _GRACE_SECONDS = 1.0
 
 
 class WorkerDied(WorkerError, RuntimeError):
-    """Scripts that were written for torch catch ``RuntimeError``."""
+    """A ``WorkerError`` that is also a ``RuntimeError``, which scripts written for torch catch."""
 
 
 class Arenas:
@@ -54,7 +54,7 @@ def _close_all(arenas: "list[Arena]", pid: int) -> None:
 
 
 class TorchBackend:
-    """A ``Backend`` that pins what comes back, and never replaces the reader of a stream."""
+    """The ``Backend`` of a torch loader. It never replaces a worker that reads a stream."""
 
     elsewhere = False
 
@@ -91,9 +91,9 @@ class TorchBackend:
             raise _stream_lost("ended")
         try:
             return await self._backend.run(tasks, worker_id=worker_id, retry=retry)
-        except WorkerLost as death:
+        except WorkerLost as lost:
             if self._streams:
-                raise _stream_lost(death.cause) from None
+                raise _stream_lost(lost.cause) from None
             raise
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class TorchBackend:
         self._closing.callback(arenas.keep, arena)
         pool = Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
         self._closing.callback(pool.close)
-        # Killed in mid-batch, a worker could take a lock that it shares to its grave.
+        # Killed in mid-batch, a worker could leave a shared lock held for ever.
         self._closing.callback(pool.wait_until_idle, _GRACE_SECONDS)
         return pool
 
@@ -138,9 +138,9 @@ def _starts_fresh(program: TorchProgram, context: Any) -> bool:
     method = _start_method(context)
     if method == "fork" and "obstore" not in sys.modules:
         return False
-    survey = _Survey()
+    probe = _PickleProbe()
     try:
-        survey.dump(program)
+        probe.dump(program)
     except Exception as error:
         if method != "fork":
             warnings.warn(
@@ -149,10 +149,10 @@ def _starts_fresh(program: TorchProgram, context: Any) -> bool:
                 stacklevel=2,
             )
         return False
-    return method != "fork" or any(name.startswith(_HANGS_IN_A_FORK) for name in survey.modules)
+    return method != "fork" or any(name.startswith(_HANGS_IN_A_FORK) for name in probe.modules)
 
 
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+class _PickleProbe(cloudpickle.Pickler):  # type: ignore[misc]
     """Finds out whether something pickles and which modules it uses, skipping its bulk."""
 
     def __init__(self) -> None:

@@ -1,153 +1,174 @@
 """Opening each epoch with torch's draws, or from a saved state."""
 
-import copy
-import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
 import torch
-import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
-from aioloader._base.errors import StateError
-from aioloader.torch._epoch import Epoch, EpochPosition, bookmark_of, turn_to
+from aioloader.torch._epoch import Epoch
+from aioloader.torch._fetcher import Snapshot, Snapshots, after_epoch, snapshot_of
 from aioloader.torch._rng_state import RngState, only_global
-from aioloader.torch._samplers import length_of
-
-VERSION = 1
+from aioloader.torch._samplers import load_sampler_state, sampler_state
+from aioloader.torch._state import SavedState, copies_of, current_rank, shape_of
 
 Loader = DataLoader[Any]
 StartWorkers = Callable[[int], None]
-"""Is given the base seed, at the moment when torch would start its workers."""
-
-
-class Saved(msgspec.Struct, forbid_unknown_fields=True):
-    version: int
-    rank: int
-    shape: dict[str, Any]
-    """What must be the same for a position to mean the same."""
-    base_seed: int | None
-    inputs: dict[str, Any]
-    """When the state was saved."""
-    bookmark: dict[str, Any] | None
-    """Between epochs, the sampler's own ``state_dict()``."""
-    place: EpochPosition | None
-    """``None`` between epochs."""
+"""Is called with the base seed, at the moment when torch would start its workers."""
 
 
 class Checkpointer:
-    """Follows a loader's latest pass. A loaded state waits in it until a batch is delivered.
+    """Opens a loader's passes, and saves the position of the latest one.
 
-    That is because trainers call ``iter()`` as a probe.
+    A loaded state stays pending until a pass delivers a batch or ends, because trainers call
+    ``iter()`` as a probe. A loader owns one checkpointer, and calls it on the consumer's thread.
     """
 
     def __init__(self) -> None:
         self._epoch: Epoch | None = None
+        self._snapshots: Snapshots | None = None
         self._seed: int | None = None
-        self._loaded: Saved | None = None
-        self._in_step = False
+        self._loaded: SavedState | None = None
+        self._globals_restored = False
         """Whether the user had also put the global generators back, by the time of loading."""
 
-    def open(self, loader: Loader, start: StartWorkers | None, seed: int | None = None) -> Epoch:
-        """Begin a pass. ``seed`` is that of workers which are already running."""
-        inputs, saved = RngState(loader), self._pending()
+    def open(
+        self, loader: Loader, start: StartWorkers | None, seed: int | None = None
+    ) -> tuple[Epoch, Snapshots]:
+        """Begin a pass. ``seed`` is the base seed of workers that are already running."""
+        rng, saved = RngState(loader), self._pending()
+        snapshots = Snapshots([None] * copies_of(loader))
         if saved is None:
-            self._epoch = self._open_next(loader, inputs, start, seed)
-            return self._epoch
-        # The global generators are the script's, so they are only borrowed.
-        theirs = inputs.read()
-        try:
-            epoch = self._resume(loader, inputs, saved, start, theirs.get("epoch"))
-        finally:
-            inputs.write(only_global(theirs))
-        if epoch is None:
-            inputs.write({"epoch": theirs.get("epoch")})
-            epoch = self._roll_over(loader, inputs, saved, start, seed)
-        self._epoch = epoch
-        return epoch
+            epoch = self._open_next(loader, rng, start, seed)
+            if self._snapshots is not None and (seed is not None or start is None):
+                snapshots = self._snapshots.for_next_epoch()
+        elif rest := self._resume(loader, rng, saved, start):
+            epoch = rest
+            if saved.snapshots:
+                snapshots = Snapshots(saved.snapshots, saved.next_worker)
+        else:
+            epoch = self._roll_over(loader, rng, saved, start, seed)
+            if saved.snapshots and (saved.position is None or _keeps_its_copies(loader)):
+                snapshots = Snapshots(saved.snapshots)
+        self._epoch, self._snapshots = epoch, snapshots
+        return epoch, snapshots
 
     def save(self, loader: Loader) -> dict[str, Any]:
-        saved, epoch = self._pending(), self._epoch
-        if saved is None:
-            place = None if epoch is None or epoch.done else epoch.place()
-            bookmark = None if place else bookmark_of(loader._index_sampler)
-            inputs = RngState(loader).read()
-            saved = Saved(VERSION, _rank(), _shape(loader), self._seed, inputs, bookmark, place)
-        place_fields = saved.place and msgspec.structs.asdict(saved.place)
-        return copy.deepcopy({**msgspec.structs.asdict(saved), "place": place_fields})
+        if (pending := self._pending()) is not None:
+            return pending.to_dict()
+        epoch = self._epoch
+        position = None if epoch is None or epoch.done else epoch.save()
+        return SavedState(
+            current_rank(),
+            shape_of(loader),
+            self._seed,
+            RngState(loader).read(),
+            None if position else sampler_state(loader._index_sampler),
+            position,
+            self._dataset_snapshots(loader, in_epoch=position is not None),
+            self._snapshots.next_worker if position and self._snapshots else 0,
+        ).to_dict()
 
     def load(self, loader: Loader, state: Mapping[str, Any]) -> None:
-        inputs = RngState(loader)
-        saved = _parse(state, inputs)
-        if saved.place is not None:
-            _fit(saved, saved.place, loader)
-        self._epoch, self._loaded = None, saved
-        self._in_step = only_global(inputs.read()) == only_global(saved.inputs)
+        rng = RngState(loader)
+        saved = SavedState.from_dict(state, rng)
+        saved.fit(loader)
+        self._epoch, self._snapshots, self._loaded = None, None, saved
+        self._globals_restored = only_global(rng.read()) == only_global(saved.rng)
 
-    def _pending(self) -> Saved | None:
-        if self._epoch is not None and self._epoch.delivered:
+    def _pending(self) -> SavedState | None:
+        epoch = self._epoch
+        if epoch is not None and (epoch.delivered or epoch.done):
             self._loaded = None
         return self._loaded
 
+    def _dataset_snapshots(self, loader: Loader, *, in_epoch: bool) -> list[Snapshot | None]:
+        if self._snapshots is None:
+            snapshots = [] if loader.num_workers else [snapshot_of(loader.dataset)]
+        elif in_epoch:
+            snapshots = self._snapshots.current()
+        else:
+            snapshots = after_epoch(self._snapshots.current()) if _keeps_its_copies(loader) else []
+        if error := next((one.error for one in snapshots if one and one.error), None):
+            warnings.warn(
+                f"The dataset's own state is not saved, because its state_dict() raised {error}",
+                stacklevel=4,
+            )
+            return []
+        return snapshots if any(snapshots) else []
+
     def _open_next(
-        self, loader: Loader, inputs: RngState, start: StartWorkers | None, seed: int | None
+        self, loader: Loader, rng: RngState, start: StartWorkers | None, seed: int | None
     ) -> Epoch:
         sampler = loader._index_sampler
         if seed is None:
-            epoch = Epoch(sampler, inputs)
+            epoch = Epoch(sampler, rng)
             seed = self._seed = _draw_seed(loader)
             if start is None:
                 return epoch
             start(seed)  # With workers, torch throws its first iterator away.
         self._seed = seed
-        return Epoch(sampler, inputs)
+        return Epoch(sampler, rng)
 
     def _roll_over(
         self,
         loader: Loader,
-        inputs: RngState,
-        saved: Saved,
+        rng: RngState,
+        saved: SavedState,
         start: StartWorkers | None,
         seed: int | None,
     ) -> Epoch:
         """Open the epoch after the saved one, as the loader that saved it would have."""
-        if seed is None and start and loader.persistent_workers and saved.rank == _rank():
+        if seed is None and start and loader.persistent_workers and saved.rank == current_rank():
             seed = saved.base_seed
             if seed is not None:
                 start(seed)
-        theirs = only_global(inputs.read())
-        borrows = not (self._in_step or theirs == only_global(saved.inputs))
+        theirs = only_global(rng.read())
+        borrows = not (self._globals_restored or theirs == only_global(saved.rng))
         if borrows:
-            inputs.write(only_global(saved.inputs))
-        epoch = self._open_next(loader, inputs, start, seed)
-        if saved.bookmark is not None and not epoch.peek():  # It was told that it is at its end.
-            epoch = Epoch(loader._index_sampler, inputs)
+            rng.write(only_global(saved.rng))
+        epoch = self._open_next(loader, rng, start, seed)
+        if saved.sampler_state is not None and not epoch.peek():  # It was put back at its end.
+            epoch = Epoch(loader._index_sampler, rng)
         if borrows:
             epoch.peek()
-            inputs.write(theirs)
+            rng.write(theirs)
         return epoch
 
     def _resume(
-        self,
-        loader: Loader,
-        inputs: RngState,
-        saved: Saved,
-        start: StartWorkers | None,
-        chosen_epoch: int | None,
+        self, loader: Loader, rng: RngState, saved: SavedState, start: StartWorkers | None
     ) -> Epoch | None:
         """Return the rest of the saved epoch, or ``None`` if the next one is due."""
-        place, same_rank = saved.place, saved.rank == _rank()
-        if place is None or (chosen_epoch or 0) > saved.inputs.get("epoch", 0):
-            inputs.write(saved.inputs)
-            turn_to(loader._index_sampler, saved.bookmark)
+        # The global generators are the script's, so they are only borrowed.
+        theirs = rng.read()
+        try:
+            epoch = self._rest_of_epoch(loader, rng, saved, start, theirs.get("epoch", 0))
+        finally:
+            rng.write(only_global(theirs))
+        if epoch is None:
+            rng.write({"epoch": theirs.get("epoch")})
+        return epoch
+
+    def _rest_of_epoch(
+        self,
+        loader: Loader,
+        rng: RngState,
+        saved: SavedState,
+        start: StartWorkers | None,
+        chosen_epoch: int,
+    ) -> Epoch | None:
+        position, same_rank = saved.position, saved.rank == current_rank()
+        if position is None or chosen_epoch > saved.rng.get("epoch", 0):
+            rng.write(saved.rng)
+            load_sampler_state(loader._index_sampler, saved.sampler_state)
             return None
         # A trainer loads one rank's state on all of them, and their workers' seeds may differ.
         seed = saved.base_seed if same_rank and saved.base_seed is not None else _draw_seed(loader)
-        inputs.write(place.at_iter)
-        epoch = Epoch(loader._index_sampler, inputs)
-        epoch.skip_to(place, verify=same_rank)
+        rng.write(position.at_iter)
+        epoch = Epoch(loader._index_sampler, rng)
+        if not isinstance(loader.dataset, IterableDataset):  # Its snapshots hold its position.
+            epoch.skip_to(position, verify=same_rank)
         if not epoch.peek():
             return None
         self._seed = seed
@@ -156,68 +177,10 @@ class Checkpointer:
         return epoch
 
 
+def _keeps_its_copies(loader: Loader) -> bool:
+    """Tell whether the next epoch reads the same copies of the dataset as the last one did."""
+    return loader.persistent_workers or not loader.num_workers
+
+
 def _draw_seed(loader: Loader) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-
-
-def _rank() -> int:
-    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if joined else 0
-
-
-def _shape(loader: Loader) -> dict[str, Any]:
-    if isinstance(loader.dataset, IterableDataset):
-        return {"sampler": None}
-    return {
-        "samples": length_of(loader.dataset),
-        "batch_size": loader.batch_size,
-        "batches": length_of(loader._index_sampler),
-        "sampler": type(loader.sampler).__name__,
-        "generator": loader.generator is not None,
-    }
-
-
-def _parse(state: Any, inputs: RngState) -> Saved:
-    if not isinstance(state, Mapping) or not {"version", "base_seed"} <= state.keys():
-        raise StateError(
-            f"{reprlib.repr(state)} is not this loader's state. "
-            "Pass what an aioloader.torch.DataLoader's state_dict() returned."
-        )
-    if state["version"] != VERSION:
-        raise StateError(
-            f"The state has version {reprlib.repr(state['version'])}, and this aioloader reads "
-            f"version {VERSION}. Load it with the aioloader that saved it."
-        )
-    before = inputs.read()
-    try:
-        saved = msgspec.convert(dict(state), Saved)
-        place = saved.place
-        if min(saved.base_seed or 0, *([place.position, *place.beyond] if place else [0])) < 0:
-            raise ValueError("it has a negative number")
-        for values in [saved.inputs, *([place.at_iter, place.at_first] if place else [])]:
-            inputs.write(values)
-    except (msgspec.ValidationError, TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise StateError(f"The state is damaged: {error}. Load an earlier one.") from None
-    finally:
-        inputs.write(before)
-    return saved
-
-
-def _fit(saved: Saved, place: EpochPosition, loader: Loader) -> None:
-    """Refuse a position that means something else here, and drop one that cannot be used."""
-    shape = _shape(loader)
-    if saved.shape == shape and isinstance(loader.dataset, IterableDataset):
-        saved.place = None
-        warnings.warn(
-            "An IterableDataset cannot resume in mid-epoch, so its epoch starts again.",
-            stacklevel=4,
-        )
-    elif saved.shape != shape and place.position == saved.shape.get("batches"):
-        saved.place = None
-    elif saved.shape != shape:
-        name = next(one for one in [*shape, *saved.shape] if shape.get(one) != saved.shape.get(one))
-        raise StateError(
-            f"The state was saved in mid-epoch with {name}={saved.shape.get(name)}, but this "
-            f"loader has {name}={shape.get(name)}. Build the loader as it was when the state was "
-            "saved, or start without the state."
-        )

@@ -1,9 +1,7 @@
 """One pass over a sampler: what it has drawn, what was delivered, and how to draw it again."""
 
-import copy
 import itertools
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,49 +9,53 @@ import numpy as np
 import torch
 
 from aioloader._base.errors import StateError
-from aioloader._pipeline.planning.reader import is_stateful, source_state
 from aioloader.torch._rng_state import RngState
-from aioloader.torch._samplers import is_stock
+from aioloader.torch._samplers import SamplerPass, SamplerState, is_stock, sampler_state
 
 END: Any = object()
 
 
 class EpochPosition(msgspec.Struct, forbid_unknown_fields=True):
-    """A position in mid-epoch."""
+    """A position in mid-epoch. The stored names of its fields are part of the state's format."""
 
     at_iter: dict[str, Any]
-    """The ``RngState`` when the sampler's iterator was made."""
+    """The values of the ``RngState`` when the sampler's iterator was made."""
     at_first: dict[str, Any]
-    """Those that had changed by its first draw."""
+    """The values that had changed by its first draw."""
     position: int
     """Every batch before this one was delivered."""
     beyond: list[int]
-    """So were these, with ``in_order=False``."""
-    witness: int | None
+    """The later batches that were delivered too, with ``in_order=False``."""
+    index_checksum: int | None = msgspec.field(name="witness")
     """A checksum of the last index before ``position``."""
-    bookmark: dict[str, Any] | None
-    """The sampler's own ``state_dict()`` after that index."""
+    sampler_state: SamplerState | None = msgspec.field(name="bookmark")
+    """The sampler's own state after that index."""
 
 
 class Epoch:
-    """Batches are numbered from the epoch's start, also after a resume."""
+    """Draws an epoch's indices, and tracks which of their batches the consumer has received.
 
-    def __init__(self, sampler: Any, inputs: RngState) -> None:
+    Batches are numbered from the epoch's start, also after a resume. One thread at a time uses it.
+    """
+
+    def __init__(self, sampler: Any, rng: RngState) -> None:
         self._sampler = sampler
-        self._inputs = inputs
-        self._at_iter = inputs.read()
+        self._rng = rng
+        self._at_iter = rng.read()
         self._at_first: dict[str, Any] | None = None
-        self._last: tuple[Any, Any] = (None, bookmark_of(sampler))
-        self._indices: Iterator[Any] = iter(sampler)
-        self._keeps_place = self._last[1] is not None
+        self._last: tuple[Any, SamplerState | None] = (None, sampler_state(sampler))
+        """The last index before ``position``, and the sampler's state after it."""
+        self._pass = SamplerPass(sampler)
+        self._indices = self._pass.indices
         self._failed: int | None = None
-        self._drawn: dict[int, tuple[Any, Any]] = {}
+        self._drawn: dict[int, tuple[Any, SamplerState | None]] = {}
         self._beyond: set[int] = set()
         self.count = 0
         """How many indices are drawn."""
         self.position = 0
+        """Every batch before this one was delivered or passed over."""
         self.delivered = 0
-        """Since this pass began, which on a resume is not the epoch's start."""
+        """How many batches this pass has delivered, not counting those before a resume."""
         self.exhausted = False
 
     @property
@@ -63,15 +65,19 @@ class Epoch:
     def draw(self) -> Any:
         """Return the index of batch ``count - 1``, or ``END``."""
         if self._at_first is None:
-            self._at_first = self._inputs.read()
+            self._at_first = self._rng.read()
         for index in () if self.exhausted else self._indices:
             number, self.count = self.count, self.count + 1
-            self._drawn[number] = index, bookmark_of(self._sampler) if self._keeps_place else None
+            self._drawn[number] = index, self._pass.state()
             if number not in self._beyond:
                 return index
             self._advance()
         self.exhausted = True
         return END
+
+    def index_of(self, number: int) -> Any:
+        """Return the index of a batch that is drawn and not yet delivered."""
+        return self._drawn[number][0]
 
     def deliver(self, number: int) -> None:
         self.delivered += 1
@@ -96,27 +102,32 @@ class Epoch:
         """End the epoch of an ``IterableDataset``, whose sampler has no end."""
         self.exhausted, self.position = True, self.count
 
-    def place(self) -> EpochPosition:
-        at_first = self._at_first or self._inputs.read()
+    def save(self) -> EpochPosition:
+        at_first = self._at_first or self._rng.read()
         changed = {name: one for name, one in at_first.items() if one != self._at_iter[name]}
-        index, bookmark = self._last
-        witness = None if is_stock(self._sampler) else _checksum(index)
-        return EpochPosition(
-            self._at_iter, changed, self.position, sorted(self._beyond), witness, bookmark
-        )
+        index, state = self._last
+        checksum = None if is_stock(self._sampler) else _checksum(index)
+        beyond = sorted(self._beyond)
+        return EpochPosition(self._at_iter, changed, self.position, beyond, checksum, state)
 
-    def skip_to(self, place: EpochPosition, *, verify: bool) -> None:
-        """Draw again what was delivered. The ``RngState`` must have been ``place.at_iter``."""
-        self._inputs.write(place.at_first)
-        self._at_first = self._inputs.read()
-        self.count = self.position = place.position
-        self._beyond = set(place.beyond)
-        if place.bookmark is not None and self._keeps_place:
-            turn_to(self._sampler, place.bookmark)
-            self._indices, self._last = iter(self._sampler), (None, place.bookmark)
-        elif place.position:
-            index = next(itertools.islice(self._indices, place.position - 1, None), END)
-            if index is END or (verify and place.witness not in (None, _checksum(index))):
+    def skip_to(self, saved: EpochPosition, *, verify: bool) -> None:
+        """Go on from a position, by the sampler's own state or by drawing its indices again.
+
+        The ``RngState`` must have been ``saved.at_iter`` when this epoch was made.
+        """
+        state = saved.sampler_state or {}
+        loads = "iterator" in state or (bool(state) and self._last[1] is not None)
+        if loads:
+            self._rng.write(saved.at_iter)
+            self._pass, self._last = SamplerPass(self._sampler, state), (None, state)
+            self._indices = self._pass.indices
+        self._rng.write(saved.at_first)
+        self._at_first = self._rng.read()
+        self.count = self.position = saved.position
+        self._beyond = set(saved.beyond)
+        if saved.position and not loads:
+            index = next(itertools.islice(self._indices, saved.position - 1, None), END)
+            if index is END or (verify and saved.index_checksum not in (None, _checksum(index))):
                 raise StateError(
                     "The sampler does not repeat the order that the state was saved in. Give it "
                     "state_dict() and load_state_dict(), or start without the state."
@@ -126,7 +137,7 @@ class Epoch:
     def peek(self) -> bool:
         """Make the sampler's next draw now, and tell whether there is one."""
         if self._at_first is None:
-            self._at_first = self._inputs.read()
+            self._at_first = self._rng.read()
         ahead = list(itertools.islice(self._indices, 1))
         self._indices = itertools.chain(ahead, self._indices)
         return bool(ahead)
@@ -136,20 +147,6 @@ class Epoch:
             self._beyond.remove(self.position)
             self._last = self._drawn.pop(self.position)
             self.position += 1
-
-
-def _keeper(sampler: Any) -> Any:
-    return next(filter(is_stateful, (sampler, getattr(sampler, "sampler", None))), None)
-
-
-def bookmark_of(sampler: Any) -> dict[str, Any] | None:
-    """Return the state of a sampler, or of the one that it batches, if it can save its own."""
-    return source_state(_keeper(sampler))
-
-
-def turn_to(sampler: Any, bookmark: dict[str, Any] | None) -> None:
-    if bookmark is not None and (keeper := _keeper(sampler)) is not None:
-        keeper.load_state_dict(copy.deepcopy(bookmark.get("state")))
 
 
 def _checksum(index: Any) -> int | None:

@@ -17,9 +17,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from aioloader._base.notifier import Notifier
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
+from aioloader.torch._fetcher import BatchReader, Fetcher
 from aioloader.torch._iterator import Iterator
 from aioloader.torch._pinning import wants_pinning
-from aioloader.torch._program import BatchReader
 from aioloader.torch._tensors import Recycler, Stacker
 
 
@@ -31,10 +31,10 @@ class InlineIterator(Iterator):
         self._pins = wants_pinning(loader)
         if loader.timeout != 0:
             raise AssertionError("num_workers=0 requires timeout == 0.")
-        self._epoch = checkpointer.open(loader, None)
-        self._fetch = BatchReader.of(loader).fetcher(
-            functools.partial(Stacker(in_worker=False).collate, Recycler().allocate)
-        )
+        self._epoch, self._snapshots = checkpointer.open(loader, None)
+        stack = functools.partial(Stacker(in_worker=False).collate, Recycler().allocate)
+        self._fetcher = Fetcher(BatchReader.of(loader), stack, self._snapshots.to_restore[0])
+        self._follow_dataset()
         self._thread: ThreadPoolExecutor | None = None
         self._pending: Future[Any] | None = None
         self._built = Notifier()
@@ -49,7 +49,7 @@ class InlineIterator(Iterator):
         try:
             return self._next()
         except StopIteration:
-            await self._dismiss_thread()
+            await self._end_thread()
             raise StopAsyncIteration from None
 
     def _next(self) -> Any:
@@ -64,6 +64,9 @@ class InlineIterator(Iterator):
             elif self._number is not None:
                 epoch.fail(self._number)
             raise
+        finally:
+            if pending is not None:
+                self._follow_dataset()
         epoch.deliver(epoch.count - 1)
         self._check_length()
         return batch
@@ -73,21 +76,25 @@ class InlineIterator(Iterator):
         if (index := self._epoch.draw()) is END:
             raise StopIteration
         self._number = self._epoch.count - 1
-        batch = self._fetch(index)
+        batch = self._fetcher.fetch(index)
         return pin_memory(batch) if self._pins else batch  # type: ignore[no-untyped-call]
 
+    def _follow_dataset(self) -> None:
+        # The loader keeps no other stream's iterator, so that dropping this one closes it.
+        self._snapshots.take_now = self._fetcher.snapshot if self._fetcher.is_stateful else None
+
     def _submit(self) -> "Future[Any]":
+        # If the wait is cancelled, the dataset will be one batch ahead of the consumer.
+        self._snapshots.latest, self._snapshots.take_now = [self._fetcher.snapshot()], None
         if self._thread is None:
             self._thread = ThreadPoolExecutor(1, "aioloader-build")
             weakref.finalize(self, self._thread.shutdown, wait=False)
-        built, future = (
-            self._built,
-            self._thread.submit(contextvars.copy_context().run, self._build),
-        )
+        built = self._built  # The callback must not keep this iterator alive.
+        future = self._thread.submit(contextvars.copy_context().run, self._build)
         future.add_done_callback(lambda _: built.notify())
         return future
 
-    async def _dismiss_thread(self) -> None:
+    async def _end_thread(self) -> None:
         thread, self._thread = self._thread, None
         if thread is not None:
             thread.shutdown(wait=False)

@@ -10,13 +10,15 @@ from aioloader.torch._epoch import Epoch
 
 
 class Iterator:
+    """The base of our iterators, with the parts of torch's that scripts and tools rely on."""
+
     _epoch: Epoch
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset = loader.dataset
         self._sampler = loader._index_sampler
         self._streams = isinstance(loader.dataset, IterableDataset)
-        self._promised = loader._IterableDataset_len_called
+        self._reported_length = loader._IterableDataset_len_called
 
     def __iter__(self) -> Self:
         return self
@@ -43,9 +45,10 @@ class Iterator:
         raise NotImplementedError
 
     def _check_length(self) -> None:
-        if self._promised is not None and self._epoch.delivered > self._promised:
+        length = self._reported_length
+        if length is not None and self._epoch.delivered > length:
             warnings.warn(
-                f"Length of IterableDataset {self._dataset} was reported to be {self._promised}, "
+                f"Length of IterableDataset {self._dataset} was reported to be {length}, "
                 f"but it has given {self._epoch.delivered} batches. With workers, each copy must "
                 "keep to its own share: see get_worker_info().",
                 stacklevel=4,

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch.utils.data
@@ -11,6 +11,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from aioloader._datasets.api import Dataset, node_of
 from aioloader._datasets.node import Traits
+from aioloader._pipeline.settings import whole_number
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._inline import InlineIterator
@@ -23,28 +24,82 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """Takes torch's arguments and gives torch's batches, under ``for`` or ``async for``.
 
     It also saves its position, and replaces a worker that dies on a map-style dataset.
+
+    As in torchdata's ``StatefulDataLoader``, the workers save a dataset's own state about every
+    ``snapshot_every_n_steps`` batches, and a resume reads the batches since then again. With
+    ``None``, they save it only at the start and the end of an epoch.
     """
 
-    # The constructor is torch's, so its checks are too, and trainers can call it again.
+    snapshot_every_n_steps: int | None = 1
+
+    def __init__(
+        self,
+        dataset: torch.utils.data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if snapshot_every_n_steps is not None:
+            whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 0)
+        self.snapshot_every_n_steps = snapshot_every_n_steps
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return aiter(cast(AsyncIterator[Any], super().__iter__()))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batches that the latest pass delivered, as JSON."""
+        """Return the position after the batches that the latest pass delivered.
+
+        It holds the dataset's and the sampler's own states, and is JSON if those are.
+        """
         return self._checkpointer.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, reading no sample before it.
 
-        An ``IterableDataset`` starts its epoch again, with a warning.
+        An ``IterableDataset`` that saves no state of its own starts its epoch again, with a
+        warning.
         """
         self._checkpointer.load(self, state)
         self._iterator = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_iterator": None}
-        return {name: value for name, value in state.items() if name not in ("_ledger", "_arenas")}
+        running = ("_checkpointer", "_arenas")
+        return {name: value for name, value in state.items() if name not in running}
 
     # Lightning records assignments and repeats them on its copy. A cached property makes none.
 
@@ -67,7 +122,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
 
 def _check_dataset(loader: DataLoader[Any]) -> None:
-    """Speak up about a dataset that relies on ``aioloader.DataLoader``."""
+    """Raise or warn if a dataset needs what only ``aioloader.DataLoader`` does."""
     dataset: Any = loader.dataset
     traits = node_of(dataset).traits if isinstance(dataset, Dataset) else Traits()
     awaits = inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))

@@ -1,6 +1,7 @@
 """``num_workers > 0``: torch's schedule of draws and workers, run on the engine."""
 
 import asyncio
+import math
 import time
 import traceback
 from typing import Any
@@ -8,18 +9,23 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 
+from aioloader._pipeline.planning.reader import is_stateful
 from aioloader.torch._backend import Arenas, TorchBackend
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
+from aioloader.torch._fetcher import BatchReader
 from aioloader.torch._iterator import Iterator
 from aioloader.torch._pinning import pinner, wants_pinning
-from aioloader.torch._program import BatchReader, Exhausted, TorchProgram
+from aioloader.torch._program import Exhausted, Opening, TorchProgram
 from aioloader.torch._samplers import unobservable_draws
 from aioloader.torch._worker_queue import WorkerQueue
 
 _MOST_KEYS_AHEAD = 1 << 16
-_MOST_AHEAD_EACH = 256
-_TURN_SECONDS = 0.001
+_MOST_AHEAD_PER_WORKER = 256
+_YIELD_SECONDS = 0.001
+"""Even if batches are always ready, other tasks get the consumer's loop this often."""
+_OPENING = -1
+"""The number of a task that opens an epoch, and builds no batch."""
 _NOTHING: Any = object()
 
 
@@ -42,23 +48,27 @@ class PooledIterator(Iterator):
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
         self._timeout = loader.timeout
         self._most_ahead = min(
-            _MOST_AHEAD_EACH * self._size, _MOST_KEYS_AHEAD // (loader.batch_size or 1)
+            _MOST_AHEAD_PER_WORKER * self._size, _MOST_KEYS_AHEAD // (loader.batch_size or 1)
         )
         self._seed: int | None = None
         self._passes = 0
-        self._turn_ends = 0.0
+        self._yield_due = 0.0
         self._reset(loader)
 
     def _reset(self, loader: DataLoader[Any]) -> None:
         """Begin an epoch. torch's ``__iter__`` calls this on persistent workers."""
         if self._seed is not None and self._queue.broken:
             self._seed = None
-        self._promised = loader._IterableDataset_len_called
-        self._epoch = self._checkpointer.open(
+        self._reported_length = loader._IterableDataset_len_called
+        self._epoch, self._snapshots = self._checkpointer.open(
             loader, lambda seed: self._start(loader, seed), self._seed
         )
         self._passes += 1
-        self._pushed = self._owed = 0
+        self._submitted = self._outstanding = 0
+        self._first_worker = self._snapshots.next_worker
+        if self._streams or is_stateful(self._dataset):
+            for worker, snapshot in enumerate(self._snapshots.to_restore):
+                self._queue.submit(Opening(snapshot), self._passes, _OPENING, worker)
         # After a break, persistent workers must have built just what torch's would have.
         early = not (self._persistent or self._streams)
         self._early = unobservable_draws(self._sampler) if early else 0
@@ -67,13 +77,13 @@ class PooledIterator(Iterator):
     async def __anext__(self) -> Any:
         """Cancelling loses nothing. Tasks may share the iterator, and each batch goes to one."""
         queue = self._queue
-        if time.perf_counter() > self._turn_ends:
+        if time.perf_counter() > self._yield_due:
             await asyncio.sleep(0)
-            self._turn_ends = time.perf_counter() + _TURN_SECONDS
+            self._yield_due = time.perf_counter() + _YIELD_SECONDS
         while self._expects_more():
-            if not await queue.wait_async(self._timeout, lambda: not self._owed):
-                self._give_up()
-            elif self._owed:
+            if not await queue.wait_async(self._timeout, lambda: not self._outstanding):
+                self._time_out()
+            elif self._outstanding:
                 if queue.failed:
                     await queue.engine.aclose()
                 try:
@@ -88,7 +98,7 @@ class PooledIterator(Iterator):
     def _next(self) -> Any:
         while self._expects_more():
             if not self._queue.wait(self._timeout):
-                self._give_up()
+                self._time_out()
             elif (batch := self._receive()) is not _NOTHING:
                 return batch
         if not self._persistent:
@@ -97,12 +107,14 @@ class PooledIterator(Iterator):
 
     def _shutdown_workers(self) -> None:
         """End this pass and its workers. Scripts call this, as torch has no public way."""
-        self._owed = 0
+        self._outstanding = 0
         self._queue.engine.close()
 
     def _start(self, loader: DataLoader[Any], seed: int) -> None:
         if self._seed is None:
-            program = TorchProgram(BatchReader.of(loader), loader.worker_init_fn, seed)
+            steps = getattr(loader, "snapshot_every_n_steps", 1) or math.inf
+            reader = BatchReader.of(loader)
+            program = TorchProgram(reader, loader.worker_init_fn, seed, steps / self._size)
             context = loader.multiprocessing_context
             backend = TorchBackend(program, self._size, context, self._arenas)
             self._queue = WorkerQueue(
@@ -114,39 +126,48 @@ class PooledIterator(Iterator):
         epoch = self._epoch
         due = epoch.delivered + self._size * self._prefetch
         most = due + min(epoch.delivered, self._most_ahead)
-        while self._pushed < due or (self._pushed < most and epoch.count < self._early):
-            if not self._push():
+        while self._submitted < due or (self._submitted < most and epoch.count < self._early):
+            if not self._submit():
                 break
 
-    def _push(self, worker_id: int | None = None) -> bool:
+    def _submit(self, worker_id: int | None = None) -> bool:
         if (index := self._epoch.draw()) is END:
             return False
         number = self._epoch.count - 1
-        if worker_id is None and (self._in_order or self._streams or self._pushed < self._size):
+        if worker_id is None and self._streams:
+            worker_id = (self._first_worker + number) % self._size
+        elif worker_id is None and (self._in_order or self._submitted < self._size):
             worker_id = number % self._size
         self._queue.submit(index, self._passes, number, worker_id)
-        self._pushed += 1
-        self._owed += 1
+        self._submitted += 1
+        self._outstanding += 1
         return True
 
     def _receive(self) -> Any:
         """Take one result, and return its batch or ``_NOTHING``."""
-        of_pass, number, worker, batch = self._queue.take()
+        of_pass, number, worker, batch, snapshot = self._queue.take()
         self._epoch.go_on()
         if of_pass != self._passes:
             return _NOTHING
-        self._owed -= 1
-        if not self._owed:
+        if number == _OPENING:
+            self._snapshots.latest[worker] = snapshot or self._snapshots.latest[worker]
+            return _NOTHING
+        failed = isinstance(batch, ExceptionWrapper)
+        if not failed:
+            index = self._epoch.index_of(number)
+            replay = len(index) if self._streams and index else index
+            self._snapshots.record(worker, snapshot, replay)
+        self._outstanding -= 1
+        if not self._outstanding:
             self._queue.wake()
         if batch is Exhausted:
             self._epoch.pass_over(number)
-            if not self._owed:
+            if not self._outstanding:
                 self._epoch.finish()
             return _NOTHING
-        failed = isinstance(batch, ExceptionWrapper)
         (self._epoch.fail if failed else self._epoch.deliver)(number)
         if self._streams:
-            self._push(worker)
+            self._submit(worker)
         else:
             self._top_up()
         if failed:
@@ -155,12 +176,12 @@ class PooledIterator(Iterator):
         return batch
 
     def _expects_more(self) -> bool:
-        if not self._owed:
+        if not self._outstanding:
             self._epoch.go_on()
-        return bool(self._owed)
+        return bool(self._outstanding)
 
-    def _give_up(self) -> None:
-        if self._owed:
+    def _time_out(self) -> None:
+        if self._outstanding:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
 
 

@@ -1,21 +1,21 @@
-"""What a worker does, in the order in which torch's does it."""
+"""The code that a torch loader's workers run. It seeds and reads in the same order as torch."""
 
 import functools
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy.random
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._pipeline.tasks import Task
+from aioloader.torch._fetcher import BatchReader, Fetcher, Snapshot
 from aioloader.torch._script import rerun
 from aioloader.torch._tensors import Stacker
 
@@ -24,37 +24,10 @@ class Exhausted:
     """In place of a batch: this worker's copy of an ``IterableDataset`` has ended."""
 
 
-@dataclass
-class BatchReader:
-    """The part of a loader that turns an index into a batch."""
+class Opening(NamedTuple):
+    """In place of an index: begin an epoch, and report the dataset's own state at its start."""
 
-    dataset: Any
-    batched: bool
-    collate_fn: Callable[[Any], Any]
-    drop_last: bool
-
-    @classmethod
-    def of(cls, loader: DataLoader[Any]) -> Self:
-        return cls(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
-
-    @property
-    def streams(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
-
-    @functools.cached_property
-    def stacks_early(self) -> bool:
-        """Whether a batch is nothing but ``default_collate`` of one ``[]`` for each index."""
-        in_bulk = getattr(self.dataset, "__getitems__", None)
-        return self.batched and self.collate_fn is default_collate and not (self.streams or in_bulk)
-
-    def fetcher(self, stack: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Begin an epoch, with ``stack`` in place of ``default_collate``."""
-        kind = _DatasetKind.Iterable if self.streams else _DatasetKind.Map
-        collate = stack if self.collate_fn is default_collate else self.collate_fn
-        create: Any = _DatasetKind.create_fetcher
-        fetcher = create(kind, self.dataset, self.batched, collate, self.drop_last)
-        fetch: Callable[[Any], Any] = fetcher.fetch
-        return fetch
+    restore: Snapshot | None
 
 
 class WorkerResult(NamedTuple):
@@ -65,6 +38,8 @@ class WorkerResult(NamedTuple):
     worker_id: int
     batch: Any
     """It may be an error, since torch lets iteration go on after one, or ``Exhausted``."""
+    snapshot: Snapshot | None
+    """The dataset's own state after this batch, if it has one and one is due."""
 
 
 @dataclass
@@ -74,6 +49,8 @@ class TorchProgram:
     reader: BatchReader
     worker_init_fn: Callable[[int], object] | None
     base_seed: int
+    snapshot_every: float
+    """How many of its own batches a worker builds for each snapshot that it takes."""
     script: dict[str, str] = field(default_factory=dict)
     """The script whose top level each worker runs first, if any."""
 
@@ -89,14 +66,18 @@ class TorchProgram:
         self._stacker.install()
 
     def start(self, worker: int, workers: int) -> None:
-        rerun(self.script)  # Not in the template: it may start CUDA, which no fork survives.
+        rerun(self.script)  # Not in the fork server: it may start CUDA, which no fork survives.
         torch.set_num_threads(1)
         seed, dataset = _seed(self.base_seed, worker), self.reader.dataset
-        torch_worker._worker_info = torch_worker.WorkerInfo(worker, workers, seed, dataset)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=worker, num_workers=workers, seed=seed, dataset=dataset
+        )
         set_worker_info(WorkerInfo(worker, workers, seed, dataset))
         self._worker = worker
         self._epoch: int | None = None
+        self._until_snapshot = 0.0
         self._failure: ExceptionWrapper | None = None
+        self._opening_failure: ExceptionWrapper | None = None
         try:
             if self.worker_init_fn is not None:
                 self.worker_init_fn(worker)
@@ -107,24 +88,53 @@ class TorchProgram:
         return []
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> WorkerResult:
-        self._allocate = allocate
-        return WorkerResult(task.epoch, task.number, self._worker, self._build(task))
-
-    def _build(self, task: Task) -> Any:
         assert task.prefetched is not None
-        index = task.prefetched[0]
+        self._allocate, index = allocate, task.prefetched[0]
+        if isinstance(index, Opening):
+            batch, snapshot = None, self._open(task.epoch, index.restore)
+        else:
+            batch = self._build(task.epoch, index)
+            snapshot = self._snapshot_after(batch)
+        return WorkerResult(task.epoch, task.number, self._worker, batch, snapshot)
+
+    def _open(self, epoch: int, restore: Snapshot | None) -> Snapshot | None:
+        self._opening_failure = None
         if self._failure is not None:
-            return self._failure
+            return None
         try:
-            if task.epoch != self._epoch:
-                self._fetch = self.reader.fetcher(self._stack)
-                self._epoch, self._ended = task.epoch, False
+            self._fetcher, self._epoch = Fetcher(self.reader, self._stack, restore), epoch
+        except Exception:
+            # As in torch, the error takes the place of this worker's first batch. A copy that
+            # could not be restored must never go on from some other position.
+            self._opening_failure = self._caught()
+            self._failure = self._opening_failure if restore else None
+            return None
+        self._until_snapshot = 0 if restore and restore.replay else self.snapshot_every
+        return self._fetcher.snapshot()
+
+    def _build(self, epoch: int, index: Any) -> Any:
+        if (failure := self._failure or self._opening_failure) is not None:
+            self._opening_failure = None
+            return failure
+        try:
+            if epoch != self._epoch:
+                self._fetcher, self._epoch = Fetcher(self.reader, self._stack), epoch
             if self.reader.stacks_early and isinstance(index, list):
                 return self._stacker.read(self._allocate, self.reader.dataset, index)
-            return Exhausted if self._ended else self._fetch(index)
+            return Exhausted if self._fetcher.exhausted else self._fetcher.fetch(index)
         except Exception as error:
-            self._ended = self.reader.streams and isinstance(error, StopIteration)
-            return Exhausted if self._ended else self._caught()
+            ended = self.reader.streams and isinstance(error, StopIteration)
+            return Exhausted if ended else self._caught()
+
+    def _snapshot_after(self, batch: Any) -> Snapshot | None:
+        if isinstance(batch, ExceptionWrapper):
+            self._until_snapshot = 0  # A replay must not meet this error again.
+        elif self._epoch is not None and self._fetcher.is_stateful:
+            self._until_snapshot -= 1
+            if self._until_snapshot <= 0 or batch is Exhausted:
+                self._until_snapshot = self.snapshot_every
+                return self._fetcher.snapshot()
+        return None
 
     def _stack(self, samples: Any) -> Any:
         return self._stacker.collate(self._allocate, samples)

@@ -15,39 +15,40 @@ from aioloader.torch._samplers import is_stock
 _GLOBAL = ("torch", "random", "numpy")
 
 
-class _Dial(NamedTuple):
+class _Accessor(NamedTuple):
+    """Reads one generator's state as JSON, and writes it back."""
+
     read: Callable[[], Any]
-    """Returns JSON."""
     write: Callable[[Any], object]
 
 
 class RngState:
-    """All that decides a loader's order: generators, and the sampler's epoch."""
+    """Reads and writes all that decides a loader's order: generators and the sampler's epoch."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
-        self._dials = {"torch": _torch_dial(torch.default_generator)}
+        self._accessors = {"torch": _torch_accessor(torch.default_generator)}
         sampler = loader._index_sampler
         if not is_stock(sampler):
-            self._dials["random"] = _Dial(_read_random, _write_random)
-            self._dials["numpy"] = _Dial(_read_numpy, _write_numpy)
+            self._accessors["random"] = _Accessor(_read_random, _write_random)
+            self._accessors["numpy"] = _Accessor(_read_numpy, _write_numpy)
         owners: list[Any] = [loader, sampler, getattr(sampler, "sampler", None)]
         generators = [torch.default_generator]
         for depth, owner in enumerate(owners):
             generator = getattr(owner, "generator", None)
             if isinstance(generator, torch.Generator) and generator not in generators:
                 generators.append(generator)
-                self._dials[f"generator{depth}"] = _torch_dial(generator)
+                self._accessors[f"generator{depth}"] = _torch_accessor(generator)
             if depth and hasattr(owner, "set_epoch") and type(getattr(owner, "epoch", "")) is int:
-                self._dials["epoch"] = _Dial(
+                self._accessors["epoch"] = _Accessor(
                     functools.partial(getattr, owner, "epoch"), owner.set_epoch
                 )
 
     def read(self) -> dict[str, Any]:
-        return {name: dial.read() for name, dial in self._dials.items()}
+        return {name: one.read() for name, one in self._accessors.items()}
 
     def write(self, values: dict[str, Any]) -> None:
-        for name in values.keys() & self._dials.keys():
-            self._dials[name].write(values[name])
+        for name in values.keys() & self._accessors.keys():
+            self._accessors[name].write(values[name])
 
 
 def only_global(values: dict[str, Any]) -> dict[str, Any]:
@@ -62,14 +63,14 @@ def _array(text: str, dtype: str) -> Any:
     return np.frombuffer(bytearray(base64.b64decode(text, validate=True)), dtype)
 
 
-def _torch_dial(generator: torch.Generator) -> _Dial:
+def _torch_accessor(generator: torch.Generator) -> _Accessor:
     def write(text: str) -> None:
         state = _array(text, "u1")
         if len(state) != len(generator.get_state()):
             raise ValueError(f"a generator cannot have {len(state)} bytes")
         generator.set_state(torch.from_numpy(state))
 
-    return _Dial(lambda: _text(generator.get_state().numpy()), write)
+    return _Accessor(lambda: _text(generator.get_state().numpy()), write)
 
 
 def _read_random() -> list[Any]:

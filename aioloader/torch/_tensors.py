@@ -52,12 +52,12 @@ class Recycler:
         if memory is None:
             keep_freed_heap()  # For the samples of so large a batch.
             memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-        loan = Window(memory.data_ptr(), size, memory)
-        weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
-        return np.asarray(loan).view(dtype).reshape(shape)
+        window = Window(memory.data_ptr(), size, memory)
+        weakref.finalize(window, _recycle, weakref.ref(self), memory).atexit = False
+        return np.asarray(window).view(dtype).reshape(shape)
 
 
-def _give_back(recycler: "weakref.ref[Recycler]", memory: torch.Tensor) -> None:
+def _recycle(recycler: "weakref.ref[Recycler]", memory: torch.Tensor) -> None:
     if (owner := recycler()) is not None:
         owner._spare.append(memory)
 
@@ -73,7 +73,7 @@ class _EarlyTensors(EarlyStacks):
 class Stacker:
     """torch's ``default_collate``, but for where the stacked tensors are put.
 
-    Containers, scalars, errors and the types that a user has registered all stay torch's affair.
+    Containers, scalars, errors and the types that a user has registered are all left to torch.
     """
 
     def __init__(self, *, in_worker: bool) -> None:
@@ -92,7 +92,7 @@ class Stacker:
         stock.default_collate_fn_map.update(self._functions())
 
     def collate(self, allocate: Allocate, samples: Any) -> Any:
-        """Collate into ``allocate``. Only for a result that no code in a worker can keep."""
+        """Collate into memory from ``allocate``. No code in a worker may keep the result."""
         self._allocate = allocate
         self._placed.clear()
         try:

@@ -173,7 +173,7 @@ def test_a_stream_saves_but_warns_that_it_starts_again():
     ("change", "message"),
     [
         (lambda state: [], "not this loader's state"),
-        (lambda state: {**state, "version": 2}, "version 2"),
+        (lambda state: {**state, "version": 3}, "version 3"),
         (lambda state: {**state, "inputs": {"torch": "AAAA"}}, "damaged"),
         (lambda state: {**state, "place": {**state["place"], "position": -1}}, "damaged"),
         (lambda state: {**state, "place": 3}, "damaged"),

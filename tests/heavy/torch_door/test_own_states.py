@@ -1,0 +1,299 @@
+"""Datasets and samplers that save their own state, as they are written for torchdata."""
+
+import asyncio
+import itertools
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader import sampler as torchdata_samplers
+
+from aioloader import StateError
+from aioloader.torch import DataLoader
+from tests.heavy.torch_door.support import ids, seed_all, whereabouts
+
+GOLDEN = Path(__file__).parents[2] / "golden" / "torch-state-v2.json"
+
+
+class OwnState:
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def share():
+    """Return this worker's samples. The first worker runs out long before the second."""
+    worker = max(whereabouts()[0], 0)
+    return range(100 * worker, 100 * worker + 3 + 5 * worker)
+
+
+class Lines(OwnState, data.IterableDataset):
+    def __init__(self, epoch=0):
+        self.epoch, self.at = epoch, 0
+
+    def __iter__(self):
+        for line in share()[self.at :]:
+            self.at += 1
+            yield 1000 * self.epoch + line
+        self.epoch, self.at = self.epoch + 1, 0
+
+
+class Cursor(OwnState):
+    def __init__(self, keys):
+        self.keys, self.at = list(keys), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == len(self.keys):
+            raise StopIteration
+        self.at += 1
+        return self.keys[self.at - 1]
+
+
+class WithCursor(data.IterableDataset):
+    def __iter__(self):
+        return Cursor(share())
+
+
+class ItsOwnIterator(Cursor, data.IterableDataset):
+    def __init__(self):
+        super().__init__([])
+
+    def __iter__(self):
+        self.keys, self.at = list(share()), 0
+        return self
+
+
+class StaysAtItsEnd(data.IterableDataset):
+    """Like a Hugging Face stream: it goes on once from a loaded position, even the last."""
+
+    at = start = 0
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        for line in share()[self.at :]:
+            self.at += 1
+            yield line
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = self.start = state["at"]
+
+
+class Table(OwnState):
+    def __init__(self):
+        self.total = 0
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        self.total += index + 1
+        return self.total
+
+
+def run(loader, epochs):
+    """Return each epoch's batches, and a state with its epoch and step from every point."""
+    batches, states = [], [(0, 0, loader.state_dict())]
+    for epoch in range(epochs):
+        batches.append([])
+        for batch in loader:
+            batches[-1].append(batch.tolist())
+            states.append((epoch, len(batches[-1]), loader.state_dict()))
+        states.append((epoch + 1, 0, loader.state_dict()))
+    return batches, states
+
+
+@pytest.mark.parametrize("kind", [Lines, WithCursor, ItsOwnIterator, StaysAtItsEnd, Table])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True, "snapshot_every_n_steps": 4},
+    ],
+    ids=str,
+)
+def test_a_datasets_own_state_resumes_from_any_step(kind, options):
+    batches, states = run(DataLoader(kind(), 2, **options), 3)
+    for epoch, step, state in states[: len(batches[0]) + 3]:
+        resumed = DataLoader(kind(), 2, **options)
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        expected = [batches[epoch][step:], batches[epoch + 1]]
+        if kind is Table and not expected[0]:
+            expected = batches[epoch + 1 :]
+        assert [ids(resumed), ids(resumed)] == expected, (epoch, step)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+def test_a_stream_resumes_as_under_torchdata_also_twice_and_after_a_probe():
+    unbroken, seen, state = ids(data.DataLoader(Lines(epoch=7), 2, num_workers=2)), [], None
+    for steps in (1, 3, None):
+        # The second worker has delivered nothing at first, and must still get its epoch back.
+        loader = DataLoader(Lines(epoch=0 if state else 7), 2, num_workers=2)
+        if state:
+            loader.load_state_dict(state)
+            iter(loader)
+        seen += ids(itertools.islice(loader, steps))
+        state = loader.state_dict()
+    assert seen == unbroken
+    first = StatefulDataLoader(Lines(epoch=7), 2, num_workers=2)
+    next(iter(first))
+    second = StatefulDataLoader(Lines(), 2, num_workers=2)
+    second.load_state_dict(first.state_dict())
+    assert ids(second) == unbroken[1:]
+
+
+@pytest.mark.parametrize(("steps", "most"), [(1, 42), (10, 6), (None, 2)])
+def test_snapshot_every_n_steps_asks_the_dataset_less_often(steps, most):
+    class Counting(Table):
+        asked = 0
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return super().__getitem__(index), Counting.asked
+
+        def state_dict(self):
+            Counting.asked += 1
+            return super().state_dict()
+
+    loader = DataLoader(Counting(), num_workers=1, snapshot_every_n_steps=steps)
+    batches = iter(loader)
+    *_, (_, asked) = itertools.islice(batches, 35)
+    loader.load_state_dict(loader.state_dict())
+    assert most // 2 <= asked <= most
+    assert [total for total, _ in loader] == [total for total, _ in batches]
+
+
+class Unrepeatable:
+    """A sampler whose order cannot be drawn again, so that only its iterator knows it."""
+
+    turns = itertools.count(1)
+
+    def __iter__(self):
+        turn = next(self.turns)
+        return Cursor((key + turn) % 10 for key in range(10))
+
+
+class UnrepeatableBatches(Unrepeatable):
+    def __iter__(self):
+        return Cursor([key, 0] for key in super().__iter__())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda: {"batch_size": 3, "sampler": Unrepeatable()},
+        lambda: {"batch_size": None, "sampler": Unrepeatable(), "collate_fn": torch.tensor},
+        lambda: {"batch_sampler": UnrepeatableBatches()},
+        lambda: {"batch_size": 3, "sampler": torchdata_samplers.RandomSampler(range(10))},
+        lambda: {
+            "batch_sampler": torchdata_samplers.BatchSampler(
+                data.RandomSampler(range(10)), 3, False
+            )
+        },
+    ],
+)
+def test_a_samplers_iterator_resumes_by_its_own_state(order, workers):
+    seed_all(1)
+    loader = DataLoader(range(10), num_workers=workers, **order())
+    batches = iter(loader)
+    next(batches), next(batches)
+    state, rest = loader.state_dict(), ids(batches)
+    seed_all(2)
+    resumed = DataLoader(range(10), num_workers=workers, **order())
+    resumed.load_state_dict(state)
+    assert ids(resumed) == rest
+
+
+def test_another_worker_count_is_refused_for_a_stream_and_warned_of_for_a_table():
+    def state_of(dataset):
+        loader = DataLoader(dataset, 2, num_workers=2)
+        next(iter(loader))
+        return loader.state_dict()
+
+    with pytest.raises(StateError, match="num_workers=2, but this loader has num_workers=0"):
+        DataLoader(Lines(), 2).load_state_dict(state_of(Lines()))
+    loader = DataLoader(Table(), 2)
+    with pytest.warns(UserWarning, match="own state is not restored"):
+        loader.load_state_dict(state_of(Table()))
+    assert len(list(loader)) == 3
+
+
+def test_another_ranks_dataset_state_is_warned_of():
+    loader = DataLoader(Table())
+    with pytest.warns(UserWarning, match="from rank 3"):
+        loader.load_state_dict({**loader.state_dict(), "rank": 3})
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_dict_that_raises_does_not_stop_loading(workers):
+    class NeedsArguments(Lines):
+        def state_dict(self, samples_seen):
+            return {}
+
+    loader = DataLoader(NeedsArguments(), num_workers=workers)
+    assert ids(itertools.islice(loader, 2)) == [[0], [1]]
+    with pytest.warns(UserWarning, match="not saved.*samples_seen"):
+        loader.state_dict()
+
+
+def test_a_worker_that_cannot_restore_its_copy_delivers_nothing_from_it():
+    class Changed(Lines):
+        def load_state_dict(self, state):
+            raise KeyError("offset")
+
+    loader = DataLoader(Changed(), num_workers=1)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    batches = iter(loader)
+    for _ in range(2):
+        with pytest.raises(KeyError, match="offset"):
+            next(batches)
+
+
+async def test_a_cancelled_wait_does_not_move_the_saved_position():
+    entered, gate = threading.Event(), threading.Event()
+
+    def collate(samples):
+        entered.set()
+        gate.wait()
+        return torch.tensor(samples)
+
+    loader = DataLoader(Lines(), collate_fn=collate)
+    batches = aiter(loader)
+    waiting = asyncio.ensure_future(anext(batches))
+    await asyncio.to_thread(entered.wait)
+    waiting.cancel()
+    resumed = DataLoader(Lines())
+    resumed.load_state_dict(loader.state_dict())
+    gate.set()
+    assert ids(resumed) == ids([batch async for batch in batches]) == [[0], [1], [2]]
+
+
+def test_a_stored_state_of_version_2_still_loads():
+    golden = json.loads(GOLDEN.read_text())
+    loader = DataLoader(Lines(), 2, num_workers=2)
+    loader.load_state_dict(golden["state"])
+    assert ids(loader) == golden["rest"]
+
+
+def test_a_state_with_nothing_new_in_it_is_written_as_version_1():
+    loader = DataLoader(range(12), 3, shuffle=True)
+    next(iter(loader))
+    stored = json.loads(GOLDEN.with_name("torch-state-v1.json").read_text())["state"]
+    state = loader.state_dict()
+    assert (state["version"], [*state], [*state["place"]]) == (1, [*stored], [*stored["place"]])
