@@ -22,6 +22,7 @@ from aioloader._pipeline.arguments import (
     shuffle_mode,
 )
 from aioloader._pipeline.builder import BatchBuilder
+from aioloader._pipeline.devices import check_device, result_mover
 from aioloader._pipeline.dispatcher import Dispatcher
 from aioloader._pipeline.engine import Engine
 from aioloader._pipeline.epoch_pass import EpochPass
@@ -76,6 +77,12 @@ class DataLoader:
         executor: Builds the batches in place of our pool. It stays yours to close.
         start_method: ``"spawn"`` sends the pickled dataset to a fresh interpreter. ``"fork"``
             copies this process, on Linux, so its settings and open handles carry over.
+        batch_map: ``fn(batch, rng)``, applied after collation, in the workers. The generator
+            follows from the seed, the epoch, the rank and the batch's position.
+        pad_last: Fill the last batch to ``batch_size`` with ``padded_sample``.
+        to_device: A torch device, or a function of the batch. It runs ahead of the consumer.
+        shuffle_window: The stored bytes that ``Shuffle.PARTIAL`` mixes at a time. ``None`` is
+            128 MiB, or what a loaded state has.
     """
 
     def __init__(
@@ -104,16 +111,23 @@ class DataLoader:
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
         start_method: Literal["spawn", "fork"] = "spawn",
+        batch_map: Callable[[Any, Any], Any] | None = None,
+        pad_last: bool = False,
+        to_device: Any = None,
+        shuffle_window: int | None = None,
     ) -> None:
         mode = shuffle_mode(shuffle)
         check_conflicts(batch_size, mode, sampler, batch_sampler, drop_last)
-        check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn)
+        check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn, batch_map=batch_map)
         if executor is not None:
             check_executor(executor, worker_init_fn)
         if type(batch_sampler) is BatchSampler and is_ours(batch_sampler.sampler):
             sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
             drop_last, batch_sampler = batch_sampler.drop_last, None
+        if pad_last and batch_sampler is not None:
+            raise ValueError("pad_last fills batches to batch_size, so it excludes batch_sampler.")
         self._dataset = dataset
+        self._to_device = check_device(to_device)
         self._settings = Settings(
             batch_size=batch_size,
             drop_last=drop_last,
@@ -129,11 +143,13 @@ class DataLoader:
             max_wait=max_wait,
             max_buffer_bytes=max_buffer_bytes,
             on_error=on_error,
+            pad_last=pad_last,
+            shuffle_window=shuffle_window,
         )
         self._planner = choose_planner(dataset, self._settings, mode, sampler, batch_sampler)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._forks = check_start_method(start_method, self._workers, executor)
-        self._functions = collate_fn, worker_init_fn
+        self._functions = collate_fn, worker_init_fn, batch_map
         self._executor = executor
         self._epochs = EpochTracker(self._planner, self._settings)
         self._stats = StatsCollector()
@@ -237,7 +253,12 @@ class DataLoader:
             name = functools.partial(describe, node)
             policy = RetryPolicy(name, node.traits, settings.timeout, settings.skips)
             dispatcher = Dispatcher(
-                engine.backend, self._tuner, stats, policy, in_order=settings.in_order
+                engine.backend,
+                self._tuner,
+                stats,
+                policy,
+                in_order=settings.in_order,
+                finish=result_mover(self._to_device),
             )
             reads_files = node.traits.is_stored or self._streams_files()
             starts_processes = self._workers != 0 and self._executor is None and pool_can_run()

@@ -33,6 +33,10 @@ class IOContext:
     stats: IOStats | None = None
     concurrency: int = 64
     """The most reads that may be in flight."""
+    shuffle_window: int | None = None
+    """The loader's own, against which a reader checks the size of its cache."""
+    skips: bool = False
+    """Whether the loader leaves failing samples out."""
     async_consumer: bool = False
     """Whether the batches go to ``async for``, whose loop must not be kept from the GIL."""
     mmap_allowed: bool = False

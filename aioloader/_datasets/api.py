@@ -113,7 +113,7 @@ class ArrayDataset(_Reassignable):
 class Subset(_Reassignable):
     """The samples of ``dataset`` at ``indices``, in that order.
 
-    Ascending indices keep the dataset's blocks, which remote and compressed data need.
+    A shuffle keeps the dataset's blocks together, as remote and compressed data need.
     """
 
     def __init__(self, dataset: Any, indices: Sequence[Any] | Array) -> None:

@@ -135,10 +135,9 @@ class SubsetNode(Router):
 
     def layout(self) -> Layout:
         keys, inner = self.keys, self.parts[0]
-        if inner.is_sized and not isinstance(keys, list) and len(keys):
-            ascending = keys[0] >= 0 and keys[-1] < len(inner) and (np.diff(keys) >= 0).all()
-            if ascending:
-                return inner.layout().keeping(keys)
+        indices = inner.is_sized and not isinstance(keys, list) and len(keys)
+        if indices and np.min(keys) >= 0 and np.max(keys) < len(inner):
+            return inner.layout().picking(np.asarray(keys))
         return Layout.uniform(len(keys))
 
     def select(self, columns: Sequence[str]) -> Node | None:

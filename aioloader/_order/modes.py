@@ -41,6 +41,8 @@ class Order(NamedTuple):
     """Returns the indices at some positions in ``range(size)``."""
     repeats: bool = False
     """Whether an index may come more than once."""
+    windows: Indices | None = None
+    """Under ``PARTIAL``, the positions at which the windows start, and then ``size``."""
 
 
 def epoch_key(seed: int, epoch: int) -> int:
@@ -51,7 +53,8 @@ def resolve(shuffle: Shuffle, layout: Layout) -> Shuffle:
     """Return the mode that ``shuffle`` means for this data."""
     if shuffle is not Shuffle.ADAPTIVE:
         return shuffle
-    return Shuffle.PARTIAL if layout.costly or layout.rows > _GLOBAL_UP_TO else Shuffle.GLOBAL
+    costly = (layout.scattered.base if layout.scattered else layout).costly
+    return Shuffle.PARTIAL if costly or layout.rows > _GLOBAL_UP_TO else Shuffle.GLOBAL
 
 
 def mode_order(shuffle: Shuffle, layout: Layout, key: int, *, runs: int) -> Order:
@@ -90,7 +93,11 @@ def _partial(layout: Layout, key: int, runs: int) -> Order:
     blocks = _PermutedSpans(layout.block_rows, mix(key, 0))
     windows = _window_edges(blocks.edges, run_edges(layout.rows, runs), layout.window)
     row_key = mix(key, 1)
-    return Order(layout.rows, lambda at: blocks.at(permute_within(at, windows, row_key)))
+
+    def at(positions: Indices) -> Indices:
+        return blocks.at(permute_within(positions, windows, row_key))
+
+    return Order(layout.rows, at, windows=windows)
 
 
 def _window_edges(blocks: Indices, runs: Indices, window: int) -> Indices:

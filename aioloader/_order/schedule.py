@@ -34,7 +34,11 @@ def epoch_order(layout: Layout, state: State, sampler: Sampler[Any] | None) -> O
     # Windows stay as the epoch's first ranks cut them, or rows already read would move.
     first_world_size = state.resizes[0][0] if state.resizes else state.world_size
     runs = first_world_size if state.shard_by == "block" else 1
-    return mode_order(Shuffle(state.order), layout, key, runs=runs)
+    blocks = state.blocks_to_shuffle(layout)
+    order = mode_order(Shuffle(state.order), blocks, key, runs=runs)
+    if state.stored is None or (scattered := layout.scattered) is None:
+        return order
+    return order._replace(at=lambda positions: scattered.by_place[order.at(positions)])
 
 
 def shard_of(size: int, state: State, rank: int) -> Shard:

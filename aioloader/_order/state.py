@@ -12,11 +12,13 @@ from aioloader._order.modes import Shuffle, resolve
 from aioloader._order.permutation import digest
 from aioloader._order.samplers import Sampler, is_ours
 
-VERSION = 1
+VERSION = 2
 """Covers the fields below and every order that they can name."""
+_ADDED_IN_VERSION_2 = ("window", "stored", "grouping")
+"""A state in which all of these are ``None`` is written as version 1."""
 
 _MODES = frozenset(mode.value for mode in Shuffle if mode is not Shuffle.ADAPTIVE)
-_OPAQUE = {"stream": "a stream", "sampler": "a sampler of your own"}
+_OPAQUE = {"stream": "a stream", "sampler": "a sampler of your own", "mix": "a mix"}
 _STRATEGIES = ("row", "block")
 # Far above any cluster. It bounds what a damaged state can make a schedule allocate.
 _MOST_RANKS = 1 << 24
@@ -25,30 +27,39 @@ _ADVICE = "Build the loader as it was when the state was saved, or start without
 
 @dataclass(frozen=True)
 class State:
-    """The same on every rank."""
+    """A loader's position, which is the same on every rank."""
 
     seed: int
     epoch: int
     order: str
-    """A resolved shuffle mode, one of our samplers with its digest, "stream" or "sampler"."""
+    """A resolved shuffle mode, our own sampler with its digest, "stream", "sampler" or "mix"."""
     shard_by: str
     rows: int | None
     fingerprint: str
     """A digest of the files' row counts, a dash, and one of the blocks' and the window."""
     world_size: int
     position: int
-    """How many of the epoch's samples were delivered, on all ranks together."""
+    """How many of the epoch's samples, rows or buckets were delivered, on all ranks together."""
     resizes: tuple[tuple[int, int], ...] = ()
     """Under "block", each earlier world size of this epoch and the position where it ended."""
     done: bool = False
     """Whether the epoch's last batch was delivered."""
     source: Any = None
-    """The ``state_dict()`` of a stream or of a user's sampler."""
+    """The ``state_dict()`` of a stream or a user's sampler, or the cursor of a pack or a mix."""
+    window: int | None = None
+    """How many blocks ``Shuffle.PARTIAL`` mixes at a time, if not the layout's own number."""
+    stored: str | None = None
+    """A digest of the stored blocks of an unsorted subset, if it is those that are shuffled."""
+    grouping: str | None = None
+    """How samples are packed or put into buckets, in the user's own terms."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data, which survives JSON unchanged if ``source`` does."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"version": VERSION, **values, "resizes": [list(pair) for pair in self.resizes]}
+        values["resizes"] = [list(pair) for pair in self.resizes]
+        if any(values[name] is not None for name in _ADDED_IN_VERSION_2):
+            return {"version": VERSION, **values}
+        return {"version": 1, **{k: v for k, v in values.items() if k not in _ADDED_IN_VERSION_2}}
 
     @classmethod
     def from_dict(cls, saved: object) -> Self:
@@ -58,11 +69,13 @@ class State:
                 f"{reprlib.repr(saved)} is not a loader's state. "
                 "Pass what an aioloader DataLoader's state_dict() returned."
             )
-        if not _is_int(saved["version"]) or saved["version"] != VERSION:
+        if not _is_int(saved["version"]) or not 1 <= saved["version"] <= VERSION:
             raise StateError(
                 f"The state has version {reprlib.repr(saved['version'])}, and this aioloader reads "
-                f"version {VERSION}. Load it with the aioloader that saved it."
+                f"up to version {VERSION}. Load it with the aioloader that saved it."
             )
+        if saved["version"] == 1:
+            saved = {**saved, **dict.fromkeys(_ADDED_IN_VERSION_2)}
         values = {field.name: _read(saved, field.name) for field in fields(cls)}
         values["resizes"] = tuple(map(tuple, values["resizes"]))
         state = cls(**values)
@@ -75,7 +88,7 @@ class State:
             raise _damaged("shard_by", self.shard_by)
         if self.rows is None:
             raise _damaged("rows", self.rows)
-        if self.order in _MODES and self.position > self.rows:
+        if self.order in _MODES and self.grouping is None and self.position > self.rows:
             raise _damaged("position", self.position)
         began = 0
         for world_size, ended in self.resizes:
@@ -89,7 +102,7 @@ class State:
     def check(self, expected: "State") -> None:
         """Raise ``StateError`` unless a loader that starts at ``expected`` can go on from here.
 
-        The shuffle mode and ``shard_by`` may differ, because the saved ones win.
+        The shuffle mode, its window and ``shard_by`` may differ, because the saved ones win.
         """
         if difference := self._difference(expected):
             raise StateError(f"The state was saved {difference}. {_ADVICE}")
@@ -102,6 +115,9 @@ class State:
         if self.order != other.order and not {self.order, other.order} <= _MODES:
             saved, ours = _in_words(self.order), _in_words(other.order)
             ours = "one with other arguments" if saved == ours else ours
+            return f"with {saved}, but this loader has {ours}"
+        if self.grouping != other.grouping:
+            saved, ours = (state.grouping or "plain batches" for state in (self, other))
             return f"with {saved}, but this loader has {ours}"
         if self.order == "stream" and self.fingerprint != other.fingerprint:
             saved, ours = (state.fingerprint or "an iterable" for state in (self, other))
@@ -118,6 +134,33 @@ class State:
                 f"with world_size={other.world_size}"
             )
         return None
+
+    def with_window(self, layout: Layout, window_bytes: int | None) -> Self:
+        """Return this start of an epoch with the blocks and the window that its order shuffles."""
+        if self.order != Shuffle.PARTIAL:
+            return replace(self, window=None, stored=None)
+        stored = None
+        if layout.scattered is not None and layout.scattered.base.costly:
+            layout = layout.scattered.sorted_layout
+            stored = digest(layout.block_rows)
+        window = layout.window_of(window_bytes)
+        return replace(self, window=None if window == layout.window else window, stored=stored)
+
+    def blocks_to_shuffle(self, layout: Layout) -> Layout:
+        """Return the layout that this state's order is made from."""
+        if self.stored is not None:
+            layout = layout.scattered.sorted_layout if layout.scattered else layout
+            if digest(layout.block_rows) != self.stored:
+                raise StateError(f"The state was saved on a subset of other rows. {_ADVICE}")
+        return replace(layout, window=self.window or layout.window)
+
+    def in_modes_of(self, saved: "State", layout: Layout, window_bytes: int | None) -> Self:
+        """Return this start of an epoch in a loaded state's modes, but for a window that is set."""
+        order = saved.order if saved.order in _MODES else self.order
+        start = replace(self, order=order, shard_by=saved.shard_by)
+        if window_bytes is not None:
+            return start.with_window(layout, window_bytes)
+        return replace(start, window=saved.window, stored=saved.stored)
 
     def at_epoch(self, epoch: int, world_size: int) -> Self:
         """Return the start of an epoch, in the same modes."""
@@ -144,11 +187,10 @@ def start_state(
     seed: int,
     epoch: int,
     world_size: int,
+    window_bytes: int | None = None,
 ) -> State:
     """Return the start of an epoch, with every choice that depends on the data made."""
-    if shard_by is None:
-        shard_by = "block" if layout.costly else "row"
-    if shard_by not in _STRATEGIES:
+    if shard_by not in (None, *_STRATEGIES):
         raise ValueError(f'shard_by should be "row", "block" or None, but got {shard_by!r}.')
     if sampler is None:
         order = resolve(Shuffle(shuffle), layout).value
@@ -156,7 +198,10 @@ def start_state(
         order = sampler._describe() if is_ours(sampler) else "sampler"
     blocks = layout.block_rows[layout.block_rows > 0]
     fingerprint = f"{digest(layout.file_rows)}-{digest(blocks, [layout.window])}"
-    return State(int(seed), int(epoch), order, shard_by, layout.rows, fingerprint, world_size, 0)
+    state = State(int(seed), int(epoch), order, "row", layout.rows, fingerprint, world_size, 0)
+    state = state.with_window(layout, window_bytes)
+    default = "block" if layout.costly or state.stored else "row"
+    return replace(state, shard_by=shard_by or default)
 
 
 def _in_words(order: str) -> str:
@@ -179,6 +224,10 @@ def _fits(name: str, value: object) -> bool:
             return _is_int(value)
         case "position" | "rows", int(count):
             return _is_int(count) and 0 <= count < 1 << 63
+        case "window", int(count):
+            return _is_int(count) and 1 <= count < 1 << 63
+        case ("window" | "stored" | "grouping", None) | ("stored" | "grouping", str()):
+            return True
         case "world_size", int(count):
             return _is_int(count) and 1 <= count <= _MOST_RANKS
         case "order", str(order):

@@ -26,7 +26,7 @@ from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, describe, read_samples
 from aioloader._order import mix
 from aioloader._pipeline.settings import Settings
-from aioloader._pipeline.tasks import Task, reason_for
+from aioloader._pipeline.tasks import Skip, Task, reason_for
 
 _GATHERED_TOGETHER = 8
 
@@ -44,6 +44,7 @@ class BatchBuilder:
     settings: Settings
     collate_fn: Callable[[Any], Any] | None = None
     worker_init_fn: Callable[[int], object] | None = None
+    batch_map: Callable[[Any, "np.random.Generator"], Any] | None = None
     reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -51,8 +52,9 @@ class BatchBuilder:
         self._epoch: int | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
-        self._gathers = self._splits = self._collates and self.node.traits.gathers
-        self._runs_users_code = not self._gathers or self.worker_init_fn is not None
+        self._gathers = self._collates and self.node.traits.gathers
+        self._splits = self._gathers and self.batch_map is None
+        self._runs_users_code = not self._splits or self.worker_init_fn is not None
 
     def prepare(self) -> None:
         self._in_own_process = True
@@ -88,6 +90,26 @@ class BatchBuilder:
             self._epoch = task.epoch
         if task.block is not None:
             return task.block(self.node, task, progress)
+        if self._in_own_process and self._runs_users_code:
+            _seed_globals(self._seed_for(task))
+        batch, skips = self._build(task, allocate, progress)
+        return (batch if self.batch_map is None else self._map(batch, task)), skips
+
+    def _seed_for(self, task: Task) -> int:
+        return mix(self.settings.seed, task.epoch, self.settings.rank, task.number)
+
+    def _map(self, batch: Any, task: Task) -> Any:
+        assert self.batch_map is not None
+        try:
+            return self.batch_map(batch, np.random.Generator(np.random.PCG64(self._seed_for(task))))
+        except Exception as error:
+            first = describe(self.node, key_at(task.keys, 0)) if len(task.keys) else "padded_sample"
+            error.add_note(f"Raised by batch_map, on the batch that starts with {first}.")
+            raise
+
+    def _build(
+        self, task: Task, allocate: Allocate, progress: Progress
+    ) -> tuple[Any, Sequence[Skip]]:
         if self._gathers and task.is_plain():
             try:
                 if (batch := self.node.gather(task.keys, allocate)) is not None:
@@ -96,8 +118,6 @@ class BatchBuilder:
                 raise
             except Exception:
                 log_fallback("Gathering a batch failed, so its samples are read one by one.")
-        if self._in_own_process and self._runs_users_code:
-            _seed_globals(mix(self.settings.seed, task.epoch, self.settings.rank, task.number))
         stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
         samples, reasons = self._read(task, progress, stacks)
         skips = [(key_at(task.keys, at), reasons[at]) for at in sorted(reasons)]
@@ -125,7 +145,8 @@ class BatchBuilder:
             reasons[position] = reason_for(error)
         if reasons and not samples:
             raise self._all_failed(task, failures, reasons)
-        samples += [settings.padded_sample] * task.pads
+        # Under pad_last a batch keeps its size even if samples were skipped.
+        samples += [settings.padded_sample] * (task.pads + settings.pad_last * len(reasons))
         return samples, reasons
 
     def _all_failed(

@@ -19,6 +19,7 @@ from aioloader._pipeline.engine import Engine, Pass
 from aioloader._pipeline.planning.protocol import Planner
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stages import Stages
+from aioloader._pipeline.thrashing import ThrashWatch
 from aioloader._storage.scheduler import current_scheduler
 
 preload("aioloader._storage.remote.downloader")
@@ -96,6 +97,7 @@ class EpochPass(Pass):
         update_io_context(
             loader=stats.io, stats=stats.io, concurrency=settings.concurrency, coroutines=runner
         )
+        update_io_context(shuffle_window=settings.shuffle_window, skips=settings.skips)
         stats.pass_begins(self._asked_at)
         await engine.contexts.enter(self.caller)
         async with contextlib.AsyncExitStack() as stack:
@@ -129,10 +131,13 @@ class EpochPass(Pass):
         update_io_context(run_block=self.dispatcher.run_block)
         if not engine.backend.elsewhere:
             update_io_context(run_on_worker=self.dispatcher.run_on_worker)
+        node, watch = planner.node, None
+        if node.traits.is_stored and node.is_sized and not stats.batches:
+            watch = ThrashWatch.of(await to_thread.run_sync(node.layout, abandon_on_cancel=True))
         async with planner.plan(state, epoch, stats) as plan:
             stats.ready_to_plan()
             holds = not engine.backend.elsewhere
-            self._stages = Stages(plan, planner.node, self._settings, self.dispatcher, holds=holds)
+            self._stages = Stages(plan, node, self._settings, self.dispatcher, watch, holds=holds)
             await self._stages.run()
             return self._stages, plan.final()
 

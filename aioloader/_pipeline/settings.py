@@ -21,12 +21,18 @@ class Settings:
     max_wait: float | None = None
     max_buffer_bytes: int = 1 << 30
     on_error: str = "raise"
+    pad_last: bool = False
+    shuffle_window: int | None = None
 
     def __post_init__(self) -> None:
         least = {"seed": None, "rank": 0, "world_size": 1, "prefetch_factor": 1}
         least |= {"concurrency": 1, "max_buffer_bytes": 1}
         if self.batch_size is not None:
             least["batch_size"] = 1
+        if isinstance(window := self.shuffle_window, float) and window.is_integer():
+            object.__setattr__(self, "shuffle_window", int(window))  # 1e9 is welcome.
+        if window is not None:
+            least["shuffle_window"] = 1
         for name, bound in least.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
         for name in ("timeout", "max_wait"):
@@ -41,6 +47,10 @@ class Settings:
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
         if self.batch_size is None and self.drop_last:
             raise ValueError("batch_size=None makes no batches, so it excludes drop_last.")
+        if self.pad_last and (self.padded_sample is None or self.batch_size is None):
+            raise ValueError(
+                "pad_last=True fills the last batch to batch_size with padded_sample. Pass both."
+            )
         if self.max_wait is not None and (self.drop_last or self.world_size > 1):
             raise ValueError(
                 "max_wait cuts batches by the clock, so it excludes drop_last and world_size > 1."

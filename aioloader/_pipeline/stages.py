@@ -15,6 +15,7 @@ from aioloader._pipeline.dispatcher import Dispatcher
 from aioloader._pipeline.planning.protocol import Plan
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import PlannedBatch
+from aioloader._pipeline.thrashing import ThrashWatch
 
 _MOST_FETCHES = 512
 
@@ -29,11 +30,18 @@ class Stages:
     """
 
     def __init__(
-        self, plan: Plan, node: Node, settings: Settings, dispatcher: Dispatcher, *, holds: bool
+        self,
+        plan: Plan,
+        node: Node,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        watch: ThrashWatch | None,
+        *,
+        holds: bool,
     ) -> None:
         """``holds`` is false if the workers may be on other machines, where they fetch."""
         self._plan, self._node, self._settings = plan, node, settings
-        self._dispatcher, self._stats = dispatcher, dispatcher.stats
+        self._dispatcher, self._stats, self._watch = dispatcher, dispatcher.stats, watch
         # What a coroutine is given is read here, wherever the workers are.
         self._fetches = (node.traits.is_stored and holds) or node.traits.is_async
         self.planned = 0
@@ -70,6 +78,10 @@ class Stages:
                 batches = list(await self._plan.take(self._group_size()))
         except Exception as error:
             self.error, batches = error, []
+        if self._settings.pad_last:
+            batches = [one.padded_to(self._settings.rows) for one in batches]
+        if self._watch is not None:
+            self._watch.observe([one.task.keys for one in batches])
         if batches:
             self.planned, self.last_planned = self.planned + len(batches), batches[-1]
             self._stats.fetch.queued += len(batches)

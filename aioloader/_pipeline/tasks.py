@@ -65,11 +65,19 @@ class PlannedBatch(NamedTuple):
     state_after: Callable[[], State] | None = None
     """Returns the loader's state once this batch is delivered."""
     padding: int = 0
-    """How many of its samples only even out the ranks."""
+    """How many of its samples only even out the ranks or fill the batch."""
     worker_id: int | None = None
     """The worker that must build it, if not just any."""
     error: BaseException | None = None
     """Why it could not be fetched. The error is raised at this batch's turn."""
+
+    def padded_to(self, size: int) -> "PlannedBatch":
+        """Return this batch with as many more copies of ``padded_sample`` as make it full."""
+        task = self.task
+        if (missing := size - len(task.keys) - task.pads) <= 0:
+            return self
+        task = task._replace(pads=task.pads + missing)
+        return self._replace(task=task, padding=self.padding + missing)
 
 
 class BuiltBatch(NamedTuple):

@@ -141,7 +141,6 @@ async def test_a_rank_downloads_its_share_and_two_blocks_at_most(site, format):
 
 @pytest.mark.parametrize("format", ["tar.gz", "parquet"])
 async def test_a_set_larger_than_the_cache_is_decoded_once_an_epoch(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("aioloader._base.layout._WINDOW_BLOCKS", 8)
     decoded, fill = [], DecodedEntry._fill
     monkeypatch.setattr(DecodedEntry, "_fill", lambda *args: decoded.append(1) or fill(*args))
     for number in range(40):
@@ -149,5 +148,5 @@ async def test_a_set_larger_than_the_cache_is_decoded_once_an_epoch(tmp_path, mo
         data = gzip.compress(pack(samples), 1) if format == "tar.gz" else None
         write(tmp_path / f"{number}.bin", data or parquet_of(pa.Table.from_pylist(samples)))
     data = FORMATS[format][0](tmp_path / "*.bin", cache=al.Cache(tmp_path / "cache", 1 << 19))
-    assert sorted(await epoch(data, 2, shuffle=True)) == list(range(80))
+    assert sorted(await epoch(data, 2, shuffle=True, shuffle_window=150_000)) == list(range(80))
     assert 40 <= len(decoded) < 44

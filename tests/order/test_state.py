@@ -93,7 +93,7 @@ def test_a_missing_field_is_refused(name):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("version", value) for value in (2, "1", True)],
+        *[("version", value) for value in (0, 3, "1", True)],
         *[("position", value) for value in (-1, 5, 21, 53, 20.0, True)],
         *[("world_size", value) for value in (0, 10**12, None)],
         *[("order", value) for value in ("adaptive", "sorted", ["global"])],

@@ -29,12 +29,12 @@ class Wrapper:
         return self.data[index]
 
 
-async def test_a_set_ten_times_the_cache_streams_through_it(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_WINDOW_BLOCKS", 2)
+async def test_a_set_ten_times_the_cache_streams_through_it(server, tmp_path):
     total = write_rows(server.root, files=40, rows=32)
     cache = al.Cache(tmp_path / "cache", total // 10)
     data, seen = al.read_npy(server.url("{00..39}.npy"), cache=cache), []
-    async with al.DataLoader(data, 8, shuffle=True, num_workers=2) as loader:
+    window = total // 20
+    async with al.DataLoader(data, 8, True, num_workers=2, shuffle_window=window) as loader:
         async for batch in loader:
             seen += ids_of(batch)
             assert disk_use(cache.path) <= cache.max_bytes
@@ -69,8 +69,9 @@ async def test_a_tiny_cache_leaves_local_files_alone(server, tmp_path, monkeypat
     local = (server.root / "00.npy").read_bytes()
     cache = al.Cache(server.root, 3 * MIB)
     data = al.read_npy([server.root / "00.npy", server.url("0{1..7}.npy")], cache=cache)
-    async with al.DataLoader(data, 8, shuffle=True, num_workers=0) as loader:
-        assert sorted([n async for batch in loader for n in ids_of(batch)]) == list(range(128))
+    with pytest.warns(UserWarning, match="shuffle_window"):
+        async with al.DataLoader(data, 8, shuffle=True, num_workers=0) as loader:
+            assert sorted([n async for b in loader for n in ids_of(b)]) == list(range(128))
     assert (server.root / "00.npy").read_bytes() == local
 
 

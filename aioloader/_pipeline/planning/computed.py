@@ -1,7 +1,6 @@
 """Planning an order that can be computed at any position: exact, elastic, and resumed at once."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -16,6 +15,8 @@ from aioloader._pipeline.planning.protocol import (
     Plan,
     check_in_its_epoch,
     lookahead_for,
+    open_for,
+    state_to_run,
 )
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -64,16 +65,16 @@ class ComputedPlanner:
     ) -> AsyncIterator[Plan]:
         def make() -> Plan:
             layout = self._layout()
-            schedule = self._schedule(layout, _state_to_run(state, self._start(layout, epoch)))
-            lookahead = lookahead_for(self.node, self._settings, layout)
-            return _ScheduledPlan(schedule, epoch, self._settings, lookahead)
+            start = state_to_run(state, self._start(layout, epoch), layout, self._settings)
+            lookahead = lookahead_for(self.node, self._settings, start.blocks_to_shuffle(layout))
+            return _ScheduledPlan(self._schedule(layout, start), epoch, self._settings, lookahead)
 
         yield await to_thread.run_sync(make, abandon_on_cancel=True)
 
     def _layout(self) -> Layout:
         if self._measured is not None:
             return self._measured
-        self.node.open_blocking()
+        open_for(self.node, self._settings)
         return self.node.layout()
 
     def _start(self, layout: Layout, epoch: int) -> State:
@@ -86,6 +87,7 @@ class ComputedPlanner:
             seed=settings.seed,
             epoch=epoch,
             world_size=settings.world_size,
+            window_bytes=settings.shuffle_window,
         )
 
     def _schedule(self, layout: Layout, state: State) -> Schedule:
@@ -99,17 +101,6 @@ class ComputedPlanner:
             rank=settings.rank,
             world_size=settings.world_size,
         )
-
-
-def _state_to_run(state: State | None, fresh: State) -> State:
-    """Return where to go on from. The start of an epoch takes only its modes from ``state``."""
-    if state is None:
-        return fresh
-    if state.position or state.done:
-        state.check(fresh)
-        return state
-    order = state.order if state.order in set(Shuffle) else fresh.order
-    return dataclasses.replace(fresh, order=order, shard_by=state.shard_by)
 
 
 class _ScheduledPlan:

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from aioloader._base.context import restore_io_context, update_io_context
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
 from aioloader._datasets.adapters import forward_epoch
@@ -84,9 +85,28 @@ def lookahead_for(node: Node, settings: Settings, layout: Layout | None = None) 
     if layout is None or not layout.costly:
         return Lookahead()
     # A window's first batch needs all of its blocks, so the next window has to be in sight.
-    block = layout.rows / max(1, int((layout.block_rows > 0).sum())) / settings.rows
-    window = layout.window * block
+    block = layout.rows / max(1, layout.blocks) / settings.rows
+    window = min(layout.window, max(layout.blocks, 32)) * block
     return Lookahead(int(2 * window) + 1, int(min(max(1, block, window / 4), _MOST_TOGETHER)))
+
+
+def open_for(node: Node, settings: Settings) -> None:
+    """Open a node outside a pass, blocking, as a pass with these settings would."""
+    token = update_io_context(shuffle_window=settings.shuffle_window)
+    try:
+        node.open_blocking()
+    finally:
+        restore_io_context(token)
+
+
+def state_to_run(state: State | None, fresh: State, layout: Layout, settings: Settings) -> State:
+    """Return where to go on from. The start of an epoch takes only its modes from ``state``."""
+    if state is None:
+        return fresh
+    if state.position or state.done:
+        state.check(fresh)
+        return state
+    return fresh.in_modes_of(state, layout, settings.shuffle_window)
 
 
 def check_in_its_epoch(state: State, planner: Planner) -> None:

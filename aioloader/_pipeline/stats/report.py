@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from aioloader._base.native import CORE
+
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
     "plan": "The stream or sampler is slow. Move work from it into map(), to use num_workers.",
@@ -64,10 +66,12 @@ class Stats:
     """The keys of the samples that ``on_error="skip"`` left out."""
     skip_reasons: list[str]
     padded: int
-    """Samples added to even out the ranks."""
+    """Samples added to even out the ranks, or by ``pad_last``."""
     bottleneck: str | None
     """A stage's name, or ``"consumer"``. Start-up is never blamed."""
     advice: str
+    core: str = CORE
+    """``"compiled"``, or ``"numpy"`` where aioloader was installed without its C extension."""
 
     def __str__(self) -> str:
         share = self.waited / self.seconds if self.seconds else 0.0
@@ -81,7 +85,7 @@ class Stats:
             *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
             f"fetched {self.bytes_fetched / 1e6:,.1f} MB, cache hits {self.cache_hits:,}, "
             f"retries {self.retries}, restarts {self.restarts}, skipped {len(self.skipped)}, "
-            f"padded {self.padded}",
+            f"padded {self.padded}, {self.core} core",
             f"Bottleneck: {self.bottleneck or 'unknown'}. {self.advice}",
         ]
         return "\n".join(lines)

@@ -1,0 +1,46 @@
+"""``to_device`` with torch's devices."""
+
+import numpy as np
+import pytest
+import torch
+
+import aioloader as al
+
+
+def sample(row):
+    return {"x": np.full(3, row[0], np.float32), "name": str(row[0])}
+
+
+DATA = al.ArrayDataset(np.arange(64)).map(sample)
+
+
+def test_the_cpu_gives_tensors_with_no_copy():
+    kept = []
+
+    def keep(batch, rng):
+        kept.append(batch["x"])
+        return batch | {"reversed": batch["x"][::-1]}
+
+    with al.DataLoader(DATA, 2, num_workers=0, batch_map=keep, to_device="cpu") as loader:
+        batch = next(iter(loader))
+    assert batch["x"].data_ptr() == kept[0].ctypes.data
+    assert batch["name"] == ["0", "1"]
+    assert batch["reversed"][:, 0].tolist() == [1, 0]
+
+
+def test_another_device_gets_the_batch():
+    with al.DataLoader(DATA, 2, num_workers=0, to_device=torch.device("meta")) as loader:
+        assert next(iter(loader))["x"].is_meta
+
+
+def test_an_unknown_device_is_named():
+    with pytest.raises(ValueError, match="to_device cannot be 'gpu'"):
+        al.DataLoader(DATA, to_device="gpu")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gets_every_batch_whole():
+    with al.DataLoader(DATA, 2, num_workers=2, to_device="cuda") as loader:
+        rows = torch.cat([batch["x"] for batch in loader])
+    assert rows.is_cuda
+    assert rows[:, 0].tolist() == list(range(64))
