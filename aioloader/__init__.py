@@ -40,6 +40,7 @@ if _TYPE_CHECKING:
     from aioloader._batcher import Batcher
     from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
+    from aioloader._readers.images import read_image_folder
     from aioloader._readers.tokens import read_tokens
 else:
 
@@ -75,6 +76,7 @@ __all__ = [
     "default_collate",
     "get_worker_info",
     "random_split",
+    "read_image_folder",
     "read_jsonl",
     "read_mindrecord",
     "read_npy",

@@ -16,7 +16,7 @@ from aioloader._pipeline.iterator import Batches
 from aioloader.mindspore._iterators import RowIterator
 
 PINNED = Path(__file__).parent / "golden" / "public-api.txt"
-MODULES = ["aioloader", "aioloader.mindspore"]
+MODULES = ["aioloader", "aioloader.mindspore", "aioloader.vision"]
 
 
 def signature(function):

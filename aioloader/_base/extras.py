@@ -9,8 +9,8 @@ from typing import Any
 from aioloader._base.mapping import libc
 
 
-def require(module: str, *, extra: str, purpose: str) -> Any:
-    """Import an optional module, or say how to install it."""
+def require(module: str, *, extra: str, purpose: str, install: str = "") -> Any:
+    """Import an optional module, or say how to ``install`` it, if not by its own name."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -18,7 +18,7 @@ def require(module: str, *, extra: str, purpose: str) -> Any:
         if (error.name or "").partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f"{purpose} needs {package}. Install it with `pip install {package}`, "
+            f"{purpose} needs {package}. Install it with `pip install {install or package}`, "
             f'or install aioloader with its extra: `pip install ".[{extra}]"` in a clone.',
             name=package,
         ) from None

@@ -45,7 +45,7 @@ class Inputs:
         self.columns: list[str] | None = arguments.columns
         self.key = _key()
         self._format: str | None = arguments.format
-        self._storage = Storage(_cache(arguments), dict(arguments.storage_option))
+        self.storage = Storage(_cache(arguments), dict(arguments.storage_option))
 
     @cached_property
     def format(self) -> str:
@@ -69,7 +69,7 @@ class Inputs:
         )
 
     def find(self, named: Sequence[str]) -> list[File]:
-        files = run_blocking(self._storage.find, list(named))
+        files = run_blocking(self.storage.find, list(named))
         if data := [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]:
             return data
         raise ValueError(f"{files[0].name} is an index. Name the data file that it lies beside.")
@@ -81,7 +81,7 @@ class Inputs:
         named: object = list(files) if files else self._whole
         extra = {"key": self.key} if self.format == "mindrecord" else {}
         source: Source = Lazy(
-            self.format, _SOURCES[self.format], named, self.columns, self._storage, **extra
+            self.format, _SOURCES[self.format], named, self.columns, self.storage, **extra
         ).value
         return source
 

@@ -99,16 +99,18 @@ class Storage:
             raise errors.pop(min(errors))
         return [file for group_of_files in found for file in group_of_files]
 
-    async def list_folder(self, folder: Location) -> dict[str, File]:
-        """Return every file under a folder but hidden ones, sorted by their relative paths."""
+    async def list_folder(
+        self, folder: Location, wanted: Callable[[str], bool] = lambda _: True
+    ) -> dict[str, File]:
+        """Return the wanted files under a folder but hidden ones, sorted by relative path."""
         (text,) = as_texts(folder)
         await to_thread.run_sync(self._cache._settle)
         if is_remote(text):
             address = await to_thread.run_sync(Address.parse, text, self._options)
             with current_scheduler():
-                return self._remote_files(await remote.list_folder(address, lambda _: True))
+                return self._remote_files(await remote.list_folder(address, wanted))
         path = local.absolute(as_path(text), self._cwd)
-        return {**await to_thread.run_sync(local.list_folder, path, lambda _: True)}
+        return {**await to_thread.run_sync(local.list_folder, path, wanted)}
 
     def known(self, origin: File, path: str, size: int, version: str | None) -> File:
         """Return the file at a path relative to the folder of ``origin``, with no request.

@@ -1,0 +1,190 @@
+"""The dataset over a folder that has a folder of images for each class."""
+
+import contextlib
+import copy
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, cast
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.deferred import to_thread
+from aioloader._base.layout import Layout
+from aioloader._base.yielding import yielding
+from aioloader._datasets.api import Dataset, dataset_over
+from aioloader._datasets.shared_list import SharedList
+from aioloader._datasets.sources import ReaderCall, SourceNode
+from aioloader._formats.common import check_columns
+from aioloader._readers.files import Options, source_arguments
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.protocol import File, Location, Spans
+from aioloader._storage.storage import Storage
+
+_IMAGE = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$", re.I | re.S)
+_SCHEMA = {"image": "bytes", "label": "int64", "path": "string"}
+_BLOCK_IMAGES = 64
+
+
+def read_image_folder(
+    root: Location, *, cache: Cache | None = None, storage_options: Options = None
+) -> "ImageFolder":
+    """Read a local or remote folder that has a folder of images for each class.
+
+    A sample is ``{"image": bytes, "label": int, "path": str}``: the file undecoded, the position
+    of its top folder in ``.classes``, and its full path or URL. Nothing is read until first use.
+    """
+    if not isinstance(root, str | os.PathLike):
+        raise TypeError(f"root must be the path or URL of one folder, not {root!r}.")
+    _, _, storage = source_arguments(root, None, cache, storage_options)
+    source = ImageFolderSource(root, storage)
+    node = SourceNode(source, ReaderCall("read_image_folder", root, {}))
+    dataset = cast(ImageFolder, dataset_over(node, ImageFolder))
+    dataset._source = source
+    return dataset
+
+
+class ImageFolder(Dataset):
+    """What ``read_image_folder`` returns."""
+
+    _source: "ImageFolderSource"
+
+    @property
+    def classes(self) -> list[str]:
+        """The sorted names of the folders that hold images. Like ``len``, it opens the dataset."""
+        len(self)
+        return list(self._source.classes)
+
+
+class NoImagesError(ValueError):
+    """A folder has no folder with an image in it."""
+
+
+class ImageFolderSource:
+    """A ``Source`` whose samples are whole files, in the order of their paths, class by class.
+
+    An image takes no Python object, so the workers share one listing of any length. In the layout
+    a class stands for a file. Remote images are not ``costly``: each is one request in any order,
+    and a shuffle within a window would fill batches with a few classes.
+    """
+
+    layout: Layout
+    classes: Sequence[str]
+    paths: Sequence[str]
+    """Each image's path below the root."""
+    sizes: Indices
+    left_out: tuple[int, str]
+    """How many files are not hidden and yet are no images in a class, and the first of them."""
+
+    def __init__(self, root: Location, storage: Storage) -> None:
+        self._root, self._storage = root, storage
+        self._columns = list(_SCHEMA)
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return {"label": np.dtype(np.int64)} if "label" in self._columns else {}
+
+    @property
+    def schema(self) -> Mapping[str, str]:
+        return {column: _SCHEMA[column] for column in self._columns}
+
+    @property
+    def files(self) -> Sequence[File]:
+        return [self.file(index) for index in range(len(self.paths))]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [file.name for file in self.files]
+
+    async def open(self) -> None:
+        others: list[str] = []
+
+        def is_image(path: str) -> bool:
+            if "__MACOSX" in path.split("/"):  # Unpacked archives of macOS have these.
+                return False
+            if not (found := _IMAGE.search(path)):
+                others.append(path)
+            return bool(found)
+
+        images = await self._storage.list_folder(self._root, is_image)
+        if not images:
+            raise NoImagesError(
+                f"{os.fsdecode(self._root)} holds no images by class, such as cats/1.jpg. "
+                "Move images into a folder for each class."
+            )
+        await to_thread.run_sync(self._index, images, others)
+
+    def select(self, columns: Sequence[str]) -> Self:
+        check_columns(columns, _SCHEMA, "A folder of images")
+        twin = copy.copy(self)
+        twin._columns = list(columns)
+        return twin
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        if "image" not in self._columns or not len(indices):
+            return contextlib.nullcontext()
+        files = [self.file(index) for index in indices.tolist()]
+        return self._storage.fileset(files).hold(self._whole(indices))
+
+    def read(self, indices: Indices) -> list[Any]:
+        columns = self._read_columns(indices)
+        return [
+            {name: values[row] for name, values in columns.items()} for row in range(len(indices))
+        ]
+
+    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any]:
+        columns: dict[str, Any] = self._read_columns(indices)
+        if "label" in columns:
+            columns["label"] = allocate((len(indices),), np.dtype(np.int64))
+            columns["label"][:] = self._labels[indices]
+        return columns
+
+    def locate(self, index: int) -> str:
+        return self.file(index).name
+
+    def file(self, index: int) -> File:
+        """Return an image's file as it was listed, with no request."""
+        folder, name = posixpath.split(self.paths[index])
+        size, version = int(self.sizes[index]), self._versions[index]
+        return self._storage.known(self._one_in_folder[folder], name, size, version)
+
+    def _index(self, images: Mapping[str, File], others: Sequence[str]) -> None:
+        paths = sorted(images, key=_by_folder)
+        self.paths = SharedList(yielding(paths))
+        self.sizes = np.array([images[path].size for path in yielding(paths)], np.int64)
+        self._versions = SharedList(images[path].version for path in yielding(paths))
+        self._one_in_folder = {path.rpartition("/")[0]: images[path] for path in yielding(paths)}
+        self.classes = sorted({folder.partition("/")[0] for folder in self._one_in_folder})
+        labels = {name: label for label, name in enumerate(self.classes)}
+        self._labels = np.array([labels[path.partition("/")[0]] for path in yielding(paths)])
+        # An object store may list a folder as an empty object of its own.
+        others = [path for path in others if path not in labels and path not in self._one_in_folder]
+        self.left_out = len(others), min(others, key=_by_folder, default="")
+
+        counts = np.bincount(self._labels)
+        edges = [np.append(np.arange(0, count, _BLOCK_IMAGES), count) for count in counts]
+        blocks = np.concatenate([np.diff(one) for one in edges])
+        self.layout = Layout(counts, blocks, block_bytes=-(-int(self.sizes.sum()) // len(blocks)))
+
+    def _read_columns(self, indices: Indices) -> dict[str, list[Any]]:
+        files = [self.file(index) for index in indices.tolist()]
+        columns: dict[str, list[Any]] = {
+            "label": self._labels[indices].tolist(),
+            "path": [file.name for file in files],
+        }
+        if "image" in self._columns and files and files[0].remote:
+            columns["image"] = self._storage.fileset(files).read(self._whole(indices))
+        elif "image" in self._columns:  # A file set would map each small file, to read it once.
+            columns["image"] = [file.read(0, file.size) for file in files]
+        return {name: columns[name] for name in self._columns}
+
+    def _whole(self, indices: Indices) -> Spans:
+        return Spans(np.arange(len(indices)), np.zeros_like(indices), self.sizes[indices])
+
+
+def _by_folder(path: str) -> str:
+    """Return a sort key that puts ``cat/`` before ``cat-2/``, as sorting the classes does."""
+    return path.replace("/", "\0")

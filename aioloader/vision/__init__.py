@@ -1,0 +1,95 @@
+"""From the bytes of an image file to an RGB array, with the usual crops. It needs ``vision``.
+
+Every function returns a new ``uint8`` array of shape (height, width, 3), and raises ``DataError``
+for bytes that are no whole image. Pixels come as they are stored: EXIF orientation is not applied.
+"""
+
+import operator
+from typing import TypeAlias
+
+import numpy as np
+
+from aioloader._base.arrays import Bytes
+from aioloader.vision._decoding import Data, open_image
+from aioloader.vision._geometry import Box, Shape, random_box, reduction_for, with_shorter_side
+from aioloader.vision._resizing import resized
+
+__all__ = ["center_crop", "decode", "random_resized_crop"]
+
+_Size: TypeAlias = int | tuple[int, int]
+
+
+def decode(data: Data) -> Bytes:
+    """Return the whole image."""
+    return open_image(data).pixels(1)[0]
+
+
+def random_resized_crop(
+    data: Data,
+    size: _Size,
+    rng: np.random.Generator,
+    *,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+) -> Bytes:
+    """Return a random part of the image, resized, as torchvision's ``RandomResizedCrop`` does.
+
+    Args:
+        data: The bytes of an image file.
+        size: The result's side, or its (height, width).
+        rng: Decides the part. Pass the generator that ``random_map`` gives.
+        scale: The least and the most of the image's area that the part covers.
+        ratio: The least and the most of the part's width over its height.
+    """
+    shape = _shape_of(size)
+    for name, (least, most) in (("scale", scale), ("ratio", ratio)):
+        if not 0 < least <= most:
+            raise ValueError(f"{name} must be (least, most), both above 0, not {least, most}.")
+    if not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must be a NumPy Generator, as random_map gives one, not {rng!r}.")
+    image = open_image(data)
+    box = random_box(image.shape, rng, scale, ratio)
+    pixels, reduction = image.pixels(reduction_for(box, shape))
+    (rows, columns), box = box.divided(reduction).in_whole_pixels()
+    return resized(pixels[rows, columns], box, shape)
+
+
+def center_crop(data: Data, size: _Size, *, resize: int | None = None) -> Bytes:
+    """Return the middle of the image, as torchvision's ``Resize`` and ``CenterCrop`` do.
+
+    Args:
+        data: The bytes of an image file.
+        size: The result's side, or its (height, width). A smaller image is padded with black.
+        resize: The length to which the image's shorter side is scaled first, if any.
+    """
+    shape = _shape_of(size)
+    image = open_image(data)
+    whole = image.shape
+    if resize is not None:
+        whole = with_shorter_side(whole, _side("resize", resize))
+    height, width = min(shape.height, whole.height), min(shape.width, whole.width)
+    top, left = round((whole.height - height) / 2), round((whole.width - width) / 2)
+    if whole == image.shape:
+        middle = image.pixels(1)[0][top : top + height, left : left + width].copy()
+    else:
+        down, across = image.shape.height / whole.height, image.shape.width / whole.width
+        box = Box(top * down, left * across, height * down, width * across)
+        pixels, reduction = image.pixels(reduction_for(box, Shape(height, width)))
+        middle = resized(pixels, box.divided(reduction), Shape(height, width))
+    if (height, width) == shape:
+        return middle
+    rows, columns = shape.height - height, shape.width - width
+    return np.pad(middle, [*((n // 2, n - n // 2) for n in (rows, columns)), (0, 0)])
+
+
+def _shape_of(size: _Size) -> Shape:
+    sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    return Shape(_side("size", sides[0]), _side("size", sides[1]))
+
+
+def _side(name: str, value: object) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be in whole pixels, not {value!r}.")
+    if (side := operator.index(value)) < 1:
+        raise ValueError(f"{name} must be at least 1 pixel, not {side}.")
+    return side

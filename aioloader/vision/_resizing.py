@@ -1,0 +1,29 @@
+"""Antialiased bilinear resizing, with vector instructions and the GIL released."""
+
+import numpy as np
+
+from aioloader._base.arrays import Bytes
+from aioloader._base.extras import require
+from aioloader.vision._geometry import Box, Shape
+
+resizer = require("cykooz_resizer", extra="vision", purpose="aioloader.vision")
+
+_RGB = resizer.PixelType.U8x3
+_BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
+_ROUNDING = 1e-9
+"""Taken off a box that reaches the image's edge, which the library refuses to pass."""
+
+
+def resized(pixels: Bytes, box: Box, shape: Shape) -> Bytes:
+    """Return this box of an RGB image in a new shape. Pixels around the box blend into its edge."""
+    height, width, _ = pixels.shape
+    crop = resizer.CropBox(
+        box.left,
+        box.top,
+        box.width if box.left + box.width <= width else width - box.left - _ROUNDING,
+        box.height if box.top + box.height <= height else height - box.top - _ROUNDING,
+    )
+    source = resizer.ImageData(width, height, _RGB, pixels.tobytes())
+    result = resizer.ImageData(shape.width, shape.height, _RGB)
+    resizer.Resizer().resize(source, result, resizer.ResizeOptions(_BILINEAR, crop_box=crop))
+    return np.frombuffer(bytearray(result.get_buffer()), np.uint8).reshape(*shape, 3)
