@@ -11,7 +11,10 @@ from typing import Any, Literal, Self
 from aioloader._base.caller import CallerLoop
 from aioloader._base.deferred import asyncio
 from aioloader._datasets.adapters import is_indexed
+from aioloader._datasets.node import Node
 from aioloader._datasets.reading import describe
+from aioloader._datasets.routing import Router
+from aioloader._datasets.sources import SourceNode
 from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
 from aioloader._pipeline.arguments import (
@@ -34,6 +37,7 @@ from aioloader._pipeline.settings import Settings, whole_number
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.stats.report import Setup, Stats
 from aioloader._pipeline.stats.timing import write_trace
+from aioloader._pipeline.tasks import Task
 from aioloader._pipeline.tuning import PrefetchTuner
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import choose_backend
@@ -292,7 +296,10 @@ class DataLoader:
         node, settings, functions = self._planner.node, self._settings, self._functions
         shared = is_indexed(self._dataset) and not node.traits.is_async
         dataset, workers = self._dataset if shared else None, self._worker_count()
-        backend = choose_backend(workers, self._executor, settings.timeout, forks=self._forks)
+        inline = Task.is_plain if not any(functions) and _only_reads_files(node) else None
+        backend = choose_backend(
+            workers, self._executor, settings.timeout, forks=self._forks, start_inline=inline
+        )
         self._engine = Engine(
             backend,
             lambda: BatchBuilder(node.worker_part(), dataset, settings, *functions),
@@ -314,6 +321,13 @@ class DataLoader:
         few = node.traits.gathers and node.is_open and len(node) <= _FEW_ROWS
         # Samples that are in this process already cost more to send out than to collate here.
         return None if node.traits.needs_workers and not few else 0
+
+
+def _only_reads_files(node: Node) -> bool:
+    """Tell whether samples come straight from a reader, through no code of the user's."""
+    if isinstance(node, Router):
+        return all(map(_only_reads_files, node.parts))
+    return isinstance(node, SourceNode)
 
 
 def _warn_if_unsharded() -> None:

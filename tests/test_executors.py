@@ -237,7 +237,7 @@ def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, 
     loader = al.DataLoader(numbers(200).map(fragile), 2, num_workers=1, on_error="skip")
     assert values(loader) == [value for value in range(200) if value != 150]
     assert (loader.stats().skipped, loader.stats().restarts) == ([150], 3)
-    assert "Worker 0 ended with code 3" in caplog.text
+    assert "Worker 0 exited with code 3" in caplog.text
 
 
 def test_the_fallback_kills_a_stuck_worker(no_pool):

@@ -13,8 +13,6 @@ Indices: TypeAlias = npt.NDArray[np.int64]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Works like ``np.empty``. In a worker, a large array lands in the slot that the consumer maps."""
 
-_LARGE_BLOCK_BYTES = 31 << 20
-
 
 def distinct(values: Indices) -> Indices:
     """Like ``np.unique``, which would first import ``numpy.ma`` in every worker."""
@@ -22,12 +20,3 @@ def distinct(values: Indices) -> Indices:
     keep = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=keep[1:])
     return ordered.compress(keep)
-
-
-def keep_freed_heap() -> None:
-    """Spare each batch from faulting in the pages that the one before it freed.
-
-    Once glibc has seen a large block freed, it keeps up to twice as much. This changes none of
-    the user's settings.
-    """
-    np.empty(_LARGE_BLOCK_BYTES, np.uint8)

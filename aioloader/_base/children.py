@@ -32,13 +32,12 @@ def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]
 
 
 def start_child(
-    command: list[str], fd: int, environment: Mapping[str, str], *, niceness: int
+    command: list[str], fd: int, environment: Mapping[str, str], *, niceness: int = 0
 ) -> "Popen[bytes]":
     """Start a process that inherits ``fd`` and leads its own group, out of Ctrl-C's reach.
 
-    Under ``async for`` its priority is lower by ``niceness``, or with every core busy, the thread
-    that holds the caller's GIL would wait behind it. It stays in the caller's session, since Linux
-    may share the CPUs out between sessions first, whatever their priorities.
+    Under ``async for``, its priority is lower by ``niceness``. It stays in the caller's session,
+    since Linux may share the CPUs out between sessions first, whatever their priorities.
     A child that runs users' code must call ``leave_terminal``.
     """
     import subprocess  # The children import this module too, and start nothing.
@@ -51,7 +50,7 @@ def start_child(
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if io_context().async_consumer:
+    if niceness and io_context().async_consumer:
         with contextlib.suppress(OSError):
             own = os.getpriority(os.PRIO_PROCESS, 0)
             os.setpriority(os.PRIO_PROCESS, process.pid, own + niceness)

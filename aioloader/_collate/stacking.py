@@ -12,7 +12,6 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array
 
 _LARGE_BYTES = 64 << 10
-_PAGE = 4096
 _WHOLE = object()
 """The field of a sample that is itself an array."""
 
@@ -59,12 +58,7 @@ class EarlyStacks:
         return None
 
     def _stack_like(self, first: Array) -> Array:
-        # A streaming copy crawls on some processors if its target lies just after its source,
-        # counted within a page. Later samples tend to be where the first was.
-        size = self._rows * first.nbytes
-        memory = self._allocate((size + _PAGE,), np.dtype(np.uint8))
-        start = (first.ctypes.data - memory.ctypes.data - _PAGE // 4) % _PAGE // 64 * 64
-        return memory[start : start + size].view(first.dtype).reshape(self._rows, *first.shape)
+        return self._allocate((self._rows, *first.shape), first.dtype)
 
     def _moved(self, sample: Any, stacks: _Stacks) -> Any:
         kind = type(sample)

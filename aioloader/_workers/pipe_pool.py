@@ -1,4 +1,4 @@
-"""A crew of plain subprocesses and pipes, for platforms where the pool cannot run.
+"""A pool of plain subprocesses and pipes, for platforms where shared memory cannot be used.
 
 Unlike ``ProcessPoolExecutor``, it never runs the user's script again, so that needs no
 ``__main__`` guard, and it survives a worker's death.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import logging
 import mmap
 import os
 import pickle
@@ -19,26 +18,21 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from concurrent import futures
 from typing import IO, Any, NamedTuple
 
 from aioloader._base.children import child_command
 from aioloader._base.deferred import asyncio, to_thread
-from aioloader._base.errors import WorkerError
-from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress, WorkPosition
+from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress
 from aioloader._workers import lifecycle, logs
-from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
+from aioloader._workers.backend import Failure, JobResult, Program, WorkerLost, perform
 from aioloader._workers.interpreter import Interpreter
 from aioloader._workers.pickling import hazards, program_pickling, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker, unpack
 from aioloader._workers.platform import child_environment
-
-logger = logging.getLogger("aioloader")
-
-_MOST_STARTUP_FAILURES = 5
-_ABANDONED_SECONDS = 2.0
-"""How long a sample that nobody wants any more may keep its worker."""
+from aioloader._workers.supervision import Supervisor, WorkerState, describe_exit
 
 
 class _Log(NamedTuple):
@@ -47,14 +41,14 @@ class _Log(NamedTuple):
     record: bytes
 
 
-class _Worker:
-    """One life of one member. A thread does the talking, since pipes can only block."""
+class _Worker(WorkerState):
+    """One worker process, and a thread that talks to it, since pipes can only block."""
 
-    def __init__(self, worker_id: int, size: int, startup_failures: int = 0) -> None:
+    def __init__(self, worker_id: int, size: int, replaces: WorkerState | None = None) -> None:
         fd, self._path = tempfile.mkstemp(prefix="aioloader-progress-")
         with open(fd, "r+b") as cells:
             cells.truncate(CELL_BYTES)
-            self.progress = _progress_in(cells)
+            super().__init__(_progress_in(cells), replaces)
         self.process = subprocess.Popen(
             child_command(__name__, str(worker_id), str(size), self._path),
             stdin=subprocess.PIPE,
@@ -62,10 +56,6 @@ class _Worker:
             env=child_environment(),
         )
         self.thread = futures.ThreadPoolExecutor(1, "aioloader-pipe")
-        self.watch = StallTimer(self.progress)
-        self.startup_failures = startup_failures
-        self.started = False
-        self.timed_out: WorkPosition | None = None
         self.jobs: set[int] = set()
 
     def call(self, image: object, job: int, tasks: bytes) -> JobResult | Failure | None:
@@ -85,7 +75,8 @@ class _Worker:
         self.progress.abandon(sys.maxsize)
         return self.thread.submit(self._exchange, None)
 
-    def bury(self) -> int:
+    def stop(self) -> int:
+        """End the process and its thread, and return its exit code."""
         self.process.kill()
         self.thread.shutdown()
         with contextlib.suppress(OSError), self.process:
@@ -112,11 +103,13 @@ class PipePool:
 
     def __init__(self, size: int, *, timeout: float | None) -> None:
         self.size = size
-        self.restarts = 0
-        self._timeout = timeout
+        self._supervisor = Supervisor(timeout)
         self._workers: list[_Worker] = []
         self._numbers = itertools.count(1)
-        self._broken: BaseException | None = None
+
+    @property
+    def restarts(self) -> int:
+        return self._supervisor.restarts
 
     def warm(self) -> None:
         for worker_id in range(self.size):
@@ -127,8 +120,8 @@ class PipePool:
         self._image = Interpreter.current(), image
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        if self._broken is not None:
-            raise self._broken
+        if self._supervisor.error is not None:
+            raise self._supervisor.error
         if worker_id is None:
             worker_id = min(range(self.size), key=lambda one: len(self._workers[one].jobs))
         worker, number = self._workers[worker_id], next(self._numbers)
@@ -138,30 +131,29 @@ class PipePool:
             raise self._on_exit(worker_id, worker, number) from None
         if isinstance(outcome, Failure):
             if not worker.started:
-                self._broken = outcome.error
+                self._supervisor.give_up(outcome.error)
             raise outcome.error
         if outcome is None:
             raise WorkerLost("dropped the job")
         return outcome._replace(worker_id=worker_id).after_warning()
 
     def close(self) -> None:
-        # A worker that has been buried takes no more calls.
         living = [one for one in self._workers if one.started and one.process.returncode is None]
-        ending = {worker.finalize(): worker for worker in living}
-        late = futures.wait(ending, lifecycle.SAMPLE_SECONDS).not_done
-        idle = [one for one in late if ending[one].progress.place is None]
-        futures.wait(idle, lifecycle.FINALIZER_SECONDS - lifecycle.SAMPLE_SECONDS)
+        ending, began = {worker: worker.finalize() for worker in living}, time.monotonic()
+        for worker, done in ending.items():
+            while not done.done() and worker.may_still_finalize(time.monotonic() - began):
+                futures.wait([done], 0.01)
         while self._workers:
-            self._workers.pop().bury()
+            self._workers.pop().stop()
 
     async def _call(self, worker: _Worker, number: int, tasks: bytes) -> JobResult | Failure | None:
         loop = asyncio.get_running_loop()
         call = loop.run_in_executor(worker.thread, worker.call, self._image, number, tasks)
         worker.jobs.add(number)
         try:
-            patience = min(self._timeout or _ABANDONED_SECONDS, _ABANDONED_SECONDS)
-            while not (await asyncio.wait([call], timeout=patience / 8))[0]:
-                self._check(worker)
+            while not (await asyncio.wait([call], timeout=self._supervisor.check_interval))[0]:
+                if self._supervisor.should_kill(worker, lambda job: job not in worker.jobs):
+                    worker.process.kill()
             return call.result()
         except asyncio.CancelledError:
             if not call.cancel():
@@ -171,32 +163,13 @@ class PipePool:
         finally:
             worker.jobs.remove(number)
 
-    def _check(self, worker: _Worker) -> None:
-        place, stalled = worker.progress.place, worker.watch.stalled_for()
-        limit = self._timeout if place and place.job in worker.jobs else _ABANDONED_SECONDS
-        if limit and stalled >= limit and worker.timed_out is None:
-            worker.timed_out = place
-            worker.process.kill()
-
     def _on_exit(self, worker_id: int, worker: _Worker, job: int) -> BaseException:
         """Replace a dead worker, and return what one of its jobs is to raise."""
-        cause = f"ended with code {worker.bury()}"
-        startup_failures = 0 if worker.started else worker.startup_failures + 1
-        if startup_failures >= _MOST_STARTUP_FAILURES:
-            self._broken = WorkerError(
-                f"Worker {worker_id} {cause} while starting, {startup_failures} times in a row. "
-                "Check worker_init_fn and the dataset's imports, or pass num_workers=0."
-            )
-        if self._broken is not None:
-            return self._broken
-        if self._workers[worker_id] is worker:
-            self._workers[worker_id] = _Worker(worker_id, self.size, startup_failures)
-            self.restarts += 1
-            logger.warning("Worker %d %s. Starting another.", worker_id, cause)
-        place = worker.progress.place
-        if place is None or place.job != job or worker.timed_out not in (None, place):
-            return WorkerLost(cause)
-        return WorkerLost(cause, place, timed_out=worker.timed_out is not None)
+        cause = describe_exit(worker.stop())
+        is_news = self._workers[worker_id] is worker
+        if is_news and self._supervisor.should_replace(worker_id, worker, cause):
+            self._workers[worker_id] = _Worker(worker_id, self.size, worker)
+        return self._supervisor.error or worker.loss_of(job, cause)
 
 
 def _progress_in(file: IO[bytes]) -> Progress:

@@ -133,6 +133,4 @@ _LAUNCHER = _launcher()
 def child_environment() -> dict[str, str]:
     """Return the environment of a worker: each gets one core, so math libraries get one thread."""
     pools = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-    # Copies that outgrow a core's own cache then stream past it, which fills a slot twice as fast.
-    streaming = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={512 << 10}"}
-    return dict.fromkeys(pools, "1") | streaming | dict(os.environ)
+    return dict.fromkeys(pools, "1") | dict(os.environ)

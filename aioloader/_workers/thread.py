@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import dataclasses
 import itertools
 import queue
 import sys
@@ -20,26 +19,27 @@ from aioloader._base.context import IOStats, io_context
 from aioloader._base.deferred import asyncio
 from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
 from aioloader._base.yielding import GilYielder
+from aioloader._collate.tree import leaves
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
 _GRACE_SECONDS = 0.3
 
 
-def size_of(value: Any, depth: int = 6) -> int:
-    """Estimate the bytes that a batch holds."""
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return size
-    if depth and isinstance(value, Mapping):
-        value = list(value.values())
-    if depth and isinstance(value, list | tuple):
-        if value and isinstance(value[0], str | bytes | int | float):
-            return sum(map(sys.getsizeof, value))
-        return sum(size_of(item, depth - 1) for item in value)
-    if depth and dataclasses.is_dataclass(value):
-        return size_of([getattr(value, one.name, None) for one in dataclasses.fields(value)], depth)
-    if depth and type(fields := getattr(value, "__dict__", None)) is dict:
-        return size_of(fields, min(depth, 2))
-    return sys.getsizeof(value)
+def size_of(batch: Any, depth: int = 2) -> int:
+    """Estimate the bytes that a batch holds, looking ``depth`` objects deep into other classes."""
+    total = 0
+    for leaf in leaves(batch):
+        if isinstance(size := getattr(leaf, "nbytes", None), int):
+            total += size
+        elif isinstance(leaf, list | tuple):
+            total += sum(map(sys.getsizeof, leaf))
+        elif depth and isinstance(leaf, Mapping):
+            total += size_of(dict(leaf), depth - 1)
+        elif depth and type(fields := getattr(leaf, "__dict__", None)) is dict:
+            total += size_of(fields, depth - 1)
+        else:
+            total += sys.getsizeof(leaf)
+    return total
 
 
 class InPlace:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate as stock
 
-from aioloader._base.arrays import Allocate, Array, keep_freed_heap
+from aioloader._base.arrays import Allocate, Array
 from aioloader._base.mapping import Window
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._workers.pickling.task_pickling import SHARED_BYTES
@@ -50,7 +50,6 @@ class Recycler:
                 break
             self._spare.append(spare)
         if memory is None:
-            keep_freed_heap()  # For the samples of so large a batch.
             memory = torch.empty(size, dtype=torch.uint8, device="cpu")
         window = Window(memory.data_ptr(), size, memory)
         weakref.finalize(window, _recycle, weakref.ref(self), memory).atexit = False

@@ -88,13 +88,12 @@ async def test_a_long_pickle_arrives_whole_under_async_for():
         assert array.tobytes() == values[4]
 
 
-async def test_workers_have_a_lower_priority_under_async_for_alone():
-    def niceness(_):
-        return os.nice(0)
+async def test_workers_keep_the_callers_priority_and_allocator_settings():
+    def look(_):
+        return os.nice(0), os.environ.get("GLIBC_TUNABLES")
 
-    assert through_a_worker(niceness) == [os.nice(0)]
-    async with al.DataLoader(range(1), None, num_workers=1, collate_fn=niceness) as loader:
-        assert [batch async for batch in loader] == [min(os.nice(0) + 5, 19)]
+    async with al.DataLoader(range(1), None, num_workers=1, collate_fn=look) as loader:
+        assert [batch async for batch in loader] == [look(0)]
 
 
 def test_a_terminal_that_stops_background_jobs_stops_no_worker(tmp_path):

@@ -17,8 +17,6 @@ from aioloader._workers.platform import child_environment
 from aioloader._workers.pool import forkserver
 
 _GRACE_SECONDS = 0.5
-_NICENESS = 5
-"""A third of the usual weight: the caller goes first, and workers still keep a share."""
 
 
 class Handle:
@@ -85,7 +83,7 @@ class FreshLauncher:
         ours, theirs = _control_pair()
         with theirs:
             command = child_command(forkserver.__name__, str(theirs.fileno()), str(os.getpid()))
-            process = start_child(command, theirs.fileno(), child_environment(), niceness=_NICENESS)
+            process = start_child(command, theirs.fileno(), child_environment())
         return Handle(ours, process.pid, process.poll)
 
     async def prepare(self, program: Program) -> None:

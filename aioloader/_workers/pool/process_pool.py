@@ -8,37 +8,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import pickle
-import signal
 import socket
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from aioloader._base.arrays import keep_freed_heap
 from aioloader._base.caller import settle
 from aioloader._base.channel import Channel
 from aioloader._base.deferred import asyncio
 from aioloader._base.errors import WorkerError
 from aioloader._base.mapping import memfd_create
-from aioloader._base.progress import CELL_BYTES, Progress, WorkPosition
-from aioloader._workers import lifecycle, logs
-from aioloader._workers.backend import JobResult, Program, StallTimer, WorkerLost
+from aioloader._base.progress import CELL_BYTES, Progress
+from aioloader._workers import logs
+from aioloader._workers.backend import JobResult, Program, WorkerLost
 from aioloader._workers.pickling import task_pickling
 from aioloader._workers.pickling.result_pickling import unpack
 from aioloader._workers.pool import forkserver
 from aioloader._workers.pool.arena import Arena, Slot
 from aioloader._workers.pool.launch import Handle, Launcher
 from aioloader._workers.pool.worker import FINALIZE, HAS_FINALIZERS, LOG, STARTED, progress_in
-
-logger = logging.getLogger("aioloader")
-
-_MOST_STARTUP_FAILURES = 5
-_ABANDONED_SECONDS = 2.0
-"""How long a sample that nobody wants any more may keep its worker."""
+from aioloader._workers.supervision import (
+    MOST_STARTUP_FAILURES,
+    Supervisor,
+    WorkerState,
+    describe_exit,
+)
 
 
 @dataclass
@@ -47,33 +44,22 @@ class _Job:
     outcome: asyncio.Future[JobResult | BaseException]
 
 
-@dataclass
-class _Worker:
-    """One life of one member of the pool."""
+class _Worker(WorkerState):
+    """One worker process, with its socket and the jobs that it has been sent."""
 
-    channel: Channel
-    progress: Progress
-    watch: StallTimer
-    startup_failures: int
-    jobs: dict[int, _Job] = field(default_factory=dict)
-    started: bool = False
-    has_finalizers: bool = False
-    timed_out: WorkPosition | None = None
-    """Where it was when it was killed for being stuck."""
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+    def __init__(self, channel: Channel, progress: Progress, replaces: WorkerState | None) -> None:
+        super().__init__(progress, replaces)
+        self.channel = channel
+        self.jobs: dict[int, _Job] = {}
+        self.has_finalizers = False
 
 
 class Pool:
-    """A ``Backend`` of processes. An ``arena`` that is passed in stays the caller's to close."""
+    """A ``Backend`` of processes that return their batches in shared memory.
+
+    It owns the fork server, and through it the workers. An ``arena`` that is passed in stays the
+    caller's to close.
+    """
 
     elsewhere = False
 
@@ -81,9 +67,10 @@ class Pool:
         self, size: int, launcher: Launcher, *, timeout: float | None, arena: Arena | None = None
     ) -> None:
         self.size = size
-        self.restarts = 0
+        self.starting = True
+        """Whether nothing has been heard from the workers yet, good or bad."""
         self._launcher = launcher
-        self._timeout = timeout
+        self._supervisor = Supervisor(timeout)
         self._arena = arena
         self._closing = contextlib.ExitStack()
         self._closing.callback(launcher.close)
@@ -92,34 +79,34 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
         self._numbers = itertools.count(1)
         self._most_in_flight = 0
-        self._templates_lost = 0
-        """Since a job was last finished."""
-        self._broken: BaseException | None = None
+        self._forkservers_lost = 0
+        """How often the fork server has died since a job was last finished."""
         self._watchdog: asyncio.TimerHandle | None = None
+
+    @property
+    def restarts(self) -> int:
+        return self._supervisor.restarts
 
     def warm(self) -> None:
         if self._arena is None:
             self._arena = self._closing.enter_context(contextlib.closing(Arena()))
         self._handle = self._launcher.launch()
-        keep_freed_heap()
 
     async def load(self, program: Program) -> None:
         self._loop = asyncio.get_running_loop()
         await self._launcher.prepare(program)
-        self._populate()
+        self._start_workers()
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        if self._broken is not None:
-            raise self._broken
+        if self._supervisor.error is not None:
+            raise self._supervisor.error
         assert self._arena is not None
         loads = [len(self._workers[one].jobs) for one in range(self.size)]
         if worker_id is None:
             worker_id = loads.index(min(loads))
         self._most_in_flight = max(self._most_in_flight, sum(loads) + 1)
-        worker, slot = (
-            self._workers[worker_id],
-            self._arena.take(worker_id, self._most_in_flight + 2),
-        )
+        worker = self._workers[worker_id]
+        slot = self._arena.take(worker_id, self._most_in_flight + 2)
         try:
             body = task_pickling.dump_pieces((tasks, slot.offset, slot.memory.size, retry))
         except Exception as error:
@@ -129,13 +116,13 @@ class Pool:
         number, job = next(self._numbers), _Job(slot, asyncio.get_running_loop().create_future())
         worker.jobs[number] = job
         worker.channel.send(number, body)
-        if self._timeout is not None:
-            self._keep_watch()
+        if self._supervisor.timeout is not None:
+            self._arm_watchdog()
         try:
             outcome = await job.outcome
         except asyncio.CancelledError:
             worker.progress.abandon(number)
-            self._keep_watch()
+            self._arm_watchdog()
             raise
         if isinstance(outcome, BaseException):
             raise outcome
@@ -155,7 +142,7 @@ class Pool:
             try:
                 self._finalize()
             finally:
-                self._stop_template()
+                self._stop_forkserver()
             for worker in self._workers.values():
                 self._fail_jobs(worker, "was stopped")
             self._workers.clear()
@@ -169,23 +156,23 @@ class Pool:
             worker.progress.abandon(sys.maxsize)
             worker.channel.send(FINALIZE, [])
         began = time.monotonic()
-        while waiting and (waited := time.monotonic() - began) < lifecycle.FINALIZER_SECONDS:
+        while waiting:
             time.sleep(0.0005)
             for worker in waiting:
                 worker.channel.poll()
-            patient = waited < lifecycle.SAMPLE_SECONDS
+            waited = time.monotonic() - began
             waiting = [
-                one for one in waiting if one.has_finalizers and (patient or not one.progress.place)
+                one for one in waiting if one.has_finalizers and one.may_still_finalize(waited)
             ]
 
-    def _populate(self) -> None:
+    def _start_workers(self) -> None:
         assert self._handle is not None
         self._launcher.load(self._handle)
-        asyncio.get_running_loop().add_reader(self._handle.control.fileno(), self._hear_template)
+        asyncio.get_running_loop().add_reader(self._handle.control.fileno(), self._read_forkserver)
         for worker_id in range(self.size):
             self._fork(worker_id)
 
-    def _stop_template(self) -> int:
+    def _stop_forkserver(self) -> int:
         handle, self._handle = self._handle, None
         if handle is None:
             return 0
@@ -196,8 +183,6 @@ class Pool:
     def _fork(self, worker_id: int) -> None:
         assert self._handle is not None
         assert self._arena is not None
-        last = self._workers.get(worker_id)
-        startup_failures = 0 if last is None or last.started else last.startup_failures + 1
         ours, theirs = socket.socketpair()
         with theirs, open(memfd_create("aioloader-progress"), "wb") as cells:
             cells.truncate(CELL_BYTES)
@@ -208,19 +193,17 @@ class Pool:
         def hung_up() -> None:
             self._workers[worker_id].has_finalizers = False
 
-        channel = Channel(ours, lambda job, body: self._hear_worker(worker_id, job, body), hung_up)
-        self._workers[worker_id] = _Worker(
-            channel, progress, StallTimer(progress), startup_failures
-        )
+        channel = Channel(ours, lambda job, body: self._on_message(worker_id, job, body), hung_up)
+        self._workers[worker_id] = _Worker(channel, progress, self._workers.get(worker_id))
 
-    def _hear_worker(self, worker_id: int, number: int, body: bytes) -> None:
+    def _on_message(self, worker_id: int, number: int, body: bytes) -> None:
         job = self._workers[worker_id].jobs.get(number)
         try:
             self._accept(worker_id, number, body)
         except Exception as error:  # Such as a lack of memory. The loop would only log it.
             if job is not None:
                 settle(job.outcome, error)
-            self._break(error)
+            self._give_up(error)
 
     def _accept(self, worker_id: int, number: int, body: bytes) -> None:
         assert self._arena is not None
@@ -232,11 +215,11 @@ class Pool:
             worker.has_finalizers = number == HAS_FINALIZERS
             return
         if number == STARTED:
-            worker.started = True
+            worker.started, self.starting = True, False
             if body:
-                self._break(unpack(pickle.loads(body)).error)
+                self._give_up(unpack(pickle.loads(body)).error)
             return
-        job, self._templates_lost = worker.jobs.pop(number), 0
+        job, self._forkservers_lost = worker.jobs.pop(number), 0
         message = pickle.loads(body) if body and not job.outcome.done() else None
         if not isinstance(message, tuple):
             self._arena.give_back(job.slot)
@@ -248,7 +231,7 @@ class Pool:
         results = [unpack(one, memory) for one in packed.results]
         job.outcome.set_result(packed._replace(results=results, worker_id=worker_id))
 
-    def _hear_template(self) -> None:
+    def _read_forkserver(self) -> None:
         assert self._handle is not None
         try:
             message = self._handle.control.recv(forkserver.MESSAGE.size)
@@ -257,81 +240,63 @@ class Pool:
         try:
             if message:
                 _, worker_id, code = forkserver.MESSAGE.unpack(message)
-                self._on_exit(worker_id, describe_exit(code))
-                if self._broken is None:
+                if self._on_exit(worker_id, describe_exit(code)):
                     self._fork(worker_id)
                 return
-            cause = f"lost its parent process, which {describe_exit(self._stop_template())}"
-            self._templates_lost += any(worker.jobs for worker in self._workers.values())
-            if self._templates_lost >= _MOST_STARTUP_FAILURES:
-                advice = "Check the memory limit, or run with num_workers=0 to debug it."
-                self._break(
+            cause = f"lost its parent process, which {describe_exit(self._stop_forkserver())}"
+            self._forkservers_lost += any(worker.jobs for worker in self._workers.values())
+            if self._forkservers_lost >= MOST_STARTUP_FAILURES:
+                self._give_up(
                     WorkerError(
-                        f"The pool {cause}, {_MOST_STARTUP_FAILURES} times in a row. {advice}"
+                        f"The pool {cause}, {MOST_STARTUP_FAILURES} times in a row. Check the "
+                        "memory limit, or run with num_workers=0 to debug it."
                     )
                 )
             for worker_id in range(self.size):
                 self._on_exit(worker_id, cause, blameless=True)
-            if self._broken is None:
+            if self._supervisor.error is None:
                 self._handle = self._launcher.launch()
-                self._populate()
+                self._start_workers()
         except OSError as error:
-            self._break(WorkerError(f"Cannot start a worker process: {error}"))
+            self._give_up(WorkerError(f"Cannot start a worker process: {error}"))
 
-    def _on_exit(self, worker_id: int, cause: str, *, blameless: bool = False) -> None:
-        worker = self._workers[worker_id]
+    def _on_exit(self, worker_id: int, cause: str, *, blameless: bool = False) -> bool:
+        """Fail a dead worker's jobs, and tell whether to replace it."""
+        worker, self.starting = self._workers[worker_id], False
         worker.channel.poll()  # Its last log records may tell why.
-        # The news of its death can overtake the news that it had started.
-        worker.started |= worker.progress.place is not None
-        if not worker.started and worker.startup_failures + 1 >= _MOST_STARTUP_FAILURES:
-            self._break(
-                WorkerError(
-                    f"Worker {worker_id} {cause} while starting, {_MOST_STARTUP_FAILURES} times "
-                    "in a row. Check worker_init_fn and the dataset's imports, or pass "
-                    "num_workers=0."
-                )
-            )
+        replace = self._supervisor.should_replace(worker_id, worker, cause)
+        if self._supervisor.error is not None:
+            self._give_up(self._supervisor.error)
         if blameless:
             worker.progress.rest()
         self._fail_jobs(worker, cause)
-        if self._broken is None:
-            self.restarts += 1
-            logger.warning("Worker %d %s. Starting another.", worker_id, cause)
+        return replace
 
     def _fail_jobs(self, worker: _Worker, cause: str) -> None:
         assert self._arena is not None
         worker.channel.close()
         worker.has_finalizers = False
-        place = worker.progress.place
         while worker.jobs:
             number, job = worker.jobs.popitem()
             self._arena.give_back(job.slot)
-            mine = place is not None and place.job == number
-            if worker.timed_out is None:
-                settle(job.outcome, WorkerLost(cause, place if mine else None))
-            else:
-                stuck = mine and place == worker.timed_out
-                settle(job.outcome, WorkerLost(cause, place if stuck else None, timed_out=stuck))
+            settle(job.outcome, worker.loss_of(number, cause))
 
-    def _break(self, error: BaseException) -> None:
-        self._broken = self._broken or error
+    def _give_up(self, error: BaseException) -> None:
+        self._supervisor.give_up(error)
         for worker in self._workers.values():
             for job in worker.jobs.values():
-                settle(job.outcome, self._broken)
+                settle(job.outcome, self._supervisor.error)
 
-    def _keep_watch(self) -> None:
+    def _arm_watchdog(self) -> None:
         if self._watchdog is None:
-            interval = min(self._timeout or _ABANDONED_SECONDS, _ABANDONED_SECONDS) / 8
+            interval = self._supervisor.check_interval
             self._watchdog = asyncio.get_running_loop().call_later(interval, self._check_workers)
 
     def _check_workers(self) -> None:
         self._watchdog = None
         for worker_id, worker in self._workers.items():
-            place, stalled = worker.progress.place, worker.watch.stalled_for()
-            job = None if place is None else worker.jobs.get(place.job)
-            limit = _ABANDONED_SECONDS if job and job.outcome.cancelled() else self._timeout
-            if limit and stalled >= limit and self._handle and worker.timed_out is None:
-                worker.timed_out = place
+            abandoned = {number for number, job in worker.jobs.items() if job.outcome.cancelled()}
+            if self._handle and self._supervisor.should_kill(worker, abandoned.__contains__):
                 self._handle.send(forkserver.KILL, worker_id)
-            if any(self._timeout or one.outcome.cancelled() for one in worker.jobs.values()):
-                self._keep_watch()
+            if abandoned or (worker.jobs and self._supervisor.timeout):
+                self._arm_watchdog()
