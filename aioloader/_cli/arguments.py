@@ -53,7 +53,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--json", action="store_true", help="print one JSON object")
 
     _command(commands, verify, "read every row, and list the damage")
-    _command(commands, index, "write tar and JSONL sidecars, or rebuild MindRecord .db files")
+    add = _command(commands, index, "write sidecars or MindRecord .db files, and a manifest")
+    add("--manifest", metavar="NAME.aiomanifest", help="also list the whole set in this file")
 
     add = _command(commands, convert, "write any format, CSV or images by class as MindRecord")
     add("output", metavar="OUTPUT", help="the local MindRecord file to write")
@@ -91,7 +92,7 @@ def _command(
     )
     command.set_defaults(run=run, columns=None)
     command.add_argument(
-        "files", nargs="+", metavar="FILE", help="a path, URL, glob or range such as 'a-{0..7}.tar'"
+        "files", nargs="+", metavar="FILE", help="a path, URL, folder, glob or range ('a-{0..7}')"
     )
     add = command.add_argument_group("finding the input").add_argument
     formats = CONVERTIBLE if run is convert else READABLE

@@ -8,11 +8,14 @@ from pathlib import Path
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
 from aioloader._cli.inputs import Inputs, base_name
-from aioloader._cli.terminal import explain, note, progress, say
+from aioloader._cli.terminal import counted, explain, note, progress, say
+from aioloader._formats.manifest.writing import relative_paths, write_manifest
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
+from aioloader._formats.registry import FORMATS
 from aioloader._formats.sequential.source import SequentialSource
+from aioloader._formats.source import Source
 from aioloader._storage.patterns import is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import publish
@@ -20,8 +23,10 @@ from aioloader._storage.storage import publish
 
 def index(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
-    source = inputs.source()
-    if not isinstance(source, SequentialSource) and inputs.format != "mindrecord":
+    if inputs.manifest:
+        raise ValueError(f"{inputs.manifest.file.name} is a manifest. Name its shards instead.")
+    source, kind = inputs.source(), FORMATS[inputs.format].index
+    if kind is None and arguments.manifest is None:
         run_blocking(source.open)
         say(f"Nothing to write: {inputs.format} files need no index.")
         return 0
@@ -30,9 +35,29 @@ def index(arguments: argparse.Namespace) -> int:
             "An index cannot be written over HTTP. Name the files by their path, or by their "
             "s3://, gs:// or az:// URL."
         )
+    if arguments.manifest is not None:
+        # A wrong name is refused before the long scan.
+        relative_paths(inputs.storage.name_of(arguments.manifest), inputs.files)
+    status = 0
     if isinstance(source, SequentialSource):
-        return _report(run_blocking(source.write_sidecars))
-    return _report(_rebuild_all(inputs))
+        status = _report(run_blocking(source.write_sidecars))
+    elif kind == "database":
+        status = _report(_rebuild_all(inputs))
+    if arguments.manifest is not None:
+        if status:
+            note("error: No manifest is written until every file is sound.")
+        else:
+            _write_manifest(inputs, source, arguments.manifest)
+    return status
+
+
+def _write_manifest(inputs: Inputs, source: Source, location: str) -> None:
+    run_blocking(source.open)
+    files = inputs.files
+    if inputs.names_a_set:
+        files = [file for file in inputs.each_file() if not isinstance(file, Exception)]
+    name = run_blocking(write_manifest, inputs.storage, location, inputs.format, source, files)
+    say(f"Wrote {name}: {counted(source.layout.rows, 'row')} in {counted(len(files), 'shard')}")
 
 
 def _report(outcomes: Iterable[str | Exception]) -> int:
@@ -51,7 +76,7 @@ def _rebuild_all(inputs: Inputs) -> Iterator[str | Exception]:
     with progress("Indexing", len(files), "files") as bar:
         for file in files:
             try:
-                yield file if isinstance(file, OSError) else _rebuild(file, inputs.key)
+                yield file if isinstance(file, Exception) else _rebuild(file, inputs.key)
             except DataError as error:
                 yield error
             bar.update()
@@ -64,7 +89,7 @@ def _rebuild(file: File, key: bytes | None) -> str:
     shard, name = read_shard(file, key), base_name(file)
     encrypted = shard.file is not file
     with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "index.db")
-        write_index(shard, name, draft, key if encrypted else None)
-        run_blocking(publish, file, f"{name}.db", draft.read_bytes())
+        path = Path(folder, "index.db")
+        write_index(shard, name, path, key if encrypted else None)
+        run_blocking(publish, file, f"{name}.db", path.read_bytes())
     return f"{file.name}.db"

@@ -5,17 +5,19 @@ import contextlib
 import os
 import posixpath
 import string
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from urllib.parse import unquote
 
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
-from aioloader._cli.detection import READABLE, format_by_content, format_by_name
+from aioloader._cli.detection import READABLE, SUFFIXES, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
-from aioloader._formats.finding import SIDECAR_SUFFIX
-from aioloader._formats.lazy import Lazy
+from aioloader._formats.finding import find_data_files
+from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
+from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, manifest_among
 from aioloader._formats.source import Source
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
@@ -24,19 +26,12 @@ from aioloader._storage.storage import Storage
 
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10
-_INDEX_SUFFIXES = (".db", SIDECAR_SUFFIX)
+_INDEX_SUFFIXES = (".db", SIDECAR_SUFFIX, MANIFEST_SUFFIX)
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_SOURCES = {
-    "mindrecord": "MindRecordSource",
-    "tar": "TarSource",
-    "jsonl": "JsonlSource",
-    "parquet": "ParquetSource",
-    "npy": "NpySource",
-}
 
 
 class Inputs:
-    """What the user named. As in ``read_mindrecord``, one literal name means its whole set."""
+    """The files that a command was given, which mean what they do to the readers."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         named: list[str] = arguments.files
@@ -48,7 +43,19 @@ class Inputs:
         self.storage = Storage(_cache(arguments), dict(arguments.storage_option))
 
     @cached_property
+    def manifest(self) -> ShardList | None:
+        """The manifest that was named in place of the files, if one was."""
+        if (location := manifest_among(self.named)) is None:
+            return None
+        shards = run_blocking(ShardList.load, self.storage, location, self._format)
+        if shards.manifest.format not in FORMATS:
+            raise ValueError(f"{shards.file.name} lists files of a format that cannot be read.")
+        return shards
+
+    @cached_property
     def format(self) -> str:
+        if self.manifest is not None:
+            return self.manifest.manifest.format
         if self._format:
             return self._format
         paths = (name.partition("?")[0] if is_web(name) else name for name in self.named)
@@ -58,9 +65,11 @@ class Inputs:
         if known and not os.path.isdir(self.named[0]):
             return known[0]
         files = self.find(self.named)
-        for detect in (lambda file: format_by_name(file.name), format_by_content):
-            if found := next(filter(None, map(detect, files)), None):
-                return found
+        # A folder may hold a table of labels, say, beside its shards.
+        if by_name := Counter(filter(None, (format_by_name(file.name) for file in files))):
+            return by_name.most_common(1)[0][0]
+        if by_content := next(filter(None, map(format_by_content, files)), None):
+            return by_content
         if files[0].name.lower().endswith(_WORKBOOK_SUFFIXES):
             raise ValueError(f"{files[0].name} is a workbook. Save it as CSV, and convert that.")
         raise ValueError(
@@ -68,8 +77,14 @@ class Inputs:
             "read. If it is of one, pass --format."
         )
 
-    def find(self, named: Sequence[str]) -> list[File]:
-        files = run_blocking(self.storage.find, list(named))
+    @cached_property
+    def files(self) -> list[File]:
+        """The files that were named, in which a folder stands for those of the format."""
+        return self.find(self.named, self.format)
+
+    def find(self, named: Sequence[str], format: str = "") -> list[File]:
+        find = partial(find_data_files, suffixes=SUFFIXES.get(format, ""))
+        files = run_blocking(find, self.storage, list(named))
         if data := [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]:
             return data
         raise ValueError(f"{files[0].name} is an index. Name the data file that it lies beside.")
@@ -79,10 +94,9 @@ class Inputs:
         if self.format not in READABLE:
             raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
         named: object = list(files) if files else self._whole
-        extra = {"key": self.key} if self.format == "mindrecord" else {}
-        source: Source = Lazy(
-            self.format, _SOURCES[self.format], named, self.columns, self.storage, **extra
-        ).value
+        format = FORMATS[self.format]
+        options = {"key": self.key} if format.takes_key else {}
+        source: Source = format.lazy_source(named, self.columns, self.storage, **options).value
         return source
 
     def open(self, files: Sequence[File] | None = None) -> Source:
@@ -90,14 +104,21 @@ class Inputs:
         run_blocking(source.open)
         return source
 
-    def each_file(self) -> Iterator[File | OSError]:
-        """Yield every file, or the reason that it is missing, and go on."""
+    def each_file(self) -> Iterator[File | OSError | DataError]:
+        """Yield every file, or the reason that it cannot be read, and go on."""
+        if self.manifest is not None:
+            for number in range(len(self.manifest)):
+                try:
+                    yield run_blocking(self.manifest.find, number)
+                except (OSError, DataError) as error:
+                    yield error
+            return
         for text in self.named:
             for name in [text] if is_literal(text) else expand_braces(text):
                 if name != text and name.endswith(_INDEX_SUFFIXES):
                     continue
                 try:
-                    files = self.find([name])
+                    files = self.find([name], self.format)
                 except OSError as error:
                     yield error
                 else:
@@ -105,11 +126,21 @@ class Inputs:
 
     @property
     def names_a_set(self) -> bool:
-        return self.format == "mindrecord" and len(self.named) == 1 and is_literal(self.named[0])
+        """Whether one MindRecord file was named, which stands for its whole set."""
+        if self.format != "mindrecord" or self.manifest or len(self.named) > 1:
+            return False
+        # A missing file is reported by whoever opens the set.
+        with contextlib.suppress(OSError):
+            if is_literal(self.named[0]) and len(self.files) > 1:
+                return False  # It is a folder.
+        return is_literal(self.named[0])
 
     @property
-    def _whole(self) -> str | list[File]:
-        return self.named[0] if self.names_a_set else self.find(self.named)
+    def _whole(self) -> str | list[str] | list[File]:
+        if self.manifest or self.names_a_set:
+            return self.named[0]
+        # Parquet takes partition columns from what a pattern leaves open, so it needs the text.
+        return self.files if FORMATS[self.format].index else self.named
 
     def _set_of(self, file: File) -> Iterator[File | OSError]:
         for name in self._member_names(file):

@@ -19,7 +19,7 @@ KEY_VARIABLE = "AIOLOADER_KEY"
 _WAYS_OUT = {
     r"Call aioloader\.mindspore\.set_enc_key.*": f"Put it in {KEY_VARIABLE}.",
     r"Pass overwrite=True": "Pass --overwrite",
-    r", or pass stream=True to start at once": "",
+    r", or pass stream=True( to start at once)?": "",
     r"(?<=: )max_bytes(?= is \d)|(?<=lower )max_bytes": "--cache-size",
     r"with Cache\(path, max_bytes\)": "with --cache",
     r"Pick from it with \.map\(\)": "Leave out --columns",

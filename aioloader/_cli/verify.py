@@ -10,6 +10,7 @@ from aioloader._base.text import printable
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import Reader
 from aioloader._cli.terminal import Bar, counted, explain, progress, say
+from aioloader._formats.registry import FORMATS
 from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.source import Source
 from aioloader._storage.protocol import File
@@ -29,7 +30,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 class _Check:
-    """Opens each file by itself, so that a bad one hides nothing of the others."""
+    """Reads every row. Each file is opened by itself, so that a bad one hides nothing of others."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.rows = self.files = 0
@@ -45,7 +46,7 @@ class _Check:
             return
         for number, file in enumerate(files, 1):
             self.files += 1
-            if isinstance(file, OSError):
+            if isinstance(file, Exception):
                 yield explain(file)
                 continue
             try:
@@ -95,8 +96,8 @@ class _Check:
         yield from self._bad_rows(reader, rows[len(rows) // 2 :])
 
     def _between_files(self) -> Iterator[str]:
-        """Open the sound files together, as a loader would. Tar and JSONL need not agree."""
-        if len(self._opened) > 1 and self._inputs.format not in ("tar", "jsonl"):
+        """Open the sound files together, as a loader would."""
+        if len(self._opened) > 1 and FORMATS[self._inputs.format].has_schema:
             try:
                 self._inputs.open(None if len(self._opened) == self.files else self._opened)
             except (DataError, OSError) as error:

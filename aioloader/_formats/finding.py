@@ -6,13 +6,10 @@ import re
 from collections.abc import Sequence
 
 from aioloader._base.text import printable
-from aioloader._formats.registry import FORMATS, has_suffix
+from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, has_suffix
 from aioloader._storage.errors import NotFoundError
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
-
-SIDECAR_SUFFIX = ".aioidx"
-MANIFEST_SUFFIX = ".aiomanifest"
 
 logger = logging.getLogger("aioloader.formats")
 
@@ -29,10 +26,11 @@ async def find_data_files(
 ) -> list[File]:
     """Return the files that hold samples, in order, without indexes and marker files.
 
-    A folder stands for the files below it that have the ``suffixes``, by default the format's.
-    If none has them, as in a table that Hive wrote, it stands for all its files.
+    A folder stands for the files below it that have the format's suffixes, or else ``suffixes``.
+    If none has them, as in a table that Hive wrote, it stands for all that may hold data.
     """
-    suffixes = suffixes or FORMATS[format].suffixes
+    if format:
+        suffixes = FORMATS[format].suffixes
     others: list[str] = []
 
     def in_folder(path: str) -> bool:
@@ -41,7 +39,7 @@ async def find_data_files(
         return chosen
 
     try:
-        found = await storage.find(files, in_folder=in_folder)
+        found = await storage.find(files, in_folder=in_folder if suffixes else _may_be_data)
     except NotFoundError:
         if not others:
             raise

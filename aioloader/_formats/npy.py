@@ -26,7 +26,7 @@ from aioloader._storage.storage import Storage
 
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
-_NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
+NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
 
 
 class _Header(NamedTuple):
@@ -107,7 +107,7 @@ class NpySource:
 
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         if columns is not None:
-            raise ValueError(_NO_COLUMNS)
+            raise ValueError(NO_COLUMNS)
         self._pattern, self._storage = files, storage
 
     @property
@@ -161,7 +161,7 @@ class NpySource:
             check_window(self._storage, self.layout, blocks * self._width, files[0])
 
     def select(self, columns: Sequence[str]) -> Self:
-        raise ValueError(_NO_COLUMNS)
+        raise ValueError(NO_COLUMNS)
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
         return self._fileset.hold(Spans(*self._places(indices), np.full(len(indices), self._width)))

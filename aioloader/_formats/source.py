@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Source(Protocol):
         """Find the files and index them, concurrently and without blocking the loop."""
 
     def select(self, columns: Sequence[str]) -> Self:
-        """Return a twin of this open source that decodes only these columns."""
+        """Return a copy of this open source that decodes only these columns."""
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
         """Make these rows local on entry, and keep them so until exit.
@@ -70,6 +70,24 @@ class Source(Protocol):
 
     def locate(self, index: int) -> str:
         """Say where a sample is, for an error: ``row 3 of train.mindrecord0``."""
+
+
+@runtime_checkable
+class SummarizingSource(Protocol):
+    """A ``Source`` whose samples or layout depend on all its files together, as Parquet's do.
+
+    A manifest keeps the summary, and passes it to the constructor of each shard's source as
+    ``summary=``.
+    """
+
+    def summary(self) -> dict[str, Any]:
+        """Return what the files agree on, as JSON whose size does not grow with their number."""
+
+    @staticmethod
+    def block_sizes(
+        summary: Mapping[str, Any], columns: Sequence[str] | None, block_rows: Indices
+    ) -> tuple[int, int]:
+        """Return the whole set's ``Layout.window`` and ``block_bytes`` with these columns."""
 
 
 class StreamSource(Protocol):

@@ -9,7 +9,7 @@ from aioloader._datasets.api import Dataset, dataset_over
 from aioloader._datasets.sources import ReaderCall, SourceNode
 from aioloader._datasets.streams import Stream
 from aioloader._formats.lazy import Lazy
-from aioloader._formats.source import Source
+from aioloader._formats.registry import FORMATS
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._streams import IterableDataset, StreamDataset
@@ -23,6 +23,7 @@ Options: TypeAlias = Mapping[str, Any] | None
 def source_arguments(
     files: Files, columns: Columns, cache: Cache | None, options: Options
 ) -> tuple[Any, Columns, Any]:
+    """Check a reader's arguments, and return the three that every source is made from."""
     from aioloader._storage.storage import Storage  # A user's own dataset needs none of it.
 
     if isinstance(columns, str):
@@ -34,9 +35,18 @@ def source_arguments(
     return paths, None if columns is None else list(columns), storage
 
 
-def _dataset(reader: str, source: Source | Lazy, arguments: tuple[Any, Columns, Any]) -> Dataset:
+def _dataset(format: str, arguments: tuple[Any, Columns, Any], **options: Any) -> Dataset:
     files, columns, _ = arguments
-    return dataset_over(SourceNode(source, ReaderCall(reader, files, {"columns": columns})))
+    source = FORMATS[format].lazy_source(*arguments, **options)
+    return dataset_over(
+        SourceNode(source, ReaderCall(f"read_{format}", files, {"columns": columns}))
+    )
+
+
+def _stream(format: str, arguments: tuple[Any, Columns, Any]) -> IterableDataset:
+    stream = FORMATS[format].stream
+    parser = Lazy(format, f"{stream}.parser", arguments[1])
+    return StreamDataset(Stream(files=Lazy(format, stream, *arguments), parser=parser))
 
 
 def read_mindrecord(
@@ -49,14 +59,12 @@ def read_mindrecord(
 ) -> Dataset:
     """Read MindRecord files. One literal path or URL means the whole set that it belongs to.
 
-    ``files`` is a path or URL, a list, a glob or a range such as ``{000..127}``. ``key`` opens
-    an AES-GCM encrypted set. Nothing is read until first use.
+    ``files`` is a path or URL, a list, a glob, a range such as ``{000..127}``, a folder or a
+    manifest. ``key`` opens an AES-GCM encrypted set. Nothing is read until first use.
     """
     arguments = source_arguments(files, columns, cache, storage_options)
     secret = key.encode() if isinstance(key, str) else key
-    return _dataset(
-        "read_mindrecord", Lazy("mindrecord", "MindRecordSource", *arguments, key=secret), arguments
-    )
+    return _dataset("mindrecord", arguments, key=secret)
 
 
 def read_parquet(
@@ -68,7 +76,7 @@ def read_parquet(
 ) -> Dataset:
     """Read Parquet files, a row to a sample. It needs the ``parquet`` extra."""
     arguments = source_arguments(files, columns, cache, storage_options)
-    return _dataset("read_parquet", Lazy("parquet", "ParquetSource", *arguments), arguments)
+    return _dataset("parquet", arguments)
 
 
 def read_npy(
@@ -79,10 +87,12 @@ def read_npy(
     storage_options: Options = None,
 ) -> Dataset:
     """Read the rows of ``.npy`` files. A sample is the row itself."""
-    from aioloader._formats.npy import NpySource
+    if columns is not None:
+        from aioloader._formats.npy import NO_COLUMNS
 
+        raise ValueError(NO_COLUMNS)
     arguments = source_arguments(files, columns, cache, storage_options)
-    return _dataset("read_npy", NpySource(*arguments), arguments)
+    return _dataset("npy", arguments)
 
 
 @overload
@@ -116,10 +126,7 @@ def read_tar(
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
     arguments = source_arguments(files, columns, cache, storage_options)
-    if stream:
-        parser = Lazy("tar", "Tar.parser", arguments[1])
-        return StreamDataset(Stream(files=Lazy("tar", "TarStream", *arguments), parser=parser))
-    return _dataset("read_tar", Lazy("tar", "TarSource", *arguments), arguments)
+    return _stream("tar", arguments) if stream else _dataset("tar", arguments)
 
 
 @overload
@@ -153,7 +160,4 @@ def read_jsonl(
     With ``stream=True`` no index is built: it starts at once, but has no length.
     """
     arguments = source_arguments(files, columns, cache, storage_options)
-    if stream:
-        parser = Lazy("jsonl", "Jsonl.parser", arguments[1])
-        return StreamDataset(Stream(files=Lazy("jsonl", "JsonlStream", *arguments), parser=parser))
-    return _dataset("read_jsonl", Lazy("jsonl", "JsonlSource", *arguments), arguments)
+    return _stream("jsonl", arguments) if stream else _dataset("jsonl", arguments)

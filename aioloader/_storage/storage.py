@@ -121,6 +121,20 @@ class Storage:
         assert isinstance(origin, LocalFile | RemoteFile)
         return origin.known_beside(path, size, version)
 
+    def name_of(self, location: str) -> str:
+        """Return the ``File.name`` that a file at this path or URL would have."""
+        if is_remote(location):
+            return Address.parse(location, self._options).name
+        return local.absolute(as_path(location), self._cwd)
+
+    async def write(self, location: str, data: bytes) -> None:
+        """Write a file at a path or URL. A reader sees all of it or none."""
+        if is_remote(location):
+            with current_scheduler():
+                await objects.upload(Address.parse(location, self._options), data)
+        else:
+            await to_thread.run_sync(_write, self.name_of(location), data)
+
     def is_literal(self, files: Files) -> bool:
         """Return whether ``find`` takes this for one path or URL, and not for a pattern."""
         return is_literal(files, self._cwd)

@@ -192,7 +192,6 @@ def test_bench_measures_samples_that_cannot_be_stacked(run):
         ("", 2, "COMMAND"),
         ("inspect nothing.tar", 1, "No such file"),
         ("inspect set.mindrecord", 1, "named by its first"),
-        ("inspect .", 1, "is a folder"),
         ("inspect noise", 1, "--format"),
         ("inspect a.jsonl b.tar", 1, "several formats"),
         ("inspect a.jsonl --columns z", 1, "'z'"),

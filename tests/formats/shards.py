@@ -87,7 +87,7 @@ async def stream_all(kind, files, columns=None, into=None):
     samples = [] if into is None else into
 
     async def emit(run):
-        samples.extend(map(kind.record_format.parser(columns).parse, run))
+        samples.extend(map(kind.parser(columns).parse, run))
 
     source = await opened(kind, files, columns)
     await source.stream(range(len(source.names)), emit)

@@ -54,10 +54,10 @@ def convert(arguments: argparse.Namespace) -> int:
 def _table(inputs: Inputs, arguments: argparse.Namespace) -> Table:
     folder = arguments.format is None and os.path.isdir(inputs.named[0])
     kind = "images" if folder else inputs.format
-    dialect = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
+    csv_options = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
     if kind == "csv":
-        return CsvTable(inputs.find(inputs.named), inputs.columns, **dialect)
-    if given := next((name for name, value in dialect.items() if value), None):
+        return CsvTable(inputs.files, inputs.columns, **csv_options)
+    if given := next((name for name, value in csv_options.items() if value), None):
         raise ValueError(f"--{given} is for CSV, and the input's format is {kind}.")
     return ImageTable(inputs) if kind == "images" else SourceTable(inputs.open())
 

@@ -9,7 +9,7 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.text import printable
 from aioloader._formats.common import map_concurrently
-from aioloader._formats.finding import SIDECAR_SUFFIX
+from aioloader._formats.registry import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
 from aioloader._formats.sequential.index import VERSION, BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat, warn_of_links
@@ -97,7 +97,13 @@ class Catalog:
         parts = sorted(self._refused)[:1]
         if len(self._refused) > 1:
             parts.append(f"So are {len(self._refused) - 1} more.")
-        if remote := [file for file in missing if file.remote]:
+        if missing and self._storage.shares_notes:
+            # The text names no shard, so that Python shows it once however many there are.
+            parts = [
+                "Shards that a manifest lists have no sidecar index that fits, so each is "
+                "downloaded whole when it is first needed. Copy the sidecars with the shards."
+            ]
+        elif remote := [file for file in missing if file.remote]:
             size = sum(file.size for file in remote) / 1e6
             parts.append(
                 f"{len(remote)} remote file(s), starting with {remote[0].name}, have no sidecar "

@@ -65,10 +65,6 @@ class RecordFormat(ABC):
     def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
         """Return one row's sample, or raise ``BadRow``."""
 
-    @classmethod
-    def parser(cls, columns: Sequence[str] | None) -> "RowParser":
-        return RowParser(cls, columns)
-
     def check_length(self, length: int) -> None:
         if length > self.max_row_bytes:
             raise DataError(

@@ -13,8 +13,15 @@ from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.finding import find_data_files
+from aioloader._formats.manifest.shards import ShardList
+from aioloader._formats.registry import manifest_among
 from aioloader._formats.sequential.decoding import Decoder
-from aioloader._formats.sequential.record_format import BadRow, RecordFormat, warn_of_links
+from aioloader._formats.sequential.record_format import (
+    BadRow,
+    RecordFormat,
+    RowParser,
+    warn_of_links,
+)
 from aioloader._formats.sequential.scan import decode, threads
 from aioloader._formats.source import Row
 from aioloader._storage.protocol import File, Files
@@ -46,17 +53,25 @@ class SequentialStream:
     """
 
     record_format: ClassVar[type[RecordFormat]]
+    names: Sequence[str]
 
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         self._pattern, self._columns, self._storage = files, columns, storage
+        self._shards: ShardList | None = None
         self._warned_of_links = False
 
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self._files]
+    @classmethod
+    def parser(cls, columns: Sequence[str] | None) -> RowParser:
+        return RowParser(cls.record_format, columns)
 
     async def open(self) -> None:
-        self._files = await find_data_files(self._storage, self._pattern, self.record_format.format)
+        format = self.record_format.format
+        if manifest := manifest_among(self._pattern):
+            self._shards = await ShardList.load(self._storage, manifest, format)
+            self.names = await to_thread.run_sync(lambda shards: shards.names, self._shards)
+        else:
+            self._files = await find_data_files(self._storage, self._pattern, format)
+            self.names = [file.name for file in self._files]
 
     async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
         # Only decompression lets go of the GIL, so more threads would just fight over it.
@@ -88,7 +103,8 @@ class SequentialStream:
         with lane:
             try:
                 for number in files:
-                    await self._read(self._files[number], lane.send, limiters)
+                    file = await self._shards.find(number) if self._shards else self._files[number]
+                    await self._read(file, lane.send, limiters)
             except Exception as error:
                 # The error waits for its lane's turn, as the samples before it do.
                 await lane.send(error)

@@ -1,0 +1,1 @@
+"""Manifests: one file that lists a set of shards, and spares a reader from opening them all."""

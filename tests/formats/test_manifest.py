@@ -1,0 +1,191 @@
+import dataclasses
+import gzip
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import aioloader as al
+from aioloader._cli import main
+from aioloader._datasets.api import node_of
+from tests.formats.shards import lines_of, pack, tar_samples, write
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "formats" / "v1.aiomanifest"
+SHARDS = [range(5), range(0), range(5, 6), range(6, 13)]
+
+
+def write_shard(path, format, ids):
+    if format == "tar":
+        write(path, pack(tar_samples(ids, size=10)))
+    elif format == "jsonl":
+        lines = lines_of({"id": n, "text": str(n)} for n in ids)
+        write(path, gzip.compress(lines, mtime=0) if len(ids) == 7 else lines)
+    elif format == "npy":
+        np.save(path, np.array(ids, np.int32).repeat(2).reshape(-1, 2))
+    elif format == "parquet":
+        # The shards agree on a type only when they are taken together.
+        numbers = pa.array(ids, pa.int32() if len(ids) == 5 else pa.int64())
+        table = pa.table({"id": numbers, "text": pa.array(map(str, ids), pa.string())})
+        pq.write_table(table, path, row_group_size=3)
+    elif ids:
+        with al.MindRecordWriter(path, {"id": {"type": "int32"}, "text": {"type": "string"}}) as w:
+            for n in ids:
+                w.write({"id": n, "text": str(n)})
+
+
+def publish(folder, format, shards=SHARDS):
+    """Write a set and its manifest, and return the shards' names."""
+    (folder / "a b").mkdir(parents=True)
+    for number, ids in enumerate(shards):
+        write_shard(folder / "a b" / f"{number}.{format}", format, ids)
+    assert main(["index", str(folder), "--manifest", str(folder / "set.aiomanifest")]) == 0
+    return sorted(f"a%20b/{path.name}" for path in folder.glob(f"a b/*.{format}"))
+
+
+def run(data, workers=0):
+    """Return a shuffled epoch with its dtypes, and the state after each batch."""
+    with al.DataLoader(data, 4, shuffle=al.Shuffle.PARTIAL, seed=3, num_workers=workers) as loader:
+        return [(repr(batch), loader.state_dict()) for batch in loader]
+
+
+def layout(data):
+    len(data)
+    return repr(dataclasses.astuple(node_of(data).layout()))
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
+@pytest.mark.parametrize("format", ["tar", "jsonl", "npy", "mindrecord"])
+def test_a_manifest_gives_what_the_pattern_gives(server, format, remote):
+    names, read = publish(server.root, format), getattr(al, f"read_{format}")
+    files = [server.url(name) for name in names] if remote else server.root / "a b" / "*"
+    manifest = server.url("set.aiomanifest") if remote else server.root / "set.aiomanifest"
+    for columns in {"npy": [None], "tar": [None, ["cls"]]}.get(format, [None, ["text"]]):
+        ours, theirs = read(manifest, columns=columns), read(files, columns=columns)
+        assert layout(ours) == layout(theirs)
+        assert repr(ours[12]) == repr(theirs[12])
+        assert run(ours) == run(theirs)
+
+
+def test_opening_reads_the_manifest_alone_and_a_rank_only_its_own_shards(server):
+    publish(server.root, "tar", [range(n, n + 4) for n in range(0, 32, 4)])
+    data = al.read_tar(server.url("set.aiomanifest"))
+    assert len(data) == 32
+    assert [request.path for request in server.requests] == ["set.aiomanifest"] * 2
+    with al.DataLoader(data, 4, rank=1, world_size=4, shard_by="block", num_workers=2) as loader:
+        read = {int(label) // 4 for batch in loader for label in batch["cls"]}
+    assert len(read) == 2
+    asked = [(request.method, request.path) for request in server.requests[2:]]
+    shards = [f"a b/{number}.tar" for number in read]
+    assert {path for _, path in asked} == {*shards, *(f"{shard}.aioidx" for shard in shards)}
+    # The workers find all that they need in the cache.
+    assert len(asked) == len(set(asked))
+
+
+def test_a_stream_asks_only_for_its_own_shards(server):
+    publish(server.root, "jsonl")
+    data = al.read_jsonl(server.url("set.aiomanifest"), stream=True)
+    with al.DataLoader(data, 20, rank=0, world_size=2) as loader:
+        assert [batch["id"].tolist() for batch in loader] == [[0, 1, 2, 3, 4, 5]]
+    assert {Path(request.path).stem for request in server.requests} == {"set", "0", "2"}
+
+
+def test_a_filter_reads_its_own_columns(server):
+    publish(server.root, "jsonl")
+    data = al.read_jsonl(server.url("set.aiomanifest"))
+    assert data.filter(lambda row: row == {"id": 7}, columns=["id"])[0] == {"id": 7, "text": "7"}
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
+@pytest.mark.parametrize(
+    ("ids", "how"), [(range(4), "it had 168 bytes"), (range(1, 6), "it has other content")]
+)
+def test_a_changed_shard_is_an_error_even_when_bad_samples_are_skipped(server, ids, how, remote):
+    publish(server.root, "npy")
+    write_shard(server.root / "a b" / "0.npy", "npy", ids)
+    manifest = server.url("set.aiomanifest") if remote else server.root / "set.aiomanifest"
+    with (
+        pytest.raises(al.DataError, match=rf"0\.npy has changed since .*set\.aiomanifest.*{how}"),
+        al.DataLoader(al.read_npy(manifest), 13, on_error="skip", num_workers=0) as loader,
+    ):
+        list(loader)
+
+
+def test_a_shard_written_again_in_place_warns_but_a_copy_of_the_set_does_not(tmp_path):
+    publish(tmp_path / "old", "npy")
+    os.utime(tmp_path / "old" / "a b" / "0.npy", (0, 0))
+    with pytest.warns(UserWarning, match="written again"):
+        assert len(al.read_npy(tmp_path / "old" / "set.aiomanifest")) == 13
+    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
+    assert len(al.read_npy(tmp_path / "new" / "set.aiomanifest")) == 13
+
+
+def test_shards_with_no_sidecars_are_scanned_with_one_warning(server):
+    publish(server.root, "tar")
+    for sidecar in server.root.glob("*/*.aioidx"):
+        sidecar.unlink()
+    data = al.read_tar(server.url("set.aiomanifest"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        assert [data[n]["cls"] for n in (0, 12)] == [b"0", b"12"]
+    assert ["Copy the sidecars" in str(one.message) for one in caught] == [True]
+
+
+def edited(**changes):
+    def edit(data):
+        manifest = json.loads(gzip.decompress(data))
+        (manifest if "version" in changes else manifest["shards"][0]).update(changes)
+        return gzip.compress(json.dumps(manifest).encode())
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: b"", "damaged, or is not a manifest"),
+        (lambda data: b"<html>", "damaged, or is not a manifest"),
+        (lambda data: data[:-9], "damaged"),
+        (edited(version=2), "version 2"),
+        (edited(size=-1), "damaged"),
+        (edited(path="../secret.npy"), "not inside its folder"),
+        (edited(path="/secret.npy"), "not inside its folder"),
+        (edited(block_rows=[6]), "had 6 rows and now has 5"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_manifest_is_named(tmp_path, spoil, message):
+    publish(tmp_path, "npy")
+    path = tmp_path / "set.aiomanifest"
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(al.DataError, match=rf"set\.aiomanifest.*{message}"):
+        len(al.read_npy(path))
+
+
+def test_a_manifest_is_for_its_own_format_and_columns(tmp_path):
+    publish(tmp_path, "mindrecord")
+    path = tmp_path / "set.aiomanifest"
+    with pytest.raises(ValueError, match="lists mindrecord files, not tar"):
+        len(al.read_tar(path))
+    with pytest.raises(ValueError, match="has no column 'label'"):
+        len(al.read_mindrecord(path, columns=["label"]))
+    with pytest.raises(ValueError, match="is a manifest"):
+        len(al.read_tokens(path, dtype="uint16", length=2))
+
+
+def test_version_1_is_still_read_and_written(server):
+    def portable(path):
+        manifest = json.loads(gzip.decompress(path.read_bytes()))
+        shards = [{**shard, "version": None} for shard in manifest["shards"]]
+        return {**manifest, "location": None, "shards": shards}
+
+    publish(server.root, "tar")
+    assert portable(server.root / "set.aiomanifest") == portable(GOLDEN)
+    shutil.copy(GOLDEN, server.root)
+    data = al.read_tar(server.url(GOLDEN.name))
+    assert [data[n] for n in range(len(data))] == tar_samples(range(13), size=10)
