@@ -4,31 +4,51 @@ LIGHT := .venv
 FULL := .venv-all
 NEWEST := .venv-314
 LOWEST := .venv-lowest
+# An editable install builds the core inside the checkout, so it is redone when these change.
+PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/*.py)
+EXPECTED_CORE ?= $(if $(shell command -v $(firstword $(CC))),compiled)
+FUZZ_ROUNDS ?= 500000
 
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-lowest test-all test-heavy lint bench clean
+.PHONY: demo test test-newest test-lowest test-all test-heavy fuzz lint bench clean
 
 demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
 
 test: $(LIGHT)/.test
-	$(LIGHT)/bin/python -m pytest -q -n 2
+	EXPECTED_CORE=$(EXPECTED_CORE) $(LIGHT)/bin/python -m pytest -q -n 2
 
 # The same tests on conda-forge's Python 3.14, which lacks calls such as os.memfd_create.
 test-newest: $(NEWEST)/.test
-	$(NEWEST)/bin/python -m pytest -q -n 2
+	EXPECTED_CORE=$(EXPECTED_CORE) $(NEWEST)/bin/python -m pytest -q -n 2
 
-# The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states.
-test-lowest: $(LOWEST)/.test
-	$(LOWEST)/bin/python -m pytest -q -n 2
+# The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states and
+# no compiler. They run in an unpacked sdist, since the checkout holds the others' compiled core.
+test-lowest: $(LOWEST)/.tools
+	rm -rf $(LOWEST)/dist $(LOWEST)/source
+	$(LOWEST)/bin/python -m hatchling build -t sdist -d $(LOWEST)/dist
+	mkdir $(LOWEST)/source
+	tar -xzf $(LOWEST)/dist/*.tar.gz --strip-components=1 -C $(LOWEST)/source
+	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/constraints.txt
+	cd $(LOWEST)/source && CC=no-such-compiler \
+		../bin/python -m pip install -q -c ../constraints.txt -e ".[test]"
+	cd $(LOWEST)/source && EXPECTED_CORE=numpy "$(CURDIR)/$(LOWEST)/bin/python" -m pytest -q -n 2
 
 # Adds the tests that need torch, MindSpore, an S3 server or a cluster.
 test-all: test test-heavy
 
 test-heavy: $(FULL)/.test-all
 	$(FULL)/bin/python -m pytest -q -n 2 --dist loadfile --heavy tests/heavy
+
+# Runs the core's loops on random input under AddressSanitizer and UndefinedBehaviorSanitizer.
+# Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
+fuzz:
+	@mkdir -p build
+	$(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=address,undefined \
+		-fno-sanitize-recover=all native/fuzz.c native/gather.c native/integers.c -o build/fuzz
+	build/fuzz $(FUZZ_ROUNDS)
 
 lint: $(FULL)/.test-all
 	$(FULL)/bin/ruff check .
@@ -40,7 +60,7 @@ bench: $(FULL)/.bench
 	$(FULL)/bin/python -m benchmarks
 
 clean:
-	rm -rf $(LIGHT) $(FULL) $(NEWEST) $(LOWEST) benchmarks/data
+	rm -rf $(LIGHT) $(FULL) $(NEWEST) $(LOWEST) benchmarks/data build aioloader/_base/*.so
 
 $(LIGHT)/bin/python $(FULL)/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
@@ -52,23 +72,22 @@ $(NEWEST)/bin/python:
 $(LOWEST)/bin/python:
 	$(OLDEST_PYTHON) -m venv $(LOWEST)
 
-$(LIGHT)/.core: pyproject.toml | $(LIGHT)/bin/python
+$(LIGHT)/.core: $(PACKAGING) | $(LIGHT)/bin/python
 	$(LIGHT)/bin/python -m pip install -q -e .
 	@touch $@
 
-$(LIGHT)/.test: pyproject.toml | $(LIGHT)/bin/python
+$(LIGHT)/.test: $(PACKAGING) | $(LIGHT)/bin/python
 	$(LIGHT)/bin/python -m pip install -q -e ".[test]"
 	@touch $@ $(LIGHT)/.core
 
-$(NEWEST)/.test: pyproject.toml | $(NEWEST)/bin/python
+$(NEWEST)/.test: $(PACKAGING) | $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -m pip install -q -e ".[test]"
 	@touch $@
 
-$(LOWEST)/.test: pyproject.toml .ci/lowest.py | $(LOWEST)/bin/python
-	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e ".[test]"
+$(LOWEST)/.tools: | $(LOWEST)/bin/python
+	$(LOWEST)/bin/python -m pip install -q hatchling
 	@touch $@
 
-$(FULL)/.test-all $(FULL)/.bench: $(FULL)/.%: pyproject.toml | $(FULL)/bin/python
+$(FULL)/.test-all $(FULL)/.bench: $(FULL)/.%: $(PACKAGING) | $(FULL)/bin/python
 	$(FULL)/bin/python -m pip install -q -e ".[$*]"
 	@touch $@

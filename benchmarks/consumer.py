@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 
-from benchmarks.datasets import plain_dataset
+from benchmarks.datasets import Jpegs, plain_dataset
+from benchmarks.photos import is_crop_of
 
 _PAGE = 4096
 _SPOTS = 8
@@ -59,9 +60,11 @@ class Epoch:
             raise WrongOutput("The samples were not shuffled.")
         if previous is not None and np.array_equal(order, previous._order()):
             raise WrongOutput("Two epochs came in the same order.")
-        dataset = plain_dataset(self._workload)
+        dataset, matches = plain_dataset(self._workload), np.array_equal
+        if self._workload.name == "photos":  # Each contender draws its own crops.
+            dataset, matches = Jpegs(self._workload), is_crop_of
         for label, data in self._spots:
-            if not np.array_equal(data, dataset[label]["data"]):
+            if not matches(dataset[label]["data"], data):
                 raise WrongOutput(f"Sample {label} has the wrong content.")
 
     def _order(self):

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any
 
 _PACKAGES = {
+    "dali_peer": ["nvidia", "nvidia.dali"],
     "grain_peer": ["grain"],
     "mindspore_peer": ["mindspore"],
     "spdl_peer": ["spdl"],
@@ -33,7 +35,9 @@ class Contender:
 
     @property
     def missing(self) -> list[str]:
-        return [name for name in _PACKAGES.get(self.module, []) if not find_spec(name)]
+        # Looking for a module inside a missing package would raise, so the first one ends it.
+        absent = (name for name in _PACKAGES.get(self.module, []) if not find_spec(name))
+        return list(islice(absent, 1))
 
 
 def _one(name, module, *candidates, **fields):
@@ -78,6 +82,12 @@ CONTENDERS = {
         _one("Grain", "grain_peer", {"threads": 2}, {"processes": 2}),
         # A loop on one thread has no start-up to spread, and is slow here, so it runs for less.
         *(replace(one, share=0.25) for one in _INLINE),
+    ),
+    "photos": (
+        OURS,
+        _one("aioloader-Pillow", "ours", {"workers": 2, "pillow": True}),
+        _TORCH_2,
+        _one("DALI", "dali_peer", {"threads": 2}, {"threads": 3}),
     ),
     "big": (
         OURS,

@@ -9,6 +9,8 @@ import mmap
 
 import numpy as np
 
+from benchmarks.photos import crop_with_pillow
+
 _CROP = (138, 75, 362, 299)
 """The middle 224 x 224 of 500 x 375."""
 
@@ -80,6 +82,11 @@ class Images(Jpegs):
         return decode_sample(super().__getitem__(index))
 
 
+class Photos(Jpegs):
+    def __getitem__(self, index):
+        return crop_with_pillow(super().__getitem__(index))
+
+
 class Big(_Counted):
     def __getitem__(self, index):
         return {"data": np.full((3, 224, 224), index, np.float32), "label": index}
@@ -96,5 +103,5 @@ class Dicts(_Counted):
 
 
 def plain_dataset(workload):
-    kinds = {"jpeg": Images, "remote": Jpegs, "big": Big, "python": Dicts}
+    kinds = {"jpeg": Images, "photos": Photos, "remote": Jpegs, "big": Big, "python": Dicts}
     return kinds.get(workload.name, Rows)(workload)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from aioloader._datasets.api import node_of
+from benchmarks import photos
 from benchmarks.datasets import Jpegs, Rows
 from benchmarks.fresh import fresh
 
@@ -20,6 +21,7 @@ _COLUMNS = {
     "rows": {"type": "float32", "shape": [64]},
     "tokens": {"type": "int32", "shape": [512]},
     "jpeg": {"type": "bytes"},
+    "photos": {"type": "bytes"},
 }
 _VOCABULARY = 50_000
 _ROWS_PER_CALL = 10_000
@@ -52,8 +54,9 @@ def _write(workload):
         np.save(folder / "rows.npy", make(rng, workload.count))
         samples = Rows(workload)
     else:
+        make = photos.jpegs if workload.name == "photos" else _jpegs
         with open(folder / "jpegs.bin", "wb") as file:
-            sizes = [file.write(jpeg) for jpeg in _jpegs(rng, workload.count)]
+            sizes = [file.write(jpeg) for jpeg in make(rng, workload.count)]
         np.save(folder / "bounds.npy", np.cumsum([0, *sizes]))
         samples = Jpegs(workload)
     (_write_tars if workload.remote else _write_mindrecord)(workload, samples)

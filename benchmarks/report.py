@@ -11,7 +11,16 @@ from pathlib import Path
 from benchmarks.race import describe, median
 from benchmarks.workloads import FASTEST, FASTEST_GATHERING, TARGETS, TORCH_2
 
-_LIBRARIES = {"numpy", "pillow", "mindspore", "torch", "spdl", "grain", "webdataset"}
+_LIBRARIES = {
+    "numpy",
+    "nvidia-dali-cuda120",
+    "pillow",
+    "mindspore",
+    "torch",
+    "spdl",
+    "grain",
+    "webdataset",
+}
 
 
 def load(path):

@@ -36,7 +36,7 @@ class Trial:
     def __init__(self, workload, module, setting, runner):
         self._workload, self._setting, self._runner = workload, setting, runner
         self._module = importlib.import_module(f"benchmarks.loaders.{module}")
-        if workload.name == "jpeg":
+        if workload.name in ("jpeg", "photos"):
             importlib.import_module("PIL.Image").preinit()
         usage.settle()
 

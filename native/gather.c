@@ -11,7 +11,8 @@ static inline bool inside(Buffer source, uint64_t start, uint64_t length) {
 static inline void prefetch(Buffer source, Buffer starts, size_t row) {
     if (row < starts.size / 8) {
         /* A prefetch never faults, so its address needs no check. */
-        __builtin_prefetch((const void *)((uintptr_t)source.data + (uintptr_t)element(starts, row)));
+        uintptr_t address = (uintptr_t)source.data + (uintptr_t)element(starts, row);
+        __builtin_prefetch((const void *)address);
     }
 }
 

@@ -117,7 +117,10 @@ Status count_integers(Buffer data, Buffer lengths, Buffer counts) {
     return OK;
 }
 
-static bool expand_array(Cursor *cursor, const uint8_t *codes, size_t count, bool wide, bool vector) {
+/* Expands one array. Returns false if its codes are wrong or the data ends first. */
+static bool expand_array(
+    Cursor *cursor, const uint8_t *codes, size_t count, bool wide, bool vector
+) {
     size_t whole = count / 4;
     for (size_t done = 0; done < whole; done++) {
 #if defined(__x86_64__)

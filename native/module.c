@@ -69,7 +69,8 @@ static PyObject *py_expand_integers(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"gather_rows", py_gather_rows, METH_VARARGS, "gather_rows(source, starts, out)"},
-    {"gather_ranges", py_gather_ranges, METH_VARARGS, "gather_ranges(source, starts, lengths, out)"},
+    {"gather_ranges", py_gather_ranges, METH_VARARGS,
+     "gather_ranges(source, starts, lengths, out)"},
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},

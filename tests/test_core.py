@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import aioloader as al
 from aioloader._base import native
 from aioloader._base.gather import gather_ranges, gather_rows
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
@@ -141,3 +142,15 @@ def test_the_core_refuses_an_output_of_the_wrong_size(size):
         with pytest.raises(ValueError, match="sizes"):
             call(memory[:size])
         assert (memory[size:] == 255).all()
+
+
+def test_a_file_cut_short_under_the_workers_is_a_data_error(tmp_path):
+    path = tmp_path / "tokens.mindrecord"
+    with al.MindRecordWriter(path, {"ids": {"type": "int32", "shape": [512]}}) as writer:
+        for row in range(600):
+            writer.write({"ids": np.arange(512, dtype=np.int32) * row})
+    with al.DataLoader(al.read_mindrecord(path), 4, shuffle=True, num_workers=1) as loader:
+        assert sum(len(batch["ids"]) for batch in loader) == 600  # Now the file is mapped.
+        os.truncate(path, 4096)
+        with pytest.raises(al.DataError, match=r"tokens\.mindrecord"):
+            list(loader)

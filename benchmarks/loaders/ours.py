@@ -3,6 +3,7 @@ import warnings
 import aioloader as al
 from benchmarks.datasets import decode_sample, plain_dataset
 from benchmarks.loaders import shard_urls
+from benchmarks.photos import crop_with_pillow, crop_with_vision
 
 ASYNC = True
 
@@ -12,7 +13,7 @@ def open_loader(workload, workers=2, concurrency=64, **reading):
     return al.DataLoader(data, size, shuffle=True, num_workers=workers, concurrency=concurrency)
 
 
-def dataset(workload, sidecars=True, **options):
+def dataset(workload, sidecars=True, pillow=False, **options):
     if workload.remote:
         # An outdated sidecar must not pass for a slow loader.
         warnings.filterwarnings("error" if sidecars else "ignore", ".*sidecar")
@@ -20,4 +21,6 @@ def dataset(workload, sidecars=True, **options):
     if not workload.mindrecord:
         return plain_dataset(workload)
     data = al.read_mindrecord(workload.files[0])
+    if workload.name == "photos":
+        return data.map(crop_with_pillow) if pillow else data.random_map(crop_with_vision)
     return data.map(decode_sample) if workload.name == "jpeg" else data

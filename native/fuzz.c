@@ -1,0 +1,140 @@
+/* Feeds the loops valid and damaged input, in buffers of exact sizes, so that AddressSanitizer
+ * sees any step outside one. `make fuzz` builds and runs it.
+ *
+ * Usage: fuzz [rounds] [seed]
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "loops.h"
+
+enum { MOST_ROWS = 12, MOST_ELEMENTS = 40, ROW_BYTES = 4 + MOST_ELEMENTS * 9 };
+
+static uint64_t state;
+static unsigned long long round_, outcomes[WRONG_SIZE + 1];
+
+#define REQUIRE(condition)                                                                   \
+    do {                                                                                     \
+        if (!(condition)) {                                                                  \
+            fprintf(stderr, "Round %llu, line %d: not %s\n", round_, __LINE__, #condition);  \
+            abort();                                                                         \
+        }                                                                                    \
+    } while (0)
+
+static uint64_t draw(void) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return state ^ state >> 32;
+}
+
+static size_t below(size_t limit) { return draw() % limit; }
+
+/* Mostly returns the value, and sometimes one that is near it, negative or huge. */
+static uint64_t disturbed(uint64_t value) {
+    switch (below(48)) {
+    case 0: return value + below(17) - 8;
+    case 1: return -value;
+    case 2: return draw() >> below(64);
+    default: return value;
+    }
+}
+
+static Buffer allocated(size_t size) { return (Buffer){malloc(size), size}; }
+
+static Buffer copied(const void *bytes, size_t size) {
+    Buffer buffer = allocated(size);
+    memcpy(buffer.data, bytes, size);
+    return buffer;
+}
+
+/* Writes a random compressed array and its values, and returns its size in bytes. */
+static size_t write_array(uint8_t *stored, int64_t *values, size_t count, unsigned kinds) {
+    size_t size = 4 + (count + 3) / 4;
+    memset(stored, 0, size);
+    stored[3] = (uint8_t)count;
+    for (size_t index = 0; index < count; index++) {
+        unsigned code = below(kinds), width = 1u << code;
+        stored[4 + index / 4] |= code << (6 - 2 * (index % 4));
+        values[index] = (int64_t)draw() >> (64 - 8 * width);
+        memcpy(stored + size, &values[index], width);
+        size += width;
+    }
+    return size;
+}
+
+static void fuzz_integers(void) {
+    uint8_t stored[MOST_ROWS * ROW_BYTES];
+    int64_t values[MOST_ROWS * MOST_ELEMENTS];
+    uint64_t sizes[MOST_ROWS];
+    size_t rows = below(MOST_ROWS), size = 0, total = 0;
+    unsigned kinds = 1 + below(4);
+    bool wide = below(2), intact = below(3) == 0;
+    for (size_t row = 0; row < rows; row++) {
+        size_t count = below(MOST_ELEMENTS);
+        size += sizes[row] = write_array(stored + size, values + total, count, kinds);
+        total += count;
+    }
+    size_t item = wide ? 8 : 4, room = total * item;
+    if (!intact) {
+        for (size_t left = size ? below(3) : 0; left; left--) stored[below(size)] = (uint8_t)draw();
+        for (size_t row = 0; row < rows; row++) sizes[row] = disturbed(sizes[row]);
+        if (below(8) == 0) size = below(size + 1);
+        if (below(8) == 0) room = below(room + 16);
+    }
+
+    Buffer data = copied(stored, size), lengths = copied(sizes, rows * 8);
+    Buffer counts = allocated(rows * 8), out = allocated(room), scalar = allocated(room);
+    if (count_integers(data, lengths, counts) == OK) {
+        for (size_t row = 0; row < rows; row++) REQUIRE(element(counts, row) <= sizes[row]);
+    }
+    Status status = expand_integers(data, lengths, out, wide, true);
+    outcomes[status]++;
+    REQUIRE(status == expand_integers(data, lengths, scalar, wide, false));
+    REQUIRE(status != OK || !memcmp(out.data, scalar.data, room));
+    if (intact && (wide || kinds < 4)) {
+        REQUIRE(status == OK);
+        for (size_t at = 0; at < total; at++) {
+            REQUIRE(!memcmp(out.data + at * item, values + at, item));
+        }
+    }
+    free(data.data), free(lengths.data), free(counts.data), free(out.data), free(scalar.data);
+}
+
+static void fuzz_gather(void) {
+    uint64_t places[MOST_ROWS], sizes[MOST_ROWS];
+    size_t rows = below(MOST_ROWS), width = below(12), total = 0;
+    bool ragged = below(2);
+    Buffer source = allocated(12 + below(64));
+    for (size_t at = 0; at < source.size; at++) source.data[at] = (uint8_t)draw();
+    for (size_t row = 0; row < rows; row++) {
+        total += sizes[row] = ragged ? below(12) : width;
+        places[row] = disturbed(below(source.size - sizes[row] + 1));
+        if (ragged) sizes[row] = disturbed(sizes[row]);
+    }
+
+    Buffer starts = copied(places, rows * 8), lengths = copied(sizes, rows * 8);
+    Buffer out = allocated(disturbed(total) % 256);
+    Status status =
+        ragged ? gather_ranges(source, starts, lengths, out) : gather_rows(source, starts, out);
+    outcomes[status]++;
+    for (size_t row = 0, at = 0; status == OK && row < rows; row++) {
+        size_t length = ragged ? sizes[row] : out.size / rows;
+        REQUIRE(!memcmp(out.data + at, source.data + places[row], length));
+        at += length;
+    }
+    free(source.data), free(starts.data), free(lengths.data), free(out.data);
+}
+
+int main(int argc, char **argv) {
+    unsigned long long rounds = argc > 1 ? strtoull(argv[1], NULL, 10) : 200000;
+    state = argc > 2 ? strtoull(argv[2], NULL, 10) : 0;
+    printf("Vector instructions: %s\n", prepare_integers() ? "yes" : "no");
+    for (; round_ < rounds; round_++) {
+        fuzz_integers();
+        fuzz_gather();
+    }
+    for (int status = OK; status <= WRONG_SIZE; status++) {
+        printf("Status %d: %llu times\n", status, outcomes[status]);
+        REQUIRE(outcomes[status] > 0); /* Or the input no longer reaches every check. */
+    }
+    return 0;
+}
