@@ -53,6 +53,11 @@ class StreamDataset(IterableDataset):
     def __aiter__(self) -> AsyncIterator[Any]:
         return aiter(self._loader())
 
+    def __repr__(self) -> str:
+        from aioloader._datasets.display.text import stream_repr
+
+        return stream_repr(Stream.of(self))
+
     def _loader(self) -> "DataLoader":
         from aioloader._loader import DataLoader  # Workers import this module, and need no loader.
 

@@ -1,8 +1,18 @@
 """Showing text that comes from files or their names."""
 
+import functools
+
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would act on or hide, line breaks included."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def function_name(function: object) -> str:
+    """Return the name of a function, of the one inside a ``partial``, or of a callable's class."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", None)
+    return printable(name if isinstance(name, str) else type(function).__name__)

@@ -132,13 +132,13 @@ class SubclassAdapter(Transform):
 
     def __init__(self, target: Any, inner: Node) -> None:
         super().__init__(inner)
-        self._target = target
+        self.target = target
 
     async def open(self) -> None:
-        await self._target.open()
+        await self.target.open()
 
     def __len__(self) -> int:
-        return len(self._target)
+        return len(self.target)
 
     def layout(self) -> Layout:
         layout = self.inner.layout()

@@ -7,7 +7,7 @@ identifiers.
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter, is
 from aioloader._datasets.filtering import FilterNode
 from aioloader._datasets.maps import mapped
 from aioloader._datasets.node import Node
+from aioloader._datasets.own_members import is_own, own_property
 from aioloader._datasets.reading import read_one, read_one_async
 from aioloader._datasets.routing import ConcatNode, SubsetNode
+from aioloader._datasets.slicing import SliceNode
 from aioloader._datasets.sources import ArrayNode
 
 if TYPE_CHECKING:
@@ -72,12 +74,37 @@ class Dataset(Generic[T_co]):
         return len(_own_node(self))
 
     def __getitem__(self, index: Any) -> T_co:
-        """Read one sample, blocking. Where a step is ``async def``, await the result."""
+        """Read one sample, blocking. Where a step is ``async def``, await the result.
+
+        A slice gives a ``Subset``, and reads nothing.
+        """
         if _NODE not in vars(self):
             raise TypeError(f"{type(self).__name__} has no __getitem__. Define one.")
         node = _own_node(self)
-        sample: Any = (read_one_async if node.traits.is_async else read_one)(node, index)
-        return sample  # type: ignore[no-any-return]
+        if isinstance(index, slice) and is_own(type(self)) and node.is_sized:
+            return cast(T_co, dataset_over(SliceNode(node, index), Subset, [self]))
+        return cast(T_co, (read_one_async if node.traits.is_async else read_one)(node, index))
+
+    @own_property
+    def schema(self) -> dict[str, str]:
+        """The type of each column of a reader's dataset, in words. Like ``len``, it opens it."""
+        from aioloader._datasets.display.text import schema_of
+
+        return schema_of(_own_node(self))
+
+    def __repr__(self) -> str:
+        if not (is_own(type(self)) and _NODE in vars(self)):
+            return super().__repr__()
+        from aioloader._datasets.display.text import dataset_repr
+
+        return dataset_repr(_own_node(self))
+
+    @own_property
+    def _repr_html_(self) -> Callable[[], str | None]:
+        """The method through which a notebook shows the first samples of an open dataset."""
+        from aioloader._datasets.display.table import table_of
+
+        return lambda: table_of(_own_node(self)) if _NODE in vars(self) else None
 
 
 class _Reassignable(Dataset):

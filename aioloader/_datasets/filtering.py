@@ -11,6 +11,7 @@ from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.deferred import to_thread
 from aioloader._base.once import Once
+from aioloader._base.text import function_name
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.maps import mapped, require_callable
@@ -34,7 +35,9 @@ def predicate(fn: Callable[[Any], Any], columns: Sequence[str] | None) -> Callab
     async def awaited(sample: Any) -> bool:
         return bool(await fn(shown(sample)))
 
-    return awaited if is_async(fn) else lambda sample: bool(fn(shown(sample)))
+    keeps = awaited if is_async(fn) else lambda sample: bool(fn(shown(sample)))
+    keeps.__name__ = function_name(fn)
+    return keeps
 
 
 class FilterNode(SubsetNode):
@@ -43,6 +46,7 @@ class FilterNode(SubsetNode):
     def __init__(self, inner: Node, fn: Callable[[Any], Any], columns: Sequence[str] | None):
         super().__init__(inner, [])
         self._predicate: Callable[[Any], Any] | None = predicate(fn, columns)
+        self.name = function_name(fn)
         self._columns = columns
         self._opened = Once()
 

@@ -10,6 +10,7 @@ from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
 from aioloader._datasets.maps import mapped
 from aioloader._datasets.node import Node, Prefetched, Transform
+from aioloader._datasets.sources import ReaderCall
 from aioloader._formats.lazy import Lazy
 
 DROPPED = object()
@@ -34,6 +35,7 @@ class Stream:
     parser: Lazy | None = None
     """The ``RowParser`` that turns one of the files' rows into a sample."""
     operations: tuple[Operation, ...] = ()
+    call: ReaderCall | None = None
 
     @staticmethod
     def of(dataset: Any) -> "Stream":

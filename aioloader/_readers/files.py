@@ -46,7 +46,8 @@ def _dataset(format: str, arguments: tuple[Any, Columns, Any], **options: Any) -
 def _stream(format: str, arguments: tuple[Any, Columns, Any]) -> IterableDataset:
     stream = FORMATS[format].stream
     parser = Lazy(format, f"{stream}.parser", arguments[1])
-    return StreamDataset(Stream(files=Lazy(format, stream, *arguments), parser=parser))
+    call = ReaderCall(f"read_{format}", arguments[0], {"columns": arguments[1], "stream": True})
+    return StreamDataset(Stream(files=Lazy(format, stream, *arguments), parser=parser, call=call))
 
 
 def read_mindrecord(
