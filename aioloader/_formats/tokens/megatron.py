@@ -69,7 +69,7 @@ def document_edges(data: bytes, name: str) -> Indices:
         return edges  # The writer never ended a document, so each sequence stands alone.
     if not boundaries or firsts[0] or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
         raise _damaged(name, f"its documents do not cover its {sequences:,} sequences in order")
-    return edges[firsts]
+    return edges.take(firsts)
 
 
 def _damaged(name: str, why: str) -> DataError:
