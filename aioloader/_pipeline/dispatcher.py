@@ -147,6 +147,8 @@ class Dispatcher:
         while self._delivered in self._early:
             built = self._early.pop(self._delivered)
             if isinstance(built.result, Failure):
+                if isinstance(built.result.error, asyncio.CancelledError):
+                    self.output.end(built.result.error)  # A task group would swallow it.
                 raise built.result.error  # Its place stays empty, so no later batch passes it.
             self.output.ready.append(built)
             self._delivered += 1

@@ -95,6 +95,10 @@ async def test_each_type_reads_the_same_beside_a_null_or_not(tmp_path, case, nul
     column, expected = CASES[case]
     column = pa.concat_arrays([pa.nulls(nulls, column.type), column])
     path = write(tmp_path / "a.parquet", parquet_of({"a.b": column}))
+    if nulls and case in ("matrices", "tensors") and int(pa.__version__.split(".")[0]) < 26:
+        with pytest.raises(DataError, match="needs pyarrow 26"):
+            await read_all(ParquetSource, path)
+        return
     values = [sample["a.b"] for sample in await read_all(ParquetSource, path)]
     assert exactly(values) == exactly([None] * nulls + expected)
 

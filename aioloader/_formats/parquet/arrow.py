@@ -26,6 +26,8 @@ def blaming(where: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = "".join(c if c.isprintable() else " " for c in str(error)).strip()
+        if reason.startswith("Expected all lists to be of size"):
+            reason += ". A null in a column of fixed-size lists needs pyarrow 26 or later."
         raise DataError(f"Cannot read {where}: {reason or type(error).__name__}") from None
 
 
