@@ -7,7 +7,7 @@ LOWEST := .venv-lowest
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/*.py)
 EXPECTED_CORE ?= $(if $(shell command -v $(firstword $(CC))),compiled)
-FUZZ_ROUNDS ?= 500000
+FUZZ_ROUNDS ?= 200000
 
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -3,6 +3,7 @@
  *
  * Usage: fuzz [rounds] [seed]
  */
+#define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,7 +12,7 @@
 enum { MOST_ROWS = 12, MOST_ELEMENTS = 40, ROW_BYTES = 4 + MOST_ELEMENTS * 9 };
 
 static uint64_t state;
-static unsigned long long round_, outcomes[WRONG_SIZE + 1];
+static unsigned long long round_, outcomes[UNREAD + 1];
 
 #define REQUIRE(condition)                                                                   \
     do {                                                                                     \
@@ -124,15 +125,60 @@ static void fuzz_gather(void) {
     free(source.data), free(starts.data), free(lengths.data), free(out.data);
 }
 
+static void fuzz_reading(int fd, Buffer content) {
+    uint64_t table[MOST_ROWS][3], start = below(content.size), total = 0;
+    size_t rows = below(MOST_ROWS), longest = below(8) ? 40 : 20000;
+    bool apart = true;
+    for (size_t row = 0; row < rows; row++) {
+        uint64_t length = below(longest);
+        table[row][0] = disturbed(start);
+        table[row][1] = disturbed(length);
+        table[row][2] = disturbed(total);
+        apart &= table[row][1] <= length && table[row][2] == total;
+        start += below(2 * longest + 1200);
+        total += length;
+    }
+    Buffer ranges = copied(table, rows * sizeof table[0]), out = allocated(total);
+    Status status = read_ranges(fd, ranges, out);
+    outcomes[status]++;
+    for (size_t row = 0; status == OK && apart && row < rows; row++) {
+        uint64_t *range = table[row];
+        REQUIRE(!range[1] || !memcmp(out.data + range[2], content.data + range[0], range[1]));
+    }
+    free(ranges.data), free(out.data);
+}
+
+static void fuzz_rows(void) {
+    Buffer chunk = allocated(below(200)), starts = allocated(below(200));
+    memset(chunk.data, 0, chunk.size);
+    for (uint64_t at = 0, length; at + 8 <= chunk.size; at += 8 + length % 24) {
+        length = disturbed(below(24));
+        memcpy(chunk.data + at, &length, 8);
+    }
+    size_t found = find_rows(chunk, starts);
+    for (size_t row = 0; row < found; row++) {
+        REQUIRE(element(starts, row) + 8 <= chunk.size);
+        REQUIRE(row == 0 || element(starts, row) >= element(starts, row - 1) + 8);
+    }
+    free(chunk.data), free(starts.data);
+}
+
 int main(int argc, char **argv) {
     unsigned long long rounds = argc > 1 ? strtoull(argv[1], NULL, 10) : 200000;
     state = argc > 2 ? strtoull(argv[2], NULL, 10) : 0;
     printf("Vector instructions: %s\n", prepare_integers() ? "yes" : "no");
+    Buffer content = allocated(200000);
+    for (size_t at = 0; at < content.size; at++) content.data[at] = (uint8_t)draw();
+    FILE *file = tmpfile();
+    REQUIRE(file && fwrite(content.data, content.size, 1, file) == 1 && !fflush(file));
     for (; round_ < rounds; round_++) {
         fuzz_integers();
         fuzz_gather();
+        fuzz_reading(fileno(file), content);
+        fuzz_rows();
     }
-    for (int status = OK; status <= WRONG_SIZE; status++) {
+    free(content.data), fclose(file);
+    for (int status = OK; status <= UNREAD; status++) {
         printf("Status %d: %llu times\n", status, outcomes[status]);
         REQUIRE(outcomes[status] > 0); /* Or the input no longer reaches every check. */
     }

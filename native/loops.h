@@ -32,6 +32,8 @@ typedef enum {
     /* The caller's arguments are wrong. */
     OUTSIDE_SOURCE,
     WRONG_SIZE,
+    /* A file ended early, or the system refused to read it. */
+    UNREAD,
 } Status;
 
 /* Returns one element of an int64 array. A negative one becomes too large for any buffer. */
@@ -46,6 +48,14 @@ Status gather_rows(Buffer source, Buffer starts, Buffer out);
 
 /* Fills `out` with ranges of `source`, back to back. `starts` and `lengths` are int64. */
 Status gather_ranges(Buffer source, Buffer starts, Buffer lengths, Buffer out);
+
+/* Reads ranges of a file into `out`. Each is three int64 in `ranges`: its start in the file, its
+ * length, and its place in `out`. Neighbours in ascending order share a system call. */
+Status read_ranges(int fd, Buffer ranges, Buffer out);
+
+/* `chunk` starts with a MindRecord row, which is a 64-bit length and that many bytes. Fills the
+ * int64 `starts` with the place of each row whose length is in `chunk`, and returns how many. */
+size_t find_rows(Buffer chunk, Buffer starts);
 
 /* Builds the tables of `expand_integers`. Call it first. Returns whether the processor has the
  * vector instructions. */

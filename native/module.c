@@ -1,13 +1,16 @@
 /* The extension module aioloader._base._core, which lends Python's buffers to the loops.
  *
- * Each function takes contiguous buffers, releases the GIL, and returns a Status: 0, or the kind
- * of damage that it found. Wrong arguments raise instead.
+ * Each function takes contiguous buffers, releases the GIL, and returns what its loop does.
+ * A Status that means wrong arguments raises instead.
  */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "loops.h"
+
+/* Raise this, and its twin in native.py, whenever a function is added or its meaning changes. */
+enum { INTERFACE = 1 };
 
 static Buffer bytes_of(const Py_buffer *view) { return (Buffer){view->buf, (size_t)view->len}; }
 
@@ -52,6 +55,29 @@ static PyObject *py_gather_ranges(PyObject *module, PyObject *args) {
     return finish(status, views, 4);
 }
 
+static PyObject *py_read_ranges(PyObject *module, PyObject *args) {
+    Py_buffer views[2];
+    Status status;
+    int fd;
+    if (!PyArg_ParseTuple(args, "iy*w*", &fd, views, views + 1)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = read_ranges(fd, bytes_of(views), bytes_of(views + 1));
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 2);
+}
+
+static PyObject *py_find_rows(PyObject *module, PyObject *args) {
+    Py_buffer chunk, starts;
+    size_t found;
+    if (!PyArg_ParseTuple(args, "y*w*", &chunk, &starts)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    found = find_rows(bytes_of(&chunk), bytes_of(&starts));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&chunk);
+    PyBuffer_Release(&starts);
+    return PyLong_FromSize_t(found);
+}
+
 static PyObject *py_expand_integers(PyObject *module, PyObject *args) {
     Py_buffer views[3];
     Status status;
@@ -71,6 +97,8 @@ static PyMethodDef methods[] = {
     {"gather_rows", py_gather_rows, METH_VARARGS, "gather_rows(source, starts, out)"},
     {"gather_ranges", py_gather_ranges, METH_VARARGS,
      "gather_ranges(source, starts, lengths, out)"},
+    {"read_ranges", py_read_ranges, METH_VARARGS, "read_ranges(fd, ranges, out)"},
+    {"find_rows", py_find_rows, METH_VARARGS, "find_rows(chunk, starts)"},
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},
@@ -78,6 +106,7 @@ static PyMethodDef methods[] = {
 };
 
 static int prepare(PyObject *module) {
+    if (PyModule_AddIntMacro(module, INTERFACE) < 0) return -1;
     return PyModule_AddObjectRef(module, "VECTOR", prepare_integers() ? Py_True : Py_False);
 }
 

@@ -15,6 +15,10 @@ from aioloader._base import native
 from aioloader._base.gather import gather_ranges, gather_rows
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
 from aioloader._formats.mindrecord.schema import Malformed
+from aioloader._formats.mindrecord.walk import row_edges
+from aioloader._storage.local.file import LocalFile
+from aioloader._storage.local.fileset import LocalSet
+from aioloader._storage.protocol import Spans
 
 CORES = [None]
 if core := native.compiled:
@@ -34,7 +38,7 @@ def outcomes(function, *arguments):
         with mock.patch.object(native, "compiled", one):
             try:
                 found.append(function(*arguments).tolist())
-            except (Malformed, IndexError) as error:
+            except (Malformed, IndexError, al.DataError) as error:
                 found.append((type(error), str(error)))
     return found
 
@@ -43,6 +47,13 @@ def test_the_expected_core_is_in_use():
     if not (expected := os.environ.get("EXPECTED_CORE")):
         pytest.skip("The Makefile says which core each environment should have.")
     assert expected == native.CORE
+
+
+@needs_core
+def test_a_core_from_other_sources_is_left_unused(monkeypatch, caplog):
+    monkeypatch.setattr(core, "INTERFACE", 0)
+    assert native._load() is None
+    assert "Install aioloader again" in caplog.text
 
 
 def expanded(rows, dtype):
@@ -126,6 +137,56 @@ def test_ranges_are_gathered_or_refused(ranges):
     parts = sliced(ranges)
     expected = OUTSIDE if parts is None else [byte for part in parts for byte in part]
     assert outcomes(gather_ranges, SOURCE, starts, lengths) == [expected] * len(CORES)
+
+
+CONTENTS = [np.random.default_rng(seed).bytes(100_000) for seed in range(2)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    paths = [tmp_path_factory.mktemp("core") / "bytes" for _ in CONTENTS]
+    for path, content in zip(paths, CONTENTS, strict=True):
+        path.write_bytes(content)
+    return LocalSet([LocalFile.at(str(path)) for path in paths])
+
+
+sizes = st.integers(0, 50) | st.integers(0, 40_000)
+
+
+@given(ranges=st.lists(st.tuples(st.integers(0, 1), sizes, sizes), max_size=8))
+def test_ranges_of_files_are_read_in_the_order_asked_for(files, ranges):
+    spans = Spans(*np.array(ranges, np.int64).reshape(-1, 3).T)
+    expected = b"".join(CONTENTS[file][start : start + length] for file, start, length in ranges)
+    assert list(map(bytes, outcomes(files.join, spans))) == [expected] * len(CORES)
+
+
+def test_a_read_of_a_file_that_was_cut_short_is_a_data_error(tmp_path):
+    path = tmp_path / "bytes"
+    path.write_bytes(CONTENTS[0])
+    files = LocalSet([LocalFile.at(str(path))])
+    os.truncate(path, 100)
+    for kind, message in outcomes(files.join, Spans(*np.array([[0, 0], [50, 90], [20, 20]]))):
+        assert issubclass(kind, al.DataError)
+        assert str(path) in message
+
+
+@given(
+    st.lists(st.integers(0, 300), min_size=1, max_size=8),
+    st.sampled_from([0, 0, 1, -1, 1 << 63, -16]),
+    st.integers(0, 7),
+)
+def test_rows_are_found_or_their_damage_is(lengths, error, wrong_row):
+    claimed = [length + error * (row == wrong_row) for row, length in enumerate(lengths)]
+    stored = b"".join(
+        (claim % (1 << 64)).to_bytes(8, "little") + b"\x01" * length
+        for claim, length in zip(claimed, lengths, strict=True)
+    )
+    file = SimpleNamespace(name="set", remote=False, read=lambda at, size: stored[at : at + size])
+    for found in outcomes(row_edges, file, 0, len(stored), len(lengths)):
+        if claimed == lengths:
+            assert found == np.cumsum([0, *np.add(lengths, 8)]).tolist()
+        else:
+            assert found[0] is al.DataError
 
 
 @needs_core

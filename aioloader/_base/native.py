@@ -6,6 +6,7 @@ variable ``AIOLOADER_CORE`` to ``numpy`` chooses the twins even where the core w
 
 import importlib
 import importlib.util
+import logging
 import os
 from typing import Any, Literal
 
@@ -14,12 +15,25 @@ import numpy as np
 from aioloader._base.arrays import Array, Indices
 
 _MODULE = "aioloader._base._core"
+_INTERFACE = 1
+"""As in ``native/module.c``. An editable install keeps its old core after ``git pull``."""
 
 
 def _load() -> Any:
     if os.environ.get("AIOLOADER_CORE") == "numpy" or not importlib.util.find_spec(_MODULE):
         return None
-    return importlib.import_module(_MODULE)
+    try:
+        module = importlib.import_module(_MODULE)
+        if getattr(module, "INTERFACE", None) != _INTERFACE:
+            raise ImportError("it was built from other sources")
+    except ImportError as error:
+        logging.getLogger("aioloader").warning(
+            "The compiled core cannot be used, so NumPy does its work: %s. Install aioloader "
+            "again to rebuild it.",
+            error,
+        )
+        return None
+    return module
 
 
 compiled: Any = _load()

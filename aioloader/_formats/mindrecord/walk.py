@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base import native
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.errors import DataError
 from aioloader._formats.mindrecord.header import PREFIX, Readable
@@ -69,6 +70,10 @@ def _chain(chunk: bytes, mean: int) -> tuple[Array, int]:
     if (lengths[::stride] == lengths[0]).all():
         starts = np.arange(0, len(lengths), stride)
         return starts, int(starts[-1]) + PREFIX + first
+    if native.compiled is not None:
+        starts = np.empty(_STEP_ROWS, np.int64)  # The next chunk starts where these end.
+        starts = starts[: native.compiled.find_rows(chunk, starts)]
+        return starts, int(starts[-1]) + PREFIX + int(lengths[starts[-1]])
     return (_guess(lengths) if mean < _SHORT_ROW else None) or _follow(chunk)
 
 

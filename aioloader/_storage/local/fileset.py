@@ -1,12 +1,14 @@
 """Batches of ranges from local files: mapped where a crash is harmless, else read."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import numpy as np
 
+from aioloader._base import native
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
@@ -48,6 +50,8 @@ class LocalSet:
     def join(self, spans: Spans) -> Bytes:
         if found := self._locate_small(spans):
             return gather_ranges(*found, spans.length)
+        if (joined := self._pread_with_core(spans)) is not None:
+            return joined
         return np.frombuffer(bytearray().join(self._pread(spans)), np.uint8)
 
     def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
@@ -59,6 +63,8 @@ class LocalSet:
             gather_rows(*found, out)
             return
         spans = Spans(file, start, np.full(rows, width))
+        if out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
+            return
         if width > _SMALL_ROW_BYTES and out.strides[1] == 1 and hasattr(os, "preadv"):
             self._pread_into(spans, out)
         else:
@@ -89,6 +95,26 @@ class LocalSet:
             with file.opened() as fd:
                 scatter(parts, rows, read_sorted(fd, starts, lengths, file.name))
         return parts
+
+    def _pread_with_core(self, spans: Spans, out: Bytes | None = None) -> Bytes | None:
+        """Read ranges back to back with the compiled core, which releases the GIL once a file.
+
+        ``None`` means that there is no core, or that a read failed, which ``_pread`` explains.
+        """
+        if native.compiled is None or not len(spans.file):
+            return None
+        check_spans(self.files, self._sizes, spans)
+        ends = spans.length.cumsum()
+        out = np.empty(ends[-1], np.uint8) if out is None else out
+        order = np.lexsort((spans.start, spans.file))
+        ranges = np.array([spans.start, spans.length, ends - spans.length], np.int64)
+        ranges, file = native.int64s(ranges.take(order, axis=1).T), spans.file[order]
+        edges = (np.flatnonzero(file[1:] != file[:-1]) + 1).tolist()
+        for first, end in itertools.pairwise([0, *edges, len(file)]):
+            with self.files[file[first]].opened() as fd:
+                if native.compiled.read_ranges(fd, ranges[first:end], out):
+                    return None
+        return out
 
     def _pread_into(self, spans: Spans, out: Bytes) -> None:
         check_spans(self.files, self._sizes, spans)
