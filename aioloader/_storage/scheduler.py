@@ -65,9 +65,10 @@ class IOScheduler:
     def __init__(self) -> None:
         self.concurrency = io_context().concurrency
         self.requests = asyncio.Semaphore(self.concurrency)
-        self.blocks_in_flight = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
+        self._usual_blocks = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
         """Full ones. More than a shuffle window's worth would delay it, and take fresh memory."""
-        self._large_requests = asyncio.Semaphore(self.blocks_in_flight)
+        self._large_requests = asyncio.Semaphore(self._usual_blocks)
+        self._scans = 0
         decoders = min(_DECODERS, self.concurrency)
         self.remote_decoders = anyio.CapacityLimiter(decoders)
         """They spend part of their time waiting for downloads."""
@@ -85,13 +86,27 @@ class IOScheduler:
         self._moved = 0.0
         self._patience = PATIENCE_SECONDS
 
+    @property
+    def blocks_in_flight(self) -> int:
+        return self.concurrency if self._scans else self._usual_blocks
+
+    @contextlib.contextmanager
+    def scanning(self) -> Iterator[None]:
+        """Let every request be a large one, while no batch can come before all have ended."""
+        self._scans += 1
+        try:
+            yield
+        finally:
+            self._scans -= 1
+
     async def on_disk(self, function: Callable[..., T], *args: object) -> T:
         return await to_thread.run_sync(function, *args, limiter=self._disk)
 
     @contextlib.asynccontextmanager
     async def request_for(self, size: int) -> AsyncIterator[None]:
         """Wait for a turn to download this many bytes."""
-        large = self._large_requests if size > BLOCK_BYTES // 2 else contextlib.nullcontext()
+        is_large = size > BLOCK_BYTES // 2 and not self._scans
+        large = self._large_requests if is_large else contextlib.nullcontext()
         async with large, self.requests:
             yield
 

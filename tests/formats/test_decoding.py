@@ -69,3 +69,9 @@ def test_mutated_data_is_refused_or_right(data):
             except DataError:
                 refused += 1
     assert refused > 700
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_a_frame_for_each_line_comes_in_one_piece(compression):
+    frames = b"".join(map(COMPRESSORS[compression], TEXT.splitlines(keepends=True)))
+    assert list(pieces(frames)) == [TEXT]

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import sys
+import tarfile
 import threading
 import zlib
 from pathlib import Path
@@ -19,7 +20,17 @@ from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.tar import TarSource
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
-from tests.formats.shards import lines_of, mutants, opened, pack, read_all, tar_samples, write
+from tests.formats.shards import (
+    lines_of,
+    mutants,
+    opened,
+    pack,
+    read_all,
+    special,
+    tar_of,
+    tar_samples,
+    write,
+)
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "formats"
 SAMPLES = [{"id": n, "text": "x" * n} for n in range(5)]
@@ -154,3 +165,31 @@ async def test_the_bar_is_drawn_on_a_terminal_only(tmp_path, monkeypatch, termin
     await opened(JsonlSource, write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
     assert ("Indexing" in screen.getvalue()) == terminal
     assert not any("tqdm" in type(thread).__module__ for thread in threading.enumerate())
+
+
+async def test_an_older_sidecar_that_gave_litter_a_row_keeps_its_rows(tmp_path):
+    data = tar_of((name, b"") for name in ["0.jpg", "Thumbs.db", "1.jpg"])
+    path = write(tmp_path / "v1-litter.tar", data)
+    shutil.copy(GOLDEN / "v1-litter.tar.aioidx", tmp_path)
+    assert [sample["__key__"] for sample in await read_all(TarSource, path)] == ["0", "Thumbs", "1"]
+
+
+async def test_a_sidecar_remembers_the_links_that_were_left_out(tmp_path, scans):
+    path = write(tmp_path / "a.tar", tar_of([("0.png", b""), special("1.png", tarfile.SYMTYPE)]))
+    for step in (index(path, TarSource), opened(TarSource, path)):
+        with pytest.warns(UserWarning, match="1 link"):
+            await step
+    assert scans == ["a.tar"]
+
+
+async def test_a_huge_sidecar_is_not_read(tmp_path):
+    path = write(tmp_path / "a.jsonl", lines_of(SAMPLES))
+    os.truncate(*await index(path), 1 << 40)
+    with pytest.warns(UserWarning, match=r"a\.jsonl\.aioidx is ignored.*damaged"):
+        assert await read_all(JsonlSource, path) == SAMPLES
+
+
+async def test_a_bomb_of_short_lines_is_refused(tmp_path):
+    path = write(tmp_path / "a.jsonl", gzip.compress(b"1\n\n" * 100_000) * 1000)
+    with pytest.raises(DataError, match=r"a\.jsonl expands .* lines.*bomb"):
+        await opened(JsonlSource, path)

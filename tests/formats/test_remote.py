@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import math
 import random
 
 import numpy as np
@@ -127,3 +128,13 @@ async def test_closing_a_loader_ends_the_download_of_a_row_group(server):
         await asyncio.to_thread(server.wait_for, lambda: server.requests)
         first.cancel()
     leaks.assert_released(before)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("status", [400, 405, 416, 501])
+async def test_no_reply_about_a_sidecar_breaks_an_open(server, tmp_path, status, cached):
+    write(server.root / "a.jsonl", b"{}")
+    server.inject(status, times=math.inf, path="a.jsonl.aioidx")
+    cache = Cache(tmp_path / "cache", 64 << 20) if cached else None
+    with pytest.warns(UserWarning, match=rf"a\.jsonl\.aioidx is ignored.*{status}"):
+        assert await read_all(JsonlSource, server.url("a.jsonl"), cache=cache) == [{}]

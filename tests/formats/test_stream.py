@@ -123,3 +123,27 @@ async def test_a_bad_line_is_named_or_skipped(tmp_path, step, workers):
     async with al.DataLoader(data, 3, num_workers=workers, on_error="skip") as loader:
         assert [batch["id"].tolist() async for batch in loader] == [[0, 2]]
         assert loader.stats().skipped == [1]
+
+
+def only_the_first(sample):
+    return sample["meta"].keys() == {"a"} or 1 / 0
+
+
+async def only_the_first_async(sample):
+    return only_the_first(sample)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda data: data,
+        lambda data: data.map(only_the_first),
+        lambda data: data.map(only_the_first_async),
+        lambda data: data.filter(only_the_first),
+    ],
+    ids=["collation", "map", "async map", "filter"],
+)
+async def test_an_error_in_a_later_step_names_the_file_and_line(tmp_path, step):
+    path = write(tmp_path / "a.jsonl", b'{"meta": {"a": 1}}\n\n{"meta": {"b": 2}}\n')
+    with pytest.raises((ValueError, ZeroDivisionError), match=r"line 3 of .*a\.jsonl"):
+        [batch async for batch in al.DataLoader(step(al.read_jsonl(path, stream=True)), 2)]

@@ -15,6 +15,7 @@ from aioloader._formats.sequential.index import VERSION, BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat, warn_of_links
 from aioloader._formats.sequential.scan import progress, scan, threads
 from aioloader._storage.protocol import File
+from aioloader._storage.scheduler import current_scheduler
 from aioloader._storage.storage import Storage
 
 _FILES_AT_ONCE = 16
@@ -74,7 +75,11 @@ class Catalog:
             await self._remember(file, index)
             return index
 
-        with progress(sum(file.size for file in files)) as advance:
+        with (
+            current_scheduler() as scheduler,
+            scheduler.scanning() if files else contextlib.nullcontext(),
+            progress(sum(file.size for file in files)) as advance,
+        ):
             yield scan_one
 
     async def _stored(self, file: File) -> Index | None:
