@@ -27,7 +27,7 @@ def read_frame(file: IO[bytes]) -> tuple[int, bytes] | None:
 
 
 class Channel:
-    """The parent's end. It never blocks."""
+    """The parent's end of a child's socket. It runs on the current loop, and never blocks."""
 
     def __init__(
         self,

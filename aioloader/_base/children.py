@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from aioloader._base.context import io_context
+from aioloader._base.fallback import logged_fallback
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -51,7 +52,7 @@ def start_child(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if niceness and io_context().async_consumer:
-        with contextlib.suppress(OSError):
+        with logged_fallback("A child's priority cannot be lowered, so it keeps ours.", OSError):
             own = os.getpriority(os.PRIO_PROCESS, 0)
             os.setpriority(os.PRIO_PROCESS, process.pid, own + niceness)
     return process

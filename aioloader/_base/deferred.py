@@ -37,5 +37,5 @@ def preload(*modules: str) -> None:
     """Import these now if the program has asyncio: later, that would stall its running loop."""
     if "asyncio" in sys.modules:
         for module in modules:
-            with contextlib.suppress(ImportError):
+            with contextlib.suppress(ImportError):  # The import at its first use reports it.
                 importlib.import_module(module)

@@ -1,6 +1,8 @@
 """The record of errors that are caught so that another way can be tried."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 logger = logging.getLogger("aioloader.fallback")
 
@@ -12,3 +14,12 @@ def log_fallback(what: str) -> None:
     record is the only trace of a fault in the faster way, so the tests watch for it.
     """
     logger.debug(what, exc_info=True)
+
+
+@contextlib.contextmanager
+def logged_fallback(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Work like ``contextlib.suppress``, but pass the error to ``log_fallback``."""
+    try:
+        yield
+    except kind:
+        log_fallback(what)

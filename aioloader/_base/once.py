@@ -16,7 +16,7 @@ class Once:
 
     def __init__(self, done: bool = False) -> None:
         self.done = done
-        self._turn: dict[str, tuple[int, object]] = {}
+        self._claims: dict[str, tuple[int, object]] = {}
         self._changed = Notifier()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -25,17 +25,17 @@ class Once:
     async def run(self, function: Callable[[], Awaitable[None]]) -> None:
         claim = (threading.get_ident(), object())
         while not self.done:
-            owner = self._turn.setdefault("owner", claim)
+            owner = self._claims.setdefault("owner", claim)
             # An owner on the thread that is blocked waiting for us would never finish.
             if owner is not claim and owner[0] != _BLOCKED_THREAD.get():
-                await self._changed.until(lambda: not self._turn)
+                await self._changed.until(lambda: not self._claims)
                 continue
             try:
                 if not self.done:
                     await function()
                     self.done = True
             finally:
-                self._turn.clear()
+                self._claims.clear()
                 self._changed.notify()
 
 

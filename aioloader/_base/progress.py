@@ -1,4 +1,4 @@
-"""Where a builder is, kept in a few integers that its supervisor can read even after it dies."""
+"""Where a worker is, kept in a few integers that its supervisor can read even after it dies."""
 
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -9,10 +9,10 @@ JOB, TASK, SAMPLE, ABANDONED = range(4)
 CELL_BYTES = 64
 
 WHOLE_BATCH = -1
-"""In place of a sample's position: the work at hand is not about one sample."""
+"""The position of the sample while the work at hand is about no single one."""
 
 _IDLE = 0
-_ENDLESS = Yielder()
+_NEVER_YIELDS = Yielder()
 
 
 class JobAbandoned(BaseException):
@@ -26,7 +26,7 @@ class WorkPosition(NamedTuple):
 
 
 class Progress:
-    """The builder writes the job, task and sample at hand. Jobs are numbered from 1.
+    """Memory in which a worker writes the job, task and sample at hand. Jobs count from 1.
 
     The supervisor writes ``ABANDONED``: jobs up to that number are to be dropped.
     """
@@ -35,8 +35,8 @@ class Progress:
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.cells = (memory or memoryview(bytearray(CELL_BYTES))).cast("q")
-        self.yielder = _ENDLESS
-        """How the builder gives way between samples."""
+        self.yielder = _NEVER_YIELDS
+        """How the worker lets other threads or processes run between samples."""
 
     def begin(self, job: int, task: int) -> None:
         cells = self.cells
@@ -61,6 +61,6 @@ PROGRESS: ContextVar[Progress] = ContextVar("aioloader.progress")
 
 
 def maybe_yield() -> None:
-    """Mark a place in long work on a whole batch where the current builder may pause."""
+    """Mark a place in long work on a whole batch where the current worker may pause."""
     if (progress := PROGRESS.get(None)) is not None:
         progress.yielder.maybe_yield()

@@ -1,4 +1,4 @@
-"""Several things at once: a task group whose failure is the error itself, and stacked holds."""
+"""A task group that raises plain errors, and entering several async contexts as one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Long Python work, done in turns so that the caller's loop can run between them."""
+"""Cutting long Python work into time slices, so that the caller's loop can run between them."""
 
 import math
 import os
@@ -12,21 +12,21 @@ from aioloader._base.context import io_context
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.0005
+_SLICE_SECONDS = 0.0005
 _PAUSE_SECONDS = 1e-6
 """The kernel rounds it up to about the time that a waiting thread takes to wake."""
-_MOST_LOST = 2
+_MOST_LONG_PAUSES = 2
 
 
 class Yielder:
-    """Short turns with pauses between them. Unless a subclass sets ``ends``, none ever ends.
+    """Pauses work whenever its time slice is over, which is at ``due``. This base never does.
 
-    A rival that keeps whatever it is given would starve work that paused so often. So once a few
-    pauses in a row have been long, turns are long too.
+    A rival that never yields would starve work that paused so often. So once a few pauses in a
+    row have been long, the slices are long too.
     """
 
-    due = long_pause = long_turn = math.inf
-    _lost = 0
+    due = long_pause = long_slice = math.inf
+    _long_pauses = 0
 
     def pause(self) -> None:
         """Let whoever waits go first."""
@@ -35,8 +35,10 @@ class Yielder:
         paused = time.perf_counter()
         self.pause()
         now = time.perf_counter()
-        self._lost = self._lost + 1 if now - paused >= self.long_pause else 0
-        self.due = now + (self.long_turn if self._lost > _MOST_LOST else _TURN_SECONDS)
+        self._long_pauses = self._long_pauses + 1 if now - paused >= self.long_pause else 0
+        self.due = now + (
+            self.long_slice if self._long_pauses > _MOST_LONG_PAUSES else _SLICE_SECONDS
+        )
 
     def maybe_yield(self) -> None:
         if time.perf_counter() > self.due:
@@ -44,12 +46,12 @@ class Yielder:
 
 
 class GilYielder(Yielder):
-    """For a thread of the caller, whose loop would wait 5 ms for the GIL after each system call."""
+    """Releases the GIL, for which the caller's loop would wait 5 ms after each system call."""
 
     def __init__(self) -> None:
         if io_context().async_consumer:
-            self.due = time.perf_counter() + _TURN_SECONDS
-            self.long_pause = self.long_turn = sys.getswitchinterval()
+            self.due = time.perf_counter() + _SLICE_SECONDS
+            self.long_pause = self.long_slice = sys.getswitchinterval()
 
     def pause(self) -> None:
         # It may run on the loader's loop, where tools that look for blocking calls refuse sleep.
@@ -60,9 +62,9 @@ class GilYielder(Yielder):
 
 
 class CpuYielder(Yielder):
-    """For a worker: where every core is busy, a thread that wakes waits for the kernel's tick."""
+    """Yields a worker's core. With all of them busy, a woken thread would wait a kernel tick."""
 
-    due, long_pause, long_turn = 0.0, 0.002, 0.1
+    due, long_pause, long_slice = 0.0, 0.002, 0.1
 
     def pause(self) -> None:
         os.sched_yield()

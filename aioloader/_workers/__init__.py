@@ -1,6 +1,6 @@
-"""Crews that run a program's tasks: our process pool, a thread, or an executor.
+"""The backends that run a program's tasks: a pool of processes, a thread, or an executor.
 
-They run callables, and know no dataset.
+A job is a few tasks that go to one worker together. This layer knows nothing of datasets.
 """
 
 from aioloader._workers.backend import Backend, Failure, JobResult, Program, WorkerLost

@@ -1,4 +1,4 @@
-"""What every crew offers, and the loop that each of its members runs."""
+"""What every backend offers, and the loop that each of its workers runs."""
 
 import time
 import warnings
@@ -13,7 +13,7 @@ from aioloader._workers.pickling.hazards import take_warnings
 
 
 class Program(Protocol):
-    """The work. It reaches each member once, and tasks follow."""
+    """The code and data that turn a task into a result. Each worker is sent it once."""
 
     @property
     def reducers(self) -> Mapping[type, Callable[[Any], Any]]:
@@ -26,7 +26,7 @@ class Program(Protocol):
         """Run in each worker process of the pool, before its first task."""
 
     def run_together(self, tasks: Sequence[Any], allocate: Allocate) -> list[Any]:
-        """Return the results of some first tasks, if that is cheaper than ``run``. Never raise."""
+        """Run the first few tasks in one go where that is cheaper, or else none. Never raise."""
 
     def run(self, task: Any, allocate: Allocate, progress: Progress) -> Any:
         """Return a task's result. Arrays from ``allocate`` reach the caller without a copy."""
@@ -34,12 +34,14 @@ class Program(Protocol):
 
 @dataclass(frozen=True)
 class Failure:
-    """In place of a result: what the task raised."""
+    """Stands in place of the result of a task that raised ``error``."""
 
     error: BaseException
 
 
 class JobResult(NamedTuple):
+    """The results of a job's tasks, in order, and what it cost to get them."""
+
     results: list[Any]
     largest: int
     """The bytes of the largest result."""
@@ -58,7 +60,7 @@ class JobResult(NamedTuple):
 
 @dataclass
 class WorkerLost(Exception):
-    """A member was lost before it had finished a job."""
+    """A worker was lost before it had finished a job."""
 
     cause: str
     place: WorkPosition | None = None
@@ -70,7 +72,10 @@ class WorkerLost(Exception):
 
 
 class Backend(Protocol):
-    """All methods are called on one thread, ``warm`` and ``close`` while its loop is stopped."""
+    """Runs jobs on workers. An engine calls ``warm``, ``load``, ``run`` many times, and ``close``.
+
+    All of them are called on the engine's thread, ``warm`` and ``close`` while its loop is stopped.
+    """
 
     @property
     def size(self) -> int: ...
@@ -80,22 +85,23 @@ class Backend(Protocol):
 
     @property
     def elsewhere(self) -> bool:
-        """Whether members may be on other machines, so that each must fetch for itself."""
+        """Whether workers may be on other machines, so that each must fetch for itself."""
 
     def warm(self) -> None:
-        """Begin to start, while the program is still being made."""
+        """Begin to start the workers, while the data is still being opened."""
 
-    async def load(self, program: Program) -> None: ...
+    async def load(self, program: Program) -> None:
+        """Give the workers their program."""
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        """Run tasks in order on one member, or raise ``WorkerLost``. Cancelling abandons them."""
+        """Run tasks in order on one worker, or raise ``WorkerLost``. Cancelling abandons them."""
 
     def close(self) -> None:
-        """End every member, and wait for that."""
+        """End every worker, and wait for that."""
 
 
 class Packer(Protocol):
-    """Takes results on their way out."""
+    """Prepares a worker's results for their way to the caller."""
 
     @property
     def allocate(self) -> Allocate: ...
@@ -108,8 +114,8 @@ def perform(
     program: Program, job: int, tasks: Sequence[Any], packer: Packer, progress: Progress
 ) -> JobResult:
     """Run a job's tasks. One that fails does not stop the others."""
-    started, traffic = time.perf_counter(), IOStats()
-    token = update_io_context(stats=traffic)
+    started, io = time.perf_counter(), IOStats()
+    token = update_io_context(stats=io)
     results, largest, allocate = [], 0, packer.allocate
     ready: list[Any] = []
     try:
@@ -129,13 +135,13 @@ def perform(
         raise
     finally:
         restore_io_context(token)
-    # Not in the finally: a member that leaves by sys.exit must stay at the sample to blame.
+    # Not in the finally: a worker that leaves by sys.exit must stay at the sample to blame.
     progress.rest()
-    return JobResult(results, largest, time.perf_counter() - started, traffic, 0, take_warnings())
+    return JobResult(results, largest, time.perf_counter() - started, io, 0, take_warnings())
 
 
 class StallTimer:
-    """Tells how long a member has been at the same sample."""
+    """Tells how long a worker has been at the same sample."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress

@@ -28,13 +28,15 @@ class ExecutorBackend:
         self.elsewhere = not (isinstance(executor, ThreadPoolExecutor) or _forks(executor))
         self._executor = executor
         self._timeout = timeout
-        self._name = executor_worker.Name(executor_worker.this_process(), os.urandom(8).hex())
+        self._program_id = executor_worker.ProgramId(
+            executor_worker.this_process(), os.urandom(8).hex()
+        )
         self._image: bytes | None = None
         self._pickling = asyncio.Lock()
-        self._underway: dict[str, asyncio.Event] = {}
+        self._deliveries: dict[str, asyncio.Event] = {}
         """For each worker that has asked for the program, the delivery that is on its way."""
         self._served: set[str] = set()
-        self._members: dict[tuple[str, int], int] = {}
+        self._worker_ids: dict[tuple[str, int], int] = {}
 
     def warm(self) -> None:
         """Let an executor that forks do so now, before our other threads hold any lock."""
@@ -42,60 +44,63 @@ class ExecutorBackend:
             self._executor.submit(int)
 
     async def load(self, program: Program) -> None:
-        self._program = executor_worker.OWNED[self._name] = program
+        self._program = executor_worker.OWNED[self._program_id] = program
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        job = executor_worker.Job(self._name, tasks, self._timeout, io_context().concurrency)
+        job = executor_worker.Job(self._program_id, tasks, self._timeout, io_context().concurrency)
         while True:
             served = set(self._served)
-            answer = await self._submit(job)
+            reply = await self._submit(job)
             # A worker's request is out of date if the program has reached it in the meantime.
-            if answer.outcome is None and answer.process not in self._served - served:
-                answer = await self._deliver(job, answer.process)
-            if isinstance(answer.outcome, WorkerLost):
-                raise answer.outcome
-            if answer.outcome is not None:
-                return self._received(answer, answer.outcome).after_warning()
+            if reply.outcome is None and reply.process not in self._served - served:
+                reply = await self._deliver(job, reply.process)
+            if isinstance(reply.outcome, WorkerLost):
+                raise reply.outcome
+            if reply.outcome is not None:
+                return self._received(reply, reply.outcome).after_warning()
 
     def close(self) -> None:
-        executor_worker.OWNED.pop(self._name, None)
+        executor_worker.OWNED.pop(self._program_id, None)
 
-    def _received(self, answer: executor_worker.ExecutorReply, reply: JobResult) -> JobResult:
-        worker_id = self._members.setdefault((answer.process, answer.thread), len(self._members))
-        if answer.process == self._name.owner:
-            return reply._replace(worker_id=worker_id)
-        return reply._replace(worker_id=worker_id, results=[unpack(one) for one in reply.results])
+    def _received(self, reply: executor_worker.ExecutorReply, job: JobResult) -> JobResult:
+        known = self._worker_ids
+        job = job._replace(worker_id=known.setdefault((reply.process, reply.thread), len(known)))
+        if reply.process == self._program_id.owner:
+            return job
+        return job._replace(results=[unpack(one) for one in job.results])
 
-    async def _deliver(self, job: executor_worker.Job, asker: str) -> executor_worker.ExecutorReply:
+    async def _deliver(
+        self, job: executor_worker.Job, process: str
+    ) -> executor_worker.ExecutorReply:
         """Submit a job with the program, unless another job is taking it to that worker.
 
         An executor cannot be told which worker to use, but the one that asked is idle.
         """
-        if (earlier := self._underway.get(asker)) is not None:
+        if (earlier := self._deliveries.get(process)) is not None:
             await earlier.wait()
-            return executor_worker.ExecutorReply(asker, 0, None)
-        done = self._underway[asker] = asyncio.Event()
+            return executor_worker.ExecutorReply(process, 0, None)
+        done = self._deliveries[process] = asyncio.Event()
         try:
-            answer = await self._submit(job, await self._parcel())
-            self._served.add(answer.process)
-            return answer
+            reply = await self._submit(job, await self._payload())
+            self._served.add(reply.process)
+            return reply
         finally:
-            del self._underway[asker]
+            del self._deliveries[process]
             done.set()
 
-    async def _parcel(self) -> executor_worker.ProgramPayload:
+    async def _payload(self) -> executor_worker.ProgramPayload:
         async with self._pickling:
             if self._image is None:
                 self._image = await to_thread.run_sync(program_pickling.dumps, self._program)
         return executor_worker.ProgramPayload(self._image, set(executor_worker.OWNED.copy()))
 
     async def _submit(
-        self, job: executor_worker.Job, parcel: executor_worker.ProgramPayload | None = None
+        self, job: executor_worker.Job, payload: executor_worker.ProgramPayload | None = None
     ) -> executor_worker.ExecutorReply:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
-        # Dask takes calls with equal arguments for one, and would repeat its first answer.
-        future = self._executor.submit(executor_worker.build, job, parcel, os.urandom(16).hex())
+        # Dask takes calls with equal arguments for one, and would repeat its first result.
+        future = self._executor.submit(executor_worker.build, job, payload, os.urandom(16).hex())
         future.add_done_callback(lambda _: post(loop, settle, done))
         try:
             await done

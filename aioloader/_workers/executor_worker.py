@@ -1,4 +1,4 @@
-"""What runs on a worker of somebody else's executor."""
+"""The code that runs on the workers of a user's executor."""
 
 import contextlib
 import contextvars
@@ -20,36 +20,40 @@ from aioloader._workers.pickling.result_pickling import SlotPacker
 from aioloader._workers.thread import InPlace
 
 _MOST_KEPT = 8
-"""Of other owners' programs, since nothing says when those are done with."""
+"""How many programs of other processes a worker keeps. It is not told when a loader closes."""
 _NONCE = os.urandom(8).hex()
 
 
-class Name(NamedTuple):
-    """Of one loader's program."""
+class ProgramId(NamedTuple):
+    """Identifies one loader's program. ``owner`` names the loader's process."""
 
     owner: str
     serial: str
 
 
-OWNED: dict[Name, Program] = {}
+OWNED: dict[ProgramId, Program] = {}
 """The programs of this process's own open loaders."""
-_received: OrderedDict[Name, Program] = OrderedDict()
+_received: OrderedDict[ProgramId, Program] = OrderedDict()
 _receiving = threading.Lock()
 
 
 class Job:
-    """Its tasks are pickled, our way, only if the executor sends it to another process."""
+    """Some tasks of one program. They are pickled only if the job goes to another process."""
 
     def __init__(
-        self, name: Name, tasks: Sequence[Any] | bytes, timeout: float | None, concurrency: int
+        self,
+        program_id: ProgramId,
+        tasks: Sequence[Any] | bytes,
+        timeout: float | None,
+        concurrency: int,
     ) -> None:
-        self.name = name
+        self.program_id = program_id
         self.timeout = timeout
         self.concurrency = concurrency
         self._tasks = tasks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Job, (self.name, self._pickled, self.timeout, self.concurrency)
+        return Job, (self.program_id, self._pickled, self.timeout, self.concurrency)
 
     @property
     def tasks(self) -> Any:
@@ -62,14 +66,18 @@ class Job:
 
 @dataclass
 class ProgramPayload:
+    """Goes with a job to a worker that has asked for the program."""
+
     image: bytes
     """The pickled program."""
-    living: set[Name]
+    living: set[ProgramId]
     """Its owner's programs that are still in use."""
 
 
 @dataclass
 class ExecutorReply:
+    """What comes back for a job, and which worker took it."""
+
     process: str
     thread: int
     outcome: JobResult | WorkerLost | None
@@ -81,20 +89,20 @@ def this_process() -> str:
     return f"{_NONCE}-{os.getpid()}"
 
 
-def build(job: Job, parcel: ProgramPayload | None, nonce: str) -> ExecutorReply:
-    """Run a job, if its program is here or in the parcel."""
+def build(job: Job, payload: ProgramPayload | None, nonce: str) -> ExecutorReply:
+    """Run a job, if its program is here or in the payload. ``nonce`` makes each call unique."""
     process, thread = this_process(), threading.get_ident()
-    at_home = job.name.owner == process
-    program = OWNED.get(job.name) if at_home else _receive(job.name, parcel)
+    is_owner = job.program_id.owner == process
+    program = OWNED.get(job.program_id) if is_owner else _receive(job.program_id, payload)
     if program is None:
         return ExecutorReply(
-            process, thread, WorkerLost("outlived its loader") if at_home else None
+            process, thread, WorkerLost("outlived its loader") if is_owner else None
         )
     progress = Progress()
 
     def run() -> JobResult:
         update_io_context(concurrency=job.concurrency)
-        if at_home:
+        if is_owner:
             return perform(program, 1, job.tasks, InPlace(), progress)
         with contextlib.closing(SlotPacker(program.reducers)) as packer:
             return perform(program, 1, job.tasks, packer, progress)
@@ -102,31 +110,35 @@ def build(job: Job, parcel: ProgramPayload | None, nonce: str) -> ExecutorReply:
     def work() -> JobResult:
         return contextvars.copy_context().run(run)
 
-    outcome = work() if job.timeout is None else _watched(work, progress, job.timeout)
+    outcome = work() if job.timeout is None else _with_timeout(work, progress, job.timeout)
     return ExecutorReply(process, thread, outcome)
 
 
-def _receive(name: Name, parcel: ProgramPayload | None) -> Program | None:
+def _receive(program_id: ProgramId, payload: ProgramPayload | None) -> Program | None:
     with _receiving:
-        if name not in _received:
-            if parcel is None:
+        if program_id not in _received:
+            if payload is None:
                 return None
-            _make_room(name.owner, parcel.living)
-            program = program_pickling.loads(parcel.image)
+            _evict(program_id.owner, payload.living)
+            program = program_pickling.loads(payload.image)
             program.prepare()
-            _received[name] = program
-        _received.move_to_end(name)
-        return _received[name]
+            _received[program_id] = program
+        _received.move_to_end(program_id)
+        return _received[program_id]
 
 
-def _make_room(owner: str, living: set[Name]) -> None:
-    closed = [name for name in _received if name.owner == owner and name not in living]
-    stale = [name for name in _received if name.owner != owner][:-_MOST_KEPT]
-    for name in closed + stale:
-        del _received[name]
+def _evict(owner: str, living: set[ProgramId]) -> None:
+    closed = [
+        program_id
+        for program_id in _received
+        if program_id.owner == owner and program_id not in living
+    ]
+    stale = [program_id for program_id in _received if program_id.owner != owner][:-_MOST_KEPT]
+    for program_id in closed + stale:
+        del _received[program_id]
 
 
-def _watched(
+def _with_timeout(
     work: Callable[[], JobResult], progress: Progress, limit: float
 ) -> JobResult | WorkerLost:
     """Time each sample where it is built, so that the executor's queue never counts.
@@ -142,9 +154,9 @@ def _watched(
             result.set_exception(error)
 
     threading.Thread(target=run, name="aioloader-build", daemon=True).start()
-    watch = StallTimer(progress)
+    stall = StallTimer(progress)
     while not futures.wait([result], limit / 8).done:
-        if watch.stalled_for() >= limit:
+        if stall.stalled_for() >= limit:
             place = progress.place
             progress.abandon(sys.maxsize)
             return WorkerLost("was left behind", place, timed_out=True)

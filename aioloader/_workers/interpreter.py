@@ -11,7 +11,7 @@ from aioloader._workers.logs import LogSetup
 
 
 class Interpreter(NamedTuple):
-    """Unpickling it imports nothing of the user's."""
+    """The script's path, warning filters and logging. Unpickling it imports no user's code."""
 
     path: list[str]
     filters: list[tuple[Any, ...]]

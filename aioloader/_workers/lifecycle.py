@@ -1,4 +1,4 @@
-"""What every worker process does as it begins and as it ends, so that users' code is at home."""
+"""Starting and ending a worker process as ``multiprocessing`` would, which users' code expects."""
 
 import os
 import sys

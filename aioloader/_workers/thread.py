@@ -1,4 +1,4 @@
-"""Building in the caller's process, on a thread beside its loop."""
+"""The backend for ``num_workers=0``: one thread of the caller's process."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class InPlace:
         return result, size_of(result)
 
 
-class _Builder:
-    """One thread. It cannot be killed, so one that is stuck is left to end by itself."""
+class _WorkerThread:
+    """A thread that runs jobs. It cannot be killed, so a stuck one is left to end by itself."""
 
     def __init__(self, program: Program) -> None:
         self.progress = Progress()
@@ -63,7 +63,7 @@ class _Builder:
         self.thread = threading.Thread(None, run, "aioloader-build", arguments, daemon=True)
         self.thread.start()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self.progress.abandon(sys.maxsize)
         self.jobs.put(None)
 
@@ -94,10 +94,10 @@ class ThreadBackend:
     def __init__(self, *, timeout: float | None) -> None:
         self.restarts = 0
         self._timeout = timeout
-        self._builder: _Builder | None = None
+        self._worker: _WorkerThread | None = None
         self._numbers = itertools.count(1)
         self._yielders: dict[bool, GilYielder] = collections.defaultdict(GilYielder)
-        """For passes under ``async for``, and for the others."""
+        """The worker's yielder, by whether the pass is under ``async for``."""
         self._pending: dict[int, asyncio.Future[Any]] = {}
 
     def warm(self) -> None:
@@ -105,20 +105,20 @@ class ThreadBackend:
 
     async def load(self, program: Program) -> None:
         self._program = program
-        self._builder = _Builder(program)
+        self._worker = _WorkerThread(program)
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        builder, number = self._builder, next(self._numbers)
-        assert builder is not None
+        worker, number = self._worker, next(self._numbers)
+        assert worker is not None
         outcome = self._pending[number] = asyncio.get_running_loop().create_future()
-        builder.progress.yielder = self._yielders[io_context().async_consumer]
-        builder.jobs.put((number, tasks, outcome))
+        worker.progress.yielder = self._yielders[io_context().async_consumer]
+        worker.jobs.put((number, tasks, outcome))
         try:
             if self._timeout is not None:
-                await self._watch(builder, outcome, self._timeout)
+                await self._enforce_timeout(worker, outcome, self._timeout)
             result: JobResult | BaseException = await outcome
         except asyncio.CancelledError:
-            builder.progress.abandon(number)
+            worker.progress.abandon(number)
             raise
         finally:
             del self._pending[number]
@@ -127,21 +127,23 @@ class ThreadBackend:
         return result
 
     def close(self) -> None:
-        if self._builder is not None:
-            self._builder.dismiss()
-            self._builder.thread.join(_GRACE_SECONDS)
+        if self._worker is not None:
+            self._worker.stop()
+            self._worker.thread.join(_GRACE_SECONDS)
 
-    async def _watch(self, builder: _Builder, outcome: asyncio.Future[Any], limit: float) -> None:
-        watch = StallTimer(builder.progress)
+    async def _enforce_timeout(
+        self, worker: _WorkerThread, outcome: asyncio.Future[Any], limit: float
+    ) -> None:
+        stall = StallTimer(worker.progress)
         while not outcome.done():
             await asyncio.wait([outcome], timeout=limit / 8)
-            if watch.stalled_for() >= limit and builder is self._builder:
-                self._replace(builder)
+            if stall.stalled_for() >= limit and worker is self._worker:
+                self._replace(worker)
 
-    def _replace(self, stuck: _Builder) -> None:
+    def _replace(self, stuck: _WorkerThread) -> None:
         place = stuck.progress.place
-        stuck.dismiss()
-        self._builder = _Builder(self._program)
+        stuck.stop()
+        self._worker = _WorkerThread(self._program)
         self.restarts += 1
         for number, outcome in self._pending.items():
             mine = place is not None and place.job == number

@@ -42,7 +42,7 @@ def refuse_if_rerunning() -> None:
 def _is_under_guard(path: str) -> bool:
     """Tell whether the script's top level is now inside an ``if`` that tests ``__name__``."""
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    lines = [queue for frame, queue in stack if frame.f_code.co_filename == path]
+    lines = [line for frame, line in stack if frame.f_code.co_filename == path]
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:  # It has been edited since it started.
@@ -50,6 +50,6 @@ def _is_under_guard(path: str) -> bool:
     return any(
         isinstance(node, ast.If)
         and "__name__" in ast.unparse(node.test)
-        and any(node.lineno <= queue <= (node.end_lineno or 0) for queue in lines[-1:])
+        and any(node.lineno <= line <= (node.end_lineno or 0) for line in lines[-1:])
         for node in ast.walk(tree)
     )

@@ -125,7 +125,7 @@ def test_a_worker_stops_yielding_to_load_that_keeps_the_cpu(monkeypatch):
     yields = []
     monkeypatch.setattr(os, "sched_yield", lambda: yields.append(time.sleep(0.003)))
     worker = CpuYielder()
-    worker.long_turn = 3600
+    worker.long_slice = 3600
     for _ in range(10):
         time.sleep(0.001)
         worker.maybe_yield()

@@ -1,6 +1,5 @@
 """Carrying an exception out of a worker with its type, its text and its traceback."""
 
-import contextlib
 import itertools
 import os
 import pickle
@@ -9,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from aioloader._base.fallback import logged_fallback
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.diagnosis import note_for
 
@@ -16,14 +16,13 @@ _ADDRESS = re.compile("0x[0-9a-f]+")
 
 
 class RemoteException:
-    """An exception in parts, of which as many as possible survive the trip."""
+    """An exception, pickled part by part. It unpickles as a ``Failure`` with the parts that can."""
 
     def __init__(self, error: BaseException, dumps: Callable[[Any], bytes]) -> None:
         def attempt(value: Any) -> bytes | None:
-            try:
+            with logged_fallback("Part of a worker's error cannot be pickled, and is left out."):
                 return dumps(value)
-            except Exception:
-                return None
+            return None
 
         trace = "".join(traceback.format_exception(error)).rstrip()
         notes = list(getattr(error, "__notes__", ()))
@@ -53,17 +52,17 @@ def _rebuild(
     notes: list[str],
 ) -> Failure:
     def attempt(data: bytes | None) -> Any:
-        with contextlib.suppress(Exception):
+        with logged_fallback("Part of a worker's error cannot be unpickled, and is left out."):
             return None if data is None else pickle.loads(data)
 
-    def says(error: Any) -> bool:
+    def has_same_text(error: Any) -> bool:
         # Addresses in a repr differ from one process to the next.
-        with contextlib.suppress(Exception):
+        with logged_fallback("A rebuilt error cannot be printed, so a simpler one is tried."):
             return error is not None and _ADDRESS.sub("", str(error)) == _ADDRESS.sub("", text)
         return False
 
     def without_constructor(kind: Any, arguments: tuple[Any, ...]) -> Any:
-        with contextlib.suppress(Exception):
+        with logged_fallback("An error cannot be rebuilt as its class, so its base is tried."):
             error = kind.__new__(kind)
             error.args = arguments
             vars(error).update({name: attempt(value) for name, value in fields.items()})
@@ -75,6 +74,8 @@ def _rebuild(
         if kind is not None
         for arguments in (attempt(args) or (), (text,))
     )
-    error = next(filter(says, itertools.chain([attempt(whole)], rebuilt)), RuntimeError(text))
+    error = next(
+        filter(has_same_text, itertools.chain([attempt(whole)], rebuilt)), RuntimeError(text)
+    )
     error.__notes__ = notes
     return Failure(error)

@@ -11,6 +11,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import io_context
+from aioloader._base.fallback import log_fallback
 from aioloader._base.yielding import GilYielder
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.exceptions import RemoteException
@@ -92,6 +93,7 @@ class SlotPacker:
         try:
             return self._dump_with(self._pickler, result)
         except Exception:
+            log_fallback("A result cannot be pickled by reference, so cloudpickle is tried.")
             self._pickler = self._new_pickler(_PlainPickler)
         try:  # Classes and functions that were made in the worker can only go by value.
             return self._dump_with(self._new_pickler(_CloudPickler), result)
@@ -154,15 +156,15 @@ class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-class _PoliteReader:
+class _YieldingReader:
     """Feeds a long pickle to the unpickler, which never lets go of the GIL by itself."""
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
-        self._yielders = GilYielder()
+        self._yielder = GilYielder()
 
     def read(self, size: int) -> Any:
-        self._yielders.maybe_yield()
+        self._yielder.maybe_yield()
         piece, self._rest = self._rest[:size], self._rest[size:]
         return piece
 
@@ -183,7 +185,7 @@ def unpack(packed: Packed, slot: Bytes | None = None) -> Any:
         start, length = packed
         data = slot[start : start + length].data
         if length > _LONG_PICKLE_BYTES and io_context().async_consumer:
-            return pickle.load(_PoliteReader(data), buffers=itertools.repeat(slot))
+            return pickle.load(_YieldingReader(data), buffers=itertools.repeat(slot))
         return pickle.loads(data, buffers=itertools.repeat(slot))
     except Exception as error:
         error.add_note("The batch that a worker built cannot be unpickled here.")

@@ -116,7 +116,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def _holds_settings(value: Any) -> bool:
     """Tell whether a value is a class or an object whose attributes are the user's to set."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, type):
         return kind.__module__ in ("builtins", "abc") and is_users(
             sys.modules.get(value.__module__)

@@ -28,6 +28,8 @@ _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 @dataclass(eq=False)
 class Slot:
+    """A range of the arena that holds the results of one job."""
+
     offset: int
     memory: Mapping
     worker_id: int | None = None
@@ -46,7 +48,7 @@ class Slot:
         self.memory.advise(mmap.MADV_REMOVE, 0, self.memory.size)
 
 
-class _Loan(Window):
+class _SlotLease(Window):
     """Gives a slot back when the last view of it dies, on whichever thread that happens."""
 
     __slots__ = ("_arena",)
@@ -61,7 +63,7 @@ class _Loan(Window):
 
 
 class Arena:
-    """The parent's side. It may outlive a pool, so that the next one finds the pages ready."""
+    """The parent's allocator of slots. It may outlive a pool, so that the next reuses its pages."""
 
     def __init__(self) -> None:
         self._file = open(memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
@@ -105,7 +107,7 @@ class Arena:
         """Return a slot's first bytes. It is free again once no view of them is left."""
         self._lent += 1
         slot.map_pages(size)
-        view: Bytes = np.asarray(_Loan(self, slot, size))
+        view: Bytes = np.asarray(_SlotLease(self, slot, size))
         return view if self._lent <= _MOST_LENT else view.copy()
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""The template: one process that holds the program and forks the workers.
+"""The fork server: one process that holds the program and forks the workers.
 
 Imports and unpickling are paid once, a replacement worker is ready in a millisecond, and the
-caller's sockets and threads are in none of them. The template reaps its workers and reports
+caller's sockets and threads are in none of them. The fork server reaps its workers and reports
 how each ended, so the caller needs no SIGCHLD handler.
 """
 
@@ -21,6 +21,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from aioloader._base.children import leave_terminal
+from aioloader._base.fallback import logged_fallback
 from aioloader._base.mapping import Mapping, libc, memfd_create, naming_size_limit
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program
@@ -139,6 +140,8 @@ def main(control_fd: str, parent: str) -> None:
 
 
 class ForkServer:
+    """Forks, kills and reaps workers as the pool asks through ``control``. It has one thread."""
+
     def __init__(
         self, control: socket.socket, program: Program | Failure, logs: LogSetup, parent: int
     ) -> None:
@@ -148,14 +151,14 @@ class ForkServer:
         self._parent = parent
         self._handlers = {one: signal.signal(one, signal.SIG_IGN) for one in _JOB_SIGNALS}
         self._workers: dict[int, int] = {}
-        self._wakeup, self._alarm = socket.socketpair()
+        self._wakeup, self._wakeup_writer = socket.socketpair()
 
     def serve(self) -> None:
         """Fork and reap workers until the parent hangs up or dies."""
         _keep_freed_memory()
         gc.freeze()  # Or each worker's first collection would copy every page.
-        self._alarm.setblocking(False)
-        signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         events = select.poll()
         events.register(self._control, select.POLLIN)
@@ -165,7 +168,7 @@ class ForkServer:
                 for fd, _ in events.poll(500):
                     if fd == self._wakeup.fileno():
                         self._reap()
-                    elif not self._obey():
+                    elif not self._handle_message():
                         return
         finally:
             for pid in self._workers:
@@ -173,7 +176,7 @@ class ForkServer:
             for pid in self._workers:
                 os.waitpid(pid, 0)
 
-    def _obey(self) -> bool:
+    def _handle_message(self) -> bool:
         message, fds, _, _ = socket.recv_fds(self._control, MESSAGE.size, 3)
         if not message:
             return False
@@ -186,18 +189,18 @@ class ForkServer:
         return True
 
     def _fork(self, worker_id: int, size: int, fds: list[int]) -> None:
-        template = os.getpid()
+        server = os.getpid()
 
         def become_worker() -> None:
-            die_with_parent(template)
+            die_with_parent(server)
             # A worker that is handed a job must not take the CPU from the thread that sent it.
-            with contextlib.suppress(OSError):
+            with logged_fallback("SCHED_BATCH was refused, so a worker keeps its policy.", OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for number, handler in self._handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-            for end in (self._control, self._wakeup, self._alarm):
+            for end in (self._control, self._wakeup, self._wakeup_writer):
                 end.close()
             for fd in fds:
                 os.set_inheritable(fd, False)

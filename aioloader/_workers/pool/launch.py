@@ -1,4 +1,4 @@
-"""Starting and ending a template, as a fresh interpreter or as a fork of the caller."""
+"""Starting and ending a fork server, as a fresh interpreter or as a fork of the caller."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _GRACE_SECONDS = 0.5
 
 
 class Handle:
-    """A running template, which leads its own process group: Ctrl-C does not reach it."""
+    """A running fork server, which leads its own process group: Ctrl-C does not reach it."""
 
     def __init__(self, control: socket.socket, pid: int, poll: Callable[[], int | None]) -> None:
         self.control = control
@@ -32,7 +32,7 @@ class Handle:
             socket.send_fds(self.control, [forkserver.MESSAGE.pack(verb, worker_id, number)], fds)
 
     def stop(self, *, gently: bool = True) -> int:
-        """End the template, its workers and whatever they started, and return its exit code."""
+        """End the fork server, its workers and whatever they started, and return its exit code."""
         with self.control, contextlib.suppress(OSError):
             self.control.shutdown(socket.SHUT_RDWR)
         # It reaps its own workers if it can, since process 1 of a container may not.
@@ -55,13 +55,16 @@ class Handle:
 
 
 class Launcher(Protocol):
+    """Starts the fork servers of one pool, and gets the program to them."""
+
     def launch(self) -> Handle:
-        """Start a template. After the first, each replaces one that died."""
+        """Start a fork server. After the first, each replaces one that died."""
 
     async def prepare(self, program: Program) -> None:
-        """Take the snapshot of the program that every template will run."""
+        """Take the snapshot of the program that every fork server will run."""
 
-    def load(self, handle: Handle) -> None: ...
+    def load(self, handle: Handle) -> None:
+        """Hand that snapshot to a fork server."""
 
     def close(self) -> None: ...
 
@@ -124,7 +127,7 @@ class ForkLauncher:
         """The fork was the snapshot."""
 
     def load(self, handle: Handle) -> None:
-        """The template already has the program."""
+        """The fork server already has the program."""
 
     def close(self) -> None:
         if self._first is not None:
@@ -134,7 +137,7 @@ class ForkLauncher:
         ours, theirs = _control_pair()
         parent = os.getpid()
 
-        def become_template() -> None:
+        def become_server() -> None:
             os.setsid()
             ours.close()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -151,6 +154,6 @@ class ForkLauncher:
             return os.waitstatus_to_exitcode(status) if ended else None
 
         if (pid := forkserver.fork()) == 0:
-            forkserver.run_and_exit(become_template)
+            forkserver.run_and_exit(become_server)
         theirs.close()
         return Handle(ours, pid, poll)

@@ -1,4 +1,4 @@
-"""The life of a worker process: jobs in from a socket, batches out into slots."""
+"""A worker process of the pool, which reads jobs from a socket and writes batches into slots."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from aioloader._workers.pool.arena import SlotView
 STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
 LOG, HAS_FINALIZERS, FINALIZE = -1, -2, -3
-"""In place of a job's number. The pool sends ``FINALIZE``, and gets it back once they have run."""
+"""The numbers of messages that are no job. A worker echoes ``FINALIZE`` after its finalizers."""
 
 
 def progress_in(fd: int) -> Progress:
@@ -37,7 +37,7 @@ def failure_message(error: BaseException) -> bytes:
 def flush_output() -> None:
     """Workers end by SIGKILL, which would lose what they had printed."""
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # Absent, broken or closed.
             stream.flush()
 
 
@@ -52,7 +52,7 @@ def serve(
         with sending:  # Any of the user's threads may log.
             channel.sendall(frame(number, body))
 
-    def answer(number: int, body: bytes) -> None:
+    def reply_with(number: int, body: bytes) -> None:
         nonlocal announced
         flush_output()
         if not announced and lifecycle.has_finalizers():
@@ -71,7 +71,7 @@ def serve(
         while channel.recv(1 << 16):  # Exiting now could overtake the message.
             pass
         return
-    answer(STARTED, b"")
+    reply_with(STARTED, b"")
     progress.yielder = CpuYielder()
     PROGRESS.set(progress)
     slots: dict[int, SlotView] = {}
@@ -80,7 +80,7 @@ def serve(
             job, body = message
             if job == FINALIZE:
                 lifecycle.run_finalizers()
-                answer(FINALIZE, b"")
+                reply_with(FINALIZE, b"")
                 continue
             try:
                 progress.begin(job, 0)
@@ -90,7 +90,7 @@ def serve(
             except Exception as error:
                 reply = failure_message(error)
             progress.rest()
-            answer(job, reply)
+            reply_with(job, reply)
 
 
 def _run(

@@ -297,6 +297,18 @@ async def test_async_for_gives_torchs_batches(kind, workers):
     assert ours == [(frozen(batch), draws()) for _ in range(2) for batch in loader]
 
 
+def test_falling_back_from_shared_memory_warns_once(monkeypatch):
+    def refused(name):
+        raise PermissionError(1, "memfd_create failed")
+
+    monkeypatch.setattr("aioloader._workers.platform.memfd_create", refused)
+    monkeypatch.setattr("aioloader._workers.platform._warned_of_fallback", False)
+    loader = DataLoader(range(2), 2, num_workers=1)
+    with pytest.warns(RuntimeWarning, match="memfd_create failed") as caught:
+        assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1]] * 2
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("how", ["spawn", "no pool"])
 def test_workers_that_are_not_forked_give_the_same_batches(how, monkeypatch):
     options = {"multiprocessing_context": "spawn"}
