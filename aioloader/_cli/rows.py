@@ -13,8 +13,8 @@ _RUN_ROWS = 1024
 _RUN_BYTES = 16 << 20
 
 
-class Reader:
-    """Cuts a source into runs of rows, sized by the weight of the rows read last."""
+class RowReader:
+    """Reads a source in runs of rows, whose length follows the size of the rows read last."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -6,15 +6,18 @@ from typing import Any
 
 
 class Lazy:
-    """Names a source or a parser, so that a loader's thread imports it, and not the caller's."""
+    """Describes a source or a parser, which is imported and made when ``value`` is first read.
+
+    That happens on a loader's thread, so a slow import never stalls the caller's event loop.
+    """
 
     def __init__(self, module: str, name: str, *arguments: Any, **options: Any) -> None:
-        self._recipe = module, name, arguments, options
+        self._call = module, name, arguments, options
 
     @property
     def value(self) -> Any:
-        if "_made" not in vars(self):
-            module, name, arguments, options = self._recipe
+        if "_value" not in vars(self):
+            module, name, arguments, options = self._call
             kind = attrgetter(name)(importlib.import_module(f"aioloader._formats.{module}"))
-            vars(self).setdefault("_made", kind(*arguments, **options))  # Threads may race.
-        return vars(self)["_made"]
+            vars(self).setdefault("_value", kind(*arguments, **options))  # Threads may race.
+        return vars(self)["_value"]

@@ -16,7 +16,7 @@ from tests.formats.shards import lines_of, mutants, opened, read_all, rows, stre
 SAMPLES = [
     {"id": 0, "text": "naïve \u2028 \x85 😀\r\n", "tags": ["a"], "score": 0.5},
     {"id": 1, "text": "\ufeff", "tags": [], "score": None},
-    {"id": 2**70, "text": "", "tags": [{"deep": True}], "score": -1e300},
+    {"id": 2**70 + 1, "text": "", "tags": [{"deep": True}], "score": -1e300},
 ]
 CLEAN = lines_of(SAMPLES)
 FORMS = {

@@ -13,7 +13,7 @@ from aioloader._cli.converting.csv_table import CsvTable
 from aioloader._cli.converting.images import ImageTable
 from aioloader._cli.converting.names import field_names
 from aioloader._cli.converting.source_table import SourceTable
-from aioloader._cli.converting.table import Plan, Table
+from aioloader._cli.converting.table import InputTable, Survey
 from aioloader._cli.detection import format_by_name
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import counted, explain, note, progress, say, say_table
@@ -35,14 +35,14 @@ def convert(arguments: argparse.Namespace) -> int:
     create(None).abort()  # A name that is taken is refused before any input is read.
     table = _table(inputs, arguments)
     _check_apart(table, output, arguments.shards)
-    plan = table.survey()
-    if not plan.rows or not plan.fields:
-        raise ValueError(f"There are no {'columns' if plan.rows else 'rows'} to convert.")
-    for line in plan.notes:
+    survey = table.survey()
+    if not survey.rows or not survey.fields:
+        raise ValueError(f"There are no {'columns' if survey.rows else 'rows'} to convert.")
+    for line in survey.notes:
         note(line)
-    writer = _write(table, plan, create)
+    writer = _write(table, survey, create)
     first, last = writer.paths[0], writer.paths[-1]
-    say(f"Wrote {counted(plan.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
+    say(f"Wrote {counted(survey.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
     say_table([(field.name, str(field)) for field in writer.fields])
     if others := _namesakes(output, writer.paths):
         note(f"{others[0]} is not part of this set, but a pattern such as {output}* matches it.")
@@ -51,7 +51,7 @@ def convert(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _table(inputs: Inputs, arguments: argparse.Namespace) -> Table:
+def _table(inputs: Inputs, arguments: argparse.Namespace) -> InputTable:
     folder = arguments.format is None and os.path.isdir(inputs.named[0])
     kind = "images" if folder else inputs.format
     csv_options = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
@@ -62,7 +62,7 @@ def _table(inputs: Inputs, arguments: argparse.Namespace) -> Table:
     return ImageTable(inputs) if kind == "images" else SourceTable(inputs.open())
 
 
-def _check_apart(table: Table, output: str, shards: int) -> None:
+def _check_apart(table: InputTable, output: str, shards: int) -> None:
     paths = (os.path.join(os.path.dirname(output), name) for name in shard_names(output, shards))
     replaced = {os.path.realpath(path): path for path in paths if os.path.exists(path)}
     for file in table.files if replaced else ():
@@ -77,19 +77,19 @@ def _namesakes(output: str, written: Sequence[Path]) -> list[Path]:
     return sorted(path for path in beside if shard.fullmatch(path.name) and path.is_file())
 
 
-def _write(table: Table, plan: Plan, create: Callable[..., SetWriter]) -> SetWriter:
-    names = field_names(list(plan.fields))
+def _write(table: InputTable, survey: Survey, create: Callable[..., SetWriter]) -> SetWriter:
+    names = field_names(list(survey.fields))
     for old, new in names.items():
         if old != new:
             note(f"Column {old!r} is written as {new!r}.")
-    schema = {names[name]: field.declaration() for name, field in plan.fields.items()}
+    schema = {names[name]: field.declaration() for name, field in survey.fields.items()}
     with contextlib.ExitStack() as stack:
         writer = create(schema)
         stack.callback(writer.abort)
-        bar = stack.enter_context(progress("Writing", plan.rows))
+        bar = stack.enter_context(progress("Writing", survey.rows))
         for index, sample in enumerate(table.samples()):
             # Each shard takes one run, so that the set reads back in the input's order.
-            shard = index * len(writer.paths) // plan.rows
+            shard = index * len(writer.paths) // survey.rows
             try:
                 writer.write({names[name]: value for name, value in sample.items()}, shard)
             except ValueError as error:

@@ -19,21 +19,23 @@ _TO_ASCII = {0x2212: "-", 0x2019: "'", 0xA0: " ", 0x202F: " "} | {
 
 
 class _Cell(NamedTuple):
+    """A cell's text and where it is, to quote in a note."""
+
     place: str
     text: str
 
 
-class _Reading:
-    """A column as numbers with one decimal mark."""
+class _NumberFormat:
+    """Tries a column's cells as numbers that are written with one decimal mark."""
 
-    def __init__(self, mark: str, *, has_rival: bool) -> None:
+    def __init__(self, mark: str, *, ambiguous: bool) -> None:
         self.floats = False
         self.proven = False
         """Whether a cell has the mark where it cannot separate thousands."""
         self.doubt: _Cell | None = None
         """The first cell that is another number, or none, if the mark is the other one."""
         self.inexact: _Cell | None = None
-        self._mark, self._has_rival = mark, has_rival
+        self._mark, self._ambiguous = mark, ambiguous
         point, group = re.escape(mark), "[,' ]" if mark == "." else "[.' ]"
         self._fraction = re.compile(
             rf"[-+]?(((0|[1-9]\d*){point}\d*|{point}\d+)([eE][-+]?\d+)?|\d[eE][-+]?\d+)", re.ASCII
@@ -63,14 +65,15 @@ class _Reading:
         if not self.proven:
             either = _THREE_DECIMALS.fullmatch(text)
             self.proven = self._mark in text and not either
-            if (either and self._has_rival) or self._grouped.fullmatch(text):
+            if (either and self._ambiguous) or self._grouped.fullmatch(text):
                 self.doubt = self.doubt or _Cell(place, text)
         return True
 
 
 class CsvColumn:
-    """Call ``see`` with each cell, then ``settle``, and then ``stored`` with each again.
+    """Works out whether a CSV column holds numbers, and then converts its cells.
 
+    Call ``see`` with each cell, then ``settle``, and then ``stored`` with each cell again.
     Semicolons separate the cells where the decimal mark is a comma, so there both marks are
     tried. Elsewhere ``1,5`` may as well be a list.
     """
@@ -79,38 +82,38 @@ class CsvColumn:
         self.remark = ""
         self.filled = 0
         marks = decimal or (".," if semicolons else ".")
-        self._readings = [_Reading(mark, has_rival=len(marks) > 1) for mark in marks]
-        self._told = bool(decimal)
+        self._formats = [_NumberFormat(mark, ambiguous=len(marks) > 1) for mark in marks]
+        self._mark_given = bool(decimal)
         self._numeric = 0
-        self._misfit = _Cell("", "")
-        self._chosen: _Reading | None = None
+        self._not_a_number = _Cell("", "")
+        self._chosen: _NumberFormat | None = None
 
     def see(self, cell: str, place: str) -> None:
         if not (text := _tidy(cell)):
             return
         self.filled += 1
         self._numeric += len(text) < 64 and bool(_LOOKS_NUMERIC.fullmatch(text))
-        if self._readings:
-            self._readings = [reading for reading in self._readings if reading.fits(text, place)]
-            if not self._readings:
-                self._misfit = _Cell(place, text)
+        if self._formats:
+            self._formats = [format for format in self._formats if format.fits(text, place)]
+            if not self._formats:
+                self._not_a_number = _Cell(place, text)
 
     def settle(self, rows: int) -> str:
         """Return the column's type, and leave a ``remark`` if that may come as a surprise."""
-        if not self._readings or not self._numeric:
+        if not self._formats or not self._numeric:
             if 2 * self._numeric >= self.filled > 0:
-                self._stay_text(self._misfit, self._why_not(self._misfit.text))
+                self._stay_text(self._not_a_number, self._why_not(self._not_a_number.text))
             return "string"
-        reading, gaps = self._readings[0], rows - self.filled
-        if reading.doubt and not (reading.proven or self._told):
+        format, gaps = self._formats[0], rows - self.filled
+        if format.doubt and not (format.proven or self._mark_given):
             reason = "which can be read in two ways. For numbers, pass --decimal '.' or ','"
-            return self._stay_text(reading.doubt, reason)
-        if (reading.floats or gaps) and reading.inexact:
-            return self._stay_text(reading.inexact, "which a float would round")
-        self._chosen = reading
+            return self._stay_text(format.doubt, reason)
+        if (format.floats or gaps) and format.inexact:
+            return self._stay_text(format.inexact, "which a float would round")
+        self._chosen = format
         if gaps:
             self.remark = f"has {counted(gaps, 'empty cell')}, so it is float64 with NaN there"
-        return "float64" if reading.floats or gaps else "int64"
+        return "float64" if format.floats or gaps else "int64"
 
     def stored(self, cell: str) -> object:
         if self._chosen is None:
@@ -122,7 +125,7 @@ class CsvColumn:
             return "whose leading zero a number would lose"
         if text.lstrip("-").isdecimal():
             return "which is beyond 64-bit integers"
-        if not self._told and _Reading(",", has_rival=False).parse(text) is not None:
+        if not self._mark_given and _NumberFormat(",", ambiguous=False).parse(text) is not None:
             return "which is a number only with --decimal ','"
         return "which is not a plain number. For numbers, correct or empty such cells"
 

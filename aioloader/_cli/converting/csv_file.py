@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 class CsvFile:
-    """``header`` has a name for each column, which may be empty. Rows have as many cells."""
+    """Reads one CSV file. Every row has as many cells as ``header``, whose names may be empty."""
 
     def __init__(self, file: File, delimiter: str | None, encoding: str | None) -> None:
         self.name = file.name
@@ -179,7 +179,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _widths(lines: Iterable[str], delimiter: str) -> list[int]:
-    """Return the cells in each row that holds more than delimiters."""
+    """Return the number of cells in each row that holds more than delimiters."""
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         return [len(row) for row in rows if "".join(row).strip(_BLANK + _DELIMITERS)] or [1]

@@ -6,7 +6,7 @@ from typing import Any
 from aioloader._base.errors import DataError
 from aioloader._cli.converting.csv_cells import CsvColumn
 from aioloader._cli.converting.csv_file import CsvFile
-from aioloader._cli.converting.table import Plan
+from aioloader._cli.converting.table import Survey
 from aioloader._cli.terminal import progress
 from aioloader._formats.common import check_columns
 from aioloader._formats.mindrecord import Field
@@ -14,6 +14,8 @@ from aioloader._storage.protocol import File
 
 
 class CsvTable:
+    """The ``InputTable`` of CSV files that have the same columns."""
+
     def __init__(
         self,
         files: Sequence[File],
@@ -40,7 +42,7 @@ class CsvTable:
         self._columns = {name: CsvColumn(decimal, semicolons=semicolons) for name in names}
         self._place = ""
 
-    def survey(self) -> Plan:
+    def survey(self) -> Survey:
         rows = 0
         with progress("Reading", None) as bar:
             for cells in self._rows():
@@ -51,7 +53,7 @@ class CsvTable:
         self._drop_unnamed()
         columns = self._columns.items()
         fields = {name: Field(name, column.settle(rows)) for name, column in columns}
-        return Plan(
+        return Survey(
             rows, fields, [f"Column {name!r} {c.remark}." for name, c in columns if c.remark]
         )
 
@@ -64,7 +66,7 @@ class CsvTable:
         return self._place
 
     def _drop_unnamed(self) -> None:
-        """A spreadsheet saves each column that was ever touched, and pandas leaves one unnamed."""
+        """Drop the empty unnamed columns that spreadsheets save, and refuse any with values."""
         for name in sorted(self._unnamed):
             if not self._columns[name].filled:
                 del self._columns[name]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.blocking import run_blocking
-from aioloader._cli.converting.table import Plan
+from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import counted
 from aioloader._formats.common import check_columns
@@ -37,7 +37,7 @@ class ImageTable:
     def files(self) -> Sequence[str]:
         return self._source.names
 
-    def survey(self) -> Plan:
+    def survey(self) -> Survey:
         source = self._source
         if not source.sizes.all():
             empty = source.locate(int(source.sizes.argmin()))
@@ -51,7 +51,7 @@ class ImageTable:
                 "class's folder are converted."
             )
         fields = {name: Field(name, _TYPES[name]) for name in self._columns}
-        return Plan(source.layout.rows, fields, notes)
+        return Survey(source.layout.rows, fields, notes)
 
     def samples(self) -> Iterator[dict[str, Any]]:
         source = self._source

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.errors import DataError
-from aioloader._cli.converting.table import Plan
-from aioloader._cli.converting.values import Column, Misfit
-from aioloader._cli.rows import Reader
+from aioloader._cli.converting.table import Survey
+from aioloader._cli.converting.values import Column, Unconvertible
+from aioloader._cli.rows import RowReader
 from aioloader._cli.terminal import progress
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.source import Source
@@ -17,6 +17,8 @@ _MAX_COLUMNS = 10_000
 
 
 class SourceTable:
+    """The ``InputTable`` of any format that a loader can read."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._columns: dict[str, Column] | None = None
@@ -25,10 +27,10 @@ class SourceTable:
     def files(self) -> Sequence[str]:
         return self._source.names
 
-    def survey(self) -> Plan:
+    def survey(self) -> Survey:
         source, rows = self._source, self._source.layout.rows
         if isinstance(source, MindRecordSource):
-            return Plan(rows, {name: source.fields[name] for name in source.schema}, [])
+            return Survey(rows, {name: source.fields[name] for name in source.schema}, [])
         columns = self._columns = {}
         with progress("Reading", rows) as bar:
             for index, sample in enumerate(self._rows()):
@@ -37,17 +39,17 @@ class SourceTable:
                         columns[name] = self._new_column(name, index)
                     try:
                         columns[name].see(value, index)
-                    except Misfit as misfit:
+                    except Unconvertible as misfit:
                         raise self._refusal(name, misfit) from None
                 bar.update()
         fields, notes = {}, []
         for name, column in columns.items():
             try:
                 fields[name] = column.settle(rows)
-            except Misfit as misfit:
+            except Unconvertible as misfit:
                 raise self._refusal(name, misfit) from None
             notes += [f"Column {name!r} {remark}." for remark in column.remarks]
-        return Plan(rows, fields, notes)
+        return Survey(rows, fields, notes)
 
     def samples(self) -> Iterator[Mapping[str, Any]]:
         if self._columns is None:
@@ -59,7 +61,7 @@ class SourceTable:
         return self._source.locate(index)
 
     def _rows(self) -> Iterator[Mapping[str, Any]]:
-        for sample in Reader(self._source):
+        for sample in RowReader(self._source):
             if isinstance(sample, dict):
                 yield sample
             elif names := np.asarray(sample).dtype.names:
@@ -75,7 +77,7 @@ class SourceTable:
             )
         return Column(name, self._source.dtypes.get(name))
 
-    def _refusal(self, name: str, misfit: Misfit) -> DataError:
+    def _refusal(self, name: str, misfit: Unconvertible) -> DataError:
         return DataError(
             f"Column {name!r} {misfit.reason} in {self.locate(misfit.index)}{misfit.because}. "
             "Change that, or leave the column out with --columns."

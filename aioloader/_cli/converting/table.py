@@ -11,7 +11,9 @@ EXACT_IN_FLOAT = 1 << 53
 INT64 = range(-(1 << 63), 1 << 63)
 
 
-class Plan(NamedTuple):
+class Survey(NamedTuple):
+    """What a first pass over the input has found."""
+
     rows: int
     fields: Mapping[str, Field]
     """By the input's own column names."""
@@ -19,12 +21,14 @@ class Plan(NamedTuple):
     """Each way in which the output will differ from what a user may expect."""
 
 
-class Table(Protocol):
+class InputTable(Protocol):
+    """Rows to convert, which are read twice: by ``survey``, and then by ``samples``."""
+
     @property
     def files(self) -> Iterable[str]:
         """The files that are read. Listing them may take a walk through a folder."""
 
-    def survey(self) -> Plan:
+    def survey(self) -> Survey:
         """Find the schema that fits every row, or raise an error that names one that cannot."""
 
     def samples(self) -> Iterator[Mapping[str, Any]]:

@@ -17,14 +17,19 @@ _NUMBER, _ARRAY, _TEXT, _BYTES, _NESTED = "a number", "an array", "text", "bytes
 
 
 @dataclass
-class Misfit(Exception):
+class Unconvertible(Exception):
+    """Says why the row at ``index`` has a value that its column's field cannot hold."""
+
     index: int
     reason: str
     because: str = ""
 
 
 class Column:
-    """Call ``see`` with each value, then ``settle``, and then ``stored`` with each again."""
+    """Works out one column's field from its values, and then converts them to that field.
+
+    Call ``see`` with each value, then ``settle``, and then ``stored`` with each value again.
+    """
 
     def __init__(self, name: str, dtype: np.dtype[Any] | None) -> None:
         self.remarks: list[str] = []
@@ -34,9 +39,9 @@ class Column:
         self._dtypes: set[np.dtype[Any]] = set()
         self._shape: tuple[int, ...] | None = None
         self._empty = self._spelled = False
-        self._inexact: Misfit | None = None
+        self._inexact: Unconvertible | None = None
         """The first whole number that a float would change."""
-        self._ragged: Misfit | None = None
+        self._ragged: Unconvertible | None = None
         self._gap: object = None
 
     def see(self, value: object, index: int) -> None:
@@ -48,7 +53,7 @@ class Column:
             kind = _NESTED
         elif self._kind not in (None, kind):
             reason = f"holds {reprlib.repr(value)}"
-            raise Misfit(index, reason, f", but {self._kind} in the rows before")
+            raise Unconvertible(index, reason, f", but {self._kind} in the rows before")
         self._kind = kind
 
     def settle(self, rows: int) -> Field:
@@ -111,9 +116,9 @@ class Column:
         if abs(value) > EXACT_IN_FLOAT:
             reason = f"holds {reprlib.repr(value)}"
             if value not in INT64:
-                raise Misfit(index, reason, ", which is beyond 64-bit integers")
+                raise Unconvertible(index, reason, ", which is beyond 64-bit integers")
             because = ", which would be rounded, since other rows need floats"
-            self._inexact = self._inexact or Misfit(index, reason, because)
+            self._inexact = self._inexact or Unconvertible(index, reason, because)
 
     def _observe_array(self, value: Any, index: int) -> str:
         try:
@@ -135,7 +140,7 @@ class Column:
         if len(known) != array.ndim or self._shape.count(-1) > 1:
             because = f", after {list(known)}, and a field may vary along one axis only"
             reason = f"has the shape {list(array.shape)}"
-            self._ragged = self._ragged or Misfit(index, reason, because)
+            self._ragged = self._ragged or Unconvertible(index, reason, because)
         return _ARRAY
 
     def _type(self, gaps: int = 0) -> str:

@@ -21,7 +21,9 @@ _LIMITS = {"int32": 1 << 31, "int64": 1 << 63}
 _SINGLE = struct.Struct("<f")
 
 
-class Row(NamedTuple):
+class EncodedRow(NamedTuple):
+    """A sample as the two payloads that are stored, with its scalars for the index."""
+
     fields: tuple[Field, ...]
     """The schema under which it was encoded."""
     scalars: Mapping[str, Any]
@@ -29,8 +31,10 @@ class Row(NamedTuple):
     blob: bytes
 
 
-def encode_row(fields: tuple[Field, ...], sample: Mapping[str, Any], *, compressed: bool) -> Row:
-    """Raise ``ValueError``, naming the field, if the sample does not fit."""
+def encode_row(
+    fields: tuple[Field, ...], sample: Mapping[str, Any], *, compressed: bool
+) -> EncodedRow:
+    """Encode a sample, or raise a ``ValueError`` that names the field which does not fit."""
     _check_keys(fields, sample)
     scalars, blobs = {}, []
     for field in fields:
@@ -45,7 +49,7 @@ def encode_row(fields: tuple[Field, ...], sample: Mapping[str, Any], *, compress
     if len(blobs) > 1:
         blobs = [part for blob in blobs for part in (len(blob).to_bytes(PREFIX, "big"), blob)]
     raw = msgspec.msgpack.encode(scalars or _RAW_FILLER)
-    return Row(fields, scalars, raw, b"".join(blobs) if blobs else _BLOB_FILLER)
+    return EncodedRow(fields, scalars, raw, b"".join(blobs) if blobs else _BLOB_FILLER)
 
 
 def infer_fields(sample: Mapping[str, Any]) -> tuple[Field, ...]:

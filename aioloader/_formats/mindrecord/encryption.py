@@ -34,6 +34,8 @@ _NONCE_BYTES = 12
 
 
 class _Piece(NamedTuple):
+    """One separately encrypted stretch of a file."""
+
     plain_start: int
     start: int
     size: int
@@ -60,7 +62,7 @@ def check_key(key: bytes | None) -> bytes | None:
 
 
 def is_encrypted(first: bytes) -> bool:
-    """Tell from a file's first bytes, since plain data may happen to end like the trailer."""
+    """Tell an encrypted file by its first bytes, since plain data may end like its trailer."""
     return first[4:8] == _MAGIC
 
 

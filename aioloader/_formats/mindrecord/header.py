@@ -41,15 +41,19 @@ F = TypeVar("F", bound=Readable)
 
 
 class Placement(msgspec.Struct, gc=False):
+    """Where in a raw page one row group starts."""
+
     id: _Count
     offset: _Count
 
 
 class Page(msgspec.Struct, gc=False):
+    """One page's entry in the header."""
+
     page_type: Literal["BLOB_DATA", "RAW_DATA"]
     page_id: _Count
     page_size: _Count
-    """The bytes in use."""
+    """The bytes of the page that are in use."""
     page_type_id: _Count
     """In a blob page, its row group."""
     start_row_id: _Count
@@ -70,6 +74,8 @@ class IndexField(msgspec.Struct):
 
 
 class Header(msgspec.Struct):
+    """A data file's JSON header, under MindSpore's own keys."""
+
     version: str
     header_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_HEADER_SIZE)]
     page_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_PAGE_SIZE)]
@@ -100,11 +106,11 @@ class Shard(Generic[F_co]):
     raw: Indices
     """The (start, size) in the file of each group's raw parts."""
     blob: Indices
-    """The same for its blob parts."""
+    """The (start, size) in the file of each group's blob parts."""
 
     @property
     def compressed(self) -> bool:
-        """Whether integer arrays are."""
+        """Whether integer arrays are stored compressed."""
         return self.header.version == "3.0"
 
     @property

@@ -62,12 +62,14 @@ class Regions:
 
 
 class Offsets(Protocol):
+    """A way to find where each row's payload lies."""
+
     def payloads(self, rows: Indices, groups: Indices) -> Spans:
         """Return the payloads of these rows, which are in these groups. It may block."""
 
 
 class Strided:
-    """Rows whose size follows from the schema. They cost no memory, and no read at open."""
+    """Computes the offsets of rows whose size follows from the schema, with no index or read."""
 
     def __init__(self, regions: Regions, size: int) -> None:
         self.size = size
@@ -79,7 +81,7 @@ class Strided:
         return bool((np.diff(regions.first_row) * (PREFIX + size) == regions.spans.length).all())
 
     def starts(self, rows: Indices, groups: Indices) -> tuple[Indices, Indices]:
-        """Return the file and the start of each row, which is its length."""
+        """Return each row's file, and the offset of the length that the row starts with."""
         return self._file[groups], self._origin[groups] + rows * (PREFIX + self.size)
 
     def payloads(self, rows: Indices, groups: Indices) -> Spans:
@@ -89,7 +91,7 @@ class Strided:
 
 @dataclass(frozen=True, eq=False)
 class Indexed:
-    """Every group's ``row_edges`` in one flat array: four bytes a row."""
+    """Keeps the offsets of every row, found at open, in one array of four bytes a row."""
 
     regions: Regions
     edges: Array

@@ -45,7 +45,7 @@ class Draft:
         return self.path.open("r+b")
 
 
-class Pages:
+class PageWriter:
     """Lays rows out in one file. ``add`` only buffers, and ``flush`` writes.
 
     A row group ends when its blob page or its raw page is full, so no row ever moves.

@@ -21,7 +21,7 @@ _MAX_ELEMENTS = 1 << 31
 
 
 class Malformed(Exception):
-    """Bytes that break the format. Whoever knows where they are turns it into a ``DataError``."""
+    """Says how some bytes break the format. A caller adds their place, in a ``DataError``."""
 
 
 class Field(NamedTuple):

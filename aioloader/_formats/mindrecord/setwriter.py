@@ -13,7 +13,7 @@ import msgspec
 
 from aioloader._formats.mindrecord.database import MAX_INDEX_FIELDS, indexable, write_index
 from aioloader._formats.mindrecord.discovery import check_member, member_names, read_shard
-from aioloader._formats.mindrecord.encoding import Row, encode_row, infer_fields, widened
+from aioloader._formats.mindrecord.encoding import EncodedRow, encode_row, infer_fields, widened
 from aioloader._formats.mindrecord.encryption import (
     CHUNK_BYTES,
     DecryptedFile,
@@ -29,7 +29,7 @@ from aioloader._formats.mindrecord.header import (
     Schema,
     parse_shard,
 )
-from aioloader._formats.mindrecord.pages import Draft, Pages
+from aioloader._formats.mindrecord.pages import Draft, PageWriter
 from aioloader._formats.mindrecord.schema import Field, parse_schema
 from aioloader._formats.mindrecord.staging import Staging
 from aioloader._storage.local.file import LocalFile
@@ -55,7 +55,7 @@ class SetWriter:
         self.paths: list[Path] = []
         """The data files, in order."""
         self._staging, self._folder, self._key = staging, folder, key
-        self._files: list[Pages] = []
+        self._files: list[PageWriter] = []
         self._index: list[str] = []
         self._inferred = self._automatic_index = self._appending = self._overwrite = False
         self._rows = self._buffered = 0
@@ -141,8 +141,8 @@ class SetWriter:
                 self.flush()
             self.add(self.encode(sample), shard)
 
-    def encode(self, sample: Mapping[str, Any]) -> Row:
-        """Check a sample and make its row, changing nothing. An inferred schema needs it next."""
+    def encode(self, sample: Mapping[str, Any]) -> EncodedRow:
+        """Check a sample and encode it. With an inferred schema, ``add`` must come next."""
         fields, header = self.fields, self._files[0].header
         if self._inferred:
             fields = widened(fields, sample) if fields else infer_fields(sample)
@@ -160,7 +160,7 @@ class SetWriter:
                 raise ValueError(f"Field {name!r} is indexed, so it cannot hold {value}.")
         return row
 
-    def add(self, row: Row, shard: int | None = None) -> None:
+    def add(self, row: EncodedRow, shard: int | None = None) -> None:
         """Buffer an encoded row, with no I/O."""
         with self._lock:
             self._check_open()
@@ -224,10 +224,10 @@ class SetWriter:
             if not self._overwrite and os.path.lexists(path):
                 raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
 
-    def _add_file(self, header: Header) -> Pages:
+    def _add_file(self, header: Header) -> PageWriter:
         draft = self._staging.draft(f"{len(self._files)};draft")  # No shard can have this name.
         name = self.paths[len(self._files)].name
-        self._files.append(Pages(Draft(draft, name, secret=self._key is not None), header))
+        self._files.append(PageWriter(Draft(draft, name, secret=self._key is not None), header))
         return self._files[-1]
 
     def _declared(self, header: Header) -> dict[str, Any]:
@@ -239,7 +239,7 @@ class SetWriter:
             "index_fields": [IndexField(name) for name in self._index] or None,
         }
 
-    def _finish(self, path: Path, pages: Pages) -> None:
+    def _finish(self, path: Path, pages: PageWriter) -> None:
         draft, final = pages.draft, self._staging.draft(path.name)
         shard = parse_shard(draft, pages.finish(**self._declared(pages.header)))
         write_index(shard, path.name, self._staging.draft(f"{path.name}.db"), self._key)

@@ -11,7 +11,7 @@ import msgspec
 
 
 class Staging:
-    """One writer's claim on a set. It takes over from a writer that was killed.
+    """Holds a writer's drafts, the files that are not yet published, and its lock on the set.
 
     No system renames several files at once. So the files being replaced are kept, and a journal
     lists the new ones, until all are in place. After a failure in between, the writer puts the
