@@ -139,6 +139,10 @@ class Storage:
         """Return whether ``find`` takes this for one path or URL, and not for a pattern."""
         return is_literal(files, self._cwd)
 
+    def absolute(self, text: str) -> str:
+        """Return a path or pattern as ``find`` takes it. A URL stays as it is."""
+        return text if is_remote(text) else local.absolute(as_path(text), self._cwd)
+
     def fileset(self, files: Sequence[File]) -> FileSet:
         return fileset(files)
 

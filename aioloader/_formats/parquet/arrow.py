@@ -1,6 +1,7 @@
 """Loading pyarrow, and naming its types and its errors."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from aioloader._base.errors import AioloaderError, DataError, StorageFailure
 from aioloader._base.extras import link, require
 
 
+@functools.cache
 def arrow() -> Any:
     """Return pyarrow, with its Parquet module loaded."""
     link("pyarrow", "_parquet")
@@ -19,13 +21,13 @@ def arrow() -> Any:
 
 @contextlib.contextmanager
 def blaming(where: str) -> Iterator[None]:
-    """Turn what pyarrow raises on bad data, which is of many types, into a ``DataError``."""
+    """Turn the many errors that pyarrow raises on bad data into a ``DataError`` about ``where``."""
     try:
         yield
     except (AioloaderError, StorageFailure, ImportError):
         raise
     except Exception as error:
-        reason = "".join(c if c.isprintable() else " " for c in str(error)).strip()
+        reason = " ".join(str(error).split())
         if reason.startswith("Expected all lists to be of size"):
             reason += ". A null in a column of fixed-size lists needs pyarrow 26 or later."
         raise DataError(f"Cannot read {where}: {reason or type(error).__name__}") from None
@@ -91,7 +93,17 @@ def element_dtype(kind: Any) -> np.dtype[Any] | None:
     return element_dtype(kind.value_type) if is_list(kind) else dtype_of(kind)
 
 
-def count_leaves(kind: Any) -> int:
-    """Return how many of the file's physical columns hold a value of this type."""
-    kind = plain(kind)
-    return sum(count_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1
+def simplified(kind: Any) -> Any:
+    """Return a type that gives the same samples, with no dictionary and no time zone in it."""
+    if tensor_shape(kind) is not None:
+        return kind
+    pa, kind = arrow(), plain(kind)
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, simplified(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(simplified(kind.key_type), simplified(kind.item_type))
+    if is_list(kind):
+        return pa.list_(simplified(kind.value_type), getattr(kind, "list_size", -1))
+    if is_text(kind):
+        return pa.string() if describe(kind) == "string" else pa.binary()
+    return pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind

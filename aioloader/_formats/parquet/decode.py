@@ -1,125 +1,232 @@
-"""Downloading the chosen columns of one row group, and writing them as records."""
+"""Decoding the chosen columns of one row group to records, a part at a time."""
 
-import functools
+import bisect
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from aioloader._base.arrays import Array
+import numpy as np
+
+from aioloader._base.arrays import Indices
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
-from aioloader._formats.parquet.arrow import arrow, blaming, is_text
-from aioloader._formats.parquet.footer import TAIL_BYTES, Chunk, parse_metadata
-from aioloader._formats.parquet.records import Column, write_records
-from aioloader._formats.parquet.values import as_array, as_values
+from aioloader._formats.parquet import chunks
+from aioloader._formats.parquet.agreement import conform
+from aioloader._formats.parquet.arrow import arrow, blaming
+from aioloader._formats.parquet.footer import Footer
+from aioloader._formats.parquet.records import Buffer, RecordWriter, Spans
+from aioloader._formats.parquet.schema import ColumnType, Field
+from aioloader._formats.parquet.values import store, store_categorical, unwrap
 from aioloader._storage.cancellation import run_leashed
 from aioloader._storage.protocol import File
 
-_PART_BYTES = 1 << 20
-_MAX_PART_ROWS = 1024
-"""Small parts keep each hold on the GIL short, and stop a bomb before it has grown far."""
+_PART_BYTES = 2 << 20
+_MAX_TEXT_ROWS = 1024
+"""The most rows in a part that has text, whose size a dictionary hides from the footer."""
+_WHOLE_BYTES = 4 << 20
+"""Chunks that add up to less than this are read at once, and larger ones a page at a time."""
+_BUFFER_BYTES = 64 << 10
+_DOWNLOAD_BYTES = 8 << 20
+_DOWNLOADS = 8
+
+_INT96, _BYTE_ARRAY = 3, 6
+"""Physical types. The only one after these is the byte array of fixed length."""
+_MAX_MILLISECONDS = (1 << 63) // 1_000_000 - 1
+"""The furthest from 1970 that 64 bits of nanoseconds reach."""
 
 
 @dataclass(frozen=True)
 class RowGroup:
+    """All that a worker needs to decode one row group."""
+
     file: File
-    footer_start: int
     number: int
-    rows: int
+    footer: Footer
+    """A footer that has this row group alone."""
     columns: tuple[str, ...]
-    chunks: tuple[Chunk, ...]
+    casts: Mapping[str, ColumnType]
+    """The types of the columns that other files have made wider."""
+    downloaded: bool = False
+    """Whether ``download`` has been awaited."""
 
     @property
     def where(self) -> str:
         return f"row group {self.number} of {self.file.name}"
 
-    def write(self, output: BinaryIO) -> None:
-        """Decode on this thread alone: pyarrow's pools would not survive a fork."""
-        with blaming(self.where):
-            parts = self._read()
-            plan = tuple(_plan(name, [part[name] for part in parts]) for name in self.columns)
-        write_records(output, plan, self._convert(parts, plan))
+    @property
+    def rows(self) -> int:
+        return int(self.footer.rows[0])
 
-    def _read(self) -> list[Any]:
-        # The range that opening has read, so it is in the cache.
-        tail = max(0, min(self.footer_start, self.file.size - TAIL_BYTES))
-        footer = self.file.read(tail, self.file.size - tail)[self.footer_start - tail :]
-        reader = arrow().parquet.ParquetFile(
-            _Fetched(self.file, _fetch(self.file, _merged(self.chunks))),
-            metadata=_metadata(footer),
+    @property
+    def has_int96(self) -> bool:
+        return bool((self._chunks(self.columns)[:, chunks.TYPE] == _INT96).any())
+
+    async def download(self) -> None:
+        """Bring a remote file's chunks into the cache, with few bytes in memory at a time."""
+        file, extents = self._restricted()
+
+        async def fetch(piece: tuple[int, int]) -> None:
+            await file.aread(*piece)
+
+        pieces = [
+            (at, min(_DOWNLOAD_BYTES, start + length - at))
+            for start, length in extents
+            for at in range(start, start + length, _DOWNLOAD_BYTES)
+        ]
+        small = sum(length for _, length in extents) <= _DOWNLOADS * _DOWNLOAD_BYTES
+        await map_concurrently(fetch, pieces, most=len(pieces) if small else _DOWNLOADS)
+
+    def write(self, output: BinaryIO) -> None:
+        """Write the records. It uses this thread alone: pyarrow's pools do not survive a fork."""
+        if self.file.remote and not self.downloaded:
+            run_leashed(self.download)
+        # The output's own errors are raised here, where they are not blamed on the data.
+        for data in self._encode():
+            output.write(data)
+
+    def _encode(self) -> Iterator[Buffer]:
+        source, writer = _Source(*self._restricted()), RecordWriter()
+        fields = [self.footer.schema.fields[name] for name in self.columns]
+        with blaming(self.where):
+            self._check_int96(source, fields)
+            yield from self._segments(source, fields, writer)
+        writer.finish()
+        yield from writer.take()
+
+    def _segments(
+        self, source: "_Source", fields: list[Field], writer: RecordWriter
+    ) -> Iterator[Buffer]:
+        # Each part of a categorical would carry its whole dictionary, so those are read whole.
+        whole = [field for field in fields if field.categorical and field.name not in self.casts]
+        categorical = {
+            field.name: store_categorical(field.name, self._read_whole(source, field), writer)
+            for field in whole
+        }
+        parted = [field for field in fields if field.name not in categorical]
+        done, yielder = 0, GilYielder()
+        for rows, part in self._parts(source, parted):
+            columns: dict[Any, Any] = {}
+            for name in self.columns:
+                yielder.maybe_yield()
+                if name in categorical:
+                    column, spans, codes = categorical[name]
+                    columns[column] = Spans(*(one[codes[done : done + rows]] for one in spans))
+                else:
+                    column, values = store(name, self._cast(name, part[name]), writer)
+                    columns[column] = values
+            writer.add_segment(rows, columns)
+            check_expansion(self.file.name, self.file.size, writer.size)
+            yield from writer.take()
+            done += rows
+        if done != self.rows:
+            raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
+
+    def _parts(
+        self, source: "_Source", fields: Sequence[Field], **options: Any
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield the rows in each part, and its columns."""
+        names = [field.name for field in fields]
+        size = self._part_rows(names)
+        if not fields:
+            yield from ((min(size, self.rows - at), {}) for at in range(0, self.rows, size))
+            return
+        for part in self._open(source, fields, **options).iter_batches(size, use_threads=False):
+            check_expansion(self.file.name, self.file.size, part.get_total_buffer_size())
+            part.validate(full=True)
+            yield len(part), dict(zip(names, part.columns, strict=True))
+
+    def _part_rows(self, names: Sequence[str]) -> int:
+        table = self._chunks(names)
+        rows = self.rows * _PART_BYTES // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
+        if text := int(table[table[:, chunks.TYPE] >= _BYTE_ARRAY, chunks.PAGE_BYTES].sum()):
+            # Through a dictionary, every row may repeat one value as large as all the pages.
+            rows = min(rows, _MAX_TEXT_ROWS, expansion_limit(self.file.size) // text)
+        return max(1, rows)
+
+    def _read_whole(self, source: "_Source", field: Field) -> Any:
+        column = self._open(source, [field]).read(use_threads=False).column(0).combine_chunks()
+        column.validate(full=True)
+        if len(column) != self.rows:
+            raise ValueError(f"it holds {len(column)} rows, but the footer says {self.rows}")
+        return column
+
+    def _open(self, source: "_Source", fields: Sequence[Field], **options: Any) -> Any:
+        return arrow().parquet.ParquetFile(
+            source,
+            metadata=self.footer.to_arrow(fields),
+            buffer_size=0 if source.is_loaded else _BUFFER_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
+            **options,
         )
-        rows = self._part_rows()
-        parts, size = [], 0
-        for part in reader.iter_batches(rows, [self.number], self.columns, use_threads=False):
-            size += part.get_total_buffer_size()
-            check_expansion(self.file.name, self.file.size, size)
-            part.validate(full=True)
-            parts.append(part)
-        if (found := sum(map(len, parts))) != self.rows:
-            raise ValueError(f"it holds {found} rows, but the footer says {self.rows}")
-        return parts
 
-    def _part_rows(self) -> int:
-        usual = self.rows * _PART_BYTES // (sum(c.decoded_bytes for c in self.chunks) + 1)
-        # Through a dictionary, every row may repeat one value as large as all the pages.
-        safe = expansion_limit(self.file.size) // (sum(c.page_bytes for c in self.chunks) + 1)
-        return max(1, min(usual, safe, _MAX_PART_ROWS))
+    def _cast(self, name: str, column: Any) -> Any:
+        if name not in self.casts:
+            return column
+        try:
+            return conform(column, self.casts[name].to_arrow())
+        except ValueError as error:
+            raise ValueError(
+                f"other files make column {name!r} {self.casts[name].description}, which cannot "
+                f"hold its values without rounding or overflow ({error}). Write it with one "
+                "type, or leave it out of columns=."
+            ) from None
 
-    def _convert(self, parts: list[Any], plan: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
-        parts.reverse()
-        turns = GilYielder()
-        while parts:
-            turns.maybe_yield()
-            part = parts.pop()  # So that its memory is freed as the records grow.
-            with blaming(self.where):
-                columns = [(as_array if c.dtype else as_values)(part[c.name]) for c in plan]
-            turns.maybe_yield()
-            yield len(part), columns
+    def _check_int96(self, source: "_Source", fields: Sequence[Field]) -> None:
+        """Refuse timestamps that pyarrow would silently wrap around as it makes nanoseconds."""
+        if not self.has_int96:
+            return
+        for field in fields:
+            is_int96 = self._chunks([field.name])[:, chunks.TYPE] == _INT96
+            if not is_int96.any():
+                continue
+            for _, part in self._parts(source, [field], coerce_int96_timestamp_unit="ms"):
+                for leaf, checked in zip(_leaves(part[field.name]), is_int96, strict=True):
+                    if checked:
+                        _check_nanoseconds(field.name, leaf.drop_null().to_numpy())
 
+    def _chunks(self, names: Sequence[str]) -> Indices:
+        return self.footer.chunks[0, self.footer.leaves_of(names)]
 
-def _plan(name: str, parts: list[Any]) -> Column:
-    first: Array | None = as_array(parts[0])
-    if first is None:
-        text = is_text(parts[0].type) and not any(part.null_count for part in parts)
-        return Column(name, None, text=text)
-    for array in map(as_array, parts[1:]):
-        if array is None or array.shape[1:] != first.shape[1:]:
-            return Column(name, None)
-    return Column(name, first.dtype.str, first.shape[1:])
-
-
-_metadata = functools.lru_cache(4)(parse_metadata)
+    def _restricted(self) -> tuple[File, list[tuple[int, int]]]:
+        """Return the file, set to download the chosen chunks alone, and their merged extents."""
+        extents: list[tuple[int, int]] = []
+        places = self._chunks(self.columns)[:, [chunks.START, chunks.STORED_BYTES]]
+        for start, length in sorted(places.tolist()):
+            if extents and start <= sum(extents[-1]):
+                first, known = extents.pop()
+                start, length = first, max(known, start + length - first)
+            extents.append((start, length))
+        return self.file.restricted(extents), extents
 
 
-def _merged(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for start, end, *_ in sorted(chunks):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], end)
-        else:
-            merged.append((start, end))
-    return merged
+def _leaves(column: Any) -> list[Any]:
+    """Return the values of each leaf column below this one."""
+    pa, column = arrow(), unwrap(column)
+    if pa.types.is_struct(column.type):
+        return [leaf for child in column.flatten() for leaf in _leaves(child)]
+    return _leaves(column.values) if column.type.num_fields else [column]
 
 
-def _fetch(file: File, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
-    exact = file.restricted([(start, end - start) for start, end in ranges])
-
-    async def fetch(span: tuple[int, int]) -> tuple[int, bytes]:
-        return span[0], await exact.aread(span[0], span[1] - span[0])
-
-    if file.remote:
-        return run_leashed(map_concurrently, fetch, ranges)
-    return [(start, file.read(start, end - start)) for start, end in ranges]
+def _check_nanoseconds(name: str, times: Any) -> None:
+    if len(beyond := times[np.abs(times.view(np.int64)) > _MAX_MILLISECONDS]):
+        raise ValueError(
+            f"column {name!r} has the INT96 timestamp {beyond[0]}, which is outside the range of "
+            "datetime64[ns], the years 1677 to 2262. Leave it out of columns=, or write the file "
+            'again from pyarrow.parquet.read_table(path, coerce_int96_timestamp_unit="us").'
+        )
 
 
-class _Fetched(io.RawIOBase):
-    """A file for pyarrow, which finds the ranges that it needs already here."""
+class _Source(io.RawIOBase):
+    """A file for pyarrow to read. Small extents are loaded in one read each."""
 
-    def __init__(self, file: File, chunks: Sequence[tuple[int, bytes]]) -> None:
-        self._file, self._chunks, self._position = file, chunks, 0
+    def __init__(self, file: File, extents: Sequence[tuple[int, int]]) -> None:
+        self.is_loaded = sum(length for _, length in extents) <= _WHOLE_BYTES
+        self._file, self._position = file, 0
+        loaded = extents if self.is_loaded else []
+        self._starts = [start for start, _ in loaded]
+        self._data = [file.read(start, length) for start, length in loaded]
 
     def readable(self) -> bool:
         return True
@@ -132,7 +239,8 @@ class _Fetched(io.RawIOBase):
         left = self._file.size - self._position
         start, size = self._position, left if size < 0 else min(size, left)
         self._position += size
-        for first, data in self._chunks:
-            if first <= start <= first + len(data) - size:
-                return data[start - first : start - first + size]
+        if (number := bisect.bisect_right(self._starts, start) - 1) >= 0:
+            data, offset = self._data[number], start - self._starts[number]
+            if offset + size <= len(data):
+                return data[offset : offset + size]
         return self._file.read(start, size)

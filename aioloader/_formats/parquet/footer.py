@@ -1,120 +1,131 @@
-"""What a Parquet file's footer says, as plain data that needs no pyarrow to unpickle."""
+"""Reading a file's footer once, and keeping what it says of the columns that are read.
 
-import itertools
+pyarrow never sees the whole footer. To decode a row group it is given a small one, made here, so
+that the cost does not grow with the file's other row groups and columns.
+"""
+
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
-from aioloader._formats.common import edges_of
-from aioloader._formats.parquet.arrow import arrow, blaming, count_leaves, describe, element_dtype
-from aioloader._formats.parquet.thrift import Struct, read_struct
+from aioloader._base.yielding import GilYielder
+from aioloader._formats.parquet import chunks, schema, thrift
+from aioloader._formats.parquet.arrow import blaming
+from aioloader._formats.parquet.schema import MAGIC, Field, Schema
 from aioloader._storage.protocol import File
 
-_MAGIC = b"PAR1"
-TAIL_BYTES = 16 << 10
+_TAIL_BYTES = 16 << 10
 _MAX_FOOTER_BYTES = 1 << 30
-_MAX_COUNT = 1 << 40
+_MAX_ROWS = 1 << 40
 
-# The numbers of fields in the format's FileMetaData, RowGroup, ColumnChunk and ColumnMetaData.
-_FILE_ROWS, _FILE_GROUPS = 3, 4
-_GROUP_CHUNKS, _GROUP_ROWS = 1, 3
-_CHUNK_FACTS = 3
-_TYPE, _VALUES, _PAGE_BYTES, _STORED_BYTES, _DATA_START, _DICTIONARY_START = 1, 5, 6, 7, 9, 11
-_NARROW_TYPES = {0: 1, 1: 4, 4: 4}
-"""The bytes in a BOOLEAN, an INT32 and a FLOAT."""
-
-
-class Chunk(NamedTuple):
-    """One column of one row group, as the footer claims it to be."""
-
-    start: int
-    end: int
-    page_bytes: int
-    decoded_bytes: int
+# The numbers of fields in the format's RowGroup.
+_CHUNKS, _BYTES, _ROWS = 1, 2, 3
 
 
 @dataclass(frozen=True, eq=False)
 class Footer:
-    start: int
-    types: dict[str, str]
-    dtypes: dict[str, np.dtype[Any]]
+    """What is kept of a footer. It needs no pyarrow to unpickle."""
+
+    schema: Schema
+    created_by: bytes
+    """The writer's name, by which pyarrow works around the faults of old ones."""
     rows: Indices
     """The rows in each row group."""
     chunks: Indices
-    """The fields of a ``Chunk``, by row group and column."""
+    """A table of column chunks, by row group and by leaf column that is read."""
 
-    def chunks_of(self, columns: tuple[str, ...], groups: int | slice = slice(None)) -> Indices:
-        numbers = {name: number for number, name in enumerate(self.types)}
-        return self.chunks[groups].take([numbers[column] for column in columns], axis=-2)
+    def leaves_of(self, columns: Sequence[str]) -> list[int]:
+        fields = self.schema.fields
+        return [leaf for name in columns if name in fields for leaf in fields[name].leaves]
+
+    def decoded_bytes(self, columns: Sequence[str]) -> Indices:
+        """Estimate the size of these columns in each row group, once decoded."""
+        sizes: Indices = chunks.decoded_bytes(self.chunks[:, self.leaves_of(columns)]).sum(axis=1)
+        return sizes
+
+    def of_group(self, number: int) -> "Footer":
+        """Return the footer of one row group."""
+        one = slice(number, number + 1)
+        return Footer(self.schema, self.created_by, self.rows[one], self.chunks[one])
+
+    def to_arrow(self, fields: Sequence[Field]) -> Any:
+        """Return pyarrow's metadata for a file with these columns alone."""
+        leaves = self.leaves_of([field.name for field in fields])
+        groups = []
+        for rows, table in zip(self.rows.tolist(), self.chunks[:, leaves].tolist(), strict=True):
+            described = thrift.structs(list(map(chunks.encode_chunk, table)))
+            group = {_CHUNKS: described, _BYTES: thrift.i64(0), _ROWS: thrift.i64(rows)}
+            groups.append(thrift.struct(group)[1])
+        types = schema.narrowed(tuple(fields), self.schema.has_arrow_types)
+        footer = schema.encode_footer(*types, self.created_by, int(self.rows.sum()), groups)
+        return schema.parse_metadata(footer)
 
 
-async def read_footer(file: File) -> Footer:
-    length = min(file.size, TAIL_BYTES)
+async def read_footer(file: File, wanted: frozenset[str] | None) -> Footer:
+    """Read a footer, and keep what it says of the ``wanted`` columns, or of all."""
+    length = min(file.size, _TAIL_BYTES)
     tail = await file.aread(file.size - length, length)
     if tail.endswith(b"PARE"):
         raise DataError(f"{file.name} is an encrypted Parquet file, which cannot be read.")
-    if length < 12 or not tail.endswith(_MAGIC):
-        began = await file.aread(0, min(file.size, 4)) == _MAGIC
+    if length < 12 or not tail.endswith(MAGIC):
+        began = await file.aread(0, min(file.size, 4)) == MAGIC
         fault = "is cut short: it has no Parquet footer" if began else "is not a Parquet file"
         raise DataError(f"{file.name} {fault}.")
     length = int.from_bytes(tail[-8:-4], "little") + 8
-    if length > min(file.size - len(_MAGIC), _MAX_FOOTER_BYTES):
+    if length > min(file.size - len(MAGIC), _MAX_FOOTER_BYTES):
         raise DataError(f"{file.name} is damaged: its footer claims {length:,} bytes.")
     start = file.size - length
     data = tail[-length:] if length <= len(tail) else await file.aread(start, length)
-    return await to_thread.run_sync(_summarise, file.name, start, data)
+    return await to_thread.run_sync(_parse, file.name, start, data, wanted)
 
 
-def parse_metadata(footer: bytes) -> Any:
-    pa = arrow()
-    return pa.parquet.read_metadata(pa.BufferReader(_MAGIC + footer))
-
-
-def _summarise(name: str, start: int, data: bytes) -> Footer:
+def _parse(name: str, start: int, data: bytes, wanted: frozenset[str] | None) -> Footer:
     with blaming(f"the footer of {name}"):
-        fields = list(parse_metadata(data).schema.to_arrow_schema())
-        types = {field.name: describe(field.type) for field in fields}
-        if len(types) < len(fields):
-            raise ValueError("two columns have the same name")
-        leaves = edges_of([count_leaves(field.type) for field in fields]).tolist()
-        metadata, _ = read_struct(data)
-        groups = metadata[_FILE_GROUPS]
-        rows = np.array([group[_GROUP_ROWS] for group in groups], np.int64)
-        if ((rows < 0) | (rows > _MAX_COUNT)).any() or rows.sum() != metadata[_FILE_ROWS]:
+        parsers: dict[int, thrift.Parser] = {
+            schema.SCHEMA: functools.partial(thrift.read_list, parser=schema.read_element),
+            schema.ROW_GROUPS: functools.partial(thrift.read_list, parser=_GroupParser()),
+        }
+        fields, _ = thrift.read_struct(data, 0, parsers)
+        pairs = {
+            one[schema.KEY]: one.get(schema.VALUE) for one in fields.get(schema.KEY_VALUES, ())
+        }
+        found = schema.parse_schema(
+            tuple(fields[schema.SCHEMA]), pairs.get(schema.ARROW_SCHEMA), wanted
+        )
+        groups = fields[schema.ROW_GROUPS]
+        rows = np.array([count for count, _ in groups], np.int64)
+        if ((rows < 0) | (rows > _MAX_ROWS)).any() or rows.sum() != fields[schema.ROWS]:
             raise ValueError("its row counts disagree")
-        chunks = np.array([_chunks(group, leaves, start) for group in groups], np.int64)
-        dtypes = {field.name: element_dtype(field.type) for field in fields}
-    numeric = {column: dtype for column, dtype in dtypes.items() if dtype is not None}
-    shape = len(groups), len(fields), len(Chunk._fields)
-    return Footer(start, types, numeric, rows, chunks.reshape(shape))
+        filled = [described for count, described in groups if count]
+        if any(len(described) != found.leaf_count for described in filled):
+            raise ValueError("a column is missing or encrypted")
+        numbers = [_checked(described[leaf]) for described in filled for leaf in found.leaves]
+        table = chunks.as_table(b"".join(numbers), rows[rows > 0], len(found.leaves), start)
+        every = np.zeros((len(rows), *table.shape[1:]), np.int64)
+        every[rows > 0] = table
+        return Footer(found, b"" + fields.get(schema.CREATED_BY, b""), rows, every)
 
 
-def _chunks(group: Struct, leaves: list[int], data_end: int) -> list[Chunk]:
-    rows, chunks = group[_GROUP_ROWS], group[_GROUP_CHUNKS]
-    if not rows:
-        return [Chunk(0, 0, 0, 0)] * (len(leaves) - 1)
-    if len(chunks) != leaves[-1] or not all(_CHUNK_FACTS in chunk for chunk in chunks):
+def _checked(numbers: bytes | None) -> bytes:
+    if numbers is None:
         raise ValueError("a column is missing or encrypted")
-    found = []
-    for first, last in itertools.pairwise(leaves):
-        parts = (_leaf(chunk[_CHUNK_FACTS], rows) for chunk in chunks[first:last])
-        starts, ends, pages, decoded = zip(*parts, strict=True)
-        if min(starts) < 0 or max(ends) > data_end:
-            raise ValueError("a column lies outside the file")
-        found.append(Chunk(min(starts), max(ends), sum(pages), sum(decoded)))
-    return found
+    return numbers
 
 
-def _leaf(facts: Struct, rows: int) -> Chunk:
-    start, length, pages = facts[_DATA_START], facts[_STORED_BYTES], facts[_PAGE_BYTES]
-    if 0 < facts.get(_DICTIONARY_START, 0) < start:
-        start = facts[_DICTIONARY_START]
-    if length < 0 or not (0 <= pages < _MAX_COUNT and rows <= facts[_VALUES] < _MAX_COUNT):
-        raise ValueError("a column's size is damaged")
-    # Dictionaries and runs make even the uncompressed pages smaller than their values.
-    values = facts[_VALUES] * _NARROW_TYPES.get(facts[_TYPE], 8)
-    return Chunk(start, start + length, pages, max(pages, values))
+class _GroupParser:
+    """Parses a RowGroup to its rows and its chunks' numbers, letting go of the GIL between."""
+
+    def __init__(self) -> None:
+        self._yielder = GilYielder()
+        self._parsers = {_CHUNKS: functools.partial(thrift.read_list, parser=chunks.read_chunk)}
+
+    def __call__(self, data: bytes, at: int) -> tuple[tuple[int, list[bytes | None]], int]:
+        self._yielder.maybe_yield()
+        group, end = thrift.read_struct(data, at, self._parsers)
+        return (group[_ROWS], group[_CHUNKS]), end

@@ -1,7 +1,9 @@
 """Random access to the rows of Parquet files."""
 
-import hashlib
-from collections import Counter
+import base64
+import contextlib
+import functools
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
@@ -10,53 +12,65 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.deferred import to_thread
-from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
-from aioloader._base.progress import maybe_yield
-from aioloader._base.tasks import hold_all
 from aioloader._formats.common import (
     check_columns,
     check_expansion,
     check_window,
-    edges_of,
-    in_order_met,
     map_concurrently,
     row_in_file,
     run_of,
 )
+from aioloader._formats.finding import find_data_files
+from aioloader._formats.parquet import chunks, partitions
+from aioloader._formats.parquet.agreement import agreed_types
 from aioloader._formats.parquet.arrow import arrow
-from aioloader._formats.parquet.decode import RowGroup
-from aioloader._formats.parquet.footer import Chunk, Footer, read_footer
-from aioloader._formats.parquet.records import VERSION, Plan, Records, Stored
+from aioloader._formats.parquet.footer import Footer, read_footer
+from aioloader._formats.parquet.groups import RowGroups
+from aioloader._formats.parquet.reader import RowReader
+from aioloader._formats.parquet.schema import ColumnType
 from aioloader._formats.parquet.values import split
-from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
 _ENOUGH_GROUPS = 8
 _ENOUGH_ROWS = 32_768
+_DECLINED_GATHERS = 16
+"""Rows that cannot be gathered are read twice. So after such a batch, this many are not tried."""
+
+Summary = Mapping[str, Any]
 
 
 class ParquetSource:
-    """A ``Source`` whose blocks are row groups. Unpickling it does not load pyarrow."""
+    """A ``Source`` whose blocks are row groups. Unpickling it does not load pyarrow.
+
+    With the ``summary`` of a larger set that these files belong to, the columns have the types
+    that they have in that set.
+    """
 
     layout: Layout
 
-    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+    def __init__(
+        self,
+        files: Files,
+        columns: Sequence[str] | None,
+        storage: Storage,
+        *,
+        summary: Summary | None = None,
+    ) -> None:
         self._pattern, self._wanted, self._storage = files, columns, storage
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Another loader's thread may add to these while they are being pickled.
-        return {**vars(self), "_copies": {}, "_records": {}}
+        self._summary = summary
 
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        typed = self._typed_by.items()
-        return {name: footer.dtypes[name] for name, footer in typed if name in footer.dtypes}
+        stored = {name: kind.dtype for name, kind in self._types.items() if kind.dtype is not None}
+        numbered = [key for key, one in self._partitions.items() if one.description != "string"]
+        return stored | dict.fromkeys(numbered, partitions.INTEGERS)
 
     @property
     def schema(self) -> Mapping[str, str]:
-        return {name: footer.types[name] for name, footer in self._typed_by.items()}
+        both = {**self._types, **self._partitions}
+        return {name: both[name].description for name in self._columns}
 
     @property
     def files(self) -> Sequence[File]:
@@ -68,137 +82,147 @@ class ParquetSource:
 
     async def open(self) -> None:
         await to_thread.run_sync(arrow)
-        files = await self._storage.find(self._pattern)
-        await to_thread.run_sync(self._adopt, files, await map_concurrently(read_footer, files))
+        self._files = await find_data_files(self._storage, self._pattern, "parquet")
+        wanted = None if self._wanted is None else frozenset(self._wanted)
+        read = functools.partial(read_footer, wanted=wanted)
+        self._footers: Sequence[Footer] = await map_concurrently(read, self._files)
+        await to_thread.run_sync(self._settle_columns)
 
     def select(self, columns: Sequence[str]) -> Self:
+        check_columns(columns, self._columns, self._files[0].name)
         twin = type(self)(self._pattern, columns, self._storage)
-        twin._adopt(self._files, self._footers)
+        twin._files, twin._footers = self._files, self._footers
+        twin._adopt(self._types, {key: one.description for key, one in self._partitions.items()})
         twin.layout = self.layout
         return twin
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        groups = in_order_met(run_of(self._first_rows, indices)) if self._columns else []
-        return hold_all([self._decoded(group).hold() for group in groups])
+        return self._groups.hold(indices) if self._types else contextlib.nullcontext()
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
-        samples: list[dict[str, Any]] = [{} for _ in indices]
-        for plan, positions, stored in self._by_plan(indices):
-            columns = [
-                split(values.copy()) if isinstance(values, np.ndarray) else values
-                for values in stored.columns(plan)
-            ]
-            for position, *values in zip(positions, *columns, strict=True):
-                samples[position] = dict(zip(self._columns, values, strict=True))
-        return samples
+        columns: dict[str, Any] = self._partition_values(indices)
+        parts = self._reader.read(indices) if self._types else []
+        order = np.concatenate([one.positions for one in parts]).argsort() if parts[1:] else None
+        for number, name in enumerate(self._types):
+            values = [value for part in parts for value in _as_list(part.columns[number])]
+            columns[name] = values if order is None else [values[at] for at in order.tolist()]
+        if not (names := self._columns):
+            return [{} for _ in indices]
+        rows = zip(*(columns[name] for name in names), strict=True)
+        return [dict(zip(names, row)) for row in rows]  # noqa: B905 (The keyword is slow.)
 
     def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
-        parts = self._by_plan(indices)
-        if len(parts) != 1 or not all(column.dtype or column.text for column in parts[0][0]):
-            return None
-        ((plan, positions, stored),) = parts
-        places, batch = np.array(positions), dict[str, Any]()
-        for column, values in zip(plan, stored.columns(plan), strict=True):
-            if column.dtype:
-                batch[column.name] = allocate((len(places), *column.shape), np.dtype(column.dtype))
-                batch[column.name][places] = values
-            else:
-                batch[column.name] = [values[at] for at in places.argsort().tolist()]
-        return batch
+        columns: dict[str, Any] = self._partition_values(indices)
+        for key, partition in self._partitions.items():
+            if partition.description != "string" and None not in columns[key]:
+                columns[key] = np.array(columns[key], partitions.INTEGERS)
+        if self._types:
+            if self._gathers_to_decline > 0:
+                self._gathers_to_decline -= 1
+                return None
+            parts = self._reader.read(indices)
+            if len(parts) != 1 or not parts[0].plan.gathers:
+                self._gathers_to_decline = _DECLINED_GATHERS
+                return None
+            columns.update(zip(self._types, parts[0].columns, strict=True))
+        batch = {name: columns[name] for name in self._columns}
+        for name, values in batch.items():
+            if isinstance(values, np.ndarray):
+                batch[name] = allocate(values.shape, values.dtype)
+                batch[name][...] = values
+        return batch or None
 
     def locate(self, index: int) -> str:
         number, row = row_in_file(self.layout, index)
         return f"row {row} of {self._files[number].name}"
 
-    def _adopt(self, files: Sequence[File], footers: Sequence[Footer]) -> None:
-        self._files, self._footers = files, footers
-        self._columns = tuple(footers[0].types if self._wanted is None else self._wanted)
-        self._copies: dict[int, DecodedEntry] = {}
-        self._records: dict[int, Records] = {}
-        sizes = np.concatenate([self._check(*pair) for pair in zip(files, footers, strict=True)])
-        self._typed_by = {column: self._agreed_footer(column) for column in self._columns}
-        rows = np.concatenate([footer.rows for footer in footers])
-        self._first_rows = edges_of(rows)
-        self._first_groups = edges_of([len(footer.rows) for footer in footers])
-        file_rows = np.diff(self._first_rows[self._first_groups])
+    def summary(self) -> dict[str, Any]:
+        """Return what all the files agree on, as JSON whose size does not grow with them."""
+        sizes = dict.fromkeys(self._types, 0)
+        for footer in self._footers:
+            by_leaf = chunks.decoded_bytes(footer.chunks).sum(axis=0).tolist()
+            for name in sizes:
+                sizes[name] += sum(by_leaf[leaf] for leaf in footer.leaves_of([name]))
+        types = {name: base64.b64encode(t.serialized).decode() for name, t in self._types.items()}
+        keys = {key: one.description for key, one in self._partitions.items()}
+        return {"types": types, "bytes": sizes, "partitions": keys}
+
+    @staticmethod
+    def block_sizes(
+        summary: Summary, columns: Sequence[str] | None, block_rows: Indices
+    ) -> tuple[int, int]:
+        """Return the ``window`` and ``block_bytes`` of the layout of a whole set."""
+        sizes = summary["bytes"]
+        total = sum(size for name, size in sizes.items() if columns is None or name in columns)
+        return _block_sizes(block_rows, total)
+
+    def _settle_columns(self) -> None:
+        """Decide which columns there are, and their types. Files with no rows have no say."""
+        every = list(zip(self.names, self._footers, strict=True))
+        schemas = [(name, f.schema) for name, f in [x for x in every if x[1].rows.any()] or every]
+        if self._summary is not None:
+            keys = self._summary["partitions"]
+        else:
+            keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self._wanted)
+            keys = {key: kind for key, kind in keys.items() if key not in schemas[0][1].names}
+        stored = None if self._wanted is None else [n for n in self._wanted if n not in keys]
+        if self._summary is None:
+            self._adopt(agreed_types(schemas, stored), keys)
+            return
+        encoded = self._summary["types"]
+        stored = list(encoded) if stored is None else stored
+        agreed_types(schemas, stored)
+        self._adopt({name: ColumnType.parse(encoded[name]) for name in stored}, keys)
+
+    def _spelled(self) -> list[str]:
+        """Return the paths and patterns that the user wrote, made absolute."""
+        given: Any = self._pattern
+        items = [given] if isinstance(given, str | bytes | os.PathLike) else given
+        texts = [
+            os.fsdecode(x) if isinstance(x, str | bytes | os.PathLike) else x.name for x in items
+        ]
+        return list(map(self._storage.absolute, texts))
+
+    def _adopt(self, types: Mapping[str, ColumnType], keys: Mapping[str, str]) -> None:
+        """Read the wanted ones of these stored columns and partition keys, or else all."""
+        wanted = [*types, *keys] if self._wanted is None else self._wanted
+        self._columns = tuple(dict.fromkeys(wanted))
+        self._types = {name: types[name] for name in self._columns if name in types}
+        chosen = {name: keys[name] for name in self._columns if name in keys}
+        self._partitions = partitions.read_partitions(self.names, chosen) if chosen else {}
+        self._gathers_to_decline = 0
+        storage = self._storage
+        self._groups = groups = RowGroups(self._files, self._footers, self._types, storage)
+        self._reader = RowReader(groups, storage.cache_bytes)
+        for file, sizes in zip(
+            self._files, np.split(groups.sizes, groups.first_of_file[1:-1]), strict=True
+        ):
+            check_expansion(file.name, file.size, int(sizes.max(initial=0)))
+        self._first_rows = groups.first_rows[groups.first_of_file]
+        window, block_bytes = _block_sizes(groups.rows, int(groups.sizes.sum()))
         self.layout = Layout(
-            file_rows,
-            rows,
-            _window(rows, sizes),
+            np.diff(self._first_rows),
+            groups.rows,
+            window,
             costly=True,
-            block_bytes=-(-int(sizes.sum()) // max(len(sizes), 1)),
-            cache_bytes=self._storage.cache_bytes,
+            block_bytes=block_bytes,
+            cache_bytes=storage.cache_bytes,
         )
-        check_window(self._storage, self.layout, sizes, files[0])
+        check_window(storage, self.layout, groups.sizes, self._files[0])
 
-    def _check(self, file: File, footer: Footer) -> Indices:
-        """Check that a file has the columns, and return about how large each row group decodes."""
-        first, expected = self._files[0].name, self._footers[0].types
-        if self._wanted is not None:
-            check_columns(self._columns, footer.types, file.name)
-        elif footer.types.keys() != expected.keys():
-            raise DataError(
-                f"{file.name} has the columns {list(footer.types)}, but {first} has "
-                f"{list(expected)}. Name those that they share in columns=."
-            )
-        sizes: Indices = footer.chunks_of(self._columns)[:, :, -1].sum(axis=1)
-        check_expansion(file.name, file.size, int(sizes.max(initial=0)))
-        return sizes
-
-    def _agreed_footer(self, column: str) -> Footer:
-        """Return the first footer that gives a column a type, having compared the others."""
-        types = [footer.types[column] for footer in self._footers]
-        # A writer that infers types gives "null" to a column with no value in its file.
-        first = next((number for number, kind in enumerate(types) if kind != "null"), 0)
-        for file, kind in zip(self._files, types, strict=True):
-            if kind not in ("null", types[first]):
-                raise DataError(
-                    f"Column {column!r} is {kind} in {file.name}, "
-                    f"but {types[first]} in {self._files[first].name}."
-                )
-        return self._footers[first]
-
-    def _group(self, group: int) -> RowGroup:
-        which = int(run_of(self._first_groups, np.array([group]))[0])
-        footer, number = self._footers[which], group - int(self._first_groups[which])
-        chunks = tuple(map(Chunk._make, footer.chunks_of(self._columns, number).tolist()))
-        rows = int(footer.rows[number])
-        return RowGroup(self._files[which], footer.start, number, rows, self._columns, chunks)
-
-    def _decoded(self, group: int) -> DecodedEntry:
-        if group not in self._copies:
-            found = self._group(group)
-            columns = hashlib.sha256(ascii(self._columns).encode()).hexdigest()
-            tag = f"records {VERSION} of row group {found.number}, columns {columns}"
-            self._copies[group] = self._storage.derived(found.file, tag, found.write)
-        return self._copies[group]
-
-    def _reader(self, group: int) -> Records:
-        if group not in self._records:
-            found = self._group(group)
-            self._records[group] = Records(self._decoded(group), found.rows, found.where)
-        return self._records[group]
-
-    def _by_plan(self, indices: Indices) -> list[tuple[Plan, list[int], Stored]]:
-        """Read these rows, in runs of one plan, each with its positions in the batch."""
-        if not self._columns:
-            return []
-        order = indices.argsort()
-        groups = run_of(self._first_rows, indices[order])
-        rows, positions = (indices[order] - self._first_rows[groups]).tolist(), order.tolist()
-        parts: list[tuple[Plan, list[int], Stored]] = []
-        end = 0
-        for group, count in Counter(groups.tolist()).items():
-            records, start, end = self._reader(group), end, end + count
-            if not parts or parts[-1][0] != records.plan:
-                parts.append((records.plan, [], Stored([], [])))
-            parts[-1][1].extend(positions[start:end])
-            records.take(rows[start:end], parts[-1][2])
-            maybe_yield()
-        return parts
+    def _partition_values(self, indices: Indices) -> dict[str, list[Any]]:
+        if not self._partitions:
+            return {}
+        files = run_of(self._first_rows, indices)
+        return {key: partition.of_files(files) for key, partition in self._partitions.items()}
 
 
-def _window(rows: Indices, sizes: Indices) -> int:
-    """Each row group that a batch touches costs a few reads, so mix no more than is enough."""
+def _as_list(column: Any) -> list[Any]:
+    """Return a column's rows. Arrays are copied, so that a sample keeps no other column alive."""
+    return split(column.copy()) if isinstance(column, np.ndarray) else list(column)
+
+
+def _block_sizes(rows: Indices, total_bytes: int) -> tuple[int, int]:
+    """Return the window that states of version 1 rely on, and the mean bytes of a row group."""
     enough = max(_ENOUGH_GROUPS, _ENOUGH_ROWS * len(rows) // max(int(rows.sum()), 1))
-    return min(window_for(int(sizes.sum()), len(rows)), enough)
+    return min(window_for(total_bytes, len(rows)), enough), -(-total_bytes // max(len(rows), 1))

@@ -1,4 +1,4 @@
-"""Arrow columns as NumPy arrays, or as values that records can hold."""
+"""Turning Arrow columns into what records hold: arrays, spans, or values to be packed."""
 
 import itertools
 from typing import Any
@@ -7,8 +7,60 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Indices
 from aioloader._formats.common import edges_of
-from aioloader._formats.parquet.arrow import arrow, dtype_of, is_list, tensor_shape
-from aioloader._formats.parquet.records import pack_decimal
+from aioloader._formats.parquet.arrow import (
+    arrow,
+    describe,
+    dtype_of,
+    is_list,
+    is_text,
+    tensor_shape,
+)
+from aioloader._formats.parquet.records import Column, RecordWriter, Spans, pack_decimal
+
+_OFFSETS = {"string": "<i4", "binary": "<i4", "large_string": "<i8", "large_binary": "<i8"}
+"""The types of text that Arrow stores back to back, and the dtype of their offsets."""
+
+
+def store(name: str, column: Any, writer: RecordWriter) -> tuple[Column, Array | Spans | list[Any]]:
+    """Choose how to store one segment of a column, and write the bytes of its spans, if any."""
+    if (array := as_array(column)) is not None:
+        return Column(name, array.dtype.str, array.shape[1:]), array
+    kind = column.type
+    if str(kind) in _OFFSETS:
+        return Column(name, text=True, span=describe(kind)), _store_text(column, writer)
+    if is_list(kind) and not hasattr(kind, "list_size"):
+        items = as_array(column.flatten(), by_type=True)
+        if items is not None and items.size:
+            lengths = list_lengths(column)
+            sizes = np.maximum(lengths, 0) * (items.nbytes // len(items))
+            spans = Spans(
+                writer.append(items) + edges_of(sizes)[:-1], np.where(lengths < 0, -1, sizes)
+            )
+            return Column(name, shape=items.shape[1:], span=items.dtype.str), spans
+    return Column(name, text=is_text(kind)), as_values(column)
+
+
+def store_categorical(name: str, column: Any, writer: RecordWriter) -> tuple[Column, Spans, Array]:
+    """Write a dictionary's values once. Return their spans, and the one that each row has."""
+    starts, lengths = _store_text(column.dictionary.cast(arrow().large_binary()), writer)
+    codes = column.indices
+    if codes.null_count:  # They take the span that is added last.
+        codes = codes.cast(arrow().int32()).fill_null(-1)
+    spans = Spans(np.append(starts, 0), np.append(lengths, -1))
+    return Column(name, text=True, span=describe(column.type)), spans, codes.to_numpy()
+
+
+def _store_text(column: Any, writer: RecordWriter) -> Spans:
+    if not len(column):
+        return Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    _, offsets, data = column.buffers()
+    every = np.frombuffer(offsets, _OFFSETS[str(column.type)], column.offset + len(column) + 1)
+    edges = every[column.offset :].astype(np.int64)
+    start = writer.append(memoryview(data or b"").cast("B")[edges[0] : edges[-1]])
+    lengths = np.diff(edges)
+    if column.null_count:
+        lengths[_nulls(column)] = -1
+    return Spans(start + edges[:-1] - edges[0], lengths)
 
 
 def as_array(column: Any, *, by_type: bool = False) -> Array | None:
@@ -17,7 +69,7 @@ def as_array(column: Any, *, by_type: bool = False) -> Array | None:
     With ``by_type``, the type must promise that shape.
     """
     tensor, order = tensor_shape(column.type), getattr(column.type, "permutation", None)
-    column = _unwrap(column)
+    column = unwrap(column)
     kind = column.type
     if column.null_count:
         return None
@@ -25,7 +77,7 @@ def as_array(column: Any, *, by_type: bool = False) -> Array | None:
         return _numbers(column, dtype)
     if not is_list(kind) or (by_type and not hasattr(kind, "list_size")):
         return None
-    lengths = _lengths(column)
+    lengths = list_lengths(column)
     length = getattr(kind, "list_size", int(lengths.max(initial=0)))
     if (lengths != length).any() or (items := as_array(column.flatten(), by_type=True)) is None:
         return None
@@ -37,11 +89,11 @@ def as_values(column: Any) -> list[Any]:
     """Return each row's value. A list of numbers is an array, unless one of them is null."""
     if (array := as_array(column, by_type=True)) is not None:
         return split(array)
-    if column.null_count and _needs_care(column):
+    if column.null_count and _is_converted(column):
         present = iter(as_values(column.drop_null()))
         valid = column.is_valid().to_pylist()
         return [next(present) if is_valid else None for is_valid in valid]
-    column = _unwrap(column)
+    column = unwrap(column)
     kind, types = column.type, arrow().types
     if types.is_struct(kind):
         names = [field.name for field in kind]
@@ -63,13 +115,14 @@ def split(array: Array) -> list[Any]:
     return rows
 
 
-def _needs_care(column: Any) -> bool:
-    kind = _unwrap(column).type
+def _is_converted(column: Any) -> bool:
+    """Tell whether a column's values differ from those that pyarrow would give for it."""
+    kind = unwrap(column).type
     return bool(kind.num_fields) or dtype_of(kind) is not None
 
 
 def _lists(column: Any) -> list[Any]:
-    bounds = itertools.pairwise(edges_of(_lengths(column)).tolist())
+    bounds = itertools.pairwise(edges_of(list_lengths(column)).tolist())
     items = column.flatten()
     if (array := as_array(items, by_type=True)) is not None:
         return [array[start:end] for start, end in bounds]
@@ -80,8 +133,17 @@ def _lists(column: Any) -> list[Any]:
     return [row if any(item is None for item in row) else np.array(row, dtype) for row in rows]
 
 
-def _lengths(column: Any) -> Indices:
-    return np.asarray(column.value_lengths(), np.int64)
+def list_lengths(column: Any) -> Indices:
+    """Return the length of each list, or -1 for a null."""
+    lengths = column.value_lengths()
+    return np.asarray(lengths.fill_null(-1) if lengths.null_count else lengths, np.int64)
+
+
+def _nulls(column: Any) -> Array:
+    """Return which rows are null, without the time that importing ``pyarrow.compute`` takes."""
+    valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+    nulls: Array = valid[column.offset : column.offset + len(column)] == 0
+    return nulls
 
 
 def _numbers(column: Any, dtype: np.dtype[Any]) -> Array:
@@ -91,7 +153,8 @@ def _numbers(column: Any, dtype: np.dtype[Any]) -> Array:
     return numbers
 
 
-def _unwrap(column: Any) -> Any:
+def unwrap(column: Any) -> Any:
+    """Return the values behind an extension or a dictionary."""
     if hasattr(column, "storage"):
-        return _unwrap(column.storage)
+        return unwrap(column.storage)
     return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column

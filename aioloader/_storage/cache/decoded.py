@@ -86,6 +86,10 @@ class DecodedEntry:
         """
         return self._hold(Priority.take(), delegate if self._delegable else None)
 
+    def exists(self) -> bool:
+        """Return whether the entry is in the cache, blocking. It then counts as just used."""
+        return self._measure()
+
     def try_to_fill(self) -> bool:
         """Produce the entry unless it exists. Return false at once if another is producing it."""
         with PinSet(self._cache) as pins:

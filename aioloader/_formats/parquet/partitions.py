@@ -1,0 +1,73 @@
+"""Hive partitioning, in which a folder named ``key=value`` gives a column to the files in it."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"-?[0-9]{1,10}")
+INTEGERS = np.dtype(np.int32)
+
+
+class Partition(NamedTuple):
+    """A column that has one value for each file."""
+
+    description: str
+    """Either ``int32`` or ``string``."""
+    values: Array
+    """Each file's value, as an object."""
+
+    def of_files(self, files: Indices) -> list[Any]:
+        values: list[Any] = self.values[files].tolist()
+        return values
+
+
+def infer_types(
+    names: Sequence[str], spelled: Iterable[str], wanted: Sequence[str] | None
+) -> dict[str, str]:
+    """Return the type of each key that all these files have, as pyarrow would infer it.
+
+    ``spelled`` are the paths and patterns that led to the files. A folder that they all spell
+    out is above the dataset, as ``lr=0.1`` is in ``runs/lr=0.1/*.parquet``. It counts only if its
+    key is ``wanted``.
+    """
+    above = set.intersection(*({*_pairs(text + "/").items()} for text in spelled))
+    found = [_pairs(name) for name in names]
+    types = {}
+    for key, first in found[0].items():
+        chosen = (key, first) not in above if wanted is None else key in wanted
+        if chosen and all(key in pairs for pairs in found):
+            values = {pairs[key] for pairs in found} - {_NULL}
+            types[key] = str(INTEGERS) if values and all(map(_is_int32, values)) else "string"
+    return types
+
+
+def read_partitions(names: Sequence[str], types: dict[str, str]) -> dict[str, Partition]:
+    """Return the columns of these keys and types, with a value for each of these files."""
+    found = [_pairs(name) for name in names]
+    partitions = {}
+    for key, description in types.items():
+        parse = str if description == "string" else int
+        texts = [pairs.get(key, _NULL) for pairs in found]
+        values = [None if text == _NULL else parse(text) for text in texts]
+        partitions[key] = Partition(description, np.array(values, object))
+    return partitions
+
+
+def _pairs(path: str) -> dict[str, str]:
+    """Return the keys and values in the names of the folders above a file."""
+    folders = os.path.dirname(path).split("/")
+    if path.lower().startswith(("http://", "https://")):
+        folders = list(map(unquote, folders))  # The URL's escapes, on top of the writer's.
+    parts = (folder.partition("=") for folder in folders)
+    return {unquote(key): unquote(value) for key, equals, value in parts if key and equals}
+
+
+def _is_int32(text: str) -> bool:
+    return bool(_INTEGER.fullmatch(text)) and -(1 << 31) <= int(text) < 1 << 31

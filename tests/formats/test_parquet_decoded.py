@@ -1,0 +1,209 @@
+"""How row groups are decoded into the cache, and read from it."""
+
+import hashlib
+import io
+import os
+import pickle
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import aioloader as al
+from aioloader._base.context import update_io_context
+from aioloader._formats.parquet import ParquetSource, chunks, thrift
+from aioloader._formats.parquet.decode import RowGroup
+from aioloader._storage.cache.decoded import Reader
+from aioloader._storage.local.file import LocalFile
+from aioloader._storage.storage import Storage
+from tests.formats.shards import opened, read_all, rows, write
+from tests.formats.test_parquet import exactly, parquet_of, table
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "formats"
+GOLDEN_COLUMNS = table([1, 2]) | {"ragged": [[1], None], "price": [Decimal("1.5"), None]}
+
+
+def varied(count):
+    """Return rows of every kind of storage, whose plans differ from one segment to the next."""
+    return [
+        {
+            "id": n,
+            "maybe": None if n % 701 == 0 else n / 2,
+            "tokens": None if n % 97 == 0 else np.arange(n % 9, dtype="i8"),
+            "text": None if n % 11 == 0 else "é" * (n % 40),
+            "kind": None if n % 13 == 0 else f"kind {n % 5}",
+            "meta": {"a": n},
+        }
+        for n in range(count)
+    ]
+
+
+def save(path, samples, **options):
+    columns = pa.Table.from_pylist(samples)
+    columns = columns.set_column(4, "kind", columns["kind"].dictionary_encode())
+    return write(path, parquet_of(columns, **options))
+
+
+def recording(monkeypatch, owner, name):
+    """Return a list that gains the arguments of each call of a method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or method(*args))
+    return calls
+
+
+def entries_in(folder):
+    return list(folder.rglob("*-decoded"))
+
+
+MAPS = pytest.mark.parametrize("maps", [False, True], ids=["copied", "mapped"])
+
+
+@MAPS
+@pytest.mark.parametrize("budget", [1, 600_000, 1 << 30], ids=["none", "some", "all"])
+async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeypatch, maps, budget):
+    for limit in ("_MAX_MAPPED_BYTES", "_MAX_COPIED_BYTES"):
+        monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
+    samples, rng = varied(7_050), np.random.default_rng(0)
+    source = await opened(
+        ParquetSource, save(tmp_path / "a.parquet", samples, row_group_size=1_750)
+    )
+    update_io_context(mmap_allowed=maps)
+    for size in (1, 3, 200, 200, 40, 2, 200):
+        indices = rng.integers(0, len(samples), size)
+        assert exactly(source.read(indices)) == exactly([samples[n] for n in indices])
+        assert sum(map(len, source._reader._resident.entries.values())) <= 2 * budget
+
+
+async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", parquet_of(table(range(4_000)), row_group_size=1_000))
+    source = await opened(ParquetSource, path)
+    first, *others = np.random.default_rng(0).permutation(4_000).reshape(-1, 200)
+    source.gather(first, np.empty)
+    reads = recording(monkeypatch, Reader, "read")
+    for batch in others:
+        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
+    assert not reads
+
+
+@MAPS
+async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, maps):
+    monkeypatch.setattr("aioloader._storage.cache.views._PATIENCE", 0)
+    path = write(tmp_path / "a.parquet", parquet_of({"id": range(40_000)}))
+    source = await opened(ParquetSource, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
+    update_io_context(mmap_allowed=maps)
+    indices = np.arange(500)
+    assert source.gather(indices, np.empty)["id"].tolist() == indices.tolist()
+    (entry,) = entries_in(tmp_path / "cache")
+    with entry.open("r+b") as file:
+        file.write(b"\xff" * 800)
+    os.utime(entry, (1, 1))
+    assert source.gather(indices, np.empty)["id"].tolist() == indices.tolist()
+
+
+async def test_the_footer_is_read_once(tmp_path, monkeypatch):
+    columns = {f"c{n}": range(400) for n in range(20)}
+    path = write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=10))
+    source = pickle.loads(pickle.dumps(await opened(ParquetSource, path, ["c7"])))
+    reads = recording(monkeypatch, LocalFile, "read")
+    assert source.read(np.arange(400)) == [{"c7": n} for n in range(400)]
+    assert sum(length for *_, length in reads) < path.stat().st_size / 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"write_statistics": False, "use_dictionary": False}, {"write_page_index": True}],
+)
+async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch, options):
+    path = save(tmp_path / "a.parquet", varied(30), row_group_size=10, **options)
+    parsed = recording(monkeypatch, thrift, "i64")
+    chunks.read_chunk(bytes([0x3C, *[0x15, 0] * 11, 0, 0]), 0)
+    assert parsed, "Only the slow way encodes the numbers again."
+    usual, matches = chunks._usual_form(), []
+
+    class Matching:
+        def match(self, data, at):
+            matches.append(usual.match(data, at))
+
+    (quickly,) = (await opened(ParquetSource, path))._footers
+    monkeypatch.setattr(chunks, "_usual_form", Matching)
+    (slowly,) = (await opened(ParquetSource, path))._footers
+    assert len(matches) == 18
+    assert all(matches)
+    assert quickly.chunks.tolist() == slowly.chunks.tolist()
+
+
+async def test_a_large_row_group_is_decoded_in_little_memory(tmp_path):
+    values = pa.array(np.random.default_rng(0).integers(0, 1 << 62, 3_000_000))
+    path = write(tmp_path / "a.parquet", parquet_of({"a": values}, row_group_size=len(values)))
+    group, used = (await opened(ParquetSource, path))._groups.describe(0), []
+
+    class Output:
+        def write(self, data):
+            used.append(pa.total_allocated_bytes() - before + len(data))
+            return len(data)
+
+    before = pa.total_allocated_bytes()
+    group.write(Output())
+    assert max(used) < values.nbytes / 2
+
+
+async def test_a_categorical_keeps_each_value_once(tmp_path):
+    codes = np.arange(50_000, dtype="i4") % 3
+    column = pa.DictionaryArray.from_arrays(codes, [letter * 100_000 for letter in "abc"])
+    data = parquet_of({"a": column}, compression="zstd", write_statistics=False)
+    cache = al.Cache(tmp_path / "cache", 1 << 24)
+    source = await opened(ParquetSource, write(tmp_path / "a.parquet", data), cache=cache)
+    assert source.read(rows(49_999, 0)) == [{"a": "b" * 100_000}, {"a": "a" * 100_000}]
+    assert entries_in(tmp_path / "cache")[0].stat().st_size < 2 << 20
+
+
+@pytest.mark.parametrize("groups", [3, 150])
+async def test_workers_decode_the_row_groups(tmp_path, monkeypatch, groups):
+    count = 300_000
+    data = parquet_of({"id": np.arange(count)}, row_group_size=count // groups)
+    data = al.read_parquet(write(tmp_path / "a.parquet", data))
+    decoded_here = recording(monkeypatch, RowGroup, "write")
+    async with al.DataLoader(data, 5_000, shuffle=al.Shuffle.GLOBAL, num_workers=1) as loader:
+        ids = np.concatenate([batch["id"] async for batch in loader])
+    assert np.array_equal(np.sort(ids), np.arange(count))
+    assert not decoded_here
+
+
+async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", parquet_of({"id": range(200)}, row_group_size=2))
+    source, decoded = await opened(ParquetSource, path), recording(monkeypatch, RowGroup, "write")
+    async with source.hold(np.arange(150)), source.hold(np.arange(200)):
+        assert sorted(group.number for group, _ in decoded) == list(range(100))
+        assert source.read(np.arange(200)) == [{"id": n} for n in range(200)]
+    assert len(decoded) == 100
+
+
+async def test_version_2_of_the_records_is_still_written(tmp_path):
+    path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
+    (await opened(ParquetSource, path))._groups.describe(0).write(output := io.BytesIO())
+    assert output.getvalue() == (GOLDEN / "v2.records").read_bytes()
+
+
+async def test_version_1_of_the_records_is_still_served(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
+    expected, cache = await read_all(ParquetSource, path), al.Cache(tmp_path / "cache", 1 << 24)
+    digest = hashlib.sha256(ascii(tuple(GOLDEN_COLUMNS)).encode()).hexdigest()
+    records = (GOLDEN / "v1.records").read_bytes()
+    tag = f"records 1 of row group 0, columns {digest}"
+    Storage(cache).derived(LocalFile.at(str(path)), tag, lambda to: to.write(records)).try_to_fill()
+    decoded = recording(monkeypatch, RowGroup, "write")
+    source = await opened(ParquetSource, path, cache=cache)
+    assert exactly(source.read(rows(0, 1))) == exactly(expected)  # From the disk.
+    assert exactly(source.read(rows(1))) == exactly(expected[1:])  # From memory.
+    assert not decoded
+
+
+async def test_the_layout_that_saved_states_rely_on_is_unchanged(tmp_path):
+    columns = {"a": np.zeros(6_000, "i1"), "b": [[0.5] * 3] * 6_000}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=1_400)
+    layout = (await opened(ParquetSource, tmp_path / "a.parquet")).layout
+    assert layout.block_rows.tolist() == [1_400] * 4 + [400]
+    assert (layout.window, layout.block_bytes) == (27, 33_600)
