@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Allocate, Indices
 
 _WORD = (1 << 64) - 1
 
@@ -33,6 +33,8 @@ class BatchContext:
     """A number that tells apart the ways in which combinators reach the sample in hand."""
     calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
     """How often a generator was asked for before, by position, depth and index."""
+    allocate: Allocate = np.empty
+    """Gives arrays that reach the consumer with no further copy."""
 
     def generator(self, index: int, depth: int) -> "np.random.Generator":
         """Return the generator that the ``random_map`` at this depth gives the sample in hand.

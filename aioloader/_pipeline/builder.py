@@ -119,16 +119,17 @@ class BatchBuilder:
             except Exception:
                 log_fallback("Gathering a batch failed, so its samples are read one by one.")
         stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
-        samples, reasons = self._read(task, progress, stacks)
+        samples, reasons = self._read(task, allocate, progress, stacks)
         skips = [(key_at(task.keys, at), reasons[at]) for at in sorted(reasons)]
         return self._collate(samples, task, reasons, allocate, stacks), skips
 
     def _read(
-        self, task: Task, progress: Progress, stacks: EarlyStacks | None
+        self, task: Task, allocate: Allocate, progress: Progress, stacks: EarlyStacks | None
     ) -> tuple[list[Any], dict[int, str]]:
         """Return a task's samples and pads, and the reason for each position left out."""
         settings, reasons = self.settings, dict(task.omit or ())
         batch = BatchContext(settings.seed, task.epoch, task.draws, task.prefetched)
+        batch.allocate = allocate
         samples, failures = read_samples(
             self.node,
             task.keys,

@@ -1,16 +1,22 @@
 """Stands in for ``mindspore.dataset`` and ``mindspore.mindrecord``, and adds ``async for``.
 
-It needs no MindSpore, and never imports it.
+It needs no MindSpore. Any name that it lacks, such as ``vision`` or ``GeneratorDataset``, comes
+from MindSpore, which is imported only then.
 """
 
+from typing import Any
+
 from aioloader._order import Shuffle
-from aioloader.mindspore import config
+from aioloader.mindspore import _forwarding, config
 from aioloader.mindspore._batching import BatchInfo
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._dataset import Dataset
-from aioloader.mindspore._files import set_enc_key
+from aioloader.mindspore._dataset import zip_datasets as zip  # noqa: F401
+from aioloader.mindspore._errors import MRMDefineCategoryError, ParamTypeError, ParamValueError
+from aioloader.mindspore._files import set_dec_mode, set_enc_key, set_enc_mode
 from aioloader.mindspore._minddataset import MindDataset
-from aioloader.mindspore._records import FileReader, FileWriter
+from aioloader.mindspore._readers import FileReader, MindPage
+from aioloader.mindspore._records import FileWriter
 from aioloader.mindspore._samplers import (
     DistributedSampler,
     PKSampler,
@@ -21,6 +27,7 @@ from aioloader.mindspore._samplers import (
     WeightedRandomSampler,
 )
 
+# ``zip`` is left out, so that ``import *`` does not hide the built-in one.
 __all__ = [
     "BatchInfo",
     "Dataset",
@@ -28,8 +35,12 @@ __all__ = [
     "DistributedSampler",
     "FileReader",
     "FileWriter",
+    "MRMDefineCategoryError",
     "MindDataset",
+    "MindPage",
     "PKSampler",
+    "ParamTypeError",
+    "ParamValueError",
     "RandomSampler",
     "SequentialSampler",
     "Shuffle",
@@ -37,5 +48,11 @@ __all__ = [
     "SubsetSampler",
     "WeightedRandomSampler",
     "config",
+    "set_dec_mode",
     "set_enc_key",
+    "set_enc_mode",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    return _forwarding.forwarded(__name__, name, ["mindspore.dataset", "mindspore.mindrecord"])

@@ -121,8 +121,14 @@ class Batch(Node):
         whole, rest = divmod(super().size(), self.batch_size)
         return whole + (rest > 0 and not self._drop)
 
+    def skip_unread(self, rows: int, run: Run) -> bool:
+        size = self.batch_size
+        if unread := isinstance(size, int) and self.children[0].skip_unread(rows * size, run):
+            run.skipped[self] = rows
+        return unread
+
     def transform(self, rows: Iterator[Row], run: Run) -> Rows:
-        columns, groups = super().columns(), self._groups(rows, run.epoch)
+        columns, groups = super().columns(), self._groups(rows, run.epoch, run.skipped.pop(self, 0))
         if batch_map := self._map:
             splice, threads = batch_map.splice(columns), run.threads(batch_map.workers)
             yield from threads.map(lambda group: batch_map.apply(splice, *group), groups)
@@ -130,8 +136,10 @@ class Batch(Node):
             paddings = {} if self._pad_info is None else _spelled_out(self._pad_info, columns)
             yield from (_stacked(columns, group, paddings) for group, _ in groups)
 
-    def _groups(self, rows: Iterator[Row], epoch: int) -> Iterator[tuple[list[Row], BatchInfo]]:
-        for number, first in enumerate(rows):
+    def _groups(
+        self, rows: Iterator[Row], epoch: int, start: int
+    ) -> Iterator[tuple[list[Row], BatchInfo]]:
+        for number, first in enumerate(rows, start):
             info = BatchInfo(epoch, number)
             size = self._size_of(info)
             group = [first, *itertools.islice(rows, size - 1)]

@@ -9,19 +9,21 @@ from typing import Any
 
 from aioloader._base.errors import DataError
 from aioloader._order import Shuffle
+from aioloader.mindspore._errors import UnreadableData
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
-
-
-class UnreadableData(DataError, RuntimeError):
-    """A ``DataError`` that is also the ``RuntimeError`` which MindSpore's users catch."""
 
 
 def typed(name: str, value: object, *types: type) -> None:
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
         wanted = " or ".join(kind.__name__ for kind in types)
         raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
+def flag(name: str, value: object) -> bool:
+    typed(name, value, bool)
+    return bool(value)
 
 
 def optional(name: str, value: object, *types: type) -> None:
@@ -93,12 +95,16 @@ def file_name(path: Any) -> str:
     return str(path)
 
 
+def failure(what: str, error: Exception) -> RuntimeError:
+    return RuntimeError(f"{what} raised {type(error).__name__}: {error}")
+
+
 def call(what: str, user_function: Callable[..., Any], *args: Any) -> Any:
     """Call a user's function. What it raises, ``StopIteration`` too, becomes ``RuntimeError``."""
     try:
         result = user_function(*args)
     except Exception as error:
-        raise RuntimeError(f"{what} raised {type(error).__name__}: {error}") from error
+        raise failure(what, error) from error
     if isinstance(result, CoroutineType):  # A filter would take it for true.
         result.close()
         raise RuntimeError(

@@ -1,7 +1,8 @@
 """The operations of a dataset. Each checks its arguments and adds a node to the pipeline."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from aioloader.mindspore import _checks, _stages
@@ -14,6 +15,7 @@ from aioloader.mindspore._batching import (
     checked_size,
 )
 from aioloader.mindspore._cache import DatasetCache
+from aioloader.mindspore._foreign import ForeignNode, is_mindspores
 from aioloader.mindspore._hooks import Callbacks, Gate, gates
 from aioloader.mindspore._inspection import Inspected
 from aioloader.mindspore._iterators import RowIterator
@@ -32,11 +34,17 @@ class Dataset(Inspected):
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    def _over(self, node: Node, inputs: Sequence[Any] | None = None) -> "Dataset":
+        """Return the dataset of an operation on this one, or on ``inputs``."""
+        dataset = Dataset(node)
+        dataset.children = [self] if inputs is None else list(inputs)
+        return dataset
+
     def _then(self, step: Step) -> "Dataset":
         node = self._node
         if isinstance(node, Prefix) and not node.batching:
-            return Dataset(node.then(step))
-        return Dataset(_stages.Apply(node, step))
+            return self._over(node.then(step))
+        return self._over(_stages.Apply(node, step))
 
     def map(
         self,
@@ -69,7 +77,7 @@ class Dataset(Inspected):
         if not callbacks:
             return self._then(step)
         watchers = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
-        return Dataset(Callbacks(_stages.Apply(self._node, step), watchers))
+        return self._over(Callbacks(_stages.Apply(self._node, step), watchers))
 
     def project(self, columns: Columns) -> "Dataset":
         """Keep these columns, in this order."""
@@ -92,7 +100,7 @@ class Dataset(Inspected):
         _checks.function("predicate", predicate)
         inputs = _checks.optional_columns("input_columns", input_columns)
         workers = _checks.workers(num_parallel_workers)
-        return Dataset(_stages.Filter(self._node, predicate, inputs, workers))
+        return self._over(_stages.Filter(self._node, predicate, inputs, workers))
 
     def flat_map(self, func: Callable[..., "Dataset"]) -> "Dataset":
         """Read every row now, and join the datasets that ``func`` returns for them."""
@@ -111,20 +119,20 @@ class Dataset(Inspected):
     def repeat(self, count: int | None = None) -> "Dataset":
         """Make ``count`` passes an epoch, each newly shuffled. ``None`` or -1 never ends."""
         times = None if count is None else _checks.count_or_all("count", count)
-        return Dataset(_stages.Repeat(self._node, times))
+        return self._over(_stages.Repeat(self._node, times))
 
     def take(self, count: int = -1) -> "Dataset":
-        return Dataset(_stages.Take(self._node, _checks.count_or_all("count", count)))
+        return self._over(_stages.Take(self._node, _checks.count_or_all("count", count)))
 
     def skip(self, count: int) -> "Dataset":
-        return Dataset(_stages.Skip(self._node, _checks.integer("count", count, 0)))
+        return self._over(_stages.Skip(self._node, _checks.integer("count", count, 0)))
 
     def shuffle(self, buffer_size: int) -> "Dataset":
         """Shuffle through a buffer of this many rows."""
         _checks.integer("buffer_size", buffer_size, 2)
         if any(gates(self._node)):
             raise RuntimeError("shuffle cannot follow sync_wait: its buffer would never fill.")
-        return Dataset(_stages.BufferedShuffle(self._node, buffer_size))
+        return self._over(_stages.BufferedShuffle(self._node, buffer_size))
 
     def split(
         self, sizes: list[int] | list[float], randomize: bool = True
@@ -133,28 +141,23 @@ class Dataset(Inspected):
         return tuple(self._like(part) for part in split(self._node, sizes, randomize))
 
     def _like(self, node: Node) -> "Dataset":
-        return Dataset(node)
+        return self._over(node)
 
     def concat(self, datasets: "Dataset | list[Dataset]") -> "Dataset":
-        _checks.typed("datasets", datasets, Dataset, list)
-        nodes = self._with(datasets)
-        # Flat, so that a long run of `+=` does not nest.
-        flat = (n.children if isinstance(n, _stages.Concat) else [n] for n in nodes)
-        return Dataset(_stages.Concat(*(node for group in flat for node in group)))
+        """Give the rows of several datasets in turn. Some may be MindSpore's own."""
+        parts: list[Any] = []
+        for part in [self, *(datasets if isinstance(datasets, list) else [datasets])]:
+            # Flat, so that a long run of `+=` does not nest.
+            parts += part.children if isinstance(_node_of(part), _stages.Concat) else [part]
+        return self._over(_stages.Concat(*map(_node_of, parts)), parts)
 
     def __add__(self, datasets: "Dataset | list[Dataset]") -> "Dataset":
         return self.concat(datasets)
 
     def zip(self, datasets: "Dataset | tuple[Dataset, ...]") -> "Dataset":
         """Join the columns of several datasets, until the shortest ends."""
-        _checks.typed("datasets", datasets, Dataset, tuple)
-        return Dataset(_stages.Zip(*self._with(datasets)))
-
-    def _with(self, datasets: Any) -> list[Node]:
-        group = [self, datasets] if isinstance(datasets, Dataset) else [self, *datasets]
-        for dataset in group:
-            _checks.typed("Each of datasets", dataset, Dataset)
-        return [dataset._node for dataset in group]
+        parts = [self, *(datasets if isinstance(datasets, tuple) else [datasets])]
+        return self._over(_stages.Zip(*map(_node_of, parts)), parts)
 
     def batch(
         self,
@@ -181,12 +184,12 @@ class Dataset(Inspected):
             if inputs and len(inspect.signature(per_batch_map).parameters) != len(inputs) + 1:
                 raise ValueError("per_batch_map must take each of input_columns, and a BatchInfo.")
             batch_map = BatchMap(per_batch_map, inputs, outputs, workers)
-            return Dataset(Batch(node, size, drop_remainder, batch_map=batch_map))
+            return self._over(Batch(node, size, drop_remainder, batch_map=batch_map))
         if inputs:
             raise ValueError("input_columns needs a per_batch_map.")
         if isinstance(node, Prefix) and not node.batching and isinstance(size, int):
-            return Dataset(node.batched(Batching(size, drop_remainder)))
-        return Dataset(Batch(node, size, drop_remainder))
+            return self._over(node.batched(Batching(size, drop_remainder)))
+        return self._over(Batch(node, size, drop_remainder))
 
     def padded_batch(
         self,
@@ -204,7 +207,7 @@ class Dataset(Inspected):
         _checks.workers(num_parallel_workers)
         _checks.typed("drop_remainder", drop_remainder, bool)
         size, paddings = checked_size(batch_size), checked_padding(pad_info)
-        return Dataset(Batch(self._node, size, drop_remainder, pad_info=paddings))
+        return self._over(Batch(self._node, size, drop_remainder, pad_info=paddings))
 
     def bucket_batch_by_length(
         self,
@@ -232,7 +235,7 @@ class Dataset(Inspected):
             pad_to_bucket_boundary,
             drop_remainder,
         )
-        return Dataset(node)
+        return self._over(node)
 
     def sync_wait(
         self,
@@ -245,7 +248,7 @@ class Dataset(Inspected):
         _checks.integer("num_batch", num_batch, 1)
         if any(gate.name == condition_name for gate, _ in gates(self._node)):
             raise RuntimeError(f"The condition {condition_name!r} is already in use.")
-        return Dataset(Gate(self._node, condition_name, num_batch, callback))
+        return self._over(Gate(self._node, condition_name, num_batch, callback))
 
     def sync_update(
         self, condition_name: str, num_batch: int | None = None, data: Any = None
@@ -266,7 +269,9 @@ class Dataset(Inspected):
 
         Numbers are Tensors if the program has imported MindSpore and ``output_numpy`` is false.
         """
-        return RowIterator(self._node, num_epochs, output_numpy, do_copy, as_dict=True)
+        return RowIterator(
+            self._node, num_epochs, output_numpy, do_copy, as_dict=True, step=self.get_init_step()
+        )
 
     def create_tuple_iterator(
         self,
@@ -277,7 +282,9 @@ class Dataset(Inspected):
     ) -> RowIterator:
         """Like ``create_dict_iterator``, but over lists."""
         node = (self if columns is None else self.project(columns))._node
-        return RowIterator(node, num_epochs, output_numpy, do_copy, as_dict=False)
+        return RowIterator(
+            node, num_epochs, output_numpy, do_copy, as_dict=False, step=self.get_init_step()
+        )
 
     def __iter__(self) -> RowIterator:
         return self.create_tuple_iterator(num_epochs=1)
@@ -292,3 +299,23 @@ class Dataset(Inspected):
         if file_type != "mindrecord":
             raise ValueError(f'file_type must be "mindrecord", not {file_type!r}.')
         save(self._node, _checks.file_name(file_name), num_files)
+
+
+def _node_of(dataset: object) -> Node:
+    if isinstance(dataset, Dataset):
+        return dataset._node
+    if is_mindspores(dataset):
+        return ForeignNode(dataset)
+    raise TypeError(f"Each of datasets must be a Dataset, not {type(dataset).__name__}.")
+
+
+def zip_datasets(datasets: tuple[Any, ...]) -> Any:
+    """Join the columns of several datasets, ours or MindSpore's, until the shortest ends."""
+    _checks.typed("datasets", datasets, tuple)
+    if len(datasets) < 2:
+        raise ValueError(f"zip needs at least two datasets, not {len(datasets)}.")
+    if all(map(is_mindspores, datasets)):
+        return sys.modules["mindspore.dataset"].zip(datasets)
+    zipped = Dataset(_stages.Zip(*map(_node_of, datasets)))
+    zipped.children = list(datasets)
+    return zipped

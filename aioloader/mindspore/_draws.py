@@ -1,11 +1,18 @@
 """The seeds that MindSpore's random transforms get for one row."""
 
-import itertools
+import contextlib
+import os
+import random
+import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from aioloader._order import mix
+
+_global_generators = threading.RLock()
 
 
 class RowSeeds:
@@ -15,8 +22,7 @@ class RowSeeds:
     """
 
     def __init__(self, row: int, stream: int) -> None:
-        self._row, self._stream = row, stream
-        self._calls = itertools.count()
+        self._row, self._stream, self._calls = row, stream, 0
 
     def shared(self, name: str) -> int:
         """Return the seed of a C++ transform, which is the same for this name in every map.
@@ -24,11 +30,12 @@ class RowSeeds:
         MindSpore gives every C++ transform the one global seed, and scripts rely on that to crop
         an image and its mask alike in two maps.
         """
-        return mix(self._row, zlib.crc32(name.encode()))
+        return mix(self._row ^ zlib.crc32(name.encode()))
 
     def fresh(self) -> int:
         """Return the seed of a Python transform, which no other call shares."""
-        return mix(self._row, self._stream, next(self._calls))
+        self._calls += 1
+        return mix(self._row, self._stream, self._calls)
 
 
 class PassSeeds(NamedTuple):
@@ -40,8 +47,37 @@ class PassSeeds(NamedTuple):
     stream: int
     """A number that tells this node from the others of its pipeline."""
 
-    def at(self, position: int) -> RowSeeds:
-        return RowSeeds(mix(self.seed, self.number, position), self.stream)
+    def at(self, positions: Iterable[int]) -> Iterator[RowSeeds]:
+        """Return the seeds of the rows at these positions in the pass."""
+        base = mix(self.seed, self.number) >> 2
+        return (RowSeeds(mix(base ^ position) >> 2, self.stream) for position in positions)
 
-    def rows(self, start: int = 0) -> Iterator[RowSeeds]:
-        return map(self.at, itertools.count(start))
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the generators that Python transforms draw from, for the time of one call."""
+    with kept_globals():
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield
+
+
+@contextlib.contextmanager
+def kept_globals() -> Iterator[None]:
+    """Put the global generators of ``random`` and NumPy back afterwards."""
+    with _global_generators:
+        states = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _unlock_in_child() -> None:
+    global _global_generators
+    _global_generators = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

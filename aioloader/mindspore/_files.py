@@ -14,6 +14,7 @@ from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
 from aioloader._formats.source import Source
 from aioloader._storage.storage import Storage
 from aioloader.mindspore import _checks
+from aioloader.mindspore._errors import MissingFile, UnreadableData
 
 _key: bytes | None = None
 
@@ -26,6 +27,27 @@ def set_enc_key(enc_key: str | None) -> None:
     _key = None if enc_key is None else check_key(enc_key.encode())
 
 
+def set_enc_mode(enc_mode: str = "AES-GCM") -> None:
+    """Accept ``"AES-GCM"``, which is the only cipher, and refuse any other."""
+    _check_cipher("enc_mode", enc_mode)
+
+
+def set_dec_mode(dec_mode: str | None = "AES-GCM") -> None:
+    """Accept ``"AES-GCM"``, which is the only cipher, or ``None``, and refuse any other."""
+    if dec_mode is not None:
+        _check_cipher("dec_mode", dec_mode)
+
+
+def _check_cipher(name: str, mode: object) -> None:
+    if callable(mode):
+        raise NotImplementedError(
+            f'{name} must be "AES-GCM": custom ciphers are not supported. Decrypt the files '
+            "first, or use mindspore.mindrecord."
+        )
+    if mode != "AES-GCM":
+        raise ValueError(f'{name} must be "AES-GCM", not {mode!r}.')
+
+
 def current_key() -> bytes | None:
     return _key
 
@@ -34,22 +56,22 @@ def check_file(path: Any, key: bytes | None) -> str:
     """Make the checks that MindSpore makes before it reads a header. Return the absolute path."""
     if not os.path.isfile(_checks.file_name(path)) or not os.access(path, os.R_OK):
         problem = "is a folder" if os.path.isdir(path) else "does not exist or cannot be read"
-        raise ValueError(f"{path} {problem}. Name a MindRecord file.")
+        raise MissingFile(f"{path} {problem}. Name a MindRecord file.")
     with open(path, "rb") as file:
         first = file.read(8)
     if len(first) < 8:
-        raise _checks.UnreadableData(f"{path} is too short to be a MindRecord file.")
+        raise UnreadableData(f"{path} is too short to be a MindRecord file.")
     if not os.path.isfile(f"{path}.db"):
-        raise _checks.UnreadableData(
+        raise UnreadableData(
             f"The index {path}.db is missing. Rebuild it with `aioloader index`, or use "
             "aioloader.read_mindrecord, which needs none."
         )
     if is_encrypted(first) and key is None:
-        raise _checks.UnreadableData(
+        raise UnreadableData(
             f"{path} is encrypted, and no key is set. Call set_enc_key(key) first."
         )
     if key is not None and not is_encrypted(first):
-        raise _checks.UnreadableData(
+        raise UnreadableData(
             f"{path} is not encrypted, but a key is set. Call set_enc_key(None) first."
         )
     return os.path.join(os.getcwd(), path)
@@ -124,7 +146,7 @@ class Files:
         opened = Opened(source, _stamp(source.names))
         # Otherwise rows of the old files could be cached under the stamp of the new ones.
         if not opened.stamp or _stamp(named) != before:
-            raise _checks.UnreadableData(f"{source.names[0]} changed while it was being opened.")
+            raise UnreadableData(f"{source.names[0]} changed while it was being opened.")
         return opened
 
 

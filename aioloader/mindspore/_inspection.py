@@ -2,12 +2,14 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from aioloader.mindspore import _checks
 from aioloader.mindspore._batching import Batch
+from aioloader.mindspore._foreign import as_generator_dataset
 from aioloader.mindspore._nodes import Node
 from aioloader.mindspore._prefix import Prefix
 from aioloader.mindspore._stages import Repeat
@@ -19,7 +21,24 @@ class Inspected:
     """The getters of ``Dataset``. Those that need a header or a row block while they read it."""
 
     _node: Node
+    _init_step: int | None = None
+    children: Sequence[Any] = ()
+    """The datasets that this one's operation takes its rows from."""
     input_indexs: tuple[int, ...] = ()
+
+    def set_init_step(self, init_step: int) -> None:
+        """Make new iterators start as if they had given this many rows or batches already.
+
+        The steps may span epochs, which then count towards ``num_epochs``.
+        """
+        step = int(init_step) if isinstance(init_step, np.integer) else init_step
+        self._init_step = _checks.integer("init_step", step, 0, _checks.INT64_MAX)
+
+    def get_init_step(self) -> int:
+        """Return the step that was set on this dataset or on its only input, or else 0."""
+        if self._init_step is not None:
+            return self._init_step
+        return self.children[0].get_init_step() if len(self.children) == 1 else 0
 
     def get_dataset_size(self) -> int:
         """Return the rows or batches in one epoch of this shard.
@@ -87,3 +106,11 @@ class Inspected:
             with open(filename, "w", encoding="utf-8") as file:
                 json.dump(tree, file, indent=2)
         return tree
+
+    def _build_vocab(self, *arguments: Any) -> Any:
+        """MindSpore's ``Vocab.from_dataset`` calls this."""
+        return as_generator_dataset(self._node)._build_vocab(*arguments)
+
+    def _build_sentencepiece_vocab(self, *arguments: Any) -> Any:
+        """MindSpore's ``SentencePieceVocab.from_dataset`` calls this."""
+        return as_generator_dataset(self._node)._build_sentencepiece_vocab(*arguments)

@@ -1,16 +1,18 @@
 """The dict and tuple iterators, for ``for`` and ``async for`` alike."""
 
 import asyncio
+import itertools
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from aioloader.mindspore import _checks, config
+from aioloader.mindspore._cells import Row
 from aioloader.mindspore._hooks import Callbacks, gates
 from aioloader.mindspore._nodes import Node, Run
 from aioloader.mindspore._pump import END, Items, Pump
@@ -26,7 +28,14 @@ class RowIterator:
     """
 
     def __init__(
-        self, node: Node, num_epochs: Any, output_numpy: Any, do_copy: Any, *, as_dict: bool
+        self,
+        node: Node,
+        num_epochs: Any,
+        output_numpy: Any,
+        do_copy: Any,
+        *,
+        as_dict: bool,
+        step: int,
     ) -> None:
         _checks.optional("output_numpy", output_numpy, bool)
         _checks.optional("do_copy", do_copy, bool)
@@ -34,7 +43,7 @@ class RowIterator:
             raise RuntimeError("num_epochs must be positive, or -1 for no limit.")
         convert = None if output_numpy else _tensor_maker(bool(do_copy))
         self._node = node
-        self._state = _State(node, num_epochs or -1, convert, as_dict)
+        self._state = _State(node, num_epochs or -1, convert, as_dict, step)
         self._turn_ends = 0.0
         weakref.finalize(self, self._state.stop)
 
@@ -91,7 +100,7 @@ class _State:
     """An iterator's state, kept apart so that the running thread does not keep it alive."""
 
     def __init__(
-        self, node: Node, limit: int, convert: Callable[[Any], Any] | None, as_dict: bool
+        self, node: Node, limit: int, convert: Callable[[Any], Any] | None, as_dict: bool, step: int
     ) -> None:
         self._gates = dict(gates(node))
         for gate, rows in self._gates.items():
@@ -100,6 +109,7 @@ class _State:
         self._run = Run(serial=watched or bool(self._gates))
         self._node, self._passes = node, node.passes(self._run)
         self._limit, self._convert, self._as_dict = limit, convert, as_dict
+        self._step = step
         self._pump: Pump | None = None
         self._lock = threading.RLock()
 
@@ -132,10 +142,25 @@ class _State:
     def _items(self) -> Items:
         with self._run.one_epoch():
             names, convert = self._node.columns(), self._convert
-            for row in next(self._passes):
+            for row in self._resumed() if self._step else next(self._passes):
                 size = sum([getattr(cell, "nbytes", 0) for cell in row])
                 cells = map(convert, row) if convert else row
                 yield dict(zip(names, cells, strict=True)) if self._as_dict else list(cells), size
+
+    def _resumed(self) -> Iterator[Row]:
+        """Return the rest of the epoch in which the initial step falls."""
+        node, step, self._step = self._node, self._step, 0
+        epochs, rows = (0, step) if node.endless() else divmod(step, node.size() or 1)
+        if 0 < self._limit <= epochs:
+            raise RuntimeError(
+                f"The initial step, {step}, lies beyond this iterator's {self._limit} epochs of "
+                f"{node.size()} steps. Raise num_epochs, which counts the epochs skipped too."
+            )
+        for _ in range(epochs):
+            next(self._passes)
+        self._run.epoch = epochs
+        unread = node.skip_unread(rows, self._run)
+        return itertools.islice(next(self._passes), 0 if unread else rows, None)
 
 
 def _tensor_maker(copy: bool) -> Callable[[Any], Any] | None:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._collate.stacking import EarlyStacks
 from aioloader._datasets.api import dataset_over
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import in_bulk
@@ -64,9 +65,14 @@ class Chunks(Node):
     def __len__(self) -> int:
         return self._source.layout.rows + self._pads
 
-    def read(self, keys: Any, context: SampleContext | None = None) -> Iterator[Row]:
-        number = context.batch.epoch if context else 0
-        return self._rows(len(self._segments), np.asarray(keys, np.int64), number)
+    def read(self, keys: Any, context: SampleContext) -> Iterator[tuple[Row, EarlyStacks]]:
+        """Yield each row, with the stacks that its large cells have been moved into."""
+        stacks = EarlyStacks(context.batch.allocate, len(keys))
+        for row in self.rows(np.asarray(keys, np.int64), context.batch.epoch):
+            yield stacks.add(row), stacks
+
+    def rows(self, keys: Indices, pass_number: int = 0) -> Iterator[Row]:
+        return self._rows(len(self._segments), keys, pass_number)
 
     def gather(self, keys: Any, allocate: Allocate) -> Chunk:
         if keys.max() < self._source.layout.rows:
@@ -74,7 +80,7 @@ class Chunks(Node):
             if columns is not None:
                 # With no map, the steps only move cells about, which works on columns too.
                 return self._segments[0].apply(list(columns.values()), None)
-        return by_column(list(self.read(keys)), allocate)
+        return by_column(list(self.rows(keys)), allocate)
 
     def locate(self, key: Any) -> str:
         row = key % len(self)
@@ -92,7 +98,7 @@ class Chunks(Node):
             if self.seeds is None:
                 return self._threads.map(lambda row: segment.apply(row, None), rows)
             seeds = PassSeeds(self.seeds.seed, number, mix(self.seeds.stream, depth))
-            seeded = zip(rows, map(seeds.at, (wanted // len(self)).tolist()), strict=True)
+            seeded = zip(rows, seeds.at((wanted // len(self)).tolist()), strict=True)
             return self._threads.map(lambda pair: segment.apply(*pair), seeded)
 
         if segment.shelf is None:
@@ -115,8 +121,16 @@ class Chunks(Node):
 
 
 def by_column(rows: Sequence[Row], allocate: Allocate = np.empty) -> Chunk:
-    columns = zip(*rows, strict=True)
-    return [list(c) if (array := packed(c, allocate)) is None else array for c in columns]
+    return [_column(cells, allocate) for cells in zip(*rows, strict=True)]
+
+
+def _column(cells: Sequence[Any], allocate: Allocate = np.empty) -> Array | list[Any]:
+    return list(cells) if (array := packed(cells, allocate)) is None else array
+
+
+def _collate(samples: Sequence[tuple[Row, EarlyStacks]]) -> Chunk:
+    stacks, columns = samples[0][1], zip(*(row for row, _ in samples), strict=True)
+    return [_column(c) if (stack := stacks.stack_of(c)) is None else stack for c in columns]
 
 
 class Plan:
@@ -157,7 +171,7 @@ class Loaders:
             if kept:
                 kept[1].close()
             plan = Plan()
-            collate = None if chunks.traits.gathers else by_column
+            collate = None if chunks.traits.gathers else _collate
             loader = DataLoader(
                 dataset_over(chunks),
                 batch_sampler=plan,

@@ -43,6 +43,8 @@ class Run:
     serial: bool = False
     """Whether a row must leave a stage before the next one enters it."""
     stopped: threading.Event = field(default_factory=threading.Event)
+    skipped: "dict[Node, int]" = field(default_factory=dict)
+    """How far into its next pass each of these nodes starts. A node takes its entry out."""
     _open: weakref.WeakSet[Rows] = field(default_factory=weakref.WeakSet)
     _streams: Iterator[int] = field(default_factory=itertools.count)
 
@@ -111,6 +113,10 @@ class Node:
 
     def transform(self, rows: Iterator[Row], run: Run) -> Rows:
         raise NotImplementedError
+
+    def skip_unread(self, rows: int, run: Run) -> bool:
+        """Make the next pass start after this many rows, if it can do so without reading them."""
+        return False
 
     def describe(self) -> dict[str, Any]:
         """Return the operation and its arguments, for ``to_json``."""

@@ -37,6 +37,10 @@ class Order:
         """Return the order of ``position * rows + row``, which tells a row's position too."""
         return Order(self.size, lambda places: places * rows + self.at(places))
 
+    def after(self, count: int) -> "Order":
+        """Leave out this many rows at the start."""
+        return self.through(self.size - count, lambda places: places + count)
+
     def first(self, count: int | None) -> "Order":
         """Keep this many rows at most. 0 keeps all, as in MindSpore."""
         return Order(min(self.size, count or self.size), self.at)

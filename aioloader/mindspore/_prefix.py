@@ -6,14 +6,14 @@ import os
 import secrets
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aioloader._order import mix
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row, stack, stored
-from aioloader.mindspore._draws import PassSeeds
+from aioloader.mindspore._draws import PassSeeds, RowSeeds
 from aioloader.mindspore._files import Opened
 from aioloader.mindspore._loading import Chunk, Chunks, Loaders, Segment, by_column
 from aioloader.mindspore._nodes import Node, Rows, Run
@@ -34,6 +34,17 @@ _UNSEEDED = secrets.randbits(32)
 class Batching:
     size: int
     drop_remainder: bool
+
+
+class _Pass(NamedTuple):
+    """One pass over the files, which begins at the position ``start`` of its ``order``."""
+
+    opened: Opened
+    order: Order
+    start: int
+    run: Run
+    seeds: PassSeeds | None
+    placement: Placement
 
 
 class Prefix(Node):
@@ -85,6 +96,10 @@ class Prefix(Node):
         for seeds, order in zip(run.pass_seeds(), self.origin.orders(opened, run), strict=False):
             yield run.owning(self._load(opened, self._whole_batches(order), run, seeds))
 
+    def skip_unread(self, rows: int, run: Run) -> bool:
+        run.skipped[self] = rows * (self.batching.size if self.batching else 1)
+        return True
+
     def _whole_batches(self, order: Order) -> Order:
         if self.batching and self.batching.drop_remainder:
             return Order(order.size - order.size % self.batching.size, order.at)
@@ -92,24 +107,20 @@ class Prefix(Node):
 
     def _load(self, opened: Opened, order: Order, run: Run, seeds: PassSeeds | None) -> Rows:
         names = bind_all(self.steps, tuple(opened.source.schema))[0]
-        if not order.size:
+        if (start := run.skipped.pop(self, 0)) >= order.size:
             return
         placement = Placement(len(self.steps))
         if not run.probing:
             placement = place(self.steps, order.size, self._parallelism())
-        if (stop := placement.loader_steps) == len(self.steps):
-            chunks = self._read(opened, order, run, seeds, placement)
-        else:
-            first = Prefix(self.origin, self.steps[:stop], self.batching, self._loaders)
-            chunks = self._finish(first._read(opened, order, run, seeds, placement), first, seeds)
-        with contextlib.closing(chunks):
+        this_pass = _Pass(opened, order, start, run, seeds, placement)
+        read = self._read if placement.loader_steps == len(self.steps) else self._read_and_finish
+        with contextlib.closing(read(this_pass)) as chunks:
             for chunk in chunks:
                 yield from self._batches(chunk, names) if self.batching else _rows(chunk)
 
-    def _read(
-        self, opened: Opened, order: Order, run: Run, seeds: PassSeeds | None, placement: Placement
-    ) -> Generator[Chunk, None, None]:
-        """Run all the steps in a loader, for one pass."""
+    def _read(self, this_pass: _Pass) -> Generator[Chunk, None, None]:
+        """Run all the steps in a loader."""
+        opened, order, start, run, seeds, placement = this_pass
         recipes: list[Recipe] = []
         threads = 1 if placement.workers else self._parallelism()
         needed = seeds if any(step.needs_seeds for step in self._maps) else None
@@ -133,21 +144,23 @@ class Prefix(Node):
             run.after_pass(note_maps),
             self._loaders.lend(chunks, placement, seed, purpose) as (loader, plan),
         ):
-            plan.order = order.with_positions(len(chunks)) if needed else order
+            plan.order = (order.with_positions(len(chunks)) if needed else order).after(start)
             plan.chunk_rows = self._chunk_rows(opened)
             loader.set_epoch(seeds.number if seeds else secrets.randbits(31))
             for chunk in loader:
                 run.check()  # A filter may never hand control back to the iterator.
                 yield chunk
 
-    def _finish(
-        self, chunks: Generator[Chunk, None, None], first: "Prefix", seeds: PassSeeds | None
-    ) -> Generator[Chunk, None, None]:
-        """Run the steps after those of ``first`` on its chunks, in this process."""
-        apply = bind_all(self.steps[len(first.steps) :], first.columns())[1]
-        threads = Threads(self._parallelism())
-        each = seeds._replace(stream=mix(seeds.stream)).rows() if seeds else itertools.repeat(None)
-        with contextlib.closing(chunks):
+    def _read_and_finish(self, this_pass: _Pass) -> Generator[Chunk, None, None]:
+        """Run the first steps in a loader's workers, and the rest in this process."""
+        stop, seeds = this_pass.placement.loader_steps, this_pass.seeds
+        first = Prefix(self.origin, self.steps[:stop], self.batching, self._loaders)
+        rest, threads = self.steps[stop:], Threads(self._parallelism())
+        apply = bind_all(rest, first.columns())[1]
+        each: Iterator[RowSeeds | None] = itertools.repeat(None)
+        if seeds and any(isinstance(step, Map) and step.needs_seeds for step in rest):
+            each = seeds._replace(stream=mix(seeds.stream)).at(itertools.count(this_pass.start))
+        with contextlib.closing(first._read(this_pass)) as chunks:
             for chunk in chunks:
                 seeded = zip(_rows(chunk), each, strict=False)
                 yield by_column(list(threads.map(lambda pair: apply(*pair), seeded)))
@@ -198,7 +211,7 @@ class Prefix(Node):
     def row(self, opened: Opened, index: int) -> Row:
         """Read one row of the files, or a pad, on this thread."""
         with _checks.as_runtime_error():
-            return next(self._chunks(opened, [], threads=1, seeds=None).read(np.array([index])))
+            return next(self._chunks(opened, [], threads=1, seeds=None).rows(np.array([index])))
 
 
 def _rows(chunk: Chunk) -> Iterator[Row]:

@@ -1,8 +1,9 @@
-"""``FileWriter`` and ``FileReader``, as in ``mindspore.mindrecord``."""
+"""``FileWriter``, as in ``mindspore.mindrecord``."""
 
 import contextlib
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -13,9 +14,7 @@ from aioloader._formats.mindrecord.header import MAX_HEADER_SIZE, MAX_PAGE_SIZE
 from aioloader._formats.mindrecord.schema import parse_schema
 from aioloader._formats.mindrecord.setwriter import shard_names
 from aioloader.mindspore import _checks
-from aioloader.mindspore._files import Files, check_file, current_key, in_order
-
-_READ_BYTES = 4 << 20
+from aioloader.mindspore._files import check_file, current_key
 
 
 class AlreadyExists(FileExistsError, RuntimeError):
@@ -36,6 +35,7 @@ class FileWriter:
         self._set: SetWriter | None = None
         self._rows = 0
         self._committed = False
+        self._ignored: set[object] = set()
 
     @classmethod
     def open_for_append(cls, file_name: str) -> Self:
@@ -81,6 +81,7 @@ class FileWriter:
         """Add rows, one run of them to each shard. ``parallel_writer`` changes nothing.
 
         If a row does not fit, ``ValueError`` names it and the field, and none of them is added.
+        A field that the schema lacks is left out, with one warning.
         """
         _checks.typed("raw_data", raw_data, list)
         _checks.typed("parallel_writer", parallel_writer, bool)
@@ -88,7 +89,7 @@ class FileWriter:
         for number, sample in enumerate(raw_data):
             _checks.typed("Each row of raw_data", sample, dict)
             try:
-                rows.append(writer.encode(_reshaped(writer.fields, sample)))
+                rows.append(writer.encode(_reshaped(writer.fields, self._declared(writer, sample))))
             except ValueError as error:
                 raise ValueError(f"Row {number} of raw_data: {error}") from None
         # Spare rows go to each shard in turn, so that small calls fill all shards evenly.
@@ -105,6 +106,17 @@ class FileWriter:
             with _refusing_to_overwrite():
                 self._started().commit()
             self._committed = True
+
+    def _declared(self, writer: SetWriter, sample: dict[str, Any]) -> dict[str, Any]:
+        """Return a row without the fields that the schema lacks."""
+        kept = {field.name: sample[field.name] for field in writer.fields if field.name in sample}
+        if len(kept) < len(writer.fields):
+            return sample  # It may be a misspelling, so the error should name both.
+        if extra := [name for name in sample if name not in kept and name not in self._ignored]:
+            self._ignored.update(extra)
+            message = f"{self._path} will not hold the fields {extra}, which its schema lacks."
+            warnings.warn(message, stacklevel=3)
+        return kept
 
     def _discard(self) -> None:
         if self._set is not None:
@@ -147,36 +159,3 @@ def _reshaped(fields: tuple[Field, ...], sample: dict[str, Any]) -> dict[str, An
             with contextlib.suppress(ValueError):  # Encoding names the misfit.
                 sample = {**sample, name: value.reshape(shape)}
     return sample
-
-
-class FileReader:
-    """Reads rows in order, as dicts of Python scalars, ``str``, ``bytes`` and arrays.
-
-    It holds no descriptor or thread, so ``num_consumer`` is only checked.
-    """
-
-    def __init__(
-        self,
-        file_name: str | list[str],
-        num_consumer: int = 4,
-        columns: list[str] | None = None,
-        operator: object = None,
-    ) -> None:
-        _checks.integer("num_consumer", num_consumer, 1)
-        _checks.optional("columns", columns, list)
-        self._opened = Files(file_name, columns).open()
-        self._rows = in_order(self._opened.source, max(1, _READ_BYTES // self._opened.row_bytes))
-
-    def get_next(self) -> Iterator[dict[str, Any]]:
-        """Yield the rows that have not been read yet."""
-        while (row := next(self._rows, None)) is not None:
-            yield row
-
-    def schema(self) -> dict[str, dict[str, Any]]:
-        return {name: field.declaration() for name, field in self._opened.source.fields.items()}
-
-    def len(self) -> int:
-        return self._opened.source.layout.rows
-
-    def close(self) -> None:
-        self._rows = iter(())

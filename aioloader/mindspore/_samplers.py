@@ -76,8 +76,7 @@ class SequentialSampler(Sampler):
 
     def _pick(self, order: Order, table: Table, epoch: int) -> Order:
         start = min(max(self.start_index or 0, 0), order.size)
-        rest = order.through(order.size - start, lambda places: places + start)
-        return rest.first(self.num_samples)
+        return order.after(start).first(self.num_samples)
 
 
 class RandomSampler(Sampler):

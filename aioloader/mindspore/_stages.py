@@ -1,6 +1,8 @@
 """Operations that come after the indexed start of a pipeline."""
 
+import collections
 import hashlib
+import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -31,13 +33,22 @@ class Apply(Node):
         for seeds, rows in zip(run.pass_seeds(), self.children[0].passes(run), strict=False):
             yield run.owning(self._applied(rows, seeds, run))
 
+    def skip_unread(self, rows: int, run: Run) -> bool:
+        if unread := self.children[0].skip_unread(rows, run):
+            run.skipped[self] = rows
+        return unread
+
     def _applied(self, rows: Iterator[Row], seeds: PassSeeds | None, run: Run) -> Rows:
-        step = self._step
+        step, start = self._step, run.skipped.pop(self, 0)
         apply = step.bind(super().columns())[1]
         if not isinstance(step, Map):
             yield from (apply(row, None) for row in rows)
             return
-        each = seeds.rows() if seeds and step.needs_seeds else itertools.repeat(None)
+        each = (
+            seeds.at(itertools.count(start))
+            if seeds and step.needs_seeds
+            else itertools.repeat(None)
+        )
         seeded = zip(rows, each, strict=False)
         if step.cache is None:
             yield from run.threads(step.workers).map(lambda pair: apply(*pair), seeded)
@@ -106,10 +117,22 @@ class Repeat(Node):
     def passes(self, run: Run) -> Iterator[Iterator[Row]]:
         inner = self.children[0].passes(run)
         while True:
-            yield self._joined(itertools.islice(inner, self.times or (1 if run.once else None)))
+            passes = itertools.islice(inner, self.times or (1 if run.once else None))
+            yield (rows := self._joined(passes, run))
+            if self.times and inspect.getgeneratorstate(rows) == inspect.GEN_CREATED:
+                collections.deque(passes, maxlen=0)  # The next epoch's orders follow from these.
 
-    def _joined(self, passes: Iterator[Iterator[Row]]) -> Rows:
-        for rows in passes:
+    def skip_unread(self, rows: int, run: Run) -> bool:
+        child = self.children[0]
+        if child.endless() or not child.size():
+            return False
+        passes, rest = divmod(rows, child.size())
+        if unread := child.skip_unread(rest, run):
+            run.skipped[self] = passes
+        return unread
+
+    def _joined(self, passes: Iterator[Iterator[Row]], run: Run) -> Rows:
+        for rows in itertools.islice(passes, run.skipped.pop(self, 0), None):
             if (first := next(rows, None)) is not None:
                 yield first
                 yield from rows

@@ -9,13 +9,12 @@ from aioloader._base.fingerprint import identity, keep_identity
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, returned
 from aioloader.mindspore._draws import RowSeeds
+from aioloader.mindspore._executor import as_value, is_native
 from aioloader.mindspore._transforms import (
     any_random,
     are_mindspores,
-    as_value,
     compile_operations,
     in_turn,
-    is_native,
     label,
 )
 

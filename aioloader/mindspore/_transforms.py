@@ -1,28 +1,20 @@
-"""Calling the operations of a map, of which MindSpore's own transforms need care.
-
-A transform's own ``__call__`` is made for trying it on one image. It builds the C++ operation anew
-from the global seed, so after ``mindspore.set_seed`` every call makes the same draw. It also
-refuses some input that a pipeline takes. So this module runs the C++ operations itself, with a
-seed for each row.
-"""
+"""Turning the operations of a map, MindSpore's own transforms among them, into one function."""
 
 import collections
 import contextlib
 import copy
 import functools
-import operator
-import os
 import random
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from aioloader.mindspore import _checks, config
+from aioloader.mindspore import _checks
 from aioloader.mindspore._cells import Row
-from aioloader.mindspore._draws import RowSeeds
+from aioloader.mindspore._draws import RowSeeds, seeded_globals
+from aioloader.mindspore._executor import Executor, as_value
 
 Operation: TypeAlias = Callable[[Row, RowSeeds | None], Row]
 """Takes the values of a map's columns, with their seeds if a seed is set, and returns values."""
@@ -39,17 +31,6 @@ _RANDOM_WORDS = (
 )
 """Each of MindSpore's random transforms has one of these in its name. Their ``random`` attribute
 is no guide, since half of the others lack it."""
-
-_global_generators = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _global_generators
-    _global_generators = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def label(function: object) -> str:
@@ -108,13 +89,24 @@ def compile_operations(operations: Sequence[Any]) -> Operation:
             return _plain(_unwrapped(operation))
         names[kind] += 1
         name = f"{kind} {names[kind]}"
+        if kind == "Compose":
+            return chain(_inner(operation))
         if kind == "BoundingBoxAugment":
             return _on_some_boxes(operation, name)
         if kind in _CHOICES:
             return _combined(operation, kind, name, [compiled(each) for each in _inner(operation)])
-        return _Transform(operation, name)
+        if _in_python(operation):
+            return _python_transform(operation, _is_random(kind))
+        return _CppTransforms([operation], name if _is_random(kind) else None)
 
-    return functools.partial(in_turn, [compiled(each) for each in operations])
+    def chain(some: Sequence[Any]) -> Operation:
+        steps: list[Operation] = []
+        for step in map(compiled, some):
+            if not (steps and isinstance(steps[-1], _CppTransforms) and steps[-1].absorb(step)):
+                steps.append(step)
+        return steps[0] if len(steps) == 1 else functools.partial(in_turn, steps)
+
+    return chain(operations)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -138,82 +130,58 @@ def _plain(function: Callable[..., Any]) -> Operation:
     return apply
 
 
-def is_native(value: object) -> bool:
-    """Tell whether this is the output of a C++ transform, which nothing else refers to."""
-    return type(value).__module__ == "mindspore._c_dataengine"
+def _python_transform(transform: Any, is_random: bool) -> Operation:
+    call = _plain(transform)
+
+    def apply(values: Row, seeds: RowSeeds | None) -> Row:
+        with seeded_globals(seeds.fresh()) if seeds and is_random else contextlib.nullcontext():
+            return call(values, None)
+
+    return apply if is_random else call
 
 
-def as_value(value: Any) -> Any:
-    """Return the output of a C++ transform as an array, with no copy, and others unchanged."""
-    return value.as_array() if is_native(value) else value
+class _CppTransforms:
+    """Consecutive C++ transforms, which run in one call. At most one of them is random.
 
+    ``seed_name`` tells that one's seed from those of the map's other random transforms.
+    """
 
-class _Transform:
-    """One of MindSpore's transforms. Output stays in C++ for the next one, which saves a copy."""
+    def __init__(self, transforms: list[Any], seed_name: str | None) -> None:
+        self._transforms, self._seed_name = transforms, seed_name
+        self._executor: Executor | None = None
 
-    def __init__(self, transform: Any, name: str) -> None:
-        self._transform, self._name = transform, name
-        self._random = _is_random(name)
-        self._python_only = _in_python(transform)
-        self._call = _plain(transform)
-        self._executor: Any = None
+    def absorb(self, later: Operation) -> bool:
+        """Append the transforms of the next operation, if they can share a call with these."""
+        if not isinstance(later, _CppTransforms) or (self._seed_name and later._seed_name):
+            return False
+        if any(each.device_target != "CPU" for each in (*self._transforms, *later._transforms)):
+            return False
+        self._transforms += later._transforms
+        self._seed_name = self._seed_name or later._seed_name
+        return True
 
     def __call__(self, values: Row, seeds: RowSeeds | None) -> Row:
-        seeds = seeds if self._random else None
-        if self._python_only or (hasattr(self._transform, "_execute_py") and _is_pil(values)):
-            with _seeded_globals(seeds.fresh()) if seeds else contextlib.nullcontext():
-                return self._call(values, None)
-        what = f"map function {label(self._transform)}"
-        outputs: Row = _checks.call(what, self._in_cpp, values, seeds)
-        return outputs
-
-    def _in_cpp(self, values: Row, seeds: RowSeeds | None) -> Any:
-        engine = sys.modules["mindspore._c_dataengine"]
-        tensors = [v if is_native(v) else engine.Tensor(np.asarray(v)) for v in values]
-        if seeds:
-            run = functools.partial(engine.Execute(self._transform.parse()), tensors)
-            return _under_seed(engine, seeds.shared(self._name), run)
-        # Threads may share it, since it holds the GIL while it runs.
-        self._executor = self._executor or engine.Execute(self._transform.parse())
-        return self._executor(tensors)
-
-
-def _is_pil(values: Row) -> bool:
-    return len(values) == 1 and isinstance(values[0], sys.modules["PIL.Image"].Image)
-
-
-def _under_seed(engine: Any, seed: int, run: Callable[[], Any]) -> Any:
-    """Call ``run`` with MindSpore's global seed changed, which is the only way to seed it.
-
-    The four calls are made from C and keep the GIL, so no other thread sees or undoes the change.
-    """
-    settings, saved = engine.GlobalContext.config_manager(), list[int]()
-    seed %= 2**32
-    calls = (
-        functools.partial(saved.extend, map(operator.call, [settings.get_seed])),
-        # MindSpore takes its default seed to mean that none is set.
-        functools.partial(settings.set_seed, seed + (seed == config._DEFAULT_SEED)),
-        run,
-        restore := functools.partial(next, map(settings.set_seed, saved), None),
-    )
-    try:
-        return list(map(operator.call, calls))[2]
-    finally:
-        restore()  # This does nothing unless `run` raised.
-
-
-@contextlib.contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the generators that Python transforms draw from, and put them back afterwards."""
-    with _global_generators:
-        states = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        if isinstance(values[0], sys.modules["PIL.Image"].Image):
+            return self._on_pillow(values, seeds)
+        seed = seeds.shared(self._seed_name) if seeds and self._seed_name else None
         try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            self._executor = self._executor or Executor(self._transforms)
+            return self._executor.run(values, seed)
+        except Exception as error:
+            names = " or ".join(map(label, self._transforms))
+            raise _checks.failure(f"map function {names}", error) from error
+
+    def _on_pillow(self, values: Row, seeds: RowSeeds | None) -> Row:
+        """Use each transform's Python version for as long as the picture is Pillow's."""
+        first, *others = self._transforms
+        if hasattr(first, "_execute_py") and len(values) == 1:
+            values = _python_transform(first, _is_random(_kind(first) or ""))(values, seeds)
+            return self._without_first(values, seeds) if others else values
+        return self([np.asarray(value) for value in values], seeds)
+
+    @functools.cached_property
+    def _without_first(self) -> Operation:
+        return _CppTransforms(self._transforms[1:], self._seed_name)
 
 
 def _generator(transform: Any, name: str, seeds: RowSeeds | None) -> random.Random:
@@ -234,8 +202,7 @@ def _subpolicy(transform: Any, count: int, generator: random.Random) -> list[int
     return [number for number, (_, probability) in entries if generator.random() < probability]
 
 
-_CHOICES: dict[str, Callable[[Any, int, random.Random], Sequence[int]] | None] = {
-    "Compose": None,
+_CHOICES: dict[str, Callable[[Any, int, random.Random], Sequence[int]]] = {
     "RandomApply": lambda it, count, generator: range(count * (generator.random() < it.prob)),
     "RandomChoice": lambda it, count, generator: [generator.randrange(count)],
     "RandomOrder": lambda it, count, generator: generator.sample(range(count), count),
@@ -250,8 +217,7 @@ be tied together: a flip inside ``RandomApply`` would happen every time that it 
 
 
 def _combined(transform: Any, kind: str, name: str, inner: Sequence[Operation]) -> Operation:
-    if (choose := _CHOICES[kind]) is None:
-        return functools.partial(in_turn, inner)
+    choose = _CHOICES[kind]
 
     def apply(values: Row, seeds: RowSeeds | None) -> Row:
         chosen = choose(transform, len(inner), _generator(transform, name, seeds))
@@ -264,7 +230,7 @@ def _on_some_boxes(transform: Any, name: str) -> Operation:
     """Run ``BoundingBoxAugment`` on boxes chosen here, for the reason that ``_CHOICES`` gives."""
     always = copy.copy(transform)
     always.ratio = 1.0
-    augment = _Transform(always, f"{name} on each box")
+    augment = _CppTransforms([always], f"{name} on each box")
 
     def apply(values: Row, seeds: RowSeeds | None) -> Row:
         if len(values) != 2:

@@ -49,3 +49,7 @@ def test_every_random_transform_varies_by_sample_and_epoch_and_repeats_under_a_s
 
 def test_random_draws_have_mindspores_odds_wherever_a_map_runs(report):
     assert failures(report["draws"]) == {}
+
+
+def test_the_other_names_that_scripts_use_work_as_in_mindspore(report):
+    assert failures(report["scripts"]) == {}

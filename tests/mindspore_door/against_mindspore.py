@@ -18,7 +18,7 @@ from mindspore.dataset.engine.samplers import Shuffle
 from PIL import Image
 
 import aioloader.mindspore as ours
-from tests.mindspore_door import random_transforms
+from tests.mindspore_door import random_transforms, scripts
 from tests.mindspore_door.sets import chain, outcome
 
 NUMBERS = ["int32", "int64", "float32", "float64"]
@@ -220,4 +220,4 @@ if __name__ == "__main__":
     report |= {
         check.__name__: outcome(check, folder) for check in (long_orders, with_their_library)
     }
-    print(json.dumps(report | random_transforms.report(folder)))
+    print(json.dumps(report | random_transforms.report(folder) | scripts.report(folder)))

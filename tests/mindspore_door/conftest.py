@@ -1,6 +1,7 @@
 import pytest
 
 import aioloader.mindspore as ds
+from aioloader.mindspore import _forwarding
 from tests.mindspore_door.sets import write_ids
 
 
@@ -8,6 +9,7 @@ from tests.mindspore_door.sets import write_ids
 def _fresh_settings(monkeypatch, tmp_path):
     for name in ("_seed", "_workers", "_prefetch_size", "_callback_timeout", "_start_method"):
         monkeypatch.setattr(ds.config, name, getattr(ds.config, name))
+    monkeypatch.setattr(_forwarding, "_settings", {})
     monkeypatch.delenv("MS_DEV_MINDRECORD_SHARD_BY_BLOCK", raising=False)
     for variable, folder in (("XDG_RUNTIME_DIR", "memory"), ("XDG_CACHE_HOME", "disk")):
         (tmp_path / folder).mkdir()

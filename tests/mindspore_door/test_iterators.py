@@ -162,15 +162,6 @@ def test_values_are_numpy_and_mindspore_is_never_imported(ten):
     assert (done.stdout, done.stderr) == (f"{np.ndarray.__name__} False\n", "")
 
 
-def test_the_public_names_are_these():
-    assert set(ds.__all__) == {
-        *("MindDataset", "Dataset", "BatchInfo", "Shuffle", "DatasetCache", "config"),
-        *("FileReader", "FileWriter", "set_enc_key"),
-        *(f"{kind}Sampler" for kind in ("Distributed", "PK", "Random", "Sequential", "Subset")),
-        *("SubsetRandomSampler", "WeightedRandomSampler"),
-    }
-
-
 def test_a_stalled_consumer_bounds_the_rows_made_and_then_gets_them_all(plain):
     made = []
     dataset = plain.project("id").repeat(4)

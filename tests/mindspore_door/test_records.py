@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -113,3 +114,60 @@ def test_a_failed_save_leaves_nothing(tmp_path, plain):
     with pytest.raises(RuntimeError, match="endless"):
         plain.repeat().save(str(tmp_path / "out" / "set"))
     assert os.listdir(tmp_path / "out") == []
+
+
+def test_an_extra_field_is_left_out_with_one_warning(tmp_path):
+    writer = ds.FileWriter(str(tmp_path / "set"))
+    writer.add_schema(SCHEMA)
+    with pytest.warns(UserWarning, match=r"fields \['name'\]") as caught:
+        writer.write_raw_data([row(0, name="a"), row(1, name="b")])
+    assert [warning.filename for warning in caught] == [__file__]
+    writer.write_raw_data([row(2, name="c")])
+    with pytest.raises(ValueError, match="label"):
+        writer.write_raw_data([{"id": 3, "lable": 0, "seq": np.array([1], np.int32)}])
+    writer.commit()
+    assert [sorted(sample) for sample in rows_of(str(tmp_path / "set"))] == [sorted(SCHEMA)] * 3
+
+
+@pytest.mark.parametrize("reader", [ds.FileReader, ds.MindPage])
+def test_readers_raise_mindspores_errors_which_are_the_built_in_ones_too(reader, ten, tmp_path):
+    for arguments, kinds in [
+        ((str(tmp_path / "absent"),), (RuntimeError, ValueError)),
+        ((str(tmp_path),), (RuntimeError, ValueError)),
+        ((3,), (ds.ParamValueError, TypeError)),
+        (([ten, "a;b"],), (ds.ParamValueError, ValueError)),
+        ((ten, 0), (ds.ParamValueError, ValueError)),
+    ]:
+        with pytest.raises(kinds[0]) as caught:
+            reader(*arguments)
+        assert isinstance(caught.value, kinds[1])
+    with pytest.raises(ds.ParamTypeError, match="columns"):
+        ds.FileReader(ten, columns="id")
+
+
+def test_pages_hold_the_rows_of_one_category_across_shards(ten):
+    pages = ds.MindPage(ten)
+    assert sorted(pages.candidate_fields) == ["id", "label"]
+    with pytest.raises(RuntimeError, match="Set category_field"):
+        pages.read_category_info()
+    with pytest.raises(ds.MRMDefineCategoryError, match="'seq'"):
+        pages.category_field = "seq"
+    pages.category_field = "label"
+    categories = json.loads(pages.read_category_info())["categories"]
+    assert [tuple(each.values()) for each in categories] == [(3, 0, "1"), (3, 1, "10"), (4, 2, "2")]
+    assert [sample["id"] for sample in pages.read_at_page_by_id(2, 0, 3)] == [0, 3, 6]
+    assert exact(pages.read_at_page_by_name("2", 1, 3)) == exact(rows_of(ten)[9:])
+    for name, page, message in (("2", 2, "no page 2"), ("7", 0, "No row has '7'")):
+        with pytest.raises(RuntimeError, match=message):
+            pages.read_at_page_by_name(name, page, 3)
+    with pytest.raises(ds.ParamValueError, match="num_row"):
+        pages.read_at_page_by_id(0, 0, 0)
+
+
+@pytest.mark.parametrize("set_mode", [ds.set_enc_mode, ds.set_dec_mode])
+def test_only_the_default_cipher_can_be_named(set_mode):
+    set_mode("AES-GCM")
+    with pytest.raises(ValueError, match="SM4-CBC"):
+        set_mode("SM4-CBC")
+    with pytest.raises(NotImplementedError, match="custom ciphers"):
+        set_mode(lambda *_: None)
