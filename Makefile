@@ -6,7 +6,6 @@ NEWEST := .venv-314
 LOWEST := .venv-lowest
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/*.py)
-EXPECTED_CORE ?= $(if $(shell command -v $(firstword $(CC))),compiled)
 FUZZ_ROUNDS ?= 200000
 
 # Without bytecode, every worker pool would compile the package again.
@@ -18,11 +17,11 @@ demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
 
 test: $(LIGHT)/.test
-	EXPECTED_CORE=$(EXPECTED_CORE) $(LIGHT)/bin/python -m pytest -q -n 2
+	$(LIGHT)/bin/python -m pytest -q -n 2
 
 # The same tests on conda-forge's Python 3.14, which lacks calls such as os.memfd_create.
 test-newest: $(NEWEST)/.test
-	EXPECTED_CORE=$(EXPECTED_CORE) $(NEWEST)/bin/python -m pytest -q -n 2
+	$(NEWEST)/bin/python -m pytest -q -n 2
 
 # The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states and
 # no compiler. They run in an unpacked sdist, since the checkout holds the others' compiled core.

@@ -45,7 +45,7 @@ def outcomes(function, *arguments):
 
 def test_the_expected_core_is_in_use():
     if not (expected := os.environ.get("EXPECTED_CORE")):
-        pytest.skip("The Makefile says which core each environment should have.")
+        pytest.skip("CI sets EXPECTED_CORE for each environment.")
     assert expected == native.CORE
 
 

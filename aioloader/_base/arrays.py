@@ -15,7 +15,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 def distinct(values: Indices) -> Indices:
-    """Like ``np.unique``, which would first import ``numpy.ma`` in every worker."""
+    """Return the values sorted, each once. ``np.unique`` would import ``numpy.ma`` in a worker."""
     ordered = np.sort(values)
     keep = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=keep[1:])

@@ -53,7 +53,8 @@ def _joined(source: Bytes, starts: Indices, lengths: Indices, size: int) -> Byte
     if size and not np.count_nonzero(lengths != lengths[0]):
         return _rows(source, starts, int(lengths[0])).reshape(-1)
     if size < _SHORT_RANGE * len(starts):
-        return source[np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(size)]
+        places: Indices = np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(size)
+        return source[places]
     view, ranges = source.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     return np.frombuffer(bytearray().join([view[start:end] for start, end in ranges]), np.uint8)
 

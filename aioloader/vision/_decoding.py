@@ -106,7 +106,8 @@ def _decode_with_pillow(data: memoryview) -> Bytes:
 def _rgb(image: Any) -> Bytes:
     # Pillow's own conversion would clip all that is above 255 to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, axis=2)
+        grey: Bytes = (np.asarray(image) >> 8).astype(np.uint8)
+        return grey[..., None].repeat(3, axis=2)
     if image.mode in ("I", "F"):
         raise DataError(
             "This image holds 32-bit or signed numbers, whose range is unknown. "

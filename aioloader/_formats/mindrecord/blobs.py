@@ -1,4 +1,8 @@
-"""The blob part of rows: bytes and arrays, read field by field from where they lie."""
+"""Reads the blob part of MindRecord rows, which holds their bytes and array fields.
+
+A blob is its length and then a payload. With one blob field, the payload is that field's value.
+With several, each value follows a big-endian length of its own.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +18,7 @@ from aioloader._formats.mindrecord.schema import Field, Malformed
 from aioloader._storage.protocol import FileSet, Spans
 
 _SHORT_ROW = 2048
-"""Up to this size, copying rows once more costs less than a trip to the files for each field."""
+"""Up to this size, copying rows once more costs less than a separate read of each field."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Blobs:
     fields: Sequence[Field]
     """All the blob fields, in stored order."""
     compressed: bool
+    """Whether integer arrays are stored as ``integers`` describes."""
 
     def payload_size(self) -> int | None:
         """Return the size of every row's payload, if the schema fixes it."""
@@ -34,12 +39,12 @@ class Blobs:
         return sum(sizes) + (PREFIX * len(sizes) if len(sizes) > 1 else 0)
 
     def check_lengths(self, payloads: Spans) -> None:
-        """Compare computed spans with the length that is stored before each."""
+        """Raise ``Malformed`` unless the length stored before each payload is its span's."""
         if (self._lengths(payloads.file, payloads.start - PREFIX, "<i8") != payloads.length).any():
             raise Malformed("its stored length is not the one that the schema gives")
 
     def split(self, payloads: Spans, wanted: Collection[str]) -> Iterator[tuple[Field, Spans]]:
-        """Find the wanted fields in these payloads."""
+        """Yield each wanted field with the spans of its values in these payloads."""
         if len(self.fields) == 1:
             yield self.fields[0], payloads
             return
@@ -97,6 +102,7 @@ class Blobs:
         return self.compressed and field.integer
 
     def fixed_size(self, field: Field) -> int:
+        """Return the bytes that a field takes in every row, or 0 if they may vary."""
         if field.shape is None or -1 in field.shape or self._is_compressed(field):
             return 0
         return math.prod(field.shape) * field.dtype.itemsize
@@ -108,7 +114,7 @@ class Blobs:
 
 
 class ShortRows:
-    """Rows whose layout the schema fixes, read whole as records in one trip to the files."""
+    """Reads short blobs of a fixed layout whole, and views them as a structured array."""
 
     def __init__(self, blobs: Blobs, size: int) -> None:
         self._files = blobs.files
@@ -129,7 +135,7 @@ class ShortRows:
     def columns(
         self, file: Indices, start: Indices, wanted: Collection[str], allocate: Allocate
     ) -> dict[str, Array]:
-        """Return these fields of the rows whose lengths are stored at these places."""
+        """Return the wanted fields, stacked, of the blobs that start at these places."""
         data = self._files.join(Spans(file, start, np.full(len(file), self._record.itemsize)))
         records = np.ndarray(len(file), self._record, data)
         for name, length in self._lengths.items():
@@ -145,6 +151,7 @@ def copied(values: Array, allocate: Allocate) -> Array:
 
 
 def _counts(field: Field, lengths: Indices) -> Indices:
+    """Return the number of elements in uncompressed arrays of these sizes in bytes."""
     counts, spare = np.divmod(lengths, field.dtype.itemsize)
     if spare.any():
         raise Malformed(f"field {field.name!r} is not a whole number of {field.type} elements")

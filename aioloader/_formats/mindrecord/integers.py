@@ -22,7 +22,8 @@ _SLACK = 8
 _CODE_SHIFTS = np.array([6, 4, 2, 0])
 _WIDTHS = 1 << (np.arange(256)[:, None] >> _CODE_SHIFTS & 3)
 _SIZES = _WIDTHS.sum(axis=1)
-# How far before the end of its four each element ends, and the bits of a word that are not its.
+# For each code byte and each of its four elements: how many bytes of the four follow the element,
+# and how many bits of a word that ends with the element belong to its neighbours.
 _BEHIND = _SIZES[:, None] - _WIDTHS.cumsum(axis=1)
 _SPARE_BITS = {size: (8 * (size - _WIDTHS)).astype(f"<i{size}") for size in (4, 8)}
 _KEPT_BYTES = {
@@ -44,7 +45,7 @@ def element_counts(data: Bytes, lengths: Indices) -> Indices:
     No count exceeds its array's bytes, so memory may be allocated by them.
     """
     if native.compiled is not None:
-        counts = np.empty(len(lengths), np.int64)
+        counts: Indices = np.empty(len(lengths), np.int64)
         _raise_for(native.compiled.count_integers(data, native.int64s(lengths), counts))
         return counts
     if np.count_nonzero(lengths < _COUNT.itemsize):
@@ -115,7 +116,10 @@ def _expand_padded(data: Bytes, lengths: Indices, counts: Indices, out: Array) -
 
 
 def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indices) -> Indices:
-    """Return where the elements of each code byte end, given where each row's start and end."""
+    """Return where the four elements of each code byte end, and check each array's size.
+
+    An array's codes start at ``firsts`` in ``codes``. Its elements lie from ``bodies`` to ``ends``.
+    """
     lasts = np.append(firsts[1:], len(codes)) - 1
     if np.count_nonzero(empty := lasts < firsts):
         if np.count_nonzero(empty & (bodies != ends)):
@@ -133,6 +137,7 @@ def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indic
 
 
 def _expand_fours(ending_at: Array, codes: Indices, ends: Indices, out: Array) -> None:
+    """Fill a row of ``out`` for each code byte. ``ending_at[i]`` is the word before byte ``i``."""
     low = int(ends[0] - _SIZES[codes[0]])
     places = _BEHIND.take(codes, axis=0)
     # Transposed, NumPy's inner loop is the long one.

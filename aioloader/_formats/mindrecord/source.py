@@ -29,11 +29,14 @@ _DECODED_BYTES = 16
 _SHORT_RAW_ROW = 256
 
 _READ_AHEAD_ROW = 16 << 10
-"""Smaller local rows are not worth a hint to the kernel each."""
+"""From this mean size of row on, the kernel is asked to read a batch's local rows ahead."""
 
 
 class MindRecordSource:
     """The rows of MindRecord files, file by file. One literal path means its whole set.
+
+    Each row is stored in two parts: its scalar fields in a raw page, and its bytes and arrays in
+    a blob page. Only the parts that hold a selected column are read.
 
     Local files are indexed at open, in at most 24 bytes a row. Of remote files only the headers
     are read, and a row group is indexed by the process that first reads from it.
@@ -103,7 +106,7 @@ class MindRecordSource:
         except Malformed as error:
             if len(indices) == 1:
                 raise DataError(f"Cannot read {self.locate(indices[0])}: {error}.") from None
-        # One at a time, the damaged row names itself.
+        # Reading the rows one by one finds the damaged row, so that the error can name it.
         return [self.read(row)[0] for row in indices.reshape(-1, 1)]
 
     def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
@@ -120,7 +123,7 @@ class MindRecordSource:
         return f"row {row} of {self._files.files[file].name}"
 
     def _describe(self, shards: Sequence[Shard[File]]) -> None:
-        """Set up all that follows from the headers, which is enough to read any row."""
+        """Work out the schema and the layout from the headers. Rows can be read after this."""
         first = shards[0]
         self.fields = {field.name: field for field in first.fields}
         self.index_fields = first.index_fields
@@ -159,6 +162,7 @@ class MindRecordSource:
             self._group_of_row = groups.repeat(self.layout.block_rows)
 
     def _choose(self, names: Sequence[str]) -> None:
+        """Select these columns, and note which parts of a row they need."""
         check_columns(names, self.fields, self._files.files[0].name)
         self._columns = [self.fields[name] for name in dict.fromkeys(names)]
         self._scalars = tuple(field for field in self._columns if not field.in_blob)
@@ -167,6 +171,7 @@ class MindRecordSource:
         self._needed = [regions for regions, wanted in parts if wanted]
 
     async def _index(self) -> None:
+        """Find every row of local files, and decode short scalar columns for good."""
         if self._blob_names:
             if isinstance(self._blob_offsets, OnDemand):
                 self._blob_offsets = await Indexed.build(self._blob)
