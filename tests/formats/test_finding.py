@@ -10,7 +10,7 @@ from tests.cli.sets import FORMATS, write_jsonl, write_set
 LITTER = ["_SUCCESS", "README.md", ".part-0.crc", ".DS_Store", "_temporary/0/set-9.{}"]
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "parquet"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_folder_reads_as_its_data_files(tmp_path, monkeypatch, caplog, format):
     monkeypatch.chdir(tmp_path)
     names, read = write_set(format), getattr(al, f"read_{format}")

@@ -60,7 +60,7 @@ def layout(data):
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
-@pytest.mark.parametrize("format", ["tar", "jsonl", "npy", "mindrecord"])
+@pytest.mark.parametrize("format", ["tar", "jsonl", "npy", "parquet", "mindrecord"])
 def test_a_manifest_gives_what_the_pattern_gives(server, format, remote):
     names, read = publish(server.root, format), getattr(al, f"read_{format}")
     files = [server.url(name) for name in names] if remote else server.root / "a b" / "*"
@@ -70,6 +70,17 @@ def test_a_manifest_gives_what_the_pattern_gives(server, format, remote):
         assert layout(ours) == layout(theirs)
         assert repr(ours[12]) == repr(theirs[12])
         assert run(ours) == run(theirs)
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
+def test_each_shard_has_the_partition_columns_of_the_whole_set(server, remote):
+    table = pa.table({"x": [1, 2, 3], "part": ["7", "a/b", "7"], "year": [2024, 2024, 2025]})
+    pq.write_to_dataset(table, server.root, partition_cols=["part", "year"])
+    path = server.root / "set.aiomanifest"
+    assert main(["index", str(server.root), "--manifest", str(path)]) == 0
+    data = al.read_parquet(server.url(path.name) if remote else path)
+    assert sorted(data, key=lambda row: row["x"]) == table.to_pylist()
+    assert run(data, workers=1) == run(al.read_parquet(server.root))
 
 
 def test_opening_reads_the_manifest_alone_and_a_rank_only_its_own_shards(server):
