@@ -14,11 +14,11 @@ from aioloader._storage.cache.pins import Abandoned
 
 T = TypeVar("T")
 
-_CURRENT: ContextVar[ThreadCancelScope] = ContextVar("aioloader.leash")
+_CURRENT: ContextVar[ThreadCancelScope] = ContextVar("aioloader.thread_cancel_scope")
 
 
 class ThreadCancelScope:
-    """Leaving it cancels the ``run_leashed`` calls of the threads that were started inside it."""
+    """Leaving the scope cancels ``run_leashed`` in the threads that were started inside it."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -52,7 +52,7 @@ class ThreadCancelScope:
 
 
 def run_leashed(function: Callable[..., Awaitable[T]], *args: object) -> T:
-    """Await ``function(*args)`` from synchronous code, on this thread's leash if it has one."""
-    if (leash := _CURRENT.get(None)) is None:
+    """Await ``function(*args)`` from a thread, within the scope that started it, if any."""
+    if (scope := _CURRENT.get(None)) is None:
         return run_blocking(function, *args)
-    return run_blocking(lambda: leash.run(function, *args))
+    return run_blocking(lambda: scope.run(function, *args))

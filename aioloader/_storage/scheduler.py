@@ -1,4 +1,4 @@
-"""One loader's turn-taking: for room in the cache, and for requests in flight."""
+"""Shares out the cache's room and the requests in flight among one loader's tasks."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from aioloader._base.context import io_context
 from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.yielding import busy_threads
-
-if TYPE_CHECKING:
-    from aioloader._storage.remote.downloader import Downloader
 
 T = TypeVar("T")
 
@@ -28,13 +25,13 @@ _FIRST_POLL_SECONDS = 0.05
 _BLOCKS_IN_FLIGHT = 32
 _DECODERS = 4
 _DISK_THREADS = 2
-"""More would only fight over the GIL, which each of their system calls hands on."""
+"""More threads would only compete for the GIL, which each of their system calls releases."""
 
 _numbers = itertools.count()
 
 
 class Priority(NamedTuple):
-    """A hold's place in line, taken when it is made. One task's holds share the first one's."""
+    """A hold's place in the queue for room. A task's holds all rank as its earliest does."""
 
     number: int
     task: object
@@ -58,30 +55,31 @@ class _Waiter:
 class IOScheduler:
     """What the storage calls of one loader, on one loop, have in common.
 
-    Holds are admitted by ticket. The earliest never waits, but makes do with the room that there
-    is: the rest may be pinned by a rank or a loader that is itself waiting for this one.
+    Holds are admitted in order of priority. The earliest never waits, but makes do with the room
+    that there is: the rest may be pinned by a rank or a loader that is waiting for this one.
     """
 
     def __init__(self) -> None:
         self.concurrency = io_context().concurrency
         self.requests = asyncio.Semaphore(self.concurrency)
         self._usual_blocks = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
-        """Full ones. More than a shuffle window's worth would delay it, and take fresh memory."""
+        """The most full blocks in flight. More would delay the first shuffle window."""
         self._large_requests = asyncio.Semaphore(self._usual_blocks)
         self._scans = 0
         decoders = min(_DECODERS, self.concurrency)
         self.remote_decoders = anyio.CapacityLimiter(decoders)
-        """They spend part of their time waiting for downloads."""
+        """Threads that decode remote files, and so spend part of their time waiting."""
         self.local_decoders = anyio.CapacityLimiter(busy_threads(decoders))
         self._disk = anyio.CapacityLimiter(busy_threads(_DISK_THREADS))
         self._jobs: dict[str, asyncio.Event] = {}
-        self.downloader: Downloader | None = None
+        self.run_download: Callable[..., Awaitable[Any]] | None = None
+        """Runs a job in the download process, while the loader has one."""
         self.streams = 0
         self.users = 0
         self.loader = io_context().loader
         self.online = False
         """Whether its loader has sent a request since it opened."""
-        self._tickets: dict[object, list[int]] = {}
+        self._priorities: dict[object, list[int]] = {}
         self._queue: list[_Waiter] = []
         self._moved = 0.0
         self._patience = PATIENCE_SECONDS
@@ -112,20 +110,20 @@ class IOScheduler:
 
     @contextlib.contextmanager
     def holding(self, priority: Priority) -> Iterator[None]:
-        numbers = self._tickets.setdefault(priority.task, [])
+        numbers = self._priorities.setdefault(priority.task, [])
         numbers.append(priority.number)
         try:
             yield
         finally:
             numbers.remove(priority.number)
             if not numbers:
-                del self._tickets[priority.task]
+                del self._priorities[priority.task]
             self._moved, self._patience = time.monotonic(), PATIENCE_SECONDS
             self.wake()
 
     async def admit(self, priority: Priority, attempt: Callable[[bool], Awaitable[bool]]) -> None:
         """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
-        waiter = _Waiter(min(self._tickets[priority.task]), priority.number)
+        waiter = _Waiter(min(self._priorities[priority.task]), priority.number)
         bisect.insort(self._queue, waiter)
         try:
             while self._queue[0] is not waiter or not await self._lead(waiter, attempt):
@@ -137,14 +135,14 @@ class IOScheduler:
 
     @contextlib.asynccontextmanager
     async def single_flight(self, job: str) -> AsyncIterator[None]:
-        """Be the only task at this job, such as filling an entry. The others wait in order."""
+        """Be the only task that does this job, such as filling an entry. The others wait in order."""
         await self.finished([job])
-        with self.at([job]):
+        with self.doing([job]):
             yield
 
     @contextlib.contextmanager
-    def at(self, jobs: Collection[str]) -> Iterator[None]:
-        """Take on these jobs, which no other task is at."""
+    def doing(self, jobs: Collection[str]) -> Iterator[None]:
+        """Mark these jobs, which no other task is doing, as in progress until exit."""
         done = asyncio.Event()
         self._jobs |= dict.fromkeys(jobs, done)
         try:
@@ -154,11 +152,11 @@ class IOScheduler:
                 del self._jobs[job]
             done.set()
 
-    def is_at(self, job: str) -> bool:
+    def is_busy_with(self, job: str) -> bool:
         return job in self._jobs
 
     async def finished(self, jobs: Iterable[str]) -> None:
-        """Wait for each of these jobs in turn, until no task is at it."""
+        """Wait for each of these jobs in turn, until no task is doing it."""
         for job in jobs:
             while (done := self._jobs.get(job)) is not None:
                 await done.wait()
@@ -173,10 +171,10 @@ class IOScheduler:
         self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
         while self._queue[0] is waiter:
             waiter.wake.clear()
-            # If the hold that is needed first took its ticket late, only a limit on waiting ends
-            # the deadlock. The limit doubles, because a paused consumer looks the same.
+            # If the hold that is needed first was made late, only a limit on waiting ends the
+            # deadlock. The limit doubles, because a paused consumer looks the same.
             stuck = time.monotonic() - self._moved > self._patience
-            last = stuck or waiter.place <= min(map(min, self._tickets.values()))
+            last = stuck or waiter.place <= min(map(min, self._priorities.values()))
             if await attempt(last) or last:
                 self._patience *= 2 if stuck else 1
                 return True
@@ -186,31 +184,31 @@ class IOScheduler:
         return False
 
 
-_lanes: dict[tuple[int, asyncio.AbstractEventLoop, int], IOScheduler] = {}
+_schedulers: dict[tuple[int, asyncio.AbstractEventLoop, int], IOScheduler] = {}
 when_idle: list[Callable[[], None]] = []
-"""Called whenever a lane closes and leaves none that is online."""
+"""Called whenever a scheduler closes and leaves none that is online."""
 
 
 def go_online() -> None:
-    """Keep connections open for as long as the current loader's lanes are."""
+    """Keep connections open for as long as the current loader's schedulers are."""
     loader = io_context().loader
-    for scheduler in _lanes.copy().values():
+    for scheduler in _schedulers.copy().values():
         if scheduler.loader is loader:
             scheduler.online = True
 
 
 @contextlib.contextmanager
 def current_scheduler() -> Iterator[IOScheduler]:
-    """Join the current loader's lane, which lasts for as long as anything uses it."""
+    """Join the current loader's scheduler, which lasts for as long as anything uses it."""
     key = os.getpid(), asyncio.get_running_loop(), id(io_context().stats)
-    scheduler = _lanes.get(key) or _lanes.setdefault(key, IOScheduler())
+    scheduler = _schedulers.get(key) or _schedulers.setdefault(key, IOScheduler())
     scheduler.users += 1
     try:
         yield scheduler
     finally:
         scheduler.users -= 1
         if not scheduler.users:
-            del _lanes[key]
-            if not any(other.online for other in _lanes.copy().values()):
+            del _schedulers[key]
+            if not any(other.online for other in _schedulers.copy().values()):
                 for callback in when_idle:
                     callback()

@@ -30,8 +30,10 @@ from aioloader._storage.patterns import (
 from aioloader._storage.protocol import File, Files, FileSet, Location
 from aioloader._storage.remote import listing as remote
 from aioloader._storage.remote import objects
-from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.file import RemoteFile
+from aioloader._storage.remote.options import Options
+from aioloader._storage.remote.services import Services
 from aioloader._storage.scheduler import current_scheduler
 
 _PATHS_PER_THREAD = 64
@@ -56,7 +58,7 @@ class Storage:
             )
         self._lasts = cache is not None
         self._cache = cache or TemporaryCache()
-        self._options = Options(options)
+        self._services = Services(Options(options))
         self._guess = SizeGuess()
         self._cwd = _working_folder() if relative else os.curdir
         self._run = ""
@@ -106,7 +108,7 @@ class Storage:
         (text,) = as_texts(folder)
         await to_thread.run_sync(self._cache._settle)
         if is_remote(text):
-            address = await to_thread.run_sync(Address.parse, text, self._options)
+            address = await to_thread.run_sync(self._services.address, text)
             with current_scheduler():
                 return self._remote_files(await remote.list_folder(address, wanted))
         path = local.absolute(as_path(text), self._cwd)
@@ -149,7 +151,10 @@ class Storage:
     def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> DecodedEntry:
         """Name the bytes that ``produce`` decodes from this version of ``origin``."""
         name, what = entry_name(origin, "decoded", tag), f"the decoded form of {origin.name}"
-        return DecodedEntry(self._cache, self._guess, name, what, produce, remote=origin.remote)
+        delegable = not origin.remote or self._services.options.provider_pickles
+        return DecodedEntry(
+            self._cache, self._guess, name, what, produce, remote=origin.remote, delegable=delegable
+        )
 
     async def read_beside(self, origin: File, name: str) -> bytes:
         """Return all of another file in the same folder, or raise ``FileNotFoundError``."""
@@ -160,13 +165,9 @@ class Storage:
 
     async def read_small_beside(self, origin: File, name: str) -> bytes | None:
         """Return all of another file in the same folder, or ``None`` if it exceeds a block."""
-        # Only a cache that outlives this run is worth a further request, for the version.
-        if isinstance(origin, RemoteFile) and not self._lasts:
-            with current_scheduler() as scheduler:
-                async with scheduler.requests:
-                    return await objects.download_small(origin.address.beside(name))
-        file = await origin.sibling(name)
-        return await file.aread(0, file.size) if file.size <= BLOCK_BYTES else None
+        if isinstance(origin, RemoteFile):
+            return await objects.read_optional(origin.address, name, self._read_small)
+        return await _read_if_small(await origin.sibling(name))
 
     def sharing_notes(self) -> Self:
         """Return a twin whose notes are kept in any cache, for its own copies in the workers."""
@@ -202,7 +203,7 @@ class Storage:
         for text in as_texts(files):
             last = searches[-1] if searches else None
             if is_remote(text):
-                searches += (Address.parse(url, self._options) for url in expand_braces(text))
+                searches += map(self._services.address, expand_braces(text))
             elif isinstance(last, list) and len(last) < _PATHS_PER_THREAD:
                 last.append(text)
             else:
@@ -245,6 +246,13 @@ class Storage:
     def _remote_files(self, listing: remote.Listing) -> dict[str, File]:
         return {path: RemoteFile.found(*found, self._cache) for path, found in listing.items()}
 
+    async def _read_small(self, address: Address) -> bytes | None:
+        if self._lasts:  # Only a cache that outlives this run is worth a request for the version.
+            return await _read_if_small(await RemoteFile.at(address, self._cache))
+        with current_scheduler() as scheduler:
+            async with scheduler.requests:
+                return await objects.download_small(address)
+
     def _read_note(self, name: str) -> bytes | None:
         parts = reading.read_entry(f"{self._cache._folder()}/{name}")
         return parts[0] if parts else None
@@ -264,6 +272,10 @@ async def publish(origin: File, name: str, data: bytes) -> None:
             await objects.upload(origin.address.beside(name), data)
     else:
         await to_thread.run_sync(_write, os.path.join(os.path.dirname(origin.name), name), data)
+
+
+async def _read_if_small(file: File) -> bytes | None:
+    return await file.aread(0, file.size) if file.size <= BLOCK_BYTES else None
 
 
 def _among_data_files(in_folder: Callable[[str], bool]) -> Callable[[str], bool]:

@@ -13,9 +13,10 @@ from aioloader._base.errors import StorageFailure
 from aioloader._storage import scheduler
 from aioloader._storage.cache import temporary
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.file import RemoteFile
-from aioloader._storage.remote.objects import ObjectVersion
+from aioloader._storage.remote.options import Options
+from aioloader._storage.remote.stores import ObjectVersion
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import BLOCK, Holder, cached, disk_use, put, python, spans
 from tests.support import leaks

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._storage.cache import entries, index, reading, views
-from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.file import RemoteFile
+from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.stores import ObjectVersion
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, cached, put, python, size_of, spans

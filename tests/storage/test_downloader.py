@@ -182,6 +182,17 @@ def test_a_slow_server_is_not_taken_for_a_frozen_downloader(server, data, caplog
     assert "download process" not in caplog.text
 
 
+def test_a_process_that_waits_for_a_cpu_is_not_taken_for_a_frozen_one():
+    with python("print(flush=True)\nwhile True: pass") as busy:
+        try:
+            busy.stdout.readline()
+            leaks.wait_for(lambda: parents_side._is_waiting_to_run(busy.pid))
+            psutil.Process(busy.pid).suspend()
+            leaks.wait_for(lambda: not parents_side._is_waiting_to_run(busy.pid))
+        finally:
+            busy.kill()
+
+
 def test_with_no_descriptor_left_it_leaves_the_block_to_the_caller(server, data, caplog):
     def leave_it_one_descriptor(downloader):
         # The drafts' numbers come free once the replies are cut, and the sockets' too.

@@ -104,10 +104,66 @@ async def test_the_cache_is_keyed_on_url_and_version_but_not_on_signature(server
     cache, data = Cache(tmp_path / "cache", BLOCK), put(server.root, "a", 100)
     assert await downloads(f"X-Amz-Date=1&X-Amz-Signature={SECRET}")
     assert not await downloads("X-Amz-Date=2&X-Amz-Signature=renewed")
+    assert await downloads("sv=1&se=1&sig=a&id=1")
+    assert not await downloads("sv=1&se=2&sig=b&id=1")
+    for query in ("token=A", "token=B", "st=1", "st=2", "signature=1", "a=%FE", "a=%FF"):
+        assert await downloads(query)
     assert await downloads("versionId=7")
     data = put(server.root, "a", 100, seed=1)
     assert await downloads("versionId=7")
     assert not [path for path in cached(cache) if SECRET in f"{path}{path.read_bytes()}"]
+
+
+@pytest.mark.parametrize("status", [200, 404])
+@pytest.mark.parametrize("ranges", [True, False])
+async def test_a_head_that_denies_a_file_is_not_believed(server, status, ranges):
+    data, server.ranges = put(server.root, "a", 100), ranges
+    server.route = lambda request: (status, {}) if request.method == "HEAD" else None
+    (file,) = await Storage().find(server.url("a"))
+    assert await file.aread(0, file.size) == data
+
+
+async def test_a_server_that_has_answered_is_retried_until_the_timeout(server):
+    backoff = {"backoff": {"init_backoff": 0.001, "max_backoff": 0.001}}
+    put(server.root, "a", 1)
+    server.inject(503, times=30)
+    assert await Storage(options={"retry_config": backoff}).find(server.url("a"))
+    server.inject(429, times=math.inf)
+    began = time.monotonic()
+    with pytest.raises(OSError, match=r"429.*raise retry_timeout"):
+        await Storage(options={"retry_config": backoff, "retry_timeout": 0.3}).find(server.url("a"))
+    assert time.monotonic() - began >= 0.3
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+async def test_the_pause_that_a_server_asks_for_is_kept(server, header):
+    def throttle(request):
+        times.append(time.monotonic())
+        return (429, header) if len(times) <= 5 else None
+
+    options = {"retry_config": {"backoff": {"init_backoff": 0.001}}}
+    times, server.route = [], throttle
+    put(server.root, "a", 1)
+    assert await Storage(options=options).find(server.url("a"))
+    assert times[5] - times[4] >= 1
+    server.route = lambda request: (503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"})
+    with pytest.raises(OSError, match="asks for a pause of"):
+        await Storage(options=options).find(server.url("a"))
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("fault", [400, 405, 500, "drop"])
+async def test_any_lasting_refusal_of_a_sidecar_is_its_absence(server, tmp_path, fault, given):
+    options = {"retry_config": {"backoff": {"init_backoff": 0.001}}}
+    storage = Storage(Cache(tmp_path / "cache", BLOCK) if given else None, options)
+    put(server.root, "a", 1)
+    index = put(server.root, "a.index", 5)
+    (file,) = await storage.find(server.url("a"))
+    server.inject(503, times=20)  # An outage of the whole server is waited for.
+    assert await storage.read_beside(file, "a.index") == index
+    server.inject(fault, times=math.inf, path="a.index")
+    with pytest.raises(FileNotFoundError):
+        await storage.read_beside(file, "a.index")
 
 
 async def test_a_bad_option_is_named_and_no_key_is(server):

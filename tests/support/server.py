@@ -13,7 +13,7 @@ import re
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -28,6 +28,7 @@ class Request:
     path: str
     """The file's name in the folder."""
     query: str
+    headers: dict = field(default_factory=dict)
     status: int = 0
     start: int = 0
     length: int = 0
@@ -42,13 +43,15 @@ class Server:
     ``latency`` is in seconds a request, and ``rate`` in bytes a second for each connection.
     ``etags`` is ``"strong"``, ``"weak"`` or ``None``. With ``signature``, a request whose query
     lacks that text gets a 403 that quotes the query. Clearing the event ``gate`` holds back
-    the second half of every body.
+    the second half of every body. ``route`` is called with each ``Request``, and may return a
+    reply as ``(status, headers, body)``, or the path of the file to serve in its place.
     """
 
     def __init__(self, root, *, latency=0.0, rate=None, ranges=True, etags="strong", signature=""):
         self.root = Path(root)
         self.latency, self.rate = latency, rate
         self.ranges, self.etags, self.signature = ranges, etags, signature
+        self.route = lambda request: None
         self.requests: list[Request] = []
         self.peak_in_flight = 0
         self.gate = threading.Event()
@@ -165,17 +168,21 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         self.entry = Request(self.command, unquote(url.path).lstrip("/"), url.query)
+        self.entry.headers = {name.lower(): value for name, value in self.headers.items()}
         # Counted only until the reply starts, so that a client's next request never overlaps it.
         server._count(1)
         server._closing.wait(server.latency)
         server._count(-1)
         fault = server._take_fault(self.entry.path)
-        path = server.root / self.entry.path
+        routed = server.route(self.entry)
+        path = routed if isinstance(routed, Path) else server.root / self.entry.path
         if fault == "drop":
             server._record(self.entry)
             self.close_connection = True
         elif isinstance(fault, int):
             self._refuse(fault)
+        elif isinstance(routed, tuple):
+            self._reply(*routed)
         elif server.signature not in url.query:
             self._refuse(403)
         elif ".." in path.parts or not path.is_file():
@@ -184,12 +191,14 @@ class _Handler(BaseHTTPRequestHandler):
             with path.open("rb") as file:
                 self._send_file(file, fault)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def _refuse(self, status):
-        body = f"Refused: {self.path}".encode()
-        self._send_head(status, {"Content-Length": len(body)})
-        if self.command == "GET":
+        self._reply(status, {}, f"Refused: {self.path}".encode())
+
+    def _reply(self, status, headers, body=b""):
+        self._send_head(status, {"Content-Length": len(body)} | headers)
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def _send_head(self, status, headers):

@@ -1,65 +1,36 @@
-"""A URL and the options that reach it, split into what may be shown and what is secret."""
+"""Where an object is, split into what may be shown and what is secret, and who serves it."""
+
+from __future__ import annotations
 
 import base64
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from functools import cached_property
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
 
 from aioloader._storage.cache.entries import digest
-from aioloader._storage.remote.stores import StoreSpec
+from aioloader._storage.remote.options import Options
+from aioloader._storage.remote.refusals import Refusal
+from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 
-_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "adl", "http", "https")
-_ALIASES = {
-    "anon": "skip_signature",
-    "endpoint_url": "endpoint",
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-}
-_CLIENT_OPTIONS = ("allow_http", "connect_timeout", "read_timeout", "timeout")
-_CLIENT_DEFAULTS = {"read_timeout": "15s", "timeout": "5m", "pool_idle_timeout": "5s"}
+_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "adl", "hf", "http", "https")
 _PLACE_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")
-_SIGNING = re.compile(
-    r"x-(amz|goog|oss)-(algorithm|credential|date|expires|signedheaders|signature|security-token)"
-    r"|(aws|oss)accesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(access_)?token"
-    r"|sig|s[eiprstv]|spr|sip|sk(oid|tid|[tesv])",
-    re.IGNORECASE,
+
+_V4 = "(algorithm|credential|date|expires|signedheaders|signature|security-token)"
+_SIGNATURES = (
+    *(({f"x-{cloud}-signature"}, f"x-{cloud}-{_V4}") for cloud in ("amz", "goog", "oss")),
+    *(
+        ({"signature", key}, f"{key}|signature|expires|policy|x-amz-security-token")
+        for key in ("awsaccesskeyid", "ossaccesskeyid", "googleaccessid", "key-pair-id")
+    ),
+    ({"sig", "sv"}, "sig|s[eiprstv]|spr|sip|sk(oid|tid|[tesv])"),
 )
+"""For each cloud's way to sign a URL: the parameters that identify it, and all that it adds.
 
-
-class Options:
-    """The user's ``storage_options``, sorted by who takes them. Printing shows no value."""
-
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise TypeError(f"storage_options must be a mapping, not {type(options).__name__}.")
-        given = {_ALIASES.get(key, key): value for key, value in (options or {}).items()}
-        self.retry: dict[str, Any] = dict(given.pop("retry_config", None) or {})
-        self.client: dict[str, Any] = dict(given.pop("client_options", None) or {})
-        self.client |= {key: given.pop(key) for key in _CLIENT_OPTIONS if key in given}
-        if headers := given.pop("headers", None):
-            self.client["default_headers"] = {**headers, **self.client.get("default_headers", {})}
-        for key, value in self.client.items():
-            if key.endswith("timeout") and isinstance(value, int | float):
-                self.client[key] = timedelta(seconds=value)
-        self.provider: object = given.pop("credential_provider", None)
-        self.config: dict[str, Any] = dict(given.pop("config", None) or {}) | given
-        self.token = os.urandom(8).hex()
-        """Equal in every copy, so that copies share their connections."""
-
-    def places(self) -> list[str]:
-        """Return the settings that decide which service a bucket's name refers to."""
-        named = (str(v) for k, v in self.config.items() if re.search("endpoint|account_name", k))
-        return sorted(named) or [os.environ.get(name, "") for name in _PLACE_VARIABLES]
-
-    def secrets(self) -> list[str]:
-        headers = self.client.get("default_headers") or {}
-        values = [*self.config.values(), *self.client.values(), *dict(headers).values()]
-        return [value for value in values if isinstance(value, str)]
+Any other parameter, even one called ``token``, may be what picks the object out.
+"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +43,9 @@ class Address:
     """An object's key as it is, or a web path as the URL spelled it. No leading slash."""
     query: str
     login: str
-    options: Options = field(compare=False)
+    service: Service = field(compare=False)
+    optional: bool = field(default=False, compare=False)
+    """Whether the caller can do without the object, so that it is worth only a few retries."""
 
     @classmethod
     def parse(cls, url: str, options: Options) -> Self:
@@ -80,8 +53,8 @@ class Address:
         scheme = scheme.lower()
         if scheme not in _SCHEMES:
             raise ValueError(
-                f"{scheme}:// is not a known kind of URL. Use s3://, gs://, az://, http://, "
-                "https://, file:// or a path."
+                f"{scheme}:// is not a known kind of URL. Use s3://, gs://, az://, hf://, "
+                "http://, https://, file:// or a path."
             )
         query = login = ""
         if scheme.startswith("http"):
@@ -95,10 +68,14 @@ class Address:
             raise ValueError(f"Keys go in storage_options, and not in a {scheme}:// URL.")
         if not host:
             raise ValueError(f"The URL {scheme}:///{path} names no host or bucket.")
-        return cls(scheme, host, path, query, login, options)
+        return cls(scheme, host, path, query, login, Service(options))
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+    @property
+    def options(self) -> Options:
+        return self.service.options
 
     @property
     def is_web(self) -> bool:
@@ -112,43 +89,16 @@ class Address:
     def identity(self) -> str:
         """A digest of all that picks the object out, which a renewed signature leaves alone."""
         if not self.is_web:
-            return digest(self.name, *self.options.places())
-        pairs = parse_qsl(self.query, keep_blank_values=True)
-        return digest(self.name, *(f"{k}={v}" for k, v in pairs if not _SIGNING.fullmatch(k)))
+            return digest(self.name, *self.service.places())
+        pairs = parse_qsl(self.query, keep_blank_values=True, errors="surrogateescape")
+        names = {name.lower() for name, _ in pairs}
+        signing = "|".join(added for needed, added in _SIGNATURES if needed <= names) or "(?!)"
+        kept = [f"{k}={v}" for k, v in pairs if not re.fullmatch(signing, k.lower())]
+        return digest(f"{self.login}@{self.name}" if self.login else self.name, *kept)
 
     def beside(self, name: str) -> Self:
         folder, slash, _ = self.path.rpartition("/")
         return replace(self, path=folder + slash + (quote(name) if self.is_web else name))
-
-    def split(self) -> tuple[StoreSpec, str]:
-        """Return how to make a client for this object, and its key for that client."""
-        (url, key), options = self._split_url(), self.options
-        settings: dict[str, Any] = {"client_options": self._client_options()}
-        if not self.is_web:
-            settings |= {"config": options.config, "credential_provider": options.provider}
-        return StoreSpec((url, self.login, options.token), url, self.is_web, settings), key
-
-    def _split_url(self) -> tuple[str, str]:
-        """Return the URL of a store, which objects share if they can, and the key within it."""
-        root, query = f"{self.scheme}://{self.host}", f"?{self.query}" if self.query else ""
-        if not self.is_web:
-            return root, self.path
-        # obstore spells a key in its own way, and a signature covers the exact spelling.
-        if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", self.path, re.ASCII):
-            return f"{root}/{query}", self.path
-        return f"{root}/{self.path}{query}", ""
-
-    def _client_options(self) -> dict[str, Any]:
-        places = [self.name] if self.is_web else self.options.places()
-        client: dict[str, Any] = dict(_CLIENT_DEFAULTS)
-        if any(place.startswith("http://") for place in places):
-            client["allow_http"] = True
-        client |= self.options.client
-        if self.login:
-            login = unquote(self.login if ":" in self.login else f"{self.login}:")
-            header = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
-            client["default_headers"] = header | dict(client.get("default_headers") or {})
-        return client
 
     def scrub(self, text: str) -> str:
         """Return the first line of a library's message, with no URL or secret in it."""
@@ -157,3 +107,87 @@ class Address:
             if len(secret) > 3:
                 text = text.replace(secret, "...")
         return re.sub(r"\S+://\S+", "...", text.partition("\n")[0])[:300]
+
+
+class Service:
+    """A server or a bucket, and what a dataset has learnt about it. It pickles with its files.
+
+    This class serves web addresses and the stores that obstore reaches with no help. S3 and the
+    Hugging Face Hub have subclasses.
+    """
+
+    retry_seconds = 180.0
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.has_answered = False
+        self.head_is_honest = False
+        """Whether a HEAD request has been seen to give an object's size."""
+        self.resume_at = 0.0
+        """The time, by ``time.time``, before which the server has asked for no more requests."""
+
+    def places(self) -> list[str]:
+        """Return the settings that decide which store a bucket's name refers to."""
+        config = self.options.config
+        named = (str(v) for k, v in config.items() if re.search("endpoint|account_name", k))
+        return sorted(named) or [os.environ.get(name, "") for name in _PLACE_VARIABLES]
+
+    async def locate(self, address: Address) -> tuple[StoreSpec, str]:
+        """Return how to make a client for an object, and the object's key for that client."""
+        if address.is_web:
+            return web_store(address, {})
+        options, url = self.options, f"{address.scheme}://{address.host}"
+        settings = {
+            "client_options": client_options(options, self.places()),
+            "config": options.config,
+            "credential_provider": options.provider,
+        }
+        return StoreSpec((url, options.id), url, settings, options.ca_file), address.path
+
+    async def recover(self, address: Address, spec: StoreSpec, refusal: Refusal) -> bool:
+        """Return whether ``locate`` now gives something better than the spec that was refused."""
+        return False
+
+    async def describe(self, address: Address) -> ObjectVersion | None:
+        """Return an object's version, or ``None`` to have obstore ask for it."""
+        return None
+
+    async def list_folder(self, folder: Address, *, deep: bool) -> dict[str, ObjectVersion] | None:
+        """Return a folder's objects by their full paths, or ``None`` to have obstore list them."""
+        return None
+
+    def served_as(self, address: Address, version: ObjectVersion) -> ObjectVersion:
+        """Return the version that replies will show for a located object of this version."""
+        return version
+
+    def probe_url(self, spec: StoreSpec, key: str) -> str | None:
+        """Return a URL whose reply shows the headers that obstore hides, if there is one."""
+        if not spec.is_web:
+            return None
+        root, mark, query = spec.url.partition("?")
+        return root + key + mark + query
+
+
+def client_options(options: Options, urls: list[str]) -> dict[str, Any]:
+    """Return obstore's HTTP settings. A URL that says ``http://`` is permission enough."""
+    plain = any(url.lower().startswith("http://") for url in urls)
+    return ({"allow_http": True} if plain else {}) | options.client
+
+
+def web_store(address: Address, headers: dict[str, str]) -> tuple[StoreSpec, str]:
+    """Return the client of a web address, which objects share if they can, and the key in it."""
+    options, root = address.options, f"{address.scheme}://{address.host}"
+    query, key = f"?{address.query}" if address.query else "", address.path
+    # obstore spells a key in its own way, and a signature covers the exact spelling.
+    if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", key, re.ASCII):
+        url = f"{root}/{query}"
+    else:
+        url, key = f"{root}/{key}{query}", ""
+    if address.login:
+        login = unquote(address.login if ":" in address.login else f"{address.login}:")
+        headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
+    client = client_options(options, [root])
+    if headers:
+        client["default_headers"] = headers | dict(client.get("default_headers") or {})
+    identity = url, options.id, *headers.values()
+    return StoreSpec(identity, url, {"client_options": client}, options.ca_file), key

@@ -24,7 +24,7 @@ class Block(NamedTuple):
     name: str
     """Its entry in the cache."""
     address: Address
-    stamp: ObjectVersion
+    version: ObjectVersion
     start: int
     length: int
 
@@ -53,7 +53,7 @@ async def hold_blocks(
     # each. The others wait, and take over what it has left undone.
     while missing := pins.missing():
         jobs = {pins.index.path(block.name): block for block in blocks if block.name in missing}
-        if free := [job for job in jobs if not scheduler.is_at(job)]:
+        if free := [job for job in jobs if not scheduler.is_busy_with(job)]:
             await _fill(scheduler, pins, {job: jobs[job] for job in free})
         else:
             await scheduler.finished(jobs)
@@ -92,7 +92,7 @@ async def fetch(
         if data is None:
             first = starts[0]
             reach = max(map(sum, zip(starts, lengths, strict=True))) - first
-            data = await objects.download(block.address, block.stamp, block.start + first, reach)
+            data = await objects.download(block.address, block.version, block.start + first, reach)
     return [data[a - first : a - first + n] for a, n in zip(starts, lengths, strict=True)]
 
 
@@ -105,7 +105,7 @@ async def _fill(scheduler: IOScheduler, pins: PinSet, jobs: Mapping[str, Block])
             else:
                 await _make_whole(scheduler, pins, block)
 
-    with scheduler.at(jobs):
+    with scheduler.doing(jobs):
         async with task_group() as group:
             for block in jobs.values():
                 group.start_soon(download, block)
@@ -115,7 +115,7 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
     """Fill a pinned block. Return its bytes if they came through this process."""
     if not await _claim(scheduler, pins, block):
         return None
-    source = block.address, block.stamp, block.start, block.length
+    source = block.address, block.version, block.start, block.length
     if await objects.download_into(pins.index.path(block.name), *source):
         pins.filled(block.name)
         return None

@@ -1,8 +1,8 @@
 """A process that makes one pass's requests, out of the way of the caller's loop.
 
 In the caller's process, making a client would hold the GIL for over 10 ms, threads that write
-blocks would compete for it, and every block would need a buffer. The courier is only a short cut:
-whatever it cannot do is done in this process, which also finds the words for what went wrong.
+blocks would compete for it, and every block would need a buffer. The process is only a short cut:
+whatever it cannot do is done in the caller's process, which also words every error.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import pickle
 import socket
 import subprocess
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -24,7 +25,7 @@ from aioloader._base.channel import Channel
 from aioloader._base.children import child_command, start_child
 from aioloader._base.tasks import task_group
 from aioloader._storage.remote import downloader_process
-from aioloader._storage.remote.address import Address
+from aioloader._storage.remote.stores import StoreSpec
 from aioloader._storage.scheduler import IOScheduler
 
 logger = logging.getLogger("aioloader")
@@ -32,12 +33,10 @@ logger = logging.getLogger("aioloader")
 _CALL_SECONDS = 3.0
 _MOST_UNANSWERED = 5
 _MOST_THREADS = 8
-_NICENESS = 10
-"""More than a worker's, since each download's thread has a weight of its own."""
 
 
 class Downloader:
-    """Its process starts with the first errand."""
+    """The loader's end of the download process, which starts with the first job."""
 
     def __init__(self) -> None:
         self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
@@ -47,11 +46,9 @@ class Downloader:
         self._replies: dict[int, asyncio.Future[bytes | None]] = {}
 
     async def run(
-        self, address: Address, errand: downloader_process.Ask | downloader_process.Fill
+        self, spec: StoreSpec, key: str, job: downloader_process.Ask | downloader_process.Fill
     ) -> Any:
-        """Return the errand's result, or ``False`` if it is undone, or raise obstore's error."""
-        if address.options.provider is not None:  # The user's code may need the user's state.
-            return False
+        """Return the job's result, or ``False`` if it is undone, or raise obstore's error."""
         self._wanted.set()
         await self._answering.wait()
         if self._channel is None:
@@ -59,7 +56,7 @@ class Downloader:
         number = next(self._numbers)
         self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            self._channel.send(number, [pickle.dumps((*address.split(), errand))])
+            self._channel.send(number, [pickle.dumps((spec, key, job))])
             reply = await self._replies[number]
         finally:
             del self._replies[number]
@@ -71,11 +68,11 @@ class Downloader:
     async def serve(self) -> None:
         await self._wanted.wait()
         try:
-            async with _started() as end:
+            async with _started() as (end, pid):
                 self._channel = Channel(end, self._hear, self._lost.set)
                 with contextlib.closing(self._channel):
                     self._answering.set()
-                    problem = await self._watch(self._channel)
+                    problem = await self._watch(self._channel, pid)
         except OSError as error:
             problem = f"cannot start ({error.strerror})"
         finally:
@@ -85,14 +82,15 @@ class Downloader:
                 settle(reply)
         logger.warning("The download process %s. This pass goes on without it.", problem)
 
-    async def _watch(self, channel: Channel) -> str:
+    async def _watch(self, channel: Channel, pid: int) -> str:
         """Return what has become of the process. The network's timeouts all run inside it."""
         # Counting calls, and not seconds, spares it when it is this process that stood still.
         while self._unanswered < _MOST_UNANSWERED:
             with anyio.move_on_after(_CALL_SECONDS):
                 await self._lost.wait()
                 return "has ended"
-            self._unanswered += 1
+            if not self._unanswered or not await to_thread.run_sync(_is_waiting_to_run, pid):
+                self._unanswered += 1
             channel.send(next(self._numbers), [])
         return "does not answer"
 
@@ -104,25 +102,26 @@ class Downloader:
 
 @contextlib.asynccontextmanager
 async def downloader_for(scheduler: IOScheduler) -> AsyncIterator[None]:
-    """Give a lane a courier, whose process is gone on exit."""
-    scheduler.downloader = Downloader()
+    """Send a scheduler's requests through a download process, which is gone on exit."""
+    downloader = Downloader()
+    scheduler.run_download = downloader.run
     try:
         async with task_group() as group:
-            group.start_soon(scheduler.downloader.serve)
+            group.start_soon(downloader.serve)
             yield
             group.cancel_scope.cancel()
     finally:
-        scheduler.downloader = None
+        scheduler.run_download = None
 
 
 @contextlib.asynccontextmanager
-async def _started() -> AsyncIterator[socket.socket]:
+async def _started() -> AsyncIterator[tuple[socket.socket, int]]:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             process = await to_thread.run_sync(_start, theirs.fileno())
         try:
-            yield ours
+            yield ours, process.pid
         finally:
             process.kill()
             with anyio.CancelScope(shield=True):
@@ -130,9 +129,18 @@ async def _started() -> AsyncIterator[socket.socket]:
                     await asyncio.sleep(0.0005)
 
 
+def _is_waiting_to_run(pid: int) -> bool:
+    """Return whether a thread of the process waits for a CPU or a disk, as on a loaded machine."""
+    for path in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            if path.read_bytes().rpartition(b") ")[2][:1] in (b"R", b"D"):
+                return True
+    return False
+
+
 def _start(fd: int) -> subprocess.Popen[bytes]:
     command = child_command(downloader_process.__name__, str(fd), str(os.getpid()), bare=True)
-    return start_child(command, fd, _environment(), niceness=_NICENESS)
+    return start_child(command, fd, _environment(), niceness=0)
 
 
 def _environment() -> dict[str, str]:

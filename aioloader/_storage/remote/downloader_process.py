@@ -1,6 +1,6 @@
-"""The courier's process: it asks servers about objects, and streams blocks into the cache.
+"""The download process: it asks servers about objects, and streams blocks into the cache.
 
-It tries each errand once, on a thread of its own. Retrying, and wording errors, are the parent's.
+It tries each job once, on a thread of its own. Retrying, and wording errors, are the parent's.
 """
 
 import contextlib
@@ -25,34 +25,34 @@ _WATCH_SECONDS = 0.5
 
 
 class Ask(NamedTuple):
-    """Return an object's stamp and, if the object has at most ``most`` bytes, the reply's body."""
+    """Returns an object's version, and its body too if that has at most ``most`` bytes."""
 
     options: dict[str, Any]
     most: int
 
     def run(self, store: Any, key: str) -> tuple[ObjectVersion, bytes | None]:
         reply = store.get(key, options=self.options)
-        stamp = ObjectVersion.of(reply.meta)
-        return stamp, bytes(reply.bytes()) if stamp.size <= self.most else None
+        version = ObjectVersion.of(reply.meta)
+        return version, bytes(reply.bytes()) if version.size <= self.most else None
 
 
 class Fill(NamedTuple):
-    """Make a draft whole with a range of one version, and return ``True`` if that worked."""
+    """Makes a draft whole with a range of one version, and returns ``True`` if that worked."""
 
     draft: str
-    stamp: ObjectVersion
+    version: ObjectVersion
     start: int
     length: int
 
     def run(self, store: Any, key: str) -> bool:
         with contextlib.suppress(OSError), open(os.open(self.draft, os.O_WRONLY), "wb", 0) as file:
             if file.seek(0, os.SEEK_END) == entries.stored_size(self.length):
-                options = self.stamp.asking_for(self.start, self.length)
+                options = self.version.asking_for(self.start, self.length)
                 return self._write(store.get(key, options=options), file.fileno())
         return False
 
     def _write(self, reply: Any, fd: int) -> bool:
-        if not self.stamp.matches(ObjectVersion.of(reply.meta)):
+        if not self.version.matches(ObjectVersion.of(reply.meta)):
             return False
         writer = entries.EntryWriter(fd)
         for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
@@ -65,7 +65,7 @@ class Fill(NamedTuple):
 
 
 def main(socket_fd: str, parent: str) -> None:
-    """Run errands until the parent hangs up or dies. An empty message is echoed."""
+    """Run jobs until the parent hangs up or dies. An empty message is echoed."""
     channel, sending = socket.socket(fileno=int(socket_fd)), threading.Lock()
 
     def answer(number: int, body: bytes) -> None:
@@ -93,14 +93,14 @@ def main(socket_fd: str, parent: str) -> None:
         os._exit(0)
 
 
-def _run(spec: StoreSpec, key: str, errand: Ask | Fill) -> Any:
+def _run(spec: StoreSpec, key: str, job: Ask | Fill) -> Any:
     """Return the result, the error that obstore raised, or ``False`` to leave it to the parent."""
     try:
         store = spec.store()
-    except Exception:
+    except BaseException:  # The parent meets the same error, or panic, and words it.
         return False
     try:
-        return errand.run(store, key)
+        return job.run(store, key)
     except Exception as error:
         # A download takes two descriptors here, and one in the parent.
         return False if os.strerror(errno.EMFILE) in str(error) else error

@@ -43,7 +43,8 @@ class RemoteFile:
     """One version of an object. Its pickle holds the keys that reach it, and nothing else does."""
 
     address: Address
-    stamp: ObjectVersion
+    served: ObjectVersion
+    """The version as the server's replies show it."""
     version: str
     key: str = field(repr=False)
     """What its entries in the cache are named for."""
@@ -51,10 +52,12 @@ class RemoteFile:
     edges: tuple[int, ...] | None = field(default=None, repr=False)
 
     @classmethod
-    def found(cls, address: Address, stamp: ObjectVersion, cache: Cache) -> Self:
+    def found(cls, address: Address, served: ObjectVersion, cache: Cache) -> Self:
         # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
-        version = f"{stamp.size}-{stamp.tag}" if stamp.tag else f"{stamp.size}?{uuid.uuid4().hex}"
-        return cls(address, stamp, version, entries.digest(address.identity, version), cache)
+        version = (
+            f"{served.size}-{served.tag}" if served.tag else f"{served.size}?{uuid.uuid4().hex}"
+        )
+        return cls(address, served, version, entries.digest(address.identity, version), cache)
 
     @classmethod
     async def at(cls, address: Address, cache: Cache) -> Self:
@@ -68,7 +71,7 @@ class RemoteFile:
 
     @property
     def size(self) -> int:
-        return self.stamp.size
+        return self.served.size
 
     @property
     def remote(self) -> bool:
@@ -120,7 +123,7 @@ class RemoteFile:
         return RemoteFile(address, ObjectVersion(size, ""), version, key, self.cache)
 
     def block(self, start: int, length: int) -> Block:
-        return Block(f"{self.key}-{start:x}-{length:x}", self.address, self.stamp, start, length)
+        return Block(f"{self.key}-{start:x}-{length:x}", self.address, self.served, start, length)
 
     @cached_property
     def _blocks(self) -> RemoteSet:
@@ -155,7 +158,7 @@ class RemoteSet:
         self.files = tuple(files)
         self._cache = files[0].cache
         self._sizes = np.array([file.size for file in files], np.int64)
-        self._grid = BlockMap([file.edges or edges_of((), file.size) for file in files])
+        self._block_map = BlockMap([file.edges or edges_of((), file.size) for file in files])
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.files,)
@@ -167,7 +170,7 @@ class RemoteSet:
     async def _hold(self, spans: Spans, priority: Priority) -> AsyncIterator[None]:
         # A range outside its file is left to the read, which can blame one sample for it.
         inside = np.flatnonzero(~outside(self._sizes, spans))
-        pieces, _ = self._grid.cut(select(spans, inside))
+        pieces, _ = self._block_map.cut(select(spans, inside))
         blocks = self._describe(distinct(pieces.file))
         with (
             current_scheduler() as scheduler,
@@ -204,17 +207,17 @@ class RemoteSet:
         out[...] = np.frombuffer(b"".join(parts), np.uint8).reshape(out.shape)
 
     def every_block(self) -> Iterator[Block]:
-        for first in range(0, len(self._grid), 256):
-            yield from self._describe(np.arange(first, min(first + 256, len(self._grid))))
+        for first in range(0, len(self._block_map), 256):
+            yield from self._describe(np.arange(first, min(first + 256, len(self._block_map))))
 
     def _describe(self, blocks: Indices) -> list[Block]:
-        places = zip(*(column.tolist() for column in self._grid.locate(blocks)), strict=True)
+        places = zip(*(column.tolist() for column in self._block_map.locate(blocks)), strict=True)
         return [self.files[file].block(start, length) for file, start, length in places]
 
     def _plan(self, spans: Spans) -> tuple[list[_Want], list[bytes], Indices]:
         """Return what each block must give, a place for every piece, and each range's count."""
         check_spans(self.files, self._sizes, spans)
-        pieces, counts = self._grid.cut(spans)
+        pieces, counts = self._block_map.cut(spans)
         groups = zip(self._describe(distinct(pieces.file)), by_file(pieces), strict=True)
         wanted = [(block, rows, starts, lengths) for block, (_, rows, starts, lengths) in groups]
         return wanted, [b""] * len(pieces.file), counts

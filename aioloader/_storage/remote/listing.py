@@ -1,16 +1,22 @@
 """Finds the objects that a glob or a folder names, by the same rules as on a local disk."""
 
+import functools
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from aioloader._storage.errors import FolderError, NotFoundError
 from aioloader._storage.patterns import glob_matches, is_hidden
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.client import request
-from aioloader._storage.remote.stores import ObjectVersion
+from aioloader._storage.remote.stores import ObjectVersion, list_with
+
+logger = logging.getLogger("aioloader")
+
+_UNREADABLE_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 
 Listing: TypeAlias = dict[str, tuple[Address, ObjectVersion]]
 """Objects by their paths within a folder, sorted."""
@@ -55,20 +61,11 @@ def _check_listable(address: Address) -> None:
 
 
 async def _list(folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
-    async def send(store: Any, key: str) -> Any:
-        if deep:
-            return await store.list(key or None).collect_async()
-        return (await store.list_with_delimiter_async(key or None))["objects"]
-
-    listed = await request(folder, send, first=True)
-    # obstore drops the final slash of a folder marker. Where an object has that name too, it wins.
-    listed.sort(key=lambda meta: meta["size"] > 0)
+    found = await folder.service.list_folder(folder, deep=deep)
+    if found is None:
+        found = await request(folder, functools.partial(list_with, deep=deep))
     prefix = f"{folder.path}/" if folder.path else ""
-    return {
-        meta["path"].removeprefix(prefix): ObjectVersion.of(meta)
-        for meta in listed
-        if meta["path"].startswith(prefix)
-    }
+    return {key.removeprefix(prefix): one for key, one in found.items() if key.startswith(prefix)}
 
 
 async def _files(folder: Address, found: dict[str, ObjectVersion], paths: list[str]) -> Listing:
@@ -77,7 +74,9 @@ async def _files(folder: Address, found: dict[str, ObjectVersion], paths: list[s
     files: Listing = {}
     for path in sorted(paths):
         address = replace(folder, path=f"{folder.path}/{path}" if folder.path else path)
-        if found[path].size or not (path in parents or await _is_marker(address)):
+        if _UNREADABLE_KEY.search(path):
+            logger.warning("%r is left out, as obstore cannot read such a key.", address.name)
+        elif found[path].size or not (path in parents or await _is_marker(address)):
             files[path] = address, found[path]
     return files
 

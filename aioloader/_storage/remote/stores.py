@@ -1,4 +1,4 @@
-"""obstore's clients, and what their replies say of an object. The courier's process uses it too."""
+"""obstore's clients, and what their replies say. The download process uses it too."""
 
 import os
 import threading
@@ -40,27 +40,56 @@ class StoreSpec(NamedTuple):
     identity: tuple[str, ...]
     """Equal for objects that can share a client."""
     url: str
-    is_web: bool
     settings: dict[str, Any]
+    ca_file: str | None = None
+    """A file of further certificates to trust."""
 
     def __repr__(self) -> str:
         return "<settings of a client>"
+
+    @property
+    def is_web(self) -> bool:
+        return self.url.startswith("http")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return dict(self.settings["client_options"].get("default_headers") or {})
 
     def kept(self) -> Any | None:
         return _stores.get(self.identity)
 
     def store(self) -> Any:
         """Make the client. That reads the system's certificates, so clients are kept."""
-        from obstore.store import HTTPStore, from_url
-
         with _making:
             if (store := self.kept()) is None:
-                make: Any = HTTPStore if self.is_web else from_url
-                store = make(self.url, retry_config={"max_retries": 0}, **self.settings)
+                store = self._new_store()
                 for oldest in list(_stores)[: 1 - _most_stores()]:
                     _stores.pop(oldest, None)
                 _stores[self.identity] = store
             return store
+
+    def _new_store(self) -> Any:
+        from obstore.store import HTTPStore, S3Store, from_url
+
+        settings = self.settings | {"retry_config": {"max_retries": 0}}
+        if self.ca_file:
+            with open(self.ca_file, "rb") as file:
+                trusted = {"root_certificate": file.read()}
+            settings["client_options"] = trusted | settings["client_options"]
+        if self.url.startswith("s3://"):  # from_url loses some of S3's settings.
+            return S3Store(self.url.removeprefix("s3://"), **settings)
+        return HTTPStore(self.url, **settings) if self.is_web else from_url(self.url, **settings)
+
+
+async def list_with(store: Any, folder: str, *, deep: bool) -> dict[str, ObjectVersion]:
+    """Return the objects in a folder by their full paths, at any depth or only the first."""
+    if deep:
+        listed = await store.list(folder or None).collect_async()
+    else:
+        listed = (await store.list_with_delimiter_async(folder or None))["objects"]
+    # obstore drops the final slash of a folder marker. Where an object has that name too, it wins.
+    listed.sort(key=lambda meta: meta["size"] > 0)
+    return {meta["path"]: ObjectVersion.of(meta) for meta in listed}
 
 
 def hang_up() -> None:

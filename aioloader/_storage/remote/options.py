@@ -1,0 +1,114 @@
+"""The user's ``storage_options``, in the spellings of obstore, s3fs, boto3, pyarrow and polars."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from aioloader._base.fallback import log_fallback
+
+_ALIASES = {
+    "access_key": "access_key_id",
+    "anon": "skip_signature",
+    "anonymous": "skip_signature",
+    "endpoint_override": "endpoint",
+    "endpoint_url": "endpoint",
+    "key": "access_key_id",
+    "profile_name": "profile",
+    "region_name": "region",
+    "requester_pays": "request_payer",
+    "secret": "secret_access_key",
+    "secret_key": "secret_access_key",
+}
+_CLIENT_OPTION = re.compile(
+    r"(?:azure_|google_)?(allow_http|allow_invalid_certificates|default_(?:content_type|headers)"
+    r"|http[12]_\w+|pool_\w+|proxy_\w+|randomize_addresses|root_certificate"
+    r"|(?:connect_|read_)?timeout|user_agent)"
+)
+_CLIENT_DEFAULTS = {"read_timeout": "15s", "timeout": "5m", "pool_idle_timeout": "5s"}
+
+
+class Options:
+    """The options, sorted by who takes them. Printing shows no value."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise TypeError(f"storage_options must be a mapping, not {type(options).__name__}.")
+        given = _respelled(options)
+        for nested in ("config", "client_kwargs"):
+            given = _respelled(given.pop(nested, None)) | given
+        self.retry = _respelled(given.pop("retry_config", None))
+        self.retry |= {k: given.pop(k) for k in ("max_retries", "retry_timeout") if k in given}
+        self.client = _CLIENT_DEFAULTS | _respelled(given.pop("client_options", None))
+        """obstore's HTTP settings."""
+        for key in list(given):
+            if match := _CLIENT_OPTION.fullmatch(key):
+                self.client[match[1]] = given.pop(key)
+        if headers := given.pop("headers", None):
+            self.client["default_headers"] = {**headers, **self.client.get("default_headers", {})}
+        if (verify := given.pop("verify", True)) is False:
+            self.client["allow_invalid_certificates"] = True
+        self.ca_file = None if isinstance(verify, bool) else os.fspath(verify)
+        for key, value in self.client.items():
+            if key.endswith("timeout") and isinstance(value, int | float):
+                self.client[key] = timedelta(seconds=value)
+        self.provider: Any = given.pop("credential_provider", None)
+        self.config = given
+        """The settings of the store itself."""
+        self.id = os.urandom(8).hex()
+        """Equal in every copy, so that copies share their connections."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.provider_pickles:
+            return vars(self)
+        return vars(self) | {"provider": _CredentialSnapshot(self.provider)}
+
+    @cached_property
+    def provider_pickles(self) -> bool:
+        """Whether workers get the credential provider itself. Those of boto3 hold a lock."""
+        if self.provider is not None:
+            import cloudpickle
+
+            try:
+                cloudpickle.dumps(self.provider)
+            except Exception:
+                log_fallback("The credential provider stays in this process.")
+                return False
+        return True
+
+    def secrets(self) -> list[str]:
+        headers = self.client.get("default_headers") or {}
+        values = [*self.config.values(), *self.client.values(), *dict(headers).values()]
+        return [value for value in values if isinstance(value, str)]
+
+
+def _respelled(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Give each option one name, and drop those that are ``None``, as from ``os.environ.get``."""
+    named = ((str(key).lower().removeprefix("aws_"), v) for key, v in (options or {}).items())
+    return {_ALIASES.get(key, key): value for key, value in named if value is not None}
+
+
+class _CredentialSnapshot:
+    """Stands in, in a worker, for a credential provider that cannot be pickled.
+
+    A worker downloads only what it misses in the cache, so it seldom needs credentials.
+    """
+
+    def __init__(self, provider: Any) -> None:
+        self.config = getattr(provider, "config", {})
+        self._credentials = None if inspect.iscoroutinefunction(provider) else provider()
+        if inspect.iscoroutine(self._credentials):
+            self._credentials.close()
+            self._credentials = None
+
+    def __call__(self) -> Any:
+        expiry = self._credentials and self._credentials.get("expires_at")
+        if self._credentials is None or (expiry and expiry < datetime.now(UTC)):
+            raise PermissionError(
+                "a worker cannot renew credentials, as the provider cannot be pickled. Use the "
+                "option profile, or a provider that makes its session when it is called"
+            )
+        return self._credentials

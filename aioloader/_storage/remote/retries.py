@@ -1,0 +1,142 @@
+"""When a failed request is tried again, and when it is given up."""
+
+import logging
+import math
+import random
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from aioloader._base.context import io_stats
+from aioloader._base.deferred import asyncio
+from aioloader._base.errors import StorageFailure
+from aioloader._storage.remote import plain_http, refusals
+from aioloader._storage.remote.address import Address
+from aioloader._storage.remote.refusals import Refusal, RequestFailed
+from aioloader._storage.remote.stores import StoreSpec
+from aioloader._storage.scheduler import current_scheduler
+
+T = TypeVar("T")
+
+logger = logging.getLogger("aioloader")
+
+_FEW_RETRIES = 3
+_MOST_RECOVERIES = 2
+
+
+async def retrying(address: Address, send: Callable[[StoreSpec, str], Awaitable[T]]) -> T:
+    """Return ``send(spec, key)`` for an object, which is located anew for each attempt."""
+    retries, recoveries = _Retries(address), 0
+    while True:
+        located = await retries.attempt(lambda: address.service.locate(address))
+        if isinstance(located, Refusal):
+            await retries.wait_or_raise(located)
+            continue
+        outcome = await retries.attempt(lambda: send(*located))  # noqa: B023
+        if not isinstance(outcome, Refusal):
+            address.service.has_answered = True
+            return outcome
+        spec, key = located
+        if recoveries < _MOST_RECOVERIES and await address.service.recover(address, spec, outcome):
+            recoveries += 1
+            continue
+        if outcome.status in (429, 503) and retries.is_lasting:
+            outcome = outcome._replace(retry_after=await _ask_how_long(address, spec, key))
+        await retries.wait_or_raise(outcome)
+        recoveries = 0
+
+
+async def retrying_plain(address: Address, send: Callable[[], Awaitable[T]]) -> T:
+    """Return ``send()``, which asks about an object without obstore."""
+    retries = _Retries(address)
+    while isinstance(outcome := await retries.attempt(send), Refusal):
+        await retries.wait_or_raise(outcome)
+    address.service.has_answered = True
+    return outcome
+
+
+class _Retries:
+    """The attempts at one request."""
+
+    def __init__(self, address: Address) -> None:
+        self._address, self._config = address, address.options.retry
+        limit = self._config.get("retry_timeout", address.service.retry_seconds)
+        self._deadline = time.monotonic() + _seconds(limit)
+        self._failures = 0
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the fault has outlasted the first short pauses, and more retries are allowed."""
+        return _FEW_RETRIES <= self._failures < float(self._config.get("max_retries", math.inf))
+
+    async def attempt(self, send: Callable[[], Awaitable[T]]) -> T | Refusal:
+        """Return the result, or why it failed. obstore's error is dropped, with its secrets."""
+        pause = self._address.service.resume_at - time.time()
+        if pause > 0:
+            await asyncio.sleep(min(pause, self._deadline - time.monotonic()))
+        try:
+            return await send()
+        except (StorageFailure, ImportError):
+            raise
+        except BaseException as error:
+            if isinstance(error, Exception) or refusals.is_panic(error):
+                return refusals.understand(error, self._address.scrub)
+            # A cancellation's traceback can live long, and would keep the connections open.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    async def wait_or_raise(self, refusal: Refusal) -> None:
+        address, service = self._address, self._address.service
+        self._failures += 1
+        service.has_answered |= bool(refusal.status)
+        left, asked = self._deadline - time.monotonic(), refusal.retry_after or 0
+        if not refusal.retryable or self._failures > self._allowed(refusal) or left <= asked:
+            raise refusals.error_for(address.name, refusal, self._failures)
+        if asked:
+            service.resume_at = max(service.resume_at, time.time() + asked)
+        pause = min(max(asked, _backoff(self._config.get("backoff", {}), self._failures)), left)
+        io_stats().retries += 1
+        logger.warning("%s: %s. Trying again in %.1f s.", address.name, refusal.reason, pause)
+        await asyncio.sleep(pause)
+
+    def _allowed(self, refusal: Refusal) -> float:
+        if "max_retries" in self._config:
+            return float(self._config["max_retries"])
+        if self._address.service.has_answered:
+            return _FEW_RETRIES if self._address.optional and not refusal.retry_after else math.inf
+        # Before a server has ever answered, a mistake in the settings is likelier than an outage.
+        mistakes = {refusals.CANNOT_CONNECT: _FEW_RETRIES, refusals.NO_CREDENTIALS: 1}
+        return mistakes.get(refusal.reason, 8)
+
+
+async def _ask_how_long(address: Address, spec: StoreSpec, key: str) -> float | None:
+    """Repeat a throttled request without obstore to read ``Retry-After``, once for all tasks."""
+    service = address.service
+    if (url := service.probe_url(spec, key)) is None:
+        return None
+    with current_scheduler() as scheduler:
+        async with scheduler.single_flight(f"the pause of {address.host}"):
+            if (pause := service.resume_at - time.time()) > 0:
+                return pause
+            headers = {"Range": "bytes=0-0", **spec.headers}
+            try:
+                reply = await plain_http.send("GET", url, headers, address.options, most=0)
+            except RequestFailed as error:
+                logger.debug("Cannot read Retry-After: %s.", error.refusal.reason)
+                return None
+            service.resume_at = time.time() + (reply.retry_after or 0)
+            return reply.retry_after
+
+
+def _seconds(value: timedelta | float) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else float(value)
+
+
+def _backoff(config: dict[str, Any], failures: int) -> float:
+    growth = float(config.get("base", 2)) ** min(failures - 1, 64)
+    pause = _seconds(config.get("init_backoff", 0.1)) * growth
+    pause = min(pause, _seconds(config.get("max_backoff", 10)))
+    # The global generator may be the user's, seeded.
+    return float(pause * random.SystemRandom().uniform(0.5, 1))

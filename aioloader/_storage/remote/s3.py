@@ -1,0 +1,214 @@
+"""S3 and the stores that imitate it: a bucket's endpoint, region and credentials."""
+
+import functools
+import inspect
+import logging
+import os
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import quote
+
+from aioloader._storage.errors import DeniedError, StorageError
+from aioloader._storage.remote import plain_http, s3_listing
+from aioloader._storage.remote.address import Address, Service, client_options
+from aioloader._storage.remote.aws_profile import AwsProfile, has_shared_files
+from aioloader._storage.remote.client import request
+from aioloader._storage.remote.options import Options
+from aioloader._storage.remote.refusals import Refusal, RequestFailed, no_credentials
+from aioloader._storage.remote.retries import retrying_plain
+from aioloader._storage.remote.stores import ObjectVersion, StoreSpec, list_with
+from aioloader._storage.scheduler import current_scheduler
+
+logger = logging.getLogger("aioloader")
+
+_KEY_VARIABLES = {
+    "access_key_id": "AWS_ACCESS_KEY_ID",
+    "secret_access_key": "AWS_SECRET_ACCESS_KEY",
+    "token": "AWS_SESSION_TOKEN",
+}
+_ROLE_SETTINGS = (
+    "container_credentials_full_uri",
+    "container_credentials_relative_uri",
+    "web_identity_token_file",
+)
+_S3FS_ONLY = re.compile(
+    r"config_kwargs|use_ssl|default_(block_size|cache_type|fill_cache)|\w+_cache"
+)
+
+
+class S3Bucket(Service):
+    """One bucket. Making one blocks, since it may read an AWS profile.
+
+    A setting comes from the options, else the environment, else the profile. Credentials come
+    from the first of: the options, the option ``profile``, the environment's keys,
+    ``AWS_PROFILE`` or the default profile, and the role of the container or the machine.
+    """
+
+    def __init__(self, options: Options, bucket: str) -> None:
+        super().__init__(options)
+        self._bucket, self._url = bucket, f"s3://{bucket}"
+        config = {k: v for k, v in options.config.items() if not _S3FS_ONLY.fullmatch(k)}
+        if "session_token" in config:
+            config["token"] = config.pop("session_token")
+        self._keys = {key: config.pop(key) for key in _KEY_VARIABLES if key in config}
+        self._anonymous = _is_true(config.get("skip_signature", _env("AWS_SKIP_SIGNATURE")))
+        self._profile = self._choose_profile(config.pop("profile", None))
+        fallback = self._profile.settings() if self._profile else {}
+        fallback |= getattr(options.provider, "config", {})
+        endpoint = config.pop("endpoint_url_s3", None) or config.pop("endpoint", None)
+        endpoint = endpoint or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        self._endpoint: str = endpoint or fallback.get("endpoint", "")
+        region = config.pop("region", None) or config.pop("default_region", None)
+        region = region or _env("AWS_REGION", "AWS_DEFAULT_REGION")
+        self._region: str = region or fallback.get("region", "us-east-1")
+        if metadata := _env("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
+            config.setdefault("metadata_endpoint", metadata.rstrip("/"))
+        self._config = config
+        self._check({"endpoint": self._endpoint, "region": self._region})
+        if self._endpoint and not re.match(r"https?://[^/]", self._endpoint):
+            raise StorageError(f"The endpoint of {self._url} must start with https:// or http://.")
+
+    def places(self) -> list[str]:
+        places = super().places()
+        return places if self._endpoint in places else [*places, self._endpoint]
+
+    async def locate(self, address: Address) -> tuple[StoreSpec, str]:
+        options, keys = self.options, await self._current_keys()
+        config, provider = self._config | {"region": self._region}, options.provider
+        if self._endpoint:
+            # obstore ranks the environment's AWS_ENDPOINT_URL_S3 above a plain endpoint.
+            name = "aws_endpoint_url_s3" if "AWS_ENDPOINT_URL_S3" in os.environ else "endpoint"
+            config[name] = self._endpoint
+        if keys and "token" not in keys and "AWS_SESSION_TOKEN" in os.environ:
+            # obstore would add the environment's token, which belongs to other keys.
+            provider = functools.partial(dict, keys, token=None, expires_at=None)
+        else:
+            config |= keys
+        settings = {
+            "client_options": client_options(options, [self._endpoint]),
+            "config": config,
+            "credential_provider": provider,
+        }
+        identity = self._url, options.id, *keys.values(), self._region
+        ca_file = options.ca_file or _env("AWS_CA_BUNDLE")
+        if self._endpoint.startswith("http://"):
+            ca_file = ""
+        return StoreSpec(identity, self._url, settings, ca_file), address.path
+
+    async def recover(self, address: Address, spec: StoreSpec, refusal: Refusal) -> bool:
+        """Ask for the bucket's region after a refusal that a wrong region would cause."""
+        if refusal.status not in (301, 400):
+            return False
+        refused = spec.settings["config"]["region"]
+        with current_scheduler() as scheduler:
+            async with scheduler.single_flight(f"the region of {self._url}"):
+                if self._region == refused:
+                    await self._find_region()
+        return bool(self._region != refused)
+
+    async def list_folder(self, folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
+        async def send(store: Any, key: str) -> dict[str, ObjectVersion] | None:
+            try:
+                return await list_with(store, key, deep=deep)
+            except Exception as error:
+                if type(error).__name__ != "InvalidPathError":
+                    raise
+            logger.debug("obstore rejects a key under %s, so it is listed by hand.", folder.name)
+            return None
+
+        if (found := await request(folder, send)) is not None:
+            return found
+        found, token = {}, ""
+        while True:
+            url = s3_listing.page_url(self._bucket_url(), folder.path, deep=deep, token=token)
+            page, token = await retrying_plain(folder, functools.partial(self._list_page, url))
+            found |= page
+            if not token:
+                return found
+
+    def probe_url(self, spec: StoreSpec, key: str) -> str:
+        return f"{self._bucket_url()}/{quote(key)}"
+
+    def _choose_profile(self, name: str | None) -> AwsProfile | None:
+        if self._anonymous or self.options.provider or "access_key_id" in self._keys:
+            return None
+        if name:
+            return AwsProfile(name, self._url)
+        name = _env("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+        if _env("AWS_ACCESS_KEY_ID") or not (name or has_shared_files()):
+            return None
+        if find_spec("boto3"):
+            return AwsProfile(name or None, self._url)
+        if name:
+            logger.warning("AWS_PROFILE is ignored for %s, as boto3 is not installed.", self._url)
+        return None
+
+    async def _current_keys(self) -> dict[str, str]:
+        """Return the keys to sign with, or none if obstore is to get them or do without."""
+        if self._anonymous or self.options.provider:
+            return {}
+        if self._profile:
+            return self._check(await self._profile.keys())
+        keys = {key: _env(name) for key, name in _KEY_VARIABLES.items()} | self._keys
+        if keys["access_key_id"] != _env("AWS_ACCESS_KEY_ID"):
+            keys["token"] = self._keys.get("token", "")
+        if bool(keys["access_key_id"]) != bool(keys["secret_access_key"]):
+            missing = "secret_access_key" if keys["access_key_id"] else "access_key_id"
+            raise DeniedError(f"The credentials for {self._url} lack {missing}.")
+        has_role = any(_env(f"AWS_{key.upper()}") or key in self._config for key in _ROLE_SETTINGS)
+        if not (keys["access_key_id"] or has_role) and _is_true(_env("AWS_EC2_METADATA_DISABLED")):
+            raise no_credentials(self._url)
+        return self._check({k: v for k, v in keys.items() if v and keys["access_key_id"]})
+
+    def _check(self, settings: dict[str, str]) -> dict[str, str]:
+        """Refuse values that cannot go into a request, on which obstore would panic."""
+        for name, value in settings.items():
+            if not isinstance(value, str) or not re.fullmatch(r"[!-~]*", value):
+                raise StorageError(
+                    f"The {name} for {self._url} must be ASCII text with no space or line break."
+                )
+        return settings
+
+    def _bucket_url(self) -> str:
+        if not self._endpoint:
+            return f"https://s3.{self._region}.amazonaws.com/{self._bucket}"
+        style = "virtual_hosted_style_request"
+        named = _is_true(self._config.get(style, _env(f"AWS_{style.upper()}")))
+        return self._endpoint.rstrip("/") + ("" if named else f"/{self._bucket}")
+
+    async def _find_region(self) -> None:
+        """S3 names a bucket's region in every reply, even to a request with no signature."""
+        try:
+            reply = await plain_http.send("HEAD", self._bucket_url(), {}, self.options)
+        except RequestFailed as error:
+            logger.warning("Cannot ask for the region of %s: %s.", self._url, error.refusal.reason)
+            return
+        region = reply.headers.get("x-amz-bucket-region", "")
+        if re.fullmatch(r"[a-z0-9-]+", region) and region != self._region:
+            logger.info("%s is in %s, and not in %s.", self._url, region, self._region)
+            self._region = region
+
+    async def _list_page(self, url: str) -> tuple[dict[str, ObjectVersion], str]:
+        headers: Mapping[str, str] = {}
+        if not self._anonymous:
+            keys: Any = self.options.provider and self.options.provider()
+            keys = await keys if inspect.isawaitable(keys) else keys
+            # obstore keeps the credentials of a machine's role to itself, and boto3 does not.
+            keys = keys or await self._current_keys() or await AwsProfile(None, self._url).keys()
+            pays = str(self._config.get("request_payer")).lower() in ("true", "requester")
+            extra = {"x-amz-request-payer": "requester"} if pays else {}
+            headers = s3_listing.signed_headers(url, keys, self._region, extra)
+        reply = await plain_http.send("GET", url, headers, self.options)
+        if reply.status != 200:
+            raise reply.refused()
+        return s3_listing.parse_page(reply.body)
+
+
+def _env(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _is_true(value: object) -> bool:
+    return str(value).lower() in ("true", "1", "yes", "on")

@@ -1,0 +1,152 @@
+"""``hf://`` URLs, against a stand-in for the Hub and its CDN on loopback."""
+
+import math
+import os
+import pickle
+import time
+from pathlib import Path
+
+import pytest
+
+import aioloader as al
+from aioloader._storage.storage import Storage
+from tests.storage.helpers import BLOCK, ids_of, write_rows
+from tests.support.server import Server
+from tests.support.stores import Hub, no_cloud  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("no_cloud")
+
+ROOT = "hf://datasets/org/name"
+FILES = {"README.md": b"hi", "data/a b": b"a" * 5000, "data/b": b"b", "data/deep/c": b"c" * 2000}
+
+
+@pytest.fixture
+def cdn(tmp_path):
+    (tmp_path / "cdn").mkdir()
+    with Server(tmp_path / "cdn") as cdn:
+        yield cdn
+
+
+@pytest.fixture
+def hub(server, cdn):
+    hub = Hub(server, cdn)
+    hub.commit(FILES)
+    return hub
+
+
+def resolved(server):
+    return [r.path.rpartition("/")[2] for r in server.requests if "/resolve/" in r.path]
+
+
+async def contents(files):
+    return [await file.aread(0, file.size) for file in files]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "paths"),
+    [
+        ("/data/*", ["data/a b", "data/b"]),
+        ("/**/c", ["data/deep/c"]),
+        ("@main/data/{b,a b}", ["data/b", "data/a b"]),
+        ("/data/deep", ["data/deep/c"]),
+        ("", list(FILES)),
+    ],
+)
+async def test_files_are_found_as_on_a_disk(hub, pattern, paths):
+    files = await Storage().find(ROOT + pattern, in_folder=lambda _: True)
+    assert await contents(files) == [FILES[path] for path in paths]
+
+
+@pytest.mark.parametrize(
+    "revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet", "~parquet"]
+)
+async def test_a_revision_is_pinned_to_one_commit(hub, revision):
+    hub.commit({"a": b"old" * 1000, "b": b"old"}, "refs/convert/parquet")
+    (file,) = await Storage().find(f"{ROOT}@{revision}/a*")
+    hub.commit({"a": b"new" * 1000, "b": b"new"}, "refs/convert/parquet")
+    copy = pickle.loads(pickle.dumps(file))
+    assert await contents([copy, await copy.sibling("b")]) == [b"old" * 1000, b"old"]
+    storage = Storage()
+    (newer,) = await storage.find(f"{ROOT}@{revision}/b")
+    with pytest.raises(al.DataError, match="/a has changed"):
+        await contents([storage.known(newer, "a", file.size, file.version)])
+
+
+def test_a_redirect_is_followed_once_a_file_and_again_when_it_expires(server, cdn, hub, tmp_path):
+    (tmp_path / "rows").mkdir()
+    write_rows(tmp_path / "rows", files=2, rows=192)
+    hub.commit({path.name: path.read_bytes() for path in (tmp_path / "rows").iterdir()})
+    data = al.read_npy(f"{ROOT}/*.npy")
+    assert len(data) == 384
+    assert sorted(resolved(server)) == ["00.npy", "01.npy"]
+    hub.expire_redirects()
+    assert [n for batch in al.DataLoader(data, 16, num_workers=1) for n in ids_of(batch)] == [
+        *range(384)
+    ]
+    assert sorted(resolved(server)) == ["00.npy", "00.npy", "01.npy", "01.npy"]
+    assert cdn.bytes_sent > 5 * BLOCK
+
+
+async def test_a_listing_spares_the_requests_for_sidecars_and_a_cache_those_for_files(
+    server, hub, tmp_path
+):
+    for expected in (["a b", "b"], []):
+        server.requests.clear()
+        storage = Storage(al.Cache(tmp_path / "cache", BLOCK))
+        files = await storage.find(f"{ROOT}/data/*")
+        with pytest.raises(FileNotFoundError):
+            await storage.read_beside(files[0], "a b.index")
+        await contents(files)
+        assert resolved(server) == expected
+
+
+@pytest.mark.parametrize("source", ["option", "variable", "file"])
+async def test_the_token_goes_to_the_hub_and_not_to_the_cdn(cdn, hub, monkeypatch, source):
+    hub.token, options = "hf_dummy", {}
+    with pytest.raises(PermissionError, match=r"GatedRepo.*HF_TOKEN"):
+        await Storage().find(f"{ROOT}/data/*")
+    if source == "option":
+        options["token"] = hub.token
+    elif source == "variable":
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+    else:
+        os.mkdir(home := os.environ["HF_HOME"])
+        Path(home, "token").write_text(f"{hub.token}\n")
+    files = await Storage(options=options).find(f"{ROOT}/data/*")
+    assert await contents(files) == [FILES["data/a b"], FILES["data/b"]]
+    assert [request.headers.get("authorization") for request in cdn.requests] == [None]
+
+
+async def test_the_rate_limit_is_waited_out(server, hub):
+    def limit_once(request):
+        times.append(time.monotonic())
+        return (429, {"RateLimit": '"api";r=0;t=1'}) if len(times) == 1 else hub(request)
+
+    times, server.route = [], limit_once
+    assert await Storage().find(f"{ROOT}/data/b")
+    assert times[1] - times[0] >= 1
+
+
+async def test_a_cdn_that_always_refuses_is_an_error(server, cdn, hub):
+    files = await Storage().find(f"{ROOT}/data/a b")
+    cdn.inject(403, times=math.inf)
+    with pytest.raises(PermissionError, match="data/a b is denied") as caught:
+        await contents(files)
+    assert "s3cret" not in str(caught.value)
+    assert len(resolved(server)) == 3
+
+
+@pytest.mark.parametrize(
+    ("url", "kind", "words"),
+    [
+        ("hf://org/name/a", ValueError, "hf://datasets/ORG/NAME"),
+        ("hf://datasets/org/typo/*", FileNotFoundError, "RepoNotFound"),
+        (f"{ROOT}@typo/data/b", FileNotFoundError, "RevisionNotFound"),
+        (f"{ROOT}/data/typo", FileNotFoundError, "EntryNotFound"),
+        (f"{ROOT}/typo/*", FileNotFoundError, "No object matches"),
+        (f"{ROOT}/data", IsADirectoryError, "is a folder"),
+    ],
+)
+async def test_each_bad_name_has_its_own_message(hub, url, kind, words):
+    with pytest.raises(kind, match=words):
+        await Storage().find(url)
