@@ -101,7 +101,7 @@ async def test_each_bad_key_has_its_own_message(bucket, key, kind, words):
 
 
 async def test_a_key_that_obstore_rejects_does_not_break_a_listing(bucket):
-    for key in ("set/", "set/a b+c", "set/bell\a", "set/deep/d"):
+    for key in ("set/", "set/a b+c", "set//odd", "set/deep/d"):
         bucket.put(key, b"" if key.endswith("/") else b"x")
     files = await bucket.find("set/**")
     assert [file.name for file in files] == [bucket.url("set/a b+c"), bucket.url("set/deep/d")]
