@@ -1,17 +1,25 @@
 """Errors that are the storage's fault. Each is a familiar type, pickles and holds no secret."""
 
 from aioloader._base.errors import DataError, StorageFailure
+from aioloader._base.text import printable
 
 
-class NotFoundError(FileNotFoundError, StorageFailure):
+class _Escaped(OSError, StorageFailure):
+    """Its message may quote a name from a listing, which must not drive a terminal."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class NotFoundError(FileNotFoundError, _Escaped):
     """There is no such file or object."""
 
 
-class DeniedError(PermissionError, StorageFailure):
+class DeniedError(PermissionError, _Escaped):
     """The file system or the server refuses access."""
 
 
-class FolderError(IsADirectoryError, StorageFailure):
+class FolderError(IsADirectoryError, _Escaped):
     """A folder was given in place of files."""
 
 
@@ -19,7 +27,7 @@ class ChangedError(DataError, StorageFailure):
     """A file is no longer the version that was opened."""
 
 
-class StorageError(OSError, StorageFailure):
+class StorageError(_Escaped):
     """A disk is full or failing, or a server cannot deliver."""
 
 

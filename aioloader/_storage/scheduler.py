@@ -135,7 +135,7 @@ class IOScheduler:
 
     @contextlib.asynccontextmanager
     async def single_flight(self, job: str) -> AsyncIterator[None]:
-        """Be the only task that does this job, such as filling an entry. The others wait in order."""
+        """Be the only task that does this job, such as filling an entry. Others wait in order."""
         await self.finished([job])
         with self.doing([job]):
             yield

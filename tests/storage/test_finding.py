@@ -68,6 +68,12 @@ async def test_a_folder_that_exists_may_have_brackets_and_braces_in_its_name(tmp
     assert await names(folder / rest) == ["a.tar", "b.tar"]
 
 
+async def test_control_characters_in_a_name_are_escaped(tmp_path):
+    (tmp_path / "a\x1b[2J").mkdir()
+    with pytest.raises(IsADirectoryError, match=r"a\\x1b\[2J is a folder"):
+        await Storage().find(tmp_path / "a\x1b[2J")
+
+
 async def test_a_folder_stands_for_its_data_files(tmp_path):
     data, others = ["_id=1/b", "a", "deep/er/c"], ["_SUCCESS", "_temporary/d", "notes.md"]
     for key in [*data, *others, ".crc", ".git/e"]:

@@ -106,7 +106,7 @@ async def test_the_cache_is_keyed_on_url_and_version_but_not_on_signature(server
     assert not await downloads("X-Amz-Date=2&X-Amz-Signature=renewed")
     assert await downloads("sv=1&se=1&sig=a&id=1")
     assert not await downloads("sv=1&se=2&sig=b&id=1")
-    for query in ("token=A", "token=B", "st=1", "st=2", "signature=1", "a=%FE", "a=%FF"):
+    for query in ("token=A", "token=B", "st=1", "st=2", "sig=1", "sig=2", "a=%FE", "a=%FF"):
         assert await downloads(query)
     assert await downloads("versionId=7")
     data = put(server.root, "a", 100, seed=1)

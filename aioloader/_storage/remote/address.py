@@ -25,6 +25,7 @@ _SIGNATURES = (
         ({"signature", key}, f"{key}|signature|expires|policy|x-amz-security-token")
         for key in ("awsaccesskeyid", "ossaccesskeyid", "googleaccessid", "key-pair-id")
     ),
+    ({"signature"}, "signature|expires"),
     ({"sig", "sv"}, "sig|s[eiprstv]|spr|sip|sk(oid|tid|[tesv])"),
 )
 """For each cloud's way to sign a URL: the parameters that identify it, and all that it adds.

@@ -140,7 +140,7 @@ def _is_waiting_to_run(pid: int) -> bool:
 
 def _start(fd: int) -> subprocess.Popen[bytes]:
     command = child_command(downloader_process.__name__, str(fd), str(os.getpid()), bare=True)
-    return start_child(command, fd, _environment(), niceness=0)
+    return start_child(command, fd, _environment())
 
 
 def _environment() -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from aioloader._base.context import io_stats
 from aioloader._base.layout import BLOCK_BYTES
+from aioloader._base.text import printable
 from aioloader._storage.errors import (
     ChangedError,
     DeniedError,
@@ -131,7 +132,7 @@ async def read_optional(origin: Address, name: str, read: Callable[[Address], Aw
         await describe(origin)
         return await read(address)
     except (StorageError, ChangedError) as error:
-        if address.name not in str(error):
+        if printable(address.name) not in str(error):
             raise
         logger.warning("%s Going on without it.", error)
         raise NotFoundError(f"There is no usable object at {address.name}.") from None
