@@ -138,9 +138,10 @@ class Entry:
         return os.pread(self.fd, count * _CHECKSUM_BYTES, self.size + first * _CHECKSUM_BYTES)
 
 
-def open_entry(path: str) -> Entry | None:
-    """Return an entry to close, which counts as just used, or ``None`` if it is absent or a draft.
+def open_entry(path: str, *, use: bool = True) -> Entry | None:
+    """Return an entry to close, or ``None`` if it is absent or a draft.
 
+    With ``use`` it counts as just used, which moves its modification time.
     A file that is neither a draft nor this entry raises ``DamagedEntry``.
     """
     try:
@@ -153,7 +154,7 @@ def open_entry(path: str) -> Entry | None:
     finally:
         if entry is None:
             os.close(fd)
-    if entry is not None:
+    if entry is not None and use:
         touch(fd)
     return entry
 

@@ -11,10 +11,10 @@ from aioloader._storage.cache.entries import DamagedEntry, Entry
 logger = logging.getLogger("aioloader")
 
 
-def open_entry(path: str) -> Entry | None:
+def open_entry(path: str, *, use: bool = True) -> Entry | None:
     """Return an entry to close, or ``None`` for a miss."""
     try:
-        return entries.open_entry(path)
+        return entries.open_entry(path, use=use)
     except DamagedEntry as damage:
         discard(path, damage)
         return None

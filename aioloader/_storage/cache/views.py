@@ -50,7 +50,8 @@ def view_of(path: str) -> Bytes | None:
 
 def _map_and_check(path: str) -> Bytes | None:
     old = _views.pop(path, None)
-    if (entry := reading.open_entry(path)) is None:
+    # If a check moved the time, processes would keep making each other check again.
+    if (entry := reading.open_entry(path, use=False)) is None:
         return None
     with entry:
         status, began = os.fstat(entry.fd), time.thread_time()
