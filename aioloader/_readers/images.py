@@ -21,6 +21,7 @@ from aioloader._datasets.sources import ReaderCall, SourceNode
 from aioloader._formats.common import check_columns
 from aioloader._readers.files import Options, source_arguments
 from aioloader._storage.cache.api import Cache
+from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, Location, Spans
 from aioloader._storage.storage import Storage
 
@@ -124,7 +125,7 @@ class ImageFolderSource:
         return twin
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        if "image" not in self._columns or not len(indices):
+        if not (self._remote and "image" in self._columns and len(indices)):
             return contextlib.nullcontext()
         files = [self.file(index) for index in indices.tolist()]
         return self._storage.fileset(files).hold(self._whole(indices))
@@ -153,6 +154,7 @@ class ImageFolderSource:
 
     def _index(self, images: Mapping[str, File], others: Sequence[str]) -> None:
         paths = sorted(images, key=_by_folder)
+        self._remote = images[paths[0]].remote
         self.paths = SharedList(yielding(paths))
         self.sizes = np.array([images[path].size for path in yielding(paths)], np.int64)
         self._versions = SharedList(images[path].version for path in yielding(paths))
@@ -175,11 +177,19 @@ class ImageFolderSource:
             "label": self._labels[indices].tolist(),
             "path": [file.name for file in files],
         }
-        if "image" in self._columns and files and files[0].remote:
-            columns["image"] = self._storage.fileset(files).read(self._whole(indices))
-        elif "image" in self._columns:  # A file set would map each small file, to read it once.
-            columns["image"] = [file.read(0, file.size) for file in files]
+        if "image" in self._columns:
+            columns["image"] = self._contents(files, self._whole(indices)) if files else []
         return {name: columns[name] for name in self._columns}
+
+    def _contents(self, files: Sequence[File], spans: Spans) -> list[bytes]:
+        fileset = self._storage.fileset(files)
+        if not isinstance(fileset, LocalSet):
+            return fileset.read(spans)
+        # A cold disk gets all the requests at once. In `hold`, this would cost the trainer's time.
+        if hasattr(os, "posix_fadvise"):
+            fileset.advise(spans)
+        # The set would map each small file, only to read it once.
+        return [file.read(0, file.size) for file in files]
 
     def _whole(self, indices: Indices) -> Spans:
         return Spans(np.arange(len(indices)), np.zeros_like(indices), self.sizes[indices])

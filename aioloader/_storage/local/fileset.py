@@ -128,10 +128,11 @@ class LocalSet:
 
     @contextlib.asynccontextmanager
     async def _reading_ahead(self, spans: Spans) -> AsyncIterator[None]:
-        await to_thread.run_sync(self._advise, spans)
+        await to_thread.run_sync(self.advise, spans)
         yield
 
-    def _advise(self, spans: Spans) -> None:
+    def advise(self, spans: Spans) -> None:
+        """Ask the kernel to start reading these ranges. It needs ``os.posix_fadvise``."""
         for number, _, starts, lengths in by_file(spans):
             # This is only a hint: the read that follows reports what is wrong with a file.
             with contextlib.suppress(OSError):
