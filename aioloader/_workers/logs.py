@@ -18,6 +18,8 @@ class LogSetup(NamedTuple):
     levels: dict[str, int]
     handled: set[str]
     """The loggers that have handlers."""
+    prints: bool
+    """Whether any of those writes to standard output or standard error."""
     disabled_up_to: int
     captures_warnings: bool
 
@@ -27,6 +29,7 @@ class LogSetup(NamedTuple):
         return cls(
             {name: one.level for name, one in loggers.items() if one.level or not name},
             {name for name, one in loggers.items() if _real_handlers(one)},
+            any(_prints(handler) for one in loggers.values() for handler in one.handlers),
             logging.root.manager.disable,
             logging._warnings_showwarning is not None,  # type: ignore[attr-defined]
         )
@@ -53,6 +56,9 @@ class LogSetup(NamedTuple):
             # A worker that has set up logging for itself keeps it, unless that would print twice.
             if os.getpid() != pid or (own and not (script_has_one and all(map(_prints, own)))):
                 return handle_here(logger, record)
+            # The root's handler is left out, since a bare ``logging.info`` adds one unasked.
+            if not self.prints and any(one not in logging.root.handlers for one in own):
+                handle_here(logger, record)
             try:
                 send(_packed(record))
             except Exception:

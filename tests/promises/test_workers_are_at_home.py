@@ -148,6 +148,19 @@ def test_a_worker_that_asks_for_more_log_records_loses_none(one_worker, caplog):
     assert [record.msg for record in caplog.records] == [{"read": 0}, {"read": 1}]
 
 
+def test_a_workers_own_handler_prints_beside_the_scripts_file(tmp_path):
+    source = f"""
+        import logging, sys, aioloader as al
+        logging.basicConfig(filename={str(tmp_path / "log")!r}, format="%(message)s")
+        data = logging.getLogger("data")
+        list(al.DataLoader(
+            [0], num_workers=1, collate_fn=lambda _: data.warning("read"),
+            worker_init_fn=lambda _: data.addHandler(logging.StreamHandler(sys.stdout)),
+        ))
+    """
+    assert output_of(tmp_path, source) == (tmp_path / "log").read_text() == "read\n"
+
+
 def test_a_finalizer_that_hangs_does_not_hang_the_close(monkeypatch):
     def start(worker):
         multiprocessing.util.Finalize(None, threading.Event().wait, exitpriority=1)

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -81,7 +82,8 @@ class Writer(NamedTuple):
 @functools.cache
 def writers_in(module: Any) -> list[Writer]:
     """Read a module's source for the functions that change it, constructors aside."""
-    tree = ast.parse("".join(linecache.getlines(module.__file__ or "", vars(module))))
+    with warnings.catch_warnings(action="ignore"):  # Compiling it has given them already.
+        tree = ast.parse("".join(linecache.getlines(module.__file__ or "", vars(module))))
     functions = [
         node
         for node in ast.walk(tree)

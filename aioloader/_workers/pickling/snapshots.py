@@ -5,7 +5,6 @@ What is equal is left alone. Containers and objects change in place, since other
 imported them by name.
 """
 
-import argparse
 import collections
 import functools
 import math
@@ -28,6 +27,7 @@ LOST: Any = object()
 
 _ATOMS = frozenset({type(None), bool, int, float})
 _DESCRIPTORS = (property, staticmethod, classmethod, types.MemberDescriptorType)
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _MOST_PARTS = 4096
 """How many parts of one module-level value are compared singly, at each depth."""
 
@@ -123,8 +123,10 @@ def _holds_settings(value: Any) -> bool:
         )
     if kind.__hash__ not in (None, object.__hash__):  # Enums and frozen objects are replaced.
         return False
-    if issubclass(kind, (dict, types.SimpleNamespace, argparse.Namespace)) or kind is list:
+    if issubclass(kind, dict) or kind is list or _kind(value) in _NAMESPACES:
         return True
+    if issubclass(kind, (list, set, collections.deque, np.ndarray)):  # It is more than attributes.
+        return False
     return is_users(sys.modules.get(kind.__module__)) and bool(own_dict(value))
 
 

@@ -175,6 +175,12 @@ class ForkServer:
                 os.kill(pid, signal.SIGKILL)
             for pid in self._workers:
                 os.waitpid(pid, 0)
+            self._close_sockets()
+
+    def _close_sockets(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for end in (self._control, self._wakeup, self._wakeup_writer):
+            end.close()
 
     def _handle_message(self) -> bool:
         message, fds, _, _ = socket.recv_fds(self._control, MESSAGE.size, 3)
@@ -196,12 +202,10 @@ class ForkServer:
             # A worker that is handed a job must not take the CPU from the thread that sent it.
             with logged_fallback("SCHED_BATCH was refused, so a worker keeps its policy.", OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            signal.set_wakeup_fd(-1)
+            self._close_sockets()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for number, handler in self._handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-            for end in (self._control, self._wakeup, self._wakeup_writer):
-                end.close()
             for fd in fds:
                 os.set_inheritable(fd, False)
             lifecycle.begin(worker_id, self._parent)
