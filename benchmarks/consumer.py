@@ -15,6 +15,11 @@ class WrongOutput(Exception):
     """An epoch was not a shuffle of the workload's samples."""
 
 
+def label_and_probe(sample):
+    """In a worker, reduce a remote sample to its label and one byte of each page of its JPEG."""
+    return {"cls": sample["cls"], "probe": sample["jpg"][::_PAGE]}
+
+
 class Epoch:
     """Touches every page of each batch, and keeps what ``check`` needs once the clock stops."""
 
@@ -23,6 +28,7 @@ class Epoch:
         self._workload = workload
         self._labels = []
         self._spots = []
+        self._probed = False
         self._spacing = max(workload.batches // _SPOTS, 1)
         self.take = self._take_jpegs if workload.remote else self._take_arrays
 
@@ -34,9 +40,12 @@ class Epoch:
         self._note(data, np.array(labels))
 
     def _take_jpegs(self, batch):
-        for jpeg in batch["jpg"]:
+        self._probed = "probe" in batch
+        for jpeg in batch.get("jpg", ()):
             jpeg[::_PAGE]
-        self._note(batch["jpg"], [int(label) for label in batch["cls"]])
+        self._note(
+            batch["probe" if self._probed else "jpg"], [int(label) for label in batch["cls"]]
+        )
 
     def _note(self, data, labels):
         step = len(self._labels)
@@ -64,7 +73,8 @@ class Epoch:
         if self._workload.name == "photos":  # Each contender draws its own crops.
             dataset, matches = Jpegs(self._workload), is_crop_of
         for label, data in self._spots:
-            if not matches(dataset[label]["data"], data):
+            expected = dataset[label]["data"]
+            if not matches(expected[::_PAGE] if self._probed else expected, data):
                 raise WrongOutput(f"Sample {label} has the wrong content.")
 
     def _order(self):

@@ -109,5 +109,10 @@ CONTENDERS = {
         _one("aioloader-stream", "ours", {"workers": 0, "sidecars": False, "stream": True}),
         _one("WebDataset-2", "webdataset_peer", {"workers": 2}),
         _one("WebDataset-16", "webdataset_peer", {"workers": 16}),
+        # These return labels from the workers, which spares WebDataset the pipe for every JPEG.
+        _one("aioloader-labels", "ours", {"workers": 2, "labels": True}),
+        _one("aioloader-no-sidecars-labels", "ours", {"sidecars": False, "labels": True}),
+        _one("WebDataset-2-labels", "webdataset_peer", {"workers": 2, "labels": True}),
+        _one("WebDataset-16-labels", "webdataset_peer", {"workers": 16, "labels": True}),
     ),
 }

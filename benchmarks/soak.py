@@ -1,9 +1,10 @@
 """Kill workers, cancel waits and resume at random, and count the samples lost or repeated.
 
-python -m benchmarks.soak [--faults 1000] [--seed 0]
+python -m benchmarks.soak [--only local|remote] [--faults 1000] [--seed 0]
 
-The ranks of a job are loaders in this one process. It exits with 1 if a sample is lost, repeated
-or changed, or if memory, descriptors or processes pile up. For Linux.
+In the local part, the ranks of a job are loaders in this one process. The remote part adds server
+faults, a damaged cache and killed ranks. It exits with 1 if a sample is lost, repeated or changed,
+or if memory, descriptors or processes pile up. For Linux.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import numpy as np
 import psutil
 
 import aioloader as al
+from benchmarks import soak_remote
 
 SAMPLES = 3001
 WORDS = 8192
@@ -235,14 +237,19 @@ async def soak(data: al.Dataset, faults: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--only", choices=["local", "remote"])
+    parser.add_argument("--faults", type=int, default=1000, help="in each part")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.getLogger("aioloader").setLevel(logging.ERROR)  # Each restart is a warning.
-    with tempfile.TemporaryDirectory() as folder:
-        np.save(path := Path(folder) / "ids.npy", np.arange(SAMPLES))
-        data = al.read_npy(path).random_map(add_draw)
-        passed = asyncio.run(soak(data, options.faults, options.seed))
+    passed = True
+    if options.only != "remote":
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(path := Path(folder) / "ids.npy", np.arange(SAMPLES))
+            data = al.read_npy(path).random_map(add_draw)
+            passed = asyncio.run(soak(data, options.faults, options.seed))
+    if options.only != "local":
+        passed &= soak_remote.soak(options.faults, options.seed)
     sys.exit(0 if passed else "The soak failed: see the figures above.")
 
 

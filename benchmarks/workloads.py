@@ -106,5 +106,11 @@ TARGETS = {
     "photos": (Target(TORCH_2, 1.5), Target("DALI", 1.2)),
     "big": (Target(TORCH_2, 8, goal=15, first_epoch=True), Target(FASTEST, 2), *_torch_door(5)),
     "python": (Target(TORCH_2, 6, goal=12, first_epoch=True), Target(FASTEST, 1), *_torch_door(3)),
-    "remote": (Target("WebDataset-2", 6), Target("WebDataset-16", 1)),
+    "remote": (
+        Target("WebDataset-2", 6),
+        Target("WebDataset-16", 1),
+        Target("WebDataset-2", 6, ours="aioloader-no-sidecars"),
+        Target("WebDataset-16-labels", 1, ours="aioloader-labels"),
+        Target("WebDataset-16-labels", 1, ours="aioloader-no-sidecars-labels"),
+    ),
 }

@@ -7,9 +7,6 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from aioloader._base.context import io_context
-from aioloader._base.fallback import logged_fallback
-
 if TYPE_CHECKING:
     from subprocess import Popen
 
@@ -32,13 +29,10 @@ def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]
     return [sys.executable, "-X", "aioloader_worker", "-c", code, *argv]
 
 
-def start_child(
-    command: list[str], fd: int, environment: Mapping[str, str], *, niceness: int = 0
-) -> "Popen[bytes]":
+def start_child(command: list[str], fd: int, environment: Mapping[str, str]) -> "Popen[bytes]":
     """Start a process that inherits ``fd`` and leads its own group, out of Ctrl-C's reach.
 
-    Under ``async for``, its priority is lower by ``niceness``. It stays in the caller's session,
-    since Linux may share the CPUs out between sessions first, whatever their priorities.
+    It stays in the caller's session, since Linux may share the CPUs out between sessions first.
     A child that runs users' code must call ``leave_terminal``.
     """
     import subprocess  # The children import this module too, and start nothing.
@@ -51,10 +45,6 @@ def start_child(
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if niceness and io_context().async_consumer:
-        with logged_fallback("A child's priority cannot be lowered, so it keeps ours.", OSError):
-            own = os.getpriority(os.PRIO_PROCESS, 0)
-            os.setpriority(os.PRIO_PROCESS, process.pid, own + niceness)
     return process
 
 

@@ -1,6 +1,7 @@
 import warnings
 
 import aioloader as al
+from benchmarks.consumer import label_and_probe
 from benchmarks.datasets import decode_sample, plain_dataset
 from benchmarks.loaders import shard_urls
 from benchmarks.photos import crop_with_pillow, crop_with_vision
@@ -13,11 +14,12 @@ def open_loader(workload, workers=2, concurrency=64, **reading):
     return al.DataLoader(data, size, shuffle=True, num_workers=workers, concurrency=concurrency)
 
 
-def dataset(workload, sidecars=True, pillow=False, **options):
+def dataset(workload, sidecars=True, pillow=False, labels=False, **options):
     if workload.remote:
         # An outdated sidecar must not pass for a slow loader.
         warnings.filterwarnings("error" if sidecars else "ignore", ".*sidecar")
-        return al.read_tar(shard_urls(workload, "" if sidecars else "unindexed/"), **options)
+        data = al.read_tar(shard_urls(workload, "" if sidecars else "unindexed/"), **options)
+        return data.map(label_and_probe) if labels else data
     if not workload.mindrecord:
         return plain_dataset(workload)
     data = al.read_mindrecord(workload.files[0])
