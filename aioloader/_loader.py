@@ -31,6 +31,7 @@ from aioloader._pipeline.engine import Engine
 from aioloader._pipeline.epoch_pass import EpochPass
 from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
+from aioloader._pipeline.lightning import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
@@ -47,7 +48,7 @@ _FEW_ROWS = 4096
 _warned = False
 
 
-class DataLoader:
+class DataLoader(TrainerAttributes):
     """Batches from a dataset, for ``async for`` or plain ``for``.
 
     Nothing starts before the first batch is asked for, and everything ends when the loader is
@@ -156,10 +157,11 @@ class DataLoader:
         self._functions = collate_fn, worker_init_fn, batch_map
         self._executor = executor
         self._epochs = EpochTracker(self._planner, self._settings)
+        self._link_to_trainers(self._epochs, self._settings)
         self._stats = StatsCollector()
         self._engine: Engine | None = None
         own_order = batch_sampler is not None or not (sampler is None or is_ours(sampler))
-        if world_size == 1 and not own_order:
+        if world_size == 1 and not own_order and self._checks_sharding:
             _warn_if_unsharded()
 
     @property
@@ -179,7 +181,7 @@ class DataLoader:
         return True
 
     def __iter__(self) -> Batches:
-        return Batches(self._begin)
+        return self._link.iterate(self, Batches(self._begin))
 
     def __aiter__(self) -> Batches:
         return Batches(self._begin)
@@ -190,7 +192,7 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered, as small JSON, alike on all ranks."""
-        return self._epochs.state().to_dict()
+        return self._link.state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, at any world size or batch size.

@@ -30,12 +30,19 @@ class EpochTracker:
         self._resume_from: State | None = None
         self._rolls_over = False
         self._last_loaded: State | None = None
+        self.is_new = True
+        """Whether no pass has begun, and nobody has chosen an epoch or loaded a state."""
+
+    @property
+    def has_pass(self) -> bool:
+        """Whether a pass has begun since a state was last loaded."""
+        return self._pass is not None
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_pass": None, "_chosen_epoch": self._next_epoch()}
 
     def set_epoch(self, epoch: int) -> None:
-        resume = self._resume_from
+        resume, self.is_new = self._resume_from, False
         if resume is not None and resume.epoch != epoch:
             # A sampler's own generator carries on from the end of the epoch before.
             follows = resume.done and epoch == resume.epoch + 1
@@ -51,7 +58,7 @@ class EpochTracker:
         state = self._planner.accept(state)
         if self._pass is not None:
             self._pass.stop("a state was loaded")
-        self._pass, self._chosen_epoch = None, state.epoch
+        self._pass, self._chosen_epoch, self.is_new = None, state.epoch, False
         self._resume_from = self._last_loaded = state
         self._rolls_over = state.position > 0 or state.done
 
@@ -60,9 +67,14 @@ class EpochTracker:
         epoch = self._next_epoch()
         return EpochStart(epoch, self._state_to_start(epoch), self._rolls_over)
 
+    def next_state(self) -> State:
+        """Return the state that the next pass starts from. It may open the dataset."""
+        epoch, state, _ = self.next_start()
+        return state or self._planner.start(epoch)
+
     def follow(self, pass_: EpochPass) -> None:
         """Note that this pass has begun at ``next_start()``."""
-        self._pass = pass_
+        self._pass, self.is_new = pass_, False
         self._chosen_epoch, self._resume_from, self._rolls_over = None, None, False
 
     def state(self) -> State:
@@ -70,8 +82,7 @@ class EpochTracker:
         current = self._pass
         chosen = self._chosen_epoch is not None
         if current is None or (chosen and current.output.taken == self._taken_when_chosen):
-            epoch, state, _ = self.next_start()
-            return state or self._planner.start(epoch)
+            return self.next_state()
         # An iterable has been read ahead by now, so its own state is no longer that of the start.
         return current.state() or dataclasses.replace(
             self._planner.start(current.start.epoch), source=None

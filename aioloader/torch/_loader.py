@@ -10,6 +10,7 @@ import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from aioloader._datasets.api import Dataset, node_of
+from aioloader._datasets.foreign_loader import warn_of_repeated_draws
 from aioloader._datasets.node import Traits
 from aioloader._pipeline.settings import whole_number
 from aioloader.torch._backend import Arenas
@@ -111,6 +112,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _arenas(self) -> Arenas:
         return Arenas()
 
+    @functools.cached_property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate reads this just before it builds a torch loader from our attributes."""
+        warnings.warn(
+            "Accelerate's prepare() replaces this loader with torch's own, so aioloader does not "
+            "load. Use aioloader.accelerate.train_loader or, under transformers' Trainer, "
+            "aioloader.transformers.TrainerMixin.",
+            stacklevel=3,
+        )
+        return False
+
     def _get_iterator(self) -> Any:
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
             return super()._get_iterator()
@@ -132,8 +144,4 @@ def _check_dataset(loader: DataLoader[Any]) -> None:
             "not await samples. Use aioloader.DataLoader, which does."
         )
     if traits.random_maps:
-        warnings.warn(
-            "Under a torch loader, random_map draws the same numbers in every epoch. "
-            "Use aioloader.DataLoader, or use map and draw from the global generators.",
-            stacklevel=4,
-        )
+        warn_of_repeated_draws(stacklevel=5)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import itertools
 import random
 import types
@@ -257,8 +256,7 @@ def test_a_prefetch_factor_of_zero_is_refused_at_iter():
         iter(DataLoader([0], num_workers=1, prefetch_factor=0))
 
 
-def test_the_signature_and_the_other_names_are_torchs():
-    assert inspect.signature(DataLoader) == inspect.signature(data.DataLoader)
+def test_the_other_names_are_torchs():
     for name in set(aioloader.torch.__all__) - {"DataLoader"}:
         assert getattr(aioloader.torch, name) is getattr(data, name)
 

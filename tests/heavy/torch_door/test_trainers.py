@@ -1,11 +1,15 @@
-import contextlib
-import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import Subset
+
+import aioloader as al
+from tests.heavy.ranks import run_two_ranks
+
+pytestmark = pytest.mark.timeout(300)
 
 HERE = Path(__file__).parent
 TRAINERS = [
@@ -21,20 +25,7 @@ TRAINERS = [
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, HERE / "trainers.py", folder, *TRAINERS]
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0", "OMP_NUM_THREADS": "1"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    with contextlib.ExitStack() as stack:
-        ranks = []
-        for rank in "01":
-            env = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
-            log = stack.enter_context(open(folder / f"{rank}.log", "w"))
-            ranks.append(subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log))
-            stack.enter_context(ranks[-1])
-            stack.callback(ranks[-1].kill)
-        for rank, process in enumerate(ranks):
-            assert process.wait(110) == 0, (folder / f"{rank}.log").read_text()
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in "01"]
+    return run_two_ranks("tests.heavy.torch_door.trainers", folder, *TRAINERS)
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -58,3 +49,24 @@ def test_the_example_runs(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "The same batches as torch: True" in done.stdout
     assert "Resumed with the same 6 batches: True" in done.stdout
+
+
+def test_accelerates_prepare_warns_that_it_replaces_the_loader(reports):
+    assert ["replaces this loader" in report["warned"] for report in reports] == [True, True]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchs_own_loader_warns_once_that_random_map_repeats(workers):
+    data = al.Subset(range(4), range(4)).random_map(lambda sample, rng: rng.random())
+    assert data[0] == data[0]
+    with pytest.warns(UserWarning, match="same numbers in every epoch") as caught:
+        first, second = (list(TorchLoader(data, None, num_workers=workers)) for _ in range(2))
+    assert first == second
+    assert sum("same numbers" in str(one.message) for one in caught) == 1
+
+
+def test_torchs_own_loader_warns_through_a_wrapper_and_not_without_random_map():
+    data = al.Subset(range(4), range(4))
+    list(TorchLoader(data.map(abs)))
+    with pytest.warns(UserWarning, match="same numbers in every epoch"):
+        list(TorchLoader(Subset(data.random_map(lambda sample, rng: sample), [0, 1])))

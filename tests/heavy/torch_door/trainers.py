@@ -1,10 +1,8 @@
 """One of two CPU ranks: trains under each trainer, and writes down the samples that it saw."""
 
-import json
 import multiprocessing
-import os
 import sys
-from pathlib import Path
+import warnings
 
 import accelerate
 import lightning
@@ -13,6 +11,7 @@ from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from torch.nn.parallel import DistributedDataParallel
 
 from aioloader.torch import DataLoader, Dataset, DistributedSampler
+from tests.heavy.ranks import report
 
 SAMPLES, BATCH, EPOCHS = 32, 4, 2
 ON_TWO_RANKS = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
@@ -111,12 +110,9 @@ def accelerate_sampler(model, folder):
 
 
 if __name__ == "__main__":
-    folder, rank, report = Path(sys.argv[1]), int(os.environ["RANK"]), {}
-    # A file in place of the TCP store, which would listen on every interface.
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    for name in sys.argv[2:]:
-        globals()[name](model := Model(), folder)
-        report[name] = {"seen": model.seen, "ours": model.ours, "weight": model.layer.weight.item()}
-    (folder / f"rank{rank}.json").write_text(json.dumps(report))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    with report() as (folder, values), warnings.catch_warnings(record=True) as caught:
+        for name in sys.argv[2:]:
+            globals()[name](model := Model(), folder)
+            weight = model.layer.weight.item()
+            values[name] = {"seen": model.seen, "ours": model.ours, "weight": weight}
+        values["warned"] = " ".join(str(one.message) for one in caught)

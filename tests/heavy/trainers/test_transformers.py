@@ -1,0 +1,74 @@
+import itertools
+
+import pytest
+import torch
+import transformers
+
+import aioloader as al
+from aioloader.transformers import TrainerMixin
+from tests.heavy.trainers.jobs import ROWS, Stream, Trainer, column, new_trainer, rows, train
+
+
+def noisy_collator(samples):
+    return {**transformers.default_data_collator(samples), "noise": torch.rand(2)}
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (rows, {}),
+        (rows, {"gradient_accumulation_steps": 2, "dataloader_drop_last": True}),
+        (rows, {"max_steps": 8, "gradient_accumulation_steps": 3}),
+        (Stream, {"max_steps": 8}),
+    ],
+)
+def test_every_checkpoint_resumes_to_the_same_batches_and_draws(data, options, tmp_path):
+    options = {"collator": noisy_collator, **options}
+    trainer = new_trainer(tmp_path, data(), 6, **options)
+    taken = {}
+
+    class Count(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            taken[state.global_step] = len(trainer.seen)
+
+    trainer.add_callback(Count())
+    trainer.train()
+    for step in list(taken)[:-1][:5]:
+        resume = tmp_path / f"checkpoint-{step}"
+        resumed = train(tmp_path / "again", data(), 6, resume=resume, **options)
+        assert resumed == trainer.seen[taken[step] :], step
+
+
+def test_the_order_follows_the_trainers_arguments_and_the_loader_options(tmp_path):
+    class InOrder(Trainer):
+        loader_options = {"shuffle": False}  # noqa: RUF012
+
+    def order(**options):
+        seen = train(tmp_path, rows(), 8, num_train_epochs=1, save_strategy="no", **options)
+        return list(itertools.chain(*column(seen)))
+
+    loader = al.DataLoader(rows(), None, True, seed=5, num_workers=0)
+    assert order(seed=5) == order(seed=6, data_seed=5) == column(loader)
+    assert order(train_sampling_strategy="sequential") == order(kind=InOrder) == list(range(ROWS))
+    with pytest.raises(ValueError, match=r"group_by_length.*loader_options"):
+        order(train_sampling_strategy="group_by_length")
+
+
+def test_a_resume_reads_no_earlier_sample(tmp_path):
+    unbroken, read = column(train(tmp_path, rows(), 8, num_train_epochs=1)), []
+    data = rows().map(lambda sample: read.append(sample["id"]) or sample)
+    train(tmp_path / "again", data, 8, resume=tmp_path / "checkpoint-2", num_train_epochs=1)
+    assert read == unbroken[2]
+
+
+def test_a_checkpoint_without_the_loaders_state_warns_and_starts_its_epoch_again(tmp_path):
+    unbroken = train(tmp_path, rows(), 8)
+    (tmp_path / "checkpoint-4" / "loader_state.json").unlink()
+    with pytest.warns(UserWarning, match="saved without TrainerMixin"):
+        resumed = train(tmp_path / "again", rows(), 8, resume=tmp_path / "checkpoint-4")
+    assert resumed == unbroken[3:5]
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="before Trainer"):
+        type("Backwards", (transformers.Trainer, TrainerMixin), {})
