@@ -59,19 +59,21 @@ class Stream:
         """
         kinds = [operation.kind for operation in self.operations]
         cut = len(kinds) - kinds[::-1].index("filter") if "filter" in kinds else 0
-        first = Prefetched() if self.parser is None else ParseNode(self.parser)
+        first = Prefetched() if self.parser is None else ParseNode(self.parser, Prefetched())
         if not cut:
             return None, _chain(first, self.operations)
         early = _chain(first, map(_passing_dropped, self.operations[:cut]))
-        kept = Prefetched(random_maps=early.traits.random_maps)
+        kept: Node = Prefetched(random_maps=early.traits.random_maps)
+        if self.parser is not None:
+            kept = KeptRowsNode(self.parser, kept)
         return early, _chain(kept, self.operations[cut:])
 
 
 class ParseNode(Transform):
     """Parses the rows that came with a task. Unparsed, they cost less to hold and to send."""
 
-    def __init__(self, parser: Lazy) -> None:
-        super().__init__(Prefetched())
+    def __init__(self, parser: Lazy, rows: Node) -> None:
+        super().__init__(rows)
         self._parser = parser
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
@@ -80,6 +82,13 @@ class ParseNode(Transform):
     def locate_row(self, row: Any) -> str:
         place: str = self._parser.value.locate(row)
         return place
+
+
+class KeptRowsNode(ParseNode):
+    """Unwraps the rows that have passed the filters, which hold a sample beside their place."""
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return (row[0] for row in self.inner.read(keys, context))
 
 
 def _chain(node: Node, operations: Iterable[Operation]) -> Node:

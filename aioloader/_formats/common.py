@@ -56,6 +56,8 @@ def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -
 
 def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: File) -> None:
     """Refuse a cache that cannot hold a shuffle window of the largest blocks."""
+    if storage.shares_notes:
+        return  # This is one shard of a manifest's set, whose window is checked as a whole.
     window = min(layout.window, layout.window_of(io_context().shuffle_window))
     needed = int(np.sort(block_bytes)[-window:].sum())
     storage.check_room(needed, f"the shuffle window of {first.name}")

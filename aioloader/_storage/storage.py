@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, cast
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import BLOCK_BYTES
@@ -79,7 +79,7 @@ class Storage:
         """
         if isinstance(files, list) and files and hasattr(files[0], "version"):
             return list(files)
-        searches = await to_thread.run_sync(self._plan, files)
+        searches = await to_thread.run_sync(self._plan, cast(Files, files))
         found: list[Sequence[File]] = [()] * len(searches)
         errors: dict[int, Exception] = {}
         queue = enumerate(searches)
@@ -124,16 +124,17 @@ class Storage:
         return origin.known_beside(path, size, version)
 
     def name_of(self, location: str) -> str:
-        """Return the ``File.name`` that a file at this path or URL would have."""
+        """Return the ``File.name`` that a file at this path or URL would have. It blocks."""
         if is_remote(location):
-            return Address.parse(location, self._options).name
+            return self._services.address(location).name
         return local.absolute(as_path(location), self._cwd)
 
     async def write(self, location: str, data: bytes) -> None:
         """Write a file at a path or URL. A reader sees all of it or none."""
         if is_remote(location):
+            address = await to_thread.run_sync(self._services.address, location)
             with current_scheduler():
-                await objects.upload(Address.parse(location, self._options), data)
+                await objects.upload(address, data)
         else:
             await to_thread.run_sync(_write, self.name_of(location), data)
 

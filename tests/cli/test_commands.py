@@ -219,11 +219,12 @@ def test_a_workers_traceback_stays_out_of_the_line(tmp_path):
     data = al.read_npy("a.npy")
     assert len(data) == 8
     os.remove("a.npy")
-    loader = al.DataLoader(data, 4, num_workers=1)
+    loader = al.DataLoader(data.map(np.copy), 4, num_workers=1)
     with loader, pytest.raises(FileNotFoundError) as caught:
         list(loader)
     assert "Traceback" in caught.value.__notes__[-1]
-    assert explain(caught.value) == f"No such file: {tmp_path / 'a.npy'}"
+    path = tmp_path / "a.npy"
+    assert explain(caught.value) == f"No such file: {path}. Raised by sample 0 (row 0 of {path})."
 
 
 def test_index_goes_on_past_a_damaged_file(run):

@@ -15,6 +15,8 @@ import aioloader as al
 from aioloader._cli import main
 from aioloader._datasets.api import node_of
 from tests.formats.shards import lines_of, pack, tar_samples, write
+from tests.support.server import Server
+from tests.support.stores import Hub, no_cloud  # noqa: F401
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "formats" / "v1.aiomanifest"
 SHARDS = [range(5), range(0), range(5, 6), range(6, 13)]
@@ -104,6 +106,27 @@ def test_a_stream_asks_only_for_its_own_shards(server):
     with al.DataLoader(data, 20, rank=0, world_size=2) as loader:
         assert [batch["id"].tolist() for batch in loader] == [[0, 1, 2, 3, 4, 5]]
     assert {Path(request.path).stem for request in server.requests} == {"set", "0", "2"}
+
+
+@pytest.mark.usefixtures("no_cloud")
+def test_a_manifest_on_the_hub_finds_its_shards(server, tmp_path):
+    publish(folder := tmp_path / "set", "tar")
+    (tmp_path / "cdn").mkdir()
+    with Server(tmp_path / "cdn") as cdn:
+        files = filter(Path.is_file, folder.rglob("*"))
+        Hub(server, cdn).commit({str(one.relative_to(folder)): one.read_bytes() for one in files})
+        data = al.read_tar("hf://datasets/org/name/set.aiomanifest")
+        assert run(data, workers=1) == run(al.read_tar(folder))
+
+
+def test_a_set_larger_than_the_cache_is_read_whole(server, tmp_path):
+    for number in range(24):
+        np.save(server.root / f"{number:02}.npy", np.full((16, 4096), number, np.int32))
+    main(["index", str(server.root), "--manifest", str(server.root / "set.aiomanifest")])
+    data = al.read_npy(server.url("set.aiomanifest"), cache=al.Cache(tmp_path / "cache", 3 << 20))
+    with al.DataLoader(data, 8, shuffle=True, shuffle_window=1 << 20, num_workers=2) as loader:
+        rows = np.concatenate([batch[:, 0] for batch in loader])
+    assert np.bincount(rows).tolist() == [16] * 24
 
 
 def test_a_filter_reads_its_own_columns(server):

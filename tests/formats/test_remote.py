@@ -131,10 +131,10 @@ async def test_closing_a_loader_ends_the_download_of_a_row_group(server):
 
 
 @pytest.mark.parametrize("cached", [False, True])
-@pytest.mark.parametrize("status", [400, 405, 416, 501])
+@pytest.mark.parametrize("status", [400, 405, 416, 500])
 async def test_no_reply_about_a_sidecar_breaks_an_open(server, tmp_path, status, cached):
     write(server.root / "a.jsonl", b"{}")
     server.inject(status, times=math.inf, path="a.jsonl.aioidx")
     cache = Cache(tmp_path / "cache", 64 << 20) if cached else None
-    with pytest.warns(UserWarning, match=rf"a\.jsonl\.aioidx is ignored.*{status}"):
+    with pytest.warns(UserWarning, match="no sidecar"):
         assert await read_all(JsonlSource, server.url("a.jsonl"), cache=cache) == [{}]

@@ -140,8 +140,9 @@ async def only_the_first_async(sample):
         lambda data: data.map(only_the_first),
         lambda data: data.map(only_the_first_async),
         lambda data: data.filter(only_the_first),
+        lambda data: data.filter(bool),
     ],
-    ids=["collation", "map", "async map", "filter"],
+    ids=["collation", "map", "async map", "filter", "after a filter"],
 )
 async def test_an_error_in_a_later_step_names_the_file_and_line(tmp_path, step):
     path = write(tmp_path / "a.jsonl", b'{"meta": {"a": 1}}\n\n{"meta": {"b": 2}}\n')

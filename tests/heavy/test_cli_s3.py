@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import aioloader as al
 from aioloader._cli import main
 from tests.cli.sets import write_set
@@ -25,6 +27,20 @@ def test_indexes_are_written_beside_the_objects(bucket, tmp_path, monkeypatch, c
     assert capsys.readouterr().err == ""
     with bucket.client.get_object(Bucket=bucket.name, Key="set.mindrecord1.db")["Body"] as body:
         assert body.read() == Path("set.mindrecord1.db").read_bytes()
+
+
+def test_a_manifest_is_written_into_a_bucket_and_read_from_there(bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in write_set("jsonl"):
+        bucket.put(f"rows/a b/{name}", Path(name).read_bytes())
+    manifest = bucket.url("rows/all.aiomanifest")
+    assert run(bucket, "index", bucket.url("rows"), "--manifest", manifest) == 0
+    assert list(al.read_jsonl(manifest, storage_options=bucket.options)) == [
+        {"id": n} for n in range(12)
+    ]
+    bucket.put("rows/a b/set-0.jsonl", Path("set-0.jsonl").read_bytes().replace(b"5", b"9"))
+    with pytest.raises(al.DataError, match=r"set-0\.jsonl has changed"):
+        al.read_jsonl(manifest, storage_options=bucket.options)[0]
 
 
 def test_images_under_a_prefix_are_converted(bucket, tmp_path):

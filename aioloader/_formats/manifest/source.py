@@ -12,7 +12,14 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
-from aioloader._formats.common import check_columns, edges_of, grouped, map_concurrently, run_of
+from aioloader._formats.common import (
+    check_columns,
+    check_window,
+    edges_of,
+    grouped,
+    map_concurrently,
+    run_of,
+)
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS
@@ -77,8 +84,8 @@ class ManifestSource:
         if (summary := shards.manifest.summary) is not None:
             self._options = {**self._options, "summary": summary}
         if shards.file.remote:
-            self._storage, self._open_shards = shared, OpenShards()
             await to_thread.run_sync(self._lay_out)
+            self._storage, self._open_shards = shared, OpenShards()
         else:
             self._whole = await self._open(range(len(shards)))
             self.layout = self._whole.layout
@@ -153,10 +160,8 @@ class ManifestSource:
             block_bytes=block_bytes,
             cache_bytes=self._storage.cache_bytes,
         )
-        self._storage.check_room(
-            min(window, len(block_rows)) * block_bytes,
-            f"the shuffle window of {self._shards.file.name}",
-        )
+        sizes = np.full(len(block_rows), block_bytes)
+        check_window(self._storage, self.layout, sizes, self._shards.file)
 
     async def _open(self, numbers: Sequence[int]) -> Source:
         """Open these shards as one source, and check that their rows are as listed."""

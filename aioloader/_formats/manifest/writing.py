@@ -37,7 +37,7 @@ async def write_manifest(
     storage: Storage, location: str, format: str, source: Source, files: Sequence[File]
 ) -> str:
     """Describe a source that is open with all its columns over ``files``, and return the name."""
-    name = storage.name_of(location)
+    name = await to_thread.run_sync(storage.name_of, location)
     if list(source.names) != [file.name for file in files]:
         raise ValueError("Files came or went while the set was being indexed. Run it again.")
     rows = zip(
@@ -55,7 +55,10 @@ async def write_manifest(
         window=source.layout.window,
         block_bytes=source.layout.block_bytes,
         summary=source.summary() if isinstance(source, SummarizingSource) else None,
-        shards=[Shard(path, file.size, file.version, *rest) for path, file, *rest in rows],
+        shards=[
+            Shard(path, file.size, file.version, probes, blocks)
+            for path, file, probes, blocks in rows
+        ],
     )
     await storage.write(location, await to_thread.run_sync(contents.encode, manifest))
     return name

@@ -81,7 +81,9 @@ class StreamItems:
                 yield
             return
         unfiltered = InputQueue((start.source or {}).get("read", 0))
-        stage = FilterStage(self._filters, unfiltered, queue, start, self._settings, stats)
+        stage = FilterStage(
+            self._filters, unfiltered, queue, start, self._settings, stats, self._files is not None
+        )
         async with self._reading_unfiltered(start, unfiltered), task_group() as group:
             group.start_soon(stage.run)
             yield
@@ -131,6 +133,8 @@ class FilterStage:
     start: State
     settings: Settings
     stats: StatsCollector
+    from_files: bool
+    """Whether the samples come as ``Row``s, and stay so to let later errors name their place."""
 
     async def run(self) -> None:
         at_a_time = max(self.settings.concurrency, self.settings.rows)
@@ -160,4 +164,5 @@ class FilterStage:
                 self.stats.skip(key, reason_for(result.error))
             elif result is not DROPPED:
                 own_state = self.unfiltered.source_state_at(key + 1) or {}
-                self.kept.put(result, {**own_state, "read": key + 1})
+                item = (result, *samples[key - first][1:]) if self.from_files else result
+                self.kept.put(item, {**own_state, "read": key + 1})
