@@ -120,7 +120,7 @@ def main(arguments=None):
     lines = [
         [
             name,
-            *(f"{figures[n]:,.0f} ({figures[n] / best[n]:.2f}×)" for n in (0, 1)),
+            *(f"{figures[n]:,.0f} ({figures[n] / best[n]:.2f}x)" for n in (0, 1)),
             f"{figures[2]:.2f}, {figures[3]:.2f}",
         ]
         for name, figures in medians.items()

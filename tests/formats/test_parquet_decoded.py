@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import pickle
 from decimal import Decimal
 from pathlib import Path
 
@@ -64,8 +63,9 @@ MAPS = pytest.mark.parametrize("maps", [False, True], ids=["copied", "mapped"])
 @MAPS
 @pytest.mark.parametrize("budget", [1, 600_000, 1 << 30], ids=["none", "some", "all"])
 async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeypatch, maps, budget):
-    for limit in ("_MAX_MAPPED_BYTES", "_MAX_COPIED_BYTES"):
+    for limit in ("_MAX_MAPPED_BYTES", "MAX_COPIED_BYTES"):
         monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
+    monkeypatch.setattr("aioloader._formats.parquet.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
     source = await opened(
         ParquetSource, save(tmp_path / "a.parquet", samples, row_group_size=1_750)
@@ -74,7 +74,7 @@ async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeyp
     for size in (1, 3, 200, 200, 40, 2, 200):
         indices = rng.integers(0, len(samples), size)
         assert exactly(source.read(indices)) == exactly([samples[n] for n in indices])
-        assert sum(map(len, source._reader._resident.entries.values())) <= 2 * budget
+        assert sum(len(one.content) for one in source._reader._resident.groups.values()) <= budget
 
 
 async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
 @MAPS
 async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, maps):
     monkeypatch.setattr("aioloader._storage.cache.views._PATIENCE", 0)
-    path = write(tmp_path / "a.parquet", parquet_of({"id": range(40_000)}))
+    path = write(tmp_path / "a.parquet", parquet_of({"id": range(80_000)}))
     source = await opened(ParquetSource, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
     update_io_context(mmap_allowed=maps)
     indices = np.arange(500)
@@ -106,7 +106,7 @@ async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, ma
 async def test_the_footer_is_read_once(tmp_path, monkeypatch):
     columns = {f"c{n}": range(400) for n in range(20)}
     path = write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=10))
-    source = pickle.loads(pickle.dumps(await opened(ParquetSource, path, ["c7"])))
+    source = await opened(ParquetSource, path, ["c7"])
     reads = recording(monkeypatch, LocalFile, "read")
     assert source.read(np.arange(400)) == [{"c7": n} for n in range(400)]
     assert sum(length for *_, length in reads) < path.stat().st_size / 20

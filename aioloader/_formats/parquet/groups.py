@@ -14,9 +14,10 @@ from aioloader._base.arrays import Indices, distinct
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import hold_all
-from aioloader._formats.common import edges_of, map_concurrently, run_of
+from aioloader._formats.common import edges_of, map_concurrently
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Footer
+from aioloader._formats.parquet.runs import RunFinder
 from aioloader._formats.parquet.schema import ColumnType
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
@@ -49,6 +50,7 @@ class RowGroups:
         self.sizes = np.concatenate([footer.decoded_bytes(self._columns) for footer in footers])
         """An estimate of each row group's bytes once decoded."""
         self.first_rows = edges_of(self.rows)
+        self.group_of = RunFinder(self.first_rows[1:])
         self.first_of_file = edges_of([len(footer.rows) for footer in footers])
         self._is_small = int(self.sizes.sum()) < _WORTH_WORKERS_BYTES
         self._entries: dict[int, DecodedEntry] = {}
@@ -82,7 +84,7 @@ class RowGroups:
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
         """Decode the row groups of these rows on entry, and pin them if they are few."""
-        groups = run_of(self.first_rows, indices)
+        groups = self.group_of(indices)
         if len(present := _distinct(groups)) > _MAX_PINS:
             return self._prepare(present)
         # Shuffled batches start on different row groups, which are so decoded in parallel.

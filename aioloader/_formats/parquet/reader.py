@@ -5,37 +5,31 @@ has cost about as much as loading it would, it is made resident: mapped where a 
 or else copied. Rows of all resident row groups are then gathered together by array operations.
 """
 
-import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Bytes, Indices
+from aioloader._base.arrays import Array, Indices
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
 from aioloader._base.gather import gather_rows
-from aioloader._base.mapping import Window
 from aioloader._base.progress import maybe_yield
 from aioloader._formats.common import edges_of, grouped, run_of
 from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.records import Buffer, Plan, Segment, read_segments
+from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, Loaded, Resident
 from aioloader._storage.cache.decoded import Reader
 from aioloader._storage.local import mapped
 
 _MAX_MAPPED_BYTES = 1 << 30
-_MAX_COPIED_BYTES = 160 << 20
-_MIN_MAP_BYTES = 128 << 10
-"""Smaller entries are copied, which also keeps the number of maps under the system's limit."""
+_MIN_MAP_BYTES = 512 << 10
+"""Smaller entries are copied. A map must be checked for each batch, and a process has few."""
 _MAX_ROW_BYTES = 4096
 """For larger rows, a system call costs little beside the copying."""
 _LOADED_PER_READ = 16 << 10
 """The bytes that can be made resident in about the time that reading one row takes."""
 _READS_PER_OPEN = 64
-
-_FIRST_ROW, _END_ROW, _TABLE, _ENTRY, _ENTRY_BYTES, _PLAN, _GROUP = range(7)
 
 
 class Rows(NamedTuple):
@@ -56,26 +50,12 @@ class _Stored(NamedTuple):
     spans: list[list[Buffer | None]]
 
 
-@dataclass(frozen=True)
-class _Resident:
-    """The resident row groups. It never changes, so threads read it with no lock."""
-
-    entries: dict[int, Bytes] = dataclasses.field(default_factory=dict)
-    """Each one's bytes, the oldest first."""
-    segments: Indices = dataclasses.field(default_factory=lambda: np.zeros((7, 0), np.int64))
-    """A column for each segment, in the order of their rows. Its offsets are addresses."""
-    plans: dict[Plan, int] = dataclasses.field(default_factory=dict)
-    memory: Bytes = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint8))
-    """From the lowest entry to the end of the highest. The gaps must never be touched."""
-    address: int = 0
-
-
 class RowReader:
     """Reads rows by their index in the dataset, blocking. Several threads may use it at once."""
 
     def __init__(self, groups: RowGroups, cache_bytes: int | None) -> None:
         self._groups, self._cache_bytes = groups, cache_bytes
-        self._resident = _Resident()
+        self._resident = Resident.empty()
         self._reads: dict[int, int] = {}
         """The reads from each row group's file since it was last resident."""
 
@@ -84,64 +64,68 @@ class RowReader:
 
     def read(self, indices: Indices) -> list[Rows]:
         """Return these rows, as one part for each plan."""
-        resident, parts = self._resident, list[_Stored]()
-        segments, absent = _locate(resident, indices)
-        if resident.entries:
-            self._mark_stale(resident, segments, absent)
-        if not absent.any():
-            parts += self._gather(resident, indices, segments, np.arange(len(indices)))
-        else:
+        resident = self._resident
+        segments, absent = resident.locate(indices)
+        if resident.has_maps:
+            for group in self._stale(resident, segments[~absent] if absent.any() else segments):
+                absent |= resident.segments.group.take(segments, mode="clip") == group
+        if absent.any():
             present = np.flatnonzero(~absent)
-            parts += self._gather(resident, indices[present], segments[present], present)
+            parts = [*self._gather(resident, indices[present], segments[present], present)]
             parts += self._read_absent(indices, np.flatnonzero(absent))
+        else:
+            parts = [*self._gather(resident, indices, segments, np.arange(len(indices)))]
         by_plan: dict[Plan, list[_Stored]] = {}
         for part in parts:
             by_plan.setdefault(part.plan, []).append(part)
-        merged = map(_merged, by_plan.values())
-        return [Rows(one.plan, one.positions, one.plan.decode(*one[2:])) for one in merged]
+        return [
+            Rows(plan, positions, plan.decode(table, spans))
+            for plan, positions, table, spans in map(_merged, by_plan.values())
+        ]
 
-    def _mark_stale(self, resident: _Resident, segments: Indices, absent: Array) -> None:
-        """Mark as absent the rows of mapped entries that have since been damaged or replaced."""
-        if not _may_map():
-            return
+    def _stale(self, resident: Resident, segments: Indices) -> list[int]:
+        """Return the mapped row groups of these segments that were damaged or replaced since."""
         known = resident.segments
-        used = np.flatnonzero(np.bincount(segments[~absent] if absent.any() else segments))
-        for group in set(known[_GROUP][used[known[_ENTRY_BYTES][used] >= _MIN_MAP_BYTES]].tolist()):
-            if self._groups.entry(group).view() is not resident.entries[group]:
-                absent |= known[_GROUP][segments] == group
+        used = np.bincount(segments, minlength=len(known.group)) * known.is_mapped > 0
+        return [
+            group
+            for group in set(known.group[used].tolist())
+            if not _may_map()
+            or self._groups.entry(group).view() is not resident.groups[group].content
+        ]
 
     def _gather(
-        self, resident: _Resident, indices: Indices, segments: Indices, positions: Indices
+        self, resident: Resident, indices: Indices, segments: Indices, positions: Indices
     ) -> Iterator[_Stored]:
         if not len(indices):
             return
-        known, plans = resident.segments, list(resident.plans)
-        alike = [(0, slice(None))] if len(plans) == 1 else grouped(known[_PLAN][segments])
+        known, plans = resident.segments, resident.plans
+        alike = [(0, slice(None))] if len(plans) == 1 else grouped(known.plan[segments])
         for number, rows in alike:
             plan, own = plans[number], segments[rows]
             width = plan.record.itemsize
-            starts = (indices[rows] - known[_FIRST_ROW][own]) * width + known[_TABLE][own]
+            starts = (indices[rows] - known.first_row[own]) * width + known.table[own]
             records = np.empty((len(own), width), np.uint8)
             gather_rows(resident.memory, starts - resident.address, records)
             table, spans = records.reshape(-1).view(plan.record), []
             for span in range(plan.spans):
                 starts, lengths = table["spans"][:, span].T
-                if (outside := _outside(starts, lengths, known[_ENTRY_BYTES][own])).any():
-                    raise self._damaged(int(known[_GROUP][own[outside.argmax()]]))
-                starts = starts + (known[_ENTRY][own] - resident.address)
+                if (outside := _outside(starts, lengths, known.entry_bytes[own])).any():
+                    raise self._damaged(int(known.group[own[outside.argmax()]]))
+                starts = starts + (known.entry[own] - resident.address)
                 spans.append(_with_nulls(mapped.slices(resident.memory, starts, lengths), lengths))
             yield _Stored(plan, positions[rows], table, spans)
 
     def _read_absent(self, indices: Indices, positions: Indices) -> list[_Stored]:
         """Read rows whose row groups are not resident, and make those resident that are due."""
         groups, parts = self._groups, list[_Stored]()
-        loaded: dict[int, tuple[Bytes, list[Segment]]] = {}
+        loaded: dict[int, Loaded] = {}
         waiting: list[Indices] = []
-        room = self._budget()
-        for group, rows in grouped(run_of(groups.first_rows, indices[positions])):
+        room = min(self._max_bytes(), MAX_COPIED_BYTES)
+        for group, rows in grouped(groups.group_of(indices[positions])):
             own = positions[rows]
             with groups.entry(group).opened() as file:
-                if file.size <= room and self._is_due(group, file.size, len(own)):
+                if self._is_due(group, file.size, len(own)) and (file.size <= room or not loaded):
                     loaded[group], room = self._load(group, file), room - file.size
                     waiting.append(own)
                 else:
@@ -149,23 +133,10 @@ class RowReader:
                     parts += self._read_file(group, file, inner, own)
             maybe_yield()
         if loaded:
-            resident = self._resident = self._with(self._resident, loaded)
+            resident = self._resident = self._resident.adding(loaded, self._max_bytes())
             own = np.sort(np.concatenate(waiting))
-            parts += self._gather(resident, indices[own], _locate(resident, indices[own])[0], own)
+            parts += self._gather(resident, indices[own], resident.locate(indices[own])[0], own)
         return parts
-
-    def _load(self, group: int, file: Reader) -> tuple[Bytes, list[Segment]]:
-        if _is_mapped(file.size):
-            entry = self._groups.entry(group).view()
-        else:
-            entry = np.frombuffer(file.read([0], [file.size])[0], np.uint8)
-        return entry, self._segments(group, lambda at, n: entry[at : at + n].tobytes(), len(entry))
-
-    def _segments(self, group: int, read: Callable[[int, int], bytes], size: int) -> list[Segment]:
-        try:
-            return read_segments(read, size, int(self._groups.rows[group]))
-        except (ValueError, TypeError, IndexError):
-            raise self._damaged(group) from None
 
     def _read_file(
         self, group: int, file: Reader, rows: Indices, positions: Indices
@@ -175,11 +146,11 @@ class RowReader:
         numbers, plans = run_of(first_rows, rows), dict[Plan, int]()
         kinds = np.array([plans.setdefault(segment.plan, len(plans)) for segment in segments])
         tables = np.array([segment.table for segment in segments])
-        for kind, own in grouped(kinds[numbers]):
+        for kind, own in [(0, slice(None))] if len(plans) == 1 else grouped(kinds[numbers]):
             plan = list(plans)[kind]
             width = plan.record.itemsize
             starts = tables[numbers[own]] + (rows[own] - first_rows[numbers[own]]) * width
-            records = bytearray().join(_read_ranges(file, starts, np.full(len(own), width)))
+            records = bytearray().join(_read_ranges(file, starts, np.full(len(starts), width)))
             table, spans = np.frombuffer(records, plan.record), []
             for span in range(plan.spans):
                 starts, lengths = table["spans"][:, span].T
@@ -193,50 +164,34 @@ class RowReader:
         """Count some reads from a row group's file, and tell whether to make it resident."""
         total = int(self._groups.rows[group])
         reads = self._reads.pop(group, 0) + rows + _READS_PER_OPEN
+        largest = min(self._max_bytes() // 2, max(total * _MAX_ROW_BYTES, _MIN_MAP_BYTES))
         # Whoever reads a whole row group at once will not be back for more.
-        if (
-            size > min(self._budget() // 2, max(total * _MAX_ROW_BYTES, _MIN_MAP_BYTES))
-            or rows >= total
-        ):
+        if size > largest or rows >= total:
             return False
         if reads * _LOADED_PER_READ < size:
             self._reads[group] = reads
-        return group not in self._reads
+            return False
+        return True
 
-    def _budget(self) -> int:
+    def _load(self, group: int, file: Reader) -> Loaded:
+        if is_mapped := file.size >= _MIN_MAP_BYTES and _may_map():
+            content = self._groups.entry(group).view()
+        else:
+            content = np.frombuffer(file.read([0], [file.size])[0], np.uint8)
+        segments = self._segments(group, lambda at, n: content[at : at + n].tobytes(), len(content))
+        return Loaded(content, is_mapped, int(self._groups.first_rows[group]), segments)
+
+    def _segments(self, group: int, read: Callable[[int, int], bytes], size: int) -> list[Segment]:
+        try:
+            return read_segments(read, size, int(self._groups.rows[group]))
+        except (ValueError, TypeError, IndexError):
+            raise self._damaged(group) from None
+
+    def _max_bytes(self) -> int:
         if not _may_map():
-            return _MAX_COPIED_BYTES
+            return MAX_COPIED_BYTES
         # A mapped entry keeps its room on the disk after the cache has evicted it.
         return min(_MAX_MAPPED_BYTES, self._cache_bytes or _MAX_MAPPED_BYTES)
-
-    def _with(self, old: _Resident, loaded: dict[int, tuple[Bytes, list[Segment]]]) -> _Resident:
-        """Return the resident row groups with these added, less the oldest that leave no room."""
-        plans, added = dict(old.plans), []
-        for group, (entry, segments) in loaded.items():
-            row, address = int(self._groups.first_rows[group]), entry.ctypes.data
-            for rows, table, plan in segments:
-                number = plans.setdefault(plan, len(plans))
-                added.append((row, row + rows, address + table, address, len(entry), number, group))
-                row += rows
-        kept, total, copied = dict[int, Bytes](), 0, 0
-        budget = self._budget()
-        new = {group: entry for group, (entry, _) in loaded.items()}
-        for group, entry in itertools.chain(new.items(), reversed(old.entries.items())):
-            total += len(entry)
-            copied += 0 if _is_mapped(len(entry)) else len(entry)
-            if group not in new and (total > budget or copied > _MAX_COPIED_BYTES):
-                break
-            kept.setdefault(group, entry)
-        stay = np.isin(old.segments[_GROUP], list(kept.keys() - new.keys()))
-        known = np.concatenate([old.segments[:, stay], np.array(added, np.int64).T], axis=1)
-        known = np.ascontiguousarray(known[:, known[_FIRST_ROW].argsort(kind="stable")])
-        used, known[_PLAN] = np.unique(known[_PLAN], return_inverse=True)
-        every = list(plans)
-        plans = {every[number]: place for place, number in enumerate(used.tolist())}
-        entries = dict(reversed(kept.items()))
-        low, high = int(known[_ENTRY].min()), int((known[_ENTRY] + known[_ENTRY_BYTES]).max())
-        memory = np.asarray(Window(low, high - low, entries, writable=False))
-        return _Resident(entries, known, plans, memory, low)
 
     def _damaged(self, group: int) -> DataError:
         where = self._groups.describe(group).where
@@ -245,18 +200,6 @@ class RowReader:
 
 def _may_map() -> bool:
     return mapped.AVAILABLE and io_context().mmap_allowed
-
-
-def _is_mapped(size: int) -> bool:
-    return size >= _MIN_MAP_BYTES and _may_map()
-
-
-def _locate(resident: _Resident, indices: Indices) -> tuple[Indices, Array]:
-    """Return the resident segment that each row is in, and which rows are in none."""
-    if not resident.entries:
-        return indices, np.ones(len(indices), bool)
-    segments = resident.segments[_FIRST_ROW].searchsorted(indices, "right") - 1
-    return segments, (segments < 0) | (indices >= resident.segments[_END_ROW][segments])
 
 
 def _outside(starts: Indices, lengths: Indices, size: Indices | int) -> Array:
