@@ -116,7 +116,7 @@ def test_a_manifest_on_the_hub_finds_its_shards(server, tmp_path):
         files = filter(Path.is_file, folder.rglob("*"))
         Hub(server, cdn).commit({str(one.relative_to(folder)): one.read_bytes() for one in files})
         data = al.read_tar("hf://datasets/org/name/set.aiomanifest")
-        assert run(data, workers=1) == run(al.read_tar(folder))
+        assert list(data) == tar_samples(range(13), size=10)
 
 
 def test_a_set_larger_than_the_cache_is_read_whole(server, tmp_path):
