@@ -44,13 +44,15 @@ def element_counts(data: Bytes, lengths: Indices) -> Indices:
 
     No count exceeds its array's bytes, so memory may be allocated by them.
     """
+    counts: Indices
     if native.compiled is not None:
-        counts: Indices = np.empty(len(lengths), np.int64)
+        counts = np.empty(len(lengths), np.int64)
         _raise_for(native.compiled.count_integers(data, native.int64s(lengths), counts))
         return counts
     if np.count_nonzero(lengths < _COUNT.itemsize):
         raise Malformed(_NO_COUNT)
-    counts = words(data, _COUNT)[lengths.cumsum() - lengths].astype(np.int64)
+    stored: Array = words(data, _COUNT)[lengths.cumsum() - lengths]
+    counts = stored.astype(np.int64)
     if np.count_nonzero(_COUNT.itemsize + ((counts + 3) >> 2) + counts > lengths):
         raise Malformed(_COUNT_TOO_LARGE)
     return counts
