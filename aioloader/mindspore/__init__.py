@@ -16,7 +16,6 @@ from aioloader.mindspore._errors import MRMDefineCategoryError, ParamTypeError, 
 from aioloader.mindspore._files import set_dec_mode, set_enc_key, set_enc_mode
 from aioloader.mindspore._minddataset import MindDataset
 from aioloader.mindspore._readers import FileReader, MindPage
-from aioloader.mindspore._records import FileWriter
 from aioloader.mindspore._samplers import (
     DistributedSampler,
     PKSampler,
@@ -26,6 +25,7 @@ from aioloader.mindspore._samplers import (
     SubsetSampler,
     WeightedRandomSampler,
 )
+from aioloader.mindspore._writer import FileWriter
 
 # ``zip`` is left out, so that ``import *`` does not hide the built-in one.
 __all__ = [

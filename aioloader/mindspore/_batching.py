@@ -11,7 +11,7 @@ import numpy as np
 
 from aioloader.mindspore import _checks
 from aioloader.mindspore._cells import Padding, Row, returned, stack, stack_padded
-from aioloader.mindspore._nodes import Node, Rows, Run
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
 from aioloader.mindspore._steps import Names, Splice, places
 from aioloader.mindspore._transforms import label
 
@@ -66,8 +66,8 @@ def _stacked(columns: Names, rows: Sequence[Row], paddings: Mapping[str, Padding
     ]
 
 
-def _spelled_out(pad_info: Mapping[str, Padding], columns: Names) -> Mapping[str, Padding]:
-    """An empty ``pad_info`` pads every column to the longest in the batch."""
+def _paddings_for(pad_info: Mapping[str, Padding], columns: Names) -> Mapping[str, Padding]:
+    """Return the padding of each column. An empty ``pad_info`` pads all to their longest."""
     places(list(pad_info), columns)
     return pad_info or dict.fromkeys(columns, (None, None))
 
@@ -98,10 +98,10 @@ def _column(name: str, result: Any) -> Any:
     return stack(name, [c if isinstance(c, np.ndarray) else returned(c) for c in result])
 
 
-class Batch(Node):
+class Batch(PipelineNode):
     def __init__(
         self,
-        child: Node,
+        child: PipelineNode,
         batch_size: BatchSize,
         drop_remainder: bool,
         *,
@@ -121,19 +121,19 @@ class Batch(Node):
         whole, rest = divmod(super().size(), self.batch_size)
         return whole + (rest > 0 and not self._drop)
 
-    def skip_unread(self, rows: int, run: Run) -> bool:
+    def skip_unread(self, rows: int, run: PipelineRun) -> bool:
         size = self.batch_size
         if unread := isinstance(size, int) and self.children[0].skip_unread(rows * size, run):
             run.skipped[self] = rows
         return unread
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         columns, groups = super().columns(), self._groups(rows, run.epoch, run.skipped.pop(self, 0))
         if batch_map := self._map:
             splice, threads = batch_map.splice(columns), run.threads(batch_map.workers)
             yield from threads.map(lambda group: batch_map.apply(splice, *group), groups)
         else:
-            paddings = {} if self._pad_info is None else _spelled_out(self._pad_info, columns)
+            paddings = {} if self._pad_info is None else _paddings_for(self._pad_info, columns)
             yield from (_stacked(columns, group, paddings) for group, _ in groups)
 
     def _groups(
@@ -159,10 +159,10 @@ class Batch(Node):
         return {"op_type": "Batch", "batch_size": size, "drop_remainder": self._drop}
 
 
-class Buckets(Node):
+class Buckets(PipelineNode):
     def __init__(
         self,
-        child: Node,
+        child: PipelineNode,
         inputs: Names,
         boundaries: list[int],
         sizes: list[int],
@@ -189,7 +189,7 @@ class Buckets(Node):
     def size(self) -> int:
         return self.count()
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         columns = self.columns()
         chosen = places(self._inputs, columns)
         buckets: list[list[Row]] = [[] for _ in self._sizes]
@@ -206,7 +206,7 @@ class Buckets(Node):
                 yield _stacked(columns, rest, self._paddings(number, columns))
 
     def _paddings(self, bucket: int, columns: Names) -> Mapping[str, Padding]:
-        paddings = dict(_spelled_out(self._pad_info, columns))
+        paddings = dict(_paddings_for(self._pad_info, columns))
         for name, (shape, fill) in paddings.items():
             if self._to_boundary and shape and None in shape:
                 if bucket == len(self._boundaries):

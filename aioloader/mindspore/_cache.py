@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from aioloader._base.extras import require
 from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cells import Row
-from aioloader.mindspore._tier import Key, Tier
+from aioloader.mindspore._sqlite_store import Key, SqliteStore
 
 _NONCE = 12
 
@@ -52,65 +52,70 @@ class DatasetCache:
 
     def get_stat(self) -> CacheStat:
         """Count the session's rows in memory and on disk, and give their mean size in bytes."""
-        counts, sizes = zip(*(tier.usage() for tier in self._tiers()), strict=True)
+        counts, sizes = zip(*(store.usage() for store in self._stores()), strict=True)
         return CacheStat(counts[0], sum(counts[1:]), sum(sizes) // max(1, sum(counts)))
 
-    def _tiers(self) -> list[Tier]:
+    def _stores(self) -> list[SqliteStore]:
         name, ours = f"session-{self.session_id}.v1", f"aioloader-sessions-{os.getuid()}"
         candidates = (os.environ.get("XDG_RUNTIME_DIR", ""), "/dev/shm")
         memory = next((c for c in candidates if os.access(c, os.W_OK)), tempfile.gettempdir())
         limit = min(self.size << 20 or 2**63, shutil.disk_usage(memory).total // 2)
-        tiers = [Tier(os.path.join(memory, ours), name, limit)]
+        stores = [SqliteStore(os.path.join(memory, ours), name, limit)]
         if self.spilling:
             disk = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-            tiers.append(Tier(os.path.join(disk, ours), f"{name}.spill", None))
-        return tiers
+            stores.append(SqliteStore(os.path.join(disk, ours), f"{name}.spill", None))
+        return stores
 
-    def _shelf(self, recipe: object, secrets: Iterable[bytes | None]) -> "Shelf":
-        """Return the rows of one pipeline. Those of encrypted files are kept encrypted."""
-        name = hashlib.sha256(repr(recipe).encode()).digest()[:16]
+    def _namespace(self, pipeline: object, secrets: Iterable[bytes | None]) -> "CacheNamespace":
+        """Return the part of the cache that holds one pipeline's rows.
+
+        ``secrets`` are the keys of its files. If any has one, the rows are stored encrypted.
+        """
+        name = hashlib.sha256(repr(pipeline).encode()).digest()[:16]
         keys = sorted({secret for secret in secrets if secret})
-        seal = hashlib.sha256(name + repr(keys).encode()).digest() if keys else None
-        return Shelf(self._tiers(), name, seal)
+        encryption_key = hashlib.sha256(name + repr(keys).encode()).digest() if keys else None
+        return CacheNamespace(self._stores(), name, encryption_key)
 
 
 @dataclass(frozen=True)
-class Shelf:
-    tiers: Sequence[Tier]
+class CacheNamespace:
+    """The cached rows of one pipeline, in stores that are tried in turn: memory, then disk."""
+
+    stores: Sequence[SqliteStore]
     name: bytes
-    seal: bytes | None
+    encryption_key: bytes | None
 
     def fetch(self, keys: Sequence[Key], compute: Callable[[Any], Iterable[Row]]) -> Iterator[Row]:
         """Yield the row of each key. ``compute`` is given the missing keys, and is read lazily."""
         entries: dict[Key, bytes] = {}
-        for tier in self.tiers:
+        for store in self.stores:
             if missing := [key for key in keys if key not in entries]:
-                entries |= tier.get(self.name, missing)
-        rows = [self._open(entries[key]) if key in entries else None for key in keys]
+                entries |= store.get(self.name, missing)
+        rows = [self._decode(entries[key]) if key in entries else None for key in keys]
         missing = list(dict.fromkeys(k for k, row in zip(keys, rows, strict=True) if row is None))
         computed, fresh = iter(compute(missing) if missing else ()), dict[Key, bytes]()
         for key, row in zip(keys, rows, strict=True):
             if row is None and key not in fresh:
                 row = next(computed)
-                fresh[key] = self._close(row)
+                fresh[key] = self._encode(row)
                 if len(fresh) == len(missing):
                     self._store(fresh)
             # A key that repeats gets a copy, since a later map may change its row in place.
-            yield row or self._open(fresh[key]) or ()
+            yield row or self._decode(fresh[key]) or ()
 
     def _store(self, entries: dict[Key, bytes]) -> None:
-        for tier in self.tiers:
-            entries = tier.put(self.name, entries) if entries else {}
+        for store in self.stores:
+            entries = store.put(self.name, entries) if entries else {}
 
-    def _close(self, row: Row) -> bytes:
+    def _encode(self, row: Row) -> bytes:
         entry = _entries.encode(row)
-        if self.seal is None:
+        if self.encryption_key is None:
             return entry
         nonce = os.urandom(_NONCE)
         return nonce + bytes(self._cipher().encrypt(nonce, entry, None))
 
-    def _open(self, entry: bytes) -> Row | None:
-        if self.seal is not None:
+    def _decode(self, entry: bytes) -> Row | None:
+        if self.encryption_key is not None:
             try:
                 entry = self._cipher().decrypt(entry[:_NONCE], entry[_NONCE:], None)
             except (_crypto("exceptions").InvalidTag, ValueError):
@@ -118,7 +123,7 @@ class Shelf:
         return _entries.decode(entry)
 
     def _cipher(self) -> Any:
-        return _crypto("hazmat.primitives.ciphers.aead").AESGCM(self.seal)
+        return _crypto("hazmat.primitives.ciphers.aead").AESGCM(self.encryption_key)
 
 
 def _crypto(module: str) -> Any:

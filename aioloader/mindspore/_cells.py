@@ -1,4 +1,4 @@
-"""Values as MindSpore has them: each is an array, or a dict that a map returned."""
+"""Cells, the values in a row. As in MindSpore, each is an array or a dict from a map."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias

@@ -16,11 +16,11 @@ from aioloader.mindspore._batching import (
 )
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._foreign import ForeignNode, is_mindspores
-from aioloader.mindspore._hooks import Callbacks, Gate, gates
-from aioloader.mindspore._inspection import Inspected
+from aioloader.mindspore._hooks import Callbacks, SyncWait, sync_waits
+from aioloader.mindspore._indexed import Batching, IndexedNode
+from aioloader.mindspore._inspection import DatasetGetters
 from aioloader.mindspore._iterators import RowIterator
-from aioloader.mindspore._nodes import Node
-from aioloader.mindspore._prefix import Batching, Prefix
+from aioloader.mindspore._nodes import PipelineNode
 from aioloader.mindspore._saving import save
 from aioloader.mindspore._splitting import split
 from aioloader.mindspore._steps import Map, Project, Rename, Step
@@ -28,13 +28,13 @@ from aioloader.mindspore._steps import Map, Project, Rename, Step
 Columns = str | list[str]
 
 
-class Dataset(Inspected):
+class Dataset(DatasetGetters):
     """A pipeline. Operations return a new one, and read nothing unless they say so."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: PipelineNode) -> None:
         self._node = node
 
-    def _over(self, node: Node, inputs: Sequence[Any] | None = None) -> "Dataset":
+    def _over(self, node: PipelineNode, inputs: Sequence[Any] | None = None) -> "Dataset":
         """Return the dataset of an operation on this one, or on ``inputs``."""
         dataset = Dataset(node)
         dataset.children = [self] if inputs is None else list(inputs)
@@ -42,7 +42,7 @@ class Dataset(Inspected):
 
     def _then(self, step: Step) -> "Dataset":
         node = self._node
-        if isinstance(node, Prefix) and not node.batching:
+        if isinstance(node, IndexedNode) and not node.batching:
             return self._over(node.then(step))
         return self._over(_stages.Apply(node, step))
 
@@ -61,7 +61,8 @@ class Dataset(Inspected):
     ) -> "Dataset":
         """Apply functions in turn to ``input_columns``, or else to the first column.
 
-        They run on threads of this process, or in worker processes if ``python_multiprocessing``.
+        They run on threads of this process, or in forks of it if ``python_multiprocessing``.
+        MindSpore's own transforms may run in forks without that.
         """
         functions = tuple(operations) if isinstance(operations, list | tuple) else (operations,)
         if not functions or any(isinstance(f, type) or not callable(f) for f in functions):
@@ -130,7 +131,7 @@ class Dataset(Inspected):
     def shuffle(self, buffer_size: int) -> "Dataset":
         """Shuffle through a buffer of this many rows."""
         _checks.integer("buffer_size", buffer_size, 2)
-        if any(gates(self._node)):
+        if any(sync_waits(self._node)):
             raise RuntimeError("shuffle cannot follow sync_wait: its buffer would never fill.")
         return self._over(_stages.BufferedShuffle(self._node, buffer_size))
 
@@ -140,7 +141,7 @@ class Dataset(Inspected):
         """Find the size now, and cut the rows into parts of these sizes or fractions."""
         return tuple(self._like(part) for part in split(self._node, sizes, randomize))
 
-    def _like(self, node: Node) -> "Dataset":
+    def _like(self, node: PipelineNode) -> "Dataset":
         return self._over(node)
 
     def concat(self, datasets: "Dataset | list[Dataset]") -> "Dataset":
@@ -187,7 +188,7 @@ class Dataset(Inspected):
             return self._over(Batch(node, size, drop_remainder, batch_map=batch_map))
         if inputs:
             raise ValueError("input_columns needs a per_batch_map.")
-        if isinstance(node, Prefix) and not node.batching and isinstance(size, int):
+        if isinstance(node, IndexedNode) and not node.batching and isinstance(size, int):
             return self._over(node.batched(Batching(size, drop_remainder)))
         return self._over(Batch(node, size, drop_remainder))
 
@@ -246,9 +247,9 @@ class Dataset(Inspected):
         """Let ``num_batch`` batches pass this point, and as many after each ``sync_update``."""
         _checks.typed("condition_name", condition_name, str)
         _checks.integer("num_batch", num_batch, 1)
-        if any(gate.name == condition_name for gate, _ in gates(self._node)):
+        if any(wait.name == condition_name for wait, _ in sync_waits(self._node)):
             raise RuntimeError(f"The condition {condition_name!r} is already in use.")
-        return self._over(Gate(self._node, condition_name, num_batch, callback))
+        return self._over(SyncWait(self._node, condition_name, num_batch, callback))
 
     def sync_update(
         self, condition_name: str, num_batch: int | None = None, data: Any = None
@@ -257,9 +258,9 @@ class Dataset(Inspected):
         _checks.typed("condition_name", condition_name, str)
         if num_batch is not None and (not isinstance(num_batch, int) or num_batch < 1):
             raise RuntimeError(f"num_batch must be a positive int, not {num_batch!r}.")
-        for gate, rows in gates(self._node):
-            if gate.name == condition_name:
-                return gate.release((num_batch or gate.batches) * rows, data)
+        for wait, rows in sync_waits(self._node):
+            if wait.name == condition_name:
+                return wait.release((num_batch or wait.batches) * rows, data)
         raise RuntimeError(f"No sync_wait in this pipeline is named {condition_name!r}.")
 
     def create_dict_iterator(
@@ -301,7 +302,7 @@ class Dataset(Inspected):
         save(self._node, _checks.file_name(file_name), num_files)
 
 
-def _node_of(dataset: object) -> Node:
+def _node_of(dataset: object) -> PipelineNode:
     if isinstance(dataset, Dataset):
         return dataset._node
     if is_mindspores(dataset):

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aioloader._base.errors import DataError
 
@@ -32,7 +32,8 @@ class MRMDefineCategoryError(ValueError):
 def mindrecord_error(kind: type[E], message: str) -> E:
     """Return an error that is also of MindSpore's class of that name, if the program has it."""
     theirs = getattr(sys.modules.get("mindspore.mindrecord"), kind.__name__, None)
-    error: E = (_both(kind, theirs) if theirs else kind)(message)
+    ours: Any = kind
+    error: E = (_both(ours, theirs) if theirs else kind)(message)
     return error
 
 

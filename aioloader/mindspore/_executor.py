@@ -37,12 +37,15 @@ class Executor:
         operation = parsed[0] if len(parsed) == 1 else engine.ComposeOperation(parsed)
         self._tensor, self._execute = engine.Tensor, engine.Execute(operation)
         self._rebuild = functools.partial(self._execute.UpdateOperation, operation)
+        self._decodes = "Decode" in type(parsed[0]).__name__
         settings = engine.GlobalContext.config_manager()
         self._get_seed, self._set_seed = settings.get_seed, settings.set_seed
 
     def run(self, values: Row, seed: int | None) -> Row:
         """Return the outputs as C++ tensors. With no ``seed``, draws go on from the last call."""
         tensor = self._tensor
+        if self._decodes and isinstance(values[0], bytes):
+            values = [np.frombuffer(values[0], np.uint8), *values[1:]]
         tensors = [v if type(v) is tensor else tensor(np.asarray(v)) for v in values]
         outputs: Row = self._execute(tensors) if seed is None else self._seeded(tensors, seed)
         return outputs

@@ -78,8 +78,8 @@ def check_file(path: Any, key: bytes | None) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Opened:
-    """One version of the files."""
+class OpenedFiles:
+    """The files of a dataset as they were when they were opened."""
 
     source: MindRecordSource
     stamp: list[tuple[int, ...]]
@@ -109,7 +109,7 @@ def in_order(source: Source, step: int) -> Iterator[dict[str, Any]]:
 
 
 class Files:
-    """Opens the files on first use, and again whenever they have changed."""
+    """Opens a dataset's files on first use, and again whenever they have changed."""
 
     def __init__(self, files: str | list[str], columns: Sequence[str] | None) -> None:
         self.key = current_key()
@@ -120,7 +120,7 @@ class Files:
         else:
             self.paths = [check_file(path, self.key) for path in files]
         self._columns = list(columns) if columns else None
-        self._opened: Opened | None = None
+        self._opened: OpenedFiles | None = None
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,21 +129,21 @@ class Files:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
-    def open(self) -> Opened:
+    def open(self) -> OpenedFiles:
         """Return the files as they are now, blocking."""
         with self._lock, _checks.as_runtime_error():
             if self._opened is None or self._opened.stamp != _stamp(self._opened.source.names):
                 self._opened = self._read()
             return self._opened
 
-    def _read(self) -> Opened:
+    def _read(self) -> OpenedFiles:
         if self._columns and len(set(self._columns)) < len(self._columns):
             raise RuntimeError(f"columns_list names a column twice: {self._columns}.")
         named = [self.paths] if isinstance(self.paths, str) else self.paths
         before = _stamp(named)
         source = MindRecordSource(self.paths, self._columns, Storage(), key=self.key)
         run_blocking(source.open)
-        opened = Opened(source, _stamp(source.names))
+        opened = OpenedFiles(source, _stamp(source.names))
         # Otherwise rows of the old files could be cached under the stamp of the new ones.
         if not opened.stamp or _stamp(named) != before:
             raise UnreadableData(f"{source.names[0]} changed while it was being opened.")

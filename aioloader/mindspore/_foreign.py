@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aioloader.mindspore._cells import Row
-from aioloader.mindspore._nodes import Node, Run
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun
 from aioloader.mindspore._steps import Names
 
 
@@ -15,7 +15,7 @@ def is_mindspores(dataset: object) -> bool:
     return theirs is not None and isinstance(dataset, theirs.Dataset)
 
 
-class ForeignNode(Node):
+class ForeignNode(PipelineNode):
     """Yields the rows of one of MindSpore's own datasets."""
 
     def __init__(self, dataset: Any) -> None:
@@ -31,7 +31,7 @@ class ForeignNode(Node):
     def endless(self) -> bool:
         return bool(self._dataset.get_repeat_count() == -1)
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         epochs = self._dataset.create_tuple_iterator(output_numpy=True)
         while True:
             rows = (row for row in epochs)  # Unlike the iterator, this ends with its epoch.
@@ -44,7 +44,7 @@ class ForeignNode(Node):
         return dict(self._dataset.to_json())
 
 
-def as_generator_dataset(node: Node) -> Any:
+def as_generator_dataset(node: PipelineNode) -> Any:
     """Return one epoch of a node as MindSpore's own dataset, for the C++ code that needs one."""
 
     def rows() -> Iterator[tuple[Any, ...]]:

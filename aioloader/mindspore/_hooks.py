@@ -1,4 +1,4 @@
-"""Stages through which a training loop and a pipeline hear of each other."""
+"""``sync_wait`` and ``map(callbacks=)``, which tie a pipeline to the training loop."""
 
 import itertools
 import logging
@@ -10,14 +10,14 @@ from typing import Any
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._batching import Batch
 from aioloader.mindspore._cells import Row
-from aioloader.mindspore._nodes import Node, Rows, Run
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
 
 
-class Gate(Node):
-    """``sync_wait``: lets rows through only as ``sync_update`` allows them."""
+class SyncWait(PipelineNode):
+    """The node of ``sync_wait``, which lets rows through only as ``sync_update`` allows them."""
 
     def __init__(
-        self, child: Node, name: str, batches: int, callback: Callable[[Any], object] | None
+        self, child: PipelineNode, name: str, batches: int, callback: Callable[[Any], object] | None
     ) -> None:
         super().__init__(child)
         self.name, self.batches, self._callback = name, batches, callback
@@ -40,13 +40,13 @@ class Gate(Node):
         with self._changed:
             self._changed.notify_all()
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         for row in rows:
             if not run.probing and not self._admit(run):
                 return
             yield row
 
-    def _admit(self, run: Run) -> bool:
+    def _admit(self, run: PipelineRun) -> bool:
         timeout, stopped = config.get_callback_timeout(), run.stopped.is_set
         with self._changed:
             if not self._changed.wait_for(lambda: self._allowed > 0 or stopped(), timeout):
@@ -63,29 +63,29 @@ class Gate(Node):
         return {"op_type": "SyncWait", "condition_name": self.name, "num_batch": self.batches}
 
 
-def gates(node: Node, rows: int = 1) -> Iterator[tuple[Gate, int]]:
-    """Yield each gate, with how many of its rows make one of ``node``'s."""
-    if isinstance(node, Gate):
+def sync_waits(node: PipelineNode, rows: int = 1) -> Iterator[tuple[SyncWait, int]]:
+    """Yield each ``sync_wait`` below ``node``, with how many of its rows make one batch there."""
+    if isinstance(node, SyncWait):
         yield node, rows
     if isinstance(node, Batch) and isinstance(node.batch_size, int):
         rows *= node.batch_size
     for child in node.children:
-        yield from gates(child, rows)
+        yield from sync_waits(child, rows)
 
 
 @dataclass(frozen=True)
-class Progress:
-    """What a callback is told. Each counts from 1."""
+class CallbackParam:
+    """The position that a callback is given. Each number counts from 1."""
 
     cur_epoch_num: int
     cur_step_num_in_epoch: int
     cur_step_num: int
 
 
-class Callbacks(Node):
+class Callbacks(PipelineNode):
     """Calls the ``ds_*`` methods of ``map(callbacks=)`` around each row of the map below."""
 
-    def __init__(self, child: Node, callbacks: Sequence[Any]) -> None:
+    def __init__(self, child: PipelineNode, callbacks: Sequence[Any]) -> None:
         super().__init__(child)
         events = ("ds_begin", "ds_epoch_begin", "ds_epoch_end", "ds_step_begin", "ds_step_end")
         for callback in callbacks:
@@ -93,19 +93,19 @@ class Callbacks(Node):
                 raise TypeError(f"A callback needs one of the methods {', '.join(events)}.")
         self._callbacks = callbacks
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         if run.probing:
             yield from self.children[0].passes(run)
-        self._fire("ds_begin", Progress(0, 0, 0))
+        self._fire("ds_begin", CallbackParam(0, 0, 0))
         size = self.size()
         for number, rows in enumerate(self.children[0].passes(run)):
             yield self._watched(rows, number, size)
 
     def _watched(self, rows: Iterator[Row], number: int, size: int) -> Rows:
-        progress = Progress(number + 1, 0, number * size)
+        progress = CallbackParam(number + 1, 0, number * size)
         self._fire("ds_epoch_begin", progress)
         for step in itertools.count(1) if self.endless() else range(1, size + 1):
-            progress = Progress(number + 1, step, number * size + step)
+            progress = CallbackParam(number + 1, step, number * size + step)
             self._fire("ds_step_begin", progress)
             if (row := next(rows, None)) is None:
                 break
@@ -114,7 +114,7 @@ class Callbacks(Node):
         yield from rows
         self._fire("ds_epoch_end", progress)
 
-    def _fire(self, event: str, progress: Progress) -> None:
+    def _fire(self, event: str, progress: CallbackParam) -> None:
         for callback in self._callbacks:
             every = getattr(callback, "step_size", 1) if "step" in event else 1
             if hasattr(callback, event) and (progress.cur_step_num_in_epoch - 1) % every == 0:

@@ -1,4 +1,4 @@
-"""What a dataset can say about itself."""
+"""The methods that describe a dataset: its size, columns, shapes and initial step."""
 
 import itertools
 import json
@@ -10,17 +10,17 @@ import numpy as np
 from aioloader.mindspore import _checks
 from aioloader.mindspore._batching import Batch
 from aioloader.mindspore._foreign import as_generator_dataset
-from aioloader.mindspore._nodes import Node
-from aioloader.mindspore._prefix import Prefix
+from aioloader.mindspore._indexed import IndexedNode
+from aioloader.mindspore._nodes import PipelineNode
 from aioloader.mindspore._stages import Repeat
 
 _ESTIMATE_ROWS = 10
 
 
-class Inspected:
+class DatasetGetters:
     """The getters of ``Dataset``. Those that need a header or a row block while they read it."""
 
-    _node: Node
+    _node: PipelineNode
     _init_step: int | None = None
     children: Sequence[Any] = ()
     """The datasets that this one's operation takes its rows from."""
@@ -75,7 +75,7 @@ class Inspected:
         for node in self._lineage():
             if isinstance(node, Batch):
                 return node.batch_size if isinstance(node.batch_size, int) else -1
-            if isinstance(node, Prefix) and node.batching:
+            if isinstance(node, IndexedNode) and node.batching:
                 return node.batching.size
         return 1
 
@@ -83,7 +83,7 @@ class Inspected:
         """Return the last ``repeat``'s count: 1 if there is none, and -1 if it is endless."""
         return next((n.times or -1 for n in self._lineage() if isinstance(n, Repeat)), 1)
 
-    def _lineage(self) -> list[Node]:
+    def _lineage(self) -> list[PipelineNode]:
         """Return the operations from last to first. Of several inputs, the last one counts."""
         nodes = [self._node]
         while nodes[-1].children:

@@ -13,23 +13,24 @@ import numpy as np
 
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
-from aioloader.mindspore._hooks import Callbacks, gates
-from aioloader.mindspore._nodes import Node, Run
-from aioloader.mindspore._pump import END, Items, Pump
+from aioloader.mindspore._hooks import Callbacks, sync_waits
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun
+from aioloader.mindspore._prefetcher import END, Items, Prefetcher
 
-_TURN_SECONDS = 0.002
+_YIELD_SECONDS = 0.002
 
 
 class RowIterator:
-    """Each loop over it is one epoch, and a loop after a ``break`` goes on with the same one.
+    """Iterates over a dataset's rows or batches, with ``for`` or ``async for``.
 
+    Each loop over it is one epoch, and a loop after a ``break`` goes on with the same epoch.
     Nothing starts before the first row is asked for, and all work stops once the iterator is
     dropped. A cancelled wait loses no row.
     """
 
     def __init__(
         self,
-        node: Node,
+        node: PipelineNode,
         num_epochs: Any,
         output_numpy: Any,
         do_copy: Any,
@@ -44,21 +45,21 @@ class RowIterator:
         convert = None if output_numpy else _tensor_maker(bool(do_copy))
         self._node = node
         self._state = _State(node, num_epochs or -1, convert, as_dict, step)
-        self._turn_ends = 0.0
+        self._yield_at = 0.0
         weakref.finalize(self, self._state.stop)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        pump = self._state.current()
+        prefetcher = self._state.current()
         try:
-            item = pump.get()
+            item = prefetcher.get()
         except Exception:
             self.stop()
             raise
         if item is END:
-            self._state.finish(pump)
+            self._state.finish(prefetcher)
             raise StopIteration
         return item
 
@@ -66,19 +67,19 @@ class RowIterator:
         return self
 
     async def __anext__(self) -> Any:
-        pump = self._state.current()
-        if time.monotonic() > self._turn_ends:
+        prefetcher = self._state.current()
+        if time.monotonic() > self._yield_at:
             try:
                 await asyncio.sleep(0)  # With rows always ready, other tasks would never run.
             finally:  # Or a caller with a short timeout would be cancelled here every time.
-                self._turn_ends = time.monotonic() + _TURN_SECONDS
+                self._yield_at = time.monotonic() + _YIELD_SECONDS
         try:
-            item = await pump.aget()
+            item = await prefetcher.aget()
         except Exception:
             self._state.stop()
             raise
         if item is END:
-            self._state.finish(pump)
+            self._state.finish(prefetcher)
             raise StopAsyncIteration
         return item
 
@@ -86,58 +87,63 @@ class RowIterator:
         return list(self._node.columns())
 
     def stop(self) -> None:
-        """End the work, and wait for the row at hand. The iterator cannot be used again."""
-        if pump := self._state.stop():
-            pump.join()
+        """End the work, and wait for the row in progress. The iterator cannot be used again."""
+        if prefetcher := self._state.stop():
+            prefetcher.join()
 
     async def aclose(self) -> None:
         """Like ``stop``, without blocking the loop. If it is cancelled, the work still ends."""
-        if pump := self._state.stop():
-            await asyncio.to_thread(pump.join)
+        if prefetcher := self._state.stop():
+            await asyncio.to_thread(prefetcher.join)
 
 
 class _State:
     """An iterator's state, kept apart so that the running thread does not keep it alive."""
 
     def __init__(
-        self, node: Node, limit: int, convert: Callable[[Any], Any] | None, as_dict: bool, step: int
+        self,
+        node: PipelineNode,
+        limit: int,
+        convert: Callable[[Any], Any] | None,
+        as_dict: bool,
+        step: int,
     ) -> None:
-        self._gates = dict(gates(node))
-        for gate, rows in self._gates.items():
-            gate.reset(gate.batches * rows)
+        self._sync_waits = dict(sync_waits(node))
+        for wait, rows in self._sync_waits.items():
+            wait.reset(wait.batches * rows)
         watched = any(isinstance(each, Callbacks) for each in node.walk())
-        self._run = Run(serial=watched or bool(self._gates))
+        self._run = PipelineRun(serial=watched or bool(self._sync_waits))
         self._node, self._passes = node, node.passes(self._run)
         self._limit, self._convert, self._as_dict = limit, convert, as_dict
         self._step = step
-        self._pump: Pump | None = None
+        self._prefetcher: Prefetcher | None = None
         self._lock = threading.RLock()
 
-    def current(self) -> Pump:
+    def current(self) -> Prefetcher:
         with self._lock:
             self._run.check()
-            if self._pump is None:
+            if self._prefetcher is None:
                 if self._run.epoch == self._limit:
                     raise RuntimeError(
                         f"This iterator has given its {self._limit} epochs. Create a new one, "
                         "or raise num_epochs."
                     )
-                self._pump = Pump(self._items(), config.get_prefetch_size())
-            return self._pump
+                self._prefetcher = Prefetcher(self._items(), config.get_prefetch_size())
+            return self._prefetcher
 
-    def finish(self, pump: Pump) -> None:
+    def finish(self, prefetcher: Prefetcher) -> None:
         with self._lock:
             self._run.check()  # An epoch that was cut short must not look complete.
-            if self._pump is pump:
-                self._pump = None
+            if self._prefetcher is prefetcher:
+                self._prefetcher = None
 
-    def stop(self) -> Pump | None:
+    def stop(self) -> Prefetcher | None:
         self._run.stopped.set()
-        for gate in self._gates:
-            gate.wake()
-        if pump := self._pump:
-            pump.stop()
-        return pump
+        for wait in self._sync_waits:
+            wait.wake()
+        if prefetcher := self._prefetcher:
+            prefetcher.stop()
+        return prefetcher
 
     def _items(self) -> Items:
         with self._run.one_epoch():

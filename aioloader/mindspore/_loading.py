@@ -1,4 +1,4 @@
-"""The engine's side of a pipeline: the dataset that a ``DataLoader`` is given, and the loader."""
+"""The dataset, the batch sampler and the ``DataLoader`` that read the start of a pipeline."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,16 +16,16 @@ from aioloader._datasets.node import Node, Traits
 from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
 from aioloader._order import mix
-from aioloader.mindspore._cache import Shelf
+from aioloader.mindspore._cache import CacheNamespace
 from aioloader.mindspore._cells import Row, packed, stored
 from aioloader.mindspore._draws import PassSeeds
-from aioloader.mindspore._orders import Order
-from aioloader.mindspore._parallel import Threads
-from aioloader.mindspore._placement import Placement
+from aioloader.mindspore._orders import RowOrder
+from aioloader.mindspore._parallel import ThreadMap
+from aioloader.mindspore._placement import StepPlacement
 from aioloader.mindspore._steps import RowFunction
 
 Chunk: TypeAlias = Sequence[Array | list[Any]]
-"""Some rows by column: numbers of one shape are stacked, and other values listed."""
+"""Some rows, held by column. Numbers of one shape are one array, and other values a list."""
 
 _PLANNED_ROWS = 1 << 16
 
@@ -36,11 +36,11 @@ class Segment:
 
     apply: RowFunction
     maps: bool
-    shelf: Shelf | None
+    namespace: CacheNamespace | None
 
 
-class Chunks(Node):
-    """The source, its pads and the steps after it. A loader's batch of it is a ``Chunk``.
+class ChunkReader(Node):
+    """Reads rows of the files, or padding rows, and applies the steps. Its batches are chunks.
 
     A key is a row's number. With ``seeds``, it is ``position * len(self) + row``, since a row's
     random draws depend on its position in the pass, and a worker is told only keys and the epoch.
@@ -56,8 +56,8 @@ class Chunks(Node):
         seeds: PassSeeds | None,
     ) -> None:
         self._source, self._pad, self._pads, self._segments = source, pad, pads, segments
-        self._threads, self.seeds = Threads(threads), seeds
-        gathers = not any(segment.maps or segment.shelf for segment in segments)
+        self._threads, self.seeds = ThreadMap(threads), seeds
+        gathers = not any(segment.maps or segment.namespace for segment in segments)
         self.traits = Traits(gathers=gathers, needs_workers=True)
         self.mapped = False
         """Whether a map has run in this process."""
@@ -87,7 +87,7 @@ class Chunks(Node):
         return self._source.locate(row) if row < self._source.layout.rows else "padded_sample"
 
     def _rows(self, depth: int, keys: Indices, number: int) -> Iterator[Row]:
-        """Yield the rows after this many segments, going back no further than a cache."""
+        """Yield the rows as the first ``depth`` segments leave them, from a cache if possible."""
         if not depth:
             return self._stored(keys % len(self))
         segment = self._segments[depth - 1]
@@ -101,11 +101,11 @@ class Chunks(Node):
             seeded = zip(rows, seeds.at((wanted // len(self)).tolist()), strict=True)
             return self._threads.map(lambda pair: segment.apply(*pair), seeded)
 
-        if segment.shelf is None:
+        if segment.namespace is None:
             return compute(keys)
         rows = (keys % len(self)).tolist()
         key_of = dict(zip(rows, keys.tolist(), strict=True))
-        return segment.shelf.fetch(
+        return segment.namespace.fetch(
             rows, lambda missing: compute(np.array([key_of[r] for r in missing]))
         )
 
@@ -133,11 +133,11 @@ def _collate(samples: Sequence[tuple[Row, EarlyStacks]]) -> Chunk:
     return [_column(c) if (stack := stacks.stack_of(c)) is None else stack for c in columns]
 
 
-class Plan:
-    """A loader's ``batch_sampler``, which is pointed at another order before each pass."""
+class ChunkSampler:
+    """Cuts an order into the keys of chunks. It is given a new order before each pass."""
 
     def __init__(self) -> None:
-        self.order, self.chunk_rows = Order.of(np.arange(0)), 1
+        self.order, self.chunk_rows = RowOrder.of(np.arange(0)), 1
 
     def __len__(self) -> int:
         return -(-self.order.size // self.chunk_rows)
@@ -150,31 +150,31 @@ class Plan:
             yield from (rows[first : first + size] for first in range(0, len(rows), size))
 
 
-class Loaders:
-    """Keeps the last pool of workers up, for the next pass that needs the same of it."""
+class LoaderReuse:
+    """Keeps one idle loader with its worker processes, so that the next pass need not start any."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[object, DataLoader, Plan]] = []
+        self._idle: list[tuple[object, DataLoader, ChunkSampler]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loaders, ()
+        return LoaderReuse, ()
 
     @contextlib.contextmanager
     def lend(
-        self, chunks: Chunks, placement: Placement, seed: int, purpose: object
-    ) -> Iterator[tuple[DataLoader, Plan]]:
-        """Lend a loader for one pass. Loaders of equal ``purpose`` stand in for each other."""
-        kept = self._take() if placement.workers else None
-        if kept and kept[0] == purpose:
-            _, loader, plan = kept
+        self, chunks: ChunkReader, placement: StepPlacement, seed: int, reuse_key: object
+    ) -> Iterator[tuple[DataLoader, ChunkSampler]]:
+        """Lend a loader for one pass: the idle one if its ``reuse_key`` is equal, or a new one."""
+        kept = self._take_idle() if placement.workers else None
+        if kept and kept[0] == reuse_key:
+            _, loader, sampler = kept
         else:
             if kept:
                 kept[1].close()
-            plan = Plan()
+            sampler = ChunkSampler()
             collate = None if chunks.traits.gathers else _collate
             loader = DataLoader(
                 dataset_over(chunks),
-                batch_sampler=plan,
+                batch_sampler=sampler,
                 num_workers=placement.workers,
                 start_method=placement.start_method,
                 collate_fn=collate,
@@ -182,17 +182,17 @@ class Loaders:
             )
         reusable = bool(placement.workers)
         try:
-            yield loader, plan
+            yield loader, sampler
         except Exception:
             reusable = False
             raise
         finally:
             if reusable and not self._idle:
-                self._idle.append((purpose, loader, plan))
+                self._idle.append((reuse_key, loader, sampler))
             else:
                 loader.close()
 
-    def _take(self) -> tuple[object, DataLoader, Plan] | None:
+    def _take_idle(self) -> tuple[object, DataLoader, ChunkSampler] | None:
         try:
             return self._idle.pop()
         except IndexError:

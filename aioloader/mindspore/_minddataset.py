@@ -10,16 +10,16 @@ from aioloader.mindspore import _checks
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._dataset import Dataset
 from aioloader.mindspore._files import Files
-from aioloader.mindspore._nodes import Node, Run
-from aioloader.mindspore._orders import Order
-from aioloader.mindspore._origin import Origin
-from aioloader.mindspore._prefix import Prefix
+from aioloader.mindspore._indexed import IndexedNode
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun
+from aioloader.mindspore._orders import RowOrder
 from aioloader.mindspore._samplers import (
     DistributedSampler,
     RandomSampler,
     Sampler,
     SequentialSampler,
 )
+from aioloader.mindspore._source_spec import SourceSpec
 
 
 class MindDataset(Dataset):
@@ -31,8 +31,8 @@ class MindDataset(Dataset):
     follow the last row, before shuffling and sharding.
     """
 
-    _node: Node
-    _indexed: tuple[object, Order] | None = None
+    _node: PipelineNode
+    _first_order: tuple[object, RowOrder] | None = None
 
     def __init__(
         self,
@@ -64,43 +64,45 @@ class MindDataset(Dataset):
         _check_sampler(sampler)
         _check_padding(padded_sample, num_padded, columns_list)
         pad = copy.copy(padded_sample)
-        super().__init__(Prefix(Origin(files, sampler, pad, num_padded or 0, workers, cache)))
+        super().__init__(
+            IndexedNode(SourceSpec(files, sampler, pad, num_padded or 0, workers, cache))
+        )
 
     @property
-    def _prefix(self) -> Prefix:
-        assert isinstance(self._node, Prefix)
+    def _indexed_node(self) -> IndexedNode:
+        assert isinstance(self._node, IndexedNode)
         return self._node
 
     @property
     def sampler(self) -> Sampler:
-        return self._prefix.origin.sampler
+        return self._indexed_node.spec.sampler
 
     def add_sampler(self, new_sampler: Sampler) -> None:
         """Make ``new_sampler`` the parent of the current one."""
         _checks.typed("new_sampler", new_sampler, Sampler)
         new_sampler.add_child(self.sampler)
-        self._prefix.origin.sampler = new_sampler
+        self._indexed_node.spec.sampler = new_sampler
 
     def use_sampler(self, new_sampler: Sampler) -> None:
         """Put ``new_sampler`` in the place of the current one, over the same child."""
         _checks.typed("new_sampler", new_sampler, Sampler)
         new_sampler.add_child(self.sampler.child_sampler)
-        self._prefix.origin.sampler = new_sampler
+        self._indexed_node.spec.sampler = new_sampler
 
     def __getitem__(self, index: int) -> list[Any]:
         """Return one row of the first epoch's order, as NumPy arrays, blocking."""
         _checks.integer("index", index, 0, _checks.INT64_MAX)
-        origin, run = self._prefix.origin, Run()
-        opened, state = origin.files.open(), (self._node.state(), run.seed)
-        if self._indexed is None or self._indexed[0] != state:
-            self._indexed = state, next(origin.orders(opened, run))
-        order = self._indexed[1]
+        spec, run = self._indexed_node.spec, PipelineRun()
+        opened, state = spec.files.open(), (self._node.state(), run.seed)
+        if self._first_order is None or self._first_order[0] != state:
+            self._first_order = state, next(spec.orders(opened, run))
+        order = self._first_order[1]
         if index >= order.size:
             raise RuntimeError(f"Index {index} is out of range for {order.size} rows.")
-        return list(self._prefix.row(opened, int(order.at(np.array([index]))[0])))
+        return list(self._indexed_node.row(opened, int(order.at(np.array([index]))[0])))
 
-    def _like(self, node: Node) -> Dataset:
-        if not isinstance(node, Prefix):
+    def _like(self, node: PipelineNode) -> Dataset:
+        if not isinstance(node, IndexedNode):
             return Dataset(node)
         twin = copy.copy(self)
         twin._node = node

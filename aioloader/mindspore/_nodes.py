@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._draws import PassSeeds
-from aioloader.mindspore._parallel import Threads
+from aioloader.mindspore._parallel import ThreadMap
 from aioloader.mindspore._steps import Names
 
 Rows: TypeAlias = Generator[Row, None, None]
@@ -27,8 +27,8 @@ def _by_block() -> bool:
 
 
 @dataclass(eq=False)
-class Run:
-    """What the nodes under one iterator share."""
+class PipelineRun:
+    """The settings and state that the nodes of a pipeline share while one iterator runs it."""
 
     seed: int | None = field(default_factory=config._chosen_seed)
     """The seed of the orders."""
@@ -43,7 +43,7 @@ class Run:
     serial: bool = False
     """Whether a row must leave a stage before the next one enters it."""
     stopped: threading.Event = field(default_factory=threading.Event)
-    skipped: "dict[Node, int]" = field(default_factory=dict)
+    skipped: "dict[PipelineNode, int]" = field(default_factory=dict)
     """How far into its next pass each of these nodes starts. A node takes its entry out."""
     _open: weakref.WeakSet[Rows] = field(default_factory=weakref.WeakSet)
     _streams: Iterator[int] = field(default_factory=itertools.count)
@@ -59,8 +59,8 @@ class Run:
         if self.stopped.is_set():
             raise RuntimeError("This iterator has stopped or failed. Create a new one.")
 
-    def threads(self, workers: int | None) -> Threads:
-        return Threads(1 if self.serial else workers or config.get_num_parallel_workers())
+    def threads(self, workers: int | None) -> ThreadMap:
+        return ThreadMap(1 if self.serial else workers or config.get_num_parallel_workers())
 
     def owning(self, rows: Rows) -> Rows:
         """Have ``rows`` closed when the epoch ends, even if a traceback still refers to it."""
@@ -69,9 +69,9 @@ class Run:
 
     @contextlib.contextmanager
     def after_pass(self, action: Callable[[], object]) -> Iterator[None]:
-        """Act once a pass is over, or a later stage such as ``take`` needs no more of it.
+        """Call ``action`` when a pass ends, or a later stage such as ``take`` cuts it short.
 
-        Not after a ``break``: the caller's code has then gone on, and may have changed anything.
+        It is not called after a ``break``, since the caller may have changed anything by then.
         """
         try:
             yield
@@ -92,10 +92,10 @@ class Run:
             self.epoch += 1
 
 
-class Node:
-    """The defaults suit an operation that passes one child's rows on."""
+class PipelineNode:
+    """One operation of a pipeline. By default it has one child, and keeps its columns and size."""
 
-    def __init__(self, *children: "Node") -> None:
+    def __init__(self, *children: "PipelineNode") -> None:
         self.children = children
         self._counted: tuple[object, int] | None = None
 
@@ -106,15 +106,18 @@ class Node:
         """Return the rows in one epoch, or in one pass of an endless ``repeat``."""
         return self.children[0].size()
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
-        """Yield the rows of each pass, for ever. A pass may be left unfinished."""
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
+        """Yield an iterator of rows for each pass, for ever. A pass may be left unfinished.
+
+        A pass is one trip through this node. Below a ``repeat``, an epoch has several.
+        """
         for rows in self.children[0].passes(run):
             yield run.owning(self.transform(rows, run))
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         raise NotImplementedError
 
-    def skip_unread(self, rows: int, run: Run) -> bool:
+    def skip_unread(self, rows: int, run: PipelineRun) -> bool:
         """Make the next pass start after this many rows, if it can do so without reading them."""
         return False
 
@@ -132,15 +135,15 @@ class Node:
         """Return a value that changes when the files or samplers below do."""
         return [child.state() for child in self.children]
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["PipelineNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
 
     @contextlib.contextmanager
     def probe(self) -> Iterator[Iterator[Row]]:
-        """Look at the rows of the first epoch, on this thread."""
-        run = Run(probing=True, once=self.endless())
+        """Give the rows of the first epoch on this thread, with no callbacks and no workers."""
+        run = PipelineRun(probing=True, once=self.endless())
         with run.one_epoch():
             passes = self.passes(run)
             yield next(passes)

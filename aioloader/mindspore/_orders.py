@@ -16,7 +16,7 @@ PARTIAL_WINDOW = 1_000_000
 
 
 @dataclass(frozen=True)
-class Order:
+class RowOrder:
     """A sequence of row numbers. Its size is known without shuffling anything."""
 
     size: int
@@ -29,27 +29,27 @@ class Order:
     def part(self, start: int = 0, stop: int | None = None) -> Indices:
         return self.at(np.arange(start, self.size if stop is None else min(stop, self.size)))
 
-    def through(self, size: int, places: Callable[[Indices], Array]) -> "Order":
+    def through(self, size: int, places: Callable[[Indices], Array]) -> "RowOrder":
         """Return the order whose row ``k`` is this one's row ``places(k)``."""
-        return Order(size, lambda asked: self.at(places(asked).astype(np.int64, copy=False)))
+        return RowOrder(size, lambda asked: self.at(places(asked).astype(np.int64, copy=False)))
 
-    def with_positions(self, rows: int) -> "Order":
+    def with_positions(self, rows: int) -> "RowOrder":
         """Return the order of ``position * rows + row``, which tells a row's position too."""
-        return Order(self.size, lambda places: places * rows + self.at(places))
+        return RowOrder(self.size, lambda places: places * rows + self.at(places))
 
-    def after(self, count: int) -> "Order":
+    def after(self, count: int) -> "RowOrder":
         """Leave out this many rows at the start."""
         return self.through(self.size - count, lambda places: places + count)
 
-    def first(self, count: int | None) -> "Order":
+    def first(self, count: int | None) -> "RowOrder":
         """Keep this many rows at most. 0 keeps all, as in MindSpore."""
-        return Order(min(self.size, count or self.size), self.at)
+        return RowOrder(min(self.size, count or self.size), self.at)
 
-    def permuted(self, seed: int | None) -> "Order":
+    def permuted(self, seed: int | None) -> "RowOrder":
         shuffled = functools.cache(lambda: permutation(self.size, seed))
         return self.through(self.size, lambda places: shuffled()[places])
 
-    def windowed(self, seed: int | None) -> "Order":
+    def windowed(self, seed: int | None) -> "RowOrder":
         """Permute within each window. Windows of one size share a permutation."""
         window = PARTIAL_WINDOW
         shuffled = functools.cache(lambda size: permutation(size, seed))
@@ -67,8 +67,8 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Table:
-    """What samplers know of a dataset, for the life of one iterator. Pads follow the last row."""
+class SamplingContext:
+    """What samplers know of a dataset during one iterator. Padding rows come after the rest."""
 
     file_rows: Indices
     pads: int
@@ -76,14 +76,14 @@ class Table:
     by_block: bool
     labels: Callable[[str], list[str]]
     """Returns the text of an index field in every row."""
-    _compounded: dict[int, tuple[int, Array]] = field(default_factory=dict, init=False)
+    _cumulative: dict[int, tuple[int, Array]] = field(default_factory=dict, init=False)
 
     @property
     def rows(self) -> int:
         return int(self.file_rows.sum())
 
-    def sequence(self) -> Order:
-        return Order(self.rows + self.pads, lambda places: places)
+    def sequence(self) -> RowOrder:
+        return RowOrder(self.rows + self.pads, lambda places: places)
 
     def seed_at(self, epoch: int) -> int | None:
         return None if self.seed is None else self.seed + epoch
@@ -93,25 +93,25 @@ class Table:
             return mode
         return Shuffle.PARTIAL if self.rows > ADAPTIVE_LIMIT else Shuffle.GLOBAL
 
-    def compounded(self, size: int, epoch: int) -> Array:
+    def cumulative_permutation(self, size: int, epoch: int) -> Array:
         """Return the permutations of all epochs up to this one, applied in turn."""
-        done, order = self._compounded.get(size) or (1, permutation(size, self.seed_at(1)))
+        done, order = self._cumulative.get(size) or (1, permutation(size, self.seed_at(1)))
         for number in range(done + 1, epoch + 1):
             order = order[permutation(size, self.seed_at(number))]
-        self._compounded[size] = (epoch, order)
+        self._cumulative[size] = (epoch, order)
         return order
 
-    def files_shuffled(self, files: Array) -> Order:
+    def files_shuffled(self, files: Array) -> RowOrder:
         """Return the rows of the files in this order, and then the pads."""
         sizes = np.append(self.file_rows, self.pads)
         turns = np.append(files, len(files))
         ends = np.cumsum(sizes[turns])
         shifts = np.cumsum(sizes)[turns] - ends
-        return Order(
+        return RowOrder(
             int(ends[-1]), lambda places: places + shifts[np.searchsorted(ends, places, "right")]
         )
 
-    def rows_shuffled(self, shuffled: Callable[[int], Array]) -> Order:
+    def rows_shuffled(self, shuffled: Callable[[int], Array]) -> RowOrder:
         """Return each file's rows as ``shuffled(its row count)`` has them, and then the pads."""
         ends = np.cumsum(self.file_rows)
         shuffled = functools.cache(shuffled)
@@ -125,4 +125,4 @@ class Table:
                 rows[chosen] = shuffled(size)[places[chosen] - start].astype(np.int64) + start
             return rows
 
-        return Order(self.rows + self.pads, at)
+        return RowOrder(self.rows + self.pads, at)

@@ -13,8 +13,8 @@ _SLOW_SECONDS = 300e-6
 _SLOW_CALLS = 3
 
 
-class Threads:
-    """Maps in order. Calls stay on the caller's thread until they prove dearer than a hop."""
+class ThreadMap:
+    """Maps a function over items in order, moving to threads once its calls prove to be slow."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -53,7 +53,7 @@ class Threads:
 def _submitted(
     pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterator[T]
 ) -> Iterator[Future[R]]:
-    """A failure of ``items`` takes its turn too, after the results that came before it."""
+    """Submit each item. An error from ``items`` becomes a last future, to keep its place."""
     try:
         for item in items:
             yield pool.submit(function, item)

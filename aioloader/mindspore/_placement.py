@@ -15,7 +15,7 @@ TRANSFORM_POOL_ROWS = 256
 """From this many rows an epoch, MindSpore's own transforms repay the forking of workers."""
 
 
-class Placement(NamedTuple):
+class StepPlacement(NamedTuple):
     """Where one pass runs its steps."""
 
     loader_steps: int
@@ -24,18 +24,18 @@ class Placement(NamedTuple):
     start_method: Literal["spawn", "fork"] = "spawn"
 
 
-def place(steps: Sequence[Step], rows: int, parallelism: int) -> Placement:
+def place(steps: Sequence[Step], rows: int, parallelism: int) -> StepPlacement:
     maps = {number: step for number, step in enumerate(steps) if isinstance(step, Map)}
     if not maps:
-        return Placement(len(steps), parallelism if rows >= POOL_ROWS else 0)
+        return StepPlacement(len(steps), parallelism if rows >= POOL_ROWS else 0)
     forks = config.get_multiprocessing_start_method() == "fork" and pool_can_run()
     if any(step.processes for step in maps.values()):
-        return Placement(len(steps), parallelism, "fork" if forks else "spawn")
+        return StepPlacement(len(steps), parallelism, "fork" if forks else "spawn")
     # MindSpore's C++ transforms hold the GIL when Python calls them, so only processes can spread
     # them over the cores. The user's functions stay in this process, whose state they may change.
     rest = list(itertools.dropwhile(lambda number: not maps[number].runs_users_code, maps))
     # A cache finds a row by its number, which only the loader knows.
     cached = any(maps[number].cache for number in rest)
     if not forks or rows < TRANSFORM_POOL_ROWS or len(rest) == len(maps) or cached:
-        return Placement(len(steps))
-    return Placement(rest[0] if rest else len(steps), parallelism, "fork")
+        return StepPlacement(len(steps))
+    return StepPlacement(rest[0] if rest else len(steps), parallelism, "fork")

@@ -13,12 +13,12 @@ from aioloader.mindspore._errors import (
     ParamValueError,
     mindrecord_error,
 )
-from aioloader.mindspore._files import Files, Opened, in_order
+from aioloader.mindspore._files import Files, OpenedFiles, in_order
 
 _READ_BYTES = 4 << 20
 
 
-def _open(file_name: Any, num_consumer: Any, columns: list[str] | None = None) -> Opened:
+def _open(file_name: Any, num_consumer: Any, columns: list[str] | None = None) -> OpenedFiles:
     try:
         _checks.integer("num_consumer", num_consumer, 1)
         for path in file_name if isinstance(file_name, list) else [file_name]:

@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Array
 from aioloader._order import Shuffle
 from aioloader.mindspore import _checks, config
-from aioloader.mindspore._orders import Order, Table
+from aioloader.mindspore._orders import RowOrder, SamplingContext
 from aioloader.mindspore._random import draws, permutation
 
 _BY_FILE = (Shuffle.FILES, Shuffle.INFILE, Shuffle.PARTIAL)
@@ -53,16 +53,16 @@ class Sampler:
         """Return the samplers in the order in which they run."""
         return [*self.child_sampler._chain(), self] if self.child_sampler else [self]
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         """Sample ``order`` for this epoch, counted from 1."""
         raise NotImplementedError
 
-    def _stir(self, order: Order, table: Table, epoch: int) -> Order:
-        """Do this sampler's share of turning the last epoch's order into this epoch's."""
-        return order if self._mode is Shuffle.FALSE else order.permuted(table.seed_at(epoch))
+    def _reshuffle(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
+        """Reshuffle the last epoch's order for this epoch, if this sampler shuffles."""
+        return order if self._mode is Shuffle.FALSE else order.permuted(context.seed_at(epoch))
 
-    def _starts_over(self, table: Table) -> bool:
-        """Whether a later epoch is more than the last one's rows, stirred."""
+    def _starts_over(self, context: SamplingContext) -> bool:
+        """Tell whether each epoch samples anew, and does not just reshuffle the last one's rows."""
         return False
 
 
@@ -74,7 +74,7 @@ class SequentialSampler(Sampler):
         super().__init__(num_samples)
         self.start_index = start_index
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         start = min(max(self.start_index or 0, 0), order.size)
         return order.after(start).first(self.num_samples)
 
@@ -95,25 +95,29 @@ class RandomSampler(Sampler):
         if self._mode is Shuffle.FALSE:
             raise TypeError(f"RandomSampler needs a Shuffle mode that shuffles, not {shuffle!r}.")
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
-        mode, seed, files = table.resolve(self._mode), table.seed_at(epoch), len(table.file_rows)
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
+        mode, seed, files = (
+            context.resolve(self._mode),
+            context.seed_at(epoch),
+            len(context.file_rows),
+        )
         if mode is Shuffle.PARTIAL:
-            by_file = table.files_shuffled(permutation(files, seed))
+            by_file = context.files_shuffled(permutation(files, seed))
             return by_file.first(self.num_samples).windowed(seed)
         if mode in _BY_FILE and self.num_samples:
             raise RuntimeError(f"Shuffle.{mode.name} cannot be used with num_samples.")
         if mode is Shuffle.FILES:
-            return table.files_shuffled(table.compounded(files, epoch))
+            return context.files_shuffled(context.cumulative_permutation(files, epoch))
         if mode is Shuffle.INFILE:
-            return table.rows_shuffled(lambda size: table.compounded(size, epoch))
+            return context.rows_shuffled(lambda size: context.cumulative_permutation(size, epoch))
         if not self.replacement or not order.size:
             return order.permuted(seed).first(self.num_samples)
         count = self.num_samples or order.size
         before = (epoch - 1) * count
-        return order.through(count, lambda k: draws(order.size, table.seed_at(1), k + before))
+        return order.through(count, lambda k: draws(order.size, context.seed_at(1), k + before))
 
-    def _starts_over(self, table: Table) -> bool:
-        return self.replacement or bool(self.num_samples) or table.resolve(self._mode) in _BY_FILE
+    def _starts_over(self, context: SamplingContext) -> bool:
+        return self.replacement or bool(self.num_samples) or context.resolve(self._mode) in _BY_FILE
 
 
 class DistributedSampler(Sampler):
@@ -138,25 +142,25 @@ class DistributedSampler(Sampler):
         self.seed = config.get_seed()
         super().__init__(num_samples)
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         if not order.size:
             raise RuntimeError("A dataset with no rows cannot be sharded.")
-        if table.pads and order.size % self.num_shards:
+        if context.pads and order.size % self.num_shards:
             raise RuntimeError(
                 f"{order.size} rows and pads do not divide into {self.num_shards} shards. "
                 f"Add {-order.size % self.num_shards} to num_padded."
             )
-        mode, seed = table.resolve(self._mode), self.seed + epoch
+        mode, seed = context.resolve(self._mode), self.seed + epoch
         if mode is Shuffle.GLOBAL:
             order = order.permuted(seed)
         elif mode is Shuffle.INFILE:
-            order = table.rows_shuffled(lambda size: permutation(size, seed))
+            order = context.rows_shuffled(lambda size: permutation(size, seed))
         elif mode is not Shuffle.FALSE:
-            order = table.files_shuffled(permutation(len(table.file_rows), seed))
-        share = self._share(order, table.by_block).first(self.num_samples)
+            order = context.files_shuffled(permutation(len(context.file_rows), seed))
+        share = self._share(order, context.by_block).first(self.num_samples)
         return share.windowed(seed) if mode is Shuffle.PARTIAL else share
 
-    def _share(self, order: Order, by_block: bool) -> Order:
+    def _share(self, order: RowOrder, by_block: bool) -> RowOrder:
         total, shards, rank = order.size, self.num_shards, self.shard_id
         if self.offset >= 0:
             each, spare = divmod(total + self.offset, shards)
@@ -166,7 +170,7 @@ class DistributedSampler(Sampler):
         first, step = (rank * size, 1) if by_block else (rank, shards)
         return order.through(size, lambda places: (first + places * step) % total)
 
-    def _starts_over(self, table: Table) -> bool:
+    def _starts_over(self, context: SamplingContext) -> bool:
         return True
 
 
@@ -186,7 +190,7 @@ class SubsetSampler(Sampler):
         limit = super().get_num_samples()
         return len(self.indices) if limit is None else min(limit, len(self.indices))
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         if len(self.indices) > order.size:
             raise RuntimeError(f"{len(self.indices)} indices are more than the {order.size} rows.")
         for index in (min(self.indices), max(self.indices)) if self.indices else ():
@@ -201,8 +205,8 @@ class SubsetRandomSampler(SubsetSampler):
 
     _mode = Shuffle.GLOBAL
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
-        return super()._pick(order, table, epoch).permuted(table.seed_at(epoch))
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
+        return super()._pick(order, context, epoch).permuted(context.seed_at(epoch))
 
 
 class PKSampler(Sampler):
@@ -229,10 +233,10 @@ class PKSampler(Sampler):
         self.shuffle = shuffle
         self.class_column = class_column
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         if self.num_val < 1:
             raise RuntimeError(f"num_val must be positive, not {self.num_val}.")
-        labels = table.labels(self.class_column)
+        labels = context.labels(self.class_column)
         classes: dict[str, list[int]] = {}
         for row in order.part().tolist():
             if (
@@ -240,10 +244,10 @@ class PKSampler(Sampler):
                 and len(rows := classes.setdefault(labels[row], [])) < self.num_val
             ):
                 rows.append(row)
-        generator = np.random.default_rng(table.seed)
+        generator = np.random.default_rng(context.seed)
         drawn: list[Array] = [generator.choice(classes[c], self.num_val) for c in sorted(classes)]
-        picked = Order.of(np.array(drawn, dtype=np.int64).ravel()).first(self.num_samples)
-        return picked.permuted(table.seed_at(1)) if self.shuffle else picked
+        picked = RowOrder.of(np.array(drawn, dtype=np.int64).ravel()).first(self.num_samples)
+        return picked.permuted(context.seed_at(1)) if self.shuffle else picked
 
 
 class WeightedRandomSampler:

@@ -1,4 +1,4 @@
-"""``Dataset.save``: a schema from the first row, and then every row."""
+"""``Dataset.save``, which takes the schema from the first row."""
 
 import itertools
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from aioloader.mindspore._cells import kind
-from aioloader.mindspore._nodes import Node
-from aioloader.mindspore._records import AlreadyExists, FileWriter
+from aioloader.mindspore._nodes import PipelineNode
+from aioloader.mindspore._writer import AlreadyExists, FileWriter
 
 
-def save(node: Node, path: str, shards: int) -> None:
+def save(node: PipelineNode, path: str, shards: int) -> None:
     if node.endless():
         raise RuntimeError("An endless dataset cannot be saved. Give repeat a count.")
     writer, names = FileWriter(path, shards), node.columns()

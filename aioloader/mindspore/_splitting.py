@@ -1,4 +1,4 @@
-"""``split``: parts that never overlap, with or without a seed."""
+"""``Dataset.split``, whose parts never overlap, with or without a seed."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ from aioloader._order import Shuffle, mix
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._epochs import epochs
-from aioloader.mindspore._nodes import Node, Run
-from aioloader.mindspore._orders import Order, Table
-from aioloader.mindspore._prefix import Prefix
+from aioloader.mindspore._indexed import IndexedNode
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun
+from aioloader.mindspore._orders import RowOrder, SamplingContext
 from aioloader.mindspore._random import buffered, twister
 from aioloader.mindspore._samplers import DistributedSampler, Sampler, SequentialSampler
 
@@ -21,7 +21,7 @@ _BUFFER_ROWS = 10_000
 """The shuffle buffer behind MindSpore's ``split`` of anything but a bare source."""
 
 
-class Pin:
+class SplitSeed:
     """The seed that all parts of one split share, so they never overlap. First use fixes it.
 
     With no seed set it is a constant, so that all ranks and runs hold out the same rows.
@@ -34,24 +34,24 @@ class Pin:
         return self._fixed.setdefault(None, config._DEFAULT_SEED if current is None else current)
 
 
-class Part(Sampler):
-    """A fixed run of another chain's first epoch, mixed beforehand by ``mixing``."""
+class SplitSampler(Sampler):
+    """Takes a range of the first epoch of the samplers ``whole``, shuffled as ``mixing`` says."""
 
     def __init__(
         self,
         whole: Sequence[Sampler],
         rows: range,
         mixing: Literal["nothing", "permutation", "buffer"],
-        pin: Pin,
+        split_seed: SplitSeed,
     ) -> None:
         super().__init__()
-        self._whole, self._rows, self._mixing, self._pin = whole, rows, mixing, pin
+        self._whole, self._rows, self._mixing, self._split_seed = whole, rows, mixing, split_seed
         if mixing != "nothing" or any(each._mode is not Shuffle.FALSE for each in whole):
             self._mode = Shuffle.GLOBAL
 
-    def _pick(self, order: Order, table: Table, epoch: int) -> Order:
-        seed = self._pin.seed(table.seed)
-        whole = next(epochs(self._whole, replace(table, seed=seed)))
+    def _pick(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
+        seed = self._split_seed.seed(context.seed)
+        whole = next(epochs(self._whole, replace(context, seed=seed)))
         if self._mixing == "permutation":
             whole = whole.permuted(seed)
         elif self._mixing == "buffer":
@@ -60,22 +60,24 @@ class Part(Sampler):
         if self._rows.stop > whole.size:
             raise RuntimeError("The dataset has shrunk since it was split. Split it again.")
         part = whole.through(len(self._rows), lambda places: places + self._rows.start)
-        if seed == table.seed or self._mode is Shuffle.FALSE:
+        if seed == context.seed or self._mode is Shuffle.FALSE:
             return part
-        return part.permuted(table.seed_at(epoch))
+        return part.permuted(context.seed_at(epoch))
 
-    def _stir(self, order: Order, table: Table, epoch: int) -> Order:
+    def _reshuffle(self, order: RowOrder, context: SamplingContext, epoch: int) -> RowOrder:
         for each in self._whole:
-            order = each._stir(order, table, epoch)
-        return order.permuted(table.seed) if self._mixing == "permutation" else order
+            order = each._reshuffle(order, context, epoch)
+        return order.permuted(context.seed) if self._mixing == "permutation" else order
 
 
-class Portion(Node):
-    """One part of a split. Every pass is cut from the same first epoch, so parts never overlap."""
+class SplitNode(PipelineNode):
+    """One part of a split of rows that have no numbers. Each pass cuts the same first epoch."""
 
-    def __init__(self, child: Node, rows: range, randomize: bool, pin: Pin) -> None:
+    def __init__(
+        self, child: PipelineNode, rows: range, randomize: bool, split_seed: SplitSeed
+    ) -> None:
         super().__init__(child)
-        self._rows, self._randomize, self._pin = rows, randomize, pin
+        self._rows, self._randomize, self._split_seed = rows, randomize, split_seed
 
     def size(self) -> int:
         return len(self._rows)
@@ -83,8 +85,8 @@ class Portion(Node):
     def endless(self) -> bool:
         return False
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
-        seed = self._pin.seed(run.seed)
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
+        seed = self._split_seed.seed(run.seed)
         for number in itertools.count():
             # The child starts over for each pass, but its random draws must not.
             draw_seed = None if run.draw_seed is None else mix(run.draw_seed, number) >> 32
@@ -98,25 +100,27 @@ class Portion(Node):
         return {"op_type": "Split", "rows": rows, "randomize": self._randomize}
 
 
-def split(node: Node, sizes: Any, randomize: bool) -> list[Node]:
+def split(node: PipelineNode, sizes: Any, randomize: bool) -> list[PipelineNode]:
     _check(sizes)
     _checks.typed("randomize", randomize, bool)
-    chains = (each.origin.sampler._chain() for each in node.walk() if isinstance(each, Prefix))
+    chains = (each.spec.sampler._chain() for each in node.walk() if isinstance(each, IndexedNode))
     if any(isinstance(s, DistributedSampler) and s.num_shards > 1 for c in chains for s in c):
         raise RuntimeError("A sharded dataset cannot be split. Split first, then add_sampler.")
-    edges, pin = [0, *itertools.accumulate(_counts(sizes, node.size()))], Pin()
-    return [_part(node, range(*ends), randomize, pin) for ends in itertools.pairwise(edges)]
+    edges, split_seed = [0, *itertools.accumulate(_counts(sizes, node.size()))], SplitSeed()
+    return [_part(node, range(*ends), randomize, split_seed) for ends in itertools.pairwise(edges)]
 
 
-def _part(node: Node, rows: range, randomize: bool, pin: Pin) -> Node:
-    if not isinstance(node, Prefix) or node.batching or node.origin.pads:
-        return Portion(node, rows, randomize, pin)
+def _part(node: PipelineNode, rows: range, randomize: bool, split_seed: SplitSeed) -> PipelineNode:
+    if not isinstance(node, IndexedNode) or node.batching or node.spec.pads:
+        return SplitNode(node, rows, randomize, split_seed)
     mixing: Literal["permutation", "buffer"] = "buffer" if node.steps else "permutation"
     sampler = SequentialSampler()  # For use_sampler to replace, leaving the part as it is.
     sampler.add_child(
-        Part(node.origin.sampler._chain(), rows, mixing if randomize else "nothing", pin)
+        SplitSampler(
+            node.spec.sampler._chain(), rows, mixing if randomize else "nothing", split_seed
+        )
     )
-    return Prefix(replace(node.origin, sampler=sampler), node.steps)
+    return IndexedNode(replace(node.spec, sampler=sampler), node.steps)
 
 
 def _check(sizes: Any) -> None:

@@ -12,33 +12,33 @@ from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
 from aioloader.mindspore._draws import PassSeeds, RowSeeds
-from aioloader.mindspore._nodes import Node, Rows, Run
-from aioloader.mindspore._prefix import Prefix
+from aioloader.mindspore._indexed import IndexedNode
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
 from aioloader.mindspore._random import buffered, twister
-from aioloader.mindspore._steps import Map, Names, Recipe, Step, distinct, places
+from aioloader.mindspore._steps import Map, Names, Step, StepsFingerprint, distinct, places
 from aioloader.mindspore._transforms import label
 
 
-class Apply(Node):
-    """A step on rows that have no index, so a cache knows them by their content."""
+class Apply(PipelineNode):
+    """Applies a step to rows that have no number. A cache finds such rows by their content."""
 
-    def __init__(self, child: Node, step: Step) -> None:
+    def __init__(self, child: PipelineNode, step: Step) -> None:
         super().__init__(child)
         self._step = step
 
     def columns(self) -> Names:
         return self._step.bind(super().columns())[0]
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         for seeds, rows in zip(run.pass_seeds(), self.children[0].passes(run), strict=False):
             yield run.owning(self._applied(rows, seeds, run))
 
-    def skip_unread(self, rows: int, run: Run) -> bool:
+    def skip_unread(self, rows: int, run: PipelineRun) -> bool:
         if unread := self.children[0].skip_unread(rows, run):
             run.skipped[self] = rows
         return unread
 
-    def _applied(self, rows: Iterator[Row], seeds: PassSeeds | None, run: Run) -> Rows:
+    def _applied(self, rows: Iterator[Row], seeds: PassSeeds | None, run: PipelineRun) -> Rows:
         step, start = self._step, run.skipped.pop(self, 0)
         apply = step.bind(super().columns())[1]
         if not isinstance(step, Map):
@@ -56,31 +56,41 @@ class Apply(Node):
             yield from self._cached(step, step.cache, seeded, run)
 
     def _cached(
-        self, step: Map, cache: DatasetCache, rows: Iterator[tuple[Row, RowSeeds | None]], run: Run
+        self,
+        step: Map,
+        cache: DatasetCache,
+        rows: Iterator[tuple[Row, RowSeeds | None]],
+        run: PipelineRun,
     ) -> Rows:
-        columns, recipe, missed = super().columns(), Recipe([step]), threading.Event()
+        columns, fingerprint, missed = (
+            super().columns(),
+            StepsFingerprint([step]),
+            threading.Event(),
+        )
         apply = step.bind(columns)[1]
-        keys = [node.origin.files.key for node in self.walk() if isinstance(node, Prefix)]
-        shelf = cache._shelf((columns, recipe.data), keys)
+        keys = [node.spec.files.key for node in self.walk() if isinstance(node, IndexedNode)]
+        namespace = cache._namespace((columns, fingerprint.data), keys)
 
         def compute(row: Row, seeds: RowSeeds | None) -> Iterator[Row]:
             missed.set()
             yield apply(row, seeds)
 
         def fetch(pair: tuple[Row, RowSeeds | None]) -> Row:
-            key = hashlib.sha256((shelf.seal or b"") + _entries.encode(pair[0])).digest()
-            return next(shelf.fetch([key], lambda _: compute(*pair)))
+            key = hashlib.sha256(
+                (namespace.encryption_key or b"") + _entries.encode(pair[0])
+            ).digest()
+            return next(namespace.fetch([key], lambda _: compute(*pair)))
 
-        with run.after_pass(lambda: recipe.ran() if missed.is_set() else None):
+        with run.after_pass(lambda: fingerprint.record_run() if missed.is_set() else None):
             yield from run.threads(step.workers).map(fetch, rows)
 
     def describe(self) -> dict[str, Any]:
         return self._step.describe()
 
 
-class Filter(Node):
+class Filter(PipelineNode):
     def __init__(
-        self, child: Node, predicate: Callable[..., Any], inputs: Names, workers: int | None
+        self, child: PipelineNode, predicate: Callable[..., Any], inputs: Names, workers: int | None
     ) -> None:
         super().__init__(child)
         self._predicate, self._inputs, self._workers = predicate, inputs, workers
@@ -88,23 +98,23 @@ class Filter(Node):
     def size(self) -> int:
         return self.count()
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         columns, what = self.columns(), f"filter predicate {label(self._predicate)}"
         chosen = places(self._inputs or columns, columns)
 
-        def judge(row: Row) -> Row | None:
+        def kept(row: Row) -> Row | None:
             verdict = _checks.call(what, self._predicate, *(row[place] for place in chosen))
             return row if verdict else None
 
-        yield from filter(None, run.threads(self._workers).map(judge, rows))
+        yield from filter(None, run.threads(self._workers).map(kept, rows))
 
     def describe(self) -> dict[str, Any]:
         inputs, predicate = list(self._inputs), label(self._predicate)
         return {"op_type": "Filter", "input_columns": inputs, "predicate": predicate}
 
 
-class Repeat(Node):
-    def __init__(self, child: Node, times: int | None) -> None:
+class Repeat(PipelineNode):
+    def __init__(self, child: PipelineNode, times: int | None) -> None:
         super().__init__(child)
         self.times = times
 
@@ -114,7 +124,7 @@ class Repeat(Node):
     def endless(self) -> bool:
         return self.times is None or super().endless()
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         inner = self.children[0].passes(run)
         while True:
             passes = itertools.islice(inner, self.times or (1 if run.once else None))
@@ -122,7 +132,7 @@ class Repeat(Node):
             if self.times and inspect.getgeneratorstate(rows) == inspect.GEN_CREATED:
                 collections.deque(passes, maxlen=0)  # The next epoch's orders follow from these.
 
-    def skip_unread(self, rows: int, run: Run) -> bool:
+    def skip_unread(self, rows: int, run: PipelineRun) -> bool:
         child = self.children[0]
         if child.endless() or not child.size():
             return False
@@ -131,7 +141,7 @@ class Repeat(Node):
             run.skipped[self] = passes
         return unread
 
-    def _joined(self, passes: Iterator[Iterator[Row]], run: Run) -> Rows:
+    def _joined(self, passes: Iterator[Iterator[Row]], run: PipelineRun) -> Rows:
         for rows in itertools.islice(passes, run.skipped.pop(self, 0), None):
             if (first := next(rows, None)) is not None:
                 yield first
@@ -143,8 +153,8 @@ class Repeat(Node):
         return {"op_type": "Repeat", "count": self.times or -1}
 
 
-class Take(Node):
-    def __init__(self, child: Node, limit: int | None) -> None:
+class Take(PipelineNode):
+    def __init__(self, child: PipelineNode, limit: int | None) -> None:
         super().__init__(child)
         self._limit = limit
 
@@ -157,34 +167,34 @@ class Take(Node):
     def endless(self) -> bool:
         return self._limit is None and super().endless()
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         yield from itertools.islice(rows, self._limit)
 
     def describe(self) -> dict[str, Any]:
         return {"op_type": "Take", "count": self._limit or -1}
 
 
-class Skip(Node):
-    def __init__(self, child: Node, skipped: int) -> None:
+class Skip(PipelineNode):
+    def __init__(self, child: PipelineNode, skipped: int) -> None:
         super().__init__(child)
         self._skipped = skipped
 
     def size(self) -> int:
         return max(0, super().size() - self._skipped)
 
-    def transform(self, rows: Iterator[Row], run: Run) -> Rows:
+    def transform(self, rows: Iterator[Row], run: PipelineRun) -> Rows:
         yield from itertools.islice(rows, self._skipped, None)
 
     def describe(self) -> dict[str, Any]:
         return {"op_type": "Skip", "count": self._skipped}
 
 
-class BufferedShuffle(Node):
-    def __init__(self, child: Node, capacity: int) -> None:
+class BufferedShuffle(PipelineNode):
+    def __init__(self, child: PipelineNode, capacity: int) -> None:
         super().__init__(child)
         self._capacity = capacity
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         numbers = twister(run.seed)
         for rows in self.children[0].passes(run):
             drawn, done = itertools.count(), list[bool]()
@@ -203,7 +213,7 @@ class BufferedShuffle(Node):
         return {"op_type": "Shuffle", "buffer_size": self._capacity}
 
 
-class Concat(Node):
+class Concat(PipelineNode):
     def columns(self) -> Names:
         first, *others = (child.columns() for child in self.children)
         for other in others:
@@ -217,7 +227,7 @@ class Concat(Node):
     def size(self) -> int:
         return sum(child.size() for child in self.children)
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         for parts in zip(*(child.passes(run) for child in self.children), strict=True):
             yield self._joined(parts)
 
@@ -238,7 +248,7 @@ class Concat(Node):
         return {"op_type": "Concat"}
 
 
-class Zip(Node):
+class Zip(PipelineNode):
     def columns(self) -> Names:
         return distinct([name for child in self.children for name in child.columns()], "zip")
 
@@ -249,7 +259,7 @@ class Zip(Node):
     def endless(self) -> bool:
         return all(child.endless() for child in self.children)
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         for parts in zip(*(child.passes(run) for child in self.children), strict=True):
             yield ([cell for row in rows for cell in row] for rows in zip(*parts, strict=False))
 

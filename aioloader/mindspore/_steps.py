@@ -38,7 +38,7 @@ def distinct(columns: Sequence[str], operation: str) -> Names:
 
 
 class Splice:
-    """Where a function's outputs go: in its inputs' places, or first if their count differs."""
+    """Puts a function's outputs into a row: where its inputs were, or first if more or fewer."""
 
     def __init__(self, columns: Names, inputs: Names, outputs: Names, what: str) -> None:
         self.inputs = places(inputs, columns)
@@ -137,14 +137,17 @@ def bind_all(steps: Sequence[Step], columns: Names) -> Bound:
     return columns, functools.partial(in_turn, functions)
 
 
-class Recipe:
-    """What some steps compute, as plain data that changes whenever their result may."""
+class StepsFingerprint:
+    """Describes some steps as plain ``data``, which changes whenever their result may."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._maps = [(s.operations, identity(s.operations)) for s in steps if isinstance(s, Map)]
         self.data = [step.describe() for step in steps], [digest for _, digest in self._maps]
 
-    def ran(self) -> None:
-        """Note that the maps have just run here, so that what they did to themselves is excused."""
+    def record_run(self) -> None:
+        """Note that the maps have just run in this process.
+
+        Changes that they made to their own state, such as counting calls, then cause no miss.
+        """
         for operations, digest in self._maps:
             keep_identity(operations, digest)

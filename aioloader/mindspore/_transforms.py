@@ -39,10 +39,13 @@ def label(function: object) -> str:
 
 def _kind(operation: object) -> str | None:
     """Return the name of the MindSpore transform that this is or extends, or else ``None``."""
-    if not hasattr(operation, "implementation"):
-        return None
     theirs = (cls for cls in type(operation).__mro__ if cls.__module__.startswith("mindspore."))
-    return next((cls.__name__ for cls in theirs if cls.__name__ != "FuncWrapper"), None)
+    kind = next((cls.__name__ for cls in theirs), None)
+    if kind in (None, "FuncWrapper") or not hasattr(operation, "implementation"):
+        return None
+    # A subclass with its own __call__ is the user's function, unless that would freeze its draws.
+    overridden = not type(operation).__call__.__module__.startswith("mindspore.")
+    return None if overridden and not _is_random(kind or "") else kind
 
 
 def _in_python(transform: Any) -> bool:

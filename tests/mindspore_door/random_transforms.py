@@ -143,13 +143,16 @@ def write_images(path, rows):
     return write(path, SCHEMA, [row | {"label": number % 4} for number in range(rows)])
 
 
-def draws(data, epochs=2, columns=("image", "label")):
+def draws(data, epochs=2, num_epochs=None):
     """Return a digest of each row of each epoch, and the forms that the cells took."""
     batched = data.get_batch_size() > 1
-    rows, forms = data.create_dict_iterator(num_epochs=epochs, output_numpy=True), set()
+    rows, forms = (
+        data.create_dict_iterator(num_epochs=num_epochs or epochs, output_numpy=True),
+        set(),
+    )
 
     def digest(row):
-        cells = [row[name] for name in columns if batched or name != "label"]
+        cells = [row[name] for name in (("image", "label") if batched else ("image",))]
         forms.update((cell.dtype.name, cell.shape) for cell in cells)
         return hashlib.sha256(b"".join(cell.tobytes() for cell in cells)).hexdigest()
 
@@ -263,6 +266,31 @@ def draws_vary_after_repeats_splits_and_repeated_rows(path):
         assert len({*first, *second}) > 0.9 * 2 * len(first)
 
 
+def draws_go_on_from_an_initial_step(path):
+    set_seeds(ours_to=1)
+    data = CASES["RandomCrop"](source(ours, path)).map(transforms.OneHot(4), "label").batch(4)
+    data = data.map(vision.MixUpBatch(), ["image", "label"])
+    second = draws(data)[0][1]
+    data.set_init_step(len(data) + 3)
+    assert draws(data, epochs=1, num_epochs=2)[0] == [second[3:]]
+
+
+def transforms_and_functions_take_each_others_output(path):
+    class Halved(vision.HorizontalFlip):
+        def __call__(self, image):
+            return super().__call__(image) // 2
+
+    def first(*operations):
+        return draws(source(ours, path).map(list(operations), "image"), 1)[0][0][0]
+
+    expected = first(vision.Decode(), lambda image: image[:, ::-1] // 2)
+    assert first(lambda data: data.tobytes(), vision.Decode(), Halved()) == expected
+    flip = vision.RandomHorizontalFlip(1.0)
+    assert first(vision.Decode(True), flip, vision.HorizontalFlip(), Halved()) == first(
+        vision.Decode(True), np.array, Halved()
+    )
+
+
 def the_programs_seeds_are_left_as_they_were(path):
     set_seeds(theirs_to=7)
     states = random.getstate(), np.random.get_state()[1].tolist()
@@ -280,6 +308,8 @@ CHECKS = (
     two_columns_are_cropped_alike_only_when_mindspore_does,
     draws_are_the_same_wherever_a_map_runs,
     draws_vary_after_repeats_splits_and_repeated_rows,
+    draws_go_on_from_an_initial_step,
+    transforms_and_functions_take_each_others_output,
     the_programs_seeds_are_left_as_they_were,
 )
 

@@ -16,7 +16,7 @@ import pytest
 
 import aioloader.mindspore as ds
 from aioloader._base.fingerprint import fingerprint
-from aioloader.mindspore import _entries, _tier
+from aioloader.mindspore import _entries, _sqlite_store
 from tests.mindspore_door.sets import epochs, ids, write_ids
 from tests.support.mindrecord import plain as exact
 
@@ -152,7 +152,7 @@ def test_size_bounds_memory_and_the_rest_spills_or_runs_again(plain, tmp_path, s
 def test_a_full_cache_drops_pipelines_that_have_been_idle(plain, monkeypatch):
     cache = ds.DatasetCache(1, size=1)
     ids(plain.map(lambda n: np.zeros(250_000, np.uint8), cache=cache).map(len))
-    monkeypatch.setattr(_tier, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(_sqlite_store, "_IDLE_SECONDS", 0)
     ids(plain.map(lambda n: np.zeros(50_000, np.uint8), cache=cache).map(len))
     assert cache.get_stat().num_mem_cached == 10
 

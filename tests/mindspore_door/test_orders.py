@@ -151,9 +151,9 @@ def test_adaptive_turns_partial_above_its_limit(ten, monkeypatch):
 
 
 def test_billions_of_rows_are_ordered_a_window_at_a_time():
-    table = _orders.Table(np.full(1000, 5_000_000), 0, 42, False, list)
+    context = _orders.SamplingContext(np.full(1000, 5_000_000), 0, 42, False, list)
     tracemalloc.start()
-    order = next(orders_of([ds.RandomSampler(shuffle=Shuffle.ADAPTIVE)], table))
+    order = next(orders_of([ds.RandomSampler(shuffle=Shuffle.ADAPTIVE)], context))
     rows = order.part(4_000_000_000, 4_000_001_000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

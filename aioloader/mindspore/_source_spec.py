@@ -12,15 +12,18 @@ from aioloader._formats.mindrecord.schema import Malformed
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, stored
 from aioloader.mindspore._epochs import epochs
-from aioloader.mindspore._files import Files, Opened
-from aioloader.mindspore._nodes import Run
-from aioloader.mindspore._orders import Order, Table
+from aioloader.mindspore._files import Files, OpenedFiles
+from aioloader.mindspore._nodes import PipelineRun
+from aioloader.mindspore._orders import RowOrder, SamplingContext
 from aioloader.mindspore._samplers import Sampler
 
 
 @dataclass(eq=False)
-class Origin:
-    """``sampler`` may be replaced, and datasets that were built on this one then follow."""
+class SourceSpec:
+    """The arguments of a ``MindDataset``, which all datasets that are built on it share.
+
+    So they all follow when ``use_sampler`` or ``add_sampler`` replaces ``sampler``.
+    """
 
     files: Files
     sampler: Sampler
@@ -29,12 +32,12 @@ class Origin:
     workers: int | None
     cache: DatasetCache | None
 
-    def orders(self, opened: Opened, run: Run) -> Iterator[Order]:
+    def orders(self, opened: OpenedFiles, run: PipelineRun) -> Iterator[RowOrder]:
         rows = opened.source.layout.file_rows
-        table = Table(rows, self.pads, run.seed, run.by_block, opened.labels)
-        return epochs(self.sampler._chain(), table)
+        context = SamplingContext(rows, self.pads, run.seed, run.by_block, opened.labels)
+        return epochs(self.sampler._chain(), context)
 
-    def pad(self, opened: Opened) -> Row | None:
+    def pad(self, opened: OpenedFiles) -> Row | None:
         if not self.pads or self.padded_sample is None:
             return None
         source = opened.source

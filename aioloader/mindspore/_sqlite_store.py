@@ -21,7 +21,7 @@ Key = int | bytes
 
 
 @dataclass(frozen=True)
-class Tier:
+class SqliteStore:
     """A file that never grows past ``limit`` bytes. No connection outlives a call.
 
     A cache is only a saving, so a file that is full, busy or damaged acts as a miss.
@@ -33,7 +33,7 @@ class Tier:
 
     def get(self, pipeline: bytes, keys: Sequence[Key]) -> dict[Key, bytes]:
         found: dict[Key, bytes] = {}
-        with self._tolerant(), self._connect() as database:
+        with self._errors_as_misses(), self._connect() as database:
             for start in range(0, len(keys), _KEYS_A_QUERY):
                 some = keys[start : start + _KEYS_A_QUERY]
                 query = "SELECT key, CAST(entry AS BLOB) FROM entries WHERE pipeline = ? AND key IN"
@@ -47,7 +47,7 @@ class Tier:
     def put(self, pipeline: bytes, entries: Mapping[Key, bytes]) -> dict[Key, bytes]:
         """Store what fits, evicting idle pipelines for it, and return the rest."""
         waiting = list(entries.items())
-        with self._tolerant(), self._connect() as database:
+        with self._errors_as_misses(), self._connect() as database:
             if self.limit is not None:
                 (page,) = database.execute("PRAGMA page_size").fetchone()
                 database.execute(f"PRAGMA max_page_count = {max(1, self.limit // page)}")
@@ -62,7 +62,7 @@ class Tier:
     def usage(self) -> tuple[int, int]:
         """Return the number of entries, and their bytes."""
         count = size = 0
-        with self._tolerant(), self._connect() as database:
+        with self._errors_as_misses(), self._connect() as database:
             query = "SELECT count(*), total(length(entry)) FROM entries"
             count, size = database.execute(query).fetchone()
         return count, int(size)
@@ -79,7 +79,7 @@ class Tier:
             yield database
 
     @contextlib.contextmanager
-    def _tolerant(self) -> Iterator[None]:
+    def _errors_as_misses(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.DatabaseError as error:
@@ -122,7 +122,7 @@ def _insert(database: sqlite3.Connection, pipeline: bytes, some: list[tuple[Key,
 
 
 def _evict(database: sqlite3.Connection, keep: bytes) -> bool:
-    """Drop pipelines that nobody has used lately. Live ones never push each other out."""
+    """Drop pipelines that nobody has used lately, and tell whether there were any."""
     idle = "FROM pipelines WHERE name != ? AND used < ?"
     values = (keep, time.time() - _IDLE_SECONDS)
     with database:

@@ -1,4 +1,4 @@
-"""The indexed start of a pipeline (source, project, rename, map, batch), run by one loader."""
+"""The start of a pipeline, whose rows can be read by number and so go through a ``DataLoader``."""
 
 import contextlib
 import itertools
@@ -14,15 +14,15 @@ from aioloader._order import mix
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row, stack, stored
 from aioloader.mindspore._draws import PassSeeds, RowSeeds
-from aioloader.mindspore._files import Opened
-from aioloader.mindspore._loading import Chunk, Chunks, Loaders, Segment, by_column
-from aioloader.mindspore._nodes import Node, Rows, Run
-from aioloader.mindspore._orders import Order
-from aioloader.mindspore._origin import Origin
-from aioloader.mindspore._parallel import Threads
-from aioloader.mindspore._placement import Placement, place
+from aioloader.mindspore._files import OpenedFiles
+from aioloader.mindspore._loading import Chunk, ChunkReader, LoaderReuse, Segment, by_column
+from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
+from aioloader.mindspore._orders import RowOrder
+from aioloader.mindspore._parallel import ThreadMap
+from aioloader.mindspore._placement import StepPlacement, place
 from aioloader.mindspore._samplers import DistributedSampler
-from aioloader.mindspore._steps import Map, Names, Project, Recipe, Step, bind_all
+from aioloader.mindspore._source_spec import SourceSpec
+from aioloader.mindspore._steps import Map, Names, Project, Step, StepsFingerprint, bind_all
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 4096
@@ -39,51 +39,58 @@ class Batching:
 class _Pass(NamedTuple):
     """One pass over the files, which begins at the position ``start`` of its ``order``."""
 
-    opened: Opened
-    order: Order
+    opened: OpenedFiles
+    order: RowOrder
     start: int
-    run: Run
+    run: PipelineRun
     seeds: PassSeeds | None
-    placement: Placement
+    placement: StepPlacement
 
 
-class Prefix(Node):
-    """The loader builds several batches at a time, and this node only cuts them apart."""
+class IndexedNode(PipelineNode):
+    """A ``MindDataset``, any ``project``, ``rename`` and ``map`` after it, and one ``batch``.
+
+    A loader builds chunks, each of which holds a whole number of batches. This node cuts the
+    chunks into batches, or into rows if it has no ``batching``.
+    """
 
     def __init__(
         self,
-        origin: Origin,
+        spec: SourceSpec,
         steps: Sequence[Step] = (),
         batching: Batching | None = None,
-        loaders: Loaders | None = None,
+        loaders: LoaderReuse | None = None,
     ) -> None:
         super().__init__()
-        self.origin, self.steps, self.batching = origin, tuple(steps), batching
+        self.spec, self.steps, self.batching = spec, tuple(steps), batching
         self._maps = [step for step in steps if isinstance(step, Map)]
-        self._loaders = loaders or Loaders()
+        self._loaders = loaders or LoaderReuse()
 
-    def then(self, step: Step) -> "Prefix":
-        """Add a step. Workers that run a map go when the last dataset with that map does."""
+    def then(self, step: Step) -> "IndexedNode":
+        """Return the node with one more step.
+
+        A new map gets workers of its own, so that they end once no dataset has that map.
+        """
         loaders = None if isinstance(step, Map) else self._loaders
-        return Prefix(self.origin, (*self.steps, step), None, loaders)
+        return IndexedNode(self.spec, (*self.steps, step), None, loaders)
 
-    def batched(self, batching: Batching) -> "Prefix":
-        return Prefix(self.origin, self.steps, batching, self._loaders)
+    def batched(self, batching: Batching) -> "IndexedNode":
+        return IndexedNode(self.spec, self.steps, batching, self._loaders)
 
     def columns(self) -> Names:
-        return bind_all(self.steps, tuple(self.origin.files.open().source.schema))[0]
+        return bind_all(self.steps, tuple(self.spec.files.open().source.schema))[0]
 
     def size(self) -> int:
-        opened = self.origin.files.open()
-        rows = self._whole_batches(next(self.origin.orders(opened, Run()))).size
+        opened = self.spec.files.open()
+        rows = self._whole_batches(next(self.spec.orders(opened, PipelineRun()))).size
         return -(-rows // self.batching.size) if self.batching else rows
 
     def state(self) -> object:
-        return self.origin.files.open().stamp, self.origin.sampler._chain(), Run().by_block
+        return self.spec.files.open().stamp, self.spec.sampler._chain(), PipelineRun().by_block
 
     def to_json(self) -> dict[str, Any]:
         tree: dict[str, Any] = {"op_type": "MindDataDataset", "children": []}
-        tree["dataset_files"] = self.origin.files.paths
+        tree["dataset_files"] = self.spec.files.paths
         for step in self.steps:
             tree = {**step.describe(), "children": [tree]}
         if self.batching is None:
@@ -91,25 +98,27 @@ class Prefix(Node):
         size, drop = self.batching.size, self.batching.drop_remainder
         return {"op_type": "Batch", "batch_size": size, "drop_remainder": drop, "children": [tree]}
 
-    def passes(self, run: Run) -> Iterator[Iterator[Row]]:
-        opened = self.origin.files.open()
-        for seeds, order in zip(run.pass_seeds(), self.origin.orders(opened, run), strict=False):
+    def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
+        opened = self.spec.files.open()
+        for seeds, order in zip(run.pass_seeds(), self.spec.orders(opened, run), strict=False):
             yield run.owning(self._load(opened, self._whole_batches(order), run, seeds))
 
-    def skip_unread(self, rows: int, run: Run) -> bool:
+    def skip_unread(self, rows: int, run: PipelineRun) -> bool:
         run.skipped[self] = rows * (self.batching.size if self.batching else 1)
         return True
 
-    def _whole_batches(self, order: Order) -> Order:
+    def _whole_batches(self, order: RowOrder) -> RowOrder:
         if self.batching and self.batching.drop_remainder:
-            return Order(order.size - order.size % self.batching.size, order.at)
+            return RowOrder(order.size - order.size % self.batching.size, order.at)
         return order
 
-    def _load(self, opened: Opened, order: Order, run: Run, seeds: PassSeeds | None) -> Rows:
+    def _load(
+        self, opened: OpenedFiles, order: RowOrder, run: PipelineRun, seeds: PassSeeds | None
+    ) -> Rows:
         names = bind_all(self.steps, tuple(opened.source.schema))[0]
         if (start := run.skipped.pop(self, 0)) >= order.size:
             return
-        placement = Placement(len(self.steps))
+        placement = StepPlacement(len(self.steps))
         if not run.probing:
             placement = place(self.steps, order.size, self._parallelism())
         this_pass = _Pass(opened, order, start, run, seeds, placement)
@@ -121,31 +130,31 @@ class Prefix(Node):
     def _read(self, this_pass: _Pass) -> Generator[Chunk, None, None]:
         """Run all the steps in a loader."""
         opened, order, start, run, seeds, placement = this_pass
-        recipes: list[Recipe] = []
+        fingerprints: list[StepsFingerprint] = []
         threads = 1 if placement.workers else self._parallelism()
         needed = seeds if any(step.needs_seeds for step in self._maps) else None
-        chunks = self._chunks(opened, recipes, threads, needed)
+        chunks = self._chunks(opened, fingerprints, threads, needed)
         # Workers seed the global generators from this, and shards must not share a stream.
         ranks = [
-            s.shard_id for s in self.origin.sampler._chain() if isinstance(s, DistributedSampler)
+            s.shard_id for s in self.spec.sampler._chain() if isinstance(s, DistributedSampler)
         ]
         seed = (seeds.seed if seeds else _UNSEEDED) + (sum(ranks) << 32)
-        purpose = None
+        reuse_key = None
         if placement.workers:
             # Workers keep the state that they started with, so a change to it needs new ones.
-            state = Recipe(self.steps).data, dict(os.environ)
-            purpose = opened, placement, seed, needed and needed.stream, state
+            state = StepsFingerprint(self.steps).data, dict(os.environ)
+            reuse_key = opened, placement, seed, needed and needed.stream, state
 
-        def note_maps() -> None:
-            for recipe in recipes if chunks.mapped else ():
-                recipe.ran()
+        def record_run() -> None:
+            for fingerprint in fingerprints if chunks.mapped else ():
+                fingerprint.record_run()
 
         with (
-            run.after_pass(note_maps),
-            self._loaders.lend(chunks, placement, seed, purpose) as (loader, plan),
+            run.after_pass(record_run),
+            self._loaders.lend(chunks, placement, seed, reuse_key) as (loader, sampler),
         ):
-            plan.order = (order.with_positions(len(chunks)) if needed else order).after(start)
-            plan.chunk_rows = self._chunk_rows(opened)
+            sampler.order = (order.with_positions(len(chunks)) if needed else order).after(start)
+            sampler.chunk_rows = self._chunk_rows(opened)
             loader.set_epoch(seeds.number if seeds else secrets.randbits(31))
             for chunk in loader:
                 run.check()  # A filter may never hand control back to the iterator.
@@ -154,8 +163,8 @@ class Prefix(Node):
     def _read_and_finish(self, this_pass: _Pass) -> Generator[Chunk, None, None]:
         """Run the first steps in a loader's workers, and the rest in this process."""
         stop, seeds = this_pass.placement.loader_steps, this_pass.seeds
-        first = Prefix(self.origin, self.steps[:stop], self.batching, self._loaders)
-        rest, threads = self.steps[stop:], Threads(self._parallelism())
+        first = IndexedNode(self.spec, self.steps[:stop], self.batching, self._loaders)
+        rest, threads = self.steps[stop:], ThreadMap(self._parallelism())
         apply = bind_all(rest, first.columns())[1]
         each: Iterator[RowSeeds | None] = itertools.repeat(None)
         if seeds and any(isinstance(step, Map) and step.needs_seeds for step in rest):
@@ -166,37 +175,41 @@ class Prefix(Node):
                 yield by_column(list(threads.map(lambda pair: apply(*pair), seeded)))
 
     def _parallelism(self) -> int:
-        asked = [step.workers for step in self._maps] or [self.origin.workers]
+        asked = [step.workers for step in self._maps] or [self.spec.workers]
         return max(count or config.get_num_parallel_workers() for count in asked)
 
-    def _chunk_rows(self, opened: Opened) -> int:
+    def _chunk_rows(self, opened: OpenedFiles) -> int:
         batch = self.batching.size if self.batching else 1
         rows = _MAPPED_CHUNK_ROWS if self._maps else _CHUNK_ROWS
         return max(1, min(rows, max(16, _CHUNK_BYTES // opened.row_bytes)) // batch) * batch
 
     def _chunks(
-        self, opened: Opened, recipes: list[Recipe], threads: int, seeds: PassSeeds | None
-    ) -> Chunks:
+        self,
+        opened: OpenedFiles,
+        fingerprints: list[StepsFingerprint],
+        threads: int,
+        seeds: PassSeeds | None,
+    ) -> ChunkReader:
         """Cut the steps into segments, each of which ends at a cache or at the end."""
-        origin, source, pad = self.origin, opened.source, self.origin.pad(opened)
+        spec, source, pad = self.spec, opened.source, self.spec.pad(opened)
         columns = tuple(source.schema)
         data = opened.stamp, columns, [cell.tolist() for cell in pad or ()]
-        if self.steps and isinstance(self.steps[0], Project) and not (pad or origin.cache):
+        if self.steps and isinstance(self.steps[0], Project) and not (pad or spec.cache):
             columns = self.steps[0].columns
             source = source.select(columns)
-        caches = [origin.cache, *(s.cache if isinstance(s, Map) else None for s in self.steps)]
+        caches = [spec.cache, *(s.cache if isinstance(s, Map) else None for s in self.steps)]
         segments, start = [], 0
         for stop, cache in enumerate(caches):
             if cache is None and stop < len(self.steps):
                 continue
-            steps, shelf = self.steps[start:stop], None
+            steps, namespace = self.steps[start:stop], None
             if cache is not None:
-                recipes.append(Recipe(self.steps[:stop]))
-                shelf = cache._shelf((data, recipes[-1].data), [origin.files.key])
+                fingerprints.append(StepsFingerprint(self.steps[:stop]))
+                namespace = cache._namespace((data, fingerprints[-1].data), [spec.files.key])
             columns, apply = bind_all(steps, columns)
-            segments.append(Segment(apply, any(isinstance(step, Map) for step in steps), shelf))
+            segments.append(Segment(apply, any(isinstance(step, Map) for step in steps), namespace))
             start = stop
-        return Chunks(source, pad, origin.pads, segments, threads, seeds)
+        return ChunkReader(source, pad, spec.pads, segments, threads, seeds)
 
     def _batches(self, chunk: Chunk, names: Names) -> Iterator[Row]:
         assert self.batching
@@ -208,8 +221,8 @@ class Prefix(Node):
                 for name, part in zip(names, parts, strict=True)
             ]
 
-    def row(self, opened: Opened, index: int) -> Row:
-        """Read one row of the files, or a pad, on this thread."""
+    def row(self, opened: OpenedFiles, index: int) -> Row:
+        """Read one row of the files, or a copy of ``padded_sample``, on this thread."""
         with _checks.as_runtime_error():
             return next(self._chunks(opened, [], threads=1, seeds=None).rows(np.array([index])))
 

@@ -1,4 +1,4 @@
-"""A thread that runs one epoch ahead of its consumer, whether that blocks or awaits."""
+"""A thread that makes an epoch's rows ahead of the consumer, which may block or await."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ END = object()
 """What a consumer gets once the epoch is over."""
 
 
-class Pump:
+class Prefetcher:
     """Keeps ``capacity`` items ready: fewer if they are large, and more if they are small.
 
     There is no lock, since two threads that share one pass the GIL to and fro for every item.
@@ -47,13 +47,13 @@ class Pump:
         return item
 
     async def aget(self) -> Any:
-        """Cancelling loses nothing, since an item leaves the queue only as it is returned."""
+        """Wait for the next item. Cancelling loses none, since it is taken only to be returned."""
         while (item := self._take()) is None:
             await self._arrivals.until(self._has_news)
         return item
 
     def stop(self) -> None:
-        """Ask the thread to end after the item at hand. It does not wait."""
+        """Ask the thread to end after the item that it is making, and do not wait for that."""
         self._over = True
         self._ready.clear()
         self._room.notify()
@@ -67,7 +67,7 @@ class Pump:
         return bool(self._ready) or self._over
 
     def _take(self) -> Any:
-        over = self._over  # Read first: items may arrive between the look and the end.
+        over = self._over  # Read first: items may arrive between the check and the end.
         try:
             item, self._bytes_out = self._ready.popleft()
         except IndexError:
@@ -85,7 +85,7 @@ class Pump:
         return self._over or not count or (count < most and size < _MOST_BYTES)
 
     def _ask_for_room(self) -> bool:
-        """Ask to be woken once the queue is half empty. It asks anew at each look."""
+        """Tell whether there is room, and have the consumer wake this thread at half empty."""
         self._stalled = True
         return self._has_room()
 
