@@ -12,6 +12,7 @@ from aioloader._datasets.shared_list import SharedList
 from aioloader._datasets.splitting import random_split
 from aioloader._order import (
     BatchSampler,
+    BucketSampler,
     RandomSampler,
     Sampler,
     SequentialSampler,
@@ -29,6 +30,7 @@ _ON_USE = {
     "DataLoader": "aioloader._loader",
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
+    "mix": "aioloader._mix",
     "read_image_folder": "aioloader._readers.images",
     "read_tokens": "aioloader._readers.tokens",
 }
@@ -40,6 +42,7 @@ if _TYPE_CHECKING:
     from aioloader._batcher import Batcher
     from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
+    from aioloader._mix import mix
     from aioloader._readers.images import read_image_folder
     from aioloader._readers.tokens import read_tokens
 else:
@@ -55,6 +58,7 @@ __all__ = [
     "ArrayDataset",
     "BatchSampler",
     "Batcher",
+    "BucketSampler",
     "Cache",
     "ConcatDataset",
     "DataError",
@@ -75,6 +79,7 @@ __all__ = [
     "WorkerError",
     "default_collate",
     "get_worker_info",
+    "mix",
     "random_split",
     "read_image_folder",
     "read_jsonl",

@@ -1,5 +1,6 @@
 """The ``DataLoader``, which checks its arguments and puts the pipeline together."""
 
+import copy
 import functools
 import os
 import warnings
@@ -33,6 +34,7 @@ from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.lightning import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
+from aioloader._pipeline.planning.iterated import IteratedPlanner
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -60,7 +62,7 @@ class DataLoader(TrainerAttributes):
         batch_size: Samples in a batch on this rank. ``None`` yields samples uncollated.
         shuffle: A ``Shuffle`` mode. ``True`` is ``Shuffle.ADAPTIVE``.
         sampler: One of ours, or any iterable of keys, sync or async.
-        batch_sampler: Any iterable of lists of keys, sync or async.
+        batch_sampler: A ``BucketSampler``, or any iterable of lists of keys, sync or async.
         num_workers: Worker processes. ``None`` fits this rank's CPUs, and ``0`` builds on a
             thread of this process.
         collate_fn: Turns a list of samples into a batch, in the workers.
@@ -160,7 +162,7 @@ class DataLoader(TrainerAttributes):
         self._link_to_trainers(self._epochs, self._settings)
         self._stats = StatsCollector()
         self._engine: Engine | None = None
-        own_order = batch_sampler is not None or not (sampler is None or is_ours(sampler))
+        own_order = isinstance(self._planner, IteratedPlanner) and is_indexed(dataset)
         if world_size == 1 and not own_order and self._checks_sharding:
             _warn_if_unsharded()
 
@@ -176,6 +178,20 @@ class DataLoader(TrainerAttributes):
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
         self._forget_length_if_closed()
         return self._planner.length()
+
+    def count_steps(self) -> int:
+        """Return the steps of the coming epoch, which packed rows and buckets have no ``len`` for.
+
+        It blocks while workers of its own measure all the data. What they cache is kept.
+        """
+        if (counter := self._planner.counter()) is None:
+            return len(self)
+        epoch, state, _ = self._epochs.next_start()
+        with copy.copy(self) as twin:
+            twin._planner, twin._epochs = counter, EpochTracker(counter, self._settings)
+            twin._epochs.load((state or counter.start(epoch)).at_epoch(epoch, 1))
+            next(iter(twin), None)
+        return int(counter.steps_counted)  # type: ignore[attr-defined]
 
     def __bool__(self) -> bool:
         return True
@@ -213,7 +229,8 @@ class DataLoader(TrainerAttributes):
             has_deadline=self._settings.max_wait is not None,
             has_executor=self._executor is not None,
         )
-        return self._stats.report(restarts, setup)
+        mixes = self._planner.endless and self._stats.batches
+        return self._stats.report(restarts, setup, self._epochs.state().source if mixes else None)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""
@@ -320,7 +337,7 @@ class DataLoader(TrainerAttributes):
         if self._workers is not None or self._executor is not None or any(self._functions):
             return self._workers
         node = self._planner.node
-        few = node.traits.gathers and node.is_open and len(node) <= _FEW_ROWS
+        few = node.traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
         # Samples that are in this process already cost more to send out than to collate here.
         return None if node.traits.needs_workers and not few else 0
 

@@ -1,7 +1,7 @@
 """The public classes of streams."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from aioloader._datasets.api import T_co
 from aioloader._datasets.filtering import predicate
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from aioloader._loader import DataLoader
+
+_WAY_TO_AN_INDEX = "Read the files without stream=True, or define __getitem__ and __len__."
 
 
 class IterableDataset(Generic[T_co]):
@@ -39,6 +41,14 @@ class IterableDataset(Generic[T_co]):
         Batches stay full, so the filter and the maps before it run in the loader's process.
         """
         return StreamDataset(Stream.of(self).then(Operation("filter", predicate(fn, columns))))
+
+    def cache(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Raise ``TypeError``, since only an indexed dataset can be cached."""
+        raise TypeError(f"A stream cannot be cached. {_WAY_TO_AN_INDEX}")
+
+    def pack(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Raise ``TypeError``, since only an indexed dataset can be packed."""
+        raise TypeError(f"A stream cannot be packed. {_WAY_TO_AN_INDEX}")
 
 
 class StreamDataset(IterableDataset):

@@ -14,6 +14,14 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Works like ``np.empty``. In a worker, a large array lands in the slot that the consumer maps."""
 
 
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """Return ``range(start, start + length)`` for each pair, joined."""
+    ends = np.cumsum(lengths)
+    joined: Indices = np.repeat(starts + lengths - ends, lengths)
+    joined += np.arange(len(joined))
+    return joined
+
+
 def distinct(values: Indices) -> Indices:
     """Return the values sorted, each once. ``np.unique`` would import ``numpy.ma`` in a worker."""
     ordered = np.sort(values)

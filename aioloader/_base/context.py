@@ -47,8 +47,8 @@ class IOContext:
     """
     coroutines: CoroutineRunner | None = None
     """Runs users' coroutines on the consumer's loop."""
-    run_block: Callable[..., Awaitable[Any]] | None = None
-    """The loader's ``Dispatcher.run_block``, once its workers have their program."""
+    blocks: Any = None
+    """The loader's ``BlockRunner``, once its workers have their program."""
     run_on_worker: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None
     """Calls a function that pickles in a worker on this machine, and returns its result."""
 

@@ -6,6 +6,7 @@ import copyreg
 import functools
 import hashlib
 import io
+import json
 import logging
 import os
 import secrets
@@ -14,6 +15,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -85,6 +87,23 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
+_vocabularies: weakref.WeakKeyDictionary[Any, tuple[int, bytes]] = weakref.WeakKeyDictionary()
+
+
+def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
+    """Describe a tokenizer of transformers, without the settings that each call overwrites."""
+    if _vocabularies.get(tokenizer, (None,))[0] != len(tokenizer):
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+            rules: Any = sorted(tokenizer.get_vocab().items())
+        else:
+            rules = {**json.loads(backend.to_str()), "truncation": None, "padding": None}
+        digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).digest()
+        _vocabularies[tokenizer] = len(tokenizer), digest
+    names = ("special_tokens_map", "model_max_length", "padding_side", "truncation_side")
+    settings = [getattr(tokenizer, name, None) for name in (*names, "chat_template")]
+    return _vocabularies[tokenizer][1], repr(settings)
+
+
 class _Walk:
     def __init__(self) -> None:
         self.digest = hashlib.sha256(sys.version.encode())
@@ -142,6 +161,8 @@ class _Walk:
             self._add_all("property", value.func)
         elif isinstance(value, _INERT):
             self._note(type(value).__name__, getattr(value, "name", None))
+        elif any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__):
+            self._add_all("tokenizer", type(value), *_describe_tokenizer(value))
         elif type(value).__module__ == "multiprocessing.sharedctypes":
             self._note("shared", bytes(value.get_obj() if hasattr(value, "get_obj") else value))
         else:

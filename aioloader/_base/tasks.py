@@ -32,3 +32,29 @@ async def hold_all(holds: Sequence[AbstractAsyncContextManager[object]]) -> Asyn
         for hold in holds:
             await stack.enter_async_context(hold)
         yield
+
+
+@contextlib.asynccontextmanager
+async def hold_together(
+    holds: Sequence[AbstractAsyncContextManager[object]],
+) -> AsyncIterator[None]:
+    """Enter these holds at the same time, for when entering one has work to wait for."""
+    if len(holds) < 2:
+        async with hold_all(holds):
+            yield
+        return
+    waiting, entered, released = len(holds), anyio.Event(), anyio.Event()
+
+    async def keep(hold: AbstractAsyncContextManager[object]) -> None:
+        nonlocal waiting
+        async with hold:
+            if not (waiting := waiting - 1):
+                entered.set()
+            await released.wait()
+
+    async with task_group() as group:
+        for hold in holds:
+            group.start_soon(keep, hold)
+        await entered.wait()
+        yield
+        released.set()

@@ -6,7 +6,7 @@ identifiers.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from aioloader._base.arrays import Array
 from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter, is_async, is_indexed
 from aioloader._datasets.filtering import FilterNode
 from aioloader._datasets.foreign_loader import warn_if_under_torch
-from aioloader._datasets.maps import mapped
+from aioloader._datasets.maps import MapManyNode, mapped
 from aioloader._datasets.node import Node
 from aioloader._datasets.own_members import is_own, own_property
 from aioloader._datasets.reading import read_one, read_one_async
@@ -24,7 +24,12 @@ from aioloader._datasets.slicing import SliceNode
 from aioloader._datasets.sources import ArrayNode
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from typing_extensions import TypeVar
+
+    from aioloader._datasets.composed import ComposedDataset
+    from aioloader._storage.cache.api import Cache
 
     T_co = TypeVar("T_co", covariant=True, default=Any)
 else:
@@ -50,6 +55,48 @@ class Dataset(Generic[T_co]):
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "Dataset":
         """Apply ``fn(sample, rng)``, with a generator keyed on the seed, epoch and sample."""
         return dataset_over(mapped(node_of(self), fn, random=True))
+
+    def map_many(self, fn: Callable[[list[Any]], Iterable[Any]]) -> "Dataset":
+        """Apply ``fn`` to a list of samples at a time, in the workers. It returns as many.
+
+        After a failure the samples are tried singly, so that the error names one of them.
+        """
+        return dataset_over(MapManyNode(node_of(self), fn))
+
+    def cache(
+        self, cache: "Cache | str | PathLike[str] | None" = None, *, key: str | None = None
+    ) -> "Dataset":
+        """Compute these samples once, a block at a time, and read them from disk afterwards.
+
+        Args:
+            cache: A ``Cache``, or a folder that is bounded only by its disk. Other runs and ranks
+                reuse the samples there. ``None`` keeps them for this dataset's life.
+            key: Stands for the maps in place of their code. Change it when their results change.
+        """
+        from aioloader._datasets.caching.node import cached
+
+        return dataset_over(cached(node_of(self), cache, key))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        columns: Sequence[str] | None = None,
+        split: bool = True,
+        pad: Mapping[str, Any] | None = None,
+    ) -> "ComposedDataset":
+        """Pack samples into rows of exactly ``length``, with ``position_ids`` and ``segment_ids``.
+
+        Args:
+            length: The tokens in a row.
+            columns: The per-token columns. By default they are all arrays and lists of numbers
+                but ``attention_mask``, and a bare one is ``input_ids``. Others are left out.
+            split: Join the samples and cut them anywhere. ``False`` keeps each one whole.
+            pad: Fill values by column. They are 0 by default, and -100 for ``labels``.
+        """
+        from aioloader._datasets.composed import packed
+
+        return packed(node_of(self), length, columns, split, pad)
 
     def filter(
         self, fn: Callable[[Any], Any], *, columns: Sequence[str] | None = None

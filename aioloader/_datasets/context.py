@@ -1,5 +1,6 @@
 """What a node knows about the samples that it reads, besides their keys."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -48,6 +49,15 @@ class BatchContext:
         words = (self.seed & _WORD, self.epoch, index, depth, draw, self.route, repeat)
         entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
         return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
+
+
+@functools.lru_cache(1024)
+def source_route(name: str, epoch: int, outer: int = 0) -> int:
+    """Return the route of a mix's source in one of its epochs. Checkpoints depend on it."""
+    import hashlib  # It loads OpenSSL, which most workers can do without.
+
+    words = struct.pack("<2Q", epoch, outer) + name.encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(words).digest()[:8], "little") >> 1 | 1
 
 
 CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")

@@ -1,6 +1,6 @@
-"""The nodes behind ``map`` and ``random_map``."""
+"""The nodes behind ``map``, ``random_map`` and ``map_many``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from zlib import crc32
@@ -8,9 +8,9 @@ from zlib import crc32
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.context import BatchContext, SampleContext
-from aioloader._datasets.keys import Keys, as_list
+from aioloader._datasets.keys import Keys, as_list, in_bulk
 from aioloader._datasets.node import Node, Prefetched, Transform
-from aioloader._datasets.reading import read_in_process
+from aioloader._datasets.reading import mark_final, read_in_process
 
 
 def require_callable(fn: object, method: str) -> None:
@@ -70,3 +70,31 @@ class AsyncMapNode(MapNode):
 
     def worker_part(self) -> Node:
         return Prefetched.replacing(self)
+
+
+class MapManyNode(Transform):
+    """Applies a plain function to a whole batch's or block's samples at once, in the workers."""
+
+    def __init__(self, inner: Node, fn: Callable[[list[Any]], Any]) -> None:
+        require_callable(fn, "map_many")
+        if is_async(fn):
+            raise TypeError("map_many() takes a plain function. For a coroutine, use map().")
+        super().__init__(inner, gathers=False, needs_workers=True, reads_in_bulk=True)
+        self.fn = fn
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        with in_bulk(keys):
+            samples = list(self.inner.read(keys, context))
+            results = self.fn(samples)
+            if isinstance(results, Mapping | str | bytes) or not hasattr(results, "__iter__"):
+                raise TypeError(
+                    f"The function of map_many() returned a {type(results).__name__}. It must "
+                    "return a list with one sample for each that it was given."
+                )
+            results = list(results)
+        if len(results) != len(keys):
+            error = ValueError(
+                f"The function of map_many() returned {len(results)} samples for {len(keys)}."
+            )
+            raise mark_final(error)
+        yield from results

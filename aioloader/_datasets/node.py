@@ -36,6 +36,8 @@ class Traits:
     """One coroutine reads a whole batch."""
     is_concatenated: bool = False
     """A batch may be spread over several parts."""
+    is_cached: bool = False
+    """Some samples pass through ``cache``, or through the one that ``pack`` adds."""
     random_maps: int = 0
     """The most ``random_map`` calls on any path down from here."""
 
@@ -51,6 +53,7 @@ class Traits:
             reads_in_bulk=any(one.reads_in_bulk for one in traits),
             awaits_in_bulk=any(one.awaits_in_bulk for one in traits),
             is_concatenated=len(traits) > 1 or any(one.is_concatenated for one in traits),
+            is_cached=any(one.is_cached for one in traits),
             random_maps=max(one.random_maps for one in traits),
         )
 
@@ -121,6 +124,10 @@ class Node:
         """Return a node that reads only these columns, if that is cheaper."""
         return None
 
+    def name_of(self, key: Any) -> Any:
+        """Return what a user knows this key as, for an error or the record of a skip."""
+        return key
+
     def locate(self, key: Any) -> str | None:
         """Say where a sample is stored, for an error message."""
         return None
@@ -173,6 +180,9 @@ class Transform(Node):
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
     ) -> list[Any]:
         return await self.inner.prefetch(keys, context, runner)
+
+    def name_of(self, key: Any) -> Any:
+        return self.inner.name_of(key)
 
     def locate(self, key: Any) -> str | None:
         return self.inner.locate(key)

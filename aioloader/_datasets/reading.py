@@ -23,6 +23,8 @@ from aioloader._datasets.context import CURRENT_BATCH, SampleContext
 from aioloader._datasets.keys import BulkFailure, Keys, pick
 from aioloader._datasets.node import Node, Prefetched
 
+_FINAL = "aioloader.final"
+
 
 class ReadResult(NamedTuple):
     samples: list[Any]
@@ -75,7 +77,7 @@ def read_samples(
                 continue
             except Exception as error:
                 result.failures[position] = error
-                if not keep_going or isinstance(error, StorageFailure):
+                if not keep_going or is_final(error):
                     break
             rest = rest[rest.index(position) + 1 :]
     finally:
@@ -140,7 +142,7 @@ def describe(node: Node, key: Any, row: Any = None) -> str:
         place = None
     if row is not None:
         place = next(filter(None, (one.locate_row(row) for one in node.walk())), place)
-    return f"sample {key!r}" + (f" ({printable(place)})" if place else "")
+    return f"sample {node.name_of(key)!r}" + (f" ({printable(place)})" if place else "")
 
 
 def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
@@ -154,3 +156,18 @@ def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
             )
         error.add_note(note)
     return error
+
+
+def reason_for(error: BaseException) -> str:
+    """Return the text under which a skipped sample's error is recorded."""
+    return f"{type(error).__name__}: {error}"
+
+
+def mark_final(error: Exception) -> Exception:
+    """Mark an error that is never skipped, and that no slower way of reading would avoid."""
+    vars(error)[_FINAL] = True
+    return error
+
+
+def is_final(error: Exception) -> bool:
+    return isinstance(error, StorageFailure) or _FINAL in vars(error)

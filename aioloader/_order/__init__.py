@@ -1,5 +1,6 @@
 """Which sample comes when: pure functions of (layout, seed, epoch, position), with no I/O."""
 
+from aioloader._order.buckets import BucketSampler
 from aioloader._order.modes import Shuffle
 from aioloader._order.permutation import mix, permute
 from aioloader._order.samplers import (
@@ -19,6 +20,7 @@ __all__ = [
     "SAMPLER_EPOCH",
     "BatchIndices",
     "BatchSampler",
+    "BucketSampler",
     "RandomSampler",
     "Sampler",
     "Schedule",

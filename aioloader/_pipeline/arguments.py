@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from aioloader._datasets.adapters import is_async
-from aioloader._order import Shuffle
+from aioloader._order import BucketSampler, Shuffle
 from aioloader._workers import pool_can_run
 
 
@@ -28,6 +28,8 @@ def check_conflicts(
         raise ValueError(
             "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last."
         )
+    if isinstance(sampler, BucketSampler):
+        raise ValueError("A BucketSampler makes whole batches. Pass it as batch_sampler.")
     for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
         if given is not None and not any(
             hasattr(given, method) for method in ("__iter__", "__aiter__", "__getitem__")

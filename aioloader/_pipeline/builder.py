@@ -21,12 +21,12 @@ from aioloader._collate.splitting import split
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._datasets.adapters import forward_epoch
 from aioloader._datasets.context import BatchContext, SampleContext
-from aioloader._datasets.keys import key_at
+from aioloader._datasets.keys import joined, key_at
 from aioloader._datasets.node import Node
-from aioloader._datasets.reading import blame, describe, read_samples
+from aioloader._datasets.reading import blame, describe, is_final, read_samples, reason_for
 from aioloader._order import mix
 from aioloader._pipeline.settings import Settings
-from aioloader._pipeline.tasks import Skip, Task, reason_for
+from aioloader._pipeline.tasks import Skip, Task
 
 _GATHERED_TOGETHER = 8
 
@@ -73,10 +73,10 @@ class BatchBuilder:
         if not (self._in_own_process and self._splits):
             return []
         tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
-        if len(tasks) < 2 or not all(isinstance(task.keys, np.ndarray) for task in tasks):
+        if len(tasks) < 2:
             return []
         try:
-            together = self.node.gather(np.concatenate([task.keys for task in tasks]), allocate)
+            together = self.node.gather(joined([task.keys for task in tasks]), allocate)
         except Exception:
             log_fallback("Gathering several batches failed, so each is built by itself.")
             together = None
@@ -89,6 +89,8 @@ class BatchBuilder:
             forward_epoch(self.node, task.epoch)
             self._epoch = task.epoch
         if task.block is not None:
+            if self._in_own_process and len(task.keys):  # Any rank must get the same block.
+                _seed_globals(mix(self.settings.seed, task.epoch, task.number))
             return task.block(self.node, task, progress)
         if self._in_own_process and self._runs_users_code:
             _seed_globals(self._seed_for(task))
@@ -120,7 +122,7 @@ class BatchBuilder:
                 log_fallback("Gathering a batch failed, so its samples are read one by one.")
         stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
         samples, reasons = self._read(task, allocate, progress, stacks)
-        skips = [(key_at(task.keys, at), reasons[at]) for at in sorted(reasons)]
+        skips = [(self.node.name_of(key_at(task.keys, at)), reasons[at]) for at in sorted(reasons)]
         return self._collate(samples, task, reasons, allocate, stacks), skips
 
     def _read(
@@ -141,7 +143,7 @@ class BatchBuilder:
             stacks=stacks,
         )
         for position, error in failures.items():
-            if not settings.skips or isinstance(error, StorageFailure):
+            if not settings.skips or is_final(error):
                 raise blame(error, self.node, *task.sample_at(position))
             reasons[position] = reason_for(error)
         if reasons and not samples:

@@ -13,6 +13,7 @@ from aioloader._base.deferred import preload, to_thread
 from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
 from aioloader._order import State
+from aioloader._pipeline.block_jobs import BlockJobs
 from aioloader._pipeline.consumer_calls import ConsumerCalls
 from aioloader._pipeline.dispatcher import Dispatcher
 from aioloader._pipeline.engine import Engine, Pass
@@ -128,18 +129,24 @@ class EpochPass(Pass):
         else:
             await to_thread.run_sync(planner.begin_epoch, epoch, abandon_on_cancel=True)
         await engine.load_program()
-        update_io_context(run_block=self.dispatcher.run_block)
+        blocks = BlockJobs(planner.node, engine.backend, self.dispatcher, self._settings, epoch)
+        update_io_context(blocks=blocks)
         if not engine.backend.elsewhere:
             update_io_context(run_on_worker=self.dispatcher.run_on_worker)
         node, watch = planner.node, None
         if node.traits.is_stored and node.is_sized and not stats.batches:
             watch = ThrashWatch.of(await to_thread.run_sync(node.layout, abandon_on_cancel=True))
-        async with planner.plan(state, epoch, stats) as plan:
+        async with task_group() as group, contextlib.AsyncExitStack() as stack:
+            stack.callback(group.cancel_scope.cancel)
+            if self._settings.rank == 0:
+                group.start_soon(blocks.show_progress)
+            plan = await stack.enter_async_context(planner.plan(state, epoch, stats))
             stats.ready_to_plan()
             holds = not engine.backend.elsewhere
             self._stages = Stages(plan, node, self._settings, self.dispatcher, watch, holds=holds)
             await self._stages.run()
-            return self._stages, plan.final()
+            final = plan.final()
+        return self._stages, final
 
     def _begin_epoch_and_fork(self, engine: Engine) -> None:
         """Run on the consumer's thread, whose handles the dataset may need, even in ``__len__``.

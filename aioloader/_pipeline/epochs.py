@@ -39,9 +39,12 @@ class EpochTracker:
         return self._pass is not None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_pass": None, "_chosen_epoch": self._next_epoch()}
+        resumes = {"_resume_from": self.next_start().state} if self._planner.endless else {}
+        return {**vars(self), **resumes, "_pass": None, "_chosen_epoch": self._next_epoch()}
 
     def set_epoch(self, epoch: int) -> None:
+        if self._planner.endless:
+            return
         resume, self.is_new = self._resume_from, False
         if resume is not None and resume.epoch != epoch:
             # A sampler's own generator carries on from the end of the epoch before.
@@ -92,7 +95,7 @@ class EpochTracker:
         if self._chosen_epoch is not None:
             return self._chosen_epoch
         assert self._pass is not None
-        return self._pass.start.epoch + 1
+        return self._pass.start.epoch + (not self._planner.endless)
 
     def _state_to_start(self, epoch: int) -> State | None:
         if self._resume_from is not None:

@@ -99,8 +99,10 @@ class Batches:
         stats = pass_.dispatcher.stats
         stats.samples += len(planned.task.keys) + planned.task.pads - len(skips)
         stats.padded += planned.padding
-        for skip in skips:
+        for skip in (*planned.skips, *skips):
             stats.skip(*skip)
+        if planned.sources is not None:
+            stats.source_rows.update(planned.sources)
         return batch
 
     def _error_at_end(self, pass_: EpochPass) -> BaseException | None:

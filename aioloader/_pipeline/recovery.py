@@ -9,7 +9,8 @@ from aioloader._base.errors import WorkerError
 from aioloader._base.progress import WHOLE_BATCH
 from aioloader._datasets.keys import key_at
 from aioloader._datasets.node import Traits
-from aioloader._pipeline.tasks import Task, reason_for
+from aioloader._datasets.reading import reason_for
+from aioloader._pipeline.tasks import Task
 from aioloader._workers import Backend, Failure, JobResult, WorkerLost
 
 _DEATHS_TO_BLAME = 3

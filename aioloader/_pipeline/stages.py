@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 
 from aioloader._base.deferred import asyncio
-from aioloader._base.errors import StorageFailure
 from aioloader._base.fallback import log_fallback
 from aioloader._base.tasks import task_group
 from aioloader._datasets.keys import joined
 from aioloader._datasets.node import Node
+from aioloader._datasets.reading import is_final
 from aioloader._pipeline.async_datasets.fetcher import AsyncFetcher
 from aioloader._pipeline.dispatcher import Dispatcher
 from aioloader._pipeline.planning.protocol import Plan
@@ -112,9 +112,9 @@ class Stages:
         try:
             keys = joined([one.task.keys for one in batches])
             await holds.enter_async_context(self._node.hold(keys))
-        except StorageFailure as error:
-            return [one._replace(error=error) for one in batches]
-        except Exception:
+        except Exception as error:
+            if is_final(error):
+                return [one._replace(error=error) for one in batches]
             log_fallback("Fetching failed, so the workers will read the samples and name the one.")
         if self._node.traits.is_async:
             return await AsyncFetcher(self._node, self._settings).fetch(batches)

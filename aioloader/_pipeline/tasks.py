@@ -70,6 +70,10 @@ class PlannedBatch(NamedTuple):
     """The worker that must build it, if not just any."""
     error: BaseException | None = None
     """Why it could not be fetched. The error is raised at this batch's turn."""
+    skips: Sequence[Skip] = ()
+    """The samples that the planner left out on its way through this batch."""
+    sources: Mapping[str, int] | None = None
+    """In a mix, how many of the rows each source gave."""
 
     def padded_to(self, size: int) -> "PlannedBatch":
         """Return this batch with as many more copies of ``padded_sample`` as make it full."""
@@ -85,8 +89,3 @@ class BuiltBatch(NamedTuple):
 
     planned: PlannedBatch
     result: Any
-
-
-def reason_for(error: BaseException) -> str:
-    """Return the text under which a skipped sample's error is recorded."""
-    return f"{type(error).__name__}: {error}"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 
+from aioloader._base.bars import progress_bar
 from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.yielding import busy_threads
@@ -35,14 +35,7 @@ def progress(total_bytes: int) -> Iterator[Callable[[int], object]]:
     if not (total_bytes and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        # By default tqdm leaves a thread and a semaphore behind.
-        monitor_interval = 0
-        _lock = threading.RLock()
-
-    with Bar(total=total_bytes, desc="Indexing", unit="B", unit_scale=True, leave=False) as bar:
+    with progress_bar(total=total_bytes, desc="Indexing", unit="B", unit_scale=True) as bar:
         yield bar.update
 
 

@@ -13,9 +13,9 @@ from aioloader._base.tasks import task_group
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.keys import Keys, joined
 from aioloader._datasets.node import Node
-from aioloader._datasets.reading import blame
+from aioloader._datasets.reading import blame, reason_for
 from aioloader._pipeline.settings import Settings
-from aioloader._pipeline.tasks import PlannedBatch, reason_for
+from aioloader._pipeline.tasks import PlannedBatch
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Choosing a loader's planner from its arguments."""
 
 import os
+import sys
 from typing import Any
 
 from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.api import node_of
 from aioloader._datasets.streams import Stream
-from aioloader._order import Shuffle, is_ours
+from aioloader._order import BucketSampler, Shuffle, is_ours
 from aioloader._pipeline.planning.computed import ComputedPlanner
 from aioloader._pipeline.planning.iterated import IteratedPlanner
 from aioloader._pipeline.planning.protocol import Planner
@@ -25,6 +26,16 @@ def choose_planner(
             "read_jsonl, read_parquet or read_npy."
         )
     order = sampler if batch_sampler is None else batch_sampler
+    composed = sys.modules.get("aioloader._datasets.composed")  # Most loaders never import it.
+    is_composed = composed is not None and isinstance(dataset, composed.ComposedDataset)
+    if is_composed or (type(batch_sampler) is BucketSampler and is_indexed(dataset)):
+        from aioloader._pipeline.planning.walked import WalkedPlanner
+
+        if not is_composed:
+            return WalkedPlanner(batch_sampler, node_of(dataset), settings, shuffle)
+        if order is not None:
+            raise ValueError("Packed and mixed rows have no index, so they take no sampler.")
+        return WalkedPlanner(dataset._recipe, dataset._node, settings, shuffle)
     if not is_indexed(dataset):
         stream, shuffles = Stream.of(dataset), shuffle is not Shuffle.FALSE
         if order is not None or (shuffles and stream.files is None):

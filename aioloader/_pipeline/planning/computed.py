@@ -26,6 +26,8 @@ from aioloader._pipeline.tasks import PlannedBatch, Task
 class ComputedPlanner:
     """The ``Planner`` of indexed data in a shuffle mode, or under one of our own samplers."""
 
+    endless = False
+
     def __init__(
         self, node: Node, settings: Settings, shuffle: Shuffle, sampler: Sampler[Any] | None
     ) -> None:
@@ -40,6 +42,9 @@ class ComputedPlanner:
     def length(self) -> int:
         layout = self._layout()
         return len(self._schedule(layout, self._start(layout, 0)))
+
+    def counter(self) -> None:
+        """Return nothing, since ``length`` knows the steps."""
 
     def start(self, epoch: int) -> State:
         return self._start(self._layout(), epoch)
@@ -66,6 +71,10 @@ class ComputedPlanner:
         def make() -> Plan:
             layout = self._layout()
             start = state_to_run(state, self._start(layout, epoch), layout, self._settings)
+            if self.node.traits.is_cached and self._sampler is None:
+                from aioloader._pipeline.planning.room import check_room, window_rows
+
+                check_room([(self.node, window_rows(layout, start))], shuffled=True)
             lookahead = lookahead_for(self.node, self._settings, start.blocks_to_shuffle(layout))
             return _ScheduledPlan(self._schedule(layout, start), epoch, self._settings, lookahead)
 

@@ -53,6 +53,8 @@ class Items(Protocol):
 class IteratedPlanner:
     """The ``Planner`` that cuts batches from items as they arrive. A position counts items."""
 
+    endless = False
+
     def __init__(self, items: Items, settings: Settings) -> None:
         self.node, self.user_objects = items.node, items.user_objects
         self._items, self._settings = items, settings
@@ -60,6 +62,9 @@ class IteratedPlanner:
     def length(self) -> int:
         whole, rest = divmod(self._items.count(), self._items.per_batch)
         return whole + (rest > 0 and not self._settings.drop_last)
+
+    def counter(self) -> None:
+        """Return nothing, since ``length`` knows the steps."""
 
     def start(self, epoch: int) -> State:
         fresh = self._items.fresh_state(epoch)

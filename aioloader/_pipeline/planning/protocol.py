@@ -51,6 +51,13 @@ class Planner(Protocol):
     def user_objects(self) -> Sequence[object]:
         """The users' datasets or stream, whose ``__aenter__`` is to be honoured."""
 
+    @property
+    def endless(self) -> bool:
+        """Whether there are no epochs, and each pass goes on where the last one stopped."""
+
+    def counter(self) -> "Planner | None":
+        """Return a planner whose pass counts an epoch's steps, or ``None`` if ``length`` does."""
+
     def length(self) -> int:
         """Return the number of batches in a whole epoch."""
 

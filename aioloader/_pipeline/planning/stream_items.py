@@ -17,7 +17,7 @@ from aioloader._base.errors import StorageFailure
 from aioloader._base.tasks import task_group
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.node import Node
-from aioloader._datasets.reading import blame, read_in_process
+from aioloader._datasets.reading import blame, read_in_process, reason_for
 from aioloader._datasets.streams import DROPPED, Stream
 from aioloader._order import State
 from aioloader._pipeline.planning.file_reader import FileReader
@@ -27,7 +27,7 @@ from aioloader._pipeline.planning.reader import IterableReader, source_state
 from aioloader._pipeline.planning.sample_copy import copy_sample
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
-from aioloader._pipeline.tasks import PlannedBatch, Task, reason_for
+from aioloader._pipeline.tasks import PlannedBatch, Task
 
 
 class StreamItems:

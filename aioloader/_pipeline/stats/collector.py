@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from aioloader._base.context import IOStats
 from aioloader._base.deferred import asyncio
 from aioloader._pipeline.stats.report import Setup, StageStats, Stats, advise, bottleneck
+from aioloader._pipeline.stats.sources import source_stats
 from aioloader._pipeline.stats.timing import Coverage, Span, StageTimer
 from aioloader._workers import JobResult
 
@@ -36,6 +37,7 @@ class StatsCollector:
         self.seconds = self.waited = self.startup = 0.0
         self.fetch_stall = 0.0
         """The seconds in which nothing could be built, because it was still being fetched."""
+        self.source_rows: Counter[str] = Counter()
         self._skips: list[tuple[Any, str]] = []
         self._jobs = 0
         self._building = Coverage()
@@ -119,7 +121,7 @@ class StatsCollector:
             self._timing_step = True
             asyncio.get_running_loop().call_soon(self._async_step_ends, perf_counter())
 
-    def report(self, restarts: int, setup: Setup) -> Stats:
+    def report(self, restarts: int, setup: Setup, mix_cursor: Any = None) -> Stats:
         """Return the figures so far. ``restarts`` are those of the workers that are running."""
         misses = self._workers_downloading / max(self.workers, 1)
         stages = {
@@ -150,6 +152,7 @@ class StatsCollector:
             skipped=[key for key, _ in self._skips],
             skip_reasons=[reason for _, reason in self._skips],
             padded=self.padded,
+            sources=source_stats(self.source_rows, mix_cursor),
             bottleneck=slowest,
             advice=advise(slowest, setup, loads["fetch"], self.serial.busy, misses),
         )

@@ -1,10 +1,11 @@
 """A loader's figures as plain data, and what they point at."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aioloader._base.native import CORE
+from aioloader._pipeline.stats.sources import SourceStats
 
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
@@ -70,6 +71,8 @@ class Stats:
     bottleneck: str | None
     """A stage's name, or ``"consumer"``. Start-up is never blamed."""
     advice: str
+    sources: dict[str, SourceStats] = field(default_factory=dict)
+    """For each source of a mix, by name."""
     core: str = CORE
     """``"compiled"``, or ``"numpy"`` where aioloader was installed without its C extension."""
 
@@ -83,6 +86,7 @@ class Stats:
             f"waited {self.waited:.2f} s ({share:.0%}), of which start-up {self.startup:.2f} s",
             f"{'stage':<8}{'busy s':>9}{'depth':>8}",
             *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
+            *(f"{name!r}: {s.rows:,} rows, {s.epochs} epochs" for name, s in self.sources.items()),
             f"fetched {self.bytes_fetched / 1e6:,.1f} MB, cache hits {self.cache_hits:,}, "
             f"retries {self.retries}, restarts {self.restarts}, skipped {len(self.skipped)}, "
             f"padded {self.padded}, {self.core} core",

@@ -1,0 +1,119 @@
+"""What ``pack`` and ``mix`` return, and the recipes from which a planner makes their order."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from aioloader._datasets.maps import mapped
+from aioloader._datasets.mixing import MixNode
+from aioloader._datasets.node import Node
+from aioloader._datasets.packing import PackNode, PackOptions
+from aioloader._datasets.sequences import Columns
+
+
+@dataclass(frozen=True)
+class Packed:
+    rows: Node
+    """The packed rows, with the maps that follow."""
+    pack: PackNode
+    documents: "Node | Mixture"
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sources: Mapping[str, "Recipe"]
+    weights: Mapping[str, float]
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Node | Packed"]]:
+        """Yield every source that is no mix itself, by its full name."""
+        for name, source in self.sources.items():
+            if isinstance(source, Mixture):
+                yield from source.leaves(f"{prefix}{name}/")
+            else:
+                yield prefix + name, source
+
+
+Recipe: TypeAlias = Node | Packed | Mixture
+
+
+def _followed_by(recipe: Recipe, step: Callable[[Node], Node]) -> Recipe:
+    """Add a step to a recipe. After a mix, it is added to each source."""
+    if isinstance(recipe, Mixture):
+        sources = {name: _followed_by(one, step) for name, one in recipe.sources.items()}
+        return replace(recipe, sources=sources)
+    return replace(recipe, rows=step(recipe.rows)) if isinstance(recipe, Packed) else step(recipe)
+
+
+def _node_for(recipe: Recipe) -> Node:
+    if isinstance(recipe, Mixture):
+        return MixNode({name: _node_for(leaf) for name, leaf in recipe.leaves()})
+    return recipe.rows if isinstance(recipe, Packed) else recipe
+
+
+class ComposedDataset:
+    """Packed or mixed rows. They have no index, so it is a ``DataLoader`` that reads them."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._node = recipe, _node_for(recipe)
+
+    def map(self, fn: Callable[[Any], Any]) -> "ComposedDataset":
+        """Apply ``fn(row)`` in the workers, or on the caller's loop if it is ``async def``."""
+        return ComposedDataset(_followed_by(self._recipe, lambda node: mapped(node, fn)))
+
+    def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "ComposedDataset":
+        """Apply ``fn(row, rng)``, with a generator keyed on the seed, epoch and row."""
+        step = lambda node: mapped(node, fn, random=True)  # noqa: E731
+        return ComposedDataset(_followed_by(self._recipe, step))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        columns: Sequence[str] | None = None,
+        split: bool = True,
+        pad: Mapping[str, Any] | None = None,
+    ) -> "ComposedDataset":
+        """Pack a mix's samples, as ``Dataset.pack`` does. Its weights count samples, not tokens."""
+        recipe = self._recipe
+        if not isinstance(recipe, Mixture) or any(
+            isinstance(x, Packed) for _, x in recipe.leaves()
+        ):
+            raise TypeError("These rows are packed already. Pack each source once.")
+        result = packed(recipe, length, columns, split, pad)
+        warnings.warn(
+            "The weights of a mix that is packed afterwards count documents, not tokens. To weigh "
+            "tokens, pack each source and mix those.",
+            stacklevel=2,
+        )
+        return result
+
+    async def open(self) -> None:
+        """Find and index the files. Later calls are free."""
+        await self._node.open()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError("Packed and mixed rows have no index. Pass the dataset to a DataLoader.")
+
+
+def packed(
+    documents: "Node | Mixture",
+    length: int,
+    columns: Sequence[str] | None,
+    split: bool,
+    pad: Mapping[str, Any] | None,
+) -> ComposedDataset:
+    if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 1:
+        raise ValueError(f"pack() needs a length of 1 token or more, not {length!r}.")
+    if columns is not None and (isinstance(columns, str) or not columns):
+        raise TypeError(f'columns must be a list of names, such as ["input_ids"], not {columns!r}.')
+    if pad is not None and not isinstance(pad, Mapping):
+        raise TypeError(f'pad maps columns to fill values, as in {{"input_ids": {pad!r}}}.')
+    names = None if columns is None else tuple(dict.fromkeys(columns))
+    options = PackOptions(int(length), Columns(names), bool(split), pad and dict(pad))
+    leaves = documents.leaves() if isinstance(documents, Mixture) else [("", documents)]
+    node = PackNode({name: _node_for(leaf) for name, leaf in leaves}, options)
+    return ComposedDataset(Packed(node, node, documents))

@@ -1,0 +1,92 @@
+"""Finding the lengths of samples for a ``BucketSampler``, by having the workers read them."""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import FailedSample
+from aioloader._base.tasks import task_group
+from aioloader._datasets.blocks import BlockMap, BlockOwner, Measured, Reading, Skipped, with_skips
+from aioloader._datasets.context import SampleContext
+from aioloader._datasets.keys import Keys
+from aioloader._datasets.node import Node
+from aioloader._datasets.sequences import varies
+
+
+class MeasuringNode(BlockOwner):
+    """Passes samples on, and takes to the workers the function or column that gives a length.
+
+    The loader's own copy remembers the lengths, so that each block is measured once, or once an
+    epoch if its samples are drawn anew.
+    """
+
+    def __init__(self, inner: Node, length_of: str | Callable[[Any], int]) -> None:
+        super().__init__(inner, needs_workers=True)
+        self.token, self._length_of = os.urandom(16).hex(), length_of
+        self._varies = varies(inner)
+        self._known: dict[int, Measured] = {}
+        self._known_for: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": {}}
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return self.inner.read(keys, context)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.inner.gather(keys, allocate)
+
+    def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        return self.inner.dtypes()
+
+    async def measure(self, blocks: BlockMap, keys: Indices, reading: Reading) -> Measured:
+        if (draws := (int(blocks.edges[-1]), reading if self._varies else None)) != self._known_for:
+            self._known, self._known_for = {}, draws
+        result, known = Measured(np.empty(len(keys), np.int64), {}), self._known
+        runner = io_context().blocks
+        assert runner is not None
+
+        async def of_block(block: int, places: Indices, rows: Indices) -> None:
+            if block not in known:
+                own = blocks.keys(block)
+                runner.count(wanted=len(own))
+                work = functools.partial(_measure_block, own, reading)
+                known[block] = await runner.run(self, own, reading, work)
+                runner.count(done=len(own))
+            lengths, failures = known[block]
+            result.lengths[places] = lengths[rows]
+            for at in np.flatnonzero(lengths[rows] < 0).tolist():
+                result.failures[int(places[at])] = failures[int(rows[at])]
+
+        async with task_group() as group:
+            for division in blocks.divide(keys):
+                group.start_soon(of_block, *division)
+        return result
+
+    def length(self, sample: Any) -> int | FailedSample:
+        how = self._length_of
+        try:
+            value = sample[how] if isinstance(how, str) else how(sample)
+            is_sequence = isinstance(how, str) and getattr(value, "ndim", hasattr(value, "__len__"))
+            if (length := len(value) if is_sequence else operator.index(value)) < 0:
+                raise ValueError(f"A length cannot be {length}.")
+        except Exception as error:
+            error.add_note(f"Raised while BucketSampler measured a sample by {how!r}.")
+            return FailedSample(error)
+        return length
+
+
+def _measure_block(
+    keys: Indices, reading: Reading, node: MeasuringNode, read: Callable[[], list[Any]]
+) -> Measured:
+    values = [one if isinstance(one, Skipped) else node.length(one) for one in read()]
+    values = with_skips(values, node, keys, reading)
+    failures = {at: one.reason for at, one in enumerate(values) if isinstance(one, Skipped)}
+    lengths = [-1 if at in failures else one for at, one in enumerate(values)]
+    return Measured(np.array(lengths, np.int64), failures)

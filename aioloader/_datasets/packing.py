@@ -1,0 +1,157 @@
+"""The node behind ``pack``. A planner decides what each row holds, and this cuts the tokens."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices, ranges
+from aioloader._base.tasks import hold_together
+from aioloader._collate.padding import fill_value
+from aioloader._datasets import sequences
+from aioloader._datasets.blocks import Reading, grouped
+from aioloader._datasets.context import SampleContext, source_route
+from aioloader._datasets.keys import Keys, as_list
+from aioloader._datasets.node import Node, Traits
+from aioloader._datasets.reading import describe
+from aioloader._datasets.sequences import Columns, Cut, Pieces
+
+_INT64 = np.dtype(np.int64)
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    length: int
+    columns: Columns
+    split: bool
+    pad: Mapping[str, Any] | None
+
+
+class Row(NamedTuple):
+    """The key of one packed row."""
+
+    number: int
+    """Its place among the rows of its epoch."""
+    pieces: bytes
+    """For each piece, as ``int64``: its part, that part's epoch, and the fields of ``Pieces``."""
+    reading: Reading
+    """The loader's own. In a mix, ``route`` stands for the name of the packed source."""
+
+    def __index__(self) -> int:
+        return self.number
+
+
+class PackNode(Node):
+    """Rows of one length, cut from the samples of one part, or of each source of a mix."""
+
+    def __init__(self, sources: Mapping[str, Node], options: PackOptions) -> None:
+        self.names, self.options = list(sources), options
+        self.parts = tuple(sequences.sliceable(node, options.columns) for node in sources.values())
+        below = Traits.of(self.parts)
+        self.traits = replace(below, gathers=True, reads_in_bulk=False, is_concatenated=False)
+
+    @property
+    def is_sized(self) -> bool:
+        return False
+
+    def name_of(self, key: Any) -> Any:
+        return key.number
+
+    def locate(self, key: Any) -> str | None:
+        part, _, first = np.frombuffer(key.pieces, np.int64)[:3].tolist()
+        return f"a packed row that starts with {self.describe(part, first)}"
+
+    def describe(self, part: int, key: int) -> str:
+        source = f" of the source {self.names[part]!r}" if self.names[part] else ""
+        return describe(self.parts[part], key) + source
+
+    def reading_of(self, reading: Reading, part: int, epoch: int) -> Reading:
+        """Return how one part's samples are drawn in one of its epochs."""
+        if not reading.route and not self.names[part]:
+            return reading
+        return reading._replace(route=source_route(self.names[part], epoch, reading.route))
+
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        rows = as_list(keys)
+        groups = self._groups(_table_of(rows), rows[0].reading) if rows else ()
+        return hold_together([sequences.hold_pieces(*group[1:]) for group in groups])
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        for row in as_list(keys):
+            yield {name: column[0] for name, column in self.gather([row], np.empty).items()}
+
+    def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Array]:
+        rows, length = as_list(keys), self.options.length
+        table = _table_of(rows)
+        counts = np.array([len(row.pieces) for row in rows]) // table[0].nbytes
+        sizes = table[:, 5] - table[:, 4]
+        before, first = np.cumsum(sizes) - sizes, np.repeat(np.cumsum(counts) - counts, counts)
+        # Where each piece starts in the batch, with its rows laid end to end.
+        origins = np.repeat(np.arange(len(rows)) * length, counts) + before - before[first]
+        padded = int(sizes.sum()) < len(rows) * length
+
+        def new_column(dtype: np.dtype[Any], shape: tuple[int, ...], fill: Any) -> Array:
+            column = allocate((len(rows), length, *shape), dtype)
+            if padded:
+                column[...] = fill
+            return column
+
+        batch = {}
+        for name, cuts in self._cuts(table, rows[0].reading).items():
+            dtype, fill = np.result_type(*(one.dtype for one in cuts)), self._fill(name)
+            shape = cuts[0].tokens.shape[1:]
+            batch[name] = new_column(_INT64 if dtype.kind in "iu" else dtype, shape, fill)
+            flat = batch[name].reshape(-1, *shape)
+            order = np.concatenate([one.places for one in cuts])
+            flat[ranges(origins[order], sizes[order])] = np.concatenate([c.tokens for c in cuts])
+            if name == "labels":  # Nothing before it in the row may predict a piece's first token.
+                flat[origins] = fill
+        places = ranges(origins, sizes) if padded else slice(None)
+        for name, values in (
+            ("position_ids", ranges(np.zeros_like(sizes), sizes)),
+            ("segment_ids", np.repeat(np.arange(len(sizes)) - first + 1, sizes)),
+        ):
+            batch[name] = new_column(_INT64, (), 0)
+            batch[name].reshape(-1)[places] = values
+        return batch
+
+    def _fill(self, name: str) -> Any:
+        return fill_value(name, self.options.pad)
+
+    def _groups(
+        self, table: Indices, reading: Reading
+    ) -> Iterator[tuple[Indices, Node, Pieces, Reading]]:
+        """Yield the pieces of each part and epoch, after their places in the table."""
+        for label, places in grouped(table[:, 1] * len(self.parts) + table[:, 0]):
+            epoch, part = divmod(label, len(self.parts))
+            pieces = Pieces(*table[places, 2:].T.copy())
+            yield places, self.parts[part], pieces, self.reading_of(reading, part, epoch)
+
+    def _cuts(self, table: Indices, reading: Reading) -> dict[str, list[Cut]]:
+        """Return each column's tokens, or raise if the samples do not have the same columns."""
+        columns: dict[str, list[Cut]] = defaultdict(list)
+        for places, part, pieces, own in self._groups(table, reading):
+            for one in sequences.cut(part, pieces, self.options.columns, own):
+                columns[one.column].append(one._replace(places=places[one.places]))
+        for name, cuts in columns.items():
+            shape = cuts[0].tokens.shape[1:]
+            alike = np.zeros(len(table), bool)
+            alike[np.concatenate([c.places for c in cuts if c.tokens.shape[1:] == shape])] = True
+            if not alike.all():
+                has, lacks = (
+                    self.describe(*table[at, [0, 2]].tolist())
+                    for at in (alike.argmax(), alike.argmin())
+                )
+                raise ValueError(
+                    f"pack() found the column {name!r}, of shape {('tokens', *shape)}, in {has}, "
+                    f"but not in {lacks}. Give every sample the same per-token columns, with the "
+                    "tokens on the first axis, or name the common ones in columns=."
+                )
+        return {name: columns[name] for name in self.options.columns.names or sorted(columns)}
+
+
+def _table_of(rows: Sequence[Row]) -> Indices:
+    return np.frombuffer(b"".join([row.pieces for row in rows]), np.int64).reshape(-1, 6)

@@ -1,0 +1,237 @@
+"""Nodes whose samples can be measured and cut without being read whole, which ``pack`` needs.
+
+They are cached nodes and token files, and subsets and concatenations of those.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+from aioloader._base.context import io_context
+from aioloader._base.deferred import to_thread
+from aioloader._base.errors import DataError
+from aioloader._base.tasks import hold_together, task_group
+from aioloader._datasets.adapters import user_objects
+from aioloader._datasets.blocks import Measured, Reading, Skipped
+from aioloader._datasets.caching.block import BARE, Block
+from aioloader._datasets.caching.node import CacheNode
+from aioloader._datasets.keys import as_indices
+from aioloader._datasets.node import Node
+from aioloader._datasets.reading import blame
+from aioloader._datasets.routing import Router
+from aioloader._datasets.sources import SourceNode
+from aioloader._storage.cache.temporary import TemporaryCache
+
+_ADDED_BY_PACK = ("position_ids", "segment_ids")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Says which columns of a sample have a value for each token."""
+
+    names: tuple[str, ...] | None
+
+    def __call__(self, name: str) -> bool:
+        if self.names is not None:
+            return name in self.names
+        # With a mask, transformers would let the documents of a row attend to each other.
+        return name != "attention_mask" and name not in _ADDED_BY_PACK
+
+
+class Pieces(NamedTuple):
+    """Ranges of tokens: each sample's key and whole length, and the range's start and stop."""
+
+    keys: Indices
+    lengths: Indices
+    starts: Indices
+    stops: Indices
+
+    def pick(self, places: Indices, keys: Indices | None = None) -> Self:
+        picked = type(self)(*(column[places] for column in self))
+        return picked if keys is None else picked._replace(keys=keys)
+
+
+class Cut(NamedTuple):
+    """One column's tokens for some of the pieces, joined."""
+
+    column: str
+    places: Indices
+    tokens: Array
+    dtype: np.dtype[Any]
+
+
+def sliceable(node: Node, columns: Columns) -> Node:
+    """Return the node if it can be cut as it is, and otherwise a private cache of its samples."""
+    if _is_sliceable(node):
+        return node
+    return CacheNode(node, TemporaryCache(), shared=False, keeps=columns, varies=varies(node))
+
+
+def varies(node: Node) -> bool:
+    """Tell whether a node's samples may differ from one epoch to the next."""
+    listens = any(hasattr(type(one), "set_epoch") for one in user_objects(node))
+    return bool(node.traits.random_maps) or listens
+
+
+def _is_sliceable(node: Node) -> bool:
+    if isinstance(node, Router):
+        return all(map(_is_sliceable, node.parts))
+    is_tokens = isinstance(node, SourceNode) and node.call and node.call.name == "read_tokens"
+    return isinstance(node, CacheNode) or bool(is_tokens)
+
+
+def _leaves(node: Node, keys: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
+    """Yield each cache or token source under a node, the places of its keys, and those keys."""
+    if not isinstance(node, Router):
+        yield node, np.arange(len(keys)), as_indices(keys, len(node))
+        return
+    for route in node.route(keys):
+        for leaf, places, own in _leaves(node.parts[route.part], np.asarray(route.keys)):
+            yield leaf, route.rows[places], own
+
+
+async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading) -> Measured:
+    """Return the samples' lengths in tokens, computing their blocks first where need be."""
+    result = Measured(np.empty(len(keys), np.int64), {})
+
+    async def of_block(leaf: CacheNode, block: int, places: Indices, rows: Indices) -> None:
+        lengths, failures = await _measure_block(leaf, block, columns, reading)
+        result.lengths[places] = lengths[rows]
+        for at in np.flatnonzero(lengths[rows] < 0).tolist():
+            row = int(rows[at])
+            if reading.tolerance == "none":
+                raise blame(ValueError(failures[row]), leaf, int(leaf.blocks.keys(block)[row]))
+            result.failures[int(places[at])] = failures[row]
+
+    async with task_group() as group:
+        for leaf, places, own in _leaves(node, keys):
+            if isinstance(leaf, CacheNode):
+                for block, some, rows in leaf.blocks.divide(own):
+                    group.start_soon(of_block, leaf, block, places[some], rows)
+            elif columns.names in (None, (BARE,)):
+                result.lengths[places] = leaf.source.lengths(own)
+            else:
+                raise ValueError(
+                    f"read_tokens gives only {BARE!r}, not {list(columns.names or ())}."
+                )
+    return result
+
+
+async def _measure_block(
+    node: CacheNode, block: int, columns: Columns, reading: Reading
+) -> Measured:
+    runner = io_context().blocks
+    for strict in (False, True):
+        work = functools.partial(_measure_entry, block, columns, reading, strict)
+        if runner is not None and not runner.local and not node.traits.is_async:
+            measured = await runner.run(node, node.blocks.keys(block), reading, work)
+        else:
+            async with node.hold_block(block, reading, strict=strict):
+                measured = await to_thread.run_sync(work, node, None, abandon_on_cancel=True)
+        if measured is not None:
+            return measured  # type: ignore[no-any-return]
+    raise AssertionError("A strict entry has only failures that its reading skips.")
+
+
+def _measure_entry(
+    block: int,
+    columns: Columns,
+    reading: Reading,
+    strict: bool,
+    node: CacheNode,
+    read: Callable[[], list[Any]] | None,
+) -> Measured | None:
+    """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
+    with node.entry(block, reading, read, strict=strict).opened() as reader:
+        stored = Block(lambda start, size: reader.read([start], [size])[0])
+        return _lengths_in(stored, columns) if _suits(stored, reading) else None
+
+
+def _suits(block: Block, reading: Reading) -> bool:
+    failures: Any = block.header.failures.values()
+    return all(reading.tolerance != "none" and one.repeatable for one in failures)
+
+
+def _lengths_in(block: Block, columns: Columns) -> Measured:
+    absent = np.full(block.header.rows, -1, np.int64)
+    found: dict[str, Indices] = {}
+    for column in block.header.columns:
+        found[column.name] = np.maximum(found.get(column.name, absent), block.table(column)[:, 1])
+    used = {name: found.get(name, absent) for name in columns.names or filter(columns, found)}
+    table = np.stack([absent, *used.values()])
+    lengths = table.max(axis=0)
+    # A sample with nothing but empty values needs none of the columns.
+    lengths[np.stack([absent, *found.values()]).max(axis=0) == 0] = 0
+    differs = (table[1:] != lengths) & ((table[1:] >= 0) | (columns.names is not None))
+    failures = {}
+    for row in np.flatnonzero((lengths < 0) | ((lengths > 0) & differs.any(axis=0))).tolist():
+        skipped: Skipped | None = block.header.failures.get(row)
+        sizes = {name: int(each[row]) for name, each in used.items()}
+        failures[row], lengths[row] = skipped.reason if skipped else _why(sizes, columns), -1
+    return Measured(lengths, failures)
+
+
+def _why(sizes: dict[str, int], columns: Columns) -> str:
+    present = {name: size for name, size in sizes.items() if size >= 0}
+    if columns.names is not None and len(present) < len(sizes):
+        missing = next(name for name in sizes if name not in present)
+        return f"pack() found no array or list of numbers named {missing!r} in the sample."
+    if not present:
+        return "pack() found no array or list of numbers in the sample. Tokenise it in a map first."
+    return (
+        f"pack() cuts all columns alike, but their lengths are unequal: {present}. Name the "
+        "per-token ones in columns=."
+    )
+
+
+def hold_pieces(
+    node: Node, pieces: Pieces, reading: Reading
+) -> AbstractAsyncContextManager[object]:
+    holds: list[AbstractAsyncContextManager[object]] = []
+    for leaf, places, own in _leaves(node, pieces.keys):
+        if isinstance(leaf, CacheNode):
+            holds += [leaf.hold_block(block, reading) for block, _, _ in leaf.blocks.divide(own)]
+        else:
+            holds.append(leaf.source.hold_slices(own, pieces.starts[places], pieces.stops[places]))
+    return hold_together(holds) if holds else contextlib.nullcontext()
+
+
+def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
+    """Yield the tokens of these pieces, in parts. It blocks."""
+    for leaf, places, own in _leaves(node, pieces.keys):
+        if not isinstance(leaf, CacheNode):
+            tokens = leaf.source.read_slices(own, pieces.starts[places], pieces.stops[places])[BARE]
+            yield Cut(BARE, places, tokens, tokens.dtype)
+            continue
+        for block, some, rows in leaf.blocks.divide(own):
+            stored = Block.in_memory(leaf.entry(block, reading).view())
+            if not _suits(stored, reading):
+                stored = Block.in_memory(leaf.entry(block, reading, strict=True).view())
+            yield from _cut_block(node, stored, places[some], rows, pieces, columns)
+
+
+def _cut_block(
+    node: Node, block: Block, places: Indices, rows: Indices, pieces: Pieces, columns: Columns
+) -> Iterator[Cut]:
+    keys, planned, starts, stops = pieces.pick(places)
+    found = np.zeros(len(places), bool)
+    for column in block.header.columns:
+        if column.dtype and columns(column.name):
+            firsts, lengths = block.table(column)[rows].T
+            has = np.flatnonzero(lengths == planned)
+            found[has] = True
+            tokens = block.cut(column, (firsts + starts)[has], (stops - starts)[has])
+            if len(has):
+                yield Cut(column.name, places[has], tokens, np.dtype(column.dtype))
+    if not found.all():
+        error = DataError(
+            "A sample had another length when it was computed again. Maps before pack() must be "
+            "deterministic: draw random numbers in random_map."
+        )
+        raise blame(error, node, int(keys[found.argmin()]))

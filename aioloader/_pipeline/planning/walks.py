@@ -1,0 +1,236 @@
+"""Joining a packed, mixed or bucketed dataset to the cursors that walk it."""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._datasets import sequences
+from aioloader._datasets.blocks import BlockMap, Measured, Reading, grouped
+from aioloader._datasets.caching.node import CacheNode
+from aioloader._datasets.composed import Mixture, Packed, Recipe
+from aioloader._datasets.context import source_route
+from aioloader._datasets.measuring import MeasuringNode
+from aioloader._datasets.mixing import Pick
+from aioloader._datasets.node import Node
+from aioloader._datasets.packing import PackNode, Row
+from aioloader._datasets.reading import blame, reason_for
+from aioloader._order import BucketSampler, Shuffle, mix, start_state
+from aioloader._order.buckets import too_long
+from aioloader._order.cursors.groups import GroupWalk
+from aioloader._order.cursors.mixture import MixWalk
+from aioloader._order.cursors.runs import EPOCH, KEY, PART, START, RowContent, Run, Walk
+from aioloader._order.cursors.source import SourceWalk
+from aioloader._order.cursors.split import SplitWalk
+from aioloader._order.fitting import BestFit
+from aioloader._pipeline.planning.room import check_room, window_rows
+from aioloader._pipeline.settings import Settings
+from aioloader._pipeline.tasks import Skip
+
+_REMEMBERED_ROWS = 1 << 16
+_UNKNOWN = -2
+_WINDOWS_TO_READ_AHEAD = 3.5
+"""With less room, computing the next window would evict the current one before the last."""
+
+Measure = Callable[[Indices, int], Awaitable[Measured]]
+
+
+class Entry(NamedTuple):
+    """One row or bucket, as this rank's planner sees it."""
+
+    key: Any
+    skips: list[Skip]
+    sources: list[str]
+    """In a mix, the source of the row, or of each document that starts in it."""
+
+
+class Walks:
+    """The tree of walks for one open dataset in one epoch, and what turns its runs into keys."""
+
+    root: Walk
+
+    def __init__(
+        self,
+        recipe: Recipe | BucketSampler,
+        node: Node,
+        settings: Settings,
+        shuffle: Shuffle,
+        epoch: int,
+    ) -> None:
+        self._settings, self._shuffle, self._epoch = settings, shuffle, epoch
+        self._reading = Reading(settings.seed, epoch, 0, "repeatable" if settings.skips else "none")
+        self._mixes = isinstance(recipe, Mixture)
+        self.sources: list[tuple[SourceWalk, Node]] = []
+        self._names: list[str] = []
+        self._packs: dict[int, tuple[Reading, list[str]]] = {}
+        self._reasons: dict[tuple[str, int], str] = {}
+        if isinstance(recipe, BucketSampler):
+            self.root = self._buckets(recipe, node)
+        else:
+            self.root = self._walk(recipe, "")
+
+    def fit_caches(self, workers: int) -> None:
+        """Measure as far ahead as keeps the workers busy and the caches have room for."""
+        windows, shuffled = [], False
+        for walk, node in self.sources:
+            caches = [one for one in node.walk() if isinstance(one, CacheNode)]
+            if caches:
+                blocks = sum(len(one.blocks) for one in caches)
+                walk.chunk_rows = max(8, 2 * workers) * -(-walk.layout.rows // max(blocks, 1))
+            rows = window_rows(walk.layout, walk.first)
+            windows.append((node, rows or walk.chunk_rows))
+            shuffled |= rows > 0
+        if (room := check_room(windows, shuffled=shuffled) / _WINDOWS_TO_READ_AHEAD) < 1:
+            for walk, _ in self.sources:
+                walk.chunk_rows, walk.reads_ahead = (
+                    max(1, int(walk.chunk_rows * room)),
+                    not shuffled,
+                )
+
+    def entries(self, run: Run, places: Indices) -> list[Entry]:
+        """Return the entries at these places of a run of the root."""
+        table, owners = run.table[places], run.rows[places].tolist()
+        contents: dict[int, RowContent] = {}
+        for _, some in grouped(np.array([id(owner) for owner in owners], np.int64)):
+            if (owner := owners[some[0]]) is not None:
+                contents |= zip(some.tolist(), owner.contents(table[some, KEY]), strict=True)
+        columns = table[:, [PART, EPOCH, KEY]].tolist()
+        return [self._entry(*row, contents.get(at)) for at, row in enumerate(columns)]
+
+    def _entry(self, part: int, epoch: int, key: Any, content: RowContent | None) -> Entry:
+        skips, sources = [], [self._names[part]] if self._mixes else []
+        if content is not None:
+            reading, names = self._packs.get(part, (None, [""]))
+            pieces = content.pieces
+            key = pieces[:, KEY].copy() if reading is None else Row(key, pieces.tobytes(), reading)
+            for source, _, index, _, _ in content.skipped.tolist():
+                name = names[source]
+                skips.append(((name, index) if name else index, self._reasons[name, index]))
+            if names[0] != self._names[part]:
+                sources += [names[one] for one in pieces[pieces[:, START] == 0, PART].tolist()]
+        return Entry(Pick(part, epoch, key) if self._mixes else key, skips, sources)
+
+    def _walk(self, recipe: Recipe, name: str) -> Walk:
+        if isinstance(recipe, Mixture):
+            sources = {
+                own: self._walk(one, _joined(name, own)) for own, one in recipe.sources.items()
+            }
+            return MixWalk(name, sources, recipe.weights)
+        self._names.append(name)
+        part = len(self._names) - 1
+        if isinstance(recipe, Packed):
+            return self._packed(recipe, name, part)
+        return self._source(recipe, name, part)
+
+    def _packed(self, recipe: Packed, name: str, part: int) -> Walk:
+        pack, options = recipe.pack, recipe.pack.options
+        reading = self._reading._replace(route=source_route(name, 0) if name else 0)
+        names = [_joined(name, own) for own in pack.names]
+        self._packs[part] = reading, names
+        sources = {}
+        for number, (own, node) in enumerate(zip(pack.names, pack.parts, strict=True)):
+            sources[own] = walk = self._source(node, names[number], number)
+            measure = functools.partial(_measure_tokens, pack, number, reading)
+            walk.measure = self._checked(
+                measure, walk, node, None if options.split else options.length
+            )
+        documents = _documents(recipe.documents, name, iter(sources.values()))
+        if options.split:
+            return SplitWalk(name, part, options.length, documents, sources)
+        return GroupWalk(name, part, BestFit(options.length), documents, 0)
+
+    def _buckets(self, sampler: BucketSampler, node: Node) -> Walk:
+        self._names.append("")
+        walk, lengths = self._source(node, "", 0), sampler._lengths
+        if isinstance(lengths, np.ndarray) and len(lengths) != walk.layout.rows:
+            raise ValueError(
+                f"BucketSampler has {len(lengths)} lengths, but the dataset has "
+                f"{walk.layout.rows} samples."
+            )
+        blocks = BlockMap(walk.layout)
+
+        async def measure(keys: Indices, epoch: int) -> Measured:
+            if isinstance(node, MeasuringNode):
+                return await node.measure(blocks, keys, self._reading)
+            return Measured(np.asarray(lengths)[keys], {})
+
+        walk.measure = self._checked(measure, walk, node, sampler._buckets.length, too_long)
+        return GroupWalk("", 0, sampler._buckets, walk, self._settings.seed)
+
+    def _source(self, node: Node, name: str, part: int) -> SourceWalk:
+        settings, layout = self._settings, node.layout()
+        first = start_state(
+            layout,
+            shuffle=self._shuffle,
+            sampler=None,
+            shard_by="row",
+            seed=mix(settings.seed, source_route(name, 0)) if name else settings.seed,
+            epoch=self._epoch,
+            world_size=settings.world_size,
+            window_bytes=settings.shuffle_window,
+        )
+        self.sources.append((SourceWalk(name, part, layout, first, settings.shuffle_window), node))
+        return self.sources[-1][0]
+
+    def _checked(
+        self,
+        measure: Measure,
+        walk: SourceWalk,
+        node: Node,
+        limit: int | None,
+        why: Callable[[int, int], str] | None = None,
+    ) -> Callable[[Indices, int], Awaitable[Indices]]:
+        """Wrap a measure so that it refuses or skips long samples, and records what it skips."""
+        # A small source goes round many times, and should not open its blocks for each.
+        remembers = walk.layout.rows <= _REMEMBERED_ROWS and not sequences.varies(node)
+        known = np.full(walk.layout.rows * remembers, _UNKNOWN, np.int64)
+
+        async def lengths_of(keys: Indices, epoch: int) -> Indices:
+            if remembers and (known[keys] != _UNKNOWN).all():
+                return known[keys]
+            try:
+                lengths, failures = await measure(keys, epoch)
+                for at in np.flatnonzero(lengths > limit).tolist() if limit else ():
+                    error = ValueError((why or _too_long_for_a_row)(lengths[at], limit or 0))
+                    if not self._settings.skips:
+                        raise blame(error, node, int(keys[at]))
+                    lengths[at], failures[at] = -1, reason_for(error)
+            except Exception as error:
+                if walk.name:
+                    error.add_note(f"Raised in the source {walk.name!r}.")
+                raise
+            self._reasons |= {(walk.name, int(keys[at])): why for at, why in failures.items()}
+            if remembers:
+                known[keys] = lengths
+            return lengths
+
+        return lengths_of
+
+
+async def _measure_tokens(
+    pack: PackNode, part: int, reading: Reading, keys: Indices, epoch: int
+) -> Measured:
+    own = pack.reading_of(reading, part, epoch)
+    return await sequences.measure(pack.parts[part], keys, pack.options.columns, own)
+
+
+def _documents(recipe: Recipe, name: str, leaves: Iterator[SourceWalk]) -> SourceWalk | MixWalk:
+    if not isinstance(recipe, Mixture):
+        return next(leaves)
+    sources = {
+        own: _documents(one, _joined(name, own), leaves) for own, one in recipe.sources.items()
+    }
+    return MixWalk(name, sources, recipe.weights)
+
+
+def _too_long_for_a_row(length: int, limit: int) -> str:
+    return (
+        f"A sample of {length} tokens does not fit a row of {limit}, and split=False keeps samples "
+        'whole. Cut it in a map, or pass split=True or on_error="skip".'
+    )
+
+
+def _joined(outer: str, inner: str) -> str:
+    return f"{outer}/{inner}" if outer and inner else outer or inner

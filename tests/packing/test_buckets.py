@@ -1,0 +1,97 @@
+"""``BucketSampler``: its batches, its ranks and its resume."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import aioloader as al
+from tests.packing.kit import indexed
+from tests.promises.kit import flat, local, saved, told
+
+LENGTHS = np.random.default_rng(0).lognormal(3, 0.8, 2500).astype(int).clip(0, 200)
+DATA = indexed([{"id": at, "ids": [1] * size, "size": size} for at, size in enumerate(LENGTHS)])
+
+
+def ids(samples):
+    return [sample["id"] for sample in samples]
+
+
+def run(sampler, steps=None, state=None, data=DATA, **options):
+    with local(data, batch_sampler=sampler, collate_fn=ids, **options) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        return list(itertools.islice(loader, steps)), saved(loader)
+
+
+def test_batches_fit_the_budget_with_little_padding():
+    batches, _ = run(al.BucketSampler(LENGTHS, 400, max_samples=32))
+    assert sorted(flat(batches)) == list(range(2500))
+    cells = [len(batch) * LENGTHS[batch].max() for batch in batches]
+    assert max(cells) <= 400
+    assert max(map(len, batches)) == 32
+    assert LENGTHS.sum() / sum(cells) > 0.9
+    assert batches == list(al.BucketSampler(LENGTHS, 400, max_samples=32))
+    assert batches[:3] == [[*GOLDEN[0]], [*GOLDEN[1]], [*GOLDEN[2]]]
+
+
+GOLDEN = None
+
+
+def test_lengths_may_be_a_column_or_a_function():
+    expected, _ = run(al.BucketSampler(LENGTHS, 400))
+    assert run(al.BucketSampler("ids", 400))[0] == expected
+    assert run(al.BucketSampler("size", 400))[0] == expected
+    assert (
+        run(al.BucketSampler(lambda sample: len(sample["ids"]), 400), num_workers=2)[0] == expected
+    )
+
+
+def test_whole_batches_are_dealt_and_resume_on_other_ranks():
+    sampler = al.BucketSampler(LENGTHS, 400)
+    whole, _ = run(sampler)
+    before = [run(sampler, 70, rank=rank, world_size=2) for rank in range(2)]
+    assert before[0][1] == before[1][1]
+    fill = {"state": before[0][1], "world_size": 7, "padded_sample": {"id": -1}}
+    after = [run(sampler, rank=rank, **fill)[0] for rank in range(7)]
+    dealt = flat(zip(*(batches for batches, _ in before), strict=True)) + flat(
+        zip(*after, strict=True)
+    )
+    assert dealt[: len(whole)] == whole
+    assert dealt[len(whole) :] == [[-1]] * (len(dealt) - len(whole)) != []
+    with pytest.raises(al.StateError, match="max_tokens=400"):
+        run(al.BucketSampler(LENGTHS, 500), state=before[0][1])
+    with pytest.raises(al.StateError, match="other lengths"):
+        run(al.BucketSampler(LENGTHS + 1, 400), state=before[0][1])
+
+
+def test_each_epoch_is_new_and_can_be_counted():
+    with local(DATA, batch_sampler=al.BucketSampler(LENGTHS, 2000), collate_fn=ids) as loader:
+        assert loader.count_steps() == len(first := list(loader))
+        assert list(loader) != first
+
+
+def test_a_long_sample_is_named_or_skipped():
+    sampler, data = al.BucketSampler([1, 9, 2], 8), DATA[:3]
+    with pytest.raises(ValueError, match="max_tokens=8") as raised:
+        run(sampler, data=data)
+    assert "sample 1" in told(raised.value)
+    with local(data, batch_sampler=sampler, collate_fn=ids, on_error="skip") as loader:
+        assert sorted(flat(loader)) == [0, 2]
+        assert loader.stats().skipped == [1]
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: al.BucketSampler([1], 0), "max_tokens"),
+        (lambda: al.BucketSampler([1], 4, max_samples=0), "max_samples"),
+        (lambda: al.BucketSampler([1.5], 4), "lengths"),
+        (lambda: run(al.BucketSampler([1], 4)), "1 lengths, but the dataset has 2500"),
+        (lambda: list(al.BucketSampler("ids", 4)), "sequence of lengths"),
+        (lambda: local(DATA, sampler=al.BucketSampler("ids", 4)), "as batch_sampler"),
+    ],
+)
+def test_a_misuse_is_named(use, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        use()

@@ -1,0 +1,233 @@
+"""``Dataset.cache`` and ``map_many``: what is stored, when it is reused, and what it costs."""
+
+import io
+import json
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import aioloader as al
+from aioloader._datasets.blocks import Skipped
+from aioloader._datasets.caching.block import Block, BlockWriter
+from tests.packing.kit import indexed, job, rows_of, tokens_in
+from tests.promises.kit import epoch, flat, local, output_of, told
+from tests.storage.helpers import disk_use
+
+GOLDEN = Path(__file__).parent.parent / "golden" / "cached-samples-v1.bin"
+ROWS = 600
+
+LEAVES = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.complex_numbers()
+    | st.text(max_size=4)
+    | st.binary(max_size=4)
+    | st.lists(st.integers() | st.floats(), max_size=4)
+    | st.lists(st.integers(-300, 70_000), max_size=4)
+    | arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0, max_side=3))
+    | arrays.from_dtype(np.dtype("f4"))
+)
+SAMPLES = st.recursive(
+    LEAVES,
+    lambda one: (
+        st.lists(one) | st.tuples(one, one) | st.dictionaries(st.sampled_from(["a", "b", 1]), one)
+    ),
+    max_leaves=4,
+)
+
+
+def stored(samples):
+    writer, file = BlockWriter(), io.BytesIO()
+    for sample in samples:
+        writer.add(sample)
+    writer.write(file)
+    return file.getvalue()
+
+
+def loaded(content):
+    block = Block.in_memory(np.frombuffer(content, np.uint8))
+    return block.samples(range(block.header.rows))
+
+
+@settings(max_examples=60)
+@given(st.lists(SAMPLES, max_size=5))
+def test_a_block_gives_back_the_same_values_and_types(samples):
+    assert repr(loaded(stored(samples))) == repr(samples)
+
+
+GOLDEN_SAMPLES = [
+    {"input_ids": [1, 50_000], "mask": np.ones((1, 2), bool), "text": "é", 3: (None, b"\0", 2**70)},
+    Skipped("ValueError: bad", repeatable=True),
+    {"input_ids": [], "nested": {"x": np.float32(0.5), "y": [1, 0.5], "z": np.array(["a"])}},
+    np.arange(3, dtype="i4"),
+]
+
+
+def test_a_stored_block_of_version_1_opens():
+    assert repr(loaded(GOLDEN.read_bytes())) == repr(GOLDEN_SAMPLES)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    for shard in range(20):
+        lines = [json.dumps({"n": n}) for n in range(30 * shard, 30 * shard + 30)]
+        (tmp_path / f"{shard:02}.jsonl").write_text("\n".join(lines))
+    return lambda: al.read_jsonl(tmp_path / "*.jsonl")
+
+
+class Tokenize:
+    """Counts its calls in a file, and reads a setting that no fingerprint can see."""
+
+    def __init__(self, folder, size=3):
+        self.folder, self.size = str(folder), size
+
+    def __call__(self, row):
+        with open(f"{self.folder}/calls", "a") as file:
+            file.write(".")
+        return np.arange(self.size) * 10**5 + row["n"] + int(os.environ.get("VOCABULARY", 1))
+
+    def calls(self):
+        count = os.path.getsize(f"{self.folder}/calls")
+        os.truncate(f"{self.folder}/calls", 0)
+        return count
+
+
+def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, monkeypatch, caplog):
+    def run(tokenize, **options):
+        data = corpus().map(tokenize).cache(tmp_path / "cache", **options)
+        return epoch(data, 50, True), tokenize.calls()
+
+    batches, calls = run(Tokenize(tmp_path))
+    assert sorted(flat(batches)) == flat(epoch(corpus().map(Tokenize(tmp_path)), 50))
+    assert calls == ROWS + 4 == Tokenize(tmp_path).calls() + 4
+    assert run(Tokenize(tmp_path)) == (batches, 4)
+    assert not caplog.records
+    assert run(Tokenize(tmp_path, 4))[1] == ROWS + 4
+    assert "has other samples" in caplog.text
+    assert [run(Tokenize(tmp_path), key="v1")[1] for _ in range(2)] == [ROWS + 4, 4]
+    monkeypatch.setenv("VOCABULARY", "2")
+    assert run(Tokenize(tmp_path), key="v1")[1] == ROWS + 4
+    monkeypatch.delenv("VOCABULARY")
+    os.utime(tmp_path / "07.jsonl", (1, 1))
+    assert run(Tokenize(tmp_path))[1] == ROWS + 4
+
+
+def test_a_second_epoch_and_indexing_compute_nothing_again(corpus, tmp_path):
+    tokenize = Tokenize(tmp_path)
+    data = corpus().map(tokenize).cache()
+    assert data[31].tolist() == [32, 100_032, 200_032]
+    with local(data.pack(64), 4, True, num_workers=2) as loader:
+        assert len(list(loader)) == len(list(loader))
+    assert tokenize.calls() == ROWS
+
+
+def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
+    tokenize, steps = Tokenize(tmp_path), {}
+
+    def rank(number):
+        data = corpus().map(tokenize).cache(tmp_path / "cache").pack(9)
+        with local(data, 2, True, rank=number, world_size=4) as loader:
+            steps[number] = list(map(rows_of, loader))
+
+    threads = [threading.Thread(target=rank, args=[number]) for number in range(4)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        list(map(act, threads))
+    assert len(set(tokens_in(flat(steps.values())))) == 3 * ROWS
+    assert tokenize.calls() == ROWS + 4 * 4
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_corpus_ten_times_the_cache_streams_through(corpus, tmp_path, shuffle):
+    tokenize, cache = Tokenize(tmp_path, 2000), al.Cache(tmp_path / "cache", ROWS * 800)
+    data, tokens = corpus().map(tokenize).cache(cache).pack(2048), 0
+    with local(data, 4, shuffle, shuffle_window=1) as loader:
+        for batch in loader:
+            tokens += np.count_nonzero(batch["segment_ids"])
+            assert disk_use(cache.path) < 2 * cache.max_bytes
+    assert tokens == 2000 * ROWS
+    assert tokenize.calls() < 1.25 * ROWS
+
+
+def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):
+    tokenize = Tokenize(tmp_path, 2000)
+    data = corpus().map(tokenize).cache(al.Cache(tmp_path / "cache", ROWS * 800))
+    for one in (data, data.pack(64)):
+        with pytest.raises(al.AioloaderError, match="lower shuffle_window"):
+            epoch(one, 4, True)
+    assert tokenize.calls() == 4
+
+
+def test_a_failure_is_never_cached_for_a_run_that_would_raise_it(corpus, tmp_path, monkeypatch):
+    def fragile(row):
+        return [row["n"] + 0 // (row["n"] - int(os.environ["BAD"]))]
+
+    def data():
+        return corpus().map(fragile).cache(tmp_path / "cache")
+
+    monkeypatch.setenv("BAD", "50")
+    assert len(flat(epoch(data(), 8, on_error="skip", collate_fn=np.ravel))) == ROWS - 1
+    assert len(tokens_in(job(data().pack(8), 8, on_error="skip")[0])) == ROWS - 1
+    for one in (data(), data().pack(8)):
+        with pytest.raises(ZeroDivisionError) as raised:
+            epoch(one, 8, collate_fn=np.ravel)
+        assert "01.jsonl" in told(raised.value)
+    monkeypatch.setenv("BAD", "-1")
+    assert data()[50] == [50]
+    assert len(tokens_in(job(data().pack(8), 8)[0])) == ROWS
+
+
+def test_what_cannot_be_identified_warns_and_names_the_key(corpus, tmp_path):
+    opaque = (number for number in range(1))
+    for data in (indexed([1]), corpus().map(lambda row: opaque and 1)):
+        with pytest.warns(UserWarning, match="key="):
+            assert data.cache(tmp_path / "cache")[0] == 1
+        assert data.cache(tmp_path / "cache", key="one")[0] == 1
+
+
+def test_a_map_that_loads_its_tokenizer_on_first_use_is_no_miss(corpus, tmp_path):
+    source = """
+        import aioloader as al
+        loaded = {}
+        def tokenize(row):
+            print(end=".")
+            return loaded.setdefault("tokenizer", [1])
+        for _ in range(2):
+            al.read_jsonl("00.jsonl").map(tokenize).cache("cache")[0]
+    """
+    assert [len(output_of(tmp_path, source)) for _ in range(2)] == [4 + 30 + 4, 4 + 4]
+
+
+def test_what_cannot_be_cached_is_named(corpus):
+    with pytest.raises(TypeError, match="cannot store a set") as raised:
+        epoch(
+            corpus().map(lambda row: {"x": {1} if row["n"] == 40 else 1}).cache(), on_error="skip"
+        )
+    assert "sample 40" in told(raised.value)
+    with pytest.raises(ValueError, match="random_map"):
+        corpus().random_map(lambda row, rng: row).cache()
+
+
+def test_map_many_gets_lists_and_a_failure_names_one_sample():
+    sizes = []
+
+    def halve(numbers):
+        sizes.append(len(numbers))
+        return [10 // (number - 5) for number in numbers]
+
+    data = indexed(range(8)).map_many(halve)
+    assert epoch(data, 4, on_error="skip") == [[-2, -3, -4, -5], [-10, 10, 5]]
+    assert sizes == [4, 4, 1, 1, 1, 1]
+    with pytest.raises(ZeroDivisionError) as raised:
+        epoch(data, 4)
+    assert "sample 5" in told(raised.value)
+    for wrong, message in [(lambda some: some[1:], "3 samples for 4"), (dict.fromkeys, "a dict")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            epoch(indexed(range(8)).map_many(wrong), 4)
