@@ -32,10 +32,8 @@ def test_batches_fit_the_budget_with_little_padding():
     assert max(map(len, batches)) == 32
     assert LENGTHS.sum() / sum(cells) > 0.9
     assert batches == list(al.BucketSampler(LENGTHS, 400, max_samples=32))
-    assert batches[:3] == [[*GOLDEN[0]], [*GOLDEN[1]], [*GOLDEN[2]]]
-
-
-GOLDEN = None
+    # A stored state names this order, so it must never change.
+    assert [batch[:3] for batch in batches[:2]] == [[959, 213, 2248], [1653, 1702, 511]]
 
 
 def test_lengths_may_be_a_column_or_a_function():

@@ -15,6 +15,7 @@ from hypothesis.extra import numpy as arrays
 import aioloader as al
 from aioloader._datasets.blocks import Skipped
 from aioloader._datasets.caching.block import Block, BlockWriter
+from aioloader._storage.errors import NoRoomError
 from tests.packing.kit import indexed, job, rows_of, tokens_in
 from tests.promises.kit import epoch, flat, local, output_of, told
 from tests.storage.helpers import disk_use
@@ -75,12 +76,16 @@ def test_a_stored_block_of_version_1_opens():
     assert repr(loaded(GOLDEN.read_bytes())) == repr(GOLDEN_SAMPLES)
 
 
+def write_corpus(folder, rows, shards):
+    for shard, numbers in enumerate(np.arange(rows).reshape(shards, -1).tolist()):
+        lines = [json.dumps({"n": n}) for n in numbers]
+        (folder / f"{shard:02}.jsonl").write_text("\n".join(lines))
+    return lambda: al.read_jsonl(folder / "*.jsonl")
+
+
 @pytest.fixture
 def corpus(tmp_path):
-    for shard in range(20):
-        lines = [json.dumps({"n": n}) for n in range(30 * shard, 30 * shard + 30)]
-        (tmp_path / f"{shard:02}.jsonl").write_text("\n".join(lines))
-    return lambda: al.read_jsonl(tmp_path / "*.jsonl")
+    return write_corpus(tmp_path, ROWS, shards=20)
 
 
 class Tokenize:
@@ -145,22 +150,23 @@ def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_corpus_ten_times_the_cache_streams_through(corpus, tmp_path, shuffle):
-    tokenize, cache = Tokenize(tmp_path, 2000), al.Cache(tmp_path / "cache", ROWS * 800)
+def test_a_corpus_ten_times_the_cache_streams_through(tmp_path, shuffle):
+    corpus = write_corpus(tmp_path, rows=3000, shards=200)
+    tokenize, cache = Tokenize(tmp_path, 400), al.Cache(tmp_path / "cache", 3000 * 400 * 4 // 10)
     data, tokens = corpus().map(tokenize).cache(cache).pack(2048), 0
     with local(data, 4, shuffle, shuffle_window=1) as loader:
         for batch in loader:
             tokens += np.count_nonzero(batch["segment_ids"])
             assert disk_use(cache.path) < 2 * cache.max_bytes
-    assert tokens == 2000 * ROWS
-    assert tokenize.calls() < 1.25 * ROWS
+    assert tokens == 3000 * 400
+    assert tokenize.calls() < 1.25 * 3000
 
 
 def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):
     tokenize = Tokenize(tmp_path, 2000)
     data = corpus().map(tokenize).cache(al.Cache(tmp_path / "cache", ROWS * 800))
     for one in (data, data.pack(64)):
-        with pytest.raises(al.AioloaderError, match="lower shuffle_window"):
+        with pytest.raises(NoRoomError, match="lower shuffle_window"):
             epoch(one, 4, True)
     assert tokenize.calls() == 4
 

@@ -115,7 +115,7 @@ def test_any_first_rows_hold_each_source_within_a_row_of_its_share(weights, cut)
 
 @pytest.mark.parametrize("mean", [15, 200, 500])
 def test_best_fit_fills_97_percent(mean):
-    lengths = np.random.default_rng(0).geometric(1 / mean, 8000).clip(max=4096)
+    lengths = np.random.default_rng(0).geometric(1 / mean, 30_000).clip(max=4096)
     fit, rows, rest = fitting.BestFit(4096), 0, lengths
     while len(rest):
         size = fit.group_size(rest) or len(rest)
