@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
@@ -12,10 +11,7 @@ from typing import Any, Literal, Self
 from aioloader._base.caller import CallerLoop
 from aioloader._base.deferred import asyncio
 from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.node import Node
 from aioloader._datasets.reading import describe
-from aioloader._datasets.routing import Router
-from aioloader._datasets.sources import SourceNode
 from aioloader._datasets.streams import Stream
 from aioloader._order import BatchSampler, Shuffle, State, is_ours
 from aioloader._pipeline.arguments import (
@@ -24,6 +20,7 @@ from aioloader._pipeline.arguments import (
     check_executor,
     check_start_method,
     shuffle_mode,
+    warn_if_unsharded,
 )
 from aioloader._pipeline.builder import BatchBuilder
 from aioloader._pipeline.devices import check_device, result_mover
@@ -35,6 +32,7 @@ from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.lightning import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
 from aioloader._pipeline.planning.iterated import IteratedPlanner
+from aioloader._pipeline.pool_use import only_reads_files, pool_pays
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -44,10 +42,6 @@ from aioloader._pipeline.tasks import Task
 from aioloader._pipeline.tuning import PrefetchTuner
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import choose_backend
-
-_FEW_ROWS = 4096
-"""An epoch of this many gathered rows takes less time than a pool takes to start."""
-_warned = False
 
 
 class DataLoader(TrainerAttributes):
@@ -164,7 +158,7 @@ class DataLoader(TrainerAttributes):
         self._engine: Engine | None = None
         own_order = isinstance(self._planner, IteratedPlanner) and is_indexed(dataset)
         if world_size == 1 and not own_order and self._checks_sharding:
-            _warn_if_unsharded()
+            warn_if_unsharded()
 
     @property
     def dataset(self) -> Any:
@@ -315,7 +309,7 @@ class DataLoader(TrainerAttributes):
         node, settings, functions = self._planner.node, self._settings, self._functions
         shared = is_indexed(self._dataset) and not node.traits.is_async
         dataset, workers = self._dataset if shared else None, self._worker_count()
-        inline = Task.is_plain if not any(functions) and _only_reads_files(node) else None
+        inline = Task.is_plain if not any(functions) and only_reads_files(node) else None
         backend = choose_backend(
             workers, self._executor, settings.timeout, forks=self._forks, start_inline=inline
         )
@@ -336,28 +330,4 @@ class DataLoader(TrainerAttributes):
         """Return ``num_workers``, with 0 in place of ``None`` where a pool would not pay."""
         if self._workers is not None or self._executor is not None or any(self._functions):
             return self._workers
-        node = self._planner.node
-        few = node.traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
-        # Samples that are in this process already cost more to send out than to collate here.
-        return None if node.traits.needs_workers and not few else 0
-
-
-def _only_reads_files(node: Node) -> bool:
-    """Tell whether samples come straight from a reader, through no code of the user's."""
-    if isinstance(node, Router):
-        return all(map(_only_reads_files, node.parts))
-    return isinstance(node, SourceNode)
-
-
-def _warn_if_unsharded() -> None:
-    global _warned
-    ranks = os.environ.get("WORLD_SIZE", "")
-    if ranks.isdecimal() and int(ranks) > 1 and not _warned:
-        _warned = True
-        warnings.warn(
-            f"WORLD_SIZE is {ranks}, but this loader has world_size=1. If every rank is given the "
-            "same data, pass rank= and world_size= to share it out. If your stream or dataset "
-            "already keeps to its rank's share, leave them out and ignore this warning: they "
-            "would split that share again, and the rest of it would never be read.",
-            stacklevel=3,
-        )
+        return None if pool_pays(self._planner.node) else 0
