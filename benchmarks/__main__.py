@@ -14,7 +14,7 @@ _CHART = ROOT / "docs" / "benchmarks.svg"
 
 
 def main(arguments=None):
-    """Return 1 if a contender failed. A missed target is reported, but is no failure."""
+    """Return 1 if a contender failed."""
     given = _parse(arguments)
     failed = False
     if not given.report:

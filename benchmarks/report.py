@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.race import describe, median
-from benchmarks.workloads import FASTEST, FASTEST_GATHERING, TARGETS, TORCH_2
+from benchmarks.workloads import COMPARISONS, FASTEST, FASTEST_GATHERING, TORCH_2
 
 _LIBRARIES = {
     "numpy",
@@ -66,9 +66,9 @@ def verdict(met):
 
 def markdown(results):
     sections = [_workload_section(name, result) for name, result in results.items()]
-    if rows := [row for name, result in results.items() for row in _verdicts(name, result)]:
-        header = ["Workload", "Contender", "Against", "Ratio", "Target", "Goal", "First epoch"]
-        sections.append(f"### Targets\n\n{table(header, rows)}")
+    if rows := [row for name, result in results.items() for row in _ratios(name, result)]:
+        header = ["Workload", "Contender", "Against", "Second epoch", "First epoch"]
+        sections.append(f"### Ratios\n\n{table(header, rows)}")
     return "\n\n".join([*sections, *sorted({result["machine"] for result in results.values()})])
 
 
@@ -107,28 +107,21 @@ def _cells(result):
     ]
 
 
-def _verdicts(name, result):
+def _ratios(name, result):
+    """Yield a row for each comparison. In each epoch, the rival that was fastest there counts."""
     finished = {who: one for who, one in result["contenders"].items() if median(one)}
-    for target in TARGETS[name]:
-        members = _members(target.rival, finished)
-        if target.ours not in finished or not members:
+    for rival, ours in COMPARISONS[name]:
+        members = _members(rival, finished)
+        if ours not in finished or not members:
             continue
         best = max(members, key=lambda who: median(finished[who]))
-        ours, theirs = finished[target.ours], finished[best]
-        against = best if best == target.rival else f"{target.rival} ({best})"
-        against += ", from another run" * (ours["run"] != theirs["run"])
-        ratio = median(ours) / median(theirs)
-        first = median(ours, "first_rate") / max(
-            median(finished[who], "first_rate") for who in members
+        against = best if best == rival else f"{rival} ({best})"
+        against += ", from another run" * (finished[ours]["run"] != finished[best]["run"])
+        second, first = (
+            median(finished[ours], rate) / max(median(finished[who], rate) for who in members)
+            for rate in ("rate", "first_rate")
         )
-        yield [
-            *(name, target.ours, against, f"{ratio:.2f}x"),
-            *(
-                f"{bar}x {verdict(ratio >= bar)}" if bar else ""
-                for bar in (target.floor, target.goal)
-            ),
-            f"{first:.2f}x {verdict(first >= 1) if target.first_epoch else ''}".strip(),
-        ]
+        yield [name, ours, against, "" if name == "remote" else f"{second:.2f}x", f"{first:.2f}x"]
 
 
 def _members(rival, contenders):

@@ -20,7 +20,6 @@ from benchmarks.contenders import OURS
 from benchmarks.fresh import fresh, medians
 from benchmarks.loaders.ours import open_loader
 from benchmarks.race import ROOT, median, race
-from benchmarks.report import verdict
 from benchmarks.server import served
 from benchmarks.workloads import WORKLOADS
 
@@ -43,11 +42,9 @@ def imports(given):
     }
     rounds = [[*starmap(_import_seconds, cases.values())] for _ in range(3 * given.rounds - 2)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    yield ["Statement", "ms", "Over NumPy", "At most 2x"]
+    yield ["Statement", "ms", "Over NumPy"]
     for name, seconds in zip(cases, times, strict=True):
-        ratio = seconds / times[0]
-        judged = "" if "numpy" in name else verdict(ratio <= 2)
-        yield [name, f"{seconds * 1e3:.0f}", f"{ratio:.2f}x", judged]
+        yield [name, f"{seconds * 1e3:.0f}", f"{seconds / times[0]:.2f}x"]
 
 
 def _rates(workload, contenders, rounds):
@@ -62,11 +59,11 @@ def pool(given):
     """The default num_workers against each pool size, in samples a second"""
     sizes = [None, *range(5)]
     contenders = [replace(OURS, name=f"pool-{n}", candidates=({"workers": n},)) for n in sizes]
-    yield ["Workload", "Default", *sizes[1:], "Default over the best", "At least 90%"]
+    yield ["Workload", "Default", *sizes[1:], "Default over the best"]
     for name in _LOCAL:
         rates = _rates(options.workload(given, name), contenders, given.rounds)
         share = rates[0] / max(rates[1:])
-        yield [name, *(f"{rate:,.0f}" for rate in rates), f"{share:.0%}", verdict(share >= 0.9)]
+        yield [name, *(f"{rate:,.0f}" for rate in rates), f"{share:.0%}"]
 
 
 def _peak_memory(workload):
@@ -89,16 +86,9 @@ def size(given):
     rounds = [[_rates(one, [OURS], 1)[0] for one in variants] for _ in range(given.rounds)]
     rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
     peaks = [medians(given.rounds, _peak_memory, one)[0] for one in variants]
-    yield [
-        *("Rows", "Shards", "ns a sample", "Peak PSS less files, MB"),
-        *("Time", "At most 1.5x", "Growth, bytes a row", "At most 32"),
-    ]
+    yield ["Rows", "Shards", "ns a sample", "Peak PSS less files, MB"]
     for workload, rate, peak in zip(variants, rates, peaks, strict=True):
-        row = [f"{workload.count:,}", workload.shards, f"{1e9 / rate:.0f}", f"{peak / 1e6:.1f}"]
-        slower = rates[0] / rate
-        growth = (peak - peaks[0]) / (workload.count - variants[0].count or workload.count)
-        judged = [f"{slower:.2f}x", verdict(slower <= 1.5), f"{growth:.1f}", verdict(growth <= 32)]
-        yield row + ([""] * 4 if workload is variants[0] else judged)
+        yield [f"{workload.count:,}", workload.shards, f"{1e9 / rate:.0f}", f"{peak / 1e6:.1f}"]
 
 
 async def _cpu_a_batch(workload, seconds):
@@ -168,12 +158,12 @@ def cache(given):
     middle = copies * workload.count / 2
     halves = [[one for one in readings if (one[0] > middle) == late] for late in (False, True)]
     memory, disk = ([max(one[at] for one in half) for half in halves] for at in (1, 2))
-    yield ["Figure", "MB", "Promise", ""]
-    yield ["The set", _megabytes(total := copies * stored), "", ""]
-    yield ["Downloaded", _megabytes(fetched), "at most 1.05x", verdict(fetched <= 1.05 * total)]
-    yield ["Disk", _megabytes(*disk), f"at most {_megabytes(limit)}", verdict(max(disk) <= limit)]
-    flat = verdict(memory[1] <= 1.1 * memory[0])
-    yield ["PSS less files", _megabytes(*memory), "grows by 10% at most", flat]
+    yield ["Figure", "MB"]
+    yield ["The set", _megabytes(copies * stored)]
+    yield ["Downloaded", _megabytes(fetched)]
+    yield ["The cache's max_bytes", _megabytes(limit)]
+    yield ["Disk", _megabytes(*disk)]
+    yield ["PSS less files", _megabytes(*memory)]
 
 
 def _megabytes(*sizes):

@@ -1,9 +1,9 @@
-"""What is loaded, and the ratios to reach."""
+"""What is loaded, and who is compared with whom."""
 
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 DATA = Path(__file__).parent / "data"
 WRITER = "mindspore" if find_spec("mindspore") else "aioloader"
@@ -67,50 +67,35 @@ FASTEST_GATHERING = "the fastest peer, given a hand-written gather"
 TORCH_2 = "torch with 2 workers"
 
 
-@dataclass(frozen=True)
-class Target:
+class Comparison(NamedTuple):
     rival: str
     """A contender, or one of the groups above, whose fastest member then counts."""
-    floor: float | None
-    goal: float | None = None
     ours: str = "aioloader"
-    first_epoch: bool = False
-    """Whether our first epoch, start-up included, must also be no slower than this rival's."""
 
 
-def _torch_door(floor: float) -> tuple[Target, Target]:
-    return (
-        Target("torch-2-fresh", floor, ours="aioloader.torch-2-fresh"),
-        Target("torch-0", 1, ours="aioloader.torch-0"),
-    )
+_ARRAYS = (Comparison("MindDataset"), Comparison(FASTEST), Comparison(FASTEST_GATHERING))
+_TORCH_DOOR = (
+    Comparison("torch-2-fresh", "aioloader.torch-2-fresh"),
+    Comparison("torch-0", "aioloader.torch-0"),
+)
 
-
-TARGETS = {
-    "rows": (
-        Target("MindDataset", 20, goal=50, first_epoch=True),
-        Target(FASTEST, 4),
-        Target(FASTEST_GATHERING, 4),
-        Target("MindDataset", 15, ours="aioloader.mindspore"),
-    ),
-    "tokens": (
-        Target("MindDataset", 12, first_epoch=True),
-        Target(FASTEST, 1),
-        Target(FASTEST_GATHERING, 1),
-    ),
+COMPARISONS = {
+    "rows": (*_ARRAYS, Comparison("MindDataset", "aioloader.mindspore")),
+    "tokens": _ARRAYS,
     "jpeg": (
-        Target("MindDataset", 1.15, first_epoch=True),
-        Target(FASTEST, 1),
-        Target("no-loader-2-cores", None, goal=0.97),
-        *_torch_door(1),
+        Comparison("MindDataset"),
+        Comparison(FASTEST),
+        Comparison("no-loader-2-cores"),
+        *_TORCH_DOOR,
     ),
-    "photos": (Target(TORCH_2, 1.5), Target("DALI", 1.2)),
-    "big": (Target(TORCH_2, 8, goal=15, first_epoch=True), Target(FASTEST, 2), *_torch_door(5)),
-    "python": (Target(TORCH_2, 6, goal=12, first_epoch=True), Target(FASTEST, 1), *_torch_door(3)),
+    "photos": (Comparison(TORCH_2), Comparison("DALI")),
+    "big": (Comparison(TORCH_2), Comparison(FASTEST), *_TORCH_DOOR),
+    "python": (Comparison(TORCH_2), Comparison(FASTEST), *_TORCH_DOOR),
     "remote": (
-        Target("WebDataset-2", 6),
-        Target("WebDataset-16", 1),
-        Target("WebDataset-2", 6, ours="aioloader-no-sidecars"),
-        Target("WebDataset-16-labels", 1, ours="aioloader-labels"),
-        Target("WebDataset-16-labels", 1, ours="aioloader-no-sidecars-labels"),
+        Comparison("WebDataset-2"),
+        Comparison("WebDataset-16"),
+        Comparison("WebDataset-2", "aioloader-no-sidecars"),
+        Comparison("WebDataset-16-labels", "aioloader-labels"),
+        Comparison("WebDataset-16-labels", "aioloader-no-sidecars-labels"),
     ),
 }

@@ -1,6 +1,7 @@
 """The benchmarks run, and would notice a contender that cheats. No speed is asserted."""
 
 import json
+import re
 import sys
 import urllib.request
 from pathlib import Path
@@ -47,13 +48,13 @@ def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
     assert capsys.readouterr().out.count("| aioloader | workers=2 |") == len(names)
 
 
-def test_the_smaller_commands_print_verdicts(tmp_path, capsys):
+def test_the_smaller_commands_print_figures(tmp_path, capsys):
     service.main(["awaited", *tiny(tmp_path)])
     scaling.main(["imports", *tiny(tmp_path)])
     rows = capsys.readouterr().out.splitlines()
     for start in ("| 32 | None | asyncio |", "| `import aioloader` |"):
         (row,) = [row for row in rows if row.startswith(start)]
-        assert row.endswith(("| met |", "| MISSED |"))
+        assert re.search(r"\| (\d+%|\d+\.\d+x) \|", row)
 
 
 def test_a_true_epoch_passes_the_check():
@@ -85,7 +86,7 @@ def test_a_contender_that_fails_gets_no_figure():
     assert median(result) is None
 
 
-def test_a_target_is_judged_on_medians_against_the_fastest_of_its_rivals():
+def test_a_ratio_is_of_medians_against_the_fastest_of_its_rivals():
     def result(kind, *rates):
         trials = [{"rate": rate, "first_rate": 1} for rate in rates]
         return {"kind": kind, "setting": {}, "trials": trials, "run": ""}
@@ -99,8 +100,8 @@ def test_a_target_is_judged_on_medians_against_the_fastest_of_its_rivals():
     }
     stored = {"samples": 1, "batch_size": 1, "machine": "", "contenders": contenders}
     text = report.markdown({"big": stored})
-    assert "(torch-2) | 9.00x | 8x met | 15x MISSED | 1.00x met |" in text
-    assert "(SPDL) | 1.80x | 2x MISSED |" in text
+    assert "(torch-2) | 9.00x | 1.00x |" in text
+    assert "(SPDL) | 1.80x | 1.00x |" in text
 
 
 def test_the_server_answers_a_range(tmp_path):
