@@ -33,7 +33,7 @@ WORDS = 8192
 MOST_GROWTH = 16 << 20
 FAULTS = {
     "worker kills": 45,
-    "template kills": 2,
+    "fork server kills": 2,
     "cancellations": 30,
     "resumes in place": 18,
     "resumes in a new job": 5,
@@ -160,7 +160,7 @@ class Soak:
         """Bring about one fault, and tell whether it struck."""
         pick = self.random.randint
         match fault:
-            case "worker kills" | "template kills":
+            case "worker kills" | "fork server kills":
                 return self.kill(workers=fault == "worker kills")
             case "cancellations":
                 return await self.cancel()
@@ -175,9 +175,9 @@ class Soak:
         return True
 
     def kill(self, *, workers: bool) -> bool:
-        templates = psutil.Process().children()
+        fork_servers = psutil.Process().children()
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            victim = self.random.choice(templates)
+            victim = self.random.choice(fork_servers)
             victim = self.random.choice(victim.children()) if workers else victim
             if victim.status() != psutil.STATUS_ZOMBIE:
                 victim.kill()

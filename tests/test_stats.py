@@ -98,14 +98,14 @@ def test_an_executors_own_downloads_blame_storage(server):
 
 
 @pytest.mark.parametrize(
-    ("traffic", "building"),
+    ("io_counts", "building"),
     [({"bytes_fetched": 1}, 1), ({"cache_hits": 1}, 1), ({}, 4)],
     ids=["its own download", "another worker's download", "no download"],
 )
-def test_a_workers_wait_for_a_download_is_not_building(traffic, building):
-    meter = StatsCollector()
-    meter.job_built(JobResult([], 0, 4.0, IOStats(blocked=3.0, **traffic)), ready=0)
-    assert meter.build.busy == building
+def test_a_workers_wait_for_a_download_is_not_building(io_counts, building):
+    collector = StatsCollector()
+    collector.job_built(JobResult([], 0, 4.0, IOStats(blocked=3.0, **io_counts)), ready=0)
+    assert collector.build.busy == building
 
 
 async def test_a_quiet_service_is_told_to_change_nothing():

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from aioloader._base.blocking import run_blocking
 from aioloader._base.deferred import asyncio
-from aioloader._storage.cache.pins import Abandoned
+from aioloader._storage.cache.pins import ThreadCancelled
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _CURRENT: ContextVar[ThreadCancelScope] = ContextVar("aioloader.thread_cancel_sc
 
 
 class ThreadCancelScope:
-    """Leaving the scope cancels ``run_leashed`` in the threads that were started inside it."""
+    """Leaving the scope cancels ``run_cancellable`` in the threads that were started inside it."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -42,7 +42,7 @@ class ThreadCancelScope:
         assert task is not None
         with self._lock:
             if self._left:
-                raise Abandoned
+                raise ThreadCancelled
             self._tasks.add(task)
         try:
             return await function(*args)
@@ -51,7 +51,7 @@ class ThreadCancelScope:
                 self._tasks.remove(task)
 
 
-def run_leashed(function: Callable[..., Awaitable[T]], *args: object) -> T:
+def run_cancellable(function: Callable[..., Awaitable[T]], *args: object) -> T:
     """Await ``function(*args)`` from a thread, within the scope that started it, if any."""
     if (scope := _CURRENT.get(None)) is None:
         return run_blocking(function, *args)

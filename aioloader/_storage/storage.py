@@ -149,7 +149,9 @@ class Storage:
     def fileset(self, files: Sequence[File]) -> FileSet:
         return fileset(files)
 
-    def derived(self, origin: File, tag: str, produce: Callable[[BinaryIO], None]) -> DecodedEntry:
+    def decoded_entry(
+        self, origin: File, tag: str, produce: Callable[[BinaryIO], None]
+    ) -> DecodedEntry:
         """Name the bytes that ``produce`` decodes from this version of ``origin``."""
         name, what = entry_name(origin, "decoded", tag), f"the decoded form of {origin.name}"
         delegable = not origin.remote or self._services.options.provider_pickles

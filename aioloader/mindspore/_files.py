@@ -82,13 +82,13 @@ class OpenedFiles:
     """The files of a dataset as they were when they were opened."""
 
     source: MindRecordSource
-    stamp: list[tuple[int, ...]]
+    versions: list[tuple[int, ...]]
     """The size, inode and times of each file, which any change to it alters."""
 
     @property
     def row_bytes(self) -> int:
         """An upper bound on the mean size of a row."""
-        return sum(size for size, *_ in self.stamp) // max(1, self.source.layout.rows) + 1
+        return sum(size for size, *_ in self.versions) // max(1, self.source.layout.rows) + 1
 
     def labels(self, column: str) -> list[str]:
         if column not in self.source.index_fields:
@@ -132,7 +132,9 @@ class Files:
     def open(self) -> OpenedFiles:
         """Return the files as they are now, blocking."""
         with self._lock, _checks.as_runtime_error():
-            if self._opened is None or self._opened.stamp != _stamp(self._opened.source.names):
+            if self._opened is None or self._opened.versions != _versions_of(
+                self._opened.source.names
+            ):
                 self._opened = self._read()
             return self._opened
 
@@ -140,17 +142,17 @@ class Files:
         if self._columns and len(set(self._columns)) < len(self._columns):
             raise RuntimeError(f"columns_list names a column twice: {self._columns}.")
         named = [self.paths] if isinstance(self.paths, str) else self.paths
-        before = _stamp(named)
+        before = _versions_of(named)
         source = MindRecordSource(self.paths, self._columns, Storage(), key=self.key)
         run_blocking(source.open)
-        opened = OpenedFiles(source, _stamp(source.names))
-        # Otherwise rows of the old files could be cached under the stamp of the new ones.
-        if not opened.stamp or _stamp(named) != before:
+        opened = OpenedFiles(source, _versions_of(source.names))
+        # Otherwise rows of the old files could be cached under the versions of the new ones.
+        if not opened.versions or _versions_of(named) != before:
             raise UnreadableData(f"{source.names[0]} changed while it was being opened.")
         return opened
 
 
-def _stamp(paths: Sequence[str]) -> list[tuple[int, ...]]:
+def _versions_of(paths: Sequence[str]) -> list[tuple[int, ...]]:
     try:
         found = [os.stat(path) for path in paths]
     except FileNotFoundError:

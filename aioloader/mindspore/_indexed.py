@@ -86,7 +86,7 @@ class IndexedNode(PipelineNode):
         return -(-rows // self.batching.size) if self.batching else rows
 
     def state(self) -> object:
-        return self.spec.files.open().stamp, self.spec.sampler._chain(), PipelineRun().by_block
+        return self.spec.files.open().versions, self.spec.sampler._chain(), PipelineRun().by_block
 
     def to_json(self) -> dict[str, Any]:
         tree: dict[str, Any] = {"op_type": "MindDataDataset", "children": []}
@@ -193,7 +193,7 @@ class IndexedNode(PipelineNode):
         """Cut the steps into segments, each of which ends at a cache or at the end."""
         spec, source, pad = self.spec, opened.source, self.spec.pad(opened)
         columns = tuple(source.schema)
-        data = opened.stamp, columns, [cell.tolist() for cell in pad or ()]
+        data = opened.versions, columns, [cell.tolist() for cell in pad or ()]
         if self.steps and isinstance(self.steps[0], Project) and not (pad or spec.cache):
             columns = self.steps[0].columns
             source = source.select(columns)

@@ -15,7 +15,7 @@ import aioloader as al
 from aioloader._base.context import update_io_context
 from aioloader._formats.parquet import ParquetSource, chunks, thrift
 from aioloader._formats.parquet.decode import RowGroup
-from aioloader._storage.cache.decoded import Reader
+from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.storage import Storage
 from tests.formats.shards import opened, read_all, rows, write
@@ -82,7 +82,7 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     source = await opened(ParquetSource, path)
     first, *others = np.random.default_rng(0).permutation(4_000).reshape(-1, 200)
     source.gather(first, np.empty)
-    reads = recording(monkeypatch, Reader, "read")
+    reads = recording(monkeypatch, DecodedReader, "read")
     for batch in others:
         assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
     assert not reads
@@ -193,7 +193,9 @@ async def test_version_1_of_the_records_is_still_served(tmp_path, monkeypatch):
     digest = hashlib.sha256(ascii(tuple(GOLDEN_COLUMNS)).encode()).hexdigest()
     records = (GOLDEN / "v1.records").read_bytes()
     tag = f"records 1 of row group 0, columns {digest}"
-    Storage(cache).derived(LocalFile.at(str(path)), tag, lambda to: to.write(records)).try_to_fill()
+    Storage(cache).decoded_entry(
+        LocalFile.at(str(path)), tag, lambda to: to.write(records)
+    ).try_to_fill()
     decoded = recording(monkeypatch, RowGroup, "write")
     source = await opened(ParquetSource, path, cache=cache)
     assert exactly(source.read(rows(0, 1))) == exactly(expected)  # From the disk.

@@ -156,7 +156,7 @@ def segfault():
     ctypes.string_at(0)
 
 
-def kill_template():
+def kill_fork_server():
     """Kill the process that forked this worker."""
     os.kill(os.getppid(), signal.SIGKILL)
     hang()

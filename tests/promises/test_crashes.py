@@ -16,7 +16,7 @@ from tests.promises.datasets import (
     die,
     fail,
     hang,
-    kill_template,
+    kill_fork_server,
     segfault,
     with_draw,
     with_global_draws,
@@ -34,19 +34,19 @@ def undisturbed():
     return epoch(augmented(range(40)), 4, True, num_workers=1)
 
 
-@pytest.mark.parametrize("crash", [die, segfault, kill_template])
+@pytest.mark.parametrize("crash", [die, segfault, kill_fork_server])
 def test_a_crash_changes_no_batch(tmp_path, undisturbed, crash):
     data = augmented(Trapped(40, {17}, Once(tmp_path, crash)))
     with local(data, 4, True, num_workers=2) as loader:
         assert batches(loader) == undisturbed
-        assert loader.stats().restarts == (2 if crash is kill_template else 1)
+        assert loader.stats().restarts == (2 if crash is kill_fork_server else 1)
 
 
-def test_workers_and_their_template_may_be_killed_between_epochs():
+def test_workers_and_their_fork_server_may_be_killed_between_epochs():
     with local(range(20), 4, num_workers=2) as loader:
         expected = batches(loader)
-        [template] = [one for one in psutil.Process().children() if one.children()]
-        for victims in (template.children(), [template]):
+        [fork_server] = [one for one in psutil.Process().children() if one.children()]
+        for victims in (fork_server.children(), [fork_server]):
             for victim in victims:
                 victim.kill()
             assert batches(loader) == expected
@@ -96,9 +96,9 @@ def test_a_collate_fn_that_kills_workers_is_never_skipped():
         epoch(range(4), 2, num_workers=1, on_error="skip", collate_fn=lambda _: die())
 
 
-def test_a_template_that_keeps_dying_ends_in_an_error():
+def test_a_fork_server_that_keeps_dying_ends_in_an_error():
     with pytest.raises(al.WorkerError, match=r"parent process.*SIGKILL"):
-        epoch(Trapped(4, {0}, kill_template), num_workers=1)
+        epoch(Trapped(4, {0}, kill_fork_server), num_workers=1)
 
 
 def test_workers_that_cannot_start_say_why():

@@ -40,8 +40,8 @@ def one_worker(request, monkeypatch):
     return {"num_workers": 1, "start_method": "fork" if request.param == "fork" else "spawn"}
 
 
-@pytest.mark.parametrize("on_a_loop", [False, True])
-def test_a_fork_keeps_what_is_bound_to_the_consumers_thread(on_a_loop):
+@pytest.mark.parametrize("async_consumer", [False, True])
+def test_a_fork_keeps_what_is_bound_to_the_consumers_thread(async_consumer):
     local = threading.local()
     local.scale = 10
 
@@ -57,7 +57,7 @@ def test_a_fork_keeps_what_is_bound_to_the_consumers_thread(on_a_loop):
             return [batch.tolist() async for batch in loader]
 
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        got = asyncio.run(read()) if on_a_loop else epoch(Rows(), 2, **FORK)
+        got = asyncio.run(read()) if async_consumer else epoch(Rows(), 2, **FORK)
     assert got == [[0, 10], [20, 30]]
 
 

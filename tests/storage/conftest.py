@@ -17,7 +17,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def traffic(monkeypatch):
+def io_counts(monkeypatch):
     counters = IOStats()
     monkeypatch.setattr("aioloader._base.context.IOStats", lambda: counters)
     return counters

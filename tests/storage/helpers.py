@@ -42,8 +42,8 @@ def disk_use(folder):
     return total
 
 
-def size_of(derived):
-    with derived.opened() as file:
+def size_of(entry):
+    with entry.opened() as file:
         return file.size
 
 

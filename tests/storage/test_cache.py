@@ -214,7 +214,7 @@ async def test_a_cache_of_the_first_format_still_serves(tmp_path):
     file, storage = RemoteFile.found(address, ObjectVersion(12, "etag"), cache), Storage(cache)
     assert file.read(0, 12) == b"golden block"
     assert await storage.recall(file, "tag") == b"golden note"
-    with storage.derived(file, "tag", pytest.fail).opened() as decoded:
+    with storage.decoded_entry(file, "tag", pytest.fail).opened() as decoded:
         assert decoded.read([0], [14]) == [b"golden decoded"]
 
 

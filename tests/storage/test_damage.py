@@ -100,7 +100,7 @@ def test_damage_is_logged_and_mended_from_the_source(server, cache, caplog, harm
 
 async def test_a_view_is_kept_until_its_entry_is_damaged(cache, origin, caplog, monkeypatch):
     monkeypatch.setattr(views, "_PATIENCE", 0)
-    entry = Storage(cache).derived(origin, "tag", lambda output: output.write(CONTENT))
+    entry = Storage(cache).decoded_entry(origin, "tag", lambda output: output.write(CONTENT))
     first = entry.view()
     assert first is entry.view()
     assert not first.flags.writeable
@@ -110,13 +110,13 @@ async def test_a_view_is_kept_until_its_entry_is_damaged(cache, origin, caplog, 
     assert "is damaged" in caplog.text
     os.truncate(*cached(cache), 5)
     assert entry.view().tobytes() == CONTENT
-    assert not len(Storage(cache).derived(origin, "empty", lambda _: None).view())
+    assert not len(Storage(cache).decoded_entry(origin, "empty", lambda _: None).view())
 
 
 def test_a_disk_that_always_damages_is_blamed(cache, origin, monkeypatch):
     write = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda fd, d, at: write(fd, bytes(d).replace(b"?", b"!"), at))
-    entry = Storage(cache).derived(origin, "tag", lambda output: output.write(b"?" * 10))
+    entry = Storage(cache).decoded_entry(origin, "tag", lambda output: output.write(b"?" * 10))
     with pytest.raises(OSError, match="keeps losing or damaging"), entry.opened() as file:
         file.read([0], [10])
 
@@ -127,7 +127,9 @@ async def test_a_cache_of_the_second_format_still_serves(tmp_path):
     file, storage = RemoteFile.found(address, ObjectVersion(12, "etag"), cache), Storage(cache)
     assert file.read(0, 12) == b"golden block"
     assert await storage.recall(file, "tag") == b"golden note"
-    assert storage.derived(file, "tag", pytest.fail).view().tobytes() == b"golden decoded" * 1000
+    assert (
+        storage.decoded_entry(file, "tag", pytest.fail).view().tobytes() == b"golden decoded" * 1000
+    )
 
 
 PRODUCER = """
@@ -141,7 +143,7 @@ def produce(output):
     output.write(b"y" * 100_000)
 storage = Storage(Cache(sys.argv[2], 64 * MIB))
 (origin,) = asyncio.run(storage.find(sys.argv[1]))
-print(size_of(storage.derived(origin, "tag", produce)))
+print(size_of(storage.decoded_entry(origin, "tag", produce)))
 """
 
 
@@ -149,7 +151,7 @@ print(size_of(storage.derived(origin, "tag", produce)))
 async def test_a_stopped_producer_is_overtaken(cache, origin, caplog, monkeypatch, delegated):
     monkeypatch.setattr(index, "STALL_SECONDS", 0.2)
     content = b"x" * 100_000 + b"y" * 100_000
-    entry = Storage(cache).derived(origin, "tag", lambda output: output.write(content))
+    entry = Storage(cache).decoded_entry(origin, "tag", lambda output: output.write(content))
     with python(PRODUCER, origin.name, cache.path) as other:
         other.stdout.readline()
         other.send_signal(signal.SIGSTOP)
@@ -167,7 +169,7 @@ async def test_a_stopped_producer_is_overtaken(cache, origin, caplog, monkeypatc
 
 def test_a_slow_producer_is_waited_for(cache, origin, monkeypatch):
     monkeypatch.setattr(index, "STALL_SECONDS", 1.0)
-    entry = Storage(cache).derived(origin, "tag", pytest.fail)
+    entry = Storage(cache).decoded_entry(origin, "tag", pytest.fail)
     with python(PRODUCER, origin.name, cache.path) as other:
         other.stdout.readline()
         time.sleep(1.2)

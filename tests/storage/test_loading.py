@@ -114,7 +114,7 @@ storage, started = Storage(), threading.Event()
 def fill():
     with contextlib.suppress(OSError):
         for tag in itertools.count():
-            size_of(storage.derived(file, str(tag), lambda output: output.write(b"x")))
+            size_of(storage.decoded_entry(file, str(tag), lambda output: output.write(b"x")))
             if tag == 200:
                 started.set()
 threading.Thread(target=fill, daemon=True).start()

@@ -37,8 +37,8 @@ async def opened(request, server, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("width", [1, 300, 35_000])
 async def test_ranges_hold_the_files_bytes(opened, width):
-    files, contents, expendable = opened
-    update_io_context(mmap_allowed=expendable)
+    files, contents, mmap_allowed = opened
+    update_io_context(mmap_allowed=mmap_allowed)
     rng = np.random.default_rng(width)
     file = rng.choice([0, 2, 3], 100)
     room = np.array(SIZES)[file] - width
@@ -56,8 +56,8 @@ async def test_ranges_hold_the_files_bytes(opened, width):
 
 
 async def test_whole_files_and_empty_requests_read_too(opened):
-    files, contents, expendable = opened
-    update_io_context(mmap_allowed=expendable)
+    files, contents, mmap_allowed = opened
+    update_io_context(mmap_allowed=mmap_allowed)
     for file, content in zip(files.files, contents, strict=True):
         assert b"".join([chunk async for chunk in file.chunks()]) == content
         assert await file.aread(0, file.size) == content
@@ -67,8 +67,8 @@ async def test_whole_files_and_empty_requests_read_too(opened):
 
 
 async def test_a_range_outside_its_file_is_named_and_never_allocated(opened):
-    files, _, expendable = opened
-    update_io_context(mmap_allowed=expendable)
+    files, _, mmap_allowed = opened
+    update_io_context(mmap_allowed=mmap_allowed)
     for start, length in [(-1, 2), (SIZES[3] - 1, 2), (0, 1 << 60), (2**63 - 1, 2), (5, -1)]:
         for read in (files.read, files.join):
             with pytest.raises(DataError, match="/3 is cut short"):
@@ -79,10 +79,10 @@ async def test_a_range_outside_its_file_is_named_and_never_allocated(opened):
         files.gather(np.array([3]), np.array([SIZES[3] - 1]), np.empty((1, 2), np.uint8))
 
 
-@pytest.mark.parametrize("expendable", [False, True])
+@pytest.mark.parametrize("mmap_allowed", [False, True])
 @pytest.mark.parametrize("size", [10, 50_000])
-async def test_a_local_file_that_is_cut_or_rewritten_is_named(tmp_path, expendable, size):
-    update_io_context(mmap_allowed=expendable)
+async def test_a_local_file_that_is_cut_or_rewritten_is_named(tmp_path, mmap_allowed, size):
+    update_io_context(mmap_allowed=mmap_allowed)
     put(tmp_path, "a", 50_000)
     os.utime(tmp_path / "a", (1, 1))
     files = Storage().fileset(await Storage().find(tmp_path / "a"))
@@ -95,9 +95,9 @@ async def test_a_local_file_that_is_cut_or_rewritten_is_named(tmp_path, expendab
         await anext(files.files[0].chunks())
 
 
-@pytest.mark.parametrize("expendable", [False, True])
-async def test_many_files_hold_no_descriptor_and_only_workers_map_them(tmp_path, expendable):
-    update_io_context(mmap_allowed=expendable)
+@pytest.mark.parametrize("mmap_allowed", [False, True])
+async def test_many_files_hold_no_descriptor_and_only_workers_map_them(tmp_path, mmap_allowed):
+    update_io_context(mmap_allowed=mmap_allowed)
     contents = [put(tmp_path, f"{n:04}", 4) for n in range(1500)]
     files = Storage().fileset(await Storage().find(tmp_path / "*"))
     process, out = psutil.Process(), np.empty((1500, 4), np.uint8)
@@ -106,4 +106,4 @@ async def test_many_files_hold_no_descriptor_and_only_workers_map_them(tmp_path,
     assert not [file for file in process.open_files() if file.path.startswith(str(tmp_path))]
     if mapped.AVAILABLE:
         with open("/proc/self/maps") as maps:
-            assert (str(tmp_path) in maps.read()) == expendable
+            assert (str(tmp_path) in maps.read()) == mmap_allowed

@@ -21,14 +21,14 @@ SECRET = "c2VjcmV0LXNpZ25hdHVyZQ"
 
 
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "cut", "stall"])
-async def test_a_passing_fault_is_retried_counted_and_logged(server, traffic, caplog, fault):
+async def test_a_passing_fault_is_retried_counted_and_logged(server, io_counts, caplog, fault):
     data = put(server.root, "a", 500_000)
     options = QUICK | ({"read_timeout": "300ms"} if fault == "stall" else {})
     (file,) = await Storage(options=options).find(server.url(f"a?sig={SECRET}"))
     server.inject(fault, times=2)
     with caplog.at_level(logging.WARNING, "aioloader"):
         assert await file.aread(0, file.size) == data
-    assert (traffic.retries, traffic.bytes_fetched) == (2, len(data))
+    assert (io_counts.retries, io_counts.bytes_fetched) == (2, len(data))
     assert caplog.text.count(server.url("a")) == 2
     assert SECRET not in caplog.text
 
@@ -190,7 +190,7 @@ async def test_only_used_bytes_are_downloaded(server):
     assert server.bytes_sent == 65536 + 1000 + BLOCK + 9
 
 
-async def test_holds_share_downloads_within_the_concurrency_and_in_order(server, traffic):
+async def test_holds_share_downloads_within_the_concurrency_and_in_order(server, io_counts):
     update_io_context(concurrency=3)
     put(server.root, "a", 12 * BLOCK)
     storage = Storage()
@@ -205,7 +205,7 @@ async def test_holds_share_downloads_within_the_concurrency_and_in_order(server,
     assert sorted(blocks) == list(range(12))
     assert all(block < place + 3 for place, block in enumerate(blocks))
     assert server.peak_in_flight == 3
-    assert traffic.bytes_fetched == 12 * BLOCK
+    assert io_counts.bytes_fetched == 12 * BLOCK
 
 
 @pytest.mark.parametrize("keep", [True, False])
@@ -270,7 +270,7 @@ async def test_nothing_blocks_the_loop(server, tmp_path, given):
             await storage.remember(file, "tag", b"note")
             async with (
                 storage.fileset([file]).hold(spans((0, 0, BLOCK))),
-                storage.derived(file, "tag", lambda output: output.write(b"x")).hold(),
+                storage.decoded_entry(file, "tag", lambda output: output.write(b"x")).hold(),
             ):
                 await storage.recall(file, "tag")
 

@@ -24,7 +24,7 @@ from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS
 from aioloader._formats.source import Source
-from aioloader._storage.cancellation import run_leashed
+from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.scheduler import Priority, current_scheduler
 from aioloader._storage.storage import Storage
@@ -198,7 +198,7 @@ class ManifestSource:
     def _route(self, indices: Indices) -> list[tuple[Source, Indices, Indices]]:
         split = self._split(indices)
         if len(sources := self._open_shards.among(split)) < len(split):
-            sources = run_leashed(self._sources, list(split))
+            sources = run_cancellable(self._sources, list(split))
         return [(sources[number], *places) for number, places in split.items()]
 
     @contextlib.asynccontextmanager

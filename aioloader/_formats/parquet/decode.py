@@ -18,7 +18,7 @@ from aioloader._formats.parquet.footer import Footer
 from aioloader._formats.parquet.records import Buffer, RecordWriter, Spans
 from aioloader._formats.parquet.schema import ColumnType, Field
 from aioloader._formats.parquet.values import store, store_categorical, unwrap
-from aioloader._storage.cancellation import run_leashed
+from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File
 
 _PART_BYTES = 2 << 20
@@ -80,7 +80,7 @@ class RowGroup:
     def write(self, output: BinaryIO) -> None:
         """Write the records. It uses this thread alone: pyarrow's pools do not survive a fork."""
         if self.file.remote and not self.downloaded:
-            run_leashed(self.download)
+            run_cancellable(self.download)
         # The output's own errors are raised here, where they are not blamed on the data.
         for data in self._encode():
             output.write(data)

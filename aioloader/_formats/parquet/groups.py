@@ -154,7 +154,7 @@ def _entry_of(storage: Storage, group: RowGroup) -> DecodedEntry:
         tag += f", as {_digest(tuple((n, t.description) for n, t in group.casts.items()))}"
     if group.has_int96:  # Version 1 may hold timestamps that have wrapped around.
         tag += ", with INT96 in range"
-    return storage.derived(group.file, tag, group.write)
+    return storage.decoded_entry(group.file, tag, group.write)
 
 
 @functools.lru_cache(16)

@@ -19,7 +19,7 @@ from aioloader._formats.common import edges_of, grouped, run_of
 from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.records import Buffer, Plan, Segment, read_segments
 from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, Loaded, Resident
-from aioloader._storage.cache.decoded import Reader
+from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import mapped
 
 _MAX_MAPPED_BYTES = 1 << 30
@@ -139,7 +139,7 @@ class RowReader:
         return parts
 
     def _read_file(
-        self, group: int, file: Reader, rows: Indices, positions: Indices
+        self, group: int, file: DecodedReader, rows: Indices, positions: Indices
     ) -> Iterator[_Stored]:
         segments = self._segments(group, lambda at, n: file.read([at], [n])[0], file.size)
         first_rows = edges_of([segment.rows for segment in segments])
@@ -173,7 +173,7 @@ class RowReader:
             return False
         return True
 
-    def _load(self, group: int, file: Reader) -> Loaded:
+    def _load(self, group: int, file: DecodedReader) -> Loaded:
         if is_mapped := file.size >= _MIN_MAP_BYTES and _may_map():
             content = self._groups.entry(group).view()
         else:
@@ -212,7 +212,7 @@ def _with_nulls(found: list[Any], lengths: Indices) -> list[Buffer | None]:
     return found
 
 
-def _read_ranges(file: Reader, starts: Indices, lengths: Indices) -> list[bytes]:
+def _read_ranges(file: DecodedReader, starts: Indices, lengths: Indices) -> list[bytes]:
     """Read ranges that are in any order."""
     order = starts.argsort(kind="stable")
     found = file.read(starts[order].tolist(), lengths[order].tolist())

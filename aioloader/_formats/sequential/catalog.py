@@ -26,7 +26,7 @@ class Catalog:
     """Gets the indexes of one dataset's files, and warns once of what went wrong on the way."""
 
     def __init__(self, record_format: type[RecordFormat], storage: Storage) -> None:
-        self._dialect, self._storage = record_format, storage
+        self._record_format, self._storage = record_format, storage
         self._tag = f"{record_format.kind} index {VERSION}"
         self._refused: list[str] = []
         self.scanned: set[int] = set()
@@ -71,7 +71,7 @@ class Catalog:
         limiter = threads()
 
         async def scan_one(file: File) -> Index:
-            index = await scan(file, self._dialect, limiter, advance)
+            index = await scan(file, self._record_format, limiter, advance)
             await self._remember(file, index)
             return index
 
@@ -85,9 +85,9 @@ class Catalog:
     async def _stored(self, file: File) -> Index | None:
         if data := await self._storage.recall(file, self._tag):
             with contextlib.suppress(BadIndex):
-                return await Index.load(data, self._dialect, file.size)
+                return await Index.load(data, self._record_format, file.size)
         try:
-            index = await sidecar.load(self._storage, file, self._dialect)
+            index = await sidecar.load(self._storage, file, self._record_format)
         except BadIndex as reason:
             self._refused.append(f"{file.name}{SIDECAR_SUFFIX} is ignored, because {reason}.")
             return None

@@ -16,7 +16,7 @@ from aioloader._base.yielding import busy_threads
 from aioloader._formats.sequential.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.sequential.index import Index, IndexHeader, max_lines
 from aioloader._formats.sequential.record_format import RecordFormat
-from aioloader._storage.cancellation import run_leashed
+from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File
 
 _PEEK_BYTES = 16 << 10
@@ -130,7 +130,7 @@ def write_plain(file: File, text: bool, plain_bytes: int, output: BinaryIO) -> N
         output.writelines(pieces)
 
     # A loop of its own, so that the download runs ahead in concurrent ranges.
-    run_leashed(lambda: decode(file, decoder, step, keep=False))
+    run_cancellable(lambda: decode(file, decoder, step, keep=False))
     if decoder.size != plain_bytes:
         raise DataError(
             f"{file.name} does not match its index: it holds {decoder.size:,} bytes, "

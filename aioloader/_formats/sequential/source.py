@@ -162,7 +162,7 @@ class SequentialSource:
 
     def _plain_copy(self, file: File, plain_bytes: int) -> DecodedEntry:
         produce = functools.partial(write_plain, file, self.record_format.text, plain_bytes)
-        return self._storage.derived(file, f"plain {self.record_format.kind}", produce)
+        return self._storage.decoded_entry(file, f"plain {self.record_format.kind}", produce)
 
     def _spans(self, indices: Indices) -> Spans:
         file = run_of(self._first_rows, indices)

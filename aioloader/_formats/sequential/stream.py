@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 # These five constants decide the order of a stream, so a saved position depends on them.
-_LANES = 8
+_SUBSTREAMS = 8
 _RUN_ROWS = 64
 _RUN_BYTES = 1 << 20
 _WIDE_ROW_BYTES = 4096
@@ -40,7 +40,7 @@ _DEEPEST = 100
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 
-Run = list[Row]
+RowChunk = list[Row]
 _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 """The threads for a file, by whether it is encoded."""
 
@@ -48,8 +48,8 @@ _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 class SequentialStream:
     """A ``StreamSource`` over files of one ``RecordFormat``.
 
-    The files are split between a few lanes, each of which reads its own one after another. The
-    lanes take turns to give a run of rows.
+    The files are split between a few substreams, each of which reads its own one after another. The
+    substreams take turns to give a run of rows.
     """
 
     record_format: ClassVar[type[RecordFormat]]
@@ -73,44 +73,48 @@ class SequentialStream:
             self._files = await find_data_files(self._storage, self._pattern, format)
             self.names = [file.name for file in self._files]
 
-    async def stream(self, files: Sequence[int], emit: Callable[[Run], Awaitable[None]]) -> None:
+    async def stream(
+        self, files: Sequence[int], emit: Callable[[RowChunk], Awaitable[None]]
+    ) -> None:
         # Only decompression lets go of the GIL, so more threads would just fight over it.
         limiters = {True: threads(), False: anyio.CapacityLimiter(1)}
-        lanes: collections.deque[MemoryObjectReceiveStream[Run | Exception]] = collections.deque()
+        substreams: collections.deque[MemoryObjectReceiveStream[RowChunk | Exception]] = (
+            collections.deque()
+        )
         with contextlib.ExitStack() as streams:
             async with task_group() as group:
-                for lane in range(min(_LANES, len(files))):
-                    send, receive = anyio.create_memory_object_stream[Run | Exception](4)
-                    lanes.append(streams.enter_context(receive))
+                for substream in range(min(_SUBSTREAMS, len(files))):
+                    send, receive = anyio.create_memory_object_stream[RowChunk | Exception](4)
+                    substreams.append(streams.enter_context(receive))
                     streams.enter_context(send)
-                    group.start_soon(self._fill, files[lane::_LANES], send, limiters)
-                while lanes:
-                    run = await anext(lanes[0], None)
+                    group.start_soon(self._fill, files[substream::_SUBSTREAMS], send, limiters)
+                while substreams:
+                    run = await anext(substreams[0], None)
                     if isinstance(run, Exception):
                         raise run
                     if run is None:
-                        lanes.popleft()
+                        substreams.popleft()
                     else:
-                        lanes.rotate(-1)
+                        substreams.rotate(-1)
                         await emit(run)
 
     async def _fill(
         self,
         files: Sequence[int],
-        lane: MemoryObjectSendStream[Run | Exception],
+        substream: MemoryObjectSendStream[RowChunk | Exception],
         limiters: _Limiters,
     ) -> None:
-        with lane:
+        with substream:
             try:
                 for number in files:
                     file = await self._shards.find(number) if self._shards else self._files[number]
-                    await self._read(file, lane.send, limiters)
+                    await self._read(file, substream.send, limiters)
             except Exception as error:
-                # The error waits for its lane's turn, as the samples before it do.
-                await lane.send(error)
+                # The error waits for its substream's turn, as the samples before it do.
+                await substream.send(error)
 
     async def _read(
-        self, file: File, send: Callable[[Run], Awaitable[None]], limiters: _Limiters
+        self, file: File, send: Callable[[RowChunk], Awaitable[None]], limiters: _Limiters
     ) -> None:
         finder = self.record_format(file.name)
         cutter = _Cutter(finder, self._columns)
@@ -144,11 +148,11 @@ class _Cutter:
     """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
 
     def __init__(self, finder: RecordFormat, columns: Sequence[str] | None) -> None:
-        self.runs: collections.deque[Run] = collections.deque()
+        self.runs: collections.deque[RowChunk] = collections.deque()
         self._finder, self._columns = finder, columns
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
-        self._run: Run = []
+        self._run: RowChunk = []
         self._turns = GilYielder()
 
     def feed(self, pieces: Iterator[bytes]) -> bool:

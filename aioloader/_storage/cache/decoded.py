@@ -144,9 +144,9 @@ class DecodedEntry:
             await to_thread.run_sync(fill, abandon_on_cancel=True, limiter=decoders)
         scheduler.wake()
 
-    def opened(self) -> "Reader":
+    def opened(self) -> "DecodedReader":
         """Return a reader to close, blocking. The entry is produced first if it is absent."""
-        return Reader(self)
+        return DecodedReader(self)
 
     def view(self) -> Bytes:
         """Return all the content as a read-only array over a memory map, blocking.
@@ -203,7 +203,7 @@ class DecodedEntry:
         return entry is not None
 
 
-class Reader:
+class DecodedReader:
     """An open ``DecodedEntry``. A shuffled batch opens dozens, so it keeps to plain Python."""
 
     def __init__(self, decoded: DecodedEntry) -> None:

@@ -12,7 +12,7 @@ from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.index import CacheIndex, footprint, index_of, known_index
 
 
-class Abandoned(Exception):
+class ThreadCancelled(Exception):
     """Stops a thread whose task was cancelled, and so no longer waits for it."""
 
 
@@ -179,7 +179,7 @@ class PinSet:
 
     def check_open(self) -> None:
         if self._closed:
-            raise Abandoned
+            raise ThreadCancelled
 
     def _pin(self, names: set[str]) -> None:
         with self._lock:

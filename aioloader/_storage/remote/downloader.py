@@ -46,7 +46,10 @@ class Downloader:
         self._replies: dict[int, asyncio.Future[bytes | None]] = {}
 
     async def run(
-        self, spec: StoreSpec, key: str, job: downloader_process.Ask | downloader_process.Fill
+        self,
+        spec: StoreSpec,
+        key: str,
+        job: downloader_process.VersionRequest | downloader_process.FillRequest,
     ) -> Any:
         """Return the job's result, or ``False`` if it is undone, or raise obstore's error."""
         self._wanted.set()

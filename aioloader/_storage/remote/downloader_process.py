@@ -24,7 +24,7 @@ _CHUNK_BYTES = 64 << 10
 _WATCH_SECONDS = 0.5
 
 
-class Ask(NamedTuple):
+class VersionRequest(NamedTuple):
     """Returns an object's version, and its body too if that has at most ``most`` bytes."""
 
     options: dict[str, Any]
@@ -36,7 +36,7 @@ class Ask(NamedTuple):
         return version, bytes(reply.bytes()) if version.size <= self.most else None
 
 
-class Fill(NamedTuple):
+class FillRequest(NamedTuple):
     """Makes a draft whole with a range of one version, and returns ``True`` if that worked."""
 
     draft: str
@@ -93,7 +93,7 @@ def main(socket_fd: str, parent: str) -> None:
         os._exit(0)
 
 
-def _run(spec: StoreSpec, key: str, job: Ask | Fill) -> Any:
+def _run(spec: StoreSpec, key: str, job: VersionRequest | FillRequest) -> Any:
     """Return the result, the error that obstore raised, or ``False`` to leave it to the parent."""
     try:
         store = spec.store()

@@ -19,7 +19,7 @@ from aioloader._base.tasks import task_group
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
-from aioloader._storage.cancellation import run_leashed
+from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.errors import check_range
 from aioloader._storage.protocol import Chunk, Spans
 from aioloader._storage.remote import objects
@@ -191,7 +191,7 @@ class RemoteSet:
             else:
                 scatter(parts, rows, found)
         if missing:
-            run_leashed(self._fetch, missing, parts)
+            run_cancellable(self._fetch, missing, parts)
         return _stitch(parts, counts)
 
     async def aread(self, spans: Spans) -> list[bytes]:

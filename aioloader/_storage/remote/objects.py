@@ -19,7 +19,7 @@ from aioloader._storage.errors import (
 )
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.client import request, store_for
-from aioloader._storage.remote.downloader_process import Ask, Fill
+from aioloader._storage.remote.downloader_process import FillRequest, VersionRequest
 from aioloader._storage.remote.refusals import IGNORES_RANGES, RefusedError
 from aioloader._storage.remote.retries import retrying
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
@@ -46,7 +46,7 @@ async def _describe(address: Address) -> ObjectVersion:
     """Ask with HEAD, and with GET where HEAD is refused or claims that nothing is there."""
 
     async def ask(**options: object) -> ObjectVersion:
-        return (await _ask(address, Ask(options, -1)))[0]
+        return (await _ask(address, VersionRequest(options, -1)))[0]
 
     try:
         if (version := await ask(head=True)).size:
@@ -93,7 +93,7 @@ async def download(address: Address, version: ObjectVersion, start: int, length:
 async def download_small(address: Address) -> bytes | None:
     """Return whichever version is there in one request, unless it is larger than a block."""
     await address.service.describe(address)  # A listing may show at no cost that it is absent.
-    _, data = await _ask(address, Ask({}, BLOCK_BYTES))
+    _, data = await _ask(address, VersionRequest({}, BLOCK_BYTES))
     io_stats().bytes_fetched += len(data or b"")
     return data
 
@@ -104,7 +104,7 @@ async def download_into(
     """Have the download process fill a draft. If it has not, ``download`` will, or say why."""
 
     async def send(spec: StoreSpec, key: str) -> bool:
-        job = Fill(draft, address.service.served_as(address, version), start, length)
+        job = FillRequest(draft, address.service.served_as(address, version), start, length)
         return bool(await _in_download_process(address, spec, key, job))
 
     try:
@@ -147,7 +147,7 @@ async def upload(address: Address, data: bytes) -> None:
     await request(address, lambda store, key: store.put_async(key, data))
 
 
-async def _ask(address: Address, job: Ask) -> tuple[ObjectVersion, bytes | None]:
+async def _ask(address: Address, job: VersionRequest) -> tuple[ObjectVersion, bytes | None]:
     async def send(spec: StoreSpec, key: str) -> Any:
         if answer := await _in_download_process(address, spec, key, job):
             return answer
@@ -159,7 +159,9 @@ async def _ask(address: Address, job: Ask) -> tuple[ObjectVersion, bytes | None]
     return answer
 
 
-async def _in_download_process(address: Address, spec: StoreSpec, key: str, job: Ask | Fill) -> Any:
+async def _in_download_process(
+    address: Address, spec: StoreSpec, key: str, job: VersionRequest | FillRequest
+) -> Any:
     """Return the job's result, or ``False`` if it is left to this process."""
     if address.options.provider is not None:  # The user's code may need the user's state.
         return False

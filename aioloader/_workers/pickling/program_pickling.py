@@ -23,7 +23,7 @@ from aioloader._workers.pickling.task_pickling import CODE, TaskPickler, flat
 logger = logging.getLogger("aioloader.settings")
 
 _MOST_SETTING_BYTES = 1 << 20
-_NO_TICKETS = pickle.dumps([])
+_NO_CODE_IDS = pickle.dumps([])
 _NO_USERS_CODE = {"aioloader", "numpy", "pyarrow", *sys.stdlib_module_names}
 _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
 """They copy datasets as torch and MindSpore do, and have none of the ways out of a hazard."""
@@ -121,12 +121,12 @@ def _dumps_setting(value: Any) -> bytes | None:
     try:
         # Most of a module's names are imports and definitions, which need no pickler of ours.
         if issubclass(type(value), CODE) and functions.is_importable(value):
-            return pickle.dumps(value) + _NO_TICKETS
+            return pickle.dumps(value) + _NO_CODE_IDS
         if type(value) is types.ModuleType:
             name = _Import(value.__name__)
-            return pickle.dumps(name) + _NO_TICKETS if _can_import(name) else None
+            return pickle.dumps(name) + _NO_CODE_IDS if _can_import(name) else None
         pickler = _SettingPickler()
-        pickler.dump_with_tickets(value)
+        pickler.dump_with_code_ids(value)
     except _StaysBehind:
         return None
     except Exception as error:
@@ -145,7 +145,7 @@ def dump(
     pickler.dump(program)
     found = pickler.hazards
     is_door = any(str(name).startswith(_FRONT_DOORS) for name in pickler.modules)
-    pickler.dump_with_tickets(None if is_door else list(found.generators))
+    pickler.dump_with_code_ids(None if is_door else list(found.generators))
     for message in () if is_door else found.messages:
         warnings.warn(message, stacklevel=1)
     names = {name for module in pickler.modules if module for name in with_parents(module)}
@@ -162,7 +162,7 @@ def load(manifest: Manifest, file: IO[bytes], buffers: Iterable[Any] | None = No
         finish = settings.restore(manifest.settings, _dumps_setting, task_pickling.loads)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     program = unpickler.load()
-    generators = task_pickling.load_with_tickets(unpickler)
+    generators = task_pickling.load_with_code_ids(unpickler)
     if finish is not None:
         finish()
     if generators is not None:

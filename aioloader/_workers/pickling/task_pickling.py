@@ -28,22 +28,22 @@ _WRAPPERS: dict[type, Callable[[Any], Any]] = {
     functools.cached_property: functions.reduce_cached_property,
 }
 CODE = (type, types.FunctionType)
-_tickets = itertools.count()
+_code_ids = itertools.count()
 _registering = threading.Lock()
 
 _originals: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-_ticket_of: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_code_id_of: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 COPIES: dict[int, tuple[int, Any]] = {}
-"""In a worker, the classes and functions that came by value: ``id`` to ticket and object.
+"""In a worker, the classes and functions that came by value: ``id`` to code id and object.
 
-A ticket is the number by which the caller finds its original. A result holds the ticket in place
+A code id is the number by which the caller finds its original. A result holds the code id in place
 of the copy, since a class that went back by value would overwrite the methods of the original.
 """
 
 
-def original(ticket: int) -> Any:
-    return _originals[ticket]
+def original(code_id: int) -> Any:
+    return _originals[code_id]
 
 
 class Pieces(list[Any]):
@@ -85,9 +85,9 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif functions.is_dispatcher(value):
             return functions.reduce_dispatcher(value)
         elif type(value).__hash__ is not None:
-            ticket = _ticket_of.setdefault(value, next(_tickets))
-            _originals[ticket] = value
-            self.by_value.append((ticket, value))
+            code_id = _code_id_of.setdefault(value, next(_code_ids))
+            _originals[code_id] = value
+            self.by_value.append((code_id, value))
         return reduced
 
     def _reduce_array(self, array: Array) -> Any:
@@ -96,7 +96,7 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         mapped = map_behind(array)
         return NotImplemented if mapped is None else self._views.reduce_array(array, mapped[1])
 
-    def dump_with_tickets(self, value: Any) -> None:
+    def dump_with_code_ids(self, value: Any) -> None:
         self.dump(value)
         self.dump(list(self.by_value))
 
@@ -122,7 +122,7 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
 def dump_pieces(value: Any) -> list[bytes]:
     """Return a value's pickle in pieces, among which are its own large ``bytes``."""
     file: Any = Pieces()
-    TaskPickler(file, None).dump_with_tickets(value)
+    TaskPickler(file, None).dump_with_code_ids(value)
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 
 
@@ -130,15 +130,15 @@ def dumps(value: Any) -> bytes:
     return b"".join(dump_pieces(value))
 
 
-def load_with_tickets(unpickler: pickle.Unpickler) -> Any:
+def load_with_code_ids(unpickler: pickle.Unpickler) -> Any:
     value = unpickler.load()
-    for ticket, copy in unpickler.load():
-        COPIES[id(copy)] = (ticket, copy)
+    for code_id, copy in unpickler.load():
+        COPIES[id(copy)] = (code_id, copy)
     return value
 
 
 def loads(data: bytes) -> Any:
-    return load_with_tickets(pickle.Unpickler(io.BytesIO(data)))
+    return load_with_code_ids(pickle.Unpickler(io.BytesIO(data)))
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str | np.dtype[Any]:

@@ -28,11 +28,11 @@ async def test_it_is_produced_once_and_read_at_random(cache, origin):
         output.writelines([origin.read(0, 100)] * 20_000)
 
     calls, content = [], origin.read(0, 100)
-    holders = [Holder(Storage(cache).derived(origin, "tag", produce).hold) for _ in range(5)]
+    holders = [Holder(Storage(cache).decoded_entry(origin, "tag", produce).hold) for _ in range(5)]
     for holder in holders:
         await holder.leave()
-    derived = Storage(cache).derived(origin, "tag", produce)
-    with derived.opened() as file:
+    entry = Storage(cache).decoded_entry(origin, "tag", produce)
+    with entry.opened() as file:
         assert file.size == 2_000_004
         assert file.read([0, 9, 1_999_904], [4, 0, 100]) == [b"head", b"", content]
         for start, length in [(2_000_000, 5), (0, 1 << 60)]:
@@ -52,7 +52,7 @@ def produce(output):
     output.write(b"content")
 storage = Storage(Cache(sys.argv[2], MIB))
 (origin,) = asyncio.run(storage.find(sys.argv[1]))
-with storage.derived(origin, "tag", produce).opened() as file:
+with storage.decoded_entry(origin, "tag", produce).opened() as file:
     print(file.read([0], [7])[0].decode())
 """
     children = [python(script, tmp_path / "origin", cache.path) for _ in range(3)]
@@ -67,7 +67,7 @@ async def test_ten_times_the_cache_passes_through_it(cache, origin, monkeypatch)
 
     monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 1000)
     storage, uses = Storage(cache), []
-    parts = [storage.derived(origin, str(number), produce) for number in range(40)]
+    parts = [storage.decoded_entry(origin, str(number), produce) for number in range(40)]
     for part, holder in [(part, Holder(part.hold)) for part in parts]:
         await holder.entered.wait()
         assert size_of(part) == MIB - 5000
@@ -82,9 +82,12 @@ async def test_a_failure_keeps_its_type_and_leaves_no_entry(cache, origin):
         raise OSError("not gzip")
 
     with pytest.raises(OSError, match="not gzip") as caught:
-        size_of(Storage(cache).derived(origin, "tag", fail))
+        size_of(Storage(cache).decoded_entry(origin, "tag", fail))
     assert not isinstance(caught.value, StorageFailure)
-    assert size_of(Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok"))) == 2
+    assert (
+        size_of(Storage(cache).decoded_entry(origin, "tag", lambda output: output.write(b"ok")))
+        == 2
+    )
 
 
 async def test_one_larger_than_the_cache_is_refused_before_it_fills_the_disk(cache, origin):
@@ -93,7 +96,7 @@ async def test_one_larger_than_the_cache_is_refused_before_it_fills_the_disk(cac
             output.write(bytes(100_000))
 
     with pytest.raises(ValueError, match=f"origin.*max_bytes is {cache.max_bytes}"):
-        size_of(Storage(cache).derived(origin, "tag", endless))
+        size_of(Storage(cache).decoded_entry(origin, "tag", endless))
     assert disk_use(cache.path) <= cache.max_bytes
 
 
@@ -108,8 +111,11 @@ async def test_cancelling_a_hold_stops_its_producer(cache, origin):
             stopped.set()
 
     started, stopped = threading.Event(), threading.Event()
-    holder = Holder(Storage(cache).derived(origin, "tag", endless).hold)
+    holder = Holder(Storage(cache).decoded_entry(origin, "tag", endless).hold)
     assert await asyncio.to_thread(started.wait, 20)
     holder.task.cancel()
     assert await asyncio.to_thread(stopped.wait, 20)
-    assert size_of(Storage(cache).derived(origin, "tag", lambda output: output.write(b"ok"))) == 2
+    assert (
+        size_of(Storage(cache).decoded_entry(origin, "tag", lambda output: output.write(b"ok")))
+        == 2
+    )
