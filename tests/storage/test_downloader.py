@@ -195,9 +195,9 @@ def test_a_process_that_waits_for_a_cpu_is_not_taken_for_a_frozen_one():
 
 def test_with_no_descriptor_left_it_leaves_the_block_to_the_caller(server, data, caplog):
     def leave_it_one_descriptor(downloader):
-        # The drafts' numbers come free once the replies are cut, and the sockets' too.
-        drafts = [one.fd for one in downloader.open_files() if "aioloader-v1" in one.path]
-        downloader.rlimit(psutil.RLIMIT_NOFILE, (min(drafts) + 1,) * 2)
+        # The partial files' numbers come free once the replies are cut, and the sockets' too.
+        partial = [one.fd for one in downloader.open_files() if "aioloader-v1" in one.path]
+        downloader.rlimit(psutil.RLIMIT_NOFILE, (min(partial) + 1,) * 2)
 
     server.latency = 0.2
     server.inject("cut", times=3)
@@ -215,7 +215,7 @@ def test_the_pass_goes_on_if_it_cannot_start(server, data, caplog, monkeypatch, 
     assert "download process cannot start" in caplog.text
 
 
-def test_drafts_that_are_deleted_under_it_are_downloaded_again(server, data, cache):
+def test_partial_files_that_are_deleted_under_it_are_downloaded_again(server, data, cache):
     with once_in_mid_download(server, lambda _: [path.unlink() for path in cached(cache)]):
         assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
 

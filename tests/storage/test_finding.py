@@ -171,7 +171,7 @@ async def test_local_files_never_make_a_cache(tmp_path, scratch):
         assert not os.listdir(scratch)
 
 
-async def test_a_published_file_is_a_sibling_and_leaves_no_draft(tmp_path):
+async def test_a_published_file_is_a_sibling_and_leaves_no_partial_file(tmp_path):
     put(tmp_path, "a", 5)
     (file,) = await Storage().find(tmp_path / "a")
     with pytest.raises(FileNotFoundError, match=r"a\.index") as caught:

@@ -48,7 +48,7 @@ def rebuild_index(path: str | os.PathLike[str], *, key: bytes | None = None) -> 
     name = f"{path.name}.db"
     with contextlib.closing(Staging(path.parent, name)) as staging:
         encrypted = isinstance(shard.file, DecryptedFile)
-        write_index(shard, path.name, staging.draft(name), key if encrypted else None)
+        write_index(shard, path.name, staging.staged(name), key if encrypted else None)
         staging.publish([name])
     return path.with_name(name)
 
@@ -90,7 +90,7 @@ def _fill(database: "sqlite3.Connection", shard: Shard[Readable], name: str) -> 
         columns += [f"INC_{place} INT", f"{field.name}_0 {kind}"]
         key.append(f"INC_{place}")
         values += ["0", "?"]
-    # The file is a draft until it is whole, so it needs no journal.
+    # The file is not published until it is whole, so it needs no journal.
     database.executescript(
         "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
         "CREATE TABLE SHARD_NAME(NAME TEXT NOT NULL);"

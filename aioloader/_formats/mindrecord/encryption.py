@@ -44,7 +44,7 @@ class _Piece(NamedTuple):
 
 
 class Scrambler:
-    """Hides a draft under a throwaway key. Each byte of it may be written only once."""
+    """Hides a partial file under a throwaway key. Each byte of it may be written only once."""
 
     def __init__(self) -> None:
         _ciphers()  # A missing extra shows before any row is written.

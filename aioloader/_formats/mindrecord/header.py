@@ -22,7 +22,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 
 
 class Readable(Protocol):
-    """The part of a storage ``File`` that parsing needs. A writer's draft has it too."""
+    """The part of a storage ``File`` that parsing needs. A writer's partial file has it too."""
 
     @property
     def name(self) -> str: ...

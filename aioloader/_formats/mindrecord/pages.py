@@ -1,4 +1,4 @@
-"""One data file in the making: rows go to pages, and pages to a sparse draft."""
+"""One data file in the making: rows go to pages, and pages to a sparse partial file."""
 
 import os
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _GROWTH = 32
 """Header bytes set aside for each page, whose numbers gain digits as it fills."""
 
 
-class Draft:
+class PartialFile:
     """A file written and read at any offset. It holds no descriptor between calls.
 
     A ``secret`` one is scrambled under a key that exists only in this object.
@@ -51,8 +51,8 @@ class PageWriter:
     A row group ends when its blob page or its raw page is full, so no row ever moves.
     """
 
-    def __init__(self, draft: Draft, header: Header) -> None:
-        self.draft = draft
+    def __init__(self, partial: PartialFile, header: Header) -> None:
+        self.partial = partial
         self.header = header
         self._pages = list(header.page or [])
         self._pending: dict[int, tuple[int, bytearray]] = {}
@@ -68,7 +68,7 @@ class PageWriter:
     def copy_from(self, file: Readable) -> None:
         """Take over the used bytes of the file that the header came from."""
         regions = [(self.header.page_start(page.page_id), page.page_size) for page in self._pages]
-        self.draft.write(
+        self.partial.write(
             (at, file.read(at, min(CHUNK_BYTES, start + size - at)))
             for start, size in regions
             for at in range(start, start + size, CHUNK_BYTES)
@@ -78,7 +78,7 @@ class PageWriter:
         """Claim bytes of the header, or raise ``ValueError``."""
         if size > self._room:
             raise ValueError(
-                f"The header of {self.draft.name} is full at {self.header.header_size} "
+                f"The header of {self.partial.name} is full at {self.header.header_size} "
                 f"bytes, after {self.rows} rows. Use more shards, or a larger header or page size."
             )
         self._room -= size
@@ -97,7 +97,7 @@ class PageWriter:
 
     def flush(self) -> None:
         if self._pending:
-            self.draft.write(self._pending.values())
+            self.partial.write(self._pending.values())
             self._pending = {}
 
     def finish(self, **changes: object) -> bytes:
@@ -106,11 +106,11 @@ class PageWriter:
         header = msgspec.structs.replace(self.header, page=self._pages or None, **changes)
         text = msgspec.json.encode(header)
         if PREFIX + len(text) > header.header_size:
-            raise ValueError(f"The header of {self.draft.name} needs a larger header size.")
-        self.draft.write([(0, len(text).to_bytes(PREFIX, "little") + text)])
+            raise ValueError(f"The header of {self.partial.name} needs a larger header size.")
+        self.partial.write([(0, len(text).to_bytes(PREFIX, "little") + text)])
         # MindSpore takes any file that ends in this word for an encrypted one.
-        if self.draft.read(self.draft.size - 7, 7) == b"ENCRYPT":
-            self.draft.write([(self.draft.size, b"\0")])
+        if self.partial.read(self.partial.size - 7, 7) == b"ENCRYPT":
+            self.partial.write([(self.partial.size, b"\0")])
         return text
 
     def _start_group(self, raw: Page | None) -> tuple[Page, Page]:

@@ -29,7 +29,7 @@ from aioloader._formats.mindrecord.header import (
     Schema,
     parse_shard,
 )
-from aioloader._formats.mindrecord.pages import Draft, PageWriter
+from aioloader._formats.mindrecord.pages import PageWriter, PartialFile
 from aioloader._formats.mindrecord.schema import Field, parse_schema
 from aioloader._formats.mindrecord.staging import Staging
 from aioloader._storage.local.file import LocalFile
@@ -176,7 +176,7 @@ class SetWriter:
             self._buffered += len(row.raw) + len(row.blob) + 2 * PREFIX
 
     def flush(self) -> None:
-        """Write the buffered rows to the drafts. If the disk is full, they stay buffered."""
+        """Write the buffered rows to the staged files. If the disk is full, they stay buffered."""
         with self._lock:
             self._check_open()
             for pages in self._files:
@@ -225,9 +225,13 @@ class SetWriter:
                 raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
 
     def _add_file(self, header: Header) -> PageWriter:
-        draft = self._staging.draft(f"{len(self._files)};draft")  # No shard can have this name.
+        partial = self._staging.staged(
+            f"{len(self._files)};partial"
+        )  # No shard can have this name.
         name = self.paths[len(self._files)].name
-        self._files.append(PageWriter(Draft(draft, name, secret=self._key is not None), header))
+        self._files.append(
+            PageWriter(PartialFile(partial, name, secret=self._key is not None), header)
+        )
         return self._files[-1]
 
     def _declared(self, header: Header) -> dict[str, Any]:
@@ -240,18 +244,18 @@ class SetWriter:
         }
 
     def _finish(self, path: Path, pages: PageWriter) -> None:
-        draft, final = pages.draft, self._staging.draft(path.name)
-        shard = parse_shard(draft, pages.finish(**self._declared(pages.header)))
-        write_index(shard, path.name, self._staging.draft(f"{path.name}.db"), self._key)
+        partial, final = pages.partial, self._staging.staged(path.name)
+        shard = parse_shard(partial, pages.finish(**self._declared(pages.header)))
+        write_index(shard, path.name, self._staging.staged(f"{path.name}.db"), self._key)
         if self._key is None:
-            draft.path.rename(final)
+            partial.path.rename(final)
         else:
-            chunks = (draft.read(at, CHUNK_BYTES) for at in range(0, draft.size, CHUNK_BYTES))
+            chunks = (partial.read(at, CHUNK_BYTES) for at in range(0, partial.size, CHUNK_BYTES))
             with final.open("xb") as output:
-                write_encrypted(output, self._key, draft.size, chunks)
+                write_encrypted(output, self._key, partial.size, chunks)
         if self._appending:
             shutil.copymode(path, final)
-            shutil.copymode(path, self._staging.draft(f"{path.name}.db"))
+            shutil.copymode(path, self._staging.staged(f"{path.name}.db"))
 
 
 def shard_names(path: str | os.PathLike[str], shards: int) -> list[str]:

@@ -11,7 +11,7 @@ import msgspec
 
 
 class Staging:
-    """Holds a writer's drafts, the files that are not yet published, and its lock on the set.
+    """Holds a writer's staged files, which are not yet published, and its lock on the set.
 
     No system renames several files at once. So the files being replaced are kept, and a journal
     lists the new ones, until all are in place. After a failure in between, the writer puts the
@@ -21,7 +21,7 @@ class Staging:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
         self._root = folder / f".{name}.writing"
-        self._drafts, self._earlier = self._root / "new", self._root / "earlier"
+        self._staged, self._earlier = self._root / "new", self._root / "earlier"
         self._journal = self._root / "journal.v1"
         lock = _claim(self._root, folder / name)
         self._release = weakref.finalize(
@@ -29,25 +29,25 @@ class Staging:
         )
         try:
             self._roll_back()
-            for stale in (self._drafts, self._earlier):
+            for stale in (self._staged, self._earlier):
                 shutil.rmtree(stale, ignore_errors=True)
                 stale.mkdir()
         except BaseException:
             self.close()
             raise
 
-    def draft(self, name: str) -> Path:
-        return self._drafts / name
+    def staged(self, name: str) -> Path:
+        return self._staged / name
 
     def publish(self, names: Sequence[str], *, withdraw: str | None = None) -> None:
-        """Move these drafts into place, in order.
+        """Move these staged files into place, in order.
 
         ``withdraw`` is removed first, so that a mix of two sets cannot pass for a whole one.
         """
         for name in names:
-            _sync(self.draft(name))
-        inodes = {name: self.draft(name).stat().st_ino for name in names}
-        entry = self.draft(".journal")
+            _sync(self.staged(name))
+        inodes = {name: self.staged(name).stat().st_ino for name in names}
+        entry = self.staged(".journal")
         entry.write_bytes(msgspec.json.encode(inodes))
         _sync(entry)
         try:
@@ -57,7 +57,7 @@ class Staging:
             if withdraw is not None:
                 (self._folder / withdraw).unlink(missing_ok=True)
             for name in names:
-                os.replace(self.draft(name), self._folder / name)
+                os.replace(self.staged(name), self._folder / name)
             with contextlib.suppress(OSError):  # Not every file system can sync a folder.
                 _sync(self._folder)
         except BaseException:
@@ -116,7 +116,7 @@ def _claim(root: Path, target: Path) -> int:
 
 
 def _release(root: Path, journal: Path, lock: int, owner: int) -> None:
-    # A forked child does not own the drafts, and a journal means earlier files are still there.
+    # A forked child owns no staged file, and a journal means earlier files are still there.
     if os.getpid() == owner and not journal.exists():
         for part in ("new", "earlier"):
             shutil.rmtree(root / part, ignore_errors=True)

@@ -5,8 +5,8 @@ trailer: the checksum of the entry's name, the content's length and the mark ``A
 Checksums and the length take 8 bytes each. Every read checks the pages that it touches.
 Version 1 is the content, its length and the mark ``AIOLOAD1``, and is read unchecked.
 
-An entry starts as a draft: a sparse file of zeros, which sets room aside. The trailer is written
-last, so what a killed process leaves is still a draft, and a miss. Nothing is synced to the disk:
+An entry starts as a partial file: sparse zeros, which set room aside. The trailer is written
+last, so what a killed process leaves is still partial, and a miss. Nothing is synced to the disk:
 the checksums find what a power cut has lost.
 """
 
@@ -64,7 +64,7 @@ def _name_checksum(path: str) -> bytes:
 
 
 class EntryWriter:
-    """Writes an entry's content into a draft, in order, and then makes the draft whole."""
+    """Writes an entry's content into a partial file, in order, and then makes it whole."""
 
     def __init__(self, fd: int) -> None:
         self.size = 0
@@ -87,7 +87,7 @@ class EntryWriter:
         self._last_page = bytes(view[full:])
 
     def finish(self, path: str) -> None:
-        """Make the draft the entry that belongs at ``path``. It must have its ``stored_size``."""
+        """Make the partial file the entry at ``path``. It must have its ``stored_size``."""
         trailer = _TRAILER.pack(_name_checksum(path), self.size, _MARK)
         ending = self._checksums + _checksums(self._last_page) + trailer
         _write_at(self._fd, memoryview(ending), self.size)
@@ -139,10 +139,10 @@ class Entry:
 
 
 def open_entry(path: str, *, use: bool = True) -> Entry | None:
-    """Return an entry to close, or ``None`` if it is absent or a draft.
+    """Return an entry to close, or ``None`` if it is absent or a partial file.
 
     With ``use`` it counts as just used, which moves its modification time.
-    A file that is neither a draft nor this entry raises ``DamagedEntry``.
+    A file that is neither a partial file nor this entry raises ``DamagedEntry``.
     """
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -168,14 +168,14 @@ def _parse(fd: int, path: str) -> Entry | None:
             return Entry(fd, size, checked=True)
     if (size := stored - _TRAILER_V1.size) >= 0 and tail.endswith(_TRAILER_V1.pack(size, _MARK_V1)):
         return Entry(fd, size, checked=False)
-    # A draft ends in zeros, except at the moment when its trailer is being written.
+    # A partial file ends in zeros, except at the moment when its trailer is being written.
     if any(tail[-len(_MARK) :]) and os.pread(fd, len(tail) + 1, stored - len(tail)) == tail:
         raise DamagedEntry("it is cut short, or ends as another entry would")
     return None
 
 
 def touch(file: int | str) -> None:
-    """Set a file's modification time, which orders eviction and shows that a draft is alive."""
+    """Set a file's modification time, which orders eviction and shows that its writer runs."""
     now = time.time_ns()  # The kernel's own times are too coarse to order entries.
     with contextlib.suppress(OSError):  # It may be another user's, read-only or evicted.
         os.utime(file, ns=(now, now))

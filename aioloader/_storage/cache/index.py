@@ -46,7 +46,7 @@ class CacheIndex:
         self.guard = threading.RLock()
         """For the fields below. It is never held for long, so a loop may take it."""
         self.placed: set[str] = set()
-        """The pinned entries that exist, at least as drafts."""
+        """The pinned entries that exist, at least as partial files."""
         self.whole: set[str] = set()
         self._pins: dict[str, int] = {}
         self._claims: set[str] = set()

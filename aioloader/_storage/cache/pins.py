@@ -104,11 +104,11 @@ class PinSet:
         return "mine" if mine else "busy"
 
     def is_stalled(self, name: str) -> bool:
-        """Return whether the process that has claimed an entry has long left its draft alone."""
+        """Return whether the process that has claimed an entry has long stopped writing it."""
         with entries.disk_errors(self.index.folder):
             try:
                 return time.time() - os.stat(self.index.path(name)).st_mtime > index.STALL_SECONDS
-            except FileNotFoundError:  # An empty draft starts the clock.
+            except FileNotFoundError:  # An empty partial file starts the clock.
                 self._recreate(name)
                 return False
 
@@ -123,15 +123,15 @@ class PinSet:
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         """Fill a pinned entry."""
-        with self.draft(name) as fd, entries.disk_errors(self.index.folder):
+        with self.open_partial(name) as fd, entries.disk_errors(self.index.folder):
             self._fit(fd, len(data))
             writer = entries.EntryWriter(fd)
             writer.write(data)
             self.commit(name, fd, writer)
 
     @contextlib.contextmanager
-    def draft(self, name: str) -> Iterator[int]:
-        """Lend a descriptor of a pinned entry's draft, for writing."""
+    def open_partial(self, name: str) -> Iterator[int]:
+        """Lend a descriptor of a pinned entry's partial file, for writing."""
         self.check_open()
         with entries.disk_errors(self.index.folder):
             try:
@@ -145,7 +145,7 @@ class PinSet:
             os.close(fd)
 
     def resize(self, fd: int, size: int) -> None:
-        """Change the room set aside for a draft. If pins leave none, the cache is overdrawn."""
+        """Change the room of a partial file. If pins leave none, the cache is overdrawn."""
         with self.index.exclusive():
             self.check_open()
             os.makedirs(self.index.folder, exist_ok=True)
@@ -154,7 +154,7 @@ class PinSet:
     def commit(
         self, name: str, fd: int, writer: entries.EntryWriter, *, rename_to: str | None = None
     ) -> None:
-        """Make a draft whole, and give back the room that it did not use."""
+        """Make a partial file whole, and give back the room that it did not use."""
         path = self.index.path(rename_to or name)
         with entries.disk_errors(self.index.folder):
             self._fit(fd, writer.size)
@@ -166,7 +166,7 @@ class PinSet:
         self.unclaim(name)
 
     def filled(self, name: str) -> None:
-        """Take note that a draft has been made whole."""
+        """Take note that a partial file has been made whole."""
         self._note(name, whole=True)
         self.unclaim(name)
 
@@ -236,7 +236,7 @@ class PinSet:
         # In this order, a crash leaves the count too high and never too low.
         if change > 0:
             self.index.charge(change)
-        if stored < status.st_size:  # A draft must end in zeros, whatever it held before.
+        if stored < status.st_size:  # A partial file must end in zeros, whatever it held before.
             os.pwrite(fd, bytes(stored - size), size)
         os.ftruncate(fd, stored)
         if change < 0:

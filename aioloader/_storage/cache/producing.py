@@ -23,39 +23,39 @@ def try_to_produce(
 ) -> bool:
     """Make a pinned entry whole, or return false if a running process is doing so.
 
-    A stopped process keeps its claim, and may go on writing its draft at any time. So the entry
+    A stopped process keeps its claim, and may go on writing at any time. So the entry
     is then produced under a longer name, with a claim of its own, and renamed.
     """
-    draft = name
-    while (state := pins.claim(draft)) == "busy":
-        if not pins.is_stalled(draft):
+    partial = name
+    while (state := pins.claim(partial)) == "busy":
+        if not pins.is_stalled(partial):
             return False
-        draft += "-again"
-        pins.admit({draft: 0}, "overdraw")
-    if draft != name and pins.claim(name) == "whole":
-        pins.unclaim(draft)
+        partial += "-again"
+        pins.admit({partial: 0}, "overdraw")
+    if partial != name and pins.claim(name) == "whole":
+        pins.unclaim(partial)
     elif state == "mine":
-        if draft != name:
+        if partial != name:
             logger.warning(
                 "Another process began to write %s into the cache in %s, and has been stopped "
                 "for over %.0f s. This process writes it instead.",
                 *(what, cache.path, index.STALL_SECONDS),
             )
-        with pins.draft(draft) as fd, _showing_life(fd):
-            file = _DraftFile(cache, pins, fd, what)
+        with pins.open_partial(partial) as fd, _showing_life(fd):
+            file = _PartialFile(cache, pins, fd, what)
             # Closing the raw file first keeps the buffer from writing after a failure.
             with contextlib.closing(file):
                 buffered = io.BufferedWriter(file)
                 produce(buffered)
                 if not buffered.closed:
                     buffered.flush()
-            pins.commit(draft, fd, file.writer, rename_to=name)
+            pins.commit(partial, fd, file.writer, rename_to=name)
     return True
 
 
 @contextlib.contextmanager
 def _showing_life(fd: int) -> Iterator[None]:
-    """Keep touching a draft, so that a slow producer is not taken for a stopped one."""
+    """Keep touching a partial file, so that a slow producer is not taken for a stopped one."""
 
     def beat() -> None:
         while not done.wait(index.STALL_SECONDS / 10):
@@ -71,7 +71,7 @@ def _showing_life(fd: int) -> Iterator[None]:
         thread.join()
 
 
-class _DraftFile(io.RawIOBase):
+class _PartialFile(io.RawIOBase):
     """A file that asks for room in the cache before it grows."""
 
     def __init__(self, cache: Cache, pins: PinSet, fd: int, what: str) -> None:

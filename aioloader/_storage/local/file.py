@@ -128,12 +128,12 @@ def read_exactly(fd: int, start: int, length: int, name: str) -> bytes:
 def replacing(path: str) -> Iterator[BinaryIO]:
     """Lend a new file that takes the place of ``path`` once it is whole."""
     folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name[:200]}.{os.urandom(6).hex()}")
+    partial = os.path.join(folder, f".{name[:200]}.{os.urandom(6).hex()}")
     try:
-        with open(draft, "xb") as file:
+        with open(partial, "xb") as file:
             yield file
-        os.replace(draft, path)
+        os.replace(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(partial)
         raise

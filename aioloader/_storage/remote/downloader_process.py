@@ -37,15 +37,18 @@ class VersionRequest(NamedTuple):
 
 
 class FillRequest(NamedTuple):
-    """Makes a draft whole with a range of one version, and returns ``True`` if that worked."""
+    """Fills a partial file with a range of one version, and returns ``True`` if that worked."""
 
-    draft: str
+    partial: str
     version: ObjectVersion
     start: int
     length: int
 
     def run(self, store: Any, key: str) -> bool:
-        with contextlib.suppress(OSError), open(os.open(self.draft, os.O_WRONLY), "wb", 0) as file:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self.partial, os.O_WRONLY), "wb", 0) as file,
+        ):
             if file.seek(0, os.SEEK_END) == entries.stored_size(self.length):
                 options = self.version.asking_for(self.start, self.length)
                 return self._write(store.get(key, options=options), file.fileno())
@@ -60,7 +63,7 @@ class FillRequest(NamedTuple):
                 return False
             writer.write(chunk)
         if writer.size == self.length:
-            writer.finish(self.draft)
+            writer.finish(self.partial)
         return writer.size == self.length
 
 

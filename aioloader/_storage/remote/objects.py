@@ -99,12 +99,12 @@ async def download_small(address: Address) -> bytes | None:
 
 
 async def download_into(
-    draft: str, address: Address, version: ObjectVersion, start: int, length: int
+    partial: str, address: Address, version: ObjectVersion, start: int, length: int
 ) -> bool:
-    """Have the download process fill a draft. If it has not, ``download`` will, or say why."""
+    """Have the download process fill a partial file. If it fails, ``download`` tries again."""
 
     async def send(spec: StoreSpec, key: str) -> bool:
-        job = FillRequest(draft, address.service.served_as(address, version), start, length)
+        job = FillRequest(partial, address.service.served_as(address, version), start, length)
         return bool(await _in_download_process(address, spec, key, job))
 
     try:
