@@ -79,13 +79,13 @@ class UserDatasetAdapter(Node):
         return self._sized
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        target, (batch, positions, routes) = self.target, context
+        target, (batch, positions, salts) = self.target, context
         if not self.traits.reads_in_bulk:
-            listed = zip(as_list(keys), positions, routes, strict=True)
-            for key, batch.position, batch.route in listed:
+            listed = zip(as_list(keys), positions, salts, strict=True)
+            for key, batch.position, batch.salt in listed:
                 yield target[key]
             return
-        batch.position, batch.route = positions[0], routes[0]
+        batch.position, batch.salt = positions[0], salts[0]
         with in_bulk(keys):
             samples = self._one_for_each_key(target.__getitems__(as_list(keys)), keys)
         yield from samples

@@ -29,13 +29,13 @@ class Reading(NamedTuple):
 
     seed: int = 0
     epoch: int = 0
-    route: int = 0
+    salt: int = 0
     """Gives each source of a mix, in each of its epochs, random draws of its own."""
     tolerance: Tolerance = "none"
 
     def context(self, count: int, prefetched: Sequence[Any] | None = None) -> SampleContext:
         batch = BatchContext(self.seed, self.epoch, None, prefetched)
-        return SampleContext(batch, range(count), [self.route] * count)
+        return SampleContext(batch, range(count), [self.salt] * count)
 
 
 class Skipped(NamedTuple):

@@ -30,7 +30,7 @@ class BatchContext:
     """For each position, the sample as a coroutine or a stream gave it."""
     position: int = 0
     """The position in the batch of the sample in hand."""
-    route: int = 0
+    salt: int = 0
     """A number that tells apart the ways in which combinators reach the sample in hand."""
     calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
     """How often a generator was asked for before, by position, depth and index."""
@@ -46,14 +46,14 @@ class BatchContext:
         call = (self.position, depth, index)
         repeat = self.calls[call] = self.calls.get(call, -1) + 1
         draw = 0 if self.draws is None else int(self.draws[self.position])
-        words = (self.seed & _WORD, self.epoch, index, depth, draw, self.route, repeat)
+        words = (self.seed & _WORD, self.epoch, index, depth, draw, self.salt, repeat)
         entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
         return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
 
 
 @functools.lru_cache(1024)
-def source_route(name: str, epoch: int, outer: int = 0) -> int:
-    """Return the route of a mix's source in one of its epochs. Checkpoints depend on it."""
+def source_salt(name: str, epoch: int, outer: int = 0) -> int:
+    """Return the salt of a mix's source in one of its epochs. Checkpoints depend on it."""
     import hashlib  # It loads OpenSSL, which most workers can do without.
 
     words = struct.pack("<2Q", epoch, outer) + name.encode(errors="surrogatepass")
@@ -64,11 +64,11 @@ CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")
 
 
 class SampleContext(NamedTuple):
-    """Goes down the tree beside some keys, and has a position and a route for each of them."""
+    """Goes down the tree beside some keys, and has a position and a salt for each of them."""
 
     batch: BatchContext
     positions: Sequence[int]
-    routes: Sequence[int]
+    salts: Sequence[int]
 
     @classmethod
     def of(cls, batch: BatchContext, count: int) -> "SampleContext":
@@ -79,22 +79,22 @@ class SampleContext(NamedTuple):
     def in_hand(cls) -> "SampleContext":
         """Return the context of the sample in hand. Outside a loader, seed and epoch are 0."""
         batch = CURRENT_BATCH.get(None) or BatchContext()
-        return cls(batch, [batch.position], [batch.route])
+        return cls(batch, [batch.position], [batch.salt])
 
     def pick(self, rows: Sequence[int]) -> "SampleContext":
         """Return the context of the keys at these ascending places."""
         if len(rows) == len(self.positions):
             return self
-        positions, routes = self.positions, self.routes
-        return SampleContext(self.batch, [positions[r] for r in rows], [routes[r] for r in rows])
+        positions, salts = self.positions, self.salts
+        return SampleContext(self.batch, [positions[r] for r in rows], [salts[r] for r in rows])
 
     def branched(self, branches: Sequence[int]) -> "SampleContext":
         """Return the context inside a combinator, in which each key has taken this branch."""
-        routes = [
-            (route * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else route
-            for route, branch in zip(self.routes, branches, strict=True)
+        salts = [
+            (salt * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else salt
+            for salt, branch in zip(self.salts, branches, strict=True)
         ]
-        return self._replace(routes=routes)
+        return self._replace(salts=salts)
 
     def as_own_batch(self) -> "SampleContext":
         """Return a copy that shares nothing with this one, for another thread or task to use."""
@@ -104,11 +104,11 @@ class SampleContext(NamedTuple):
             for values in (batch.draws, batch.prefetched)
         )
         own = BatchContext(batch.seed, batch.epoch, draws, prefetched)
-        return SampleContext(own, range(len(self.positions)), self.routes)
+        return SampleContext(own, range(len(self.positions)), self.salts)
 
     def enter_task(self, row: int) -> BatchContext:
         """Make the key at this place the sample in hand, for the current task alone."""
         batch = self.pick([row]).as_own_batch().batch
-        batch.route = self.routes[row]
+        batch.salt = self.salts[row]
         CURRENT_BATCH.set(batch)
         return batch

@@ -34,9 +34,9 @@ class MapNode(Transform):
         self.random = random
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        fn, (batch, positions, routes) = self.fn, context
-        samples = zip(self.inner.read(keys, context), as_list(keys), positions, routes, strict=True)
-        for sample, key, batch.position, batch.route in samples:
+        fn, (batch, positions, salts) = self.fn, context
+        samples = zip(self.inner.read(keys, context), as_list(keys), positions, salts, strict=True)
+        for sample, key, batch.position, batch.salt in samples:
             yield self._apply_randomly(sample, key, batch) if self.random else fn(sample)
 
     def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:

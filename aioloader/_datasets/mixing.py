@@ -8,7 +8,7 @@ import numpy as np
 
 from aioloader._base.tasks import hold_together
 from aioloader._datasets.blocks import grouped
-from aioloader._datasets.context import source_route
+from aioloader._datasets.context import source_salt
 from aioloader._datasets.keys import Keys, as_list
 from aioloader._datasets.node import Node
 from aioloader._datasets.routing import Route, Router
@@ -38,7 +38,7 @@ class MixNode(Router):
         picks, routes = as_list(keys), []
         for part, rows in grouped(np.array([pick.part for pick in picks], np.int64)):
             _, epochs, own = zip(*(picks[row] for row in rows.tolist()), strict=True)
-            branches = {epoch: source_route(self.names[part], epoch) for epoch in set(epochs)}
+            branches = {epoch: source_salt(self.names[part], epoch) for epoch in set(epochs)}
             inner = np.array(own, np.int64) if isinstance(own[0], int) else list(own)
             routes.append(Route(part, inner, rows, np.array([branches[one] for one in epochs])))
         return routes

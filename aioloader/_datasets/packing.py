@@ -13,7 +13,7 @@ from aioloader._base.tasks import hold_together
 from aioloader._collate.padding import fill_value
 from aioloader._datasets import sequences
 from aioloader._datasets.blocks import Reading, grouped
-from aioloader._datasets.context import SampleContext, source_route
+from aioloader._datasets.context import SampleContext, source_salt
 from aioloader._datasets.keys import Keys, as_list
 from aioloader._datasets.node import Node, Traits
 from aioloader._datasets.reading import describe
@@ -38,7 +38,7 @@ class Row(NamedTuple):
     pieces: bytes
     """For each piece, as ``int64``: its part, that part's epoch, and the fields of ``Pieces``."""
     reading: Reading
-    """The loader's own. In a mix, ``route`` stands for the name of the packed source."""
+    """The loader's own. In a mix, ``salt`` stands for the name of the packed source."""
 
     def __index__(self) -> int:
         return self.number
@@ -70,9 +70,9 @@ class PackNode(Node):
 
     def reading_of(self, reading: Reading, part: int, epoch: int) -> Reading:
         """Return how one part's samples are drawn in one of its epochs."""
-        if not reading.route and not self.names[part]:
+        if not reading.salt and not self.names[part]:
             return reading
-        return reading._replace(route=source_route(self.names[part], epoch, reading.route))
+        return reading._replace(salt=source_salt(self.names[part], epoch, reading.salt))
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         rows = as_list(keys)

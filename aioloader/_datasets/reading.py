@@ -119,7 +119,7 @@ def read_one(node: Node, key: Any) -> Any:
     try:
         return next(node.read([key], context))
     finally:
-        context.batch.route = context.routes[0]  # A user's wrapper may go on to read another.
+        context.batch.salt = context.salts[0]  # A user's wrapper may go on to read another.
 
 
 async def read_one_async(node: Node, key: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from aioloader._order.buckets import BucketSampler
 from aioloader._order.modes import Shuffle
-from aioloader._order.permutation import mix, permute
+from aioloader._order.permutation import derive_seed, permute
 from aioloader._order.samplers import (
     SAMPLER_EPOCH,
     BatchSampler,
@@ -29,8 +29,8 @@ __all__ = [
     "State",
     "SubsetRandomSampler",
     "WeightedRandomSampler",
+    "derive_seed",
     "is_ours",
-    "mix",
     "permute",
     "start_state",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Array, Indices
 from aioloader._order.fitting import Buckets
 from aioloader._order.modes import epoch_key, in_order, shuffled
-from aioloader._order.permutation import mix
+from aioloader._order.permutation import derive_seed
 from aioloader._order.samplers import SAMPLER_EPOCH, Sampler
 
 _PIECE = 8192
@@ -64,7 +64,7 @@ class BucketSampler(Sampler[list[int]]):
                 seen *= 2
                 continue
             group, keys = keys[:count], keys[count or len(keys) :]
-            for places in buckets.fit(lengths[group], mix(seed, epoch, formed)):
+            for places in buckets.fit(lengths[group], derive_seed(seed, epoch, formed)):
                 formed += 1
                 yield group[places].tolist()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.layout import Layout
-from aioloader._order.permutation import mix, permute, permute_within, span_of
+from aioloader._order.permutation import derive_seed, permute, permute_within, span_of
 from aioloader._order.sharding import run_edges
 
 _GLOBAL_UP_TO = 100_000_000
@@ -46,7 +46,7 @@ class Order(NamedTuple):
 
 
 def epoch_key(seed: int, epoch: int) -> int:
-    return mix(_PURPOSE, seed, epoch)
+    return derive_seed(_PURPOSE, seed, epoch)
 
 
 def resolve(shuffle: Shuffle, layout: Layout) -> Shuffle:
@@ -80,7 +80,7 @@ def in_order(rows: int) -> Order:
 def shuffled(rows: int, size: int, key: int) -> Order:
     """Return ``size`` indices from one permutation of ``range(rows)`` after another."""
     if size <= rows:
-        return Order(size, lambda positions: permute(positions, rows, mix(key, 0)))
+        return Order(size, lambda positions: permute(positions, rows, derive_seed(key, 0)))
 
     def at(positions: Indices) -> Indices:
         starts = np.unique(positions - positions % rows)
@@ -90,9 +90,9 @@ def shuffled(rows: int, size: int, key: int) -> Order:
 
 
 def _partial(layout: Layout, key: int, runs: int) -> Order:
-    blocks = _PermutedSpans(layout.block_rows, mix(key, 0))
+    blocks = _PermutedSpans(layout.block_rows, derive_seed(key, 0))
     windows = _window_edges(blocks.edges, run_edges(layout.rows, runs), layout.window)
-    row_key = mix(key, 1)
+    row_key = derive_seed(key, 1)
 
     def at(positions: Indices) -> Indices:
         return blocks.at(permute_within(positions, windows, row_key))

@@ -26,7 +26,7 @@ _ROUNDS = 6
 _PIECE = 8192
 
 
-def mix(*numbers: int) -> int:
+def derive_seed(*numbers: int) -> int:
     """Return a 64-bit key that depends on each of these integers, of any size, and their order."""
     key = 0
     for number in map(operator.index, numbers):
@@ -79,7 +79,7 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     size = operator.index(size)
     if len(positions) and not 0 <= positions.min() <= positions.max() < size:
         raise IndexError(f"Positions must be in range({size}).")
-    key = mix(key, size)
+    key = derive_seed(key, size)
     if size <= _SORTED_UP_TO:
         order = np.argsort(random_words(np.arange(size, dtype=np.int64), key))
         return order[positions].astype(np.int64, copy=False)
@@ -135,7 +135,7 @@ def permute_within(positions: Indices, edges: Indices, key: int) -> Indices:
     for first, last in zip(firsts, [*firsts[1:], len(positions)], strict=False):
         start, stop = edges[spans[first] : spans[first] + 2].tolist()
         offsets = positions[first:last] - start
-        result[first:last] = start + permute(offsets, stop - start, mix(key, start))
+        result[first:last] = start + permute(offsets, stop - start, derive_seed(key, start))
     return result
 
 

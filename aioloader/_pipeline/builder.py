@@ -24,7 +24,7 @@ from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.keys import joined, key_at
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, describe, is_final, read_samples, reason_for
-from aioloader._order import mix
+from aioloader._order import derive_seed
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import Skip, Task
 
@@ -62,7 +62,7 @@ class BatchBuilder:
             importlib.import_module("numpy.random")
 
     def start(self, worker: int, workers: int) -> None:
-        seed = mix(self.settings.seed, self.settings.rank, worker) >> 1
+        seed = derive_seed(self.settings.seed, self.settings.rank, worker) >> 1
         set_worker_info(WorkerInfo(worker, workers, seed, self.dataset))
         if self.worker_init_fn is not None:
             _seed_globals(seed)
@@ -90,7 +90,7 @@ class BatchBuilder:
             self._epoch = task.epoch
         if task.block is not None:
             if self._in_own_process and len(task.keys):  # Any rank must get the same block.
-                _seed_globals(mix(self.settings.seed, task.epoch, task.number))
+                _seed_globals(derive_seed(self.settings.seed, task.epoch, task.number))
             return task.block(self.node, task, progress)
         if self._in_own_process and self._runs_users_code:
             _seed_globals(self._seed_for(task))
@@ -98,7 +98,7 @@ class BatchBuilder:
         return (batch if self.batch_map is None else self._map(batch, task)), skips
 
     def _seed_for(self, task: Task) -> int:
-        return mix(self.settings.seed, task.epoch, self.settings.rank, task.number)
+        return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)
 
     def _map(self, batch: Any, task: Task) -> Any:
         assert self.batch_map is not None

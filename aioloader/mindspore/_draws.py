@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aioloader._order import mix
+from aioloader._order import derive_seed
 
 _global_generators = threading.RLock()
 
@@ -30,12 +30,12 @@ class RowSeeds:
         MindSpore gives every C++ transform the one global seed, and scripts rely on that to crop
         an image and its mask alike in two maps.
         """
-        return mix(self._row ^ zlib.crc32(name.encode()))
+        return derive_seed(self._row ^ zlib.crc32(name.encode()))
 
     def fresh(self) -> int:
         """Return the seed of a Python transform, which no other call shares."""
         self._calls += 1
-        return mix(self._row, self._stream, self._calls)
+        return derive_seed(self._row, self._stream, self._calls)
 
 
 class PassSeeds(NamedTuple):
@@ -49,8 +49,8 @@ class PassSeeds(NamedTuple):
 
     def at(self, positions: Iterable[int]) -> Iterator[RowSeeds]:
         """Return the seeds of the rows at these positions in the pass."""
-        base = mix(self.seed, self.number) >> 2
-        return (RowSeeds(mix(base ^ position) >> 2, self.stream) for position in positions)
+        base = derive_seed(self.seed, self.number) >> 2
+        return (RowSeeds(derive_seed(base ^ position) >> 2, self.stream) for position in positions)
 
 
 @contextlib.contextmanager

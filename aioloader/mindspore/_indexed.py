@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._order import mix
+from aioloader._order import derive_seed
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row, stack, stored
 from aioloader.mindspore._draws import PassSeeds, RowSeeds
@@ -168,7 +168,9 @@ class IndexedNode(PipelineNode):
         apply = bind_all(rest, first.columns())[1]
         each: Iterator[RowSeeds | None] = itertools.repeat(None)
         if seeds and any(isinstance(step, Map) and step.needs_seeds for step in rest):
-            each = seeds._replace(stream=mix(seeds.stream)).at(itertools.count(this_pass.start))
+            each = seeds._replace(stream=derive_seed(seeds.stream)).at(
+                itertools.count(this_pass.start)
+            )
         with contextlib.closing(first._read(this_pass)) as chunks:
             for chunk in chunks:
                 seeded = zip(_rows(chunk), each, strict=False)

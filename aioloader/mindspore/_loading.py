@@ -15,7 +15,7 @@ from aioloader._datasets.keys import in_bulk
 from aioloader._datasets.node import Node, Traits
 from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
-from aioloader._order import mix
+from aioloader._order import derive_seed
 from aioloader.mindspore._cache import CacheNamespace
 from aioloader.mindspore._cells import Row, packed, stored
 from aioloader.mindspore._draws import PassSeeds
@@ -97,7 +97,7 @@ class ChunkReader(Node):
             rows = self._rows(depth - 1, wanted, number)
             if self.seeds is None:
                 return self._threads.map(lambda row: segment.apply(row, None), rows)
-            seeds = PassSeeds(self.seeds.seed, number, mix(self.seeds.stream, depth))
+            seeds = PassSeeds(self.seeds.seed, number, derive_seed(self.seeds.stream, depth))
             seeded = zip(rows, seeds.at((wanted // len(self)).tolist()), strict=True)
             return self._threads.map(lambda pair: segment.apply(*pair), seeded)
 

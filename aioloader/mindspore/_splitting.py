@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from aioloader._order import Shuffle, mix
+from aioloader._order import Shuffle, derive_seed
 from aioloader.mindspore import _checks, config
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._epochs import epochs
@@ -89,7 +89,7 @@ class SplitNode(PipelineNode):
         seed = self._split_seed.seed(run.seed)
         for number in itertools.count():
             # The child starts over for each pass, but its random draws must not.
-            draw_seed = None if run.draw_seed is None else mix(run.draw_seed, number) >> 32
+            draw_seed = None if run.draw_seed is None else derive_seed(run.draw_seed, number) >> 32
             rows = next(self.children[0].passes(replace(run, seed=seed, draw_seed=draw_seed)))
             if self._randomize:
                 rows = buffered(rows, _BUFFER_ROWS, twister(seed))

@@ -13,7 +13,7 @@ from aioloader._order import (
     State,
     SubsetRandomSampler,
     WeightedRandomSampler,
-    mix,
+    derive_seed,
     permute,
 )
 from tests.order.jobs import Job, deals, layout_of
@@ -48,7 +48,7 @@ def orders():
     seeds = [0, -1, 2**64, 10**30]
     sizes = [10, 4096, 4097, 10**6, 10**11, 2**63 - 1]
     return {
-        **{f"mix {seed}": mix(seed, 3) for seed in seeds},
+        **{f"mix {seed}": derive_seed(seed, 3) for seed in seeds},
         **{f"permute {size}": permute(np.arange(8), size, 7).tolist() for size in sizes},
         **{name: keys_of(job.ranks(2)) for name, job in JOBS.items()},
     }

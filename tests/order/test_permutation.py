@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader._order import mix, permute
+from aioloader._order import derive_seed, permute
 from tests.order.chance import fits
 from tests.order.jobs import quick
 
@@ -76,14 +76,16 @@ def test_nearby_positions_get_unrelated_samples(size, lag):
 
 @pytest.mark.parametrize("size", [4097, 10_007])
 def test_one_epoch_says_nothing_about_the_next(size):
-    orders = np.stack([np.arange(size), *(whole(size, mix(0, epoch)) for epoch in range(40))])
+    orders = np.stack(
+        [np.arange(size), *(whole(size, derive_seed(0, epoch)) for epoch in range(40))]
+    )
     assert fits(np.bincount((np.diff(orders, axis=0) % size).ravel(), minlength=size))
 
 
 def test_keys_tell_all_integers_and_their_order_apart():
     numbers = [0, 1, -1, 2, 2**62, 2**63, -(2**63), 2**64, 2**64 + 1, 10**40, -(10**40)]
     tuples = [each for count in range(4) for each in itertools.product(numbers, repeat=count)]
-    keys = {mix(*each) for each in tuples}
+    keys = {derive_seed(*each) for each in tuples}
     assert len(keys) == len(tuples)
     assert all(0 <= key < 2**64 for key in keys)
-    assert mix(np.int64(-3), np.uint8(200)) == mix(-3, 200)
+    assert derive_seed(np.int64(-3), np.uint8(200)) == derive_seed(-3, 200)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._order.permutation import mix, permute
+from aioloader._order.permutation import derive_seed, permute
 
 
 class Share(NamedTuple):
@@ -25,5 +25,5 @@ def deal(rows: int, rank: int, world_size: int, seed: int | None, position: int)
     if repeats:
         places[-1] %= rows
     if seed is not None and world_size > 1:
-        places = np.sort(permute(places, rows, mix(seed, position)))
+        places = np.sort(permute(places, rows, derive_seed(seed, position)))
     return Share(places, repeats)

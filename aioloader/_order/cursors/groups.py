@@ -12,7 +12,7 @@ from aioloader._order.cursors.runs import KEY, LENGTH, RowContent, Run, Spawn, n
 from aioloader._order.cursors.source import SourceWalk
 from aioloader._order.cursors.states import CursorState, GroupState, SourceState, changed
 from aioloader._order.fitting import Fitting
-from aioloader._order.permutation import digest, mix
+from aioloader._order.permutation import derive_seed, digest
 
 _FIRST_DOCUMENTS = 1100
 
@@ -89,7 +89,7 @@ class GroupCursor:
         self._buffer = self._buffer.after(len(samples))
         resumed, self._resumed = self._resumed, None
         first = self._row - (resumed.taken if resumed else 0)
-        rows = fitting.fit(samples[:, LENGTH], mix(self._walk.seed, self._epoch, first))
+        rows = fitting.fit(samples[:, LENGTH], derive_seed(self._walk.seed, self._epoch, first))
         state = GroupState(fitting.length, start, first, 0, digest(samples[:, LENGTH]))  # type: ignore[arg-type]
         if (
             resumed

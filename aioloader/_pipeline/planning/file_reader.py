@@ -10,7 +10,7 @@ from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.source import Row, StreamSource
-from aioloader._order import mix, permute
+from aioloader._order import derive_seed, permute
 from aioloader._pipeline.planning.input_queue import InputQueue
 from aioloader._pipeline.settings import Settings
 
@@ -29,7 +29,7 @@ def files_for_rank(count: int, settings: Settings, epoch: int, shuffle: bool) ->
             "Write more shards, or drop stream=True to split by sample."
         )
     files = np.arange(count)
-    order = permute(files, count, mix(settings.seed, epoch)) if shuffle else files
+    order = permute(files, count, derive_seed(settings.seed, epoch)) if shuffle else files
     return [int(file) for file in order[settings.rank :: settings.world_size]]
 
 
@@ -84,7 +84,9 @@ class FileReader:
         self._queue = queue
         self._settings = settings
         self._epoch = epoch
-        self._buffer = ShuffleBuffer(mix(settings.seed, epoch, settings.rank)) if shuffle else None
+        self._buffer = (
+            ShuffleBuffer(derive_seed(settings.seed, epoch, settings.rank)) if shuffle else None
+        )
         self._replay = queue.produced
         self._yielder = GilYielder()
 

@@ -11,13 +11,13 @@ from aioloader._datasets import sequences
 from aioloader._datasets.blocks import BlockMap, Measured, Reading, grouped
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.composed import Mixture, Packed, Recipe
-from aioloader._datasets.context import source_route
+from aioloader._datasets.context import source_salt
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.mixing import Pick
 from aioloader._datasets.node import Node
 from aioloader._datasets.packing import PackNode, Row
 from aioloader._datasets.reading import blame, reason_for
-from aioloader._order import BucketSampler, Shuffle, mix, start_state
+from aioloader._order import BucketSampler, Shuffle, derive_seed, start_state
 from aioloader._order.buckets import too_long
 from aioloader._order.cursors.groups import GroupWalk
 from aioloader._order.cursors.mixture import MixWalk
@@ -126,7 +126,7 @@ class Walks:
 
     def _packed(self, recipe: Packed, name: str, part: int) -> Walk:
         pack, options = recipe.pack, recipe.pack.options
-        reading = self._reading._replace(route=source_route(name, 0) if name else 0)
+        reading = self._reading._replace(salt=source_salt(name, 0) if name else 0)
         names = [_joined(name, own) for own in pack.names]
         self._packs[part] = reading, names
         sources = {}
@@ -166,7 +166,7 @@ class Walks:
             shuffle=self._shuffle,
             sampler=None,
             shard_by="row",
-            seed=mix(settings.seed, source_route(name, 0)) if name else settings.seed,
+            seed=derive_seed(settings.seed, source_salt(name, 0)) if name else settings.seed,
             epoch=self._epoch,
             world_size=settings.world_size,
             window_bytes=settings.shuffle_window,
