@@ -7,7 +7,7 @@ from typing import Any
 
 from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.api import node_of
-from aioloader._datasets.composed import ComposedDataset, Mixture, Packed, Recipe
+from aioloader._datasets.composed import ComposedDataset, Composition, Mixture, Packed
 
 
 def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDataset:
@@ -28,7 +28,7 @@ def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDa
     if not any(weights.values()):
         raise ValueError("mix() needs at least one source with a weight above 0.")
     names = sorted(datasets)
-    sources = {name: _recipe_of(name, datasets[name]) for name in names}
+    sources = {name: _composition_of(name, datasets[name]) for name in names}
     mixture = Mixture(sources, {name: float(weights[name]) for name in names})
     leaves = list(mixture.leaves())
     if len(dict(leaves)) < len(leaves):
@@ -39,9 +39,9 @@ def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDa
     return ComposedDataset(mixture)
 
 
-def _recipe_of(name: str, dataset: Any) -> Recipe:
+def _composition_of(name: str, dataset: Any) -> Composition:
     if isinstance(dataset, ComposedDataset):
-        return dataset._recipe
+        return dataset._composition
     if isinstance(dataset, str | bytes) or not is_indexed(dataset) or not node_of(dataset).is_sized:
         raise TypeError(
             f"The source {name!r} is a {type(dataset).__name__}, but mix() needs indexed datasets. "

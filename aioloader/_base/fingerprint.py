@@ -51,7 +51,7 @@ def fingerprint(value: object) -> bytes:
     Installed code counts by its name and its file's version. What cannot be looked into gives a
     digest that matches no other, so that doubt ends in a cache miss.
     """
-    walk = _Walk()
+    walk = _Digester()
     try:
         walk.add(value)
     except RecursionError:
@@ -104,7 +104,7 @@ def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
     return _vocabularies[tokenizer][1], repr(settings)
 
 
-class _Walk:
+class _Digester:
     def __init__(self) -> None:
         self.digest = hashlib.sha256(sys.version.encode())
         self._open: list[int] = []
@@ -200,16 +200,16 @@ class _Walk:
             self._add_all("members", cls.__bases__, *members)
 
     def _add_object(self, value: Any) -> None:
-        """Add an object by the recipe that ``copy`` would rebuild it from."""
+        """Add an object by the result of its ``__reduce_ex__``."""
         try:
             registered = copyreg.dispatch_table.get(type(value))
-            recipe: Any = registered(value) if registered else value.__reduce_ex__(4)
+            reduced: Any = registered(value) if registered else value.__reduce_ex__(4)
         except Exception:
             self._note(secrets.token_hex())
             return
-        if isinstance(recipe, str):
+        if isinstance(reduced, str):
             version = _installed_version(getattr(value, "__module__", None))
-            self._add_all("named", recipe, version, getattr(value, "__wrapped__", None))
+            self._add_all("named", reduced, version, getattr(value, "__wrapped__", None))
             return
-        contents = [list(items or ()) for items in recipe[3:5]]
-        self._add_all("object", type(value), *recipe[:3], *contents)
+        contents = [list(items or ()) for items in reduced[3:5]]
+        self._add_all("object", type(value), *reduced[:3], *contents)

@@ -13,7 +13,7 @@ _RUN_ROWS = 1024
 _RUN_BYTES = 16 << 20
 
 
-class RowReader:
+class SourceReader:
     """Reads a source in runs of rows, whose length follows the size of the rows read last."""
 
     def __init__(self, source: Source) -> None:

@@ -8,7 +8,7 @@ from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._base.text import printable
 from aioloader._cli.inputs import Inputs
-from aioloader._cli.rows import RowReader
+from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import Bar, counted, explain, progress, say
 from aioloader._formats.registry import FORMATS
 from aioloader._formats.sequential.source import SequentialSource
@@ -60,7 +60,7 @@ class _Check:
     def _of_file(self, file: File, title: str) -> Iterator[str]:
         source = self._inputs.open([file])
         self._opened.append(file)
-        reader, before = RowReader(source), self.rows
+        reader, before = SourceReader(source), self.rows
         with progress(title, source.layout.rows) as bar:
             for block in reader.blocks():
                 yield from self._of_block(source, reader, block, bar)
@@ -70,7 +70,9 @@ class _Check:
                 run_blocking(source.check_indexes)
             say(f"ok   {file.name}: {counted(source.layout.rows, 'row')}")
 
-    def _of_block(self, source: Source, reader: RowReader, block: range, bar: Bar) -> Iterator[str]:
+    def _of_block(
+        self, source: Source, reader: SourceReader, block: range, bar: Bar
+    ) -> Iterator[str]:
         for run in reader.runs(block):
             for row, error in self._bad_rows(reader, run):
                 if printable(source.locate(row)) in str(error):
@@ -82,7 +84,7 @@ class _Check:
                 return
             bar.update(len(run))
 
-    def _bad_rows(self, reader: RowReader, rows: range) -> Iterator[tuple[int, DataError]]:
+    def _bad_rows(self, reader: SourceReader, rows: range) -> Iterator[tuple[int, DataError]]:
         try:
             self.rows += len(reader.read(rows))
             return

@@ -83,7 +83,7 @@ class BlockRunner(Protocol):
         """Have a worker call ``work(its owner, read)``, where ``read()`` gives these samples."""
 
 
-class BlockMap:
+class RowBlocks:
     """Divides a layout's rows into blocks that are each a second's work or so."""
 
     def __init__(self, layout: Layout) -> None:

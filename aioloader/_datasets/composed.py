@@ -1,4 +1,4 @@
-"""What ``pack`` and ``mix`` return, and the recipes from which a planner makes their order."""
+"""What ``pack`` and ``mix`` return, and the compositions from which a planner makes their order."""
 
 import numbers
 import warnings
@@ -25,7 +25,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class Mixture:
-    sources: Mapping[str, "Recipe"]
+    sources: Mapping[str, "Composition"]
     weights: Mapping[str, float]
 
     def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Node | Packed"]]:
@@ -37,37 +37,41 @@ class Mixture:
                 yield prefix + name, source
 
 
-Recipe: TypeAlias = Node | Packed | Mixture
+Composition: TypeAlias = Node | Packed | Mixture
 
 
-def _followed_by(recipe: Recipe, step: Callable[[Node], Node]) -> Recipe:
-    """Add a step to a recipe. After a mix, it is added to each source."""
-    if isinstance(recipe, Mixture):
-        sources = {name: _followed_by(one, step) for name, one in recipe.sources.items()}
-        return replace(recipe, sources=sources)
-    return replace(recipe, rows=step(recipe.rows)) if isinstance(recipe, Packed) else step(recipe)
+def _followed_by(composition: Composition, step: Callable[[Node], Node]) -> Composition:
+    """Add a step to a composition. After a mix, it is added to each source."""
+    if isinstance(composition, Mixture):
+        sources = {name: _followed_by(one, step) for name, one in composition.sources.items()}
+        return replace(composition, sources=sources)
+    return (
+        replace(composition, rows=step(composition.rows))
+        if isinstance(composition, Packed)
+        else step(composition)
+    )
 
 
-def _node_for(recipe: Recipe) -> Node:
-    if isinstance(recipe, Mixture):
-        return MixNode({name: _node_for(leaf) for name, leaf in recipe.leaves()})
-    return recipe.rows if isinstance(recipe, Packed) else recipe
+def _node_for(composition: Composition) -> Node:
+    if isinstance(composition, Mixture):
+        return MixNode({name: _node_for(leaf) for name, leaf in composition.leaves()})
+    return composition.rows if isinstance(composition, Packed) else composition
 
 
 class ComposedDataset:
     """Packed or mixed rows. They have no index, so it is a ``DataLoader`` that reads them."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._node = recipe, _node_for(recipe)
+    def __init__(self, composition: Composition) -> None:
+        self._composition, self._node = composition, _node_for(composition)
 
     def map(self, fn: Callable[[Any], Any]) -> "ComposedDataset":
         """Apply ``fn(row)`` in the workers, or on the caller's loop if it is ``async def``."""
-        return ComposedDataset(_followed_by(self._recipe, lambda node: mapped(node, fn)))
+        return ComposedDataset(_followed_by(self._composition, lambda node: mapped(node, fn)))
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "ComposedDataset":
         """Apply ``fn(row, rng)``, with a generator keyed on the seed, epoch and row."""
         step = lambda node: mapped(node, fn, random=True)  # noqa: E731
-        return ComposedDataset(_followed_by(self._recipe, step))
+        return ComposedDataset(_followed_by(self._composition, step))
 
     def pack(
         self,
@@ -78,12 +82,12 @@ class ComposedDataset:
         pad: Mapping[str, Any] | None = None,
     ) -> "ComposedDataset":
         """Pack a mix's samples, as ``Dataset.pack`` does. Its weights count samples, not tokens."""
-        recipe = self._recipe
-        if not isinstance(recipe, Mixture) or any(
-            isinstance(x, Packed) for _, x in recipe.leaves()
+        composition = self._composition
+        if not isinstance(composition, Mixture) or any(
+            isinstance(x, Packed) for _, x in composition.leaves()
         ):
             raise TypeError("These rows are packed already. Pack each source once.")
-        result = packed(recipe, length, columns, split, pad)
+        result = packed(composition, length, columns, split, pad)
         warnings.warn(
             "The weights of a mix that is packed afterwards count documents, not tokens. To weigh "
             "tokens, pack each source and mix those.",

@@ -12,7 +12,7 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.tasks import task_group
-from aioloader._datasets.blocks import BlockMap, BlockOwner, Measured, Reading, Skipped, with_skips
+from aioloader._datasets.blocks import BlockOwner, Measured, Reading, RowBlocks, Skipped, with_skips
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
 from aioloader._datasets.node import Node
@@ -45,7 +45,7 @@ class MeasuringNode(BlockOwner):
     def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
         return self.inner.dtypes()
 
-    async def measure(self, blocks: BlockMap, keys: Indices, reading: Reading) -> Measured:
+    async def measure(self, blocks: RowBlocks, keys: Indices, reading: Reading) -> Measured:
         if (draws := (int(blocks.edges[-1]), reading if self._varies else None)) != self._known_for:
             self._known, self._known_for = {}, draws
         result, known = Measured(np.empty(len(keys), np.int64), {}), self._known

@@ -30,7 +30,7 @@ class PackOptions:
     pad: Mapping[str, Any] | None
 
 
-class Row(NamedTuple):
+class PackedRowKey(NamedTuple):
     """The key of one packed row."""
 
     number: int
@@ -153,5 +153,5 @@ class PackNode(Node):
         return {name: columns[name] for name in self.options.columns.names or sorted(columns)}
 
 
-def _table_of(rows: Sequence[Row]) -> Indices:
+def _table_of(rows: Sequence[PackedRowKey]) -> Indices:
     return np.frombuffer(b"".join([row.pieces for row in rows]), np.int64).reshape(-1, 6)

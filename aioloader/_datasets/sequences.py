@@ -19,7 +19,7 @@ from aioloader._base.errors import DataError
 from aioloader._base.tasks import hold_together, task_group
 from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.blocks import Measured, Reading, Skipped
-from aioloader._datasets.caching.block import BARE, Block
+from aioloader._datasets.caching.block import BARE, SampleBlock
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.keys import as_indices
 from aioloader._datasets.node import Node
@@ -149,16 +149,16 @@ def _measure_entry(
 ) -> Measured | None:
     """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
     with node.entry(block, reading, read, strict=strict).opened() as reader:
-        stored = Block(lambda start, size: reader.read([start], [size])[0])
+        stored = SampleBlock(lambda start, size: reader.read([start], [size])[0])
         return _lengths_in(stored, columns) if _suits(stored, reading) else None
 
 
-def _suits(block: Block, reading: Reading) -> bool:
+def _suits(block: SampleBlock, reading: Reading) -> bool:
     failures: Any = block.header.failures.values()
     return all(reading.tolerance != "none" and one.repeatable for one in failures)
 
 
-def _lengths_in(block: Block, columns: Columns) -> Measured:
+def _lengths_in(block: SampleBlock, columns: Columns) -> Measured:
     absent = np.full(block.header.rows, -1, np.int64)
     found: dict[str, Indices] = {}
     for column in block.header.columns:
@@ -210,14 +210,14 @@ def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Itera
             yield Cut(BARE, places, tokens, tokens.dtype)
             continue
         for block, some, rows in leaf.blocks.divide(own):
-            stored = Block.in_memory(leaf.entry(block, reading).view())
+            stored = SampleBlock.in_memory(leaf.entry(block, reading).view())
             if not _suits(stored, reading):
-                stored = Block.in_memory(leaf.entry(block, reading, strict=True).view())
+                stored = SampleBlock.in_memory(leaf.entry(block, reading, strict=True).view())
             yield from _cut_block(node, stored, places[some], rows, pieces, columns)
 
 
 def _cut_block(
-    node: Node, block: Block, places: Indices, rows: Indices, pieces: Pieces, columns: Columns
+    node: Node, block: SampleBlock, places: Indices, rows: Indices, pieces: Pieces, columns: Columns
 ) -> Iterator[Cut]:
     keys, planned, starts, stops = pieces.pick(places)
     found = np.zeros(len(places), bool)

@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 
 import aioloader as al
 from aioloader._datasets.blocks import Skipped
-from aioloader._datasets.caching.block import Block, BlockWriter
+from aioloader._datasets.caching.block import BlockWriter, SampleBlock
 from aioloader._storage.errors import NoRoomError
 from tests.packing.kit import indexed, job, rows_of, tokens_in
 from tests.promises.kit import epoch, flat, local, output_of, told
@@ -54,7 +54,7 @@ def stored(samples):
 
 
 def loaded(content):
-    block = Block.in_memory(np.frombuffer(content, np.uint8))
+    block = SampleBlock.in_memory(np.frombuffer(content, np.uint8))
     return block.samples(range(block.header.rows))
 
 

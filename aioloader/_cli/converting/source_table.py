@@ -8,7 +8,7 @@ import numpy as np
 from aioloader._base.errors import DataError
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.converting.values import Column, Unconvertible
-from aioloader._cli.rows import RowReader
+from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import progress
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.source import Source
@@ -61,7 +61,7 @@ class SourceTable:
         return self._source.locate(index)
 
     def _rows(self) -> Iterator[Mapping[str, Any]]:
-        for sample in RowReader(self._source):
+        for sample in SourceReader(self._source):
             if isinstance(sample, dict):
                 yield sample
             elif names := np.asarray(sample).dtype.names:

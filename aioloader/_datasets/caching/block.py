@@ -134,7 +134,7 @@ def _narrowed(array: Array) -> Array:
     return np.ascontiguousarray(array)
 
 
-class Block:
+class SampleBlock:
     """A stored block. ``read(start, size)`` gives its bytes, and refuses any outside it."""
 
     def __init__(self, read: Callable[[int, int], Any], content: Bytes | None = None) -> None:

@@ -24,15 +24,15 @@ from aioloader._base.once import Once
 from aioloader._base.tasks import hold_together
 from aioloader._datasets.blocks import (
     UNSTORED_BLOCK_ROWS,
-    BlockMap,
     BlockOwner,
     Reading,
+    RowBlocks,
     Skipped,
     read_block,
     with_skips,
 )
 from aioloader._datasets.caching import key as naming
-from aioloader._datasets.caching.block import Block, BlockWriter
+from aioloader._datasets.caching.block import BlockWriter, SampleBlock
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_indices, in_bulk
 from aioloader._datasets.node import Node
@@ -116,7 +116,7 @@ class CacheNode(BlockOwner):
             layout = replace(layout, block_rows=blocks, window=_UNSTORED_WINDOW_BLOCKS)
         # The reader's cache sees each block once, so no order can thrash that one.
         self._layout = replace(layout, costly=True, cache_bytes=sys.maxsize)
-        self.blocks = await to_thread.run_sync(BlockMap, self._layout)
+        self.blocks = await to_thread.run_sync(RowBlocks, self._layout)
         if self.shared and layout.rows:
             self._digest = await self._identify() or self._digest
             await to_thread.run_sync(naming.log_if_missed, self.cache, self._digest)
@@ -180,7 +180,7 @@ class CacheNode(BlockOwner):
             if block in self._failing:
                 continue
             try:
-                stored = Block.in_memory(self.entry(block, Reading()).view())
+                stored = SampleBlock.in_memory(self.entry(block, Reading()).view())
             except Exception as error:
                 if is_final(error):
                     raise

@@ -15,7 +15,7 @@ from aioloader._formats.parquet import chunks
 from aioloader._formats.parquet.agreement import conform
 from aioloader._formats.parquet.arrow import arrow, blaming
 from aioloader._formats.parquet.footer import Footer
-from aioloader._formats.parquet.records import Buffer, RecordWriter, Spans
+from aioloader._formats.parquet.records import Buffer, RecordWriter, ValueSpans
 from aioloader._formats.parquet.schema import ColumnType, Field
 from aioloader._formats.parquet.values import store, store_categorical, unwrap
 from aioloader._storage.cancellation import run_cancellable
@@ -86,7 +86,7 @@ class RowGroup:
             output.write(data)
 
     def _encode(self) -> Iterator[Buffer]:
-        source, writer = _Source(*self._restricted()), RecordWriter()
+        source, writer = _ArrowFile(*self._restricted()), RecordWriter()
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
             self._check_int96(source, fields)
@@ -95,7 +95,7 @@ class RowGroup:
         yield from writer.take()
 
     def _segments(
-        self, source: "_Source", fields: list[Field], writer: RecordWriter
+        self, source: "_ArrowFile", fields: list[Field], writer: RecordWriter
     ) -> Iterator[Buffer]:
         # Each part of a categorical would carry its whole dictionary, so those are read whole.
         whole = [field for field in fields if field.categorical and field.name not in self.casts]
@@ -111,7 +111,7 @@ class RowGroup:
                 yielder.maybe_yield()
                 if name in categorical:
                     column, spans, codes = categorical[name]
-                    columns[column] = Spans(*(one[codes[done : done + rows]] for one in spans))
+                    columns[column] = ValueSpans(*(one[codes[done : done + rows]] for one in spans))
                 else:
                     column, values = store(name, self._cast(name, part[name]), writer)
                     columns[column] = values
@@ -123,7 +123,7 @@ class RowGroup:
             raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
 
     def _parts(
-        self, source: "_Source", fields: Sequence[Field], **options: Any
+        self, source: "_ArrowFile", fields: Sequence[Field], **options: Any
     ) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield the rows in each part, and its columns."""
         names = [field.name for field in fields]
@@ -144,14 +144,14 @@ class RowGroup:
             rows = min(rows, _MAX_TEXT_ROWS, expansion_limit(self.file.size) // text)
         return max(1, rows)
 
-    def _read_whole(self, source: "_Source", field: Field) -> Any:
+    def _read_whole(self, source: "_ArrowFile", field: Field) -> Any:
         column = self._open(source, [field]).read(use_threads=False).column(0).combine_chunks()
         column.validate(full=True)
         if len(column) != self.rows:
             raise ValueError(f"it holds {len(column)} rows, but the footer says {self.rows}")
         return column
 
-    def _open(self, source: "_Source", fields: Sequence[Field], **options: Any) -> Any:
+    def _open(self, source: "_ArrowFile", fields: Sequence[Field], **options: Any) -> Any:
         return arrow().parquet.ParquetFile(
             source,
             metadata=self.footer.to_arrow(fields),
@@ -173,7 +173,7 @@ class RowGroup:
                 "type, or leave it out of columns=."
             ) from None
 
-    def _check_int96(self, source: "_Source", fields: Sequence[Field]) -> None:
+    def _check_int96(self, source: "_ArrowFile", fields: Sequence[Field]) -> None:
         """Refuse timestamps that pyarrow would silently wrap around as it makes nanoseconds."""
         if not self.has_int96:
             return
@@ -218,7 +218,7 @@ def _check_nanoseconds(name: str, times: Any) -> None:
         )
 
 
-class _Source(io.RawIOBase):
+class _ArrowFile(io.RawIOBase):
     """A file for pyarrow to read. Small extents are loaded in one read each."""
 
     def __init__(self, file: File, extents: Sequence[tuple[int, int]]) -> None:

@@ -2,7 +2,7 @@
 
 A row group is first read from its file in the cache, with a system call or two a row. Once that
 has cost about as much as loading it would, it is made resident: mapped where a crash is harmless,
-or else copied. Rows of all resident row groups are then gathered together by array operations.
+or else copied. BatchPart of all resident row groups are then gathered together by array operations.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,8 +17,8 @@ from aioloader._base.gather import gather_rows
 from aioloader._base.progress import maybe_yield
 from aioloader._formats.common import edges_of, grouped, run_of
 from aioloader._formats.parquet.groups import RowGroups
-from aioloader._formats.parquet.records import Buffer, Plan, Segment, read_segments
-from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, Loaded, Resident
+from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments
+from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, LoadedGroup, ResidentGroups
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import mapped
 
@@ -32,19 +32,19 @@ _LOADED_PER_READ = 16 << 10
 _READS_PER_OPEN = 64
 
 
-class Rows(NamedTuple):
+class BatchPart(NamedTuple):
     """Some rows of a batch, which all have one plan."""
 
-    plan: Plan
+    plan: ColumnPlan
     positions: Indices
     """Their places in the batch, in ascending order."""
     columns: list[Array | list[Any]]
 
 
-class _Stored(NamedTuple):
+class _StoredRows(NamedTuple):
     """Rows as they are stored: their records, and for each span its bytes in each row."""
 
-    plan: Plan
+    plan: ColumnPlan
     positions: Indices
     table: Array
     spans: list[list[Buffer | None]]
@@ -55,14 +55,14 @@ class RowReader:
 
     def __init__(self, groups: RowGroups, cache_bytes: int | None) -> None:
         self._groups, self._cache_bytes = groups, cache_bytes
-        self._resident = Resident.empty()
+        self._resident = ResidentGroups.empty()
         self._reads: dict[int, int] = {}
         """The reads from each row group's file since it was last resident."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._groups, self._cache_bytes)
 
-    def read(self, indices: Indices) -> list[Rows]:
+    def read(self, indices: Indices) -> list[BatchPart]:
         """Return these rows, as one part for each plan."""
         resident = self._resident
         segments, absent = resident.locate(indices)
@@ -75,15 +75,15 @@ class RowReader:
             parts += self._read_absent(indices, np.flatnonzero(absent))
         else:
             parts = [*self._gather(resident, indices, segments, np.arange(len(indices)))]
-        by_plan: dict[Plan, list[_Stored]] = {}
+        by_plan: dict[ColumnPlan, list[_StoredRows]] = {}
         for part in parts:
             by_plan.setdefault(part.plan, []).append(part)
         return [
-            Rows(plan, positions, plan.decode(table, spans))
+            BatchPart(plan, positions, plan.decode(table, spans))
             for plan, positions, table, spans in map(_merged, by_plan.values())
         ]
 
-    def _stale(self, resident: Resident, segments: Indices) -> list[int]:
+    def _stale(self, resident: ResidentGroups, segments: Indices) -> list[int]:
         """Return the mapped row groups of these segments that were damaged or replaced since."""
         known = resident.segments
         used = np.bincount(segments, minlength=len(known.group)) * known.is_mapped > 0
@@ -95,8 +95,8 @@ class RowReader:
         ]
 
     def _gather(
-        self, resident: Resident, indices: Indices, segments: Indices, positions: Indices
-    ) -> Iterator[_Stored]:
+        self, resident: ResidentGroups, indices: Indices, segments: Indices, positions: Indices
+    ) -> Iterator[_StoredRows]:
         if not len(indices):
             return
         known, plans = resident.segments, resident.plans
@@ -114,12 +114,12 @@ class RowReader:
                     raise self._damaged(int(known.group[own[outside.argmax()]]))
                 starts = starts + (known.entry[own] - resident.address)
                 spans.append(_with_nulls(mapped.slices(resident.memory, starts, lengths), lengths))
-            yield _Stored(plan, positions[rows], table, spans)
+            yield _StoredRows(plan, positions[rows], table, spans)
 
-    def _read_absent(self, indices: Indices, positions: Indices) -> list[_Stored]:
+    def _read_absent(self, indices: Indices, positions: Indices) -> list[_StoredRows]:
         """Read rows whose row groups are not resident, and make those resident that are due."""
-        groups, parts = self._groups, list[_Stored]()
-        loaded: dict[int, Loaded] = {}
+        groups, parts = self._groups, list[_StoredRows]()
+        loaded: dict[int, LoadedGroup] = {}
         waiting: list[Indices] = []
         room = min(self._max_bytes(), MAX_COPIED_BYTES)
         for group, rows in grouped(groups.group_of(indices[positions])):
@@ -140,10 +140,10 @@ class RowReader:
 
     def _read_file(
         self, group: int, file: DecodedReader, rows: Indices, positions: Indices
-    ) -> Iterator[_Stored]:
+    ) -> Iterator[_StoredRows]:
         segments = self._segments(group, lambda at, n: file.read([at], [n])[0], file.size)
         first_rows = edges_of([segment.rows for segment in segments])
-        numbers, plans = run_of(first_rows, rows), dict[Plan, int]()
+        numbers, plans = run_of(first_rows, rows), dict[ColumnPlan, int]()
         kinds = np.array([plans.setdefault(segment.plan, len(plans)) for segment in segments])
         tables = np.array([segment.table for segment in segments])
         for kind, own in [(0, slice(None))] if len(plans) == 1 else grouped(kinds[numbers]):
@@ -158,7 +158,7 @@ class RowReader:
                     raise self._damaged(group)
                 found = _read_ranges(file, starts, np.maximum(lengths, 0))
                 spans.append(_with_nulls(found, lengths))
-            yield _Stored(plan, positions[own], table, spans)
+            yield _StoredRows(plan, positions[own], table, spans)
 
     def _is_due(self, group: int, size: int, rows: int) -> bool:
         """Count some reads from a row group's file, and tell whether to make it resident."""
@@ -173,13 +173,13 @@ class RowReader:
             return False
         return True
 
-    def _load(self, group: int, file: DecodedReader) -> Loaded:
+    def _load(self, group: int, file: DecodedReader) -> LoadedGroup:
         if is_mapped := file.size >= _MIN_MAP_BYTES and _may_map():
             content = self._groups.entry(group).view()
         else:
             content = np.frombuffer(file.read([0], [file.size])[0], np.uint8)
         segments = self._segments(group, lambda at, n: content[at : at + n].tobytes(), len(content))
-        return Loaded(content, is_mapped, int(self._groups.first_rows[group]), segments)
+        return LoadedGroup(content, is_mapped, int(self._groups.first_rows[group]), segments)
 
     def _segments(self, group: int, read: Callable[[int, int], bytes], size: int) -> list[Segment]:
         try:
@@ -219,7 +219,7 @@ def _read_ranges(file: DecodedReader, starts: Indices, lengths: Indices) -> list
     return [found[at] for at in order.argsort().tolist()]
 
 
-def _merged(parts: list[_Stored]) -> _Stored:
+def _merged(parts: list[_StoredRows]) -> _StoredRows:
     """Join parts of one plan, with their rows in the order of the batch."""
     if len(parts) == 1:
         return parts[0]
@@ -231,4 +231,6 @@ def _merged(parts: list[_Stored]) -> _Stored:
     table = records.reshape(len(order), -1)[order].reshape(-1).view(plan.record)
     joined = [[one for part in parts for one in part.spans[n]] for n in range(plan.spans)]
     places = order.tolist()
-    return _Stored(plan, positions[order], table, [[span[at] for at in places] for span in joined])
+    return _StoredRows(
+        plan, positions[order], table, [[span[at] for at in places] for span in joined]
+    )

@@ -49,14 +49,14 @@ class Column(NamedTuple):
     """For a column with a span of its own: ``string``, ``bytes``, or its numbers' dtype."""
 
 
-class Spans(NamedTuple):
+class ValueSpans(NamedTuple):
     """Where each row of a column is in the entry. A null has the length -1."""
 
     starts: Indices
     lengths: Indices
 
 
-class Plan:
+class ColumnPlan:
     """How the columns of a segment are stored. Equal plans are mostly the same object."""
 
     def __init__(self, columns: tuple[Column, ...]) -> None:
@@ -86,14 +86,14 @@ class Plan:
         return columns
 
 
-plan_of = functools.lru_cache(256)(Plan)
+plan_of = functools.lru_cache(256)(ColumnPlan)
 
 
 class Segment(NamedTuple):
     rows: int
     table: int
     """The offset of its first record."""
-    plan: Plan
+    plan: ColumnPlan
 
 
 class RecordWriter:
@@ -119,11 +119,11 @@ class RecordWriter:
         pending, self._pending = self._pending, []
         return pending
 
-    def add_segment(self, rows: int, columns: dict[Column, Array | Spans | list[Any]]) -> None:
+    def add_segment(self, rows: int, columns: dict[Column, Array | ValueSpans | list[Any]]) -> None:
         """Write rows. A column is an array for the table, its spans, or values to be packed."""
         plan = plan_of(tuple(columns))
         table = np.zeros(rows, plan.record)
-        spans = [values for values in columns.values() if isinstance(values, Spans)]
+        spans = [values for values in columns.values() if isinstance(values, ValueSpans)]
         for number, (column, values) in enumerate(columns.items()):
             if column.dtype:
                 table[f"f{number}"] = values
@@ -132,7 +132,7 @@ class RecordWriter:
             encoded = list(map(_pack_row, zip(*packed, strict=True)))
             lengths = np.fromiter(map(len, encoded), np.int64, rows)
             spans.append(
-                Spans(self.append(b"".join(encoded)) + lengths.cumsum() - lengths, lengths)
+                ValueSpans(self.append(b"".join(encoded)) + lengths.cumsum() - lengths, lengths)
             )
         for number, (starts, lengths) in enumerate(spans):
             table["spans"][:, number, 0], table["spans"][:, number, 1] = starts, lengths
@@ -174,7 +174,7 @@ def read_segments(read: Callable[[int, int], bytes], size: int, rows: int) -> li
 
 
 @functools.lru_cache(256)
-def _parse_plan(encoded: bytes) -> Plan:
+def _parse_plan(encoded: bytes) -> ColumnPlan:
     return plan_of(msgspec.json.decode(encoded, type=tuple[Column, ...]))
 
 

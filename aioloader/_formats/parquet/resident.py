@@ -8,13 +8,13 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
 from aioloader._base.mapping import Window
-from aioloader._formats.parquet.records import Plan, Segment
+from aioloader._formats.parquet.records import ColumnPlan, Segment
 from aioloader._formats.parquet.runs import RunFinder
 
 MAX_COPIED_BYTES = 160 << 20
 
 
-class Loaded(NamedTuple):
+class LoadedGroup(NamedTuple):
     """One row group's entry in the cache, as a memory map or a copy."""
 
     content: Bytes
@@ -38,10 +38,12 @@ class Segments(NamedTuple):
     group: Indices
 
 
-class Resident:
+class ResidentGroups:
     """A set of row groups in memory. It never changes, so threads read it with no lock."""
 
-    def __init__(self, groups: dict[int, Loaded], segments: Segments, plans: list[Plan]) -> None:
+    def __init__(
+        self, groups: dict[int, LoadedGroup], segments: Segments, plans: list[ColumnPlan]
+    ) -> None:
         self.groups = groups
         """The oldest comes first."""
         self.segments, self.plans = segments, plans
@@ -63,9 +65,9 @@ class Resident:
         runs = self._run_of(indices)
         return runs >> 1, runs & 1 == 0
 
-    def adding(self, new: Mapping[int, Loaded], max_bytes: int) -> Self:
+    def adding(self, new: Mapping[int, LoadedGroup], max_bytes: int) -> Self:
         """Return the set with these row groups added, less the oldest that leave no room."""
-        kept, total, copied = dict[int, Loaded](), 0, 0
+        kept, total, copied = dict[int, LoadedGroup](), 0, 0
         older = (pair for pair in reversed(self.groups.items()) if pair[0] not in new)
         for group, loaded in itertools.chain(new.items(), older):
             total += len(loaded.content)

@@ -15,13 +15,15 @@ from aioloader._formats.parquet.arrow import (
     is_text,
     tensor_shape,
 )
-from aioloader._formats.parquet.records import Column, RecordWriter, Spans, pack_decimal
+from aioloader._formats.parquet.records import Column, RecordWriter, ValueSpans, pack_decimal
 
 _OFFSETS = {"string": "<i4", "binary": "<i4", "large_string": "<i8", "large_binary": "<i8"}
 """The types of text that Arrow stores back to back, and the dtype of their offsets."""
 
 
-def store(name: str, column: Any, writer: RecordWriter) -> tuple[Column, Array | Spans | list[Any]]:
+def store(
+    name: str, column: Any, writer: RecordWriter
+) -> tuple[Column, Array | ValueSpans | list[Any]]:
     """Choose how to store one segment of a column, and write the bytes of its spans, if any."""
     if (array := as_array(column)) is not None:
         return Column(name, array.dtype.str, array.shape[1:]), array
@@ -33,26 +35,28 @@ def store(name: str, column: Any, writer: RecordWriter) -> tuple[Column, Array |
         if items is not None and items.size:
             lengths = list_lengths(column)
             sizes = np.maximum(lengths, 0) * (items.nbytes // len(items))
-            spans = Spans(
+            spans = ValueSpans(
                 writer.append(items) + edges_of(sizes)[:-1], np.where(lengths < 0, -1, sizes)
             )
             return Column(name, shape=items.shape[1:], span=items.dtype.str), spans
     return Column(name, text=is_text(kind)), as_values(column)
 
 
-def store_categorical(name: str, column: Any, writer: RecordWriter) -> tuple[Column, Spans, Array]:
+def store_categorical(
+    name: str, column: Any, writer: RecordWriter
+) -> tuple[Column, ValueSpans, Array]:
     """Write a dictionary's values once. Return their spans, and the one that each row has."""
     starts, lengths = _store_text(column.dictionary.cast(arrow().large_binary()), writer)
     codes = column.indices
     if codes.null_count:  # They take the span that is added last.
         codes = codes.cast(arrow().int32()).fill_null(-1)
-    spans = Spans(np.append(starts, 0), np.append(lengths, -1))
+    spans = ValueSpans(np.append(starts, 0), np.append(lengths, -1))
     return Column(name, text=True, span=describe(column.type)), spans, codes.to_numpy()
 
 
-def _store_text(column: Any, writer: RecordWriter) -> Spans:
+def _store_text(column: Any, writer: RecordWriter) -> ValueSpans:
     if not len(column):
-        return Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        return ValueSpans(np.zeros(0, np.int64), np.zeros(0, np.int64))
     _, offsets, data = column.buffers()
     every = np.frombuffer(offsets, _OFFSETS[str(column.type)], column.offset + len(column) + 1)
     edges = every[column.offset :].astype(np.int64)
@@ -60,7 +64,7 @@ def _store_text(column: Any, writer: RecordWriter) -> Spans:
     lengths = np.diff(edges)
     if column.null_count:
         lengths[_nulls(column)] = -1
-    return Spans(start + edges[:-1] - edges[0], lengths)
+    return ValueSpans(start + edges[:-1] - edges[0], lengths)
 
 
 def as_array(column: Any, *, by_type: bool = False) -> Array | None:

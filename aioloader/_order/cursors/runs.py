@@ -25,7 +25,7 @@ class RowContent(NamedTuple):
     """The table of the samples that were skipped on the way to the next row."""
 
 
-class Rows(Protocol):
+class RowContents(Protocol):
     """Knows the contents of some rows, and works out only those that a rank asks for."""
 
     def contents(self, numbers: Indices) -> list[RowContent]: ...
@@ -42,7 +42,7 @@ class Run:
 
     table: Indices
     rows: Array
-    """For each entry, the ``Rows`` that has its content, or ``None`` for a sample."""
+    """For each entry, the ``RowContents`` that has its content, or ``None`` for a sample."""
     marks: Sequence[_Mark]
     """Where each stretch starts, with its state as a function of how many of it are taken."""
 

@@ -35,7 +35,7 @@ def choose_planner(
             return WalkedPlanner(batch_sampler, node_of(dataset), settings, shuffle)
         if order is not None:
             raise ValueError("Packed and mixed rows have no index, so they take no sampler.")
-        return WalkedPlanner(dataset._recipe, dataset._node, settings, shuffle)
+        return WalkedPlanner(dataset._composition, dataset._node, settings, shuffle)
     if not is_indexed(dataset):
         stream, shuffles = Stream.of(dataset), shuffle is not Shuffle.FALSE
         if order is not None or (shuffles and stream.files is None):

@@ -74,7 +74,7 @@ class ShuffleBuffer:
         return row
 
 
-class FileReader:
+class StreamFileReader:
     """Reads one epoch of this rank's files. It reaches the queue's position by replay."""
 
     def __init__(

@@ -20,7 +20,7 @@ from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, read_in_process, reason_for
 from aioloader._datasets.streams import DROPPED, Stream
 from aioloader._order import State
-from aioloader._pipeline.planning.file_reader import FileReader
+from aioloader._pipeline.planning.file_reader import StreamFileReader
 from aioloader._pipeline.planning.input_queue import InputQueue
 from aioloader._pipeline.planning.protocol import lookahead_for
 from aioloader._pipeline.planning.reader import IterableReader, source_state
@@ -109,7 +109,9 @@ class StreamItems:
     ) -> contextlib.AbstractAsyncContextManager[None]:
         if self._files is not None:
             source = self._files.value
-            return FileReader(source, queue, self._settings, start.epoch, self._shuffle).running()
+            return StreamFileReader(
+                source, queue, self._settings, start.epoch, self._shuffle
+            ).running()
         cut_anywhere = self._filters is not None or self._settings.max_wait is not None
         reader = IterableReader(self.iterable, queue, start, 1 if cut_anywhere else self.per_batch)
         reader.convert, reader.on_positioned = copy_sample, self._note_opening_state

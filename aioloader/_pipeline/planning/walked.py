@@ -18,7 +18,7 @@ from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.tasks import task_group
 from aioloader._datasets.adapters import forward_epoch, user_objects
 from aioloader._datasets.caching.node import CacheNode
-from aioloader._datasets.composed import Mixture, Packed, Recipe
+from aioloader._datasets.composed import Composition, Mixture, Packed
 from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.node import Node
@@ -35,7 +35,7 @@ from aioloader._pipeline.planning.protocol import (
     open_for,
     state_to_run,
 )
-from aioloader._pipeline.planning.walks import Entry, Walks
+from aioloader._pipeline.planning.walks import PlannedRow, Walks
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import PlannedBatch, Task
@@ -52,21 +52,25 @@ class WalkedPlanner:
     """The ``Planner`` of packed and mixed data, and of indexed data under a ``BucketSampler``."""
 
     def __init__(
-        self, recipe: Recipe | BucketSampler, node: Node, settings: Settings, shuffle: Shuffle
+        self,
+        composition: Composition | BucketSampler,
+        node: Node,
+        settings: Settings,
+        shuffle: Shuffle,
     ) -> None:
         self._grouping: str | None = "a mix"
-        self.endless = isinstance(getattr(recipe, "documents", recipe), Mixture)
-        if isinstance(recipe, BucketSampler):
-            length, max_samples, shuffles = recipe._buckets
+        self.endless = isinstance(getattr(composition, "documents", composition), Mixture)
+        if isinstance(composition, BucketSampler):
+            length, max_samples, shuffles = composition._buckets
             self._grouping = f"BucketSampler(max_tokens={length}, max_samples={max_samples})"
             shuffle = Shuffle.ADAPTIVE if shuffles else Shuffle.FALSE
-            if not isinstance(recipe._lengths, np.ndarray):
-                node = MeasuringNode(node, recipe._lengths)
-        elif isinstance(recipe, Packed):
-            options = recipe.pack.options
+            if not isinstance(composition._lengths, np.ndarray):
+                node = MeasuringNode(node, composition._lengths)
+        elif isinstance(composition, Packed):
+            options = composition.pack.options
             self._grouping = f"pack({options.length}, split={options.split})"
         self.node, self.user_objects = node, user_objects(node)
-        self._recipe, self._settings, self._shuffle = recipe, settings, shuffle
+        self._composition, self._settings, self._shuffle = composition, settings, shuffle
         self._counts_only = False
         self.steps_counted = 0
         self._check_settings()
@@ -149,7 +153,9 @@ class WalkedPlanner:
         walks, start, saved = await to_thread.run_sync(prepare, abandon_on_cancel=True)
         async with task_group() as group:
             cursor = walks.root.cursor(saved, functools.partial(_spawn, group))
-            plan = _WalkedPlan(walks, cursor, start, self._settings, *self._pace(walks))
+            plan = _WalkedPlan(
+                walks, cursor, start, self._settings, *self._steps_and_lookahead(walks)
+            )
             if self._counts_only:
                 self.steps_counted = await plan.count()
             yield plan
@@ -157,7 +163,7 @@ class WalkedPlanner:
 
     def _walks(self, epoch: int) -> Walks:
         open_for(self.node, self._settings)
-        return Walks(self._recipe, self.node, self._settings, self._shuffle, epoch)
+        return Walks(self._composition, self.node, self._settings, self._shuffle, epoch)
 
     def _start(self, walks: Walks) -> State:
         settings = self._settings
@@ -166,13 +172,13 @@ class WalkedPlanner:
         state = State(settings.seed, 0, "mix", "row", None, "", settings.world_size, 0)
         return replace(state, source=to_plain(walks.root.start()), grouping=self._grouping)
 
-    def _pace(self, walks: Walks) -> tuple[int, Lookahead]:
+    def _steps_and_lookahead(self, walks: Walks) -> tuple[int, Lookahead]:
         """Return how many steps to plan at a time, and how far fetching runs ahead."""
         settings, nodes = self._settings, list(self.node.walk())
         rows = _ROWS_AT_A_TIME
         lengths = [one.options.length for one in nodes if isinstance(one, PackNode)]
-        if isinstance(self._recipe, BucketSampler):
-            lengths = [self._recipe._buckets.length]
+        if isinstance(self._composition, BucketSampler):
+            lengths = [self._composition._buckets.length]
         if lengths:
             # What is planned is also pinned, so it must be a small part of any cache.
             sizes = [one.cache.max_bytes // 64 for one in nodes if isinstance(one, CacheNode)]
@@ -280,7 +286,7 @@ class _WalkedPlan:
         return batches
 
     def _batch(
-        self, entries: list[Entry], repeats: int, number: int, after: Callable[[], State]
+        self, entries: list[PlannedRow], repeats: int, number: int, after: Callable[[], State]
     ) -> PlannedBatch:
         real, pads = entries[: len(entries) - repeats], 0
         if self._settings.padded_sample is not None:

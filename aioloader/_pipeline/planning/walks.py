@@ -8,14 +8,14 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._datasets import sequences
-from aioloader._datasets.blocks import BlockMap, Measured, Reading, grouped
+from aioloader._datasets.blocks import Measured, Reading, RowBlocks, grouped
 from aioloader._datasets.caching.node import CacheNode
-from aioloader._datasets.composed import Mixture, Packed, Recipe
+from aioloader._datasets.composed import Composition, Mixture, Packed
 from aioloader._datasets.context import source_salt
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.mixing import Pick
 from aioloader._datasets.node import Node
-from aioloader._datasets.packing import PackNode, Row
+from aioloader._datasets.packing import PackedRowKey, PackNode
 from aioloader._datasets.reading import blame, reason_for
 from aioloader._order import BucketSampler, Shuffle, derive_seed, start_state
 from aioloader._order.buckets import too_long
@@ -37,7 +37,7 @@ _WINDOWS_TO_READ_AHEAD = 3.5
 Measure = Callable[[Indices, int], Awaitable[Measured]]
 
 
-class Entry(NamedTuple):
+class PlannedRow(NamedTuple):
     """One row or bucket, as this rank's planner sees it."""
 
     key: Any
@@ -53,7 +53,7 @@ class Walks:
 
     def __init__(
         self,
-        recipe: Recipe | BucketSampler,
+        composition: Composition | BucketSampler,
         node: Node,
         settings: Settings,
         shuffle: Shuffle,
@@ -61,15 +61,15 @@ class Walks:
     ) -> None:
         self._settings, self._shuffle, self._epoch = settings, shuffle, epoch
         self._reading = Reading(settings.seed, epoch, 0, "repeatable" if settings.skips else "none")
-        self._mixes = isinstance(recipe, Mixture)
+        self._mixes = isinstance(composition, Mixture)
         self.sources: list[tuple[SourceWalk, Node]] = []
         self._names: list[str] = []
         self._packs: dict[int, tuple[Reading, list[str]]] = {}
         self._reasons: dict[tuple[str, int], str] = {}
-        if isinstance(recipe, BucketSampler):
-            self.root = self._buckets(recipe, node)
+        if isinstance(composition, BucketSampler):
+            self.root = self._buckets(composition, node)
         else:
-            self.root = self._walk(recipe, "")
+            self.root = self._walk(composition, "")
 
     def fit_caches(self, workers: int) -> None:
         """Measure as far ahead as keeps the workers busy and the caches have room for."""
@@ -89,7 +89,7 @@ class Walks:
                     not shuffled,
                 )
 
-    def entries(self, run: Run, places: Indices) -> list[Entry]:
+    def entries(self, run: Run, places: Indices) -> list[PlannedRow]:
         """Return the entries at these places of a run of the root."""
         table, owners = run.table[places], run.rows[places].tolist()
         contents: dict[int, RowContent] = {}
@@ -99,33 +99,37 @@ class Walks:
         columns = table[:, [PART, EPOCH, KEY]].tolist()
         return [self._entry(*row, contents.get(at)) for at, row in enumerate(columns)]
 
-    def _entry(self, part: int, epoch: int, key: Any, content: RowContent | None) -> Entry:
+    def _entry(self, part: int, epoch: int, key: Any, content: RowContent | None) -> PlannedRow:
         skips, sources = [], [self._names[part]] if self._mixes else []
         if content is not None:
             reading, names = self._packs.get(part, (None, [""]))
             pieces = content.pieces
-            key = pieces[:, KEY].copy() if reading is None else Row(key, pieces.tobytes(), reading)
+            key = (
+                pieces[:, KEY].copy()
+                if reading is None
+                else PackedRowKey(key, pieces.tobytes(), reading)
+            )
             for source, _, index, _, _ in content.skipped.tolist():
                 name = names[source]
                 skips.append(((name, index) if name else index, self._reasons[name, index]))
             if names[0] != self._names[part]:
                 sources += [names[one] for one in pieces[pieces[:, START] == 0, PART].tolist()]
-        return Entry(Pick(part, epoch, key) if self._mixes else key, skips, sources)
+        return PlannedRow(Pick(part, epoch, key) if self._mixes else key, skips, sources)
 
-    def _walk(self, recipe: Recipe, name: str) -> Walk:
-        if isinstance(recipe, Mixture):
+    def _walk(self, composition: Composition, name: str) -> Walk:
+        if isinstance(composition, Mixture):
             sources = {
-                own: self._walk(one, _joined(name, own)) for own, one in recipe.sources.items()
+                own: self._walk(one, _joined(name, own)) for own, one in composition.sources.items()
             }
-            return MixWalk(name, sources, recipe.weights)
+            return MixWalk(name, sources, composition.weights)
         self._names.append(name)
         part = len(self._names) - 1
-        if isinstance(recipe, Packed):
-            return self._packed(recipe, name, part)
-        return self._source(recipe, name, part)
+        if isinstance(composition, Packed):
+            return self._packed(composition, name, part)
+        return self._source(composition, name, part)
 
-    def _packed(self, recipe: Packed, name: str, part: int) -> Walk:
-        pack, options = recipe.pack, recipe.pack.options
+    def _packed(self, composition: Packed, name: str, part: int) -> Walk:
+        pack, options = composition.pack, composition.pack.options
         reading = self._reading._replace(salt=source_salt(name, 0) if name else 0)
         names = [_joined(name, own) for own in pack.names]
         self._packs[part] = reading, names
@@ -136,7 +140,7 @@ class Walks:
             walk.measure = self._checked(
                 measure, walk, node, None if options.split else options.length
             )
-        documents = _documents(recipe.documents, name, iter(sources.values()))
+        documents = _documents(composition.documents, name, iter(sources.values()))
         if options.split:
             return SplitWalk(name, part, options.length, documents, sources)
         return GroupWalk(name, part, BestFit(options.length), documents, 0)
@@ -149,7 +153,7 @@ class Walks:
                 f"BucketSampler has {len(lengths)} lengths, but the dataset has "
                 f"{walk.layout.rows} samples."
             )
-        blocks = BlockMap(walk.layout)
+        blocks = RowBlocks(walk.layout)
 
         async def measure(keys: Indices, epoch: int) -> Measured:
             if isinstance(node, MeasuringNode):
@@ -216,13 +220,15 @@ async def _measure_tokens(
     return await sequences.measure(pack.parts[part], keys, pack.options.columns, own)
 
 
-def _documents(recipe: Recipe, name: str, leaves: Iterator[SourceWalk]) -> SourceWalk | MixWalk:
-    if not isinstance(recipe, Mixture):
+def _documents(
+    composition: Composition, name: str, leaves: Iterator[SourceWalk]
+) -> SourceWalk | MixWalk:
+    if not isinstance(composition, Mixture):
         return next(leaves)
     sources = {
-        own: _documents(one, _joined(name, own), leaves) for own, one in recipe.sources.items()
+        own: _documents(one, _joined(name, own), leaves) for own, one in composition.sources.items()
     }
-    return MixWalk(name, sources, recipe.weights)
+    return MixWalk(name, sources, composition.weights)
 
 
 def _too_long_for_a_row(length: int, limit: int) -> str:

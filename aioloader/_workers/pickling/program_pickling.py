@@ -29,12 +29,12 @@ _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
 """They copy datasets as torch and MindSpore do, and have none of the ways out of a hazard."""
 
 
-class Manifest(NamedTuple):
+class ProgramHeader(NamedTuple):
     """What a worker needs before it unpickles a program."""
 
     files: dict[str, str]
     """The files of the modules that the program refers to."""
-    settings: settings.Settings | None
+    settings: settings.ModuleSettings | None
 
 
 class _ProgramPickler(TaskPickler):
@@ -139,7 +139,7 @@ def _dumps_setting(value: Any) -> bytes | None:
 
 def dump(
     program: Any, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None
-) -> Manifest:
+) -> ProgramHeader:
     """Write a program for ``load``, and warn of what a copy would change."""
     pickler = _ProgramPickler(file, buffer_callback)
     pickler.dump(program)
@@ -152,14 +152,14 @@ def dump(
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
     has_users_code = pickler.by_value or {one for one in names if "." not in one} - _NO_USERS_CODE
     recorded = settings.record(_dumps_setting) if has_users_code or is_door else None
-    return Manifest({name: file for name, file in files.items() if file}, recorded)
+    return ProgramHeader({name: file for name, file in files.items() if file}, recorded)
 
 
-def load(manifest: Manifest, file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
+def load(header: ProgramHeader, file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
     """Unpickle a program, and give each module the caller's settings as it is imported."""
     finish = None
-    if manifest.settings is not None:
-        finish = settings.restore(manifest.settings, _dumps_setting, task_pickling.loads)
+    if header.settings is not None:
+        finish = settings.restore(header.settings, _dumps_setting, task_pickling.loads)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     program = unpickler.load()
     generators = task_pickling.load_with_code_ids(unpickler)

@@ -18,7 +18,7 @@ from aioloader._workers.pickling.exceptions import RemoteException
 from aioloader._workers.pickling.task_pickling import (
     COPIES,
     SHARED_BYTES,
-    Pieces,
+    PieceList,
     dtype_name,
     flat,
     original,
@@ -28,7 +28,7 @@ from aioloader._workers.pickling.task_pickling import (
 _ALIGNMENT = 64
 _LONG_PICKLE_BYTES = 512 << 10
 
-Packed: TypeAlias = bytes | tuple[int, int]
+PackedResult: TypeAlias = bytes | tuple[int, int]
 """A pickle, or where it lies in the slot."""
 
 
@@ -46,7 +46,7 @@ class SlotPacker:
         self._whole_slot = pickle.PickleBuffer(self._slot.data)
         self._address = self._slot.ctypes.data
         self._reducers = {np.ndarray: self._reduce_array, **reducers}
-        self._pieces = Pieces()
+        self._pieces = PieceList()
         self._pickler = self._new_pickler(_PlainPickler)
         self._shared = 0
         self.used = 0
@@ -59,7 +59,7 @@ class SlotPacker:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self._slot, offset)
 
-    def pack(self, result: Any) -> tuple[Packed, int]:
+    def pack(self, result: Any) -> tuple[PackedResult, int]:
         if isinstance(result, Failure):
             result = RemoteException(result.error, _dumps)
         self._shared = 0
@@ -79,7 +79,7 @@ class SlotPacker:
         self._touch(self.used)
         return offset
 
-    def _store(self, pieces: list[Any], length: int) -> Packed:
+    def _store(self, pieces: list[Any], length: int) -> PackedResult:
         start = self._reserve(length)
         if start is None:
             return b"".join(pieces)
@@ -176,7 +176,7 @@ class _YieldingReader:
         raise pickle.UnpicklingError("A binary pickle has no lines.")
 
 
-def unpack(packed: Packed, slot: Bytes | None = None) -> Any:
+def unpack(packed: PackedResult, slot: Bytes | None = None) -> Any:
     """Return a result. Its large arrays are views of ``slot``."""
     try:
         if isinstance(packed, bytes):

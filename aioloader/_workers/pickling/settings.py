@@ -28,7 +28,7 @@ from aioloader._workers.pickling.snapshots import (
 WAYS_OUT = 'Set it in worker_init_fn, keep it on the dataset, or pass start_method="fork".'
 
 
-class Settings(NamedTuple):
+class ModuleSettings(NamedTuple):
     """The caller's module-level values. Unpickling them imports nothing of the user's."""
 
     modules: dict[str, tuple[str | None, dict[str, Any]]]
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     script_names: set[str]
 
 
-def record(dumps: Dumps) -> Settings:
+def record(dumps: Dumps) -> ModuleSettings:
     """Take a snapshot of the user's modules, and of well-known settings of libraries."""
     modules, recorder = {}, Recorder(dumps)
     for name, module in sys.modules.copy().items():
@@ -51,7 +51,7 @@ def record(dumps: Dumps) -> Settings:
             modules[name] = own_dict(module).get("__file__"), recorder.record_all(chosen)
     flags = libraries.parsed_flags()
     pickled = flags and ({name: dumps(one) for name, one in flags[0].items()}, flags[1])
-    return Settings(modules, pickled, names_in_script())
+    return ModuleSettings(modules, pickled, names_in_script())
 
 
 def _without_own_state(changes: list[Change], writers: list[Writer]) -> list[Change]:
@@ -77,7 +77,9 @@ def _without_own_state(changes: list[Change], writers: list[Writer]) -> list[Cha
 class _Importer:
     """In a worker, restores each module's settings as soon as it has been imported."""
 
-    def __init__(self, settings: Settings, dumps: Dumps, loads: Callable[[bytes], Any]) -> None:
+    def __init__(
+        self, settings: ModuleSettings, dumps: Dumps, loads: Callable[[bytes], Any]
+    ) -> None:
         self._settings = settings
         self._waiting = dict(settings.modules)
         self._flag_values: dict[str, Any] | None = None
@@ -181,7 +183,9 @@ def _installed() -> _Importer | None:
     return next((one for one in sys.meta_path if isinstance(one, _Importer)), None)
 
 
-def restore(settings: Settings, dumps: Dumps, loads: Callable[[bytes], Any]) -> Callable[[], None]:
+def restore(
+    settings: ModuleSettings, dumps: Dumps, loads: Callable[[bytes], Any]
+) -> Callable[[], None]:
     """Apply settings now and on later imports. Call the result after unpickling the program."""
     if previous := _installed():
         sys.meta_path.remove(previous)

@@ -46,7 +46,7 @@ def original(code_id: int) -> Any:
     return _originals[code_id]
 
 
-class Pieces(list[Any]):
+class PieceList(list[Any]):
     """A file that keeps what it is given, so that large ``bytes`` are not copied on the way."""
 
     write = list.append
@@ -121,7 +121,7 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
 
 def dump_pieces(value: Any) -> list[bytes]:
     """Return a value's pickle in pieces, among which are its own large ``bytes``."""
-    file: Any = Pieces()
+    file: Any = PieceList()
     TaskPickler(file, None).dump_with_code_ids(value)
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 

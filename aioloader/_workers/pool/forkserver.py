@@ -55,14 +55,14 @@ def write_image(program: Program) -> int:
         naming_size_limit("the dataset's image"),
         open(memfd_create("aioloader-dataset"), "wb") as image,
     ):
-        manifest = program_pickling.dump(program, image, set_aside)
+        header = program_pickling.dump(program, image, set_aside)
         spans = []
         for buffer in large:
             image.write(bytes(-image.tell() % 64))
             spans.append((image.tell(), buffer.nbytes))
             image.write(buffer)
         table = image.tell()
-        pickle.dump((spans, manifest, Interpreter.current()), image)
+        pickle.dump((spans, header, Interpreter.current()), image)
         image.write(_TRAILER.pack(table))
         return os.dup(image.fileno())
 
@@ -71,12 +71,12 @@ def _read_image(fd: int) -> tuple[Program, LogSetup]:
     # Mapped privately, the arrays are shared until a worker writes to one.
     memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
     (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
-    spans, manifest, interpreter = pickle.loads(memory[table:].data)
-    sys.meta_path.append(program_pickling.KnownFiles(manifest.files))
+    spans, header, interpreter = pickle.loads(memory[table:].data)
+    sys.meta_path.append(program_pickling.KnownFiles(header.files))
     with interpreter.adopting(), open(fd, "rb") as image:
         image.seek(0)
         buffers = [memory[at : at + size] for at, size in spans]
-        program: Program = program_pickling.load(manifest, image, buffers)
+        program: Program = program_pickling.load(header, image, buffers)
     return program, interpreter.logs
 
 
