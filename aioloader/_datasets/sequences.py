@@ -5,6 +5,7 @@ They are cached nodes and token files, and subsets and concatenations of those.
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Array, Indices, ranges
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import hold_together, task_group
 from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.blocks import Measured, Reading, Skipped
-from aioloader._datasets.caching.block import BARE, SampleBlock
+from aioloader._datasets.caching.block import BARE, Column, SampleBlock
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.keys import as_indices
 from aioloader._datasets.node import Node
@@ -209,29 +210,58 @@ def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Itera
             tokens = leaf.source.read_slices(own, pieces.starts[places], pieces.stops[places])[BARE]
             yield Cut(BARE, places, tokens, tokens.dtype)
             continue
-        for block, some, rows in leaf.blocks.divide(own):
-            stored = SampleBlock.in_memory(leaf.entry(block, reading).view())
-            if not _suits(stored, reading):
-                stored = SampleBlock.in_memory(leaf.entry(block, reading, strict=True).view())
-            yield from _cut_block(node, stored, places[some], rows, pieces, columns)
+        divisions = leaf.blocks.divide(own)
+        blocks = [_stored_block(leaf, block, reading) for block, _, _ in divisions]
+        found = np.zeros(len(places), bool)
+        for (name, dtype, _), holders in _by_column(blocks, columns).items():
+            some = np.concatenate([divisions[at][1] for at, _ in holders])
+            stored = [(blocks[at], column, divisions[at][2]) for at, column in holders]
+            has, tokens = _cut_column(stored, pieces.pick(places[some]))
+            found[some[has]] = True
+            if len(tokens):
+                yield Cut(name, places[some[has]], tokens, np.dtype(dtype))
+        if not found.all():
+            error = DataError(
+                "A sample had another length when it was computed again. Maps before pack() must "
+                "be deterministic: draw random numbers in random_map."
+            )
+            raise blame(error, node, int(pieces.keys[places[found.argmin()]]))
 
 
-def _cut_block(
-    node: Node, block: SampleBlock, places: Indices, rows: Indices, pieces: Pieces, columns: Columns
-) -> Iterator[Cut]:
-    keys, planned, starts, stops = pieces.pick(places)
-    found = np.zeros(len(places), bool)
-    for column in block.header.columns:
-        if column.dtype and columns(column.name):
-            firsts, lengths = block.table(column)[rows].T
-            has = np.flatnonzero(lengths == planned)
-            found[has] = True
-            tokens = block.cut(column, (firsts + starts)[has], (stops - starts)[has])
-            if len(has):
-                yield Cut(column.name, places[has], tokens, np.dtype(column.dtype))
-    if not found.all():
-        error = DataError(
-            "A sample had another length when it was computed again. Maps before pack() must be "
-            "deterministic: draw random numbers in random_map."
-        )
-        raise blame(error, node, int(keys[found.argmin()]))
+def _stored_block(node: CacheNode, block: int, reading: Reading) -> SampleBlock:
+    stored = SampleBlock.in_memory(node.entry(block, reading).view())
+    if stored.header.failures and not _suits(stored, reading):
+        stored = SampleBlock.in_memory(node.entry(block, reading, strict=True).view())
+    return stored
+
+
+def _by_column(
+    blocks: list[SampleBlock], columns: Columns
+) -> dict[tuple[str, str, tuple[int, ...]], list[tuple[int, Column]]]:
+    """Return, for each name, dtype and shape of a per-token column, the blocks that have it."""
+    holders = defaultdict(list)
+    for at, block in enumerate(blocks):
+        for column in block.header.columns:
+            if column.dtype and columns(column.name):
+                holders[column.name, column.dtype, column.shape].append((at, column))
+    return holders
+
+
+def _cut_column(
+    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces
+) -> tuple[Array, Array]:
+    """Return which pieces have this column, and their tokens. They are the given rows, in order.
+
+    A shuffled batch touches many blocks, so each costs only a look at its table and one copy.
+    """
+    tables = [block.table(column).take(rows, axis=0) for block, column, rows in stored]
+    firsts, lengths = np.concatenate(tables).T
+    has = lengths == pieces.lengths
+    sizes = (pieces.stops - pieces.starts) * has
+    wanted = ranges(firsts + pieces.starts, sizes)
+    ends = np.cumsum(sizes)[np.cumsum([len(table) for table in tables]) - 1].tolist()
+    parts = [
+        block.tokens(column).take(wanted[start:end], axis=0)
+        for (block, column, _), start, end in zip(stored, [0, *ends], ends, strict=False)
+    ]
+    return has, np.concatenate(parts)

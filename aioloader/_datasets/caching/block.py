@@ -18,7 +18,6 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
 from aioloader._base.errors import DataError
-from aioloader._base.gather import gather_ranges
 from aioloader._datasets.blocks import Skipped
 from aioloader._datasets.caching import values
 
@@ -156,13 +155,12 @@ class SampleBlock:
         data = self._read(self._origin + column.table_at, 16 * self.header.rows)
         return np.frombuffer(data, "<i8").reshape(-1, 2)
 
-    def cut(self, column: Column, starts: Indices, lengths: Indices) -> Array:
-        """Return these ranges of a column's tokens, joined. The block must be in memory."""
+    def tokens(self, column: Column) -> Array:
+        """Return a view that starts with a column's first token. The block must be in memory."""
         assert self._content is not None
-        width = np.dtype(column.stored).itemsize * math.prod(column.shape)
-        places = self._origin + column.values_at + starts * width
-        joined = gather_ranges(self._content, places, lengths * width)
-        return joined.view(column.stored).reshape(-1, *column.shape)
+        dtype, start = np.dtype(column.stored), self._origin + column.values_at
+        count = (len(self._content) - start) // (dtype.itemsize * math.prod(column.shape))
+        return np.ndarray((count, *column.shape), dtype, self._content, start)
 
     def samples(self, rows: Sequence[int]) -> list[Any]:
         """Return these samples, with a ``Skipped`` for each that failed."""
