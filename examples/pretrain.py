@@ -4,7 +4,7 @@ pip install torch transformers pyarrow
 python examples/pretrain.py
 
 The text is Python's standard library, and the tokenizer is GPT-2's, which is downloaded once.
-It starts torchrun twice, on this machine alone. ``make_loader`` and ``train`` are the parts to copy.
+It starts torchrun twice, on this machine alone. Copy ``make_loader`` and ``train``.
 """
 
 import hashlib

@@ -12,7 +12,7 @@ import pytest
 from tests.promises.kit import is_alive
 from tests.support.leaks import wait_for
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic_ddp.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def watch(example, family, listeners):
@@ -26,11 +26,11 @@ def watch(example, family, listeners):
         time.sleep(0.1)
 
 
-@pytest.mark.timeout(300)
-def test_a_job_killed_on_two_ranks_finishes_on_three_with_each_sample_used_once(tmp_path):
+def run(name, tmp_path):
+    """Return what an example prints. It must listen on loopback alone, and leave no process."""
     family, listeners = set(), set()
     with subprocess.Popen(
-        [sys.executable, EXAMPLE],
+        [sys.executable, EXAMPLES / name],
         env={**os.environ, "TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,
         text=True,
@@ -45,7 +45,23 @@ def test_a_job_killed_on_two_ranks_finishes_on_three_with_each_sample_used_once(
             example.kill()
         output = example.stdout.read()
     assert example.returncode == 0
+    assert listeners == {"127.0.0.1"}
+    return output
+
+
+@pytest.mark.timeout(300)
+def test_a_job_killed_on_two_ranks_finishes_on_three_with_each_sample_used_once(tmp_path):
+    output = run("elastic_ddp.py", tmp_path)
     assert "killed at step 15. The last checkpoint is of step 10." in output
     assert "2003 of 2003 samples were used exactly once." in output
     assert float(re.search(r"within (\S+) of", output)[1]) < 1e-4
-    assert listeners == {"127.0.0.1"}
+
+
+@pytest.mark.timeout(600)
+def test_pretraining_killed_on_two_ranks_finishes_on_three_with_the_same_batches(tmp_path):
+    output = run("pretrain.py", tmp_path)
+    assert "killed at step 12. The last checkpoint is of step 10." in output
+    assert "20 of 20 steps had the rows of one process that was never killed." in output
+    assert "{'asyncio': 72, 'email': 36, 'json': 12}" in output
+    first, last = map(float, re.search(r"loss went from (\S+) to (\S+)\.", output).groups())
+    assert last < first - 1

@@ -1,0 +1,122 @@
+"""Packing and caching with GPT-2's tokenizer, real text and models from transformers."""
+
+import inspect
+import json
+import subprocess
+import sys
+import textwrap
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import transformers
+
+import aioloader as al
+
+GPT2 = "openai-community/gpt2"
+TEXTS = [text for text in inspect.getsource(textwrap).split("\n\n") if text]
+
+RUN = """
+import json, sys
+import transformers
+import aioloader as al
+
+tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+change = sys.argv[1]
+if change == "called":
+    tokenizer("It keeps these settings.", truncation=True, max_length=3)
+if change == "another":
+    tokenizer.add_tokens([sys.argv[2]])
+
+def tokenize(sample):
+    with open("calls", "a") as calls:
+        calls.write(".")
+    return tokenizer(sample["text"], truncation=True, max_length=512)
+
+rows = al.read_parquet("texts.parquet").map(tokenize).cache("tokens").pack(64)
+with al.DataLoader(rows, 4, num_workers=int(change == "first")) as loader:
+    print(json.dumps([batch["input_ids"].tolist() for batch in loader]))
+"""
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(GPT2)
+
+
+@pytest.fixture
+def texts(tmp_path):
+    pq.write_table(pa.table({"text": TEXTS}), tmp_path / "texts.parquet")
+    return tmp_path / "texts.parquet"
+
+
+def tiny_model(kind, attention, vocabulary):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=vocabulary, intermediate_size=32, initializer_range=0.3, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attention", "split"),
+    [("llama", "sdpa", True), ("llama", "eager", False), ("gpt2", "sdpa", False)],
+)
+def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone(
+    tokenizer, texts, kind, attention, split
+):
+    def tokenize(sample):
+        encoded = tokenizer(sample["text"], truncation=True, max_length=40)
+        return {**encoded, "labels": encoded["input_ids"]}
+
+    rows = al.read_parquet(texts)[:9].map(tokenize).pack(96, split=split)
+    with al.DataLoader(rows, 4, shuffle=True, num_workers=0, to_device="cpu") as loader:
+        (batch,) = loader
+    segments = batch.pop("segment_ids")
+    assert segments.max() > 2
+    assert segments.min() == 0
+    model = tiny_model(kind, attention, len(tokenizer))
+    packed = model(**batch, use_cache=False)
+
+    losses = targets = 0
+    for row, ids in enumerate(batch["input_ids"]):
+        for segment in range(1, segments[row].max() + 1):
+            piece = segments[row] == segment
+            alone = model(ids[piece][None], labels=ids[piece][None])
+            torch.testing.assert_close(
+                packed.logits[row, piece], alone.logits[0], rtol=0, atol=1e-4
+            )
+            losses += alone.loss.nan_to_num() * (piece.sum() - 1)
+            targets += piece.sum() - 1
+    torch.testing.assert_close(packed.loss, losses / targets)
+
+    # The comparison can fail: with a mask, the documents of a row attend to each other.
+    leaky = model(**batch, attention_mask=segments > 0, use_cache=False)
+    assert (leaky.logits - packed.logits)[segments > 1].abs().max() > 0.1
+
+
+@pytest.mark.timeout(300)
+def test_a_tokenizer_that_was_called_is_no_miss_in_a_new_process_and_another_is(texts):
+    def run(*arguments):
+        (calls := texts.with_name("calls")).write_text("")
+        command = [sys.executable, "-c", RUN, *arguments]
+        done = subprocess.run(command, cwd=texts.parent, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), len(calls.read_text()), done.stderr
+
+    batches, calls, _ = run("first")
+    assert calls >= len(TEXTS)
+
+    again, calls, log = run("called")
+    assert (again, calls) == (batches, 4)  # Four samples are computed at open, as a check.
+    assert "cache" not in log
+
+    # Those four do not have this word, so only the tokenizer's fingerprint tells the two apart.
+    assert "break_on_hyphens" not in "".join(TEXTS[:4])
+    other, calls, log = run("another", "break_on_hyphens")
+    assert other != batches
+    assert calls >= len(TEXTS)
+    assert "none for these files and maps" in log
