@@ -56,6 +56,7 @@ lint: $(FULL)/.test-all
 	$(FULL)/bin/lint-imports
 
 bench: $(FULL)/.bench
+	$(FULL)/bin/python -m pip install -q --no-deps litdata
 	$(FULL)/bin/python -m benchmarks
 
 clean:
