@@ -222,6 +222,8 @@ class DataLoader(TrainerAttributes):
             streams_files=self._streams_files(),
             has_deadline=self._settings.max_wait is not None,
             has_executor=self._executor is not None,
+            is_stream=isinstance(self._planner, IteratedPlanner) and not is_indexed(self._dataset),
+            maps=self._planner.node.traits.steps,
         )
         mixes = self._planner.endless and self._stats.batches
         return self._stats.report(restarts, setup, self._epochs.state().source if mixes else None)

@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 
+from aioloader._base.steps import StepTimes
 from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.stats.timing import StageTimer
@@ -40,7 +41,7 @@ def instrument():
     for _ in range(1000):
         idle()
     overhead = statistics.median(laps)
-    for owner in (StatsCollector, StageTimer):
+    for owner in (StatsCollector, StageTimer, StepTimes):
         for name, method in list(vars(owner).items()):
             if inspect.isfunction(method):
                 setattr(owner, name, watch.timed(method))

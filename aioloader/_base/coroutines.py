@@ -3,12 +3,16 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from time import perf_counter
+from typing import Any, TypeAlias, TypeVar
 
 from aioloader._base.caller import CallerLoop
 from aioloader._base.deferred import anyio, asyncio, to_thread
+from aioloader._base.steps import READ, STEP_TIMES, StepTimes
 
 T = TypeVar("T")
+
+_Timer: TypeAlias = contextlib.AbstractContextManager[StepTimes]
 
 _TICKS = 8
 _USUAL_LAG_SECONDS = 0.02
@@ -32,27 +36,35 @@ class CoroutineRunner:
         caller: CallerLoop | None = None,
         concurrency: int = 64,
         timeout: float | None = None,
-        thread_timer: contextlib.AbstractContextManager[None] | None = None,
+        thread_timer: _Timer | None = None,
+        coroutine_timer: _Timer | None = None,
     ) -> None:
         self.caller = caller or CallerLoop()
         self._timeout = timeout
-        self._thread_timer = thread_timer or contextlib.nullcontext()
+        self._thread_timer = thread_timer or contextlib.nullcontext(StepTimes())
+        self._coroutine_timer = coroutine_timer or contextlib.nullcontext(StepTimes())
         self._in_flight = asyncio.Semaphore(concurrency)
         self._launching = asyncio.Lock()
         self._one_thread = asyncio.Lock()
 
-    async def run_each(self, call: Callable[[int], Awaitable[Any]], count: int) -> list[Any]:
+    async def run_each(
+        self, call: Callable[[int], Awaitable[Any]], count: int, step: str
+    ) -> list[Any]:
         """Await ``call(0)`` to ``call(count - 1)``, each in a task of its own.
 
         Return the results in that order, with a ``FailedSample`` for each call that raised.
+        Their time is charged to ``step``.
         """
         results: list[Any] = [None] * count
 
         async def run_one(number: int) -> None:
+            began = perf_counter()
             try:
                 results[number] = await self._within_timeout(call(number))
             except Exception as error:
                 results[number] = FailedSample(error)
+            total.calls += step != READ  # Samples are counted once, as their batch is built.
+            total.seconds += perf_counter() - began
 
         async def run_all() -> None:
             tasks = []
@@ -66,14 +78,21 @@ class CoroutineRunner:
                 if task.cancelled():  # The user's code let a cancellation of its own escape.
                     results[number] = FailedSample(RuntimeError("The read was cancelled."))
 
-        await self.caller.run(run_all)
+        with self._coroutine_timer as times:
+            total = times.totals[step]
+            await self.caller.run(run_all)
         return results
 
     async def run_on_thread(self, function: Callable[[], T]) -> T:
         """Run users' synchronous code off the loop, a call at a time: it may not be thread-safe."""
+
+        def run(times: StepTimes) -> T:
+            STEP_TIMES.set(times)
+            return function()
+
         async with self._one_thread:
-            with self._thread_timer:
-                return await to_thread.run_sync(function, abandon_on_cancel=True)
+            with self._thread_timer as times:
+                return await to_thread.run_sync(run, times, abandon_on_cancel=True)
 
     async def _within_timeout(self, call: Awaitable[Any]) -> Any:
         if self._timeout is None:

@@ -9,6 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.layout import Layout
+from aioloader._base.steps import READ
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_list, in_bulk
 from aioloader._datasets.node import Node, Prefetched, Traits, Transform
@@ -109,10 +110,10 @@ class UserDatasetAdapter(Node):
             return await self.target[listed[row]]
 
         if bulk and len(listed) > 1:
-            (samples,) = await runner.run_each(read_many, 1)
+            (samples,) = await runner.run_each(read_many, 1, READ)
             if not isinstance(samples, FailedSample):
                 return list(samples)
-        return await runner.run_each(read_one, len(listed))
+        return await runner.run_each(read_one, len(listed), READ)
 
     def worker_part(self) -> Node:
         return Prefetched.replacing(self) if self.traits.is_async else self

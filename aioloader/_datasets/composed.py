@@ -99,6 +99,11 @@ class ComposedDataset:
         """Find and index the files. Later calls are free."""
         await self._node.open()
 
+    def __repr__(self) -> str:
+        from aioloader._datasets.display.text import steps_of_rows
+
+        return f"<ComposedDataset: {steps_of_rows(self._composition)}>"
+
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError("Packed and mixed rows have no index. Pass the dataset to a DataLoader.")
 

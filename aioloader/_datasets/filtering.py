@@ -36,7 +36,7 @@ def predicate(fn: Callable[[Any], Any], columns: Sequence[str] | None) -> Callab
         return bool(await fn(shown(sample)))
 
     keeps = awaited if is_async(fn) else lambda sample: bool(fn(shown(sample)))
-    keeps.__name__ = function_name(fn)
+    keeps.__name__, vars(keeps)["__wrapped__"] = function_name(fn), fn
     return keeps
 
 

@@ -40,6 +40,8 @@ class Traits:
     """Some samples pass through ``cache``, or through the one that ``pack`` adds."""
     random_maps: int = 0
     """The most ``random_map`` calls on any path down from here."""
+    steps: tuple[str, ...] = ()
+    """The names of the maps in the statistics, in the order that they run."""
 
     @classmethod
     def of(cls, parts: "Sequence[Node]") -> "Traits":
@@ -55,6 +57,7 @@ class Traits:
             is_concatenated=len(traits) > 1 or any(one.is_concatenated for one in traits),
             is_cached=any(one.is_cached for one in traits),
             random_maps=max(one.random_maps for one in traits),
+            steps=tuple(dict.fromkeys(name for one in traits for name in one.steps)),
         )
 
 
@@ -191,13 +194,13 @@ class Transform(Node):
 class Prefetched(Node):
     """Stands in for samples that a coroutine or a stream gave, and that came with the task."""
 
-    def __init__(self, rows: int = 0, random_maps: int = 0) -> None:
+    def __init__(self, rows: int = 0, after: Traits = Node.traits) -> None:
         self._rows = rows
-        self.traits = Traits(random_maps=random_maps)
+        self.traits = Traits(random_maps=after.random_maps, steps=after.steps)
 
     @classmethod
     def replacing(cls, node: Node) -> "Prefetched":
-        return cls(len(node) if node.is_sized else 0, node.traits.random_maps)
+        return cls(len(node) if node.is_sized else 0, node.traits)
 
     def __len__(self) -> int:
         return self._rows

@@ -16,6 +16,7 @@ from aioloader._base.progress import (
     JobAbandoned,
     Progress,
 )
+from aioloader._base.steps import READ, STEP_TIMES
 from aioloader._base.text import printable
 from aioloader._base.yielding import GilYielder
 from aioloader._collate.stacking import EarlyStacks
@@ -54,7 +55,8 @@ def read_samples(
         rest = [position for position in rest if position not in omit]
     yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
-    token = CURRENT_BATCH.set(context.batch)
+    token, times = CURRENT_BATCH.set(context.batch), STEP_TIMES.get()
+    began = times.begin()
     try:
         while rest:
             positions = rest[:1] if one_by_one else rest
@@ -81,6 +83,7 @@ def read_samples(
                     break
             rest = rest[rest.index(position) + 1 :]
     finally:
+        times.end(READ, began, calls=0)
         CURRENT_BATCH.reset(token)
     cells[SAMPLE] = WHOLE_BATCH
     return result

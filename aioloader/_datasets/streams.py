@@ -62,8 +62,11 @@ class Stream:
         first = Prefetched() if self.parser is None else ParseNode(self.parser, Prefetched())
         if not cut:
             return None, _chain(first, self.operations)
-        early = _chain(first, map(_passing_dropped, self.operations[:cut]))
-        kept: Node = Prefetched(random_maps=early.traits.random_maps)
+        early: Node = first
+        for one in self.operations[:cut]:
+            random = one.kind == "random_map"
+            early = mapped(early, _passing_dropped(one), random=random, named_for=one.fn)
+        kept: Node = Prefetched(after=early.traits)
         if self.parser is not None:
             kept = KeptRowsNode(self.parser, kept)
         return early, _chain(kept, self.operations[cut:])
@@ -97,10 +100,10 @@ def _chain(node: Node, operations: Iterable[Operation]) -> Node:
     return node
 
 
-def _passing_dropped(operation: Operation) -> Operation:
+def _passing_dropped(operation: Operation) -> Callable[..., Any]:
     """Turn an operation into a map that passes ``DROPPED`` on, and for a filter returns it."""
     apply = _apply_async if is_async(operation.fn) else _apply
-    return Operation(operation.kind, functools.partial(apply, operation))
+    return functools.partial(apply, operation)
 
 
 def _apply(operation: Operation, sample: Any, *rng: Any) -> Any:

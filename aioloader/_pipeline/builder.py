@@ -14,6 +14,7 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._base.fallback import log_fallback
 from aioloader._base.progress import Progress
+from aioloader._base.steps import BATCH_MAP, COLLATE, READ, STEP_TIMES
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._collate.collate import Collator, default_collate
 from aioloader._collate.columns import cast_columns
@@ -75,13 +76,16 @@ class BatchBuilder:
         tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
         if len(tasks) < 2:
             return []
+        keys, times = joined([task.keys for task in tasks]), STEP_TIMES.get()
+        began = times.begin()
         try:
-            together = self.node.gather(joined([task.keys for task in tasks]), allocate)
+            together = self.node.gather(keys, allocate)
         except Exception:
             log_fallback("Gathering several batches failed, so each is built by itself.")
             together = None
         batches = split(together, [len(task.keys) for task in tasks])
         self._splits = batches is not None
+        times.end(READ, began, len(keys) if batches else 0)
         return [(batch, ()) for batch in batches or ()]
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
@@ -102,17 +106,23 @@ class BatchBuilder:
 
     def _map(self, batch: Any, task: Task) -> Any:
         assert self.batch_map is not None
+        began = (times := STEP_TIMES.get()).begin()
         try:
             return self.batch_map(batch, np.random.Generator(np.random.PCG64(self._seed_for(task))))
         except Exception as error:
             first = describe(self.node, key_at(task.keys, 0)) if len(task.keys) else "padded_sample"
             error.add_note(f"Raised by batch_map, on the batch that starts with {first}.")
             raise
+        finally:
+            times.end(BATCH_MAP, began)
 
     def _build(
         self, task: Task, allocate: Allocate, progress: Progress
     ) -> tuple[Any, Sequence[Skip]]:
+        times = STEP_TIMES.get()
+        times.totals[READ].calls += len(task.keys)
         if self._gathers and task.is_plain():
+            began = times.begin()
             try:
                 if (batch := self.node.gather(task.keys, allocate)) is not None:
                     return batch, ()
@@ -120,10 +130,15 @@ class BatchBuilder:
                 raise
             except Exception:
                 log_fallback("Gathering a batch failed, so its samples are read one by one.")
+            finally:
+                times.end(READ, began, calls=0)
         stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
         samples, reasons = self._read(task, allocate, progress, stacks)
         skips = [(self.node.name_of(key_at(task.keys, at)), reasons[at]) for at in sorted(reasons)]
-        return self._collate(samples, task, reasons, allocate, stacks), skips
+        began = times.begin()
+        batch = self._collate(samples, task, reasons, allocate, stacks)
+        times.end(COLLATE, began)
+        return batch, skips
 
     def _read(
         self, task: Task, allocate: Allocate, progress: Progress, stacks: EarlyStacks | None

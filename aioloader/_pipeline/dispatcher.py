@@ -92,8 +92,9 @@ class Dispatcher:
         Each worker has one such job at a time on average, so batches never wait behind many.
         """
         async with self._block_jobs:
+            self.stats.job_sent(0)
             recovery = Recovery([task], policy or self._policy)
-            (result,) = await recovery.run(self._backend, None, self._count)
+            (result,) = await recovery.run(self._backend, None, self._count_block)
         if isinstance(result, Failure):
             raise result.error
         return result
@@ -162,6 +163,10 @@ class Dispatcher:
 
     def _count(self, job: JobResult) -> None:
         self.stats.job_built(job, len(self.output.ready))
+
+    def _count_block(self, job: JobResult) -> None:
+        self._count(job)
+        self.stats.block_built(job)
 
 
 def _call(function: Callable[[], Any], *_: object) -> Any:

@@ -94,7 +94,8 @@ class EpochPass(Pass):
 
     async def run(self, engine: Engine) -> None:
         settings, stats = self._settings, self.dispatcher.stats
-        runner = CoroutineRunner(self.caller, settings.concurrency, settings.timeout, stats.serial)
+        timers = stats.serial, stats.coroutines
+        runner = CoroutineRunner(self.caller, settings.concurrency, settings.timeout, *timers)
         update_io_context(
             loader=stats.io, stats=stats.io, concurrency=settings.concurrency, coroutines=runner
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import IOStats, restore_io_context, update_io_context
 from aioloader._base.progress import JobAbandoned, Progress, WorkPosition
+from aioloader._base.steps import STEP_TIMES, StepFigures, StepTimes
 from aioloader._workers.pickling.hazards import take_warnings
 
 
@@ -50,6 +51,7 @@ class JobResult(NamedTuple):
     worker_id: int = 0
     warnings: tuple[str, ...] = ()
     """What the worker has found to be wrong with its copy of the program."""
+    steps: tuple[StepFigures, ...] = ()
 
     def after_warning(self) -> Self:
         """Issue the worker's warnings in this process, where the script's filters see them."""
@@ -116,6 +118,7 @@ def perform(
     """Run a job's tasks. One that fails does not stop the others."""
     started, io = time.perf_counter(), IOStats()
     token = update_io_context(stats=io)
+    times_token = STEP_TIMES.set(times := StepTimes())
     results, largest, allocate = [], 0, packer.allocate
     ready: list[Any] = []
     try:
@@ -134,10 +137,12 @@ def perform(
         progress.rest()
         raise
     finally:
+        STEP_TIMES.reset(times_token)
         restore_io_context(token)
     # Not in the finally: a worker that leaves by sys.exit must stay at the sample to blame.
     progress.rest()
-    return JobResult(results, largest, time.perf_counter() - started, io, 0, take_warnings())
+    seconds = time.perf_counter() - started
+    return JobResult(results, largest, seconds, io, 0, take_warnings(), times.figures())
 
 
 class StallTimer:

@@ -59,6 +59,18 @@ def test_repr_shows_the_steps_and_touches_nothing():
     )
 
 
+def test_repr_shows_caches_packs_and_mixes(tmp_path):
+    texts = al.read_jsonl("missing.jsonl").map_many(list)
+    steps = "read_jsonl('missing.jsonl').map_many(list)"
+    assert repr(texts.cache()) == f"<Dataset, not open: {steps}.cache()>"
+    web = texts.cache(tmp_path / "c", key="v1").pack(8, columns=["a"], split=False).map(dict)
+    assert repr(al.mix({"web": web, "code": texts.pack(8)}, {"web": 0.75, "code": 1})) == (
+        f"<ComposedDataset: mix({{'code': {steps}.pack(8), 'web': {steps}.cache('{tmp_path}/c', "
+        "key='v1').pack(8, columns=['a'], split=False).map(dict)}, {'code': 1, 'web': 0.75})>"
+    )
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     "url",
     ["http://me:SECRET@127.0.0.1/a?key=SECRET", "http://me:SECRET/@127.0.0.1/a", "s3://a:SECRET@b"],

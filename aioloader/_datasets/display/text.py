@@ -6,15 +6,18 @@ from typing import Any
 
 from aioloader._base.text import function_name, printable
 from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter
+from aioloader._datasets.caching.node import CacheNode
+from aioloader._datasets.composed import Composition, Mixture, Packed
 from aioloader._datasets.filtering import FilterNode
-from aioloader._datasets.maps import MapNode
+from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.node import Node
 from aioloader._datasets.routing import ConcatNode, SubsetNode
 from aioloader._datasets.slicing import SliceNode
 from aioloader._datasets.sources import ArrayNode, ReaderCall, SourceNode
 from aioloader._datasets.streams import Stream
 from aioloader._storage.patterns import is_remote
-from aioloader._storage.remote.address import Address, Options
+from aioloader._storage.remote.address import Address
+from aioloader._storage.remote.options import Options
 
 _MOST_LISTED = 4
 
@@ -45,8 +48,13 @@ def steps_of(node: Node) -> str:
         case UserDatasetAdapter() | SubclassAdapter():
             return _object(node.target)
         case MapNode():
-            method = "random_map" if node.random else "map"
-            return f"{steps_of(node.inner)}.{method}({function_name(node.fn)})"
+            return steps_of(node.inner) + _map_call(node)
+        case MapManyNode():
+            return f"{steps_of(node.inner)}.map_many({function_name(node.fn)})"
+        case CacheNode():
+            folder = _location(node.cache.path) if node.shared else ""
+            arguments = (folder + _keywords({"key": node.key})).removeprefix(", ")
+            return f"{steps_of(node.inner)}.cache({arguments})"
         case FilterNode():
             return f"{steps_of(node.parts[0])}.filter({node.name})"
         case SliceNode(span=slice() as span):
@@ -58,6 +66,24 @@ def steps_of(node: Node) -> str:
             shown = [steps_of(part) for part in node.parts[:_MOST_LISTED]]
             return f"ConcatDataset([{_listed(shown, len(node.parts))}])"
     return f"{type(node).__name__}({', '.join(map(steps_of, node.parts))})"
+
+
+def steps_of_rows(composition: Composition) -> str:
+    """Return the steps of packed or mixed rows. A map after a mix shows on each of its sources."""
+    if isinstance(composition, Mixture):
+        sources = [f"{name!r}: {steps_of_rows(one)}" for name, one in composition.sources.items()]
+        weights = [f"{name!r}: {weight:g}" for name, weight in composition.weights.items()]
+        return f"mix({{{_listed(sources)}}}, {{{_listed(weights)}}})"
+    if not isinstance(composition, Packed):
+        return steps_of(composition)
+    node, maps = composition.rows, ""
+    while isinstance(node, MapNode):
+        maps = _map_call(node) + maps
+        node = node.inner
+    options = composition.pack.options
+    columns = options.columns.names and list(options.columns.names)
+    given = {"columns": columns, "split": None if options.split else False, "pad": options.pad}
+    return f"{steps_of_rows(composition.documents)}.pack({options.length}{_keywords(given)}){maps}"
 
 
 def schema_of(node: Node) -> dict[str, str]:
@@ -83,6 +109,10 @@ def counted(number: int, noun: str) -> str:
 def array_type(array: Any) -> str:
     """Return the dtype and shape of an array or a tensor: ``uint8[224, 224, 3]``."""
     return f"{array.dtype}{list(array.shape)}"
+
+
+def _map_call(node: MapNode) -> str:
+    return f".{'random_map' if node.random else 'map'}({function_name(node.fn)})"
 
 
 def _call(call: ReaderCall) -> str:

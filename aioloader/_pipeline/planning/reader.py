@@ -15,6 +15,7 @@ from aioloader._base.context import io_context
 from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.errors import StateError
 from aioloader._base.notifier import Notifier
+from aioloader._base.steps import StepTotal
 from aioloader._base.tasks import task_group
 from aioloader._order import SAMPLER_EPOCH, State
 from aioloader._pipeline.planning.input_queue import InputQueue
@@ -59,6 +60,8 @@ class IterableReader:
     def __init__(self, iterable: Any, queue: InputQueue, start: State, save_every: int) -> None:
         self._iterable, self._queue, self._start = iterable, queue, start
         self._save_every = save_every
+        self.read_time = StepTotal()
+        """Is charged the time that the iterable takes to give its items."""
         self._first = queue.produced
         self._stateful = is_stateful(iterable)
         self._loads = self._stateful and "state" in (start.source or {})
@@ -120,9 +123,11 @@ class IterableReader:
             while not queue.closed:
                 if not self._to_replay and not queue.has_room():
                     queue.room.block_until(queue.has_room)
-                elif (item := next(items, _END)) is _END:
-                    return
                 else:
+                    began = time.perf_counter()
+                    if (item := next(items, _END)) is _END:
+                        return
+                    self.read_time.seconds += time.perf_counter() - began
                     self._accept(item)
         finally:
             if inspect.isgenerator(items) and items is not self._iterable:
@@ -134,12 +139,13 @@ class IterableReader:
             while not queue.closed:
                 if not self._to_replay and not queue.has_room():
                     await queue.room.until(queue.has_room)
-                elif time.monotonic() > yield_due:  # The stream may never truly wait.
+                elif (began := time.perf_counter()) > yield_due:  # It may never truly wait.
                     await asyncio.sleep(0)
-                    yield_due = time.monotonic() + _YIELD_SECONDS
+                    yield_due = time.perf_counter() + _YIELD_SECONDS
                 elif (item := await anext(items, _END)) is _END:
                     return
                 else:
+                    self.read_time.seconds += time.perf_counter() - began
                     self._accept(item)
         finally:
             if inspect.isasyncgen(items):

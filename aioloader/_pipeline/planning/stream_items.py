@@ -14,6 +14,7 @@ import numpy as np
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.errors import StorageFailure
+from aioloader._base.steps import READ
 from aioloader._base.tasks import task_group
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.node import Node
@@ -77,14 +78,14 @@ class StreamItems:
     ) -> AsyncIterator[None]:
         self._epoch = start.epoch
         if self._filters is None:
-            async with self._reading_unfiltered(start, queue):
+            async with self._reading_unfiltered(start, queue, stats):
                 yield
             return
         unfiltered = InputQueue((start.source or {}).get("read", 0))
         stage = FilterStage(
             self._filters, unfiltered, queue, start, self._settings, stats, self._files is not None
         )
-        async with self._reading_unfiltered(start, unfiltered), task_group() as group:
+        async with self._reading_unfiltered(start, unfiltered, stats), task_group() as group:
             group.start_soon(stage.run)
             yield
             group.cancel_scope.cancel()
@@ -105,7 +106,7 @@ class StreamItems:
         return PlannedBatch(task, after, padding)
 
     def _reading_unfiltered(
-        self, start: State, queue: InputQueue
+        self, start: State, queue: InputQueue, stats: StatsCollector
     ) -> contextlib.AbstractAsyncContextManager[None]:
         if self._files is not None:
             source = self._files.value
@@ -115,6 +116,7 @@ class StreamItems:
         cut_anywhere = self._filters is not None or self._settings.max_wait is not None
         reader = IterableReader(self.iterable, queue, start, 1 if cut_anywhere else self.per_batch)
         reader.convert, reader.on_positioned = copy_sample, self._note_opening_state
+        reader.read_time = stats.plan.steps.totals[READ]
         return reader.running()
 
     def _note_opening_state(self) -> None:

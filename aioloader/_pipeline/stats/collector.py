@@ -1,15 +1,24 @@
-"""Counting as the pipeline runs. Nothing is timed for each sample, so it costs next to nothing."""
+"""Counting as the pipeline runs. Workers report once a job, so it costs next to nothing."""
 
 import contextlib
 import logging
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from aioloader._base.context import IOStats
 from aioloader._base.deferred import asyncio
-from aioloader._pipeline.stats.report import Setup, StageStats, Stats, advise, bottleneck
+from aioloader._base.steps import StepFigures
+from aioloader._pipeline.stats.report import (
+    MOSTLY,
+    Setup,
+    StageStats,
+    Stats,
+    advise,
+    bottleneck,
+    step_stats,
+)
 from aioloader._pipeline.stats.sources import source_stats
 from aioloader._pipeline.stats.timing import Coverage, Span, StageTimer
 from aioloader._workers import JobResult
@@ -32,6 +41,7 @@ class StatsCollector:
             StageTimer(name, self.spans) for name in ("plan", "fetch", "build", "deliver")
         ]
         self.serial = StageTimer("fetch (synchronous steps)", self.spans)
+        self.coroutines = StageTimer("fetch (coroutines)", self.spans)
         self.io = IOStats()
         self.batches = self.samples = self.padded = self.restarts = self.workers = 0
         self.seconds = self.waited = self.startup = 0.0
@@ -40,7 +50,7 @@ class StatsCollector:
         self.source_rows: Counter[str] = Counter()
         self._skips: list[tuple[Any, str]] = []
         self._jobs = 0
-        self._building = Coverage()
+        self._building, self._building_blocks = Coverage(), Coverage()
         self._workers_downloading = 0.0
         self._consumer_clock = self._waited_until = 0.0
         self._consumer_blocking = 0.0
@@ -83,7 +93,8 @@ class StatsCollector:
         self.build.finished += max(job.seconds - downloading, 0.0)
         started = perf_counter() - job.seconds
         self._building.add(started, started + job.seconds)
-        self.spans.append((f"build (worker {job.worker_id})", started, job.seconds))
+        self.spans.append((f"build (worker {job.worker_id})", started, job.seconds, job.steps))
+        self.build.steps.add(job.steps)
         if self._starting and self._first_job_at is not None:
             self.startup += max(0.0, started - self._first_job_at)
             self._starting = False
@@ -91,6 +102,11 @@ class StatsCollector:
         self.deliver.queued = ready
         for stage in self._stages:
             stage.queued_sum += stage.queued
+
+    def block_built(self, job: JobResult) -> None:
+        """Note that a finished job was a block's, which planning or fetching has waited for."""
+        now = perf_counter()
+        self._building_blocks.add(now - job.seconds, now)
 
     def skip(self, key: Any, reason: str) -> None:
         self._skips.append((key, reason))
@@ -109,7 +125,7 @@ class StatsCollector:
         finally:
             since, self._waited_until = max(since, self._waited_until), self._advance_clock()
             self.waited += self._waited_until - since
-            self.spans.append(("consumer waiting", since, self._waited_until - since))
+            self.spans.append(("consumer waiting", since, self._waited_until - since, ()))
 
     def batch_taken(self) -> None:
         self.batches += 1
@@ -135,6 +151,13 @@ class StatsCollector:
         waited = self.waited - startup
         loads = self._loads(waited, misses, setup.awaiting)
         slowest = bottleneck(loads, waited) if self.batches else None
+        if slowest in ("plan", "fetch") and self._waited_for_blocks(loads[slowest], misses):
+            slowest = "build"
+        advice = advise(slowest, setup, loads["fetch"], self.serial.busy, misses)
+        if steps := self._steps_of(slowest, setup, loads):
+            name, _, _ = max(steps, key=lambda figures: figures[2])
+            advice = f"The slowest step is {name}. {advice}"
+        timers = self.plan, self.serial, self.coroutines, self.build
         return Stats(
             batches=self.batches,
             samples=self.samples,
@@ -154,8 +177,32 @@ class StatsCollector:
             padded=self.padded,
             sources=source_stats(self.source_rows, mix_cursor),
             bottleneck=slowest,
-            advice=advise(slowest, setup, loads["fetch"], self.serial.busy, misses),
+            advice=advice,
+            steps=step_stats([one for timer in timers for one in timer.steps.figures()], setup),
         )
+
+    def _waited_for_blocks(self, load: float, misses: float) -> bool:
+        """Tell whether a stage's load is mostly the workers' time on blocks, as for ``cache``."""
+        working = self._building_blocks.seconds - misses
+        return working > max(MOSTLY * (load - self.startup), 0)
+
+    def _steps_of(
+        self, stage: str | None, setup: Setup, loads: dict[str, float]
+    ) -> Sequence[StepFigures]:
+        """Return the steps that can have held a stage up."""
+        if stage == "build":
+            return self.build.steps.figures()
+        if stage == "fetch" and "fetch" in setup.awaiting:
+            is_serial = self.serial.busy > MOSTLY * loads[stage]
+            return (self.serial if is_serial else self.coroutines).steps.figures()
+        if stage == "plan" and setup.is_stream:
+            # A stream is read while its filters run, and the busiest of them sets the pace.
+            if self.serial.busy > MOSTLY * loads[stage]:
+                return self.serial.steps.figures()
+            if self.coroutines.busy > MOSTLY * loads[stage] and "fetch" not in setup.awaiting:
+                return self.coroutines.steps.figures()
+            return self.plan.steps.figures()
+        return ()
 
     def _advance_clock(self) -> float:
         before, self._consumer_clock = self._consumer_clock, perf_counter()
@@ -183,6 +230,6 @@ class StatsCollector:
 
     def _lap(self, track: str) -> float:
         since, self._lap_began = self._lap_began, perf_counter()
-        self.spans.append((track, since, self._lap_began - since))
+        self.spans.append((track, since, self._lap_began - since, ()))
         self._fetched_before_lap = self.io.bytes_fetched
         return self._lap_began - since

@@ -1,17 +1,18 @@
 """A loader's figures as plain data, and what they point at."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aioloader._base.native import CORE
+from aioloader._base.steps import BATCH_MAP, COLLATE, READ, StepFigures, StepTimes
 from aioloader._pipeline.stats.sources import SourceStats
 
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
     "plan": "The stream or sampler is slow. Move work from it into map(), to use num_workers.",
     "fetch": "Storage is slow. Raise concurrency, or pass a larger cache.",
-    "build": "Reading, maps and collation are slow. Raise num_workers, if cores are free.",
+    "build": "Make it cheaper, or raise num_workers if cores are free.",
     "deliver": "Batches cost more to hand over than to build. Raise batch_size or prefetch_factor.",
 }
 _SLOW_COROUTINES = "The dataset's coroutines are slow. Raise concurrency."
@@ -24,13 +25,13 @@ _SLOW_MISSES = (
     "Storage is slow, and each worker waits for its own downloads. Add workers, pass a cache that "
     "holds the data, or use map() in place of a wrapper that hides the files."
 )
-_SLOW_EXECUTOR = "Reading, maps and collation are slow. Give the executor more workers."
+_SLOW_EXECUTOR = "Make it cheaper, or give the executor more workers."
 _FEW_REQUESTS = (
     "The stream is quiet, or it or its filter is slow. Unless map() can take over some of that "
     "work, no setting will help."
 )
 
-_MOSTLY = 0.75
+MOSTLY = 0.75
 _BEARABLE_WAIT = 0.1
 """A consumer that waits for less than this share of its time has little to gain."""
 
@@ -41,6 +42,16 @@ class StageStats:
     """Seconds at work. For ``build``, summed over the workers."""
     depth: float
     """The mean number of batches in this stage."""
+
+
+@dataclass(frozen=True)
+class StepStats:
+    name: str
+    """``"read"``, the name of a map's function, ``"collate"`` or ``"batch_map"``."""
+    calls: int
+    """For ``"read"``, the samples."""
+    seconds: float
+    """Summed over the workers, and over coroutines that were in flight together."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +84,10 @@ class Stats:
     advice: str
     sources: dict[str, SourceStats] = field(default_factory=dict)
     """For each source of a mix, by name."""
-    core: str = CORE
+    core: str = field(default_factory=lambda: CORE)
     """``"compiled"``, or ``"numpy"`` where aioloader was installed without its C extension."""
+    steps: list[StepStats] = field(default_factory=list)
+    """The read, each map and the collation, in the order that they run."""
 
     def __str__(self) -> str:
         share = self.waited / self.seconds if self.seconds else 0.0
@@ -86,6 +99,7 @@ class Stats:
             f"waited {self.waited:.2f} s ({share:.0%}), of which start-up {self.startup:.2f} s",
             f"{'stage':<8}{'busy s':>9}{'depth':>8}",
             *(f"{name:<8}{one.busy:>9.2f}{one.depth:>8.1f}" for name, one in self.stages.items()),
+            *self._step_lines(),
             *(f"{name!r}: {s.rows:,} rows, {s.epochs} epochs" for name, s in self.sources.items()),
             f"fetched {self.bytes_fetched / 1e6:,.1f} MB, cache hits {self.cache_hits:,}, "
             f"retries {self.retries}, restarts {self.restarts}, skipped {len(self.skipped)}, "
@@ -93,6 +107,12 @@ class Stats:
             f"Bottleneck: {self.bottleneck or 'unknown'}. {self.advice}",
         ]
         return "\n".join(lines)
+
+    def _step_lines(self) -> list[str]:
+        rows = [(one.name, f"{one.seconds:.2f}", f"{one.calls:,}") for one in self.steps]
+        width = max([8, *(len(one.name) for one in self.steps)])
+        rows = [("step", "seconds", "calls"), *rows] if rows else []
+        return [f"{name:<{width}}{seconds:>9} {calls:>11}" for name, seconds, calls in rows]
 
 
 class Setup(NamedTuple):
@@ -103,6 +123,17 @@ class Setup(NamedTuple):
     streams_files: bool
     has_deadline: bool
     has_executor: bool
+    is_stream: bool
+    maps: Sequence[str]
+    """The names of the maps, in the order that they run."""
+
+
+def step_stats(figures: Iterable[StepFigures], setup: Setup) -> list[StepStats]:
+    """Sum the figures by name. Filters, and maps inside a user's wrapper, come after the read."""
+    (times := StepTimes()).add(figures)
+    places = {name: at for at, name in enumerate([*setup.maps, COLLATE, BATCH_MAP], 1)}
+    steps = [StepStats(*one) for one in times.figures()]
+    return sorted(steps, key=lambda one: (one.name != READ, places.get(one.name, 0)))
 
 
 def bottleneck(loads: Mapping[str, float], waited: float) -> str:
@@ -128,7 +159,7 @@ def advise(slowest: str | None, setup: Setup, fetch: float, serial: float, misse
         case "fetch" if 2 * misses > fetch:
             return _SLOW_MISSES
         case "fetch" if "fetch" in setup.awaiting:
-            return _SLOW_STEPS if serial > _MOSTLY * fetch else _SLOW_COROUTINES
+            return _SLOW_STEPS if serial > MOSTLY * fetch else _SLOW_COROUTINES
         case "plan" if setup.streams_files:
             return _SLOW_FILES
         case "plan" if setup.has_deadline:

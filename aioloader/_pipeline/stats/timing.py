@@ -3,13 +3,15 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
+
+from aioloader._base.steps import StepFigures, StepTimes
 
 _MOST_STRETCHES = 256
 
-Span: TypeAlias = tuple[str, float, float]
-"""A track of the timeline, a start and a duration."""
+Span: TypeAlias = tuple[str, float, float, tuple[StepFigures, ...]]
+"""A track of the timeline, a start, a duration, and the steps that ran in it."""
 
 
 class StageTimer:
@@ -21,6 +23,8 @@ class StageTimer:
         """The seconds of the work that has ended."""
         self.queued = 0
         self.queued_sum = 0
+        self.steps = StepTimes()
+        self._traced: dict[str, tuple[int, float]] = {}
         self._spans = spans
         self._inside = 0
         self._since = 0.0
@@ -30,17 +34,26 @@ class StageTimer:
         """The seconds in which at least one task was at work, the work at hand included."""
         return self.finished + (time.perf_counter() - self._since if self._inside else 0.0)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> StepTimes:
         if not self._inside:
             self._since = time.perf_counter()
         self._inside += 1
+        return self.steps
 
     def __exit__(self, *_: object) -> None:
         self._inside -= 1
         if not self._inside:
             seconds = time.perf_counter() - self._since
             self.finished += seconds
-            self._spans.append((self.name, self._since, seconds))
+            steps = tuple(self._new_steps()) if self.steps.totals else ()
+            self._spans.append((self.name, self._since, seconds, steps))
+
+    def _new_steps(self) -> Iterator[StepFigures]:
+        """Yield what each step has added since the last span."""
+        for name, calls, seconds in self.steps.figures():
+            calls_before, seconds_before = self._traced.get(name, (0, 0.0))
+            self._traced[name] = calls, seconds
+            yield name, calls - calls_before, seconds - seconds_before
 
 
 class Coverage:
@@ -70,11 +83,24 @@ def write_trace(spans: Iterable[Span], path: str | os.PathLike[str]) -> None:
         for name, tid in tracks.items()
     ]
     ends = dict.fromkeys(tracks, 0)
-    for name, start, seconds in spans:
+    for track, start, seconds, steps in spans:
         # A worker's span is dated by its result, and spans on one track must not overlap.
-        begin = max(int(start * 1e6), ends[name])
-        ends[name] = begin + int(seconds * 1e6)
-        span = {"ph": "X", "name": name, "ts": begin, "dur": ends[name] - begin}
-        events.append({**span, "pid": pid, "tid": tracks[name]})
+        ends[track] = max(int(start * 1e6), ends[track])
+        for name, length in _divided(track, int(seconds * 1e6), steps):
+            span = {"ph": "X", "name": name, "ts": ends[track], "dur": length}
+            events.append({**span, "pid": pid, "tid": tracks[track]})
+            ends[track] += length
     with open(path, "w", encoding="utf-8") as file:
         json.dump({"traceEvents": events}, file)
+
+
+def _divided(track: str, length: int, steps: Iterable[StepFigures]) -> list[tuple[str, int]]:
+    """Divide a span's microseconds among its steps. What is left keeps the track's name.
+
+    Coroutines overlap and add up to more than the span, so they share it in proportion.
+    """
+    spent = [(name, seconds * 1e6) for name, _, seconds in steps]
+    scale = length / max(length, sum(one for _, one in spent), 1)
+    parts = [(name, int(one * scale)) for name, one in spent if one * scale >= 1]
+    rest = length - sum(one for _, one in parts)
+    return [*parts, (track, rest)] if rest or not parts else parts
