@@ -129,6 +129,21 @@ def test_a_set_larger_than_the_cache_is_read_whole(server, tmp_path):
     assert np.bincount(rows).tolist() == [16] * 24
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_cached_and_packed_set_gives_what_the_pattern_gives(server, tmp_path, workers):
+    def documents(files):
+        return al.read_jsonl(files).map(lambda row: {"input_ids": np.full(3, row["id"])})
+
+    names = publish(server.root, "jsonl")
+    expected = run(documents([server.url(name) for name in names]).pack(4))
+    for _ in range(2):
+        server.requests.clear()
+        data = documents(server.url("set.aiomanifest")).cache(al.Cache(tmp_path / "c", 1 << 24))
+        assert [batch for batch, _ in run(data.pack(4), workers)] == [one for one, _ in expected]
+    # The second run takes its samples from the cache, and computes only a few to check them.
+    assert "a b/3.jsonl" not in {request.path for request in server.requests}
+
+
 def test_a_filter_reads_its_own_columns(server):
     publish(server.root, "jsonl")
     data = al.read_jsonl(server.url("set.aiomanifest"))

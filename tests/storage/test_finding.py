@@ -181,3 +181,12 @@ async def test_a_published_file_is_a_sibling_and_leaves_no_partial_file(tmp_path
     await publish(file, "a.index", b"new")
     assert await (await file.sibling("a.index")).aread(0, 3) == b"new"
     assert sorted(os.listdir(tmp_path)) == ["a", "a.index"]
+
+
+@pytest.mark.parametrize("pattern", ["*/", "**/", "d/*/"])
+async def test_a_glob_that_ends_with_a_slash_matches_no_file(tmp_path, pattern):
+    (tmp_path / "d" / "e").mkdir(parents=True)
+    for name in ("a", "d/b", "d/e/c"):
+        put(tmp_path, name, 1)
+    with pytest.raises(FileNotFoundError, match="No file matches"):
+        await Storage().find(f"{tmp_path}/{pattern}")

@@ -150,3 +150,25 @@ async def test_a_cdn_that_always_refuses_is_an_error(server, cdn, hub):
 async def test_each_bad_name_has_its_own_message(hub, url, kind, words):
     with pytest.raises(kind, match=words):
         await Storage().find(url)
+
+
+async def test_an_endpoint_with_no_scheme_is_named(server, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", f"127.0.0.1:{server.port}")
+    with pytest.raises(ValueError, match="HF_ENDPOINT"):
+        await Storage().find(f"{ROOT}/data/b")
+
+
+def test_a_folder_of_images_costs_one_redirect_an_image(server, hub):
+    images = {
+        f"pets/{kind}/{n} é#?%.jpg": kind.encode() * (1 + 400 * n)
+        for kind in ("cat", "wild dog")
+        for n in range(3)
+    }
+    hub.commit(images | {"README.md": b"hi"})
+    data = al.read_image_folder(f"{ROOT}/pets")
+    assert data.classes == ["cat", "wild dog"]
+    with al.DataLoader(data, 6, num_workers=1) as loader:
+        for [batch] in (loader, loader):
+            assert batch["image"] == list(images.values())
+            assert batch["label"].tolist() == [0, 0, 0, 1, 1, 1]
+    assert len(resolved(server)) == len(images)

@@ -166,6 +166,26 @@ async def test_any_lasting_refusal_of_a_sidecar_is_its_absence(server, tmp_path,
         await storage.read_beside(file, "a.index")
 
 
+async def test_a_pause_that_is_too_long_to_keep_delays_no_other_request(server):
+    options = {"retry_config": {"backoff": {"init_backoff": 0.001}}}
+    storage, content = Storage(options=options), put(server.root, "a", 1)
+    server.route = lambda request: None if request.path == "a" else (429, {"Retry-After": 3600})
+    (file,) = await storage.find(server.url("a"))
+    async with asyncio.timeout(60):  # A request that waits does so for retry_timeout.
+        with pytest.raises(FileNotFoundError):
+            await storage.read_beside(file, "a.index")
+        assert await file.aread(0, 1) == content
+
+
+async def test_times_and_counts_may_be_text_as_on_a_command_line_and_are_checked_at_once(server):
+    put(server.root, "a", 1)
+    server.inject(503)
+    options = {"timeout": "30", "read_timeout": "9s", "retry_timeout": "60", "max_retries": "3"}
+    assert await Storage(options=options).find(server.url("a"))
+    with pytest.raises(ValueError, match=r"max_backoff .* must be a number, not 'soon'"):
+        Storage(options={"retry_config": {"backoff": {"max_backoff": "soon"}}})
+
+
 async def test_a_bad_option_is_named_and_no_key_is(server):
     options = {"endpoint": server.url(), "key": "dummy", "secret": SECRET, "regoin": "here"}
     with pytest.raises(OSError, match="regoin") as caught:

@@ -41,8 +41,9 @@ def _split_at_existing(pattern: str, cwd: str) -> tuple[str, str]:
     """Split off the longest start that exists, in which brackets and braces are plain text."""
     head, rest = pattern, ""
     while head and not os.path.lexists(os.path.join(cwd, head)):
+        is_last = head == pattern  # After a final slash, which must stay, the last name is empty.
         head, name = os.path.split(head)
-        rest = os.path.join(name, rest) if rest else name
+        rest = name if is_last else os.path.join(name, rest)
     return os.path.join(cwd, head) if head else cwd, rest
 
 

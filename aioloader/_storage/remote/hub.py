@@ -77,6 +77,8 @@ class HubRepository(Service):
         # Beside other settings, these two are a bucket's, in a list that names both kinds of URL.
         own = options.config if options.config.keys() <= {"endpoint", "token"} else {}
         endpoint = own.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+        if not re.match(r"https?://[^/]", endpoint):
+            raise ValueError("HF_ENDPOINT, or the option endpoint, must start with https://.")
         self._endpoint = endpoint.rstrip("/")
         self._token = _find_token(own.get("token"))
         self._commit = ""

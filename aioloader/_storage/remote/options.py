@@ -40,8 +40,11 @@ class Options:
         given = _respelled(options)
         for nested in ("config", "client_kwargs"):
             given = _respelled(given.pop(nested, None)) | given
-        self.retry = _respelled(given.pop("retry_config", None))
-        self.retry |= {k: given.pop(k) for k in ("max_retries", "retry_timeout") if k in given}
+        retry = _respelled(given.pop("retry_config", None))
+        retry |= _respelled(retry.pop("backoff", None))
+        retry |= {k: given.pop(k) for k in ("max_retries", "retry_timeout") if k in given}
+        self.retry = {name: _number(name, value) for name, value in retry.items()}
+        """The limits on retries and the backoff's settings, with times in seconds."""
         self.client = _CLIENT_DEFAULTS | _respelled(given.pop("client_options", None))
         """obstore's HTTP settings."""
         for key in list(given):
@@ -53,8 +56,8 @@ class Options:
             self.client["allow_invalid_certificates"] = True
         self.ca_file = None if isinstance(verify, bool) else os.fspath(verify)
         for key, value in self.client.items():
-            if key.endswith("timeout") and isinstance(value, int | float):
-                self.client[key] = timedelta(seconds=value)
+            if key.endswith("timeout") and re.fullmatch(r"[\d.]+(e.+)?", str(value)):
+                self.client[key] = timedelta(seconds=_number(key, value))
         self.provider: Any = given.pop("credential_provider", None)
         self.config = given
         """The settings of the store itself."""
@@ -89,6 +92,16 @@ def _respelled(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Give each option one name, and drop those that are ``None``, as from ``os.environ.get``."""
     named = ((str(key).lower().removeprefix("aws_"), v) for key, v in (options or {}).items())
     return {_ALIASES.get(key, key): value for key, value in named if value is not None}
+
+
+def _number(name: str, value: Any) -> float:
+    """Return a count or a time in seconds. It is checked now, and not at a run's first fault."""
+    try:
+        return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} in storage_options must be a number, not {value!r}. Times are in seconds."
+        ) from None
 
 
 class _CredentialSnapshot:

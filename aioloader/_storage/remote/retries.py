@@ -6,8 +6,7 @@ import random
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aioloader._base.context import io_stats
 from aioloader._base.deferred import asyncio
@@ -63,13 +62,13 @@ class _Retries:
     def __init__(self, address: Address) -> None:
         self._address, self._config = address, address.options.retry
         limit = self._config.get("retry_timeout", address.service.retry_seconds)
-        self._deadline = time.monotonic() + _seconds(limit)
+        self._deadline = time.monotonic() + limit
         self._failures = 0
 
     @property
     def is_lasting(self) -> bool:
         """Whether the fault has outlasted the first short pauses, and more retries are allowed."""
-        return _FEW_RETRIES <= self._failures < float(self._config.get("max_retries", math.inf))
+        return _FEW_RETRIES <= self._failures < self._config.get("max_retries", math.inf)
 
     async def attempt(self, send: Callable[[], Awaitable[T]]) -> T | Refusal:
         """Return the result, or why it failed. obstore's error is dropped, with its secrets."""
@@ -96,14 +95,14 @@ class _Retries:
             raise refusals.error_for(address.name, refusal, self._failures)
         if asked:
             service.resume_at = max(service.resume_at, time.time() + asked)
-        pause = min(max(asked, _backoff(self._config.get("backoff", {}), self._failures)), left)
+        pause = min(max(asked, _backoff(self._config, self._failures)), left)
         io_stats().retries += 1
         logger.warning("%s: %s. Trying again in %.1f s.", address.name, refusal.reason, pause)
         await asyncio.sleep(pause)
 
     def _allowed(self, refusal: Refusal) -> float:
         if "max_retries" in self._config:
-            return float(self._config["max_retries"])
+            return self._config["max_retries"]
         if self._address.service.has_answered:
             return _FEW_RETRIES if self._address.optional and not refusal.retry_after else math.inf
         # Before a server has ever answered, a mistake in the settings is likelier than an outage.
@@ -126,17 +125,11 @@ async def _ask_how_long(address: Address, spec: StoreSpec, key: str) -> float | 
             except RequestFailed as error:
                 logger.debug("Cannot read Retry-After: %s.", error.refusal.reason)
                 return None
-            service.resume_at = time.time() + (reply.retry_after or 0)
             return reply.retry_after
 
 
-def _seconds(value: timedelta | float) -> float:
-    return value.total_seconds() if isinstance(value, timedelta) else float(value)
-
-
-def _backoff(config: dict[str, Any], failures: int) -> float:
-    growth = float(config.get("base", 2)) ** min(failures - 1, 64)
-    pause = _seconds(config.get("init_backoff", 0.1)) * growth
-    pause = min(pause, _seconds(config.get("max_backoff", 10)))
+def _backoff(config: dict[str, float], failures: int) -> float:
+    growth = config.get("base", 2) ** min(failures - 1, 64)
+    pause = min(config.get("init_backoff", 0.1) * growth, config.get("max_backoff", 10))
     # The global generator may be the user's, seeded.
-    return float(pause * random.SystemRandom().uniform(0.5, 1))
+    return pause * random.SystemRandom().uniform(0.5, 1)
