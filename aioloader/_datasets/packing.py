@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices, ranges
+from aioloader._base.gather import gather_ranges
 from aioloader._base.tasks import hold_together
 from aioloader._collate.padding import fill_value
 from aioloader._datasets import sequences
@@ -92,6 +93,7 @@ class PackNode(Node):
         # Where each piece starts in the batch, with its rows laid end to end.
         origins = np.repeat(np.arange(len(rows)) * length, counts) + before - before[first]
         padded = int(sizes.sum()) < len(rows) * length
+        places = ranges(origins, sizes) if padded else slice(None)
 
         def new_column(dtype: np.dtype[Any], shape: tuple[int, ...], fill: Any) -> Array:
             column = allocate((len(rows), length, *shape), dtype)
@@ -105,11 +107,9 @@ class PackNode(Node):
             shape = cuts[0].tokens.shape[1:]
             batch[name] = new_column(_INT64 if dtype.kind in "iu" else dtype, shape, fill)
             flat = batch[name].reshape(-1, *shape)
-            order = np.concatenate([one.places for one in cuts])
-            flat[ranges(origins[order], sizes[order])] = np.concatenate([c.tokens for c in cuts])
+            flat[places] = _in_order(cuts, sizes)
             if name == "labels":  # Nothing before it in the row may predict a piece's first token.
                 flat[origins] = fill
-        places = ranges(origins, sizes) if padded else slice(None)
         for name, values in (
             ("position_ids", ranges(np.zeros_like(sizes), sizes)),
             ("segment_ids", np.repeat(np.arange(len(sizes)) - first + 1, sizes)),
@@ -151,6 +151,16 @@ class PackNode(Node):
                     "tokens on the first axis, or name the common ones in columns=."
                 )
         return {name: columns[name] for name in self.options.columns.names or sorted(columns)}
+
+
+def _in_order(cuts: Sequence[Cut], sizes: Indices) -> Array:
+    """Join the tokens of one column, with the pieces in the order of their places."""
+    tokens = np.concatenate([one.tokens for one in cuts])
+    order = np.concatenate([one.places for one in cuts])
+    starts, width = np.empty_like(sizes), tokens[0].nbytes
+    starts[order] = np.cumsum(sizes[order]) - sizes[order]
+    joined = gather_ranges(tokens.reshape(-1).view(np.uint8), starts * width, sizes * width)
+    return joined.view(tokens.dtype).reshape(tokens.shape)
 
 
 def _table_of(rows: Sequence[PackedRowKey]) -> Indices:

@@ -9,6 +9,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.progress import Progress
 from aioloader._datasets.keys import Keys, key_at
 from aioloader._datasets.node import Node
+from aioloader._datasets.packing import PackedRowKey
 from aioloader._order import State
 
 Skip: TypeAlias = tuple[Any, str]
@@ -40,6 +41,8 @@ class Task(NamedTuple):
         simple = self.draws is None and self.prefetched is None and self.is_plain()
         if simple and isinstance(self.keys, np.ndarray):
             return _simple_task, (self.keys.tobytes(), self.epoch, self.number)
+        if simple and set(map(type, self.keys)) == {PackedRowKey}:
+            return _packed_task, (*zip(*self.keys, strict=True), self.epoch, self.number)
         return Task, tuple(self)
 
     def sample_at(self, position: int) -> tuple[Any, Any]:
@@ -56,6 +59,10 @@ class Task(NamedTuple):
 
 def _simple_task(keys: bytes, epoch: int, number: int) -> Task:
     return Task(np.frombuffer(keys, np.int64), epoch, number)
+
+
+def _packed_task(numbers: Any, pieces: Any, readings: Any, epoch: int, number: int) -> Task:
+    return Task(list(map(PackedRowKey, numbers, pieces, readings)), epoch, number)
 
 
 class PlannedBatch(NamedTuple):

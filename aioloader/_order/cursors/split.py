@@ -175,9 +175,9 @@ class _SplitRows:
         pieces[:, START] = np.maximum(starts[row] - origins, pieces[:, START])
         pieces[:, 5] = np.minimum(stops[row] - origins, pieces[:, LENGTH])
         edges = np.searchsorted(row, np.arange(len(numbers) + 1)).tolist()
-        skipped = self._skipped
+        skipped, none = self._skipped, table[:0]
         return [
-            RowContent(pieces[start:stop], skipped.get(number - self.first, table[:0]))
+            RowContent(pieces[start:stop], skipped.get(number - self.first, none))
             for number, start, stop in zip(numbers.tolist(), edges, edges[1:], strict=False)
         ]
 
