@@ -16,14 +16,14 @@ import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks import corpus, usage
+from benchmarks import corpus, report, usage
 from benchmarks.corpus import BATCH, LENGTH, PAD
 from benchmarks.fresh import fresh
 from benchmarks.race import describe
-from benchmarks.report import table
 from benchmarks.workloads import DATA
 
 TOKENS = 6_000_000
@@ -31,7 +31,7 @@ _MOST_DROPPED = 0.01
 """The share of an epoch's tokens that a peer may leave out, as Zephon does with a row's rest."""
 
 
-def ours(folder, workers, many):
+def ours(folder, workers, many, start_method):
     import aioloader as al
 
     data = al.read_parquet(folder / "files" / "*.parquet")
@@ -41,7 +41,8 @@ def ours(folder, workers, many):
         data = data.map(functools.partial(corpus.tokenize, folder))
     with tempfile.TemporaryDirectory() as cache:
         rows = data.cache(cache).pack(LENGTH, pad={"input_ids": PAD})
-        with al.DataLoader(rows, BATCH, shuffle=True, num_workers=workers) as loader:
+        options = {"num_workers": workers, "start_method": start_method}
+        with al.DataLoader(rows, BATCH, shuffle=True, **options) as loader:
             for _ in range(2):
                 yield (batch["input_ids"] for batch in loader)
 
@@ -85,7 +86,7 @@ def zephon(folder, runner, parallelism):
 
     data = Dataset.from_path("text", str(folder / "files"))
     for epoch in range(2):
-        # It leaves out an epoch's last chunk if that is short, so the chunks divide the data.
+        # The size of its chunks divides the number of documents, so no short one is left out.
         work = StaticMixtureWorkSource(
             [data], {"text": 1.0}, 8 * corpus.FILES, epoch, shuffle_within_shard=True
         )
@@ -107,7 +108,9 @@ CONTENDERS = {
     "aioloader": (
         ours,
         ["aioloader"],
-        _settings("workers many", (2, False), (2, True), (0, True)),
+        _settings(
+            "workers many start_method", (2, False, "fork"), (2, True, "fork"), (2, False, "spawn")
+        ),
     ),
     "Grain": (
         grain,
@@ -134,7 +137,7 @@ def trial(name, folder, setting):
     """Return the tokens a second of both epochs, and the CPU seconds of each."""
     function, modules, _ = CONTENDERS[name]
     # The tokenizer's own threads would only compete with the contender's.
-    os.environ["TOKENIZERS_PARALLELISM"] = str(setting.get("workers") == 0).lower()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for module in [*modules, "pyarrow.parquet", "tokenizers"]:
         importlib.import_module(module)
     usage.settle()
@@ -175,6 +178,23 @@ def race(names, folder, rounds, tune):
     return {name: (settings[name][0], trials[name]) for name in names}
 
 
+def store(path, folder, results):
+    """Merge the results into the other workloads' file. A sample there is a token."""
+    contenders = {
+        name: {
+            "kind": "ours" if name == "aioloader" else "peer",
+            "setting": setting,
+            "trials": [{"first_rate": a, "rate": b, "cpu": sum(cpu)} for a, b, *cpu in trials],
+        }
+        for name, (setting, trials) in results.items()
+    }
+    tokens = int(np.load(folder / "counts.npy").sum())
+    workload = SimpleNamespace(
+        name="text", count=tokens, batch_size=BATCH * LENGTH, mindrecord=False
+    )
+    report.merge(path, workload, contenders)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -205,7 +225,8 @@ def main(arguments=None):
         ]
         for name, figures in medians.items()
     ]
-    print(table(["Contender", *header, "Setting"], lines))
+    store(given.data / f"results-{given.scale:g}.json", folder, results)
+    print(report.table(["Contender", *header, "Setting"], lines))
 
 
 if __name__ == "__main__":
