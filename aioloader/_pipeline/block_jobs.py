@@ -108,7 +108,8 @@ class BlockJobs:
             while not (output.taken or output.ready):
                 if bar is None and self._wanted and sys.stderr:
                     options = {"desc": "Preparing", "unit": " samples", "mininterval": 0}
-                    bar = stack.enter_context(progress_bar(total=self._wanted, **options))
+                    bar = progress_bar(total=self._wanted, initial=self._done, **options)
+                    stack.enter_context(bar)
                 if bar is not None:
                     bar.total = self._wanted
                     bar.update(self._done - bar.n)
