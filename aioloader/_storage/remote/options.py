@@ -45,7 +45,9 @@ class Options:
         retry |= {k: given.pop(k) for k in ("max_retries", "retry_timeout") if k in given}
         self.retry = {name: _number(name, value) for name, value in retry.items()}
         """The limits on retries and the backoff's settings, with times in seconds."""
-        self.client = _CLIENT_DEFAULTS | _respelled(given.pop("client_options", None))
+        self.client: dict[str, Any] = _CLIENT_DEFAULTS | _respelled(
+            given.pop("client_options", None)
+        )
         """obstore's HTTP settings."""
         for key in list(given):
             if match := _CLIENT_OPTION.fullmatch(key):

@@ -71,7 +71,7 @@ class StoreSpec(NamedTuple):
     def _new_store(self) -> Any:
         from obstore.store import HTTPStore, S3Store, from_url
 
-        settings = self.settings | {"retry_config": {"max_retries": 0}}
+        settings: dict[str, Any] = self.settings | {"retry_config": {"max_retries": 0}}
         if self.ca_file:
             with open(self.ca_file, "rb") as file:
                 trusted = {"root_certificate": file.read()}
