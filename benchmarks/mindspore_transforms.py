@@ -16,20 +16,27 @@ from benchmarks.usage import cpu_seconds
 _MODULES = ("mindspore.dataset", "aioloader.mindspore")
 _EPOCHS = 2
 _BATCH_SIZE = 64
-_SMALL_IMAGES = 20_000
+_ROWS = 20_000
+_TOKENS = 128
+_TOKEN_COLUMNS = ("data", "mask", "segments")
 
 
-def _transforms(name):
-    """Return a pipeline as MindSpore's model zoo writes it, and the side of its pictures."""
-    from mindspore.dataset import vision
+def _maps(name):
+    """Return each column's transforms, as in MindSpore's model zoo, and the shape of a sample."""
+    from mindspore import int32, int64
+    from mindspore.dataset import transforms, vision
 
+    if name == "tokens":
+        columns = (*_TOKEN_COLUMNS, "label")
+        return dict.fromkeys(columns, transforms.TypeCast(int32)), (_TOKENS,)
     flip = vision.RandomHorizontalFlip()
     first, side = {
         "training": ([vision.RandomCropDecodeResize(224), flip], 224),
         "evaluation": ([vision.Decode(), vision.Resize(256), vision.CenterCrop(224)], 224),
         "small": ([vision.Decode(), vision.RandomCrop(32, 4), flip], 32),
     }[name]
-    return [*first, vision.Normalize([124, 116, 104], [58, 57, 57]), vision.HWC2CHW()], side
+    image = [*first, vision.Normalize([124, 116, 104], [58, 57, 57]), vision.HWC2CHW()]
+    return {"data": image, "label": transforms.TypeCast(int64)}, (3, side, side)
 
 
 def _run(module, name, path, count):
@@ -37,17 +44,17 @@ def _run(module, name, path, count):
     import mindspore
 
     mindspore.set_seed(1)
-    transforms, side = _transforms(name)
-    cast = mindspore.dataset.transforms.TypeCast(mindspore.int64)
+    maps, shape = _maps(name)
     data = importlib.import_module(module).MindDataset(path, num_parallel_workers=2)
-    data = data.map(transforms, "data", num_parallel_workers=2)
-    data = data.map(cast, "label", num_parallel_workers=2).batch(_BATCH_SIZE)
+    for column, transforms in maps.items():
+        data = data.map(transforms, column, num_parallel_workers=2)
+    data = data.batch(_BATCH_SIZE)
     cpu, wall = cpu_seconds(), time.perf_counter()
     batches = data.create_dict_iterator(num_epochs=_EPOCHS, output_numpy=True)
     for _ in range(_EPOCHS):
         labels = []
         for batch in batches:
-            if batch["data"].shape[1:] != (3, side, side):
+            if batch["data"].shape[1:] != shape:
                 raise WrongOutput(f"A batch has the shape {batch['data'].shape}.")
             labels += batch["label"].tolist()
         if sorted(labels) != list(range(count)):
@@ -57,11 +64,11 @@ def _run(module, name, path, count):
 
 def _race(given, name, path, count):
     rounds = [[fresh(_run, m, name, path, count) for m in _MODULES] for _ in range(given.rounds)]
-    yield ["Loader", "CPU µs an image", "Images a second"]
+    yield ["Loader", "CPU µs a sample", "Samples a second"]
     for module, results in zip(_MODULES, zip(*rounds, strict=True), strict=True):
         cpu, wall = map(statistics.median, zip(*results, strict=True))
-        images = _EPOCHS * count
-        yield [module, f"{cpu / images * 1e6:,.0f}", f"{images / wall:,.0f}"]
+        samples = _EPOCHS * count
+        yield [module, f"{cpu / samples * 1e6:,.0f}", f"{samples / wall:,.0f}"]
 
 
 def _on_photos(given, name):
@@ -80,25 +87,43 @@ def evaluation(given):
     return _on_photos(given, "evaluation")
 
 
+def _on_generated(given, name, schema, make_row):
+    from aioloader import MindRecordWriter
+
+    count, rng = max(round(_ROWS * given.scale), _BATCH_SIZE), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/{name}.mindrecord"
+        with MindRecordWriter(path, {**schema, "label": {"type": "int32"}}) as writer:
+            for label in range(count):
+                writer.write({**make_row(rng), "label": label})
+        yield from _race(given, name, path, count)
+
+
 def small(given):
     """Decode, RandomCrop, a flip, Normalize and HWC2CHW, on JPEGs of 32 by 32"""
     from PIL import Image
 
-    from aioloader import MindRecordWriter
+    def make_row(rng):
+        Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(
+            jpeg := io.BytesIO(), "JPEG"
+        )
+        return {"data": jpeg.getvalue()}
 
-    count, rng = max(round(_SMALL_IMAGES * given.scale), _BATCH_SIZE), np.random.default_rng(0)
-    schema = {"data": {"type": "bytes"}, "label": {"type": "int32"}}
-    with tempfile.TemporaryDirectory() as folder:
-        with MindRecordWriter(path := f"{folder}/small.mindrecord", schema) as writer:
-            for label in range(count):
-                pixels = rng.integers(0, 256, (32, 32, 3), np.uint8)
-                Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG")
-                writer.write({"data": jpeg.getvalue(), "label": label})
-        yield from _race(given, "small", path, count)
+    return _on_generated(given, "small", {"data": {"type": "bytes"}}, make_row)
+
+
+def tokens(given):
+    """A TypeCast on each of a label and three columns of 128 integers, as for BERT"""
+
+    def make_row(rng):
+        return {name: rng.integers(0, 30_000, _TOKENS) for name in _TOKEN_COLUMNS}
+
+    schema = {name: {"type": "int64", "shape": [-1]} for name in _TOKEN_COLUMNS}
+    return _on_generated(given, "tokens", schema, make_row)
 
 
 def main(arguments=None):
-    options.print_tables(__doc__, [training, evaluation, small], arguments)
+    options.print_tables(__doc__, [training, evaluation, small, tokens], arguments)
 
 
 if __name__ == "__main__":

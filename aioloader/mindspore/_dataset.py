@@ -23,7 +23,7 @@ from aioloader.mindspore._iterators import RowIterator
 from aioloader.mindspore._nodes import PipelineNode
 from aioloader.mindspore._saving import save
 from aioloader.mindspore._splitting import split
-from aioloader.mindspore._steps import Map, Project, Rename, Step
+from aioloader.mindspore._steps import Map, Project, Rename, Step, simplified
 
 Columns = str | list[str]
 
@@ -76,7 +76,7 @@ class Dataset(DatasetGetters):
         workers = _checks.workers(num_parallel_workers)
         step = Map(functions, inputs, outputs, workers, python_multiprocessing, cache)
         if not callbacks:
-            return self._then(step)
+            return self._then(simplified(step))
         watchers = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
         return self._over(Callbacks(_stages.Apply(self._node, step), watchers))
 

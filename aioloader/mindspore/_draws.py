@@ -30,7 +30,7 @@ class RowSeeds:
         MindSpore gives every C++ transform the one global seed, and scripts rely on that to crop
         an image and its mask alike in two maps.
         """
-        return derive_seed(self._row ^ zlib.crc32(name.encode()))
+        return self._row ^ zlib.crc32(name.encode())
 
     def fresh(self) -> int:
         """Return the seed of a Python transform, which no other call shares."""
@@ -54,24 +54,26 @@ class PassSeeds(NamedTuple):
 
 
 @contextlib.contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the generators that Python transforms draw from, for the time of one call."""
-    with kept_globals():
+def seeded_globals(seed: int, *, numpy: bool) -> Iterator[None]:
+    """Seed the generators that a Python transform draws from, for the time of one call."""
+    with kept_globals(numpy=numpy):
         random.seed(seed)
-        np.random.seed(seed % 2**32)
+        if numpy:
+            np.random.seed(seed % 2**32)
         yield
 
 
 @contextlib.contextmanager
-def kept_globals() -> Iterator[None]:
-    """Put the global generators of ``random`` and NumPy back afterwards."""
+def kept_globals(*, numpy: bool = True) -> Iterator[None]:
+    """Put the global generator of ``random`` back afterwards, and NumPy's if ``numpy``."""
     with _global_generators:
-        states = random.getstate(), np.random.get_state()
+        state, numpy_state = random.getstate(), np.random.get_state() if numpy else None
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(state)
+            if numpy_state is not None:
+                np.random.set_state(numpy_state)
 
 
 def _unlock_in_child() -> None:

@@ -26,7 +26,17 @@ def is_native(value: object) -> bool:
 
 def as_value(value: Any) -> Any:
     """Return the output of a C++ transform as an array, with no copy, and others unchanged."""
-    return value.as_array() if is_native(value) else value
+    if not is_native(value):
+        return value
+    # The buffer protocol is several times faster, but aborts the process on anything but numbers.
+    numeric = str(value.type()).startswith(("float", "int", "uint"))
+    return np.asarray(value) if numeric else value.as_array()
+
+
+def _is_bytes(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "S" and value.size == 1
+    return isinstance(value, bytes)
 
 
 class Executor:
@@ -44,7 +54,7 @@ class Executor:
     def run(self, values: Row, seed: int | None) -> Row:
         """Return the outputs as C++ tensors. With no ``seed``, draws go on from the last call."""
         tensor = self._tensor
-        if self._decodes and isinstance(values[0], bytes):
+        if self._decodes and _is_bytes(values[0]):
             values = [np.frombuffer(values[0], np.uint8), *values[1:]]
         tensors = [v if type(v) is tensor else tensor(np.asarray(v)) for v in values]
         outputs: Row = self._execute(tensors) if seed is None else self._seeded(tensors, seed)

@@ -78,7 +78,7 @@ class ChunkReader(Node):
         if keys.max() < self._source.layout.rows:
             columns = self._source.gather(keys, allocate)
             if columns is not None:
-                # With no map, the steps only move cells about, which works on columns too.
+                # With no map, the steps only move or cast cells, which works on columns too.
                 return self._segments[0].apply(list(columns.values()), None)
         return by_column(list(self.rows(keys)), allocate)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from aioloader._base.fingerprint import identity, keep_identity
 from aioloader.mindspore._cache import DatasetCache
-from aioloader.mindspore._cells import Row, returned
+from aioloader.mindspore._cells import Row, kind, returned, stored
 from aioloader.mindspore._draws import RowSeeds
 from aioloader.mindspore._executor import as_value, is_native
 from aioloader.mindspore._transforms import (
@@ -16,6 +16,7 @@ from aioloader.mindspore._transforms import (
     compile_operations,
     in_turn,
     label,
+    numeric_cast,
 )
 
 Names: TypeAlias = tuple[str, ...]
@@ -125,7 +126,51 @@ class Map:
         }
 
 
-Step: TypeAlias = Project | Rename | Map
+@dataclass(frozen=True)
+class Cast:
+    """A map that is only MindSpore's ``TypeCast``, which scripts apply to column after column.
+
+    Calling it for each cell would cost more than reading the row. This converts whole columns too.
+    """
+
+    dtype: str
+    inputs: Names
+    outputs: Names
+
+    def bind(self, columns: Names) -> Bound:
+        splice = Splice(columns, self.inputs or columns[:1], self.outputs, "map")
+        (place,) = splice.inputs
+
+        def converted(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return [converted(stored(value)) for value in cell]
+            if isinstance(cell, dict) or cell.dtype.kind in "SU":
+                raise RuntimeError(
+                    f"TypeCast cannot convert column {columns[place]!r} from {kind(cell)} to "
+                    f"{self.dtype}. Decode or parse it first."
+                )
+            return cell.astype(self.dtype, copy=False)
+
+        return splice.columns, lambda row, seeds: splice.merge(row, [converted(row[place])])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "op_type": "Map",
+            "operations": [{"tensor_op_name": "TypeCast", "data_type": self.dtype}],
+            "input_columns": list(self.inputs),
+            "output_columns": list(self.outputs or self.inputs),
+        }
+
+
+Step: TypeAlias = Project | Rename | Map | Cast
+
+
+def simplified(step: Map) -> Map | Cast:
+    """Return the ``Cast`` that does the same as this map, if there is one, or else the map."""
+    dtype = numeric_cast(step.operations)
+    if dtype is None or step.cache or max(len(step.inputs), len(step.outputs)) > 1:
+        return step
+    return Cast(dtype, step.inputs, step.outputs)
 
 
 def bind_all(steps: Sequence[Step], columns: Names) -> Bound:

@@ -1,7 +1,6 @@
 """Turning the operations of a map, MindSpore's own transforms among them, into one function."""
 
 import collections
-import contextlib
 import copy
 import functools
 import random
@@ -31,6 +30,9 @@ _RANDOM_WORDS = (
 )
 """Each of MindSpore's random transforms has one of these in its name. Their ``random`` attribute
 is no guide, since half of the others lack it."""
+
+_DRAW_FROM_NUMPY = ("MixUp", "RandomErasing", "RandomLighting")
+"""The other Python transforms use only ``random``. Saving NumPy's state takes longer than most."""
 
 
 def label(function: object) -> str:
@@ -74,6 +76,14 @@ def are_mindspores(operations: Sequence[Any]) -> bool:
     )
 
 
+def numeric_cast(operations: Sequence[Any]) -> str | None:
+    """Return the type that these convert to, if they are one ``TypeCast`` to a numeric type."""
+    if [_kind(each) for each in operations] != ["TypeCast"] or not are_mindspores(operations):
+        return None
+    dtype: str = operations[0].data_type
+    return dtype if dtype.startswith(("bool", "float", "int", "uint")) else None
+
+
 def any_random(operations: Sequence[Any]) -> bool:
     """Tell whether any of these is, or holds, one of MindSpore's random transforms."""
     return any(_is_random(_kind(each) or "") or any_random(_inner(each)) for each in operations)
@@ -99,7 +109,7 @@ def compile_operations(operations: Sequence[Any]) -> Operation:
         if kind in _CHOICES:
             return _combined(operation, kind, name, [compiled(each) for each in _inner(operation)])
         if _in_python(operation):
-            return _python_transform(operation, _is_random(kind))
+            return _python_transform(operation)
         return _CppTransforms([operation], name if _is_random(kind) else None)
 
     def chain(some: Sequence[Any]) -> Operation:
@@ -133,14 +143,16 @@ def _plain(function: Callable[..., Any]) -> Operation:
     return apply
 
 
-def _python_transform(transform: Any, is_random: bool) -> Operation:
-    call = _plain(transform)
+def _python_transform(transform: Any) -> Operation:
+    call, kind = _plain(transform), _kind(transform) or ""
 
     def apply(values: Row, seeds: RowSeeds | None) -> Row:
-        with seeded_globals(seeds.fresh()) if seeds and is_random else contextlib.nullcontext():
+        if seeds is None:
+            return call(values, None)
+        with seeded_globals(seeds.fresh(), numpy=kind in _DRAW_FROM_NUMPY):
             return call(values, None)
 
-    return apply if is_random else call
+    return apply if _is_random(kind) else call
 
 
 class _CppTransforms:
@@ -178,9 +190,13 @@ class _CppTransforms:
         """Use each transform's Python version for as long as the picture is Pillow's."""
         first, *others = self._transforms
         if hasattr(first, "_execute_py") and len(values) == 1:
-            values = _python_transform(first, _is_random(_kind(first) or ""))(values, seeds)
+            values = self._first_in_python(values, seeds)
             return self._without_first(values, seeds) if others else values
         return self([np.asarray(value) for value in values], seeds)
+
+    @functools.cached_property
+    def _first_in_python(self) -> Operation:
+        return _python_transform(self._transforms[0])
 
     @functools.cached_property
     def _without_first(self) -> Operation:
