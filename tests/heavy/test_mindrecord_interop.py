@@ -13,6 +13,8 @@ from aioloader._formats.mindrecord import MindRecordWriter, SetWriter, rebuild_i
 from tests.mindrecord.samples import random_samples, random_schema
 from tests.support.mindrecord import plain, read_all, set_path
 
+pytestmark = pytest.mark.timeout(600)  # The first test waits for all of MindSpore's jobs.
+
 SEEDS = range(24)
 KEY = b"0123456789abcdef"
 AWKWARD = [

@@ -9,6 +9,8 @@ import pytest
 
 PIPELINES = 100
 
+pytestmark = pytest.mark.timeout(600)  # The first test waits for the whole report.
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):

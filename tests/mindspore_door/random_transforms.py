@@ -8,6 +8,7 @@ import collections
 import hashlib
 import inspect
 import io
+import itertools
 import json
 import os
 import random
@@ -23,6 +24,7 @@ from PIL import Image
 import aioloader.mindspore as ours
 from aioloader.mindspore._placement import TRANSFORM_POOL_ROWS
 from tests.mindspore_door.sets import outcome, write
+from tests.mindspore_door.transform_cases import CASES, decoded, flips
 
 ROWS = 32
 UNSET = 5489
@@ -32,105 +34,6 @@ SCHEMA = {
     "mask": {"type": "bytes"},
     "boxes": {"type": "float32", "shape": [-1, 4]},
     "label": {"type": "int32"},
-}
-
-
-def flips():
-    return [vision.RandomHorizontalFlip(), vision.VerticalFlip()]
-
-
-ON_IMAGES = {
-    "AutoAugment": (),
-    "CutOut": (4,),
-    "RandAugment": (),
-    "RandomAdjustSharpness": (2.0,),
-    "RandomAffine": (30,),
-    "RandomApply": (flips(),),
-    "RandomAutoContrast": (10.0,),
-    "RandomChoice": (flips(),),
-    "RandomColor": (),
-    "RandomColorAdjust": (0.4, 0.4, 0.4),
-    "RandomCrop": (8,),
-    "RandomEqualize": (),
-    "RandomHorizontalFlip": (),
-    "RandomInvert": (),
-    "RandomLighting": (0.5,),
-    "RandomOrder": ([vision.HorizontalFlip(), vision.Crop((0, 0), 8)],),
-    "RandomPosterize": ((2, 7),),
-    "RandomResize": (8,),
-    "RandomResizedCrop": (8,),
-    "RandomRotation": (90,),
-    "RandomSelectSubpolicy": ([[(flip, 0.5) for flip in flips()], [(vision.Invert(), 1)]],),
-    "RandomSharpness": (),
-    "RandomSolarize": ((10, 200),),
-    "RandomVerticalFlip": (),
-    "TrivialAugmentWide": (),
-    "UniformAugment": ([*flips(), vision.Invert()],),
-}
-ON_PILLOW = {
-    "RandomGrayscale": (0.5,),
-    "RandomPerspective": (),
-    **{
-        name: ON_IMAGES[name]
-        for name in ("RandomApply", "RandomColorAdjust", "RandomCrop", "RandomResizedCrop")
-    },
-}
-ON_BOXES = {
-    "BoundingBoxAugment": (vision.RandomRotation(90), 0.5),
-    "RandomCropWithBBox": (14,),
-    "RandomHorizontalFlipWithBBox": (),
-    "RandomResizedCropWithBBox": (8, (0.5, 1.0)),
-    "RandomResizeWithBBox": (8,),
-    "RandomVerticalFlipWithBBox": (),
-}
-ON_BATCHES = {"CutMixBatch": (vision.ImageBatchFormat.NHWC,), "MixUpBatch": (), "MixUp": (4, 1.0)}
-
-
-def make(name, *arguments):
-    if name == "RandomApply":  # A map marks the transforms that it is given as C++ or Python.
-        arguments = (flips(),)
-    return getattr(vision if hasattr(vision, name) else transforms, name)(*arguments)
-
-
-def on_images(name):
-    return lambda data: data.map([vision.Decode(), make(name, *ON_IMAGES[name])], "image")
-
-
-def on_pillow(name):
-    def operations():
-        return [vision.Decode(True), make(name, *ON_PILLOW[name]), vision.ToTensor()]
-
-    return lambda data: data.map(operations(), "image")
-
-
-def on_boxes(name):
-    return lambda data: decoded(data).map(make(name, *ON_BOXES[name]), ["image", "boxes"])
-
-
-def on_batches(name):
-    def build(data):
-        data = decoded(data).map([transforms.OneHot(4), transforms.TypeCast(np.float32)], "label")
-        return data.batch(4).map(make(name, *ON_BATCHES[name]), ["image", "label"])
-
-    return build
-
-
-def decoded(data):
-    return data.map(vision.Decode(), "image")
-
-
-CASES = {
-    **{name: on_images(name) for name in ON_IMAGES},
-    **{f"{name} on Pillow": on_pillow(name) for name in ON_PILLOW},
-    **{name: on_boxes(name) for name in ON_BOXES},
-    **{name: on_batches(name) for name in ON_BATCHES},
-    "RandomCropDecodeResize": lambda data: data.map(vision.RandomCropDecodeResize(8), "image"),
-    "RandomErasing": lambda data: data.map(
-        [vision.Decode(), vision.ToTensor(), vision.RandomErasing()], "image"
-    ),
-    "Compose": lambda data: data.map(
-        transforms.Compose([vision.Decode(), lambda image: image[1:], *flips()]), "image"
-    ),
 }
 
 
@@ -253,6 +156,31 @@ def draws_are_the_same_wherever_a_map_runs(path):
     assert here == {os.getpid()}
 
 
+def forked_workers_draw_apart_with_a_seed_or_none(path):
+    path = write_images(path + "-forked", TRANSFORM_POOL_ROWS)
+    for seeds, pillow in itertools.product(({"theirs_to": 1}, {}), (False, True)):
+        set_seeds(**seeds)
+        operations = [vision.Decode(pillow), vision.RandomColorAdjust(0.4, 0.4, 0.4)]
+        first, second = draws(source(ours, path).map(operations, "image", None, 2))[0]
+        assert len({*first, *second}) > 0.9 * 2 * len(first), (seeds, pillow)
+
+
+def draws_vary_by_epoch_under_model_train(path):
+    seen = []
+
+    def features(image):
+        seen.append(image.tobytes())
+        return np.float32([1]), np.float32([1])
+
+    set_seeds(theirs_to=1)
+    data = decoded(source(ours, path, columns_list=["image"], num_samples=4))
+    data = data.map(vision.RandomColorAdjust(0.4, 0.4, 0.4)).map(features, "image", ["x", "y"])
+    network = mindspore.nn.Dense(1, 1)
+    optimizer = mindspore.nn.SGD(network.trainable_params(), 0.001)
+    mindspore.train.Model(network, mindspore.nn.MSELoss(), optimizer).train(3, data.batch(2))
+    assert len(set(seen)) == 3 * 4
+
+
 def draws_vary_after_repeats_splits_and_repeated_rows(path):
     set_seeds(ours_to=1)
     crop = [vision.Decode(), vision.RandomResizedCrop(8)]
@@ -294,8 +222,8 @@ def transforms_and_functions_take_each_others_output(path):
 def the_programs_seeds_are_left_as_they_were(path):
     set_seeds(theirs_to=7)
     states = random.getstate(), np.random.get_state()[1].tolist()
-    draws(CASES["RandomErasing"](source(ours, path)))
-    draws(CASES["RandomCrop"](source(ours, path)))
+    for build in CASES.values():  # One that drew from a generator not seeded for it would show.
+        draws(build(source(ours, path, num_samples=8)), epochs=1)
     with pytest.raises(RuntimeError, match="map function RandomCrop raised"):
         draws(decoded(source(ours, path)).map(vision.RandomCrop(99), "image"))
     assert theirs.config.get_seed() == 7
@@ -307,6 +235,8 @@ CHECKS = (
     combined_transforms_keep_mindspores_odds,
     two_columns_are_cropped_alike_only_when_mindspore_does,
     draws_are_the_same_wherever_a_map_runs,
+    forked_workers_draw_apart_with_a_seed_or_none,
+    draws_vary_by_epoch_under_model_train,
     draws_vary_after_repeats_splits_and_repeated_rows,
     draws_go_on_from_an_initial_step,
     transforms_and_functions_take_each_others_output,

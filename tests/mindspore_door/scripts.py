@@ -14,7 +14,7 @@ import mindspore.dataset as theirs
 import numpy as np
 import pytest
 from mindspore import mindrecord, nn
-from mindspore.dataset import text
+from mindspore.dataset import text, transforms
 
 import aioloader.mindspore as ours
 from tests.mindspore_door.sets import outcome
@@ -100,6 +100,63 @@ def vocabularies(path):
     assert seen[0] == seen[1] == {"<pad>": 0, "a": 1, "b": 2, "é": 3}
 
 
+def typed_rows(data):
+    rows = data.create_dict_iterator(num_epochs=1, output_numpy=True)
+    return [
+        [(name, cell.dtype.kind == "U" or cell.dtype, cell.tolist()) for name, cell in row.items()]
+        for row in rows
+    ]
+
+
+def casts(path):
+    """A lone ``TypeCast`` converts a whole column where it can, and otherwise each cell."""
+
+    def ragged(data):
+        return data.map(lambda n: np.linspace(0, 99, n + 1), "n")
+
+    for dtype in (mindspore.int32, mindspore.bool_, mindspore.float16, np.uint8):
+        cast = transforms.TypeCast(dtype)
+        for build in (
+            lambda data, cast: data.map(cast, "n").map(cast, "kind").batch(4),
+            lambda data, cast: data.project(["kind", "word"]).map(cast, None, "other"),
+            lambda data, cast: data.batch(4).map([cast], "kind"),
+            lambda data, cast: ragged(data).map(cast, "n"),
+        ):
+            seen = [
+                typed_rows(build(ds.MindDataset(path, shuffle=False), cast))
+                for ds in (theirs, ours)
+            ]
+            assert seen[0] == seen[1], (dtype, *seen)
+    words = ours.MindDataset(path).map(transforms.TypeCast(np.int32), "word")
+    for data in (words, words.batch(2)):
+        with pytest.raises(RuntimeError, match="column 'word' from string to int32"):
+            values(data)
+
+
+def caches_tell_casts_apart(path):
+    cache = ours.DatasetCache(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_RUNTIME_DIR", os.path.dirname(path))
+        for dtype in (np.int8, np.float32):
+            data = ours.MindDataset(path, ["n"]).map(transforms.TypeCast(dtype))
+            rows = typed_rows(data.map(np.negative, cache=cache))
+            assert {row[0][1] for row in rows} == {np.dtype(dtype)}
+
+
+def text_transforms(path):
+    vocabulary = text.Vocab.from_list(["a", "b", "c", "é"])
+    for operations, outputs in (
+        ([text.UnicodeCharTokenizer(with_offsets=True)], ["word", "starts", "ends"]),
+        ([text.WhitespaceTokenizer(), text.Lookup(vocabulary), transforms.PadEnd([3], 9)], None),
+        ([text.Lookup(vocabulary), transforms.Mask(transforms.Relational.EQ, 1)], None),
+    ):
+        seen = [
+            typed_rows(ds.MindDataset(path, shuffle=False).map(operations, "word", outputs))
+            for ds in (theirs, ours)
+        ]
+        assert seen[0] == seen[1], seen
+
+
 def summary_collector(path):
     data = ours.MindDataset(path, ["n"]).map(lambda n: (np.float32([n]),) * 2, "n", ["x", "y"])
     data = data.skip(0).split([8, 2])[0].batch(2)
@@ -146,6 +203,9 @@ CHECKS = (
     pages,
     reader_errors,
     vocabularies,
+    casts,
+    caches_tell_casts_apart,
+    text_transforms,
     summary_collector,
     our_settings_reach_its_datasets,
     other_names_are_mindspores,
