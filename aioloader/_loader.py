@@ -180,12 +180,14 @@ class DataLoader(TrainerAttributes):
         """
         if (counter := self._planner.counter()) is None:
             return len(self)
-        epoch, state, _ = self._epochs.next_start()
+        epoch, state, rolls_over = self._epochs.next_start()
+        if rolls_over and state is not None and state.done:
+            epoch += 1
         with copy.copy(self) as twin:
             twin._planner, twin._epochs = counter, EpochTracker(counter, self._settings)
             twin._epochs.load((state or counter.start(epoch)).at_epoch(epoch, 1))
             next(iter(twin), None)
-        return int(counter.steps_counted)  # type: ignore[attr-defined]
+        return counter.steps_counted
 
     def __bool__(self) -> bool:
         return True

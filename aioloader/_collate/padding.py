@@ -20,6 +20,12 @@ def fill_value(name: Any, values: Mapping[Any, Any] | None) -> Any:
     return _IGNORED_LABEL if name == "labels" else 0
 
 
+def check_fill_values(values: Mapping[Any, Any]) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Number | np.bool_):
+            raise TypeError(f"The fill value of {name!r} must be a number, not {value!r}.")
+
+
 class PadCollate:
     """A ``collate_fn`` like the default, which pads arrays and lists of numbers to the longest.
 
@@ -35,9 +41,7 @@ class PadCollate:
     def __init__(self, values: Mapping[Any, Any] | None = None, *, multiple_of: int = 1) -> None:
         if values is not None and not isinstance(values, Mapping):
             raise TypeError(f"values must map fields to fill values: {{'input_ids': {values!r}}}.")
-        for name, value in (values or {}).items():
-            if not isinstance(value, numbers.Number | np.bool_):
-                raise TypeError(f"The fill value of {name!r} must be a number, not {value!r}.")
+        check_fill_values(values or {})
         if not isinstance(multiple_of, int | np.integer) or multiple_of < 1:
             raise ValueError(f"multiple_of must be an integer from 1 up, not {multiple_of!r}.")
         self._values, self._multiple_of = dict(values or {}), int(multiple_of)
@@ -50,6 +54,8 @@ class PadCollate:
 
 
 class _PaddingCollator(Collator):
+    """Collates one batch as the default does, but for the values that have a length."""
+
     def __init__(self, values: Mapping[Any, Any], multiple_of: int) -> None:
         super().__init__()
         self._fill_values, self._multiple_of = values, multiple_of
@@ -67,7 +73,7 @@ class _PaddingCollator(Collator):
         dtype = np.result_type(like.dtype, *{array.dtype for array in deciding})
         fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
         longest = -(-max(map(len, arrays)) // self._multiple_of) * self._multiple_of
-        padded = np.full((len(arrays), longest, *like.shape[1:]), fill, _holding(fill, dtype))
+        padded = np.full((len(arrays), longest, *like.shape[1:]), fill, holding(fill, dtype))
         for row, array in enumerate(arrays):
             if not len(array):
                 continue
@@ -105,7 +111,7 @@ def _has_length(value: Any, *, nested: bool) -> bool:
     return isinstance(value, list | numbers.Number) or hasattr(value, "__array__")
 
 
-def _holding(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def holding(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return ``dtype`` if it can hold ``fill``, and a wider one if not."""
     if dtype.kind in "fc":
         return dtype

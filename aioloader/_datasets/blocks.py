@@ -58,6 +58,8 @@ class BlockOwner(Transform):
 
     token: str
     """Finds this node in a worker's copy of the tree."""
+    key: str | None = None
+    """The user's name for the maps below, if there is one."""
 
 
 class BlockRunner(Protocol):
@@ -69,6 +71,9 @@ class BlockRunner(Protocol):
 
     def reaches(self, owner: BlockOwner) -> bool:
         """Tell whether the workers have a copy of this node."""
+
+    def expect(self, samples: int) -> None:
+        """Tell the progress bar how many samples may be wanted in the end."""
 
     def count(self, wanted: int = 0, done: int = 0) -> None:
         """Add to the samples that the progress bar shows."""

@@ -1,5 +1,6 @@
 """What ``pack`` and ``mix`` return, and the compositions from which a planner makes their order."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from aioloader._collate.padding import check_fill_values
 from aioloader._datasets.maps import mapped
 from aioloader._datasets.mixing import MixNode
 from aioloader._datasets.node import Node
@@ -17,6 +19,8 @@ from aioloader._datasets.sequences import Columns
 
 @dataclass(frozen=True)
 class Packed:
+    """The composition of a packed dataset."""
+
     rows: Node
     """The packed rows, with the maps that follow."""
     pack: PackNode
@@ -25,6 +29,8 @@ class Packed:
 
 @dataclass(frozen=True)
 class Mixture:
+    """The composition of a mix."""
+
     sources: Mapping[str, "Composition"]
     weights: Mapping[str, float]
 
@@ -45,11 +51,9 @@ def _followed_by(composition: Composition, step: Callable[[Node], Node]) -> Comp
     if isinstance(composition, Mixture):
         sources = {name: _followed_by(one, step) for name, one in composition.sources.items()}
         return replace(composition, sources=sources)
-    return (
-        replace(composition, rows=step(composition.rows))
-        if isinstance(composition, Packed)
-        else step(composition)
-    )
+    if isinstance(composition, Packed):
+        return replace(composition, rows=step(composition.rows))
+    return step(composition)
 
 
 def _node_for(composition: Composition) -> Node:
@@ -70,7 +74,7 @@ class ComposedDataset:
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "ComposedDataset":
         """Apply ``fn(row, rng)``, with a generator keyed on the seed, epoch and row."""
-        step = lambda node: mapped(node, fn, random=True)  # noqa: E731
+        step = functools.partial(mapped, fn=fn, random=True)
         return ComposedDataset(_followed_by(self._composition, step))
 
     def pack(
@@ -115,12 +119,14 @@ def packed(
     split: bool,
     pad: Mapping[str, Any] | None,
 ) -> ComposedDataset:
+    """Check the arguments of ``pack``, and return its dataset."""
     if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 1:
         raise ValueError(f"pack() needs a length of 1 token or more, not {length!r}.")
     if columns is not None and (isinstance(columns, str) or not columns):
         raise TypeError(f'columns must be a list of names, such as ["input_ids"], not {columns!r}.')
     if pad is not None and not isinstance(pad, Mapping):
         raise TypeError(f'pad maps columns to fill values, as in {{"input_ids": {pad!r}}}.')
+    check_fill_values(pad or {})
     names = None if columns is None else tuple(dict.fromkeys(columns))
     options = PackOptions(int(length), Columns(names), bool(split), pad and dict(pad))
     leaves = documents.leaves() if isinstance(documents, Mixture) else [("", documents)]

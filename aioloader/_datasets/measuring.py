@@ -72,14 +72,21 @@ class MeasuringNode(BlockOwner):
     def length(self, sample: Any) -> int | FailedSample:
         how = self._length_of
         try:
-            value = sample[how] if isinstance(how, str) else how(sample)
-            is_sequence = isinstance(how, str) and getattr(value, "ndim", hasattr(value, "__len__"))
-            if (length := len(value) if is_sequence else operator.index(value)) < 0:
+            length = _length_in(sample[how]) if isinstance(how, str) else how(sample)
+            if (length := operator.index(length)) < 0:
                 raise ValueError(f"A length cannot be {length}.")
         except Exception as error:
             error.add_note(f"Raised while BucketSampler measured a sample by {how!r}.")
             return FailedSample(error)
         return length
+
+
+def _length_in(value: Any) -> Any:
+    """Return the length of a column's sequence, or else its value, which is the length."""
+    try:
+        return len(value)
+    except TypeError:
+        return value
 
 
 def _measure_block(

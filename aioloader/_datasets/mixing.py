@@ -46,8 +46,8 @@ class MixNode(Router):
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         return hold_together([self.parts[one.part].hold(one.keys) for one in self.route(keys)])
 
-    def name_of(self, key: Any) -> Any:
+    def name_of(self, key: Pick) -> Any:
         return self.names[key.part], self.parts[key.part].name_of(key.key)
 
-    def locate(self, key: Any) -> str | None:
+    def locate(self, key: Pick) -> str | None:
         return self.parts[key.part].locate(key.key)

@@ -11,7 +11,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices, ranges
 from aioloader._base.gather import gather_ranges
 from aioloader._base.tasks import hold_together
-from aioloader._collate.padding import fill_value
+from aioloader._collate.padding import fill_value, holding
 from aioloader._datasets import sequences
 from aioloader._datasets.blocks import Reading, grouped
 from aioloader._datasets.context import SampleContext, source_salt
@@ -25,6 +25,8 @@ _INT64 = np.dtype(np.int64)
 
 @dataclass(frozen=True)
 class PackOptions:
+    """The arguments of ``pack``."""
+
     length: int
     columns: Columns
     split: bool
@@ -58,10 +60,10 @@ class PackNode(Node):
     def is_sized(self) -> bool:
         return False
 
-    def name_of(self, key: Any) -> Any:
+    def name_of(self, key: PackedRowKey) -> Any:
         return key.number
 
-    def locate(self, key: Any) -> str | None:
+    def locate(self, key: PackedRowKey) -> str | None:
         part, _, first = np.frombuffer(key.pieces, np.int64)[:3].tolist()
         return f"a packed row that starts with {self.describe(part, first)}"
 
@@ -103,9 +105,9 @@ class PackNode(Node):
 
         batch = {}
         for name, cuts in self._cuts(table, rows[0].reading).items():
-            dtype, fill = np.result_type(*(one.dtype for one in cuts)), self._fill(name)
-            shape = cuts[0].tokens.shape[1:]
-            batch[name] = new_column(_INT64 if dtype.kind in "iu" else dtype, shape, fill)
+            dtypes = {_INT64 if one.dtype.kind in "iu" else one.dtype for one in cuts}
+            shape, fill = cuts[0].tokens.shape[1:], fill_value(name, self.options.pad)
+            batch[name] = new_column(holding(fill, np.result_type(*dtypes)), shape, fill)
             flat = batch[name].reshape(-1, *shape)
             flat[places] = _in_order(cuts, sizes)
             if name == "labels":  # Nothing before it in the row may predict a piece's first token.
@@ -117,9 +119,6 @@ class PackNode(Node):
             batch[name] = new_column(_INT64, (), 0)
             batch[name].reshape(-1)[places] = values
         return batch
-
-    def _fill(self, name: str) -> Any:
-        return fill_value(name, self.options.pad)
 
     def _groups(
         self, table: Indices, reading: Reading

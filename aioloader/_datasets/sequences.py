@@ -19,7 +19,7 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import hold_together, task_group
 from aioloader._datasets.adapters import user_objects
-from aioloader._datasets.blocks import Measured, Reading, Skipped
+from aioloader._datasets.blocks import BlockRunner, Measured, Reading, Skipped
 from aioloader._datasets.caching.block import BARE, Column, SampleBlock
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.keys import as_indices
@@ -127,7 +127,7 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
 async def _measure_block(
     node: CacheNode, block: int, columns: Columns, reading: Reading
 ) -> Measured:
-    runner = io_context().blocks
+    runner: BlockRunner | None = io_context().blocks
     for strict in (False, True):
         work = functools.partial(_measure_entry, block, columns, reading, strict)
         if runner is not None and not runner.local and not node.traits.is_async:
@@ -136,7 +136,7 @@ async def _measure_block(
             async with node.hold_block(block, reading, strict=strict):
                 measured = await to_thread.run_sync(work, node, None, abandon_on_cancel=True)
         if measured is not None:
-            return measured  # type: ignore[no-any-return]
+            return measured
     raise AssertionError("A strict entry has only failures that its reading skips.")
 
 
@@ -155,11 +155,13 @@ def _measure_entry(
 
 
 def _suits(block: SampleBlock, reading: Reading) -> bool:
-    failures: Any = block.header.failures.values()
+    """Tell whether this reading may skip every failure that a block records."""
+    failures = block.header.failures.values()
     return all(reading.tolerance != "none" and one.repeatable for one in failures)
 
 
 def _lengths_in(block: SampleBlock, columns: Columns) -> Measured:
+    """Return each sample's length, or -1 and the reason if it cannot be packed."""
     absent = np.full(block.header.rows, -1, np.int64)
     found: dict[str, Indices] = {}
     for column in block.header.columns:
@@ -194,6 +196,7 @@ def _why(sizes: dict[str, int], columns: Columns) -> str:
 def hold_pieces(
     node: Node, pieces: Pieces, reading: Reading
 ) -> AbstractAsyncContextManager[object]:
+    """Keep local, until exit, all that ``cut`` reads for these pieces."""
     holds: list[AbstractAsyncContextManager[object]] = []
     for leaf, places, own in _leaves(node, pieces.keys):
         if isinstance(leaf, CacheNode):

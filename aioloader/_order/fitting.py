@@ -17,6 +17,8 @@ _GROUP_BUCKETS = 128
 
 
 class Fitting(Protocol):
+    """A rule that divides samples into groups, and places each group's samples into rows."""
+
     @property
     def length(self) -> int:
         """The most tokens that one sample may have."""

@@ -112,12 +112,12 @@ class State:
             return f"with seed={self.seed}, but this loader has seed={other.seed}"
         if self.rows != other.rows and None not in (self.rows, other.rows):
             return f"on {self.rows} rows, but this dataset has {other.rows} rows"
+        if self.grouping != other.grouping:
+            saved, ours = (state.grouping or "plain batches" for state in (self, other))
+            return f"with {saved}, but this loader has {ours}"
         if self.order != other.order and not {self.order, other.order} <= _MODES:
             saved, ours = _in_words(self.order), _in_words(other.order)
             ours = "one with other arguments" if saved == ours else ours
-            return f"with {saved}, but this loader has {ours}"
-        if self.grouping != other.grouping:
-            saved, ours = (state.grouping or "plain batches" for state in (self, other))
             return f"with {saved}, but this loader has {ours}"
         if self.order == "stream" and self.fingerprint != other.fingerprint:
             saved, ours = (state.fingerprint or "an iterable" for state in (self, other))

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from aioloader._base.arrays import Indices
 from aioloader._base.bars import progress_bar
 from aioloader._base.context import io_context
@@ -41,18 +43,14 @@ class BlockJobs:
         self, root: Node, backend: Backend, dispatcher: Dispatcher, settings: Settings, epoch: int
     ) -> None:
         self.local, self.workers = not backend.elsewhere, backend.size
-        self._root, self._dispatcher, self._settings, self._epoch = (
-            root,
-            dispatcher,
-            settings,
-            epoch,
-        )
+        self._root, self._dispatcher = root, dispatcher
+        self._settings, self._epoch = settings, epoch
         # Each block that waits for a worker keeps its stored bytes pinned.
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(2 * backend.size + 2)
         )
         self._queue, self._finished = asyncio.Lock(), Notifier()
-        self._running = self._wanted = self._done = 0
+        self._running = self._expected = self._wanted = self._done = 0
 
     @functools.cached_property
     def _tokens(self) -> set[str]:
@@ -60,6 +58,9 @@ class BlockJobs:
 
     def reaches(self, owner: BlockOwner) -> bool:
         return owner.token in self._tokens
+
+    def expect(self, samples: int) -> None:
+        self._expected = samples
 
     def count(self, wanted: int = 0, done: int = 0) -> None:
         self._wanted += wanted
@@ -106,12 +107,13 @@ class BlockJobs:
         with contextlib.ExitStack() as stack:
             bar = None
             while not (output.taken or output.ready):
+                total = max(self._wanted, self._expected)
                 if bar is None and self._wanted and sys.stderr:
                     options = {"desc": "Preparing", "unit": " samples", "mininterval": 0}
-                    bar = progress_bar(total=self._wanted, initial=self._done, **options)
+                    bar = progress_bar(total=total, initial=self._done, **options)
                     stack.enter_context(bar)
                 if bar is not None:
-                    bar.total = self._wanted
+                    bar.total = total
                     bar.update(self._done - bar.n)
                 await asyncio.sleep(0.2 if bar is None else pause)
 
@@ -138,8 +140,19 @@ def _work_on_block(
     task: Task,
     progress: Progress,
 ) -> T:
+    """Do a block's job, in a worker."""
     owner = next(one for one in root.walk() if isinstance(one, BlockOwner) and one.token == token)
     lost = {at: Skipped(reason, repeatable=False) for at, reason in (task.omit or {}).items()}
-    options = {"prefetched": task.prefetched, "known": {**known, **lost}}
-    read: Any = functools.partial(read_block, owner.inner, task.keys, reading, progress)  # type: ignore[arg-type]
-    return work(owner, functools.partial(read, **options, one_by_one=task.one_by_one))
+
+    def read() -> list[Any]:
+        return read_block(
+            owner.inner,
+            np.asarray(task.keys),
+            reading,
+            progress,
+            prefetched=task.prefetched,
+            known={**known, **lost},
+            one_by_one=task.one_by_one,
+        )
+
+    return work(owner, read)

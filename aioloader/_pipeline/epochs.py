@@ -86,10 +86,11 @@ class EpochTracker:
         chosen = self._chosen_epoch is not None
         if current is None or (chosen and current.output.taken == self._taken_when_chosen):
             return self.next_state()
+        if (state := current.state()) is not None:
+            return state
+        start = self._planner.start(current.start.epoch)
         # An iterable has been read ahead by now, so its own state is no longer that of the start.
-        return current.state() or dataclasses.replace(
-            self._planner.start(current.start.epoch), source=None
-        )
+        return start if self._planner.endless else dataclasses.replace(start, source=None)
 
     def _next_epoch(self) -> int:
         if self._chosen_epoch is not None:

@@ -134,6 +134,13 @@ def test_a_second_epoch_and_indexing_compute_nothing_again(corpus, tmp_path):
     assert tokenize.calls() == ROWS
 
 
+def test_forked_workers_share_the_temporary_cache(corpus, tmp_path):
+    tokenize = Tokenize(tmp_path)
+    with local(corpus().map(tokenize).pack(64), 4, num_workers=2, start_method="fork") as loader:
+        assert len(list(loader)) == len(list(loader))
+    assert tokenize.calls() == ROWS
+
+
 def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
     tokenize, steps = Tokenize(tmp_path), {}
 

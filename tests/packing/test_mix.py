@@ -53,6 +53,15 @@ def test_a_new_pass_goes_on_and_set_epoch_does_not_move_it():
     assert passes == whole
 
 
+def test_a_state_from_before_the_first_batch_loads():
+    with local(data := al.mix(SOURCES, WEIGHTS).map(lambda row: 1 / 0), 2) as loader:
+        with pytest.raises(ZeroDivisionError):
+            first(loader, 1)
+        state = saved(loader)
+    assert state == saved(local(data, 2))
+    local(data, 2).load_state_dict(state)
+
+
 def test_no_rank_is_stuck_with_one_source():
     with local(al.mix(SOURCES, {"a": 1, "b": 1}), 1, rank=0, world_size=2) as loader:
         assert min(Counter(row < 100 for row in first(loader, 60)).values()) in range(15, 31)
@@ -115,7 +124,7 @@ def test_packing_a_mix_warns_and_whole_samples_fix_the_mixture():
         (lambda: len(local(al.mix(SOURCES, WEIGHTS))), "endless"),
         (lambda: local(al.mix(SOURCES, WEIGHTS)).count_steps(), "endless"),
         (lambda: local(al.mix(SOURCES, WEIGHTS), in_order=False), "in_order"),
-        (lambda: job(al.mix({"a": []}, {"a": 1}), 1), "'a' is empty"),
+        (lambda: job(al.mix({"a": [], "b": [1]}, {"a": 1e-9, "b": 1}), 1), "'a' is empty"),
         (lambda: job(al.mix({"a": documents([0]).pack(4)}, {"a": 1}), 1), "'a' is empty"),
         (lambda: job(packed_mix({"a": documents([0])}, {"a": 1}, 4), 1), "'a' is empty"),
     ],

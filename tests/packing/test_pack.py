@@ -139,6 +139,44 @@ def test_len_is_refused_and_count_steps_measures_the_coming_epoch():
     assert local(range(5), 2).count_steps() == 3
 
 
+def test_after_a_finished_state_count_steps_measures_the_next_epoch():
+    data = documents(LENGTHS).random_map(lambda ids, rng: ids[: rng.integers(40)]).pack(2)
+    first, state = job(data, 2)
+    with local(data, 2) as loader:
+        loader.load_state_dict(state)
+        assert loader.count_steps() == len(list(loader)) != len(first)
+
+
+def test_an_empty_sample_needs_no_column_and_integers_of_any_type_are_int64():
+    samples = [{}, [], {"ids": np.array([1], "u8")}, np.array([]), {"ids": [2]}]
+    with local(indexed(samples).pack(3, columns=["ids"])) as loader:
+        (batch,) = loader
+    assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[1, 2, 0]], np.int64)
+
+
+def test_a_column_is_widened_to_hold_its_fill_value():
+    assert whole(indexed([{"labels": [np.True_] * 2}]).pack(3))["labels"] == [[-100, 1, -100]]
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_skips_are_on_record_when_they_leave_no_row(split):
+    with local(indexed(["not", "tokens"]).pack(4, split=split), on_error="skip") as loader:
+        assert not list(loader)
+        assert loader.stats().skipped == [0, 1]
+
+
+def test_a_dataset_that_grows_after_it_was_packed_is_refused():
+    class Growing(list, al.Dataset):
+        pass
+
+    samples = Growing([[1]])
+    data = samples.pack(4)
+    assert job(data, 1)[0] == [[(1,)]]
+    samples.append([2])
+    with pytest.raises(al.DataError, match="has 2 samples, but had 1"):
+        job(data, 1)
+
+
 def test_a_short_rank_repeats_a_row_and_counts_it():
     with local(documents([12]).pack(4), 1, rank=1, world_size=2) as loader:
         assert list(map(rows_of, loader)) == [[(5, 6, 7, 8)], [(9, 10, 11, 12)]]
@@ -192,9 +230,14 @@ def test_samples_with_other_columns_are_refused():
         whole(data)
 
 
-def test_ranks_with_no_shared_cache_are_warned():
-    with pytest.warns(UserWarning, match="Every rank runs the maps"):
-        local(documents([1]).map(list).pack(4), world_size=2)
+def test_ranks_are_warned_once_if_any_source_has_no_shared_cache(tmp_path):
+    alone = documents([1]).map(list)
+    shared = alone.cache(tmp_path, key="v1").map(list).pack(4)
+    local(shared, world_size=2)
+    sources = {"a": shared, "b": alone.pack(4), "c": alone.cache().pack(4)}
+    with pytest.warns(UserWarning, match="Every rank runs the maps") as caught:
+        al.DataLoader(al.mix(sources, dict.fromkeys(sources, 1)), world_size=2)
+    assert [one.filename for one in caught] == [__file__]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +246,7 @@ def test_ranks_with_no_shared_cache_are_warned():
         (lambda data: data.pack(0), "length"),
         (lambda data: data.pack(4, columns="input_ids"), "list of names"),
         (lambda data: data.pack(4, pad=0), "pad maps"),
+        (lambda data: data.pack(4, pad={"input_ids": "<pad>"}), "must be a number"),
         (lambda data: data.pack(4)[0], "no index"),
         (lambda data: data.pack(4).pack(4), "packed already"),
         (lambda data: local(data.pack(4), shard_by="block"), "by row"),

@@ -31,17 +31,22 @@ _NARROW = [np.iinfo(kind) for kind in ("u1", "i1", "u2", "i2", "u4", "i4")]
 
 
 class Column(msgspec.Struct, array_like=True):
+    """Describes the values of one name, type and shape. Places count from the header's end."""
+
     name: str
     dtype: str
     """The values' own type. A column of empty values has none."""
     shape: tuple[int, ...]
     """The shape of one token."""
     stored: str
+    """The type in which they are stored, which may be narrower."""
     table_at: int
     values_at: int
 
 
 class Header(msgspec.Struct, array_like=True):
+    """Says where a block's columns and records are, and which samples failed."""
+
     rows: int
     columns: list[Column]
     failures: dict[int, Skipped]
@@ -80,7 +85,8 @@ class BlockWriter:
 
     def _field(self, name: Any, value: Any) -> Any:
         """Put a value into its column if it has one, and return what the record says of it."""
-        wanted = isinstance(name, str) and (not self._keeps or self._keeps(name))
+        # An empty sample is stored as an empty bare one, whichever columns are kept.
+        wanted = isinstance(name, str) and (not self._keeps or name == BARE or self._keeps(name))
         if not wanted or (numbers := values.as_numbers(value)) is None:
             return self._encode(value)
         array, tag = numbers

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aioloader._base.fingerprint import fingerprint, identity, keep_identity
+from aioloader._datasets.blocks import BlockOwner
 from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.node import Node
 from aioloader._datasets.routing import SubsetNode
 from aioloader._datasets.sources import SourceNode
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import identity_of
+from aioloader._storage.protocol import File
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ def _data_identity(node: Node, *, has_key: bool) -> Any | None:
     if None in parts:
         return None
     if isinstance(node, SourceNode) and node.call is not None:
-        files = [identity_of(file) for file in node.source.files]
+        files = list(map(_file_identity, node.source.files))
         return node.call.name, sorted(node.call.arguments.items()), files
     if isinstance(node, SubsetNode):
         keys = repr(node.keys).encode() if isinstance(node.keys, list) else node.keys.tobytes()
@@ -66,9 +68,16 @@ def _data_identity(node: Node, *, has_key: bool) -> Any | None:
     return parts[0] if len(parts) == 1 else parts
 
 
+def _file_identity(file: File) -> list[str]:
+    """Identify a file, whichever link or relative path a run reaches it by."""
+    return identity_of(file) if file.remote else [os.path.realpath(file.name), file.version]
+
+
 def _functions(node: Node) -> tuple[Any, ...]:
+    """Return the maps in a tree and the keys of its caches, nested as the tree is."""
     own = (type(node).__name__, node.fn) if isinstance(node, MapNode | MapManyNode) else ()
-    return (*own, getattr(node, "key", None), *map(_functions, node.parts))
+    key = node.key if isinstance(node, BlockOwner) else None
+    return (*own, key, *map(_functions, node.parts))
 
 
 def _warn(what: str) -> None:

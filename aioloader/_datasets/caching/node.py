@@ -106,10 +106,16 @@ class CacheNode(BlockOwner):
         return self._layout.rows
 
     def layout(self) -> Layout:
+        if (rows := len(self.inner)) != self._layout.rows:
+            raise DataError(
+                f"The dataset has {rows} samples, but had {self._layout.rows} when cache() or "
+                "pack() first read it. Call that again whenever the samples change."
+            )
         return self._layout
 
     async def _open(self) -> None:
         await self.inner.open()
+        await to_thread.run_sync(self.cache._settle)  # Forked workers must agree on the folder.
         layout = await to_thread.run_sync(self.inner.layout)
         if not layout.block_bytes and len(layout.file_rows) == 1:
             blocks = Layout.uniform(layout.rows, UNSTORED_BLOCK_ROWS).block_rows
@@ -133,7 +139,7 @@ class CacheNode(BlockOwner):
             read = functools.partial(read_block, self.inner, keys, reading)
         identify = functools.partial(naming.identify, self.inner, self.key, read)
         names, samples = await runner.run_on_thread(identify)
-        checked = [(key, one) for key, one in zip(keys, samples, strict=True)]
+        checked = zip(keys, samples, strict=True)
         stored = [self._encoded(key, one) for key, one in checked if not isinstance(one, Skipped)]
         self.row_bytes = [len(one) for one in stored]
         hasher = hashlib.sha256(repr(names).encode() + self.blocks.edges.tobytes())

@@ -16,6 +16,7 @@ from aioloader._base.arrays import Array
 LIST, TUPLE, DICT, ARRAY, SCALAR, TENSOR, INTEGER, COMPLEX, BYTEARRAY, COLUMN = range(10)
 
 _THEMSELVES = frozenset({type(None), bool, float, str, bytes})
+_NUMBERS = (int, float, np.number, np.bool_)
 _EXACT_LISTS = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
@@ -28,10 +29,11 @@ class Numbers(NamedTuple):
 
 
 def as_numbers(value: Any) -> Numbers | None:
+    """Return a value as a column would keep it, or ``None`` if it does not belong in one."""
     if type(value) in (list, tuple):
         kinds = set(map(type, value))
         exact = _EXACT_LISTS.get(next(iter(kinds))) if len(kinds) == 1 else None
-        if not exact and not all(issubclass(kind, int | float | np.number) for kind in kinds):
+        if not exact and not all(issubclass(kind, _NUMBERS) for kind in kinds):
             return None
         try:
             array = np.array(value, exact)
@@ -48,6 +50,7 @@ def as_numbers(value: Any) -> Numbers | None:
 
 
 def encode(value: Any) -> Any:
+    """Return plain data for a value, or raise ``TypeError`` if it cannot be stored."""
     kind = type(value)
     if kind in _THEMSELVES:
         return value

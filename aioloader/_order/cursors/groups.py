@@ -1,7 +1,6 @@
 """The cursor that forms rows or buckets of whole samples, from one group of samples at a time."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,14 @@ from aioloader._base.arrays import Indices
 from aioloader._order.cursors.mixture import MixWalk
 from aioloader._order.cursors.runs import KEY, LENGTH, RowContent, Run, Spawn, new_table
 from aioloader._order.cursors.source import SourceWalk
-from aioloader._order.cursors.states import CursorState, GroupState, SourceState, changed
+from aioloader._order.cursors.states import (
+    CursorState,
+    DocumentsState,
+    GroupState,
+    MixState,
+    SourceState,
+    changed,
+)
 from aioloader._order.fitting import Fitting
 from aioloader._order.permutation import derive_seed, digest
 
@@ -19,6 +25,8 @@ _FIRST_DOCUMENTS = 1100
 
 @dataclass
 class GroupWalk:
+    """The ``Walk`` of ``pack(split=False)`` and of a ``BucketSampler``."""
+
     name: str
     part: int
     fitting: Fitting
@@ -32,9 +40,8 @@ class GroupWalk:
         length = self.fitting.length
         if not isinstance(saved, GroupState) or saved.length != length:
             raise changed(f"The state was not saved with pack({length}, split=False)", self.name)
-        if _mixture(documents := self.documents.accept(saved.documents)) != _mixture(
-            saved.documents
-        ):
+        documents = self.documents.accept(saved.documents)
+        if _mixture(documents) != _mixture(saved.documents):
             what = "The mixture differs, and under pack(split=False) it cannot change on resume"
             raise changed(what, self.name)
         return GroupState(length, documents, saved.row, saved.taken, saved.lengths)
@@ -44,8 +51,12 @@ class GroupWalk:
 
 
 def _mixture(state: CursorState) -> object:
-    weights: Mapping[str, float] = getattr(state, "weights", {})
-    return [(name, weight, _mixture(state.sources[name])) for name, weight in weights.items()]  # type: ignore[union-attr]
+    """Return the weights in a state, those of nested mixes included, or ``None`` for no mix."""
+    if not isinstance(state, MixState):
+        return None
+    return state.weights, [
+        _mixture(state.sources[name]) for name in sorted(state.weights.keys() & state.sources)
+    ]
 
 
 class GroupCursor:
@@ -54,8 +65,8 @@ class GroupCursor:
     def __init__(self, walk: GroupWalk, state: GroupState, spawn: Spawn) -> None:
         self._walk, self._row = walk, state.row
         self._documents = walk.documents.cursor(state.documents, spawn)
-        self._epoch = getattr(state.documents, "epoch", 0)
-        self._buffer = Run.empty(state.documents)
+        self._epoch = state.documents.epoch
+        self._buffer: Run[DocumentsState] = Run.empty(state.documents)
         self._resumed: GroupState | None = state
         self._group: _Group | None = None
 
@@ -64,8 +75,8 @@ class GroupCursor:
         group = self._group
         return group is not None and group.following is not None and self._row == group.stop
 
-    async def take(self, count: int) -> Run:
-        runs: list[Run] = []
+    async def take(self, count: int) -> Run[GroupState]:
+        runs = []
         while count and not self.ended:
             if self._group is None or self._row == self._group.stop:
                 self._group = await self._next_group()
@@ -90,7 +101,7 @@ class GroupCursor:
         resumed, self._resumed = self._resumed, None
         first = self._row - (resumed.taken if resumed else 0)
         rows = fitting.fit(samples[:, LENGTH], derive_seed(self._walk.seed, self._epoch, first))
-        state = GroupState(fitting.length, start, first, 0, digest(samples[:, LENGTH]))  # type: ignore[arg-type]
+        state = GroupState(fitting.length, start, first, 0, digest(samples[:, LENGTH]))
         if (
             resumed
             and resumed.taken
@@ -104,6 +115,8 @@ class GroupCursor:
 
 @dataclass
 class _Group:
+    """The rows that one group of samples was fitted into."""
+
     samples: Indices
     rows: list[list[int]]
     """The places of each row's samples."""

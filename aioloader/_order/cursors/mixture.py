@@ -42,6 +42,8 @@ def pick_sources(shares: Sequence[float], counts: Sequence[int], rows: int) -> I
 
 @dataclass
 class MixWalk:
+    """The ``Walk`` of a mix."""
+
     name: str
     sources: Mapping[str, Walk]
     weights: Mapping[str, float]
@@ -80,6 +82,8 @@ class MixWalk:
 
 
 class MixCursor:
+    """Takes from all sources at once, so that they are measured side by side."""
+
     ended = False
 
     def __init__(self, walk: MixWalk, state: MixState, spawn: Spawn) -> None:
@@ -88,11 +92,11 @@ class MixCursor:
             _Repeating(walk.sources[name], state.sources[name], spawn) for name in self._shares
         ]
 
-    async def take(self, count: int) -> Run:
+    async def take(self, count: int) -> Run[MixState]:
         before, names = self._state, list(self._shares)
         picks = pick_sources([*self._shares.values()], [before.counts[n] for n in names], count)
         table, rows = new_table(count), np.full(count, None, object)
-        runs: dict[int, Run] = {}
+        runs: dict[int, Run[CursorState]] = {}
 
         async def take_from(source: int, places: Indices) -> None:
             run = runs[source] = await self._sources[source].take(len(places))
@@ -107,7 +111,11 @@ class MixCursor:
 
 
 def _state_after(
-    before: MixState, names: list[str], picks: Indices, runs: Mapping[int, Run], taken: int
+    before: MixState,
+    names: list[str],
+    picks: Indices,
+    runs: Mapping[int, Run[CursorState]],
+    taken: int,
 ) -> MixState:
     counts, sources = dict(before.counts), dict(before.sources)
     for source, count in enumerate(np.bincount(picks[:taken]).tolist()):
@@ -125,7 +133,7 @@ class _Repeating:
         self._cursor: Cursor | None = None
         self._barren_epochs = 0
 
-    async def take(self, count: int) -> Run:
+    async def take(self, count: int) -> Run[CursorState]:
         runs = []
         while count:
             cursor = self._cursor = self._cursor or self._walk.cursor(self._state, self._spawn)
@@ -140,8 +148,11 @@ class _Repeating:
                 # The epoch that had the last token counts too, and a resumed one may have none.
                 self._barren_epochs += 1
                 if self._barren_epochs > 3:
-                    raise ValueError(
-                        f"The source {self._walk.name!r} is empty: a whole epoch of it gave "
-                        "nothing. Leave it out of the mix, or give it a weight of 0."
-                    )
+                    raise empty_source(self._walk.name, "all its samples are empty or skipped")
         return Run.joined(runs)
+
+
+def empty_source(name: str, why: str) -> ValueError:
+    return ValueError(
+        f"The source {name!r} is empty: {why}. Leave it out of the mix, or give it a weight of 0."
+    )

@@ -3,12 +3,15 @@
 import bisect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices
 from aioloader._order.cursors.states import CursorState
+
+S = TypeVar("S", bound=CursorState)
+S_co = TypeVar("S_co", bound=CursorState, covariant=True)
 
 PART, EPOCH, KEY, LENGTH, START = range(5)
 """The columns of a run's table.
@@ -19,6 +22,8 @@ sample, ``LENGTH`` is -1 if it is skipped, and ``START`` is its first token that
 
 
 class RowContent(NamedTuple):
+    """What one packed row or bucket holds."""
+
     pieces: Indices
     """For each piece, the columns of a run's table and then the token at which it stops."""
     skipped: Indices
@@ -31,50 +36,51 @@ class RowContents(Protocol):
     def contents(self, numbers: Indices) -> list[RowContent]: ...
 
 
-class _Mark(NamedTuple):
+class _Mark(NamedTuple, Generic[S_co]):
+    """Where a stretch of a run starts, and its state as a function of how many of it are taken."""
+
     first: int
-    state_after: Callable[[int], CursorState]
+    state_after: Callable[[int], S_co]
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Generic[S_co]):
     """Some samples or rows that follow each other in an order."""
 
     table: Indices
     rows: Array
     """For each entry, the ``RowContents`` that has its content, or ``None`` for a sample."""
-    marks: Sequence[_Mark]
-    """Where each stretch starts, with its state as a function of how many of it are taken."""
+    marks: Sequence[_Mark[S_co]]
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, table: Indices, state_after: Callable[[int], CursorState], rows: Any = None
-    ) -> "Run":
+        table: Indices, state_after: Callable[[int], S], rows: RowContents | Array | None = None
+    ) -> "Run[S]":
         owners = rows if isinstance(rows, np.ndarray) else np.full(len(table), rows, object)
-        return cls(table, owners, [_Mark(0, state_after)])
+        return Run(table, owners, [_Mark(0, state_after)])
 
-    @classmethod
-    def empty(cls, state: CursorState) -> "Run":
-        return cls.of(new_table(0), lambda _: state)
+    @staticmethod
+    def empty(state: S) -> "Run[S]":
+        return Run.of(new_table(0), lambda _: state)
 
-    @classmethod
-    def joined(cls, runs: Sequence["Run"]) -> "Run":
+    @staticmethod
+    def joined(runs: Sequence["Run[S]"]) -> "Run[S]":
         marks, first = list(runs[0].marks), len(runs[0])
         for run in filter(len, runs[1:]):
             marks += [_Mark(first + max(mark.first, 0), _shifted(mark)) for mark in run.marks]
             first += len(run)
         tables, rows = [run.table for run in runs], [run.rows for run in runs]
-        return cls(np.concatenate(tables), np.concatenate(rows), marks)
+        return Run(np.concatenate(tables), np.concatenate(rows), marks)
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def state(self, taken: int) -> CursorState:
+    def state(self, taken: int) -> S_co:
         """Return the cursor's state once this many entries are taken."""
         mark = self.marks[self._mark_of(taken)]
         return mark.state_after(taken - mark.first)
 
-    def after(self, taken: int) -> "Run":
+    def after(self, taken: int) -> "Run[S_co]":
         """Return the rest of the run."""
         kept = self.marks[self._mark_of(taken) :]
         marks = [mark._replace(first=mark.first - taken) for mark in kept]
@@ -84,7 +90,7 @@ class Run:
         return max(0, bisect.bisect_left(self.marks, taken, key=lambda mark: mark.first) - 1)
 
 
-def _shifted(mark: _Mark) -> Callable[[int], CursorState]:
+def _shifted(mark: _Mark[S]) -> Callable[[int], S]:
     return mark.state_after if mark.first >= 0 else lambda n: mark.state_after(n - mark.first)
 
 
@@ -101,11 +107,13 @@ class Cursor(Protocol):
     def ended(self) -> bool:
         """Whether the last ``take`` reached the epoch's end."""
 
-    async def take(self, count: int) -> Run:
+    async def take(self, count: int) -> Run[CursorState]:
         """Return the next ``count`` entries, or fewer at the end of the epoch."""
 
 
 class Spawn(Protocol):
+    """Lets a cursor measure samples ahead of need, in a task that ends with the pass."""
+
     def __call__(self, work: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
         """Start work in the background, and return a function that waits for its result."""
 
@@ -123,4 +131,5 @@ class Walk(Protocol):
     def accept(self, saved: CursorState) -> CursorState:
         """Return the state to go on from once this one is loaded, or raise ``StateError``."""
 
-    def cursor(self, state: Any, spawn: Spawn) -> Cursor: ...
+    def cursor(self, state: Any, spawn: Spawn) -> Cursor:
+        """Return a cursor that goes on from a state which ``start`` or ``accept`` returned."""

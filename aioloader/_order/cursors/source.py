@@ -51,6 +51,7 @@ class SourceWalk:
         return saved
 
     def full(self, saved: SourceState) -> State:
+        """Return the loader's state that stands for this place in the source."""
         return replace(self.first, **msgspec.structs.asdict(saved))
 
     def following(self, saved: Any) -> SourceState:
@@ -80,7 +81,7 @@ class SourceCursor:
     def ended(self) -> bool:
         return self._position >= self._order.size
 
-    async def take(self, count: int) -> Run:
+    async def take(self, count: int) -> Run[SourceState]:
         first, tables = self._position, [new_table(0)]
         while self._position < first + count and not self.ended:
             if self._used == len(self._chunk):

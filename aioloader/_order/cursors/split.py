@@ -18,14 +18,23 @@ from aioloader._order.cursors.runs import (
     new_table,
 )
 from aioloader._order.cursors.source import SourceWalk
-from aioloader._order.cursors.states import CursorState, Document, SplitState, changed
+from aioloader._order.cursors.states import (
+    CursorState,
+    Document,
+    DocumentsState,
+    SplitState,
+    changed,
+)
 
 _REMEMBERED = 3
+"""How many finished samples a state keeps the lengths of."""
 _FIRST_DOCUMENTS = 16
 
 
 @dataclass
 class SplitWalk:
+    """The ``Walk`` of ``pack(split=True)``."""
+
     name: str
     part: int
     length: int
@@ -65,15 +74,17 @@ class SplitCursor:
     def __init__(self, walk: SplitWalk, state: SplitState, spawn: Spawn) -> None:
         self._walk, self._row = walk, state.row
         self._documents = walk.documents.cursor(state.documents, spawn)
-        self._epoch = getattr(state.documents, "epoch", 0)
-        self._buffer = Run.of(walk.table_of(state.begun), lambda _: state.documents)
+        self._epoch = state.documents.epoch
+        self._buffer: Run[DocumentsState] = Run.of(
+            walk.table_of(state.begun), lambda _: state.documents
+        )
         self._begun = len(self._buffer)
         self._finished = walk.table_of(state.finished)
         self._set_aside = tuple(one for one in state.begun if one[0] not in walk.sources)
         self._checked = False
         self.ended = False
 
-    async def take(self, count: int) -> Run:
+    async def take(self, count: int) -> Run[SplitState]:
         if not self._checked:
             await self._check_lengths(np.concatenate([self._finished, self._buffer.table]))
         await self._fill(count * self._walk.length)
@@ -124,12 +135,13 @@ class _SplitRows:
     """The rows that one buffer gives, from row ``first`` of the epoch on."""
 
     walk: SplitWalk
-    buffer: Run
+    buffer: Run[DocumentsState]
     first: int
     begun: int
     """How many of the buffer's first samples came from a state, and not from the cursor below."""
     finished: Indices
     set_aside: tuple[Document, ...]
+    """The begun samples of sources that the mix no longer has, kept for their return."""
 
     def __post_init__(self) -> None:
         self._sizes = _sizes(self.buffer.table)
@@ -154,7 +166,7 @@ class _SplitRows:
         begun[0, START] += used
         return SplitState(
             walk.length,
-            self.buffer.state(stop),  # type: ignore[arg-type]
+            self.buffer.state(stop),
             self.first + rows,
             walk.documents_of(begun) + self.set_aside,
             walk.documents_of(finished),

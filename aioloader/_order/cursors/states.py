@@ -10,10 +10,10 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
 class _Saved(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
-    pass
+    """A state whose JSON names its class under ``kind``."""
 
 
-class SourceState(_Saved, tag="source"):
+class SourceState(_Saved, frozen=True, tag="source"):
     """A place in one source's order. The fields mean what they do in ``State``."""
 
     order: str
@@ -29,7 +29,7 @@ Document: TypeAlias = tuple[str, Count, Count, Count, Count]
 """A source's name and epoch, a sample's key and length, and how many of its tokens are used up."""
 
 
-class SplitState(_Saved, tag="split"):
+class SplitState(_Saved, frozen=True, tag="split"):
     """A place among rows that are cut from joined samples."""
 
     length: Count
@@ -41,7 +41,7 @@ class SplitState(_Saved, tag="split"):
     """The last few samples before those, whose lengths show whether the maps have changed."""
 
 
-class GroupState(_Saved, tag="groups"):
+class GroupState(_Saved, frozen=True, tag="groups"):
     """A place among rows or buckets of whole samples, which are formed a group at a time."""
 
     length: Count
@@ -54,15 +54,25 @@ class GroupState(_Saved, tag="groups"):
     """A digest of the lengths in the group."""
 
 
-class MixState(_Saved, tag="mix"):
+class MixState(_Saved, frozen=True, tag="mix"):
+    """A place in a mix."""
+
     weights: dict[str, float]
+    """The share of each source that has one."""
     counts: dict[str, Count]
     """The rows that each source has given since the weights last changed."""
     sources: "dict[str, SourceState | SplitState | GroupState | MixState]"
     """The places of all sources, those that a mix no longer has included."""
 
+    @property
+    def epoch(self) -> int:
+        """Always 0, since a mix is one endless epoch."""
+        return 0
+
 
 CursorState: TypeAlias = SourceState | SplitState | GroupState | MixState
+DocumentsState: TypeAlias = SourceState | MixState
+"""The state of the samples under a pack or a ``BucketSampler``."""
 
 
 def to_plain(state: CursorState) -> Any:
@@ -71,8 +81,9 @@ def to_plain(state: CursorState) -> Any:
 
 
 def from_plain(saved: Any) -> CursorState:
+    """Return the state that ``to_plain`` was given, or raise ``StateError``."""
     try:
-        state: CursorState = msgspec.convert(saved, CursorState)  # type: ignore[arg-type]
+        state: CursorState = msgspec.convert(saved, CursorState)
     except msgspec.ValidationError as error:
         raise StateError(f"The state is damaged: {error}. Load an earlier one.") from None
     return state

@@ -55,7 +55,7 @@ class Planner(Protocol):
     def endless(self) -> bool:
         """Whether there are no epochs, and each pass goes on where the last one stopped."""
 
-    def counter(self) -> "Planner | None":
+    def counter(self) -> "StepCounter | None":
         """Return a planner whose pass counts an epoch's steps, or ``None`` if ``length`` does."""
 
     def length(self) -> int:
@@ -80,6 +80,12 @@ class Planner(Protocol):
         self, state: State | None, epoch: int, stats: StatsCollector
     ) -> AbstractAsyncContextManager[Plan]:
         """Plan from ``state`` on, or else from the start of ``epoch``."""
+
+
+class StepCounter(Planner, Protocol):
+    """A planner whose pass has no batches, and only counts them."""
+
+    steps_counted: int
 
 
 def lookahead_for(node: Node, settings: Settings, layout: Layout | None = None) -> Lookahead:

@@ -59,7 +59,8 @@ class WalkedPlanner:
         shuffle: Shuffle,
     ) -> None:
         self._grouping: str | None = "a mix"
-        self.endless = isinstance(getattr(composition, "documents", composition), Mixture)
+        samples = composition.documents if isinstance(composition, Packed) else composition
+        self.endless = isinstance(samples, Mixture)
         if isinstance(composition, BucketSampler):
             length, max_samples, shuffles = composition._buckets
             self._grouping = f"BucketSampler(max_tokens={length}, max_samples={max_samples})"
@@ -87,11 +88,8 @@ class WalkedPlanner:
             raise ValueError(
                 "A mix has no end at which to save a state, so it needs in_order=True."
             )
-        private = [one for one in self.node.walk() if isinstance(one, CacheNode) and not one.shared]
-        packs = any(isinstance(one, PackNode) for one in self.node.walk())
-        maps = any(isinstance(one, MapNode | MapManyNode) for x in private for one in x.walk())
-        shares = any(getattr(one, "shared", False) is True for x in private for one in x.walk())
-        if settings.world_size > 1 and packs and maps and not shares:
+        packs = [one for one in self.node.walk() if isinstance(one, PackNode)]
+        if settings.world_size > 1 and any(_maps_alone(x) for one in packs for x in one.parts):
             warnings.warn(
                 "Every rank runs the maps before pack() on all the data, since all need its "
                 'lengths. Put .cache("/some/folder") before pack(), and ranks share that work.',
@@ -157,8 +155,13 @@ class WalkedPlanner:
                 walks, cursor, start, self._settings, *self._steps_and_lookahead(walks)
             )
             if self._counts_only:
+                io_context().blocks.expect(sum(walk.layout.rows for walk, _ in walks.sources))
                 self.steps_counted = await plan.count()
             yield plan
+            # A skip goes on record with a row, so an epoch that has none records its own.
+            if plan.is_empty and not self._counts_only and self._settings.rank == 0:
+                for skip in walks.skipped():
+                    stats.skip(*skip)
             group.cancel_scope.cancel()
 
     def _walks(self, epoch: int) -> Walks:
@@ -192,6 +195,13 @@ class WalkedPlanner:
         return steps, Lookahead(
             max([2 * steps, *(one // settings.world_size for one in far)]), steps
         )
+
+
+def _maps_alone(source: Node) -> bool:
+    """Tell whether a source has maps, and no cache through which ranks share their work."""
+    nodes = list(source.walk())
+    shares = any(isinstance(one, CacheNode) and one.shared for one in nodes)
+    return not shares and any(isinstance(one, MapNode | MapManyNode) for one in nodes)
 
 
 def _spawn(group: TaskGroup, work: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
@@ -233,9 +243,15 @@ class _WalkedPlan:
         self._most_steps, self._steps = steps_at_a_time, 0
         self._size = settings.rows * settings.world_size
         self._position, self._ended = start.position, start.done
-        self._ahead: Run | None = None
+        self._ahead: Run[CursorState] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the epoch has ended without a single step."""
+        return self._ended and not self._position
 
     async def count(self) -> int:
+        """Walk to the end of the epoch, and return its steps."""
         rows = 0
         while not self._cursor.ended:
             rows += len(await self._cursor.take(_ROWS_AT_A_TIME))
@@ -265,7 +281,7 @@ class _WalkedPlan:
     def final(self) -> State:
         return replace(self._start, position=self._position, source=None, done=True)
 
-    def _batches(self, run: Run, stops: list[int]) -> list[PlannedBatch]:
+    def _batches(self, run: Run[CursorState], stops: list[int]) -> list[PlannedBatch]:
         settings, firsts = self._settings, [0, *stops[:-1]]
         seed = settings.seed if self._start.order == "mix" else None
         shares = [
@@ -302,5 +318,5 @@ class _WalkedPlan:
             sources=Counter(name for entry in real for name in entry.sources),
         )
 
-    def _state(self, run: Run, taken: int, position: int) -> State:
+    def _state(self, run: Run[CursorState], taken: int, position: int) -> State:
         return replace(self._start, position=position, source=to_plain(run.state(taken)))

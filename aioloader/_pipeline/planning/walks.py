@@ -1,7 +1,7 @@
 """Joining a packed, mixed or bucketed dataset to the cursors that walk it."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +20,11 @@ from aioloader._datasets.reading import blame, reason_for
 from aioloader._order import BucketSampler, Shuffle, derive_seed, start_state
 from aioloader._order.buckets import too_long
 from aioloader._order.cursors.groups import GroupWalk
-from aioloader._order.cursors.mixture import MixWalk
+from aioloader._order.cursors.mixture import MixWalk, empty_source
 from aioloader._order.cursors.runs import EPOCH, KEY, PART, START, RowContent, Run, Walk
 from aioloader._order.cursors.source import SourceWalk
 from aioloader._order.cursors.split import SplitWalk
+from aioloader._order.cursors.states import CursorState
 from aioloader._order.fitting import BestFit
 from aioloader._pipeline.planning.room import check_room, window_rows
 from aioloader._pipeline.settings import Settings
@@ -84,12 +85,10 @@ class Walks:
             shuffled |= rows > 0
         if (room := check_room(windows, shuffled=shuffled) / _WINDOWS_TO_READ_AHEAD) < 1:
             for walk, _ in self.sources:
-                walk.chunk_rows, walk.reads_ahead = (
-                    max(1, int(walk.chunk_rows * room)),
-                    not shuffled,
-                )
+                walk.chunk_rows = max(1, int(walk.chunk_rows * room))
+                walk.reads_ahead = not shuffled
 
-    def entries(self, run: Run, places: Indices) -> list[PlannedRow]:
+    def entries(self, run: Run[CursorState], places: Indices) -> list[PlannedRow]:
         """Return the entries at these places of a run of the root."""
         table, owners = run.table[places], run.rows[places].tolist()
         contents: dict[int, RowContent] = {}
@@ -97,7 +96,14 @@ class Walks:
             if (owner := owners[some[0]]) is not None:
                 contents |= zip(some.tolist(), owner.contents(table[some, KEY]), strict=True)
         columns = table[:, [PART, EPOCH, KEY]].tolist()
-        return [self._entry(*row, contents.get(at)) for at, row in enumerate(columns)]
+        return [
+            self._entry(part, epoch, key, contents.get(at))
+            for at, (part, epoch, key) in enumerate(columns)
+        ]
+
+    def skipped(self) -> list[Skip]:
+        """Return all the samples that were skipped so far."""
+        return [((name, key) if name else key, why) for (name, key), why in self._reasons.items()]
 
     def _entry(self, part: int, epoch: int, key: Any, content: RowContent | None) -> PlannedRow:
         skips, sources = [], [self._names[part]] if self._mixes else []
@@ -121,7 +127,7 @@ class Walks:
             sources = {
                 own: self._walk(one, _joined(name, own)) for own, one in composition.sources.items()
             }
-            return MixWalk(name, sources, composition.weights)
+            return _mix_walk(composition, name, sources)
         self._names.append(name)
         part = len(self._names) - 1
         if isinstance(composition, Packed):
@@ -223,12 +229,22 @@ async def _measure_tokens(
 def _documents(
     composition: Composition, name: str, leaves: Iterator[SourceWalk]
 ) -> SourceWalk | MixWalk:
+    """Return the walk of the samples under a pack, given its sources' walks in order."""
     if not isinstance(composition, Mixture):
         return next(leaves)
     sources = {
         own: _documents(one, _joined(name, own), leaves) for own, one in composition.sources.items()
     }
-    return MixWalk(name, sources, composition.weights)
+    return _mix_walk(composition, name, sources)
+
+
+def _mix_walk(mixture: Mixture, name: str, walks: Mapping[str, Walk]) -> MixWalk:
+    """Return a mix's walk. A source with no samples is refused now, as its turn may be days off."""
+    for own, source in mixture.sources.items():
+        samples = source.documents if isinstance(source, Packed) else source
+        if mixture.weights[own] and isinstance(samples, Node) and not len(samples):
+            raise empty_source(walks[own].name, "it has no samples")
+    return MixWalk(name, walks, mixture.weights)
 
 
 def _too_long_for_a_row(length: int, limit: int) -> str:

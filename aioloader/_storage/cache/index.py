@@ -24,7 +24,7 @@ if sys.platform != "win32":
 
 logger = logging.getLogger("aioloader")
 
-STALL_SECONDS = 30.0
+STALL_SECONDS = 5.0
 """How long another process may hold a lock with no sign of life, before it counts as stopped."""
 
 _PAGE_BYTES = 4096

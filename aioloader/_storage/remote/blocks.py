@@ -1,14 +1,15 @@
 """A block of a remote object, and its way into the cache: once, whoever asks for it."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aioloader._base.context import io_stats
 from aioloader._base.deferred import asyncio
 from aioloader._base.tasks import task_group
-from aioloader._storage.cache import index, reading
+from aioloader._storage.cache import entries, index, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
 from aioloader._storage.protocol import Chunk
@@ -18,6 +19,9 @@ from aioloader._storage.remote.stores import ObjectVersion
 from aioloader._storage.scheduler import IOScheduler, Priority
 
 logger = logging.getLogger("aioloader")
+
+_MOST_WAIT_SECONDS = 30.0
+"""How long to wait for a download that another process is still busy with."""
 
 
 class Block(NamedTuple):
@@ -116,12 +120,30 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
     if not await _claim(scheduler, pins, block):
         return None
     source = block.address, block.version, block.start, block.length
-    if await objects.download_into(pins.index.path(block.name), *source):
-        pins.filled(block.name)
-        return None
-    data = await objects.download(*source)
-    await scheduler.on_disk(pins.write, block.name, data)
+    with _showing_life(path := pins.index.path(block.name)):
+        if await objects.download_into(path, *source):
+            pins.filled(block.name)
+            return None
+        data = await objects.download(*source)
+        await scheduler.on_disk(pins.write, block.name, data)
     return data
+
+
+@contextlib.contextmanager
+def _showing_life(path: str) -> Iterator[None]:
+    """Keep touching a draft, so that a slow download is not taken for a stopped one."""
+    loop, pause = asyncio.get_running_loop(), index.STALL_SECONDS / 5
+
+    def beat() -> None:
+        nonlocal timer
+        entries.touch(path)
+        timer = loop.call_later(pause, beat)
+
+    timer = loop.call_later(pause, beat)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 async def _claim(scheduler: IOScheduler, pins: PinSet, block: Block) -> bool:
@@ -130,7 +152,7 @@ async def _claim(scheduler: IOScheduler, pins: PinSet, block: Block) -> bool:
     The wait is bounded: the other may be stopped, or be waiting for this thread. Two writers of
     one block do no harm, since they write the same bytes.
     """
-    deadline, pause = time.monotonic() + index.STALL_SECONDS, 0.005
+    deadline, pause = time.monotonic() + _MOST_WAIT_SECONDS, 0.005
     while not pins.has_claim(block.name):
         state = await scheduler.on_disk(pins.claim, block.name)
         if state == "whole":
