@@ -67,6 +67,14 @@ def test_slow_storage_is_blamed(server):
     assert stats.bytes_fetched >= 48 * (16 << 10)
 
 
+def test_slow_storage_is_blamed_though_workers_fill_a_cache_from_it(server):
+    data = shards(server).map(np.copy).cache()
+    assert len(data) == 48
+    server.latency = 0.06
+    stats = stats_of(al.DataLoader(data, 4, num_workers=0, concurrency=1))
+    assert_blames(stats, "fetch", "Storage")
+
+
 def test_storage_that_is_slow_to_open_is_blamed(server):
     server.latency = 0.1
     assert_blames(stats_of(al.DataLoader(shards(server), 4, num_workers=0)), "fetch", "Storage")
@@ -143,6 +151,14 @@ def test_a_slow_consumer_is_blamed_even_if_start_up_takes_longer(workers):
     stats = stats_of(al.DataLoader(range(40), 4, num_workers=workers), step=0.03)
     assert_blames(stats, "consumer", "keeps up")
     assert stats.stages["deliver"].depth > 0 or stats.stages["build"].depth > 0
+
+
+def test_start_up_is_not_blamed_on_the_storage_behind_a_cache():
+    def start_slowly(_):
+        time.sleep(1)
+
+    loader = al.DataLoader(numbers(40).cache(), 4, num_workers=1, worker_init_fn=start_slowly)
+    assert_blames(stats_of(loader, step=0.04), "consumer", "keeps up")
 
 
 def test_a_slow_stream_is_blamed_though_a_map_follows_it():

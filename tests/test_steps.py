@@ -86,7 +86,7 @@ def assert_names(loader, name, trace):
     slowest = max(stats.steps, key=lambda step: step.seconds)
     assert slowest.name == name, stats
     assert slowest.seconds >= 0.9 * SLEPT
-    assert f"The slowest step is {name}. " in str(stats).splitlines()[-1], stats
+    assert f"The slowest step is {name!r}. " in str(stats).splitlines()[-1], stats
     loader.save_trace(trace)
     traced = collections.Counter()
     for event in json.loads(trace.read_text())["traceEvents"]:

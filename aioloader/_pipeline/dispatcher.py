@@ -165,8 +165,7 @@ class Dispatcher:
         self.stats.job_built(job, len(self.output.ready))
 
     def _count_block(self, job: JobResult) -> None:
-        self._count(job)
-        self.stats.block_built(job)
+        self.stats.block_built(job, len(self.output.ready))
 
 
 def _call(function: Callable[[], Any], *_: object) -> Any:

@@ -33,9 +33,12 @@ def test_a_dataset_shows_as_a_table_once_it_is_open(tmp_path):
     cells = [
         "import aioloader as al\ndata = al.read_mindrecord('train.mindrecord0')\ndata",
         "await data.open()\ndata[:20]",
+        "al.DataLoader(data).stats()",
     ]
     printed = subprocess.check_output([sys.executable, "-c", CLIENT, *cells], cwd=tmp_path)
-    assert printed.decode().splitlines() == [
+    *datasets, stats = printed.decode().split("\n", 2)
+    assert stats.startswith("0 samples in 0 batches")
+    assert datasets == [
         "<Dataset, not open: read_mindrecord('train.mindrecord0')> 0",
         "<Dataset of 20 samples: read_mindrecord('train.mindrecord0')[:20]> 6",
     ]

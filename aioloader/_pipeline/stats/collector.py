@@ -51,7 +51,7 @@ class StatsCollector:
         self._skips: list[tuple[Any, str]] = []
         self._jobs = 0
         self._building, self._building_blocks = Coverage(), Coverage()
-        self._workers_downloading = 0.0
+        self._workers_downloading = self._startup_for_blocks = 0.0
         self._consumer_clock = self._waited_until = 0.0
         self._consumer_blocking = 0.0
         """The seconds for which the consumer's steps have blocked its own loop."""
@@ -103,9 +103,11 @@ class StatsCollector:
         for stage in self._stages:
             stage.queued_sum += stage.queued
 
-    def block_built(self, job: JobResult) -> None:
-        """Note that a finished job was a block's, which planning or fetching has waited for."""
-        now = perf_counter()
+    def block_built(self, job: JobResult, ready: int) -> None:
+        """Count a finished job on a block, which planning or fetching has waited for."""
+        now, startup = perf_counter(), self.startup
+        self.job_built(job, ready)
+        self._startup_for_blocks += self.startup - startup
         self._building_blocks.add(now - job.seconds, now)
 
     def skip(self, key: Any, reason: str) -> None:
@@ -156,7 +158,7 @@ class StatsCollector:
         advice = advise(slowest, setup, loads["fetch"], self.serial.busy, misses)
         if steps := self._steps_of(slowest, setup, loads):
             name, _, _ = max(steps, key=lambda figures: figures[2])
-            advice = f"The slowest step is {name}. {advice}"
+            advice = f"The slowest step is {name!r}. {advice}"
         timers = self.plan, self.serial, self.coroutines, self.build
         return Stats(
             batches=self.batches,
@@ -184,7 +186,7 @@ class StatsCollector:
     def _waited_for_blocks(self, load: float, misses: float) -> bool:
         """Tell whether a stage's load is mostly the workers' time on blocks, as for ``cache``."""
         working = self._building_blocks.seconds - misses
-        return working > max(MOSTLY * (load - self.startup), 0)
+        return working > MOSTLY * load
 
     def _steps_of(
         self, stage: str | None, setup: Setup, loads: dict[str, float]
@@ -218,8 +220,8 @@ class StatsCollector:
         workers, stall = max(self.workers, 1), min(self.fetch_stall, self.fetch.busy)
         loads = {
             "consumer": self.seconds - self.waited,
-            "plan": self.plan.busy,
-            "fetch": stall + misses,
+            "plan": max(self.plan.busy - self._startup_for_blocks, 0.0),
+            "fetch": max(stall - self._startup_for_blocks, 0.0) + misses,
             "build": self.build.busy / workers,
             # In what is left of the wait no stage was at work, and batches were in transit.
             "deliver": waited - self.plan.busy - stall - self._building.seconds,

@@ -108,6 +108,10 @@ class Stats:
         ]
         return "\n".join(lines)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Show the same table in a notebook."""
+        printer.text(str(self))
+
     def _step_lines(self) -> list[str]:
         rows = [(one.name, f"{one.seconds:.2f}", f"{one.calls:,}") for one in self.steps]
         width = max([8, *(len(one.name) for one in self.steps)])
