@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,6 +31,10 @@ class BatchFunction:
                 run = asyncio.get_running_loop().run_in_executor
                 result = await run(self._thread, self._context.run, self._call_blocking, requests)
             return _listed(await result) if inspect.isawaitable(result) else result
+        except SystemExit as error:  # It would end the service.
+            if self._thread is None:  # On the loop's thread it may be a signal handler's.
+                raise
+            raise RuntimeError(f"fn raised {error!r}.") from error
         except asyncio.CancelledError as error:
             task = asyncio.current_task()
             if task is not None and task.cancelling():
@@ -53,6 +57,7 @@ class BatchFunction:
 
 
 def _listed(result: Any) -> Any:
-    # Iterating a mapping or a text would give each request a key or a character.
-    one_value = isinstance(result, Mapping | str | bytes) or getattr(result, "ndim", 1) == 0
+    # Iterating these would give each request a key, a character, a column or another's answer.
+    one_value = isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns")
+    one_value |= getattr(result, "ndim", 1) == 0
     return list(result) if isinstance(result, Iterable) and not one_value else result

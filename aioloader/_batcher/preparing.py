@@ -93,4 +93,8 @@ class _Program:
         if task.prefetched is None:
             return None
         progress.cells[SAMPLE] = 0  # If the worker dies now, the request is to blame.
-        return self.function(task.prefetched[0])
+        try:
+            return self.function(task.prefetched[0])
+        except (SystemExit, KeyboardInterrupt, StopIteration, asyncio.CancelledError) as error:
+            # Raised again in a task, these would end the service or pass for its own cancellation.
+            raise RuntimeError(f"prepare raised {error!r}.") from error

@@ -7,6 +7,7 @@ import time
 
 import anyio
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import aioloader as al
@@ -82,7 +83,7 @@ def test_plain_functions_never_block_the_loop(run_unblocked):
     assert len(threads) == 1
 
 
-@pytest.mark.parametrize("error", [KeyError, StopIteration, asyncio.CancelledError])
+@pytest.mark.parametrize("error", [KeyError, StopIteration, asyncio.CancelledError, SystemExit])
 async def test_a_bad_request_fails_alone(error):
     def model(requests):
         if 1 in requests:
@@ -99,7 +100,14 @@ async def test_a_bad_request_fails_alone(error):
 
 @pytest.mark.parametrize(
     ("result", "words"),
-    [([0], "1 answers"), ({"a": 0, "b": 1}, "a dict"), (None, "a NoneType"), ("ab", "a str")],
+    [
+        ([0], "1 answers"),
+        ({"a": 0, "b": 1}, "a dict"),
+        (None, "a NoneType"),
+        ("ab", "a str"),
+        ({0, 1}, "a set"),
+        (pa.table({"a": [0, 1], "b": [0, 1]}), "a Table"),
+    ],
 )
 async def test_answers_that_do_not_match_fail_their_batch(result, words):
     async with al.Batcher(
@@ -169,6 +177,20 @@ async def test_a_request_that_fails_or_kills_in_prepare_fails_alone():
     assert "on_error" not in str(killer)
     assert isinstance(bad, ValueError)
     assert "pickle" in str(unpicklable)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+async def test_an_exit_in_prepare_fails_its_request_and_not_the_service(workers):
+    def prepare(request):
+        if isinstance(request, type):
+            raise request
+        return request
+
+    errors = [SystemExit, KeyboardInterrupt, StopIteration, asyncio.CancelledError]
+    async with al.Batcher(list, 4, prepare=prepare, num_workers=workers) as batcher:
+        *failed, last = await outcomes(batcher, [*errors, 7])
+    assert list(map(str, failed)) == [f"prepare raised {error()!r}." for error in errors]
+    assert last == 7
 
 
 async def test_cancelling_a_request_that_hangs_in_prepare_frees_its_worker(tmp_path):
