@@ -39,6 +39,10 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
+    def pictures(self):
+        found = re.findall(r'src="data:image/jpeg;base64,(.*?)"', self.source)
+        return [np.asarray(Image.open(io.BytesIO(base64.b64decode(one)))) for one in found]
+
 
 def test_repr_shows_the_steps_and_touches_nothing():
     class Untouchable:
@@ -153,13 +157,20 @@ def test_the_datas_text_stays_text_and_long_values_are_cut(tmp_path):
 def test_images_become_thumbnails_and_other_values_do_not():
     red = np.zeros((200, 400, 3), np.uint8) + np.uint8([255, 0, 0])
     images = [encoded("JPEG"), {"bytes": encoded("PNG")}, red, red.transpose(2, 0, 1) / 9 - 1]
-    others = [encoded("PNG")[:60], bytes(999), np.ones((20, 20)), np.arange(99)]
+    others = [encoded("PNG")[:60], bytes(999), np.ones((20, 20)), np.arange(99), np.ones(2) / 3]
     page = Page(al.Subset([(*images, Image.fromarray(red), *others)], [0]))
-    found = re.findall(r'src="data:image/jpeg;base64,(.*?)"', page.source)
-    pictures = [np.asarray(Image.open(io.BytesIO(base64.b64decode(one)))) for one in found]
+    pictures = page.pictures()
     assert len(pictures) == 5
     assert np.allclose(pictures, red[:48, :96], atol=3)
     assert "int64[99] 0, 1, 2, 3, 4, 5, …" in page.texts
+    assert "float64[2] 0.3333, 0.3333" in page.texts
+
+
+def test_transparent_and_16_bit_images_keep_their_contrast():
+    clear, deep = np.zeros((32, 32, 4), np.uint8), np.full((32, 32), 60_000, np.uint16)
+    clear[:16, :, 3], deep[:16] = 255, 1000
+    pictures = Page(al.Subset([(clear, Image.fromarray(deep))], [0])).pictures()
+    assert np.allclose(np.array(pictures)[:, [0, -1], 0, 0], [[0, 255]] * 2, atol=3)
 
 
 def test_a_sample_that_fails_shows_its_error_in_its_place():

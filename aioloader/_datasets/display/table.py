@@ -87,10 +87,16 @@ class _Brief(reprlib.Repr):
         if isinstance(x, list) and len(x) > self.maxlist:
             return f"{super().repr1(x, level)} ({len(x):,} items)"
         if isinstance(x, np.ndarray):
-            first = [self.repr1(one, level - 1) for one in x.flat[:_NUMBERS]]
-            return f"{array_type(x)} {', '.join(first)}{', …' if x.size > _NUMBERS else ''}"
-        return (
-            array_type(x)
-            if getattr(x, "ndim", 0) and hasattr(x, "dtype")
-            else super().repr1(x, level)
-        )
+            values = x.flat[: _NUMBERS + 1]
+        elif getattr(x, "ndim", 0) and all(hasattr(x, name) for name in ("dtype", "flatten")):
+            try:
+                values = x.flatten()[: _NUMBERS + 1].tolist()
+            except (RuntimeError, TypeError, AttributeError):  # A sparse tensor, say.
+                return array_type(x)
+        else:
+            return super().repr1(x, level)
+        first = [
+            f"{one:.4g}" if isinstance(one, float | np.floating) else self.repr1(one, level - 1)
+            for one in values[:_NUMBERS]
+        ]
+        return f"{array_type(x)} {', '.join(first)}{', …' if len(values) > _NUMBERS else ''}"

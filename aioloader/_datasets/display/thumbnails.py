@@ -44,8 +44,12 @@ def thumbnail(value: Any) -> Thumbnail | None:
             return None
         if image.width * image.height > _MOST_PIXELS:
             return None
+        if image.mode.startswith(("I", "F")):  # Pillow would clip their 16 or 32 bits to 8.
+            image = Image.fromarray(_stretched(np.asarray(image)))
         image.thumbnail((_SIDE, _SIDE))
-        image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=85)
+        page = Image.new("RGBA", image.size, "white")
+        page.alpha_composite(image.convert("RGBA"))
+        page.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=85)
     except UnidentifiedImageError:
         return None
     except Exception:  # Pillow answers damage with many types.
@@ -71,6 +75,11 @@ def _pixels(array: Array) -> Array | None:
     if array.shape[2] not in _CHANNELS or min(array.shape[:2]) < _LEAST_SIDE:
         return None
     if not is_bytes:
-        array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-        array = ((array - array.min()) * 255 / (np.ptp(array) or 1)).astype(np.uint8)
+        array = _stretched(array)
     return array[..., 0] if array.shape[2] == 1 else array
+
+
+def _stretched(array: Array) -> Array:
+    array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
+    pixels: Array = (array - array.min()) * 255 / (np.ptp(array) or 1)
+    return pixels.astype(np.uint8)
