@@ -1,6 +1,7 @@
 """The array types that cross layers, and small operations on them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,22 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
     joined: Indices = np.repeat(starts + lengths - ends, lengths)
     joined += np.arange(len(joined))
     return joined
+
+
+def edges_of(counts: Indices | Sequence[int]) -> Indices:
+    """Return where each run of these lengths starts, and where the last one ends."""
+    edges = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=edges[1:])
+    return edges
+
+
+def grouped(labels: Indices) -> list[tuple[int, Indices]]:
+    """Return each distinct label, in ascending order, with the ascending places that have it."""
+    order = labels.argsort(kind="stable")
+    ordered = labels[order]
+    starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1)).tolist()
+    spans = itertools.pairwise([*starts, len(labels)])
+    return [(int(ordered[start]), order[start:end]) for start, end in spans]
 
 
 def distinct(values: Indices) -> Indices:

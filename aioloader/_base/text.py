@@ -10,6 +10,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as ``1 row`` or ``1,024 rows``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def function_name(function: object) -> str:
     """Return the name of a function, of the one inside a ``partial``, or of a callable's class."""
     while isinstance(function, functools.partial):

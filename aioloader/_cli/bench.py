@@ -7,8 +7,9 @@ from typing import Any
 
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import StorageFailure
+from aioloader._base.text import counted
 from aioloader._cli.inputs import Inputs
-from aioloader._cli.terminal import counted, note, progress, say
+from aioloader._cli.terminal import note, progress, say
 from aioloader._datasets.api import dataset_over
 from aioloader._datasets.sources import SourceNode
 from aioloader._loader import DataLoader

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
+from aioloader._base.text import counted
 from aioloader._cli.inputs import Inputs, base_name
-from aioloader._cli.terminal import counted, explain, note, progress, say
+from aioloader._cli.terminal import explain, note, progress, say
 from aioloader._formats.manifest.writing import relative_paths, write_manifest
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index

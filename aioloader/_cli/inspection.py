@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.text import counted
 from aioloader._cli.inputs import Inputs
-from aioloader._cli.terminal import counted, say, say_table
+from aioloader._cli.terminal import say, say_table
 from aioloader._formats.source import Source
 
 _SHARDS_SHOWN = 10

@@ -52,10 +52,6 @@ def say_table(rows: Sequence[tuple[str, str]]) -> None:
         say(f"  {printable(left):<{width}}  {right}")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def explain(error: BaseException) -> str:
     """Return an error as one line for a user of the command."""
     text = str(error) or type(error).__name__

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError, StorageFailure
-from aioloader._base.text import printable
+from aioloader._base.text import counted, printable
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader
-from aioloader._cli.terminal import Bar, counted, explain, progress, say
+from aioloader._cli.terminal import Bar, explain, progress, say
 from aioloader._formats.registry import FORMATS
 from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.source import Source

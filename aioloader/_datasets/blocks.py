@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, grouped
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.layout import Layout
 from aioloader._base.progress import Progress
@@ -119,15 +119,6 @@ class RowBlocks:
         blocks = np.searchsorted(self.edges, stored, side="right") - 1
         rows = stored - self.edges[blocks]
         return [(block, places, rows[places]) for block, places in grouped(blocks)]
-
-
-def grouped(labels: Indices) -> list[tuple[int, Indices]]:
-    """Return each distinct label, with the ascending places that have it."""
-    order = np.argsort(labels, kind="stable")
-    ordered = labels[order]
-    firsts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
-    spans = zip(firsts.tolist(), [*firsts[1:].tolist(), len(order)], strict=False)
-    return [(int(ordered[start]), order[start:stop]) for start, stop in spans]
 
 
 def read_block(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aioloader._base.arrays import grouped
 from aioloader._base.tasks import hold_together
-from aioloader._datasets.blocks import grouped
 from aioloader._datasets.context import source_salt
 from aioloader._datasets.keys import Keys, as_list
 from aioloader._datasets.node import Node

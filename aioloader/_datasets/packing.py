@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices, ranges
+from aioloader._base.arrays import Allocate, Array, Indices, grouped, ranges
 from aioloader._base.gather import gather_ranges
 from aioloader._base.tasks import hold_together
 from aioloader._collate.padding import fill_value, holding
 from aioloader._datasets import sequences
-from aioloader._datasets.blocks import Reading, grouped
+from aioloader._datasets.blocks import Reading
 from aioloader._datasets.context import SampleContext, source_salt
 from aioloader._datasets.keys import Keys, as_list
 from aioloader._datasets.node import Node, Traits

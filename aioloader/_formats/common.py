@@ -1,14 +1,13 @@
 """What the formats share: finding rows, choosing columns and working on many files at once."""
 
 import hashlib
-import itertools
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.context import io_context
 from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
@@ -63,13 +62,6 @@ def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: 
     storage.check_room(needed, f"the shuffle window of {first.name}")
 
 
-def edges_of(counts: Indices | Sequence[int]) -> Indices:
-    """Return where each run of these lengths starts, and where the last one ends."""
-    edges = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=edges[1:])
-    return edges
-
-
 def run_of(edges: Indices, indices: Indices) -> Indices:
     """Return the run that each index falls in."""
     return edges[1:].searchsorted(indices, side="right")
@@ -80,15 +72,6 @@ def row_in_file(layout: Layout, index: int) -> tuple[int, int]:
     edges = edges_of(layout.file_rows)
     file = int(edges[1:].searchsorted(index, side="right"))
     return file, int(index - edges[file])
-
-
-def grouped(keys: Indices) -> Iterator[tuple[int, Indices]]:
-    """Yield each distinct key, in ascending order, with the positions that hold it."""
-    order = keys.argsort(kind="stable")
-    ordered = keys[order]
-    starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1)).tolist()
-    for start, end in itertools.pairwise([*starts, len(keys)]):
-        yield int(ordered[start]), order[start:end]
 
 
 async def map_concurrently(

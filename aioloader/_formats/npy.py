@@ -9,17 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.arrays import Allocate, Array, Indices, edges_of
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import (
-    check_window,
-    cut_at,
-    edges_of,
-    map_concurrently,
-    row_in_file,
-    run_of,
-)
+from aioloader._formats.common import check_window, cut_at, map_concurrently, row_in_file, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.layout import Layout
 from aioloader._order.permutation import derive_seed, permute, permute_within, span_of
 from aioloader._order.sharding import run_edges
@@ -67,7 +67,7 @@ def mode_order(shuffle: Shuffle, layout: Layout, key: int, *, runs: int) -> Orde
         case Shuffle.FILES:
             return Order(layout.rows, _PermutedSpans(layout.file_rows, key).at)
         case Shuffle.INFILE:
-            edges = _edges(layout.file_rows)
+            edges = edges_of(layout.file_rows)
             return Order(layout.rows, lambda positions: permute_within(positions, edges, key))
         case _:
             return in_order(layout.rows)
@@ -113,14 +113,8 @@ class _PermutedSpans:
     def __init__(self, rows: Indices, key: int) -> None:
         rows = rows[rows > 0]
         order = permute(np.arange(len(rows), dtype=np.int64), len(rows), key)
-        self.edges = _edges(rows[order])
-        self._shifts = _edges(rows)[order] - self.edges[:-1]
+        self.edges = edges_of(rows[order])
+        self._shifts = edges_of(rows)[order] - self.edges[:-1]
 
     def at(self, positions: Indices) -> Indices:
         return positions + self._shifts[span_of(positions, self.edges)]
-
-
-def _edges(rows: Indices) -> Indices:
-    edges = np.zeros(len(rows) + 1, dtype=np.int64)
-    np.cumsum(rows, out=edges[1:])
-    return edges

@@ -4,7 +4,8 @@ import time
 import numpy as np
 import pytest
 
-from aioloader._formats.common import grouped, map_in_threads
+from aioloader._base.arrays import grouped
+from aioloader._formats.common import map_in_threads
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from aioloader._base.errors import DataError
+from aioloader._base.text import counted
 from aioloader._cli.converting.csv_table import CsvTable
 from aioloader._cli.converting.images import ImageTable
 from aioloader._cli.converting.names import field_names
@@ -16,7 +17,7 @@ from aioloader._cli.converting.source_table import SourceTable
 from aioloader._cli.converting.table import InputTable, Survey
 from aioloader._cli.detection import format_by_name
 from aioloader._cli.inputs import Inputs
-from aioloader._cli.terminal import counted, explain, note, progress, say, say_table
+from aioloader._cli.terminal import explain, note, progress, say, say_table
 from aioloader._formats.mindrecord import SetWriter
 from aioloader._formats.mindrecord.setwriter import shard_names
 

@@ -5,8 +5,8 @@ import re
 import reprlib
 from typing import NamedTuple
 
+from aioloader._base.text import counted
 from aioloader._cli.converting.table import EXACT_IN_FLOAT, INT64
-from aioloader._cli.terminal import counted
 
 # More digits after a plus sign make a telephone number.
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,18})|\+(0|[1-9]\d{0,5})", re.ASCII)

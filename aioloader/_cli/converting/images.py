@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.blocking import run_blocking
+from aioloader._base.text import counted
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
-from aioloader._cli.terminal import counted
 from aioloader._formats.common import check_columns
 from aioloader._formats.mindrecord import Field
 from aioloader._readers.images import ImageFolderSource, NoImagesError

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.text import counted
 from aioloader._cli.converting.table import EXACT_IN_FLOAT, INT64
-from aioloader._cli.terminal import counted
 from aioloader._formats.mindrecord import Field
 
 _NUMBER, _ARRAY, _TEXT, _BYTES, _NESTED = "a number", "an array", "text", "bytes", "nested data"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.fallback import log_fallback
-from aioloader._base.text import printable
+from aioloader._base.text import counted, printable
 from aioloader._collate.tree import fields_of
-from aioloader._datasets.display.text import array_type, counted, dataset_repr
+from aioloader._datasets.display.text import array_type, dataset_repr
 from aioloader._datasets.display.thumbnails import thumbnail
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import read_one

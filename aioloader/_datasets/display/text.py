@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aioloader._base.text import function_name, printable
+from aioloader._base.text import counted, function_name, printable
 from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.composed import Composition, Mixture, Packed
@@ -100,10 +100,6 @@ def schema_of(node: Node) -> dict[str, str]:
     if any(other != first for other in others):
         raise AttributeError("These datasets have different schemas. Ask each of `.datasets`.")
     return first
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def array_type(array: Any) -> str:

@@ -8,18 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
-from aioloader._formats.common import (
-    check_columns,
-    check_window,
-    edges_of,
-    grouped,
-    map_concurrently,
-    run_of,
-)
+from aioloader._formats.common import check_columns, check_window, map_concurrently, run_of
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS

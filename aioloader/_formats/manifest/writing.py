@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aioloader._base.arrays import edges_of
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
-from aioloader._formats.common import edges_of, fingerprint, map_concurrently
+from aioloader._formats.common import fingerprint, map_concurrently
 from aioloader._formats.manifest import contents
 from aioloader._formats.manifest.contents import Manifest, Shard
 from aioloader._formats.registry import MANIFEST_SUFFIX

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.arrays import edges_of
 from aioloader._base.errors import DataError
-from aioloader._formats.common import check_columns, edges_of
+from aioloader._formats.common import check_columns
 from aioloader._formats.parquet.arrow import arrow, describe, is_list, simplified
 from aioloader._formats.parquet.schema import ColumnType, Schema
 from aioloader._formats.parquet.values import list_lengths, unwrap

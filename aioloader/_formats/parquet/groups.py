@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Indices, distinct
+from aioloader._base.arrays import Indices, distinct, edges_of
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import hold_all
-from aioloader._formats.common import edges_of, map_concurrently
+from aioloader._formats.common import map_concurrently
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Footer
 from aioloader._formats.parquet.runs import RunFinder

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
-from aioloader._formats.common import edges_of
+from aioloader._base.arrays import Array, Indices, edges_of
 from aioloader._formats.parquet.arrow import (
     arrow,
     describe,

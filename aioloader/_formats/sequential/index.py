@@ -13,9 +13,8 @@ from typing import Annotated, Self
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.deferred import to_thread
-from aioloader._formats.common import edges_of
 from aioloader._formats.sequential.record_format import RecordFormat
 
 VERSION = 1

@@ -8,21 +8,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Indices, distinct
+from aioloader._base.arrays import Allocate, Indices, distinct, edges_of, grouped
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._base.progress import maybe_yield
 from aioloader._base.tasks import hold_all
-from aioloader._formats.common import (
-    check_window,
-    cut_at,
-    edges_of,
-    grouped,
-    in_order_met,
-    row_in_file,
-    run_of,
-)
+from aioloader._formats.common import check_window, cut_at, in_order_met, row_in_file, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.catalog import Catalog
 from aioloader._formats.sequential.index import Index

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.errors import DataError
-from aioloader._formats.common import edges_of
 
 HEADER = struct.Struct("<9sQBQQ")
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices, distinct
+from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
@@ -16,7 +16,6 @@ from aioloader._formats.common import (
     check_columns,
     check_window,
     cut_at,
-    edges_of,
     map_concurrently,
     row_in_file,
     run_of,

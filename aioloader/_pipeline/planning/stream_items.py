@@ -154,10 +154,8 @@ class FilterStage:
 
     async def _filter(self, samples: list[Any], first: int) -> None:
         batch = BatchContext(self.start.seed, self.start.epoch, prefetched=samples)
-        keys, context = (
-            np.arange(first, first + len(samples)),
-            SampleContext.of(batch, len(samples)),
-        )
+        keys = np.arange(first, first + len(samples))
+        context = SampleContext.of(batch, len(samples))
         runner = io_context().coroutines
         assert runner is not None
         results = await read_in_process(self.operations, keys, context, runner)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, grouped
 from aioloader._datasets import sequences
-from aioloader._datasets.blocks import Measured, Reading, RowBlocks, grouped
+from aioloader._datasets.blocks import Measured, Reading, RowBlocks
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.composed import Composition, Mixture, Packed
 from aioloader._datasets.context import source_salt
