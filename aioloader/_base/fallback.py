@@ -2,18 +2,19 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 
 logger = logging.getLogger("aioloader.fallback")
 
 
-def log_fallback(what: str) -> None:
-    """Log the error that is being handled, and ``what`` is done about it, at the DEBUG level.
+def log_fallback(what: str, error: BaseException | None = None) -> None:
+    """Log ``what`` is done about an error, by default the one being handled, at the DEBUG level.
 
     The slower way usually meets the same error and reports it better. Where it does not, this
     record is the only trace of a fault in the faster way, so the tests watch for it.
     """
-    logger.debug(what, exc_info=True)
+    logger.debug(what, exc_info=error or sys.exception())
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.fallback import log_fallback
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _INERT: tuple[type, ...] = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
 _INERT += (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.FileIO)
@@ -55,6 +57,7 @@ def fingerprint(value: object) -> bytes:
     try:
         walk.add(value)
     except RecursionError:
+        log_fallback("A function refers to too deep a structure, so it matches no cache entry.")
         return secrets.token_bytes(32)
     return walk.digest.digest()
 
@@ -205,6 +208,7 @@ class _Digester:
             registered = copyreg.dispatch_table.get(type(value))
             reduced: Any = registered(value) if registered else value.__reduce_ex__(4)
         except Exception:
+            log_fallback("A function refers to an opaque object, so it matches no cache entry.")
             self._note(secrets.token_hex())
             return
         if isinstance(reduced, str):

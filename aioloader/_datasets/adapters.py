@@ -8,6 +8,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.fallback import log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.steps import READ
 from aioloader._datasets.context import SampleContext
@@ -113,6 +114,7 @@ class UserDatasetAdapter(Node):
             (samples,) = await runner.run_each(read_many, 1, READ)
             if not isinstance(samples, FailedSample):
                 return list(samples)
+            log_fallback("__getitems__ failed, so each key is awaited by itself.", samples.error)
         return await runner.run_each(read_one, len(listed), READ)
 
     def worker_part(self) -> Node:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._base.extras import require
+from aioloader._base.fallback import log_fallback
 from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._sqlite_store import Key, SqliteStore
@@ -119,6 +120,7 @@ class CacheNamespace:
             try:
                 entry = self._cipher().decrypt(entry[:_NONCE], entry[_NONCE:], None)
             except (_crypto("exceptions").InvalidTag, ValueError):
+                log_fallback("A cached row cannot be decrypted, so it is computed again.")
                 return None
         return _entries.decode(entry)
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from aioloader._base.fallback import log_fallback
 from aioloader.mindspore._cells import Row
 
 _VERSION = b"\x01"
@@ -25,6 +26,7 @@ def decode(entry: bytes) -> Row | None:
     try:
         return [_rebuild(*cell) for cell in msgspec.msgpack.decode(body)]
     except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError):
+        log_fallback("A cached row cannot be decoded, so it is computed again.")
         return None
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.fallback import log_fallback, logged_fallback
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import check_columns, check_window, row_in_file
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
@@ -116,6 +117,7 @@ class MindRecordSource:
             return self._batch(indices, allocate)
         except Malformed:
             self.read(indices)  # Raises the error that names the row.
+            log_fallback("Sound rows could not be gathered, so they are read one by one.")
             return None
 
     def locate(self, index: int) -> str:
@@ -179,8 +181,8 @@ class MindRecordSource:
         if self._scalars:
             index = await Indexed.build(self._raw)
             if self._worth_decoding():
-                # A damaged row is left to fail when it is read, where it can be named or skipped.
-                with contextlib.suppress(Malformed):
+                # A damaged row fails when it is read, where it can be named or skipped.
+                with logged_fallback("A row is damaged, so none is decoded at open.", Malformed):
                     self._decoded = await decode_every_row(self._scalars, index)
                     return
             self._raw_offsets = index

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.fallback import logged_fallback
 from aioloader._base.text import printable
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.registry import SIDECAR_SUFFIX
@@ -84,7 +85,7 @@ class Catalog:
 
     async def _stored(self, file: File) -> Index | None:
         if data := await self._storage.recall(file, self._tag):
-            with contextlib.suppress(BadIndex):
+            with logged_fallback("A cached index is unusable, so it is made again.", BadIndex):
                 return await Index.load(data, self._record_format, file.size)
         try:
             index = await sidecar.load(self._storage, file, self._record_format)

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
+from aioloader._base.fallback import log_fallback
 from aioloader._base.mapping import Mapping, Window
 from aioloader._storage.local.file import LocalFile
 
@@ -88,6 +89,7 @@ class MappedFiles:
             try:
                 mapping = Mapping(fd, file.size, writable=False)
             except OSError:
+                log_fallback("A file cannot be mapped, so it is read with system calls.")
                 self._failed = True
                 return False
         if self._scattered:

@@ -23,6 +23,7 @@ from anyio import to_thread
 from aioloader._base.caller import settle
 from aioloader._base.channel import Channel
 from aioloader._base.children import child_command, start_child
+from aioloader._base.fallback import log_fallback
 from aioloader._base.tasks import task_group
 from aioloader._storage.remote import downloader_process
 from aioloader._storage.remote.stores import StoreSpec
@@ -66,6 +67,8 @@ class Downloader:
         outcome = pickle.loads(reply) if reply else False
         if isinstance(outcome, Exception):
             raise outcome
+        if outcome is False:
+            log_fallback("The download process left a request undone, so this process makes it.")
         return outcome
 
     async def serve(self) -> None:
