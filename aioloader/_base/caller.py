@@ -1,4 +1,4 @@
-"""The way back from the loader's loop to the loop of whoever is iterating."""
+"""Running coroutines and callbacks on the consumer's loop, from the loader's own."""
 
 from __future__ import annotations
 

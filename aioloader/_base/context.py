@@ -1,4 +1,4 @@
-"""What a loader tells the layers below it, through users' code that passes no arguments on."""
+"""The loader's storage settings, in a context variable so that they pass through users' code."""
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token

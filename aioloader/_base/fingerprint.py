@@ -108,6 +108,8 @@ def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
 
 
 class _Digester:
+    """Hashes a value and, recursively, all that it refers to."""
+
     def __init__(self) -> None:
         self.digest = hashlib.sha256(sys.version.encode())
         self._open: list[int] = []

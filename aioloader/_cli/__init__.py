@@ -47,7 +47,7 @@ def _unwinding_on_termination() -> Iterator[None]:
 
 
 def _discard_output() -> None:
-    """Python flushes both streams as it exits, and would complain of the closed pipe."""
+    """Send output to the null device, or the flush at exit would complain of the closed pipe."""
     with open(os.devnull, "wb") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(nowhere.fileno(), stream.fileno())

@@ -139,7 +139,7 @@ def _size(text: str) -> int:
 
 
 def _option(text: str) -> tuple[str, Any]:
-    """The value may be a secret, so no error repeats it."""
+    """Parse ``KEY=VALUE``. The value may be a secret, so no error repeats it."""
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError("it takes KEY=VALUE")

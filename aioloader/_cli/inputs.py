@@ -1,4 +1,4 @@
-"""From the files and flags of a command to an open source."""
+"""Opening the source that a command's files and flags describe."""
 
 import argparse
 import contextlib

@@ -25,7 +25,7 @@ _MOST_BLOCK_ROWS = 4096
 
 
 class Reading(NamedTuple):
-    """All that decides a block's samples, besides the data."""
+    """The seed, epoch and error policy under which a block's samples are read."""
 
     seed: int = 0
     epoch: int = 0

@@ -31,7 +31,7 @@ class BatchContext:
     position: int = 0
     """The position in the batch of the sample in hand."""
     salt: int = 0
-    """A number that tells apart the ways in which combinators reach the sample in hand."""
+    """Seeds random draws, and differs between the ways in which combinators reach one sample."""
     calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
     """How often a generator was asked for before, by position, depth and index."""
     allocate: Allocate = np.empty
@@ -64,7 +64,7 @@ CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")
 
 
 class SampleContext(NamedTuple):
-    """Goes down the tree beside some keys, and has a position and a salt for each of them."""
+    """Accompanies keys down the tree of nodes, with each one's position in the batch and salt."""
 
     batch: BatchContext
     positions: Sequence[int]

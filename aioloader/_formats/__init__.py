@@ -1,1 +1,1 @@
-"""Bytes to samples, one module or folder a format. Knows no loader."""
+"""The formats, which turn bytes into samples. Each is a module or folder, and knows no loader."""

@@ -1,4 +1,4 @@
-"""From the paths, patterns and folders that a user names to the files that hold samples."""
+"""Finding the data files behind the paths, patterns and folders that a user names."""
 
 import logging
 import posixpath

@@ -1,4 +1,4 @@
-"""Having the workers read whole blocks, for ``cache``, ``pack`` and ``BucketSampler``."""
+"""Sending the workers whole blocks to read, for ``cache``, ``pack`` and ``BucketSampler``."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ class _Submitted(NamedTuple):
 
 
 class Dispatcher:
-    """Has submitted batches built, several to a job, and hands the results to ``take``.
+    """Sends submitted batches to the workers, several to a job, and queues the results in order.
 
     One pass owns it. It accepts batches until ``close``, and ``run`` then ends with the last of
     them, or earlier with the first error that is due. ``run`` and ``run_block`` belong to the

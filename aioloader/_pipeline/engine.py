@@ -31,9 +31,10 @@ _running: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Pass:
-    """One stretch of work for an engine: a dispatcher, run until it ends or is stopped.
+    """One iteration's work for an engine: a dispatcher, run until it ends or is stopped.
 
-    As it is, the consumer submits the batches itself. ``EpochPass`` adds the stages that plan them.
+    With this base class the consumer submits the batches itself, as ``aioloader.torch`` does.
+    ``EpochPass`` adds the stages that plan them. Only ``stop`` may be called from other threads.
     """
 
     def __init__(self, dispatcher: Dispatcher, caller: CallerLoop) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The plain arguments of a ``DataLoader``, validated. Every worker gets a copy."""
+
     batch_size: int | None = 1
     drop_last: bool = False
     seed: int = 0

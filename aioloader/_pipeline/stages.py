@@ -39,7 +39,7 @@ class Stages:
         *,
         holds: bool,
     ) -> None:
-        """``holds`` is false if the workers may be on other machines, where they fetch."""
+        """Pass ``holds=False`` if the workers may be on other machines, where they fetch."""
         self._plan, self._node, self._settings = plan, node, settings
         self._dispatcher, self._stats, self._watch = dispatcher, dispatcher.stats, watch
         # What a coroutine is given is read here, wherever the workers are.

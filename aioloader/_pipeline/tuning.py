@@ -18,9 +18,10 @@ _GUESSED_BYTES = 64 << 20
 class PrefetchTuner:
     """Sizes jobs and read-ahead from the build times, batch sizes and consumer steps seen so far.
 
-    It changes the timing, and never a batch. An engine owns one for all its passes, so that each
-    starts at the speed of the last. It is used on the loader's loop, and has no states but its
-    running averages.
+    It changes the timing, and never a batch. A loader makes one with each engine and keeps it for
+    all passes, so that each starts at the speed of the last. It is used on the loader's loop. Until
+    the first job has finished, jobs are of one batch, whose size is guessed. From then on, running
+    averages decide.
     """
 
     def __init__(

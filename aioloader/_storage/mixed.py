@@ -24,6 +24,8 @@ def fileset(files: Sequence[File]) -> FileSet:
 
 
 class MixedSet:
+    """A ``FileSet`` that passes each range to the local or the remote set that has its file."""
+
     def __init__(self, files: Sequence[File], local: FileSet, remote: FileSet) -> None:
         self.files = tuple(files)
         self._sets = {False: local, True: remote}

@@ -39,7 +39,10 @@ def is_web(text: str) -> bool:
 
 
 def has_wildcard(text: str) -> bool:
-    """In a web address, ``?`` starts the query and ``[`` an IPv6 host, so only ``*`` counts."""
+    """Tell whether a path or URL is a glob.
+
+    In a web address, ``?`` starts the query and ``[`` an IPv6 host, so only ``*`` counts.
+    """
     return "*" in text.partition("?")[0] if is_web(text) else bool(_WILDCARD.search(text))
 
 

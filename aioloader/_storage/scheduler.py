@@ -53,7 +53,7 @@ class _Waiter:
 
 
 class IOScheduler:
-    """What the storage calls of one loader, on one loop, have in common.
+    """Limits the requests, decoders and pinned bytes of one loader's storage calls on one loop.
 
     Holds are admitted in order of priority. The earliest never waits, but makes do with the room
     that there is: the rest may be pinned by a rank or a loader that is waiting for this one.

@@ -1,4 +1,4 @@
-"""A dataset's way to its bytes."""
+"""``Storage``, through which a format finds its files and reaches the cache."""
 
 import contextlib
 import copy

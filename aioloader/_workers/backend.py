@@ -146,7 +146,7 @@ def perform(
 
 
 class StallTimer:
-    """Tells how long a worker has been at the same sample."""
+    """Measures how long a worker has been at the same sample."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress

@@ -101,7 +101,7 @@ class ThreadBackend:
         self._pending: dict[int, asyncio.Future[Any]] = {}
 
     def warm(self) -> None:
-        """A thread starts at once."""
+        """Do nothing, since a thread starts at once."""
 
     async def load(self, program: Program) -> None:
         self._program = program

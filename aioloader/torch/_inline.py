@@ -42,7 +42,7 @@ class InlineIterator(Iterator):
         """The batch that is being built."""
 
     async def __anext__(self) -> Any:
-        """Cancelling loses nothing: the batch is finished, and kept for the next call."""
+        """Return the next batch. If this is cancelled, the batch is kept for the next call."""
         while self._pending is None or not self._pending.done():
             pending = self._pending = self._pending or self._submit()
             await self._built.until(pending.done)

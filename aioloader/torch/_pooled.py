@@ -75,7 +75,7 @@ class PooledIterator(Iterator):
         self._top_up()
 
     async def __anext__(self) -> Any:
-        """Cancelling loses nothing. Tasks may share the iterator, and each batch goes to one."""
+        """Return the next batch. Cancelling loses none, and tasks may share the iterator."""
         queue = self._queue
         if time.perf_counter() > self._yield_due:
             await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""From what the user named to the checked headers of its data files."""
+"""Finding the data files of the set that a user names, and checking their headers."""
 
 import dataclasses
 import os

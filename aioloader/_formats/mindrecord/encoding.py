@@ -1,4 +1,4 @@
-"""A sample to the two payloads of its row. A value is stored as it is, or refused."""
+"""Encoding a sample as its row's two payloads. A value is stored as it is, or refused."""
 
 import math
 import reprlib

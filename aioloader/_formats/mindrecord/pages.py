@@ -1,4 +1,4 @@
-"""One data file in the making: rows go to pages, and pages to a sparse partial file."""
+"""Writing one data file: rows are laid out in pages, and pages go to a sparse partial file."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Writing or extending a set: every knob of the format, and no waiting but on the disk."""
+"""Writing or extending a set with all the options of the format. Every method blocks."""
 
 import contextlib
 import math

@@ -16,7 +16,7 @@ class RunFinder:
     """
 
     def __init__(self, ends: Indices) -> None:
-        """``ends`` are where the runs end. An index beyond the last gets ``len(ends)``."""
+        """Index the runs that stop at ``ends``. An index beyond the last gets ``len(ends)``."""
         last = int(ends.max(initial=0))
         self._ends = np.append(ends, np.iinfo(np.int64).max)
         self._shift = (last // min(_BUCKETS_PER_RUN * len(ends) + 1, _MAX_BUCKETS)).bit_length()

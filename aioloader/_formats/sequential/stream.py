@@ -48,7 +48,7 @@ _Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
 class SequentialStream:
     """A ``StreamSource`` over files of one ``RecordFormat``.
 
-    The files are split between a few substreams, each of which reads its own one after another. The
+    The files are split between a few substreams, each of which reads its files in turn. The
     substreams take turns to give a run of rows.
     """
 
@@ -153,7 +153,7 @@ class _Cutter:
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
         self._run: RowChunk = []
-        self._turns = GilYielder()
+        self._yielder = GilYielder()
 
     def feed(self, pieces: Iterator[bytes]) -> bool:
         """Take the next piece, and return whether there was one."""
@@ -161,7 +161,7 @@ class _Cutter:
             return False
         self._buffer += piece
         self._finder.feed(piece)
-        self._turns.maybe_yield()
+        self._yielder.maybe_yield()
         self._cut()
         self._finder.check_length(len(self._buffer))
         return True
@@ -186,14 +186,14 @@ class _Cutter:
             self._run_bytes += end - start
             if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
                 self._close_run()
-                self._turns.maybe_yield()
+                self._yielder.maybe_yield()
         self._offset, self._row = starts[-1], self._row + done
         del self._buffer[: len(data)], starts[:done], lines[:done]
 
     def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
         """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
         if self._columns is not None:
-            self._turns.maybe_yield()
+            self._yielder.maybe_yield()
             with contextlib.suppress(BadRow, RecursionError):
                 sample = self._finder.parse(data, self._columns)
                 return sample, _weight(sample.values()), name, number

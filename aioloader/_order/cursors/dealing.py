@@ -9,6 +9,8 @@ from aioloader._order.permutation import derive_seed, permute
 
 
 class Share(NamedTuple):
+    """One rank's rows of one step."""
+
     places: Indices
     """This rank's places among the step's rows."""
     repeats: int

@@ -119,7 +119,7 @@ class Spawn(Protocol):
 
 
 class Walk(Protocol):
-    """Describes an order, and makes its cursors."""
+    """Describes an order, checks saved states against it, and makes a ``Cursor`` from a state."""
 
     @property
     def name(self) -> str:

@@ -22,7 +22,7 @@ _MOST_AT_A_TIME = 1 << 18
 
 @dataclass
 class SourceWalk:
-    """One source's samples, in the order of a shuffle mode."""
+    """The ``Walk`` of one indexed source's samples, in the order of a shuffle mode."""
 
     name: str
     part: int

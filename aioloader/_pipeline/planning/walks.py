@@ -39,7 +39,7 @@ Measure = Callable[[Indices, int], Awaitable[Measured]]
 
 
 class PlannedRow(NamedTuple):
-    """One row or bucket, as this rank's planner sees it."""
+    """One row or bucket of this rank: its key for the workers, and the samples skipped for it."""
 
     key: Any
     skips: list[Skip]
@@ -48,7 +48,7 @@ class PlannedRow(NamedTuple):
 
 
 class Walks:
-    """The tree of walks for one open dataset in one epoch, and what turns its runs into keys."""
+    """Builds the tree of walks for an open dataset and epoch, and turns their rows into keys."""
 
     root: Walk
 

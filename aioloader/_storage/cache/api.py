@@ -1,4 +1,4 @@
-"""The public face of the block cache."""
+"""The public ``Cache`` class."""
 
 import numbers
 import os

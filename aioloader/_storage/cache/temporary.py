@@ -78,7 +78,7 @@ class TemporaryCache(Cache):
         return self._ready
 
     def _require(self, needed_bytes: int, what: str) -> None:
-        """Grow instead of refusing, as nobody chose a size. Twice leaves room to read ahead."""
+        """Grow to twice the size needed, to leave room for read-ahead. Nobody chose a limit."""
         self._needed = max(self._needed, 2 * needed_bytes)
         self.max_bytes = max(self.max_bytes, self._needed)
 
@@ -128,7 +128,7 @@ def _is_alive(pid: int) -> bool:
 
 
 def _remove_off_the_loop(path: str) -> None:
-    """A dataset may be dropped in a coroutine, and gigabytes are slow to delete."""
+    """Delete a folder, on a thread if a loop is running here: gigabytes are slow to delete."""
     if running_loop() is None:
         _remove(path)
     else:

@@ -42,7 +42,7 @@ class MappedFiles:
         self._mapped: list[LocalFile] = []
         self._addresses = np.zeros(len(files), np.int64)
         self._view = _View(np.empty(0, np.uint8), self._addresses, np.full(len(files), -1))
-        self._turns = itertools.count()
+        self._checks = itertools.count()
         self._lock = threading.Lock()
         self._failed = False
         # For data that cannot stay in memory, reading around each row wastes the disk's time.
@@ -62,7 +62,7 @@ class MappedFiles:
             if not _inside(view, file, start, length):
                 return None
         for _ in range(min(_CHECKS_PER_CALL, len(self._mapped))):
-            self._mapped[next(self._turns) % len(self._mapped)].verify()
+            self._mapped[next(self._checks) % len(self._mapped)].verify()
         return view.memory, view.offsets[file] + start
 
     def _extend(self, wanted: Indices) -> _View:

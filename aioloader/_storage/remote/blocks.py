@@ -1,4 +1,4 @@
-"""A block of a remote object, and its way into the cache: once, whoever asks for it."""
+"""Downloading a block of a remote object into the cache, once, however many tasks want it."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""A process that makes one pass's requests, out of the way of the caller's loop.
+"""The downloader: a process that makes one pass's requests, to keep the caller's loop free.
 
 In the caller's process, making a client would hold the GIL for over 10 ms, threads that write
 blocks would compete for it, and every block would need a buffer. The process is only a short cut:

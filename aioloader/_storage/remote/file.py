@@ -130,7 +130,7 @@ class RemoteFile:
         return RemoteSet([replace(self)])  # A copy, or a cycle would keep the cache alive.
 
     def _reader(self, start: int, length: int) -> RemoteSet:
-        """A header or a footer gets a block of its own size, not the large one around it."""
+        """Return the blocks to read a range from. A header or footer gets a small one to itself."""
         check_range(self.name, self.size, start, length)
         if self.edges or length > _PEEK_BYTES or self.size <= 16 * _PAGE_BYTES:
             return self._blocks

@@ -138,7 +138,7 @@ class HubRepository(Service):
         return found
 
     def served_as(self, address: Address, version: ObjectVersion) -> ObjectVersion:
-        """Compare with the commit's own record, since the CDN has other ETags than the Hub."""
+        """Check a version against the commit's, and drop its ETag, since the CDN has others."""
         if not version.matches(self._versions[address.path]):
             raise changed(address.name, f"commit {self._commit} has another version")
         return ObjectVersion(version.size, "")

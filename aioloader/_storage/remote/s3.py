@@ -179,7 +179,7 @@ class S3Bucket(Service):
         return self._endpoint.rstrip("/") + ("" if named else f"/{self._bucket}")
 
     async def _find_region(self) -> None:
-        """S3 names a bucket's region in every reply, even to a request with no signature."""
+        """Ask for the bucket's region, which S3 names even in reply to an unsigned request."""
         try:
             reply = await plain_http.send("HEAD", self._bucket_url(), {}, self.options)
         except RequestFailed as error:

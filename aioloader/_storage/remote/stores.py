@@ -98,6 +98,6 @@ def hang_up() -> None:
 
 
 def _most_stores() -> int:
-    """Each presigned URL needs a client of its own, and each client keeps idle sockets."""
+    """Return how many clients to keep. Each presigned URL needs one, which holds idle sockets."""
     descriptors = os.sysconf("SC_OPEN_MAX")
     return _MAX_STORES if descriptors < 0 else max(2, min(_MAX_STORES, descriptors // 16))

@@ -26,7 +26,7 @@ class ForkedPool:
         return 0 if self._pool is None else self._pool.restarts
 
     def warm(self) -> None:
-        """There is nothing to import or to unpickle."""
+        """Do nothing, since there is nothing to import or to unpickle."""
 
     def fork(self, program: Program) -> None:
         """Copy the calling thread, with its thread-locals and the handles that are bound to it."""

@@ -124,10 +124,10 @@ class ForkLauncher:
         return first or self._fork()
 
     async def prepare(self, program: Program) -> None:
-        """The fork was the snapshot."""
+        """Do nothing, since the first fork has already copied the program."""
 
     def load(self, handle: Handle) -> None:
-        """The fork server already has the program."""
+        """Do nothing, since a forked server has the program already."""
 
     def close(self) -> None:
         if self._first is not None:

@@ -35,7 +35,7 @@ def failure_message(error: BaseException) -> bytes:
 
 
 def flush_output() -> None:
-    """Workers end by SIGKILL, which would lose what they had printed."""
+    """Flush standard output and error, which the SIGKILL that ends a worker would lose."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):  # Absent, broken or closed.
             stream.flush()
