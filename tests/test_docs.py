@@ -19,3 +19,19 @@ def test_a_pages_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = docs.PAGES[0].read_text()
     assert [page.name for page in docs.PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_architecture_names_real_files_and_every_golden_file():
+    text = (docs.ROOT / "docs" / "architecture.md").read_text()
+    golden = docs.ROOT / "tests" / "golden"
+    found = set()
+    for name in set(re.findall(r"`([\w/.*-]+(?:/|\.(?:py|json|bin|records|aio\w+)))`", text)):
+        paths = [
+            *(docs.ROOT / "aioloader").rglob(name),
+            *docs.ROOT.glob(name),
+            *golden.glob(name),
+        ]
+        assert paths or "NAME" in name, name
+        found.update(paths)
+    stored = {*golden.iterdir(), *golden.glob("formats/*")}
+    assert stored - found == {golden / "formats", golden / "public-api.txt"}
