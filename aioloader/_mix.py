@@ -7,7 +7,8 @@ from typing import Any
 
 from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.api import node_of
-from aioloader._datasets.composed import ComposedDataset, Composition, Mixture, Packed
+from aioloader._datasets.composed import ComposedDataset
+from aioloader._datasets.composition import Composition, Mixture, Packed
 
 
 def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDataset:

@@ -1,81 +1,35 @@
-"""What ``pack`` and ``mix`` return, and the compositions from which a planner makes their order."""
+"""The dataset that ``pack`` and ``mix`` return."""
 
 import functools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from aioloader._collate.padding import check_fill_values
+from aioloader._datasets.composition import Composition, Mixture, Packed, followed_by, node_for
 from aioloader._datasets.maps import mapped
-from aioloader._datasets.mixing import MixNode
 from aioloader._datasets.node import Node
 from aioloader._datasets.packing import PackNode, PackOptions
 from aioloader._datasets.sequences import Columns
-
-
-@dataclass(frozen=True)
-class Packed:
-    """The composition of a packed dataset."""
-
-    rows: Node
-    """The packed rows, with the maps that follow."""
-    pack: PackNode
-    documents: "Node | Mixture"
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """The composition of a mix."""
-
-    sources: Mapping[str, "Composition"]
-    weights: Mapping[str, float]
-
-    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Node | Packed"]]:
-        """Yield every source that is no mix itself, by its full name."""
-        for name, source in self.sources.items():
-            if isinstance(source, Mixture):
-                yield from source.leaves(f"{prefix}{name}/")
-            else:
-                yield prefix + name, source
-
-
-Composition: TypeAlias = Node | Packed | Mixture
-
-
-def _followed_by(composition: Composition, step: Callable[[Node], Node]) -> Composition:
-    """Add a step to a composition. After a mix, it is added to each source."""
-    if isinstance(composition, Mixture):
-        sources = {name: _followed_by(one, step) for name, one in composition.sources.items()}
-        return replace(composition, sources=sources)
-    if isinstance(composition, Packed):
-        return replace(composition, rows=step(composition.rows))
-    return step(composition)
-
-
-def _node_for(composition: Composition) -> Node:
-    if isinstance(composition, Mixture):
-        return MixNode({name: _node_for(leaf) for name, leaf in composition.leaves()})
-    return composition.rows if isinstance(composition, Packed) else composition
 
 
 class ComposedDataset:
     """Packed or mixed rows. They have no index, so it is a ``DataLoader`` that reads them."""
 
     def __init__(self, composition: Composition) -> None:
-        self._composition, self._node = composition, _node_for(composition)
+        self._composition, self._node = composition, node_for(composition)
 
     def map(self, fn: Callable[[Any], Any]) -> "ComposedDataset":
         """Apply ``fn(row)`` in the workers, or on the caller's loop if it is ``async def``."""
-        return ComposedDataset(_followed_by(self._composition, lambda node: mapped(node, fn)))
+        return ComposedDataset(followed_by(self._composition, lambda node: mapped(node, fn)))
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "ComposedDataset":
         """Apply ``fn(row, rng)``, with a generator keyed on the seed, epoch and row."""
         step = functools.partial(mapped, fn=fn, random=True)
-        return ComposedDataset(_followed_by(self._composition, step))
+        return ComposedDataset(followed_by(self._composition, step))
 
     def pack(
         self,
@@ -130,5 +84,5 @@ def packed(
     names = None if columns is None else tuple(dict.fromkeys(columns))
     options = PackOptions(int(length), Columns(names), bool(split), pad and dict(pad))
     leaves = documents.leaves() if isinstance(documents, Mixture) else [("", documents)]
-    node = PackNode({name: _node_for(leaf) for name, leaf in leaves}, options)
+    node = PackNode({name: node_for(leaf) for name, leaf in leaves}, options)
     return ComposedDataset(Packed(node, node, documents))

@@ -7,7 +7,7 @@ from typing import Any
 from aioloader._base.text import counted, function_name, printable
 from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter
 from aioloader._datasets.caching.node import CacheNode
-from aioloader._datasets.composed import Composition, Mixture, Packed
+from aioloader._datasets.composition import Composition, Mixture, Packed
 from aioloader._datasets.filtering import FilterNode
 from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.node import Node

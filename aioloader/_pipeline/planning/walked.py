@@ -18,7 +18,7 @@ from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.tasks import task_group
 from aioloader._datasets.adapters import forward_epoch, user_objects
 from aioloader._datasets.caching.node import CacheNode
-from aioloader._datasets.composed import Composition, Mixture, Packed
+from aioloader._datasets.composition import Composition, Mixture, Packed
 from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.node import Node

@@ -10,7 +10,7 @@ from aioloader._base.arrays import Indices, grouped
 from aioloader._datasets import sequences
 from aioloader._datasets.blocks import Measured, Reading, RowBlocks
 from aioloader._datasets.caching.node import CacheNode
-from aioloader._datasets.composed import Composition, Mixture, Packed
+from aioloader._datasets.composition import Composition, Mixture, Packed
 from aioloader._datasets.context import source_salt
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.mixing import Pick
