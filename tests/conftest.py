@@ -3,7 +3,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import leaks
+from tests.support import fallbacks, leaks
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -35,3 +35,11 @@ def nothing_is_left_behind():
     before = leaks.holdings()
     yield
     leaks.assert_released(before)
+
+
+@pytest.fixture(autouse=True)
+def no_fast_path_fails_unnoticed(request):
+    """Fail any test in which a slower path hides an error that the test has not declared."""
+    marks = request.node.iter_markers("falls_back")
+    with fallbacks.expecting(*(pattern for mark in marks for pattern in mark.args)):
+        yield

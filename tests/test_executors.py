@@ -77,6 +77,7 @@ async def test_async_data_and_streams_are_finished_on_the_executor(executor):
             assert [batch async for batch in loader] == [n + 3 * start for n in (3, 12, 21)]
 
 
+@pytest.mark.falls_back("Part of a worker's error")
 def test_an_error_keeps_its_type_and_its_sample(executor):
     class Odd(Exception):
         def __init__(self, first, second):

@@ -30,6 +30,7 @@ print(list(loader))
 """
 
 
+@pytest.mark.falls_back("cannot be pickled")
 def test_an_error_that_cannot_be_pickled_crosses_with_its_text_and_traceback():
     def refuse():
         raise Picky(code=42)
@@ -40,6 +41,7 @@ def test_an_error_that_cannot_be_pickled_crosses_with_its_text_and_traceback():
     assert "in refuse" in told(caught.value)
 
 
+@pytest.mark.falls_back("cannot be pickled")
 def test_a_batch_that_cannot_be_pickled_is_an_error():
     with pytest.raises(TypeError, match="cannot pickle") as caught:
         epoch(range(4), num_workers=1, collate_fn=lambda _: threading.Lock())

@@ -112,6 +112,7 @@ def test_getitems_is_called_once_a_batch():
     assert calls == [[0, 1, 2, 3], [4, 5]]
 
 
+@pytest.mark.falls_back("__getitems__ returned")
 def test_getitems_may_not_lose_a_sample():
     class Short(Squares):
         def __getitems__(self, keys):

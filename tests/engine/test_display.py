@@ -154,6 +154,7 @@ def test_the_datas_text_stays_text_and_long_values_are_cut(tmp_path):
     assert len(page.source) < 6000
 
 
+@pytest.mark.falls_back("cannot be drawn")
 def test_images_become_thumbnails_and_other_values_do_not():
     red = np.zeros((200, 400, 3), np.uint8) + np.uint8([255, 0, 0])
     images = [encoded("JPEG"), {"bytes": encoded("PNG")}, red, red.transpose(2, 0, 1) / 9 - 1]

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import aioloader as al
+from aioloader._datasets.api import dataset_over
 from aioloader._datasets.node import Node
 from aioloader._datasets.sources import ArrayNode
+from tests.support import fallbacks
 from tests.support.fixtures import server  # noqa: F401
 
 PUBLIC = {"map", "random_map", "filter", "open", "arrays", "dataset", "indices", "datasets"}
@@ -106,3 +108,16 @@ def test_a_filter_downloads_many_blocks_at_once_and_sees_the_rows_in_order(serve
     assert len(kept) == 12
     assert all_asked.is_set()
     assert seen == list(range(files * rows))
+
+
+class BrokenGather(ArrayNode):
+    def gather(self, keys, allocate):
+        raise ArithmeticError("a fault in the fast path")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fault_in_gathering_changes_no_batch_but_fails_a_test(workers):
+    data = dataset_over(BrokenGather([np.arange(6)]))
+    with pytest.raises(AssertionError, match="a fault in the fast path"), fallbacks.expecting():
+        delivered = ids(data, num_workers=workers)
+    assert delivered == list(range(6))

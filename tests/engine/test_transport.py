@@ -153,6 +153,7 @@ def test_a_local_class_comes_back_as_itself_with_its_own_methods():
     assert (type(sample), calls) == (Sample, [0])
 
 
+@pytest.mark.falls_back("cloudpickle is tried")
 def test_a_function_that_was_made_in_the_worker_comes_back():
     (function,) = through_a_worker(lambda at: lambda: at + 41)
     assert function() == 41

@@ -98,6 +98,7 @@ async def test_a_cut_tar_ends_the_epoch_with_an_error(tmp_path, stream):
         await epoch(al.read_tar(path, stream=stream))
 
 
+@pytest.mark.falls_back("Cannot read line")
 async def test_a_bad_line_can_be_skipped(tmp_path):
     path = write(tmp_path / "a.jsonl", b'{"id": 0}\n\n{"id": \n{"id": 2}\n')
     async with al.DataLoader(al.read_jsonl(path), 3, num_workers=0, on_error="skip") as loader:

@@ -138,12 +138,14 @@ def test_orientation_is_not_applied(kind):
     [JPEG + b"a trailer", JPEG[:-2] + bytes(40) + JPEG[-2:], JPEG[:20] + b"junk" + JPEG[20:]],
     ids=["after the end", "before the end", "between segments"],
 )
+@pytest.mark.falls_back("simplejpeg refused")
 def test_stray_bytes_do_no_harm(data):
     assert difference(vision.decode(data), by_pillow(JPEG)) < 0.1
     assert vision.center_crop(data, 8, resize=8).shape == (8, 8, 3)
 
 
 @each_file
+@pytest.mark.falls_back("simplejpeg refused")
 def test_a_cut_file_is_an_error(data):
     for size in (0, 2, 30, len(data) // 2, len(data) - 40):
         for function in FUNCTIONS:

@@ -133,6 +133,7 @@ def test_a_file_cut_after_opening_is_refused(tmp_path):
         pytest.param("ab", "RAW_DATA", 14 + 12, b"\xff", id="UTF-8"),
     ],
 )
+@pytest.mark.falls_back("Malformed")
 def test_a_damaged_row_is_named_and_spares_the_others(value, kind, offset, replacement, tmp_path):
     path = written(tmp_path / "set", [{"x": value}] * 3)
     patch(path, kind, offset, replacement)
@@ -209,6 +210,7 @@ def read_every_way(path):
 @pytest.mark.parametrize(
     "name", ["all_types", "empties", "shapes", "one_blob_int64", "blob_only", "many_calls"]
 )
+@pytest.mark.falls_back("Malformed")
 def test_a_mutated_file_reads_or_is_refused_in_little_memory(name, tmp_path):
     path = Path(set_path(name, tmp_path))
     data, rng, refusals = path.read_bytes(), random.Random(name), []

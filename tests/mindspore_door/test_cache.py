@@ -112,6 +112,7 @@ def test_changed_files_and_maps_are_never_served_stale(tmp_path):
     assert ids(dataset) == [24, 26, 28]
 
 
+@pytest.mark.falls_back("matches no cache entry")
 def test_a_fingerprint_follows_all_that_a_function_uses():
     def defined(source):
         scope = {"np": np, "functools": functools, "threading": threading}
@@ -189,6 +190,7 @@ def test_rows_of_encrypted_files_are_cached_encrypted(tmp_path):
     assert b"in the clear" not in file.read_bytes()
 
 
+@pytest.mark.falls_back("cannot be decoded")
 def test_an_entry_keeps_its_format_and_holds_only_data():
     row = [np.array(7, "<i4"), np.array([b"a\0"]), np.zeros((0, 2)), {"k": [1, None, "é"]}]
     assert _entries.encode(row) == GOLDEN.read_bytes()

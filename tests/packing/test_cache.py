@@ -197,6 +197,7 @@ def test_a_failure_is_never_cached_for_a_run_that_would_raise_it(corpus, tmp_pat
     assert len(tokens_in(job(data().pack(8), 8)[0])) == ROWS
 
 
+@pytest.mark.falls_back("matches no cache entry")
 def test_what_cannot_be_identified_warns_and_names_the_key(corpus, tmp_path):
     opaque = (number for number in range(1))
     for data in (indexed([1]), corpus().map(lambda row: opaque and 1)):
@@ -228,6 +229,7 @@ def test_what_cannot_be_cached_is_named(corpus):
         corpus().random_map(lambda row, rng: row).cache()
 
 
+@pytest.mark.falls_back("ZeroDivisionError", "The function of map_many")
 def test_map_many_gets_lists_and_a_failure_names_one_sample():
     sizes = []
 

@@ -224,6 +224,7 @@ def test_a_failure_that_another_rank_may_not_meet_is_never_skipped():
     assert "sample 3" in told(raised.value)
 
 
+@pytest.mark.falls_back("found the column")
 def test_samples_with_other_columns_are_refused():
     data = indexed([{"input_ids": [1]}, {"input_ids": [2], "labels": [2]}]).pack(4)
     with pytest.raises(ValueError, match=r"'labels'.* in sample 1 .* not in sample 0"):

@@ -38,6 +38,7 @@ def test_an_error_names_the_shard_and_the_row(tmp_path):
     assert "part1.npy" in told(caught.value)
 
 
+@pytest.mark.falls_back("no such label")
 def test_an_error_in_a_bulk_read_names_one_sample():
     class Bulk(Trapped):
         def __getitems__(self, indices):

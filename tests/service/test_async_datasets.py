@@ -178,6 +178,7 @@ async def test_getitems_is_one_query_a_batch():
     assert table.queries == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
+@pytest.mark.falls_back("__getitems__ failed")
 async def test_a_failed_query_is_narrowed_to_its_sample():
     async with al.DataLoader(Table(bad=5), 4, on_error="skip") as loader:
         assert await values(loader) == [0, 1, 4, 9, 16, 36, 49]
@@ -205,6 +206,7 @@ async def test_a_failed_read_is_skipped_before_the_maps():
     assert loader.stats().skipped == [1, 7]
 
 
+@pytest.mark.falls_back("Index 99")
 async def test_a_key_outside_joined_async_data_is_named_or_skipped():
     data, keys = Numbers(4) + Numbers(4, start=4), [0, 1, 2, 99, 6, 7]
     async with al.DataLoader(data, 3, sampler=keys) as loader:

@@ -84,6 +84,7 @@ def test_plain_functions_never_block_the_loop(run_unblocked):
 
 
 @pytest.mark.parametrize("error", [KeyError, StopIteration, asyncio.CancelledError, SystemExit])
+@pytest.mark.falls_back("A batch of requests failed")
 async def test_a_bad_request_fails_alone(error):
     def model(requests):
         if 1 in requests:

@@ -103,6 +103,7 @@ async def test_a_panic_that_is_not_foreseen_is_an_ordinary_error(bucket):
 
 
 @pytest.mark.parametrize("hours", [1, -1])
+@pytest.mark.falls_back("provider stays")
 async def test_a_provider_that_cannot_be_pickled_lends_its_credentials(bucket, hours):
     def provider():
         with lock:
