@@ -3,20 +3,26 @@
 Each trial is two shuffled epochs in a fresh process, and the contenders take turns. The clock
 starts after the imports and before the files are opened, and our cache starts empty. All call the
 same function to tokenise, and none has a step beforehand. Grain and LitData get the text as a list
-in memory. Without --tune, each runs at the first of its settings, the fastest found on two cores.
+in memory. The first round tries each contender's settings, and the others keep its fastest.
+
+The tokenizer releases the GIL, so the peers' threads use every core. The processes that they spawn
+for each epoch take longer to start than the epoch takes, and are tried only with --spawn.
 """
 
 import argparse
 import functools
 import importlib
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,14 +37,11 @@ _MOST_DROPPED = 0.01
 """The share of an epoch's tokens that a peer may leave out, as Zephon does with a row's rest."""
 
 
-def ours(folder, workers, many, start_method):
+def ours(folder, workers, start_method):
     import aioloader as al
 
     data = al.read_parquet(folder / "files" / "*.parquet")
-    if many:
-        data = data.map_many(functools.partial(corpus.tokenize_many, folder))
-    else:
-        data = data.map(functools.partial(corpus.tokenize, folder))
+    data = data.map(functools.partial(corpus.tokenize, folder))
     with tempfile.TemporaryDirectory() as cache:
         rows = data.cache(cache).pack(LENGTH, pad={"input_ids": PAD})
         options = {"num_workers": workers, "start_method": start_method}
@@ -79,7 +82,7 @@ def litdata(folder, runner, workers, parallelism):
         yield (np.asarray(batch["input_ids"]) for batch in pipeline)
 
 
-def zephon(folder, runner, parallelism):
+def zephon(folder, runner, parallelism, start_method):
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
@@ -96,6 +99,7 @@ def zephon(folder, runner, parallelism):
             .pack_flat(LENGTH, algorithm="wrap")
             .batch(BATCH, drop_last=False)
             .options(runner=runner, auto_validation="off", flush_every_k_chunks=1024)
+            .options(mp_context=multiprocessing.get_context(start_method))
         )
         yield (np.stack([row.payload["input_ids"] for row in batch.records]) for batch in pipeline)
 
@@ -104,38 +108,47 @@ def _settings(names, *rows):
     return [dict(zip(names.split(), row, strict=True)) for row in rows]
 
 
+class Contender(NamedTuple):
+    epochs: Callable
+    modules: list[str]
+    """What is imported before the clock starts."""
+    settings: list[dict]
+    spawning: list[dict]
+
+
 CONTENDERS = {
-    "aioloader": (
+    "aioloader": Contender(
         ours,
         ["aioloader"],
-        _settings(
-            "workers many start_method", (2, False, "fork"), (2, True, "fork"), (2, False, "spawn")
-        ),
+        _settings("workers start_method", (2, "fork"), (2, "spawn")),
+        [],
     ),
-    "Grain": (
+    "Grain": Contender(
         grain,
         ["grain"],
-        _settings("threads processes", (2, 0), (4, 0), (0, 2)),
+        _settings("threads processes", (2, 0), (4, 0)),
+        _settings("threads processes", (0, 2)),
     ),
-    "LitData": (
+    "LitData": Contender(
         litdata,
         ["litdata", "litdata.pipeline"],
         _settings(
-            "runner workers parallelism",
-            *[("thread", 2, 1), ("thread", 4, 1), ("thread", 1, 2), ("process", 1, 2)],
+            "runner workers parallelism", ("thread", 2, 1), ("thread", 4, 1), ("thread", 1, 2)
         ),
+        _settings("runner workers parallelism", ("process", 1, 2)),
     ),
-    "Zephon": (
+    "Zephon": Contender(
         zephon,
         ["zephon", "zephon.io", "zephon.work", "zephon.pipeline"],
-        _settings("runner parallelism", ("threads", 2), ("threads", 4), ("process", 2)),
+        _settings("runner parallelism start_method", ("threads", 2, None), ("process", 2, "fork")),
+        _settings("runner parallelism start_method", ("process", 2, "spawn")),
     ),
 }
 
 
 def trial(name, folder, setting):
     """Return the tokens a second of both epochs, and the CPU seconds of each."""
-    function, modules, _ = CONTENDERS[name]
+    function, modules, *_ = CONTENDERS[name]
     # The tokenizer's own threads would only compete with the contender's.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for module in [*modules, "pyarrow.parquet", "tokenizers"]:
@@ -161,9 +174,11 @@ def check(rows, counts, most_dropped):
     return counts.sum() - missing.sum()
 
 
-def race(names, folder, rounds, tune):
+def race(names, folder, rounds, spawn):
     """Return each contender's best setting and trials. Only the first round tries several."""
-    settings = {name: CONTENDERS[name][2][: None if tune else 1] for name in names}
+    settings = {
+        name: CONTENDERS[name].settings + CONTENDERS[name].spawning * spawn for name in names
+    }
     trials = {name: [] for name in names}
     for _ in range(rounds):
         for name in names:
@@ -200,15 +215,15 @@ def main(arguments=None):
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="the median counts (default: 3)")
     add("--scale", type=float, default=1.0, help="multiplies the number of tokens")
-    add("--tune", action="store_true", help="try every setting in the first round")
+    add("--spawn", action="store_true", help="also try the peers' spawned processes")
     add("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the contenders to run")
     add("--data", type=Path, default=DATA, help="where the generated files are kept")
     given = parser.parse_args(arguments)
-    names = [name for name in given.only if find_spec(CONTENDERS[name][1][0])]
+    names = [name for name in given.only if find_spec(CONTENDERS[name].modules[0])]
     for name in sorted({*given.only} - {*names}):
         print(f"{name} is skipped, since it is not installed.")
     folder = corpus.write_files(given.data.resolve(), round(TOKENS * given.scale))
-    results = race(names, folder, given.rounds, given.tune)
+    results = race(names, folder, given.rounds, given.spawn)
     medians = {
         name: [statistics.median(figures) for figures in zip(*trials, strict=True)]
         for name, (_, trials) in results.items()
