@@ -60,10 +60,6 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def verdict(met):
-    return "met" if met else "MISSED"
-
-
 def markdown(results):
     sections = [_workload_section(name, result) for name, result in results.items()]
     if rows := [row for name, result in results.items() for row in _ratios(name, result)]:

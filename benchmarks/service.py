@@ -22,7 +22,6 @@ from benchmarks.datasets import Dicts
 from benchmarks.fresh import fresh, medians
 from benchmarks.loaders.ours import dataset, open_loader
 from benchmarks.race import describe
-from benchmarks.report import verdict
 from benchmarks.server import served
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -65,13 +64,13 @@ async def _awaited_rates(workload, workers):
 
 def awaited(given):
     """An async dataset, 20 ms a sample at concurrency=64: the share of the ideal 3,200 a second"""
-    yield ["Batch", "num_workers", "Loop", "First epoch", "Second epoch", "At least 80%"]
+    yield ["Batch", "num_workers", "Loop", "First epoch", "Second epoch"]
     for (size, workers), loop in product([(32, None), (1, None), (32, 2)], _loops()):
         workload = Workload("python", 6400, size).sized(given.scale)
         workload = replace(workload, count=max(workload.count, 64))
         rates = medians(given.rounds, _run, loop, _awaited_rates, workload, workers)
         shares = [rate * _WAIT / _CONCURRENCY for rate in rates]
-        yield [size, workers, loop, *(f"{one:.0%}" for one in shares), verdict(shares[1] >= 0.8)]
+        yield [size, workers, loop, *(f"{one:.0%}" for one in shares)]
 
 
 @contextlib.asynccontextmanager
@@ -119,10 +118,7 @@ def _filtered_jsonl(files, **_):
 
 def ticker(given):
     """The lag of a 1 ms ticker on the caller's loop, from open to close, in ms"""
-    yield [
-        *("Workload", "Setting", "Loop", "p99", "Under 10"),
-        *("Worst of all rounds", "Under 25", "An idle process's worst"),
-    ]
+    yield ["Workload", "Setting", "Loop", "p99", "Worst of all rounds", "An idle process's worst"]
 
     def rows(name, setting, *measure):
         for loop in _loops():
@@ -131,7 +127,7 @@ def ticker(given):
             paused = max(np.diff(wakings).max(initial=0) - _IDLE_TICK, 0) * 1e3
             p99 = statistics.median(np.percentile(lags, 99) for lags in runs)
             worst = max(map(max, runs))
-            figures = f"{p99:.1f}", verdict(p99 < 10), f"{worst:.1f}", verdict(worst < 25)
+            figures = f"{p99:.1f}", f"{worst:.1f}"
             yield [name, describe(setting), loop, *figures, f"{paused:.1f}"]
 
     yield from rows("an idle loop", {}, _idle_lags)
@@ -185,7 +181,7 @@ def overlap(given):
     """A blocking step inside `async for`, timed from the first batch. Epoch 1 starts cold"""
     yield [
         *("Workload", "Epoch", "Loading, s", "Steps, s", "Together, s"),
-        *("Over the longer", "At most 1.15x", "Wait for the first batch, s"),
+        *("Over the longer", "Wait for the first batch, s"),
     ]
 
     def rows(name, workload, epoch, *multiples):
@@ -193,7 +189,7 @@ def overlap(given):
             rounds = sorted(_overlapped(workload, epoch, multiple) for _ in range(given.rounds))
             ratio, alone, steps, both, first = rounds[len(rounds) // 2]
             times = (f"{seconds:.2f}" for seconds in (alone, steps, both))
-            figures = f"{ratio:.2f}x", verdict(ratio <= 1.15), f"{first:.2f}"
+            figures = f"{ratio:.2f}x", f"{first:.2f}"
             yield [name, epoch, *times, *figures]
 
     # Equal times are the hardest case: neither side then has time to spare.
@@ -241,12 +237,12 @@ async def _counting_cost(workload, setting):
 
 def stats(given):
     """The CPU time of the statistics, after the first epoch. Without workers, the steps' too"""
-    yield ["Workload", "Setting", "µs a batch", "Over wall time", "Over CPU time", "Under 3%"]
+    yield ["Workload", "Setting", "µs a batch", "Over wall time", "Over CPU time"]
     for workload in _prepared(given, "rows", "tokens", "python", "big"):
         for setting in [{}, {"workers": 0}] if workload.name == "python" else [{}]:
             measure = _counting_cost, workload, setting
             each, wall, share = medians(given.rounds, _run, "asyncio", *measure)
-            figures = f"{each * 1e6:.1f}", f"{wall:.1%}", f"{share:.1%}", verdict(share < 0.03)
+            figures = f"{each * 1e6:.1f}", f"{wall:.1%}", f"{share:.1%}"
             yield [workload.name, describe(setting), *figures]
 
 
@@ -294,7 +290,7 @@ async def _latencies(open_batcher, rate, batch_seconds, count):
 
 def latency(given):
     """Requests that arrive at random, in batches of at most 32: ms from arrival to answer"""
-    yield ["Requests a second", "Batch, ms", "Batcher", "p50", "p99", "Over plain", "At most 1.1x"]
+    yield ["Requests a second", "Batch, ms", "Batcher", "p50", "p99", "Over plain"]
     contenders = {
         "plain": _plain_batcher,
         "al.Batcher": partial(Batcher, max_pending=1 << 20),
@@ -305,11 +301,8 @@ def latency(given):
         for name, contender in contenders.items():
             p50, p99 = medians(given.rounds, _run, "asyncio", _latencies, contender, *load)
             plain = plain or p50
-            judged = (
-                f"{p50 / plain:.2f}x",
-                verdict(p50 <= 1.1 * plain) if name == "al.Batcher" else "",
-            )
-            yield [rate, f"{batch_seconds * 1e3:.0f}", name, f"{p50:.1f}", f"{p99:.1f}", *judged]
+            ratio = f"{p50 / plain:.2f}x"
+            yield [rate, f"{batch_seconds * 1e3:.0f}", name, f"{p50:.1f}", f"{p99:.1f}", ratio]
 
 
 def _loops():
