@@ -131,7 +131,7 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
 
 @contextlib.contextmanager
 def _showing_life(path: str) -> Iterator[None]:
-    """Keep touching a draft, so that a slow download is not taken for a stopped one."""
+    """Keep touching a partial file, so that a slow download is not taken for a stopped one."""
     loop, pause = asyncio.get_running_loop(), index.STALL_SECONDS / 5
 
     def beat() -> None:
