@@ -58,7 +58,7 @@ class Epoch:
     def check(self, previous=None):
         """Raise unless each sample came once, in a fresh shuffle, with the right content."""
         order, count = self._order(), self._workload.count
-        lost = np.setdiff1d(np.arange(count), order)
+        lost = np.flatnonzero(~np.isin(np.arange(count), order))
         if len(lost):
             raise WrongOutput(f"{len(lost)} sample(s) were lost, starting with {lost[0]}.")
         if not np.array_equal(np.sort(order), np.arange(count).repeat(self._workload.copies)):

@@ -9,6 +9,7 @@ _PACKAGES = {
     "dali_peer": ["nvidia", "nvidia.dali"],
     "grain_peer": ["grain"],
     "mindspore_peer": ["mindspore"],
+    "pyarrow_peer": ["pyarrow"],
     "spdl_peer": ["spdl"],
     "torch_door": ["torch", "aioloader.torch"],
     "torch_peer": ["torch"],
@@ -73,6 +74,7 @@ _ON_ARRAYS = (
 CONTENDERS = {
     "rows": (OURS, _one("aioloader.mindspore", "mindspore_door", {"readers": 2}), *_ON_ARRAYS),
     "tokens": (OURS, *_ON_ARRAYS),
+    "table": (OURS, _one("pyarrow", "pyarrow_peer", {"threads": False}, {"threads": True})),
     "jpeg": (
         OURS,
         _one("no-loader-2-cores", "bare", copies=2, share=0.5),

@@ -10,6 +10,7 @@ import mmap
 import numpy as np
 
 from benchmarks.photos import crop_with_pillow
+from benchmarks.table import feature_of
 
 _CROP = (138, 75, 362, 299)
 """The middle 224 x 224 of 500 x 375."""
@@ -87,6 +88,13 @@ class Photos(Jpegs):
         return crop_with_pillow(super().__getitem__(index))
 
 
+class Table(_Counted):
+    """The one feature of the table that is checked."""
+
+    def __getitem__(self, index):
+        return {"data": feature_of(index), "label": index}
+
+
 class Big(_Counted):
     def __getitem__(self, index):
         return {"data": np.full((3, 224, 224), index, np.float32), "label": index}
@@ -103,5 +111,12 @@ class Dicts(_Counted):
 
 
 def plain_dataset(workload):
-    kinds = {"jpeg": Images, "photos": Photos, "remote": Jpegs, "big": Big, "python": Dicts}
+    kinds = {
+        "jpeg": Images,
+        "photos": Photos,
+        "remote": Jpegs,
+        "big": Big,
+        "python": Dicts,
+        "table": Table,
+    }
     return kinds.get(workload.name, Rows)(workload)

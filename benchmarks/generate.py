@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from aioloader._datasets.api import node_of
-from benchmarks import photos
+from benchmarks import photos, table
 from benchmarks.datasets import Jpegs, Rows
 from benchmarks.fresh import fresh
 
@@ -48,7 +48,17 @@ def _write(workload):
     folder = Path(workload.folder)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    rng = np.random.default_rng(0)
+    (table.write_files if workload.name == "table" else _write_samples)(workload)
+    # Write-back during a race would take a share of its CPUs.
+    for path in folder.iterdir():
+        if path.is_file():
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+    (folder / "done").touch()
+
+
+def _write_samples(workload):
+    folder, rng = Path(workload.folder), np.random.default_rng(0)
     if workload.name in ("rows", "tokens"):
         make = _floats if workload.name == "rows" else _tokens
         np.save(folder / "rows.npy", make(rng, workload.count))
@@ -60,12 +70,6 @@ def _write(workload):
         np.save(folder / "bounds.npy", np.cumsum([0, *sizes]))
         samples = Jpegs(workload)
     (_write_tars if workload.remote else _write_mindrecord)(workload, samples)
-    # Write-back during a race would take a share of its CPUs.
-    for path in folder.iterdir():
-        if path.is_file():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-    (folder / "done").touch()
 
 
 def _floats(rng, count):

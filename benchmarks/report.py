@@ -15,6 +15,7 @@ _LIBRARIES = {
     "numpy",
     "nvidia-dali-cuda120",
     "pillow",
+    "pyarrow",
     "mindspore",
     "torch",
     "spdl",

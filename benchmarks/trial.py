@@ -38,6 +38,8 @@ class Trial:
         self._module = importlib.import_module(f"benchmarks.loaders.{module}")
         if workload.name in ("jpeg", "photos"):
             importlib.import_module("PIL.Image").preinit()
+        if workload.name == "table":
+            importlib.import_module("pyarrow.parquet")
         usage.settle()
 
     def run(self, memory):

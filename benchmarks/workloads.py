@@ -29,7 +29,7 @@ class Workload:
 
     @property
     def mindrecord(self) -> bool:
-        return bool(self.shards) and not self.remote
+        return bool(self.shards) and self.name not in ("remote", "table")
 
     @property
     def batches(self) -> int:
@@ -39,6 +39,8 @@ class Workload:
     def files(self) -> list[str]:
         if self.remote:
             return [f"{self.folder}/{shard:02}.tar" for shard in range(self.shards)]
+        if self.name == "table":
+            return [f"{self.folder}/{shard}.parquet" for shard in range(self.shards)]
         digits = len(str(self.shards - 1))
         return [f"{self.folder}/set.mindrecord{shard:0{digits}}" for shard in range(self.shards)]
 
@@ -54,6 +56,7 @@ WORKLOADS = {
     for workload in (
         Workload("rows", 200_000, 256, shards=4),
         Workload("tokens", 100_000, 64, shards=4),
+        Workload("table", 2_000_000, 1_024, shards=4),
         Workload("jpeg", 4_096, 64, shards=4),
         Workload("photos", 3_072, 64, shards=4),
         Workload("big", 4_096, 64),
@@ -82,6 +85,7 @@ _TORCH_DOOR = (
 COMPARISONS = {
     "rows": (*_ARRAYS, Comparison("MindDataset", "aioloader.mindspore")),
     "tokens": _ARRAYS,
+    "table": (Comparison("pyarrow"),),
     "jpeg": (
         Comparison("MindDataset"),
         Comparison(FASTEST),

@@ -38,8 +38,8 @@ def epoch_of(order, size=SMALL.batch_size, change=0):
 
 
 def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
-    names = ["rows", "python", "remote"]
-    assert main([*names[:-1], "--only", "aioloader", "--no-memory", *tiny(tmp_path)]) == 0
+    names = ["rows", "table", "python", "remote"]
+    assert main([*names[:-1], "--only", "aioloader,pyarrow", "--no-memory", *tiny(tmp_path)]) == 0
     assert main([names[-1], "--only", "aioloader", *tiny(tmp_path)]) == 0
     results = json.loads((tmp_path / "results-0.002.json").read_text())
     assert list(results) == names

@@ -20,6 +20,8 @@ def dataset(workload, sidecars=True, pillow=False, labels=False, **options):
         warnings.filterwarnings("error" if sidecars else "ignore", ".*sidecar")
         data = al.read_tar(shard_urls(workload, "" if sidecars else "unindexed/"), **options)
         return data.map(label_and_probe) if labels else data
+    if workload.name == "table":
+        return al.read_parquet(workload.files)
     if not workload.mindrecord:
         return plain_dataset(workload)
     data = al.read_mindrecord(workload.files[0])
