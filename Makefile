@@ -46,7 +46,7 @@ test-heavy: $(FULL)/.test-all
 fuzz:
 	@mkdir -p build
 	$(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=address,undefined \
-		-fno-sanitize-recover=all native/fuzz.c native/gather.c native/integers.c -o build/fuzz
+		-fno-sanitize-recover=all $(filter-out %/module.c,$(wildcard native/*.c)) -o build/fuzz
 	build/fuzz $(FUZZ_ROUNDS)
 
 lint: $(FULL)/.test-all

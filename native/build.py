@@ -10,7 +10,7 @@ from pathlib import Path
 
 MODULE = "aioloader/_base/_core.abi3.so"
 _HERE = Path(__file__).resolve().parent
-_SOURCES = ("gather.c", "integers.c", "module.c")
+_SOURCES = ("gather.c", "integers.c", "module.c", "order.c")
 
 
 def build(root: Path) -> Path:

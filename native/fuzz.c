@@ -163,6 +163,37 @@ static void fuzz_rows(void) {
     free(chunk.data), free(starts.data);
 }
 
+static void fuzz_order(void) {
+    uint64_t places[MOST_ROWS], edges[MOST_ROWS], words[6];
+    size_t rows = below(MOST_ROWS), runs = below(MOST_ROWS);
+    uint64_t size = 1 + (draw() >> (1 + below(63)));
+    bool ascending = true;
+    for (size_t row = 0; row < rows; row++) places[row] = disturbed(below(size));
+    for (size_t word = 0; word < 6; word++) words[word] = draw();
+    for (size_t run = 0; run < runs; run++) {
+        edges[run] = disturbed(size / MOST_ROWS * run);
+        ascending &= !run || (int64_t)edges[run - 1] <= (int64_t)edges[run];
+    }
+    Buffer values = copied(places, rows * 8), ends = copied(edges, runs * 8);
+    Buffer keys = copied(words, below(16) ? sizeof words : below(sizeof words));
+    Buffer out = allocated(disturbed(rows * 8) % 256);
+    Status status = permute(values, keys, out, (int64_t)size);
+    outcomes[status]++;
+    for (size_t row = 0; status == OK && row < rows; row++) {
+        REQUIRE(element(out, row) < size);
+        REQUIRE((element(out, row) == element(out, 0)) == (places[row] == places[0]));
+    }
+    status = find_runs(ends, values, out);
+    for (size_t row = 0; status == OK && row < rows; row++) {
+        size_t reached = 0;
+        for (size_t run = 0; run < runs; run++) {
+            reached += (int64_t)edges[run] <= (int64_t)places[row];
+        }
+        REQUIRE(ascending ? element(out, row) == reached : element(out, row) <= runs);
+    }
+    free(values.data), free(ends.data), free(keys.data), free(out.data);
+}
+
 int main(int argc, char **argv) {
     unsigned long long rounds = argc > 1 ? strtoull(argv[1], NULL, 10) : 200000;
     state = argc > 2 ? strtoull(argv[2], NULL, 10) : 0;
@@ -176,6 +207,7 @@ int main(int argc, char **argv) {
         fuzz_gather();
         fuzz_reading(fileno(file), content);
         fuzz_rows();
+        fuzz_order();
     }
     free(content.data), fclose(file);
     for (int status = OK; status <= UNREAD; status++) {

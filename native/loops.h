@@ -57,6 +57,14 @@ Status read_ranges(int fd, Buffer ranges, Buffer out);
  * int64 `starts` with the place of each row whose length is in `chunk`, and returns how many. */
 size_t find_rows(Buffer chunk, Buffer starts);
 
+/* Fills `out` with how many of the ascending `ends` each of the `values` has reached. All three
+ * are int64. */
+Status find_runs(Buffer ends, Buffer values, Buffer out);
+
+/* Fills `out` with what stands at the `positions` once the numbers below `size` are shuffled by
+ * the six `keys`. All three are of 64-bit integers. */
+Status permute(Buffer positions, Buffer keys, Buffer out, int64_t size);
+
 /* Builds the tables of `expand_integers`. Call it first. Returns whether the processor has the
  * vector instructions. */
 bool prepare_integers(void);

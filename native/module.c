@@ -10,7 +10,7 @@
 #include "loops.h"
 
 /* Raise this, and its twin in native.py, whenever a function is added or its meaning changes. */
-enum { INTERFACE = 1 };
+enum { INTERFACE = 2 };
 
 static Buffer bytes_of(const Py_buffer *view) { return (Buffer){view->buf, (size_t)view->len}; }
 
@@ -41,6 +41,21 @@ static PyObject *py_gather_rows(PyObject *module, PyObject *args) {
 
 static PyObject *py_count_integers(PyObject *module, PyObject *args) {
     return call_with_three(args, count_integers);
+}
+
+static PyObject *py_find_runs(PyObject *module, PyObject *args) {
+    return call_with_three(args, find_runs);
+}
+
+static PyObject *py_permute(PyObject *module, PyObject *args) {
+    Py_buffer views[3];
+    Status status;
+    long long size;
+    if (!PyArg_ParseTuple(args, "y*y*w*L", views, views + 1, views + 2, &size)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = permute(bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), size);
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 3);
 }
 
 static PyObject *py_gather_ranges(PyObject *module, PyObject *args) {
@@ -99,6 +114,8 @@ static PyMethodDef methods[] = {
      "gather_ranges(source, starts, lengths, out)"},
     {"read_ranges", py_read_ranges, METH_VARARGS, "read_ranges(fd, ranges, out)"},
     {"find_rows", py_find_rows, METH_VARARGS, "find_rows(chunk, starts)"},
+    {"find_runs", py_find_runs, METH_VARARGS, "find_runs(ends, values, out)"},
+    {"permute", py_permute, METH_VARARGS, "permute(positions, keys, out, size)"},
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._base import native
-from aioloader._base.gather import gather_ranges, gather_rows
+from aioloader._base.gather import find_runs, gather_ranges, gather_rows
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
 from aioloader._formats.mindrecord.schema import Malformed
 from aioloader._formats.mindrecord.walk import row_edges
+from aioloader._order.permutation import permute
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import Spans
@@ -139,6 +140,23 @@ def test_ranges_are_gathered_or_refused(ranges):
     assert outcomes(gather_ranges, SOURCE, starts, lengths) == [expected] * len(CORES)
 
 
+@given(st.lists(places, max_size=9).map(sorted), st.lists(places, max_size=9))
+def test_each_value_is_found_in_its_run(ends, values):
+    values *= 15  # The core takes 64 at a time.
+    expected = [sum(end <= value for end in ends) for value in values]
+    found = outcomes(find_runs, np.array(ends, np.int64), np.repeat(np.int64(values), 2)[::2])
+    assert found == [expected] * len(CORES)
+
+
+@needs_core
+@given(st.integers(13, 63), st.integers(0, (1 << 64) - 1), st.data())
+def test_both_cores_shuffle_alike(bits, key, data):
+    size = data.draw(st.integers(1 << bits - 1, (1 << bits) - 1))
+    positions = np.linspace(0, size // 2, 500).astype(np.int64)
+    first, *others = outcomes(permute, np.append(positions, size - 1), size, key)
+    assert others == [first, first]
+
+
 CONTENTS = [np.random.default_rng(seed).bytes(100_000) for seed in range(2)]
 
 
@@ -196,6 +214,8 @@ def test_the_core_refuses_an_output_of_the_wrong_size(size):
     for call in (
         partial(core.gather_rows, SOURCE, np.arange(3)),
         partial(core.gather_ranges, SOURCE, np.arange(2), np.array([6, 6])),
+        partial(core.find_runs, np.arange(3), np.arange(2)),
+        lambda out: core.permute(np.arange(2), np.arange(6), out, 5000),
         partial(core.count_integers, stored, np.array([len(stored)])),
         lambda out: core.expand_integers(stored, np.array([len(stored)]), out, False),
     ):

@@ -1,4 +1,4 @@
-"""Copying scattered ranges of bytes into one array, with the compiled core or with NumPy.
+"""Finding scattered rows and copying them into one array, with the compiled core or with NumPy.
 
 ``source`` is flat and contiguous, and places are in bytes. A range outside ``source`` raises
 ``IndexError``. Only the bytes of the ranges are touched, so ``source`` may have unmapped gaps.
@@ -12,6 +12,18 @@ from aioloader._base.arrays import Bytes, Indices
 _MISMATCH = "The sizes of the arrays do not match."
 _SHORT_RANGE = 32
 """Below this mean length, NumPy indexes every byte faster than Python slices every range."""
+
+
+def find_runs(ends: Indices, values: Indices) -> Indices:
+    """Return the run that each value is in, given where the runs end, or else ``len(ends)``.
+
+    On shuffled values NumPy's search mispredicts half its branches, and the core's has none.
+    """
+    if native.compiled is None:
+        return ends.searchsorted(values, "right")
+    runs = np.empty(np.shape(values), np.int64)
+    native.compiled.find_runs(native.int64s(ends), native.int64s(values), runs)
+    return runs
 
 
 def gather_rows(source: Bytes, starts: Indices, out: Bytes) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from aioloader._base.arrays import Array, Indices
 
 _MODULE = "aioloader._base._core"
-_INTERFACE = 1
+_INTERFACE = 2
 """As in ``native/module.c``. An editable install keeps its old core after ``git pull``."""
 
 
@@ -29,7 +29,7 @@ def _load() -> Any:
     except ImportError as error:
         logging.getLogger("aioloader").warning(
             "The compiled core cannot be used, so NumPy does its work: %s. Install aioloader "
-            "again to rebuild it.",
+            "again to rebuild it, or in a clone run `python native/build.py`.",
             error,
         )
         return None

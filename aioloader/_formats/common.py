@@ -11,6 +11,7 @@ from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.context import io_context
 from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.gather import find_runs
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
 from aioloader._base.text import printable
@@ -64,7 +65,7 @@ def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: 
 
 def run_of(edges: Indices, indices: Indices) -> Indices:
     """Return the run that each index falls in."""
-    return edges[1:].searchsorted(indices, side="right")
+    return find_runs(edges[1:], indices)
 
 
 def row_in_file(layout: Layout, index: int) -> tuple[int, int]:

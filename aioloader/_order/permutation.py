@@ -2,6 +2,7 @@
 
 It is all 64-bit integer arithmetic, since ``numpy.random`` may change its streams between
 versions. Checkpoints depend on every constant here: changing one needs a new state version.
+``native/order.c`` has a compiled twin of ``_walk``.
 """
 
 import operator
@@ -11,7 +12,9 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from aioloader._base import native
 from aioloader._base.arrays import Array, Indices
+from aioloader._base.gather import find_runs
 
 Words: TypeAlias = npt.NDArray[np.uint64]
 
@@ -85,6 +88,9 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
         return order[positions].astype(np.int64, copy=False)
     keys = random_words(np.arange(_ROUNDS, dtype=np.int64), key)
     result = np.empty(len(positions), dtype=np.int64)
+    if native.compiled is not None:
+        native.compiled.permute(native.int64s(positions), keys, result, size)
+        return result
     for start in range(0, len(positions), _PIECE):
         piece = slice(start, start + _PIECE)
         result[piece] = _walk(positions[piece].view(np.uint64), size, keys)
@@ -141,4 +147,4 @@ def permute_within(positions: Indices, edges: Indices, key: int) -> Indices:
 
 def span_of(positions: Indices, edges: Indices) -> Indices:
     """Return the span between ascending edges that holds each position, never an empty one."""
-    return np.searchsorted(edges, positions, side="right") - 1
+    return find_runs(edges, positions) - 1

@@ -121,14 +121,14 @@ async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch
     parsed = recording(monkeypatch, thrift, "i64")
     chunks.read_chunk(bytes([0x3C, *[0x15, 0] * 11, 0, 0]), 0)
     assert parsed, "Only the slow way encodes the numbers again."
-    usual, matches = chunks._usual_form(), []
+    usual, matches = chunks.usual_form(), []
 
     class Matching:
         def match(self, data, at):
             matches.append(usual.match(data, at))
 
     (quickly,) = (await opened(ParquetSource, path))._footers
-    monkeypatch.setattr(chunks, "_usual_form", Matching)
+    monkeypatch.setattr(chunks, "usual_form", Matching)
     (slowly,) = (await opened(ParquetSource, path))._footers
     assert len(matches) == 18
     assert all(matches)

@@ -32,7 +32,7 @@ def read_chunk(data: bytes, at: int) -> tuple[bytes | None, int]:
 
     The numbers are still encoded. They are ``None`` if the chunk is encrypted or not described.
     """
-    if match := _usual_form().match(data, at):
+    if match := usual_form().match(data, at):
         return b"".join(match.groups(b"\0")), match.end()
     chunk, end = thrift.read_struct(data, at)
     if _METADATA not in chunk or _ENCRYPTION in chunk:
@@ -77,7 +77,7 @@ def encode_chunk(numbers: Sequence[int]) -> bytes:
 
 
 @functools.cache
-def _usual_form() -> re.Pattern[bytes]:
+def usual_form() -> re.Pattern[bytes]:
     """Match a ColumnChunk as the common writers lay it out, with no text over 64 bytes.
 
     A field starts with one byte: the rise of its number in the high half, and its type in the

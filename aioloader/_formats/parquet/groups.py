@@ -14,10 +14,9 @@ from aioloader._base.arrays import Indices, distinct, edges_of
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import hold_all
-from aioloader._formats.common import map_concurrently
+from aioloader._formats.common import map_concurrently, run_of
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Footer
-from aioloader._formats.parquet.runs import RunFinder
 from aioloader._formats.parquet.schema import ColumnType
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
@@ -50,7 +49,6 @@ class RowGroups:
         self.sizes = np.concatenate([footer.decoded_bytes(self._columns) for footer in footers])
         """An estimate of each row group's bytes once decoded."""
         self.first_rows = edges_of(self.rows)
-        self.group_of = RunFinder(self.first_rows[1:])
         self.first_of_file = edges_of([len(footer.rows) for footer in footers])
         self._is_small = int(self.sizes.sum()) < _WORTH_WORKERS_BYTES
         self._entries: dict[int, DecodedEntry] = {}
@@ -62,6 +60,9 @@ class RowGroups:
     def __getstate__(self) -> dict[str, Any]:
         # Another loader's thread may add to these while they are being pickled.
         return {**vars(self), "_entries": {}, "_cached_at": None}
+
+    def group_of(self, indices: Indices) -> Indices:
+        return run_of(self.first_rows, indices)
 
     def describe(self, group: int) -> RowGroup:
         which = int(self.first_of_file.searchsorted(group, "right")) - 1

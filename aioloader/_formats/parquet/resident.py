@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
+from aioloader._base.gather import find_runs
 from aioloader._base.mapping import Window
 from aioloader._formats.parquet.records import ColumnPlan, Segment
-from aioloader._formats.parquet.runs import RunFinder
 
 MAX_COPIED_BYTES = 160 << 20
 
@@ -54,7 +54,7 @@ class ResidentGroups:
         self.memory: Bytes = np.asarray(window) if groups else np.zeros(0, np.uint8)
         """From the lowest entry to the end of the highest. The gaps must never be touched."""
         # The even runs are the rows before, between and after the segments.
-        self._run_of = RunFinder(np.stack([segments.first_row, segments.end_row], 1).reshape(-1))
+        self._ends = np.stack([segments.first_row, segments.end_row], 1).reshape(-1)
 
     @classmethod
     def empty(cls) -> Self:
@@ -62,7 +62,7 @@ class ResidentGroups:
 
     def locate(self, indices: Indices) -> tuple[Indices, Array]:
         """Return the segment that each row is in, and which rows are in none."""
-        runs = self._run_of(indices)
+        runs = find_runs(self._ends, indices)
         return runs >> 1, runs & 1 == 0
 
     def adding(self, new: Mapping[int, LoadedGroup], max_bytes: int) -> Self:

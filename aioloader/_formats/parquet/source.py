@@ -82,6 +82,7 @@ class ParquetSource:
 
     async def open(self) -> None:
         await to_thread.run_sync(arrow)
+        await to_thread.run_sync(chunks.usual_form)  # Or each footer's thread would compile it.
         self._files = await find_data_files(self._storage, self._pattern, "parquet")
         wanted = None if self._wanted is None else frozenset(self._wanted)
         read = functools.partial(read_footer, wanted=wanted)

@@ -143,7 +143,7 @@ def loads(data: bytes) -> Any:
 
 def dtype_name(dtype: np.dtype[Any]) -> str | np.dtype[Any]:
     """Return what stands for a dtype most cheaply in a pickle."""
-    return dtype.str if dtype.isbuiltin == 1 else dtype
+    return dtype.char if dtype.isbuiltin == 1 else dtype
 
 
 def reduce_by_copy(array: Array) -> Any:
