@@ -43,6 +43,7 @@ UNIFIED = {
     ),
     "integers and floats": ([1], [0.5], [1.0, 0.5]),
     "precision": ([Decimal("1.25")], [Decimal("166.25")], [Decimal("1.25"), Decimal("166.25")]),
+    "decimals and integers": ([Decimal("1.5")], [3], [Decimal("1.5"), Decimal("3.0")]),
     "units": (
         pa.array([NOON], pa.timestamp("ms", "UTC")),
         pa.array([NOON], pa.timestamp("us")),
@@ -77,6 +78,21 @@ def test_a_shard_with_no_columns_is_passed_over(tmp_path):
 def test_a_number_is_not_rounded_to_fit_another_shard(tmp_path, exact):
     data = shards(tmp_path, exact, [[0.5]] if isinstance(exact[0], list) else [0.5])
     with pytest.raises(al.DataError, match=r"0\.parquet.* 'a' float64.*rounding"):
+        data[0]
+
+
+@pytest.mark.parametrize(
+    ("nest", "kind"),
+    [
+        (lambda x: [x], lambda item: pa.list_(item, 1)),
+        (lambda x: [("k", {"n": x})], lambda item: pa.map_(pa.string(), pa.struct({"n": item}))),
+    ],
+    ids=["fixed-size list", "map"],
+)
+def test_a_nested_decimal_is_not_rounded_either(tmp_path, nest, kind):
+    exact = pa.array([nest(Decimal("0.1"))], kind(pa.decimal128(2, 1)))
+    data = shards(tmp_path, exact, pa.array([nest(0.5)], kind(pa.float64())))
+    with pytest.raises(al.DataError, match="decimals would be rounded"):
         data[0]
 
 
@@ -130,6 +146,18 @@ def test_a_folder_that_the_path_spells_out_is_a_column_only_on_request(hive):
     assert al.read_parquet(hive / "year=2023")[0] == {"x": 0, "label": "a/b c"}
     assert al.read_parquet(hive / "year=2023", columns=["year"])[0] == {"year": 2023}
     assert al.read_parquet(hive, columns=["x"])[0] == {"x": 0}
+
+
+def test_a_file_that_lacks_a_key_has_none_for_it(tmp_path):
+    for number, folder in enumerate(["year=2023", "year=2024/month=5"]):
+        (tmp_path / folder).mkdir(parents=True)
+        shards(tmp_path / folder, [number])
+    assert [al.read_parquet(tmp_path)[n] for n in (0, 1)] == [
+        {"a": 0, "year": 2023, "month": None},
+        {"a": 1, "year": 2024, "month": 5},
+    ]
+    listed = al.read_parquet(sorted(tmp_path.rglob("*.parquet")))
+    assert listed[1] == {"a": 1, "year": 2024}
 
 
 def test_a_stored_column_wins_over_a_folder_of_its_name(tmp_path):

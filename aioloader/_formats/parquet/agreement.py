@@ -8,7 +8,7 @@ import numpy as np
 from aioloader._base.arrays import edges_of
 from aioloader._base.errors import DataError
 from aioloader._formats.common import check_columns
-from aioloader._formats.parquet.arrow import arrow, describe, is_list, simplified
+from aioloader._formats.parquet.arrow import arrow, describe, is_list, plain, simplified
 from aioloader._formats.parquet.schema import ColumnType, Schema
 from aioloader._formats.parquet.values import list_lengths, unwrap
 
@@ -76,6 +76,22 @@ def conform(column: Any, kind: Any) -> Any:
         offsets = pa.array(edges_of(np.maximum(list_lengths(column), 0)))
         items = conform(column.flatten(), kind.value_type)
         return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
-    if pa.types.is_decimal(column.type) and pa.types.is_floating(kind):
+    if _rounds_decimals(column.type, kind):
         raise ValueError("decimals would be rounded")
+    if pa.types.is_integer(column.type) and pa.types.is_decimal(kind):
+        # From integers pyarrow wants room for the type's largest value, not for those there are.
+        column = column.cast(pa.decimal256(20, 0))
     return column.cast(kind, safe=True)
+
+
+def _rounds_decimals(old: Any, new: Any) -> bool:
+    """Tell whether a cast makes floats of decimals at any depth, which pyarrow calls safe."""
+    types, old, new = arrow().types, plain(old), plain(new)
+    if types.is_struct(old):
+        return any(_rounds_decimals(field.type, new.field(field.name).type) for field in old)
+    if types.is_map(old):
+        pairs = (old.key_type, new.key_type), (old.item_type, new.item_type)
+        return any(_rounds_decimals(*pair) for pair in pairs)
+    if is_list(old):
+        return _rounds_decimals(old.value_type, new.value_type)
+    return bool(types.is_decimal(old) and types.is_floating(new))

@@ -62,7 +62,8 @@ def decoded_bytes(table: Indices) -> Indices:
     """Estimate each chunk's size once decoded. Saved orders depend on it, so it is fixed."""
     # Dictionaries and runs make even the uncompressed pages smaller than their values.
     values = table[..., VALUES] * _VALUE_BYTES[table[..., TYPE]]
-    return np.maximum(table[..., PAGE_BYTES], values)
+    sizes: Indices = np.maximum(table[..., PAGE_BYTES], values)
+    return sizes
 
 
 def encode_chunk(numbers: Sequence[int]) -> bytes:

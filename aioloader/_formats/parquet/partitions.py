@@ -31,19 +31,23 @@ class Partition(NamedTuple):
 def infer_types(
     names: Sequence[str], spelled: Iterable[str], wanted: Sequence[str] | None
 ) -> dict[str, str]:
-    """Return the type of each key that all these files have, as pyarrow would infer it.
+    """Return the type of each key in these files' folders, as pyarrow would infer it.
 
     ``spelled`` are the paths and patterns that led to the files. A folder that they all spell
     out is above the dataset, as ``lr=0.1`` is in ``runs/lr=0.1/*.parquet``. It counts only if its
-    key is ``wanted``.
+    key is ``wanted``. So does a key that some files lack, if a path spells it out.
     """
-    above = set.intersection(*({*_pairs(text + "/").items()} for text in spelled))
-    found = [_pairs(name) for name in names]
+    written = [{*_pairs(text + "/").items()} for text in spelled]
+    above, named = set.intersection(*written), set[tuple[str, str]]().union(*written)
+    by_key: dict[str, list[str]] = {}
+    for name in names:
+        for key, value in _pairs(name).items():
+            by_key.setdefault(key, []).append(value)
     types = {}
-    for key, first in found[0].items():
-        chosen = (key, first) not in above if wanted is None else key in wanted
-        if chosen and all(key in pairs for pairs in found):
-            values = {pairs[key] for pairs in found} - {_NULL}
+    for key, texts in by_key.items():
+        ignored = above if len(texts) == len(names) else named
+        if (key, texts[0]) not in ignored if wanted is None else key in wanted:
+            values = set(texts) - {_NULL}
             types[key] = str(INTEGERS) if values and all(map(_is_int32, values)) else "string"
     return types
 

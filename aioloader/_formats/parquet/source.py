@@ -49,6 +49,8 @@ class ParquetSource:
     """
 
     layout: Layout
+    _reader: RowReader
+    _gathers_to_decline: int
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class ParquetSource:
 
     @property
     def schema(self) -> Mapping[str, str]:
-        both = {**self._types, **self._partitions}
+        both: dict[str, ColumnType | partitions.Partition] = {**self._types, **self._partitions}
         return {name: both[name].description for name in self._columns}
 
     @property
@@ -165,7 +167,8 @@ class ParquetSource:
             keys = self._summary["partitions"]
         else:
             keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self._wanted)
-            keys = {key: kind for key, kind in keys.items() if key not in schemas[0][1].names}
+            in_files = {name for one in {one for _, one in schemas} for name in one.names}
+            keys = {key: kind for key, kind in keys.items() if key not in in_files}
         stored = None if self._wanted is None else [n for n in self._wanted if n not in keys]
         if self._summary is None:
             self._adopt(agreed_types(schemas, stored), keys)
