@@ -13,7 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import update_io_context
-from aioloader._formats.parquet import ParquetSource, chunks, thrift
+from aioloader._formats.parquet import ParquetSource, chunks, reader, thrift
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
@@ -86,6 +86,18 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     for batch in others:
         assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
     assert not reads
+
+
+async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reader, "MAX_COPIED_BYTES", 1)
+    path = write(tmp_path / "a.parquet", parquet_of(table(range(3_000))))
+    source = await opened(ParquetSource, path)
+    parsed = recording(monkeypatch, reader, "read_segments")
+    for batch in np.random.default_rng(0).integers(0, 3_000, (5, 8)):
+        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
+    assert len(parsed) == 1
 
 
 @MAPS

@@ -30,6 +30,7 @@ _MAX_ROW_BYTES = 4096
 _LOADED_PER_READ = 16 << 10
 """The bytes that can be made resident in about the time that reading one row takes."""
 _READS_PER_OPEN = 64
+_MAX_DIRECTORY_BYTES = 8 << 20
 
 
 class BatchPart(NamedTuple):
@@ -50,6 +51,16 @@ class _StoredRows(NamedTuple):
     spans: list[list[Buffer | None]]
 
 
+class _Directory(NamedTuple):
+    """The segments of a row group that is read from its file, as arrays."""
+
+    entry_bytes: int
+    first_rows: Indices
+    tables: Indices
+    plan_numbers: Indices
+    plans: list[ColumnPlan]
+
+
 class RowReader:
     """Reads rows by their index in the dataset, blocking. Several threads may use it at once."""
 
@@ -58,6 +69,8 @@ class RowReader:
         self._resident = ResidentGroups.empty()
         self._reads: dict[int, int] = {}
         """The reads from each row group's file since it was last resident."""
+        self._directories: dict[int, _Directory] = {}
+        self._directory_bytes = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._groups, self._cache_bytes)
@@ -141,13 +154,10 @@ class RowReader:
     def _read_file(
         self, group: int, file: DecodedReader, rows: Indices, positions: Indices
     ) -> Iterator[_StoredRows]:
-        segments = self._segments(group, lambda at, n: file.read([at], [n])[0], file.size)
-        first_rows = edges_of([segment.rows for segment in segments])
-        numbers, plans = run_of(first_rows, rows), dict[ColumnPlan, int]()
-        kinds = np.array([plans.setdefault(segment.plan, len(plans)) for segment in segments])
-        tables = np.array([segment.table for segment in segments])
+        _, first_rows, tables, kinds, plans = self._directory(group, file)
+        numbers = run_of(first_rows, rows)
         for kind, own in [(0, slice(None))] if len(plans) == 1 else grouped(kinds[numbers]):
-            plan = list(plans)[kind]
+            plan = plans[kind]
             width = plan.record.itemsize
             starts = tables[numbers[own]] + (rows[own] - first_rows[numbers[own]]) * width
             records = bytearray().join(_read_ranges(file, starts, np.full(len(starts), width)))
@@ -159,6 +169,24 @@ class RowReader:
                 found = _read_ranges(file, starts, np.maximum(lengths, 0))
                 spans.append(_with_nulls(found, lengths))
             yield _StoredRows(plan, positions[own], table, spans)
+
+    def _directory(self, group: int, file: DecodedReader) -> _Directory:
+        """Return a row group's segments. A large one has thousands, so they are remembered."""
+        # An entry that was evicted may have been written again in another version.
+        if (known := self._directories.get(group)) and known.entry_bytes == file.size:
+            return known
+        segments = self._segments(group, lambda at, n: file.read([at], [n])[0], file.size)
+        plans: dict[ColumnPlan, int] = {}
+        kinds = np.array([plans.setdefault(segment.plan, len(plans)) for segment in segments])
+        first_rows = edges_of([segment.rows for segment in segments])
+        tables = np.array([segment.table for segment in segments])
+        if self._directory_bytes > _MAX_DIRECTORY_BYTES:
+            self._directories, self._directory_bytes = {}, 0
+        self._directory_bytes += 3 * tables.nbytes + 1024  # The objects take room too.
+        found = self._directories[group] = _Directory(
+            file.size, first_rows, tables, kinds, [*plans]
+        )
+        return found
 
     def _is_due(self, group: int, size: int, rows: int) -> bool:
         """Count some reads from a row group's file, and tell whether to make it resident."""
