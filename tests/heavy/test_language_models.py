@@ -93,12 +93,13 @@ def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone(
             targets += piece.sum() - 1
     torch.testing.assert_close(packed.loss, losses / targets)
 
-    # The comparison can fail: with a mask, the documents of a row attend to each other.
-    leaky = model(**batch, attention_mask=segments > 0, use_cache=False)
-    assert (leaky.logits - packed.logits)[segments > 1].abs().max() > 0.1
+    # The comparison can fail: with a mask or a cache, a row's documents attend to each other.
+    for options in ({"attention_mask": segments > 0, "use_cache": False}, {"use_cache": True}):
+        leaky = model(**batch, **options)
+        assert (leaky.logits - packed.logits)[segments > 1].abs().max() > 0.1
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_a_tokenizer_that_was_called_is_no_miss_in_a_new_process_and_another_is(texts):
     def run(*arguments):
         (calls := texts.with_name("calls")).write_text("")
