@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from aioloader._collate.collate import default_collate
 from aioloader._datasets.adapters import is_indexed
+from aioloader._datasets.composed import ComposedDataset
 from aioloader._loader import DataLoader
 
 __all__ = ["eval_loader", "train_loader"]
@@ -120,7 +121,8 @@ class _ShareSampler:
 
 class _EvalLoader(_ReportingLoader):
     def __init__(self, dataset: Any, share: _Share, **options: Any) -> None:
-        self._share, self._indexed = share, is_indexed(dataset)
+        self._share = share
+        self._indexed = is_indexed(dataset) and not isinstance(dataset, ComposedDataset)
         for name in ("shuffle", "sampler", "drop_last", "batch_map", "padded_sample", "max_wait"):
             if options.get(name):
                 raise ValueError(f"eval_loader reads each sample once, in order: omit {name}.")
@@ -132,6 +134,8 @@ class _EvalLoader(_ReportingLoader):
             collate_fn = options.pop("collate_fn", None) or default_collate
             collate_fn = functools.partial(share.collate, collate_fn)
             super().__init__(dataset, share.global_size, collate_fn=collate_fn, **options)
+        if self._planner.endless:
+            raise ValueError("A mix is endless, so it cannot be evaluated. Evaluate each source.")
 
     @property
     def batch_size(self) -> int:

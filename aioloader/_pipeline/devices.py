@@ -44,6 +44,11 @@ def result_mover(to_device: Any) -> Callable[[Any], Any] | None:
     return lambda result: (move(result[0]), *result[1:])
 
 
+def as_tensors(batch: Any) -> Any:
+    """Return a batch with tensors in place of its numeric arrays, over the same memory."""
+    return _map_tensors(lambda tensor: tensor, batch)
+
+
 class _GpuCopier:
     """Copies batches through pinned memory on a stream of its own, beside the consumer's step."""
 
@@ -62,8 +67,16 @@ class _GpuCopier:
         return moved
 
     def _copy(self, tensor: Any) -> Any:
-        pinned = tensor.pin_memory() if tensor.is_cpu else tensor
-        moved = pinned.to(self._stream.device, non_blocking=True)
+        import torch
+
+        if tensor.layout is not torch.strided or tensor.is_nested:  # It has no record_stream.
+            with self._cuda.stream(self._consumer_stream):
+                return tensor.to(self._stream.device)
+        if tensor.is_cpu and not tensor.is_pinned():
+            # Unlike pin_memory(), this takes an expanded tensor, and closes the gaps of a slice.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        # torch keeps freed pinned memory out of use until the copies from it have ended.
+        moved = tensor.to(self._stream.device, non_blocking=True)
         # Otherwise a later copy could take this memory while the consumer's kernels still read it.
         moved.record_stream(self._consumer_stream)
         return moved

@@ -63,7 +63,7 @@ class TrainerLink:
         in_step = progress.current.ready > progress.current.processed
         # limit_train_batches may end Lightning's epoch before the loader's.
         is_over = progress.is_last_batch or progress.current.ready >= fit_loop.max_batches
-        if is_over and not in_step and not self._epochs.state().done:
+        if is_over and not (in_step or self._is_mix() or self._epochs.state().done):
             return self._epochs.next_state()
         untrained = min(self._ahead + in_step, len(self._before))
         return self._before[-untrained] if untrained else self._epochs.state()
@@ -76,8 +76,8 @@ class TrainerLink:
         if index is None:
             self._fit_loop = None
             return batches
-        if self._is_unused():
-            self._epochs.load(self._before[0])
+        if self._is_unused() or (self._ahead and self._epochs.has_pass and self._is_mix()):
+            self._epochs.load(self._before[-1])  # Lightning has dropped the batch that it held.
         if self._epochs.is_new:
             self._catch_up(loader, fit_loop, index)
         _latest.setdefault(fit_loop, {})[index] = self
@@ -91,6 +91,9 @@ class TrainerLink:
     def _is_unused(self) -> bool:
         """Tell whether Lightning has taken this pass's first batch ahead, and no other."""
         return self._ahead == len(self._before) == 1 and self._epochs.has_pass
+
+    def _is_mix(self) -> bool:
+        return bool(self._before) and self._before[-1].order == "mix"
 
     def _remembering_states(self, batches: Iterator[Any], fetcher: Any) -> Iterator[Any]:
         prefetches = hasattr(fetcher, "prefetch_batches") and fetcher.length is None

@@ -10,12 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+from transformers.utils.generic import is_flash_attention_requested
 
 from aioloader._datasets.adapters import is_indexed
+from aioloader._datasets.composed import ComposedDataset
+from aioloader._datasets.packing import PackNode
 from aioloader._datasets.streams import Stream
 from aioloader._loader import DataLoader
 from aioloader._order import Shuffle
+from aioloader._pipeline.devices import as_tensors
 from aioloader.accelerate import eval_loader
+from aioloader.transformers._packing import PackedCollator, isolates_documents
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -41,23 +46,35 @@ class TrainerMixin(_Trainer):
 
     The batch sizes, collator, workers, seed and ranks come from the trainer's own arguments. Each
     checkpoint holds the loader's state, so a run resumes in mid-epoch with no replay, on any
-    number of ranks. Evaluation takes each sample once, in order.
+    number of ranks. Evaluation takes each sample once, in order. The documents of a packed row do
+    not attend to each other.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
     """More arguments for the training ``DataLoader``, which win over the trainer's."""
 
+    train_dataset: Any
     _train_loader: "_TrainLoader | None" = None
     _checkpoint: str | None = None
     _resume_at: tuple[int, int] | None = None
     """The epoch, and the batches already taken in it, that the loaded state stands for."""
     _rng_restored = False
+    _isolates: bool | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         bases = cls.__mro__
         if transformers.Trainer in bases[: bases.index(TrainerMixin)]:
             raise TypeError(f"Put TrainerMixin before Trainer in the bases of {cls.__name__}.")
+
+    def _validate_args(self) -> None:
+        # The trainer wants max_steps of any data with no length, but packed rows can be counted.
+        dataset = self.train_dataset
+        self.train_dataset = None if isinstance(dataset, ComposedDataset) else dataset
+        try:
+            super()._validate_args()
+        finally:
+            self.train_dataset = dataset
 
     def _get_dataloader(
         self,
@@ -72,7 +89,7 @@ class TrainerMixin(_Trainer):
         # The ranks of one tensor- or context-parallel group take the same batches.
         group = self.get_tp_size() * self.get_cp_size()
         options = {
-            "collate_fn": self._get_collator_with_removed_columns(self.data_collator, description),
+            "collate_fn": self._collator_for(dataset, description),
             "num_workers": args.dataloader_num_workers,
             "prefetch_factor": args.dataloader_prefetch_factor or 2,
             "start_method": "fork"
@@ -90,6 +107,20 @@ class TrainerMixin(_Trainer):
         if dataloader_key is not None and args.dataloader_persistent_workers:
             vars(self).setdefault("_eval_dataloaders", {})[dataloader_key] = loader
         return loader
+
+    def _collator_for(self, dataset: Any, description: str) -> Any:
+        collator = self._get_collator_with_removed_columns(self.data_collator, description)
+        config = getattr(self.model, "config", None)
+        if not (_is_packed(dataset) and isinstance(config, transformers.PreTrainedConfig)):
+            return collator
+        # DataParallel would cut the list of boundaries up as if it were a batch.
+        flash = is_flash_attention_requested(config) and self.args.n_gpu <= 1
+        # A sharded model cannot run before the trainer has wrapped it.
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or self.get_tp_size() > 1
+        if self._isolates is None and not sharded:
+            with self.accelerator.autocast():
+                self._isolates = isolates_documents(self.model, flash=flash)
+        return PackedCollator(collator, flash, self._isolates is not False)
 
     def _new_train_loader(self, dataset: Any, batch_size: int, options: Any) -> "_TrainLoader":
         args = self.args
@@ -125,13 +156,17 @@ class TrainerMixin(_Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         """Load the checkpoint's state, and count the epochs and steps that are left after it."""
-        values: tuple[Any, ...] = super().set_initial_training_values(args, dataloader)
-        self._train_loader = dataloader if isinstance(dataloader, _TrainLoader) else None
-        if self._train_loader is None or (state := self._stored_state()) is None:
-            return values
-        dataloader.load_state_dict(state)
-        if not has_length(dataloader):
-            self._resume_at = state["epoch"], 0
+        if not isinstance(dataloader, _TrainLoader):
+            self._train_loader = None
+            return tuple(super().set_initial_training_values(args, dataloader))
+        self._train_loader = dataloader
+        if (state := self._stored_state()) is not None:
+            dataloader.load_state_dict(state)
+            self._resume_at = state["epoch"] + state["done"], 0
+        if args.max_steps <= 0 and dataloader.has_uneven_epochs:
+            return self._counted_values(args, dataloader, state)
+        values = tuple(super().set_initial_training_values(args, dataloader))
+        if state is None or not has_length(dataloader):
             return values
         # The trainer works its position out from the step, which is wrong at another batch size.
         epochs, updates_per_epoch, *counts, max_steps = values
@@ -145,9 +180,33 @@ class TrainerMixin(_Trainer):
             max_steps += surplus
         return epochs, updates_per_epoch, *counts, max_steps
 
+    def _counted_values(self, args: Any, loader: "_TrainLoader", state: Any) -> tuple[Any, ...]:
+        """Count the steps of each epoch of packed rows or buckets, for ``num_train_epochs``."""
+        epochs, per_update = math.ceil(args.num_train_epochs), args.gradient_accumulation_steps
+        first = self._resume_at[0] if self._resume_at else 0
+        max_steps, most = self._stored_step() if state else 0, 1
+        for epoch in range(first, epochs):
+            DataLoader.set_epoch(loader, epoch)
+            steps = loader.count_steps()
+            taken = (
+                state["position"] // loader.step_size if state and state["epoch"] == epoch else 0
+            )
+            wanted = math.ceil(steps * min(1, args.num_train_epochs - epoch))
+            max_steps += math.ceil(max(0, wanted - taken) / per_update)
+            most = max(most, steps)
+        DataLoader.set_epoch(loader, 0)
+        if state is not None:
+            loader.load_state_dict(state)
+        size, updates = self.get_total_train_batch_size(args), math.ceil(most / per_update)
+        return epochs, updates, updates * size, max_steps * size, size, most, max_steps
+
     def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
         epoch, taken = super()._init_training_state(*args, **options)
-        return self._resume_at or (epoch, taken if self._train_loader is None else 0)
+        if self._train_loader is None:
+            return epoch, taken
+        if self._resume_at is None:
+            DataLoader.set_epoch(self._train_loader, epoch)
+        return self._resume_at or (epoch, 0)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Return the same loader, which is at its saved position already."""
@@ -200,7 +259,9 @@ class _TrainLoader(DataLoader):
 
     def __iter__(self) -> Any:
         batches: Iterator[Any] = super().__iter__()
-        return batches if self._collate_here is None else map(self._collate_here, batches)
+        if self._collate_here is None:
+            return batches
+        return map(as_tensors, map(self._collate_here, batches))
 
     def set_epoch(self, epoch: int) -> None:
         # With no length, a state may have nothing left in its epoch, and an empty pass would
@@ -208,9 +269,19 @@ class _TrainLoader(DataLoader):
         if has_length(self):
             super().set_epoch(epoch)
 
+    @property
+    def has_uneven_epochs(self) -> bool:
+        """Whether its epochs end, but only ``count_steps`` can tell after how many steps."""
+        return not self._planner.endless and self._planner.counter() is not None
+
+    @property
+    def step_size(self) -> int:
+        """How far one step moves a state's position."""
+        return self._settings.rows * self._settings.world_size
+
     def position(self, state: Mapping[str, Any]) -> tuple[int, int]:
         """Return a state's epoch, and how many of this loader's steps are behind it there."""
-        size, position = self._settings.rows * self._settings.world_size, state["position"]
+        size, position = self.step_size, state["position"]
         if state["order"] in set(Shuffle):
             whole, rest = divmod(state["rows"] - position, size)
             left = whole + (rest > 0 and not self._settings.drop_last)
@@ -222,3 +293,8 @@ class _TrainLoader(DataLoader):
 
 def _can_shuffle(dataset: Any) -> bool:
     return is_indexed(dataset) or Stream.of(dataset).files is not None
+
+
+def _is_packed(dataset: Any) -> bool:
+    nodes = dataset._node.walk() if isinstance(dataset, ComposedDataset) else ()
+    return any(isinstance(node, PackNode) for node in nodes)

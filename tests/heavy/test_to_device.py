@@ -1,5 +1,8 @@
 """``to_device`` with torch's devices."""
 
+import contextlib
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +39,42 @@ def test_another_device_gets_the_batch():
 def test_an_unknown_device_is_named():
     with pytest.raises(ValueError, match="to_device cannot be 'gpu'"):
         al.DataLoader(DATA, to_device="gpu")
+
+
+def test_a_gpu_copy_is_pinned_and_ends_before_its_batch_is_delivered(monkeypatch):
+    """The calls that a GPU would get, with the device "meta" standing in for it."""
+    calls, meta, empty_like = [], torch.device("meta"), torch.empty_like
+    main = types.SimpleNamespace(device=meta)
+    side = types.SimpleNamespace(device=meta, synchronize=lambda: calls.append("wait"))
+
+    @contextlib.contextmanager
+    def use(stream):
+        calls.append("side" if stream is side else "main")
+        yield
+
+    def pinned_like(tensor, pin_memory):
+        calls.append("pin" if pin_memory else "pageable")
+        return empty_like(tensor)
+
+    def record(tensor, stream):
+        calls.append("keep for the step" if stream is main and tensor.is_meta else "wrong")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: main)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch, "empty_like", pinned_like)
+    monkeypatch.setattr(torch.Tensor, "record_stream", record)
+
+    def expand(batch, rng):
+        return batch | {"expanded": torch.ones(1).expand(4)}
+
+    with al.DataLoader(DATA, 64, num_workers=0, batch_map=expand, to_device="cuda") as loader:
+        batch = next(iter(loader))
+        assert calls == ["side", *["pin", "keep for the step"] * 2, "wait"]
+    assert batch["x"].is_meta
+    assert batch["expanded"].is_meta
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

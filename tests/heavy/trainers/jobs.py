@@ -3,6 +3,8 @@
 Run as a module, this is one of two ranks: it stops each job, resumes it, and reports.
 """
 
+import itertools
+
 import accelerate
 import lightning
 import numpy as np
@@ -21,6 +23,25 @@ ROWS = 22
 
 def rows(count=ROWS):
     return al.Subset(range(count), range(count)).map(lambda index: {"id": index})
+
+
+def documents(first=0):
+    """Document n has 1 to 3 tokens, which count on from those of the document before."""
+    ends = np.cumsum([first] + [1 + number % 3 for number in range(ROWS)])
+    return al.Subset([{"id": np.arange(*pair)} for pair in itertools.pairwise(ends)], range(ROWS))
+
+
+def first_token(row):
+    return {"id": int(row["id"][0])}
+
+
+def packed(first=0):
+    """It has 22 rows, and no length."""
+    return documents(first).pack(2).map(first_token)
+
+
+def mixed():
+    return al.mix({"small": packed(), "large": packed(100)}, {"small": 1, "large": 3})
 
 
 class Stream(al.IterableDataset):
@@ -105,7 +126,7 @@ class Regression(torch.nn.Module):
 
 class Trainer(TrainerMixin, transformers.Trainer):
     def training_step(self, model, inputs, *rest):
-        self.seen.append({name: value.tolist() for name, value in inputs.items()})
+        self.seen.append({name: np.asarray(one).tolist() for name, one in inputs.items()})
         return super().training_step(model, inputs, *rest)
 
 
@@ -142,12 +163,40 @@ def under_transformers(folder):
     return {"unbroken": column(unbroken), "4": column(resumed), "predicted": predicted}
 
 
-def under_accelerate(folder):
+def under_transformers_packed(folder):
+    unbroken = train(folder / "packed", packed(), 4)
+    resumed = train(folder / "again", packed(), 4, resume=folder / "packed" / "checkpoint-4")
+    predicted = new_trainer(folder / "again", None, 4).predict(packed()).predictions.tolist()
+    return {"unbroken": column(unbroken), "4": column(resumed), "predicted": predicted}
+
+
+def under_transformers_mixed(folder):
+    unbroken = train(folder / "mixed", mixed(), 4, max_steps=6)
+    resume = folder / "mixed" / "checkpoint-4"
+    resumed = train(folder / "again", mixed(), 4, max_steps=6, resume=resume)
+    return {"unbroken": column(unbroken), "4": column(resumed)}
+
+
+def under_lightning_mixed(folder):
+    ranks = {"devices": 2, "strategy": "ddp", "max_steps": 6}
+    saves = [checkpoints(folder / "mixed-steps", every_n_train_steps=4)]
+    resume = folder / "mixed-steps" / "step=4.ckpt"
+    return {
+        "unbroken": fit(mixed, saves=saves, plugins=[TorchElasticEnvironment()], **ranks),
+        "4": fit(mixed, resume=resume, plugins=[TorchElasticEnvironment()], **ranks),
+    }
+
+
+def under_accelerate_packed(folder):
+    return under_accelerate(folder / "packed", packed)
+
+
+def under_accelerate(folder, data=rows):
     def run(resume):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
         model = Regression()
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
-        loader = train_loader(accelerator, rows(), 4, shuffle=True, num_workers=0)
+        loader = train_loader(accelerator, data(), 4, shuffle=True, num_workers=0)
         if resume:
             accelerator.load_state(folder / "accelerate")
         seen, synced = [], []
@@ -163,7 +212,7 @@ def under_accelerate(folder):
                 if len(seen) == 2 and not resume:
                     accelerator.save_state(folder / "accelerate")
                     accelerator.wait_for_everyone()
-        batches = eval_loader(accelerator, rows(), 4, num_workers=0)
+        batches = eval_loader(accelerator, data(), 4, num_workers=0)
         gathered = [accelerator.gather_for_metrics(batch["id"]) for batch in batches]
         return seen, synced, torch.cat(gathered).tolist()
 
@@ -173,5 +222,13 @@ def under_accelerate(folder):
 
 if __name__ == "__main__":
     with report() as (folder, values):
-        for job in (under_lightning, under_accelerate, under_transformers):
+        for job in (
+            under_lightning,
+            under_lightning_mixed,
+            under_accelerate,
+            under_accelerate_packed,
+            under_transformers,
+            under_transformers_packed,
+            under_transformers_mixed,
+        ):
             values[job.__name__.removeprefix("under_")] = job(folder)

@@ -7,7 +7,7 @@ import lightning
 import pytest
 
 import aioloader as al
-from tests.heavy.trainers.jobs import ROWS, Module, Stream, checkpoints, fit, rows
+from tests.heavy.trainers.jobs import ROWS, Module, Stream, checkpoints, fit, mixed, packed, rows
 
 SAVES = {
     "step": {"every_n_train_steps": 1},
@@ -21,16 +21,25 @@ RUNS = {
     "steps, reloaded": {"max_steps": 9, "reload_dataloaders_every_n_epochs": 1},
     "short epochs": {"max_steps": 6, "limit_train_batches": 2},
 }
+RUNS["short epochs, reloaded"] = RUNS["short epochs"] | {"reload_dataloaders_every_n_epochs": 1}
 
 
 def epochs_of(data, steps):
-    loader = al.DataLoader(data(), 8, data is rows, num_workers=0)
+    loader = al.DataLoader(data(), 8, data is not Stream, num_workers=0)
     epochs = (itertools.islice(loader, steps) for _ in range(3))
     return [batch["id"].tolist() for batch in itertools.chain.from_iterable(epochs)]
 
 
-@pytest.mark.parametrize("data", [rows, Stream])
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    ("data", "run"),
+    [
+        *itertools.product([rows, Stream], RUNS),
+        (packed, "epochs"),
+        (packed, "steps, reloaded"),
+        (mixed, "short epochs"),
+        (mixed, "short epochs, reloaded"),
+    ],
+)
 @pytest.mark.parametrize("save", SAVES)
 def test_a_checkpoint_resumes_exactly(data, run, save, tmp_path):
     options = RUNS[run]

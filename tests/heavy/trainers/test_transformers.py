@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -6,7 +7,18 @@ import transformers
 
 import aioloader as al
 from aioloader.transformers import TrainerMixin
-from tests.heavy.trainers.jobs import ROWS, Stream, Trainer, column, new_trainer, rows, train
+from tests.heavy.trainers.jobs import (
+    ROWS,
+    Stream,
+    Trainer,
+    column,
+    documents,
+    mixed,
+    new_trainer,
+    packed,
+    rows,
+    train,
+)
 
 
 def noisy_collator(samples):
@@ -20,6 +32,9 @@ def noisy_collator(samples):
         (rows, {"gradient_accumulation_steps": 2, "dataloader_drop_last": True}),
         (rows, {"max_steps": 8, "gradient_accumulation_steps": 3}),
         (Stream, {"max_steps": 8}),
+        (packed, {"gradient_accumulation_steps": 3}),
+        (packed, {"max_steps": 7, "dataloader_drop_last": True}),
+        (mixed, {"max_steps": 4, "gradient_accumulation_steps": 2}),
     ],
 )
 def test_every_checkpoint_resumes_to_the_same_batches_and_draws(data, options, tmp_path):
@@ -52,6 +67,39 @@ def test_the_order_follows_the_trainers_arguments_and_the_loader_options(tmp_pat
     assert order(train_sampling_strategy="sequential") == order(kind=InOrder) == list(range(ROWS))
     with pytest.raises(ValueError, match=r"group_by_length.*loader_options"):
         order(train_sampling_strategy="group_by_length")
+
+
+@pytest.mark.parametrize(("epochs", "resume"), [(3, None), (2.5, None), (3, 2), (2.5, 7)])
+def test_epochs_of_buckets_are_counted_so_that_the_schedule_ends_with_them(
+    epochs, resume, tmp_path
+):
+    class Bucketed(Trainer):
+        loader_options = {"batch_sampler": al.BucketSampler("id", 12)}  # noqa: RUF012
+
+    options = {"collator": al.PadCollate({"id": -1}), "kind": Bucketed, "num_train_epochs": epochs}
+    with al.DataLoader(
+        documents(),
+        seed=42,
+        num_workers=0,
+        **Bucketed.loader_options,
+        collate_fn=options["collator"],
+    ) as loader:
+        *whole, last = ([batch["id"].tolist() for batch in loader] for _ in range(3))
+    expected = [*itertools.chain(*whole), *last[: math.ceil(len(last) * (epochs - 2))]]
+    if resume:
+        train(tmp_path, documents(), 1, **options)
+    trainer = new_trainer(tmp_path, documents(), 1, **options)
+    trainer.train(resume and str(tmp_path / f"checkpoint-{resume}"))
+    assert column(trainer.seen) == expected[resume:]
+    assert trainer.state.global_step == trainer.state.max_steps == len(expected)
+
+
+def test_a_mix_needs_max_steps_and_cannot_be_evaluated(tmp_path):
+    trainer = new_trainer(tmp_path, mixed(), 4)
+    with pytest.raises(ValueError, match="max_steps must be set"):
+        trainer.train()
+    with pytest.raises(ValueError, match="endless"):
+        trainer.evaluate(mixed())
 
 
 def test_a_resume_reads_no_earlier_sample(tmp_path):

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+import aioloader as al
 from tests.heavy.ranks import run_two_ranks
 from tests.heavy.trainers import jobs
 from tests.heavy.trainers.jobs import ROWS
@@ -25,13 +26,31 @@ def global_batches(reports, name):
 
 
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
-def test_each_epoch_has_each_sample_once_and_a_resumed_run_goes_on_exactly(name, reports):
+def test_each_epoch_has_each_sample_once(name, reports):
     steps = global_batches(reports, name)
     assert steps[:3] != steps[3:6]
     for epoch in (steps[:3], steps[3:6]):
         assert sorted(itertools.chain(*epoch)) == list(range(ROWS))
-    for report in reports:
-        runs = report[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("lightning_mixed", jobs.mixed),
+        ("accelerate_packed", jobs.packed),
+        ("transformers_packed", jobs.packed),
+        ("transformers_mixed", jobs.mixed),
+    ],
+)
+def test_two_ranks_share_the_packed_and_mixed_rows_of_one(name, data, reports):
+    seed = 42 if name.startswith("transformers") else 0
+    with al.DataLoader(data(), 8, True, seed=seed, num_workers=0) as loader:
+        batches = itertools.islice(itertools.chain(loader, loader), 6)
+        assert global_batches(reports, name) == [sorted(batch["id"]) for batch in batches]
+
+
+def test_every_resumed_run_goes_on_exactly(reports):
+    for runs in (runs for report in reports for runs in report.values()):
         resumed = {int(step): seen for step, seen in runs.items() if step.isdecimal()}
         assert resumed
         assert resumed == {step: runs["unbroken"][step:] for step in resumed}
@@ -51,12 +70,24 @@ def test_transformers_resumes_two_ranks_on_one(batch_size, reports, folder, tmp_
     assert batch_size != 8 or list(map(sorted, seen)) == steps[1:]
 
 
+@pytest.mark.parametrize(("name", "options"), [("packed", {}), ("mixed", {"max_steps": 6})])
+def test_transformers_resumes_packed_and_mixed_rows_on_one_rank(
+    name, options, reports, folder, tmp_path
+):
+    data, resume = getattr(jobs, name)(), folder / name / "checkpoint-1"
+    seen = jobs.column(jobs.train(tmp_path, data, 8, resume=resume, **options))
+    assert list(map(sorted, seen)) == global_batches(reports, f"transformers_{name}")[1:]
+
+
 def test_evaluation_has_each_sample_once_and_in_order(reports):
     expected = [list(range(count)) for count in (1, 5, 16, ROWS)]
     for report in reports:
         assert report["transformers"]["predicted"] == [*expected, jobs.column(jobs.Stream())]
         assert report["accelerate"]["gathered"] == list(range(ROWS))
+        assert report["transformers_packed"]["predicted"] == list(range(0, 2 * ROWS, 2))
+        assert report["accelerate_packed"]["gathered"] == list(range(0, 2 * ROWS, 2))
 
 
-def test_accelerate_steps_on_an_epochs_last_batch(reports):
-    assert [report["accelerate"]["synced"] for report in reports] == [[False, True, True] * 2] * 2
+@pytest.mark.parametrize("name", ["accelerate", "accelerate_packed"])
+def test_accelerate_steps_on_an_epochs_last_batch(name, reports):
+    assert [report[name]["synced"] for report in reports] == [[False, True, True] * 2] * 2
