@@ -123,7 +123,8 @@ class _EvalLoader(_ReportingLoader):
     def __init__(self, dataset: Any, share: _Share, **options: Any) -> None:
         self._share = share
         self._indexed = is_indexed(dataset) and not isinstance(dataset, ComposedDataset)
-        for name in ("shuffle", "sampler", "drop_last", "batch_map", "padded_sample", "max_wait"):
+        orders = ("shuffle", "sampler", "batch_sampler")
+        for name in (*orders, "drop_last", "batch_map", "padded_sample", "max_wait"):
             if options.get(name):
                 raise ValueError(f"eval_loader reads each sample once, in order: omit {name}.")
         if options.get("on_error", "raise") != "raise" or not options.get("in_order", True):

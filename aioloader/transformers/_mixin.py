@@ -154,6 +154,14 @@ class TrainerMixin(_Trainer):
             if self._train_loader is not None:
                 self._train_loader.close()
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        """Evaluate, and end the loader's workers unless they are to persist."""
+        try:
+            return super().evaluation_loop(dataloader, *args, **options)
+        finally:
+            if isinstance(dataloader, DataLoader) and not self.args.dataloader_persistent_workers:
+                dataloader.close()
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         """Load the checkpoint's state, and count the epochs and steps that are left after it."""
         if not isinstance(dataloader, _TrainLoader):

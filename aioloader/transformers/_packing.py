@@ -62,6 +62,8 @@ class PackedCollator:
 
 def isolates_documents(model: Any, *, flash: bool) -> bool:
     """Change one document, and tell whether the output for the next in its row stays the same."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        return False
     device = model.get_input_embeddings().weight.device
     positions = torch.arange(4, device=device).repeat(2, 2)
     tokens = torch.arange(4, 12, device=device).repeat(2, 1)

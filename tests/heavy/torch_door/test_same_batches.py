@@ -267,11 +267,12 @@ def test_pin_memory_without_an_accelerator_warns_as_torch_does(workers):
     def epoch(kind):
         seed_all(0)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            loader = kind(Noisy(4), num_workers=workers, pin_memory=True, pin_memory_device="cuda")
+            device = "cuda" if torch.__version__ >= "2.9" else ""  # Older ones raise for a device.
+            loader = kind(Noisy(4), num_workers=workers, pin_memory=True, pin_memory_device=device)
             return frozen(list(loader)), [str(one.message) for one in caught if "pin" in str(one)]
 
     assert epoch(DataLoader) == epoch(data.DataLoader)
-    assert len(epoch(DataLoader)[1]) == 2
+    assert len(epoch(DataLoader)[1]) == 2 or torch.__version__ < "2.9"
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -228,6 +228,8 @@ def test_with_an_accelerator_pinning_is_off_the_consumers_thread(monkeypatch):
     }
     for name, function in stand_ins.items():
         monkeypatch.setattr(torch.accelerator, name, function)
+    if torch.__version__ < "2.7":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     batches = list(DataLoader(range(4), num_workers=1, collate_fn=Pinnable, pin_memory=True))
     assert not {batch.thread for batch in batches} & {None, threading.get_ident()}
     assert set(devices) == {3}

@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -115,6 +116,14 @@ def test_a_checkpoint_without_the_loaders_state_warns_and_starts_its_epoch_again
     with pytest.warns(UserWarning, match="saved without TrainerMixin"):
         resumed = train(tmp_path / "again", rows(), 8, resume=tmp_path / "checkpoint-4")
     assert resumed == unbroken[3:5]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_evaluation_workers_end_with_it(tmp_path):
+    fork = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+    trainer, before = new_trainer(tmp_path, None, 4, **fork), psutil.Process().children()
+    assert trainer.predict(rows()).predictions.tolist() == list(range(ROWS))
+    assert psutil.Process().children() == before
 
 
 def test_the_mixin_must_come_first():
