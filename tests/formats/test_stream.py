@@ -148,3 +148,17 @@ async def test_an_error_in_a_later_step_names_the_file_and_line(tmp_path, step):
     path = write(tmp_path / "a.jsonl", b'{"meta": {"a": 1}}\n\n{"meta": {"b": 2}}\n')
     with pytest.raises((ValueError, ZeroDivisionError), match=r"line 3 of .*a\.jsonl"):
         [batch async for batch in al.DataLoader(step(al.read_jsonl(path, stream=True)), 2)]
+
+
+def test_a_bomb_of_blank_lines_is_refused_but_rows_do_not_count(tmp_path, monkeypatch):
+    monkeypatch.setattr("aioloader._formats.sequential.stream.max_lines", lambda size: 100)
+
+    def count(text):
+        (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text))
+        stream = al.read_jsonl(tmp_path / "a.jsonl.gz", stream=True)
+        with al.DataLoader(stream, 500, num_workers=0) as loader:
+            return sum(len(batch["a"]) for batch in loader)
+
+    assert count(b'{"a": 1}\n' * 1000 + b"\n" * 50) == 1000
+    with pytest.raises(al.DataError, match=r"a\.jsonl\.gz expands .* 100 blank lines"):
+        count(b"\n" * 1000 + b'{"a": 1}\n')

@@ -42,7 +42,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The ``location_digest`` of where it was written, which tells the original from a copy."""
     schema: dict[str, str]
     dtypes: dict[str, str]
-    window: Annotated[int, msgspec.Meta(ge=1)]
+    window: Annotated[int, msgspec.Meta(ge=1, lt=1 << 48)]
     block_bytes: _Count
     summary: dict[str, Any] | None = None
     """What a ``SummarizingSource`` has worked out from all the files together."""

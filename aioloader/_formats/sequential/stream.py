@@ -16,6 +16,7 @@ from aioloader._formats.finding import find_data_files
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import manifest_among
 from aioloader._formats.sequential.decoding import Decoder
+from aioloader._formats.sequential.index import max_lines
 from aioloader._formats.sequential.record_format import (
     BadRow,
     RecordFormat,
@@ -117,7 +118,7 @@ class SequentialStream:
         self, file: File, send: Callable[[RowChunk], Awaitable[None]], limiters: _Limiters
     ) -> None:
         finder = self.record_format(file.name)
-        cutter = _Cutter(finder, self._columns)
+        cutter = _Cutter(finder, self._columns, max_lines(file.size))
         decoder = Decoder(file.name, file.size, text=self.record_format.text)
 
         async def off_loop(function: Callable[..., bool], *args: object) -> bool:
@@ -147,9 +148,11 @@ class SequentialStream:
 class _Cutter:
     """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
 
-    def __init__(self, finder: RecordFormat, columns: Sequence[str] | None) -> None:
+    def __init__(
+        self, finder: RecordFormat, columns: Sequence[str] | None, most_blank: int
+    ) -> None:
         self.runs: collections.deque[RowChunk] = collections.deque()
-        self._finder, self._columns = finder, columns
+        self._finder, self._columns, self._most_blank = finder, columns, most_blank
         self._buffer = bytearray()
         self._offset = self._row = self._run_bytes = 0
         self._run: RowChunk = []
@@ -164,6 +167,12 @@ class _Cutter:
         self._yielder.maybe_yield()
         self._cut()
         self._finder.check_length(len(self._buffer))
+        # Rows wait for the consumer, but blank lines would keep it waiting for minutes.
+        if self._finder.lines_seen - self._row > self._most_blank:
+            raise DataError(
+                f"{self._finder.name} expands to more than {self._most_blank:,} blank lines, which "
+                "looks like a decompression bomb. If it is sound, remove them."
+            )
         return True
 
     def finish(self) -> bool:

@@ -120,7 +120,7 @@ class HubRepository(Service):
             f"{self._endpoint}/api/datasets/{self._repository}/tree/{commit}"
             f"{'/' if folder.path else ''}{quote(folder.path)}?recursive={str(deep).lower()}"
         )
-        found = {}
+        found: dict[str, ObjectVersion] = {}
         while url:
             try:
                 get_page = functools.partial(self._get, url, list[_TreeItem])
