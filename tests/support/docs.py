@@ -21,8 +21,8 @@ for _block in {blocks!r}:
 """
 
 
-def blocks_of(page):
-    return [code for skipped, code in _BLOCK.findall(page.read_text()) if not skipped]
+def blocks_of(page, *, run=True):
+    return [code for skipped, code in _BLOCK.findall(page.read_text()) if bool(skipped) != run]
 
 
 def runnable_pages(*, heavy):
