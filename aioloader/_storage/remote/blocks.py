@@ -133,6 +133,7 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
 def _showing_life(path: str) -> Iterator[None]:
     """Keep touching a partial file, so that a slow download is not taken for a stopped one."""
     loop, pause = asyncio.get_running_loop(), index.STALL_SECONDS / 5
+    timer: asyncio.TimerHandle
 
     def beat() -> None:
         nonlocal timer
