@@ -57,6 +57,7 @@ lint: $(FULL)/.test-all
 
 bench: $(FULL)/.bench
 	$(FULL)/bin/python -m pip install -q --no-deps litdata
+	$(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks
 
 clean:

@@ -29,7 +29,8 @@ def main(arguments=None):
     if shown := {name: stored[name] for name in given.parts if name in stored}:
         print(f"\n{report.markdown(shown)}")
     if given.chart and stored:
-        _draw({name: stored[name] for name in WORKLOADS if name in stored}, given.chart)
+        names = ["text", *WORKLOADS]  # benchmarks.text stores its results in the same file.
+        _draw({name: stored[name] for name in names if name in stored}, given.chart)
     return int(failed)
 
 

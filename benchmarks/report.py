@@ -20,6 +20,9 @@ _LIBRARIES = {
     "torch",
     "spdl",
     "grain",
+    "litdata",
+    "zephon",
+    "tokenizers",
     "webdataset",
 }
 
