@@ -54,7 +54,7 @@ class TrainerLink:
 
     def state(self) -> State:
         """Return the state after the batches delivered or, under Lightning, trained on."""
-        fit_loop = self._fit_loop and self._fit_loop()
+        fit_loop = None if self._fit_loop is None else self._fit_loop()
         if fit_loop is None or not self._epochs.has_pass:
             return self._epochs.state()
         if self._is_unused():

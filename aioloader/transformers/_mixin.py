@@ -41,7 +41,7 @@ _FOR_EVALUATION = (
 )
 
 
-class TrainerMixin(_Trainer):
+class TrainerMixin(_Trainer):  # type: ignore[misc]
     """Put this before ``Trainer`` in a class's bases, and aioloader loads its data.
 
     The batch sizes, collator, workers, seed and ranks come from the trainer's own arguments. Each
@@ -105,7 +105,8 @@ class TrainerMixin(_Trainer):
         options |= {key: one for key, one in self.loader_options.items() if key in _FOR_EVALUATION}
         loader = eval_loader(self.accelerator, dataset, batch_size, **options)
         if dataloader_key is not None and args.dataloader_persistent_workers:
-            vars(self).setdefault("_eval_dataloaders", {})[dataloader_key] = loader
+            kept = getattr(self, "_eval_dataloaders", {})
+            self._eval_dataloaders = kept | {dataloader_key: loader}
         return loader
 
     def _collator_for(self, dataset: Any, description: str) -> Any:
@@ -178,7 +179,7 @@ class TrainerMixin(_Trainer):
             return values
         # The trainer works its position out from the step, which is wrong at another batch size.
         epochs, updates_per_epoch, *counts, max_steps = values
-        epoch, taken = dataloader.position(state)
+        epoch, taken = self._train_loader.position(state)
         updates = taken // args.gradient_accumulation_steps
         self._resume_at = epoch, updates * args.gradient_accumulation_steps
         surplus = self._stored_step() - (epoch * updates_per_epoch + updates)
