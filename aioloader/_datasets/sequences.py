@@ -29,6 +29,7 @@ from aioloader._datasets.routing import Router
 from aioloader._datasets.sources import SourceNode
 from aioloader._storage.cache.temporary import TemporaryCache
 
+_ALWAYS_TOKENS = (BARE, "labels")
 _ADDED_BY_PACK = ("position_ids", "segment_ids")
 
 
@@ -166,7 +167,9 @@ def _lengths_in(block: SampleBlock, columns: Columns) -> Measured:
     found: dict[str, Indices] = {}
     for column in block.header.columns:
         found[column.name] = np.maximum(found.get(column.name, absent), block.table(column)[:, 1])
-    used = {name: found.get(name, absent) for name in columns.names or filter(columns, found)}
+    # A column that is never anything but empty may be a list of text, such as tags.
+    numeric = [name for name, each in found.items() if name in _ALWAYS_TOKENS or each.max() > 0]
+    used = {name: found.get(name, absent) for name in columns.names or filter(columns, numeric)}
     table = np.stack([absent, *used.values()])
     lengths = table.max(axis=0)
     # A sample with nothing but empty values needs none of the columns.

@@ -178,6 +178,11 @@ def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):
     assert tokenize.calls() == 4
 
 
+def test_a_cache_that_just_holds_a_window_of_tiny_samples_is_accepted(tmp_path):
+    cache = al.Cache(tmp_path / "cache", 200_000)
+    assert len(flat(epoch(indexed(range(5000)).cache(cache, key="v1"), 1000, True))) == 5000
+
+
 def test_a_failure_is_never_cached_for_a_run_that_would_raise_it(corpus, tmp_path, monkeypatch):
     def fragile(row):
         return [row["n"] + 0 // (row["n"] - int(os.environ["BAD"]))]

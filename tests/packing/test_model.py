@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._order import fitting
+from aioloader._order.cursors import groups
 from aioloader._order.cursors.mixture import pick_sources
 from tests.packing.kit import SOURCE, documents, job, packed_mix, tokens_in, tokens_of
 
@@ -68,11 +69,13 @@ def nested(kind, sources):
     return al.mix({"a": a.pack(8), "rest": inner}, {"a": 0.3, "rest": 0.7})
 
 
-@settings(max_examples=15)
-@given(st.sampled_from(["packs", "split", "whole"]), LENGTHS, SHORT, SHORT, LEGS, st.booleans())
+@pytest.mark.parametrize("kind", ["packs", "split", "whole"])
+@settings(max_examples=4)
+@given(LENGTHS, SHORT, SHORT, LEGS, st.booleans())
 def test_a_nested_mix_resumes_on_any_ranks_and_repeats_evenly(kind, a, b, c, legs, shuffle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_GROUP_SAMPLES", 2)
+        patch.setattr(groups, "_FIRST_DOCUMENTS", 4)
         data = nested(kind, [a, b, c])
         steps = in_legs(data, legs, 6, shuffle=shuffle)
         assert steps == job(data, 4, steps=len(steps), shuffle=shuffle)[0]

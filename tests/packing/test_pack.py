@@ -154,6 +154,13 @@ def test_an_empty_sample_needs_no_column_and_integers_of_any_type_are_int64():
     assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[1, 2, 0]], np.int64)
 
 
+def test_a_list_of_text_is_left_out_even_where_it_is_empty():
+    samples = [{"input_ids": [1], "tags": ["a"]}, {"input_ids": [2], "tags": []}]
+    assert job(indexed(samples).pack(2), 1)[0] == [[(1, 2)]]
+    with pytest.raises(ValueError, match="lengths are unequal"):
+        whole(indexed([{"input_ids": [1], "labels": []}]).pack(2))
+
+
 def test_a_column_is_widened_to_hold_its_fill_value():
     assert whole(indexed([{"labels": [np.True_] * 2}]).pack(3))["labels"] == [[-100, 1, -100]]
 

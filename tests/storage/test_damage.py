@@ -196,3 +196,22 @@ with pins.index.exclusive():
             assert file.read(0, 100) == data
     assert "has locked the cache" in caplog.text
     assert "downloads it too" in caplog.text
+
+
+async def test_a_slow_download_shows_that_it_is_not_stopped(server, cache, monkeypatch):
+    monkeypatch.setattr(index, "STALL_SECONDS", 0.05)
+    put(server.root, "a", 100)
+    (file,) = await (storage := Storage(cache)).find(server.url("a"))
+    draft, times = Path(cache._folder(), file.block(0, 100).name), set()
+
+    async def download():
+        async with storage.fileset([file]).hold(spans((0, 0, 100))):
+            pass
+
+    server.gate.clear()
+    async with asyncio.timeout(20), asyncio.TaskGroup() as group:
+        group.create_task(download())
+        while len(times) < 10:
+            await asyncio.sleep(0.01)
+            times.update([draft.stat().st_mtime_ns] if draft.exists() else [])
+        server.gate.set()

@@ -139,15 +139,19 @@ class CacheNode(BlockOwner):
             read = functools.partial(read_block, self.inner, keys, reading)
         identify = functools.partial(naming.identify, self.inner, self.key, read)
         names, samples = await runner.run_on_thread(identify)
-        checked = zip(keys, samples, strict=True)
-        stored = [self._encoded(key, one) for key, one in checked if not isinstance(one, Skipped)]
-        self.row_bytes = [len(one) for one in stored]
+        checked = [
+            one for one in zip(keys, samples, strict=True) if not isinstance(one[1], Skipped)
+        ]
+        stored = [self._encoded(key, [one]) for key, one in checked]
+        # What a second copy adds to a block is the sample's own size, without the header's.
+        doubled = [self._encoded(key, [one, one]) for key, one in checked]
+        self.row_bytes = [len(two) - len(one) for one, two in zip(stored, doubled, strict=True)]
         hasher = hashlib.sha256(repr(names).encode() + self.blocks.edges.tobytes())
         hasher.update(b"".join(stored))
         return None if names is None else hasher.hexdigest()[:32]
 
-    def _encoded(self, key: int, sample: Any) -> bytes:
-        self._write(np.array([key]), [sample], file := io.BytesIO())
+    def _encoded(self, key: int, copies: list[Any]) -> bytes:
+        self._write(np.full(len(copies), key), copies, file := io.BytesIO())
         return file.getvalue()
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:

@@ -84,7 +84,8 @@ class GroupCursor:
             self._row = min(first + count, group.stop)
             table = new_table(self._row - first, self._walk.part, self._epoch)
             table[:, KEY], table[:, LENGTH] = np.arange(first, self._row), 1
-            runs.append(Run.of(table, functools.partial(group.state_after, first), group))
+            state_after = functools.partial(group.state_after, first)
+            runs.append(Run.of(table, state_after, [group] * len(table)))
             count -= len(table)
         return Run.joined(runs)
 

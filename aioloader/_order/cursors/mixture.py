@@ -95,19 +95,20 @@ class MixCursor:
     async def take(self, count: int) -> Run[MixState]:
         before, names = self._state, list(self._shares)
         picks = pick_sources([*self._shares.values()], [before.counts[n] for n in names], count)
-        table, rows = new_table(count), np.full(count, None, object)
+        table = new_table(count)
         runs: dict[int, Run[CursorState]] = {}
 
         async def take_from(source: int, places: Indices) -> None:
-            run = runs[source] = await self._sources[source].take(len(places))
-            table[places], rows[places] = run.table, run.rows
+            runs[source] = await self._sources[source].take(len(places))
+            table[places] = runs[source].table
 
         async with task_group() as group:
             for source in sorted(set(picks.tolist())):
                 group.start_soon(take_from, source, np.flatnonzero(picks == source))
         state_after = functools.partial(_state_after, before, names, picks, runs)
         self._state = state_after(count)
-        return Run.of(table, state_after, rows)
+        owners = {source: iter(run.owners) for source, run in runs.items()}
+        return Run.of(table, state_after, [next(owners[source]) for source in picks.tolist()])
 
 
 def _state_after(

@@ -1,13 +1,14 @@
 """The protocol of cursors, and the runs of samples or rows that they give."""
 
 import bisect
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Indices
 from aioloader._order.cursors.states import CursorState
 
 S = TypeVar("S", bound=CursorState)
@@ -48,16 +49,19 @@ class Run(Generic[S_co]):
     """Some samples or rows that follow each other in an order."""
 
     table: Indices
-    rows: Array
-    """For each entry, the ``RowContents`` that has its content, or ``None`` for a sample."""
+    owners: Sequence[RowContents | None]
+    """For each entry, what knows its content, or ``None`` for a sample.
+
+    It is no array, since the garbage collector cannot see through an array of objects.
+    """
     marks: Sequence[_Mark[S_co]]
 
     @staticmethod
     def of(
-        table: Indices, state_after: Callable[[int], S], rows: RowContents | Array | None = None
+        table: Indices, state_after: Callable[[int], S], owners: Sequence[RowContents | None] = ()
     ) -> "Run[S]":
-        owners = rows if isinstance(rows, np.ndarray) else np.full(len(table), rows, object)
-        return Run(table, owners, [_Mark(0, state_after)])
+        """Return a run of one stretch. With no ``owners``, its entries are samples."""
+        return Run(table, owners or [None] * len(table), [_Mark(0, state_after)])
 
     @staticmethod
     def empty(state: S) -> "Run[S]":
@@ -69,8 +73,8 @@ class Run(Generic[S_co]):
         for run in filter(len, runs[1:]):
             marks += [_Mark(first + max(mark.first, 0), _shifted(mark)) for mark in run.marks]
             first += len(run)
-        tables, rows = [run.table for run in runs], [run.rows for run in runs]
-        return Run(np.concatenate(tables), np.concatenate(rows), marks)
+        owners = list(itertools.chain.from_iterable(run.owners for run in runs))
+        return Run(np.concatenate([run.table for run in runs]), owners, marks)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -84,7 +88,7 @@ class Run(Generic[S_co]):
         """Return the rest of the run."""
         kept = self.marks[self._mark_of(taken) :]
         marks = [mark._replace(first=mark.first - taken) for mark in kept]
-        return Run(self.table[taken:], self.rows[taken:], marks)
+        return Run(self.table[taken:], self.owners[taken:], marks)
 
     def _mark_of(self, taken: int) -> int:
         return max(0, bisect.bisect_left(self.marks, taken, key=lambda mark: mark.first) - 1)

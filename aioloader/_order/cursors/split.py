@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -98,9 +98,9 @@ class SplitCursor:
         self._buffer, self._begun = self._buffer.after(done), max(0, self._begun - done)
         self._row, self.ended = self._row + count, not len(self._buffer)
         if used:
-            self._buffer = Run(self._buffer.table.copy(), self._buffer.rows, self._buffer.marks)
+            self._buffer = replace(self._buffer, table=self._buffer.table.copy())
             self._buffer.table[0, START] += used
-        return Run.of(table, rows.state_after, rows)
+        return Run.of(table, rows.state_after, [rows] * count)
 
     async def _fill(self, tokens: int) -> None:
         """Buffer more than this many tokens, so that the next row's start is known too."""

@@ -90,7 +90,7 @@ class Walks:
 
     def entries(self, run: Run[CursorState], places: Indices) -> list[PlannedRow]:
         """Return the entries at these places of a run of the root."""
-        table, owners = run.table[places], run.rows[places].tolist()
+        table, owners = run.table[places], [run.owners[at] for at in places.tolist()]
         contents: dict[int, RowContent] = {}
         for _, some in grouped(np.array([id(owner) for owner in owners], np.int64)):
             if (owner := owners[some[0]]) is not None:
