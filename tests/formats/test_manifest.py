@@ -202,6 +202,7 @@ def edited(**changes):
         (lambda data: data[:-9], "damaged"),
         (edited(version=2), "version 2"),
         (edited(size=-1), "damaged"),
+        (edited(version=1, summary={}), "summary has the wrong form"),
         (edited(path="../secret.npy"), "not inside its folder"),
         (edited(path="/secret.npy"), "not inside its folder"),
         (edited(block_rows=[6]), "had 6 rows and now has 5"),

@@ -88,14 +88,18 @@ def decode(data: bytes, name: str) -> Manifest:
         msgspec.DecodeError,
         RecursionError,
     ) as error:
-        raise DataError(
-            f"{name} is damaged, or is not a manifest ({error}). "
-            "Write it again with `aioloader index --manifest`."
-        ) from None
+        raise damaged(name, str(error)) from None
     for shard in manifest.shards:
         if not is_below(shard.path):
             raise DataError(f"{name} lists {shard.path!r}, which is not inside its folder.")
     return manifest
+
+
+def damaged(name: str, reason: str) -> DataError:
+    return DataError(
+        f"{name} is damaged, or is not a manifest ({reason}). "
+        "Write it again with `aioloader index --manifest`."
+    )
 
 
 def check_size(size: int, name: str) -> None:

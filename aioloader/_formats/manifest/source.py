@@ -13,6 +13,7 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
 from aioloader._formats.common import check_columns, check_window, map_concurrently, run_of
+from aioloader._formats.manifest.contents import damaged
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS
@@ -143,7 +144,10 @@ class ManifestSource:
         window, block_bytes = manifest.window, manifest.block_bytes
         if manifest.summary is not None:
             kind = FORMATS[self._format].source_class()
-            window, block_bytes = kind.block_sizes(manifest.summary, self._columns, block_rows)
+            try:
+                window, block_bytes = kind.block_sizes(manifest.summary, self._columns, block_rows)
+            except (AttributeError, KeyError, TypeError):
+                raise damaged(self._shards.file.name, "its summary has the wrong form") from None
         self._first_rows = edges_of(file_rows)
         self.layout = Layout(
             file_rows,
