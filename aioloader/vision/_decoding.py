@@ -8,12 +8,9 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.errors import DataError
-from aioloader._base.extras import require
 from aioloader._base.fallback import log_fallback
 from aioloader.vision._geometry import Shape
-
-simplejpeg = require("simplejpeg", extra="vision", purpose="aioloader.vision")
-Image = require("PIL.Image", extra="vision", purpose="aioloader.vision", install="pillow")
+from aioloader.vision._libraries import Image, simplejpeg
 
 Data: TypeAlias = bytes | bytearray | memoryview | Bytes
 

@@ -3,10 +3,8 @@
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader._base.extras import require
 from aioloader.vision._geometry import Box, Shape
-
-resizer = require("cykooz_resizer", extra="vision", purpose="aioloader.vision")
+from aioloader.vision._libraries import resizer
 
 _RGB = resizer.PixelType.U8x3
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)

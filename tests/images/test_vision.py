@@ -212,5 +212,5 @@ def test_a_wrong_argument_is_named(change, error, words):
 def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['PIL'] = None; import aioloader.vision"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "`pip install pillow`" in done.stderr
+    assert "`pip install cykooz-resizer pillow simplejpeg`" in done.stderr
     assert ".[vision]" in done.stderr
