@@ -19,6 +19,7 @@ from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
 from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, manifest_among
 from aioloader._formats.source import Source
+from aioloader._readers.images import IMAGE_PATH
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
@@ -72,9 +73,14 @@ class Inputs:
             return by_content
         if files[0].name.lower().endswith(_WORKBOOK_SUFFIXES):
             raise ValueError(f"{files[0].name} is a workbook. Save it as CSV, and convert that.")
+        if image := next((file.name for file in files if IMAGE_PATH.search(file.name)), None):
+            raise ValueError(
+                f"{image} is an image. Only `aioloader convert FOLDER OUTPUT --format images` "
+                "reads images, from a folder that has a folder for each class."
+            )
         raise ValueError(
             f"Neither the name nor the content of {files[0].name} shows a format that can be "
-            "read. If it is of one, pass --format."
+            f"read: {', '.join(READABLE)}. If it is of one, pass --format."
         )
 
     @cached_property

@@ -25,7 +25,7 @@ from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, Location, Spans
 from aioloader._storage.storage import Storage
 
-_IMAGE = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$", re.I | re.S)
+IMAGE_PATH = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$", re.I | re.S)
 _SCHEMA = {"image": "bytes", "label": "int64", "path": "string"}
 _BLOCK_IMAGES = 64
 
@@ -106,7 +106,7 @@ class ImageFolderSource:
         def is_image(path: str) -> bool:
             if "__MACOSX" in path.split("/"):  # Unpacked archives of macOS have these.
                 return False
-            if not (found := _IMAGE.search(path)):
+            if not (found := IMAGE_PATH.search(path)):
                 others.append(path)
             return bool(found)
 

@@ -248,6 +248,13 @@ def test_verify_does_not_warn_of_the_download_that_it_was_asked_for(run, tmp_pat
     assert (result.status, result.err) == (0, "")
 
 
+def test_a_folder_of_images_is_sent_to_convert(run):
+    Path("pets/cat").mkdir(parents=True)
+    Path("pets/cat/1.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    assert "--format images" in run("inspect", "pets").error
+    assert run("convert", "pets", "out.mindrecord", "--format", "images").status == 0
+
+
 def test_a_workbook_is_called_one(run):
     Path("a.xlsx").write_bytes(b"PK\3\4\0\0")
     assert "Save it as CSV" in run("convert", "a.xlsx", "out.mindrecord").error
