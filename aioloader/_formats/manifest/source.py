@@ -76,6 +76,7 @@ class ManifestSource:
         self._shards = shards = await ShardList.load(shared, self._location, self._format)
         self._check_columns()
         if (summary := shards.manifest.summary) is not None:
+            await to_thread.run_sync(self._block_sizes, np.ones(1, np.int64))  # This checks it.
             self._options = {**self._options, "summary": summary}
         if shards.file.remote:
             await to_thread.run_sync(self._lay_out)
@@ -136,18 +137,24 @@ class ManifestSource:
         if self._columns is not None and FORMATS[self._format].has_schema:
             check_columns(self._columns, self._shards.manifest.schema, self._shards.file.name)
 
+    def _block_sizes(self, block_rows: Indices) -> tuple[int, int]:
+        """Return the layout's ``window`` and ``block_bytes`` for the columns that are read."""
+        manifest = self._shards.manifest
+        if manifest.summary is None:
+            return manifest.window, manifest.block_bytes
+        kind = FORMATS[self._format].source_class()
+        try:
+            window, block_bytes = kind.block_sizes(manifest.summary, self._columns, block_rows)
+        except (AttributeError, KeyError, TypeError):
+            raise damaged(self._shards.file.name, "its summary has the wrong form") from None
+        return window, block_bytes
+
     def _lay_out(self) -> None:
         manifest = self._shards.manifest
         blocks = [shard.block_rows for shard in manifest.shards]
         block_rows = np.fromiter(itertools.chain.from_iterable(blocks), np.int64)
         file_rows = np.fromiter(map(sum, blocks), np.int64)
-        window, block_bytes = manifest.window, manifest.block_bytes
-        if manifest.summary is not None:
-            kind = FORMATS[self._format].source_class()
-            try:
-                window, block_bytes = kind.block_sizes(manifest.summary, self._columns, block_rows)
-            except (AttributeError, KeyError, TypeError):
-                raise damaged(self._shards.file.name, "its summary has the wrong form") from None
+        window, block_bytes = self._block_sizes(block_rows)
         self._first_rows = edges_of(file_rows)
         self.layout = Layout(
             file_rows,
