@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+from aioloader import DataError
 from aioloader._formats.tar import TarSource
 from tests.formats.shards import read_all, special, tar_of, write
 
@@ -28,12 +29,29 @@ def random_members(rng):
             yield name, rng.randbytes(rng.choice([0, 5, 512]))
 
 
+def has_halves(samples):
+    """Tell whether WebDataset split a sample whose members lie apart, which we refuse."""
+    first = {}
+    return any(
+        first.setdefault(one["__key__"], one).keys() & one.keys() == {"__key__"} for one in samples
+    )
+
+
+@pytest.mark.filterwarnings(r"ignore:\d+ link")
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 async def test_random_names_make_the_same_samples(tmp_path, format):
-    for seed in range(150):
+    compared = 0
+    for seed in range(300):
         data = tar_of(random_members(random.Random(seed)), format)
         members = tariterators.tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])
         expected = list(tariterators.group_by_keys(members))
         for sample in expected:
             del sample["__url__"]
-        assert await read_all(TarSource, write(tmp_path / "a.tar", data)) == expected, seed
+        path = write(tmp_path / "a.tar", data)
+        if not has_halves(expected):
+            assert await read_all(TarSource, path) == expected, seed
+            compared += 1
+        else:
+            with pytest.raises(DataError, match="must be neighbours"):
+                await read_all(TarSource, path)
+    assert compared > 100
