@@ -2,7 +2,7 @@
 
 A row group is first read from its file in the cache, with a system call or two a row. Once that
 has cost about as much as loading it would, it is made resident: mapped where a crash is harmless,
-or else copied. BatchPart of all resident row groups are then gathered together by array operations.
+or else copied. Rows of all resident row groups are then gathered together by array operations.
 """
 
 from collections.abc import Callable, Iterator
