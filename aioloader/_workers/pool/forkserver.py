@@ -34,6 +34,9 @@ MESSAGE = struct.Struct("<qqq")
 """A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
 LOAD, FORK, KILL, EXITED = range(4)
 
+STREAMING_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={512 << 10}"}
+"""Has glibc copy large arrays into a slot without passing them through the core's own cache."""
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRAILER = struct.Struct("<Q")
@@ -123,6 +126,8 @@ def main(control_fd: str, parent: str) -> None:
     """Run as a fresh interpreter."""
     die_with_parent(int(parent))
     leave_terminal()
+    if STREAMING_COPIES.items() <= os.environ.items():
+        del os.environ["GLIBC_TUNABLES"]  # glibc has read it, and subprocesses must not.
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)

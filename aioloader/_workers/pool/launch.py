@@ -86,7 +86,8 @@ class FreshLauncher:
         ours, theirs = _control_pair()
         with theirs:
             command = child_command(forkserver.__name__, str(theirs.fileno()), str(os.getpid()))
-            process = start_child(command, theirs.fileno(), child_environment())
+            environment = forkserver.STREAMING_COPIES | child_environment()
+            process = start_child(command, theirs.fileno(), environment)
         return Handle(ours, process.pid, process.poll)
 
     async def prepare(self, program: Program) -> None:
