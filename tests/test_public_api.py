@@ -61,6 +61,7 @@ def test_importing_loads_no_extra_and_no_event_loop():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aioloader._loader" in loaded
     assert not loaded & {"anyio", "asyncio", "cryptography", "obstore", "pyarrow", "torch", "tqdm"}
+    assert "aioloader._datasets.caching" not in loaded
 
 
 def test_a_worker_imports_the_loader_only_if_it_is_asked_for():

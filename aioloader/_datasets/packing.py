@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from aioloader._datasets.blocks import Reading
 from aioloader._datasets.context import SampleContext, source_salt
 from aioloader._datasets.keys import Keys, as_list
 from aioloader._datasets.node import Node, Traits
+from aioloader._datasets.packed_row_key import PackedRowKey
 from aioloader._datasets.reading import describe
 from aioloader._datasets.sequences import Columns, Cut, Pieces
 
@@ -31,20 +32,6 @@ class PackOptions:
     columns: Columns
     split: bool
     pad: Mapping[str, Any] | None
-
-
-class PackedRowKey(NamedTuple):
-    """The key of one packed row."""
-
-    number: int
-    """Its place among the rows of its epoch."""
-    pieces: bytes
-    """For each piece, as ``int64``: its part, that part's epoch, and the fields of ``Pieces``."""
-    reading: Reading
-    """The loader's own. In a mix, ``salt`` stands for the name of the packed source."""
-
-    def __index__(self) -> int:
-        return self.number
 
 
 class PackNode(Node):

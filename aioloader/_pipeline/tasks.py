@@ -9,7 +9,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.progress import Progress
 from aioloader._datasets.keys import Keys, key_at
 from aioloader._datasets.node import Node
-from aioloader._datasets.packing import PackedRowKey
+from aioloader._datasets.packed_row_key import PackedRowKey
 from aioloader._order import State
 
 Skip: TypeAlias = tuple[Any, str]

@@ -15,7 +15,8 @@ from aioloader._datasets.context import source_salt
 from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.mixing import Pick
 from aioloader._datasets.node import Node
-from aioloader._datasets.packing import PackedRowKey, PackNode
+from aioloader._datasets.packed_row_key import PackedRowKey
+from aioloader._datasets.packing import PackNode
 from aioloader._datasets.reading import blame, reason_for
 from aioloader._order import BucketSampler, Shuffle, derive_seed, start_state
 from aioloader._order.buckets import too_long
