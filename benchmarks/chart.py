@@ -27,8 +27,8 @@ def draw(results, path):
 
 
 def _label(name):
-    name = name.replace("-gather", "-own-gather")
-    return re.sub(r"-(\d+)$", r"-\1-workers", name).replace("-", ", ", 1).replace("-", " ")
+    name = name.replace("-gather", "-own-gather").replace("-labels", " (labels)")
+    return re.sub(r"-(\d+)", r"-\1-workers", name).replace("-", ", ", 1).replace("-", " ")
 
 
 def _panel(axes, name, contenders):
