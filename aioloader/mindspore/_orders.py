@@ -104,7 +104,7 @@ class SamplingContext:
     def files_shuffled(self, files: Array) -> RowOrder:
         """Return the rows of the files in this order, and then the pads."""
         sizes = np.append(self.file_rows, self.pads)
-        turns = np.append(files, len(files))
+        turns = np.append(files.astype(np.int64), len(files))
         ends = np.cumsum(sizes[turns])
         shifts = np.cumsum(sizes)[turns] - ends
         return RowOrder(
