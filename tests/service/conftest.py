@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import threading
 
 import pytest
 from blockbuster import BlockBuster
@@ -7,6 +8,13 @@ from blockbuster import BlockBuster
 from tests.support.server import Server
 
 uvloop = pytest.importorskip("uvloop")
+
+
+def join_sweeps():
+    """Wait for caches that are being removed: ``rmtree`` fails if ``os.rmdir`` changes under it."""
+    for thread in threading.enumerate():
+        if thread.name == "aioloader-sweep":
+            thread.join()
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
@@ -19,6 +27,7 @@ def run_unblocked(request):
             buster = BlockBuster()
             buster.activate()
             stack.callback(buster.deactivate)
+            stack.callback(join_sweeps)
             return stack.enter_context(asyncio.Runner(loop_factory=factory)).run(main())
 
     return run
