@@ -91,7 +91,8 @@ def assert_names(loader, name, trace):
     traced = collections.Counter()
     for event in json.loads(trace.read_text())["traceEvents"]:
         traced[event["name"]] += event.get("dur", 0)
-    assert max((step.name for step in stats.steps), key=traced.get) == name
+    # A step that takes less than a microsecond has no event.
+    assert all(traced[name] > traced[step.name] for step in stats.steps if step.name != name)
 
 
 @pytest.mark.parametrize("builder", ["no workers", "pool", "threads", "processes"])
