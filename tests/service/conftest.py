@@ -1,20 +1,13 @@
 import asyncio
 import contextlib
-import threading
 
 import pytest
 from blockbuster import BlockBuster
 
+from tests.support import leaks
 from tests.support.server import Server
 
 uvloop = pytest.importorskip("uvloop")
-
-
-def join_sweeps():
-    """Wait for caches that are being removed: ``rmtree`` fails if ``os.rmdir`` changes under it."""
-    for thread in threading.enumerate():
-        if thread.name == "aioloader-sweep":
-            thread.join()
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
@@ -27,7 +20,8 @@ def run_unblocked(request):
             buster = BlockBuster()
             buster.activate()
             stack.callback(buster.deactivate)
-            stack.callback(join_sweeps)
+            # A thread may still be removing a cache, and fails if os.rmdir is restored under it.
+            stack.callback(leaks.assert_released, leaks.holdings())
             return stack.enter_context(asyncio.Runner(loop_factory=factory)).run(main())
 
     return run
