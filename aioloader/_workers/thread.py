@@ -75,7 +75,8 @@ class _WorkerThread:
                     loop, settle, outcome, perform(program, number, tasks, InPlace(), self.progress)
                 )
             except JobAbandoned:
-                pass
+                # Cancelling a job abandons the earlier ones too, and those may still be awaited.
+                post(loop, settle, outcome, WorkerLost("dropped the job"))
             except BaseException as error:
                 # Raised in a task, SystemExit would stop the loop and CancelledError would vanish.
                 post(
