@@ -83,6 +83,9 @@ def usual_form() -> re.Pattern[bytes]:
 
     A field starts with one byte: the rise of its number in the high half, and its type in the
     low half. A short list starts with its length and its items' type, in the same way.
+
+    Every list is matched by its stated length, and every struct up to its stop byte. A match can
+    therefore end only where the Thrift reader would, and any other form falls back on that reader.
     """
 
     def one_of(*choices: str) -> str:
@@ -95,12 +98,13 @@ def usual_form() -> re.Pattern[bytes]:
     kept = f"({integer})"
     text = one_of(*(rf"\x{n:02x}.{{{n}}}" for n in range(65)))
     integers = one_of(*(rf"[\x{n:x}5\x{n:x}6](?:{integer}){{{n}}}" for n in range(9)))
+    path = one_of(*(rf"\x{n}8{text}{{{n}}}" for n in range(1, 6)))
     counts = one_of(*(rf"\x{n}c(?:(?:\x15{integer})*\x00){{{n}}}" for n in range(1, 5)))
     number = head(5, 6) + integer
     statistics = one_of(head(8) + text, number, head(1, 2), head(9) + integers) + r"*\x00"
     pattern = (
         rf"(?:\x26{integer}\x1c|\x3c)"  # file_offset, and the start of the ColumnMetaData
-        rf"\x15{kept}\x19{integers}\x19{head(8)}{text}+?"  # type, encodings, path_in_schema
+        rf"\x15{kept}\x19{integers}\x19{path}"  # type, encodings, path_in_schema
         rf"\x15{kept}\x16{kept}\x16{kept}\x16{kept}"  # codec, num_values and the two sizes
         rf"\x26{kept}(?!\x16)(?:\x26{kept})?"  # data_page_offset, dictionary_page_offset
         rf"{one_of(head(12) + statistics, head(9) + counts, number)}*\x00"
