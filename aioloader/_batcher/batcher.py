@@ -11,6 +11,7 @@ import anyio
 
 from aioloader._base.fallback import log_fallback
 from aioloader._base.notifier import Notifier
+from aioloader._batcher.answers import Answers
 from aioloader._batcher.calling import BatchFunction
 from aioloader._batcher.preparing import Preparer
 from aioloader._batcher.stats import BatcherStats
@@ -62,6 +63,8 @@ class Batcher:
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._stats = BatcherStats()
         self._entered = self._accepting = False
+        self._counts_by_request = False
+        """Whether ``fn`` has shown that it returns an item for each request, not each output."""
         self._preparer: Preparer | None = None
         self._pending: set[asyncio.Future[Any]] = set()
         self._queue: OrderedDict[asyncio.Future[Any], _Queued] = OrderedDict()
@@ -189,19 +192,34 @@ class Batcher:
 
     async def _answer(self, batch: Sequence[_Queued]) -> None:
         try:
-            answers = await self._function([one.request for one in batch])
+            answers, asked = await self._call([one.request for one in batch])
         except Exception as error:
             if len(batch) == 1:
                 _fail(batch[0].answer, error)
                 return
             log_fallback("A batch of requests failed, so each is tried by itself.")
         else:
-            _route(answers, batch)
+            _route(answers, asked, batch)
             return
         self._stats.counts["failed_batches"] += 1
         for one in batch:
             if not one.answer.done():
                 await self._answer([one])
+
+    async def _call(self, requests: list[Any]) -> tuple[Answers, int]:
+        """Return the answers, and how many requests they are for."""
+        count = len(requests)
+        first = requests[:1]  # fn may empty its list.
+        answers = await self._function(requests)
+        if answers.mismatch(count):
+            return answers, count
+        if not self._counts_by_request and answers.may_be_outputs():
+            # A request by itself tells the two apart: a model still returns all its outputs.
+            alone = await self._function(first)
+            if alone.mismatch(1):
+                return alone, 1
+        self._counts_by_request = True
+        return answers, count
 
     def _fail_pending(self, serving: asyncio.Task[None]) -> None:
         """Tell every caller that still waits that the task which runs ``fn`` has ended."""
@@ -213,21 +231,14 @@ class Batcher:
             _fail(answer, error)
 
 
-def _route(answers: Any, batch: Sequence[_Queued]) -> None:
+def _route(answers: Answers, asked: int, batch: Sequence[_Queued]) -> None:
     """Give each request its answer. If they cannot be matched up, fail them all."""
-    is_list = isinstance(answers, list)
-    if is_list and len(answers) == len(batch):
-        for one, answer in zip(batch, answers, strict=True):
-            if not one.answer.done():
-                one.answer.set_result(answer)
-        return
-    what = f"{len(answers)} answers" if is_list else f"a {type(answers).__name__}"
-    message = (
-        f"fn returned {what} for {len(batch)} requests. It must return a list or an array with "
-        "one answer for each request, in their order."
-    )
-    for one in batch:
-        _fail(one.answer, (ValueError if is_list else TypeError)(message))
+    for place, one in enumerate(batch):
+        if error := answers.mismatch(asked):
+            _fail(one.answer, error)
+        elif not one.answer.done():
+            assert answers.values is not None
+            one.answer.set_result(answers.values[place])
 
 
 def _fail(answer: asyncio.Future[Any], error: Exception) -> None:

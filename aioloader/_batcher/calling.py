@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from aioloader._base.current_device import on_current_device
+from aioloader._batcher.answers import Answers
 from aioloader._datasets.adapters import is_async
 
 
@@ -14,23 +16,24 @@ class BatchFunction:
     """Runs an ``async def`` function on the current loop, and a plain one on a thread.
 
     The thread is its own and always the same, so a model's thread-local state lasts, and other
-    work in the loop's default executor cannot delay a batch.
+    work in the loop's default executor cannot delay a batch. It uses the GPU that was current
+    where this was made.
     """
 
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function
         self._thread = None if is_async(function) else ThreadPoolExecutor(1, "aioloader-batcher")
         self._context = contextvars.copy_context()
+        self._on_thread = on_current_device(self._call_blocking)
 
-    async def __call__(self, requests: list[Any]) -> Any:
-        """Return the function's result, as a list if it is a sequence of answers."""
+    async def __call__(self, requests: list[Any]) -> Answers:
         try:
             if self._thread is None:
                 result = self._function(requests)
             else:
                 run = asyncio.get_running_loop().run_in_executor
-                result = await run(self._thread, self._context.run, self._call_blocking, requests)
-            return _listed(await result) if inspect.isawaitable(result) else result
+                result = await run(self._thread, self._context.run, self._on_thread, requests)
+            return result if isinstance(result, Answers) else Answers.of(await result)
         except SystemExit as error:  # It would end the service.
             if self._thread is None:  # On the loop's thread it may be a signal handler's.
                 raise
@@ -48,16 +51,9 @@ class BatchFunction:
             if wait:
                 await asyncio.to_thread(self._thread.shutdown)
 
-    def _call_blocking(self, requests: list[Any]) -> Any:
+    def _call_blocking(self, requests: list[Any]) -> Answers | Awaitable[Any]:
         try:
             result = self._function(requests)
-            return result if inspect.isawaitable(result) else _listed(result)
+            return result if inspect.isawaitable(result) else Answers.of(result)
         except StopIteration as error:  # A future cannot hold it, and would never finish.
             raise RuntimeError("fn raised StopIteration.") from error
-
-
-def _listed(result: Any) -> Any:
-    # Iterating these would give each request a key, a character, a column or another's answer.
-    one_value = isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns")
-    one_value |= getattr(result, "ndim", 1) == 0
-    return list(result) if isinstance(result, Iterable) and not one_value else result

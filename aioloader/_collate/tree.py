@@ -43,7 +43,8 @@ def with_fields(container: Any, fields: dict[Any, Any]) -> Any:
         return getattr(kind, "_make", kind)(fields.values())
     twin = copy.copy(container)  # A dataclass's __post_init__ must not run again.
     if isinstance(twin, MutableMapping):
-        twin.update(fields)
+        for key, item in fields.items():  # The outputs of transformers' models refuse update().
+            twin[key] = item
     else:
         for name, item in fields.items():
             object.__setattr__(twin, name, item)

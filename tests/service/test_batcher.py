@@ -221,3 +221,57 @@ async def test_mistakes_are_refused_early():
             await batcher.__aenter__()
         with pytest.raises(RuntimeError, match="another event loop"):
             await asyncio.to_thread(asyncio.run, batcher.submit(0))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda rows: rows,
+        list,
+        lambda rows: [{"vector": row} for row in rows],
+        lambda rows: [row.data for row in rows],
+    ],
+    ids=["array", "rows", "dicts", "buffers"],
+)
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_callers_keep_their_answers_when_the_model_reuses_its_output(wrap, awaited):
+    output = np.zeros((2, 3))
+
+    def model(requests):
+        output[:] = np.array(requests)[:, None]
+        return wrap(output)
+
+    async def remote_model(requests):
+        return model(requests)
+
+    async with al.Batcher(remote_model if awaited else model, 2) as batcher:
+        answers = await outcomes(batcher, range(6))
+    vectors = [answer["vector"] if isinstance(answer, dict) else answer for answer in answers]
+    assert [vector.tolist() for vector in vectors] == [[number] * 3 for number in range(6)]
+
+
+@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize("column", [np.array, list])
+@pytest.mark.parametrize("count", [1, 2, 3])
+async def test_a_models_outputs_are_never_taken_for_answers(container, column, count):
+    def model(requests):
+        return container(column([scale * n for n in requests]) for scale in (10, 100))
+
+    async with al.Batcher(model, 8) as batcher:
+        errors = await outcomes(batcher, range(count))
+    assert [type(error) for error in errors] == [ValueError] * count
+    assert "list(zip(*outputs))" in str(errors[0])
+    async with al.Batcher(lambda batch: list(zip(*model(batch), strict=True)), 8) as batcher:
+        assert await outcomes(batcher, range(count)) == [(10 * n, 100 * n) for n in range(count)]
+
+
+async def test_answers_that_look_like_outputs_cost_one_more_call_in_all():
+    calls = []
+
+    def model(requests):
+        calls.append(requests)
+        return [[number, -number] for number in requests]
+
+    async with al.Batcher(model, 2) as batcher:
+        assert await outcomes(batcher, range(4)) == [[number, -number] for number in range(4)]
+    assert calls == [[0, 1], [0], [2, 3]]
