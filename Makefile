@@ -11,7 +11,7 @@ FUZZ_ROUNDS ?= 200000
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-lowest test-all test-heavy fuzz lint bench clean
+.PHONY: demo test test-newest test-lowest test-all test-heavy test-gpu fuzz lint bench clean
 
 demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
@@ -40,6 +40,11 @@ test-all: test test-heavy
 
 test-heavy: $(FULL)/.test-all
 	$(FULL)/bin/python -m pytest -q -n 2 --dist loadfile --heavy tests/heavy
+
+# Uses $(PYTHON) as it is, which needs only this package and its own build of torch.
+test-gpu:
+	$(PYTHON) -m unittest -v tests.gpu.test_gpu
+	$(PYTHON) -m benchmarks.gpu_step
 
 # Runs the core's loops on random input under AddressSanitizer and UndefinedBehaviorSanitizer.
 # Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.

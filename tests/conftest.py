@@ -16,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path == config.rootpath / "tests" / "gpu":  # `make test-gpu` runs these.
+        return True
     heavy = collection_path == config.rootpath / "tests" / "heavy"
     return True if heavy and not config.getoption("--heavy") else None
 

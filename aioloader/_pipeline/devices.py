@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.current_device import on_current_device
 from aioloader._base.extras import require
 from aioloader._collate.tree import map_leaves
 from aioloader._datasets.adapters import is_async
@@ -36,7 +37,7 @@ def result_mover(to_device: Any) -> Callable[[Any], Any] | None:
     if to_device is None:
         return None
     if callable(to_device):
-        move = to_device
+        move = on_current_device(to_device)
     elif to_device.type == "cuda":
         move = _GpuCopier(to_device)
     else:
@@ -50,14 +51,14 @@ def as_tensors(batch: Any) -> Any:
 
 
 class _GpuCopier:
-    """Copies batches through pinned memory on a stream of its own, beside the consumer's step."""
+    """Copies batches through pinned memory on a side stream, beside the consumer's step."""
 
     def __init__(self, device: Any) -> None:
         import torch
 
         self._cuda = torch.cuda
         self._consumer_stream = torch.cuda.current_stream(device)
-        self._stream = torch.cuda.Stream(self._consumer_stream.device)  # type: ignore[no-untyped-call]
+        self._stream = _copy_stream(self._consumer_stream.device)
 
     def __call__(self, batch: Any) -> Any:
         with self._cuda.device(self._stream.device), self._cuda.stream(self._stream):
@@ -80,6 +81,17 @@ class _GpuCopier:
         # Otherwise a later copy could take this memory while the consumer's kernels still read it.
         moved.record_stream(self._consumer_stream)
         return moved
+
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    """Return the stream on which all loaders copy to a GPU.
+
+    torch reuses freed memory only within a stream, so each further one would keep its own reserve.
+    """
+    import torch
+
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:

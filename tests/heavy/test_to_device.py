@@ -1,6 +1,10 @@
-"""``to_device`` with torch's devices."""
+"""``to_device`` with torch's devices and stand-ins for a GPU. ``tests/gpu`` uses a real one."""
 
+import asyncio
 import contextlib
+import subprocess
+import sys
+import threading
 import types
 
 import numpy as np
@@ -61,7 +65,7 @@ def test_a_gpu_copy_is_pinned_and_ends_before_its_batch_is_delivered(monkeypatch
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: main)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: calls.append("new stream") or side)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", use)
     monkeypatch.setattr(torch, "empty_like", pinned_like)
@@ -72,14 +76,58 @@ def test_a_gpu_copy_is_pinned_and_ends_before_its_batch_is_delivered(monkeypatch
 
     with al.DataLoader(DATA, 64, num_workers=0, batch_map=expand, to_device="cuda") as loader:
         batch = next(iter(loader))
-        assert calls == ["side", *["pin", "keep for the step"] * 2, "wait"]
+        one_pass = ["side", *["pin", "keep for the step"] * 2, "wait"]
+        assert calls == ["new stream", *one_pass]
+        list(loader)
+        assert calls == ["new stream", *one_pass * 2]
     assert batch["x"].is_meta
     assert batch["expanded"].is_meta
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gets_every_batch_whole():
-    with al.DataLoader(DATA, 2, num_workers=2, to_device="cuda") as loader:
-        rows = torch.cat([batch["x"] for batch in loader])
-    assert rows.is_cuda
-    assert rows[:, 0].tolist() == list(range(64))
+def test_a_function_and_a_batchers_model_run_with_the_consumers_gpu(monkeypatch):
+    """A stand-in for CUDA's rule that each thread starts on the first GPU."""
+    local = threading.local()
+
+    def current(*_):
+        return getattr(local, "index", 0)
+
+    @contextlib.contextmanager
+    def use(index):
+        local.index = index
+        yield
+        del local.index
+
+    async def ask():
+        async with al.Batcher(lambda requests: [current()], 1) as batcher:
+            return await batcher.submit(None)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", current)
+    monkeypatch.setattr(torch.cuda, "device", use)
+    with use(3), al.DataLoader(DATA, 32, num_workers=0, to_device=current) as loader:
+        assert list(loader) == [3, 3]
+        assert asyncio.run(ask()) == 3
+
+
+def test_a_function_runs_with_the_consumers_jax_device():
+    script = """
+import jax, numpy as np, aioloader as al
+jax.config.update("jax_num_cpu_devices", 2)
+data = al.ArrayDataset(np.arange(4))
+with jax.default_device(jax.devices()[1]):
+    with al.DataLoader(data, 4, num_workers=0, to_device=jax.device_put) as loader:
+        [(batch,)] = loader
+assert batch.device == jax.devices()[1], batch.device
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+async def test_a_batchers_callers_keep_their_rows_of_a_reused_tensor():
+    output = torch.zeros(2, 3)
+
+    def model(requests):
+        return output.copy_(torch.tensor(requests)[:, None])
+
+    async with al.Batcher(model, 2) as batcher:
+        answers = await asyncio.gather(*map(batcher.submit, range(6)))
+    assert torch.stack(answers)[:, 0].tolist() == list(range(6))
