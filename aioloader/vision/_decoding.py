@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +12,9 @@ from aioloader._base.errors import DataError
 from aioloader._base.fallback import log_fallback
 from aioloader.vision._geometry import Shape
 from aioloader.vision._libraries import Image, simplejpeg
+from aioloader.vision._orientation import Turn, turn_in_exif, turn_in_jpeg
 
-Data: TypeAlias = bytes | bytearray | memoryview | Bytes
+Data: TypeAlias = bytes | bytearray | memoryview | Bytes | Mapping[str, Any]
 
 _JPEG_START = b"\xff\xd8\xff"
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.I)
@@ -22,8 +24,9 @@ _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead o
 class Decoded:
     """An image that was decoded whole when it was opened."""
 
-    def __init__(self, pixels: Bytes) -> None:
+    def __init__(self, pixels: Bytes, turn: Turn | None) -> None:
         self._pixels = pixels
+        self.turn = turn
         self.shape = Shape(*pixels.shape[:2])
 
     def pixels(self, reduction: int) -> tuple[Bytes, int]:
@@ -33,8 +36,9 @@ class Decoded:
 class Jpeg:
     """A JPEG of which only the header has been read."""
 
-    def __init__(self, data: memoryview, shape: Shape) -> None:
+    def __init__(self, data: memoryview, shape: Shape, turn: Turn | None) -> None:
         self._data = data
+        self.turn = turn
         self.shape = shape
 
     def pixels(self, reduction: int) -> tuple[Bytes, int]:
@@ -49,11 +53,14 @@ class Jpeg:
             if _LOST_PIXELS.search(str(error)):
                 raise _damaged(self._data, error) from None
             log_fallback("Pillow decodes a JPEG that simplejpeg refused.")
-        return _decode_with_pillow(self._data), 1
+        return _decode_with_pillow(self._data, upright=False).pixels(1)
 
 
-def open_image(data: Data) -> Jpeg | Decoded:
-    """Return an image whose size is known and allowed."""
+def open_image(data: Data, upright: bool) -> Jpeg | Decoded:
+    """Return an image whose size is known and allowed.
+
+    Its ``shape`` and ``pixels`` are as stored. Its ``turn``, if any, makes them upright.
+    """
     view = _as_view(data)
     if view[: len(_JPEG_START)] == _JPEG_START:
         try:
@@ -66,8 +73,8 @@ def open_image(data: Data) -> Jpeg | Decoded:
                 limit = Image.MAX_IMAGE_PIXELS
                 if limit is not None and height * width > 2 * limit:
                     raise _too_large(f"It claims {width} x {height} pixels.")
-                return Jpeg(view, Shape(height, width))
-    return Decoded(_decode_with_pillow(view))
+                return Jpeg(view, Shape(height, width), turn_in_jpeg(view) if upright else None)
+    return _decode_with_pillow(view, upright)
 
 
 def _as_view(data: object) -> memoryview:
@@ -75,18 +82,27 @@ def _as_view(data: object) -> memoryview:
         return memoryview(data).cast("B")
     if isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8:
         return np.ascontiguousarray(data).data
+    if isinstance(data, Mapping) and "bytes" in data:  # Hugging Face's {"bytes": ..., "path": ...}.
+        if data["bytes"] is None:
+            # A downloaded table must not decide which of this machine's files are read.
+            raise DataError(
+                f"This image has no bytes, only the path {data.get('path')!r}. If you trust the "
+                'path, pass Path(image["path"]).read_bytes().'
+            )
+        return _as_view(data["bytes"])
     raise TypeError(
         f"data must be the bytes of an image file, not {type(data).__name__}. "
         'Pass a column such as sample["image"], or Path(name).read_bytes().'
     )
 
 
-def _decode_with_pillow(data: memoryview) -> Bytes:
+def _decode_with_pillow(data: memoryview, upright: bool) -> Decoded:
     try:
         with Image.open(io.BytesIO(data)) as image:
             if image.format == "EPS":  # Pillow would hand it to Ghostscript, to be run.
                 raise Image.UnidentifiedImageError
-            return _rgb(image)
+            pixels = _rgb(image)  # It comes first, since a PNG's EXIF data may follow its pixels.
+            return Decoded(pixels, turn_in_exif(image.info.get("exif") or b"") if upright else None)
     except Image.DecompressionBombError as error:
         raise _too_large(str(error)) from None
     except Image.UnidentifiedImageError:
@@ -103,15 +119,19 @@ def _decode_with_pillow(data: memoryview) -> Bytes:
 def _rgb(image: Any) -> Bytes:
     # Pillow's own conversion would clip all that is above 255 to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        grey: Bytes = (np.asarray(image) >> 8).astype(np.uint8)
+        deep = np.asarray(image)
+        grey: Bytes = (deep >> 8).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[deep == image.info["transparency"]] = 255
         return grey[..., None].repeat(3, axis=2)
     if image.mode in ("I", "F"):
         raise DataError(
             "This image holds 32-bit or signed numbers, whose range is unknown. "
             "Open it with Pillow, and scale them yourself."
         )
-    if image.mode == "P":  # Going straight to RGB, Pillow warns of a palette's transparency.
-        image = image.convert("RGBA")
+    if image.has_transparency_data:
+        # What lies under a transparent pixel is arbitrary, and often the drawing's own black.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 

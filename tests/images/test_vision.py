@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 import aioloader as al
 from aioloader import vision
@@ -121,16 +121,88 @@ def test_deep_grey_is_scaled_and_not_clipped():
         vision.decode(encoded(Image.new("F", (2, 2)), "TIFF"))
 
 
-def test_a_palettes_transparency_is_dropped_without_a_warning():
-    data = encoded(SMALL.convert("P"), "PNG", transparency=bytes(range(256)))
-    assert difference(vision.decode(data), by_pillow(FILES["palette"])) == 0
+def with_a_clear_left_half(mode, clear, solid, kind="PNG", **options):
+    image = Image.new(mode, (2, 1), solid)
+    image.putpixel((0, 0), clear)
+    if mode == "P":
+        image.putpalette([9, 9, 9, 0, 0, 0])
+    return encoded(image, kind, **options)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-def test_orientation_is_not_applied(kind):
+@pytest.mark.parametrize(
+    "data",
+    [
+        with_a_clear_left_half("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)),
+        with_a_clear_left_half("RGBA", (0, 0, 0, 0), (0, 0, 0, 255), "WEBP", lossless=True),
+        with_a_clear_left_half("RGBA", (0, 0, 0, 0), (0, 0, 0, 255), "TIFF"),
+        with_a_clear_left_half("LA", (0, 0), (0, 255)),
+        with_a_clear_left_half("P", 0, 1, transparency=b"\0\xff"),
+        with_a_clear_left_half("P", 0, 1, "GIF", transparency=0),
+        with_a_clear_left_half("RGB", (9, 9, 9), (0, 0, 0), transparency=(9, 9, 9)),
+        with_a_clear_left_half("L", 9, 0, transparency=9),
+        with_a_clear_left_half("I;16", 9, 0, transparency=9),
+    ],
+    ids=["png", "webp", "tiff", "grey", "palette", "gif", "colour key", "grey key", "deep key"],
+)
+def test_transparency_is_laid_over_white(data):
+    assert vision.decode(data).tolist() == [[[255] * 3, [0] * 3]]
+
+
+def test_partial_transparency_is_blended():
+    data = encoded(Image.new("RGBA", (9, 9), (0, 100, 255, 51)), "PNG")
+    for function in FUNCTIONS:
+        assert function(data)[0, 0].tolist() == [204, 224, 255]
+
+
+def oriented(image, orientation, kind="JPEG", endian=">"):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    assert vision.decode(encoded(SMALL, kind, exif=exif)).shape == (120, 160, 3)
+    exif.endian, exif[0x010F], exif[0x0112] = endian, "A maker", orientation
+    return encoded(image, kind, exif=exif.tobytes(), quality=95)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "CMYK", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photograph_is_cropped_as_its_upright_copy_is(kind, orientation):
+    image = picture(61, 43).convert("CMYK" if kind == "CMYK" else "RGB")
+    data = oriented(image, orientation, kind.replace("CMYK", "JPEG"), "<>"[orientation % 2])
+    upright = encoded(ImageOps.exif_transpose(by_pillow(data)), "BMP")
+    stored = encoded(by_pillow(data), "BMP")
+    for function in [
+        vision.decode,
+        lambda data, **how: vision.center_crop(data, (20, 50), **how),
+        lambda data, **how: vision.center_crop(data, (25, 30), resize=34, **how),
+        lambda data, **how: vision.random_resized_crop(
+            data, (30, 40), np.random.default_rng(1), **how
+        ),
+    ]:
+        assert difference(function(data), Image.fromarray(function(upright))) < 0.5
+        assert difference(function(data, upright=False), Image.fromarray(function(stored))) < 0.1
+
+
+def test_a_photograph_that_is_decoded_small_is_upright_too():
+    data = oriented(picture().resize((1001, 755), Image.Resampling.BICUBIC), 7)
+    middle = ImageOps.exif_transpose(by_pillow(data)).resize((160, 212), BILINEAR)
+    assert (
+        difference(vision.center_crop(data, 140, resize=160), middle.crop((10, 36, 150, 176))) < 3
+    )
+
+
+def test_a_tiff_is_turned_once():
+    data = encoded(SMALL, "TIFF", tiffinfo={0x0112: 6}, compression="tiff_lzw")
+    assert difference(vision.decode(data), SMALL.transpose(Image.Transpose.ROTATE_270)) == 0
+
+
+@pytest.mark.parametrize("exif", [b"", b"MM\0*\xff\xff\xff\xff", b"II*\0\x08\0\0\0\xff\xff"])
+def test_damaged_exif_data_turns_nothing(exif):
+    assert vision.decode(encoded(SMALL, exif=b"Exif\0\0" + exif)).shape == (120, 160, 3)
+
+
+def test_an_image_in_hugging_faces_layout_is_taken_but_its_path_is_never_opened(tmp_path):
+    (tmp_path / "1.jpg").write_bytes(JPEG)
+    for function in FUNCTIONS:
+        assert np.array_equal(function({"bytes": JPEG, "path": None}), function(JPEG))
+        with pytest.raises(al.DataError, match=r"no bytes.*1\.jpg"):
+            function({"bytes": None, "path": str(tmp_path / "1.jpg")})
 
 
 @pytest.mark.parametrize(
