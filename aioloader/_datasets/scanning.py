@@ -14,7 +14,7 @@ from aioloader._base.deferred import asyncio
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
 from aioloader._datasets.node import Node
-from aioloader._storage.scheduler import current_scheduler
+from aioloader._storage.scheduler import current_scheduler, one_place_in_line
 
 
 async def scan(node: Node, layout: Layout, visit: Callable[[Indices], Awaitable[None]]) -> None:
@@ -25,6 +25,7 @@ async def scan(node: Node, layout: Layout, visit: Callable[[Indices], Awaitable[
 
     async def hold_and_visit(keys: Indices, before: asyncio.Event, done: asyncio.Event) -> None:
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(one_place_in_line())
             try:
                 await stack.enter_async_context(node.hold(keys))
             except Exception:

@@ -24,6 +24,7 @@ from aioloader._pipeline.dispatcher import Dispatcher
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import Task
+from aioloader._storage.scheduler import one_place_in_line
 from aioloader._workers import Backend
 
 T = TypeVar("T")
@@ -74,8 +75,10 @@ class BlockJobs:
         work: Callable[[Any, Callable[[], list[Any]]], T],
     ) -> T:
         node = owner.inner
-        holds = self.local or node.traits.is_async
-        async with self._slots[owner.token], node.hold(keys) if holds else contextlib.nullcontext():
+        async with self._slots[owner.token], contextlib.AsyncExitStack() as holds:
+            if self.local or node.traits.is_async:
+                holds.enter_context(one_place_in_line())
+                await holds.enter_async_context(node.hold(keys))
             prefetched, known = await _prefetch(node, keys, reading)
             block = functools.partial(_work_on_block, owner.token, reading, known, work)
             task = Task(keys, self._epoch, int(keys[0]), prefetched=prefetched, block=block)

@@ -16,6 +16,7 @@ from aioloader._pipeline.planning.protocol import Plan
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import PlannedBatch
 from aioloader._pipeline.thrashing import ThrashWatch
+from aioloader._storage.scheduler import one_place_in_line
 
 _MOST_FETCHES = 512
 
@@ -98,6 +99,7 @@ class Stages:
                 built.set()
 
         async with contextlib.AsyncExitStack() as holds:
+            holds.enter_context(one_place_in_line())
             with self._stats.fetch:
                 batches = await self._fetch(batches, holds)
             if self._settings.in_order:

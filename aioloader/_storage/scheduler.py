@@ -8,6 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -28,21 +29,54 @@ _DISK_THREADS = 2
 """More threads would only compete for the GIL, which each of their system calls releases."""
 
 _numbers = itertools.count()
+_OWNER: ContextVar[object] = ContextVar("aioloader.hold_owner", default=None)
+_FILLING: ContextVar[bool] = ContextVar("aioloader.filling", default=False)
 
 
 class Priority(NamedTuple):
-    """A hold's place in the queue for room. A task's holds all rank as its earliest does."""
+    """A hold's place in the queue for room. An owner's holds all rank as its earliest does.
+
+    The owner is the enclosing ``one_place_in_line``, or else the task that makes the hold.
+    """
 
     number: int
-    task: object
+    owner: object
 
     @classmethod
     def take(cls) -> Self:
         try:
-            task: object = asyncio.current_task()
+            owner = _OWNER.get() or asyncio.current_task()
         except RuntimeError:
-            task = None
-        return cls(next(_numbers), task or object())
+            owner = None
+        return cls(next(_numbers), owner or object())
+
+
+@contextlib.contextmanager
+def one_place_in_line() -> Iterator[None]:
+    """Take a place in the queue for room now, for all holds inside, whichever task makes them.
+
+    Holds that end together need it. Otherwise one would wait for the room that another has.
+    """
+    token = _OWNER.set(object())
+    try:
+        with current_scheduler() as scheduler, scheduler.holding(Priority.take()):
+            yield
+    finally:
+        _OWNER.reset(token)
+
+
+@contextlib.contextmanager
+def filling_an_entry() -> Iterator[None]:
+    """Let the holds inside pass the queue for room, since they are on an entry's own sources.
+
+    Any hold in line may be waiting for that entry, or for the worker's turn that it has taken.
+    Only a few entries are filled at a time, so these holds take little room.
+    """
+    token = _FILLING.set(True)
+    try:
+        yield
+    finally:
+        _FILLING.reset(token)
 
 
 @dataclass(order=True)
@@ -110,20 +144,23 @@ class IOScheduler:
 
     @contextlib.contextmanager
     def holding(self, priority: Priority) -> Iterator[None]:
-        numbers = self._priorities.setdefault(priority.task, [])
+        numbers = self._priorities.setdefault(priority.owner, [])
         numbers.append(priority.number)
         try:
             yield
         finally:
             numbers.remove(priority.number)
             if not numbers:
-                del self._priorities[priority.task]
+                del self._priorities[priority.owner]
             self._moved, self._patience = time.monotonic(), PATIENCE_SECONDS
             self.wake()
 
     async def admit(self, priority: Priority, attempt: Callable[[bool], Awaitable[bool]]) -> None:
         """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
-        waiter = _Waiter(min(self._priorities[priority.task]), priority.number)
+        if _FILLING.get():
+            await attempt(True)
+            return
+        waiter = _Waiter(min(self._priorities[priority.owner]), priority.number)
         bisect.insort(self._queue, waiter)
         try:
             while self._queue[0] is not waiter or not await self._lead(waiter, attempt):
@@ -171,8 +208,8 @@ class IOScheduler:
         self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
         while self._queue[0] is waiter:
             waiter.wake.clear()
-            # If the hold that is needed first was made late, only a limit on waiting ends the
-            # deadlock. The limit doubles, because a paused consumer looks the same.
+            # A loader makes its holds in the order of need. Where another caller does not, only a
+            # limit on waiting ends the deadlock. It doubles, as a paused consumer looks the same.
             stuck = time.monotonic() - self._moved > self._patience
             last = stuck or waiter.place <= min(map(min, self._priorities.values()))
             if await attempt(last) or last:

@@ -18,7 +18,7 @@ from aioloader._storage.cancellation import ThreadCancelScope
 from aioloader._storage.errors import StorageError, check_range
 from aioloader._storage.protocol import File
 from aioloader._storage.remote.file import RemoteFile
-from aioloader._storage.scheduler import IOScheduler, Priority, current_scheduler
+from aioloader._storage.scheduler import IOScheduler, Priority, current_scheduler, filling_an_entry
 
 T = TypeVar("T")
 
@@ -124,9 +124,10 @@ class DecodedEntry:
         self, scheduler: IOScheduler, pins: PinSet, delegate: Delegate
     ) -> None:
         pause = 0.01
-        while not await delegate():
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.2)
+        with filling_an_entry():
+            while not await delegate():
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.2)
         if await scheduler.on_disk(self._measure):
             pins.filled(self._name)
         scheduler.wake()
