@@ -49,6 +49,8 @@ class StatsCollector:
         """The seconds in which nothing could be built, because it was still being fetched."""
         self.source_rows: Counter[str] = Counter()
         self._skips: list[tuple[Any, str]] = []
+        self._skipped_keys: set[str] = set()
+        """The ``repr`` of each key that this pass has on record, since a key need not hash."""
         self._jobs = 0
         self._building, self._building_blocks = Coverage(), Coverage()
         self._workers_downloading = self._startup_for_blocks = 0.0
@@ -64,6 +66,8 @@ class StatsCollector:
     def pass_begins(self, asked_at: float) -> None:
         """Note, on the loader's loop, when a pass's first batch was asked for."""
         self._lap_began, self._fetched_before_lap = asked_at, self.io.bytes_fetched
+        if not self.source_rows:  # Each pass over a mix goes on with the one before.
+            self._skipped_keys = set()
 
     def data_opened(self) -> None:
         """Count the time so far as the storage's if it downloaded. Otherwise it is start-up."""
@@ -113,6 +117,12 @@ class StatsCollector:
     def skip(self, key: Any, reason: str) -> None:
         self._skips.append((key, reason))
         logger.warning("Skipped sample %r: %s", key, reason)
+
+    def skip_once(self, key: Any, reason: str) -> None:
+        """Record a skip unless this pass has already, since an endless one meets it for ever."""
+        if repr(key) not in self._skipped_keys:
+            self._skipped_keys.add(repr(key))
+            self.skip(key, reason)
 
     def consumer_begins(self) -> None:
         """Start the consumer's clock, as it asks for a pass's first batch."""

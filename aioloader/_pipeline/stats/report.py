@@ -75,7 +75,7 @@ class Stats:
     retries: int
     restarts: int
     skipped: list[Any]
-    """The keys of the samples that ``on_error="skip"`` left out."""
+    """The keys of the samples that ``on_error="skip"`` left out, each once a pass."""
     skip_reasons: list[str]
     padded: int
     """Samples added to even out the ranks, or by ``pad_last``."""
