@@ -20,6 +20,7 @@ from aioloader._base.errors import StateError
 from aioloader._order import State
 from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
+from aioloader._pipeline.ranks import GivenRanks
 from aioloader._pipeline.settings import Settings, whole_number
 
 logger = logging.getLogger("aioloader")
@@ -133,6 +134,12 @@ class TrainerAttributes:
     """The same object, since trainers expect both."""
     _checks_sharding = True
     """Whether to warn of a single share in a job of several ranks."""
+    _given_ranks: GivenRanks | None
+    """It is ``None`` where the loader needs no share, as under a sampler of the user's."""
+
+    def _check_ranks(self) -> None:
+        if self._given_ranks is not None:
+            self._given_ranks.check()
 
     def _link_to_trainers(self, epochs: EpochTracker, settings: Settings) -> None:
         self._link = TrainerLink(epochs, settings)

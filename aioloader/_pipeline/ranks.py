@@ -1,0 +1,62 @@
+"""Telling whether this process is one of several ranks, and refusing a loader that has no share."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+WAYS_TO_SHARE = (
+    "Pass the data-parallel rank= and world_size= to share the data out. Pass world_size=1 if the "
+    "data already keeps to its rank's share, or if every rank should read all of it."
+)
+_SIZE_VARIABLES = (
+    "WORLD_SIZE",  # torchrun, and the launchers that follow it.
+    "SLURM_STEP_NUM_TASKS",  # srun. SLURM_NTASKS is also set for a batch script's one process.
+    "OMPI_COMM_WORLD_SIZE",  # Open MPI.
+    "MV2_COMM_WORLD_SIZE",  # MVAPICH.
+    "PMI_SIZE",  # MPICH and Intel MPI.
+)
+_RANK_VARIABLES = ("SLURM_PROCID", "PMIX_RANK")
+"""A rank above 0 shows that there are several, where a launcher or a container gives no size."""
+
+
+@dataclass(frozen=True)
+class GivenRanks:
+    """The ``rank`` and ``world_size`` that a loader was given, with ``None`` for one left out."""
+
+    rank: int | None
+    world_size: int | None
+
+    @property
+    def missing(self) -> str | None:
+        """Name the arguments that the loader still needs to know its share, if it needs any."""
+        if self.world_size is None:
+            return "rank or world_size" if self.rank is None else "world_size"
+        return "rank" if self.rank is None and self.world_size != 1 else None
+
+    def check(self) -> None:
+        """Raise ``ValueError`` if one is missing in a job of several ranks.
+
+        The job's own ranks are no safe default. Ranks that share one model need the same batches,
+        and data that keeps to its rank's share would be split twice.
+        """
+        if self.missing and (sign := _sign_of_several_ranks()):
+            raise ValueError(
+                f"This process is one of several ranks ({sign}), but the loader was given no "
+                f"{self.missing}, so every rank would get the same batches. {WAYS_TO_SHARE}"
+            )
+
+
+def _sign_of_several_ranks() -> str | None:
+    """Return what shows that this process is one of several ranks, in words, if anything does."""
+    group = sys.modules.get("torch.distributed")
+    is_up = group is not None and group.is_available() and group.is_initialized()
+    if group is not None and is_up and group.get_world_size() > 1:
+        return f"torch.distributed has {group.get_world_size()}"
+    signs = [name for name in _SIZE_VARIABLES if _number_in(name) > 1]
+    signs += [name for name in _RANK_VARIABLES if _number_in(name) > 0]
+    return f"{signs[0]} is {_number_in(signs[0])}" if signs else None
+
+
+def _number_in(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
