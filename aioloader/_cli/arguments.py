@@ -61,6 +61,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _columns(add)
     add("--shards", type=_whole(1), default=1, metavar="N", help="files to write (1)")
     add("--overwrite", action="store_true", help="replace output files that exist")
+    add("--decrypt", action="store_true", help="write an encrypted set's rows as plain text")
+    add("--classes", type=_names, metavar="A,B", help="images: the classes, from label 0")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="CSV: a character, or 'tab'")
     add("--decimal", choices=(".", ","), metavar="CHAR", help="CSV: the decimal mark, '.' or ','")
     add("--encoding", type=_encoding, metavar="NAME", help="CSV: such as cp1252 (UTF-8)")
@@ -111,7 +113,11 @@ def _command(
 
 
 def _columns(add: Callable[..., object]) -> None:
-    add("--columns", type=lambda text: text.split(","), metavar="A,B", help="read only these")
+    add("--columns", type=_names, metavar="A,B", help="read only these")
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
 
 
 def _whole(least: int) -> Callable[[str], int]:

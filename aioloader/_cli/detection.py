@@ -3,14 +3,12 @@
 import re
 
 from aioloader._formats.registry import FORMATS, HEAD_BYTES, has_suffix
-from aioloader._formats.sequential.decoding import Decoder
+from aioloader._formats.sequential.decoding import plain_head
 from aioloader._storage.protocol import File
 
 READABLE = tuple(FORMATS)
 CONVERTIBLE = (*READABLE, "csv", "images")
 SUFFIXES = {name: format.suffixes for name, format in FORMATS.items()} | {"csv": "csv|tsv"}
-
-_STEP_BYTES = 64 << 10
 
 
 def format_by_name(name: str) -> str | None:
@@ -18,19 +16,8 @@ def format_by_name(name: str) -> str | None:
 
 
 def format_by_content(file: File) -> str | None:
-    head = _head(file)
+    head = plain_head(file, HEAD_BYTES)
     for format in FORMATS.values():
         if format.recognises(head):
             return format.name
     return "csv" if b"\0" not in head and re.search(rb"[,;\t|]", head) else None
-
-
-def _head(file: File) -> bytes:
-    """Return the first bytes, decompressed. Some formats give none before a whole block."""
-    decoder, head = Decoder(file.name, file.size, text=True), b""
-    for start in range(0, file.size, _STEP_BYTES):
-        for piece in decoder.feed(file.read(start, min(_STEP_BYTES, file.size - start))):
-            head += piece
-            if len(head) >= HEAD_BYTES:
-                return head[:HEAD_BYTES]
-    return head + b"".join(decoder.finish())

@@ -23,7 +23,7 @@ from aioloader._storage.storage import publish
 
 
 def index(arguments: argparse.Namespace) -> int:
-    inputs = Inputs(arguments)
+    inputs = Inputs(arguments, one_dataset=arguments.manifest is not None)
     if inputs.manifest:
         raise ValueError(f"{inputs.manifest.file.name} is a manifest. Name its shards instead.")
     source, kind = inputs.source(), FORMATS[inputs.format].index

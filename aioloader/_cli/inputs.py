@@ -17,9 +17,16 @@ from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, manifest_among
+from aioloader._formats.mindrecord.encryption import is_encrypted
+from aioloader._formats.registry import (
+    FORMATS,
+    HEAD_BYTES,
+    MANIFEST_SUFFIX,
+    SIDECAR_SUFFIX,
+    manifest_among,
+)
 from aioloader._formats.source import Source
-from aioloader._readers.images import IMAGE_PATH
+from aioloader._readers.image_listing import IMAGE_PATH
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
@@ -32,9 +39,13 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
 class Inputs:
-    """The files that a command was given, which mean what they do to the readers."""
+    """The files that a command was given, which mean what they do to the readers.
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
+    Unless ``one_dataset``, a folder may hold files that could not be read together.
+    """
+
+    def __init__(self, arguments: argparse.Namespace, *, one_dataset: bool = True) -> None:
+        self._one_dataset = one_dataset
         named: list[str] = arguments.files
         # A pattern that the shell has expanded matches the indexes too.
         self.named = [name for name in named if not name.endswith(_INDEX_SUFFIXES)] or named
@@ -89,8 +100,10 @@ class Inputs:
         return self.find(self.named, self.format)
 
     def find(self, named: Sequence[str], format: str = "") -> list[File]:
-        find = partial(find_data_files, suffixes=SUFFIXES.get(format, ""))
-        files = run_blocking(find, self.storage, list(named))
+        # While the format is still unknown, so is which of a folder's files will be read.
+        checks = self._one_dataset and bool(format)
+        find = partial(find_data_files, suffixes=SUFFIXES.get(format, ""), checks_folders=checks)
+        files = run_blocking(find, self.storage, list(named), format if format in FORMATS else "")
         if data := [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]:
             return data
         raise ValueError(f"{files[0].name} is an index. Name the data file that it lies beside.")
@@ -129,6 +142,17 @@ class Inputs:
                     yield error
                 else:
                     yield from self._set_of(files[0]) if self.names_a_set else files
+
+    def is_encrypted(self) -> bool:
+        """Return whether any of the files is read with the key."""
+        if self.key is None or not FORMATS[self.format].takes_key:
+            return False
+        for file in self.each_file():
+            if isinstance(file, Exception):
+                raise file
+            if is_encrypted(file.read(0, min(file.size, HEAD_BYTES))):
+                return True
+        return False
 
     @property
     def names_a_set(self) -> bool:

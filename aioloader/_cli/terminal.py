@@ -18,6 +18,7 @@ KEY_VARIABLE = "AIOLOADER_KEY"
 # The library's messages give the way out in Python's terms.
 _WAYS_OUT = {
     r"Call aioloader\.mindspore\.set_enc_key.*": f"Put it in {KEY_VARIABLE}.",
+    r"\bclasses=(?=[ .])": "--classes",
     r"Pass overwrite=True": "Pass --overwrite",
     r", or pass stream=True( to start at once)?": "",
     r"(?<=: )max_bytes(?= is \d)|(?<=lower )max_bytes": "--cache-size",

@@ -11,6 +11,7 @@ from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import hold_all, task_group
 from aioloader._collate.columns import interleave
+from aioloader._datasets.classes import check_same_classes
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_indices, as_list, in_bulk, key_at
 from aioloader._datasets.node import Node, Traits
@@ -38,6 +39,15 @@ class Router(Node):
         self.parts = tuple(parts)
         self.traits = Traits.of(parts)
         self._dtypes: Mapping[Any, np.dtype[Any]] | None = None
+        self._parts_agree = len(self.parts) < 2
+
+    async def open(self) -> None:
+        await super().open()
+        self._check_parts()
+
+    def open_blocking(self) -> None:
+        super().open_blocking()
+        self._check_parts()  # Parts that were opened one by one make this node open too.
 
     def route(self, keys: Keys) -> list[Route]:
         """Divide keys among the parts, or raise ``IndexError``."""
@@ -99,6 +109,11 @@ class Router(Node):
         inner = key_at(route.keys, 0)
         owner = f"dataset {route.part}" if isinstance(self, ConcatNode) else "the whole dataset"
         return self.parts[route.part].locate(inner) or f"sample {inner!r} of {owner}"
+
+    def _check_parts(self) -> None:
+        if not self._parts_agree:
+            check_same_classes(self)
+            self._parts_agree = True
 
     def _context_for(self, route: Route, context: SampleContext) -> SampleContext:
         context = context.pick(route.rows.tolist())

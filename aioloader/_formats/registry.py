@@ -12,6 +12,7 @@ from aioloader._formats.lazy import Lazy
 
 SIDECAR_SUFFIX = ".aioidx"
 MANIFEST_SUFFIX = ".aiomanifest"
+COMPRESSION_SUFFIXES = "gz|bz2|xz|zstd?"
 
 HEAD_BYTES = 512
 """How many of a file's first bytes, decompressed, are enough to recognise its format."""
@@ -106,4 +107,5 @@ def manifest_among(files: Any) -> str | None:
 
 def has_suffix(name: str, suffixes: str) -> bool:
     """Return whether a file's name ends with one of these suffixes, compressed or not."""
-    return bool(re.search(rf"\.(?:{suffixes})(?:\.(?:gz|bz2|xz|zstd?))?$", name, re.IGNORECASE))
+    pattern = rf"\.(?:{suffixes})(?:\.(?:{COMPRESSION_SUFFIXES}))?$"
+    return bool(re.search(pattern, name, re.IGNORECASE))

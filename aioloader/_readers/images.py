@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, cast
@@ -16,33 +15,45 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.yielding import yielding
 from aioloader._datasets.api import Dataset, dataset_over
+from aioloader._datasets.classes import LabelledNode
 from aioloader._datasets.shared_list import SharedList
-from aioloader._datasets.sources import ReaderCall, SourceNode
+from aioloader._datasets.sources import ReaderCall
 from aioloader._formats.common import check_columns
 from aioloader._readers.files import Options, source_arguments
+from aioloader._readers.image_listing import ImageListing, checked_classes, list_images
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, Location, Spans
 from aioloader._storage.storage import Storage
 
-IMAGE_PATH = re.compile(r"/.*\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)$", re.I | re.S)
 _SCHEMA = {"image": "bytes", "label": "int64", "path": "string"}
 _BLOCK_IMAGES = 64
 
 
 def read_image_folder(
-    root: Location, *, cache: Cache | None = None, storage_options: Options = None
+    root: Location,
+    *,
+    classes: Sequence[str] | None = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
 ) -> "ImageFolder":
     """Read a local or remote folder that has a folder of images for each class.
 
     A sample is ``{"image": bytes, "label": int, "path": str}``: the file undecoded, the position
     of its top folder in ``.classes``, and its full path or URL. Nothing is read until first use.
+
+    Args:
+        root: The folder's path or URL.
+        classes: The names that the labels stand for, from label 0. By default they are all the
+            visible top folders, sorted. A listed class needs no folder, but images need a class.
     """
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"root must be the path or URL of one folder, not {root!r}.")
     _, _, storage = source_arguments(root, None, cache, storage_options)
-    source = ImageFolderSource(root, storage)
-    node = SourceNode(source, ReaderCall("read_image_folder", root, {}))
+    given = None if classes is None else checked_classes(classes)
+    source = ImageFolderSource(root, storage, given)
+    arguments = {} if given is None else {"classes": given}
+    node = LabelledNode(source, ReaderCall("read_image_folder", root, arguments))
     dataset = cast(ImageFolder, dataset_over(node, ImageFolder))
     dataset._source = source
     return dataset
@@ -55,24 +66,22 @@ class ImageFolder(Dataset):
 
     @property
     def classes(self) -> list[str]:
-        """The sorted names of the folders that hold images. Like ``len``, it opens the dataset."""
+        """The names that the labels stand for. Like ``len``, it opens the dataset."""
         len(self)
         return list(self._source.classes)
-
-
-class NoImagesError(ValueError):
-    """A folder has no folder with an image in it."""
 
 
 class ImageFolderSource:
     """A ``Source`` whose samples are whole files, in the order of their paths, class by class.
 
     An image takes no Python object, so the workers share one listing of any length. In the layout
-    a class stands for a file. Remote images are not ``costly``: each is one request in any order,
-    and a shuffle within a window would fill batches with a few classes.
+    a class with images stands for a file. Remote images are not ``costly``: each is one request
+    in any order, and a shuffle within a window would fill batches with a few classes.
     """
 
     layout: Layout
+    name: str
+    """The folder's path or URL, with no secret in it."""
     classes: Sequence[str]
     paths: Sequence[str]
     """Each image's path below the root."""
@@ -80,8 +89,8 @@ class ImageFolderSource:
     left_out: tuple[int, str]
     """How many files are not hidden and yet are no images in a class, and the first of them."""
 
-    def __init__(self, root: Location, storage: Storage) -> None:
-        self._root, self._storage = root, storage
+    def __init__(self, root: Location, storage: Storage, classes: Sequence[str] | None) -> None:
+        self._root, self._storage, self._given_classes = root, storage, classes
         self._columns = list(_SCHEMA)
 
     @property
@@ -101,22 +110,10 @@ class ImageFolderSource:
         return [file.name for file in self.files]
 
     async def open(self) -> None:
-        others: list[str] = []
-
-        def is_image(path: str) -> bool:
-            if "__MACOSX" in path.split("/"):  # Unpacked archives of macOS have these.
-                return False
-            if not (found := IMAGE_PATH.search(path)):
-                others.append(path)
-            return bool(found)
-
-        images = await self._storage.list_folder(self._root, is_image)
-        if not images:
-            raise NoImagesError(
-                f"{os.fsdecode(self._root)} holds no images by class, such as cats/1.jpg. "
-                "Move images into a folder for each class."
-            )
-        await to_thread.run_sync(self._index, images, others)
+        root = os.fsdecode(self._root)
+        self.name = await to_thread.run_sync(self._storage.name_of, root)
+        listing = await list_images(self._storage, root, self.name, self._given_classes)
+        await to_thread.run_sync(self._index, listing)
 
     def select(self, columns: Sequence[str]) -> Self:
         check_columns(columns, _SCHEMA, "A folder of images")
@@ -152,21 +149,21 @@ class ImageFolderSource:
         size, version = int(self.sizes[index]), self._versions[index]
         return self._storage.known(self._one_in_folder[folder], name, size, version)
 
-    def _index(self, images: Mapping[str, File], others: Sequence[str]) -> None:
+    def _index(self, listing: ImageListing) -> None:
+        images, self.classes, others = listing
         paths = sorted(images, key=_by_folder)
         self._remote = images[paths[0]].remote
         self.paths = SharedList(yielding(paths))
         self.sizes = np.array([images[path].size for path in yielding(paths)], np.int64)
         self._versions = SharedList(images[path].version for path in yielding(paths))
         self._one_in_folder = {path.rpartition("/")[0]: images[path] for path in yielding(paths)}
-        self.classes = sorted({folder.partition("/")[0] for folder in self._one_in_folder})
         labels = {name: label for label, name in enumerate(self.classes)}
         self._labels = np.array([labels[path.partition("/")[0]] for path in yielding(paths)])
-        # An object store may list a folder as an empty object of its own.
-        others = [path for path in others if path not in labels and path not in self._one_in_folder]
         self.left_out = len(others), min(others, key=_by_folder, default="")
 
-        counts = np.bincount(self._labels)
+        # Counted in the order of the paths, so that the order of the classes changes no shuffle.
+        firsts = np.flatnonzero(np.diff(self._labels, prepend=-1))
+        counts = np.diff(firsts, append=len(paths))
         edges = [np.append(np.arange(0, count, _BLOCK_IMAGES), count) for count in counts]
         blocks = np.concatenate([np.diff(one) for one in edges])
         self.layout = Layout(counts, blocks, block_bytes=-(-int(self.sizes.sum()) // len(blocks)))

@@ -4,11 +4,12 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, Protocol, Self, cast
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.tasks import task_group
+from aioloader._storage import subfolders
 from aioloader._storage.cache import entries, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
@@ -24,6 +25,7 @@ from aioloader._storage.patterns import (
     expand_braces,
     has_wildcard,
     is_data_file,
+    is_hidden,
     is_literal,
     is_remote,
 )
@@ -37,6 +39,16 @@ from aioloader._storage.remote.services import Services
 from aioloader._storage.scheduler import current_scheduler
 
 _PATHS_PER_THREAD = 64
+
+
+class FolderRule(Protocol):
+    """Decides which of the files below a folder it stands for. Paths are relative to it."""
+
+    def considers(self, path: str) -> bool:
+        """Return whether a file is worth a closer look, which on a disk costs a system call."""
+
+    def choose(self, folder: str, files: Mapping[str, File]) -> list[File]:
+        """Return the files to read among those considered, or raise. It may block."""
 
 
 class Storage:
@@ -69,12 +81,12 @@ class Storage:
         return self._cache.max_bytes if self._lasts else None
 
     async def find(
-        self, files: Files | Sequence[File], *, in_folder: Callable[[str], bool] | None = None
+        self, files: Files | Sequence[File], *, in_folder: FolderRule | None = None
     ) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.
 
-        A folder stands for those of its data files, at any depth, whose relative paths
-        ``in_folder`` accepts. Without ``in_folder``, a folder is an error. If several names are
+        A folder stands for those of its data files, at any depth, that
+        ``in_folder`` chooses. Without ``in_folder``, a folder is an error. If several names are
         wrong, the error is about the first. Files that are already found are returned as they are.
         """
         if isinstance(files, list) and files and hasattr(files[0], "version"):
@@ -113,6 +125,20 @@ class Storage:
                 return self._remote_files(await remote.list_folder(address, wanted))
         path = local.absolute(as_path(text), self._cwd)
         return {**await to_thread.run_sync(local.list_folder, path, wanted)}
+
+    async def subfolders(self, folder: Location, relative: str = "") -> list[str]:
+        """Return the sorted names of the folders directly in a folder, but hidden ones.
+
+        With ``relative``, such as ``"../val"``, it is the folder at that path from there.
+        """
+        (text,) = as_texts(folder)
+        if is_remote(text):
+            address = await to_thread.run_sync(self._services.address, text)
+            with current_scheduler():
+                names = await subfolders.in_store(address, relative)
+        else:
+            names = await to_thread.run_sync(subfolders.on_disk, self.absolute(text), relative)
+        return sorted(name for name in names if name and not is_hidden(name))
 
     def known(self, origin: File, path: str, size: int, version: str | None) -> File:
         """Return the file at a path relative to the folder of ``origin``, with no request.
@@ -214,7 +240,7 @@ class Storage:
         return searches
 
     async def _search(
-        self, search: Address | list[str], in_folder: Callable[[str], bool] | None
+        self, search: Address | list[str], in_folder: FolderRule | None
     ) -> Sequence[File]:
         if isinstance(search, list):
             return await to_thread.run_sync(self._search_disk, search, in_folder)
@@ -224,9 +250,11 @@ class Storage:
             if in_folder is None or search.is_web:
                 raise
         listing = await remote.list_folder(search, _among_data_files(in_folder))
-        return _some(self._remote_files(listing), search.name)
+        return await to_thread.run_sync(
+            _chosen, in_folder, search.name, self._remote_files(listing)
+        )
 
-    def _search_disk(self, texts: list[str], in_folder: Callable[[str], bool] | None) -> list[File]:
+    def _search_disk(self, texts: list[str], in_folder: FolderRule | None) -> list[File]:
         files: list[File] = []
         for path in (path for text in texts for path in local.find_paths(text, self._cwd)):
             try:
@@ -234,7 +262,9 @@ class Storage:
             except FolderError:
                 if in_folder is None:
                     raise
-                files += _some(local.list_folder(path, _among_data_files(in_folder)), path)
+                files += _chosen(
+                    in_folder, path, local.list_folder(path, _among_data_files(in_folder))
+                )
         return files
 
     async def _search_server(self, address: Address) -> list[File]:
@@ -281,14 +311,14 @@ async def _read_if_small(file: File) -> bytes | None:
     return await file.aread(0, file.size) if file.size <= BLOCK_BYTES else None
 
 
-def _among_data_files(in_folder: Callable[[str], bool]) -> Callable[[str], bool]:
-    return lambda path: is_data_file(path) and in_folder(path)
+def _among_data_files(rule: FolderRule) -> Callable[[str], bool]:
+    return lambda path: is_data_file(path) and rule.considers(path)
 
 
-def _some(files: Mapping[str, File], folder: str) -> list[File]:
-    if not files:
+def _chosen(rule: FolderRule, folder: str, files: Mapping[str, File]) -> list[File]:
+    if not (chosen := rule.choose(folder, files)):
         raise NotFoundError(f"The folder {folder} holds no data file of this format.")
-    return list(files.values())
+    return chosen
 
 
 def _write(path: str, data: bytes) -> None:

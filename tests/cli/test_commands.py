@@ -174,7 +174,7 @@ def test_the_key_comes_from_the_environment(run, converted, monkeypatch):
     monkeypatch.setenv("AIOLOADER_KEY", "0123456789abcdef")
     assert run("index", name).status == 0
     assert not Path(f"{name}.db").read_bytes().startswith(b"SQLite")
-    columns, notes = converted(name)
+    columns, notes = converted(name, "--decrypt")
     assert columns == {"id": list(range(12))}
     assert "not encrypted" in notes
 

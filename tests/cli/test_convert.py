@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import aioloader as al
+from aioloader._formats.mindrecord import SetWriter
 from tests.cli.sets import write_jsonl, write_set, write_tar
 
 
@@ -131,15 +132,51 @@ def test_images_are_labelled_by_their_folder(run, converted):
         Path("pets", name).write_text(name)
     Path("pets/dog/loop").symlink_to("..")
     columns, notes = converted("pets/")
-    assert columns == {
-        "class_name": ["cat", "dog"],
-        "file_name": ["cat/deep/2.png", "dog/1.JPG"],
-        "image": [b"cat/deep/2.png", b"dog/1.JPG"],
-        "label": [0, 1],
-    }
+    assert list(columns) == ["class_name", "file_name", "image", "label"]
+    assert sorted(zip(*columns.values(), strict=True)) == [
+        ("cat", "cat/deep/2.png", b"cat/deep/2.png", 0),
+        ("dog", "dog/1.JPG", b"dog/1.JPG", 1),
+    ]
     assert "Classes, from label 0: 'cat', 'dog'" in notes
     assert "Left out 2 files" in notes
     assert "no images by class" in run("convert", "pets/dog/../cat/deep", "other").error
+
+
+def test_images_are_written_in_one_random_order(converted):
+    names = [f"{label}/{number}.jpg" for label in range(4) for number in range(25)]
+    for name in names:
+        Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("pets", name).write_text(name)
+    columns, _ = converted("pets")
+    assert sorted(columns["file_name"]) == sorted(names)
+    assert columns["label"] == [int(image[:1]) for image in columns["image"]]
+    assert all(len(set(columns["label"][at : at + 25])) == 4 for at in range(0, 100, 25))
+    assert converted("pets")[0] == columns
+
+
+def test_a_split_is_converted_under_the_classes_of_the_others(run, converted):
+    for name in ["train/bird", "train/cat", "val/cat"]:
+        Path(name).mkdir(parents=True)
+        Path(name, "1.jpg").write_text(name)
+    assert "Pass the same --classes for both" in run("convert", "val", "out").error
+    assert converted("val", "--classes", "bird,cat")[0]["label"] == [1]
+
+
+@pytest.mark.parametrize("input", ["secret.mindrecord", "all.aiomanifest"])
+def test_an_encrypted_set_stays_encrypted_unless_it_is_asked_for(run, monkeypatch, input):
+    key, row = "0123456789abcdef", {"note": "a diagnosis"}
+    writer = SetWriter.create("secret.mindrecord", key=key.encode())
+    writer.write(row)
+    writer.commit()
+    monkeypatch.setenv("AIOLOADER_KEY", key)
+    assert run("index", "secret.mindrecord", "--manifest", "all.aiomanifest").status == 0
+    assert "--decrypt" in run("convert", input, "copy", "--shards", 2).error
+    assert "is encrypted" in run("convert", input, "copy").err
+    assert not [path for path in Path().iterdir() if b"diagnosis" in path.read_bytes()]
+    assert list(al.read_mindrecord("copy", key=key)) == [row]
+    assert run("convert", input, "plain", "--decrypt").status == 0
+    assert "not encrypted" in run("convert", "plain", "again").err
+    assert list(al.read_mindrecord("again")) == [row]
 
 
 def test_spare_shards_of_a_replaced_set_are_pointed_out(run):

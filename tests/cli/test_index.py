@@ -50,7 +50,7 @@ def test_an_encrypted_set_has_a_manifest_too(run, converted, monkeypatch):
     monkeypatch.setenv("AIOLOADER_KEY", "0123456789abcdef")
     [name] = write_mindrecord("secret.mindrecord", key=b"0123456789abcdef")
     assert run("index", name, "--manifest", "a.aiomanifest").status == 0
-    assert converted("a.aiomanifest")[0] == {"id": list(range(12))}
+    assert converted("a.aiomanifest", "--decrypt")[0] == {"id": list(range(12))}
 
 
 @pytest.mark.parametrize("sidecar", [False, True])

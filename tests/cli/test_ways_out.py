@@ -18,6 +18,7 @@ ADVICE = {
     "convert {url}a.npy out --cache a.jsonl/cache": "Move it with --cache.\n",
     "inspect a.npy --columns x": "each sample is a row. Leave out --columns.\n",
     "convert wide.npy out": ". Split it, or leave a column out.\n",
+    "convert pets out --classes dog": "which --classes lacks.",
 }
 
 
@@ -26,6 +27,8 @@ def test_advice_is_given_in_the_terms_of_the_command(run, tmp_path, arguments, a
     write_mindrecord("secret", key=b"0123456789abcdef")
     write_jsonl("a.jsonl", [{"a": 1}])
     np.save("a.npy", np.arange(3))
+    (tmp_path / "pets/cat").mkdir(parents=True)
+    (tmp_path / "pets/cat/1.jpg").write_text("-")
     if "wide" in arguments:
         np.save("wide.npy", np.zeros((1, 4 << 20)))
     with Server(tmp_path) as server:

@@ -1,11 +1,12 @@
 import gzip
-import logging
+import re
 
 import numpy as np
 import pytest
 
 import aioloader as al
 from tests.cli.sets import FORMATS, write_jsonl, write_set
+from tests.support.stores import Bucket, no_cloud  # noqa: F401
 
 LITTER = ["_SUCCESS", "README.md", ".part-0.crc", ".DS_Store", "_temporary/0/set-9.{}"]
 
@@ -22,14 +23,98 @@ def test_a_folder_reads_as_its_data_files(tmp_path, monkeypatch, caplog, format)
     assert not caplog.records
 
 
-def test_a_folder_s_other_files_are_left_out_on_record(tmp_path, caplog):
-    (tmp_path / "run[1]" / "deep").mkdir(parents=True)
-    (tmp_path / "run[1]" / "deep" / "b.jsonl.gz").write_bytes(gzip.compress(b'{"id": 1}'))
-    write_jsonl(tmp_path / "run[1]" / "a.jsonl", [{"id": 0}])
-    write_jsonl(tmp_path / "run[1]" / "c.part", [{"id": 2}])
-    with caplog.at_level(logging.WARNING, "aioloader"):
-        assert list(al.read_jsonl(tmp_path / "run[1]", stream=True)) == [{"id": 0}, {"id": 1}]
-    assert "1 file(s), such as c.part, are left out" in caplog.text
+def write_rows(folder, names):
+    """Write two rows, which hold their file's name, to each of these files."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        lines = f'{{"name": "{name}"}}\n'.encode() * 2
+        (folder / name).write_bytes(gzip.compress(lines) if name.endswith(".gz") else lines)
+    return folder
+
+
+def read_by_each_pattern(folder, why):
+    """Return the files that each pattern in a folder's refusal reads."""
+    with pytest.raises(ValueError, match=why) as caught:
+        len(al.read_jsonl(folder))
+    patterns = re.findall(r"'(/[^']+)'", str(caught.value))
+    return [sorted({row["name"] for row in al.read_jsonl(pattern)}) for pattern in patterns]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others"),
+    [
+        ("train-00000-of-00002.jsonl train-00001-of-00002.jsonl", "test-00000-of-00001.jsonl"),
+        ("Train/a.jsonl Train/deep/b.jsonl.gz", "Valid/a.jsonl"),
+        ("de/c4-train.0.jsonl en/c4-train.0.jsonl", "en/c4-validation.0.jsonl"),
+        ("train_data/trainset.jsonl", "train_data/testset.jsonl"),
+        ("split=dev/0.jsonl", "split=test/0.jsonl"),
+        ("train.json", "val.json"),
+    ],
+)
+def test_a_folder_of_several_splits_is_refused_with_a_pattern_for_one(tmp_path, wanted, others):
+    folder = write_rows(tmp_path / "run[1]", [*wanted.split(), others])
+    assert read_by_each_pattern(folder, "several splits") == [wanted.split()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["train-0.jsonl train-1.jsonl", "latest.jsonl train.jsonl", "train/a.jsonl train/test.jsonl"],
+)
+def test_one_split_is_no_reason_to_refuse(tmp_path, names):
+    assert len(al.read_jsonl(write_rows(tmp_path / "test", names.split()))) == 4
+
+
+def test_a_shard_beside_its_compressed_copy_is_refused(tmp_path):
+    write_rows(tmp_path, ["0.jsonl", "0.jsonl.gz", "1.jsonl.gz"])
+    assert read_by_each_pattern(tmp_path, "read twice") == [["0.jsonl.gz", "1.jsonl.gz"]]
+
+
+def test_shards_of_one_name_in_two_folders_are_no_copies(tmp_path):
+    write_rows(tmp_path, ["a/0.jsonl", "b/0.jsonl.gz"])
+    assert len(al.read_jsonl(tmp_path)) == len(al.read_jsonl([tmp_path / "a", tmp_path / "b"])) == 4
+
+
+@pytest.mark.parametrize("other", ["b.json.gz", "b.json", "b_meta.json", "b.txt", "b", "b.jsonl.1"])
+def test_data_with_another_suffix_is_refused_with_a_pattern_for_each_way(tmp_path, other):
+    write_rows(tmp_path, ["a.jsonl", other])
+    assert read_by_each_pattern(tmp_path, "would leave out") == [["a.jsonl"], ["a.jsonl", other]]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_notices_a_shard_that_lost_its_suffix(tmp_path, monkeypatch, format):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / write_set(format)[-1]).rename("part-7")
+    with pytest.raises(ValueError, match="would leave out, such as 'part-7'"):
+        len(getattr(al, f"read_{format}")(tmp_path))
+
+
+def test_data_of_another_format_is_refused_unless_it_goes_with_a_shard(tmp_path):
+    write_rows(tmp_path, ["a.jsonl", "a.parquet"])
+    assert len(al.read_jsonl(tmp_path)) == 2
+    write_rows(tmp_path, ["b.parquet"])
+    assert read_by_each_pattern(tmp_path, "b.parquet") == [["a.jsonl"]]
+
+
+@pytest.mark.parametrize("shard", ["a.jsonl", "a.json.gz"])
+def test_what_describes_the_data_is_no_data(tmp_path, shard):
+    write_rows(tmp_path, [shard])
+    others = {"dataset_info.json": '{"rows": 2}', "make.py": "{}", "1.jpg": "{"}
+    if shard == "a.jsonl":
+        others |= {"run.json": '{\n "a": 1\n}', "labels.csv": "a,b", "run.log": "[09:00] Done"}
+    for name, text in others.items():
+        (tmp_path / name).write_text(text)
+    assert list(al.read_jsonl(tmp_path, stream=True)) == [{"name": shard}] * 2
+
+
+@pytest.mark.usefixtures("no_cloud")
+def test_a_folder_in_a_bucket_is_refused_as_one_on_a_disk_is(server):
+    bucket = Bucket(server)
+    for name in ["one/a.jsonl", "one/b.json", "two/train.jsonl", "two/test.jsonl"]:
+        bucket.put(name, b"{}\n{}\n")
+    keys = {"access_key_id": "dummy", "secret_access_key": "dummy-secret"}
+    for folder, pattern in {"one": "*{.json,.jsonl}", "two": "train*.jsonl"}.items():
+        with pytest.raises(ValueError, match=re.escape(f"'s3://b/{folder}/{pattern}'")):
+            len(al.read_jsonl(f"s3://b/{folder}", storage_options=keys))
 
 
 def test_files_with_no_suffix_are_data_if_no_other_has_one(tmp_path):

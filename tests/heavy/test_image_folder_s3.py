@@ -24,7 +24,7 @@ def test_a_prefix_gives_the_batches_of_a_local_folder(bucket, tmp_path, workers)
             return [(batch["image"], batch["label"].tolist()) for batch in loader]
 
     assert batches(remote) == batches(local)
-    assert remote.classes == ["cat", "cat-2", "dog"]
+    assert remote.classes == ["cat", "cat-2", "dog", "unused"]
     assert remote[-1]["path"] == bucket.url("pets/dog/a b+c%/5.jpg")
 
 

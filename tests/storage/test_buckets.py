@@ -10,6 +10,7 @@ import pytest
 
 import aioloader as al
 from aioloader._storage.storage import Storage
+from tests.storage.rules import Taking
 from tests.support.stores import Bucket, no_cloud  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_cloud")
@@ -129,7 +130,7 @@ async def test_markers_and_odd_keys_do_not_break_a_listing(bucket, caplog, odd):
     assert await keys_of("set/*") == ["set/_SUCCESS", data[0], data[2]]
     assert await keys_of("set/**") == ["set/_SUCCESS", *data]
     for folder in ("set", "set/"):
-        assert await keys_of(folder, in_folder=lambda _: True) == data
+        assert await keys_of(folder, in_folder=Taking()) == data
     assert ("'s3://b/set//odd' is left out" in caplog.text) == bool(odd)
 
 
@@ -137,5 +138,5 @@ async def test_a_folder_may_have_brackets_in_its_name(bucket):
     for key in ("set[v1]/a", "set[v1]/b", "set1/c", "v2/d"):
         bucket.put(key)
     for pattern in ("set[v1]/*", "set[v1]/[ab]", "set[v1]/{a,b}", "set[v1]"):
-        assert await keys_of(pattern, in_folder=lambda _: True) == ["set[v1]/a", "set[v1]/b"]
+        assert await keys_of(pattern, in_folder=Taking()) == ["set[v1]/a", "set[v1]/b"]
     assert await keys_of("v[12]/*") == ["v2/d"]

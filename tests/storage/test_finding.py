@@ -8,6 +8,7 @@ from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, glob_matches, is_literal
 from aioloader._storage.storage import Storage, publish
 from tests.storage.helpers import put
+from tests.storage.rules import Taking
 
 
 async def names(files):
@@ -80,11 +81,11 @@ async def test_a_folder_stands_for_its_data_files(tmp_path):
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         put(tmp_path, key, 1)
     (tmp_path / "deep/circle").symlink_to(tmp_path)
-    found = await Storage().find(tmp_path, in_folder=lambda path: not path.endswith(".md"))
+    found = await Storage().find(tmp_path, in_folder=Taking(lambda path: path[-3:] != ".md"))
     assert [os.path.relpath(file.name, tmp_path) for file in found] == data
     assert list(await Storage().list_folder(tmp_path)) == sorted(data + others)
     with pytest.raises(FileNotFoundError, match="holds no data file"):
-        await Storage().find(tmp_path, in_folder=lambda _: False)
+        await Storage().find(tmp_path, in_folder=Taking(lambda _: False))
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -11,6 +11,7 @@ import pytest
 import aioloader as al
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import BLOCK, ids_of, write_rows
+from tests.storage.rules import Taking
 from tests.support.server import Server
 from tests.support.stores import Hub, no_cloud  # noqa: F401
 
@@ -53,7 +54,7 @@ async def contents(files):
     ],
 )
 async def test_files_are_found_as_on_a_disk(hub, pattern, paths):
-    files = await Storage().find(ROOT + pattern, in_folder=lambda _: True)
+    files = await Storage().find(ROOT + pattern, in_folder=Taking())
     assert await contents(files) == [FILES[path] for path in paths]
 
 

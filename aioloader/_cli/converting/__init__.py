@@ -36,18 +36,21 @@ def convert(arguments: argparse.Namespace) -> int:
     create(None).abort()  # A name that is taken is refused before any input is read.
     table = _table(inputs, arguments)
     _check_apart(table, output, arguments.shards)
+    key = _output_key(inputs, table, arguments)
     survey = table.survey()
     if not survey.rows or not survey.fields:
         raise ValueError(f"There are no {'columns' if survey.rows else 'rows'} to convert.")
     for line in survey.notes:
         note(line)
-    writer = _write(table, survey, create)
+    writer = _write(table, survey, partial(create, key=key))
     first, last = writer.paths[0], writer.paths[-1]
     say(f"Wrote {counted(survey.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
     say_table([(field.name, str(field)) for field in writer.fields])
     if others := _namesakes(output, writer.paths):
         note(f"{others[0]} is not part of this set, but a pattern such as {output}* matches it.")
-    if inputs.key:
+    if key:
+        note("The output is encrypted with the input's key.")
+    elif inputs.key:
         note("The output is not encrypted.")
     return 0
 
@@ -56,11 +59,27 @@ def _table(inputs: Inputs, arguments: argparse.Namespace) -> InputTable:
     folder = arguments.format is None and os.path.isdir(inputs.named[0])
     kind = "images" if folder else inputs.format
     csv_options = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
+    if arguments.classes and kind != "images":
+        raise ValueError(f"--classes is for images, and the input's format is {kind}.")
     if kind == "csv":
         return CsvTable(inputs.files, inputs.columns, **csv_options)
     if given := next((name for name, value in csv_options.items() if value), None):
         raise ValueError(f"--{given} is for CSV, and the input's format is {kind}.")
-    return ImageTable(inputs) if kind == "images" else SourceTable(inputs.open())
+    if kind == "images":
+        return ImageTable(inputs, arguments.classes)
+    return SourceTable(inputs.open())
+
+
+def _output_key(inputs: Inputs, table: InputTable, arguments: argparse.Namespace) -> bytes | None:
+    """Return the input's key if any file needed it, unless the user asked for plain text."""
+    if arguments.decrypt or not isinstance(table, SourceTable) or not inputs.is_encrypted():
+        return None
+    if arguments.shards > 1:
+        raise ValueError(
+            "The input is encrypted, so the output is too, and an encrypted set has one shard. "
+            "Leave out --shards, or pass --decrypt to write plain text."
+        )
+    return inputs.key
 
 
 def _check_apart(table: InputTable, output: str, shards: int) -> None:

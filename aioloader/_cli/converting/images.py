@@ -13,24 +13,31 @@ from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
 from aioloader._formats.common import check_columns
 from aioloader._formats.mindrecord import Field
-from aioloader._readers.images import ImageFolderSource, NoImagesError
-from aioloader._storage.patterns import is_remote
+from aioloader._order import permute
+from aioloader._readers.image_listing import NoImagesError, checked_classes
+from aioloader._readers.images import ImageFolderSource
 
 _TYPES = {"image": "bytes", "label": "int32", "class_name": "string", "file_name": "string"}
 _RUN_BYTES = 32 << 20
 _RUN_IMAGES = 64
 _CLASSES_SHOWN = 10
+_SEED = 0
 
 
 class ImageTable:
-    """The samples of ``read_image_folder``, with the names of their classes and files."""
+    """The samples of ``read_image_folder``, with the names of their classes and files.
 
-    def __init__(self, inputs: Inputs) -> None:
+    They come in a seeded random order. Remote data is shuffled a few blocks at a time, so in the
+    folder's own order a batch would hold only a few classes.
+    """
+
+    def __init__(self, inputs: Inputs, classes: Sequence[str] | None) -> None:
         if len(inputs.named) > 1:
             raise ValueError("Images are converted from one folder, which has a folder a class.")
         self._storage, self._root = inputs.storage, inputs.named[0].rstrip("/") or "/"
         self._columns = inputs.columns or list(_TYPES)
         check_columns(self._columns, _TYPES, "A folder of images")
+        self._classes = None if classes is None else checked_classes(classes)
         self._latest = ""
 
     @property
@@ -63,11 +70,11 @@ class ImageTable:
                 yield {column: sample[column] for column in self._columns}
 
     def locate(self, index: int) -> str:
-        return f"{self._root}/{self._latest}"
+        return f"{self._source.name}/{self._latest}"
 
     @cached_property
     def _source(self) -> ImageFolderSource:
-        source = ImageFolderSource(self._root, self._storage)
+        source = ImageFolderSource(self._root, self._storage, self._classes)
         try:
             run_blocking(source.open)
         except NoImagesError as error:
@@ -76,12 +83,9 @@ class ImageTable:
 
     def _runs(self) -> Iterator[list[int]]:
         """Yield the images in groups that are downloaded together."""
-        paths = self._source.paths
-        order: Sequence[int] = range(len(paths))
-        if is_remote(self._root):  # A bucket's images are written in the order of their keys.
-            order = sorted(order, key=paths.__getitem__)
+        count = len(self._source.paths)
         run, size = [], 0
-        for index in order:
+        for index in permute(np.arange(count), count, _SEED).tolist():
             run.append(index)
             size += int(self._source.sizes[index])
             if len(run) == _RUN_IMAGES or size >= _RUN_BYTES:

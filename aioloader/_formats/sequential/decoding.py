@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from aioloader._base.errors import DataError
 from aioloader._base.extras import require
 from aioloader._formats.common import check_expansion
+from aioloader._storage.protocol import File
 
 PIECE_BYTES = 1 << 19
 """The size of a decoded piece, which can be split into rows within a few milliseconds."""
@@ -23,6 +24,7 @@ _NewFrame: TypeAlias = Callable[[], Any]
 """Makes the decompressor of one frame, or in gzip's words one member."""
 
 _FIRST_SLICE_BYTES = 1024
+_HEAD_STEP_BYTES = 64 << 10
 _ZSTD_BLOCK_BYTES = 128 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
@@ -264,3 +266,15 @@ class Decoder:
             check_expansion(self._name, self._stored_bytes, self.size)
             if piece:
                 yield piece
+
+
+def plain_head(file: File, length: int) -> bytes:
+    """Return a file's first bytes, decoded. It blocks."""
+    decoder, head = Decoder(file.name, file.size, text=True), b""
+    # Some compressions give nothing before a whole block of theirs has been read.
+    for start in range(0, file.size, _HEAD_STEP_BYTES):
+        for piece in decoder.feed(file.read(start, min(_HEAD_STEP_BYTES, file.size - start))):
+            head += piece
+            if len(head) >= length:
+                return head[:length]
+    return head + b"".join(decoder.finish())
