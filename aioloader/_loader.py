@@ -20,7 +20,6 @@ from aioloader._pipeline.arguments import (
     check_executor,
     check_start_method,
     shuffle_mode,
-    warn_if_unsharded,
 )
 from aioloader._pipeline.builder import BatchBuilder
 from aioloader._pipeline.devices import check_device, result_mover
@@ -33,6 +32,7 @@ from aioloader._pipeline.lightning import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
 from aioloader._pipeline.planning.iterated import IteratedPlanner
 from aioloader._pipeline.pool_use import only_reads_files, pool_pays
+from aioloader._pipeline.ranks import GivenRanks
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -68,6 +68,8 @@ class DataLoader(TrainerAttributes):
         in_order: ``False`` delivers batches as they finish.
         seed: With the epoch, it decides the order and every random draw.
         rank: This process's place among ``world_size``, which all take the same steps.
+        world_size: The data-parallel ranks. ``None`` is one, or those of a Lightning trainer. In
+            any other job of several ranks, it makes the first batch raise ``ValueError``.
         shard_by: ``"row"`` deals rows to ranks in turn, and ``"block"`` gives each one run.
             ``None`` picks ``"block"`` for remote or compressed data.
         padded_sample: Fills short ranks, bypassing the maps. Without it, they wrap round.
@@ -102,8 +104,8 @@ class DataLoader(TrainerAttributes):
         prefetch_factor: int = 2,
         in_order: bool = True,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         shard_by: Literal["row", "block"] | None = None,
         padded_sample: Any = None,
         concurrency: int = 64,
@@ -133,8 +135,8 @@ class DataLoader(TrainerAttributes):
             batch_size=batch_size,
             drop_last=drop_last,
             seed=seed,
-            rank=rank,
-            world_size=world_size,
+            rank=0 if rank is None else rank,
+            world_size=1 if world_size is None else world_size,
             shard_by=shard_by,
             padded_sample=padded_sample,
             prefetch_factor=prefetch_factor,
@@ -147,7 +149,10 @@ class DataLoader(TrainerAttributes):
             pad_last=pad_last,
             shuffle_window=shuffle_window,
         )
-        self._planner = choose_planner(dataset, self._settings, mode, sampler, batch_sampler)
+        self._planner_for = functools.partial(
+            choose_planner, dataset, shuffle=mode, sampler=sampler, batch_sampler=batch_sampler
+        )
+        self._planner = self._planner_for(self._settings)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._forks = check_start_method(start_method, self._workers, executor)
         self._functions = collate_fn, worker_init_fn, batch_map
@@ -157,8 +162,7 @@ class DataLoader(TrainerAttributes):
         self._stats = StatsCollector()
         self._engine: Engine | None = None
         own_order = isinstance(self._planner, IteratedPlanner) and is_indexed(dataset)
-        if world_size == 1 and not own_order and self._checks_sharding:
-            warn_if_unsharded()
+        self._given_ranks = None if own_order else GivenRanks(rank, world_size)
 
     @property
     def dataset(self) -> Any:
@@ -185,6 +189,7 @@ class DataLoader(TrainerAttributes):
             epoch += 1
         with copy.copy(self) as twin:
             twin._planner, twin._epochs = counter, EpochTracker(counter, self._settings)
+            twin._given_ranks = None  # It delivers no batch.
             twin._epochs.load((state or counter.start(epoch)).at_epoch(epoch, 1))
             next(iter(twin), None)
         return counter.steps_counted
@@ -267,6 +272,7 @@ class DataLoader(TrainerAttributes):
 
     def _begin(self, caller: CallerLoop) -> tuple[Engine, EpochPass]:
         """Start a pass, on the consumer's thread."""
+        self._check_ranks()
         settings, node, stats = self._settings, self._planner.node, self._stats
         stats.consumer_begins()
         with stats.consumer_waiting():

@@ -71,4 +71,4 @@ class StreamDataset(IterableDataset):
     def _loader(self) -> "DataLoader":
         from aioloader._loader import DataLoader  # Workers import this module, and need no loader.
 
-        return DataLoader(self, None, num_workers=0)
+        return DataLoader(self, None, num_workers=0, world_size=1)

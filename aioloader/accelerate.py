@@ -134,7 +134,8 @@ class _EvalLoader(_ReportingLoader):
         else:
             collate_fn = options.pop("collate_fn", None) or default_collate
             collate_fn = functools.partial(share.collate, collate_fn)
-            super().__init__(dataset, share.global_size, collate_fn=collate_fn, **options)
+            options |= {"collate_fn": collate_fn, "world_size": 1}
+            super().__init__(dataset, share.global_size, **options)
         if self._planner.endless:
             raise ValueError("A mix is endless, so it cannot be evaluated. Evaluate each source.")
 

@@ -26,7 +26,12 @@ def bench(arguments: argparse.Namespace) -> int:
 
     def measure(collate_fn: Callable[[Any], Any] | None) -> None:
         with DataLoader(
-            data, arguments.batch_size, True, num_workers=arguments.workers, collate_fn=collate_fn
+            data,
+            arguments.batch_size,
+            True,
+            num_workers=arguments.workers,
+            collate_fn=collate_fn,
+            world_size=1,
         ) as loader:
             _measure(loader, arguments.seconds)
 

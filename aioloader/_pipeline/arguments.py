@@ -1,15 +1,11 @@
 """The checks on ``DataLoader``'s arguments that are not plain settings."""
 
-import os
-import warnings
 from concurrent.futures import Executor
 from typing import Any
 
 from aioloader._datasets.adapters import is_async
 from aioloader._order import BucketSampler, Shuffle
 from aioloader._workers import pool_can_run
-
-_warned = False
 
 
 def shuffle_mode(shuffle: Any) -> Shuffle:
@@ -71,18 +67,3 @@ def check_start_method(start_method: object, workers: int | None, executor: obje
             "memfd_create. Leave it out, or pass num_workers=0."
         )
     return True
-
-
-def warn_if_unsharded() -> None:
-    """Warn once in a process if a launcher started several ranks. The loader has only one."""
-    global _warned
-    ranks = os.environ.get("WORLD_SIZE", "")
-    if ranks.isdecimal() and int(ranks) > 1 and not _warned:
-        _warned = True
-        warnings.warn(
-            f"WORLD_SIZE is {ranks}, but this loader has world_size=1. If every rank is given the "
-            "same data, pass rank= and world_size= to share it out. If your stream or dataset "
-            "already keeps to its rank's share, leave them out and ignore this warning: they "
-            "would split that share again, and the rest of it would never be read.",
-            stacklevel=3,
-        )

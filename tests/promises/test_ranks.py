@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from tests.promises.kit import batches, epoch, flat, local, output_of
+from tests.promises.kit import batches, epoch, flat, local
 
 
 @settings(max_examples=40)
@@ -83,18 +83,3 @@ def test_a_filter_runs_once_and_keeps_the_steps_equal():
 def test_a_place_that_cannot_be_is_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         local(range(4), **options)
-
-
-def test_a_job_whose_ranks_all_read_the_same_is_warned_once(tmp_path):
-    source = """
-        import warnings
-        import aioloader as al
-
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for options in ({"world_size": 2}, {"sampler": [0]}, {}, {}):
-                al.DataLoader(range(4), **options)
-                print(len(caught), end=" ")
-        print(caught[0].filename == __file__, caught[0].message)
-    """
-    assert output_of(tmp_path, source, WORLD_SIZE="2").startswith("0 0 1 1 True WORLD_SIZE is 2")

@@ -231,10 +231,3 @@ def test_a_forked_child_cannot_use_an_inherited_iterator(tmp_path):
         print(sum(1 for _ in batches))
     """
     assert output_of(tmp_path, source).endswith("Iterate the loader again in this one.\n999\n")
-
-
-def test_the_world_size_warning_is_right_for_a_stream_that_shards_itself(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("aioloader._pipeline.arguments._warned", False)
-    with pytest.warns(UserWarning, match="already keeps to its rank's share, leave them out"):
-        al.DataLoader(iter(range(4)))
