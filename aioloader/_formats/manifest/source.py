@@ -71,6 +71,14 @@ class ManifestSource:
     def names(self) -> Sequence[str]:
         return self._shards.names
 
+    @property
+    def encryption_key(self) -> bytes | None:
+        """The key of an encrypted set. Remote shards open late, so any key given counts."""
+        if self._whole is None:
+            return self._options.get("key")
+        key: bytes | None = getattr(self._whole, "encryption_key", None)
+        return key
+
     async def open(self) -> None:
         shared = self._storage.sharing_notes()
         self._shards = shards = await ShardList.load(shared, self._location, self._format)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct
+from aioloader._base.decryption import note_decryption
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.fallback import log_fallback, logged_fallback
@@ -47,6 +48,8 @@ class MindRecordSource:
     """Every field of the files, selected or not, in ASCII order. Valid once open."""
     index_fields: Sequence[str]
     """The fields that the first file declares as indexed. Valid once open."""
+    encryption_key: bytes | None
+    """The key, if any of the files is encrypted. Valid once open."""
     layout: Layout
 
     def __init__(
@@ -102,6 +105,8 @@ class MindRecordSource:
     def read(self, indices: Indices) -> list[Any]:
         if not len(indices):
             return []
+        if self.encryption_key is not None:
+            note_decryption(self.encryption_key)
         try:
             return self._samples(indices)
         except Malformed as error:
@@ -113,6 +118,8 @@ class MindRecordSource:
     def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
         if not len(indices):
             return None
+        if self.encryption_key is not None:
+            note_decryption(self.encryption_key)
         try:
             return self._batch(indices, allocate)
         except Malformed:
@@ -132,6 +139,7 @@ class MindRecordSource:
         self._raw, self._blob = Regions.of(shards)
         files = self._raw.files
         encrypted = any(isinstance(file, DecryptedFile) for file in files)
+        self.encryption_key = self._key if encrypted else None
         self._files: FileSet = DecryptedFiles(files) if encrypted else self._storage.fileset(files)
         self._blobs = Blobs(self._files, [f for f in first.fields if f.in_blob], first.compressed)
         self._decoded: Mapping[str, Array] = {}
