@@ -27,12 +27,13 @@ def read_tokens(
 
     Args:
         files: A path or URL, a list, a glob or a range such as ``{000..127}``.
-        dtype: How the tokens are stored. A ``.npy`` header or a Megatron ``.idx`` also says it.
+        dtype: How the tokens are stored. A ``.npy`` or llm.c header, or a Megatron ``.idx``,
+            also says it, and must agree.
         length: Row ``i`` of a file is its tokens ``i * length`` to ``(i + 1) * length + overlap``,
             and a shorter tail is left out. With ``None``, the samples are the documents that
             the Megatron ``.idx`` beside each file lists.
         overlap: Tokens that a row shares with the next. With 1, it holds inputs and targets.
-        offset: Bytes of header before each file's first token.
+        offset: Bytes of header before each file's first token, unless it is one of those.
     """
     options = TokenOptions(
         None if dtype is None else np.dtype(dtype),

@@ -1,6 +1,8 @@
 import gzip
 import itertools
+import os
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -30,6 +32,13 @@ def write_megatron(path, documents=DOCUMENTS, dtype="u2"):
     tokens = [token for document in documents for one in document for token in one]
     np.array(tokens, dtype).tofile(path)
     path.with_suffix(".idx").write_bytes(index_of(documents, dtype))
+    return path
+
+
+def write_llmc(path, tokens, magic=20240520, dtype="u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, 1, len(tokens)
+    path.write_bytes(header.tobytes() + np.array(tokens, dtype).tobytes())
     return path
 
 
@@ -69,6 +78,59 @@ def test_a_megatron_index_gives_documents_or_just_the_dtype(tmp_path, dtype):
     assert tokens_of(data) == JOINED + JOINED[::-1]
     assert node_of(data).locate(6) == f"document 1 of {tmp_path / 'c.bin'}"
     assert tokens_of(al.read_tokens(tmp_path / "a.1.bin", length=6)) == [[1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("magic", "dtype", "options"),
+    [
+        (20240520, "u2", {}),
+        (20240520, "u2", {"dtype": "uint16"}),
+        (20240520, "u2", {"dtype": "uint16", "offset": 1024}),
+        (20240801, "u4", {}),
+        (20240520, "u4", {"dtype": "uint32"}),
+    ],
+)
+def test_an_llmc_header_gives_the_offset_and_the_dtype(tmp_path, magic, dtype, options):
+    path = write_llmc(tmp_path / "a.bin", [1, 2, 3, 60_000], magic, dtype)
+    assert tokens_of(al.read_tokens(path, length=2, **options)) == [[1, 2], [3, 60_000]]
+
+
+def test_another_tools_index_is_passed_over_if_none_is_needed(tmp_path):
+    path = write_megatron(tmp_path / "a.bin")
+    path.with_suffix(".idx").write_bytes(b"another tool's index")
+    assert tokens_of(al.read_tokens(path, dtype="u2", length=6)) == [[1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (b"another tool's index", "does not start as"),
+        (index_of(DOCUMENTS), "header calls for"),
+        (megatron.HEADER.pack(b"MMIDIDX\0\0", 1, 8, 1 << 26, 1), "a.idx calls for 0"),
+    ],
+    ids=["foreign", "too long", "of other tokens"],
+)
+def test_a_huge_index_is_refused_unread(tmp_path, start, message):
+    index = write_megatron(tmp_path / "a.bin").with_suffix(".idx")
+    index.write_bytes(start)
+    os.truncate(index, megatron.HEADER.size + (12 << 26) + 8)
+    tracemalloc.start()
+    try:
+        with pytest.raises(al.DataError, match=message):
+            len(al.read_tokens(tmp_path / "a.bin"))
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_large_remote_index_gives_its_dtype_and_its_documents(server):
+    count = 1_000_000
+    lengths, offsets = np.ones(count, "<i4"), 2 * np.arange(count, dtype="<i8")
+    header = megatron.HEADER.pack(b"MMIDIDX\0\0", 1, 8, count, 1)
+    (server.root / "a.idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + bytes(8))
+    np.zeros(count, "u2").tofile(server.root / "a.bin")
+    assert len(al.read_tokens(server.url("a.bin"), length=1000)) == 1000
+    assert len(al.read_tokens(server.url("a.bin"))) == count
 
 
 def test_an_index_may_have_modes_or_no_documents(tmp_path):
@@ -118,6 +180,13 @@ def test_remote_rows_are_downloaded_once_and_an_overlap_costs_no_second_block(se
         ("raw.bin", {"dtype": "u2", "length": 2, "offset": 8}, al.DataError, "offset=8"),
         ("raw.gz", {"dtype": "u1", "length": 2}, al.DataError, "compressed with gzip"),
         ("a.bin", {"dtype": "i4"}, ValueError, "stored as uint16, not int32"),
+        ("a.bin", {"dtype": "u1", "length": 2}, ValueError, "stored as uint16, not uint8"),
+        ("short.bin", {"length": 2}, al.DataError, "short.idx calls for 22"),
+        ("short.bin", {"dtype": "u2", "length": 2}, al.DataError, "short.idx calls for 22"),
+        ("llmc.bin", {"dtype": "u4", "length": 2}, ValueError, "stored as uint16, not uint32"),
+        ("llmc.bin", {"length": 2, "offset": 2}, ValueError, "Leave out offset"),
+        ("cut.bin", {"length": 2}, al.DataError, "llm.c header calls for 1,032"),
+        ("eval.bin", {"dtype": "u2", "length": 2}, al.DataError, "multiple-choice"),
         ("a.idx", {}, ValueError, "Name the .bin"),
         ("short.bin", {}, al.DataError, "short.bin has 20 bytes, but .*short.idx calls for 22"),
         ("[aw]*.bin", {}, al.DataError, "wide.bin holds int32 tokens"),
@@ -129,6 +198,10 @@ def test_remote_rows_are_downloaded_once_and_an_overlap_costs_no_second_block(se
     ],
 )
 def test_a_mistake_is_named(tmp_path, name, options, error, message):
+    (tmp_path := tmp_path / "\x1b[2J").mkdir()
+    write_llmc(tmp_path / "llmc.bin", range(4))
+    os.truncate(write_llmc(tmp_path / "cut.bin", range(4)), 1028)
+    write_llmc(tmp_path / "eval.bin", range(4), 20240522)
     (tmp_path / "raw.bin").write_bytes(bytes(6))
     (tmp_path / "raw.gz").write_bytes(gzip.compress(bytes(6)))
     write_megatron(tmp_path / "a.bin")
@@ -136,8 +209,9 @@ def test_a_mistake_is_named(tmp_path, name, options, error, message):
     write_megatron(tmp_path / "short.bin").write_bytes(bytes(20))
     np.save(tmp_path / "grid.npy", np.ones((2, 2), int))
     np.save(tmp_path / "flat.npy", np.ones(2, int))
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         len(al.read_tokens(tmp_path / name, **options))
+    assert str(caught.value).isprintable()
 
 
 def test_a_damaged_index_is_named_or_still_covers_every_token_in_order():

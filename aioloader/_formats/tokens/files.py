@@ -7,10 +7,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
+from aioloader._base.text import printable
 from aioloader._formats import npy
-from aioloader._formats.tokens import megatron
+from aioloader._formats.tokens import llmc, megatron
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
@@ -41,22 +41,25 @@ class TokenFile(NamedTuple):
 
 
 async def describe(file: File, options: TokenOptions, storage: Storage) -> TokenFile:
-    """Read a file's header and index, as far as ``options`` need them, and check that they fit."""
-    head = await file.aread(0, min(file.size, len(npy.MAGIC)))
+    """Read a file's header and index, and check that they fit it, each other and ``options``."""
+    head = await file.aread(0, min(file.size, llmc.FIELDS.size))
     _refuse_compressed(file, head)
-    dtype, offset, documents = options.dtype, options.offset, None
-    if head == npy.MAGIC:
-        dtype, offset = await _describe_npy(file, options)
-    if options.length is None or dtype is None:
-        name, data = await _read_index(file, options, storage)
-        dtype = _agreed(dtype, megatron.parse_header(data, name).dtype, name)
-        if options.length is None:
-            documents = await to_thread.run_sync(megatron.document_edges, data, name)
-            if (size := offset + int(documents[-1]) * dtype.itemsize) != file.size:
+    header = await _own_header(file, head, options)
+    dtype, offset = header or (options.dtype, options.offset)
+    documents = None
+    if options.length is None or header is None:
+        # With both dtype and length, an index is only a check on them.
+        is_needed = options.length is None or dtype is None
+        if index := await _open_index(file, options, storage, is_needed):
+            dtype = _agreed(dtype, index.header.dtype, index.name)
+            if (size := offset + await index.token_bytes()) != file.size:
                 raise DataError(
-                    f"{file.name} has {file.size:,} bytes, but {name} calls for {size:,}. One of "
-                    "them is cut short or damaged, or they were not written together."
+                    f"{file.name} has {file.size:,} bytes, but {index.name} calls for {size:,}. "
+                    "One of them is cut short or damaged, or they were not written together."
                 )
+            if options.length is None:
+                documents = await index.documents()
+    assert dtype is not None
     tokens, rest = divmod(file.size - offset, dtype.itemsize)
     if tokens < 0 or rest:
         raise DataError(
@@ -73,43 +76,67 @@ def _refuse_compressed(file: File, head: bytes) -> None:
             raise DataError(f"{file.name} is compressed with {kind}. Unpack it to read its tokens.")
 
 
-async def _describe_npy(file: File, options: TokenOptions) -> tuple[np.dtype[Any], int]:
+async def _own_header(
+    file: File, head: bytes, options: TokenOptions
+) -> tuple[np.dtype[Any], int] | None:
+    """Return the dtype and the offset that the file itself gives, if it has a header."""
+    if head.startswith(npy.MAGIC):
+        kind, (dtype, offset) = "a .npy", await _describe_npy(file)
+    elif (stored := llmc.stored_dtype(file, head, options.dtype)) is not None:
+        kind, dtype, offset = "an llm.c", stored, llmc.HEADER_BYTES
+    else:
+        return None
+    if options.offset not in (0, offset):
+        raise ValueError(
+            f"{printable(file.name)} is {kind} file, with its own header. Leave out offset."
+        )
+    return _agreed(options.dtype, dtype, file.name), offset
+
+
+async def _describe_npy(file: File) -> tuple[np.dtype[Any], int]:
     header = await npy.read_header(file)
     if len(header.shape) != 1 or header.dtype.kind not in "iu":
         raise DataError(
             f"{file.name} holds {header.dtype} of shape {header.shape}, but tokens are integers "
             "along one axis. Use read_npy to read its rows."
         )
-    if options.offset not in (0, header.offset):
-        raise ValueError(f"{file.name} is a .npy file, with its own header. Leave out offset.")
-    return _agreed(options.dtype, header.dtype, file.name), header.offset
+    return header.dtype, header.offset
 
 
 def _agreed(given: np.dtype[Any] | None, stored: np.dtype[Any], name: str) -> np.dtype[Any]:
     if given is not None and given.newbyteorder("=") != stored.newbyteorder("="):
         raise ValueError(
-            f"{name} says that the tokens are stored as {stored}, not {given}. Leave out dtype."
+            f"{printable(name)} says that the tokens are stored as {stored}, not {given}. "
+            "Leave out dtype."
         )
     return stored
 
 
-async def _read_index(file: File, options: TokenOptions, storage: Storage) -> tuple[str, bytes]:
-    """Return the index's full name and its bytes, or under ``length`` only its header's."""
+async def _open_index(
+    file: File, options: TokenOptions, storage: Storage, is_needed: bool
+) -> megatron.Index | None:
+    """Return the index beside a file. Unless it ``is_needed``, it may be absent or foreign."""
     name = posixpath.splitext(file.name)[0] + INDEX_SUFFIX
     base = posixpath.basename(name)
     base = unquote(base) if name.startswith(("http://", "https://")) else base
     try:
-        if options.length is None:
-            return name, await storage.read_beside(file, base)
-        index = await file.sibling(base)
-        return name, await index.aread(0, min(index.size, megatron.HEADER.size))
+        small = await storage.read_small_beside(file, base)
+        content = await file.sibling(base) if small is None else small
     except (FileNotFoundError, PermissionError) as error:  # S3 may answer 403 for a missing key.
+        if not is_needed:
+            return None
         missing, way_out = (
             ("where its documents end", "length= to read rows of that many tokens")
             if options.length is None
             else ("how its tokens are stored", 'dtype=, such as "uint16"')
         )
         raise ValueError(
-            f"{file.name} does not say {missing}, and there is no readable index {name}. "
-            f"Pass {way_out}."
+            f"{printable(file.name)} does not say {missing}, and there is no readable index "
+            f"{printable(name)}. Pass {way_out}."
         ) from error
+    try:
+        return await megatron.Index.open(content, name)
+    except megatron.UnknownIndexError:
+        if is_needed:
+            raise
+        return None

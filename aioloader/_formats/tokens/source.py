@@ -12,6 +12,7 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.text import printable
 from aioloader._formats.common import (
     check_columns,
     check_window,
@@ -65,7 +66,8 @@ class TokenSource:
     async def open(self) -> None:
         found = await find_data_files(self._storage, self._pattern, suffixes="bin|npy")
         if not (files := [file for file in found if not file.name.endswith(INDEX_SUFFIX)]):
-            raise ValueError(f"{found[0].name} is an index. Name the .bin file beside it.")
+            name = printable(found[0].name)
+            raise ValueError(f"{name} is an index. Name the .bin file beside it.")
         read = functools.partial(describe, options=self._options, storage=self._storage)
         most = _INDEXES_AT_ONCE if self._options.length is None else len(files)
         contents = await map_concurrently(read, files, most=most)
