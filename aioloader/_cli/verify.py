@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._base.text import counted, printable
+from aioloader._cli.absences import Absences
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader
-from aioloader._cli.terminal import Bar, explain, progress, say
+from aioloader._cli.terminal import Bar, explain, note, progress, say
 from aioloader._formats.registry import FORMATS
 from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.source import Source
@@ -36,6 +37,7 @@ class _Check:
         self.rows = self.files = 0
         self._inputs = inputs
         self._opened: list[File] = []
+        self._absences = Absences()
 
     def problems(self) -> Iterator[str]:
         try:
@@ -56,6 +58,12 @@ class _Check:
             except (DataError, OSError) as error:
                 yield explain(error)
         yield from self._between_files()
+        for absence in self._absences.described():
+            # A tar's sample has lost a file, but JSON often leaves an optional field out.
+            if self._inputs.format == "tar":
+                yield absence
+            else:
+                note(absence)
 
     def _of_file(self, file: File, title: str) -> Iterator[str]:
         source = self._inputs.open([file])
@@ -74,7 +82,7 @@ class _Check:
         self, source: Source, reader: SourceReader, block: range, bar: Bar
     ) -> Iterator[str]:
         for run in reader.runs(block):
-            for row, error in self._bad_rows(reader, run):
+            for row, error in self._bad_rows(source, reader, run):
                 if printable(source.locate(row)) in str(error):
                     yield explain(error)
                     continue
@@ -84,9 +92,14 @@ class _Check:
                 return
             bar.update(len(run))
 
-    def _bad_rows(self, reader: SourceReader, rows: range) -> Iterator[tuple[int, DataError]]:
+    def _bad_rows(
+        self, source: Source, reader: SourceReader, rows: range
+    ) -> Iterator[tuple[int, DataError]]:
         try:
-            self.rows += len(reader.read(rows))
+            samples = reader.read(rows)
+            self.rows += len(samples)
+            if isinstance(source, SequentialSource):
+                self._absences.see(source, rows, samples)
             return
         except DataError as error:
             if isinstance(error, StorageFailure):
@@ -94,8 +107,8 @@ class _Check:
             if len(rows) == 1:
                 yield rows[0], error
                 return
-        yield from self._bad_rows(reader, rows[: len(rows) // 2])
-        yield from self._bad_rows(reader, rows[len(rows) // 2 :])
+        yield from self._bad_rows(source, reader, rows[: len(rows) // 2])
+        yield from self._bad_rows(source, reader, rows[len(rows) // 2 :])
 
     def _between_files(self) -> Iterator[str]:
         """Open the sound files together, as a loader would."""

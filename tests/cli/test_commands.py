@@ -13,7 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._cli.terminal import explain
-from tests.cli.sets import FORMATS, write_jsonl, write_mindrecord, write_set
+from tests.cli.sets import FORMATS, write_jsonl, write_mindrecord, write_set, write_tar
 from tests.support.server import Server
 
 
@@ -164,6 +164,33 @@ def test_a_cache_spares_the_second_download(run, tmp_path):
         server.requests.clear()
         assert run(*arguments).status == 0
         assert not [r for r in server.requests if r.method == "GET" and r.length > 1]
+
+
+def test_verify_reports_the_members_that_samples_lack(run):
+    write_tar("a.tar", dict.fromkeys(["0.jpg", "0.txt", "1.jpg"], b"-"))
+    write_tar("b.tar", dict.fromkeys(["2.jpg", "2.txt", "2.cls", "3.jpg"], b"-"))
+    result = run("verify", "a.tar", "b.tar")
+    assert result.status == 1
+    problems = [line for line in result.out.splitlines() if line.startswith("BAD")]
+    assert [problem.partition(". ")[0] for problem in problems] == [
+        f"BAD  'txt' is missing from 2 of 4 samples, first from sample 1 of {Path.cwd()}/a.tar",
+        f"BAD  'cls' is missing from 3 of 4 samples, first from sample 0 of {Path.cwd()}/a.tar",
+    ]
+
+
+def test_verify_only_notes_a_field_that_some_lines_lack(run):
+    result = run("verify", write_jsonl("a.jsonl", [{"id": 0, "title": ""}, {"id": 1}]))
+    assert result.status == 0
+    assert "'title' is missing from 1 of 2 samples, first from line 2" in result.err
+
+
+def test_a_folder_of_splits_is_indexed_but_is_no_dataset(run):
+    Path("data").mkdir()
+    for split in ("train", "test"):
+        write_jsonl(f"data/{split}.jsonl", [{"id": 0}])
+    assert run("index", "data").status == 0
+    assert "/data/train*.jsonl'" in run("inspect", "data").error
+    assert "several splits" in run("index", "data", "--manifest", "all.aiomanifest").error
 
 
 def test_the_key_comes_from_the_environment(run, converted, monkeypatch):

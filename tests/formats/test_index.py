@@ -17,7 +17,7 @@ from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.jsonl import Jsonl, JsonlSource
 from aioloader._formats.sequential import catalog
 from aioloader._formats.sequential.index import BadIndex, Index
-from aioloader._formats.tar import TarSource
+from aioloader._formats.tar import Tar, TarSource
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.formats.shards import (
@@ -34,6 +34,8 @@ from tests.formats.shards import (
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "formats"
 SAMPLES = [{"id": n, "text": "x" * n} for n in range(5)]
+LINKS = tar_of([("0.png", b"image"), special("1.png", tarfile.LNKTYPE, "0.png")])
+LINKED = [{"__key__": key, "png": b"image"} for key in "01"]
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ async def test_a_change_that_no_probe_sees_is_found_when_it_is_read(tmp_path):
         (lambda data: b"", "not an index"),
         (lambda data: data[:-1], "damaged"),
         (lambda data: data[:-1] + b"\1", "damaged"),
-        (lambda data: data[:6] + b"\2" + data[7:], "version 2"),
+        (lambda data: data[:6] + b"\3" + data[7:], "version 3"),
     ],
 )
 async def test_a_damaged_sidecar_costs_only_a_scan(tmp_path, spoil, reason):
@@ -124,12 +126,11 @@ async def test_a_cache_keeps_the_index_until_the_file_changes(tmp_path, scans):
     ],
     ids=["jsonl", "tar"],
 )
-async def test_version_1_is_still_read_and_written(tmp_path, scans, kind, name, data, samples):
+async def test_version_1_is_still_read(tmp_path, scans, kind, name, data, samples):
     path, golden = write(tmp_path / name, data), GOLDEN / f"{name}.aioidx"
     shutil.copy(golden, tmp_path)
     assert await read_all(kind, path) == samples
     assert scans == []
-    assert Path(*await index(path, kind)).read_bytes() == golden.read_bytes()
 
 
 def test_a_mutated_index_is_refused_or_stays_inside_its_file():
@@ -174,12 +175,27 @@ async def test_an_older_sidecar_that_gave_litter_a_row_keeps_its_rows(tmp_path):
     assert [sample["__key__"] for sample in await read_all(TarSource, path)] == ["0", "Thumbs", "1"]
 
 
-async def test_a_sidecar_remembers_the_links_that_were_left_out(tmp_path, scans):
-    path = write(tmp_path / "a.tar", tar_of([("0.png", b""), special("1.png", tarfile.SYMTYPE)]))
-    for step in (index(path, TarSource), opened(TarSource, path)):
-        with pytest.warns(UserWarning, match="1 link"):
-            await step
-    assert scans == ["a.tar"]
+async def test_an_older_sidecar_that_left_links_out_loses_no_sample(tmp_path):
+    path = write(tmp_path / "v1-links.tar", LINKS)
+    shutil.copy(GOLDEN / "v1-links.tar.aioidx", tmp_path)
+    with pytest.warns(UserWarning, match="leaves out the shard's links.*aioloader index"):
+        assert await read_all(TarSource, path) == LINKED
+
+
+async def test_version_2_is_read_and_written(tmp_path, scans):
+    path, golden = write(tmp_path / "v2-links.tar", LINKS), GOLDEN / "v2-links.tar.aioidx"
+    shutil.copy(golden, tmp_path)
+    assert await read_all(TarSource, path) == LINKED
+    assert scans == []
+    assert Path(*await index(path, TarSource)).read_bytes() == golden.read_bytes()
+
+
+@pytest.mark.parametrize("link", [(2, 0, 517), (-1, 0, 517), (1, len(LINKS), 1), (1, 1, 2**63 - 1)])
+def test_a_link_that_leads_outside_its_file_is_damage(link):
+    data = (GOLDEN / "v2-links.tar.aioidx").read_bytes()
+    body = data[12:-24] + np.array(link, "<i8").tobytes()
+    with pytest.raises(BadIndex, match="damaged"):
+        Index.from_bytes(data[:8] + zlib.crc32(body).to_bytes(4, "little") + body, Tar, len(LINKS))
 
 
 async def test_a_huge_sidecar_is_not_read(tmp_path):

@@ -79,10 +79,49 @@ async def test_an_operating_system_s_litter_is_in_no_sample(load, litter):
     assert await load(data) == [{"__key__": "d/0", "jpg": b"", "cls": b""}]
 
 
-async def test_links_are_left_out_with_a_warning(load):
-    links = [special("1.png", tarfile.SYMTYPE, "x"), special("2.png", tarfile.LNKTYPE, "0.png")]
-    with pytest.warns(UserWarning, match=r"2 link.*a\.tar.*--dereference"):
-        assert len(await load(tar_of([("0.png", b""), *links]))) == 1
+def hard_link(name, target):
+    return special(name, tarfile.LNKTYPE, target)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+async def test_a_hard_link_has_the_data_of_its_target(tmp_path, format, compress):
+    blob = "blobs/" + "f" * 200
+    members = [
+        *[(blob, b"blob"), ("0.png", b"first"), ("0.cls", b"")],
+        *[hard_link("1.png", "0.png"), hard_link("1.cls", blob)],
+        *[("0.png", b"second"), hard_link("0.cls", "1.png"), hard_link("README", "gone")],
+        *[hard_link("2.png", "0.png"), ("2.cls", b"own")],
+    ]
+    write(tmp_path / "0.tar", pack(SAMPLES))
+    write(tmp_path / "1.tar", compress(tar_of(members, format)))
+    expected = SAMPLES + [
+        {"__key__": key, "png": png, "cls": cls}
+        for key, png, cls in [
+            ("0", b"first", b""),
+            ("1", b"first", b"blob"),
+            ("0", b"second", b"first"),
+            ("2", b"second", b"own"),
+        ]
+    ]
+    source, wanted = await opened(TarSource, tmp_path / "*.tar"), rows(6, 4, 0, 4, 3, 5)
+    async with source.hold(wanted):
+        assert source.read(wanted) == [expected[index] for index in wanted]
+    assert source.select(["cls"]).read(rows(4)) == [{"cls": b"blob"}]
+
+
+@pytest.mark.parametrize(
+    "link", [special("1.png", tarfile.SYMTYPE, "0.png"), hard_link("1.png", "gone.png")]
+)
+async def test_a_link_whose_data_is_not_at_hand_is_refused(load, link):
+    with pytest.raises(DataError, match=r"a\.tar.* link.*--dereference"):
+        await load(tar_of([("0.png", b""), link]))
+
+
+async def test_a_stream_refuses_hard_links(tmp_path):
+    path = write(tmp_path / "a.tar", tar_of([("0.png", b""), hard_link("1.png", "0.png")]))
+    with pytest.raises(DataError, match=r"a\.tar has hard links.*leave out stream=True"):
+        await stream_all(TarStream, path)
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -24,7 +24,7 @@ def random_members(rng):
         names |= dict.fromkeys(key + ending for ending in rng.sample(ENDINGS, 3))
     for name in names:
         if rng.random() < 0.1:
-            yield special(name, rng.choice([tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE]))
+            yield special(name, rng.choice([tarfile.FIFOTYPE, tarfile.DIRTYPE]))
         elif name:
             yield name, rng.randbytes(rng.choice([0, 5, 512]))
 
@@ -37,7 +37,6 @@ def has_halves(samples):
     )
 
 
-@pytest.mark.filterwarnings(r"ignore:\d+ link")
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 async def test_random_names_make_the_same_samples(tmp_path, format):
     compared = 0

@@ -1,7 +1,6 @@
 """Where each file's index comes from: the cache, a sidecar or, failing those, a scan."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
@@ -13,7 +12,7 @@ from aioloader._formats.common import map_concurrently
 from aioloader._formats.registry import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
 from aioloader._formats.sequential.index import VERSION, BadIndex, Index
-from aioloader._formats.sequential.record_format import RecordFormat, warn_of_links
+from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._formats.sequential.scan import progress, scan, threads
 from aioloader._storage.protocol import File
 from aioloader._storage.scheduler import current_scheduler
@@ -41,11 +40,7 @@ class Catalog:
         self._warn(missing)
         with self._scanner(missing) as scan_one:
             scanned = iter(await map_concurrently(scan_one, missing, most=_FILES_AT_ONCE))
-        indexes = [index or next(scanned) for index in stored]
-        links = [index.header.skipped_links for index in indexes]
-        if any(links):
-            warn_of_links(sum(links), next(itertools.compress(files, links)).name)
-        return indexes
+        return [index or next(scanned) for index in stored]
 
     async def rescan(self, file: File) -> Index:
         """Scan a file whatever index is stored for it."""
@@ -57,10 +52,7 @@ class Catalog:
 
         async def write(file: File) -> str | DataError:
             try:
-                index = await scan_one(file)
-                if index.header.skipped_links:
-                    warn_of_links(index.header.skipped_links, file.name)
-                return await sidecar.save(file, index)
+                return await sidecar.save(file, await scan_one(file))
             except DataError as error:
                 return error
 

@@ -1,6 +1,5 @@
 """What a format must say about itself to be scanned, indexed and streamed."""
 
-import warnings
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -8,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader._base.errors import DataError
-from aioloader._base.text import printable
 from aioloader._formats.source import Row
 
 Sample = dict[str, Any]
+
+HOW_TO_DEREFERENCE = "Pack the files again with `tar --dereference --hard-dereference`."
 
 
 class BadRow(Exception):
@@ -43,8 +43,8 @@ class RecordFormat(ABC):
         self.lines = array("q")
         self.schema: dict[str, str] = {}
         """The first sample's columns."""
-        self.skipped_links = 0
-        """How many members of samples were left out because they are links, with no data."""
+        self.has_links = False
+        """Whether a row so far needs bytes from elsewhere in the file, which a stream has lost."""
         self.lines_seen = 0
         """How many lines of a text file have ended, blank ones included."""
 
@@ -60,10 +60,19 @@ class RecordFormat(ABC):
         """Pass over coming bytes that ``feed`` would not look at, and return how many."""
         return 0
 
+    def links(self) -> Sequence[tuple[int, int, int]]:
+        """Return each link in order: its row, and the start and length of the bytes it means."""
+        return ()
+
     @staticmethod
     @abstractmethod
     def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
         """Return one row's sample, or raise ``BadRow``."""
+
+    @staticmethod
+    def parse_linked(row: bytes, columns: Sequence[str] | None, targets: Sequence[bytes]) -> Sample:
+        """Like ``parse``, for a row with links. ``targets`` are the bytes that they mean."""
+        raise BadRow("its index lists links, which this format does not have")
 
     def check_length(self, length: int) -> None:
         if length > self.max_row_bytes:
@@ -92,15 +101,6 @@ class RowParser:
     def locate(self, row: Row) -> str:
         _, _, name, number = row
         return place(name, number, number if self.record_format.text else None)
-
-
-def warn_of_links(count: int, name: str) -> None:
-    """Warn that links were left out of samples. ``name`` is the first file that has any."""
-    warnings.warn(
-        f"{count:,} link(s), starting in {printable(name)}, hold no data and are left out of "
-        "the samples. Pack the files with `tar --dereference --hard-dereference` to keep them.",
-        stacklevel=1,
-    )
 
 
 def project(sample: Sample, columns: Sequence[str]) -> Sample:

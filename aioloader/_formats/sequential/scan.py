@@ -14,7 +14,7 @@ from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.yielding import busy_threads
 from aioloader._formats.sequential.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
-from aioloader._formats.sequential.index import Index, IndexHeader, max_lines
+from aioloader._formats.sequential.index import Index, IndexHeader, longest_row, max_lines
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File
@@ -109,7 +109,8 @@ def _conclude(file: File, finder: RecordFormat, encoded: bool) -> Index:
     rows = len(finder.starts)
     finder.starts.append(finder.position)
     edges = np.array(finder.starts, np.int64)
-    finder.check_length(int(np.diff(edges).max(initial=0)))
+    links = np.array(finder.links(), np.int64).reshape(-1, 3)
+    finder.check_length(longest_row(edges, links))
     header = IndexHeader(
         finder.kind,
         rows,
@@ -117,9 +118,9 @@ def _conclude(file: File, finder: RecordFormat, encoded: bool) -> Index:
         finder.position,
         encoded,
         finder.schema,
-        skipped_links=finder.skipped_links,
+        links=len(links),
     )
-    return Index(header, edges, np.array(finder.lines, np.int64))
+    return Index(header, edges, np.array(finder.lines, np.int64), links)
 
 
 def write_plain(file: File, text: bool, plain_bytes: int, output: BinaryIO) -> None:

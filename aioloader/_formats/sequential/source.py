@@ -77,7 +77,9 @@ class SequentialSource:
             if number in self._scanned:
                 continue
             fresh = await catalog.rescan(file)
-            if not np.array_equal(fresh.edges, self._edges[first : end + 1]):
+            low, high = self._links[0].searchsorted(self._first_rows[number : number + 2])
+            same_links = np.array_equal(fresh.links[:, 1:].T, self._links[1:, low:high])
+            if not (same_links and np.array_equal(fresh.edges, self._edges[first : end + 1])):
                 raise DataError(
                     f"{file.name} does not match its index. Run `aioloader index` again."
                 )
@@ -88,7 +90,7 @@ class SequentialSource:
         return twin
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        spans = self._spans(indices)
+        spans, _ = self._spans_with_links(indices)
         if not self._decoded:
             return self._fileset.hold(spans)
         encoded = self._encoded[spans.file]
@@ -102,10 +104,18 @@ class SequentialSource:
     def read(self, indices: Indices) -> list[Sample]:
         parse, columns = self.record_format.parse, self._columns
         samples: list[Sample] = []
+        spans, linking = self._spans_with_links(indices)
+        pieces = self._rows(spans)
+        targets: dict[int, list[bytes]] = {}
+        for position, target in zip(linking, pieces[len(indices) :], strict=True):
+            targets.setdefault(position, []).append(target)
         try:
-            for row in self._rows(self._spans(indices)):
+            for row in pieces[: len(indices)]:
                 maybe_yield()
-                samples.append(parse(row, columns))
+                if targets and (own := targets.get(len(samples))):
+                    samples.append(self.record_format.parse_linked(row, columns, own))
+                else:
+                    samples.append(parse(row, columns))
         except BadRow as reason:
             raise self._bad_row(int(indices[len(samples)]), reason) from None
         return samples
@@ -132,6 +142,10 @@ class SequentialSource:
         self._first_rows = edges_of([header.rows for header in headers])
         self._edges = np.concatenate([index.edges for index in indexes])
         self._lines = np.concatenate([index.lines for index in indexes])
+        # The rows, the starts and the lengths of all links, the rows counting through all files.
+        firsts = zip(indexes, self._first_rows, strict=False)
+        links = [index.links + np.array([first, 0, 0]) for index, first in firsts]
+        self._links = np.ascontiguousarray(np.concatenate(links).T)
         self._schema = next((header.schema for header in headers if header.rows), {})
         self._from_sidecar = [bool(header.fingerprint) for header in headers]
         self._encoded = np.array([header.encoded for header in headers])
@@ -161,6 +175,19 @@ class SequentialSource:
         at = indices + file  # Each file has one edge more than it has rows.
         start = self._edges[at]
         return Spans(file, start, self._edges[at + 1] - start)
+
+    def _spans_with_links(self, indices: Indices) -> tuple[Spans, list[int]]:
+        """Return the rows' spans followed by their links', and each link's place in the batch."""
+        spans = self._spans(indices)
+        if not self._links.size:
+            return spans, []
+        rows, starts, lengths = self._links
+        firsts = rows.searchsorted(indices)
+        counts = rows.searchsorted(indices, side="right") - firsts
+        linking = np.repeat(np.arange(len(indices)), counts)
+        links = firsts[linking] + np.arange(len(linking)) - edges_of(counts)[linking]
+        more = spans.file[linking], starts[links], lengths[links]
+        return Spans(*map(np.concatenate, zip(spans, more, strict=True))), linking.tolist()
 
     def _rows(self, spans: Spans) -> list[bytes]:
         if not self._decoded:

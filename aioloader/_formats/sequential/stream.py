@@ -18,10 +18,10 @@ from aioloader._formats.registry import manifest_among
 from aioloader._formats.sequential.decoding import Decoder
 from aioloader._formats.sequential.index import max_lines
 from aioloader._formats.sequential.record_format import (
+    HOW_TO_DEREFERENCE,
     BadRow,
     RecordFormat,
     RowParser,
-    warn_of_links,
 )
 from aioloader._formats.sequential.scan import decode, threads
 from aioloader._formats.source import Row
@@ -59,7 +59,6 @@ class SequentialStream:
     def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
         self._pattern, self._columns, self._storage = files, columns, storage
         self._shards: ShardList | None = None
-        self._warned_of_links = False
 
     @classmethod
     def parser(cls, columns: Sequence[str] | None) -> RowParser:
@@ -140,9 +139,6 @@ class SequentialStream:
 
         await decode(file, decoder, step, keep=True)
         await off_loop(cutter.finish)
-        if finder.skipped_links and not self._warned_of_links:
-            self._warned_of_links = True
-            warn_of_links(finder.skipped_links, file.name)
 
 
 class _Cutter:
@@ -164,6 +160,11 @@ class _Cutter:
             return False
         self._buffer += piece
         self._finder.feed(piece)
+        if self._finder.has_links:
+            raise DataError(
+                f"{self._finder.name} has hard links, whose data a stream has already passed. "
+                f"{HOW_TO_DEREFERENCE} Or leave out stream=True."
+            )
         self._yielder.maybe_yield()
         self._cut()
         self._finder.check_length(len(self._buffer))

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from aioloader._base.errors import DataError
-from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
+from aioloader._formats.sequential.record_format import (
+    HOW_TO_DEREFERENCE,
+    BadRow,
+    RecordFormat,
+    Sample,
+    project,
+)
 from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.sequential.stream import SequentialStream
 from aioloader._formats.tar.headers import (
@@ -11,11 +17,13 @@ from aioloader._formats.tar.headers import (
     END,
     EXTENSION_TYPES,
     FILE_TYPES,
-    LINK_TYPES,
+    HARD_LINK,
     PREFIX_TYPES,
+    SYMBOLIC_LINK,
     HeaderReader,
     padded,
 )
+from aioloader._formats.tar.links import HardLinks
 from aioloader._formats.tar.names import HOW_TO_SORT, KEY, SeenKeys, is_litter, key_and_column
 
 
@@ -38,6 +46,7 @@ class Tar(RecordFormat):
         self._key: str | None = None
         self._columns: set[str] = set()
         self._seen = SeenKeys()
+        self._links = HardLinks(name)
         self._samples = 0
         self._ended = False
 
@@ -80,6 +89,9 @@ class Tar(RecordFormat):
             "with no end-of-archive marker. Copy or write it again."
         )
 
+    def links(self) -> Sequence[tuple[int, int, int]]:
+        return self._links.resolved()
+
     def _take(self, data: bytes) -> None:
         if self._extension:
             self._headers.extend(self._extension[0], data)
@@ -95,11 +107,22 @@ class Tar(RecordFormat):
             self._extension = kind, size
             self._next += BLOCK
             return
-        if (parts := key_and_column(name)) and not is_litter(name):
-            if kind in FILE_TYPES:
+        parts = None if is_litter(name) else key_and_column(name)
+        if kind in FILE_TYPES:
+            # A damaged size may not fit 64 bits, and a link to so large a member is refused anyway.
+            self._links.add_file(name, self._next, min(size, self.max_row_bytes))
+            if parts:
                 self._add(*parts)
-            elif kind in LINK_TYPES:
-                self.skipped_links += 1
+        elif kind == HARD_LINK:
+            if parts:
+                self._add(*parts)
+                self.has_links = True
+            self._links.add_link(name, self._headers.target, self._samples - 1 if parts else None)
+        elif kind == SYMBOLIC_LINK and parts:
+            raise DataError(
+                f"In {self.name}, {name.decode(errors='replace')!r} is a symbolic link, which "
+                f"holds no data. {HOW_TO_DEREFERENCE}"
+            )
         self._next += BLOCK + padded(size)
         if kind not in PREFIX_TYPES:
             self._member_start = self._next
@@ -135,7 +158,11 @@ class Tar(RecordFormat):
 
     @staticmethod
     def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
-        headers, at = HeaderReader(), 0
+        return Tar.parse_linked(row, columns, ())
+
+    @staticmethod
+    def parse_linked(row: bytes, columns: Sequence[str] | None, targets: Sequence[bytes]) -> Sample:
+        headers, at, links = HeaderReader(), 0, 0
         sample: Sample = {}
         litter: Sample = {}
         while at < len(row):
@@ -151,12 +178,15 @@ class Tar(RecordFormat):
                 raise BadRow("it ends inside a member")
             if kind in EXTENSION_TYPES:
                 headers.extend(kind, row[start : start + size])
-            elif kind in FILE_TYPES and (parts := key_and_column(name)):
+            elif (kind in FILE_TYPES or kind == HARD_LINK) and (parts := key_and_column(name)):
                 key, column = parts
                 if is_litter(name):
                     litter |= {KEY: key, column: row[start : start + size]}
                 elif sample.setdefault(KEY, key) != key or column in sample:
                     raise BadRow("it holds more than one sample")
+                elif kind == HARD_LINK:
+                    sample[column] = _linked_data(targets, links)
+                    links += 1
                 else:
                     sample[column] = row[start : start + size]
         # An older index may give litter a row of its own, which saved states count.
@@ -168,6 +198,17 @@ class Tar(RecordFormat):
             raise BadRow(
                 f"{reason}. If that member is elsewhere in the archive, sort the archive by name"
             ) from None
+
+
+def _linked_data(targets: Sequence[bytes], number: int) -> bytes:
+    """Return the data of the member, header and all, that a row's link of this number means."""
+    if number >= len(targets) or len(targets[number]) < BLOCK:
+        raise BadRow("it holds a link that its index does not know")
+    kind, size, _ = HeaderReader().read(targets[number][:BLOCK])
+    # A header gives no size if an extended header before it does.
+    if kind not in FILE_TYPES or size not in (0, len(targets[number]) - BLOCK):
+        raise BadRow("the member that its link stands for has moved")
+    return targets[number][BLOCK:]
 
 
 class TarSource(SequentialSource):

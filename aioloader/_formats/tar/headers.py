@@ -13,14 +13,14 @@ END = bytes(BLOCK)
 """The block that marks the end of an archive."""
 
 FILE_TYPES = b"0\x007"
-LINK_TYPES = b"12"
-EXTENSION_TYPES = b"LxX"
-"""Headers whose data gives the name or the size of the next member."""
+HARD_LINK, SYMBOLIC_LINK = b"12"
+EXTENSION_TYPES = b"LKxX"
+"""Headers whose data gives the name, the size or the link's target of the next member."""
 PREFIX_TYPES = b"LKxXg"
 """Headers that describe a later member, and are not members themselves."""
 
 _TYPES_WITHOUT_DATA = b"123456"
-_GNU_LONG_NAME, _GNU_SPARSE = b"LS"
+_GNU_LONG_NAME, _GNU_LONG_TARGET, _GNU_SPARSE = b"LKS"
 _MAX_EXTENSION_BYTES = 1 << 20
 _SPARSE = "it has a sparse member; write the archive without tar's --sparse"
 
@@ -28,11 +28,14 @@ _SPARSE = "it has a sparse member; write the archive without tar's --sparse"
 class HeaderReader:
     """Reads an archive's headers in order, and applies extended ones to the next member."""
 
-    __slots__ = ("name", "size")
+    __slots__ = ("long_target", "name", "size", "target")
 
     def __init__(self) -> None:
         self.name: bytes | None = None
         self.size: int | None = None
+        self.long_target: bytes | None = None
+        self.target = b""
+        """The name of the member that the latest hard link stands for."""
 
     def read(self, header: bytes) -> tuple[int, int, bytes]:
         """Return a header's type, the size of the data that follows it, and its member's name."""
@@ -51,13 +54,18 @@ class HeaderReader:
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
         if self.size is not None:
             size = self.size
-        self.name = self.size = None
+        if kind == HARD_LINK:
+            self.target = self.long_target or header[157:257].partition(b"\0")[0]
+        self.name = self.size = self.long_target = None
         return kind, 0 if kind in _TYPES_WITHOUT_DATA else size, name
 
     def extend(self, kind: int, data: bytes) -> None:
         """Take the data of an extended header."""
         if kind == _GNU_LONG_NAME:
             self.name = data.partition(b"\0")[0]
+            return
+        if kind == _GNU_LONG_TARGET:
+            self.long_target = data.partition(b"\0")[0]
             return
         at = 0
         while at < len(data) and data[at]:  # Each PAX record is "length key=value\n".
@@ -68,6 +76,8 @@ class HeaderReader:
                 raise BadRow("an extended header is damaged")
             if key == b"path":
                 self.name = value[:-1]
+            elif key == b"linkpath":
+                self.long_target = value[:-1]
             elif key == b"size":
                 if not value[:-1].isdigit() or len(value) > 20:
                     raise BadRow("an extended header is damaged")
