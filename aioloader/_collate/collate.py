@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Coroutine, Mapping, MutableMapping, Sequence
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
 from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.tree import map_leaves
 
 _DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(bool),
@@ -22,13 +24,18 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 _LARGE_ROW_BYTES = 16 << 10
 _EXACT_IN_FLOAT = 1 << 53
 """A ``float64`` holds every integer up to this one, and only some beyond it."""
+_MOST_AXES = 32
+_PAD_THEM = "Make them alike in a map, or pass a collate_fn, such as aioloader.PadCollate()."
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
     """Turn a list of samples into one batch of the same structure.
 
     Numbers and arrays are stacked into a new array. Strings, bytes and other objects stay in a
-    list. Mappings, named tuples, dataclasses, tuples and lists are collated field by field.
+    list. Mappings, named tuples, dataclasses and tuples are collated field by field, and so are
+    a list of arrays and a list that is the sample itself. Any other list is one value: numbers,
+    nested too, are stacked with the batch first, and text and records stay a list for each sample.
+
     Samples that differ in shape or keys raise a ``ValueError`` that names the field and both.
     So does an integer that would be rounded because it shares its field with floats.
     """
@@ -79,6 +86,8 @@ class Collator:
         if family == "mapping":
             return self._mappings(values, path)
         if family == "sequence":
+            if path and any(issubclass(one, list) for one in kinds):
+                return self._lists(values, path)
             return self._sequences(values, path)
         if dataclasses.is_dataclass(first):
             return self._dataclasses(values, path)
@@ -95,7 +104,8 @@ class Collator:
         try:
             return np.array(values, dtype)
         except OverflowError:
-            if min(values) >= 0 and max(values) < 1 << 64:
+            exact = np.array(values, object)
+            if exact.min() >= 0 and exact.max() < 1 << 64:
                 return np.array(values, np.uint64)
             raise ValueError(
                 f"Cannot collate {field_name(path)}: an integer is beyond 64 bits. Make it a "
@@ -115,12 +125,12 @@ class Collator:
             try:
                 return np.array(values)  # For small rows, one call beats a loop and a copy.
             except ValueError:
-                self._differ(values, path, "shape", np.shape)
+                self._differ(values, path, "shape", np.shape, advice=_PAD_THEM)
         if self.stacks is not None and (stack := self.stacks.stack_of(values)) is not None:
             return stack
         arrays = [np.asarray(value) for value in values]
         if any(array.shape != first.shape for array in arrays):
-            self._differ(arrays, path, "shape", np.shape)
+            self._differ(arrays, path, "shape", np.shape, advice=_PAD_THEM)
         dtype = np.result_type(*{array.dtype for array in arrays})
         stacked = self.allocate((len(arrays), *first.shape), dtype)
         for row, array in enumerate(arrays):
@@ -138,7 +148,9 @@ class Collator:
         large = (np.abs(stacked.real) >= _EXACT_IN_FLOAT).any(axis=tuple(range(1, stacked.ndim)))
         for row in np.flatnonzero(large).tolist():
             value = values[row]
-            given = np.array(value if isinstance(value, list) else np.asarray(value), object)
+            given = np.array(
+                value if isinstance(value, list | tuple) else np.asarray(value), object
+            )
             # A row of ``stacked`` may have padding at its end.
             for before, after in zip(given.flat, stacked[row].ravel().tolist(), strict=False):
                 # Python compares an integer with a float exactly, and NumPy does not.
@@ -168,10 +180,44 @@ class Collator:
         twin.update(fields)
         return twin
 
+    def _lists(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        """Collate a field whose values are lists, by what the whole batch has in them."""
+        kinds = _kinds_within(values)
+        if not kinds or not all(issubclass(kind, _NUMBERS) for kind in kinds):
+            if any(_family(kind) == "array" and not issubclass(kind, _NUMBERS) for kind in kinds):
+                return self._sequences(values, path)
+            return [map_leaves(_copied, value) for value in values]
+        dtype = _DTYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
+        try:
+            stacked = self._numbers(values, path, dtype)
+        except ValueError:
+            self._check_shapes(values, path)
+            raise
+        if len(kinds) > 1:
+            self._check_exact(values, stacked, path)
+        return stacked
+
+    def _check_shapes(self, values: Sequence[Any], path: tuple[Any, ...]) -> None:
+        """Raise if these lists of numbers do not all have one shape."""
+        if len(set(map(len, values))) > 1:
+            self._differ(values, path, "length", len, advice=_PAD_THEM)
+        shapes = []
+        for row, value in enumerate(values):
+            try:
+                shapes.append(np.shape(value))
+            except ValueError:
+                raise ValueError(
+                    f"Cannot collate {field_name(path)}: in {self.name(row)} its inner lists have "
+                    "unequal lengths, and PadCollate pads only the outer one. Make them alike in "
+                    "a map, or pass a collate_fn."
+                ) from None
+        if len(set(shapes)) > 1:
+            self._differ(values, path, "shape", np.shape, advice=_PAD_THEM)
+
     def _sequences(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         first = values[0]
         if len(set(map(len, values))) > 1:
-            self._differ(values, path, "length", len)
+            self._differ(values, path, "length", len, advice=_PAD_THEM)
         names = getattr(first, "_fields", range(len(first)))
         fields = [
             self._collate(column, (*path, name))
@@ -190,7 +236,12 @@ class Collator:
         return twin
 
     def _differ(
-        self, values: Sequence[Any], path: tuple[Any, ...], what: str, of: Callable[[Any], Any]
+        self,
+        values: Sequence[Any],
+        path: tuple[Any, ...],
+        what: str,
+        of: Callable[[Any], Any],
+        advice: str = "Make them alike in a map, or pass a collate_fn.",
     ) -> NoReturn:
         seen = [of(value) for value in values]
         odd = next((at for at, one in enumerate(seen) if one != seen[0]), None)
@@ -198,9 +249,28 @@ class Collator:
             raise ValueError(f"Cannot collate {field_name(path)}. Pass a collate_fn.")
         raise ValueError(
             f"Cannot collate {field_name(path)}: {self.name(0)} has {what} {seen[0]}, but "
-            f"{self.name(odd)} has {what} {seen[odd]}. Make them alike in a map, or pass a "
-            "collate_fn."
+            f"{self.name(odd)} has {what} {seen[odd]}. {advice}"
         ) from None
+
+
+def _copied(leaf: Any) -> Any:
+    """Copy a list or an array, which the batch would otherwise share with a dataset in memory."""
+    return leaf.copy() if isinstance(leaf, list | np.ndarray) else leaf
+
+
+def _kinds_within(values: Sequence[Any]) -> set[type]:
+    """Return the types of all that these lists hold, through any lists and plain tuples in them."""
+    found: set[type] = set()
+    for _ in range(_MOST_AXES):
+        kinds = set(map(type, itertools.chain.from_iterable(values)))
+        inner = {kind for kind in kinds if kind is tuple or issubclass(kind, list)}
+        found |= kinds - inner
+        if not inner:
+            return found
+        # By identity, or a list that holds itself twice would double at each level.
+        items = itertools.chain.from_iterable(values)
+        values = list({id(item): item for item in items if type(item) in inner}.values())
+    raise RecursionError
 
 
 def _family_of(kind: type) -> str:

@@ -63,7 +63,7 @@ def test_what_cannot_be_stacked_stays_a_list(samples):
 def test_nested_containers_keep_their_types():
     def sample(at):
         inner = collections.OrderedDict(point=Point(float(at), {"name": str(at)}))
-        return {"pair": Pair(at, [at, (at, b"x")]), "inner": inner}
+        return {"pair": Pair(at, [np.array(at), (at, b"x")]), "inner": inner}
 
     batch = default_collate([sample(0), sample(1)])
     left, (first, (second, blobs)) = pair = batch["pair"]
@@ -73,6 +73,73 @@ def test_nested_containers_keep_their_types():
     assert type(batch["inner"]) is collections.OrderedDict
     point = batch["inner"]["point"]
     assert (type(point), point.x.tolist(), point.tags) == (Point, [0, 1], {"name": ["0", "1"]})
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([[1, 2, 3], [4, 5, 6]], np.int64),
+        ([[1, 2.5], [3, 4]], np.float64),
+        ([[True], [False]], np.bool_),
+        ([[np.float32(1)], [np.float32(2)]], np.float32),
+        ([[1], [2**63]], np.uint64),
+        ([[[1, 2], [3, 4]], [[5, 6], [7, 8]]], np.int64),
+        ([[(1, 2), (3, 4)], [(5, 6), (7, 8)]], np.int64),
+    ],
+)
+def test_a_fields_list_of_numbers_is_stacked_with_the_batch_first(values, dtype):
+    expected = np.array(values, dtype)
+    in_dicts = default_collate([{"x": value} for value in values])["x"]
+    np.testing.assert_array_equal(in_dicts, expected, strict=True)
+    in_tuples, _ = default_collate([(value, 0) for value in values])
+    np.testing.assert_array_equal(in_tuples, expected, strict=True)
+
+
+@pytest.mark.parametrize("collate", [default_collate, al.PadCollate()])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [["a", "b"], ["c", "d"]],
+        [[], ["a"], ["b", "c"]],
+        [[{"role": "user", "turn": 1}], [{"role": "user", "turn": 1}, {"role": "bot"}]],
+        [[["a", 1]], [["b", 2]]],
+        [[1, None], [2, 3]],
+    ],
+)
+def test_a_fields_list_of_text_or_records_stays_a_list_for_each_sample(collate, values):
+    assert collate([{"x": value} for value in values]) == {"x": values}
+
+
+def test_a_batchs_lists_and_records_are_not_the_datasets():
+    samples = [{"turns": [{"tags": ["a"], "box": np.zeros(2)}]}]
+    [[turn]] = default_collate(samples)["turns"]
+    turn["tags"].clear()
+    turn["box"] += 1
+    turn.clear()
+    np.testing.assert_equal(samples, [{"turns": [{"tags": ["a"], "box": np.zeros(2)}]}])
+
+
+def test_tuples_lists_of_arrays_and_a_list_that_is_the_sample_go_field_by_field():
+    views = [[np.full(3, 10 * row + view) for view in range(2)] for row in range(2)]
+    batch = default_collate([[row, (row, -row), views[row]] for row in range(2)])
+    expected = [[0, 1], ([0, 1], [0, -1]), [[[0] * 3, [10] * 3], [[1] * 3, [11] * 3]]]
+    np.testing.assert_equal(batch, expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([[1], [1, 2]], "sample 1 has length 2.*PadCollate"),
+        ([[], [1]], "sample 1 has length 1.*PadCollate"),
+        ([[[1]], [[1, 2]]], r"sample 1 has shape \(1, 2\).*PadCollate"),
+        ([[[1], [2]], [[1], [2, 3]]], "in sample 1 its inner lists have unequal lengths"),
+        ([[0.5], [2**53 + 1]], "would round 9007199254740993 in sample 1"),
+        ([[1], [2**64]], "beyond 64 bits"),
+    ],
+)
+def test_lists_of_numbers_that_fit_no_array_are_refused(values, message):
+    with pytest.raises(ValueError, match=rf"field 'x': .*{message}"):
+        default_collate([{"x": value} for value in values])
 
 
 def test_keys_may_come_in_any_order_and_from_a_read_only_mapping():
