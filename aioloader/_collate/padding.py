@@ -1,13 +1,14 @@
 """Collating sequences of unequal length, by padding them to the batch's longest."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._collate.collate import Collator, field_name
+from aioloader._collate.columns import cast_columns
 
 _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
@@ -47,18 +48,29 @@ class PadCollate:
         self._values, self._multiple_of = dict(values or {}), int(multiple_of)
 
     def __call__(self, batch: Sequence[Any]) -> Any:
-        return _PaddingCollator(self._values, self._multiple_of)(batch)
+        return PaddingCollator(self)(batch)
 
     def __repr__(self) -> str:
         return f"PadCollate({self._values!r}, multiple_of={self._multiple_of})"
 
 
-class _PaddingCollator(Collator):
+class PaddingCollator(Collator):
     """Collates one batch as the default does, but for the values that have a length."""
 
-    def __init__(self, values: Mapping[Any, Any], multiple_of: int) -> None:
-        super().__init__()
-        self._fill_values, self._multiple_of = values, multiple_of
+    def __init__(
+        self, options: PadCollate, name: Callable[[int], str] = "sample {}".format
+    ) -> None:
+        super().__init__(name=name)
+        self._fill_values, self._multiple_of = options._values, options._multiple_of
+        self._fills_used: dict[tuple[Any, ...], Any] = {}
+
+    def in_dtypes(self, samples: Sequence[Any], dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
+        """Collate, and give the columns these dtypes, or wider ones where padding needs them."""
+        batch, wide_enough = self(samples), dict(dtypes)
+        for key, dtype in dtypes.items():
+            if (key,) in self._fills_used:
+                wide_enough[key] = holding(self._fills_used[key,], dtype)
+        return cast_columns(batch, wide_enough)
 
     def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         if not all(_has_length(value, nested=bool(path)) for value in values):
@@ -72,6 +84,7 @@ class _PaddingCollator(Collator):
         like = deciding[0] if deciding else np.empty(0, np.int64)
         dtype = np.result_type(like.dtype, *{array.dtype for array in deciding})
         fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
+        self._fills_used[path] = fill
         longest = -(-max(map(len, arrays)) // self._multiple_of) * self._multiple_of
         padded = np.full((len(arrays), longest, *like.shape[1:]), fill, holding(fill, dtype))
         for row, array in enumerate(arrays):

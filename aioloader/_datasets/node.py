@@ -38,6 +38,8 @@ class Traits:
     """A batch may be spread over several parts."""
     is_cached: bool = False
     """Some samples pass through ``cache``, or through the one that ``pack`` adds."""
+    is_packed: bool = False
+    """Some samples are rows that ``pack`` made."""
     random_maps: int = 0
     """The most ``random_map`` calls on any path down from here."""
     steps: tuple[str, ...] = ()
@@ -56,6 +58,7 @@ class Traits:
             awaits_in_bulk=any(one.awaits_in_bulk for one in traits),
             is_concatenated=len(traits) > 1 or any(one.is_concatenated for one in traits),
             is_cached=any(one.is_cached for one in traits),
+            is_packed=any(one.is_packed for one in traits),
             random_maps=max(one.random_maps for one in traits),
             steps=tuple(dict.fromkeys(name for one in traits for name in one.steps)),
         )
@@ -196,7 +199,9 @@ class Prefetched(Node):
 
     def __init__(self, rows: int = 0, after: Traits = Node.traits) -> None:
         self._rows = rows
-        self.traits = Traits(random_maps=after.random_maps, steps=after.steps)
+        self.traits = Traits(
+            is_packed=after.is_packed, random_maps=after.random_maps, steps=after.steps
+        )
 
     @classmethod
     def replacing(cls, node: Node) -> "Prefetched":

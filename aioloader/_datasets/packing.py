@@ -41,7 +41,9 @@ class PackNode(Node):
         self.names, self.options = list(sources), options
         self.parts = tuple(sequences.sliceable(node, options.columns) for node in sources.values())
         below = Traits.of(self.parts)
-        self.traits = replace(below, gathers=True, reads_in_bulk=False, is_concatenated=False)
+        self.traits = replace(
+            below, gathers=True, reads_in_bulk=False, is_concatenated=False, is_packed=True
+        )
 
     @property
     def is_sized(self) -> bool:

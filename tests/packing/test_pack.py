@@ -49,6 +49,7 @@ def test_a_row_has_its_columns_positions_segments_and_fill():
         "weight": [[0.5] * 4, [0.5, 0.5, 0, 0]],
         "position_ids": [[0, 1, 2, 0], [0, 1, 0, 0]],
         "segment_ids": [[1, 1, 1, 2], [1, 1, 0, 0]],
+        "use_cache": False,
     }
     assert whole(data.map(dict)) == whole(data)
     named = whole(indexed(samples).pack(8, columns=["attention_mask"]))

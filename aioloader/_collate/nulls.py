@@ -1,0 +1,137 @@
+"""Giving a column one type in every batch, whichever batches its nulls fall into.
+
+A batch's own values cannot tell that other batches have nulls, so a format supplies a rule for
+each column that needs one. Samples keep their ``None``.
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aioloader._base.errors import DataError
+from aioloader._collate.collate import field_name
+
+
+class Holds(enum.Enum):
+    """What a column holds that no array can express."""
+
+    NULL_SCALARS = enum.auto()
+    """Integers or booleans, of which some are null. Every batch has a list."""
+    NULL_LISTS = enum.auto()
+    """Lists of numbers, of which some are null. Every batch has a list, unless it is padded."""
+    UNCOUNTED = enum.auto()
+    """Either of those, if it has a null, which is not known. A batch with one is refused."""
+    NESTED_LISTS = enum.auto()
+    """Lists of lists of numbers. A sample has a list of arrays, which is yet one value."""
+
+
+Rule: TypeAlias = "Holds | np.dtype[Any] | Rules | None"
+"""A dtype is that of floats or times, whose nulls become NaN or NaT. A mapping is a struct's."""
+
+Rules: TypeAlias = Mapping[str, Rule]
+
+_LISTED = (Holds.NULL_SCALARS, Holds.NULL_LISTS)
+
+
+def joined_rules(first: Rules, second: Rules) -> Rules:
+    """Return the rules for batches that draw on two sets of files."""
+    joined = dict(first)
+    for name, rule in second.items():
+        known = joined.get(name)
+        if isinstance(known, Mapping) and isinstance(rule, Mapping):
+            joined[name] = joined_rules(known, rule)
+        elif known is None or _is_listed(rule):
+            joined[name] = rule
+    return joined
+
+
+def rules_after_map(rules: Rules) -> Rules:
+    """Return the rules that are still safe once a map may have replaced the nulls or the values."""
+    kept: dict[str, Rule] = {}
+    for name, rule in rules.items():
+        if isinstance(rule, np.dtype):
+            kept[name] = rule
+        elif isinstance(rule, Holds) and rule is not Holds.NULL_SCALARS:
+            kept[name] = Holds.NESTED_LISTS
+    return kept
+
+
+def prepare_samples(
+    samples: Sequence[Any], rules: Rules, *, pads: bool, path: tuple[str, ...] = ()
+) -> Sequence[Any]:
+    """Return the samples with values that collate alike in every batch. Those given are unchanged.
+
+    With ``pads``, a null list becomes an empty one.
+    """
+    for name, rule in rules.items():
+        if rule is None or not all(type(one) is dict and name in one for one in samples):
+            continue
+        values = [sample[name] for sample in samples]
+        if isinstance(rule, Mapping):
+            # Parquet itself stores a null struct as a null in each of its fields.
+            records = [dict.fromkeys(rule) if value is None else value for value in values]
+            prepared = prepare_samples(records, rule, pads=pads, path=(*path, name))
+        elif isinstance(rule, np.dtype):
+            prepared = _with_nan(values, rule)
+        else:
+            prepared = _as_arrays(values, rule, pads, (*path, name))
+        if prepared is not values:
+            samples = [{**one, name: value} for one, value in zip(samples, prepared, strict=True)]
+    return samples
+
+
+def list_columns(batch: Any, rules: Rules, *, pads: bool) -> Any:
+    """Turn into lists those arrays of a batch whose columns have nulls in other batches."""
+    if type(batch) is not dict:
+        return batch
+    for name, rule in rules.items():
+        column = batch.get(name)
+        if isinstance(rule, Mapping):
+            list_columns(column, rule, pads=pads)
+        elif rule is Holds.NULL_SCALARS and isinstance(column, np.ndarray):
+            batch[name] = column.tolist()
+        elif rule is Holds.NULL_LISTS and isinstance(column, np.ndarray) and not pads:
+            batch[name] = list(column)
+    return batch
+
+
+def _is_listed(rule: Rule) -> bool:
+    return isinstance(rule, Holds) and rule in _LISTED
+
+
+def _with_nan(values: list[Any], dtype: np.dtype[Any]) -> list[Any]:
+    kinds = set(map(type, values))
+    own_kind = float if dtype.kind == "f" else dtype.type
+    if type(None) not in kinds or not kinds <= {type(None), own_kind}:
+        return values
+    missing = float("nan") if dtype.kind == "f" else np.array("NaT", dtype)[()]
+    return [missing if value is None else value for value in values]
+
+
+def _as_arrays(values: list[Any], rule: Holds, pads: bool, path: tuple[str, ...]) -> list[Any]:
+    kinds = set(map(type, values))
+    if type(None) in kinds:
+        if rule is Holds.UNCOUNTED:
+            raise DataError(
+                f"A null in {field_name(path)} fits no array, and earlier batches may have had "
+                "one, since the files have no statistics that count their nulls. Give the nulls "
+                "a value with fill=, or write the files with statistics."
+            )
+        if rule is Holds.NULL_LISTS and pads:
+            values = [[] if value is None else value for value in values]
+    if pads or list not in kinds:  # PadCollate takes a list of arrays for one value already.
+        return values
+    is_nested = any(type(one) is list and one and type(one[0]) is np.ndarray for one in values)
+    return list(map(_stacked, values)) if is_nested else values
+
+
+def _stacked(value: Any) -> Any:
+    """Return a list of arrays as one array, or as plain lists if their shapes differ."""
+    if type(value) is not list:
+        return value
+    items = list(map(_stacked, value))
+    if all(type(item) is np.ndarray for item in items) and len({one.shape for one in items}) < 2:
+        return np.array(items)
+    return [item.tolist() if type(item) is np.ndarray else item for item in items]
