@@ -11,6 +11,7 @@ from aioloader._storage.protocol import Files
 MAX_NAMES = 10_000_000
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_LOGIN = re.compile(r"[A-Za-z]{2}:/+[^/:]*:[^/]*@")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -24,7 +25,13 @@ def as_texts(files: Files) -> list[str]:
             raise TypeError(
                 f"files takes a path, a URL or a list of them, not {type(item).__name__}."
             )
-        texts.append(os.fsdecode(item))
+        text = os.fsdecode(item)
+        if not is_remote(text) and _LOGIN.search(text):  # Errors about a path would quote it.
+            raise ValueError(
+                "A path looks like a URL with a password. A URL must start with its scheme and two "
+                "slashes, as in https://, so pass it as a str and not through pathlib."
+            )
+        texts.append(text)
     if not texts:
         raise ValueError("The list of files is empty. Name at least one path or URL.")
     return texts

@@ -1,6 +1,5 @@
 """``Storage``, through which a format finds its files and reaches the cache."""
 
-import contextlib
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,9 @@ from aioloader._base.deferred import to_thread
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.tasks import task_group
 from aioloader._storage import subfolders
-from aioloader._storage.cache import entries, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
-from aioloader._storage.cache.pins import PinSet
+from aioloader._storage.cache.notes import read_note, write_note
 from aioloader._storage.cache.temporary import TemporaryCache
 from aioloader._storage.errors import FolderError, NotFoundError, from_os_error
 from aioloader._storage.local import listing as local
@@ -70,7 +68,7 @@ class Storage:
             )
         self._lasts = cache is not None
         self._cache = cache or TemporaryCache()
-        self._services = Services(Options(options))
+        self._services = Services(Options(options), cache)
         self._guess = SizeGuess()
         self._cwd = _working_folder() if relative else os.curdir
         self._run = ""
@@ -213,13 +211,13 @@ class Storage:
         if not (self._lasts or self._run):
             return None
         name = entry_name(origin, "note", tag + self._run)
-        return await to_thread.run_sync(self._read_note, name)
+        return await to_thread.run_sync(read_note, self._cache, name)
 
     async def remember(self, origin: File, tag: str, data: bytes) -> None:
         """Keep a note for later runs, if the user gave a cache and it has room."""
         if self._lasts or self._run:
             name = entry_name(origin, "note", tag + self._run)
-            await to_thread.run_sync(self._write_note, name, data)
+            await to_thread.run_sync(write_note, self._cache, name, data)
 
     def check_room(self, needed_bytes: int, what: str) -> None:
         """Raise ``ValueError`` unless the cache can hold this much. A temporary one grows."""
@@ -285,17 +283,6 @@ class Storage:
         with current_scheduler() as scheduler:
             async with scheduler.requests:
                 return await objects.download_small(address)
-
-    def _read_note(self, name: str) -> bytes | None:
-        parts = reading.read_entry(f"{self._cache._folder()}/{name}")
-        return parts[0] if parts else None
-
-    def _write_note(self, name: str, data: bytes) -> None:
-        with PinSet(self._cache) as pins:
-            with entries.disk_errors(self._cache.path), contextlib.suppress(FileNotFoundError):
-                os.unlink(pins.index.path(name))
-            if pins.admit({name: len(data)}) and pins.claim(name) == "mine":
-                pins.write(name, data)
 
 
 async def publish(origin: File, name: str, data: bytes) -> None:

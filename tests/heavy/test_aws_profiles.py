@@ -53,6 +53,37 @@ def test_a_profile_gives_the_keys_and_the_region(requests, monkeypatch, way):
     assert any(request.status == 301 for request in requests) == (way == "default")
 
 
+@pytest.mark.parametrize("keys", ["options", "variables", "provider", "none"])
+async def test_a_profiles_settings_hold_when_the_keys_come_from_elsewhere(
+    server,  # noqa: F811
+    monkeypatch,
+    keys,
+):
+    """The server is the proxy too, so that the bucket's host name needs no lookup."""
+    (server.root / "a").write_bytes(b"x")
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(
+        f"[profile store]\nregion = eu-north1\nendpoint_url = http://localhost:{server.port}\n"
+        "s3 =\n  addressing_style = virtual\n"
+    )
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_PROFILE", "store")
+    given = {"access_key_id": "mine", "secret_access_key": "dummy"}
+    options = {
+        "options": given,
+        "variables": {},
+        "provider": {"credential_provider": lambda: given | {"expires_at": None}},
+        "none": {"skip_signature": True},
+    }[keys]
+    if keys == "variables":
+        for name, value in given.items():
+            monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    assert await Storage(options=options | {"proxy_url": server.url()}).find("s3://bucket/a")
+    (request,) = server.requests
+    assert request.headers["host"] == f"bucket.localhost:{server.port}"
+    if keys != "none":
+        assert re.search(r"Credential=mine/\d+/eu-north1/s3/", request.headers["authorization"])
+
+
 async def test_credentials_that_expire_are_renewed_in_a_copy_too(requests, tmp_path):
     def issue(key):
         expiry = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()

@@ -1,9 +1,12 @@
 """S3's regions, credentials, options and listings, against a stand-in on loopback."""
 
 import io
+import os
 import pickle
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,17 +124,46 @@ async def test_a_provider_that_cannot_be_pickled_lends_its_credentials(bucket, h
 
 
 @pytest.mark.parametrize("odd", [[], ["set//odd", "set/./odd", "set/deep/../odd"]])
-async def test_markers_and_odd_keys_do_not_break_a_listing(bucket, caplog, odd):
+async def test_markers_and_empty_odd_keys_do_not_break_a_listing(bucket, odd):
     for key in ("set/", "set/deep/", "set/void/", "set/old_$folder$", "set/_SUCCESS", "set/empty"):
         bucket.put(key, b"")
-    for key in ("set/a b+c%", "set/deep/d", "set/.hidden/e", *odd):
+    for key in ("set/a b+c%", "set/deep/d", "set/.hidden/e"):
         bucket.put(key)
+    for key in odd:
+        bucket.put(key, b"")
     data = ["set/a b+c%", "set/deep/d", "set/empty"]
     assert await keys_of("set/*") == ["set/_SUCCESS", data[0], data[2]]
     assert await keys_of("set/**") == ["set/_SUCCESS", *data]
     for folder in ("set", "set/"):
         assert await keys_of(folder, in_folder=Taking()) == data
-    assert ("'s3://b/set//odd' is left out" in caplog.text) == bool(odd)
+
+
+async def test_data_under_a_key_that_cannot_be_read_is_never_left_out(bucket):
+    for key in ("set/a", "set//odd"):
+        bucket.put(key)
+    with pytest.raises(OSError, match=r"Cannot read s3://b/set//odd.*Rename it"):
+        await keys_of("set/**")
+    assert await keys_of("set/a*") == ["set/a"]
+
+
+@pytest.mark.parametrize("name", ["account_key", "access_key", "AZURE_STORAGE_ACCESS_KEY"])
+async def test_azures_options_keep_their_names(server, name):
+    (server.root / "container").mkdir()
+    (server.root / "container" / "a").write_bytes(b"x")
+    options = {"account_name": "me", "endpoint": server.url().rstrip("/"), name: "ZHVtbXk="}
+    assert await Storage(options=options).find("az://container/a")
+    assert server.requests[0].headers["authorization"].startswith("SharedKey me:")
+
+
+async def test_a_profile_is_refused_without_boto3_unless_it_has_no_say(server, bucket, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text("[default]\naws_access_key_id = a\n")
+    for name in ("default", "work"):
+        with pytest.raises(PermissionError, match=f"AWS profile '{name}' needs boto3"):
+            await Storage().find("s3://b/a.npy")
+        monkeypatch.setenv("AWS_PROFILE", "work")
+    assert not server.requests
+    assert await Storage(options=KEYS).find("s3://b/a.npy")
 
 
 async def test_a_folder_may_have_brackets_in_its_name(bucket):

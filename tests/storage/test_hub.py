@@ -1,5 +1,6 @@
 """``hf://`` URLs, against a stand-in for the Hub and its CDN on loopback."""
 
+import json
 import math
 import os
 import pickle
@@ -116,6 +117,95 @@ async def test_the_token_goes_to_the_hub_and_not_to_the_cdn(cdn, hub, monkeypatc
     files = await Storage(options=options).find(f"{ROOT}/data/*")
     assert await contents(files) == [FILES["data/a b"], FILES["data/b"]]
     assert [request.headers.get("authorization") for request in cdn.requests] == [None]
+
+
+async def test_the_users_headers_go_to_the_hub_and_not_to_the_cdn(server, cdn, hub):
+    files = await Storage(options={"headers": {"X-Key": "dummy"}}).find(f"{ROOT}/data/*")
+    assert await contents(files) == [FILES["data/a b"], FILES["data/b"]]
+    assert {request.headers.get("x-key") for request in server.requests} == {"dummy"}
+    assert {request.headers.get("x-key") for request in cdn.requests} == {None}
+
+
+async def test_a_login_is_renewed_when_it_has_expired_and_followed_when_it_changes(server, hub):
+    def renew(request):
+        answer = {"access_token": "hf_new", "expires_in": 1 << 22, "token_type": "bearer"}
+        if request.method != "POST":
+            return hub(request)
+        return 200, {"Connection": "close"}, json.dumps(answer).encode()
+
+    os.mkdir(home := os.environ["HF_HOME"])
+    Path(home, "token").write_text("hf_old")
+    Path(home, "stored_tokens").write_text(
+        "[oauth-me]\nhf_token = hf_old\nrefresh_token = dummy\nexpires_at = 1\n"
+    )
+    server.route, hub.token = renew, "hf_new"
+    files = await Storage().find(f"{ROOT}/data/*")
+    assert await contents(files[1:]) == [b"b"]
+    hub.token = "hf_newer"
+    Path(home, "token").write_text(hub.token)
+    assert await contents(files[:1]) == [FILES["data/a b"]]
+
+
+async def test_the_token_is_withheld_if_the_user_has_opted_out(server, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    for token, sent in ((None, None), (True, "Bearer hf_dummy")):
+        server.requests.clear()
+        await contents(await Storage(options={"token": token}).find(f"{ROOT}/data/b"))
+        assert {request.headers.get("authorization") for request in server.requests} == {sent}
+
+
+@pytest.mark.filterwarnings("ignore:.*no sidecar index")
+@pytest.mark.parametrize("pattern", ["", "/*.jsonl", "/0.jsonl", "/{0..2}.jsonl"])
+def test_offline_the_cache_serves_or_the_error_says_why(
+    server, cdn, hub, tmp_path, monkeypatch, pattern
+):
+    def rows(folder):
+        return list(al.read_jsonl(ROOT + pattern, cache=al.Cache(tmp_path / folder, 1 << 26)))
+
+    hub.commit({f"{n}.jsonl": b'{"id": %d}\n' % n * (1 + 200 * n) for n in range(3)})
+    online = rows("cache")
+    server.requests.clear()
+    cdn.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert rows("cache") == online
+    with pytest.raises(OSError, match="HF_HUB_OFFLINE is set"):
+        rows("empty")
+    assert server.requests == cdn.requests == []
+
+
+async def test_a_cache_does_not_hide_that_a_branch_has_moved(hub, tmp_path):
+    for data in (b"old", b"new"):
+        hub.commit({"a": data})
+        files = await Storage(al.Cache(tmp_path / "cache", BLOCK)).find(f"{ROOT}/*")
+        assert await contents(files) == [data]
+
+
+async def test_the_option_revision_is_obeyed(hub):
+    hub.commit({"data/b": b"tagged"}, "v1")
+    storage = Storage(options={"revision": "v1"})
+    for root in (ROOT, f"{ROOT}@v1"):
+        assert await contents(await storage.find(f"{root}/data/b")) == [b"tagged"]
+    with pytest.raises(ValueError, match="revision 'main', and storage_options 'v1'"):
+        await storage.find(f"{ROOT}@main/data/b")
+
+
+async def test_files_that_are_named_one_by_one_are_listed_together(server, hub, tmp_path):
+    hub.commit({f"data/{n}": b"x" for n in range(6)})
+
+    async def requests_to_open():
+        server.requests.clear()
+        storage = Storage(al.Cache(tmp_path / "cache", BLOCK))
+        files = await storage.find(f"{ROOT}/data/{{0..5}}")
+        with pytest.raises(FileNotFoundError):
+            await storage.read_beside(files[5], "5.index")
+        return [request.path for request in server.requests]
+
+    await requests_to_open()
+    assert len(resolved(server)) <= 1
+    assert await requests_to_open() == ["api/datasets/org/name/revision/main"]
+    with pytest.raises(FileNotFoundError, match="data/6"):
+        await Storage().find(f"{ROOT}/data/{{0..6}}")
 
 
 async def test_the_rate_limit_is_waited_out(server, hub):

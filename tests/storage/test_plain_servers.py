@@ -58,8 +58,9 @@ def site():
 
 
 @pytest.mark.parametrize("habit", ["plain", "no-head", "redirect"])
-def test_it_is_read(site, habit):
-    assert (al.read_npy(site + habit)[99] == ROWS[99]).all()
+@pytest.mark.parametrize("options", [{}, {"headers": {"X-Key": "dummy"}}])  # Two different clients.
+def test_it_is_read(site, habit, options):
+    assert (al.read_npy(site + habit, storage_options=options)[99] == ROWS[99]).all()
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
             with path.open("rb") as file:
                 self._send_file(file, fault)
 
-    do_HEAD = do_PUT = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def _refuse(self, status):
         self._reply(status, {}, f"Refused: {self.path}".encode())

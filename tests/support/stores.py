@@ -21,6 +21,18 @@ def no_cloud(monkeypatch, tmp_path, server):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "HF_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name))
+    # huggingface_hub has read these from the environment already.
+    hub_settings = {
+        "ENDPOINT": os.environ["HF_ENDPOINT"],
+        "HF_TOKEN_PATH": str(tmp_path / "HF_HOME" / "token"),
+        "HF_STORED_TOKENS_PATH": str(tmp_path / "HF_HOME" / "stored_tokens"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+    }
+    for name, value in hub_settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
 
 class Bucket:

@@ -136,7 +136,7 @@ class Service:
     async def locate(self, address: Address) -> tuple[StoreSpec, str]:
         """Return how to make a client for an object, and the object's key for that client."""
         if address.is_web:
-            return web_store(address, {})
+            return web_store(address, self.options.headers)
         options, url = self.options, f"{address.scheme}://{address.host}"
         settings = {
             "client_options": client_options(options, self.places()),
@@ -176,7 +176,10 @@ def client_options(options: Options, urls: list[str]) -> dict[str, Any]:
 
 
 def web_store(address: Address, headers: dict[str, str]) -> tuple[StoreSpec, str]:
-    """Return the client of a web address, which objects share if they can, and the key in it."""
+    """Return a client that sends these headers to a web address, and the object's key in it.
+
+    Objects share a client if they can.
+    """
     options, root = address.options, f"{address.scheme}://{address.host}"
     query, key = f"?{address.query}" if address.query else "", address.path
     # obstore spells a key in its own way, and a signature covers the exact spelling.
@@ -186,9 +189,7 @@ def web_store(address: Address, headers: dict[str, str]) -> tuple[StoreSpec, str
         url, key = f"{root}/{key}{query}", ""
     if address.login:
         login = unquote(address.login if ":" in address.login else f"{address.login}:")
-        headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
-    client = client_options(options, [root])
-    if headers:
-        client["default_headers"] = headers | dict(client.get("default_headers") or {})
+        headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} | headers
+    client = client_options(options, [root]) | {"default_headers": headers}
     identity = url, options.id, *headers.values()
     return StoreSpec(identity, url, {"client_options": client}, options.ca_file), key

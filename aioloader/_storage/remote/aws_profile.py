@@ -1,6 +1,8 @@
 """An AWS profile, read through boto3: its settings, and credentials that renew themselves."""
 
+import configparser
 import os
+import re
 from typing import Any
 
 from aioloader._base.deferred import to_thread
@@ -9,13 +11,26 @@ from aioloader._storage.errors import DeniedError
 from aioloader._storage.remote.refusals import no_credentials
 from aioloader._storage.scheduler import current_scheduler
 
+_SHARED_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
+_IDENTITY = re.compile(r"aws_access_key_id|credential_process|role_arn|login_session|sso_\w+")
 
-def has_shared_files() -> bool:
-    places = {
-        "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
-        "AWS_CONFIG_FILE": "~/.aws/config",
-    }
-    return any(os.path.isfile(os.path.expanduser(os.environ.get(*one))) for one in places.items())
+
+def shared_files() -> list[str]:
+    paths = (os.path.expanduser(os.environ.get(*one)) for one in _SHARED_FILES.items())
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def default_profile_has_identity() -> bool:
+    """Return whether boto3 would sign as the default profile. This needs no boto3."""
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read(shared_files(), encoding="utf-8")
+    except (configparser.Error, UnicodeError):  # Its message may quote a line that holds a key.
+        return True
+    return parser.has_section("default") and any(map(_IDENTITY.fullmatch, parser["default"]))
 
 
 class AwsProfile:
@@ -34,14 +49,23 @@ class AwsProfile:
         return AwsProfile, (self._name, self._url)
 
     def settings(self) -> dict[str, str]:
-        """Return the profile's region and endpoint, where it has them. It blocks."""
+        """Return what the profile has of a region, an endpoint, an addressing style and a CA file.
+
+        It blocks.
+        """
         session = self._session()
         config = self._call(session.get_scoped_config)
         services = session.full_config.get("services", {}).get(config.get("services"), {})
         endpoint = services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url")
-        return {
-            k: v for k, v in {"region": config.get("region"), "endpoint": endpoint}.items() if v
+        if session.get_config_variable("ignore_configured_endpoint_urls"):
+            endpoint = None
+        settings = {
+            "region": config.get("region"),
+            "endpoint": endpoint,
+            "addressing_style": (config.get("s3") or {}).get("addressing_style"),
+            "ca_bundle": config.get("ca_bundle"),
         }
+        return {name: value for name, value in settings.items() if value}
 
     async def keys(self) -> dict[str, str]:
         """Return the current keys, by obstore's names. Renewing them happens on a thread."""
@@ -75,6 +99,5 @@ class AwsProfile:
         except (BotoCoreError, ClientError) as error:
             problem = str(error)
         raise DeniedError(
-            f"Cannot get credentials for {self._url} from the AWS profile "
-            f"{self._name or 'default'!r}: {problem}"
+            f"Cannot read {self._url} with the AWS profile {self._name or 'default'!r}: {problem}"
         )

@@ -2,25 +2,30 @@
 
 The Hub's API names a revision's commit and lists its files. A file's ``resolve`` URL redirects to
 a signed one on a CDN, which serves ranges until it expires. Only the Hub limits the rate of
-requests, so each file's redirect is kept.
+requests, so each file's redirect is kept, and a folder is listed in place of asking about its
+files. The user's cache keeps what a commit holds, for other ranks, later runs and offline mode.
 """
 
 import functools
-import os
 import re
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin
 
 import msgspec
 
-from aioloader._storage.errors import NotFoundError, changed
-from aioloader._storage.remote import plain_http
+from aioloader._base.deferred import to_thread
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.entries import digest
+from aioloader._storage.cache.notes import read_note, write_note
+from aioloader._storage.errors import NotFoundError, StorageError, changed
+from aioloader._storage.remote import hub_settings
 from aioloader._storage.remote.address import Address, Service, web_store
 from aioloader._storage.remote.options import Options
-from aioloader._storage.remote.plain_http import Reply
-from aioloader._storage.remote.refusals import Refusal, RequestFailed
+from aioloader._storage.remote.plain_http import Reply, Transport, is_same_server
+from aioloader._storage.remote.refusals import Refusal
 from aioloader._storage.remote.retries import retrying_plain
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 from aioloader._storage.scheduler import current_scheduler
@@ -30,7 +35,7 @@ T = TypeVar("T")
 _PATH = re.compile(
     r"(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:convert|pr)/[\w.-]+|[^/]+))?(?:/|$)"
 )
-_MOST_REDIRECTS = 8
+_OWN_OPTIONS = {"endpoint", "revision", "token"}
 
 
 class _Commit(msgspec.Struct):
@@ -67,23 +72,25 @@ class HubRepository(Service):
     retry_seconds = 600.0
     """The Hub counts requests over five minutes."""
 
-    def __init__(self, options: Options, host: str) -> None:
+    def __init__(self, options: Options, host: str, cache: Cache | None) -> None:
         super().__init__(options)
         match = _PATH.match(host.removeprefix("datasets/"))
         assert match is not None
         self._repository = match["repository"]
-        revision = unquote(match["revision"] or "main")
-        self._revision = "refs/convert/parquet" if revision == "~parquet" else revision
-        # Beside other settings, these two are a bucket's, in a list that names both kinds of URL.
-        own = options.config if options.config.keys() <= {"endpoint", "token"} else {}
-        endpoint = own.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        if not re.match(r"https?://[^/]", endpoint):
-            raise ValueError("HF_ENDPOINT, or the option endpoint, must start with https://.")
-        self._endpoint = endpoint.rstrip("/")
-        self._token = _find_token(own.get("token"))
+        self._revision = _revision(match["revision"], options.config.get("revision"))
+        # Beside other settings, these are a bucket's, in a list that names both kinds of URL.
+        own = options.config if options.config.keys() <= _OWN_OPTIONS else {}
+        self._endpoint = hub_settings.endpoint(own.get("endpoint"))
+        self._is_offline = hub_settings.is_offline()
+        self._given_token = own.get("token")
+        self._token = ""
+        """The token of the latest request."""
+        self._cache = cache
         self._commit = ""
         self._listed: dict[str, bool] = {}
         """The folders whose files are all in ``_versions``, and whether at every depth."""
+        self._asked: Counter[str] = Counter()
+        """How many files of each folder were asked for by name."""
         self._versions: dict[str, ObjectVersion] = {}
         self._redirects: dict[str, str] = {}
 
@@ -108,33 +115,25 @@ class HubRepository(Service):
         return True
 
     async def describe(self, address: Address) -> ObjectVersion:
+        folder = address.path.rpartition("/")[0]
+        if address.path not in self._versions and not address.optional:
+            await self._list_if_worthwhile(replace(address, path=folder))
         if address.path not in self._versions:
-            if address.optional and self._is_listed(address.path.rpartition("/")[0]):
+            if address.optional and self._is_listed(folder):
                 raise NotFoundError(f"There is no object at {address.name}.")
-            await retrying_plain(address, lambda: self._resolve(address))
+            self._versions[address.path] = await self._describe_alone(address)
         return self._versions[address.path]
 
     async def list_folder(self, folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
         commit = await retrying_plain(folder, self._pin)
-        url: str | None = (
+        url = (
             f"{self._endpoint}/api/datasets/{self._repository}/tree/{commit}"
             f"{'/' if folder.path else ''}{quote(folder.path)}?recursive={str(deep).lower()}"
         )
-        found: dict[str, ObjectVersion] = {}
-        while url:
-            try:
-                get_page = functools.partial(self._get, url, list[_TreeItem])
-                items, url = await retrying_plain(folder, get_page)
-            except NotFoundError:
-                if found:
-                    raise
-                return {}
-            for item in items:
-                if item.type == "file":
-                    oid = (item.lfs and item.lfs.oid) or item.oid or commit
-                    found[item.path] = ObjectVersion(item.size, oid)
-        self._versions |= found
-        self._listed[folder.path] = deep or self._listed.get(folder.path, False)
+        found = await self._noted(url, dict[str, ObjectVersion], lambda: self._list(folder, url))
+        if found:
+            self._versions |= found
+            self._listed[folder.path] = deep or self._listed.get(folder.path, False)
         return found
 
     def served_as(self, address: Address, version: ObjectVersion) -> ObjectVersion:
@@ -147,22 +146,77 @@ class HubRepository(Service):
         above = (name for name, deep in self._listed.items() if deep)
         return folder in self._listed or any(not a or folder.startswith(f"{a}/") for a in above)
 
-    def _store_at(self, url: str) -> tuple[StoreSpec, str]:
-        return web_store(Address.parse(url, self.options), self._authorization(url))
+    async def _list_if_worthwhile(self, folder: Address) -> None:
+        """List a folder when a second file of it is named. One request describes a thousand."""
+        with current_scheduler() as scheduler:
+            async with scheduler.single_flight(f"the listing of {id(self)} {folder.path}"):
+                self._asked[folder.path] += 1
+                if self._asked[folder.path] == 2 and not self._is_listed(folder.path):
+                    await self.list_folder(folder, deep=False)
 
-    def _authorization(self, url: str) -> dict[str, str]:
-        """Return the token's header, for the Hub alone and never for the CDN."""
-        at_hub = urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]
-        return {"Authorization": f"Bearer {self._token}"} if self._token and at_hub else {}
+    async def _list(self, folder: Address, first_page: str) -> dict[str, ObjectVersion]:
+        found: dict[str, ObjectVersion] = {}
+        url: str | None = first_page
+        while url:
+            try:
+                get_page = functools.partial(self._get, url, list[_TreeItem])
+                items, url = await retrying_plain(folder, get_page)
+            except NotFoundError:
+                if found:
+                    raise
+                return {}
+            for item in items:
+                if item.type == "file":
+                    oid = (item.lfs and item.lfs.oid) or item.oid or self._commit
+                    found[item.path] = ObjectVersion(item.size, oid)
+        return found
+
+    async def _describe_alone(self, address: Address) -> ObjectVersion:
+        async def ask() -> ObjectVersion | None:
+            try:
+                await retrying_plain(address, lambda: self._resolve(address))
+            except NotFoundError:
+                if address.optional:
+                    return None  # That there is no sidecar is worth keeping too.
+                raise
+            return self._versions[address.path]
+
+        await retrying_plain(address, self._pin)
+        version: ObjectVersion | None = await self._noted(
+            self._resolve_url(address), ObjectVersion | None, ask
+        )
+        if version is None:
+            raise NotFoundError(f"There is no object at {address.name}.")
+        return version
+
+    def _store_at(self, url: str) -> tuple[StoreSpec, str]:
+        return web_store(Address.parse(url, self.options), self._private_headers(url))
+
+    def _private_headers(self, url: str) -> dict[str, str]:
+        """Return the token and the user's headers, for the Hub alone and never for the CDN."""
+        if not is_same_server(url, self._endpoint):
+            return {}
+        token = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        return token | self.options.headers
 
     async def _pin(self) -> str:
+        url = f"{self._endpoint}/api/datasets/{self._repository}/revision/"
+        url += quote(self._revision, safe="")
+
+        async def ask() -> str:
+            return (await self._get(url, _Commit))[0].sha
+
         with current_scheduler() as scheduler:
             async with scheduler.single_flight(f"the commit of {id(self)}"):
                 if not self._commit:
-                    path = f"{self._repository}/revision/{quote(self._revision, safe='')}"
-                    commit, _ = await self._get(f"{self._endpoint}/api/datasets/{path}", _Commit)
-                    self._commit = self._commit or commit.sha
+                    # A branch moves, and this request also shows that the user may read the data.
+                    commit = await self._noted(url, str, ask, may_change=True)
+                    self._commit = self._commit or commit
         return self._commit
+
+    def _resolve_url(self, address: Address) -> str:
+        name = f"{self._repository}/resolve/{self._commit}/{quote(address.path)}"
+        return f"{self._endpoint}/datasets/{name}"
 
     async def _resolve(self, address: Address) -> str:
         """Learn a file's version and the URL that serves its bytes, once for all tasks."""
@@ -171,49 +225,75 @@ class HubRepository(Service):
             async with scheduler.single_flight(f"the redirect of {id(self)} {path}"):
                 if (url := self._redirects.get(path)) is not None:
                     return url
-                url = f"{self._endpoint}/datasets/{self._repository}/resolve/{commit}/{quote(path)}"
-                url, replies = await self._follow("HEAD", url)
+                replies = await self._follow("HEAD", self._resolve_url(address))
                 headers = {k: v for reply in reversed(replies) for k, v in reply.headers.items()}
-                size = headers.get("x-linked-size") or replies[-1].headers["content-length"]
-                tag = headers.get("x-linked-etag") or replies[-1].headers.get("etag") or commit
+                last = replies[-1]
+                size = headers.get("x-linked-size") or last.headers["content-length"]
+                tag = headers.get("x-linked-etag") or last.headers.get("etag") or commit
                 version = ObjectVersion(int(size), tag.removeprefix("W/").strip('"'))
                 self._versions.setdefault(path, version)
-                self._redirects[path] = url
+                self._redirects[path] = url = last.location or last.url
                 return url
+
+    async def _noted(
+        self, url: str, kind: Any, ask: Callable[[], Awaitable[T]], *, may_change: bool = False
+    ) -> T:
+        """Return what ``ask`` learns from a URL, through a note in the user's cache.
+
+        The note of an answer that may change is used only in offline mode.
+        """
+        if self._cache is None:
+            return await ask()
+        name = f"{digest('hub, version 1', url)}-note"
+        note = await to_thread.run_sync(read_note, self._cache, name)
+        if note is not None and (self._is_offline or not may_change):
+            kept: T = msgspec.json.decode(note, type=kind)
+            return kept
+        answer = await ask()
+        if (fresh := msgspec.json.encode(answer)) != note:
+            await to_thread.run_sync(write_note, self._cache, name, fresh)
+        return answer
 
     async def _get(self, url: str, kind: type[T]) -> tuple[T, str | None]:
         """Return a reply of the API, and the URL of its next page."""
-        url, (*_, reply) = await self._follow("GET", url)
+        *_, reply = await self._follow("GET", url)
         link = re.search(r'<([^>]+)>\s*;\s*rel="?next', reply.headers.get("link", ""))
-        return msgspec.json.decode(reply.body, type=kind), urljoin(url, link[1]) if link else None
+        next_page = urljoin(reply.url, link[1]) if link else None
+        return msgspec.json.decode(reply.body, type=kind), next_page
 
-    async def _follow(self, method: str, url: str) -> tuple[str, list[Reply]]:
-        """Return the last URL and every reply, up to a redirect that gives a file's size."""
-        replies = []
-        for _ in range(_MOST_REDIRECTS):
-            headers = {"Accept-Encoding": "identity", **self._authorization(url)}
-            headers |= self.options.client.get("default_headers") or {}
-            replies.append(reply := await plain_http.send(method, url, headers, self.options))
-            if reply.status == 200:
-                return url, replies
-            if not 300 <= reply.status < 400 or "location" not in reply.headers:
-                raise reply.refused()
-            url = urljoin(url, reply.headers["location"])
-            if "x-linked-size" in reply.headers:
-                return url, replies
-        raise RequestFailed(Refusal(0, "the server redirects too many times", False))
+    async def _follow(self, method: str, url: str) -> list[Reply]:
+        """Return every reply to a request, up to a redirect that gives a file's size."""
+        if self._is_offline:
+            raise StorageError(
+                f"HF_HUB_OFFLINE is set, and the cache lacks a part of hf://datasets/"
+                f"{self._repository}. Unset it, or first read the data online with the same "
+                "cache=aioloader.Cache(...), large enough for all of it."
+            )
+
+        def follow() -> list[Reply]:
+            # A login may be renewed during a long job, so the token is asked for each time.
+            self._token = hub_settings.token(self._given_token)
+            return Transport(self.options.client, self.options.ca_file).follow(
+                method,
+                url,
+                private=self._private_headers(url),
+                public={},
+                until=lambda reply: "x-linked-size" in reply.headers,
+            )
+
+        return await to_thread.run_sync(follow, abandon_on_cancel=True)
 
 
-def _find_token(given: str | bool | None) -> str:
-    """Return the token from where the Hub's own client looks for it. ``False`` means none."""
-    if given is False:
-        return ""
-    env = os.environ.get
-    token = given if isinstance(given, str) else env("HF_TOKEN") or env("HUGGING_FACE_HUB_TOKEN")
-    if not token:
-        home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        path = Path(env("HF_TOKEN_PATH") or f"{home}/token").expanduser()
-        token = path.read_text() if os.access(path, os.R_OK) else ""
-    if not re.fullmatch(r"[!-~]*", token.strip()):
-        raise ValueError("The Hugging Face token holds a space or a character that no token has.")
-    return token.strip()
+def _revision(in_url: str | None, option: object) -> str:
+    if option is not None and not (isinstance(option, str) and option):
+        raise ValueError(f"revision must be a branch, a tag or a commit, not {option!r}.")
+    named = {
+        "refs/convert/parquet" if name == "~parquet" else name
+        for name in (in_url and unquote(in_url), option)
+        if name
+    }
+    if len(named) > 1:
+        raise ValueError(
+            f"The URL names the revision {in_url!r}, and storage_options {option!r}. Leave one out."
+        )
+    return named.pop() if named else "main"

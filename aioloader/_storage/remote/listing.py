@@ -1,20 +1,17 @@
 """Finds the objects that a glob or a folder names, by the same rules as on a local disk."""
 
 import functools
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from aioloader._storage.errors import FolderError, NotFoundError
+from aioloader._storage.errors import FolderError, NotFoundError, StorageError
 from aioloader._storage.patterns import glob_matches, is_hidden
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.client import request
 from aioloader._storage.remote.stores import ObjectVersion, list_with
-
-logger = logging.getLogger("aioloader")
 
 _UNREADABLE_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 
@@ -75,7 +72,11 @@ async def _files(folder: Address, found: dict[str, ObjectVersion], paths: list[s
     for path in sorted(paths):
         address = replace(folder, path=f"{folder.path}/{path}" if folder.path else path)
         if _UNREADABLE_KEY.search(path):
-            logger.warning("%r is left out, as obstore cannot read such a key.", address.name)
+            if found[path].size:
+                raise StorageError(
+                    f"Cannot read {address.name}: obstore refuses a key with //, a part that is . "
+                    "or .., or a control character. Rename it, or leave it out with a pattern."
+                )
         elif found[path].size or not (path in parents or await _is_marker(address)):
             files[path] = address, found[path]
     return files

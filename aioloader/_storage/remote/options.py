@@ -11,17 +11,13 @@ from typing import Any
 from aioloader._base.fallback import log_fallback
 
 _ALIASES = {
-    "access_key": "access_key_id",
     "anon": "skip_signature",
     "anonymous": "skip_signature",
     "endpoint_override": "endpoint",
     "endpoint_url": "endpoint",
-    "key": "access_key_id",
     "profile_name": "profile",
     "region_name": "region",
     "requester_pays": "request_payer",
-    "secret": "secret_access_key",
-    "secret_key": "secret_access_key",
 }
 _CLIENT_OPTION = re.compile(
     r"(?:azure_|google_)?(allow_http|allow_invalid_certificates|default_(?:content_type|headers)"
@@ -84,9 +80,13 @@ class Options:
                 return False
         return True
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """The user's headers, for the servers that the user's URLs name."""
+        return dict(self.client.get("default_headers") or {})
+
     def secrets(self) -> list[str]:
-        headers = self.client.get("default_headers") or {}
-        values = [*self.config.values(), *self.client.values(), *dict(headers).values()]
+        values = [*self.config.values(), *self.client.values(), *self.headers.values()]
         return [value for value in values if isinstance(value, str)]
 
 

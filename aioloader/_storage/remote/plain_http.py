@@ -1,12 +1,15 @@
-"""Small requests through urllib, for replies whose headers matter: obstore hides them."""
+"""Requests through urllib, where a reply's headers or redirects matter: obstore hides both."""
 
 from __future__ import annotations
 
 import functools
 import re
+import string
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
 
 from aioloader._base.deferred import to_thread
 from aioloader._storage.remote import refusals
@@ -16,15 +19,27 @@ from aioloader._storage.remote.refusals import Refusal, RequestFailed
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector
 
-_TIMEOUT_SECONDS = 30.0
+_TIMEOUT_SECONDS = 15.0
 _MOST_BODY_BYTES = 64 << 20
+_MOST_REDIRECTS = 10
 
 
 class Reply(NamedTuple):
+    url: str
     status: int
     headers: dict[str, str]
     """Their names are in lower case."""
     body: bytes
+
+    def __repr__(self) -> str:
+        return f"<reply {self.status}>"  # Its URL may be signed.
+
+    @property
+    def location(self) -> str | None:
+        """The URL that it redirects to, if it does."""
+        if not 300 <= self.status < 400 or "location" not in self.headers:
+            return None
+        return urljoin(self.url, self.headers["location"])
 
     @property
     def retry_after(self) -> float | None:
@@ -53,33 +68,80 @@ async def send(
     most: int = _MOST_BODY_BYTES,
 ) -> Reply:
     """Return the reply of any status, with ``most`` bytes of its body. No redirect is followed."""
+    transport = Transport(options.client, options.ca_file)
     return await to_thread.run_sync(
-        _send, method, url, headers, options, most, abandon_on_cancel=True
+        transport.send, method, url, headers, most, abandon_on_cancel=True
     )
 
 
-def _send(method: str, url: str, headers: Mapping[str, str], options: Options, most: int) -> Reply:
-    import http.client
-    import ssl
-    import urllib.request
+def is_same_server(url: str, other: str) -> bool:
+    """Return whether a secret for one URL may be sent to the other."""
+    return urlsplit(url.lower())[:2] == urlsplit(other.lower())[:2]
 
-    client = options.client
-    lax = str(client.get("allow_invalid_certificates")).lower() == "true"
-    opener = _opener(client.get("proxy_url"), client.get("root_certificate"), options.ca_file, lax)
-    request = urllib.request.Request(url, None, {"User-Agent": "aioloader", **headers})
-    request.method = method
-    try:
-        with opener.open(request, timeout=_TIMEOUT_SECONDS) as reply:
-            body = reply.read(most)
-            if reply.length and len(body) < most:
-                raise http.client.IncompleteRead(body)
-            return Reply(reply.status, {k.lower(): v for k, v in reply.headers.items()}, body)
-    except urllib.error.URLError as error:
-        untrusted = isinstance(error.reason, ssl.SSLCertVerificationError)
-        reason = refusals.UNTRUSTED if untrusted else refusals.CANNOT_CONNECT
-    except (OSError, http.client.HTTPException) as error:
-        reason = refusals.STALLED if isinstance(error, TimeoutError) else refusals.CUT_SHORT
-    raise RequestFailed(Refusal(0, reason, reason != refusals.UNTRUSTED))
+
+class Transport(NamedTuple):
+    """Makes blocking requests under the proxy, certificates and timeout of the user's options."""
+
+    client: Mapping[str, Any]
+    ca_file: str | None
+
+    def follow(
+        self,
+        method: str,
+        url: str,
+        *,
+        private: Mapping[str, str],
+        public: Mapping[str, str],
+        most: int = _MOST_BODY_BYTES,
+        until: Callable[[Reply], bool] = lambda _: False,
+    ) -> list[Reply]:
+        """Return the redirects and then the successful reply, or raise ``RequestFailed``.
+
+        The ``private`` headers go to the first URL's server alone. A redirect that ``until``
+        accepts is the last reply.
+        """
+        replies: list[Reply] = []
+        for _ in range(_MOST_REDIRECTS):
+            reply = self.send(method, url, {**private, **public}, most)
+            replies.append(reply)
+            if reply.status in (200, 206):
+                return replies
+            if reply.location is None:
+                raise reply.refused()
+            if until(reply):
+                return replies
+            if not is_same_server(url, reply.location):
+                private = {}
+            url = reply.location
+        raise RequestFailed(Refusal(0, refusals.REDIRECT_LOOP, False))
+
+    def send(self, method: str, url: str, headers: Mapping[str, str], most: int) -> Reply:
+        import http.client
+        import ssl
+        import urllib.request
+
+        client = self.client
+        lax = str(client.get("allow_invalid_certificates")).lower() == "true"
+        opener = _opener(client.get("proxy_url"), client.get("root_certificate"), self.ca_file, lax)
+        # Unlike obstore, urllib refuses a space or a letter outside ASCII.
+        quoted = quote(url, safe=string.punctuation)
+        agent = {"User-Agent": client.get("user_agent", "aioloader")}
+        request = urllib.request.Request(quoted, None, {**agent, **headers}, method=method)
+        limit = client.get("read_timeout")
+        seconds = limit.total_seconds() if isinstance(limit, timedelta) else _TIMEOUT_SECONDS
+        try:
+            with opener.open(request, timeout=seconds) as reply:
+                body = reply.read(most)
+                if reply.length and len(body) < most:
+                    raise http.client.IncompleteRead(body)
+                received = {name.lower(): value for name, value in reply.headers.items()}
+                return Reply(url, reply.status, received, body)
+        except urllib.error.URLError as error:
+            untrusted = isinstance(error.reason, ssl.SSLCertVerificationError)
+            reason = refusals.UNTRUSTED if untrusted else refusals.CANNOT_CONNECT
+        except (OSError, http.client.HTTPException) as error:
+            reason = refusals.STALLED if isinstance(error, TimeoutError) else refusals.CUT_SHORT
+        raise RequestFailed(Refusal(0, reason, reason != refusals.UNTRUSTED))
 
 
 @functools.lru_cache(8)

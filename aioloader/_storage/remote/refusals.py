@@ -15,10 +15,12 @@ NO_CREDENTIALS = "no credentials were found"
 
 _ELSEWHERE = "Serve the file from another server, or download it first"
 IGNORES_RANGES = f"the server ignores Range requests. {_ELSEWHERE}"
+NO_LENGTH = f"the server sends no Content-Length. {_ELSEWHERE}"
+REDIRECT_LOOP = "the server redirects too many times"
 _LASTING_FAULTS = {
     "RangeNotSupported|NotPartial": IGNORES_RANGES,
-    "Content-Length Header missing": f"the server sends no Content-Length. {_ELSEWHERE}",
-    "error following redirect": "the server redirects too many times",
+    "Content-Length Header missing": NO_LENGTH,
+    "error following redirect": REDIRECT_LOOP,
     "InvalidCertificate": UNTRUSTED,
 }
 _METADATA_REQUEST = re.compile(
@@ -110,8 +112,8 @@ def error_for(name: str, refusal: Refusal, attempts: int) -> OSError:
         advice = "Check the keys in storage_options, and that a signed URL has not expired."
         if name.startswith("hf://"):
             advice = (
-                "Check the dataset's name. If it is private or gated, set HF_TOKEN to a token "
-                "that may read it, and accept its terms on its page."
+                "Check the dataset's name. If it is private or gated, log in or set HF_TOKEN to a "
+                "token that may read it, and accept its terms on its page."
             )
         return DeniedError(f"Access to {name} is denied: {refusal.reason}. {advice}")
     tries = f" after {attempts} attempts" if attempts > 1 else ""

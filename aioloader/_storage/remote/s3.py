@@ -8,12 +8,16 @@ import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from aioloader._storage.errors import DeniedError, StorageError
 from aioloader._storage.remote import plain_http, s3_listing
 from aioloader._storage.remote.address import Address, Service, client_options
-from aioloader._storage.remote.aws_profile import AwsProfile, has_shared_files
+from aioloader._storage.remote.aws_profile import (
+    AwsProfile,
+    default_profile_has_identity,
+    shared_files,
+)
 from aioloader._storage.remote.client import request
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.refusals import Refusal, RequestFailed, no_credentials
@@ -28,6 +32,15 @@ _KEY_VARIABLES = {
     "secret_access_key": "AWS_SECRET_ACCESS_KEY",
     "token": "AWS_SESSION_TOKEN",
 }
+_KEY_ALIASES = {
+    "access_key": "access_key_id",
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "secret_key": "secret_access_key",
+    "session_token": "token",
+}
+"""Other libraries' names. They are S3's alone, since Azure has an ``access_key`` of its own."""
+_VIRTUAL_HOSTED = "virtual_hosted_style_request"
 _ROLE_SETTINGS = (
     "container_credentials_full_uri",
     "container_credentials_relative_uri",
@@ -49,16 +62,24 @@ class S3Bucket(Service):
     def __init__(self, options: Options, bucket: str) -> None:
         super().__init__(options)
         self._bucket, self._url = bucket, f"s3://{bucket}"
-        config = {k: v for k, v in options.config.items() if not _S3FS_ONLY.fullmatch(k)}
-        if "session_token" in config:
-            config["token"] = config.pop("session_token")
+        config = {
+            _KEY_ALIASES.get(name, name): value
+            for name, value in options.config.items()
+            if not _S3FS_ONLY.fullmatch(name)
+        }
         self._keys = {key: config.pop(key) for key in _KEY_VARIABLES if key in config}
         self._anonymous = _is_true(config.get("skip_signature", _env("AWS_SKIP_SIGNATURE")))
-        self._profile = self._choose_profile(config.pop("profile", None))
-        fallback = self._profile.settings() if self._profile else {}
-        fallback |= getattr(options.provider, "config", {})
         endpoint = config.pop("endpoint_url_s3", None) or config.pop("endpoint", None)
         endpoint = endpoint or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        name = config.pop("profile", None)
+        signs = not (self._anonymous or options.provider or "access_key_id" in self._keys)
+        signs = signs and bool(name or not _env("AWS_ACCESS_KEY_ID"))
+        profile = self._find_profile(name, signs=signs, has_endpoint=bool(endpoint))
+        self._profile = profile if signs else None
+        """The profile that gives the keys, if one does."""
+        fallback = profile.settings() if profile else {}
+        fallback |= getattr(options.provider, "config", {})
+        self._ca_file = options.ca_file or _env("AWS_CA_BUNDLE") or fallback.get("ca_bundle", "")
         self._endpoint: str = endpoint or fallback.get("endpoint", "")
         region = config.pop("region", None) or config.pop("default_region", None)
         region = region or _env("AWS_REGION", "AWS_DEFAULT_REGION")
@@ -69,6 +90,9 @@ class S3Bucket(Service):
         self._check({"endpoint": self._endpoint, "region": self._region})
         if self._endpoint and not re.match(r"https?://[^/]", self._endpoint):
             raise StorageError(f"The endpoint of {self._url} must start with https:// or http://.")
+        as_in_s3fs = options.config.get("config_kwargs", {}).get("s3", {})
+        if (fallback | as_in_s3fs).get("addressing_style") == "virtual":
+            self._use_virtual_host()
 
     def places(self) -> list[str]:
         places = super().places()
@@ -92,9 +116,7 @@ class S3Bucket(Service):
             "credential_provider": provider,
         }
         identity = self._url, options.id, *keys.values(), self._region
-        ca_file = options.ca_file or _env("AWS_CA_BUNDLE")
-        if self._endpoint.startswith("http://"):
-            ca_file = ""
+        ca_file = "" if self._endpoint.startswith("http://") else self._ca_file
         return StoreSpec(identity, self._url, settings, ca_file), address.path
 
     async def recover(self, address: Address, spec: StoreSpec, refusal: Refusal) -> bool:
@@ -131,19 +153,34 @@ class S3Bucket(Service):
     def probe_url(self, spec: StoreSpec, key: str) -> str:
         return f"{self._bucket_url()}/{quote(key)}"
 
-    def _choose_profile(self, name: str | None) -> AwsProfile | None:
-        if self._anonymous or self.options.provider or "access_key_id" in self._keys:
-            return None
-        if name:
-            return AwsProfile(name, self._url)
-        name = _env("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
-        if _env("AWS_ACCESS_KEY_ID") or not (name or has_shared_files()):
-            return None
+    def _find_profile(
+        self, option: str | None, *, signs: bool, has_endpoint: bool
+    ) -> AwsProfile | None:
+        """Return the profile that boto3 would use, or raise if it matters and cannot be read."""
+        name = option or _env("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
         if find_spec("boto3"):
-            return AwsProfile(name or None, self._url)
-        if name:
-            logger.warning("AWS_PROFILE is ignored for %s, as boto3 is not installed.", self._url)
+            return AwsProfile(name or None, self._url) if name or shared_files() else None
+        would_sign = signs and (name or default_profile_has_identity())
+        may_name_endpoint = name and not has_endpoint
+        if would_sign or may_name_endpoint:
+            raise DeniedError(
+                f"Reading {self._url} with the AWS profile {name or 'default'!r} needs boto3: "
+                "without it, another identity or endpoint would be used. Run `pip install boto3`, "
+                "or pass the keys in storage_options, with AWS_PROFILE unset."
+            )
         return None
+
+    def _use_virtual_host(self) -> None:
+        """Name the bucket in the host and not in the path, unless obstore's own option is set."""
+        if _VIRTUAL_HOSTED in self._config or _env(f"AWS_{_VIRTUAL_HOSTED.upper()}"):
+            return
+        if self._endpoint:
+            parts = urlsplit(self._endpoint)
+            if re.fullmatch(r"[\d.]+|.*:.*", parts.hostname or ""):
+                return  # An IP address has no subdomains, so boto3 uses the path too.
+            # Unlike boto3, obstore expects an endpoint that names the bucket already.
+            self._endpoint = parts._replace(netloc=f"{self._bucket}.{parts.netloc}").geturl()
+        self._config[_VIRTUAL_HOSTED] = True
 
     async def _current_keys(self) -> dict[str, str]:
         """Return the keys to sign with, or none if obstore is to get them or do without."""
@@ -174,8 +211,7 @@ class S3Bucket(Service):
     def _bucket_url(self) -> str:
         if not self._endpoint:
             return f"https://s3.{self._region}.amazonaws.com/{self._bucket}"
-        style = "virtual_hosted_style_request"
-        named = _is_true(self._config.get(style, _env(f"AWS_{style.upper()}")))
+        named = _is_true(self._config.get(_VIRTUAL_HOSTED, _env(f"AWS_{_VIRTUAL_HOSTED.upper()}")))
         return self._endpoint.rstrip("/") + ("" if named else f"/{self._bucket}")
 
     async def _find_region(self) -> None:

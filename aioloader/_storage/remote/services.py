@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.remote.address import Address, Service
 from aioloader._storage.remote.options import Options
 
@@ -9,8 +10,9 @@ from aioloader._storage.remote.options import Options
 class Services:
     """The services of one dataset. Its files share them, and so what any one request has learnt."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, lasting_cache: Cache | None) -> None:
         self.options = options
+        self._lasting_cache = lasting_cache
         self._known: dict[tuple[str, str], Service] = {}
 
     def address(self, url: str) -> Address:
@@ -28,7 +30,7 @@ class Services:
         if address.scheme == "hf":
             from aioloader._storage.remote.hub import HubRepository
 
-            return HubRepository(self.options, address.host)
+            return HubRepository(self.options, address.host, self._lasting_cache)
         if address.scheme in ("s3", "s3a"):
             from aioloader._storage.remote.s3 import S3Bucket
 

@@ -69,6 +69,11 @@ class StoreSpec(NamedTuple):
             return store
 
     def _new_store(self) -> Any:
+        if self.is_web and self.headers:
+            from aioloader._storage.remote.header_store import HeaderStore
+
+            return HeaderStore(self.url, self.settings["client_options"], self.ca_file)
+
         from obstore.store import HTTPStore, S3Store, from_url
 
         settings: dict[str, Any] = self.settings | {"retry_config": {"max_retries": 0}}

@@ -1,0 +1,76 @@
+"""A secret reaches the server that it is meant for, and neither another server nor a message."""
+
+import math
+import traceback
+
+import pytest
+
+import aioloader as al
+from tests.storage.helpers import ids_of, write_rows
+from tests.support.server import Server
+
+
+@pytest.mark.parametrize("name", ["X-Api-Key", "Authorization", "Cookie"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_header_stays_behind_when_a_redirect_names_another_server(server, name, workers):
+    def first_route(request):
+        if request.headers.get(name.lower()) != "s3cret":
+            return 401, {}
+        if not request.path.startswith("moved/"):
+            return 307, {"Location": f"/moved/{request.path}"}
+        if request.method == "HEAD":  # So that no one request can vouch for the others.
+            return server.root / "00.npy"
+        return 302, {"Location": other.url("once-more")}
+
+    def other_route(request):
+        return (302, {"Location": "/00.npy"}) if request.path == "once-more" else None
+
+    write_rows(server.root, files=1, rows=192)
+    with Server(server.root) as other:
+        server.route, other.route = first_route, other_route
+        data = al.read_npy(server.url("00.npy"), storage_options={"headers": {name: "s3cret"}})
+        with al.DataLoader(data, 16, num_workers=workers) as loader:
+            assert [n for batch in loader for n in ids_of(batch)] == list(range(192))
+        assert {request.headers.get(name.lower()) for request in other.requests} == {None}
+
+
+@pytest.mark.parametrize("fault", [503, "drop", "cut", "stall"])
+def test_a_request_with_headers_is_retried(server, fault):
+    write_rows(server.root, files=1, rows=4)
+    options = {"headers": {"X-Api-Key": "s3cret"}, "read_timeout": 0.5}
+    server.inject(fault, times=2)
+    assert len(list(al.read_npy(server.url("00.npy"), storage_options=options))) == 4
+    assert len(server.requests) > 2
+
+
+READERS = {
+    "jsonl": al.read_jsonl,
+    "stream": lambda url: al.read_jsonl(url, stream=True),
+    "tar": al.read_tar,
+    "npy": al.read_npy,
+    "parquet": al.read_parquet,
+    "mindrecord": al.read_mindrecord,
+    "tokens": al.read_tokens,
+    "images": al.read_image_folder,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.filterwarnings("ignore:.*no sidecar index")
+def test_no_error_prints_a_urls_password(server, caplog, reader):
+    password = "hunter" + "2"  # A traceback quotes the lines of this file.
+    place = f"me:{password}@127.0.0.1:{server.port}"
+    for name in ("junk", "junk.bin", "junk.idx", "junk.aiomanifest"):
+        (server.root / name).write_bytes(b"junk" * 300)
+    server.inject(403, times=math.inf, path="denied")
+    names = ["absent", "denied", "junk", "junk.bin", "junk.idx", "junk.aiomanifest", "folder/", "*"]
+    urls = [f"http://{place}/{name}" for name in names]
+    # A URL that went through pathlib has one slash.
+    urls += [f"{start}{place}/a" for start in ("http:/", " http://", "ftp://", "file://", "s3://")]
+    urls += [f"http:/{place}/*", f"hf://{place}/a"]
+    for url in urls:
+        with pytest.raises((OSError, ValueError, al.DataError)) as caught:
+            list(READERS[reader](url))
+        assert password not in "".join(traceback.format_exception(caught.value)) + caplog.text
+        assert password not in repr(caught.value)
+    assert password not in repr(READERS[reader](urls[0]))
