@@ -100,7 +100,7 @@ class Batches:
         stats.samples += len(planned.task.keys) + planned.task.pads - len(skips)
         stats.padded += planned.padding
         for skip in (*planned.skips, *skips):
-            stats.skip(*skip)
+            stats.skip_once(*skip)
         if planned.sources is not None:
             stats.source_rows.update(planned.sources)
         return batch
