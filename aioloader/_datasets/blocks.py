@@ -91,7 +91,10 @@ class BlockRunner(Protocol):
 class RowBlocks:
     """Divides a layout's rows into blocks that are each a second's work or so."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(
+        self, layout: Layout, resize: Callable[[Indices, int], Indices] | None = None
+    ) -> None:
+        """``resize(keys, size)`` replaces the size within the stored blocks of these keys."""
         self._by_place = self._places = None
         if (scattered := layout.scattered) is not None and scattered.base.costly:
             layout, self._by_place = scattered.sorted_layout, scattered.by_place
@@ -100,10 +103,13 @@ class RowBlocks:
         if layout.block_bytes:
             size = _BLOCK_BYTES * layout.rows // (layout.block_bytes * max(layout.blocks, 1))
         stored = layout.block_rows[layout.block_rows > 0]
-        parts = -(-stored // min(max(size, 1), _MOST_BLOCK_ROWS))
+        firsts = np.cumsum(stored) - stored
+        keys = firsts if self._by_place is None else self._by_place[firsts]
+        sizes = size if resize is None else resize(keys, size)
+        parts = -(-stored // np.clip(sizes, 1, _MOST_BLOCK_ROWS))
         owner = np.repeat(np.arange(len(stored)), parts)
         part = np.arange(len(owner)) - (np.cumsum(parts) - parts)[owner]
-        starts = (np.cumsum(stored) - stored)[owner] + stored[owner] * part // parts[owner]
+        starts = firsts[owner] + stored[owner] * part // parts[owner]
         self.edges: Indices = np.append(starts, layout.rows)
 
     def __len__(self) -> int:
