@@ -91,7 +91,7 @@ def as_path(text: str) -> str:
     host, slash, path = text[len("file://") :].partition("/")
     if host not in ("", "localhost"):
         raise ValueError(
-            f"{text} names the host {urlsplit(text).hostname!r}. A local file is file:///path."
+            f"A URL names the host {urlsplit(text).hostname!r}. A local file is file:///path."
         )
     return unquote(slash + path)
 

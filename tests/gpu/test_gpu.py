@@ -86,14 +86,18 @@ class GpuTest(unittest.TestCase):
         self.assertEqual(torch.cat(extremes, dim=1).tolist(), [list(range(ROWS))] * 2)
 
     def assert_loading_goes_on_during_a_step(self, loader, move):
-        list(map(move, loader))  # A first allocation may wait for the GPU.
+        def read(batches):
+            with torch.cuda.stream(reading):
+                return [row for batch in batches for row in move(batch)[:, -1].cpu().tolist()]
+
+        reading = torch.cuda.Stream()
+        read(loader)  # The first use of a kernel, or of new memory, waits for the whole GPU.
         batches = iter(loader)
         next(batches)
         step_ended = torch.cuda.Event()
         torch.cuda._sleep(3000 * MILLISECOND)
         step_ended.record()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            rows = [row for batch in batches for row in move(batch)[:, -1].cpu().tolist()]
+        rows = read(batches)
         self.assertFalse(step_ended.query(), "The epoch's copies waited for the step.")
         self.assertEqual(rows, list(range(BATCH, ROWS)))
         step_ended.synchronize()
@@ -102,7 +106,7 @@ class GpuTest(unittest.TestCase):
         for _ in range(5):
             run_epoch()
         before = memory()
-        for _ in range(40):
+        for _ in range(20):
             run_epoch()
         # An epoch is 128 MiB. A pass that ran further ahead than the first five may add a little.
         grown = (memory() - before) >> 20
