@@ -16,8 +16,7 @@ from aioloader._base.fallback import log_fallback
 from aioloader._base.progress import Progress
 from aioloader._base.steps import BATCH_MAP, COLLATE, READ, STEP_TIMES
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
-from aioloader._collate.collate import Collator, default_collate
-from aioloader._collate.columns import cast_columns
+from aioloader._collate.collate import default_collate
 from aioloader._collate.splitting import split
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._datasets.adapters import forward_epoch
@@ -26,6 +25,7 @@ from aioloader._datasets.keys import joined, key_at
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, describe, is_final, read_samples, reason_for
 from aioloader._order import derive_seed
+from aioloader._pipeline.collation import Collation
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import Skip, Task
 
@@ -53,6 +53,7 @@ class BatchBuilder:
         self._epoch: int | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
+        self._collation = Collation(self.node, self.collate_fn if batched else None)
         self._gathers = self._collates and self.node.traits.gathers
         self._splits = self._gathers and self.batch_map is None
         self._runs_users_code = not self._splits or self.worker_init_fn is not None
@@ -86,7 +87,7 @@ class BatchBuilder:
         batches = split(together, [len(task.keys) for task in tasks])
         self._splits = batches is not None
         times.end(READ, began, len(keys) if batches else 0)
-        return [(batch, ()) for batch in batches or ()]
+        return [(self._collation.finish(batch), ()) for batch in batches or ()]
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
         if self._in_own_process and task.epoch != self._epoch and len(task.keys):
@@ -125,7 +126,7 @@ class BatchBuilder:
             began = times.begin()
             try:
                 if (batch := self.node.gather(task.keys, allocate)) is not None:
-                    return batch, ()
+                    return self._collation.finish(batch), ()
             except StorageFailure:
                 raise
             except Exception:
@@ -190,13 +191,13 @@ class BatchBuilder:
                 return "padded_sample"
             return describe(self.node, *task.sample_at(kept[row]))
 
-        if self._collates:
-            batch = Collator(allocate, name, stacks)(samples)
-            # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
-            return cast_columns(batch, self.node.dtypes()) if self._gathers else batch
-        value = samples[0] if self.settings.batch_size is None else samples
+        if self._collates or self._collation.padding is not None:
+            return self._collation.collate(samples, allocate, name, stacks)
+        batched = self.settings.batch_size is not None
+        value = samples if batched else samples[0]
         try:
-            return value if self.collate_fn is None else self.collate_fn(value)
+            batch = value if self.collate_fn is None else self.collate_fn(value)
+            return self._collation.keep_documents_apart(batch) if batched else batch
         except Exception as error:
             error.add_note(f"Raised by collate_fn, on the batch that starts with {name(0)}.")
             raise

@@ -9,8 +9,9 @@ that holds it, so that packing cuts tokens without decoding samples. A column ha
 sample is a MessagePack record that refers to the columns.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
 import msgspec
@@ -168,6 +169,27 @@ class SampleBlock:
         count = (len(self._content) - start) // (dtype.itemsize * math.prod(column.shape))
         return np.ndarray((count, *column.shape), dtype, self._content, start)
 
+    def read_tokens(self, column: Column, start: int, count: int) -> Array:
+        """Read some of a column's tokens, in the type in which they are stored."""
+        width = np.dtype(column.stored).itemsize * math.prod(column.shape)
+        data = self._read(self._origin + column.values_at + start * width, count * width)
+        return np.frombuffer(data, column.stored).reshape(count, *column.shape)
+
+    def recorded_fields(self) -> Iterator[tuple[int, Any, Any]]:
+        """Yield the row, name and value of each field that is in no column, once for equal rows."""
+        header, origin = self.header, self._origin
+        edges = np.frombuffer(self._read(origin + header.edges_at, 8 * header.rows + 8), "<i8")
+        data = bytes(self._read(origin + header.records_at, int(edges[-1])))
+        rows: dict[bytes, int] = {}
+        for row, (start, stop) in enumerate(itertools.pairwise(edges.tolist())):
+            rows.setdefault(data[start:stop], row)
+        for encoded, row in rows.items():
+            record = msgspec.msgpack.decode(encoded)
+            if type(record) is list and record[0] == values.DICT:
+                for name, value in zip(record[1::2], record[2::2], strict=True):
+                    if type(value) is not list or value[0] != values.COLUMN:
+                        yield row, name, values.decode(value, lambda _: np.empty(0))
+
     def samples(self, rows: Sequence[int]) -> list[Any]:
         """Return these samples, with a ``Skipped`` for each that failed."""
         header, origin = self.header, self._origin
@@ -177,10 +199,7 @@ class SampleBlock:
         def sample(row: int) -> Any:
             def numbers(number: int) -> Array:
                 column, (start, length) = header.columns[number], tables[number][row].tolist()
-                width = np.dtype(column.stored).itemsize * math.prod(column.shape)
-                data = self._read(origin + column.values_at + start * width, length * width)
-                flat = np.frombuffer(data, column.stored).astype(column.dtype)
-                return flat.reshape(length, *column.shape)
+                return self.read_tokens(column, start, length).astype(column.dtype)
 
             start, stop = edges[row : row + 2].tolist()
             record = self._read(origin + header.records_at + start, stop - start)
