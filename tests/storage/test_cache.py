@@ -254,9 +254,9 @@ async def test_a_worker_shares_the_default_cache_or_makes_its_own(server, data, 
     await file.aread(0, BLOCK)
     script = f"""
 import pickle
-from aioloader._storage.cache import temporary
+from aioloader._storage.cache import owners
 if {elsewhere}:
-    temporary._machine = lambda: "0" * 12
+    owners.this_machine = lambda: "0" * 12
 file = pickle.loads(bytes.fromhex(sys.argv[1]))
 print(file.read(0, BLOCK)[:8].hex(), "obstore" in sys.modules)
 """

@@ -13,7 +13,8 @@ class Cache:
 
     It holds at most ``max_bytes``, and drops the least recently used blocks first. Any number
     of datasets and processes may share it, and any of them may be killed at any moment. It
-    deletes no file but its own, and touches no disk until a block is needed.
+    deletes no file but its own, and touches no disk until a block is needed. Only its owner can
+    read a new cache, until they ``chmod`` its folder.
     """
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
@@ -43,6 +44,10 @@ class Cache:
     def _known_folder(self) -> str | None:
         """Return the folder if finding it takes no I/O."""
         return self._folder()
+
+    def _limit(self, adding: int) -> int:
+        """Return the most bytes that the cache may hold, as this many are added. It blocks."""
+        return self.max_bytes
 
     def _require(self, needed_bytes: int, what: str) -> None:
         if needed_bytes > self.max_bytes:

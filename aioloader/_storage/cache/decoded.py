@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 _FIRST_GUESS_BYTES = 64 << 20
 _MOST_REPAIRS = 3
+_MOST_LOSSES = 10
+"""A machine that does not see this one's pins may evict an entry as soon as it is written."""
 
 Delegate: TypeAlias = Callable[[], Awaitable[bool]]
 
@@ -166,7 +168,7 @@ class DecodedEntry:
         if (found := self._look(look)) is not None:
             return found
         with PinSet(self._cache) as pins:
-            for _ in range(_MOST_REPAIRS):
+            for _ in range(_MOST_LOSSES):
                 pins.admit({self._name: 0}, "overdraw")
                 self._fill(pins)
                 if (found := self._look(look)) is not None:

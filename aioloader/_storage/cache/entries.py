@@ -5,9 +5,8 @@ trailer: the checksum of the entry's name, the content's length and the mark ``A
 Checksums and the length take 8 bytes each. Every read checks the pages that it touches.
 Version 1 is the content, its length and the mark ``AIOLOAD1``, and is read unchecked.
 
-An entry starts as a partial file: sparse zeros, which set room aside. The trailer is written
-last, so what a killed process leaves is still partial, and a miss. Nothing is synced to the disk:
-the checksums find what a power cut has lost.
+Until an entry is written, a placeholder has its name: sparse zeros, which set room aside and are a
+miss. Nothing is synced to the disk: the checksums find what a power cut has lost.
 """
 
 import contextlib
@@ -64,7 +63,7 @@ def _name_checksum(path: str) -> bytes:
 
 
 class EntryWriter:
-    """Writes an entry's content into a partial file, in order, and then makes it whole."""
+    """Writes an entry's content into a file, in order, and then its checksums and trailer."""
 
     def __init__(self, fd: int) -> None:
         self.size = 0
@@ -87,7 +86,7 @@ class EntryWriter:
         self._last_page = bytes(view[full:])
 
     def finish(self, path: str) -> None:
-        """Make the partial file the entry at ``path``. It must have its ``stored_size``."""
+        """End the file as the entry for ``path``. It must have its ``stored_size``."""
         trailer = _TRAILER.pack(_name_checksum(path), self.size, _MARK)
         ending = self._checksums + _checksums(self._last_page) + trailer
         _write_at(self._fd, memoryview(ending), self.size)
@@ -139,10 +138,10 @@ class Entry:
 
 
 def open_entry(path: str, *, use: bool = True) -> Entry | None:
-    """Return an entry to close, or ``None`` if it is absent or a partial file.
+    """Return an entry to close, or ``None`` if it is absent or a placeholder.
 
     With ``use`` it counts as just used, which moves its modification time.
-    A file that is neither a partial file nor this entry raises ``DamagedEntry``.
+    A file that is neither a placeholder nor this entry raises ``DamagedEntry``.
     """
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -168,7 +167,7 @@ def _parse(fd: int, path: str) -> Entry | None:
             return Entry(fd, size, checked=True)
     if (size := stored - _TRAILER_V1.size) >= 0 and tail.endswith(_TRAILER_V1.pack(size, _MARK_V1)):
         return Entry(fd, size, checked=False)
-    # A partial file ends in zeros, except at the moment when its trailer is being written.
+    # A placeholder ends in zeros. Earlier releases write the trailer into it, so look twice.
     if any(tail[-len(_MARK) :]) and os.pread(fd, len(tail) + 1, stored - len(tail)) == tail:
         raise DamagedEntry("it is cut short, or ends as another entry would")
     return None
@@ -205,6 +204,8 @@ def disk_error(error: OSError, folder: str) -> OSError:
         advice = f"is on a full disk. Free some space, lower max_bytes, or move {move}"
     elif error.errno == errno.EMFILE:
         advice = "cannot be opened. Raise `ulimit -n`, or lower the loader's concurrency"
+    elif error.errno == errno.EACCES:
+        advice = f"is closed to this user. Its owner can share it with `chmod -R`. Or move {move}"
     else:
         advice = f"cannot be used. Move {move}"
     message = f"{error.strerror}: the cache in {folder} {advice}."

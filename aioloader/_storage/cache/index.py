@@ -2,21 +2,28 @@
 
 They agree through record locks on one file, which the kernel drops when a process dies. The
 first byte guards the making, resizing and eviction of entries. Each entry has two more: one
-shared while it is pinned, and one owned while it is being filled. The file's content is the number
-of bytes in use, which a crash can only leave too high; listing the folder puts it right.
+shared while it is pinned, and one owned while it is being filled.
+
+The file's content is the number of bytes in use, and a checksum of that. It only saves listing the
+folder: a crash leaves it too high, machines that do not see each other's locks lose some of each
+other's changes, and the next listing puts it right. No entry's content depends on it or on a lock.
 """
 
 import contextlib
+import errno
 import hashlib
 import logging
 import os
+import re
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from aioloader._storage.cache import entries
+from xxhash import xxh3_64_digest
+
+from aioloader._storage.cache import entries, folders, owners
 from aioloader._storage.errors import StorageError
 
 if sys.platform != "win32":
@@ -27,26 +34,44 @@ logger = logging.getLogger("aioloader")
 STALL_SECONDS = 5.0
 """How long another process may hold a lock with no sign of life, before it counts as stopped."""
 
+_ABANDONED_SECONDS = 60.0
+"""How long a draft is kept with no sign of life, if its writer is not known to be dead."""
+_LISTINGS_PER_TURNOVER = 8
+"""How often a process lists the folder while it writes as much as the cache holds."""
+_MOST_DELETIONS = 5
+"""How often the folder is made for one file, while someone is deleting it."""
 _PAGE_BYTES = 4096
+_DRAFT = re.compile(r".*-draft-(?P<machine>[0-9a-f]{12})-(?P<writer>\d{1,9})-[0-9a-f]{8}")
+
+_listed_folders: set[str] = set()
+"""A forked worker inherits this, and so does not list a large folder again in each pass."""
 
 
 def footprint(size: int) -> int:
     return -(-size // _PAGE_BYTES) * _PAGE_BYTES
 
 
+def draft_name(name: str) -> str:
+    """Return a new name for a file in which this process writes an entry."""
+    return f"{name}-draft-{owners.this_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
+
+
 class CacheIndex:
     """This process's part in one folder. Its descriptor is open only while it is in use.
 
     Record locks belong to a process, so there is one index for each folder, and it counts its
-    threads' pins itself. Only ``exclusive`` waits for a lock.
+    threads' pins itself. Only ``exclusive`` waits for a lock, and the methods that change the
+    folder or the count must be called inside it.
     """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self.makes_folder = True
+        """Whether the folder is made when it is absent."""
         self.guard = threading.RLock()
         """For the fields below. It is never held for long, so a loop may take it."""
         self.placed: set[str] = set()
-        """The pinned entries that exist, at least as partial files."""
+        """The pinned entries that exist, at least as placeholders."""
         self.whole: set[str] = set()
         self._pins: dict[str, int] = {}
         self._claims: set[str] = set()
@@ -54,7 +79,8 @@ class CacheIndex:
         self._users = 0
         self._turn = threading.Lock()
         self._oldest: deque[tuple[int, str]] = deque()
-        self._listed = False
+        self._added_since_listing = 0
+        self._read_only = False
         self._retired = False
         self._lock_is_stuck = False
 
@@ -70,9 +96,8 @@ class CacheIndex:
             with self.guard:
                 self._users += 1
             try:
-                if self._fd < 0:
-                    os.makedirs(self.folder, exist_ok=True)
-                    self._fd = os.open(self.path("ledger"), os.O_RDWR | os.O_CREAT, 0o666)
+                if self._fd < 0 or not os.fstat(self._fd).st_nlink:
+                    self._open_ledger()
                 self._lock_folder()
                 try:
                     yield
@@ -110,6 +135,7 @@ class CacheIndex:
 
     def claim(self, name: str) -> bool:
         """Become the only one who fills this pinned entry, unless another is."""
+        self._check_writable()
         with self.guard:
             if name in self._claims or not self._try_lock(_offset(name) + 1, fcntl.LOCK_EX):
                 return False
@@ -121,12 +147,16 @@ class CacheIndex:
             self._claims.remove(name)
             self._try_lock(_offset(name) + 1, fcntl.LOCK_UN)
 
-    def make_room(self, needed: int, limit: int) -> bool:
-        """Evict the least recently used entries until ``needed`` more bytes fit, if they can.
+    def is_claimed(self, name: str) -> bool:
+        with self.guard:
+            if is_free := self.claim(name):
+                self.unclaim(name)
+            return not is_free
 
-        Like ``charge``, it must be called inside ``exclusive``.
-        """
-        fresh = not self._listed
+    def make_room(self, needed: int, limit: int) -> bool:
+        """Evict the least recently used entries until ``needed`` more bytes fit, if they can."""
+        is_due = self._added_since_listing > limit // _LISTINGS_PER_TURNOVER
+        fresh = is_due or self.folder not in _listed_folders
         if fresh:
             self._list()
         while not self.has_room(needed, limit):
@@ -144,14 +174,86 @@ class CacheIndex:
 
     def charge(self, size: int) -> None:
         self._set_used(max(0, self._used() + size))
+        self._added_since_listing += max(size, 0)
+
+    def create(self, name: str) -> int:
+        """Return a descriptor of a new, empty file, or raise ``FileExistsError``."""
+        return self._open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+
+    def reserve(self, name: str, stored: int) -> None:
+        """Make a placeholder of this size, unless a file has its name."""
+        try:
+            fd = self.create(name)
+        except FileExistsError:
+            return
+        try:
+            if stored:
+                self.charge(footprint(stored))  # First, so that a crash leaves the count too high.
+                os.ftruncate(fd, stored)
+        finally:
+            os.close(fd)
+
+    def remove(self, name: str) -> None:
+        """Delete a file if it is there, and give its room back."""
+        with contextlib.suppress(FileNotFoundError):
+            size = os.lstat(self.path(name)).st_size
+            os.unlink(self.path(name))
+            if size:
+                self.charge(-footprint(size))
+
+    def peek_at_count(self) -> int | None:
+        """Return the bytes in use if they are on record. It takes no turn, and makes no file."""
+        # Closing any descriptor of a file drops all of this process's locks on it.
+        with self.guard, contextlib.suppress(OSError):
+            if self._fd >= 0:
+                return _count_in(self._fd)
+            with open(self.path("ledger"), "rb", buffering=0) as ledger:
+                return _count_in(ledger.fileno())
+        return None
+
+    def _open(self, name: str, flags: int) -> int:
+        """Open a file, making the folder if it is new or someone has deleted it."""
+        for _ in range(_MOST_DELETIONS if self.makes_folder else 0):
+            with contextlib.suppress(FileNotFoundError):
+                return os.open(self.path(name), flags, 0o666)
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
+                folders.make_folder(self.folder)
+        return os.open(self.path(name), flags, 0o666)
+
+    def _open_ledger(self) -> None:
+        """Open the file of locks. If the last one was deleted, move this process's locks to it."""
+        try:
+            fd, read_only = self._open("ledger", os.O_RDWR | os.O_CREAT), False
+        except OSError as error:
+            is_refused = error.errno in (errno.EACCES, errno.EROFS)
+            if not is_refused or not os.path.exists(self.path("ledger")):
+                raise
+            fd, read_only = os.open(self.path("ledger"), os.O_RDONLY), True
+        with self.guard:
+            if self._fd >= 0:
+                os.close(self._fd)
+            self._fd, self._read_only = fd, read_only
+            self.placed.clear()
+            self.whole.clear()
+            for name in self._pins:
+                self._try_lock(_offset(name), fcntl.LOCK_SH)
+            for name in self._claims:
+                self._try_lock(_offset(name) + 1, fcntl.LOCK_EX)
+        if not read_only and not os.fstat(fd).st_size:
+            with contextlib.suppress(FileNotFoundError):
+                folders.share_like_folder(fd, self.folder)
+
+    def _check_writable(self) -> None:
+        if self._read_only:
+            raise PermissionError(errno.EACCES, "An entry is missing, and cannot be written")
 
     def _lock_folder(self) -> None:
         """Take the folder's lock, or go on without it if a stopped process has it.
 
-        The lock keeps the count of bytes exact and pins safe. No entry's content depends on it.
+        The lock keeps the count of bytes exact and pins safe, and does no more.
         """
         deadline, pause = time.monotonic() + STALL_SECONDS, 0.0001
-        while not self._try_lock(0, fcntl.LOCK_EX):
+        while not self._try_lock(0, fcntl.LOCK_SH if self._read_only else fcntl.LOCK_EX):
             if self._lock_is_stuck:
                 return
             if time.monotonic() > deadline:
@@ -166,20 +268,32 @@ class CacheIndex:
         self._lock_is_stuck = False
 
     def _used(self) -> int:
-        return int.from_bytes(os.pread(self._fd, 8, 0), "little")
+        used = _count_in(self._fd)
+        return self._list() if used is None else used
 
     def _set_used(self, size: int) -> None:
-        os.pwrite(self._fd, size.to_bytes(8, "little"), 0)
+        self._check_writable()
+        count = size.to_bytes(8, "little")
+        os.pwrite(self._fd, count + xxh3_64_digest(count), 0)
 
-    def _list(self) -> None:
-        used, ages = 0, []
-        for name in filter(entries.NAME.fullmatch, os.listdir(self.folder)):
+    def _list(self) -> int:
+        """Count the bytes in use, order the entries by age, and delete abandoned drafts."""
+        used, ages, names = 0, [], []
+        with contextlib.suppress(FileNotFoundError):
+            names = os.listdir(self.folder)
+        for name in filter(entries.NAME.fullmatch, names):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(self.path(name))
+                if "-draft-" not in name or (draft := _DRAFT.fullmatch(name)) is None:
+                    ages.append((status.st_mtime_ns, name))
+                elif _is_abandoned(draft, status):
+                    os.unlink(self.path(name))
+                    continue
                 used += footprint(status.st_size)
-                ages.append((status.st_mtime_ns, name))
         self._set_used(used)
-        self._oldest, self._listed = deque(sorted(ages)), True
+        self._oldest, self._added_since_listing = deque(sorted(ages)), 0
+        _listed_folders.add(self.folder)
+        return used
 
     def _evict(self, listed_time: int, name: str) -> None:
         with self.guard:
@@ -187,10 +301,8 @@ class CacheIndex:
                 return
             self._try_lock(_offset(name), fcntl.LOCK_UN)
         with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(self.path(name))
-            if status.st_mtime_ns == listed_time:  # Else it has been used since.
-                os.unlink(self.path(name))
-                self.charge(-footprint(status.st_size))
+            if os.lstat(self.path(name)).st_mtime_ns == listed_time:  # Else it was used since.
+                self.remove(name)
 
     def _try_lock(self, offset: int, kind: int) -> bool:
         flags = kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB
@@ -204,6 +316,19 @@ class CacheIndex:
         if self._fd >= 0 and not self._pins and not self._users:
             fd, self._fd = self._fd, -1
             os.close(fd)
+
+
+def _count_in(ledger: int) -> int | None:
+    """Return the bytes in use, or ``None`` if the ledger is new, damaged or unchecked."""
+    content = os.pread(ledger, 16, 0)
+    count, checksum = content[:8], content[8:]
+    return int.from_bytes(count, "little") if checksum == xxh3_64_digest(count) else None
+
+
+def _is_abandoned(draft: re.Match[str], status: os.stat_result) -> bool:
+    if draft["machine"] == owners.this_machine() and not owners.is_alive(int(draft["writer"])):
+        return True
+    return time.time() - status.st_mtime > _ABANDONED_SECONDS
 
 
 def _offset(name: str) -> int:
@@ -230,3 +355,4 @@ def index_of(folder: str) -> CacheIndex:
 def forget_index(folder: str) -> None:
     if (index := _indexes.pop((os.getpid(), folder), None)) is not None:
         _indexes.pop((os.getpid(), index.folder), None)
+        _listed_folders.discard(index.folder)

@@ -1,14 +1,14 @@
 """One user's pins in a cache, and the steps by which it fills an entry."""
 
-import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from aioloader._storage.cache import entries, index, reading
 from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.drafts import Draft
 from aioloader._storage.cache.index import CacheIndex, footprint, index_of, known_index
 
 
@@ -69,12 +69,12 @@ class PinSet:
 
         ``short`` says what to take when they do not all fit.
         """
-        limit = self._cache.max_bytes
         with self.index.exclusive():
             self._pin(set(sizes))
             absent = {name: size for name, size in sizes.items() if not self._exists(name)}
             costs = {name: footprint(entries.stored_size(size)) for name, size in absent.items()}
             needed = sum(costs.values())
+            limit = self._cache._limit(needed)
             hopeless = needed > limit and short == "none"
             fits = not needed or (not hopeless and self.index.make_room(needed, limit))
             if not fits and short == "none":
@@ -82,7 +82,7 @@ class PinSet:
                 return False
             for name, size in absent.items():
                 if fits or short == "overdraw" or self.index.has_room(costs[name], limit):
-                    self._create(name, size)
+                    self.index.reserve(name, entries.stored_size(size))
                 else:
                     self._unpin({name})
             with self._lock, self.index.guard:
@@ -107,10 +107,12 @@ class PinSet:
         """Return whether the process that has claimed an entry has long stopped writing it."""
         with entries.disk_errors(self.index.folder):
             try:
-                return time.time() - os.stat(self.index.path(name)).st_mtime > index.STALL_SECONDS
-            except FileNotFoundError:  # An empty partial file starts the clock.
-                self._recreate(name)
+                touched = os.stat(self.index.path(name)).st_mtime
+            except FileNotFoundError:  # An empty placeholder starts the clock.
+                with self.index.exclusive():
+                    self.index.reserve(name, 0)
                 return False
+        return abs(time.time() - touched) > index.STALL_SECONDS  # Another clock may be ahead.
 
     def has_claim(self, name: str) -> bool:
         return name in self._claims
@@ -123,50 +125,24 @@ class PinSet:
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         """Fill a pinned entry."""
-        with self.open_partial(name) as fd, entries.disk_errors(self.index.folder):
-            self._fit(fd, len(data))
-            writer = entries.EntryWriter(fd)
-            writer.write(data)
-            self.commit(name, fd, writer)
+        with self.draft(name) as draft, entries.disk_errors(self.index.folder):
+            self.resize(draft, len(data))
+            draft.writer.write(data)
+            draft.publish()
+        self.filled(name)
 
-    @contextlib.contextmanager
-    def open_partial(self, name: str) -> Iterator[int]:
-        """Lend a descriptor of a pinned entry's partial file, for writing."""
+    def draft(self, name: str) -> Draft:
+        """Begin to write a pinned entry."""
         self.check_open()
-        with entries.disk_errors(self.index.folder):
-            try:
-                fd = os.open(self.index.path(name), os.O_WRONLY)
-            except FileNotFoundError:  # It was damaged, or someone has emptied the folder.
-                self._recreate(name)
-                fd = os.open(self.index.path(name), os.O_WRONLY)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+        return Draft(self.index, name)
 
-    def resize(self, fd: int, size: int) -> None:
-        """Change the room of a partial file. If pins leave none, the cache is overdrawn."""
-        with self.index.exclusive():
-            self.check_open()
-            os.makedirs(self.index.folder, exist_ok=True)
-            self._resize(fd, size, evict=True)
-
-    def commit(
-        self, name: str, fd: int, writer: entries.EntryWriter, *, rename_to: str | None = None
-    ) -> None:
-        """Make a partial file whole, and give back the room that it did not use."""
-        path = self.index.path(rename_to or name)
-        with entries.disk_errors(self.index.folder):
-            self._fit(fd, writer.size)
-            if rename_to not in (None, name):  # First, or its trailer would not fit its name.
-                with contextlib.suppress(FileNotFoundError):
-                    os.rename(self.index.path(name), path)
-            writer.finish(path)
-        self.filled(rename_to or name)
-        self.unclaim(name)
+    def resize(self, draft: Draft, size: int) -> None:
+        """Give a draft room for this much content. If pins leave none, the cache is overdrawn."""
+        self.check_open()
+        draft.resize(size, self._cache._limit(max(size - draft.room, 0)))
 
     def filled(self, name: str) -> None:
-        """Take note that a partial file has been made whole."""
+        """Take note that a pinned entry has been written."""
         self._note(name, whole=True)
         self.unclaim(name)
 
@@ -194,11 +170,21 @@ class PinSet:
                 self.index.unpin(held)
 
     def _exists(self, name: str) -> bool:
+        """Return whether an entry is whole or has room set aside for it."""
         if name in self.index.placed:
             return True
         path = self.index.path(name)
-        # Looking at a damaged entry deletes it.
-        return os.access(path, os.F_OK) and (self._is_whole(name) or os.access(path, os.F_OK))
+        if not os.access(path, os.F_OK):
+            return False
+        if self._is_whole(name):
+            return True
+        try:
+            if os.stat(path).st_size or self.index.is_claimed(name):
+                return True
+        except FileNotFoundError:  # Looking at a damaged entry deletes it.
+            return False
+        self.index.remove(name)  # A dead writer's draft has taken its room.
+        return False
 
     def _is_whole(self, name: str) -> bool:
         whole = reading.is_whole(self.index.path(name))
@@ -209,35 +195,3 @@ class PinSet:
         with self._lock:
             if name in self._names:
                 (self.index.whole.add if whole else self.index.whole.discard)(name)
-
-    def _fit(self, fd: int, size: int) -> None:
-        if os.fstat(fd).st_size != entries.stored_size(size):
-            self.resize(fd, size)
-
-    def _recreate(self, name: str) -> None:
-        with self.index.exclusive():
-            self.check_open()
-            os.makedirs(self.index.folder, exist_ok=True)
-            if not os.access(self.index.path(name), os.F_OK):
-                self._create(name, 0)
-
-    def _create(self, name: str, size: int) -> None:
-        fd = os.open(self.index.path(name), os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            self._resize(fd, size)
-        finally:
-            os.close(fd)
-
-    def _resize(self, fd: int, size: int, *, evict: bool = False) -> None:
-        status, stored = os.fstat(fd), entries.stored_size(size)
-        change = footprint(stored) - footprint(status.st_size) if status.st_nlink else 0
-        if evict and change > 0:
-            self.index.make_room(change, self._cache.max_bytes)
-        # In this order, a crash leaves the count too high and never too low.
-        if change > 0:
-            self.index.charge(change)
-        if stored < status.st_size:  # A partial file must end in zeros, whatever it held before.
-            os.pwrite(fd, bytes(stored - size), size)
-        os.ftruncate(fd, stored)
-        if change < 0:
-            self.index.charge(change)

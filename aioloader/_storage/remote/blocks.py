@@ -131,7 +131,7 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
 
 @contextlib.contextmanager
 def _showing_life(path: str) -> Iterator[None]:
-    """Keep touching a partial file, so that a slow download is not taken for a stopped one."""
+    """Keep touching a placeholder, so that a slow download is not taken for a stopped one."""
     loop, pause = asyncio.get_running_loop(), index.STALL_SECONDS / 5
     timer: asyncio.TimerHandle
 
@@ -151,7 +151,7 @@ async def _claim(scheduler: IOScheduler, pins: PinSet, block: Block) -> bool:
     """Wait for whoever is filling a pinned block, and return whether it is ours to fill.
 
     The wait is bounded: the other may be stopped, or be waiting for this thread. Two writers of
-    one block do no harm, since they write the same bytes.
+    one block do no harm, since each has its own draft.
     """
     deadline, pause = time.monotonic() + _MOST_WAIT_SECONDS, 0.005
     while not pins.has_claim(block.name):
