@@ -17,14 +17,7 @@ from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.mindrecord.encryption import is_encrypted
-from aioloader._formats.registry import (
-    FORMATS,
-    HEAD_BYTES,
-    MANIFEST_SUFFIX,
-    SIDECAR_SUFFIX,
-    manifest_among,
-)
+from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, manifest_among
 from aioloader._formats.source import Source
 from aioloader._readers.image_listing import IMAGE_PATH
 from aioloader._storage.cache.api import Cache
@@ -142,17 +135,6 @@ class Inputs:
                     yield error
                 else:
                     yield from self._set_of(files[0]) if self.names_a_set else files
-
-    def is_encrypted(self) -> bool:
-        """Return whether any of the files is read with the key."""
-        if self.key is None or not FORMATS[self.format].takes_key:
-            return False
-        for file in self.each_file():
-            if isinstance(file, Exception):
-                raise file
-            if is_encrypted(file.read(0, min(file.size, HEAD_BYTES))):
-                return True
-        return False
 
     @property
     def names_a_set(self) -> bool:

@@ -7,7 +7,7 @@ from MindSpore, which is imported only then.
 from typing import Any
 
 from aioloader._order import Shuffle
-from aioloader.mindspore import _forwarding, config
+from aioloader.mindspore import _converters, _forwarding, config
 from aioloader.mindspore._batching import BatchInfo
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._dataset import Dataset
@@ -55,4 +55,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    return _forwarding.forwarded(__name__, name, ["mindspore.dataset", "mindspore.mindrecord"])
+    value = _forwarding.forwarded(__name__, name, ["mindspore.dataset", "mindspore.mindrecord"])
+    if name.endswith("ToMR"):
+        _converters.obey_key(value)
+    return value

@@ -1,6 +1,7 @@
 """The files behind a ``MindDataset`` or a ``FileReader``, and the key that opens them."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +14,17 @@ from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
 from aioloader._formats.source import Source
 from aioloader._storage.storage import Storage
-from aioloader.mindspore import _checks
+from aioloader.mindspore import _checks, _forwarding
 from aioloader.mindspore._errors import MissingFile, UnreadableData
-
-_key: bytes | None = None
 
 
 def set_enc_key(enc_key: str | None) -> None:
     """Set the AES-GCM key for the datasets, readers and writers made from now on, or clear it."""
-    global _key
     if enc_key is not None and not isinstance(enc_key, str):
         raise ValueError(f"enc_key must be str or None, not {type(enc_key).__name__}.")
-    _key = None if enc_key is None else check_key(enc_key.encode())
+    if enc_key is not None:
+        check_key(enc_key.encode())
+    _forwarding.record_setting(set_enc_key, enc_key)
 
 
 def set_enc_mode(enc_mode: str = "AES-GCM") -> None:
@@ -49,7 +49,10 @@ def _check_cipher(name: str, mode: object) -> None:
 
 
 def current_key() -> bytes | None:
-    return _key
+    """Return the key of ``set_enc_key``. Until that is called, MindSpore's own key counts."""
+    theirs: str | None = getattr(sys.modules.get(_forwarding.RECORD_CONFIG), "ENC_KEY", None)
+    key = _forwarding.last_setting(set_enc_key, theirs)
+    return None if key is None else key.encode()
 
 
 def check_file(path: Any, key: bytes | None) -> str:

@@ -10,10 +10,11 @@ from aioloader.mindspore._draws import kept_globals
 
 T = TypeVar("T")
 
+RECORD_CONFIG = "mindspore.mindrecord.config"
 _CONFIG = "mindspore.dataset.core.config"
 
 _settings: dict[str, tuple[Any, ...]] = {}
-"""The arguments of the last call to each setter of ``config``."""
+"""The arguments of the last call to each setter of ``config``, and to ``set_enc_key``."""
 _sharing = False
 
 
@@ -36,14 +37,14 @@ def forwarded(owner: str, name: str, modules: Sequence[str]) -> Any:
 
 
 def record_setting(setter: Callable[..., None], *arguments: Any) -> None:
-    """Note a call to a setter of ``config``, which MindSpore's own datasets must obey too."""
+    """Note a call to a setter, which MindSpore's own datasets must obey too."""
     _settings[setter.__name__] = arguments
     if _sharing:
-        getattr(sys.modules[_CONFIG], setter.__name__)(*arguments)
+        _pass_on(setter.__name__)
 
 
 def last_setting(setter: Callable[..., None], default: T) -> T:
-    """Return what a setter of ``config`` was last given, or else the default."""
+    """Return what a setter was last given, or else the default."""
     value: T = _settings.get(setter.__name__, (default,))[0]
     return value
 
@@ -57,7 +58,12 @@ def _share_settings() -> None:
     global _sharing
     if _sharing:
         return
-    _sharing, theirs = True, sys.modules[_CONFIG]
+    _sharing = True
     with kept_globals():  # Its set_seed would start the program's random numbers over.
-        for setter, arguments in _settings.items():
-            getattr(theirs, setter)(*arguments)
+        for setter in _settings:
+            _pass_on(setter)
+
+
+def _pass_on(setter: str) -> None:
+    module = sys.modules[RECORD_CONFIG if setter == "set_enc_key" else _CONFIG]
+    getattr(module, setter)(*_settings[setter])

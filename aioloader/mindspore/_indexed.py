@@ -233,3 +233,9 @@ def _rows(chunk: Chunk) -> Iterator[Row]:
     places = [(place, ...) for place in range(len(chunk[0]))]  # The dots keep a number an array.
     cells = (map(stored, c) if isinstance(c, list) else map(c.__getitem__, places) for c in chunk)
     return zip(*cells, strict=True)
+
+
+def keys_below(node: PipelineNode) -> list[bytes]:
+    """Return the keys of the encrypted sets that a pipeline reads."""
+    keys = (one.spec.files.key for one in node.walk() if isinstance(one, IndexedNode))
+    return [key for key in keys if key is not None]

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from aioloader.mindspore._cells import kind
+from aioloader.mindspore._files import current_key
+from aioloader.mindspore._indexed import keys_below
 from aioloader.mindspore._nodes import PipelineNode
 from aioloader.mindspore._writer import AlreadyExists, FileWriter
 
@@ -13,6 +15,13 @@ from aioloader.mindspore._writer import AlreadyExists, FileWriter
 def save(node: PipelineNode, path: str, shards: int) -> None:
     if node.endless():
         raise RuntimeError("An endless dataset cannot be saved. Give repeat a count.")
+    if current_key() is None and keys_below(node):
+        # The key may have been cleared only to open a plain set.
+        raise RuntimeError(
+            "This dataset reads an encrypted set, and no key is set, so save would write its rows "
+            "in plain text. Call set_enc_key(key) first. To decrypt it, give its rows to a "
+            "FileWriter, or run `aioloader convert --decrypt`."
+        )
     writer, names = FileWriter(path, shards), node.columns()
     with node.probe() as rows:
         if (first := next(rows, None)) is None:

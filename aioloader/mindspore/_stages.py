@@ -12,7 +12,8 @@ from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
 from aioloader.mindspore._draws import PassSeeds, RowSeeds
-from aioloader.mindspore._indexed import IndexedNode
+from aioloader.mindspore._files import current_key
+from aioloader.mindspore._indexed import keys_below
 from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
 from aioloader.mindspore._random import buffered, twister
 from aioloader.mindspore._steps import Map, Names, Step, StepsFingerprint, distinct, places
@@ -68,7 +69,8 @@ class Apply(PipelineNode):
             threading.Event(),
         )
         apply = step.bind(columns)[1]
-        keys = [node.spec.files.key for node in self.walk() if isinstance(node, IndexedNode)]
+        # One of MindSpore's own datasets below may decrypt rows with the key that is set.
+        keys = [*keys_below(self), current_key()]
         namespace = cache._namespace((columns, fingerprint.data), keys)
 
         def compute(row: Row, seeds: RowSeeds | None) -> Iterator[Row]:

@@ -55,3 +55,10 @@ def test_random_draws_have_mindspores_odds_wherever_a_map_runs(report):
 
 def test_the_other_names_that_scripts_use_work_as_in_mindspore(report):
     assert failures(report["scripts"]) == {}
+
+
+def test_under_a_key_mindspores_own_code_writes_no_plain_text(tmp_path):
+    command = [sys.executable, "-m", "tests.mindspore_door.under_a_key", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert failures(json.loads(done.stdout.splitlines()[-1])) == {}

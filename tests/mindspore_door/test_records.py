@@ -90,6 +90,19 @@ def test_an_encrypted_set_is_written_extended_and_read(tmp_path):
     assert not any(b"in the clear" in file.read_bytes() for file in tmp_path.glob("set*"))
 
 
+def test_save_never_writes_an_encrypted_sets_rows_in_plain_text(tmp_path):
+    ds.set_enc_key("0123456789abcdef")
+    path = write(tmp_path / "set", {"s": {"type": "string"}}, [{"s": "in the clear"}])
+    dataset, copy = ds.MindDataset(path).repeat(2), str(tmp_path / "copy")
+    ds.set_enc_key(None)
+    with pytest.raises(RuntimeError, match=r"plain text\. Call set_enc_key"):
+        dataset.save(copy)
+    ds.set_enc_key("another key: 16.")
+    dataset.save(copy)
+    assert rows_of(copy) == [{"s": "in the clear"}] * 2
+    assert not any(b"in the clear" in file.read_bytes() for file in tmp_path.glob("copy*"))
+
+
 @pytest.mark.parametrize("name", ["all_types", "empties"])
 def test_save_keeps_every_value(tmp_path, name):
     ds.MindDataset(set_path(name), shuffle=False).save(str(tmp_path / "copy"))

@@ -18,6 +18,7 @@ from aioloader._cli.converting.table import InputTable, Survey
 from aioloader._cli.detection import format_by_name
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import explain, note, progress, say, say_table
+from aioloader._datasets.encryption import encryption_key
 from aioloader._formats.mindrecord import SetWriter
 from aioloader._formats.mindrecord.setwriter import shard_names
 
@@ -36,7 +37,7 @@ def convert(arguments: argparse.Namespace) -> int:
     create(None).abort()  # A name that is taken is refused before any input is read.
     table = _table(inputs, arguments)
     _check_apart(table, output, arguments.shards)
-    key = _output_key(inputs, table, arguments)
+    key = _output_key(table, arguments)
     survey = table.survey()
     if not survey.rows or not survey.fields:
         raise ValueError(f"There are no {'columns' if survey.rows else 'rows'} to convert.")
@@ -70,16 +71,17 @@ def _table(inputs: Inputs, arguments: argparse.Namespace) -> InputTable:
     return SourceTable(inputs.open())
 
 
-def _output_key(inputs: Inputs, table: InputTable, arguments: argparse.Namespace) -> bytes | None:
+def _output_key(table: InputTable, arguments: argparse.Namespace) -> bytes | None:
     """Return the input's key if any file needed it, unless the user asked for plain text."""
-    if arguments.decrypt or not isinstance(table, SourceTable) or not inputs.is_encrypted():
+    if arguments.decrypt or not isinstance(table, SourceTable):
         return None
-    if arguments.shards > 1:
+    key = encryption_key(table.source)
+    if key is not None and arguments.shards > 1:
         raise ValueError(
             "The input is encrypted, so the output is too, and an encrypted set has one shard. "
             "Leave out --shards, or pass --decrypt to write plain text."
         )
-    return inputs.key
+    return key
 
 
 def _check_apart(table: InputTable, output: str, shards: int) -> None:

@@ -20,15 +20,15 @@ class SourceTable:
     """The ``InputTable`` of any format that a loader can read."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
         self._columns: dict[str, Column] | None = None
 
     @property
     def files(self) -> Sequence[str]:
-        return self._source.names
+        return self.source.names
 
     def survey(self) -> Survey:
-        source, rows = self._source, self._source.layout.rows
+        source, rows = self.source, self.source.layout.rows
         if isinstance(source, MindRecordSource):
             return Survey(rows, {name: source.fields[name] for name in source.schema}, [])
         columns = self._columns = {}
@@ -58,10 +58,10 @@ class SourceTable:
         return ({name: c.stored(row.get(name)) for name, c in columns} for row in self._rows())
 
     def locate(self, index: int) -> str:
-        return self._source.locate(index)
+        return self.source.locate(index)
 
     def _rows(self) -> Iterator[Mapping[str, Any]]:
-        for sample in SourceReader(self._source):
+        for sample in SourceReader(self.source):
             if isinstance(sample, dict):
                 yield sample
             elif names := np.asarray(sample).dtype.names:
@@ -75,7 +75,7 @@ class SourceTable:
                 f"By {self.locate(index)} there are over {_MAX_COLUMNS:,} different columns. "
                 "Choose some with --columns."
             )
-        return Column(name, self._source.dtypes.get(name))
+        return Column(name, self.source.dtypes.get(name))
 
     def _refusal(self, name: str, misfit: Unconvertible) -> DataError:
         return DataError(
