@@ -15,7 +15,7 @@ import time
 from typing import Any, NamedTuple
 
 from aioloader._base.channel import frame, read_frame
-from aioloader._storage.cache import entries
+from aioloader._storage.cache import drafts, entries
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 
 _CHUNK_BYTES = 64 << 10
@@ -37,33 +37,29 @@ class VersionRequest(NamedTuple):
 
 
 class FillRequest(NamedTuple):
-    """Fills a partial file with a range of one version, and returns ``True`` if that worked."""
+    """Writes a range of one version as an entry, and returns ``True`` if that worked."""
 
-    partial: str
+    placeholder: str
     version: ObjectVersion
     start: int
     length: int
 
     def run(self, store: Any, key: str) -> bool:
-        with (
-            contextlib.suppress(OSError),
-            open(os.open(self.partial, os.O_WRONLY), "wb", 0) as file,
-        ):
-            if file.seek(0, os.SEEK_END) == entries.stored_size(self.length):
+        with contextlib.suppress(OSError), drafts.draft_for_parent(self.placeholder) as draft:
+            if draft.room == entries.stored_size(self.length):
                 options = self.version.asking_for(self.start, self.length)
-                return self._write(store.get(key, options=options), file.fileno())
+                if self._write(store.get(key, options=options), draft.writer):
+                    draft.publish()
+                    return True
         return False
 
-    def _write(self, reply: Any, fd: int) -> bool:
+    def _write(self, reply: Any, writer: entries.EntryWriter) -> bool:
         if not self.version.matches(ObjectVersion.of(reply.meta)):
             return False
-        writer = entries.EntryWriter(fd)
         for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
             if writer.size + len(chunk) > self.length:
                 return False
             writer.write(chunk)
-        if writer.size == self.length:
-            writer.finish(self.partial)
         return writer.size == self.length
 
 

@@ -99,12 +99,12 @@ async def download_small(address: Address) -> bytes | None:
 
 
 async def download_into(
-    partial: str, address: Address, version: ObjectVersion, start: int, length: int
+    path: str, address: Address, version: ObjectVersion, start: int, length: int
 ) -> bool:
-    """Have the download process fill a partial file. If it fails, ``download`` tries again."""
+    """Have the download process write an entry. If it fails, ``download`` tries again."""
 
     async def send(spec: StoreSpec, key: str) -> bool:
-        job = FillRequest(partial, address.service.served_as(address, version), start, length)
+        job = FillRequest(path, address.service.served_as(address, version), start, length)
         return bool(await _in_download_process(address, spec, key, job))
 
     try:
