@@ -94,10 +94,8 @@ class SqliteStore:
 def _make_private(folder: str) -> None:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     status = os.lstat(folder)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(
-            f"DatasetCache needs {folder} to be a folder that only this user can enter. Remove it."
-        )
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+        raise PermissionError(f"DatasetCache needs {folder} to be this user's folder. Remove it.")
 
 
 def _touch(database: sqlite3.Connection, pipeline: bytes) -> None:

@@ -170,13 +170,16 @@ def test_damage_is_a_miss(plain, tmp_path):
     assert ds.DatasetCache(1).get_stat().num_mem_cached == 10
 
 
-def test_the_folder_must_be_private(plain, tmp_path):
+def test_the_folder_is_private_until_its_owner_shares_it(plain, tmp_path):
     dataset = plain.map(abs, cache=ds.DatasetCache(1))
     ids(dataset)
     (folder,) = (tmp_path / "memory").iterdir()
     assert folder.stat().st_mode & 0o777 == 0o700
-    folder.chmod(0o777)
-    with pytest.raises(RuntimeError, match="only this user"):
+    folder.chmod(0o750)
+    ids(dataset)
+    assert folder.stat().st_mode & 0o777 == 0o750
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    with pytest.raises(RuntimeError, match="this user's folder"):
         ids(dataset)
 
 
