@@ -185,6 +185,7 @@ async def _check_siblings(storage: Storage, root: str, name: str, classes: Seque
 
 
 async def _folders_if_allowed(storage: Storage, root: str, relative: str) -> list[str]:
-    with contextlib.suppress(PermissionError):  # A user may be allowed to list only one split.
+    # A user may be allowed to list only one split, and a path through a link may have no parent.
+    with contextlib.suppress(PermissionError, FileNotFoundError):
         return await _class_folders(storage, root, relative)
     return []

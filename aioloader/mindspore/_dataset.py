@@ -75,6 +75,8 @@ class Dataset(DatasetGetters):
         outputs = _checks.optional_columns("output_columns", output_columns)
         workers = _checks.workers(num_parallel_workers)
         step = Map(functions, inputs, outputs, workers, python_multiprocessing, cache)
+        if cache is not None:
+            _stages.check_cacheable(self._node, step)
         if not callbacks:
             return self._then(simplified(step))
         watchers = callbacks if isinstance(callbacks, list | tuple) else [callbacks]

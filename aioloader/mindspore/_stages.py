@@ -13,11 +13,26 @@ from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, kind
 from aioloader.mindspore._draws import PassSeeds, RowSeeds
 from aioloader.mindspore._files import current_key
-from aioloader.mindspore._indexed import keys_below
+from aioloader.mindspore._indexed import IndexedNode, keys_below
 from aioloader.mindspore._nodes import PipelineNode, PipelineRun, Rows
 from aioloader.mindspore._random import buffered, twister
 from aioloader.mindspore._steps import Map, Names, Step, StepsFingerprint, distinct, places
 from aioloader.mindspore._transforms import label
+
+
+def check_cacheable(below: PipelineNode, step: Map) -> None:
+    """Refuse, as MindSpore does, to cache rows that one of its random transforms has touched."""
+    steps: list[Step] = [step]
+    for node in below.walk():
+        if isinstance(node, IndexedNode):
+            steps += node.steps
+        elif isinstance(node, Apply):
+            steps.append(node.step)
+    if any(isinstance(one, Map) and one.needs_seeds for one in steps):
+        raise RuntimeError(
+            "A cache over a random transform would repeat its first draws in every epoch. "
+            "Cache the maps before it, and put the random ones after the cache."
+        )
 
 
 class Apply(PipelineNode):
@@ -25,10 +40,10 @@ class Apply(PipelineNode):
 
     def __init__(self, child: PipelineNode, step: Step) -> None:
         super().__init__(child)
-        self._step = step
+        self.step = step
 
     def columns(self) -> Names:
-        return self._step.bind(super().columns())[0]
+        return self.step.bind(super().columns())[0]
 
     def passes(self, run: PipelineRun) -> Iterator[Iterator[Row]]:
         for seeds, rows in zip(run.pass_seeds(), self.children[0].passes(run), strict=False):
@@ -40,7 +55,7 @@ class Apply(PipelineNode):
         return unread
 
     def _applied(self, rows: Iterator[Row], seeds: PassSeeds | None, run: PipelineRun) -> Rows:
-        step, start = self._step, run.skipped.pop(self, 0)
+        step, start = self.step, run.skipped.pop(self, 0)
         apply = step.bind(super().columns())[1]
         if not isinstance(step, Map):
             yield from (apply(row, None) for row in rows)
@@ -87,7 +102,7 @@ class Apply(PipelineNode):
             yield from run.threads(step.workers).map(fetch, rows)
 
     def describe(self) -> dict[str, Any]:
-        return self._step.describe()
+        return self.step.describe()
 
 
 class Filter(PipelineNode):

@@ -11,7 +11,11 @@ endpoint, bucket = test_s3.endpoint, test_s3.bucket
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_prefix_gives_the_batches_of_a_local_folder(bucket, tmp_path, workers):
-    names = [f"{label}/{n}.jpg" for label in ("cat", "cat-2", "dog/a b+c%") for n in range(6)]
+    names = [
+        f"{label}/{n}.jpg"
+        for label in ("cat", "cat-2", "cat é+%41", "dog/a b+c%")
+        for n in range(6)
+    ]
     contents = {name: name.encode() for name in [*names, "cat/.hidden.jpg", "notes.txt"]}
     contents["cat/empty.jpg"] = b""
     for name, data in {**contents, "cat/": b"", "unused/": b""}.items():
@@ -24,7 +28,7 @@ def test_a_prefix_gives_the_batches_of_a_local_folder(bucket, tmp_path, workers)
             return [(batch["image"], batch["label"].tolist()) for batch in loader]
 
     assert batches(remote) == batches(local)
-    assert remote.classes == ["cat", "cat-2", "dog", "unused"]
+    assert remote.classes == ["cat", "cat é+%41", "cat-2", "dog", "unused"]
     assert remote[-1]["path"] == bucket.url("pets/dog/a b+c%/5.jpg")
 
 

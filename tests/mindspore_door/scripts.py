@@ -143,6 +143,19 @@ def caches_tell_casts_apart(path):
             assert {row[0][1] for row in rows} == {np.dtype(dtype)}
 
 
+def random_transforms_are_not_cached(path):
+    cache, data = ours.DatasetCache(1), ours.MindDataset(path, ["n"])
+    random = transforms.RandomApply([transforms.Fill(0)])
+    for below, operation in [
+        (data, random),
+        (data.map(random), abs),
+        (data.repeat(2).map(random), abs),
+    ]:
+        with pytest.raises(RuntimeError, match="repeat its first draws"):
+            below.map(operation, cache=cache)
+    data.map(abs, cache=cache).map(random)
+
+
 def text_transforms(path):
     vocabulary = text.Vocab.from_list(["a", "b", "c", "é"])
     for operations, outputs in (
@@ -205,6 +218,7 @@ CHECKS = (
     vocabularies,
     casts,
     caches_tell_casts_apart,
+    random_transforms_are_not_cached,
     text_transforms,
     summary_collector,
     our_settings_reach_its_datasets,

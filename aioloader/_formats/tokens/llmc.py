@@ -14,7 +14,7 @@ from aioloader._storage.protocol import File
 HEADER_BYTES = 1024
 FIELDS = struct.Struct("<III")
 
-_DTYPES = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+_DTYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
 """By magic number: GPT-2's tokens, and Llama 3's."""
 _EVALUATION_MAGIC = 20240522
 
