@@ -14,6 +14,7 @@ from aioloader._base.steps import READ
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_list, in_bulk
 from aioloader._datasets.node import Node, Prefetched, Traits, Transform
+from aioloader._datasets.tables import by_row
 
 _IN_MEMORY = (list, tuple, range, dict, np.ndarray)
 
@@ -56,7 +57,7 @@ class UserDatasetAdapter(Node):
     """Reads any object that has ``__getitem__`` or ``__getitems__``, synchronous or not."""
 
     def __init__(self, target: Any, *, sized: bool, opens: bool) -> None:
-        self.target = target
+        self.target = target = by_row(target)
         self._sized, self._opens = sized, opens
         many = getattr(type(target), "__getitems__", None)
         one = getattr(type(target), "__getitem__", None)

@@ -1,0 +1,37 @@
+"""Tables in memory are read by row."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import aioloader as al
+from tests.promises.kit import local
+
+COLUMNS = {"id": np.int32([0, 1, 2, 3]), "x": np.float32([0, 0.5, 1, 1.5]), "name": [*"abcd"]}
+TABLE = pa.table(COLUMNS)
+
+
+@pytest.mark.parametrize(
+    "table", [TABLE, TABLE.to_batches()[0], pa.concat_tables([TABLE[:1], TABLE[1:]])]
+)
+def test_a_pyarrow_table_gives_rows_in_its_own_dtypes(table):
+    with local(table, 4) as loader:
+        [batch] = loader
+    np.testing.assert_equal(batch, COLUMNS)
+    assert (batch["id"].dtype, batch["x"].dtype) == (np.int32, np.float32)
+
+
+def test_every_step_takes_a_table_by_row():
+    assert al.Subset(TABLE, [2])[0] == {"id": 2, "x": 1, "name": "c"}
+    assert al.ConcatDataset([TABLE, TABLE])[5]["name"] == "b"
+    with local(al.mix({"a": TABLE}, {"a": 1}), 6, num_workers=1) as loader:
+        assert next(iter(loader))["name"] == [*"abcdab"]
+    with local(
+        pa.table({"ids": [[1], [2, 3]]}), batch_sampler=al.BucketSampler("ids", 2), batch_size=1
+    ) as loader:
+        assert sorted(batch["ids"].tolist() for batch in loader) == [[[1]], [[2, 3]]]
+
+
+def test_columns_of_one_name_are_refused():
+    with pytest.raises(ValueError, match="distinct names"):
+        al.Subset(pa.table([[1], [2]], names=["a", "a"]), [0])[0]
