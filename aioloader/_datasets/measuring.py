@@ -16,7 +16,12 @@ from aioloader._datasets.blocks import BlockOwner, Measured, Reading, RowBlocks,
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
 from aioloader._datasets.node import Node
+from aioloader._datasets.reading import blame, mark_final
 from aioloader._datasets.sequences import varies
+
+_MOST_CHANNELS = 2
+_LONG_AXIS = 100
+"""Behind an axis of one or two, an axis this long is taken for time, and not for features."""
 
 
 class MeasuringNode(BlockOwner):
@@ -69,6 +74,26 @@ class MeasuringNode(BlockOwner):
                 group.start_soon(of_block, *division)
         return result
 
+    def sequence_in(self, sample: Any) -> Any:
+        """Return the value whose ``len`` is taken, or ``None`` if a user's function decides."""
+        how = self._length_of
+        if isinstance(how, str):
+            return sample.get(how) if isinstance(sample, Mapping) else None
+        return sample if how is len else None
+
+    def check_measurable(self, samples: list[Any], keys: Indices) -> None:
+        """Refuse a block of samples whose ``len`` cannot be what ``max_tokens`` bounds."""
+        values = [None if isinstance(one, Skipped) else self.sequence_in(one) for one in samples]
+        if (found := _unmeasurable(values)) is None:
+            return
+        what = repr(self._length_of) if isinstance(self._length_of, str) else "the sample"
+        row, reason = found
+        error = ValueError(
+            f"BucketSampler cannot take the length of {what}: {reason}. Give it a function of "
+            "the sample that returns the length, or put the sequence on the first axis in a map."
+        )
+        raise mark_final(blame(error, self, int(keys[row])))
+
     def length(self, sample: Any) -> int | FailedSample:
         how = self._length_of
         try:
@@ -79,6 +104,34 @@ class MeasuringNode(BlockOwner):
             error.add_note(f"Raised while BucketSampler measured a sample by {how!r}.")
             return FailedSample(error)
         return length
+
+
+def _unmeasurable(values: list[Any]) -> tuple[int, str] | None:
+    """Return the place of a value whose ``len`` is not its length, and the reason."""
+    shapes = {}
+    for row, value in enumerate(values):
+        if isinstance(value, Mapping):
+            return row, f"it is a record with the keys {list(value)}"
+        if len(shape := _shape_of(value)) > 1:
+            shapes[row] = shape
+    if not shapes:
+        return None
+    firsts = {shape[0] for shape in shapes.values()}
+    others = {shape[1:] for shape in shapes.values()}
+    is_channels = max(firsts) <= _MOST_CHANNELS
+    varies_elsewhere = len(others) > 1 and (len(firsts) == 1 or is_channels)
+    if varies_elsewhere or (is_channels and max(map(max, others)) >= _LONG_AXIS):
+        row, shape = next(iter(shapes.items()))
+        return row, f"it has the shape {shape}, whose first axis is not the one that grows"
+    return None
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Return an array's shape, or a list's by its first and last items, as in ``(rate, audio)``."""
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    ends = map(_shape_of, (value[0], value[-1]) if len(value) > 1 else value)
+    return len(value), *max(ends, key=len, default=())
 
 
 def _length_in(value: Any) -> Any:
@@ -92,7 +145,9 @@ def _length_in(value: Any) -> Any:
 def _measure_block(
     keys: Indices, reading: Reading, node: MeasuringNode, read: Callable[[], list[Any]]
 ) -> Measured:
-    values = [one if isinstance(one, Skipped) else node.length(one) for one in read()]
+    samples = read()
+    node.check_measurable(samples, keys)
+    values = [one if isinstance(one, Skipped) else node.length(one) for one in samples]
     values = with_skips(values, node, keys, reading)
     failures = {at: one.reason for at, one in enumerate(values) if isinstance(one, Skipped)}
     lengths = [-1 if at in failures else one for at, one in enumerate(values)]

@@ -23,7 +23,8 @@ class BucketSampler(Sampler[list[int]]):
 
     Args:
         lengths: Each sample's length, a function of a sample, or the name of a column that holds
-            either the sequence or its length.
+            either the sequence or its length. A column of records, or of arrays that grow along
+            another axis than their first, is refused.
         max_tokens: The most that a batch's rows times its longest length may be.
         max_samples: The most samples in a batch.
         shuffle: Whether each epoch has a new order.

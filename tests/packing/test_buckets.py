@@ -93,3 +93,42 @@ def test_a_long_sample_is_named_or_skipped():
 def test_a_misuse_is_named(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda n: np.zeros((1, 20 + n)),
+        lambda n: np.zeros((1 + n % 2, 20 + n)),
+        lambda n: np.zeros((1, 1000)),
+        lambda n: np.zeros((80, 20 + n)),
+        lambda n: [[0] * (20 + n)],
+        lambda n: (16_000, np.zeros(20 + n)),
+        lambda n: {"bytes": bytes(20 + n), "path": "a.wav"},
+    ],
+)
+def test_a_column_whose_len_is_not_its_length_is_refused(clip, on_error):
+    data = [{"audio": clip(n)} for n in range(10)]
+    buckets = al.BucketSampler("audio", 8000)
+    with pytest.raises(ValueError, match=r"length of 'audio'.*function of the sample"):
+        list(
+            al.DataLoader(
+                data, batch_sampler=buckets, collate_fn=len, num_workers=0, on_error=on_error
+            )
+        )
+
+
+def test_the_keys_of_a_sample_are_not_its_length():
+    buckets = al.BucketSampler(len, 8)
+    with pytest.raises(ValueError, match=r"a record with the keys \['ids'\]"):
+        list(al.DataLoader([{"ids": [1]}], batch_sampler=buckets, num_workers=0))
+
+
+def test_frames_of_features_are_measured_along_their_first_axis():
+    data = [{"frames": np.zeros((size, 512))} for size in (1, 1, 2, 2, 4)]
+    buckets = al.BucketSampler("frames", 4)
+    loader = al.DataLoader(data, batch_sampler=buckets, collate_fn=al.PadCollate(), num_workers=0)
+    shapes = [batch["frames"].shape[:2] for batch in loader]
+    assert sum(rows for rows, _ in shapes) == 5
+    assert all(rows * longest <= 4 for rows, longest in shapes)
