@@ -2,9 +2,8 @@
 
 import functools
 import numbers
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -38,20 +37,25 @@ class ComposedDataset:
         columns: Sequence[str] | None = None,
         split: bool = True,
         pad: Mapping[str, Any] | None = None,
+        weigh: Literal["samples"] | None = None,
     ) -> "ComposedDataset":
-        """Pack a mix's samples, as ``Dataset.pack`` does. Its weights count samples, not tokens."""
+        """Pack a mix's samples, as ``Dataset.pack`` does, with several sources in one row.
+
+        The mix's weights then count samples and not tokens, which ``weigh="samples"`` must
+        confirm. To weigh tokens, pack each source and mix those.
+        """
         composition = self._composition
         if not isinstance(composition, Mixture) or any(
             isinstance(x, Packed) for _, x in composition.leaves()
         ):
             raise TypeError("These rows are packed already. Pack each source once.")
-        result = packed(composition, length, columns, split, pad)
-        warnings.warn(
-            "The weights of a mix that is packed afterwards count documents, not tokens. To weigh "
-            "tokens, pack each source and mix those.",
-            stacklevel=2,
-        )
-        return result
+        if weigh != "samples":
+            raise ValueError(
+                "The weights of a mix that is packed afterwards would count documents, not tokens. "
+                "To weigh tokens, pack each source and mix those. To weigh documents, pass "
+                'weigh="samples".'
+            )
+        return packed(composition, length, columns, split, pad)
 
     async def open(self) -> None:
         """Find and index the files. Later calls are free."""

@@ -16,6 +16,7 @@ from aioloader._datasets import sequences
 from aioloader._datasets.blocks import Reading
 from aioloader._datasets.context import SampleContext, source_salt
 from aioloader._datasets.keys import Keys, as_list
+from aioloader._datasets.labels import CLEAR_MARGIN, copy_margins
 from aioloader._datasets.node import Node, Traits
 from aioloader._datasets.packed_row_key import PackedRowKey
 from aioloader._datasets.reading import describe
@@ -92,15 +93,18 @@ class PackNode(Node):
                 column[...] = fill
             return column
 
-        batch = {}
+        batch, joined = {}, {}
         for name, cuts in self._cuts(table, rows[0].reading).items():
             dtypes = {_INT64 if one.dtype.kind in "iu" else one.dtype for one in cuts}
             shape, fill = cuts[0].tokens.shape[1:], fill_value(name, self.options.pad)
             batch[name] = new_column(holding(fill, np.result_type(*dtypes)), shape, fill)
-            flat = batch[name].reshape(-1, *shape)
-            flat[places] = _in_order(cuts, sizes)
-            if name == "labels":  # Nothing before it in the row may predict a piece's first token.
-                flat[origins] = fill
+            joined[name] = _in_order(cuts, sizes)
+            batch[name].reshape(-1, *shape)[places] = joined[name]
+        if "labels" in batch:
+            # Nothing before it in the row may predict a piece's first token.
+            shifted_later = origins[self._labels_are_copies(joined, table, rows[0].reading)]
+            labels = batch["labels"].reshape(-1, *batch["labels"].shape[2:])
+            labels[shifted_later] = fill_value("labels", self.options.pad)
         for name, values in (
             ("position_ids", ranges(np.zeros_like(sizes), sizes)),
             ("segment_ids", np.repeat(np.arange(len(sizes)) - first + 1, sizes)),
@@ -108,6 +112,22 @@ class PackNode(Node):
             batch[name] = new_column(_INT64, (), 0)
             batch[name].reshape(-1)[places] = values
         return batch
+
+    def _labels_are_copies(
+        self, columns: Mapping[str, Array], table: Indices, reading: Reading
+    ) -> Array:
+        """Tell for each piece whether its labels are its tokens, for the model to shift."""
+        lengths, sizes = table[:, 3], table[:, 5] - table[:, 4]
+        margins = copy_margins(columns, sizes)
+        first_labels = columns["labels"][np.cumsum(sizes) - sizes].reshape(len(sizes), -1)
+        matters = (first_labels != fill_value("labels", self.options.pad)).any(axis=1)
+        if (unclear := matters & (np.abs(margins) < CLEAR_MARGIN) & (sizes < lengths)).any():
+            whole = table[unclear]
+            whole[:, 4], whole[:, 5] = 0, lengths[unclear]
+            cuts = self._cuts(whole, reading)
+            documents = {name: _in_order(own, lengths[unclear]) for name, own in cuts.items()}
+            margins[unclear] = copy_margins(documents, lengths[unclear])
+        return margins > 0
 
     def _groups(
         self, table: Indices, reading: Reading

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, ranges
+from aioloader._base.arrays import Array, Indices, edges_of, ranges
 from aioloader._base.context import io_context
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
@@ -22,6 +22,7 @@ from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.blocks import BlockRunner, Measured, Reading, Skipped
 from aioloader._datasets.caching.block import BARE, Column, SampleBlock
 from aioloader._datasets.caching.node import CacheNode
+from aioloader._datasets.dropped_columns import DropCheckNode, check_droppable
 from aioloader._datasets.keys import as_indices
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame
@@ -31,6 +32,7 @@ from aioloader._storage.cache.temporary import TemporaryCache
 
 _ALWAYS_TOKENS = (BARE, "labels")
 _ADDED_BY_PACK = ("position_ids", "segment_ids")
+_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Columns:
         if self.names is not None:
             return name in self.names
         # With a mask, transformers would let the documents of a row attend to each other.
-        return name != "attention_mask" and name not in _ADDED_BY_PACK
+        return name != _MASK and name not in _ADDED_BY_PACK
+
+    def are_read(self, name: str) -> bool:
+        """Tell whether packing reads a column, as it does the mask that says what is padding."""
+        return name == _MASK or self(name)
 
 
 class Pieces(NamedTuple):
@@ -72,7 +78,10 @@ def sliceable(node: Node, columns: Columns) -> Node:
     """Return the node if it can be cut as it is, and otherwise a private cache of its samples."""
     if _is_sliceable(node):
         return node
-    return CacheNode(node, TemporaryCache(), shared=False, keeps=columns, varies=varies(node))
+    if columns.names is None:
+        node = DropCheckNode(node)
+    keeps = columns.are_read
+    return CacheNode(node, TemporaryCache(), shared=False, keeps=keeps, varies=varies(node))
 
 
 def varies(node: Node) -> bool:
@@ -152,7 +161,47 @@ def _measure_entry(
     """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
     with node.entry(block, reading, read, strict=strict).opened() as reader:
         stored = SampleBlock(lambda start, size: reader.read([start], [size])[0])
-        return _lengths_in(stored, columns) if _suits(stored, reading) else None
+        if not _suits(stored, reading):
+            return None
+        if columns.names is None and node.keeps is None:
+            _check_dropped_fields(stored, node, block)
+        return _without_padding(stored, _lengths_in(stored, columns))
+
+
+def _check_dropped_fields(stored: SampleBlock, node: CacheNode, block: int) -> None:
+    for row, name, value in stored.recorded_fields():
+        try:
+            check_droppable(name, value)
+        except ValueError as error:
+            raise blame(error, node, int(node.blocks.keys(block)[row])) from None
+
+
+def _masks_of(block: SampleBlock) -> list[Column]:
+    """Return the columns of a block's masks, of which there is one for each dtype."""
+    columns = block.header.columns
+    return [one for one in columns if one.name == _MASK and one.dtype and not one.shape]
+
+
+def _without_padding(block: SampleBlock, measured: Measured) -> Measured:
+    """Shorten the samples by the tokens that their masks hide."""
+    lengths, failures = measured
+    for column in _masks_of(block):
+        table = block.table(column)
+        rows = np.flatnonzero(table[:, 1] > 0)
+        starts, sizes = table[rows].T
+        mask = block.read_tokens(column, 0, int(sizes.sum()))
+        if mask.min() > 0:
+            continue
+        shown = np.add.reduceat(mask > 0, starts, dtype=np.int64)
+        is_unclear = (sizes != lengths[rows]) | (np.minimum.reduceat(mask, starts) < 0)
+        hides = (shown < sizes) & (lengths[rows] > 0)
+        for row in rows[hides & is_unclear].tolist():
+            failures[row] = (
+                f"pack() leaves out the tokens that {_MASK} hides, so it must have a 0 or a 1 for "
+                f"each of the sample's {lengths[row]} tokens. It has {table[row, 1]} values."
+            )
+        lengths[rows[hides]] = np.where(is_unclear, -1, shown)[hides]
+    return measured
 
 
 def _suits(block: SampleBlock, reading: Reading) -> bool:
@@ -263,11 +312,34 @@ def _cut_column(
     tables = [block.table(column).take(rows, axis=0) for block, column, rows in stored]
     firsts, lengths = np.concatenate(tables).T
     has = lengths == pieces.lengths
+    unmasked = _unmasked(stored, pieces, lengths) if (lengths > pieces.lengths).any() else {}
+    has[list(unmasked)] = True
     sizes = (pieces.stops - pieces.starts) * has
     wanted = ranges(firsts + pieces.starts, sizes)
+    if unmasked:
+        edges = edges_of(sizes)
+        for piece, places in unmasked.items():
+            wanted[edges[piece] : edges[piece + 1]] = firsts[piece] + places
     ends = np.cumsum(sizes)[np.cumsum([len(table) for table in tables]) - 1].tolist()
     parts = [
         block.tokens(column).take(wanted[start:end], axis=0)
         for (block, column, _), start, end in zip(stored, [0, *ends], ends, strict=False)
     ]
     return has, np.concatenate(parts)
+
+
+def _unmasked(
+    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces, stored_lengths: Indices
+) -> dict[int, Indices]:
+    """Return, for each piece of a padded sample, where its tokens are among those stored."""
+    found = {}
+    samples = [(block, row) for block, _, rows in stored for row in rows.tolist()]
+    for piece in np.flatnonzero(stored_lengths > pieces.lengths).tolist():
+        block, row = samples[piece]
+        for column in _masks_of(block):
+            start, size = block.table(column)[row].tolist()
+            if size == stored_lengths[piece]:
+                shown = np.flatnonzero(block.read_tokens(column, start, size))
+                if len(shown) == pieces.lengths[piece]:
+                    found[piece] = shown[pieces.starts[piece] : pieces.stops[piece]]
+    return found

@@ -44,8 +44,7 @@ def quietly(match):
 
 
 def packed_mix(datasets, weights, length, **options):
-    with quietly("The weights of a mix"):
-        return al.mix(datasets, weights).pack(length, **options)
+    return al.mix(datasets, weights).pack(length, weigh="samples", **options)
 
 
 def job(data, size, ranks=1, *, steps=None, state=None, read=rows_of, **options):

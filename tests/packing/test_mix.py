@@ -99,10 +99,9 @@ def test_a_failing_sample_is_named_with_its_source():
     assert "sample ('b', 1)" in told(raised.value)
 
 
-def test_packing_a_mix_warns_and_whole_samples_fix_the_mixture():
+def test_packing_a_mixs_whole_samples_fixes_the_mixture():
     sources = {"a": documents([3] * 9), "b": documents([2] * 9, 1)}
-    with pytest.warns(UserWarning, match="count documents"):
-        data = al.mix(sources, WEIGHTS).pack(8, split=False)
+    data = packed_mix(sources, WEIGHTS, 8, split=False)
     _, state = job(data, 2, steps=2)
     with pytest.raises(al.StateError, match="cannot change on resume"):
         job(packed_mix(sources, {"a": 1, "b": 1}, 8, split=False), 2, state=state)

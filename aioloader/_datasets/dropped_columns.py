@@ -1,0 +1,78 @@
+"""Refusing to let ``pack`` drop, unasked, a column that a model is meant to train on.
+
+A packed row has only per-token columns. A document's text and metadata may go, but its class
+label or its image may not.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from aioloader._datasets.caching.values import as_numbers
+from aioloader._datasets.context import SampleContext
+from aioloader._datasets.keys import Keys
+from aioloader._datasets.node import Node, Transform
+from aioloader._datasets.reading import mark_final
+
+_NAMES = re.compile(
+    r"(?:.*_)?(?:"
+    r"(?P<label>labels?|class|classes|cls)(?:_ids?|_idx|_index)?"
+    r"|(?P<target>targets?|y|category|sentiment|rewards?)(?:_ids?)?"
+    r"|(?P<media>images?|imgs?|pixel_values|audios?|videos?)(?:_paths?)?"
+    r"|(?P<text>text|txt|json)"
+    r")",
+    re.IGNORECASE,
+)
+
+
+class DropCheckNode(Transform):
+    """Passes samples on to the cache of a ``pack``, which stores per-token columns alone."""
+
+    def __init__(self, inner: Node) -> None:
+        super().__init__(inner, gathers=False)
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        for sample in self.inner.read(keys, context):
+            if isinstance(sample, Mapping):
+                for name, value in sample.items():
+                    check_droppable(name, value)
+            yield sample
+
+
+def check_droppable(name: Any, value: Any) -> None:
+    """Raise if a sample's field is a class label or an image. The error is never skipped."""
+    if _is_trained_on(_role_of(name), value) and as_numbers(value) is None:
+        error = ValueError(
+            f"pack() would drop the column {name!r}, since it has no value for each token. To "
+            'drop it, name the columns to keep, as in columns=["input_ids"]. To train on it, '
+            "repeat it for each token in a map, or batch whole samples with BucketSampler."
+        )
+        raise mark_final(error)
+
+
+@functools.lru_cache(256)
+def _role_of(name: Any) -> str | None:
+    match = _NAMES.fullmatch(name) if isinstance(name, str) else None
+    return match.lastgroup if match else None
+
+
+def _is_trained_on(role: str | None, value: Any) -> bool:
+    if value is None or role == "text":
+        return False
+    if role == "label":
+        return True
+    if role == "target":  # As text, it is what the tokens were made from, or a document's topic.
+        return not isinstance(value, str)
+    if role == "media":  # A number, such as has_image, only describes one.
+        return not isinstance(value, int | float)
+    return _holds_media(value)
+
+
+def _holds_media(value: Any) -> bool:
+    """Tell whether a value is an encoded file or a Pillow image, or a record or a list of them."""
+    if isinstance(value, list | tuple):
+        return bool(value) and _holds_media(value[0])
+    if isinstance(value, dict):
+        return any(map(_holds_media, value.values()))
+    return isinstance(value, bytes | bytearray | memoryview) or hasattr(value, "getbands")
