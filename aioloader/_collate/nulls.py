@@ -4,33 +4,14 @@ A batch's own values cannot tell that other batches have nulls, so a format supp
 each column that needs one. Samples keep their ``None``.
 """
 
-import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from aioloader._base.column_rules import Holds, Rule, Rules
 from aioloader._base.errors import DataError
 from aioloader._collate.collate import field_name
-
-
-class Holds(enum.Enum):
-    """What a column holds that no array can express."""
-
-    NULL_SCALARS = enum.auto()
-    """Integers or booleans, of which some are null. Every batch has a list."""
-    NULL_LISTS = enum.auto()
-    """Lists of numbers, of which some are null. Every batch has a list, unless it is padded."""
-    UNCOUNTED = enum.auto()
-    """Either of those, if it has a null, which is not known. A batch with one is refused."""
-    NESTED_LISTS = enum.auto()
-    """Lists of lists of numbers. A sample has a list of arrays, which is yet one value."""
-
-
-Rule: TypeAlias = "Holds | np.dtype[Any] | Rules | None"
-"""A dtype is that of floats or times, whose nulls become NaN or NaT. A mapping is a struct's."""
-
-Rules: TypeAlias = Mapping[str, Rule]
 
 _LISTED = (Holds.NULL_SCALARS, Holds.NULL_LISTS)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate
+from aioloader._base.column_rules import Rules
 from aioloader._collate import nulls
 from aioloader._collate.collate import Collator
 from aioloader._collate.columns import cast_columns
@@ -59,9 +60,9 @@ class Collation:
         return batch
 
     @functools.cached_property
-    def _rules(self) -> nulls.Rules:
+    def _rules(self) -> Rules:
         """The rules of the files below the node, which is open by the first batch."""
-        rules: nulls.Rules = {}
+        rules: Rules = {}
         if self._node.traits.is_packed:
             return rules
         for node in self._node.walk():

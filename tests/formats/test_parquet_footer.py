@@ -93,6 +93,8 @@ class InMemory:
 
 def described_by_pyarrow(chunk):
     start = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
+    statistics = chunk.statistics
+    nulls = statistics.null_count if statistics is not None and statistics.has_null_count else -1
     return {
         chunks.TYPE: PHYSICAL_TYPES.index(chunk.physical_type),
         chunks.CODEC: CODECS[chunk.compression],
@@ -100,6 +102,7 @@ def described_by_pyarrow(chunk):
         chunks.PAGE_BYTES: chunk.total_uncompressed_size,
         chunks.STORED_BYTES: chunk.total_compressed_size,
         chunks.START: start,
+        chunks.NULLS: nulls,
     }
 
 

@@ -1,6 +1,7 @@
 """Decoding the chosen columns of one row group to records, a part at a time."""
 
 import bisect
+import dataclasses
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from aioloader._formats.common import check_expansion, expansion_limit, map_conc
 from aioloader._formats.parquet import chunks
 from aioloader._formats.parquet.agreement import conform
 from aioloader._formats.parquet.arrow import arrow, blaming
+from aioloader._formats.parquet.filling import fill_nulls
 from aioloader._formats.parquet.footer import Footer
 from aioloader._formats.parquet.records import Buffer, RecordWriter, ValueSpans
 from aioloader._formats.parquet.schema import ColumnType, Field
@@ -47,6 +49,8 @@ class RowGroup:
     columns: tuple[str, ...]
     casts: Mapping[str, ColumnType]
     """The types of the columns that other files have made wider."""
+    fill: Mapping[str, Any]
+    """The values of nulls, by column."""
     downloaded: bool = False
     """Whether ``download`` has been awaited."""
 
@@ -61,6 +65,15 @@ class RowGroup:
     @property
     def has_int96(self) -> bool:
         return bool((self._chunks(self.columns)[:, chunks.TYPE] == _INT96).any())
+
+    def with_columns(self, columns: Sequence[str]) -> "RowGroup":
+        return dataclasses.replace(self, columns=tuple(columns))
+
+    def read_parts(self) -> Iterator[dict[str, Any]]:
+        """Yield the columns as the file has them, some rows at a time. It blocks."""
+        fields = [self.footer.schema.fields[name] for name in self.columns]
+        with blaming(self.where):
+            yield from (part for _, part in self._parts(_ArrowFile(*self._restricted()), fields))
 
     async def download(self) -> None:
         """Bring a remote file's chunks into the cache, with few bytes in memory at a time."""
@@ -98,7 +111,8 @@ class RowGroup:
         self, source: "_ArrowFile", fields: list[Field], writer: RecordWriter
     ) -> Iterator[Buffer]:
         # Each part of a categorical would carry its whole dictionary, so those are read whole.
-        whole = [field for field in fields if field.categorical and field.name not in self.casts]
+        changed = {*self.casts, *self.fill}
+        whole = [field for field in fields if field.categorical and field.name not in changed]
         categorical = {
             field.name: store_categorical(field.name, self._read_whole(source, field), writer)
             for field in whole
@@ -113,7 +127,7 @@ class RowGroup:
                     column, spans, codes = categorical[name]
                     columns[column] = ValueSpans(*(one[codes[done : done + rows]] for one in spans))
                 else:
-                    column, values = store(name, self._cast(name, part[name]), writer)
+                    column, values = store(name, self._converted(name, part[name]), writer)
                     columns[column] = values
             writer.add_segment(rows, columns)
             check_expansion(self.file.name, self.file.size, writer.size)
@@ -160,6 +174,10 @@ class RowGroup:
             page_checksum_verification=True,
             **options,
         )
+
+    def _converted(self, name: str, column: Any) -> Any:
+        column = self._cast(name, column)
+        return fill_nulls(column, self.fill[name]) if name in self.fill else column
 
     def _cast(self, name: str, column: Any) -> Any:
         if name not in self.casts:

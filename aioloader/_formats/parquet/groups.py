@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+import itertools
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -42,9 +43,11 @@ class RowGroups:
         footers: Sequence[Footer],
         types: Mapping[str, ColumnType],
         storage: Storage,
+        fill: Mapping[str, Any],
     ) -> None:
         self._files, self._footers, self._types, self._storage = files, footers, types, storage
         self._columns = tuple(types)
+        self._fill = {name: value for name, value in fill.items() if name in types}
         self.rows = np.concatenate([footer.rows for footer in footers])
         self.sizes = np.concatenate([footer.decoded_bytes(self._columns) for footer in footers])
         """An estimate of each row group's bytes once decoded."""
@@ -71,9 +74,21 @@ class RowGroups:
         casts = {
             name: kind
             for name, kind in self._types.items()
-            if fields[name].type.description not in (kind.description, "null")
+            if fields[name].type.description != kind.description
+            and (fields[name].type.description != "null" or name in self._fill)
         }
-        return RowGroup(self._files[which], number, footer.of_group(number), self._columns, casts)
+        own = footer.of_group(number)
+        return RowGroup(self._files[which], number, own, self._columns, casts, self._fill)
+
+    def smallest_columns(self, names: Iterable[str], max_bytes: int) -> list[str]:
+        """Return as many of these columns as fit, once decoded, in this many bytes."""
+        sizes = {
+            name: sum(int(footer.decoded_bytes([name]).sum()) for footer in self._footers)
+            for name in sorted(names)
+        }
+        ordered = sorted(sizes, key=sizes.__getitem__)
+        totals = itertools.accumulate(sizes[name] for name in ordered)
+        return [name for name, total in zip(ordered, totals, strict=True) if total <= max_bytes]
 
     def entry(self, group: int) -> DecodedEntry:
         """Return a row group's entry in the cache, which may not have been filled yet."""
@@ -153,6 +168,8 @@ def _entry_of(storage: Storage, group: RowGroup) -> DecodedEntry:
     tag = f"records 1 of row group {group.number}, columns {_digest(group.columns)}"
     if group.casts:
         tag += f", as {_digest(tuple((n, t.description) for n, t in group.casts.items()))}"
+    if group.fill:
+        tag += f", filled with {_digest((ascii(group.fill),))}"
     if group.has_int96:  # Version 1 may hold timestamps that have wrapped around.
         tag += ", with INT96 in range"
     return storage.decoded_entry(group.file, tag, group.write)

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices
+from aioloader._formats.parquet.filling import cannot_hold
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?[0-9]{1,10}")
@@ -52,14 +53,21 @@ def infer_types(
     return types
 
 
-def read_partitions(names: Sequence[str], types: dict[str, str]) -> dict[str, Partition]:
+def read_partitions(
+    names: Sequence[str], types: dict[str, str], fill: Mapping[str, Any]
+) -> dict[str, Partition]:
     """Return the columns of these keys and types, with a value for each of these files."""
     found = [_pairs(name) for name in names]
     partitions = {}
     for key, description in types.items():
         parse = str if description == "string" else int
         texts = [pairs.get(key, _NULL) for pairs in found]
-        values = [None if text == _NULL else parse(text) for text in texts]
+        null = fill.get(key)
+        if null is not None and not (
+            type(null) is parse and (parse is str or _is_int32(str(null)))
+        ):
+            raise cannot_hold(key, description, null)
+        values = [null if text == _NULL else parse(text) for text in texts]
         partitions[key] = Partition(description, np.array(values, object))
     return partitions
 

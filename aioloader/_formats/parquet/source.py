@@ -4,13 +4,14 @@ import base64
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import (
@@ -25,8 +26,10 @@ from aioloader._formats.finding import find_data_files
 from aioloader._formats.parquet import chunks, partitions
 from aioloader._formats.parquet.agreement import agreed_types
 from aioloader._formats.parquet.arrow import arrow
+from aioloader._formats.parquet.filling import filled_type, plain_fill
 from aioloader._formats.parquet.footer import Footer, read_footer
 from aioloader._formats.parquet.groups import RowGroups
+from aioloader._formats.parquet.nulls import Nulls
 from aioloader._formats.parquet.reader import RowReader
 from aioloader._formats.parquet.schema import ColumnType
 from aioloader._formats.parquet.values import split
@@ -59,9 +62,21 @@ class ParquetSource:
         storage: Storage,
         *,
         summary: Summary | None = None,
+        fill: Mapping[str, Any] | None = None,
     ) -> None:
         self._pattern, self._wanted, self._storage = files, columns, storage
-        self._summary = summary
+        self._summary, self._fill = summary, plain_fill(fill)
+        self._rules: Rules | None = None
+
+    @property
+    def column_rules(self) -> Rules:
+        """How to collate the columns that have nulls. With a ``summary`` it needs no opening."""
+        if self._rules is not None:
+            return self._rules
+        assert self._summary is not None
+        types = {name: ColumnType.parse(one) for name, one in self._summary["types"].items()}
+        nulls = Nulls.from_json(self._summary["nulls"]) if "nulls" in self._summary else Nulls()
+        return self._rules_from(nulls, types, self._summary["partitions"])
 
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
@@ -90,13 +105,14 @@ class ParquetSource:
         read = functools.partial(read_footer, wanted=wanted)
         self._footers: Sequence[Footer] = await map_concurrently(read, self._files)
         await to_thread.run_sync(self._settle_columns)
+        await self._find_nulls()
 
     def select(self, columns: Sequence[str]) -> Self:
         check_columns(columns, self._columns, self._files[0].name)
-        twin = type(self)(self._pattern, columns, self._storage)
+        twin = type(self)(self._pattern, columns, self._storage, fill=self._fill)
         twin._files, twin._footers = self._files, self._footers
         twin._adopt(self._types, {key: one.description for key, one in self._partitions.items()})
-        twin.layout = self.layout
+        twin.layout, twin._nulls, twin._rules = self.layout, self._nulls, self._rules
         return twin
 
     def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
@@ -148,7 +164,7 @@ class ParquetSource:
                 sizes[name] += sum(by_leaf[leaf] for leaf in footer.leaves_of([name]))
         types = {name: base64.b64encode(t.serialized).decode() for name, t in self._types.items()}
         keys = {key: one.description for key, one in self._partitions.items()}
-        return {"types": types, "bytes": sizes, "partitions": keys}
+        return {"types": types, "bytes": sizes, "partitions": keys, "nulls": self._nulls.to_json()}
 
     @staticmethod
     def block_sizes(
@@ -159,16 +175,40 @@ class ParquetSource:
         total = sum(size for name, size in sizes.items() if columns is None or name in columns)
         return _block_sizes(block_rows, total)
 
+    async def _find_nulls(self) -> None:
+        if self._summary is not None and "nulls" in self._summary:
+            self._nulls = Nulls.from_json(self._summary["nulls"])
+        else:
+            self._nulls = await to_thread.run_sync(Nulls.in_footers, self._footers, self._types)
+            self._nulls = self._nulls.without(self._fill)
+            await self._nulls.scan(self._groups, self._types)
+            self._nulls.found |= {
+                (key,) for key, one in self._partitions.items() if None in one.values
+            }
+        keys = {key: one.description for key, one in self._partitions.items()}
+        self._rules = await to_thread.run_sync(self._rules_from, self._nulls, self._types, keys)
+
+    def _rules_from(
+        self, nulls: Nulls, types: Mapping[str, ColumnType], keys: Mapping[str, str]
+    ) -> Rules:
+        """Return the rules of these stored columns and partition keys."""
+        nulls = nulls.without(self._fill)
+        numbered = [key for key, description in keys.items() if description != "string"]
+        return nulls.rules(types) | {
+            key: Holds.NULL_SCALARS for key in numbered if (key,) in nulls.found
+        }
+
     def _settle_columns(self) -> None:
         """Decide which columns there are, and their types. Files with no rows have no say."""
         every = list(zip(self.names, self._footers, strict=True))
         schemas = [(name, f.schema) for name, f in [x for x in every if x[1].rows.any()] or every]
+        in_files = {name for one in {one for _, one in schemas} for name in one.names}
         if self._summary is not None:
             keys = self._summary["partitions"]
         else:
             keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self._wanted)
-            in_files = {name for one in {one for _, one in schemas} for name in one.names}
             keys = {key: kind for key, kind in keys.items() if key not in in_files}
+        self._check_fill({*keys, *in_files})
         stored = None if self._wanted is None else [n for n in self._wanted if n not in keys]
         if self._summary is None:
             self._adopt(agreed_types(schemas, stored), keys)
@@ -177,6 +217,12 @@ class ParquetSource:
         stored = list(encoded) if stored is None else stored
         agreed_types(schemas, stored)
         self._adopt({name: ColumnType.parse(encoded[name]) for name in stored}, keys)
+
+    def _check_fill(self, columns: Collection[str]) -> None:
+        if unknown := [name for name in self._fill if name not in columns]:
+            raise ValueError(
+                f"fill names {unknown}, but {self.names[0]} has the columns {sorted(columns)}."
+            )
 
     def _spelled(self) -> list[str]:
         """Return the paths and patterns that the user wrote, made absolute."""
@@ -192,11 +238,17 @@ class ParquetSource:
         wanted = [*types, *keys] if self._wanted is None else self._wanted
         self._columns = tuple(dict.fromkeys(wanted))
         self._types = {name: types[name] for name in self._columns if name in types}
+        for name in self._types.keys() & self._fill.keys():
+            self._types[name] = filled_type(name, types[name], self._fill[name])
         chosen = {name: keys[name] for name in self._columns if name in keys}
-        self._partitions = partitions.read_partitions(self.names, chosen) if chosen else {}
+        self._partitions = (
+            partitions.read_partitions(self.names, chosen, self._fill) if chosen else {}
+        )
         self._gathers_to_decline = 0
         storage = self._storage
-        self._groups = groups = RowGroups(self._files, self._footers, self._types, storage)
+        self._groups = groups = RowGroups(
+            self._files, self._footers, self._types, storage, self._fill
+        )
         self._reader = RowReader(groups, storage.cache_bytes)
         for file, sizes in zip(
             self._files, np.split(groups.sizes, groups.first_of_file[1:-1]), strict=True

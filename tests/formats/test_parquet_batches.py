@@ -1,0 +1,216 @@
+"""A Parquet column has one type in every batch, wherever its nulls are."""
+
+import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import aioloader as al
+from aioloader._cli import main
+from tests.formats.shards import write
+from tests.formats.test_parquet import exactly, parquet_of
+from tests.promises.kit import local
+from tests.support.fixtures import server  # noqa: F401
+
+NAN, DAY = float("nan"), datetime.date(2020, 1, 2)
+TABLE = pa.table(
+    {
+        "price": pa.array([1, 2, 3, None, None, None], pa.float32()),
+        "count": pa.array([1, 2, 3, None, None, None], pa.int16()),
+        "sold": [True, False, True, None, None, None],
+        "day": [DAY, DAY, DAY, None, None, None],
+        "name": pa.array(["a", "b", "c", None, None, None]).dictionary_encode(),
+        "whole": pa.array(range(6), pa.int32()),
+    }
+)
+BATCHES = {
+    "price": [np.float32(one) for one in ([1, 2], [3, NAN], [NAN, NAN])],
+    "count": [[1, 2], [3, None], [None, None]],
+    "sold": [[True, False], [True, None], [None, None]],
+    "day": [np.array(one, "M8[D]") for one in ([DAY, DAY], [DAY, None], [None, None])],
+    "name": [["a", "b"], ["c", None], [None, None]],
+    "whole": [np.int32(one) for one in ([0, 1], [2, 3], [4, 5])],
+}
+
+
+def by_column(data, size=2, **options):
+    with local(data, size, **options) as loader:
+        batches = list(loader)
+    return {name: [batch[name] for batch in batches] for name in batches[0]}
+
+
+def assert_same(found, expected):
+    """Compare types and dtypes too. As text, NaN equals NaN."""
+    assert repr(exactly(found)) == repr(exactly(expected))
+
+
+def read(folder, columns, *, name="a.parquet", fill=None, **options):
+    return al.read_parquet(write(folder / name, parquet_of(columns, **options)), fill=fill)
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize("options", [{}, {"collate_fn": al.PadCollate()}])
+@pytest.mark.parametrize("group", [2, 6])
+def test_floats_are_an_array_with_nan_and_integers_a_list(tmp_path, group, options, statistics):
+    data = read(tmp_path, TABLE, row_group_size=group, write_statistics=statistics)
+    assert_same(by_column(data, **options), BATCHES)
+    assert data[3] == dict.fromkeys(TABLE.column_names) | {"whole": 3}
+
+
+def test_batches_that_a_worker_gathers_together_have_lists_too(tmp_path):
+    data = read(tmp_path, {"n": [*range(400), None]}, row_group_size=400)
+    batches = by_column(data, num_workers=1)["n"]
+    assert_same(batches, [*([n, n + 1] for n in range(0, 400, 2)), [None]])
+
+
+def test_nulls_in_one_file_or_dataset_decide_for_all(tmp_path):
+    first = read(tmp_path, TABLE[:2], name="0.parquet")
+    rest = read(tmp_path, TABLE[2:], name="1.parquet")
+    for data in (al.read_parquet(tmp_path), first + rest, (first + rest)[:].filter(bool)):
+        assert_same(by_column(data), BATCHES)
+
+
+def test_a_manifest_knows_the_nulls_of_shards_that_are_not_open(server):  # noqa: F811
+    read(server.root, TABLE[:2], name="0.parquet")
+    read(server.root, TABLE[2:], name="1.parquet")
+    manifest = server.root / "all.aiomanifest"
+    assert not main(["index", str(server.root / "*.parquet"), "--manifest", str(manifest)])
+    for location in (manifest, server.url(manifest.name)):
+        assert_same(by_column(al.read_parquet(location)), BATCHES)
+        filled = by_column(al.read_parquet(location, fill={"count": 0}))["count"]
+        assert_same(filled, list(np.int16([[1, 2], [3, 0], [0, 0]])))
+
+
+def test_a_file_whose_column_has_no_type_or_lacks_a_field_has_nulls_there(tmp_path):
+    read(tmp_path, {"n": [1], "x": [0.5], "s": [{"a": 1, "b": 2}]}, name="0.parquet")
+    read(tmp_path, {"n": [None], "x": [None], "s": [{"a": 3}]}, name="1.parquet")
+    expected = {
+        "n": [[1], [None]],
+        "x": [np.array([0.5]), np.array([NAN])],
+        "s": [{"a": np.array([1]), "b": [2]}, {"a": np.array([3]), "b": [None]}],
+    }
+    assert_same(by_column(al.read_parquet(tmp_path), 1), expected)
+    filled = by_column(al.read_parquet(tmp_path, fill={"n": 7}))
+    assert_same(filled["n"], [np.array([1, 7])])
+
+
+def test_a_null_struct_is_a_null_in_each_field(tmp_path):
+    data = read(tmp_path, {"s": [{"x": 0.5, "path": "a"}, None]})
+    expected = [{"x": np.array([0.5]), "path": ["a"]}, {"x": np.array([NAN]), "path": [None]}]
+    assert_same(by_column(data, 1)["s"], expected)
+
+
+def test_lists_with_nulls_stay_a_list_or_are_padded(tmp_path):
+    data = read(
+        tmp_path, {"v": pa.array([[1], [2], [3], None], pa.list_(pa.int8()))}, row_group_size=2
+    )
+    one, two, three = np.int8([[1], [2], [3]])
+    assert_same(by_column(data)["v"], [[one, two], [three, None]])
+    padded = by_column(data, collate_fn=al.PadCollate())["v"]
+    assert_same(padded, [np.int8([[1], [2]]), np.int8([[3], [0]])])
+
+
+def test_a_partition_key_with_nulls_is_a_list_unless_it_is_filled(tmp_path):
+    pq.write_to_dataset(pa.table({"x": [1, 2], "year": [2020, None]}), tmp_path, ["year"])
+    assert_same(by_column(al.read_parquet(tmp_path), 1)["year"], [[2020], [None]])
+    filled = by_column(al.read_parquet(tmp_path, fill={"year": 0}), 1)
+    assert_same(filled["year"], list(np.int32([[2020], [0]])))
+    with pytest.raises(ValueError, match="'year' is int32, which cannot hold the fill 'none'"):
+        len(al.read_parquet(tmp_path, fill={"year": "none"}))
+
+
+def test_a_map_sees_none_and_what_it_leaves_of_floats_becomes_nan(tmp_path):
+    def counted(row):
+        return {"price": row["price"], "count": -1 if row["count"] is None else row["count"]}
+
+    expected = {
+        "price": [one.astype(float) for one in BATCHES["price"]],
+        "count": list(np.array([[1, 2], [3, -1], [-1, -1]])),
+    }
+    assert_same(by_column(read(tmp_path, TABLE).map(counted)), expected)
+
+
+def test_a_null_that_a_large_set_did_not_count_is_refused(tmp_path):
+    data = read(tmp_path, {"n": [*range(599), None]}, row_group_size=1, write_statistics=False)
+    assert_same(by_column(data[:2])["n"], [np.array([0, 1])])
+    with pytest.raises(al.DataError, match=r"field 'n'.*fill="):
+        by_column(data[-2:])
+
+
+@pytest.mark.parametrize("through", [lambda data: data, lambda data: data.map(dict)])
+def test_lists_of_lists_are_stacked_with_the_batch_first(tmp_path, through):
+    boxes = np.arange(24).reshape(2, 3, 4)
+    assert_same(by_column(through(read(tmp_path, {"b": boxes.tolist()})))["b"], [boxes])
+    ragged = through(read(tmp_path, {"b": [[[1, 2]], [[3, 4], [5, 6]]]}, name="b.parquet"))
+    with pytest.raises(ValueError, match="PadCollate"):
+        by_column(ragged)
+    padded = by_column(ragged, collate_fn=al.PadCollate())["b"]
+    assert_same(padded, [np.array([[[1, 2], [0, 0]], [[3, 4], [5, 6]]])])
+
+
+def test_padding_keeps_the_files_dtypes_where_they_hold_the_fill(tmp_path):
+    small = pa.array([[1], [2, 3]], pa.list_(pa.uint8()))
+    data = read(tmp_path, {"price": np.float32([1, 2]), "ids": small, "labels": small})
+    expected = {
+        "price": [np.float32([1, 2])],
+        "ids": [np.uint8([[1, 0], [2, 3]])],
+        "labels": [np.int64([[1, -100], [2, 3]])],
+    }
+    assert_same(by_column(data, collate_fn=al.PadCollate()), expected)
+
+
+def test_fill_gives_nulls_a_value_in_samples_and_batches(tmp_path):
+    fill = {"price": 0, "count": np.int64(-1), "sold": False, "day": DAY, "name": ""}
+    data = read(tmp_path, TABLE, fill=fill)
+    assert data[5] == fill | {"whole": 5}
+    expected = {
+        "price": [np.float32([1, 2, 3, 0, 0, 0])],
+        "count": [np.int16([1, 2, 3, -1, -1, -1])],
+        "sold": [np.array([1, 0, 1, 0, 0, 0], bool)],
+        "day": [np.array([DAY] * 6, "M8[D]")],
+        "name": [["a", "b", "c", "", "", ""]],
+        "whole": [np.arange(6, dtype=np.int32)],
+    }
+    assert_same(by_column(data, 6), expected)
+    assert len(data.filter(lambda row: row["count"] < 0, columns=["count"])) == 3
+
+
+def test_fill_takes_lists_structs_and_columns_that_are_all_null(tmp_path):
+    fill = {"v": [0, 0], "s": {"a": "none"}, "unset": 0.5}
+    data = read(
+        tmp_path, {"v": [[1, 2], None], "s": [None, {"a": "b"}], "unset": [None] * 2}, fill=fill
+    )
+    expected = {
+        "v": [np.array([[1, 2], [0, 0]])],
+        "s": [{"a": ["none", "b"]}],
+        "unset": [np.full(2, 0.5)],
+    }
+    assert_same(by_column(data), expected)
+
+
+def test_no_cache_serves_the_samples_of_another_fill(tmp_path):
+    path = write(tmp_path / "a.parquet", parquet_of({"n": [*range(9), None]}))
+    cache = al.Cache(tmp_path / "decoded", 1 << 24)
+    for fill, expected in ((None, None), ({"n": -1}, -1), ({"n": -2}, -2)):
+        data = al.read_parquet(path, cache=cache, fill=fill)
+        assert data[9] == data.cache(tmp_path / "samples")[9] == {"n": expected}
+
+
+@pytest.mark.parametrize(
+    ("fill", "message"),
+    [
+        (0, "fill maps columns"),
+        ({"count": None}, "None is a null"),
+        ({"cost": 0}, r"fill names \['cost'\].*'count'"),
+        ({"count": 0.5}, "'count' is int16, which cannot hold the fill 0.5"),
+        ({"count": NAN}, "cannot hold"),
+        ({"count": 1 << 20}, "cannot hold"),
+        ({"price": "free"}, "cannot hold"),
+        ({"name": 0}, "cannot hold"),
+    ],
+)
+def test_a_fill_that_does_not_fit_is_refused_at_open(tmp_path, fill, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        len(read(tmp_path, TABLE, fill=fill))
