@@ -4,23 +4,29 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, TypeAlias
 
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.notifier import Notifier
 from aioloader._base.tasks import task_group
+from aioloader._datasets.keys import Keys
 from aioloader._pipeline.queues import OutputQueue
 from aioloader._pipeline.recovery import Recovery, RetryPolicy
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import BuiltBatch, PlannedBatch, Task
 from aioloader._pipeline.tuning import PrefetchTuner
+from aioloader._storage.cache.losses import LostEntryError, read_after_loss
 from aioloader._workers import Backend, Failure, JobResult
+
+Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]
 
 
 class _Submitted(NamedTuple):
     number: int
     planned: PlannedBatch
     on_built: Callable[[], object] | None
+    hold: Hold | None
 
 
 class Dispatcher:
@@ -60,10 +66,16 @@ class Dispatcher:
         self._block_jobs = asyncio.Semaphore(backend.size)
 
     def submit(
-        self, batches: Sequence[PlannedBatch], on_built: Callable[[], object] | None = None
+        self,
+        batches: Sequence[PlannedBatch],
+        on_built: Callable[[], object] | None = None,
+        hold: Hold | None = None,
     ) -> None:
-        """Queue batches to be built. ``on_built`` is called on the loop as each one is."""
-        self._waiting += [_Submitted(next(self._numbers), one, on_built) for one in batches]
+        """Queue batches to be built. ``on_built`` is called on the loop as each one is.
+
+        ``hold`` fetches a batch again, if a cache has lost something that no worker can make.
+        """
+        self._waiting += [_Submitted(next(self._numbers), one, on_built, hold) for one in batches]
         self._changed.notify()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -130,6 +142,9 @@ class Dispatcher:
         else:
             recovery = Recovery([one.planned.task for one in job], self._policy)
             results = await recovery.run(self._backend, first.worker_id, self._learn)
+            for at, result in enumerate(results if job[0].hold else ()):
+                if isinstance(result, Failure) and isinstance(result.error, LostEntryError):
+                    results[at] = await self._fetch_and_build_again(job[at])
         self.stats.build.queued -= len(job)
         for one in job:
             if one.on_built is not None:
@@ -142,6 +157,21 @@ class Dispatcher:
             for one, result in zip(job, results, strict=True):
                 self._deliver(one.number, BuiltBatch(one.planned, result))
         self.output.arrivals.notify()
+
+    async def _fetch_and_build_again(self, batch: _Submitted) -> Any:
+        async def build() -> Any:
+            recovery = Recovery([task], self._policy)
+            (result,) = await recovery.run(self._backend, batch.planned.worker_id, self._count)
+            if isinstance(result, Failure) and isinstance(result.error, LostEntryError):
+                raise result.error
+            return result
+
+        assert batch.hold is not None
+        task = batch.planned.task
+        try:
+            return await read_after_loss(functools.partial(batch.hold, task.keys), build)
+        except Exception as error:
+            return Failure(error)
 
     def _deliver(self, number: int, built: BuiltBatch) -> None:
         self._early[number if self._in_order else self._delivered] = built

@@ -104,7 +104,7 @@ class Stages:
                 batches = await self._fetch(batches, holds)
             if self._settings.in_order:
                 await earlier.wait()
-            self._dispatcher.submit(batches, count_built)
+            self._dispatcher.submit(batches, count_built, self._node.hold)
             submitted.set()
             await built.wait()
 

@@ -67,7 +67,7 @@ def one_place_in_line() -> Iterator[None]:
 
 @contextlib.contextmanager
 def filling_an_entry() -> Iterator[None]:
-    """Let the holds inside pass the queue for room, since they are on an entry's own sources.
+    """Let the holds inside pass the queue for room, as they serve an entry that was admitted.
 
     Any hold in line may be waiting for that entry, or for the worker's turn that it has taken.
     Only a few entries are filled at a time, so these holds take little room.

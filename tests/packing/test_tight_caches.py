@@ -74,3 +74,25 @@ def test_a_sample_that_an_endless_sampler_repeats_is_recorded_once():
     with local(data, 4, sampler=itertools.cycle(range(4)), on_error="skip") as loader:
         assert [len(batch) for batch in itertools.islice(loader, 20)] == [3] * 20
         assert loader.stats().skipped == [2]
+
+
+@pytest.mark.parametrize(("packs", "workers"), [(True, 0), (True, 1), (False, 0)])
+def test_damaged_blocks_of_awaited_samples_are_awaited_again(tmp_path, caplog, packs, workers):
+    def tokens():
+        data = indexed([{"n": number} for number in range(SHARDS * ROWS)]).map(fetch_tokens)
+        data = data.cache(tmp_path / "cache", key="v1")
+        data = data.pack(TOKENS) if packs else data
+        with local(data, 16, False, num_workers=workers, on_error="skip") as loader:
+            batches = [batch["input_ids"] if packs else batch for batch in loader]
+        return np.concatenate(batches).ravel().tolist()
+
+    assert tokens() == EVERY_TOKEN
+    blocks = [path for path in tmp_path.glob("cache/*/*") if path.stat().st_size > 100_000]
+    # Measuring reads a block's start, and only building reads its middle.
+    for path, place in zip(blocks, [0, 100_000], strict=True):
+        content = bytearray(path.read_bytes())
+        content[place] ^= 1
+        path.write_bytes(content)
+    assert tokens() == EVERY_TOKEN
+    assert caplog.text.count("is damaged") == 2
+    assert all(path.stat().st_size > 100_000 for path in blocks)

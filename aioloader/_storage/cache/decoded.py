@@ -12,6 +12,7 @@ from aioloader._base.context import io_stats, update_io_context
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._storage.cache import entries, reading, views
 from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.losses import MOST_LOSSES
 from aioloader._storage.cache.pins import PinSet
 from aioloader._storage.cache.producing import try_to_produce
 from aioloader._storage.cancellation import ThreadCancelScope
@@ -24,8 +25,6 @@ T = TypeVar("T")
 
 _FIRST_GUESS_BYTES = 64 << 20
 _MOST_REPAIRS = 3
-_MOST_LOSSES = 10
-"""A machine that does not see this one's pins may evict an entry as soon as it is written."""
 
 Delegate: TypeAlias = Callable[[], Awaitable[bool]]
 
@@ -168,7 +167,7 @@ class DecodedEntry:
         if (found := self._look(look)) is not None:
             return found
         with PinSet(self._cache) as pins:
-            for _ in range(_MOST_LOSSES):
+            for _ in range(MOST_LOSSES):
                 pins.admit({self._name: 0}, "overdraw")
                 self._fill(pins)
                 if (found := self._look(look)) is not None:

@@ -133,6 +133,12 @@ class CacheIndex:
                     self._try_lock(_offset(name), fcntl.LOCK_UN)
             self._close_if_idle()
 
+    def doubt(self) -> None:
+        """Forget which pinned entries exist, so that the next hold of each looks on the disk."""
+        with self.guard:
+            self.placed.clear()
+            self.whole.clear()
+
     def claim(self, name: str) -> bool:
         """Become the only one who fills this pinned entry, unless another is."""
         self._check_writable()
@@ -233,8 +239,7 @@ class CacheIndex:
             if self._fd >= 0:
                 os.close(self._fd)
             self._fd, self._read_only = fd, read_only
-            self.placed.clear()
-            self.whole.clear()
+            self.doubt()
             for name in self._pins:
                 self._try_lock(_offset(name), fcntl.LOCK_SH)
             for name in self._claims:
@@ -350,6 +355,12 @@ def index_of(folder: str) -> CacheIndex:
         index = _indexes.setdefault((os.getpid(), real), CacheIndex(real))
         _indexes[os.getpid(), folder] = index
     return index
+
+
+def doubt_pinned_entries() -> None:
+    for (pid, _), index in _indexes.copy().items():
+        if pid == os.getpid():
+            index.doubt()
 
 
 def forget_index(folder: str) -> None:
