@@ -1,10 +1,11 @@
 """Kill workers, cancel waits and resume at random, and count the samples lost or repeated.
 
-python -m benchmarks.soak [--only local|remote] [--faults 1000] [--seed 0]
+python -m benchmarks.soak [--only local|remote|packed] [--faults 1000] [--seed 0] [--small-disk DIR]
 
 In the local part, the ranks of a job are loaders in this one process. The remote part adds server
-faults, a damaged cache and killed ranks. It exits with 1 if a sample is lost, repeated or changed,
-or if memory, descriptors or processes pile up. For Linux.
+faults, a damaged cache and killed ranks. The packed part runs a mix of packed sources through tight
+caches. It exits with 1 if a sample or a token is lost, repeated or changed, if a rank of the packed
+part hangs, or if memory, descriptors or processes pile up. For Linux.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import numpy as np
 import psutil
 
 import aioloader as al
-from benchmarks import soak_remote
+from benchmarks import soak_packed, soak_remote
 
 SAMPLES = 3001
 WORDS = 8192
@@ -237,19 +238,24 @@ async def soak(data: al.Dataset, faults: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--only", choices=["local", "remote"])
+    parser.add_argument("--only", choices=["local", "remote", "packed"])
     parser.add_argument("--faults", type=int, default=1000, help="in each part")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--small-disk", type=Path, help="a file system of about 64 MiB, for the packed part to fill"
+    )
     options = parser.parse_args()
     logging.getLogger("aioloader").setLevel(logging.ERROR)  # Each restart is a warning.
     passed = True
-    if options.only != "remote":
+    if options.only in (None, "local"):
         with tempfile.TemporaryDirectory() as folder:
             np.save(path := Path(folder) / "ids.npy", np.arange(SAMPLES))
             data = al.read_npy(path).random_map(add_draw)
             passed = asyncio.run(soak(data, options.faults, options.seed))
-    if options.only != "local":
+    if options.only in (None, "remote"):
         passed &= soak_remote.soak(options.faults, options.seed)
+    if options.only in (None, "packed"):
+        passed &= soak_packed.soak(options.faults, options.seed, options.small_disk)
     sys.exit(0 if passed else "The soak failed: see the figures above.")
 
 

@@ -1,0 +1,289 @@
+"""The soak's packed part: ranks that train on a mix of packed sources, through tight caches.
+
+Ranks and workers are killed, ranks are stopped, entries are damaged, folders are deleted and the
+disk fills up. Every step is checked by the model in ``soak_corpus``.
+"""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from benchmarks.soak_corpus import Model, WrongTokens, write_corpus
+from benchmarks.soak_rank import DISK_IS_FULL, Rank, Shape, send_signal
+from tests.support.server import Server
+
+FAULTS = {
+    "damaged entries": 40,
+    "deleted folders": 8,
+    "worker kills": 14,
+    "rank stops": 14,
+    "rank kills": 10,
+    "job kills": 6,
+    "full disks": 8,
+}
+LARGEST_DISK = 1 << 30
+
+_POLL_SECONDS = 0.1
+_MOST_IDLE_SECONDS = 15
+_MOST_CPU_SECONDS = 60
+
+
+class SoakFailed(Exception):
+    """A rank has hung, crashed or raised."""
+
+
+class Job:
+    """The ranks, and what has come of their steps."""
+
+    def __init__(self, corpora: list[str], disk: Path, log: Path, seed: int) -> None:
+        self.corpora, self.disk, self.log = corpora, disk, log
+        self.random, self.model = random.Random(seed), Model()
+        self.tally: Counter[str] = Counter()
+        self.ranks: list[Rank] = []
+        self.orphans: list[psutil.Process] = []
+        self.state: dict | None = None
+        self.longest_idle = self.cpu_seconds = 0.0
+        self._ballast = disk / "ballast"
+
+    def start(self) -> None:
+        """Kill the job, damage what it has left, and go on from its state in another shape."""
+        self.stop()
+        for _ in range(self.random.randint(0, 4)):
+            self.damage(in_place=True)
+        choose = self.random.choice
+        self.shape = Shape(
+            *(choose(self.corpora), str(self.disk), str(self.log)),
+            world_size=choose([1, 2, 2, 3]),
+            batch_size=self.random.randint(2, 12),
+            workers=choose([0, 0, 1, 2]),
+            cache_bytes=choose([600_000, 900_000, 2_000_000]),
+            on_own_machines=self.random.random() < 0.2,
+        )
+        self.ranks = [Rank(self.shape, rank, self.state) for rank in range(self.shape.world_size)]
+
+    def stop(self) -> None:
+        while self.ranks:
+            self.kill(self.ranks.pop())
+
+    def kill(self, rank: Rank) -> None:
+        self.cpu_seconds += sum(map(_cpu_seconds, rank.family()))
+        self.orphans += rank.kill()
+
+    def step(self) -> None:
+        for rank in self.ranks:
+            rank.ask()
+        self.record([self.answer_of(rank) for rank in self.ranks])
+
+    def record(self, answers: list[tuple[dict, dict]]) -> None:
+        batches, states = zip(*answers, strict=True)
+        if any(state != states[0] for state in states):
+            raise SoakFailed(f"The ranks' states differ: {states}")
+        self.model.take_step(list(batches))
+        self.state = states[0]
+
+    def answer_of(self, rank: Rank) -> tuple[dict, dict]:
+        """Return a rank's batch and state. If it has met the full disk, free that and ask again."""
+        answer = self.receive(rank)
+        if answer == DISK_IS_FULL and rank.has_met_a_full_disk:
+            self.tally["errors for a full disk"] += 1
+            self._ballast.unlink(missing_ok=True)
+            rank.has_met_a_full_disk = False
+            rank.ask()
+            answer = self.receive(rank)
+        if isinstance(answer, str):
+            raise SoakFailed(f"A rank has raised this:\n{answer}")
+        return answer
+
+    def receive(self, rank: Rank) -> tuple[dict, dict] | str:
+        """Wait for an answer, for as long as the job waits for a CPU or makes fair use of one.
+
+        So load on the machine is never taken for a hang: that is time in which every thread of
+        the job sleeps, or CPU time that leads to nothing.
+        """
+        idle, cpu_before = 0.0, None
+        while not rank.channel.poll(_POLL_SECONDS):
+            family = [process for one in self.ranks for process in one.family()]
+            idle += _POLL_SECONDS * (not any(map(_wants_to_run, family)))
+            self.longest_idle = max(self.longest_idle, idle)
+            cpu = sum(map(_cpu_seconds, family))
+            cpu_before = cpu if cpu_before is None else cpu_before
+            if idle > _MOST_IDLE_SECONDS or cpu - cpu_before > _MOST_CPU_SECONDS:
+                for process in rank.family():
+                    send_signal([process], signal.SIGURG)
+                    time.sleep(1)
+                raise SoakFailed("A rank hangs, at the lines above.")
+        try:
+            return rank.channel.recv()
+        except (EOFError, ConnectionError):
+            raise SoakFailed(f"A rank has ended with the status {rank.exit_code()}.") from None
+
+    def suffer(self, fault: str) -> bool:
+        """Bring about one fault, and tell whether it struck."""
+        number = self.random.randrange(len(self.ranks))
+        match fault:
+            case "damaged entries":
+                return self.damage(in_place=False)
+            case "deleted folders":
+                return self.delete_a_folder()
+            case "worker kills":
+                helpers = self.ranks[number].family()[1:] if self.shape.workers else []
+                send_signal(self.random.sample(helpers, min(1, len(helpers))), signal.SIGKILL)
+                return bool(helpers)
+            case "rank stops":
+                self.run_without(self.ranks[number])
+            case "rank kills":
+                self.ranks[number].ask()  # A step that is never delivered.
+                time.sleep(self.random.uniform(0, 0.01))
+                self.kill(self.ranks[number])
+                self.ranks[number] = Rank(self.shape, number, self.state)
+            case "job kills":
+                self.start()
+            case _:
+                self.run_on_a_full_disk()
+        return True
+
+    def run_without(self, stopped: Rank) -> None:
+        """Stop a rank's processes with the locks they hold, while the others run well ahead."""
+        steps, ahead = self.random.randint(1, 24), {}
+        stopped.ask()
+        time.sleep(self.random.uniform(0, 0.01))
+        family = stopped.family()
+        send_signal(family, signal.SIGSTOP)
+        try:
+            for rank in self.ranks:
+                if rank is not stopped:
+                    ahead[rank] = [rank.ask() or self.answer_of(rank) for _ in range(steps)]
+        finally:
+            send_signal(family, signal.SIGCONT)
+        ahead[stopped] = [self.answer_of(stopped)]
+        ahead[stopped] += [stopped.ask() or self.answer_of(stopped) for _ in range(steps - 1)]
+        for answers in zip(*ahead.values(), strict=True):
+            self.record(list(answers))
+
+    def run_on_a_full_disk(self) -> None:
+        """Fill the disk, and take steps until a rank raises for it, or for a while."""
+        for rank in self.ranks:
+            rank.has_met_a_full_disk = True
+        with self._ballast.open("wb", buffering=0) as file, contextlib.suppress(OSError):
+            while True:
+                file.write(bytes(1 << 20))
+        for _ in range(self.random.randint(1, 16)):
+            if self._ballast.exists():
+                self.step()
+        self._ballast.unlink(missing_ok=True)
+
+    def damage(self, *, in_place: bool) -> bool:
+        """Flip a bit in one of the newest files of a cache, cut it short, zero it or delete it.
+
+        While ranks run, a damaged copy takes the file's place. A disk does not change the pages
+        that a process has already checked and mapped, and no checksum could notice if it did.
+        """
+        with contextlib.suppress(FileNotFoundError, IndexError):
+            files = list(self.random.choice(self._cache_folders()).iterdir())
+            files = [path for path in files if "-draft-" not in path.name]
+            path = self.random.choice(sorted(files, key=os.path.getmtime)[-16:])
+            content = bytearray(path.read_bytes() or b"\0")
+            place = self.random.randrange(len(content))
+            match self.random.choice(["flip", "flip", "cut", "zero", "delete"]):
+                case "flip":
+                    content[place] ^= 1
+                case "cut":
+                    del content[place:]
+                case "zero":
+                    content[place:] = bytes(len(content) - place)
+                case _:
+                    path.unlink()
+                    return True
+            if in_place:
+                path.write_bytes(content)
+            else:
+                (copy := self.disk / "damaged").write_bytes(content)
+                copy.replace(path)
+            return True
+        return False
+
+    def delete_a_folder(self) -> bool:
+        if folders := self._cache_folders():
+            shutil.rmtree(self.random.choice(folders).parent, ignore_errors=True)
+        return bool(folders)
+
+    def _cache_folders(self) -> list[Path]:
+        """Return the folders of entries, with the tight cache's as often as all the others."""
+        others = [*self.disk.glob("roomy/*"), *self.disk.glob("temporary/*/*")]
+        return sorted(others + [*self.disk.glob("tight/*")] * max(len(others), 1))
+
+
+def _wants_to_run(process: psutil.Process) -> bool:
+    """Tell whether a thread of a process runs, or waits for a CPU or a disk."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            status = Path(f"/proc/{process.pid}/task/{thread}/stat").read_bytes()
+            if status.rpartition(b") ")[2][:1] in (b"R", b"D"):
+                return True
+    return False
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.cpu_times()[:4])
+    return 0.0
+
+
+def _run(job: Job, faults: int, weights: dict[str, int], struck: Counter[str]) -> None:
+    job.start()
+    while struck.total() < faults:
+        for _ in range(job.random.randint(1, 6)):
+            job.step()
+        [fault] = job.random.choices(list(weights), list(weights.values()))
+        struck[fault] += job.suffer(fault)
+    # A token that is lost shows only once the rest of its source has begun to come again.
+    epochs = job.model.epochs()
+    while any(now < epochs[name] + 2 for name, now in job.model.epochs().items()):
+        job.step()
+
+
+def soak(faults: int, seed: int, small_disk: Path | None) -> bool:
+    """Run the part. The caches go on ``small_disk``, which is filled to its last byte at times."""
+    if small_disk and shutil.disk_usage(small_disk).total > LARGEST_DISK:
+        sys.exit(f"The soak would fill {small_disk}. Give it a file system of 64 MiB of its own.")
+    weights = FAULTS if small_disk else FAULTS | {"full disks": 0}
+    struck, began, passed = Counter[str](), time.monotonic(), True
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(dir=small_disk) as disk,
+        Server(folder) as server,
+    ):
+        write_corpus(Path(folder))
+        Path(disk, "temporary").mkdir()
+        (log := Path(folder, "log")).touch()
+        job = Job([f"{folder}/"] * 7 + [server.url()], Path(disk), log, seed)
+        try:
+            _run(job, faults, weights, struck)
+        except (SoakFailed, WrongTokens) as failure:
+            print(f"In {job.shape}: {failure}", file=sys.stderr)
+            passed = False
+        finally:
+            job.stop()
+            _, left = psutil.wait_procs(job.orphans, timeout=10)
+        logged = log.read_text()
+    left = [one for one in left if one.status() != psutil.STATUS_ZOMBIE]
+    print(f"{struck.total()} faults: " + ", ".join(f"{struck[fault]} {fault}" for fault in FAULTS))
+    print(
+        f"{logged.count('is damaged')} entries mended, {logged.count('stopped')} stopped processes "
+        f"passed, {job.tally['errors for a full disk']} errors for a full disk"
+    )
+    seconds, cpu = time.monotonic() - began, job.cpu_seconds + time.process_time()
+    print(
+        f"{job.model.tokens:,} tokens, epochs {job.model.epochs()}, {seconds:.0f} s, {cpu:.0f} s of CPU"
+    )
+    print(f"longest idle wait {job.longest_idle:.1f} s, {len(left)} processes left")
+    return passed and not left
