@@ -87,10 +87,13 @@ class Dataset(Generic[T_co]):
     ) -> "ComposedDataset":
         """Pack samples into rows of exactly ``length``, with ``position_ids`` and ``segment_ids``.
 
+        Tokens that a sample's ``attention_mask`` hides are left out.
+
         Args:
             length: The tokens in a row.
             columns: The per-token columns. By default they are all arrays and lists of numbers
-                but ``attention_mask``, and a bare one is ``input_ids``. Others are left out.
+                but ``attention_mask``, and a bare one is ``input_ids``. Others are left out,
+                but a class label or an image is refused unless this is given.
             split: Join the samples and cut them anywhere. ``False`` keeps each one whole.
             pad: Fill values by column. They are 0 by default, and -100 for ``labels``.
         """

@@ -74,10 +74,22 @@ def read_parquet(
     columns: Columns = None,
     cache: Cache | None = None,
     storage_options: Options = None,
+    fill: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Read Parquet files, a row to a sample. It needs the ``parquet`` extra."""
+    """Read Parquet files, a row to a sample. It needs the ``parquet`` extra.
+
+    ``fill`` maps columns to the value of a null. Without it a sample has ``None``, and a column
+    with nulls is in every batch an array with NaN if it holds floats, and otherwise a list.
+    """
     arguments = source_arguments(files, columns, cache, storage_options)
-    return _dataset("parquet", arguments)
+    if fill is None:
+        return _dataset("parquet", arguments)
+    from aioloader._formats.parquet.filling import plain_fill
+
+    fill = plain_fill(fill)
+    source = FORMATS["parquet"].lazy_source(*arguments, fill=fill)
+    call = ReaderCall("read_parquet", arguments[0], {"columns": arguments[1], "fill": fill})
+    return dataset_over(SourceNode(source, call))
 
 
 def read_npy(

@@ -83,7 +83,9 @@ def steps_of_rows(composition: Composition) -> str:
     options = composition.pack.options
     columns = options.columns.names and list(options.columns.names)
     given = {"columns": columns, "split": None if options.split else False, "pad": options.pad}
-    return f"{steps_of_rows(composition.documents)}.pack({options.length}{_keywords(given)}){maps}"
+    weigh = "samples" if isinstance(composition.documents, Mixture) else None
+    keywords = _keywords({**given, "weigh": weigh})
+    return f"{steps_of_rows(composition.documents)}.pack({options.length}{keywords}){maps}"
 
 
 def schema_of(node: Node) -> dict[str, str]:

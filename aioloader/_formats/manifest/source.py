@@ -56,6 +56,11 @@ class ManifestSource:
         return {name: np.dtype(dtypes[name]) for name in self.schema if name in dtypes}
 
     @property
+    def column_rules(self) -> Any:
+        """How to collate the columns that have nulls, if the format says."""
+        return getattr(self._whole or self._new_source([]), "column_rules", {})
+
+    @property
     def schema(self) -> Mapping[str, str]:
         schema = self._shards.manifest.schema
         names = schema if self._columns is None else self._columns
