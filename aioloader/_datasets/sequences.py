@@ -28,6 +28,7 @@ from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame
 from aioloader._datasets.routing import Router
 from aioloader._datasets.sources import SourceNode
+from aioloader._storage.cache.losses import read_held
 from aioloader._storage.cache.temporary import TemporaryCache
 
 _ALWAYS_TOKENS = (BARE, "labels")
@@ -143,8 +144,10 @@ async def _measure_block(
         if runner is not None and not runner.local and not node.traits.is_async:
             measured = await runner.run(node, node.blocks.keys(block), reading, work)
         else:
-            async with node.hold_block(block, reading, strict=strict):
-                measured = await to_thread.run_sync(work, node, None, abandon_on_cancel=True)
+            measured = await read_held(
+                functools.partial(node.hold_block, block, reading, strict=strict),
+                functools.partial(to_thread.run_sync, work, node, None, abandon_on_cancel=True),
+            )
         if measured is not None:
             return measured
     raise AssertionError("A strict entry has only failures that its reading skips.")

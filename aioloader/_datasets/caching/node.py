@@ -39,6 +39,7 @@ from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, is_final, mark_final, read_in_process
 from aioloader._storage.cache.api import Cache, unbounded_cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
+from aioloader._storage.cache.losses import LostEntryError, read_held
 from aioloader._storage.cache.temporary import TemporaryCache
 
 _UNSTORED_WINDOW_BLOCKS = 128
@@ -164,8 +165,8 @@ class CacheNode(BlockOwner):
     ) -> list[Any]:
         if not self._awaited:
             return await Node.prefetch(self, keys, context, runner)
-        async with self.hold(keys):
-            samples = await to_thread.run_sync(self._stored, as_indices(keys, len(self)))
+        read = functools.partial(to_thread.run_sync, self._stored, as_indices(keys, len(self)))
+        samples = await read_held(functools.partial(self.hold, keys), read)
         for at, sample in enumerate(samples):
             if isinstance(sample, Skipped):
                 again = read_in_process(self.inner, keys[at : at + 1], context.pick([at]), runner)
@@ -261,7 +262,7 @@ class CacheNode(BlockOwner):
     ) -> None:
         keys = self.blocks.keys(block)
         if read is None and self._awaited:
-            raise DataError(
+            raise LostEntryError(
                 f"A block that coroutines gave is not in {self.cache!r}, and only the loader can "
                 "make it. Use a cache that every worker can reach, and that holds a shuffle window."
             )
