@@ -11,7 +11,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Indices
 
-CLEAR_MARGIN = 8
+CLEAR_MARGIN = 4
 """A piece with less evidence than this, either way, is judged by its whole document."""
 
 
@@ -39,6 +39,6 @@ def _margins(labels: Array, tokens: Array, sizes: Indices) -> Indices:
     equals_next[:-1] = labels[:-1] == tokens[1:]
     equals_next[ends - 1] = False
     equal = labels == tokens
-    votes = (equal & ~equals_next).astype(np.int64) - (~equal & (labels >= 0))
-    margins: Indices = np.add.reduceat(votes, ends - sizes).sum(axis=1)
+    votes = (equal & ~equals_next).view(np.int8) - (~equal & (labels >= 0)).view(np.int8)
+    margins: Indices = np.add.reduceat(votes, ends - sizes, dtype=np.int64).sum(axis=1)
     return margins

@@ -68,4 +68,4 @@ class Collation:
         for node in self._node.walk():
             if isinstance(node, SourceNode):
                 rules = nulls.joined_rules(rules, getattr(node.source, "column_rules", {}))
-        return rules if self._node.traits.gathers else nulls.rules_after_map(rules)
+        return nulls.rules_after_map(rules) if self._node.traits.steps else rules

@@ -70,6 +70,7 @@ def test_nulls_in_one_file_or_dataset_decide_for_all(tmp_path):
     rest = read(tmp_path, TABLE[2:], name="1.parquet")
     for data in (al.read_parquet(tmp_path), first + rest, (first + rest)[:].filter(bool)):
         assert_same(by_column(data), BATCHES)
+    assert_same(by_column((first + rest).cache())["count"], BATCHES["count"])
 
 
 def test_a_manifest_knows_the_nulls_of_shards_that_are_not_open(server):  # noqa: F811
