@@ -59,15 +59,12 @@ def make_model() -> torch.nn.Module:
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    # With no cache and no attention_mask, position_ids keep the documents of a row apart.
-    return LlamaForCausalLM(
-        LlamaConfig(vocab_size=END_OF_TEXT + 1, num_hidden_layers=1, use_cache=False, **sizes)
-    )
+    return LlamaForCausalLM(LlamaConfig(vocab_size=END_OF_TEXT + 1, num_hidden_layers=1, **sizes))
 
 
 def digests(batch: dict) -> list[str]:
     """Return a short name for each row, to compare runs by."""
-    rows = torch.cat([batch[name] for name in sorted(batch)], dim=1)
+    rows = torch.cat([batch[name] for name in ("input_ids", "labels", "position_ids")], dim=1)
     return [hashlib.sha256(row.numpy().tobytes()).hexdigest()[:16] for row in rows]
 
 
@@ -89,7 +86,8 @@ def train(folder: Path, kill_at: int) -> None:
     parallel = DistributedDataParallel(model)
     with loader:
         for step, batch in enumerate(loader, len(log) + 1):  # A mix never ends by itself.
-            loss = parallel(**{k: batch[k] for k in ("input_ids", "position_ids", "labels")}).loss
+            # The batch's position_ids and use_cache keep the documents of a row apart.
+            loss = parallel(**batch).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

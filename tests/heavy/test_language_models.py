@@ -79,7 +79,7 @@ def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone(
     assert segments.max() > 2
     assert segments.min() == 0
     model = tiny_model(kind, attention, len(tokenizer))
-    packed = model(**batch, use_cache=False)
+    packed = model(**batch)
 
     losses = targets = 0
     for row, ids in enumerate(batch["input_ids"]):
@@ -94,9 +94,43 @@ def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone(
     torch.testing.assert_close(packed.loss, losses / targets)
 
     # The comparison can fail: with a mask or a cache, a row's documents attend to each other.
-    for options in ({"attention_mask": segments > 0, "use_cache": False}, {"use_cache": True}):
-        leaky = model(**batch, **options)
+    for options in ({"attention_mask": segments > 0}, {"use_cache": True}):
+        leaky = model(**batch | options)
         assert (leaky.logits - packed.logits)[segments > 1].abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"to_device": "cpu", "num_workers": 1}, {"collate_fn": torch.utils.data.default_collate}],
+    ids=["to_device", "collate_fn"],
+)
+def test_a_trained_model_gives_padded_and_packed_documents_their_own_loss(
+    tokenizer, texts, options
+):
+    def tokenize(sample):
+        ids = [*tokenizer.encode(sample["text"])[:31], tokenizer.eos_token_id]
+        padded = ids + [tokenizer.eos_token_id] * (32 - len(ids))
+        mask = [1] * len(ids) + [0] * (32 - len(ids))
+        return {"input_ids": padded, "labels": padded, "attention_mask": mask}
+
+    documents = al.read_parquet(texts)[:6].map(tokenize)
+    with al.DataLoader(
+        documents.pack(96, split=False), 4, **{"num_workers": 0} | options
+    ) as loader:
+        (batch,) = loader
+    assert batch["use_cache"].shape == ()
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model.eval().requires_grad_(False)
+
+    losses = targets = 0
+    for number in range(len(documents)):
+        sample = documents[number]
+        ids = torch.tensor([sample["input_ids"][: sum(sample["attention_mask"])]])
+        losses += model(ids, labels=ids).loss * (ids.numel() - 1)
+        targets += ids.numel() - 1
+    assert targets < 6 * 31, "Some documents have padding."
+    torch.testing.assert_close(model(**batch).loss, losses / targets)
+    assert model(**batch | {"use_cache": True}).loss > losses / targets + 0.1
 
 
 @pytest.mark.timeout(600)
