@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
-from aioloader._base.layout import Layout
+from aioloader._base.layout import SMALL_BYTES, Layout
 from aioloader._base.once import Once
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys, as_indices, in_bulk
 from aioloader._datasets.node import Node, Traits
 from aioloader._formats.lazy import Lazy
-from aioloader._formats.source import Source
+from aioloader._formats.source import Listing, ListingSource, Source
 from aioloader._storage.scheduler import current_scheduler
+
+if TYPE_CHECKING:
+    from aioloader._storage.storage import Storage
+
+_MOST_DECODED_BYTES = 8 * SMALL_BYTES
+"""Files that expand to more than this do not count as small, however well they compress."""
 
 
 class ReaderCall(NamedTuple):
@@ -32,10 +39,17 @@ class SourceNode(Node):
     traits = Traits(is_stored=True, gathers=True, needs_workers=True, reads_in_bulk=True)
 
     def __init__(
-        self, source: Source | Lazy, call: ReaderCall | None = None, *, is_open: bool = False
+        self,
+        source: Source | Lazy,
+        call: ReaderCall | None = None,
+        *,
+        is_open: bool = False,
+        storage: "Storage | None" = None,
     ) -> None:
+        """``storage`` is the source's own, for a format that decodes local files into its cache."""
         self.call = call
-        self._source = source
+        self._source, self._storage = source, storage
+        self._layout: Layout | None = None
         self._opened = Once(is_open)
         self._rows = self.source.layout.rows if is_open else 0
 
@@ -63,7 +77,21 @@ class SourceNode(Node):
         return self._rows
 
     def layout(self) -> Layout:
-        return self.source.layout
+        if self._layout is None:
+            own = self.source.layout
+            size = _local_bytes(own, self.listing())
+            self._layout = replace(own, local_bytes=size, cheap_rows=not own.costly)
+        return self._layout
+
+    def listing(self) -> Listing:
+        source = self.source
+        return source.listing() if isinstance(source, ListingSource) else Listing.of(source.files)
+
+    def make_room_for_all(self) -> None:
+        """Have a temporary cache hold all the decoded blocks at once."""
+        layout = self.layout()
+        if self._storage is not None and layout.costly and layout.cache_bytes is None:
+            self._storage.check_room(layout.decoded_bytes, "the decoded files")
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         return self.source.hold(self._indices(keys))
@@ -87,6 +115,21 @@ class SourceNode(Node):
 
     def _indices(self, keys: Keys) -> Indices:
         return as_indices(keys, len(self))
+
+
+def _local_bytes(layout: Layout, listing: Listing) -> int | None:
+    """Return the size that a source's files count as, for ``Layout.local_bytes``."""
+    if not layout.costly:
+        return sum(listing.sizes)
+    if listing.remote:
+        return None
+    decoded = layout.decoded_bytes
+    # A few columns of large files are small data too.
+    size = min(sum(listing.sizes), decoded)
+    if size <= SMALL_BYTES and decoded <= _MOST_DECODED_BYTES:
+        return size
+    # A subset of large data is small if its blocks are, and if the cache has room for them.
+    return decoded if layout.cache_bytes is None or layout.cache_bytes >= 2 * SMALL_BYTES else None
 
 
 class ArrayNode(Node):

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -72,6 +72,28 @@ class Source(Protocol):
         """Say where a sample is, for an error: ``row 3 of train.mindrecord0``."""
 
 
+class Listing(NamedTuple):
+    """The names and sizes of a source's files, in read order."""
+
+    names: Sequence[str]
+    sizes: Sequence[int]
+    remote: bool
+    """Whether any of them is remote."""
+
+    @classmethod
+    def of(cls, files: Sequence[File]) -> Self:
+        names, sizes = [file.name for file in files], [file.size for file in files]
+        return cls(names, sizes, any(file.remote for file in files))
+
+
+@runtime_checkable
+class ListingSource(Protocol):
+    """A ``Source`` that may have too many files to make an object of each at every start."""
+
+    def listing(self) -> Listing:
+        """Return the files, or one entry for all if their order is fixed. Valid once open."""
+
+
 @runtime_checkable
 class SummarizingSource(Protocol):
     """A ``Source`` whose samples or layout depend on all its files together, as Parquet's do.
@@ -99,6 +121,9 @@ class StreamSource(Protocol):
 
     async def open(self) -> None:
         """Find the files, and read none of them."""
+
+    def listing(self) -> Listing:
+        """Return the files. Valid once open."""
 
     async def stream(
         self, files: Sequence[int], emit: Callable[[list[Row]], Awaitable[None]]
