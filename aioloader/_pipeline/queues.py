@@ -24,6 +24,8 @@ class OutputQueue:
         """Whether no more batches will come. Some may still be ready."""
         self.error: BaseException | None = None
         """What ended the pass early, to be raised after the batches that are ready."""
+        self.failed: PlannedBatch | None = None
+        """The batch that ``error`` is about, if it is about one."""
         self.arrivals, self.room = Notifier(), Notifier()
         self._wake_at = sys.maxsize
         self._taking = threading.Lock()
@@ -55,10 +57,19 @@ class OutputQueue:
                 return None
             self.last_taken = built.planned
             self.taken += 1
+            if built.planned.on_delivered is not None:
+                built.planned.on_delivered()
         if self.taken >= self._wake_at:
             self._wake_at = sys.maxsize
             self.room.notify()
         return built
+
+    def take_error(self) -> BaseException | None:
+        """Return the error that ended the pass, once."""
+        error, self.error = self.error, None
+        if error is not None and self.failed and self.failed.on_delivered is not None:
+            self.failed.on_delivered()
+        return error
 
     async def until_taken(self, count: Callable[[], int]) -> None:
         """Wait until ``count()`` batches are taken. To save wake-ups, no earlier take notifies."""

@@ -81,6 +81,8 @@ class PlannedBatch(NamedTuple):
     """The samples that the planner left out on its way through this batch."""
     sources: Mapping[str, int] | None = None
     """In a mix, how many of the rows each source gave."""
+    on_delivered: Callable[[], object] | None = None
+    """Is called on the consumer's thread when it is given this batch, or this batch's error."""
 
     def padded_to(self, size: int) -> "PlannedBatch":
         """Return this batch with as many more copies of ``padded_sample`` as make it full."""
