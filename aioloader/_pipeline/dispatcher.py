@@ -178,6 +178,7 @@ class Dispatcher:
         while self._delivered in self._early:
             built = self._early.pop(self._delivered)
             if isinstance(built.result, Failure):
+                self.output.failed = built.planned
                 if isinstance(built.result.error, asyncio.CancelledError):
                     self.output.end(built.result.error)  # A task group would swallow it.
                 raise built.result.error  # Its place stays empty, so no later batch passes it.

@@ -107,7 +107,7 @@ class Batches:
 
     def _error_at_end(self, pass_: EpochPass) -> BaseException | None:
         """Return what to raise, or ``None`` at the true end. An epoch never ends short quietly."""
-        error, pass_.output.error = pass_.output.error, None
+        error = pass_.output.take_error()
         if error is not None:
             self._failed = True
             if isinstance(error, StopIteration | StopAsyncIteration):

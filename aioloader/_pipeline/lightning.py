@@ -117,7 +117,8 @@ class TrainerLink:
             self._epochs.set_epoch(fit_loop.epoch_progress.current.processed)
             return
         # Only a mix, or a stream or sampler with its own state, carries more than the epoch over.
-        if state["order"] == "mix" or (state.get("source") and not (replaced or reloads)):
+        has_own_state = bool(State.from_dict(state).source)
+        if state["order"] == "mix" or (has_own_state and not (replaced or reloads)):
             try:
                 loader.load_state_dict(state)
             except StateError as error:

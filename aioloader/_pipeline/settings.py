@@ -25,6 +25,8 @@ class Settings:
     on_error: str = "raise"
     pad_last: bool = False
     shuffle_window: int | None = None
+    fills_ranks: bool = False
+    """Whether short ranks are filled even if unshuffled, for a trainer that gathers batches."""
 
     def __post_init__(self) -> None:
         least = {"seed": None, "rank": 0, "world_size": 1, "prefetch_factor": 1}
