@@ -18,7 +18,6 @@ from aioloader._pipeline.arguments import (
     check_callables,
     check_conflicts,
     check_executor,
-    check_start_method,
     shuffle_mode,
 )
 from aioloader._pipeline.builder import BatchBuilder
@@ -31,7 +30,7 @@ from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.lightning import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
 from aioloader._pipeline.planning.iterated import IteratedPlanner
-from aioloader._pipeline.pool_use import only_reads_files, pool_pays
+from aioloader._pipeline.pool_use import depends_on_script, only_reads_files, pool_pays
 from aioloader._pipeline.ranks import GivenRanks
 from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.settings import Settings, whole_number
@@ -41,7 +40,7 @@ from aioloader._pipeline.stats.timing import write_trace
 from aioloader._pipeline.tasks import Task
 from aioloader._pipeline.tuning import PrefetchTuner
 from aioloader._workers import pool_can_run
-from aioloader._workers.choice import choose_backend
+from aioloader._workers.choice import StartMethod, check_start_method, choose_backend
 
 
 class DataLoader(TrainerAttributes):
@@ -57,12 +56,11 @@ class DataLoader(TrainerAttributes):
         shuffle: A ``Shuffle`` mode. ``True`` is ``Shuffle.ADAPTIVE``.
         sampler: One of ours, or any iterable of keys, sync or async.
         batch_sampler: A ``BucketSampler``, or any iterable of lists of keys, sync or async.
-        num_workers: Worker processes. ``None`` fits this rank's CPUs, and ``0`` builds on a
-            thread of this process.
+        num_workers: ``None`` fits this rank's CPUs, and ``0`` builds on one thread of this process.
         collate_fn: Turns a list of samples into a batch, in the workers.
         drop_last: Drop the last global batch if it is incomplete.
         timeout: Seconds that one sample may take before a ``TimeoutError`` names it.
-        worker_init_fn: Called with its id in each worker process as it starts.
+        worker_init_fn: Called with its id in each worker as it starts.
         prefetch_factor: Jobs ahead of the consumer, for each worker. A job is one batch, or as
             many small ones as the consumer takes in a few milliseconds.
         in_order: ``False`` delivers batches as they finish.
@@ -78,8 +76,11 @@ class DataLoader(TrainerAttributes):
         max_buffer_bytes: The most bytes of batches that wait for the consumer.
         on_error: ``"skip"`` leaves a failing sample out, and lists it in ``stats().skipped``.
         executor: Builds the batches in place of our pool. It stays yours to close.
-        start_method: ``"spawn"`` sends the pickled dataset to a fresh interpreter. ``"fork"``
-            copies this process, on Linux, so its settings and open handles carry over.
+        start_method: ``"fork"`` copies this process, so the workers see all that it has set.
+            ``"thread"`` makes them threads. ``"spawn"`` sends the pickled dataset, and nothing
+            else, to a new interpreter. ``None`` is ``"fork"`` on Linux and ``"thread"`` elsewhere.
+        persistent_workers: Keep the workers, with the dataset as they first saw it, from pass
+            to pass. By default each pass sees the dataset, and its length, as they are then.
         batch_map: ``fn(batch, rng)``, applied after collation, in the workers. The generator
             follows from the seed, the epoch, the rank and the batch's position.
         pad_last: Fill the last batch to ``batch_size`` with ``padded_sample``.
@@ -113,7 +114,8 @@ class DataLoader(TrainerAttributes):
         max_buffer_bytes: int = 1 << 30,
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
-        start_method: Literal["spawn", "fork"] = "spawn",
+        start_method: StartMethod | None = None,
+        persistent_workers: bool = False,
         batch_map: Callable[[Any, Any], Any] | None = None,
         pad_last: bool = False,
         to_device: Any = None,
@@ -154,7 +156,8 @@ class DataLoader(TrainerAttributes):
         )
         self._planner = self._planner_for(self._settings)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
-        self._forks = check_start_method(start_method, self._workers, executor)
+        check_start_method(start_method, self._workers, executor)
+        self._start_method, self._persistent_workers = start_method, persistent_workers
         self._functions = collate_fn, worker_init_fn, batch_map
         self._executor = executor
         self._epochs = EpochTracker(self._planner, self._settings)
@@ -174,7 +177,9 @@ class DataLoader(TrainerAttributes):
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
-        self._forget_length_if_closed()
+        engine = self._engine
+        if engine is None or not engine.usable or (engine.is_idle and not engine.persistent):
+            self._forget_length()
         return self._planner.length()
 
     def count_steps(self) -> int:
@@ -277,6 +282,10 @@ class DataLoader(TrainerAttributes):
         stats.consumer_begins()
         with stats.consumer_waiting():
             engine = self._usable_engine()
+            if not engine.persistent:
+                self._forget_length()
+            start = self._epochs.next_start()
+            engine.make_program = self._program_maker(start.epoch)
             name = functools.partial(describe, node)
             policy = RetryPolicy(name, node.traits, settings.timeout, settings.skips)
             dispatcher = Dispatcher(
@@ -290,7 +299,7 @@ class DataLoader(TrainerAttributes):
             reads_files = node.traits.is_stored or self._streams_files()
             starts_processes = self._workers != 0 and self._executor is None and pool_can_run()
             pass_ = EpochPass(
-                self._epochs.next_start(),
+                start,
                 self._planner,
                 settings,
                 dispatcher,
@@ -301,9 +310,16 @@ class DataLoader(TrainerAttributes):
             engine.start(pass_)
         return engine, pass_
 
-    def _forget_length_if_closed(self) -> None:
-        if self._engine is None or not self._engine.usable:
-            self._planner.forget_length()
+    def _forget_length(self) -> None:
+        self._planner.forget_length()
+        for node in self._planner.node.walk():
+            node.forget_lengths()
+
+    def _program_maker(self, epoch: int) -> Callable[[], BatchBuilder]:
+        # The engine's thread must not refer to the loader, or dropping it would end nothing.
+        node, settings, functions = self._planner.node, self._settings, self._functions
+        dataset = self._dataset if is_indexed(self._dataset) and not node.traits.is_async else None
+        return lambda: BatchBuilder(node.worker_part(), dataset, settings, *functions, epoch)
 
     def _streams_files(self) -> bool:
         return not is_indexed(self._dataset) and Stream.of(self._dataset).files is not None
@@ -311,22 +327,25 @@ class DataLoader(TrainerAttributes):
     def _usable_engine(self) -> Engine:
         if self._engine is not None and self._engine.usable:
             return self._engine
-        self._planner.forget_length()
+        self._forget_length()
         if self._engine is not None:
             self._stats.restarts += self._engine.backend.restarts
             self._on_drop.detach()
-        # The engine's thread must not refer to the loader, or dropping it would end nothing.
         node, settings, functions = self._planner.node, self._settings, self._functions
-        shared = is_indexed(self._dataset) and not node.traits.is_async
-        dataset, workers = self._dataset if shared else None, self._worker_count()
+        workers = self._worker_count()
         inline = Task.is_plain if not any(functions) and only_reads_files(node) else None
         backend = choose_backend(
-            workers, self._executor, settings.timeout, forks=self._forks, start_inline=inline
+            workers,
+            self._executor,
+            settings.timeout,
+            start_method=self._start_method,
+            start_inline=inline,
         )
         self._engine = Engine(
             backend,
-            lambda: BatchBuilder(node.worker_part(), dataset, settings, *functions),
+            self._program_maker(0),
             self._planner.user_objects,
+            persistent=self._persistent_workers or not depends_on_script(node, functions),
         )
         self._tuner = PrefetchTuner(
             backend.size, settings.prefetch_factor, settings.max_buffer_bytes, self._stats

@@ -144,14 +144,23 @@ class Weighing(Executor):
         return self.inner.submit(fn, *args)
 
 
-def test_the_dataset_travels_to_each_worker_once(process_pool, tmp_path):
+def test_a_persistent_dataset_travels_to_each_worker_once(process_pool, tmp_path):
     scales = Weighing(process_pool)
-    with al.DataLoader(Counted(tmp_path), executor=scales, num_workers=2) as loader:
+    data = Counted(tmp_path)
+    with al.DataLoader(data, executor=scales, num_workers=2, persistent_workers=True) as loader:
         workers = {int(batch[0]) for _ in range(2) for batch in loader}
     loads = [int(path.name.split("-")[1]) for path in tmp_path.glob("loaded-*")]
     assert sorted(loads) == sorted(workers)
     # A copy cannot be aimed, so now and then one lands on a worker that has it.
     assert sum(size > 1 << 20 for size in scales.sizes) <= 12 < len(scales.sizes) / 4
+
+
+def test_each_pass_sees_the_dataset_as_it_is_then(executor):
+    rows = [1, 2]
+    with al.DataLoader(rows, 4, executor=executor) as loader:
+        assert [batch.tolist() for batch in loader] == [[1, 2]]
+        rows[:] = [3, 4, 5]
+        assert [batch.tolist() for batch in loader] == [[3, 4, 5]]
 
 
 def test_a_worker_forgets_a_closed_loaders_dataset(process_pool, tmp_path):
@@ -187,7 +196,7 @@ def test_remote_shards_are_fetched_by_the_workers(process_pool, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.skipif(sys.platform != "linux", reason="Forking is for Linux.")
-def test_forked_workers_which_cannot_download_are_fetched_for(tmp_path):
+def test_forked_workers_are_fetched_for(tmp_path):
     rows = np.arange(1 << 18).reshape(64, -1)
     np.save(tmp_path / "rows.npy", rows)
     with Server(tmp_path) as server, processes("fork") as pool:
@@ -224,6 +233,9 @@ async def test_closing_withdraws_the_jobs_in_the_executors_queue():
     assert built == []
 
 
+PIPES = {"num_workers": 1, "start_method": "spawn"}
+
+
 @pytest.fixture
 def no_pool(monkeypatch):
     monkeypatch.setattr(platform, "_obstacle", lambda: "the test forbids it")
@@ -235,7 +247,7 @@ def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, 
         print("This must stay out of the replies.")
         return os._exit(3) if value == 150 else value
 
-    loader = al.DataLoader(numbers(200).map(fragile), 2, num_workers=1, on_error="skip")
+    loader = al.DataLoader(numbers(200).map(fragile), 2, on_error="skip", **PIPES)
     assert values(loader) == [value for value in range(200) if value != 150]
     assert (loader.stats().skipped, loader.stats().restarts) == ([150], 3)
     assert "Worker 0 exited with code 3" in caplog.text
@@ -244,12 +256,12 @@ def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, 
 def test_the_fallback_kills_a_stuck_worker(no_pool):
     data = numbers(8).map(lambda value: time.sleep(3600) if value == 5 else value)
     with pytest.raises(TimeoutError, match="sample 5"):
-        values(al.DataLoader(data, 2, num_workers=1, timeout=0.6))
+        values(al.DataLoader(data, 2, timeout=0.6, **PIPES))
 
 
 def test_the_fallback_raises_what_worker_init_fn_raised(no_pool):
     with pytest.raises(ZeroDivisionError):
-        values(al.DataLoader(range(8), num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+        values(al.DataLoader(range(8), worker_init_fn=lambda worker: 1 / worker, **PIPES))
 
 
 def script(folder, text):
@@ -273,10 +285,12 @@ def test_another_platform_needs_no_main_guard_and_nothing_of_linux(tmp_path):
         np.save("rows.npy", np.arange(40))
         data = al.read_npy("rows.npy").random_map(lambda row, rng: row + rng.random())
         stamped = data.map(lambda row: (row, os.getpid(), al.get_worker_info().num_workers))
-        batches = list(al.DataLoader(stamped, 4, True, num_workers=2))
-        rows, pids, sizes = map(np.concatenate, zip(*batches))
         expected = np.concatenate(list(al.DataLoader(data, 4, True, num_workers=0)))
-        assert (rows == expected).all() and os.getpid() not in pids and set(sizes) == {2}
+        for method in (None, "spawn"):
+            batches = list(al.DataLoader(stamped, 4, True, num_workers=2, start_method=method))
+            rows, pids, sizes = map(np.concatenate, zip(*batches))
+            assert (rows == expected).all() and set(sizes) == {2}
+            assert (os.getpid() in pids) == (method is None)
         linux = {f"aioloader._workers.pool.{name}" for name in ("launch", "forkserver", "arena")}
         assert not linux & set(sys.modules)
         """,
@@ -298,7 +312,8 @@ def test_the_fallbacks_busy_workers_end_with_a_killed_parent(tmp_path):
             open(f"busy-{os.getpid()}", "w").close()
             time.sleep(60)
 
-        list(al.DataLoader(al.Subset(range(4), [0]).map(hang), num_workers=1))
+        data = al.Subset(range(4), [0]).map(hang)
+        list(al.DataLoader(data, num_workers=1, start_method="spawn"))
         """,
     )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}

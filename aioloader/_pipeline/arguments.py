@@ -5,7 +5,6 @@ from typing import Any
 
 from aioloader._datasets.adapters import is_async
 from aioloader._order import BucketSampler, Shuffle
-from aioloader._workers import pool_can_run
 
 
 def shuffle_mode(shuffle: Any) -> Shuffle:
@@ -51,19 +50,3 @@ def check_executor(executor: object, worker_init_fn: object) -> None:
         )
     if worker_init_fn is not None:
         raise ValueError("worker_init_fn is for our own pool. Use the executor's initializer.")
-
-
-def check_start_method(start_method: object, workers: int | None, executor: object) -> bool:
-    """Tell whether the workers are to be forked, or raise if they cannot be."""
-    if start_method not in ("spawn", "fork"):
-        raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')
-    if start_method == "spawn":
-        return False
-    if executor is not None:
-        raise ValueError("start_method is for our own pool. An executor starts its own workers.")
-    if workers != 0 and not pool_can_run():
-        raise ValueError(
-            'start_method="fork" needs the shared-memory pool, which runs only on Linux with '
-            "memfd_create. Leave it out, or pass num_workers=0."
-        )
-    return True

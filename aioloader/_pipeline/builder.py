@@ -1,9 +1,6 @@
 """Building one batch from its task, in whichever worker is free."""
 
-import importlib
 import itertools
-import random
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +25,7 @@ from aioloader._order import derive_seed
 from aioloader._pipeline.collation import Collation
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import Skip, Task
+from aioloader._workers.seeding import Generators
 
 _GATHERED_TOGETHER = 8
 
@@ -46,10 +44,13 @@ class BatchBuilder:
     collate_fn: Callable[[Any], Any] | None = None
     worker_init_fn: Callable[[int], object] | None = None
     batch_map: Callable[[Any, "np.random.Generator"], Any] | None = None
+    first_epoch: int = 0
+    """The epoch in which the workers start, which their own seeds follow from."""
     reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._in_own_process = False
+        self._generators: Generators | None = None
         self._epoch: int | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
@@ -60,15 +61,19 @@ class BatchBuilder:
 
     def prepare(self) -> None:
         self._in_own_process = True
-        if self._runs_users_code:
-            importlib.import_module("numpy.random")
+        self._generators = Generators(self) if self._runs_users_code else None
 
     def start(self, worker: int, workers: int) -> None:
-        seed = derive_seed(self.settings.seed, self.settings.rank, worker) >> 1
-        set_worker_info(WorkerInfo(worker, workers, seed, self.dataset))
+        epoch = [self.first_epoch] if self.first_epoch else []
+        seed = derive_seed(self.settings.seed, self.settings.rank, worker, *epoch) >> 1
+        info = WorkerInfo(worker, workers, seed, self.dataset)
+        set_worker_info(info, whole_process=self._in_own_process)
         if self.worker_init_fn is not None:
-            _seed_globals(seed)
+            self._seed(seed)
             self.worker_init_fn(worker)
+            if self._in_own_process:  # It may have made more generators.
+                self._generators = None  # Or the search would find the old ones first.
+                self._generators = Generators(self)
 
     def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
         """Gather several small batches in one go, since a gather's cost is mostly fixed."""
@@ -94,13 +99,18 @@ class BatchBuilder:
             forward_epoch(self.node, task.epoch)
             self._epoch = task.epoch
         if task.block is not None:
-            if self._in_own_process and len(task.keys):  # Any rank must get the same block.
-                _seed_globals(derive_seed(self.settings.seed, task.epoch, task.number))
+            if len(task.keys):  # Any rank must get the same block.
+                self._seed(derive_seed(self.settings.seed, task.epoch, task.number))
             return task.block(self.node, task, progress)
-        if self._in_own_process and self._runs_users_code:
-            _seed_globals(self._seed_for(task))
+        if self._generators is not None:
+            self._generators.seed(self._seed_for(task))
         batch, skips = self._build(task, allocate, progress)
         return (batch if self.batch_map is None else self._map(batch, task)), skips
+
+    def _seed(self, seed: int) -> None:
+        """Seed the generators, unless they are the script's own."""
+        if self._generators is not None:
+            self._generators.seed(seed)
 
     def _seed_for(self, task: Task) -> int:
         return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)
@@ -201,10 +211,3 @@ class BatchBuilder:
         except Exception as error:
             error.add_note(f"Raised by collate_fn, on the batch that starts with {name(0)}.")
             raise
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed((seed & 0xFFFFFFFF, seed >> 32))
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.manual_seed(seed)

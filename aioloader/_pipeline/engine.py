@@ -64,6 +64,8 @@ class Engine:
     new until its first pass starts the thread, then running, then closing, and then finished. A
     closed engine cannot be reused, nor can the copy that a forked process inherits.
 
+    Unless it is ``persistent``, the workers end with each pass, and the next has a new program.
+
     Any thread may call its methods, but for ``load_program``, which a pass calls on the loop.
     """
 
@@ -72,11 +74,16 @@ class Engine:
         backend: Backend,
         make_program: Callable[[], Program],
         context_managers: Sequence[object] = (),
+        *,
+        persistent: bool = True,
     ) -> None:
         self.backend = backend
         self.contexts = DatasetContexts(context_managers)
-        self.make_program: Callable[[], Program] | None = make_program
-        """Returns what the workers run. It is ``None`` once they have been given that."""
+        self.persistent = persistent
+        self.make_program = make_program
+        """Returns what the workers run."""
+        self.is_loaded = False
+        """Whether the workers have been given that."""
         self.inherited = False
         """Whether this is a copy in a forked process, which lacks the thread."""
         self._pid = os.getpid()
@@ -90,6 +97,11 @@ class Engine:
     def usable(self) -> bool:
         return not self._closing and self._pid == os.getpid()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no pass has a batch left to deliver."""
+        return self._pass is None or self._pass.output.exhausted
+
     def start(self, pass_: Pass) -> None:
         """Start a pass without waiting, and stop the one before it."""
         older, self._pass = self._pass, pass_
@@ -97,9 +109,7 @@ class Engine:
         if older is not None:
             older.stop("a newer pass over the loader has started")
         if self._thread is None:
-            self._thread = threading.Thread(
-                None, self._run_thread, "aioloader", [pass_.context], daemon=True
-            )
+            self._thread = threading.Thread(None, self._run_thread, "aioloader", daemon=True)
             _running.add(self)
             try:
                 self._thread.start()
@@ -111,9 +121,9 @@ class Engine:
 
     async def load_program(self) -> None:
         """Give the workers their program, unless an earlier pass has."""
-        if self.make_program is not None:
+        if not self.is_loaded:
             await self.backend.load(self.make_program())
-            self.make_program = None
+            self.is_loaded = True
 
     def refuse_if_inherited(self) -> None:
         if self.inherited:
@@ -155,16 +165,14 @@ class Engine:
             if self.contexts.loop in (None, running_loop()):
                 await self.contexts.exited()
 
-    def _run_thread(self, first: contextvars.Context) -> None:
-        """Start and end the backend while no loop is running, since both block."""
+    def _run_thread(self) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 try:
-                    first.run(self.backend.warm)
                     loop = asyncio.new_event_loop()
                     loop.slow_callback_duration = 1.0  # Debug mode would report our imports.
                     stack.callback(wind_down, loop)
-                    loop.run_until_complete(self._run_passes())
+                    self._run_passes(loop)
                 finally:
                     self.backend.close()
         except BaseException as error:
@@ -175,13 +183,26 @@ class Engine:
             self._closing = self._finished = True
             self._changed.notify()
 
-    async def _run_passes(self) -> None:
-        current = None
-        while True:
-            await self._changed.until(lambda: self._closing or self._pass is not current)
-            if self._closing or (current := self._pass) is None:
-                break
-            await asyncio.create_task(self._run_pass(current), context=current.context)
+    def _run_passes(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Start and end the workers while the loop is stopped, since both block."""
+        current, is_warm = None, False
+        while current := loop.run_until_complete(self._pass_after(current)):
+            if not is_warm:
+                current.context.run(self.backend.warm)
+                is_warm = True
+            task = loop.create_task(self._run_pass(current), context=current.context)
+            loop.run_until_complete(task)
+            if not self.persistent and not self._closing:
+                self.backend.unload()
+                self.is_loaded = is_warm = False
+        loop.run_until_complete(self._exit_contexts())
+
+    async def _pass_after(self, last: Pass | None) -> Pass | None:
+        """Wait for a newer pass, and return it, or ``None`` once the engine is closing."""
+        await self._changed.until(lambda: self._closing or self._pass is not last)
+        return None if self._closing else self._pass
+
+    async def _exit_contexts(self) -> None:
         self.contexts.begin_exit()
         if self.contexts.loop is running_loop():
             with contextlib.suppress(Exception):  # DatasetContexts has logged it.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from aioloader._base.caller import CallerLoop
@@ -125,10 +126,7 @@ class EpochPass(Pass):
 
     async def _run_epoch(self, engine: Engine) -> tuple[Stages, State]:
         planner, stats, (epoch, state, _) = self._planner, self.dispatcher.stats, self.start
-        if hasattr(engine.backend, "fork"):
-            await self.calls.ask(functools.partial(self._begin_epoch_and_fork, engine))
-        else:
-            await to_thread.run_sync(planner.begin_epoch, epoch, abandon_on_cancel=True)
+        await self._begin_epoch(engine)
         await engine.load_program()
         blocks = BlockJobs(planner.node, engine.backend, self.dispatcher, self._settings, epoch)
         update_io_context(blocks=blocks)
@@ -149,11 +147,24 @@ class EpochPass(Pass):
             final = plan.final()
         return self._stages, final
 
-    def _begin_epoch_and_fork(self, engine: Engine) -> None:
-        """Run on the consumer's thread, whose handles the dataset may need, even in ``__len__``.
+    async def _begin_epoch(self, engine: Engine) -> None:
+        """Tell the dataset its epoch and measure it, and then fork the workers if that is due.
 
+        The consumer's thread forks, since the dataset may need the handles that are bound to it.
         No thread of this loader is at work yet, so none holds a lock that the fork would copy.
         """
-        self._planner.begin_epoch(self.start.epoch)
-        if engine.make_program is not None:
-            engine.backend.fork(engine.make_program())  # type: ignore[attr-defined]
+        begin = functools.partial(self._planner.begin_epoch, self.start.epoch)
+        if (fork := getattr(engine.backend, "fork", None)) is None:
+            await to_thread.run_sync(begin, abandon_on_cancel=True)
+            return
+        calls: list[Callable[[], None]] = [begin]
+        if self.caller.loop is not None:
+            # A ``__len__`` may block the consumer's loop, so it gets that thread only if it fails
+            # on another. An error that has some other cause is raised by the second call.
+            with contextlib.suppress(Exception):
+                await to_thread.run_sync(begin, abandon_on_cancel=True)
+                calls.clear()
+        if not engine.is_loaded:
+            calls.append(lambda: fork(engine.make_program()))
+        for call in calls:
+            await self.calls.ask(call)

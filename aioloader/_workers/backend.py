@@ -1,20 +1,18 @@
 """What every backend offers, and the loop that each of its workers runs."""
 
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import IOStats, restore_io_context, update_io_context
 from aioloader._base.progress import JobAbandoned, Progress, WorkPosition
 from aioloader._base.steps import STEP_TIMES, StepFigures, StepTimes
-from aioloader._workers.pickling.hazards import take_warnings
 
 
 class Program(Protocol):
-    """The code and data that turn a task into a result. Each worker is sent it once."""
+    """The code and data that turn a task into a result. Each worker has it from its start."""
 
     @property
     def reducers(self) -> Mapping[type, Callable[[Any], Any]]:
@@ -24,7 +22,7 @@ class Program(Protocol):
         """Run once in a process that is not the caller's, before any worker is forked from it."""
 
     def start(self, worker: int, workers: int) -> None:
-        """Run in each worker process of the pool, before its first task."""
+        """Run in each of our own workers, a process or a thread, before its first task."""
 
     def run_together(self, tasks: Sequence[Any], allocate: Allocate) -> list[Any]:
         """Run the first few tasks in one go where that is cheaper, or else none. Never raise."""
@@ -49,15 +47,7 @@ class JobResult(NamedTuple):
     seconds: float
     io: IOStats
     worker_id: int = 0
-    warnings: tuple[str, ...] = ()
-    """What the worker has found to be wrong with its copy of the program."""
     steps: tuple[StepFigures, ...] = ()
-
-    def after_warning(self) -> Self:
-        """Issue the worker's warnings in this process, where the script's filters see them."""
-        for message in self.warnings:
-            warnings.warn(message, stacklevel=1)
-        return self
 
 
 @dataclass
@@ -76,7 +66,8 @@ class WorkerLost(Exception):
 class Backend(Protocol):
     """Runs jobs on workers. An engine calls ``warm``, ``load``, ``run`` many times, and ``close``.
 
-    All of them are called on the engine's thread, ``warm`` and ``close`` while its loop is stopped.
+    To give the workers another program, it calls ``unload``, and then starts again at ``warm``.
+    All are called on the engine's thread, and those that block while its loop is stopped.
     """
 
     @property
@@ -97,6 +88,9 @@ class Backend(Protocol):
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
         """Run tasks in order on one worker, or raise ``WorkerLost``. Cancelling abandons them."""
+
+    def unload(self) -> None:
+        """End the workers that have a copy of the program, and wait for that."""
 
     def close(self) -> None:
         """End every worker, and wait for that."""
@@ -142,7 +136,7 @@ def perform(
     # Not in the finally: a worker that leaves by sys.exit must stay at the sample to blame.
     progress.rest()
     seconds = time.perf_counter() - started
-    return JobResult(results, largest, seconds, io, 0, take_warnings(), times.figures())
+    return JobResult(results, largest, seconds, io, 0, times.figures())
 
 
 class StallTimer:

@@ -28,9 +28,7 @@ class ExecutorBackend:
         self.elsewhere = not (isinstance(executor, ThreadPoolExecutor) or _forks(executor))
         self._executor = executor
         self._timeout = timeout
-        self._program_id = executor_worker.ProgramId(
-            executor_worker.this_process(), os.urandom(8).hex()
-        )
+        self._program_id = _new_program_id()
         self._image: bytes | None = None
         self._pickling = asyncio.Lock()
         self._deliveries: dict[str, asyncio.Event] = {}
@@ -57,7 +55,11 @@ class ExecutorBackend:
             if isinstance(reply.outcome, WorkerLost):
                 raise reply.outcome
             if reply.outcome is not None:
-                return self._received(reply, reply.outcome).after_warning()
+                return self._received(reply, reply.outcome)
+
+    def unload(self) -> None:
+        self.close()
+        self._program_id, self._image, self._served = _new_program_id(), None, set()
 
     def close(self) -> None:
         executor_worker.OWNED.pop(self._program_id, None)
@@ -112,7 +114,11 @@ class ExecutorBackend:
         return future.result()
 
 
+def _new_program_id() -> executor_worker.ProgramId:
+    return executor_worker.ProgramId(executor_worker.this_process(), os.urandom(8).hex())
+
+
 def _forks(executor: Executor) -> bool:
-    """Tell whether the workers are forks of this process, which cannot download anything."""
+    """Tell whether the workers are forks of this process, and so on this machine."""
     context = getattr(executor, "_mp_context", None)
     return context is not None and context.get_start_method() == "fork"

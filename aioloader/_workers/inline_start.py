@@ -40,6 +40,9 @@ class InlineStartPool:
         backend = self._thread if inline else self._pool
         return await backend.run(tasks, worker_id=worker_id, retry=retry)
 
+    def unload(self) -> None:
+        self._pool.unload()
+
     def close(self) -> None:
         try:
             self._thread.close()

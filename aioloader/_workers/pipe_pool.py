@@ -29,7 +29,7 @@ from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress
 from aioloader._workers import lifecycle, logs
 from aioloader._workers.backend import Failure, JobResult, Program, WorkerLost, perform
 from aioloader._workers.interpreter import Interpreter
-from aioloader._workers.pickling import hazards, program_pickling, task_pickling
+from aioloader._workers.pickling import program_pickling, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker, unpack
 from aioloader._workers.platform import child_environment
 from aioloader._workers.supervision import Supervisor, WorkerState, describe_exit
@@ -135,11 +135,17 @@ class PipePool:
             raise outcome.error
         if outcome is None:
             raise WorkerLost("dropped the job")
-        return outcome._replace(worker_id=worker_id).after_warning()
+        return outcome._replace(worker_id=worker_id)
+
+    def unload(self) -> None:
+        self.close()
+        self._supervisor.error = None
 
     def close(self) -> None:
         living = [one for one in self._workers if one.started and one.process.returncode is None]
-        ending, began = {worker: worker.finalize() for worker in living}, time.monotonic()
+        ending, began = {}, time.monotonic()
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and runs no more executors.
+            ending = {worker: worker.finalize() for worker in living}
         for worker, done in ending.items():
             while not done.done() and worker.may_still_finalize(time.monotonic() - began):
                 futures.wait([done], 0.01)
@@ -210,7 +216,6 @@ def main(worker_id: str, size: str, path: str) -> None:
             lifecycle.begin(int(worker_id), os.getppid())
             interpreter.logs.forward(lambda record: send(_Log(record)))
             program.start(int(worker_id), int(size))
-            hazards.unwatch_changed()  # worker_init_fn has seeded them.
         except Exception as error:
             return send(_packed(error))
         reply = None

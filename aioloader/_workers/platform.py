@@ -30,10 +30,9 @@ def warn_of_fallback() -> None:
     if sys.platform == "linux" and not _warned_of_fallback and (obstacle := _obstacle()):
         _warned_of_fallback = True
         warnings.warn(
-            f"Workers cannot use shared memory here ({obstacle}), so they start as new "
-            "interpreters and send batches through pipes, which is much slower for large arrays. "
-            "Shared memory needs Linux 3.17 or later, and a sandbox or seccomp profile that "
-            "allows memfd_create.",
+            f"Workers cannot use shared memory here ({obstacle}), so they are threads, or under "
+            'start_method="spawn" send batches through pipes. Both are slower. Shared memory needs '
+            "Linux 3.17 or later, and a sandbox or seccomp profile that allows memfd_create.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,14 +1,16 @@
-"""The backend for ``num_workers=0``: one thread of the caller's process."""
+"""The backend for ``num_workers=0`` and ``start_method="thread"``: threads of the caller."""
 
 from __future__ import annotations
 
 import collections
 import contextvars
 import itertools
+import operator
 import queue
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ import numpy as np
 from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
 from aioloader._base.context import IOStats, io_context
+from aioloader._base.current_device import on_current_device
 from aioloader._base.deferred import asyncio
 from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
 from aioloader._base.yielding import GilYielder
@@ -53,99 +56,127 @@ class InPlace:
 
 
 class _WorkerThread:
-    """A thread that runs jobs. It cannot be killed, so a stuck one is left to end by itself."""
+    """A thread that runs jobs. It cannot be killed, so a stuck one is left to end by itself.
 
-    def __init__(self, program: Program) -> None:
+    ``place`` is its id and the number of workers, or ``None`` if it only stands in for the caller.
+    """
+
+    def __init__(self, place: tuple[int, int] | None, run: Callable[..., None]) -> None:
         self.progress = Progress()
         self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        run = contextvars.copy_context().run
-        arguments = (self._serve, program, asyncio.get_running_loop())
-        self.thread = threading.Thread(None, run, "aioloader-build", arguments, daemon=True)
+        self.pending: dict[int, asyncio.Future[Any]] = {}
+        self.yielders: dict[bool, GilYielder] = collections.defaultdict(GilYielder)
+        """Its yielder, by whether the pass is under ``async for``."""
+        self._place = place
+        self._started: Program | None = None
+        arguments = (run, self._serve, asyncio.get_running_loop())
+        self.thread = threading.Thread(
+            None, contextvars.copy_context().run, "aioloader-build", arguments, daemon=True
+        )
         self.thread.start()
 
     def stop(self) -> None:
         self.progress.abandon(sys.maxsize)
         self.jobs.put(None)
 
-    def _serve(self, program: Program, loop: asyncio.AbstractEventLoop) -> None:
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         PROGRESS.set(self.progress)
-        for number, tasks, outcome in iter(self.jobs.get, None):
-            try:
-                post(
-                    loop, settle, outcome, perform(program, number, tasks, InPlace(), self.progress)
-                )
-            except JobAbandoned:
-                # Cancelling a job abandons the earlier ones too, and those may still be awaited.
-                post(loop, settle, outcome, WorkerLost("dropped the job"))
-            except BaseException as error:
-                # Raised in a task, SystemExit would stop the loop and CancelledError would vanish.
-                post(
-                    loop, settle, outcome, JobResult([Failure(error)] * len(tasks), 0, 0, IOStats())
-                )
+        for program, number, tasks, outcome in iter(self.jobs.get, None):
+            post(loop, settle, outcome, self._perform(program, number, tasks))
             del tasks, outcome  # Or this thread would keep a batch alive while it waits.
+
+    def _perform(self, program: Program, number: int, tasks: Sequence[Any]) -> object:
+        try:
+            if self._place is not None and program is not self._started:
+                program.start(*self._place)
+                self._started = program
+            return perform(program, number, tasks, InPlace(), self.progress)
+        except JobAbandoned:
+            # Cancelling a job abandons the earlier ones too, and those may still be awaited.
+            return WorkerLost("dropped the job")
+        except BaseException as error:
+            # Raised in a task, SystemExit would stop the loop and CancelledError would vanish.
+            return JobResult([Failure(error)] * len(tasks), 0, 0, IOStats())
 
 
 class ThreadBackend:
-    """A ``Backend`` of one thread, so that users' code need not be thread-safe."""
+    """A ``Backend`` of ``size`` threads, which share the program. Make it on the consumer's thread.
 
-    size = 1
+    With no size it has one that is not a worker, so that users' code need not be thread-safe.
+    The threads outlive a program, since the dataset may have handles that are bound to them.
+    """
+
     elsewhere = False
     _program: Program
 
-    def __init__(self, *, timeout: float | None) -> None:
+    def __init__(self, size: int | None = None, *, timeout: float | None) -> None:
+        self.size = size or 1
         self.restarts = 0
+        self._has_workers = size is not None
         self._timeout = timeout
-        self._worker: _WorkerThread | None = None
+        self._call_on_device = on_current_device(operator.call)
+        self._workers: list[_WorkerThread] = []
         self._numbers = itertools.count(1)
-        self._yielders: dict[bool, GilYielder] = collections.defaultdict(GilYielder)
-        """The worker's yielder, by whether the pass is under ``async for``."""
-        self._pending: dict[int, asyncio.Future[Any]] = {}
 
     def warm(self) -> None:
         """Do nothing, since a thread starts at once."""
 
     async def load(self, program: Program) -> None:
         self._program = program
-        self._worker = _WorkerThread(program)
+        for worker_id in range(len(self._workers), self.size):
+            self._workers.append(self._new_worker(worker_id))
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        worker, number = self._worker, next(self._numbers)
-        assert worker is not None
-        outcome = self._pending[number] = asyncio.get_running_loop().create_future()
-        worker.progress.yielder = self._yielders[io_context().async_consumer]
-        worker.jobs.put((number, tasks, outcome))
+        if worker_id is None:
+            loads = [len(one.pending) for one in self._workers]
+            worker_id = loads.index(min(loads))
+        worker, number = self._workers[worker_id], next(self._numbers)
+        outcome = worker.pending[number] = asyncio.get_running_loop().create_future()
+        worker.progress.yielder = worker.yielders[io_context().async_consumer]
+        worker.jobs.put((self._program, number, tasks, outcome))
         try:
             if self._timeout is not None:
-                await self._enforce_timeout(worker, outcome, self._timeout)
+                await self._enforce_timeout(worker_id, outcome, self._timeout)
             result: JobResult | BaseException = await outcome
         except asyncio.CancelledError:
             worker.progress.abandon(number)
             raise
         finally:
-            del self._pending[number]
+            del worker.pending[number]
         if isinstance(result, BaseException):
             raise result
-        return result
+        return result._replace(worker_id=worker_id) if worker_id else result
+
+    def unload(self) -> None:
+        """Do nothing, since no thread has a copy of the program."""
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
-            self._worker.thread.join(_GRACE_SECONDS)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.thread.join(max(0, deadline - time.monotonic()))
+
+    def _new_worker(self, worker_id: int) -> _WorkerThread:
+        place = (worker_id, self.size) if self._has_workers else None
+        return _WorkerThread(place, self._call_on_device)
 
     async def _enforce_timeout(
-        self, worker: _WorkerThread, outcome: asyncio.Future[Any], limit: float
+        self, worker_id: int, outcome: asyncio.Future[Any], limit: float
     ) -> None:
+        worker = self._workers[worker_id]
         stall = StallTimer(worker.progress)
         while not outcome.done():
             await asyncio.wait([outcome], timeout=limit / 8)
-            if stall.stalled_for() >= limit and worker is self._worker:
-                self._replace(worker)
+            if stall.stalled_for() >= limit and worker is self._workers[worker_id]:
+                self._replace(worker_id)
 
-    def _replace(self, stuck: _WorkerThread) -> None:
+    def _replace(self, worker_id: int) -> None:
+        stuck = self._workers[worker_id]
         place = stuck.progress.place
         stuck.stop()
-        self._worker = _WorkerThread(self._program)
+        self._workers[worker_id] = self._new_worker(worker_id)
         self.restarts += 1
-        for number, outcome in self._pending.items():
+        for number, outcome in stuck.pending.items():
             mine = place is not None and place.job == number
             settle(outcome, WorkerLost("was left behind", place if mine else None, timed_out=mine))

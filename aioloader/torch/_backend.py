@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import sys
 import types
 import warnings
 import weakref
@@ -22,9 +21,6 @@ from aioloader.torch._script import refuse_if_rerunning, script_to_rerun
 
 if TYPE_CHECKING:
     from aioloader._workers.pool.arena import Arena
-
-_HANGS_IN_A_FORK = ("obstore", "aioloader._storage")
-_GRACE_SECONDS = 1.0
 
 
 class WorkerDied(WorkerError, RuntimeError):
@@ -73,7 +69,7 @@ class TorchBackend:
             self._backend = self._pool(program, context, arenas)
         else:
             _rerun_script_unless_forked(program, context)
-            self._backend = choose_backend(size, None, None)
+            self._backend = choose_backend(size, None, None, start_method="spawn")
             self._closing.callback(self._backend.close)
 
     @property
@@ -96,11 +92,15 @@ class TorchBackend:
                 raise _stream_lost(lost.cause) from None
             raise
 
+    def unload(self) -> None:
+        self._backend.unload()
+
     def close(self) -> None:
         self._closing.close()
 
     def _pool(self, program: TorchProgram, context: Any, arenas: Arenas) -> Backend:
-        from aioloader._workers.pool.launch import ForkLauncher, FreshLauncher
+        from aioloader._workers.pool.forked import ForkedPool
+        from aioloader._workers.pool.launch import FreshLauncher
         from aioloader._workers.pool.process_pool import Pool
 
         launcher = None
@@ -109,10 +109,12 @@ class TorchBackend:
             launcher = FreshLauncher(program)
         arena = arenas.take()
         self._closing.callback(arenas.keep, arena)
-        pool = Pool(self.size, launcher or ForkLauncher(program), timeout=None, arena=arena)
+        if launcher is not None:
+            pool = Pool(self.size, launcher, timeout=None, arena=arena)
+        else:
+            pool = ForkedPool(self.size, timeout=None, arena=arena)
+            pool.fork(program)
         self._closing.callback(pool.close)
-        # Killed in mid-batch, a worker could leave a shared lock held for ever.
-        self._closing.callback(pool.wait_until_idle, _GRACE_SECONDS)
         return pool
 
 
@@ -135,29 +137,22 @@ def _rerun_script_unless_forked(program: TorchProgram, context: Any) -> None:
 
 def _starts_fresh(program: TorchProgram, context: Any) -> bool:
     """Tell whether the workers come from a new interpreter, and not from a fork of this one."""
-    method = _start_method(context)
-    if method == "fork" and "obstore" not in sys.modules:
+    if (method := _start_method(context)) == "fork":
         return False
-    probe = _PickleProbe()
     try:
-        probe.dump(program)
+        _PickleProbe(types.SimpleNamespace(write=len)).dump(program)
     except Exception as error:
-        if method != "fork":
-            warnings.warn(
-                f"The dataset cannot be copied to a new interpreter ({error}), so the workers are "
-                f"forked, although the start method is {method!r}.",
-                stacklevel=2,
-            )
+        warnings.warn(
+            f"The dataset cannot be copied to a new interpreter ({error}), so the workers are "
+            f"forked, although the start method is {method!r}.",
+            stacklevel=2,
+        )
         return False
-    return method != "fork" or any(name.startswith(_HANGS_IN_A_FORK) for name in probe.modules)
+    return True
 
 
 class _PickleProbe(cloudpickle.Pickler):  # type: ignore[misc]
-    """Finds out whether something pickles and which modules it uses, skipping its bulk."""
-
-    def __init__(self) -> None:
-        super().__init__(types.SimpleNamespace(write=len))
-        self.modules: set[str] = set()
+    """Finds out whether something pickles, skipping its bulk."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
@@ -166,6 +161,4 @@ class _PickleProbe(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, ()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return tuple, ()
-        is_module = isinstance(value, types.ModuleType)
-        self.modules.add(value.__name__ if is_module else str(type(value).__module__))
         return super().reducer_override(value)

@@ -1,4 +1,4 @@
-"""What workers see of a script: its modules' settings, its functions and its mapped files."""
+"""What a new interpreter is sent of a script: its functions and its mapped files."""
 
 import contextlib
 import mmap
@@ -17,10 +17,11 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import aioloader as al
 from aioloader._workers.pickling import program_pickling, task_pickling
 
-PRELUDE = """
+SPAWN = {"num_workers": 1, "start_method": "spawn"}
+PRELUDE = f"""
 import aioloader as al
 def in_worker(fn):
-    with al.DataLoader([0], None, num_workers=1, collate_fn=lambda _: fn()) as loader:
+    with al.DataLoader([0], None, collate_fn=lambda _: fn(), **{SPAWN}) as loader:
         return next(iter(loader))
 """
 
@@ -33,187 +34,18 @@ def run(folder, script, **modules):
 
 
 def in_worker(fn):
-    with al.DataLoader([0], None, num_workers=1, collate_fn=lambda _: fn()) as loader:
+    with al.DataLoader([0], None, collate_fn=lambda _: fn(), **SPAWN) as loader:
         return next(iter(loader))
 
 
-def test_settings_of_the_users_modules_hold_in_workers(tmp_path):
-    config = """
-        import dataclasses, enum, fractions, pathlib
-        class Mode(enum.Enum):
-            TRAIN, TEST = 1, 2
-        @dataclasses.dataclass
-        class Config:
-            depth: int = 1
-        MISSING = object()
-        DEFAULT = Config()
-        chosen, shared, mode = DEFAULT, Config(), Mode.TRAIN
-        options = {"flip": False, "gone": 1, "fill": MISSING, "sizes": [1]}
-        root, ratio, tags = pathlib.Path("a"), fractions.Fraction(1, 2), {"a"}
-    """
-    prep = """
-        import os, sqlite3, config
-        from os import environ
-        from sys import modules
-        from config import options, shared
-        size, hook, db, opened = 224, None, None, False
-        class Crop:
-            pad = 0
-        def connect():
-            global db, opened
-            if not opened:
-                db, opened = sqlite3.connect(":memory:"), True
-            return db
-        def see():
-            import late
-            from PIL import Image, ImageFile
-            return (
-                environ is os.environ, "late" in modules,
-                size, Crop.pad, hook(), late.value, shared, list(options), options["sizes"],
-                options["flip"], options["fill"] is config.MISSING, config.chosen, config.DEFAULT,
-                config.mode, config.root, config.ratio, sorted(config.tags),
-                connect().execute("select 1").fetchone(),
-                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES,
-            )
-    """
+def test_a_new_interpreter_gets_what_is_pickled_and_nothing_else(tmp_path):
     script = """
-        import config, late, prep
-        from PIL import Image, ImageFile
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, True
-        prep.size, prep.Crop.pad, prep.hook, late.value = 64, 4, lambda: 7, 2
-        config.shared.depth, config.chosen, config.mode = 3, config.Config(5), config.Mode.TEST
-        config.options["flip"] = True
-        config.options["sizes"].append(2)
-        del config.options["gone"]
-        config.root, config.ratio = config.root / "b", config.ratio * 3
-        config.tags.add("b")
-        print(prep.see())
-        print(in_worker(prep.see))
-        prep.db.close()
+        import prep
+        prep.size, pad = 64, 4
+        print(in_worker(lambda: (prep.size, pad)))
     """
-    done = run(tmp_path, script, config=config, prep=prep, late="value = 1")
-    assert done.stderr == ""
-    here, there = done.stdout.splitlines()
-    assert there == here
-
-
-def test_state_that_a_module_builds_on_first_use_is_built_again_in_workers(tmp_path):
-    lazy = """
-        import mimetypes, sqlite3, numpy as np
-        _registered, loaded, TABLE, STATE = False, False, {}, {"ready": False, "db": None}
-        NOISE, HANDLES, calls = np.random.rand(500_000), {}, 0
-        def register():
-            global _registered
-            mimetypes.add_type("a/b", ".ours")
-            _registered = True
-        def table():
-            global loaded
-            if not loaded:
-                TABLE.update(dict.fromkeys(range(400_000), 1))
-                loaded = True
-            return TABLE
-        class Store:
-            ready, db = False, None
-            @classmethod
-            def get(cls):
-                if not cls.ready:
-                    cls.ready, cls.db = True, sqlite3.connect(":memory:")
-                return cls.db
-        def counter():
-            step = 1
-            def count():
-                global calls
-                calls += step
-            return count
-        STEPS = (counter(), lambda: calls)
-        def see():
-            if not _registered:
-                register()
-            if not STATE["ready"]:
-                STATE.update(ready=True, db=sqlite3.connect(":memory:"))
-            if "a" not in HANDLES:
-                HANDLES["a"] = sqlite3.connect(":memory:")
-            before = calls
-            STEPS[0]()
-            handles = STATE["db"], Store.get(), HANDLES["a"]
-            rows = [one.execute("select 1").fetchone() for one in handles]
-            return mimetypes.guess_type("x.ours"), len(table()), rows, STEPS[1]() - before
-    """
-    script = """
-        import lazy
-        print(lazy.see())
-        print(in_worker(lazy.see))
-    """
-    done = run(tmp_path, script, lazy=lazy)
-    assert done.stderr == ""
-    here, there = done.stdout.splitlines()
-    assert there == here
-
-
-def test_choosing_another_constant_changes_no_constant_and_imports_no_more(tmp_path):
-    (tmp_path / "package").mkdir()
-    (tmp_path / "package" / "__init__.py").touch()
-    (tmp_path / "package" / "trainer.py").write_text("print('imported the trainer')")
-    prep = """
-        import dataclasses, enum, package
-        Mode = enum.Enum("Mode", "TRAIN TEST")
-        @dataclasses.dataclass(frozen=True)
-        class Size:
-            side: int
-        SIZES = (Size(1), Size(2))
-        mode, size, _scale, flips = Mode.TRAIN, SIZES[0], 1, False
-        def configure(scale):
-            global _scale
-            _scale = scale
-        def enable_flips():
-            global flips
-            flips = True
-        def see():
-            sides = [one.side for one in (size, *SIZES)]
-            return mode is Mode.TEST, Mode.TRAIN.name, sides, _scale, flips, size
-    """
-    script = """
-        import prep, package.trainer
-        prep.mode, prep.size = prep.Mode.TEST, prep.SIZES[1]
-        prep.configure(3), prep.enable_flips()
-        print(in_worker(prep.see))
-    """
-    done = run(tmp_path, script, prep=prep)
-    assert done.stderr == ""
-    assert done.stdout.count("imported") == 1
-    assert done.stdout.endswith("(True, 'TRAIN', [2, 1, 2], 3, True, Size(side=2))\n")
-
-
-def test_large_settings_are_named_in_a_warning_that_the_script_can_catch(tmp_path):
-    prep = """
-        import sqlite3, numpy as np
-        mean, root, db = np.zeros(500_000), "", None
-        def connect(path):
-            global root, db
-            root, db = path, sqlite3.connect(path)
-        def see(): return root
-    """
-    script = """
-        import warnings, prep
-        prep.mean = prep.mean + 1
-        prep.connect(":memory:")
-        with warnings.catch_warnings(record=True) as caught:
-            in_worker(prep.see)
-        print(*[one.message for one in caught])
-    """
-    done = run(tmp_path, script, prep=prep)
-    assert re.search(r"changed prep\.mean, prep\.root, prep\.db.*start_method", done.stdout)
-
-
-def test_a_setting_that_cannot_travel_is_named_in_a_warning_and_in_the_error(tmp_path):
-    script = """
-        import threading, prep
-        prep.guard = threading.Lock()
-        in_worker(prep.read)
-    """
-    done = run(tmp_path, script, prep="guard = None\ndef read(): return guard.locked()")
-    assert re.search(r"Warning: The script has changed prep\.guard.*start_method", done.stderr)
-    assert re.search(r"may be because prep\.guard.*start_method", done.stderr)
+    done = run(tmp_path, script, prep="size = 224")
+    assert (done.stdout, done.stderr) == ("(224, 4)\n", "")
 
 
 def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_path):
@@ -243,27 +75,6 @@ def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_
     done = run(tmp_path, script)
     assert done.stdout == "832040 ['other'] 8 any\n", done.stderr
     assert re.search(r'train\.py", line \d+, in label\n.*lable', done.stderr)
-    assert "start_method" not in done.stderr
-
-
-@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
-def test_a_generator_that_workers_would_repeat_is_warned_about(make):
-    rng = make(0)
-    with pytest.warns(UserWarning, match="random_map"):
-        in_worker(lambda: rng.random())
-
-
-def test_a_generator_that_is_seeded_again_or_never_drawn_from_is_no_hazard():
-    seeded, idle = random.Random(0), random.Random(0)
-    data = al.Subset(range(2), range(2)).map(lambda _: idle and seeded.random())
-    with al.DataLoader(data, num_workers=1, worker_init_fn=lambda one: seeded.seed(7)) as loader:
-        assert next(iter(loader)).tolist() == [random.Random(7).random()]
-
-
-def test_a_modules_generator_is_warned_about(tmp_path):
-    noisy = "import random\nr = random.Random()\ndef g(): r.random()\ndef f(): g()"
-    done = run(tmp_path, "import noisy; in_worker(noisy.f)", noisy=noisy)
-    assert re.search(r"noisy\.r.*random_map", done.stderr)
 
 
 def test_functions_of_the_global_generators_draw_from_the_workers_own():

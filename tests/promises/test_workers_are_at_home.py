@@ -106,7 +106,7 @@ def test_forking_warns_of_nothing(recwarn):
 
 
 def test_start_method_is_checked():
-    with pytest.raises(ValueError, match='"spawn" or "fork"'):
+    with pytest.raises(ValueError, match='"fork", "spawn", "thread" or None'):
         al.DataLoader([0], start_method="forkserver")
     with ThreadPoolExecutor() as executor, pytest.raises(ValueError, match="executor"):
         al.DataLoader([0], start_method="fork", executor=executor)
@@ -181,7 +181,7 @@ def test_workers_get_the_path_as_it_is_when_the_dataset_is_pickled(tmp_path, mon
             return __import__("found_late").value
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    assert epoch(Late(), num_workers=1) == [[7]]
+    assert epoch(Late(), num_workers=1, start_method="spawn") == [[7]]
 
 
 def test_a_breakpoint_names_the_way_out(monkeypatch):
@@ -197,7 +197,7 @@ def test_a_sigterm_that_the_workers_ignore_ends_nothing():
 
     data = calls(lambda _: os.getpid())
     with al.DataLoader(
-        data, 2, num_workers=1, worker_init_fn=shield, start_method="fork"
+        data, 2, num_workers=1, worker_init_fn=shield, persistent_workers=True
     ) as loader:
         [[pid, _]] = loader
         for process in (psutil.Process(int(pid)).parent(), psutil.Process(int(pid))):

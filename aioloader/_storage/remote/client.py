@@ -1,11 +1,13 @@
 """obstore's clients in this process: made off the loop, and dropped when no loader needs them."""
 
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from aioloader._base.context import io_context
 from aioloader._base.extras import require
+from aioloader._base.forked_obstore import revive_obstore
 from aioloader._storage.errors import StorageError
 from aioloader._storage.remote import stores
 from aioloader._storage.remote.address import Address
@@ -31,11 +33,12 @@ async def request(address: Address, send: Callable[[Any, str], Awaitable[T]]) ->
 async def store_for(address: Address, spec: StoreSpec) -> Any:
     global _started_in
     if _started_in not in (None, os.getpid()):
-        raise StorageError(
-            f"Cannot download {address.name} in a process that was forked after downloads began, "
-            "where obstore would hang. Use aioloader's DataLoader, or start this process with "
-            '"spawn" or "forkserver".'
-        )
+        if sys.platform != "linux":
+            raise StorageError(
+                f"Cannot download {address.name} in a process that was forked after downloads "
+                'began, where obstore would hang. Start this process with "spawn" or "forkserver".'
+            )
+        revive_obstore()
     _started_in = os.getpid()
     go_online()
     if (store := spec.kept()) is None:

@@ -10,7 +10,6 @@ from typing import Any
 
 from aioloader._base.fallback import logged_fallback
 from aioloader._workers.backend import Failure
-from aioloader._workers.pickling.diagnosis import note_for
 
 _ADDRESS = re.compile("0x[0-9a-f]+")
 
@@ -26,8 +25,6 @@ class RemoteException:
 
         trace = "".join(traceback.format_exception(error)).rstrip()
         notes = list(getattr(error, "__notes__", ()))
-        if hint := note_for(error):
-            notes.append(hint)
         notes.append(f"In worker process {os.getpid()}:\n{trace}")
         fields = {name: attempt(value) for name, value in vars(error).items()}
         self._parts = (

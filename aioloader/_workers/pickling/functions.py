@@ -1,7 +1,6 @@
 """Pickling functions that have no importable name, and what ``functools`` wraps them in."""
 
 import functools
-import importlib
 import marshal
 import sys
 import types
@@ -11,26 +10,12 @@ from typing import Any
 from aioloader._workers.pickling.modules import unfinished_modules
 
 CACHED = type(functools.cache(len))
-_FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
 def reduce_code(code: types.CodeType) -> Any:
     """Pickle code with its file's name, which cloudpickle may drop and tracebacks need."""
     return marshal.loads, (marshal.dumps(code),)
-
-
-def reduce_unnamed(function: types.FunctionType) -> Any:
-    """Pickle a lambda or a closure of a module so that its copy uses that module's own globals."""
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    code = marshal.dumps(function.__code__, 2)  # Later versions vary with reference counts.
-    state = {name: getattr(function, name) for name in _FUNCTION_STATE}
-    return _function, (function.__globals__["__name__"], code, cells), (vars(function), state)
-
-
-def _function(module: str, code: bytes, cells: list[Any]) -> types.FunctionType:
-    scope, closure = vars(importlib.import_module(module)), tuple(map(types.CellType, cells))
-    return types.FunctionType(marshal.loads(code), scope, closure=closure)
 
 
 def is_importable(value: Any) -> bool:

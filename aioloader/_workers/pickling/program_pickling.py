@@ -1,40 +1,43 @@
-"""Pickling the program that a worker keeps, with the settings of the caller's modules."""
+"""Pickling the program that a new interpreter or an executor's worker keeps."""
 
 import importlib.util
 import io
-import logging
 import pickle
 import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
-from typing import IO, Any, NamedTuple
-
-import numpy as np
+from typing import IO, Any
 
 from aioloader._base.arrays import Array
-from aioloader._workers.pickling import functions, hazards, libraries, settings, task_pickling
-from aioloader._workers.pickling.hazards import WRITABLE_MAP, Hazards
+from aioloader._workers.pickling import task_pickling
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
-from aioloader._workers.pickling.modules import unfinished_modules, with_parents
-from aioloader._workers.pickling.task_pickling import CODE, TaskPickler, flat
+from aioloader._workers.pickling.modules import with_parents
+from aioloader._workers.pickling.task_pickling import TaskPickler
 
-logger = logging.getLogger("aioloader.settings")
-
-_MOST_SETTING_BYTES = 1 << 20
-_NO_CODE_IDS = pickle.dumps([])
-_NO_USERS_CODE = {"aioloader", "numpy", "pyarrow", *sys.stdlib_module_names}
 _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
-"""They copy datasets as torch and MindSpore do, and have none of the ways out of a hazard."""
-
-
-class ProgramHeader(NamedTuple):
-    """What a worker needs before it unpickles a program."""
-
-    files: dict[str, str]
-    """The files of the modules that the program refers to."""
-    settings: settings.ModuleSettings | None
+"""They copy datasets as torch and MindSpore do, and have none of the ways out of a warning."""
+_GLOBAL_GENERATORS = (
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+)
+_WRITABLE_MAP = (
+    "The dataset holds a writable memmap whose file was deleted or replaced, or never had a name. "
+    "The workers get a copy, so writes are not shared. Keep the file in place, map it read-only, "
+    'or pass start_method="fork".'
+)
+_SHARED_TENSOR = (
+    "The dataset holds a tensor in shared memory, but the workers get a copy, so writes are not "
+    'shared. Pass start_method="fork", keep the values in an np.memmap, or clone() the tensor if '
+    "it never changes."
+)
+_TEXT_FILE = (
+    "The open text file {!r} is not picklable as a file. The workers get a copy of its text, in "
+    "which offsets count characters and writes are lost. Open it on first use or in "
+    'worker_init_fn, or pass start_method="fork".'
+)
 
 
 class _ProgramPickler(TaskPickler):
@@ -42,19 +45,25 @@ class _ProgramPickler(TaskPickler):
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None) -> None:
         super().__init__(file, buffer_callback)
-        self.hazards = Hazards()
+        self.warnings: dict[str, None] = {}
         self._views = MappedViews(keep_writable=True)
-        self._flags = libraries.absl_flags()
+        self._tensor = _loaded("torch", "Tensor") or ()
+        # A function such as ``random.random`` is a method of one, and must follow the worker's own.
+        self._global_generators = {
+            id(found): place for place in _GLOBAL_GENERATORS if (found := _loaded(*place))
+        }
 
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), self.hazards.types):
-            if place := self.hazards.global_generators.get(id(value)):
-                return _imported, place
-            self.hazards.check(value)
-            if type(value) is self.hazards.tensor:
+        kind = type(value)
+        if place := self._global_generators.get(id(value)):
+            return _imported, place
+        if issubclass(kind, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            self.warnings[_TEXT_FILE.format(getattr(value, "name", ""))] = None
+        if issubclass(kind, self._tensor):
+            if value.is_cpu and str(value.layout) == "torch.strided" and value.is_shared():
+                self.warnings[_SHARED_TENSOR] = None
+            if kind is self._tensor:
                 return self._views.reduce_tensor(value)
-        elif value is self._flags:
-            return _imported, (libraries.ABSL, "FLAGS")
         return super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
@@ -62,126 +71,47 @@ class _ProgramPickler(TaskPickler):
             return super()._reduce_array(array)
         reduced = self._views.reduce_array(array, mapped[1])
         if reduced is NotImplemented and array.size and getattr(mapped[1], "mode", "") != "c":
-            self.hazards.add(WRITABLE_MAP)
+            self.warnings[_WRITABLE_MAP] = None
         return reduced
+
+
+def _loaded(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
 
 
 def _imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-class _StaysBehind(Exception):
-    """A module-level value is too large to send, or a copy would not do in its place."""
-
-
-class _SettingPickler(_ProgramPickler):
-    """Pickles one module-level value, and gives up early on a large one."""
-
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        super().__init__(types.SimpleNamespace(write=self._write), None)  # type: ignore[arg-type]
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is types.FunctionType and not functions.is_importable(value):
-            if _can_import(value.__globals__.get("__name__")):
-                return functions.reduce_unnamed(value)
-        elif issubclass(kind, type) and not functions.is_importable(value):
-            if value.__module__ != "builtins" and _can_import(value.__module__):
-                raise _StaysBehind  # The import makes this class again, and a copy would differ.
-        elif issubclass(kind, self.hazards.tensor):
-            if not value.is_cpu or value.nbytes > _MOST_SETTING_BYTES:
-                raise _StaysBehind
-        elif issubclass(kind, np.ndarray):
-            if value.nbytes > _MOST_SETTING_BYTES and map_behind(value) is None:
-                raise _StaysBehind
-        elif hasattr(kind, "__del__") or str(kind.__module__).startswith(("_pytest", "hypothesis")):
-            raise _StaysBehind  # It owns a resource, or is one of a test module's many fixtures.
-        return super().reducer_override(value)
-
-    def _write(self, piece: Any) -> None:
-        if self.file.tell() + memoryview(piece).nbytes > _MOST_SETTING_BYTES:
-            raise _StaysBehind
-        self.file.write(flat(piece))
-
-
-class _Import(str):
-    """The name of a module, which unpickles as that module."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module, (str(self),)
-
-
-def _can_import(name: Any) -> bool:
-    return name in sys.modules and name != "__main__" and not unfinished_modules(name)
-
-
-def _dumps_setting(value: Any) -> bytes | None:
-    """Return a module-level value's pickle, or ``None`` if the value should stay behind."""
-    try:
-        # Most of a module's names are imports and definitions, which need no pickler of ours.
-        if issubclass(type(value), CODE) and functions.is_importable(value):
-            return pickle.dumps(value) + _NO_CODE_IDS
-        if type(value) is types.ModuleType:
-            name = _Import(value.__name__)
-            return pickle.dumps(name) + _NO_CODE_IDS if _can_import(name) else None
-        pickler = _SettingPickler()
-        pickler.dump_with_code_ids(value)
-    except _StaysBehind:
-        return None
-    except Exception as error:
-        # Locks and handles are ordinary in a module, so this is no fault and needs no traceback.
-        logger.debug("A module's %s stays behind: %r", type(value).__name__, error)
-        return None
-    found = pickler.hazards
-    return None if found.messages or found.generators else pickler.file.getvalue()
-
-
 def dump(
     program: Any, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None
-) -> ProgramHeader:
-    """Write a program for ``load``, and warn of what a copy would change."""
+) -> dict[str, str]:
+    """Write a program for ``load``, and return the files of the modules that it refers to."""
     pickler = _ProgramPickler(file, buffer_callback)
-    pickler.dump(program)
-    found = pickler.hazards
-    is_door = any(str(name).startswith(_FRONT_DOORS) for name in pickler.modules)
-    pickler.dump_with_code_ids(None if is_door else list(found.generators))
-    for message in () if is_door else found.messages:
-        warnings.warn(message, stacklevel=1)
+    pickler.dump_with_code_ids(program)
+    if not any(str(name).startswith(_FRONT_DOORS) for name in pickler.modules):
+        for message in pickler.warnings:
+            warnings.warn(message, stacklevel=1)
     names = {name for module in pickler.modules if module for name in with_parents(module)}
-    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
-    has_users_code = pickler.by_value or {one for one in names if "." not in one} - _NO_USERS_CODE
-    recorded = settings.record(_dumps_setting) if has_users_code or is_door else None
-    return ProgramHeader({name: file for name, file in files.items() if file}, recorded)
+    return {name: path for name in names if (path := _loaded(name, "__file__"))}
 
 
-def load(header: ProgramHeader, file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
-    """Unpickle a program, and give each module the caller's settings as it is imported."""
-    finish = None
-    if header.settings is not None:
-        finish = settings.restore(header.settings, _dumps_setting, task_pickling.loads)
-    unpickler = pickle.Unpickler(file, buffers=buffers)
-    program = unpickler.load()
-    generators = task_pickling.load_with_code_ids(unpickler)
-    if finish is not None:
-        finish()
-    if generators is not None:
-        hazards.watch_generators(generators)
-    return program
+def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
+    return task_pickling.load_with_code_ids(pickle.Unpickler(file, buffers=buffers))
 
 
 def dumps(program: Any) -> bytes:
     try:
         file = io.BytesIO()
-        return pickle.dumps(dump(program, file)) + file.getvalue()
+        dump(program, file)
+        return file.getvalue()
     except Exception as error:
         error.add_note("The dataset and its functions must be picklable to reach the workers.")
         raise
 
 
 def loads(data: bytes) -> Any:
-    file = io.BytesIO(data)
-    return load(pickle.load(file), file)
+    return load(io.BytesIO(data))
 
 
 class KnownFiles:

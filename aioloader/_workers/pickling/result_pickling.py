@@ -15,6 +15,7 @@ from aioloader._base.fallback import log_fallback
 from aioloader._base.yielding import GilYielder
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.exceptions import RemoteException
+from aioloader._workers.pickling.inherited import reduce_for_parent
 from aioloader._workers.pickling.task_pickling import (
     COPIES,
     SHARED_BYTES,
@@ -142,7 +143,7 @@ def _reduce(pickler: Any, value: Any) -> Any:
         return reducer(value)
     if copy := COPIES.get(id(value)):
         return original, (copy[0],)
-    return NotImplemented
+    return reduce_for_parent(value) if issubclass(type(value), type) else NotImplemented
 
 
 class _PlainPickler(pickle.Pickler):

@@ -15,7 +15,9 @@ import cloudpickle
 import numpy as np
 
 from aioloader._base.arrays import Array
+from aioloader._base.locks import fork_safe
 from aioloader._workers.pickling import functions
+from aioloader._workers.pickling.inherited import ClassAddress, lacks_a_name
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
 from aioloader._workers.pickling.modules import unfinished_modules
 
@@ -29,10 +31,11 @@ _WRAPPERS: dict[type, Callable[[Any], Any]] = {
 }
 CODE = (type, types.FunctionType)
 _code_ids = itertools.count()
-_registering = threading.Lock()
+_registering = fork_safe(threading.Lock())
 
 _originals: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _code_id_of: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_copies_of_classes: "weakref.WeakKeyDictionary[type, bytes | None]" = weakref.WeakKeyDictionary()
 
 COPIES: dict[int, tuple[int, Any]] = {}
 """In a worker, the classes and functions that came by value: ``id`` to code id and object.
@@ -101,6 +104,27 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(list(self.by_value))
 
 
+class _ForkPickler(TaskPickler):
+    """Pickles for a fork of this process, which has all the classes that are older than it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not issubclass(type(value), type) or not lacks_a_name(value):
+            return super().reducer_override(value)
+        if value not in _copies_of_classes:
+            _copies_of_classes[value] = None
+            with contextlib.suppress(Exception):  # Only a class that is new needs to pickle.
+                _copies_of_classes[value] = dumps(value)
+        return _inherited_or_copy, (*ClassAddress.of(value), _copies_of_classes[value])
+
+
+def _inherited_or_copy(lineage: tuple[int, ...], name: str, copy: bytes | None) -> Any:
+    if (kind := ClassAddress(lineage, name).find()) is not None:
+        return kind
+    if copy is None:
+        raise pickle.UnpicklingError(f"{name} is newer than the workers, and cannot be pickled.")
+    return loads(copy)
+
+
 @contextlib.contextmanager
 def _by_value_if_unfinished(name: object) -> Iterator[None]:
     """Treat a module that is still being imported like ``__main__``.
@@ -119,10 +143,10 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
         yield
 
 
-def dump_pieces(value: Any) -> list[bytes]:
+def dump_pieces(value: Any, *, for_fork: bool = False) -> list[bytes]:
     """Return a value's pickle in pieces, among which are its own large ``bytes``."""
     file: Any = PieceList()
-    TaskPickler(file, None).dump_with_code_ids(value)
+    (_ForkPickler if for_fork else TaskPickler)(file, None).dump_with_code_ids(value)
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 
 

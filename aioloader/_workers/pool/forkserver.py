@@ -29,10 +29,14 @@ from aioloader._workers.interpreter import Interpreter
 from aioloader._workers.logs import LogSetup
 from aioloader._workers.pickling import program_pickling, task_pickling
 from aioloader._workers.pool import worker
+from aioloader._workers.pool.deadlock import DeadlockWatch
+from aioloader._workers.pool.descriptors import Descriptors
+from aioloader._workers.pool.output import flush_output
 
 MESSAGE = struct.Struct("<qqq")
 """A verb, a worker's id, and a number: the pool's size, or how the worker ended."""
-LOAD, FORK, KILL, EXITED = range(4)
+LOAD, FORK, KILL, EXITED, DETACHED, DEADLOCKED = range(6)
+"""``DETACHED`` lets the thread that forked the server go on. A stack follows ``DEADLOCKED``."""
 
 STREAMING_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={512 << 10}"}
 """Has glibc copy large arrays into a slot without passing them through the core's own cache."""
@@ -58,14 +62,14 @@ def write_image(program: Program) -> int:
         naming_size_limit("the dataset's image"),
         open(memfd_create("aioloader-dataset"), "wb") as image,
     ):
-        header = program_pickling.dump(program, image, set_aside)
+        files = program_pickling.dump(program, image, set_aside)
         spans = []
         for buffer in large:
             image.write(bytes(-image.tell() % 64))
             spans.append((image.tell(), buffer.nbytes))
             image.write(buffer)
         table = image.tell()
-        pickle.dump((spans, header, Interpreter.current()), image)
+        pickle.dump((spans, files, Interpreter.current()), image)
         image.write(_TRAILER.pack(table))
         return os.dup(image.fileno())
 
@@ -74,12 +78,12 @@ def _read_image(fd: int) -> tuple[Program, LogSetup]:
     # Mapped privately, the arrays are shared until a worker writes to one.
     memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
     (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
-    spans, header, interpreter = pickle.loads(memory[table:].data)
-    sys.meta_path.append(program_pickling.KnownFiles(header.files))
+    spans, files, interpreter = pickle.loads(memory[table:].data)
+    sys.meta_path.append(program_pickling.KnownFiles(files))
     with interpreter.adopting(), open(fd, "rb") as image:
         image.seek(0)
         buffers = [memory[at : at + size] for at, size in spans]
-        program: Program = program_pickling.load(header, image, buffers)
+        program: Program = program_pickling.load(image, buffers)
     return program, interpreter.logs
 
 
@@ -97,11 +101,12 @@ def _keep_freed_memory() -> None:
 
 
 def fork() -> int:
-    """Fork without Python's warning about threads: ours are idle, and the docs name the risk."""
-    worker.flush_output()
+    """Fork without the warnings of Python and JAX about threads. A deadlock raises an error."""
+    # They match this module alone. ``catch_warnings`` would undo other threads' changes.
     if sys.version_info >= (3, 12):
-        # It matches this module alone. ``catch_warnings`` would undo other threads' changes.
         warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
+    if "jax" in sys.modules:
+        warnings.filterwarnings("ignore", ".*JAX is multithreaded", RuntimeWarning, __name__)
     return os.fork()
 
 
@@ -118,7 +123,7 @@ def run_and_exit(function: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        worker.flush_output()
+        flush_output()
         os._exit(code)
 
 
@@ -145,11 +150,21 @@ def main(control_fd: str, parent: str) -> None:
 
 
 class ForkServer:
-    """Forks, kills and reaps workers as the pool asks through ``control``. It has one thread."""
+    """Forks, kills and reaps workers as the pool asks through ``control``. It has one thread.
+
+    A server that is a fork of the caller has ``inherited`` descriptors, and watches for deadlocks.
+    """
 
     def __init__(
-        self, control: socket.socket, program: Program | Failure, logs: LogSetup, parent: int
+        self,
+        control: socket.socket,
+        program: Program | Failure,
+        logs: LogSetup,
+        parent: int,
+        inherited: Descriptors | None = None,
     ) -> None:
+        self._inherited = inherited
+        self._watch = None if inherited is None else DeadlockWatch()
         self._control = control
         self._program = program
         self._logs = logs
@@ -175,12 +190,21 @@ class ForkServer:
                         self._reap()
                     elif not self._handle_message():
                         return
+                self._end_deadlocks()
         finally:
             for pid in self._workers:
                 os.kill(pid, signal.SIGKILL)
             for pid in self._workers:
                 os.waitpid(pid, 0)
             self._close_sockets()
+
+    def _end_deadlocks(self) -> None:
+        if self._watch is None:
+            return
+        for pid in self._watch.deadlocked(list(self._workers)):
+            stack = self._watch.stack_of(pid)
+            self._control.send(MESSAGE.pack(DEADLOCKED, self._workers[pid], 0) + stack)
+            os.kill(pid, signal.SIGKILL)
 
     def _close_sockets(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -213,9 +237,13 @@ class ForkServer:
                 signal.signal(number, handler or signal.SIG_DFL)
             for fd in fds:
                 os.set_inheritable(fd, False)
+            if self._inherited is not None:
+                self._inherited.renew()
             lifecycle.begin(worker_id, self._parent)
             worker.serve(self._program, self._logs, worker_id, size, fds)
 
+        if self._inherited is None:
+            flush_output()
         if (pid := fork()) == 0:
             run_and_exit(become_worker)
         self._workers[pid] = worker_id

@@ -1,10 +1,9 @@
-"""Starting and ending a fork server, as a fresh interpreter or as a fork of the caller."""
+"""Starting a fork server as a fresh interpreter, and ending one of any kind."""
 
 import contextlib
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -12,7 +11,6 @@ from typing import Protocol
 from aioloader._base.children import child_command, start_child
 from aioloader._base.deferred import to_thread
 from aioloader._workers.backend import Program
-from aioloader._workers.logs import LogSetup
 from aioloader._workers.platform import child_environment
 from aioloader._workers.pool import forkserver
 
@@ -57,6 +55,9 @@ class Handle:
 class Launcher(Protocol):
     """Starts the fork servers of one pool, and gets the program to them."""
 
+    forks: bool
+    """Whether they are forks of this process."""
+
     def launch(self) -> Handle:
         """Start a fork server. After the first, each replaces one that died."""
 
@@ -66,11 +67,15 @@ class Launcher(Protocol):
     def load(self, handle: Handle) -> None:
         """Hand that snapshot to a fork server."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Drop the snapshot. Another may be taken."""
 
 
-def _control_pair() -> tuple[socket.socket, socket.socket]:
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def control_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in ends:
+        end.setblocking(True)  # The script may have set a default timeout.
+    return ends
 
 
 class FreshLauncher:
@@ -79,11 +84,13 @@ class FreshLauncher:
     A ``program`` that is given here is pickled at once, and not when the pool loads it.
     """
 
+    forks = False
+
     def __init__(self, program: Program | None = None) -> None:
         self._image = None if program is None else forkserver.write_image(program)
 
     def launch(self) -> Handle:
-        ours, theirs = _control_pair()
+        ours, theirs = control_pair()
         with theirs:
             command = child_command(forkserver.__name__, str(theirs.fileno()), str(os.getpid()))
             environment = forkserver.STREAMING_COPIES | child_environment()
@@ -111,50 +118,3 @@ class FreshLauncher:
         if self._image is not None:
             os.close(self._image)
             self._image = None
-
-
-class ForkLauncher:
-    """Forks the caller, there and then, so the program need not pickle."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._first: Handle | None = self._fork()
-
-    def launch(self) -> Handle:
-        first, self._first = self._first, None
-        return first or self._fork()
-
-    async def prepare(self, program: Program) -> None:
-        """Do nothing, since the first fork has already copied the program."""
-
-    def load(self, handle: Handle) -> None:
-        """Do nothing, since a forked server has the program already."""
-
-    def close(self) -> None:
-        if self._first is not None:
-            self.launch().stop()
-
-    def _fork(self) -> Handle:
-        ours, theirs = _control_pair()
-        parent = os.getpid()
-
-        def become_server() -> None:
-            os.setsid()
-            ours.close()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if (torch := sys.modules.get("torch")) is not None:
-                torch.set_num_threads(1)  # It would wait for threads that a fork does not have.
-            self._program.prepare()
-            forkserver.ForkServer(theirs, self._program, LogSetup.current(), parent).serve()
-
-        def poll() -> int | None:
-            try:
-                ended, status = os.waitpid(pid, os.WNOHANG)
-            except ChildProcessError:  # The application reaps all children itself.
-                return 0
-            return os.waitstatus_to_exitcode(status) if ended else None
-
-        if (pid := forkserver.fork()) == 0:
-            forkserver.run_and_exit(become_server)
-        theirs.close()
-        return Handle(ours, pid, poll)

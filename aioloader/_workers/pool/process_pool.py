@@ -26,16 +26,25 @@ from aioloader._workers import logs
 from aioloader._workers.backend import JobResult, Program, WorkerLost
 from aioloader._workers.pickling import task_pickling
 from aioloader._workers.pickling.result_pickling import unpack
-from aioloader._workers.pool import forkserver
+from aioloader._workers.pool import deadlock, forkserver, output
 from aioloader._workers.pool.arena import Arena, Slot
 from aioloader._workers.pool.launch import Handle, Launcher
-from aioloader._workers.pool.worker import FINALIZE, HAS_FINALIZERS, LOG, STARTED, progress_in
+from aioloader._workers.pool.worker import (
+    FINALIZE,
+    HAS_FINALIZERS,
+    LOG,
+    OUTPUT,
+    STARTED,
+    progress_in,
+)
 from aioloader._workers.supervision import (
     MOST_STARTUP_FAILURES,
     Supervisor,
     WorkerState,
     describe_exit,
 )
+
+_GRACE_SECONDS = 1.0
 
 
 @dataclass
@@ -52,6 +61,7 @@ class _Worker(WorkerState):
         self.channel = channel
         self.jobs: dict[int, _Job] = {}
         self.has_finalizers = False
+        self.deadlocked = False
 
 
 class Pool:
@@ -73,7 +83,6 @@ class Pool:
         self._supervisor = Supervisor(timeout)
         self._arena = arena
         self._closing = contextlib.ExitStack()
-        self._closing.callback(launcher.close)
         self._handle: Handle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._workers: dict[int, _Worker] = {}
@@ -108,7 +117,8 @@ class Pool:
         worker = self._workers[worker_id]
         slot = self._arena.take(worker_id, self._most_in_flight + 2)
         try:
-            body = task_pickling.dump_pieces((tasks, slot.offset, slot.memory.size, retry))
+            message = tasks, slot.offset, slot.memory.size, retry
+            body = task_pickling.dump_pieces(message, for_fork=self._launcher.forks)
         except Exception as error:
             self._arena.give_back(slot)
             error.add_note("Keys and samples must be picklable to reach the workers.")
@@ -126,26 +136,36 @@ class Pool:
             raise
         if isinstance(outcome, BaseException):
             raise outcome
-        return outcome.after_warning()
+        return outcome
 
-    def wait_until_idle(self, seconds: float) -> None:
-        """Block, for this long at most, while a worker is in the middle of a task."""
-        deadline = time.monotonic() + seconds
-        for worker in self._workers.values():
-            while worker.progress.place is not None and time.monotonic() < deadline:
-                time.sleep(0.0005)
-
-    def close(self) -> None:
-        with self._closing:
-            if self._watchdog is not None:
-                self._watchdog.cancel()
+    def unload(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        with contextlib.closing(self._launcher):
             try:
+                self._let_samples_finish()
                 self._finalize()
             finally:
                 self._stop_forkserver()
-            for worker in self._workers.values():
-                self._fail_jobs(worker, "was stopped")
-            self._workers.clear()
+        for worker in self._workers.values():
+            self._fail_jobs(worker, "was stopped")
+        self._workers.clear()
+        self._watchdog, self._supervisor.error, self.starting = None, None, True
+
+    def close(self) -> None:
+        with self._closing:
+            self.unload()
+
+    def _let_samples_finish(self) -> None:
+        """Wait a little for busy workers, whose death could leave a shared lock held for ever."""
+        if "multiprocessing.synchronize" not in sys.modules:
+            return
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in self._workers.values():
+            worker.progress.abandon(sys.maxsize)
+        for worker in self._workers.values():
+            while worker.progress.place is not None and time.monotonic() < deadline:
+                time.sleep(0.0005)
 
     def _finalize(self) -> None:
         """Let the workers that have finalizers run them, within a bounded time."""
@@ -211,6 +231,9 @@ class Pool:
         if number == LOG:
             logs.deliver(body)
             return
+        if number == OUTPUT:
+            output.deliver(body)
+            return
         if number in (HAS_FINALIZERS, FINALIZE):
             worker.has_finalizers = number == HAS_FINALIZERS
             return
@@ -234,14 +257,12 @@ class Pool:
     def _read_forkserver(self) -> None:
         assert self._handle is not None
         try:
-            message = self._handle.control.recv(forkserver.MESSAGE.size)
+            message = self._handle.control.recv(forkserver.MESSAGE.size + deadlock.MOST_STACK_BYTES)
         except ConnectionError:
             message = b""
         try:
             if message:
-                _, worker_id, code = forkserver.MESSAGE.unpack(message)
-                if self._on_exit(worker_id, describe_exit(code)):
-                    self._fork(worker_id)
+                self._hear_forkserver(message)
                 return
             cause = f"lost its parent process, which {describe_exit(self._stop_forkserver())}"
             self._forkservers_lost += any(worker.jobs for worker in self._workers.values())
@@ -259,6 +280,31 @@ class Pool:
                 self._start_workers()
         except OSError as error:
             self._give_up(WorkerError(f"Cannot start a worker process: {error}"))
+
+    def _hear_forkserver(self, message: bytes) -> None:
+        verb, worker_id, code = forkserver.MESSAGE.unpack_from(message)
+        if verb == forkserver.DEADLOCKED:
+            self._on_deadlock(worker_id, message[forkserver.MESSAGE.size :])
+        elif verb == forkserver.EXITED:
+            deadlocked = self._workers[worker_id].deadlocked
+            if self._on_exit(worker_id, "was deadlocked" if deadlocked else describe_exit(code)):
+                self._fork(worker_id)
+
+    def _on_deadlock(self, worker_id: int, stack: bytes) -> None:
+        """Fail the job at hand, since any new worker would be a copy with the same fault."""
+        worker = self._workers[worker_id]
+        worker.deadlocked = True
+        error = WorkerError(
+            f"Worker {worker_id} is deadlocked: it waits for a lock or a thread, and nothing in "
+            "its process can end that wait. A fork has none of the script's other threads, so "
+            "their locks stay held and their pools do no work. Make the lock or the pool in "
+            'worker_init_fn, or pass start_method="spawn" or "thread".\n'
+            + stack.decode(errors="replace")
+        )
+        if (place := worker.progress.place) is None:
+            self._give_up(error)
+        elif place.job in worker.jobs:
+            settle(worker.jobs[place.job].outcome, error)
 
     def _on_exit(self, worker_id: int, cause: str, *, blameless: bool = False) -> bool:
         """Fail a dead worker's jobs, and tell whether to replace it."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import pickle
 import socket
-import sys
 import threading
 from typing import Any
 
@@ -16,13 +15,14 @@ from aioloader._base.yielding import CpuYielder
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program, perform
 from aioloader._workers.logs import LogSetup
-from aioloader._workers.pickling import hazards, task_pickling
+from aioloader._workers.pickling import task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker
 from aioloader._workers.pool.arena import SlotView
+from aioloader._workers.pool.output import flush_output, forward_output
 
 STARTED = 0
 """The job number of a worker's first message: nothing, or why it cannot start."""
-LOG, HAS_FINALIZERS, FINALIZE = -1, -2, -3
+LOG, HAS_FINALIZERS, FINALIZE, OUTPUT = -1, -2, -3, -4
 """The numbers of messages that are no job. A worker echoes ``FINALIZE`` after its finalizers."""
 
 
@@ -34,18 +34,12 @@ def failure_message(error: BaseException) -> bytes:
     return pickle.dumps(SlotPacker({}).pack(Failure(error))[0])
 
 
-def flush_output() -> None:
-    """Flush standard output and error, which the SIGKILL that ends a worker would lose."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # Absent, broken or closed.
-            stream.flush()
-
-
 def serve(
     program: Program | Failure, logs: LogSetup, worker: int, workers: int, fds: list[int]
 ) -> None:
     """Run jobs until the socket closes. ``fds`` are the socket, the arena and the progress."""
     channel, arena, progress = socket.socket(fileno=fds[0]), fds[1], progress_in(fds[2])
+    channel.setblocking(True)  # The script may have set a default timeout.
     sending, announced = threading.RLock(), False
 
     def send(number: int, body: bytes) -> None:
@@ -61,11 +55,11 @@ def serve(
         send(number, body)
 
     logs.forward(functools.partial(send, LOG))
+    forward_output(functools.partial(send, OUTPUT))
     try:
         if isinstance(program, Failure):
             raise program.error
         program.start(worker, workers)
-        hazards.unwatch_changed()  # worker_init_fn has seeded them.
     except Exception as error:
         send(STARTED, failure_message(error))
         while channel.recv(1 << 16):  # Exiting now could overtake the message.

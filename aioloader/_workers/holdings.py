@@ -1,0 +1,129 @@
+"""Finding the objects of some kind that a program holds, such as random generators or files."""
+
+import gc
+import itertools
+import logging
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_LEADS_EVERYWHERE = (types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+_LIBRARIES = frozenset(
+    {*sys.stdlib_module_names, "aioloader", "numpy", "scipy", "pandas", "pyarrow", "PIL"}
+    | {"torch", "jax", "tensorflow", "mindspore", "transformers", "huggingface_hub"}
+)
+"""Their code is large, and keeps nothing of the script's. Their objects are searched as any are."""
+
+_MOST_ITEMS = 4096
+_MOST_RECORDS = 64
+_SAMPLE = 16
+_MOST_DEPTH = 100
+
+
+def held_by(root: object, kinds: tuple[type, ...]) -> list[Any]:
+    """Return the instances of ``kinds`` that an object reaches, in the same order in every run.
+
+    It looks through attributes, containers and closures, and then through the class attributes
+    and globals that the code among those names. It runs none of the user's code.
+
+    Touching an object makes a fork copy its page. So a long container is taken for data, and is
+    searched in full only if a sample of its items holds something.
+    """
+    search = _Search(kinds)
+    search.visit(root, 0)
+    while search.code:
+        for value in _named_by(search.code.popleft()):
+            search.visit(value, 0)
+    return search.found + search.atoms
+
+
+class _Search:
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        self.found: list[Any] = []
+        self.atoms: list[Any] = []
+        """The numbers and strings that were asked for. They make no container worth a search."""
+        self.code: deque[Any] = deque()
+        """The classes and functions that were met, whose turn comes after the data's."""
+        self._kinds = kinds
+        self._seen: dict[int, object] = {}
+
+    def visit(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        if kind in _ATOMS:
+            if kind in self._kinds:
+                self.atoms.append(value)
+            return
+        if id(value) in self._seen or depth > _MOST_DEPTH:
+            return
+        self._seen[id(value)] = value
+        if issubclass(kind, self._kinds):
+            self.found.append(value)
+        elif issubclass(kind, type):
+            self.code.append(value)
+        elif kind is types.FunctionType:
+            self.code.append(value)
+            parts = value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__
+            self._visit_all(list(parts), depth)
+        elif issubclass(kind, _CONTAINERS):
+            self._visit_container(value, depth)
+        elif not issubclass(kind, _LEADS_EVERYWHERE):
+            self._visit_all(gc.get_referents(value), depth)
+
+    def _visit_all(self, values: list[Any], depth: int) -> None:
+        for value in values:
+            self.visit(value, depth + 1)
+
+    def _visit_container(self, container: Any, depth: int) -> None:
+        base: Any = next(one for one in _CONTAINERS if issubclass(type(container), one))
+        items = iter(dict.values(container)) if base is dict else base.__iter__(container)
+        size, before = base.__len__(container), len(self.found)
+        if size > _MOST_ITEMS:
+            self._visit_all(list(itertools.islice(items, _SAMPLE)), depth)
+        elif size > _MOST_RECORDS:
+            listed = list(items)
+            records = [one for one in listed if type(one) in _CONTAINERS]
+            others = [one for one in listed if type(one) not in _CONTAINERS]
+            self._visit_all(others + records[:_SAMPLE], depth)
+            items = iter(records)
+        if size <= _MOST_RECORDS or len(self.found) > before:
+            self._visit_all(list(items), depth)
+        if base is not type(container):  # A user's dataset may be a list, with attributes.
+            self.visit(type(container), depth)
+            if type(container).__dictoffset__:
+                self.visit(object.__getattribute__(container, "__dict__"), depth + 1)
+
+
+def _named_by(code: Any) -> Iterator[Any]:
+    """Yield a class's attributes and bases, or the globals that a function's code names."""
+    if type(code) is not types.FunctionType:
+        if not _is_library(vars(code).get("__module__", "builtins")):
+            yield from list(vars(code).values())
+        yield from code.__bases__
+    elif not _is_library(code.__globals__.get("__name__")):
+        names = list(dict.fromkeys(_names_in(code.__code__)))
+        # A function may import a module for itself, and a module's attributes have names too.
+        scopes, modules = [code.__globals__, sys.modules], set()
+        for scope in scopes:
+            for value in [scope[name] for name in names if name in scope]:
+                if not issubclass(type(value), types.ModuleType):
+                    yield value
+                elif id(value) not in modules:
+                    modules.add(id(value))
+                    inner = object.__getattribute__(value, "__dict__")  # It may be a lazy module.
+                    if not _is_library(inner.get("__name__")):
+                        scopes.append(inner)
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

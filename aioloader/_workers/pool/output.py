@@ -1,0 +1,81 @@
+"""Seeing to it that what a worker prints or writes arrives, once."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_STREAMS = {1: "stdout", 2: "stderr"}
+
+_inherited: list[Any] = []
+"""In a fork, the script's files that its workers may write to."""
+_replaced: list[Any] = []
+"""The streams that forwarding has replaced. They are kept, since closing one may write."""
+
+
+def flush_output() -> None:
+    """Flush what was written, which a fork would repeat, and the SIGKILL of a worker would lose."""
+    for stream in (sys.stdout, sys.stderr, *_inherited):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # Absent, broken or closed.
+            stream.flush()
+
+
+def flush_before_fork() -> None:
+    """Flush the standard streams, but not a notebook's, which waits for another thread."""
+    for stream in filter(_is_plain, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
+def adopt(file: Any) -> None:
+    """In a fork, have one of the script's open files flushed after each job."""
+    buffer = getattr(file, "buffer", file)
+    if not isinstance(getattr(buffer, "raw", None), io.FileIO) or not buffer.writable():
+        return
+    if not buffer.readable() or "a" in buffer.mode:
+        # What waits in the buffers is the script's to write. This also frees the buffer's lock,
+        # which the thread of a progress bar may have held.
+        type(buffer).__init__(buffer, buffer.raw)
+        buffer.raw.write = len
+        file.flush()
+        del buffer.raw.write
+    _inherited.append(file)
+
+
+def forward_output(send: Callable[[bytes], None]) -> None:
+    """``send`` what is printed to a stream that is no file, as in a notebook, to ``deliver``."""
+    for fd, name in _STREAMS.items():
+        if (stream := getattr(sys, name)) is not None and not _is_plain(stream):
+            _replaced.append(stream)
+            buffer = io.BufferedWriter(_Forwarder(fd, send))
+            text = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
+            setattr(sys, name, text)
+
+
+def deliver(message: bytes) -> None:
+    """Write what a worker has printed to this process's stream of the same name."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        getattr(sys, _STREAMS[message[0]]).write(message[1:].decode(errors="replace"))
+
+
+def _is_plain(stream: Any) -> bool:
+    """Tell whether a stream does nothing but write to a descriptor."""
+    if type(stream) is not io.TextIOWrapper or "write" in vars(stream):  # Loggers patch it.
+        return False
+    return isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO)
+
+
+class _Forwarder(io.RawIOBase):
+    def __init__(self, fd: int, send: Callable[[bytes], None]) -> None:
+        self._fd, self._send = fd, send
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._send(bytes([self._fd]) + bytes(data))
+        return len(data)

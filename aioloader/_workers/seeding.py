@@ -1,0 +1,77 @@
+"""Seeding the random generators of a worker process, of which every worker has the same copy."""
+
+import hashlib
+import pickle
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from aioloader._workers.holdings import held_by
+
+
+class Generators:
+    """The global generators of ``random``, NumPy and torch, and those that ``holder`` holds.
+
+    Each held one gets a stream of its own. Two that are in the same state get the same stream,
+    since the script keeps them in step, as for an image and its mask.
+    """
+
+    def __init__(self, holder: object = None) -> None:
+        kinds = [random.Random, np.random.RandomState, np.random.BitGenerator]
+        if torch_generator := getattr(sys.modules.get("torch"), "Generator", None):
+            kinds.append(torch_generator)
+        streams: dict[bytes, int] = {}
+        self._held = [
+            (one, streams.setdefault(_state_of(one), len(streams)))
+            for one in held_by(holder, tuple(kinds))
+            if _needs_seeding(one)
+        ]
+
+    def seed(self, seed: int) -> None:
+        """Seed them all from a number of up to 64 bits."""
+        random.seed(seed)
+        np.random.seed((seed & 0xFFFFFFFF, seed >> 32))
+        if generator := _torch_global():
+            generator.manual_seed(seed)
+        for generator, stream in self._held:
+            digest = hashlib.blake2b(b"%d %d" % (seed, stream), digest_size=8).digest()
+            _seed(generator, int.from_bytes(digest))
+
+
+def _torch_global() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _needs_seeding(generator: Any) -> bool:
+    globals_ = random._inst, np.random.mtrand._rand, np.random.get_bit_generator(), _torch_global()
+    if any(generator is one for one in globals_) or isinstance(generator, random.SystemRandom):
+        return False
+    # Seeding a generator on a GPU calls its driver, which a fork may not do.
+    return not hasattr(generator, "device") or generator.device.type == "cpu"
+
+
+def _state_of(generator: Any) -> bytes:
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.BitGenerator):
+        return pickle.dumps(generator.state)
+    return bytes(generator.get_state().tolist())
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.BitGenerator):
+        # NumPy has no other call that also renews the sequence from which ``spawn`` draws.
+        type(generator).__init__(generator, seed)
+    elif not isinstance(generator, np.random.RandomState):
+        generator.manual_seed(seed)
+    elif isinstance(generator._bit_generator, np.random.MT19937):
+        generator.seed((seed & 0xFFFFFFFF, seed >> 32))
+    else:
+        state = np.random.RandomState(type(generator._bit_generator)(seed)).get_state(legacy=False)
+        generator.set_state(state)
