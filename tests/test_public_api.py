@@ -70,7 +70,8 @@ def test_a_worker_imports_the_loader_only_if_it_is_asked_for():
         def loaded(_):
             before = "aioloader._loader" in sys.modules
             return before, al.DataLoader.__name__
-        print(*al.DataLoader(al.Subset([0], [0]).map(loaded), None, num_workers=1))
+        data = al.Subset([0], [0]).map(loaded)
+        print(*al.DataLoader(data, None, num_workers=1, start_method="spawn"))
     """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed == "(False, 'DataLoader')\n"

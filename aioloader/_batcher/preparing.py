@@ -2,12 +2,9 @@
 
 import asyncio
 import os
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.caller import CallerLoop
@@ -19,7 +16,8 @@ from aioloader._pipeline.recovery import RetryPolicy
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import Task
 from aioloader._pipeline.tuning import PrefetchTuner
-from aioloader._workers.choice import choose_backend
+from aioloader._workers.choice import StartMethod, choose_backend
+from aioloader._workers.seeding import Generators
 
 _POLICY = RetryPolicy(lambda _: "this request", advice="Run prepare on it by itself to see why.")
 
@@ -30,9 +28,15 @@ class Preparer:
     The requests are independent: each has its own result or error, as soon as that is known.
     """
 
-    def __init__(self, function: Callable[[Any], Any], workers: int | None) -> None:
-        backend, stats = choose_backend(workers, None, None), StatsCollector()
-        self._engine = Engine(backend, lambda: _Program(function))
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        workers: int | None,
+        start_method: StartMethod | None = None,
+    ) -> None:
+        backend = choose_backend(workers, None, None, start_method=start_method)
+        program, stats = _Program(function), StatsCollector()
+        self._engine = Engine(backend, lambda: program)
         # Tasks bypass the order of batches, so the tuner's limits never apply.
         dispatcher = Dispatcher(backend, PrefetchTuner(backend.size, 1, 1, stats), stats, _POLICY)
         self._pass = _OpenPass(dispatcher, CallerLoop(asyncio.get_running_loop()))
@@ -40,6 +44,8 @@ class Preparer:
     async def start(self) -> None:
         """Start the workers, and wait until one has loaded the function, or raise why not."""
         output = self._pass.output
+        if fork := getattr(self._engine.backend, "fork", None):
+            fork(self._engine.make_program())
         self._engine.start(self._pass)
         await output.arrivals.until(lambda: self._pass.engine_loop or output.ended)
         if output.error is not None:
@@ -75,16 +81,19 @@ class _OpenPass(Pass):
 class _Program:
     function: Callable[[Any], Any]
     reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
+    generators: Generators | None = None
+    """The random generators of a process that is not the caller's."""
 
     def prepare(self) -> None:
-        pass
+        self.generators = Generators(self.function)
 
     def start(self, worker: int, workers: int) -> None:
-        # Workers are forks of one process, and would all draw the same numbers.
         seed = int.from_bytes(os.urandom(4))
-        random.seed(seed)
-        np.random.seed(seed)
-        set_worker_info(WorkerInfo(worker, workers, seed, None))
+        # Workers are forks of one process, and would all draw the same numbers.
+        if self.generators is not None:
+            self.generators.seed(seed)
+        info = WorkerInfo(worker, workers, seed, None)
+        set_worker_info(info, whole_process=self.generators is not None)
 
     def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
         return []

@@ -177,6 +177,7 @@ class LoaderReuse:
                 batch_sampler=sampler,
                 num_workers=placement.workers,
                 start_method=placement.start_method,
+                persistent_workers=True,
                 collate_fn=collate,
                 seed=seed,
             )
