@@ -43,7 +43,7 @@ def test_a_crash_changes_no_batch(tmp_path, undisturbed, crash):
 
 
 def test_workers_and_their_fork_server_may_be_killed_between_epochs():
-    with local(range(20), 4, num_workers=2) as loader:
+    with local(range(20), 4, num_workers=2, persistent_workers=True) as loader:
         expected = batches(loader)
         [fork_server] = [one for one in psutil.Process().children() if one.children()]
         for victims in (fork_server.children(), [fork_server]):

@@ -95,9 +95,10 @@ def test_a_state_saved_after_set_epoch_starts_that_epoch(loader, epochs):
     assert epoch(range(20), 4, True, state=saved(loader)) == epochs[3]
 
 
-def test_workers_stay_up_and_see_the_dataset_of_the_first_batch_until_closed():
+def test_persistent_workers_see_the_dataset_of_the_first_batch_until_closed():
     values = [1, 2, 3]
-    with local(al.ConcatDataset([values]).map(with_pid), 3, num_workers=1) as loader:
+    data = al.ConcatDataset([values]).map(with_pid)
+    with local(data, 3, num_workers=1, persistent_workers=True) as loader:
         first = batches(loader)
         values[:] = [4, 5, 6, 7]
         assert (batches(loader), len(loader)) == (first, 1)

@@ -208,9 +208,6 @@ async def test_cancelling_a_request_that_hangs_in_prepare_frees_its_worker(tmp_p
 
 
 async def test_mistakes_are_refused_early():
-    lock = threading.Lock()
-    with pytest.raises(Exception, match="pickle"):
-        await al.Batcher(list, 2, prepare=lambda request: lock).__aenter__()
     with pytest.raises(TypeError, match="prepare must be a plain function"):
         al.Batcher(list, 2, prepare=Gated())
     for name in ("batch_size", "max_wait", "max_pending", "num_workers"):

@@ -302,21 +302,15 @@ async def test_http_cannot_take_a_sidecar(server):
         await publish(file, "a.index", b"")
 
 
-def test_a_forked_process_reads_the_cache_and_refuses_to_hang_on_a_miss(server, scratch):
+def test_a_forked_process_reads_the_cache_and_downloads_what_it_misses(server, scratch):
     put(server.root, "a", 3 * BLOCK)
     script = """
 (file,) = asyncio.run(Storage().find(sys.argv[1]))
 data = file.read(0, BLOCK)
 if not os.fork():
-    try:
-        print(file.read(0, BLOCK) == data)
-        file.read(2 * BLOCK, BLOCK)
-    except OSError as error:
-        print(error, flush=True)
+    print(file.read(0, BLOCK) == data, len(file.read(2 * BLOCK, BLOCK)), flush=True)
     os._exit(0)
 os.wait()
 """
     with python(script, server.url("a")) as child:
-        hit, miss = child.communicate()[0].splitlines()
-    assert hit == "True"
-    assert "forked" in miss
+        assert child.communicate()[0].split() == ["True", str(BLOCK)]
