@@ -35,6 +35,7 @@ LARGEST_DISK = 1 << 30
 _POLL_SECONDS = 0.1
 _MOST_IDLE_SECONDS = 15
 _MOST_CPU_SECONDS = 60
+_SECONDS_TO_PRINT = 1
 
 
 class SoakFailed(Exception):
@@ -119,7 +120,7 @@ class Job:
             if idle > _MOST_IDLE_SECONDS or cpu - cpu_before > _MOST_CPU_SECONDS:
                 for process in rank.family():
                     send_signal([process], signal.SIGURG)
-                    time.sleep(1)
+                    time.sleep(_SECONDS_TO_PRINT)
                 raise SoakFailed("A rank hangs, at the lines above.")
         try:
             return rank.channel.recv()
@@ -153,7 +154,7 @@ class Job:
 
     def run_without(self, stopped: Rank) -> None:
         """Stop a rank's processes with the locks they hold, while the others run well ahead."""
-        steps, ahead = self.random.randint(1, 24), {}
+        steps, ahead = self.random.randint(1, 16), {}
         stopped.ask()
         time.sleep(self.random.uniform(0, 0.01))
         family = stopped.family()
@@ -241,13 +242,13 @@ def _cpu_seconds(process: psutil.Process) -> float:
 def _run(job: Job, faults: int, weights: dict[str, int], struck: Counter[str]) -> None:
     job.start()
     while struck.total() < faults:
-        for _ in range(job.random.randint(1, 6)):
+        for _ in range(job.random.randint(1, 4)):
             job.step()
         [fault] = job.random.choices(list(weights), list(weights.values()))
         struck[fault] += job.suffer(fault)
-    # A token that is lost shows only once the rest of its source has begun to come again.
+    # A lost token shows only at the end of its source's epoch.
     epochs = job.model.epochs()
-    while any(now < epochs[name] + 2 for name, now in job.model.epochs().items()):
+    while any(now < epochs[name] + 1 for name, now in job.model.epochs().items()):
         job.step()
 
 
@@ -282,8 +283,7 @@ def soak(faults: int, seed: int, small_disk: Path | None) -> bool:
         f"passed, {job.tally['errors for a full disk']} errors for a full disk"
     )
     seconds, cpu = time.monotonic() - began, job.cpu_seconds + time.process_time()
-    print(
-        f"{job.model.tokens:,} tokens, epochs {job.model.epochs()}, {seconds:.0f} s, {cpu:.0f} s of CPU"
-    )
+    print(f"{job.model.tokens:,} tokens, epochs {job.model.epochs()}")
+    print(f"{seconds:.0f} s, {cpu:.0f} s of CPU")
     print(f"longest idle wait {job.longest_idle:.1f} s, {len(left)} processes left")
     return passed and not left

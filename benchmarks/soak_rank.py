@@ -109,9 +109,12 @@ def _print_tasks(*_: object) -> None:
     for task in gc.get_objects():
         if type(task) is asyncio.Task and not task.done():
             lines, step = [], task.get_coro()
-            while frame := getattr(step, "cr_frame", None):
+            while frame := getattr(step, "cr_frame", None) or getattr(step, "ag_frame", None):
                 lines.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
-                step = step.cr_await
+                if frame.f_code.co_qualname.startswith("_AsyncGeneratorContextManager."):
+                    step = frame.f_locals["self"].gen
+                else:
+                    step = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
             print(" > ".join(lines), file=sys.stderr, flush=True)
 
 
