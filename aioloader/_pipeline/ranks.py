@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 WAYS_TO_SHARE = (
     "Pass the data-parallel rank= and world_size= to share the data out. Pass world_size=1 if the "
@@ -15,8 +16,16 @@ _SIZE_VARIABLES = (
     "MV2_COMM_WORLD_SIZE",  # MVAPICH.
     "PMI_SIZE",  # MPICH and Intel MPI.
 )
-_RANK_VARIABLES = ("SLURM_PROCID", "PMIX_RANK")
+_LONE_RANK_VARIABLES = ("SLURM_PROCID", "PMIX_RANK")
 """A rank above 0 shows that there are several, where a launcher or a container gives no size."""
+_RANK_VARIABLES = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "SLURM_PROCID",  # It is last, since srun may have started the other launchers.
+)
 
 
 @dataclass(frozen=True)
@@ -39,21 +48,32 @@ class GivenRanks:
         The job's own ranks are no safe default. Ranks that share one model need the same batches,
         and data that keeps to its rank's share would be split twice.
         """
-        if self.missing and (sign := _sign_of_several_ranks()):
+        if self.missing and (sign := sign_of_several_ranks()):
             raise ValueError(
                 f"This process is one of several ranks ({sign}), but the loader was given no "
                 f"{self.missing}, so every rank would get the same batches. {WAYS_TO_SHARE}"
             )
 
 
-def _sign_of_several_ranks() -> str | None:
-    """Return what shows that this process is one of several ranks, in words, if anything does."""
+def process_group() -> Any:
+    """Return the module ``torch.distributed`` if its default group is up, without importing it."""
     group = sys.modules.get("torch.distributed")
-    is_up = group is not None and group.is_available() and group.is_initialized()
-    if group is not None and is_up and group.get_world_size() > 1:
+    return group if group and group.is_available() and group.is_initialized() else None
+
+
+def job_rank() -> int:
+    """Return this process's rank among all of its job's, which is 0 for a lone one."""
+    if (group := process_group()) is not None and group.get_world_size() > 1:
+        return int(group.get_rank())
+    return next((_number_in(name) for name in _RANK_VARIABLES if name in os.environ), 0)
+
+
+def sign_of_several_ranks() -> str | None:
+    """Return what shows that this process is one of several ranks, in words, if anything does."""
+    if (group := process_group()) is not None and group.get_world_size() > 1:
         return f"torch.distributed has {group.get_world_size()}"
     signs = [name for name in _SIZE_VARIABLES if _number_in(name) > 1]
-    signs += [name for name in _RANK_VARIABLES if _number_in(name) > 0]
+    signs += [name for name in _LONE_RANK_VARIABLES if _number_in(name) > 0]
     return f"{signs[0]} is {_number_in(signs[0])}" if signs else None
 
 

@@ -1,0 +1,71 @@
+"""Finding the parts of Lightning that have called a loader, on the call stack."""
+
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+_LOWEST_VERSION = (2, 5, 0)
+
+
+def is_called_from(function: str) -> bool:
+    """Tell whether Lightning's function of this name is among the callers."""
+    return any(frame.f_code.co_name == function for frame in _frames())
+
+
+def calling_trainer() -> Any:
+    """Return the trainer whose loop or method is the nearest caller, or ``None``."""
+    for frame in _frames():
+        owner = frame.f_locals.get("self")
+        if hasattr(owner, "fit_loop"):
+            return owner
+        if ".loops." in frame.f_globals["__name__"] and hasattr(owner, "trainer"):
+            return frame.f_locals["self"].trainer
+    return None
+
+
+def receiving_trainer(loader: object) -> Any:
+    """Return the trainer that is trying ``iter(loader)`` as it sets its data up, or ``None``.
+
+    It does so once for each loader of each stage, before it asks for a length or a batch.
+    """
+    for frame in _frames():
+        is_probe = frame.f_code.co_name == "_check_dataloader_iterable"
+        if is_probe and frame.f_locals["dataloader"] is loader:
+            return calling_trainer()
+    return None
+
+
+def training_on(loader: object) -> tuple[Any, int] | None:
+    """Return the calling fit loop and the loader's place among its training loaders, if any."""
+    for frame in _frames():
+        if frame.f_globals["__name__"].endswith(".loops.fit_loop"):
+            fit_loop = frame.f_locals.get("self")
+            loaders = getattr(getattr(fit_loop, "_combined_loader", None), "flattened", ())
+            return next(((fit_loop, at) for at, one in enumerate(loaders) if one is loader), None)
+    return None
+
+
+def refuse_old_version() -> None:
+    """Raise ``ImportError`` if the caller is a Lightning whose loops cannot be followed."""
+    if (frame := next(_frames(), None)) is None:
+        return
+    package = frame.f_globals["__name__"].partition(".")[0]
+    version = sys.modules[package].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _LOWEST_VERSION:
+        lowest = ".".join(map(str, _LOWEST_VERSION))
+        raise ImportError(
+            f"aioloader needs Lightning {lowest} or later, but this is {package} {version}, which "
+            f"would repeat or lose batches after a resume. Upgrade {package}."
+        )
+
+
+def _frames() -> Iterator[FrameType]:
+    """Yield Lightning's frames, from the nearest outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
+            yield frame
+        frame = frame.f_back
