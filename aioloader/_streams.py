@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from aioloader._datasets.api import T_co
 from aioloader._datasets.filtering import predicate
+from aioloader._datasets.foreign_loader import seed_under_torch
 from aioloader._datasets.maps import require_callable
 from aioloader._datasets.streams import STREAM_ATTRIBUTE, Operation, Stream
 
@@ -71,4 +72,6 @@ class StreamDataset(IterableDataset):
     def _loader(self) -> "DataLoader":
         from aioloader._loader import DataLoader  # Workers import this module, and need no loader.
 
-        return DataLoader(self, None, num_workers=0, world_size=1)
+        draws = any(step.kind == "random_map" for step in Stream.of(self).operations)
+        seed = seed_under_torch() if draws else 0
+        return DataLoader(self, None, num_workers=0, seed=seed, world_size=1)

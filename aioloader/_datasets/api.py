@@ -14,7 +14,6 @@ import numpy as np
 from aioloader._base.arrays import Array
 from aioloader._datasets.adapters import SubclassAdapter, UserDatasetAdapter, is_async, is_indexed
 from aioloader._datasets.filtering import FilterNode
-from aioloader._datasets.foreign_loader import warn_if_under_torch
 from aioloader._datasets.maps import MapManyNode, mapped
 from aioloader._datasets.node import Node
 from aioloader._datasets.own_members import is_own, own_property
@@ -122,7 +121,6 @@ class Dataset(Generic[T_co]):
     def __len__(self) -> int:
         if _NODE not in vars(self):
             raise TypeError(f"{type(self).__name__} has no __len__. Define one, or pass a sampler.")
-        warn_if_under_torch(_own_node(self))  # Its samplers ask here, in the main process.
         return len(_own_node(self))
 
     def __getitem__(self, index: Any) -> T_co:
@@ -135,7 +133,6 @@ class Dataset(Generic[T_co]):
         node = _own_node(self)
         if isinstance(index, slice) and is_own(type(self)) and node.is_sized:
             return cast(T_co, dataset_over(SliceNode(node, index), Subset, [self]))
-        warn_if_under_torch(node)
         return cast(T_co, (read_one_async if node.traits.is_async else read_one)(node, index))
 
     @own_property

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
+from aioloader._datasets.foreign_loader import seed_under_torch
 
 _WORD = (1 << 64) - 1
 
@@ -76,9 +77,12 @@ class SampleContext(NamedTuple):
         return cls(batch, range(count), [0] * count)
 
     @classmethod
-    def in_hand(cls) -> "SampleContext":
-        """Return the context of the sample in hand. Outside a loader, seed and epoch are 0."""
-        batch = CURRENT_BATCH.get(None) or BatchContext()
+    def in_hand(cls, *, draws: bool) -> "SampleContext":
+        """Return the context of the sample in hand, for a node that ``draws`` or does not.
+
+        Outside any loader, seed and epoch are 0.
+        """
+        batch = CURRENT_BATCH.get(None) or BatchContext(seed_under_torch() if draws else 0)
         return cls(batch, [batch.position], [batch.salt])
 
     def pick(self, rows: Sequence[int]) -> "SampleContext":

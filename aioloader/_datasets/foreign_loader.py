@@ -1,44 +1,28 @@
-"""Warning when torch's own loader reads a dataset whose random draws it cannot vary."""
+"""Seeding ``random_map`` under torch's own loader, which tells a dataset no seed and no epoch."""
 
 import sys
-import warnings
-import weakref
 from typing import Any
 
-from aioloader._datasets.context import CURRENT_BATCH
-from aioloader._datasets.node import Node
-
-_TORCH_LOADERS = (
-    "torch.utils.data.dataloader",
-    "torch.utils.data._utils.worker",
-    "torchdata.stateful_dataloader",
-)
-_DEEPEST_CALLER = 16
-
-_warned_of: "weakref.WeakSet[Node]" = weakref.WeakSet()
+_FETCHERS = "torch.utils.data._utils.fetch"
+"""The module through which torch's and torchdata's loaders read a dataset."""
 
 
-def warn_if_under_torch(node: Node) -> None:
-    """Warn, once for each dataset, if the caller is torch's loader. It passes on no epoch."""
-    if not node.traits.random_maps or "torch" not in sys.modules:
-        return
-    if CURRENT_BATCH.get(None) is not None or node in _warned_of:
-        return
+def seed_under_torch() -> int:
+    """Return a seed from torch's global generator if the caller is torch's loader, or else 0.
+
+    Transforms that are written for torch draw from that generator too. The loader seeds it in each
+    worker, and it moves on from one epoch to the next, in persistent workers as well.
+    """
+    if _FETCHERS not in sys.modules or not _is_under_torch():
+        return 0
+    torch = sys.modules["torch"]
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def _is_under_torch() -> bool:
+    if sys.modules["torch.utils.data"].get_worker_info() is not None:
+        return True
     frame: Any = sys._getframe(1)
-    for _ in range(_DEEPEST_CALLER):
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_TORCH_LOADERS):
-            _warned_of.add(node)
-            warn_of_repeated_draws(stacklevel=4)
-            return
-        # aioloader.torch warns by itself, in the main process.
-        if module.startswith("aioloader.torch") or (frame := frame.f_back) is None:
-            return
-
-
-def warn_of_repeated_draws(stacklevel: int) -> None:
-    warnings.warn(
-        "Under a torch loader, random_map draws the same numbers in every epoch. "
-        "Use aioloader.DataLoader, or use map and draw from the global generators.",
-        stacklevel=stacklevel,
-    )
+    while frame is not None and frame.f_globals.get("__name__") != _FETCHERS:
+        frame = frame.f_back
+    return frame is not None

@@ -118,7 +118,7 @@ async def read_in_process(
 def read_one(node: Node, key: Any) -> Any:
     """Return one sample of a synchronous node, as ``dataset[key]`` does."""
     node.open_blocking()
-    context = SampleContext.in_hand()
+    context = SampleContext.in_hand(draws=node.traits.random_maps > 0)
     try:
         return next(node.read([key], context))
     finally:
@@ -128,7 +128,8 @@ def read_one(node: Node, key: Any) -> Any:
 async def read_one_async(node: Node, key: Any) -> Any:
     """Return one sample of a node that has coroutines, as ``await dataset[key]`` does."""
     await node.open()
-    (sample,) = await read_in_process(node, [key], SampleContext.in_hand(), CoroutineRunner())
+    context = SampleContext.in_hand(draws=node.traits.random_maps > 0)
+    (sample,) = await read_in_process(node, [key], context, CoroutineRunner())
     if isinstance(sample, FailedSample):
         raise sample.error
     return sample

@@ -1,17 +1,18 @@
 """Opening each epoch with torch's draws, or from a saved state."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from aioloader._pipeline.ranks import job_rank
 from aioloader.torch._epoch import Epoch
 from aioloader.torch._fetcher import Snapshot, Snapshots, after_epoch, snapshot_of
 from aioloader.torch._rng_state import RngState, only_global
 from aioloader.torch._samplers import load_sampler_state, sampler_state
-from aioloader.torch._state import SavedState, copies_of, current_rank, shape_of
+from aioloader.torch._state import SavedState, copies_of, keeps_its_copies, shape_of
 
 Loader = DataLoader[Any]
 StartWorkers = Callable[[int], None]
@@ -26,9 +27,21 @@ class Checkpointer:
     """
 
     def __init__(self) -> None:
+        self.forget()
+
+    @property
+    def is_new(self) -> bool:
+        """Whether no pass has begun, and no state is loaded."""
+        return self._epoch is None and self._loaded is None
+
+    def forget(self) -> None:
+        """Become as new."""
         self._epoch: Epoch | None = None
         self._snapshots: Snapshots | None = None
-        self._seed: int | None = None
+        self.seed: int | None = None
+        """The base seed of the latest pass."""
+        self.reuses = 0
+        """How many earlier passes had that seed. The two decide the draws of ``random_map``."""
         self._loaded: SavedState | None = None
         self._globals_restored = False
         """Whether the user had also put the global generators back, by the time of loading."""
@@ -37,8 +50,10 @@ class Checkpointer:
         self, loader: Loader, start: StartWorkers | None, seed: int | None = None
     ) -> tuple[Epoch, Snapshots]:
         """Begin a pass. ``seed`` is the base seed of workers that are already running."""
-        rng, saved = RngState(loader), self._pending()
+        rng, saved = RngState(loader), self.pending()
         snapshots = Snapshots([None] * copies_of(loader))
+        if saved is not None:
+            self.reuses = saved.reuses
         if saved is None:
             epoch = self._open_next(loader, rng, start, seed)
             if self._snapshots is not None and (seed is not None or start is None):
@@ -49,35 +64,43 @@ class Checkpointer:
                 snapshots = Snapshots(saved.snapshots, saved.next_worker)
         else:
             epoch = self._roll_over(loader, rng, saved, start, seed)
-            if saved.snapshots and (saved.position is None or _keeps_its_copies(loader)):
+            if saved.snapshots and (saved.position is None or keeps_its_copies(loader)):
                 snapshots = Snapshots(saved.snapshots)
         self._epoch, self._snapshots = epoch, snapshots
         return epoch, snapshots
 
-    def save(self, loader: Loader) -> dict[str, Any]:
-        if (pending := self._pending()) is not None:
-            return pending.to_dict()
+    def save(self, loader: Loader, *, ends_epoch: bool = False) -> SavedState:
+        """Return the state now or, if the consumer ``ends_epoch`` here, that of its end."""
+        if (pending := self.pending()) is not None:
+            return pending
         epoch = self._epoch
-        position = None if epoch is None or epoch.done else epoch.save()
+        position = None if epoch is None or epoch.done or ends_epoch else epoch.save()
         return SavedState(
-            current_rank(),
+            job_rank(),
             shape_of(loader),
-            self._seed,
+            self.seed,
             RngState(loader).read(),
             None if position else sampler_state(loader._index_sampler),
             position,
             self._dataset_snapshots(loader, in_epoch=position is not None),
             self._snapshots.next_worker if position and self._snapshots else 0,
-        ).to_dict()
+            self.reuses,
+        )
 
-    def load(self, loader: Loader, state: Mapping[str, Any]) -> None:
-        rng = RngState(loader)
-        saved = SavedState.from_dict(state, rng)
+    def load(self, loader: Loader, state: Mapping[str, Any], *, ends_epoch: bool = False) -> None:
+        """Go on from a stored state or, with ``ends_epoch``, with the epoch after its own."""
+        saved = SavedState.from_dict(state, RngState(loader))
+        if ends_epoch:
+            saved.end_epoch(loader)
         saved.fit(loader)
-        self._epoch, self._snapshots, self._loaded = None, None, saved
-        self._globals_restored = only_global(rng.read()) == only_global(saved.rng)
+        self.go_on_from(loader, saved)
 
-    def _pending(self) -> SavedState | None:
+    def go_on_from(self, loader: Loader, saved: SavedState) -> None:
+        self._epoch, self._snapshots, self._loaded = None, None, saved
+        self._globals_restored = only_global(RngState(loader).read()) == only_global(saved.rng)
+
+    def pending(self) -> SavedState | None:
+        """Return the loaded state, until a pass has gone on from it."""
         epoch = self._epoch
         if epoch is not None and (epoch.delivered or epoch.done):
             self._loaded = None
@@ -89,26 +112,24 @@ class Checkpointer:
         elif in_epoch:
             snapshots = self._snapshots.current()
         else:
-            snapshots = after_epoch(self._snapshots.current()) if _keeps_its_copies(loader) else []
-        if error := next((one.error for one in snapshots if one and one.error), None):
-            warnings.warn(
-                f"The dataset's own state is not saved, because its state_dict() raised {error}",
-                stacklevel=4,
-            )
+            snapshots = after_epoch(self._snapshots.current()) if keeps_its_copies(loader) else []
+        if not any(snapshots):
             return []
-        return snapshots if any(snapshots) else []
+        # The pass goes on adding to its own lists.
+        return [one and msgspec.structs.replace(one, replay=one.replay[:]) for one in snapshots]
 
     def _open_next(
         self, loader: Loader, rng: RngState, start: StartWorkers | None, seed: int | None
     ) -> Epoch:
         sampler = loader._index_sampler
+        self.reuses = 0 if seed is None else self.reuses + 1
         if seed is None:
             epoch = Epoch(sampler, rng)
-            seed = self._seed = _draw_seed(loader)
+            seed = self.seed = _draw_seed(loader)
             if start is None:
                 return epoch
             start(seed)  # With workers, torch throws its first iterator away.
-        self._seed = seed
+        self.seed = seed
         return Epoch(sampler, rng)
 
     def _roll_over(
@@ -120,7 +141,7 @@ class Checkpointer:
         seed: int | None,
     ) -> Epoch:
         """Open the epoch after the saved one, as the loader that saved it would have."""
-        if seed is None and start and loader.persistent_workers and saved.rank == current_rank():
+        if seed is None and start and loader.persistent_workers and saved.rank == job_rank():
             seed = saved.base_seed
             if seed is not None:
                 start(seed)
@@ -158,7 +179,7 @@ class Checkpointer:
         start: StartWorkers | None,
         chosen_epoch: int,
     ) -> Epoch | None:
-        position, same_rank = saved.position, saved.rank == current_rank()
+        position, same_rank = saved.position, saved.rank == job_rank()
         if position is None or chosen_epoch > saved.rng.get("epoch", 0):
             rng.write(saved.rng)
             load_sampler_state(loader._index_sampler, saved.sampler_state)
@@ -167,19 +188,16 @@ class Checkpointer:
         seed = saved.base_seed if same_rank and saved.base_seed is not None else _draw_seed(loader)
         rng.write(position.at_iter)
         epoch = Epoch(loader._index_sampler, rng)
-        if not isinstance(loader.dataset, IterableDataset):  # Its snapshots hold its position.
+        if isinstance(loader.dataset, IterableDataset):  # Its snapshots hold its position.
+            epoch.count = epoch.position = position.position
+        else:
             epoch.skip_to(position, verify=same_rank)
         if not epoch.peek():
             return None
-        self._seed = seed
+        self.seed = seed
         if start is not None:
             start(seed)
         return epoch
-
-
-def _keeps_its_copies(loader: Loader) -> bool:
-    """Tell whether the next epoch reads the same copies of the dataset as the last one did."""
-    return loader.persistent_workers or not loader.num_workers
 
 
 def _draw_seed(loader: Loader) -> int:

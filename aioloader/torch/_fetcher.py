@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,7 @@ from typing import Any, Self
 import msgspec
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_collate
 
+from aioloader._datasets.context import CURRENT_BATCH, BatchContext
 from aioloader._pipeline.planning.reader import is_stateful, source_state
 
 
@@ -53,6 +55,23 @@ class BatchReader:
         """Whether a batch is nothing but ``default_collate`` of one ``[]`` for each index."""
         in_bulk = getattr(self.dataset, "__getitems__", None)
         return self.batched and self.collate_fn is default_collate and not (self.streams or in_bulk)
+
+
+class BatchDraws:
+    """While it is entered, ``random_map`` draws for this batch of this pass.
+
+    The draws follow from the base seed and the position alone, so they survive a resume and a
+    worker's death, and leave the global generators as torch's loader would.
+    """
+
+    def __init__(self, base_seed: int, reuses: int, number: int) -> None:
+        self._batch = BatchContext(base_seed, reuses, (number,))
+
+    def __enter__(self) -> None:
+        self._token = CURRENT_BATCH.set(self._batch)
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT_BATCH.reset(self._token)
 
 
 class Fetcher:
@@ -162,8 +181,17 @@ def snapshot_of(dataset: Any, iterator: Any = None) -> Snapshot | None:
         own = None if iterator is dataset else source_state(dataset)
         return Snapshot(own, source_state(iterator))
     except Exception as error:
-        # Some libraries' state_dict takes arguments. That must not stop their datasets loading.
+        if isinstance(error, TypeError) and _needs_arguments(dataset):
+            return None  # Some libraries' state_dict is part of another protocol.
         return Snapshot(error=f"{type(error).__name__}: {error}")
+
+
+def _needs_arguments(dataset: Any) -> bool:
+    try:
+        inspect.signature(getattr(dataset, "state_dict", lambda: None)).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def after_epoch(snapshots: list[Snapshot | None]) -> list[Snapshot | None]:

@@ -17,7 +17,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from aioloader._base.notifier import Notifier
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
-from aioloader.torch._fetcher import BatchReader, Fetcher
+from aioloader.torch._fetcher import BatchDraws, BatchReader, Fetcher
 from aioloader.torch._iterator import Iterator
 from aioloader.torch._pinning import wants_pinning
 from aioloader.torch._tensors import Recycler, Stacker
@@ -32,6 +32,7 @@ class InlineIterator(Iterator):
         if loader.timeout != 0:
             raise AssertionError("num_workers=0 requires timeout == 0.")
         self._epoch, self._snapshots = checkpointer.open(loader, None)
+        self._seed, self._reuses = checkpointer.seed or 0, checkpointer.reuses
         stack = functools.partial(Stacker(in_worker=False).collate, Recycler().allocate)
         self._fetcher = Fetcher(BatchReader.of(loader), stack, self._snapshots.to_restore[0])
         self._follow_dataset()
@@ -76,7 +77,8 @@ class InlineIterator(Iterator):
         if (index := self._epoch.draw()) is END:
             raise StopIteration
         self._number = self._epoch.count - 1
-        batch = self._fetcher.fetch(index)
+        with BatchDraws(self._seed, self._reuses, self._number):
+            batch = self._fetcher.fetch(index)
         return pin_memory(batch) if self._pins else batch  # type: ignore[no-untyped-call]
 
     def _follow_dataset(self) -> None:

@@ -10,12 +10,13 @@ import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from aioloader._datasets.api import Dataset, node_of
-from aioloader._datasets.foreign_loader import warn_of_repeated_draws
 from aioloader._datasets.node import Traits
+from aioloader._pipeline.lightning.checkpoints import for_this_rank, with_other_ranks
 from aioloader._pipeline.settings import whole_number
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._inline import InlineIterator
+from aioloader.torch._lightning import LightningLink
 from aioloader.torch._pooled import PooledIterator
 
 T_co = TypeVar("T_co", covariant=True)
@@ -78,6 +79,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 0)
         self.snapshot_every_n_steps = snapshot_every_n_steps
 
+    def __iter__(self) -> Any:
+        return self._link.iterate(self, super().__iter__)
+
     def __aiter__(self) -> AsyncIterator[Any]:
         return aiter(cast(AsyncIterator[Any], super().__iter__()))
 
@@ -86,20 +90,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         It holds the dataset's and the sampler's own states, and is JSON if those are.
         """
-        return self._checkpointer.save(self)
+        state = self._link.state(self)
+        if error := state.failure:
+            warnings.warn(
+                f"This state cannot be loaded, because the dataset's state_dict() raised {error}",
+                stacklevel=2,
+            )
+        return with_other_ranks(state.to_dict()) if state.is_one_ranks(self) else state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, reading no sample before it.
 
-        An ``IterableDataset`` that saves no state of its own starts its epoch again, with a
-        warning.
+        It raises ``StateError`` if samples would be repeated or lost, as in the middle of an
+        ``IterableDataset`` that saves no state of its own.
         """
-        self._checkpointer.load(self, state)
+        self._checkpointer.load(self, for_this_rank(state))
         self._iterator = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_iterator": None}
-        running = ("_checkpointer", "_arenas")
+        running = ("_checkpointer", "_link", "_arenas")
         return {name: value for name, value in state.items() if name not in running}
 
     # Lightning records assignments and repeats them on its copy. A cached property makes none.
@@ -107,6 +117,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @functools.cached_property
     def _checkpointer(self) -> Checkpointer:
         return Checkpointer()
+
+    @functools.cached_property
+    def _link(self) -> LightningLink:
+        return LightningLink(self._checkpointer)
 
     @functools.cached_property
     def _arenas(self) -> Arenas:
@@ -134,7 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
 
 def _check_dataset(loader: DataLoader[Any]) -> None:
-    """Raise or warn if a dataset needs what only ``aioloader.DataLoader`` does."""
+    """Raise if a dataset needs what only ``aioloader.DataLoader`` does."""
     dataset: Any = loader.dataset
     traits = node_of(dataset).traits if isinstance(dataset, Dataset) else Traits()
     awaits = inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))
@@ -143,5 +157,3 @@ def _check_dataset(loader: DataLoader[Any]) -> None:
             f"Reading this {type(dataset).__name__} runs an async def, and a torch loader does "
             "not await samples. Use aioloader.DataLoader, which does."
         )
-    if traits.random_maps:
-        warn_of_repeated_draws(stacklevel=5)

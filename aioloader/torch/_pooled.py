@@ -65,7 +65,8 @@ class PooledIterator(Iterator):
         )
         self._passes += 1
         self._submitted = self._outstanding = 0
-        self._first_worker = self._snapshots.next_worker
+        self._first_worker = self._snapshots.next_worker - self._epoch.count
+        self._reuses = self._checkpointer.reuses
         if self._streams or is_stateful(self._dataset):
             for worker, snapshot in enumerate(self._snapshots.to_restore):
                 self._queue.submit(Opening(snapshot), self._passes, _OPENING, worker)
@@ -138,7 +139,7 @@ class PooledIterator(Iterator):
             worker_id = (self._first_worker + number) % self._size
         elif worker_id is None and (self._in_order or self._submitted < self._size):
             worker_id = number % self._size
-        self._queue.submit(index, self._passes, number, worker_id)
+        self._queue.submit(index, self._passes, number, worker_id, self._reuses)
         self._submitted += 1
         self._outstanding += 1
         return True

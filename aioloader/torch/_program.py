@@ -15,7 +15,7 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.progress import Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
 from aioloader._pipeline.tasks import Task
-from aioloader.torch._fetcher import BatchReader, Fetcher, Snapshot
+from aioloader.torch._fetcher import BatchDraws, BatchReader, Fetcher, Snapshot
 from aioloader.torch._script import rerun
 from aioloader.torch._tensors import Stacker
 
@@ -44,7 +44,10 @@ class WorkerResult(NamedTuple):
 
 @dataclass
 class TorchProgram:
-    """The ``Program`` of a torch loader. A task has the sampler's index in ``prefetched[0]``."""
+    """The ``Program`` of a torch loader.
+
+    A task's ``prefetched`` holds the sampler's index, and the passes before it on these workers.
+    """
 
     reader: BatchReader
     worker_init_fn: Callable[[int], object] | None
@@ -89,11 +92,12 @@ class TorchProgram:
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> WorkerResult:
         assert task.prefetched is not None
-        self._allocate, index = allocate, task.prefetched[0]
+        self._allocate, (index, reuses) = allocate, task.prefetched
         if isinstance(index, Opening):
             batch, snapshot = None, self._open(task.epoch, index.restore)
         else:
-            batch = self._build(task.epoch, index)
+            with BatchDraws(self.base_seed, reuses, task.number):
+                batch = self._build(task.epoch, index)
             snapshot = self._snapshot_after(batch)
         return WorkerResult(task.epoch, task.number, self._worker, batch, snapshot)
 

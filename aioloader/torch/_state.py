@@ -1,23 +1,27 @@
 """The stored form of a torch loader's state, and the checks that one fits a loader."""
 
 import copy
+import json
 import reprlib
-import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
-import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
+from aioloader._pipeline.own_states import from_other_rank, takes_any_ranks_state
+from aioloader._pipeline.ranks import job_rank, process_group
 from aioloader.torch._epoch import EpochPosition
-from aioloader.torch._fetcher import Snapshot
+from aioloader.torch._fetcher import Snapshot, after_epoch
 from aioloader.torch._rng_state import RngState
 from aioloader.torch._samplers import SamplerState, length_of
 
-VERSION = 2
-"""Version 2 adds the states of the dataset and of a sampler's iterator. Without them, it is 1."""
+VERSION = 3
+"""Version 2 added the states of the dataset and of a sampler's iterator. Version 3 keeps all that
+varies in one value, under "place": ``torch.distributed.checkpoint`` loads only the keys that a
+fresh state has, and may take each from another rank."""
+_IN_ONE_VALUE = ("bookmark", "place", "snapshots", "next_worker", "reuses")
 
 _ADVICE = "Build the loader as it was when the state was saved, or start without the state."
 
@@ -39,17 +43,37 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
     """One for each worker's copy of a dataset that saves its own state. Otherwise it is empty."""
     next_worker: int = 0
     """The worker whose copy of an ``IterableDataset`` gives the next batch."""
+    reuses: int = 0
+    """How many earlier passes had the same base seed, as those of persistent workers do."""
+
+    @property
+    def failure(self) -> str | None:
+        """What the dataset's ``state_dict()`` raised, if it did."""
+        return next((one.error for one in self.snapshots if one and one.error), None)
+
+    def is_one_ranks(self, loader: DataLoader[Any]) -> bool:
+        """Tell whether the state may hold only for the rank that saved it."""
+        samplers = self.position.sampler_state if self.position else self.sampler_state
+        return bool(
+            self.snapshots or (samplers and not takes_any_ranks_state(loader._index_sampler))
+        )
+
+    def end_epoch(self, loader: DataLoader[Any]) -> None:
+        """Leave out the rest of the epoch, as a loop does that breaks and iterates again."""
+        if self.position is not None:
+            self.sampler_state = self.position.sampler_state
+            self.snapshots = after_epoch(self.snapshots) if keeps_its_copies(loader) else []
+            self.position, self.next_worker = None, 0
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain containers, which are JSON if the user's own states are."""
         values = _fields(self)
         values["place"] = self.position and _fields(self.position)
         values["snapshots"] = [one and _fields(one) for one in self.snapshots]
-        sampler_state = self.position.sampler_state if self.position else None
-        if self.snapshots or "iterator" in (sampler_state or ()):
-            return copy.deepcopy({"version": VERSION, **values})
-        del values["snapshots"], values["next_worker"]
-        return copy.deepcopy({"version": 1, **values})
+        place = {"rank": self.rank} | {name: values.pop(name) for name in _IN_ONE_VALUE}
+        # Nothing looks for keys inside a text or a tuple.
+        packed = json.dumps(place) if _survives_json(place) else (place,)
+        return copy.deepcopy({"version": VERSION, **values, "bookmark": None, "place": packed})
 
     @classmethod
     def from_dict(cls, state: Any, rng: RngState) -> Self:
@@ -61,16 +85,19 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
             )
         values = dict(state)
         version = values.pop("version")
-        if version != 1 and (version != VERSION or "snapshots" not in values):
+        if version not in (1, 2, VERSION) or (version == 2 and "snapshots" not in values):
             raise StateError(
                 f"The state has version {reprlib.repr(version)}, in a form that this aioloader "
                 "does not read. Load it with the aioloader that saved it."
             )
         before = rng.read()
         try:
-            saved = msgspec.convert(copy.deepcopy(values), cls)
+            saved = msgspec.convert(copy.deepcopy(_unpacked(values, version)), cls)
             at = saved.position
-            if min(saved.base_seed or 0, *([at.position, *at.beyond] if at else [0])) < 0:
+            if (
+                min(saved.base_seed or 0, saved.reuses, *([at.position, *at.beyond] if at else []))
+                < 0
+            ):
                 raise ValueError("it has a negative number")
             for generators in [saved.rng, *([at.at_iter, at.at_first] if at else [])]:
                 rng.write(generators)
@@ -81,37 +108,38 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
         return saved
 
     def fit(self, loader: DataLoader[Any]) -> None:
-        """Refuse a state that means something else here, and drop parts that cannot be used."""
+        """Raise ``StateError`` unless the loader can go on from here with each sample once."""
+        if self.failure:
+            raise StateError(
+                f"The state lacks the dataset's own, since its state_dict() raised {self.failure}. "
+                "Load an earlier state, or start without one."
+            )
         shape, streams = shape_of(loader), isinstance(loader.dataset, IterableDataset)
         if self.position is not None and self.shape != shape:
             if self.position.position != self.shape.get("batches"):
                 raise _mismatch(self.shape, shape)
-            self.position = None
+            self.end_epoch(loader)
         if self.snapshots and len(self.snapshots) != copies_of(loader):
-            if self.position is not None and streams:
-                saved = {"num_workers": len(self.snapshots)}
-                raise _mismatch(saved, {"num_workers": loader.num_workers})
-            _warn(
-                f"The dataset's own state is not restored: it was saved for {len(self.snapshots)} "
-                f"worker(s), and this loader has num_workers={loader.num_workers}."
+            saved = len(self.snapshots) if len(self.snapshots) > 1 else "0 or 1"
+            raise StateError(
+                f"The state holds the dataset's own state for each worker of num_workers={saved}, "
+                f"but this loader has num_workers={loader.num_workers}. {_ADVICE}"
             )
-            self.snapshots = []
-        if self.snapshots and self.rank != current_rank():
-            _warn(
-                f"Rank {current_rank()} is given the dataset's own state from rank {self.rank}. "
-                "Unless that state is the same on all ranks, save and load one for each rank."
-            )
-        if self.position is not None and streams and not self.snapshots:
-            self.position = None
-            _warn(
-                "The state has no position in the IterableDataset, so its epoch starts again. To "
-                "resume in mid-epoch, give it or its iterator state_dict() and load_state_dict()."
+        if self.rank != job_rank() and self.is_one_ranks(loader):
+            raise from_other_rank("the dataset" if self.snapshots else "the sampler", self.rank)
+        at = self.position
+        if streams and not self.snapshots and at is not None and (at.position or at.beyond):
+            raise StateError(
+                "The state was saved in the middle of an IterableDataset that has no state of its "
+                "own, so its samples would come again. Give it or its iterator state_dict() and "
+                "load_state_dict(), or use aioloader.DataLoader, which reads up to the position "
+                "again. To start the stream anew, start without the state."
             )
 
 
-def current_rank() -> int:
-    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if joined else 0
+def keeps_its_copies(loader: DataLoader[Any]) -> bool:
+    """Tell whether the next epoch reads the same copies of the dataset as the last one did."""
+    return loader.persistent_workers or not loader.num_workers
 
 
 def copies_of(loader: DataLoader[Any]) -> int:
@@ -143,5 +171,23 @@ def _mismatch(saved: dict[str, Any], ours: dict[str, Any]) -> StateError:
     )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)
+def _unpacked(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return the stored values of any version under the stored names of ``SavedState``."""
+    if version < 3:  # These knew no rank but that of torch.distributed.
+        is_unknown = values.get("rank") == 0 and process_group() is None
+        return {**values, "rank": job_rank()} if is_unknown else values
+    packed = values.get("place")
+    (place,) = [json.loads(packed)] if isinstance(packed, str) else packed or ()
+    # A state whose values came from several ranks is not wholly this rank's.
+    if values.get("rank") != job_rank():
+        place = {**place, "rank": values.get("rank")}
+    return {**values, **place}
+
+
+def _survives_json(value: Any) -> bool:
+    """Tell whether a value comes back from JSON with the same types throughout."""
+    if type(value) is dict:
+        return all(type(key) is str and _survives_json(one) for key, one in value.items())
+    if type(value) is list:
+        return all(map(_survives_json, value))
+    return value is None or type(value) in (bool, int, float, str)

@@ -57,13 +57,15 @@ class WorkerQueue:
         """Whether ``take`` would raise."""
         return self._output.exhausted
 
-    def submit(self, index: Any, epoch: int, number: int, worker_id: int | None) -> None:
+    def submit(
+        self, index: Any, epoch: int, number: int, worker_id: int | None, reuses: int = 0
+    ) -> None:
         """Have a batch built from what the sampler gave: one key, or a list of them."""
         if type(index) is list:
             keys = index = index.copy()  # A sampler may fill the same list again.
         else:
             keys = [index]
-        task = Task(keys, epoch, number, prefetched=(index,))
+        task = Task(keys, epoch, number, prefetched=(index, reuses))
         self._dispatcher.submit([PlannedBatch(task, worker_id=worker_id)])
 
     def wait(self, seconds: float) -> bool:

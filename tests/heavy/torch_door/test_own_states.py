@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import checkpoint
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as torchdata_samplers
@@ -16,7 +17,7 @@ from aioloader import StateError
 from aioloader.torch import DataLoader
 from tests.heavy.torch_door.support import ids, seed_all, whereabouts
 
-GOLDEN = Path(__file__).parents[2] / "golden" / "torch-state-v2.json"
+GOLDEN = Path(__file__).parents[2] / "golden"
 
 
 class OwnState:
@@ -219,36 +220,124 @@ def test_a_samplers_iterator_resumes_by_its_own_state(order, workers):
     assert ids(resumed) == rest
 
 
-def test_another_worker_count_is_refused_for_a_stream_and_warned_of_for_a_table():
-    def state_of(dataset):
-        loader = DataLoader(dataset, 2, num_workers=2)
-        next(iter(loader))
-        return loader.state_dict()
-
+@pytest.mark.parametrize("kind", [Lines, Table])
+@pytest.mark.parametrize("steps", [1, None])
+def test_another_worker_count_is_refused_for_a_dataset_with_a_state(kind, steps):
+    loader = DataLoader(kind(), 2, num_workers=2, persistent_workers=True)
+    list(itertools.islice(loader, steps))
     with pytest.raises(StateError, match="num_workers=2, but this loader has num_workers=0"):
-        DataLoader(Lines(), 2).load_state_dict(state_of(Lines()))
-    loader = DataLoader(Table(), 2)
-    with pytest.warns(UserWarning, match="own state is not restored"):
-        loader.load_state_dict(state_of(Table()))
-    assert len(list(loader)) == 3
+        DataLoader(kind(), 2).load_state_dict(loader.state_dict())
 
 
-def test_another_ranks_dataset_state_is_warned_of():
-    loader = DataLoader(Table())
-    with pytest.warns(UserWarning, match="from rank 3"):
-        loader.load_state_dict({**loader.state_dict(), "rank": 3})
+def state_on_rank_0(make, monkeypatch):
+    """Return a state from after the first batch, and become rank 1."""
+    monkeypatch.setenv("RANK", "0")
+    loader = make(0)
+    next(iter(loader))
+    state = loader.state_dict()
+    monkeypatch.setenv("RANK", "1")
+    return state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rank: DataLoader(Table()),
+        lambda rank: DataLoader(Lines(), num_workers=1),
+        lambda rank: DataLoader(range(10), sampler=Unrepeatable()),
+    ],
+)
+def test_another_ranks_own_state_is_refused(make, monkeypatch):
+    state = state_on_rank_0(make, monkeypatch)
+    # torch.distributed.checkpoint may take each value from another rank.
+    for mixed in (state, {**state, "rank": 1}):
+        with pytest.raises(StateError, match="own state from rank 0, so rank 1"):
+            make(1).load_state_dict(mixed)
+
+
+def test_a_distributed_samplers_own_state_loads_on_any_rank(monkeypatch):
+    def make(rank):
+        sampler = torchdata_samplers.StatefulDistributedSampler(range(8), 2, rank, shuffle=False)
+        return DataLoader(range(8), 2, sampler=sampler)
+
+    resumed = make(1)
+    resumed.load_state_dict(state_on_rank_0(make, monkeypatch))
+    assert ids(resumed) == [[5, 7]]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_state_dict_that_raises_does_not_stop_loading(workers):
-    class NeedsArguments(Lines):
+def test_a_state_dict_that_takes_arguments_is_not_the_datasets_own_state(workers):
+    class NeedsArguments(Table):
         def state_dict(self, samples_seen):
             return {}
 
-    loader = DataLoader(NeedsArguments(), num_workers=workers)
-    assert ids(itertools.islice(loader, 2)) == [[0], [1]]
-    with pytest.warns(UserWarning, match="not saved.*samples_seen"):
-        loader.state_dict()
+    loader = DataLoader(NeedsArguments(), 4, num_workers=workers)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_dict_that_raises_stops_no_pass_and_gives_a_state_that_is_refused(workers):
+    class Broken(Table):
+        def state_dict(self):
+            raise OSError("closed file")
+
+    loader = DataLoader(Broken(), num_workers=workers)
+    assert ids(itertools.islice(loader, 2)) == [[1], [3]]
+    with pytest.warns(UserWarning, match="cannot be loaded.*closed file"):
+        state = loader.state_dict()
+    with pytest.raises(StateError, match="closed file"):
+        loader.load_state_dict(state)
+
+
+class Noise(data.IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 3:
+            self.at += 1
+            yield int(torch.randint(1 << 30, ()))
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at, "generator": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+        torch.set_rng_state(state["generator"])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_state_from_before_the_first_batch_has_the_same_draws_too(steps, epoch, options):
+    first, second = (DataLoader(Noise(), **options) for _ in range(2))
+    for _ in range(epoch):
+        list(first)
+    batches = iter(first)
+    list(itertools.islice(batches, steps))
+    second.load_state_dict(first.state_dict())
+    assert ids(batches) == ids(second)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(9), 2, shuffle=True),
+        lambda: DataLoader(range(10), 2, sampler=Unrepeatable()),
+        lambda: DataLoader(Lines(), num_workers=2),
+        lambda: DataLoader(Noise(), num_workers=1),
+    ],
+)
+def test_a_distributed_checkpoint_resumes_in_mid_epoch(make, tmp_path):
+    first, second = make(), make()
+    batches = iter(first)
+    next(batches)
+    checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": second}, checkpoint_id=tmp_path)
+    assert ids(batches) == ids(second)
 
 
 def test_a_worker_that_cannot_restore_its_copy_delivers_nothing_from_it():
@@ -284,16 +373,17 @@ async def test_a_cancelled_wait_does_not_move_the_saved_position():
     assert ids(resumed) == ids([batch async for batch in batches]) == [[0], [1], [2]]
 
 
-def test_a_stored_state_of_version_2_still_loads():
-    golden = json.loads(GOLDEN.read_text())
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_state_still_loads(version):
+    golden = json.loads((GOLDEN / f"torch-state-v{version}.json").read_text())
     loader = DataLoader(Lines(), 2, num_workers=2)
     loader.load_state_dict(golden["state"])
-    assert ids(loader) == golden["rest"]
+    assert (golden["state"]["version"], ids(loader)) == (version, golden["rest"])
 
 
-def test_a_state_with_nothing_new_in_it_is_written_as_version_1():
-    loader = DataLoader(range(12), 3, shuffle=True)
+def test_a_state_has_the_keys_of_version_1_and_survives_json():
+    loader = DataLoader(Lines(), num_workers=1)
     next(iter(loader))
-    stored = json.loads(GOLDEN.with_name("torch-state-v1.json").read_text())["state"]
+    stored = json.loads((GOLDEN / "torch-state-v1.json").read_text())["state"]
     state = loader.state_dict()
-    assert (state["version"], [*state], [*state["place"]]) == (1, [*stored], [*stored["place"]])
+    assert (state.keys(), json.loads(json.dumps(state))) == (stored.keys(), state)

@@ -160,22 +160,29 @@ def test_a_sampler_that_cannot_repeat_itself_is_noticed():
         iter(loader)
 
 
-def test_a_stream_saves_but_warns_that_it_starts_again():
-    loader = DataLoader(Uneven(4), num_workers=1)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="starts again"):
-        loader.load_state_dict(through_json(loader.state_dict()))
-    assert [batch["id"].item() for batch in loader] == [0, 1, 2, 3]
-    loader.load_state_dict(loader.state_dict())
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_with_no_state_resumes_only_at_an_epochs_ends(workers):
+    loader, resumed = (DataLoader(Uneven(4), num_workers=workers) for _ in range(2))
+    batches = iter(loader)
+    states = [loader.state_dict()]
+    next(batches)
+    with pytest.raises(StateError, match="no state of its own"):
+        resumed.load_state_dict(through_json(loader.state_dict()))
+    list(batches)
+    for state in [*states, loader.state_dict()]:
+        resumed.load_state_dict(state)
+        assert [batch["id"].item() for batch in resumed] == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda state: [], "not this loader's state"),
-        (lambda state: {**state, "version": 3}, "version 3"),
+        (lambda state: {**state, "version": 4}, "version 4"),
         (lambda state: {**state, "inputs": {"torch": "AAAA"}}, "damaged"),
-        (lambda state: {**state, "place": {**state["place"], "position": -1}}, "damaged"),
+        (lambda state: {**state, "place": state["place"].replace('n": 1', 'n": -1')}, "damaged"),
+        (lambda state: {**state, "place": "[]"}, "damaged"),
+        (lambda state: {**state, "place": None}, "damaged"),
         (lambda state: {**state, "place": 3}, "damaged"),
         (lambda state: {**state, "shape": {**state["shape"], "samples": 9}}, "samples=9"),
         (lambda state: {**state, "shape": {**state["shape"], "batch_size": 3}}, "batch_size=3"),

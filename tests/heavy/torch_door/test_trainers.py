@@ -3,10 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader as TorchLoader
-from torch.utils.data import Subset
 
-import aioloader as al
 from tests.heavy.ranks import run_two_ranks
 
 pytestmark = pytest.mark.timeout(300)
@@ -53,20 +50,3 @@ def test_the_example_runs(tmp_path):
 
 def test_accelerates_prepare_warns_that_it_replaces_the_loader(reports):
     assert ["replaces this loader" in report["warned"] for report in reports] == [True, True]
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_torchs_own_loader_warns_once_that_random_map_repeats(workers):
-    data = al.Subset(range(4), range(4)).random_map(lambda sample, rng: rng.random())
-    assert data[0] == data[0]
-    with pytest.warns(UserWarning, match="same numbers in every epoch") as caught:
-        first, second = (list(TorchLoader(data, None, num_workers=workers)) for _ in range(2))
-    assert first == second
-    assert sum("same numbers" in str(one.message) for one in caught) == 1
-
-
-def test_torchs_own_loader_warns_through_a_wrapper_and_not_without_random_map():
-    data = al.Subset(range(4), range(4))
-    list(TorchLoader(data.map(abs)))
-    with pytest.warns(UserWarning, match="same numbers in every epoch"):
-        list(TorchLoader(Subset(data.random_map(lambda sample, rng: sample), [0, 1])))

@@ -274,12 +274,6 @@ def test_a_dataset_that_must_be_awaited_is_sent_to_the_loader_that_can(workers):
             iter(DataLoader(dataset, num_workers=workers))
 
 
-def test_a_random_map_warns_that_its_draws_repeat():
-    dataset = ArrayDataset(np.arange(2)).random_map(lambda _, rng: rng.random()).map(float)
-    with pytest.warns(UserWarning, match="same numbers in every epoch"):
-        assert ids(DataLoader(dataset)) == ids(data.DataLoader(dataset))
-
-
 def test_a_pass_that_raised_ends_without_a_garbage_collection():
     batches = iter(DataLoader(Calls(8, lambda index: 1 / index), num_workers=1))
     alive = weakref.ref(batches)
