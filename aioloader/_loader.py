@@ -13,7 +13,7 @@ from aioloader._base.deferred import asyncio
 from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.reading import describe
 from aioloader._datasets.streams import Stream
-from aioloader._order import BatchSampler, Shuffle, State, is_ours
+from aioloader._order import BatchSampler, Shuffle, is_ours
 from aioloader._pipeline.arguments import (
     check_callables,
     check_conflicts,
@@ -27,7 +27,7 @@ from aioloader._pipeline.engine import Engine
 from aioloader._pipeline.epoch_pass import EpochPass
 from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
-from aioloader._pipeline.lightning import TrainerAttributes
+from aioloader._pipeline.lightning.attributes import TrainerAttributes
 from aioloader._pipeline.planning.choice import choose_planner
 from aioloader._pipeline.planning.iterated import IteratedPlanner
 from aioloader._pipeline.pool_use import depends_on_script, only_reads_files, pool_pays
@@ -203,7 +203,7 @@ class DataLoader(TrainerAttributes):
         return True
 
     def __iter__(self) -> Batches:
-        return self._link.iterate(self, Batches(self._begin))
+        return self._for_trainers(Batches(self._begin))
 
     def __aiter__(self) -> Batches:
         return Batches(self._begin)
@@ -214,14 +214,14 @@ class DataLoader(TrainerAttributes):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered, as small JSON, alike on all ranks."""
-        return self._link.state().to_dict()
+        return self._saved_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, at any world size or batch size.
 
         It may open the dataset, to raise ``StateError`` now if the state is another's.
         """
-        self._epochs.load(State.from_dict(state))
+        self._epochs.load(self._state_to_load(state))
 
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""

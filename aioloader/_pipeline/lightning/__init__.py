@@ -11,7 +11,3 @@ Lightning's protocol is ``sampler.set_epoch`` and the two state methods, and tha
 
 So a loader finds the trainer on the call stack, and reads and corrects the progress of its loops.
 """
-
-from aioloader._pipeline.lightning.attributes import TrainerAttributes
-
-__all__ = ["TrainerAttributes"]

@@ -53,9 +53,6 @@ class TrainerLink:
             return self.epochs.next_state()
         return followed.untrained() or self.epochs.state()
 
-    def iterate(self, loader: Any, batches: Any) -> Any:
-        return loader._for_trainers(batches)
-
     def follow(
         self, loader: Any, batches: Iterator[Any], fit_loop: Any, index: int
     ) -> Iterator[Any]:
