@@ -1,13 +1,11 @@
-"""Makes transformers' ``Trainer`` load with ``aioloader.DataLoader``."""
+"""Makes transformers' ``Trainer``, and TRL's trainers, load with ``aioloader.DataLoader``."""
 
 from aioloader._base.extras import require as _require
+from aioloader.accelerate._versions import check_version as _check_version
 
-_transformers = _require("transformers", extra="transformers", purpose="aioloader.transformers")
-if not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
-    raise ImportError(
-        "aioloader.transformers needs a later transformers, such as 5.27, than "
-        f"{_transformers.__version__}. Upgrade it with `pip install -U transformers`."
-    )
+for _package in ("transformers", "accelerate"):
+    _require(_package, extra="transformers", purpose="aioloader.transformers")
+    _check_version(_package)
 
 from aioloader.transformers._mixin import TrainerMixin  # noqa: E402
 

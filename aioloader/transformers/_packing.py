@@ -4,19 +4,91 @@ transformers finds their boundaries in ``position_ids``, but only if there is no
 and no cache. Its collators add a mask, and some of its models never look for boundaries.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
+from transformers.utils.generic import is_flash_attention_requested
 
 from aioloader._pipeline.devices import as_tensors
+from aioloader.accelerate._documents import (
+    CONTEXT_PARALLELISM,
+    TO_JOIN_DOCUMENTS,
+    is_packed,
+    refuse_shared_rows,
+)
+from aioloader.transformers._base import BeforeTrainer
 
-_IGNORED_LABEL = -100
-_LEAK, _LEAK_IN_16_BITS = 1e-4, 0.05
+IGNORED_LABEL = -100
+
+_LAYERS_THAT_MASK = frozenset(
+    {"full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "moe", "mlp"}
+)
+"""The layers that mix tokens under the attention mask or not at all. Others carry a state."""
+
+_LEAK, _LEAK_AMID_ROUNDING = 1e-4, 0.05
 """The change in a document's outputs, relative to its neighbour's, that rounding cannot explain."""
+
+
+class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
+    """The part of ``TrainerMixin`` that keeps packed documents apart, or refuses them."""
+
+    _probed: tuple[int, bool] | None = None
+    """The ``id`` of the model that was probed, and whether it kept documents apart."""
+
+    def _separates_documents(self, dataset: Any) -> bool:
+        """Tell whether these are packed rows, for a model whose way of masking is known."""
+        config = getattr(self.model, "config", None)
+        return is_packed(dataset) and isinstance(config, transformers.PreTrainedConfig)
+
+    def _packed_collator(self, collator: Any, *, is_training: bool) -> "PackedCollator":
+        # Sequence parallelism would cut the list of boundaries up as if it were a row.
+        splits_rows = is_training and self.get_sp_size() > 1
+        return PackedCollator(collator, flash=self._takes_boundaries() and not splits_rows)
+
+    def _takes_boundaries(self) -> bool:
+        # DataParallel would cut the list of boundaries up as if it were a batch.
+        return bool(is_flash_attention_requested(self.model.config) and self.args.n_gpu <= 1)
+
+    def _check_documents(self, batch: Any) -> None:
+        """Refuse a batch whose documents would reach each other. Every rank must call this."""
+        if (reason := self._why_documents_leak()) is not None:
+            refuse_shared_rows(batch, reason)
+
+    def _why_documents_leak(self) -> str | None:
+        config, parallelism = self.model.config, self.accelerator.parallelism_config
+        if self.get_cp_size() > 1:
+            return CONTEXT_PARALLELISM
+        if parallelism is not None and parallelism.sp_enabled:
+            has_one_row = self.args.per_device_train_batch_size == 1
+            if not (is_flash_attention_requested(config) and has_one_row):
+                return (
+                    "Sequence parallelism finds the documents' boundaries only with flash "
+                    "attention and per_device_train_batch_size=1"
+                )
+        kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+        if stateful := sorted(set(kinds) - _LAYERS_THAT_MASK):
+            return f"This model's {stateful[0]} layers carry their state from token to token"
+        if config.is_encoder_decoder or not self._passes_probe():
+            return "This model does not find the documents' boundaries in position_ids"
+        return None
+
+    def _passes_probe(self) -> bool:
+        if self._probed is None or self._probed[0] != id(self.model):
+            is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+            if is_sharded and not self.accelerator._models:
+                # It cannot run until the trainer has wrapped it, which comes before any step.
+                return True
+            device = self.args.device
+            if not is_sharded:
+                device = self.model.get_input_embeddings().weight.device
+            with self.accelerator.autocast():
+                isolates = isolates_documents(self.model, device, flash=self._takes_boundaries())
+            self._probed = id(self.model), isolates
+        return self._probed[1]
 
 
 @dataclass(frozen=True)
@@ -26,27 +98,16 @@ class PackedCollator:
     collate_fn: Callable[[Any], Any]
     flash: bool
     """Whether the model uses flash attention, which finds boundaries only in a batch of one row."""
-    isolates: bool = True
-    """Whether the model respects the boundaries."""
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        batch = self.collate_fn(rows)
         if not all(isinstance(row, Mapping) and "position_ids" in row for row in rows):
-            warnings.warn(
-                "These packed rows have lost their position_ids, so the documents in each attend "
-                "to each other. To prevent that, keep that column in the maps after pack().",
-                stacklevel=1,
-            )
-            return batch
-        if not self.isolates:
             raise ValueError(
-                "This model lets the documents of a packed row attend to each other, as it does "
-                "not find their boundaries in position_ids. Batch whole documents with "
-                "aioloader.BucketSampler or, to accept it, drop position_ids in a map after pack()."
+                "These packed rows have lost their position_ids, so the documents in each would "
+                f"attend to each other. Keep that column in your maps. {TO_JOIN_DOCUMENTS}"
             )
-        batch = as_tensors(dict(batch))
-        tokens = batch["input_ids"]
         positions = torch.from_numpy(np.stack([row["position_ids"] for row in rows]))
+        batch = as_tensors(dict(self.collate_fn(rows)))
+        tokens = batch["input_ids"]
         if positions.numel() != tokens.numel():
             raise ValueError(
                 f"The data_collator made input_ids of shape {tuple(tokens.shape)} from packed rows "
@@ -56,34 +117,56 @@ class PackedCollator:
         if getattr(batch.get("attention_mask"), "ndim", None) == 2:
             del batch["attention_mask"]  # Each padding token is a document of its own.
         if getattr(batch.get("labels"), "shape", None) == positions.shape:
-            batch["labels"] = batch["labels"].masked_fill(positions == 0, _IGNORED_LABEL)
+            batch["labels"] = _within_documents(batch["labels"], tokens, positions, rows)
         return batch | _boundaries(positions, flash=self.flash)
 
 
-def isolates_documents(model: Any, *, flash: bool) -> bool:
-    """Change one document, and tell whether the output for the next in its row stays the same."""
-    if getattr(model.config, "is_encoder_decoder", False):
-        return False
-    device = model.get_input_embeddings().weight.device
+def _within_documents(
+    labels: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor, rows: Sequence[Any]
+) -> torch.Tensor:
+    """Ignore the labels of padding, and those that another document would have to predict."""
+    if ((labels == tokens) | (labels == IGNORED_LABEL)).all():  # The model shifts such labels.
+        return labels.masked_fill(positions == 0, IGNORED_LABEL)
+    if not all("segment_ids" in row for row in rows):
+        return labels
+    segments = torch.from_numpy(np.stack([row["segment_ids"] for row in rows]))
+    return labels.masked_fill(segments.view(labels.shape) == 0, IGNORED_LABEL)
+
+
+def isolates_documents(model: Any, device: torch.device, *, flash: bool) -> bool:
+    """Swap the first documents of two rows, and tell whether the others' outputs stay the same.
+
+    Both batches have the same tokens, so whatever is scaled or routed by the batch stays alike.
+    """
     positions = torch.arange(4, device=device).repeat(2, 2)
-    tokens = torch.arange(4, 12, device=device).repeat(2, 1)
-    changed = torch.cat([tokens[:, :4] + 8, tokens[:, 4:]], dim=1)
-    size, was_training = model.get_input_embeddings().weight.shape[0], model.training
+    tokens = torch.arange(4, 20, device=device).view(2, 8)
+    tokens %= model.config.get_text_config().vocab_size
+    swapped = torch.cat([tokens[:, :4].flip(0), tokens[:, 4:]], dim=1)
+    was_training = model.training
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             one, other = (
-                model(input_ids=ids % size, **_boundaries(positions, flash=flash))[0]
-                for ids in (tokens, changed)
+                model(input_ids=ids, **_boundaries(positions, flash=flash))[0]
+                for ids in (tokens, swapped)
             )
     finally:
         model.train(was_training)
     if one.shape[:2] != tokens.shape:  # It has no output for each token to compare.
         return True
     first, second = (part.mean() for part in (one - other).float().abs().chunk(2, dim=1))
-    # A mixture of experts rounds differently when the other document's tokens go elsewhere.
-    narrow = model.dtype != torch.float32 or torch.is_autocast_enabled(device.type)
-    return not second > first * (_LEAK_IN_16_BITS if narrow else _LEAK)
+    return not second > first * (_LEAK_AMID_ROUNDING if _rounds_by_batch(model, device) else _LEAK)
+
+
+def _rounds_by_batch(model: Any, device: torch.device) -> bool:
+    """Tell whether a token's outputs may be rounded in another way when other tokens move.
+
+    A dense model does the same sums for it, in any precision. Experts and quantized kernels do not.
+    """
+    if getattr(model, "is_quantized", False):
+        return True
+    is_narrow = model.dtype != torch.float32 or torch.is_autocast_enabled(device.type)
+    return is_narrow and any("experts" in name for name, _ in model.named_modules())
 
 
 def _boundaries(positions: torch.Tensor, *, flash: bool) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_p
 
 import aioloader as al
 from aioloader.transformers._packing import PackedCollator
-from tests.heavy.trainers.jobs import new_trainer
+from tests.heavy.trainers.jobs import new_model, new_trainer, train
 
 DOCUMENTS = [np.random.default_rng(size).integers(1, 32, size) for size in (5, 3, 4, 6, 2, 7)]
 DATA = al.Subset([{"input_ids": one, "labels": one} for one in DOCUMENTS], range(6)).pack(10)
-SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKENIZER = transformers.PreTrainedTokenizerFast(
     tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, "<pad>")),
     pad_token="<pad>",
@@ -27,12 +26,6 @@ COLLATORS = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:Creating a tensor from a list of numpy")
-
-
-def new_model(name="llama", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **SIZES, intermediate_size=16, **options)
-    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +49,79 @@ def test_packed_documents_do_not_attend_to_each_other(name, collator, tmp_path):
         np.testing.assert_allclose(logits[start:stop], alone, atol=1e-5)
 
 
-def test_a_model_that_ignores_the_boundaries_is_refused_unless_they_are_dropped(tmp_path):
-    with pytest.raises(ValueError, match=r"lets the documents.*BucketSampler"):
+def as_one_document(row):
+    return row | {"position_ids": np.arange(10)}
+
+
+def test_a_model_that_ignores_the_boundaries_is_refused_unless_a_row_is_one_document(tmp_path):
+    with pytest.raises(ValueError, match=r"would attend to each other.*BucketSampler.*np\.arange"):
         new_trainer(tmp_path, DATA, 2, new_model("bloom")).train()
+    joined = DATA.map(as_one_document)
+    assert len(train(tmp_path, joined, 2, new_model("bloom"), save_strategy="no")) == 4
+
+
+def test_rows_that_have_lost_their_positions_are_refused(tmp_path):
     plain = DATA.map(lambda row: {name: row[name] for name in ("input_ids", "labels")})
-    with pytest.warns(UserWarning, match="attend to each other"):
-        new_trainer(tmp_path, plain, 2, new_model("bloom"), save_strategy="no").train()
+    with pytest.raises(ValueError, match="lost their position_ids"):
+        train(tmp_path, plain, 2, new_model())
+
+
+HEADS = {"num_key_value_heads": 2, "head_dim": 8}
+HYBRID = HEADS | {"num_hidden_layers": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("qwen3_5_text", HYBRID), ("mamba", {}), ("lfm2", HEADS | {"full_attn_idxs": []})],
+)
+def test_a_model_with_a_running_state_is_refused_in_16_bits(name, options, dtype, tmp_path):
+    trainer = new_trainer(tmp_path, DATA, 2, new_model(name, **options).to(dtype), bf16=True)
+    for run in (trainer.train, lambda: trainer.evaluate(DATA)):
+        with pytest.raises(ValueError, match="would attend to each other"):
+            run()
+
+
+def test_a_weak_leak_is_found_in_16_bits(tmp_path):
+    model = new_model().to(torch.bfloat16)
+    model.get_input_embeddings().register_forward_hook(
+        lambda module, tokens, embedded: embedded + 0.02 * embedded.roll(1, dims=1)
+    )
+    with pytest.raises(ValueError, match="does not find the documents' boundaries"):
+        train(tmp_path, DATA, 2, model, bf16=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_rounding_in_16_bits_is_not_taken_for_a_leak(name, tmp_path):
+    model = new_model(name, **HEADS).to(torch.bfloat16)
+    assert len(train(tmp_path, DATA, 2, model, bf16=True, save_strategy="no")) == 4
+
+
+def test_a_sharded_model_is_tried_once_the_trainer_has_wrapped_it(tmp_path):
+    model = new_model("bloom")
+    trainer = new_trainer(tmp_path, None, 2, model)
+    trainer.is_fsdp_enabled, wrapped = True, []
+    model.register_forward_pre_hook(lambda *_: wrapped.append(bool(trainer.accelerator._models)))
+    with trainer.get_eval_dataloader(DATA) as loader:
+        assert len(list(loader)) == 2
+    with pytest.raises(ValueError, match="would attend to each other"):
+        trainer.evaluate(DATA)
+    assert wrapped == [True, True]
+
+
+def test_a_documents_first_token_keeps_a_tag_of_its_own():
+    tagged = [{"input_ids": one, "labels": one + 100} for one in DOCUMENTS]
+    data = al.Subset(tagged, range(6)).pack(10)
+
+    def tag_again(rows):  # A collator may also label the padding.
+        batch = transformers.default_data_collator(rows)
+        return batch | {"labels": batch["input_ids"] + 100}
+
+    with al.DataLoader(
+        data, 3, collate_fn=PackedCollator(tag_again, False), num_workers=0
+    ) as loader:
+        (batch,) = loader
+    assert batch["labels"].flatten().tolist() == [*np.concatenate(DOCUMENTS) + 100, *[-100] * 3]
 
 
 def test_a_collator_that_pads_packed_rows_is_refused(tmp_path):

@@ -1,5 +1,7 @@
+import importlib
 import itertools
 import math
+import sys
 
 import psutil
 import pytest
@@ -110,12 +112,70 @@ def test_a_resume_reads_no_earlier_sample(tmp_path):
     assert read == unbroken[2]
 
 
-def test_a_checkpoint_without_the_loaders_state_warns_and_starts_its_epoch_again(tmp_path):
-    unbroken = train(tmp_path, rows(), 8)
-    (tmp_path / "checkpoint-4" / "loader_state.json").unlink()
-    with pytest.warns(UserWarning, match="saved without TrainerMixin"):
-        resumed = train(tmp_path / "again", rows(), 8, resume=tmp_path / "checkpoint-4")
-    assert resumed == unbroken[3:5]
+@pytest.mark.parametrize("batch_size", [8, 5])
+def test_a_plain_trainers_checkpoint_resumes_between_epochs(batch_size, tmp_path):
+    train(tmp_path, rows(), 8, kind=transformers.Trainer)
+    resumed = train(tmp_path / "again", rows(), batch_size, resume=tmp_path / "checkpoint-3")
+    assert sorted(itertools.chain(*column(resumed))) == list(range(ROWS))
+
+
+def test_a_plain_trainers_checkpoint_is_refused_in_mid_epoch(tmp_path):
+    train(tmp_path, rows(), 8, kind=transformers.Trainer)
+    resume = {"resume": tmp_path / "checkpoint-4"}
+    with pytest.raises(al.StateError, match=r"without TrainerMixin.*ignore_data_skip"):
+        train(tmp_path / "again", rows(), 8, **resume)
+    assert len(train(tmp_path / "again", rows(), 8, ignore_data_skip=True, **resume)) == 2
+
+
+def test_a_plain_trainers_last_checkpoint_is_no_epochs_end_for_a_stream(tmp_path):
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(Stream())
+
+    train(tmp_path, Numbers(), 4, kind=transformers.Trainer, max_steps=2)
+    with pytest.raises(al.StateError, match="without TrainerMixin"):
+        train(tmp_path / "again", Numbers(), 4, max_steps=4, resume=tmp_path / "checkpoint-2")
+
+
+def test_a_training_sampler_is_followed_if_it_is_a_plain_order_and_else_refused(tmp_path):
+    def with_sampler(sampler, **options):
+        members = {"_get_train_sampler": lambda _, data: sampler(data), "loader_options": options}
+        seen = train(tmp_path, rows(), 8, kind=type("Own", (Trainer,), members), num_train_epochs=1)
+        return list(itertools.chain(*column(seen)))
+
+    assert with_sampler(torch.utils.data.SequentialSampler) == list(range(ROWS))
+    shuffled = with_sampler(torch.utils.data.RandomSampler)
+    assert shuffled != sorted(shuffled) == list(range(ROWS))
+    with pytest.raises(ValueError, match="_get_train_sampler"):
+        with_sampler(lambda data: sorted([*range(len(data))] * 2), shuffle=True)
+
+
+def test_a_subclasss_evaluation_sampler_is_used_or_refused(tmp_path):
+    class Twice(Trainer):
+        def _get_eval_sampler(self, eval_dataset):
+            return [index for index in reversed(range(len(eval_dataset))) for _ in range(2)]
+
+    trainer = new_trainer(tmp_path, None, 4, kind=Twice)
+    assert trainer.predict(rows(3)).predictions.tolist() == [2, 2, 1, 1, 0, 0]
+    for data in (packed(), Stream()):
+        with pytest.raises(ValueError, match="_get_eval_sampler"):
+            trainer.evaluate(data)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_persistent_workers_evaluate_the_set_that_is_given(tmp_path):
+    fork = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+    trainer = new_trainer(tmp_path, None, 4, dataloader_persistent_workers=True, **fork)
+    first, second, before = [{"id": 1}], [{"id": 2}], psutil.Process().children()
+    trainer.eval_dataset = [{"id": 3}]
+    losses = [trainer.evaluate(data)["eval_loss"] for data in (first, second, None, first)]
+    assert losses == [1, 4, 9, 1]
+    workers = psutil.Process().children(recursive=True)
+    both = trainer.evaluate({"one": first, "two": first})
+    assert psutil.Process().children(recursive=True) == workers != before
+    assert both["eval_one_loss"] == both["eval_two_loss"] == 1
+    trainer.get_eval_dataloader(first).close()
+    assert psutil.Process().children() == before
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -129,3 +189,11 @@ def test_evaluation_workers_end_with_it(tmp_path):
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match="before Trainer"):
         type("Backwards", (transformers.Trainer, TrainerMixin), {})
+
+
+@pytest.mark.parametrize("package", ["accelerate", "transformers"])
+def test_an_older_library_is_refused_by_name(package, monkeypatch):
+    monkeypatch.setattr(sys.modules[package], "__version__", "1.2.3")
+    monkeypatch.delitem(sys.modules, "aioloader.transformers")
+    with pytest.raises(ImportError, match=rf"needs {package} .* this is {package} 1\.2\.3"):
+        importlib.import_module("aioloader.transformers")

@@ -1,10 +1,11 @@
 import itertools
 
+import numpy as np
 import pytest
 
 import aioloader as al
 from tests.heavy.ranks import run_two_ranks
-from tests.heavy.trainers import jobs
+from tests.heavy.trainers import jobs, two_ranks
 from tests.heavy.trainers.jobs import ROWS
 
 pytestmark = pytest.mark.timeout(300)
@@ -16,8 +17,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reports(folder):
-    return run_two_ranks(jobs.__name__, folder)
+def ranks(folder):
+    return run_two_ranks(two_ranks.__name__, folder)
+
+
+@pytest.fixture(scope="module")
+def reports(ranks):
+    return [rank["runs"] for rank in ranks]
 
 
 def global_batches(reports, name):
@@ -25,7 +31,7 @@ def global_batches(reports, name):
     return [sorted(first + second) for first, second in steps]
 
 
-@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
+@pytest.mark.parametrize("name", ["transformers", "accelerate"])
 def test_each_epoch_has_each_sample_once(name, reports):
     steps = global_batches(reports, name)
     assert steps[:3] != steps[3:6]
@@ -36,7 +42,6 @@ def test_each_epoch_has_each_sample_once(name, reports):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("lightning_mixed", jobs.mixed),
         ("accelerate_packed", jobs.packed),
         ("transformers_packed", jobs.packed),
         ("transformers_mixed", jobs.mixed),
@@ -54,11 +59,6 @@ def test_every_resumed_run_goes_on_exactly(reports):
         resumed = {int(step): seen for step, seen in runs.items() if step.isdecimal()}
         assert resumed
         assert resumed == {step: runs["unbroken"][step:] for step in resumed}
-
-
-def test_lightning_resumes_two_ranks_on_one(reports, folder):
-    seen = jobs.fit(resume=folder / "steps" / "step=4.ckpt", max_epochs=3)
-    assert list(map(sorted, seen)) == global_batches(reports, "lightning")[4:]
 
 
 @pytest.mark.parametrize("batch_size", [8, 3, 20])
@@ -91,3 +91,52 @@ def test_evaluation_has_each_sample_once_and_in_order(reports):
 @pytest.mark.parametrize("name", ["accelerate", "accelerate_packed"])
 def test_accelerate_steps_on_an_epochs_last_batch(name, reports):
     assert [report[name]["synced"] for report in reports] == [[False, True, True] * 2] * 2
+
+
+@pytest.mark.parametrize("sized_by", ["length", "accumulated", "split batches", "counted", "fixed"])
+def test_a_schedule_has_the_curve_that_it_has_under_torchs_loader(sized_by, ranks):
+    for rank in ranks:
+        theirs, ours = rank["schedules"][sized_by]
+        assert ours == theirs
+        assert ours[0] > ours[-1] > 0
+
+
+def test_no_repeated_sample_counts_in_the_evaluations_loss(ranks, tmp_path):
+    def mean_square(count):
+        return np.mean(np.square(range(count)))
+
+    alone = jobs.new_trainer(tmp_path, None, 4, jobs.new_model())
+    tokens = [alone.evaluate(two_ranks.sentences(count))["eval_loss"] for count in (3, 4)]
+    for losses in (rank["losses"] for rank in ranks):
+        assert losses["indexed"] == pytest.approx(list(map(mean_square, two_ranks.EVALUATED)))
+        assert losses["stream"] == pytest.approx(mean_square(ROWS))
+        assert losses["objects"] == pytest.approx(mean_square(5))
+        assert losses["tokens"] == pytest.approx(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("even", [6, 6]), ("trainer", [6, 6]), ("uneven", [6, 5])]
+)
+def test_unshuffled_batches_are_of_one_size_under_even_batches(name, sizes, ranks):
+    shares = [list(itertools.chain(*rank["unshuffled"][name])) for rank in ranks]
+    assert list(map(len, shares)) == sizes
+    assert set(itertools.chain(*shares)) == set(range(11))
+
+
+def test_an_evaluation_sampler_that_differs_by_rank_is_refused(ranks):
+    assert all("another order on each rank" in rank["samplers"] for rank in ranks)
+
+
+def test_packed_rows_are_refused_under_context_parallelism(ranks):
+    messages = [message for rank in ranks for message in rank["context"]]
+    assert ["Context parallelism drops" in message for message in messages] == [True] * 4
+
+
+def test_tensor_parallel_ranks_predict_each_sample_once(ranks, tmp_path):
+    alone = jobs.new_trainer(tmp_path, None, 4, jobs.new_model())
+    for found in (rank["tensor"] for rank in ranks):
+        assert found["labels"] == [one["labels"].tolist() for one in two_ranks.sentences(10)]
+        assert found["packed"] == 4
+        assert found["loss"] == pytest.approx(alone.evaluate(two_ranks.sentences(3))["eval_loss"])
+        assert found["gathered"] == [[index, f"row {index}"] for index in range(10)]
+        assert found["afterwards"] == [1, 1]

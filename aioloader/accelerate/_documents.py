@@ -1,0 +1,30 @@
+"""Refusing packed rows where their documents would attend to each other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aioloader._datasets.composed import ComposedDataset
+from aioloader._datasets.packing import PackNode
+
+CONTEXT_PARALLELISM = "Context parallelism drops the attention mask"
+
+TO_JOIN_DOCUMENTS = (
+    "To train on each row as one document, set position_ids to np.arange(length) in a map after "
+    "pack()."
+)
+
+
+def is_packed(dataset: Any) -> bool:
+    """Tell whether a dataset's rows, or those of a source in its mix, come from ``pack``."""
+    nodes = dataset._node.walk() if isinstance(dataset, ComposedDataset) else ()
+    return any(isinstance(node, PackNode) for node in nodes)
+
+
+def refuse_shared_rows(batch: Any, reason: str) -> None:
+    """Raise ``ValueError`` unless the batch's ``position_ids`` make each row one document."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    if positions is None or (positions[..., 1:] == 0).any():
+        raise ValueError(
+            f"{reason}, so the documents of a packed row would attend to each other. Batch whole "
+            f"documents, as with aioloader.BucketSampler. {TO_JOIN_DOCUMENTS}"
+        )

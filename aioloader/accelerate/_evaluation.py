@@ -1,0 +1,188 @@
+"""The evaluation loader for Accelerate, under which gathering gives each sample once."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from aioloader._collate.collate import default_collate
+from aioloader._datasets.adapters import is_indexed
+from aioloader._datasets.composed import ComposedDataset
+from aioloader._loader import DataLoader
+from aioloader.accelerate._prepared import PreparedLoader, batch_size_per_rank, with_defaults
+
+
+def eval_loader(accelerator: Any, dataset: Any, batch_size: int = 1, **options: Any) -> DataLoader:
+    """Return a loader under which ``gather_for_metrics`` gives each sample once, in order.
+
+    Each rank reads only its own samples of indexed data. Of packed data or a stream, each reads
+    them all and collates its own. The other arguments are those of ``aioloader.DataLoader``.
+    """
+    return EvalLoader(accelerator, dataset, batch_size, options, keeps_batches=False)
+
+
+class Step(NamedTuple):
+    """One rank's part of a step: its keys, its samples or its batch."""
+
+    part: Any
+    real: int
+    """How many of all ranks' samples are not repeats. In the order of the ranks, they lead."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's consecutive part of each global batch, so that gathering restores the order."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    keeps_batches: bool
+    """Whether a batch must be all real samples or all repeats, so that its mean can be used."""
+
+    @property
+    def global_size(self) -> int:
+        return self.batch_size * self.world_size
+
+    def steps(self, items: Sequence[Any]) -> list[Step]:
+        """Return the steps of a global batch. In each, all ranks have as many items.
+
+        A short global batch wraps round. To keep batches, it takes up to two steps: one for its
+        full batches, and one in which every rank has the rest.
+        """
+        size, count = self.batch_size, len(items)
+        if self.world_size > 1 and not self.keeps_batches:
+            places = range(self.rank * size, (self.rank + 1) * size)
+            return [Step([items[at % count] for at in places], count)]
+        full, rest = divmod(count, size)
+        steps = []
+        if full:
+            start = self.rank % full * size
+            steps.append(Step(list(items[start : start + size]), full * size))
+        if rest:
+            steps.append(Step(list(items[-rest:]), rest))
+        return steps
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: Sequence[Any]) -> list[Step]:
+        return [Step(collate_fn(part), real) for part, real in self.steps(samples)]
+
+
+@dataclass(frozen=True)
+class _ShareSampler:
+    """The batch sampler of one rank's share of indexed data."""
+
+    dataset: Any
+    share: Share
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self.share.global_size)
+        return whole + (len(self.share.steps(range(rest))) if rest else 0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (step.part for step in self.steps())
+
+    def steps(self) -> Iterator[Step]:
+        indices, size = range(len(self.dataset)), self.share.global_size
+        for start in indices[::size]:
+            yield from self.share.steps(indices[start : start + size])
+
+
+class EvalLoader(PreparedLoader):
+    """Gives each rank its ``Share`` of every global batch, and knows which samples are repeats."""
+
+    def __init__(
+        self,
+        accelerator: Any,
+        dataset: Any,
+        batch_size: int,
+        options: dict[str, Any],
+        *,
+        keeps_batches: bool,
+    ) -> None:
+        _check_options(options)
+        options = with_defaults(accelerator, options)
+        rank, world_size = options.pop("rank"), options.pop("world_size")
+        batch_size = batch_size_per_rank(accelerator, batch_size, world_size)
+        self.share = share = Share(rank, world_size, batch_size, keeps_batches)
+        config = accelerator.parallelism_config
+        shares_model = config is not None and config.tp_size * config.cp_size > 1
+        self._group = accelerator.num_processes // world_size if shares_model else 1
+        """How many neighbouring processes take the same batches."""
+        self._keys: _ShareSampler | None = None
+        if is_indexed(dataset) and not isinstance(dataset, ComposedDataset):
+            self._keys = _ShareSampler(dataset, share)
+            super().__init__(dataset, batch_sampler=self._keys, **options)
+        else:
+            collate_fn = options.pop("collate_fn", None) or default_collate
+            options["collate_fn"] = functools.partial(share.collate, collate_fn)
+            super().__init__(dataset, share.global_size, world_size=1, **options)
+        if self._planner.endless:
+            raise ValueError("A mix is endless, so it cannot be evaluated. Evaluate each source.")
+        self._attach(accelerator)
+
+    @property
+    def batch_size(self) -> int:
+        return self.share.batch_size
+
+    def __iter__(self) -> Any:
+        self.set_epoch(0)  # Every evaluation makes the same random draws.
+        with self._reporting(), self._gathering():
+            steps = self._steps()
+            step = next(steps, None)
+            while step is not None:
+                following = next(steps, None)
+                self.end_of_dataloader = following is None
+                self.remainder = step.real % self.share.global_size
+                yield self._checked(step.part)
+                step = following
+
+    def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Gather as ``gather_for_metrics`` does, and drop the repeats of any step.
+
+        Accelerate's own drops only those at the end of the last step.
+        """
+        from accelerate.utils import gather_object, recursively_apply
+
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:
+            return self._without_repeats(gather_object(input_data))
+        return recursively_apply(self._without_repeats, self.accelerator.gather(input_data))
+
+    def _without_repeats(self, values: Any) -> Any:
+        if self._group > 1:
+            each = len(values) // self.accelerator.num_processes
+            kept = [at for at in range(len(values)) if at // each % self._group == 0]
+            values = [values[at] for at in kept] if isinstance(values, list) else values[kept]
+        return values[: self.remainder] if self.remainder else values
+
+    def _steps(self) -> Iterator[Step]:
+        results = super().__iter__()
+        if self._keys is None:
+            return (step for steps in results for step in steps)
+        pairs = zip(results, self._keys.steps(), strict=True)
+        return (Step(batch, keys.real) for batch, keys in pairs)
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[None]:
+        """Stand in for ``gather_for_metrics``, which has a copy from each process of a group."""
+        if self._group == 1:
+            yield
+            return
+        before = self.accelerator.gather_for_metrics
+        self.accelerator.gather_for_metrics = self.gather
+        try:
+            yield
+        finally:
+            self.accelerator.gather_for_metrics = before
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    orders = ("shuffle", "sampler", "batch_sampler")
+    for name in (*orders, "drop_last", "batch_map", "padded_sample", "max_wait"):
+        if options.get(name):
+            raise ValueError(f"eval_loader reads each sample once, in order: omit {name}.")
+    if options.get("on_error", "raise") != "raise" or not options.get("in_order", True):
+        raise ValueError("eval_loader can neither skip samples nor deliver them out of order.")

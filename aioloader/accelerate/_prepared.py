@@ -1,0 +1,77 @@
+"""What a loader must do and know to stand in for one that Accelerate has prepared."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from aioloader._loader import DataLoader
+from aioloader.accelerate._documents import CONTEXT_PARALLELISM, is_packed, refuse_shared_rows
+from aioloader.accelerate._versions import check_version
+
+
+class PreparedLoader(DataLoader):
+    """Tells Accelerate's ``GradientState`` about the pass, as a prepared loader does."""
+
+    accelerator: Any
+    check_batch: Callable[[Any], None] | None = None
+    """Sees each batch on the consumer's thread, and may raise to refuse it."""
+    end_of_dataloader = False
+    remainder = -1
+    """How many samples of this global batch are not repeats. 0 is all, and -1 unknown."""
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError("Iterate an Accelerate loader with a plain for, as its steps block.")
+
+    def _attach(self, accelerator: Any) -> None:
+        check_version("accelerate")
+        self.accelerator = accelerator
+        config = accelerator.parallelism_config
+        if config is not None and config.cp_enabled and is_packed(self.dataset):
+            self.check_batch = functools.partial(refuse_shared_rows, reason=CONTEXT_PARALLELISM)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        self.end_of_dataloader = False
+        self.accelerator.gradient_state._add_dataloader(self)
+        try:
+            yield
+        finally:
+            self.accelerator.gradient_state._remove_dataloader(self)
+
+    def _checked(self, batch: Any) -> Any:
+        if self.check_batch is not None:
+            self.check_batch(batch)
+        return batch
+
+
+def with_defaults(accelerator: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Add the accelerator's data-parallel ranks and its device to a loader's arguments."""
+    # The ranks of one tensor- or context-parallel group take the same batches.
+    config = accelerator.parallelism_config
+    group = 1 if config is None else config.tp_size * config.cp_size
+    return {
+        "rank": accelerator.process_index // group,
+        "world_size": accelerator.num_processes // group,
+        "to_device": accelerator.device if accelerator.device_placement else "cpu",
+        **options,
+    }
+
+
+def keep_batches_even(loader: DataLoader, accelerator: Any) -> None:
+    """Under ``even_batches``, fill the short ranks of a new loader even if it does not shuffle.
+
+    Gathering tensors of unequal sizes hangs, and trainers gather their metrics at every step.
+    """
+    object.__setattr__(loader._settings, "fills_ranks", accelerator.even_batches)
+
+
+def batch_size_per_rank(accelerator: Any, batch_size: int, world_size: int) -> int:
+    """Return one rank's part of a batch size, which under ``split_batches`` is that of all."""
+    if not accelerator.split_batches:
+        return batch_size
+    if batch_size % world_size:
+        raise ValueError(
+            f"With split_batches, batch_size={batch_size} must divide among {world_size} ranks."
+        )
+    return batch_size // world_size

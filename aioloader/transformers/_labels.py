@@ -1,0 +1,80 @@
+"""Making ``SFTTrainer``'s labels from a sample's masks, so that it never trains on the prompt.
+
+TRL looks for masks in the first sample alone, and only if it tokenizes the data itself.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from aioloader._collate.collate import default_collate
+from aioloader.transformers._packing import IGNORED_LABEL
+
+_MASKS = ("completion_mask", "assistant_masks")
+
+_TO_TRAIN_ON_ALL = "To train on every token, set completion_only_loss=False."
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Applies the arguments of ``SFTConfig`` that say which tokens are trained on."""
+
+    completion_only: bool | None
+    assistant_only: bool
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        return cls(config.completion_only_loss, config.assistant_only_loss)
+
+    def label(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a sample with labels in place of its masks. One with no tokens stays the same."""
+        if sample.get("input_ids") is None:
+            return dict(sample)
+        # Token files have unsigned types, which hold no -100 and which embeddings refuse.
+        tokens = np.asarray(sample["input_ids"], np.int64)
+        labels = tokens if sample.get("labels") is None else np.asarray(sample["labels"], np.int64)
+        for name in self._masks_in(sample):
+            if len(sample[name]) != len(tokens):
+                raise ValueError(f"{name} has {len(sample[name])} values for {len(tokens)} tokens.")
+            labels = np.where(np.asarray(sample[name], bool), labels, IGNORED_LABEL)
+        others = {name: value for name, value in sample.items() if name not in _MASKS}
+        return others | {"input_ids": tokens, "labels": labels}
+
+    def label_given(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Label a sample as the user gave it. Raise if it has tokens and lacks a mask it needs."""
+        has_prompt = all(sample.get(name) is not None for name in ("prompt", "completion"))
+        completion_only = has_prompt if self.completion_only is None else self.completion_only
+        needs_mask = completion_only or self.assistant_only
+        if needs_mask and sample.get("input_ids") is not None and not self._marks_targets(sample):
+            raise ValueError(
+                "A sample has input_ids but no labels, completion_mask or assistant_masks, so the "
+                f"model would be trained on its prompt. Add one of those. {_TO_TRAIN_ON_ALL}"
+            )
+        return self.label(sample)
+
+    def check_packed(self, document: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+        """Raise if a document leaves tokens out of the loss, and the rows no longer say which."""
+        labels = self.label_given(document).get("labels", ())
+        if IGNORED_LABEL in labels and not self._marks_targets(row):
+            raise ValueError(
+                "The packed rows have lost their samples' labels or mask, so the model would be "
+                "trained on the prompts. Keep that column in pack(columns=...) and in later maps."
+            )
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+        return collate_fn([self.label_given(sample) for sample in samples])
+
+    def _masks_in(self, sample: Mapping[str, Any]) -> list[str]:
+        names = ["assistant_masks"] if self.completion_only is False else _MASKS
+        return [name for name in names if sample.get(name) is not None]
+
+    def _marks_targets(self, sample: Mapping[str, Any]) -> bool:
+        """Tell whether a sample says which of its tokens are trained on."""
+        return sample.get("labels") is not None or bool(self._masks_in(sample))
+
+
+def collate_packed(rows: Sequence[Mapping[str, Any]]) -> Any:
+    """Stack the tokens and labels of packed rows."""
+    return default_collate([{name: row[name] for name in ("input_ids", "labels")} for row in rows])

@@ -1,0 +1,163 @@
+"""Letting TRL's ``SFTTrainer`` and ``DPOTrainer`` take any dataset, and refusing its generators."""
+
+import copy
+import functools
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from aioloader._datasets.api import dataset_over, node_of
+from aioloader._datasets.composed import ComposedDataset
+from aioloader._datasets.composition import Composition, Mixture, Packed
+from aioloader.accelerate._documents import is_packed
+from aioloader.accelerate._versions import check_version
+from aioloader.transformers._base import BeforeTrainer
+from aioloader.transformers._labels import Labeller, collate_packed
+
+
+class TrlMixin(BeforeTrainer):  # type: ignore[misc]
+    """The part of ``TrainerMixin`` for TRL's trainers. It does nothing under any other.
+
+    They take only Hugging Face's datasets, which they tokenize with ``map`` and ``filter``. So
+    they are shown a ``TrlView`` of any other, which adds those steps to it as ours. TRL's own
+    functions then run in the loader's workers.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if self._trl_bases():
+            check_version("trl")
+            self._refuse_generating_trainer()
+        if self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer"):
+            names = list(inspect.signature(super().__init__).parameters)[: len(args)]
+            if "train_dataset" in names:
+                at = names.index("train_dataset")
+                args = (*args[:at], _view_of(args[at]), *args[at + 1 :])
+            elif "train_dataset" in options:
+                options["train_dataset"] = _view_of(options["train_dataset"])
+        super().__init__(*args, **options)
+
+    @classmethod
+    def _trl_bases(cls) -> list[type]:
+        return [base for base in cls.__mro__ if base.__module__.startswith("trl.")]
+
+    @classmethod
+    def _is_trl(cls, name: str) -> bool:
+        return any(base.__name__ == name for base in cls._trl_bases())
+
+    def _refuse_generating_trainer(self) -> None:
+        for base in self._trl_bases():
+            if "get_train_dataloader" in vars(base):
+                raise ValueError(
+                    f"TrainerMixin cannot load for {base.__name__}, which repeats each prompt in "
+                    "an order that it relies on. Use it without TrainerMixin, on a "
+                    "datasets.Dataset of the prompts."
+                )
+
+    def _own_dataset(self, dataset: Any) -> Any:
+        """Return the dataset behind a view, or any other as it is."""
+        if not self._trl_bases():
+            return dataset
+        from aioloader.transformers._trl_view import TrlView
+
+        return dataset.dataset if isinstance(dataset, TrlView) else dataset
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        dataset = self._own_dataset(dataset)
+        if not (self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer")) or _is_theirs(dataset):
+            return super()._prepare_dataset(dataset, *args, **options)
+        call = inspect.signature(super()._prepare_dataset).bind(dataset, *args, **options)
+        others = dict(list(call.arguments.items())[1:])
+        if isinstance(dataset, ComposedDataset):
+            return ComposedDataset(self._prepare_rows(dataset._composition, others))
+        return self._prepare_samples(dataset, others)
+
+    def _prepare_rows(self, rows: Composition, arguments: dict[str, Any]) -> Composition:
+        """Prepare each source by itself, since TRL tells a dataset's format by its first sample."""
+        if isinstance(rows, Mixture):
+            sources = rows.sources.items()
+            prepared = {name: self._prepare_rows(one, arguments) for name, one in sources}
+            return replace(rows, sources=prepared)
+        if not isinstance(rows, Packed):
+            data = self._prepare_samples(dataset_over(rows), arguments)
+            return data._composition if isinstance(data, ComposedDataset) else node_of(data)
+        if self._is_trl("DPOTrainer"):
+            raise ValueError("DPOTrainer compares whole answers, so it cannot take packed rows.")
+        return rows  # They are tokens of the length that was asked for, so max_length cuts nothing.
+
+    def _prepare_samples(self, dataset: Any, arguments: dict[str, Any]) -> Any:
+        from aioloader.transformers._trl_view import TrlView
+
+        prepare = super()._prepare_dataset
+        if self._is_trl("DPOTrainer"):
+            return prepare(TrlView(dataset), **arguments).dataset
+        config = arguments["args"]
+        view = TrlView(dataset).labelled_by(Labeller.of(config))
+        if not arguments["packing"]:
+            return prepare(view, **arguments).dataset
+        if config.max_length is None:
+            raise ValueError("packing=True needs max_length, which is the length of a row.")
+        # Under "bfd" TRL cuts a sample to max_length. Under the others it goes on in the next row.
+        splits = config.packing_strategy != "bfd"
+        per_sample = copy.copy(config)
+        per_sample.max_length = None if splits else config.max_length
+        samples = prepare(view, **arguments | {"args": per_sample, "packing": False}).dataset
+        return samples.pack(config.max_length, columns=["input_ids", "labels"], split=splits)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
+        # The masks of any other dataset become labels when its batches are collated.
+        theirs = {name: one for name, one in datasets.items() if _is_theirs(self._own_dataset(one))}
+        super()._reject_skip_prepare_without_labels(theirs, *args)
+
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        if not _is_theirs(dataset):
+            raise ValueError(
+                "precompute_ref_log_probs stores its results in a datasets.Dataset, which this "
+                f"{type(dataset).__name__} is not. Set it to False."
+            )
+        return super()._precompute_ref_logps(dataset, *args, **options)
+
+    def _collator_for(self, dataset: Any, description: str) -> Any:
+        """Return the trainer's collator, which under ``SFTTrainer`` makes labels of masks first."""
+        collator = self.data_collator
+        if not (self._is_trl("SFTTrainer") and _is_sft_collator(collator)) or _is_theirs(dataset):
+            return self._get_collator_with_removed_columns(collator, description)
+        labeller = Labeller.of(self.args)
+        if not is_packed(dataset):
+            collator = self._get_collator_with_removed_columns(collator, description)
+            return functools.partial(labeller.collate, collator)
+        _check_that_masks_were_packed(dataset._composition, labeller)
+        # TRL's own would pad the rows, and take each for one document.
+        return functools.partial(labeller.collate, collate_packed)
+
+
+def _check_that_masks_were_packed(rows: Composition, labeller: Labeller) -> None:
+    from aioloader.transformers._trl_view import first_sample
+
+    for _, packed in rows.leaves() if isinstance(rows, Mixture) else [("", rows)]:
+        if not isinstance(packed, Packed):
+            continue
+        row, documents = first_sample(ComposedDataset(packed)), packed.documents
+        for _, source in (
+            documents.leaves() if isinstance(documents, Mixture) else [("", documents)]
+        ):
+            assert not isinstance(source, Packed)
+            labeller.check_packed(first_sample(dataset_over(source)), row)
+
+
+def _view_of(dataset: Any) -> Any:
+    from aioloader.transformers._trl_view import TrlView
+
+    return dataset if dataset is None or _is_theirs(dataset) else TrlView(dataset)
+
+
+def _is_theirs(dataset: Any) -> bool:
+    import datasets
+
+    dictionaries = (datasets.DatasetDict, datasets.IterableDatasetDict)
+    return isinstance(dataset, (datasets.Dataset, datasets.IterableDataset, *dictionaries))
+
+
+def _is_sft_collator(collator: Any) -> bool:
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    return type(collator) is DataCollatorForLanguageModeling
