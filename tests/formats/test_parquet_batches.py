@@ -98,8 +98,8 @@ def test_a_file_whose_column_has_no_type_or_lacks_a_field_has_nulls_there(tmp_pa
 
 
 def test_a_null_struct_is_a_null_in_each_field(tmp_path):
-    data = read(tmp_path, {"s": [{"x": 0.5, "path": "a"}, None]})
-    expected = [{"x": np.array([0.5]), "path": ["a"]}, {"x": np.array([NAN]), "path": [None]}]
+    data = read(tmp_path, {"s": [{"path": "a", "x": 0.5}, None]})
+    expected = [{"path": ["a"], "x": np.array([0.5])}, {"path": [None], "x": np.array([NAN])}]
     assert_same(by_column(data, 1)["s"], expected)
 
 

@@ -1,6 +1,5 @@
 """What ``pack`` does with padding, each kind of labels, and the columns that it cannot keep."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -143,7 +142,8 @@ def test_a_documents_text_and_metadata_are_dropped(pack):
 @pytest.mark.parametrize("options", [{}, {"weigh": "tokens"}])
 def test_a_mix_is_packed_only_if_its_weights_are_meant_to_count_samples(options):
     data = al.mix(
-        {"long": indexed([[1] * 6]), "short": indexed([[2] * 2])}, {"long": 1, "short": 1}
+        {"long": indexed([[1] * 6] * 2000), "short": indexed([[2] * 2] * 2000)},
+        {"long": 1, "short": 1},
     )
     with pytest.raises(ValueError, match=r'pack each source.*weigh="samples"'):
         data.pack(8, **options)
