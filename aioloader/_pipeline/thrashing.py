@@ -32,7 +32,8 @@ class ThrashWatch:
         """Return a watch for data that passes through a cache that it does not fit."""
         base = layout.scattered.base if layout.scattered else layout
         cache_bytes = base.cache_bytes or DEFAULT_BYTES
-        fits = base.block_bytes * base.blocks <= cache_bytes
+        grows = base.is_small and base.cache_bytes is None  # A temporary cache holds all of it.
+        fits = grows or base.decoded_bytes <= cache_bytes
         return cls(layout, cache_bytes) if base.costly and not fits else None
 
     def observe(self, batches: Sequence[Keys]) -> None:

@@ -36,10 +36,12 @@ def source_arguments(
 
 
 def _dataset(format: str, arguments: tuple[Any, Columns, Any], **options: Any) -> Dataset:
-    files, columns, _ = arguments
+    files, columns, storage = arguments
     source = FORMATS[format].lazy_source(*arguments, **options)
     return dataset_over(
-        SourceNode(source, ReaderCall(f"read_{format}", files, {"columns": columns}))
+        SourceNode(
+            source, ReaderCall(f"read_{format}", files, {"columns": columns}), storage=storage
+        )
     )
 
 

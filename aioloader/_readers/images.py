@@ -19,6 +19,7 @@ from aioloader._datasets.classes import LabelledNode
 from aioloader._datasets.shared_list import SharedList
 from aioloader._datasets.sources import ReaderCall
 from aioloader._formats.common import check_columns
+from aioloader._formats.source import Listing
 from aioloader._readers.files import Options, source_arguments
 from aioloader._readers.image_listing import ImageListing, checked_classes, list_images
 from aioloader._storage.cache.api import Cache
@@ -108,6 +109,10 @@ class ImageFolderSource:
     @property
     def names(self) -> Sequence[str]:
         return [file.name for file in self.files]
+
+    def listing(self) -> Listing:
+        """Return the folder as one entry, since its images have only one order."""
+        return Listing([self.name.rstrip("/")], [int(self.sizes.sum())], self._remote)
 
     async def open(self) -> None:
         root = os.fsdecode(self._root)

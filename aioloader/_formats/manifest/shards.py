@@ -9,6 +9,7 @@ from aioloader._base.text import printable
 from aioloader._formats.common import fingerprint
 from aioloader._formats.manifest import contents
 from aioloader._formats.manifest.contents import Manifest
+from aioloader._formats.source import Listing
 from aioloader._storage.errors import ChangedError
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.storage import Storage
@@ -46,6 +47,10 @@ class ShardList:
     @property
     def names(self) -> Sequence[str]:
         return [self.name(number) for number in range(len(self))]
+
+    def listing(self) -> Listing:
+        shards = self.manifest.shards
+        return Listing([one.path for one in shards], [one.size for one in shards], self.file.remote)
 
     def name(self, number: int) -> str:
         return self._known(number, self.manifest.shards[number].version).name

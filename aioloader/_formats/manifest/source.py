@@ -17,7 +17,7 @@ from aioloader._formats.manifest.contents import damaged
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.source import Source
+from aioloader._formats.source import Listing, Source
 from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.scheduler import Priority, current_scheduler
@@ -83,6 +83,9 @@ class ManifestSource:
             return self._options.get("key")
         key: bytes | None = getattr(self._whole, "encryption_key", None)
         return key
+
+    def listing(self) -> Listing:
+        return self._shards.listing()
 
     async def open(self) -> None:
         shared = self._storage.sharing_notes()

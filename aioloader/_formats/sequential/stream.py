@@ -24,7 +24,7 @@ from aioloader._formats.sequential.record_format import (
     RowParser,
 )
 from aioloader._formats.sequential.scan import decode, threads
-from aioloader._formats.source import Row
+from aioloader._formats.source import Listing, Row
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
@@ -72,6 +72,9 @@ class SequentialStream:
         else:
             self._files = await find_data_files(self._storage, self._pattern, format)
             self.names = [file.name for file in self._files]
+
+    def listing(self) -> Listing:
+        return Listing.of(self._files) if self._shards is None else self._shards.listing()
 
     async def stream(
         self, files: Sequence[int], emit: Callable[[RowChunk], Awaitable[None]]
