@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ def random_split(
     """Split a dataset at random into parts of these lengths, or of these fractions of it.
 
     The same ``seed`` gives the same parts on every rank. A NumPy or torch ``generator`` may
-    stand in for it. Each part keeps the dataset's order, and with it its blocks.
+    stand in for it, and is advanced. Each part keeps the dataset's order, and with it its blocks.
     """
     size = len(dataset)
     counts = _whole_lengths(lengths, size)
@@ -31,12 +32,22 @@ def random_split(
 
 def _seed_of(generator: Any) -> int:
     if hasattr(generator, "initial_seed"):
-        return int(generator.initial_seed())
+        return _drawn_from_torch(generator)
     if hasattr(generator, "bytes"):
         return int.from_bytes(generator.bytes(8))
     raise TypeError(
         f"generator must be NumPy's or torch's, not {generator!r}. Pass a number as seed=."
     )
+
+
+def _drawn_from_torch(generator: Any) -> int:
+    """Advance a torch generator, and return a seed that follows from the state that it had."""
+    torch, seed = sys.modules["torch"], int(generator.initial_seed())
+    unused = torch.Generator(generator.device).manual_seed(seed)
+    is_unused = torch.equal(generator.get_state(), unused.get_state())
+    drawn = torch.randint(1 << 62, (), generator=generator, device=generator.device)
+    # So manual_seed(n) gives the split of seed=n, on any device and in any torch.
+    return seed if is_unused else int(drawn)
 
 
 def _whole_lengths(lengths: Sequence[float], size: int) -> list[int]:

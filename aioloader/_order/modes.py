@@ -22,7 +22,7 @@ class Shuffle(StrEnum):
     FALSE = "false"
     """Rows come as they are stored."""
     ADAPTIVE = "adaptive"
-    """``GLOBAL``, but ``PARTIAL`` for remote data, compressed blocks or over 100 million rows."""
+    """``GLOBAL``, but ``PARTIAL`` for remote blocks, and for large data that is compressed."""
     GLOBAL = "global"
     """Any row may come at any position."""
     PARTIAL = "partial"
@@ -53,8 +53,12 @@ def resolve(shuffle: Shuffle, layout: Layout) -> Shuffle:
     """Return the mode that ``shuffle`` means for this data."""
     if shuffle is not Shuffle.ADAPTIVE:
         return shuffle
-    costly = (layout.scattered.base if layout.scattered else layout).costly
-    return Shuffle.PARTIAL if costly or layout.rows > _GLOBAL_UP_TO else Shuffle.GLOBAL
+    if layout.is_small:
+        return Shuffle.GLOBAL
+    costly = layout.costly or (layout.scattered is not None and layout.scattered.base.costly)
+    if (costly and not layout.cheap_rows) or layout.rows > _GLOBAL_UP_TO:
+        return Shuffle.PARTIAL
+    return Shuffle.GLOBAL
 
 
 def mode_order(shuffle: Shuffle, layout: Layout, key: int, *, runs: int) -> Order:

@@ -55,7 +55,8 @@ class Schedule:
     """This rank's batches of a fixed size, from ``state`` to the end of its epoch.
 
     The state may come from any world size and batch size. Nothing here takes a time that grows
-    with its position. A sampler's keys are passed on as they are, in range or not.
+    with its position. A sampler's keys are passed on as they are, in range or not. With
+    ``equal_batches``, short ranks are filled even if the data is not shuffled.
     """
 
     def __init__(
@@ -68,11 +69,13 @@ class Schedule:
         drop_last: bool,
         rank: int,
         world_size: int,
+        equal_batches: bool = False,
     ) -> None:
         self._state = state = _with_sampler(state, sampler).resized(world_size)
         self._order = epoch_order(layout, state, sampler)
         self._shard = shard_of(self._order.size, state, rank)
-        self._batches = FixedBatches.over(self._shard, batch_size, drop_last=drop_last)
+        fills = equal_batches or not state.avoids_repeats
+        self._batches = FixedBatches.over(self._shard, batch_size, drop_last=drop_last, fills=fills)
         self._ready_from = 0
         self._ready: list[BatchIndices] = []
 
@@ -98,13 +101,13 @@ class Schedule:
         return replace(state, position=position, done=steps >= len(self))
 
     def _compute(self, first: int, stop: int) -> list[BatchIndices]:
-        size = self._batches.batch_size
+        starts = self._batches.starts(first, stop)
         positions = self._shard.positions(self._batches.offsets(first, stop))
         keys = self._order.at(positions)
         draws = positions + 1 if self._order.repeats else None
         steps = [
-            BatchIndices(keys[at : at + size], 0, None if draws is None else draws[at : at + size])
-            for at in range(0, len(keys), size)
+            BatchIndices(keys[start:end], 0, None if draws is None else draws[start:end])
+            for start, end in zip(starts, [*starts[1:], len(keys)], strict=True)
         ]
         # Shares differ by one row at most, so only the epoch's last step can have padding.
         steps[-1] = steps[-1]._replace(padding=self._batches.padding(first + len(steps) - 1))

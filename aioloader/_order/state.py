@@ -1,24 +1,26 @@
 """A checkpoint: where an epoch stands, and enough about the data to refuse another's."""
 
 import re
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
+from aioloader._order.identity import identity_difference, is_identity
 from aioloader._order.modes import Shuffle, resolve
 from aioloader._order.permutation import digest
 from aioloader._order.samplers import Sampler, is_ours
-
-VERSION = 2
-"""Covers the fields below and every order that they can name."""
-_ADDED_IN_VERSION_2 = ("window", "stored", "grouping")
-"""A state in which all of these are ``None`` is written as version 1."""
+from aioloader._order.stored_form import damaged, from_stored, to_stored
 
 _MODES = frozenset(mode.value for mode in Shuffle if mode is not Shuffle.ADAPTIVE)
 _OPAQUE = {"stream": "a stream", "sampler": "a sampler of your own", "mix": "a mix"}
+STREAM_ORDERS = {
+    Shuffle.FALSE: "shuffle=False",
+    Shuffle.FILES: "shuffled by file",
+    Shuffle.PARTIAL: "shuffled in a buffer",
+}
+"""How the ``fingerprint`` of a stream of files ends, for each of its orders."""
 _STRATEGIES = ("row", "block")
 # Far above any cluster. It bounds what a damaged state can make a schedule allocate.
 _MOST_RANKS = 1 << 24
@@ -52,31 +54,27 @@ class State:
     """A digest of the stored blocks of an unsorted subset, if it is those that are shuffled."""
     grouping: str | None = None
     """How samples are packed or put into buckets, in the user's own terms."""
+    identity: str | None = None
+    """Digests of the files and of subsets' indices. States before version 3 have none."""
+    fills: bool = False
+    """Whether short ranks repeat a sample even when unshuffled, as they did before version 3."""
+
+    @property
+    def avoids_repeats(self) -> bool:
+        """Whether short ranks take shorter batches, as an evaluation needs, instead of fill."""
+        sequential = self.order.startswith("SequentialSampler:")
+        return not self.fills and (sequential or self.order in (Shuffle.FALSE, "stream"))
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data, which survives JSON unchanged if ``source`` does."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        values["resizes"] = [list(pair) for pair in self.resizes]
-        if any(values[name] is not None for name in _ADDED_IN_VERSION_2):
-            return {"version": VERSION, **values}
-        return {"version": 1, **{k: v for k, v in values.items() if k not in _ADDED_IN_VERSION_2}}
+        return to_stored({**values, "resizes": [list(pair) for pair in self.resizes]})
 
     @classmethod
     def from_dict(cls, saved: object) -> Self:
-        """Rebuild a state, or raise ``StateError`` if ``to_dict`` cannot have made this."""
-        if not isinstance(saved, Mapping) or "version" not in saved:
-            raise StateError(
-                f"{reprlib.repr(saved)} is not a loader's state. "
-                "Pass what an aioloader DataLoader's state_dict() returned."
-            )
-        if not _is_int(saved["version"]) or not 1 <= saved["version"] <= VERSION:
-            raise StateError(
-                f"The state has version {reprlib.repr(saved['version'])}, and this aioloader reads "
-                f"up to version {VERSION}. Load it with the aioloader that saved it."
-            )
-        if saved["version"] == 1:
-            saved = {**saved, **dict.fromkeys(_ADDED_IN_VERSION_2)}
-        values = {field.name: _read(saved, field.name) for field in fields(cls)}
+        """Rebuild a state, or raise ``StateError`` if no release's ``to_dict`` made this."""
+        stored = from_stored(saved)
+        values = {field.name: _read(stored, field.name) for field in fields(cls)}
         values["resizes"] = tuple(map(tuple, values["resizes"]))
         state = cls(**values)
         if state.order not in _OPAQUE:
@@ -85,19 +83,19 @@ class State:
 
     def _check_progress(self) -> None:
         if self.shard_by not in _STRATEGIES:
-            raise _damaged("shard_by", self.shard_by)
+            raise damaged("shard_by", self.shard_by)
         if self.rows is None:
-            raise _damaged("rows", self.rows)
+            raise damaged("rows", self.rows)
         if self.order in _MODES and self.grouping is None and self.position > self.rows:
-            raise _damaged("position", self.position)
+            raise damaged("position", self.position)
         began = 0
         for world_size, ended in self.resizes:
             if self.shard_by == "row" or ended <= began or (ended - began) % world_size:
-                raise _damaged("resizes", self.resizes)
+                raise damaged("resizes", self.resizes)
             began = ended
         in_step = self.shard_by == "row" or (self.position - began) % self.world_size == 0
         if self.position < began or not (in_step or self.done):
-            raise _damaged("position", self.position)
+            raise damaged("position", self.position)
 
     def check(self, expected: "State") -> None:
         """Raise ``StateError`` unless a loader that starts at ``expected`` can go on from here.
@@ -119,7 +117,10 @@ class State:
             saved, ours = _in_words(self.order), _in_words(other.order)
             ours = "one with other arguments" if saved == ours else ours
             return f"with {saved}, but this loader has {ours}"
-        if self.order == "stream" and self.fingerprint != other.fingerprint:
+        if self.order == "stream":
+            # Of two ways to shuffle, the saved one wins.
+            if len({state.fingerprint.partition(" shuffled ")[0] for state in (self, other)}) == 1:
+                return identity_difference(self.identity, other.identity)
             saved, ours = (state.fingerprint or "an iterable" for state in (self, other))
             return f"on a stream of {saved}, but this loader has one of {ours}"
         files, _, blocks = self.fingerprint.partition("-")
@@ -133,7 +134,7 @@ class State:
                 f"with world_size={self.world_size}, and a sampler of your own cannot go on "
                 f"with world_size={other.world_size}"
             )
-        return None
+        return identity_difference(self.identity, other.identity)
 
     def with_window(self, layout: Layout, window_bytes: int | None) -> Self:
         """Return this start of an epoch with the blocks and the window that its order shuffles."""
@@ -157,7 +158,7 @@ class State:
     def in_modes_of(self, saved: "State", layout: Layout, window_bytes: int | None) -> Self:
         """Return this start of an epoch in a loaded state's modes, but for a window that is set."""
         order = saved.order if saved.order in _MODES else self.order
-        start = replace(self, order=order, shard_by=saved.shard_by)
+        start = replace(self, order=order, shard_by=saved.shard_by, fills=saved.fills)
         if window_bytes is not None:
             return start.with_window(layout, window_bytes)
         return replace(start, window=saved.window, stored=saved.stored)
@@ -188,6 +189,7 @@ def start_state(
     epoch: int,
     world_size: int,
     window_bytes: int | None = None,
+    identity: str | None = None,
 ) -> State:
     """Return the start of an epoch, with every choice that depends on the data made."""
     if shard_by not in (None, *_STRATEGIES):
@@ -200,8 +202,25 @@ def start_state(
     fingerprint = f"{digest(layout.file_rows)}-{digest(blocks, [layout.window])}"
     state = State(int(seed), int(epoch), order, "row", layout.rows, fingerprint, world_size, 0)
     state = state.with_window(layout, window_bytes)
-    default = "block" if layout.costly or state.stored else "row"
-    return replace(state, shard_by=shard_by or default)
+    shard_by = shard_by or _default_sharding(state, layout, window_bytes)
+    return replace(state, shard_by=shard_by, identity=identity)
+
+
+def _default_sharding(start: State, layout: Layout, window_bytes: int | None) -> str:
+    """Shard by block only where that spares a rank the blocks of the others."""
+    if start.order == Shuffle.GLOBAL or not (layout.costly or start.stored):
+        return "row"
+    # With so few blocks, each rank would get a narrow part of the data, and little would be saved.
+    blocks = start.blocks_to_shuffle(layout)
+    return "row" if blocks.blocks <= (start.window or blocks.window_of(window_bytes)) else "block"
+
+
+def stream_order(state: State) -> Shuffle:
+    """Return the mode in which a state's stream of files is read."""
+    for mode, words in STREAM_ORDERS.items():
+        if state.fingerprint.endswith(words):
+            return mode
+    raise damaged("fingerprint", state.fingerprint)
 
 
 def _in_words(order: str) -> str:
@@ -214,7 +233,7 @@ def _read(saved: Mapping[str, Any], name: str) -> Any:
     if name not in saved:
         raise StateError(f"The state is damaged: it has no {name!r}. Load an earlier one.")
     if not _fits(name, saved[name]):
-        raise _damaged(name, saved[name])
+        raise damaged(name, saved[name])
     return saved[name]
 
 
@@ -228,6 +247,10 @@ def _fits(name: str, value: object) -> bool:
             return _is_int(count) and 1 <= count < 1 << 63
         case ("window" | "stored" | "grouping", None) | ("stored" | "grouping", str()):
             return True
+        case "identity", _:
+            return value is None or (isinstance(value, str) and is_identity(value))
+        case "source", _:
+            return value is None or isinstance(value, dict)
         case "world_size", int(count):
             return _is_int(count) and 1 <= count <= _MOST_RANKS
         case "order", str(order):
@@ -237,16 +260,10 @@ def _fits(name: str, value: object) -> bool:
             return all(_fits("resize", pair) for pair in pairs)
         case "resize", [world_size, position]:
             return _fits("world_size", world_size) and _fits("position", position)
-        case ("shard_by" | "fingerprint", str()) | ("rows", None) | ("done", bool()):
+        case ("shard_by" | "fingerprint", str()) | ("rows", None) | ("done" | "fills", bool()):
             return True
-    return name == "source"
+    return False
 
 
 def _is_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
-
-
-def _damaged(name: str, value: object) -> StateError:
-    return StateError(
-        f"The state is damaged: {name!r} cannot be {reprlib.repr(value)}. Load an earlier one."
-    )

@@ -5,6 +5,7 @@ import dataclasses
 from aioloader._order import State
 from aioloader._pipeline.epoch_pass import EpochPass, EpochStart
 from aioloader._pipeline.planning.protocol import Planner
+from aioloader._pipeline.planning.script_epochs import epoch_of_script, note_pass
 from aioloader._pipeline.settings import Settings
 
 
@@ -18,6 +19,9 @@ class EpochTracker:
     - An epoch is chosen, by ``set_epoch`` or because none has run. The next pass starts it.
     - A state is loaded. The next pass goes on from there, and later ones keep its shuffle mode
       and ``shard_by``.
+
+    Unless the loader was given an epoch or a state, an epoch that the script has set on its own
+    dataset or sampler is the next one.
     """
 
     def __init__(self, planner: Planner, settings: Settings) -> None:
@@ -77,6 +81,7 @@ class EpochTracker:
 
     def follow(self, pass_: EpochPass) -> None:
         """Note that this pass has begun at ``next_start()``."""
+        note_pass(self._planner.epoch_holders, pass_.start.epoch)
         self._pass, self.is_new = pass_, False
         self._chosen_epoch, self._resume_from, self._rolls_over = None, None, False
 
@@ -93,18 +98,25 @@ class EpochTracker:
         return start if self._planner.endless else dataclasses.replace(start, source=None)
 
     def _next_epoch(self) -> int:
-        if self._chosen_epoch is not None:
+        if self._chosen_epoch is not None and not self.is_new:
             return self._chosen_epoch
-        assert self._pass is not None
-        return self._pass.start.epoch + (not self._planner.endless)
+        last = 0 if self._pass is None else self._pass.start.epoch
+        if (scripts := epoch_of_script(self._planner.epoch_holders, last)) is None:
+            return last + (self._pass is not None and not self._planner.endless)
+        if self._planner.endless:
+            raise ValueError(
+                f"A dataset in this mix was set to epoch {scripts}, but a mix is one endless "
+                "epoch, and sets its datasets to 0. Give the dataset another method for that."
+            )
+        return scripts
 
     def _state_to_start(self, epoch: int) -> State | None:
         if self._resume_from is not None:
             return self._resume_from
-        last = self._pass
+        last, loaded = self._pass, self._last_loaded
         interrupted = last is not None and not last.complete and self._settings.in_order
         if last and interrupted and (start := self._planner.carried_over(last.state, epoch)):
-            return start
-        if self._last_loaded is None:
+            return dataclasses.replace(start, fills=bool(loaded and loaded.fills))
+        if loaded is None:
             return None
-        return self._last_loaded.at_epoch(epoch, self._settings.world_size)
+        return loaded.at_epoch(epoch, self._settings.world_size)

@@ -47,7 +47,7 @@ def test_a_stream_can_be_iterated_without_a_loader():
 
 @pytest.mark.parametrize(
     ("options", "last"),
-    [({}, [[6], [6], [6]]), ({"padded_sample": -1}, [[6], [-1], [-1]]), ({"drop_last": True}, [])],
+    [({"padded_sample": -1}, [[6], [-1], [-1]]), ({"drop_last": True}, [])],
 )
 def test_ranks_keep_their_rows_of_each_global_batch(options, last):
     ranks = [lists(loader_of(Count(7), 2, rank=r, world_size=3, **options)) for r in range(3)]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from hypothesis import HealthCheck, settings
@@ -46,9 +46,11 @@ class Job:
     shard_by: str | None = "row"
     seed: int = 0
     epoch: int = 0
+    fills: bool = True
+    """Whether short ranks are filled under every order, as shuffled ones always are."""
 
     def start(self, world_size: int = 1) -> State:
-        return start_state(
+        start = start_state(
             self.layout,
             shuffle=self.shuffle,
             sampler=self.sampler,
@@ -57,6 +59,7 @@ class Job:
             epoch=self.epoch,
             world_size=world_size,
         )
+        return replace(start, fills=self.fills)
 
     def ranks(
         self,

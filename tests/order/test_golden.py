@@ -64,9 +64,9 @@ def test_orders_never_change():
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_stored_state_is_written_and_resumed_as_ever(name):
+def test_a_stored_state_is_reached_and_resumed_as_ever(name):
     job, stored = JOBS[name], golden("states-v1.json")[name]
-    assert saved_after_a_resize(job).to_dict() == stored["state"]
     state = State.from_dict(stored["state"])
+    assert saved_after_a_resize(job) == state
     state.check(job.start(2))
     assert keys_of(job.ranks(2, state=state)) == stored["remainder"]

@@ -1,4 +1,5 @@
 import contextlib
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -78,6 +79,13 @@ def test_a_streams_own_state_is_carried_along():
         state.check(replace(JOB, seed=state.seed).start())
 
 
+@pytest.mark.parametrize("own", [b"\x00", (1, 2), {3: 4}, Counter(a=1)], ids=type)
+def test_an_own_state_that_json_would_change_keeps_its_types(own):
+    state = State(0, 0, "stream", "row", None, "", 1, 7, source={"state": own})
+    loaded = State.from_dict(state.to_dict()).source["state"]
+    assert (loaded, type(loaded)) == (own, type(own))
+
+
 @pytest.mark.parametrize("junk", [None, [], "{}", {}, {"_num_yielded": 3}])
 def test_what_is_no_state_is_refused(junk):
     with pytest.raises(StateError, match="not a loader's state"):
@@ -93,7 +101,7 @@ def test_a_missing_field_is_refused(name):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("version", value) for value in (0, 3, "1", True)],
+        *[("version", value) for value in (0, 4, "1", True)],
         *[("position", value) for value in (-1, 5, 21, 53, 20.0, True)],
         *[("world_size", value) for value in (0, 10**12, None)],
         *[("order", value) for value in ("adaptive", "sorted", ["global"])],
@@ -103,6 +111,7 @@ def test_a_missing_field_is_refused(name):
         ("shard_by", "file"),
         ("fingerprint", 7),
         ("done", 0),
+        *[("source", value) for value in (None, "{", "[]", '{"source": 1}', {"fills": True})],
     ],
 )
 def test_a_damaged_field_is_refused_by_name(name, value):

@@ -42,7 +42,6 @@ def test_a_stored_state_goes_on_in_its_own_order_in_later_epochs_too(data, versi
         loader.load_state_dict(golden["state"])
         assert batches(loader) == golden["rest"]
         assert batches(loader) == golden["next"]
-        assert loader.state_dict()["version"] == golden["state"]["version"]
 
 
 def test_a_new_window_takes_over_from_a_loaded_one_at_the_next_epoch(data):
@@ -54,12 +53,6 @@ def test_a_new_window_takes_over_from_a_loaded_one_at_the_next_epoch(data):
         loader.load_state_dict(state)
         assert batches(loader) == rest
         assert blocks_in(batches(loader)[:2]) == 4
-
-
-def test_version_1_is_written_where_it_says_everything(data):
-    assert local(data, 10, True).state_dict()["version"] == 1
-    assert local(al.Subset(data, range(90)), 10, PARTIAL).state_dict()["version"] == 1
-    assert local(data, 10, PARTIAL).state_dict()["version"] == 2
 
 
 @pytest.fixture

@@ -8,11 +8,13 @@ import itertools
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import aioloader as al
+from aioloader._order import State
 from tests.promises.datasets import Resumable
 from tests.promises.kit import local, saved
 
@@ -109,7 +111,10 @@ JOBS = {
 
 def loader_of(name, folder):
     data, options = JOBS[name](folder)
-    return local(data, **{"batch_size": 2, **options}, seed=11, collate_fn=list)
+    loader = local(data, **{"batch_size": 2, **options}, seed=11, collate_fn=list)
+    if "rank" in options:  # The record has the fill that unshuffled ranks had before version 3.
+        loader.load_state_dict(replace(State.from_dict(loader.state_dict()), fills=True).to_dict())
+    return loader
 
 
 def record(name, folder):
@@ -135,10 +140,11 @@ def golden():
 @pytest.mark.parametrize("name", JOBS)
 def test_draws_orders_and_states_never_change(name, golden, tmp_path):
     recorded = record(name, tmp_path)
-    source = recorded["state"]["source"] or {}
-    if source.pop("sampler", None):  # The first release did not describe a user's sampler.
-        recorded["state"]["source"] = source or None
-    assert recorded == golden[name]
+    assert recorded["epochs"] == golden[name]["epochs"]
+    now, then = (State.from_dict(one["state"]) for one in (recorded, golden[name]))
+    # The first release described neither a user's sampler nor the data.
+    source = {key: value for key, value in (now.source or {}).items() if key != "sampler"}
+    assert replace(now, source=source or None, identity=None, fills=True) == then
 
 
 @pytest.mark.parametrize("name", JOBS)

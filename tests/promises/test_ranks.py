@@ -27,7 +27,7 @@ def test_ranks_take_equal_steps_and_share_the_samples(
         with local(range(size), batch_size, shuffle, **place, **ending) as loader:
             mine, fill = batches(loader), loader.stats().padded
             assert len(mine) == len(loader)
-        shapes.add(tuple(map(len, mine)))
+        shapes.add(tuple(map(len, mine)) if shuffle or ending else len(mine))
         samples = flat(mine)
         assert samples.count(-1) == (fill if "padded_sample" in ending else 0)
         real += samples[: len(samples) - fill]
@@ -42,8 +42,10 @@ def test_rows_are_dealt_in_turn_and_blocks_in_runs():
     assert epoch(range(8), 2, rank=1, world_size=2) == [[1, 3], [5, 7]]
 
 
-def test_a_short_rank_wraps_round():
-    assert epoch(range(5), 2, rank=1, world_size=2) == [[1, 3], [0]]
+def test_a_short_rank_wraps_round_only_if_it_is_shuffled():
+    assert epoch(range(5), 2, rank=1, world_size=2) == [[1], [3]]
+    order = flat(epoch(range(5), 2, True))
+    assert epoch(range(5), 2, True, rank=1, world_size=2) == [order[1:4:2], order[:1]]
 
 
 def test_padded_sample_bypasses_the_maps():

@@ -53,6 +53,7 @@ def in_files(*rows):
 def test_any_chain_of_jobs_gives_each_sample_once(rows, shuffle, shard_by, jobs):
     data, options = in_files(*rows).random_map(with_draw), {"shuffle": shuffle}
     options["shard_by"] = shard_by
+    options["padded_sample"] = (-1, -1)  # Without it, unshuffled ranks end with shorter batches.
     # The order is that of a job which is never stopped, with the first job's ranks.
     whole, _ = run_job(data, None, jobs[0][0], 100, None, **options)
     queues = whole[0] if whole else []

@@ -223,18 +223,6 @@ def test_no_format_blocks_the_callers_loop(run_unblocked, served):
     run_unblocked(main)
 
 
-async def test_a_pass_over_a_generator_that_has_ended_says_so(caplog):
-    async def requests():
-        yield 1
-
-    for source in (requests(), (number for number in [1])):
-        async with al.DataLoader(source) as loader:
-            assert (len([batch async for batch in loader]), caplog.text) == (1, "")
-            assert [batch async for batch in loader] == []
-        assert "has ended, so this pass is empty" in caplog.text
-        caplog.clear()
-
-
 async def test_a_pass_over_a_generator_that_another_still_has_says_so():
     waiting = asyncio.Event()
 

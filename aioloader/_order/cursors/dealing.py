@@ -1,5 +1,7 @@
 """Dealing one step's rows to the ranks."""
 
+import heapq
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,3 +31,31 @@ def deal(rows: int, rank: int, world_size: int, seed: int | None, position: int)
     if seed is not None and world_size > 1:
         places = np.sort(permute(places, rows, derive_seed(seed, position)))
     return Share(places, repeats)
+
+
+def split_buckets(buckets: Sequence[Indices], world_size: int) -> list[tuple[int, Indices]]:
+    """Cut a step's buckets until each rank has a piece, or each piece is one sample.
+
+    It returns the pieces in order, each with the place of the bucket that it is from.
+    """
+    pieces = [1] * len(buckets)
+    largest = sorted((-float(len(keys)), at) for at, keys in enumerate(buckets))
+    for _ in range(min(world_size, sum(map(len, buckets))) - len(buckets)):
+        at = largest[0][1]
+        pieces[at] += 1
+        heapq.heapreplace(largest, (-len(buckets[at]) / pieces[at], at))
+    return [
+        (at, piece) for at, keys in enumerate(buckets) for piece in np.array_split(keys, pieces[at])
+    ]
+
+
+def buckets_kept_back(sizes: Sequence[int], world_size: int) -> int:
+    """Return how many buckets move from the last step but one, for the last to feed every rank.
+
+    ``sizes`` has the samples in each bucket of those two steps.
+    """
+    for count in range(world_size):
+        cut = world_size - count
+        if min(sum(sizes[:cut]), sum(sizes[cut:])) >= world_size:
+            return count
+    return 0

@@ -48,7 +48,7 @@ class SourceWalk:
             state.blocks_to_shuffle(self.layout)
         except StateError as error:
             raise changed(str(error).partition(". ")[0], self.name) from None
-        return saved
+        return msgspec.structs.replace(saved, identity=self.first.identity)
 
     def full(self, saved: SourceState) -> State:
         """Return the loader's state that stands for this place in the source."""

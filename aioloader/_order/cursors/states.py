@@ -1,4 +1,4 @@
-"""What a checkpoint holds for each kind of cursor. It is part of the state's version 2."""
+"""What a checkpoint holds for each kind of cursor. It is part of the state's format."""
 
 from typing import Annotated, Any, TypeAlias
 
@@ -23,6 +23,7 @@ class SourceState(_Saved, frozen=True, tag="source"):
     position: Count
     window: Count | None = None
     stored: str | None = None
+    identity: str | None = None
 
 
 Document: TypeAlias = tuple[str, Count, Count, Count, Count]

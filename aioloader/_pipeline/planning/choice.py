@@ -43,7 +43,12 @@ def choose_planner(
                 "A stream comes in its own order, so it takes no shuffle, sampler or "
                 "batch_sampler. Give the dataset __getitem__ and __len__ to use them."
             )
-        return IteratedPlanner(StreamItems(stream, settings, shuffle=shuffles), settings)
+        if shuffle in (Shuffle.GLOBAL, Shuffle.INFILE):
+            raise ValueError(
+                f"Shuffle.{shuffle.name} needs an index of the rows, which stream=True does not "
+                "make. Leave stream=True out, or pass shuffle=True or Shuffle.FILES."
+            )
+        return IteratedPlanner(StreamItems(stream, settings, shuffle), settings)
     if order is not None and not is_ours(sampler):
         if settings.world_size > 1:
             raise ValueError(

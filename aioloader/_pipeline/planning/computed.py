@@ -7,9 +7,11 @@ from typing import Any
 
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
-from aioloader._datasets.adapters import forward_epoch, user_objects
+from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.node import Node
 from aioloader._order import BatchIndices, Sampler, Schedule, Shuffle, State, start_state
+from aioloader._pipeline.planning.adaptive import Shuffling
+from aioloader._pipeline.planning.identifying import Identities
 from aioloader._pipeline.planning.protocol import (
     Lookahead,
     Plan,
@@ -17,7 +19,9 @@ from aioloader._pipeline.planning.protocol import (
     lookahead_for,
     open_for,
     state_to_run,
+    wants_equal_batches,
 )
+from aioloader._pipeline.planning.script_epochs import tell_datasets
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import PlannedBatch, Task
@@ -33,9 +37,11 @@ class ComputedPlanner:
     ) -> None:
         self.node = node
         self.user_objects = user_objects(node)
+        self.epoch_holders = self.user_objects
         self._settings = settings
         self._shuffle = shuffle
         self._sampler = sampler
+        self._identities = Identities()
         self._measured: Layout | None = None
         """The layout as the workers' copy of the dataset has it."""
 
@@ -57,9 +63,10 @@ class ComputedPlanner:
         return None
 
     def begin_epoch(self, epoch: int) -> None:
-        if forward_epoch(self.node, epoch):
+        if tell_datasets(self.node, epoch):
             self.forget_length()
         self._measured = self._layout()
+        self._shuffling().grow_temporary_caches()
 
     def forget_length(self) -> None:
         self._measured = None
@@ -90,14 +97,18 @@ class ComputedPlanner:
         settings = self._settings
         return start_state(
             layout,
-            shuffle=self._shuffle,
+            shuffle=self._shuffling().mode_of(layout),
             sampler=self._sampler,
             shard_by=settings.shard_by,
             seed=settings.seed,
             epoch=epoch,
             world_size=settings.world_size,
             window_bytes=settings.shuffle_window,
+            identity=self._identities.of(self.node),
         )
+
+    def _shuffling(self) -> Shuffling:
+        return Shuffling(self._shuffle, self.node, self._settings.shuffle_window)
 
     def _schedule(self, layout: Layout, state: State) -> Schedule:
         settings = self._settings
@@ -109,6 +120,7 @@ class ComputedPlanner:
             drop_last=settings.drop_last,
             rank=settings.rank,
             world_size=settings.world_size,
+            equal_batches=wants_equal_batches(settings),
         )
 
 

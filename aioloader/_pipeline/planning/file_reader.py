@@ -10,7 +10,7 @@ from aioloader._base.errors import StateError
 from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.source import Row, StreamSource
-from aioloader._order import derive_seed, permute
+from aioloader._order import Shuffle, derive_seed, permute
 from aioloader._pipeline.planning.input_queue import InputQueue
 from aioloader._pipeline.settings import Settings
 
@@ -75,25 +75,32 @@ class ShuffleBuffer:
 
 
 class StreamFileReader:
-    """Reads one epoch of this rank's files. It reaches the queue's position by replay."""
+    """Reads one epoch of this rank's files, once open. It reaches the queue's position by replay.
+
+    ``shuffle`` is ``FALSE``, ``FILES``, or ``PARTIAL`` for the buffer.
+    """
 
     def __init__(
-        self, source: StreamSource, queue: InputQueue, settings: Settings, epoch: int, shuffle: bool
+        self,
+        source: StreamSource,
+        queue: InputQueue,
+        settings: Settings,
+        epoch: int,
+        shuffle: Shuffle,
     ) -> None:
         self._source = source
         self._queue = queue
         self._settings = settings
         self._epoch = epoch
-        self._buffer = (
-            ShuffleBuffer(derive_seed(settings.seed, epoch, settings.rank)) if shuffle else None
-        )
+        self._shuffle = shuffle
+        key = derive_seed(settings.seed, epoch, settings.rank)
+        self._buffer = ShuffleBuffer(key) if shuffle is Shuffle.PARTIAL else None
         self._replay = queue.produced
         self._yielder = GilYielder()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self._source.open()
-        count, shuffle = len(self._source.names), self._buffer is not None
+        count, shuffle = len(self._source.names), self._shuffle is not Shuffle.FALSE
         files = files_for_rank(count, self._settings, self._epoch, shuffle)
         async with task_group() as group:
             group.start_soon(self._read, files)
@@ -103,9 +110,11 @@ class StreamFileReader:
     async def _read(self, files: list[int]) -> None:
         buffer = self._buffer
         try:
-            await self._source.stream(
-                files, lambda run: self._put(buffer.exchange(run) if buffer else run)
-            )
+            # Files that are streamed together take turns, but FILES keeps each one whole.
+            for some in [[file] for file in files] if self._shuffle is Shuffle.FILES else [files]:
+                await self._source.stream(
+                    some, lambda run: self._put(buffer.exchange(run) if buffer else run)
+                )
             for run in buffer.drain() if buffer else ():
                 await self._put(run)
             # A rank with fewer samples than the one that saved the state has simply finished.

@@ -36,6 +36,9 @@ class InputQueue:
     def has_room(self) -> bool:
         return len(self._items) < self._capacity or self.closed
 
+    def free_places(self) -> int:
+        return self._capacity - len(self._items)
+
     def put(self, item: Any, source_state: Any = None) -> None:
         if source_state is not None:
             self._source_states.append((self.produced + 1, source_state))
@@ -60,20 +63,27 @@ class InputQueue:
         self.closed = True
         self.room.notify()
 
-    async def take(self, size: int, most: int, max_wait: float | None = None) -> list[Any]:
+    async def take(
+        self, size: int, most: int, max_wait: float | None = None, *, ranks: int = 0
+    ) -> list[Any]:
         """Return from one to ``most`` whole batches of ``size`` items, as one list.
 
         Fewer items come only at the end, or once the first has waited ``max_wait`` seconds.
         The producer's error is raised when no whole batch is left before it.
+
+        With ``ranks``, a batch waits for that many items after it. If the source ends with fewer,
+        the batch leaves as many of its own to them, so that the last has one for each rank.
         """
-        self._capacity = size * most
+        self._capacity = size * most + ranks
         self.room.notify()
-        await self._until_filled(1 if max_wait is not None else size)
+        await self._until_filled(1 if max_wait is not None else size + ranks)
         if max_wait is not None and self._arrival_times:
             with anyio.move_on_after(self._arrival_times[0] + max_wait - time.monotonic()):
                 await self._until_filled(size)
         ended, waiting = self._ended, len(self._items)
-        count = min(waiting // size, most) * size or waiting
+        count = min((waiting if ended else waiting - ranks) // size, most) * size or waiting
+        if ended and self._error is None and 0 < waiting - count < ranks:
+            count -= ranks
         if ended and self._error is not None and waiting < (size if max_wait is None else 1):
             raise self._error
         items = [self._items.popleft() for _ in range(count)]

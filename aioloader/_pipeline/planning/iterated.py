@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 from aioloader._datasets.node import Node
 from aioloader._order import State
+from aioloader._pipeline.planning.backlog import Backlog
 from aioloader._pipeline.planning.input_queue import InputQueue
 from aioloader._pipeline.planning.protocol import Lookahead, Plan, check_in_its_epoch
-from aioloader._pipeline.planning.reader import source_state
+from aioloader._pipeline.planning.reader import source_state, used_before
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import PlannedBatch
@@ -23,9 +24,14 @@ class Items(Protocol):
     user_objects: Sequence[object]
     iterable: Any
     """The user's object, which may have a ``state_dict`` of its own."""
+    backlog: Backlog | None
+    """What keeps the items that were read ahead, if the iterable gives each only once."""
     per_batch: int
     """How many items make one step's batch, on all ranks together."""
     lookahead: Lookahead
+
+    def ranks_to_feed(self, start: State) -> int:
+        """Return how many items the last step must have, by taking from the one before, or 0."""
 
     def count(self) -> int:
         """Return the number of items in an epoch, or raise ``TypeError``."""
@@ -40,6 +46,9 @@ class Items(Protocol):
         """Return the ``State.source`` that an epoch starts from after a pass that was stopped."""
 
     def begin_epoch(self, epoch: int) -> None: ...
+
+    async def identified(self, start: State) -> State:
+        """Return a pass's start with its ``identity``, or raise if that is other data's."""
 
     def reading(
         self, start: State, queue: InputQueue, stats: StatsCollector
@@ -57,6 +66,7 @@ class IteratedPlanner:
 
     def __init__(self, items: Items, settings: Settings) -> None:
         self.node, self.user_objects = items.node, items.user_objects
+        self.epoch_holders = [*items.user_objects, items.iterable]
         self._items, self._settings = items, settings
 
     def length(self) -> int:
@@ -68,16 +78,22 @@ class IteratedPlanner:
 
     def start(self, epoch: int) -> State:
         fresh = self._items.fresh_state(epoch)
-        return dataclasses.replace(fresh, source=source_state(self._items.iterable))
+        source = self._backlog_state() or source_state(self._items.iterable)
+        return dataclasses.replace(fresh, source=source)
 
     def accept(self, state: State) -> State:
         check_in_its_epoch(state, self)
         return self._items.accept(state)
 
     def carried_over(self, stopped_at: Callable[[], State | None], epoch: int) -> State | None:
-        if (source := self._items.carried_over(stopped_at)) is None:
+        if (source := self._backlog_state() or self._items.carried_over(stopped_at)) is None:
             return None
         return dataclasses.replace(self._items.fresh_state(epoch), source=source)
+
+    def _backlog_state(self) -> dict[str, int] | None:
+        """Say how many items earlier passes have used up, which a replay must pass over too."""
+        backlog = self._items.backlog
+        return None if backlog is None else {"before": backlog.used}
 
     def begin_epoch(self, epoch: int) -> None:
         self._items.begin_epoch(epoch)
@@ -91,6 +107,10 @@ class IteratedPlanner:
         self, state: State | None, epoch: int, stats: StatsCollector
     ) -> AsyncIterator[Plan]:
         start = dataclasses.replace(state or self._fresh, world_size=self._settings.world_size)
+        start = await self._items.identified(start)
+        if self._items.backlog is not None and not (start.position or start.done):
+            source = {**(self._backlog_state() or {}), **(start.source or {})}
+            start = dataclasses.replace(start, source=source)
         queue = InputQueue(start.position, timed=self._settings.max_wait is not None)
         plan = _IteratedPlan(self._items, start, queue, self._settings)
         if start.done:
@@ -105,11 +125,17 @@ class _IteratedPlan:
     def __init__(self, items: Items, start: State, queue: InputQueue, settings: Settings) -> None:
         self.lookahead = items.lookahead
         self._items, self._start, self._queue, self._settings = items, start, queue, settings
+        self._ranks = items.ranks_to_feed(start)
+        self._before = used_before(start)
+        self._planned_to = self._number_at(start.position, start.source)
+        """In a backlog, the number of the first item that is in no batch yet."""
 
     async def take(self, count: int) -> Sequence[PlannedBatch]:
         size, first = self._items.per_batch, self._queue.taken
-        items = await self._queue.take(size, count, self._settings.max_wait)
-        if len(items) < size and self._settings.drop_last:
+        items = await self._queue.take(size, count, self._settings.max_wait, ranks=self._ranks)
+        if not items or (len(items) < size and self._settings.drop_last):
+            if self._items.backlog is not None and not self._start.done:
+                self._items.backlog.drop_from(self._planned_to)
             return []
         return [self._batch(items[at : at + size], first + at) for at in range(0, len(items), size)]
 
@@ -118,10 +144,21 @@ class _IteratedPlan:
 
     def _batch(self, items: list[Any], position: int) -> PlannedBatch:
         queue, end = self._queue, position + len(items)
-        if queue.exhausted and end == queue.taken:
-            return self._items.batch(items, position, self.final)
-        after = functools.partial(self._state, end, queue.source_state_at(end))
-        return self._items.batch(items, position, after)
+        source = queue.source_state_at(end)
+        is_last = queue.exhausted and end == queue.taken
+        after = self.final if is_last else functools.partial(self._state, end, source)
+        batch = self._items.batch(items, position, after)
+        if (backlog := self._items.backlog) is None:
+            return batch
+        first, self._planned_to = self._planned_to, self._number_at(end, source)
+        release = functools.partial(backlog.release, first, self._planned_to)
+        return batch._replace(on_delivered=release)
+
+    def _number_at(self, position: int, source: Any) -> int:
+        """Count the items that were read up to a position, those that filters dropped too."""
+        return self._before + int((source or {}).get("read", position))
 
     def _state(self, position: int, source: Any, done: bool = False) -> State:
+        if self._before and not done:
+            source = {**(source or {}), "before": self._before}
         return dataclasses.replace(self._start, position=position, source=source, done=done)

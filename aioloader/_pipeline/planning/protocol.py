@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from aioloader._base.context import restore_io_context, update_io_context
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
-from aioloader._datasets.adapters import forward_epoch
 from aioloader._datasets.node import Node
 from aioloader._order import State
+from aioloader._pipeline.planning.script_epochs import tell_datasets
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import PlannedBatch
@@ -50,6 +50,10 @@ class Planner(Protocol):
     @property
     def user_objects(self) -> Sequence[object]:
         """The users' datasets or stream, whose ``__aenter__`` is to be honoured."""
+
+    @property
+    def epoch_holders(self) -> Sequence[object]:
+        """The users' datasets, stream or sampler, which are told the epoch if they ask for it."""
 
     @property
     def endless(self) -> bool:
@@ -103,6 +107,11 @@ def lookahead_for(node: Node, settings: Settings, layout: Layout | None = None) 
     return Lookahead(int(2 * window) + 1, int(min(max(1, block, window / 4), _MOST_TOGETHER)))
 
 
+def wants_equal_batches(settings: Settings) -> bool:
+    """Tell whether the ranks' batches must have one size, even if the data is not shuffled."""
+    return settings.fills_ranks or settings.padded_sample is not None
+
+
 def open_for(node: Node, settings: Settings) -> None:
     """Open a node outside a pass, blocking, as a pass with these settings would."""
     token = update_io_context(shuffle_window=settings.shuffle_window)
@@ -118,7 +127,7 @@ def state_to_run(state: State | None, fresh: State, layout: Layout, settings: Se
         return fresh
     if state.position or state.done:
         state.check(fresh)
-        return state
+        return replace(state, identity=fresh.identity)
     return fresh.in_modes_of(state, layout, settings.shuffle_window)
 
 
@@ -127,7 +136,7 @@ def check_in_its_epoch(state: State, planner: Planner) -> None:
     try:
         state.check(planner.start(state.epoch))
     except StateError:
-        if not forward_epoch(planner.node, state.epoch):
+        if not tell_datasets(planner.node, state.epoch):
             raise
         planner.forget_length()
         state.check(planner.start(state.epoch))

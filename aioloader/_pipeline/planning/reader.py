@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import copy
 import inspect
-import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -18,17 +17,13 @@ from aioloader._base.notifier import Notifier
 from aioloader._base.steps import StepTotal
 from aioloader._base.tasks import task_group
 from aioloader._order import SAMPLER_EPOCH, State
+from aioloader._pipeline.planning.backlog import Backlog
 from aioloader._pipeline.planning.input_queue import InputQueue
-
-logger = logging.getLogger("aioloader")
+from aioloader._pipeline.planning.script_epochs import changing_epochs
 
 _GRACE_SECONDS = 0.3
 _YIELD_SECONDS = 0.001
 _END = object()
-_ONE_PASS = (
-    "Keep one iterator of the loader, or give it an object whose __iter__ or __aiter__ "
-    "starts again."
-)
 
 _active_readers: "set[IterableReader]" = set()
 _reader_ended = Notifier()
@@ -41,6 +36,11 @@ def is_stateful(iterable: object) -> bool:
 def source_state(iterable: Any) -> dict[str, Any] | None:
     """Return an iterable's own state in the form of ``State.source``, if it can save one."""
     return {"state": copy.deepcopy(iterable.state_dict())} if is_stateful(iterable) else None
+
+
+def used_before(state: State) -> int:
+    """Return how many items of a generator or a queue the passes before a state's had used up."""
+    return int((state.source or {}).get("before", 0))
 
 
 class IterableReader:
@@ -57,7 +57,19 @@ class IterableReader:
     on_positioned: Callable[[], object] | None = None
     """Is called when the iterable is at the position, before any later item is read."""
 
-    def __init__(self, iterable: Any, queue: InputQueue, start: State, save_every: int) -> None:
+    also_saves_before: int = 0
+    """How many items before each usual place the state is saved too, for a shortened step."""
+
+    def __init__(
+        self,
+        iterable: Any,
+        queue: InputQueue,
+        start: State,
+        save_every: int,
+        backlog: Backlog | None,
+    ) -> None:
+        if backlog is not None:
+            iterable = backlog.begin_pass(used_before(start), queue.produced, queue.free_places)
         self._iterable, self._queue, self._start = iterable, queue, start
         self._save_every = save_every
         self.read_time = StepTotal()
@@ -176,12 +188,12 @@ class IterableReader:
         """Tell the iterable its epoch, and load its state if there is one."""
         iterable, start = self._iterable, self._start
         SAMPLER_EPOCH.set((start.seed, start.epoch))
-        _check_generator(iterable)
         # At an epoch's start the state is the last epoch's, so set_epoch comes after it.
         if self._loads and not self._first:
             iterable.load_state_dict(copy.deepcopy(start.source["state"]))
         if hasattr(iterable, "set_epoch"):
-            iterable.set_epoch(start.epoch)
+            with changing_epochs([iterable]):
+                iterable.set_epoch(start.epoch)
         if self._loads and self._first:
             iterable.load_state_dict(copy.deepcopy(start.source["state"]))
         if not self._to_replay and self.on_positioned:
@@ -192,7 +204,7 @@ class IterableReader:
             item = self.convert(item)
         if not self._to_replay:
             read = self._queue.produced + 1 - self._first
-            saves = self._stateful and read % self._save_every == 0
+            saves = self._stateful and -read % self._save_every in (0, self.also_saves_before)
             self._queue.put(item, source_state(self._iterable) if saves else None)
             return
         self._to_replay -= 1
@@ -214,17 +226,3 @@ class IterableReader:
                 f"{self._first - self._to_replay} now. Load it with the data that it was saved on."
             )
         self._queue.end(source_state(self._iterable))
-
-
-def _check_generator(iterable: object) -> None:
-    """Warn if another pass has ended this generator, and raise if one is still inside it."""
-    if inspect.isasyncgen(iterable):
-        name, frame, running = iterable.__qualname__, iterable.ag_frame, iterable.ag_running
-    elif inspect.isgenerator(iterable):
-        name, frame, running = iterable.__qualname__, iterable.gi_frame, iterable.gi_running
-    else:
-        return
-    if running:
-        raise RuntimeError(f"Another pass is still reading or closing {name}. {_ONE_PASS}")
-    if frame is None:
-        logger.warning("The generator %s has ended, so this pass is empty. %s", name, _ONE_PASS)

@@ -16,6 +16,7 @@ import numpy as np
 from aioloader._base.errors import StateError
 from aioloader._datasets.keys import Keys
 from aioloader._order import State
+from aioloader._pipeline.planning.script_epochs import changing_epochs
 
 _ADVICE = "Build the sampler as it was when the state was saved, or start without the state."
 _RANK_NAMES = ("rank", "shard_id", "process_index")
@@ -30,7 +31,8 @@ def accept_sampler(sampler: Any, state: State) -> State:
     if state.position == saved.get("length"):
         return dataclasses.replace(state, done=True)
     if hasattr(sampler, "set_epoch"):  # Its length may depend on its epoch.
-        sampler.set_epoch(state.epoch)
+        with changing_epochs([sampler]):
+            sampler.set_epoch(state.epoch)
     if error := _change(saved, _describe(sampler)):
         raise error
     return state
@@ -47,9 +49,9 @@ class SamplerRecord:
 
     def add(self, keys: Keys) -> int:
         """Count one batch of keys in, and return the checksum so far."""
-        self._checksum = _checksum(keys, self._checksum)
+        self._checksum = checksum_of(keys, self._checksum)
         if self._batched:
-            self._checksum = _checksum([len(keys)], self._checksum)
+            self._checksum = checksum_of([len(keys)], self._checksum)
         return self._checksum
 
     def verify_replay(self) -> None:
@@ -69,14 +71,15 @@ class SamplerRecord:
         state = state_after()
         if state.done:
             return state
+        has_own_state = "state" in (state.source or {})
         # len() may be costly, so only a program that saves states pays for it.
         if self._description is None:
             self._description = _describe(self._sampler)
-            if state.source and self._saved:
+            if has_own_state and self._saved:
                 # Once it has loaded a state, a sampler may count only what is left.
                 self._description["length"] = self._saved.get("length")
         # A sampler with a state of its own is not replayed, so its checksum could not be checked.
-        described = {**self._description, "checksum": None if state.source else checksum}
+        described = {**self._description, "checksum": None if has_own_state else checksum}
         return dataclasses.replace(state, source={**(state.source or {}), "sampler": described})
 
 
@@ -132,7 +135,7 @@ def _change(saved: Mapping[str, Any], current: Mapping[str, Any]) -> StateError 
     return None
 
 
-def _checksum(keys: Iterable[Any], before: int) -> int:
+def checksum_of(keys: Iterable[Any], before: int) -> int:
     """Extend a checksum by some keys. How the keys are cut into calls makes no difference."""
     if isinstance(keys, np.ndarray):
         return zlib.crc32(np.ascontiguousarray(keys, "<i8").data, before)

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._datasets.adapters import forward_epoch, user_objects
+from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.keys import Keys
 from aioloader._datasets.node import Node
 from aioloader._order import State
+from aioloader._pipeline.planning.backlog import backlog_for
+from aioloader._pipeline.planning.identifying import Identities
 from aioloader._pipeline.planning.input_queue import InputQueue
 from aioloader._pipeline.planning.protocol import Lookahead, lookahead_for
 from aioloader._pipeline.planning.reader import IterableReader, is_stateful
 from aioloader._pipeline.planning.sampler_check import SamplerRecord, accept_sampler
+from aioloader._pipeline.planning.script_epochs import tell_datasets
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
 from aioloader._pipeline.tasks import PlannedBatch, Task
@@ -28,11 +31,14 @@ class SamplerItems:
 
     def __init__(self, node: Node, settings: Settings, sampler: Any, *, batched: bool) -> None:
         self.node, self.iterable = node, sampler
-        self.user_objects: Sequence[object] = user_objects(node)
+        self.backlog = backlog_for(sampler, _copy_keys if batched else None)
+        self.user_objects: Sequence[object] = [*user_objects(node), self.backlog]
         self.per_batch = 1 if batched else settings.rows
         self.lookahead = Lookahead()
         self._settings, self._batched = settings, batched
         self._epoch: _SamplerEpoch | None = None
+        self._identities = Identities()
+        self._identity: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epoch": None}
@@ -44,7 +50,15 @@ class SamplerItems:
         self.node.open_blocking()
         rows = len(self.node) if self.node.is_sized else None
         counts = "batches" if self._batched else "keys"
-        return State(self._settings.seed, epoch, "sampler", "row", rows, counts, 1, 0)
+        self._identity = self._identities.of(self.node)
+        start = State(self._settings.seed, epoch, "sampler", "row", rows, counts, 1, 0)
+        return dataclasses.replace(start, identity=self._identity)
+
+    async def identified(self, start: State) -> State:
+        return dataclasses.replace(start, identity=self._identity)
+
+    def ranks_to_feed(self, start: State) -> int:
+        return 0
 
     def accept(self, state: State) -> State:
         return accept_sampler(self.iterable, state)
@@ -53,7 +67,7 @@ class SamplerItems:
         """Carry nothing over, since a sampler's next pass is a new epoch."""
 
     def begin_epoch(self, epoch: int) -> None:
-        forward_epoch(self.node, epoch)
+        tell_datasets(self.node, epoch)
         layout = self.node.layout() if self.node.is_sized else None
         self.lookahead = lookahead_for(self.node, self._settings, layout)
 
@@ -65,7 +79,7 @@ class SamplerItems:
         draws = None if self.node.traits.gathers else _Draws(remembered)
         record = SamplerRecord(self.iterable, start, batched=self._batched)
         self._epoch = epoch = _SamplerEpoch(start.epoch, self._batched, draws, record)
-        reader = IterableReader(self.iterable, queue, start, self.per_batch)
+        reader = IterableReader(self.iterable, queue, start, self.per_batch, self.backlog)
         reader.convert = _copy_keys if self._batched else None
         reader.on_replayed, reader.on_positioned = epoch.replayed, record.verify_replay
         return reader.running()

@@ -13,18 +13,23 @@ import numpy as np
 
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
+from aioloader._base.deferred import to_thread
 from aioloader._base.errors import StorageFailure
+from aioloader._base.once import open_blocking
 from aioloader._base.steps import READ
 from aioloader._base.tasks import task_group
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import blame, read_in_process, reason_for
 from aioloader._datasets.streams import DROPPED, Stream
-from aioloader._order import State
+from aioloader._order import Shuffle, State
+from aioloader._order.identity import files_identity, identity_of
+from aioloader._order.state import STREAM_ORDERS, stream_order
+from aioloader._pipeline.planning.backlog import Backlog, backlog_for
 from aioloader._pipeline.planning.file_reader import StreamFileReader
 from aioloader._pipeline.planning.input_queue import InputQueue
-from aioloader._pipeline.planning.protocol import lookahead_for
-from aioloader._pipeline.planning.reader import IterableReader, source_state
+from aioloader._pipeline.planning.protocol import lookahead_for, wants_equal_batches
+from aioloader._pipeline.planning.reader import IterableReader, source_state, used_before
 from aioloader._pipeline.planning.sample_copy import copy_sample
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -34,14 +39,18 @@ from aioloader._pipeline.tasks import PlannedBatch, Task
 class StreamItems:
     """The ``Items`` of a stream: the samples that its filters keep, which travel in the tasks."""
 
-    def __init__(self, stream: Stream, settings: Settings, *, shuffle: bool) -> None:
+    def __init__(self, stream: Stream, settings: Settings, shuffle: Shuffle) -> None:
         self._filters, self.node = stream.split()
         self.iterable, self._files = stream.iterable, stream.files
-        self.user_objects: Sequence[object] = [stream.iterable]
+        self.backlog = backlog_for(stream.iterable, copy_sample)
+        self.user_objects: Sequence[object] = [stream.iterable, self.backlog]
         self._ranks = settings.world_size if stream.files is None else 1
         self.per_batch = settings.rows * self._ranks
         self.lookahead = lookahead_for(self.node, settings)
-        self._settings, self._shuffle = settings, shuffle
+        self._settings = settings
+        self._shuffle = Shuffle.PARTIAL if shuffle is Shuffle.ADAPTIVE else shuffle
+        self._shortens = False
+        """Whether the running pass has short batches on some ranks, in place of repeats."""
         self._epoch = 0
         self._opening_state: dict[str, Any] | None = None
         """The stream's own state as the latest pass began to read."""
@@ -54,13 +63,37 @@ class StreamItems:
     def fresh_state(self, epoch: int) -> State:
         settings, kind = self._settings, ""
         if self._files is not None:
-            order = "shuffled in a buffer" if self._shuffle else "shuffle=False"
-            kind = f"files split {settings.world_size} ways, {order}"
+            kind = f"files split {settings.world_size} ways, {STREAM_ORDERS[self._shuffle]}"
         return State(settings.seed, epoch, "stream", "row", None, kind, settings.world_size, 0)
 
     def accept(self, state: State) -> State:
+        if self._files is not None and _is_in_mid_epoch(state):
+            open_blocking(self._files.value.open)
+            state = self._with_files_identity(state)
         self._opening_state = None
         return state
+
+    async def identified(self, start: State) -> State:
+        if self._files is None or start.done:
+            return start
+        await self._files.value.open()
+        return await to_thread.run_sync(self._with_files_identity, start)
+
+    def _with_files_identity(self, state: State) -> State:
+        """The files are listed anew for each pass, so between epochs they may change."""
+        assert self._files is not None
+        names, sizes, _ = self._files.value.listing()
+        now = dataclasses.replace(state, identity=identity_of(files_identity(names, sizes), []))
+        if _is_in_mid_epoch(state):
+            state.check(now)
+        return now
+
+    def ranks_to_feed(self, start: State) -> int:
+        return self._ranks if self._avoids_repeats(start) and self._settings.rows > 1 else 0
+
+    def _avoids_repeats(self, start: State) -> bool:
+        fills = self._settings.drop_last or wants_equal_batches(self._settings)
+        return self._ranks > 1 and start.avoids_repeats and not fills
 
     def carried_over(self, stopped_at: Callable[[], State | None]) -> dict[str, Any] | None:
         """Give back to a stream that has a state the samples that were read ahead."""
@@ -76,14 +109,21 @@ class StreamItems:
     async def reading(
         self, start: State, queue: InputQueue, stats: StatsCollector
     ) -> AsyncIterator[None]:
-        self._epoch = start.epoch
+        self._epoch, self._shortens = start.epoch, self._avoids_repeats(start)
         if self._filters is None:
             async with self._reading_unfiltered(start, queue, stats):
                 yield
             return
         unfiltered = InputQueue((start.source or {}).get("read", 0))
         stage = FilterStage(
-            self._filters, unfiltered, queue, start, self._settings, stats, self._files is not None
+            self._filters,
+            unfiltered,
+            queue,
+            start,
+            self._settings,
+            stats,
+            self._files is not None,
+            self.backlog,
         )
         async with self._reading_unfiltered(start, unfiltered, stats), task_group() as group:
             group.start_soon(stage.run)
@@ -91,11 +131,13 @@ class StreamItems:
             group.cancel_scope.cancel()
 
     def batch(self, items: list[Any], position: int, after: Callable[[], State]) -> PlannedBatch:
-        """Keep this rank's rows of one global batch. A short rank wraps round in that batch."""
+        """Keep this rank's rows of one global batch. Fill, if any, repeats one of that batch."""
         settings, ranks = self._settings, self._ranks
         rank = settings.rank % ranks
         places = np.arange(rank, len(items), ranks)
         padding = -(-len(items) // ranks) - len(places)
+        if self._shortens and len(places):
+            padding = 0
         pads = padding if settings.padded_sample is not None else 0
         if padding and not pads:
             places = np.append(places, (rank - len(items) % ranks) % len(items))
@@ -109,18 +151,22 @@ class StreamItems:
         self, start: State, queue: InputQueue, stats: StatsCollector
     ) -> contextlib.AbstractAsyncContextManager[None]:
         if self._files is not None:
-            source = self._files.value
-            return StreamFileReader(
-                source, queue, self._settings, start.epoch, self._shuffle
-            ).running()
+            source, shuffle = self._files.value, stream_order(start)
+            return StreamFileReader(source, queue, self._settings, start.epoch, shuffle).running()
         cut_anywhere = self._filters is not None or self._settings.max_wait is not None
-        reader = IterableReader(self.iterable, queue, start, 1 if cut_anywhere else self.per_batch)
+        save_every = 1 if cut_anywhere else self.per_batch
+        reader = IterableReader(self.iterable, queue, start, save_every, self.backlog)
         reader.convert, reader.on_positioned = copy_sample, self._note_opening_state
+        reader.also_saves_before = self.ranks_to_feed(start)
         reader.read_time = stats.plan.steps.totals[READ]
         return reader.running()
 
     def _note_opening_state(self) -> None:
         self._opening_state = source_state(self.iterable)
+
+
+def _is_in_mid_epoch(state: State) -> bool:
+    return state.position > 0 and not state.done
 
 
 @dataclasses.dataclass
@@ -139,6 +185,7 @@ class FilterStage:
     stats: StatsCollector
     from_files: bool
     """Whether the samples come as ``Row``s, and stay so to let later errors name their place."""
+    backlog: Backlog | None
 
     async def run(self) -> None:
         at_a_time = max(self.settings.concurrency, self.settings.rows)
@@ -168,3 +215,6 @@ class FilterStage:
                 own_state = self.unfiltered.source_state_at(key + 1) or {}
                 item = (result, *samples[key - first][1:]) if self.from_files else result
                 self.kept.put(item, {**own_state, "read": key + 1})
+                continue
+            if self.backlog is not None:
+                self.backlog.replace(used_before(self.start) + key, DROPPED)

@@ -16,7 +16,7 @@ import numpy as np
 from aioloader._base.context import io_context
 from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.tasks import task_group
-from aioloader._datasets.adapters import forward_epoch, user_objects
+from aioloader._datasets.adapters import user_objects
 from aioloader._datasets.caching.node import CacheNode
 from aioloader._datasets.composition import Composition, Mixture, Packed
 from aioloader._datasets.maps import MapManyNode, MapNode
@@ -24,9 +24,12 @@ from aioloader._datasets.measuring import MeasuringNode
 from aioloader._datasets.node import Node
 from aioloader._datasets.packing import PackNode
 from aioloader._order import BucketSampler, Shuffle, State
-from aioloader._order.cursors.dealing import deal
+from aioloader._order.cursors.dealing import buckets_kept_back, deal, split_buckets
 from aioloader._order.cursors.runs import Cursor, Run
 from aioloader._order.cursors.states import CursorState, from_plain, to_plain
+from aioloader._order.grouping import kept_back
+from aioloader._pipeline.planning.adaptive import Shuffling
+from aioloader._pipeline.planning.identifying import Identities
 from aioloader._pipeline.planning.protocol import (
     Lookahead,
     Plan,
@@ -34,7 +37,9 @@ from aioloader._pipeline.planning.protocol import (
     lookahead_for,
     open_for,
     state_to_run,
+    wants_equal_batches,
 )
+from aioloader._pipeline.planning.script_epochs import tell_datasets
 from aioloader._pipeline.planning.walks import PlannedRow, Walks
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.stats.collector import StatsCollector
@@ -72,6 +77,7 @@ class WalkedPlanner:
             self._grouping = f"pack({options.length}, split={options.split})"
         self.node, self.user_objects = node, user_objects(node)
         self._composition, self._settings, self._shuffle = composition, settings, shuffle
+        self.epoch_holders, self._identities = self.user_objects, Identities()
         self._counts_only = False
         self.steps_counted = 0
         self._check_settings()
@@ -126,7 +132,8 @@ class WalkedPlanner:
         return stopped_at() if self.endless else None
 
     def begin_epoch(self, epoch: int) -> None:
-        forward_epoch(self.node, epoch)
+        tell_datasets(self.node, epoch)
+        self._shuffling().grow_temporary_caches()
 
     def forget_length(self) -> None:
         """Do nothing, since the data is measured anew for each epoch."""
@@ -166,7 +173,11 @@ class WalkedPlanner:
 
     def _walks(self, epoch: int) -> Walks:
         open_for(self.node, self._settings)
-        return Walks(self._composition, self.node, self._settings, self._shuffle, epoch)
+        shuffling, identities = self._shuffling(), self._identities
+        return Walks(self._composition, self.node, self._settings, shuffling, identities, epoch)
+
+    def _shuffling(self) -> Shuffling:
+        return Shuffling(self._shuffle, self.node, self._settings.shuffle_window)
 
     def _start(self, walks: Walks) -> State:
         settings = self._settings
@@ -244,6 +255,9 @@ class _WalkedPlan:
         self._size = settings.rows * settings.world_size
         self._position, self._ended = start.position, start.done
         self._ahead: Run[CursorState] | None = None
+        fills = settings.drop_last or wants_equal_batches(settings) or not start.avoids_repeats
+        self._shortens = settings.world_size > 1 and not fills
+        """Whether the last steps are shortened so that no rank has to repeat a row."""
 
     @property
     def is_empty(self) -> bool:
@@ -267,12 +281,16 @@ class _WalkedPlan:
         # Under drop_last, a step is known to be the last only once the next has come out short.
         drops = settings.drop_last and self._start.order != "mix"
         runs = [] if self._ahead is None else [self._ahead]
-        if (missing := (steps + drops) * size - sum(map(len, runs))) > 0 and not cursor.ended:
+        # A step is shortened if the next one would not have a row for every rank.
+        wanted = (steps + drops) * size + self._shortens * settings.world_size
+        if (missing := wanted - sum(map(len, runs))) > 0 and not cursor.ended:
             runs.append(await cursor.take(missing))
         run = Run.joined(runs) if runs else await cursor.take(1)
         left = len(run) // size if drops else -(-len(run) // size)
         steps, self._ended = min(steps, left), cursor.ended and left <= steps
         stops = [min(size * (step + 1), len(run)) for step in range(steps)]
+        if self._shortens and cursor.ended and 2 <= left <= steps + 1:
+            stops[left - 2] -= self._kept_back(run, size * (left - 2))
         batches = self._batches(run, stops) if steps else []
         self._position += stops[-1] if steps else 0
         self._ahead, self._steps = run.after(stops[-1] if steps else 0), self._steps + steps
@@ -280,6 +298,26 @@ class _WalkedPlan:
 
     def final(self) -> State:
         return replace(self._start, position=self._position, source=None, done=True)
+
+    def _kept_back(self, run: Run[CursorState], first: int) -> int:
+        """Return how many entries move to the epoch's last step from the one at ``first``."""
+        settings = self._settings
+        if not self._walks.has_buckets:
+            return kept_back(len(run), settings.rows, settings.world_size)
+        buckets = self._walks.entries(run, np.arange(first, len(run)))
+        return buckets_kept_back([len(bucket.key) for bucket in buckets], settings.world_size)
+
+    def _piece_of_buckets(
+        self, run: Run[CursorState], first: int, stop: int
+    ) -> tuple[PlannedRow, int]:
+        """Return this rank's part of a step with too few buckets, and 1 if that is a repeat."""
+        settings = self._settings
+        buckets = self._walks.entries(run, np.arange(first, stop))
+        pieces = split_buckets([bucket.key for bucket in buckets], settings.world_size)
+        (place,), repeats = deal(len(pieces), settings.rank, settings.world_size, None, first)
+        at, keys = pieces[place]
+        is_first_piece = not place or pieces[place - 1][0] != at
+        return PlannedRow(keys, buckets[at].skips if is_first_piece else [], []), repeats
 
     def _batches(self, run: Run[CursorState], stops: list[int]) -> list[PlannedBatch]:
         settings, firsts = self._settings, [0, *stops[:-1]]
@@ -293,12 +331,15 @@ class _WalkedPlan:
         batches = []
         for first, stop, share in zip(firsts, stops, shares, strict=True):
             own = [next(entries) for _ in range(len(share.places))]
+            repeats = share.repeats
+            if self._shortens and stop - first < settings.world_size and self._walks.has_buckets:
+                own[0], repeats = self._piece_of_buckets(run, first, stop)
+            elif self._shortens and repeats and len(own) > 1:
+                own, repeats = own[:-1], 0
             after = functools.partial(self._state, run, stop, self._position + stop)
             is_last = self._ended and stop == stops[-1]
             number = self._position + first
-            batches.append(
-                self._batch(own, share.repeats, number, self.final if is_last else after)
-            )
+            batches.append(self._batch(own, repeats, number, self.final if is_last else after))
         return batches
 
     def _batch(

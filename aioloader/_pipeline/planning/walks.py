@@ -18,7 +18,7 @@ from aioloader._datasets.node import Node
 from aioloader._datasets.packed_row_key import PackedRowKey
 from aioloader._datasets.packing import PackNode
 from aioloader._datasets.reading import blame, reason_for
-from aioloader._order import BucketSampler, Shuffle, derive_seed, start_state
+from aioloader._order import BucketSampler, derive_seed, start_state
 from aioloader._order.buckets import too_long
 from aioloader._order.cursors.groups import GroupWalk
 from aioloader._order.cursors.mixture import MixWalk, empty_source
@@ -27,6 +27,8 @@ from aioloader._order.cursors.source import SourceWalk
 from aioloader._order.cursors.split import SplitWalk
 from aioloader._order.cursors.states import CursorState
 from aioloader._order.fitting import BestFit
+from aioloader._pipeline.planning.adaptive import Shuffling
+from aioloader._pipeline.planning.identifying import Identities
 from aioloader._pipeline.planning.room import check_room, window_rows
 from aioloader._pipeline.settings import Settings
 from aioloader._pipeline.tasks import Skip
@@ -58,12 +60,15 @@ class Walks:
         composition: Composition | BucketSampler,
         node: Node,
         settings: Settings,
-        shuffle: Shuffle,
+        shuffling: Shuffling,
+        identities: Identities,
         epoch: int,
     ) -> None:
-        self._settings, self._shuffle, self._epoch = settings, shuffle, epoch
+        self._settings, self._epoch = settings, epoch
+        self._shuffling, self._identities = shuffling, identities
         self._reading = Reading(settings.seed, epoch, 0, "repeatable" if settings.skips else "none")
         self._mixes = isinstance(composition, Mixture)
+        self.has_buckets = isinstance(composition, BucketSampler)
         self.sources: list[tuple[SourceWalk, Node]] = []
         self._names: list[str] = []
         self._packs: dict[int, tuple[Reading, list[str]]] = {}
@@ -142,7 +147,7 @@ class Walks:
         self._packs[part] = reading, names
         sources = {}
         for number, (own, node) in enumerate(zip(pack.names, pack.parts, strict=True)):
-            sources[own] = walk = self._source(node, names[number], number)
+            sources[own] = walk = self._source(node, names[number], number, packed=True)
             measure = functools.partial(_measure_tokens, pack, number, reading)
             walk.measure = self._checked(
                 measure, walk, node, None if options.split else options.length
@@ -170,17 +175,18 @@ class Walks:
         walk.measure = self._checked(measure, walk, node, sampler._buckets.length, too_long)
         return GroupWalk("", 0, sampler._buckets, walk, self._settings.seed)
 
-    def _source(self, node: Node, name: str, part: int) -> SourceWalk:
+    def _source(self, node: Node, name: str, part: int, *, packed: bool = False) -> SourceWalk:
         settings, layout = self._settings, node.layout()
         first = start_state(
             layout,
-            shuffle=self._shuffle,
+            shuffle=self._shuffling.mode_of(layout, packed=packed),
             sampler=None,
             shard_by="row",
             seed=derive_seed(settings.seed, source_salt(name, 0)) if name else settings.seed,
             epoch=self._epoch,
             world_size=settings.world_size,
             window_bytes=settings.shuffle_window,
+            identity=self._identities.of(node),
         )
         self.sources.append((SourceWalk(name, part, layout, first, settings.shuffle_window), node))
         return self.sources[-1][0]
