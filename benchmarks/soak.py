@@ -103,12 +103,12 @@ class Soak:
     def shard_by(self) -> str:
         return "block" if self.epoch % 2 else "row"
 
-    async def start(self, ranks: int, batch_size: int, workers: int) -> None:
+    async def start(self, ranks: int, batch_size: int, workers: int, persistent: bool) -> None:
         """Replace the job with one of another shape, which goes on from its state."""
         state = self.state() if self.seen else None
         await self.stop()
         options = {"num_workers": workers, "padded_sample": (-1, np.zeros(WORDS, np.int64))}
-        options["shard_by"] = self.shard_by
+        options |= {"shard_by": self.shard_by, "persistent_workers": persistent}
         self.loaders = [
             al.DataLoader(self.data, batch_size, True, rank=rank, world_size=ranks, **options)
             for rank in range(ranks)
@@ -172,7 +172,8 @@ class Soak:
                     await anext(self.random.choice(self.passes), None)
                 self.begin(state)
             case _:
-                await self.start(ranks=pick(1, 3), batch_size=pick(1, 16), workers=pick(1, 3))
+                shape = {"ranks": pick(1, 3), "batch_size": pick(1, 16), "workers": pick(1, 3)}
+                await self.start(**shape, persistent=self.random.random() < 0.5)
         return True
 
     def kill(self, *, workers: bool) -> bool:
@@ -206,7 +207,7 @@ class Soak:
 
     async def footprint(self) -> Footprint:
         """Finish the epoch on a job of one fixed shape, and measure that job."""
-        await self.start(ranks=2, batch_size=8, workers=2)
+        await self.start(ranks=2, batch_size=8, workers=2, persistent=True)
         await self.step()
         epoch = self.epoch
         while self.epoch == epoch:
