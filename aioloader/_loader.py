@@ -69,8 +69,9 @@ class DataLoader(TrainerAttributes):
         world_size: The data-parallel ranks. ``None`` is one, or those of a Lightning trainer. In
             any other job of several ranks, it makes the first batch raise ``ValueError``.
         shard_by: ``"row"`` deals rows to ranks in turn, and ``"block"`` gives each one run.
-            ``None`` picks ``"block"`` for remote or compressed data.
-        padded_sample: Fills short ranks, bypassing the maps. Without it, they wrap round.
+            ``None`` picks ``"block"`` for large remote or compressed data.
+        padded_sample: Fills short ranks, bypassing the maps. Without it, they wrap round if
+            the data is shuffled, and otherwise have shorter batches.
         concurrency: The most reads in flight: requests to storage, or a dataset's coroutines.
         max_wait: Seconds after its first sample at which a stream's short batch leaves.
         max_buffer_bytes: The most bytes of batches that wait for the consumer.

@@ -44,7 +44,8 @@ def check_room(windows: Iterable[tuple[Node, int]], *, shuffled: bool) -> float:
         if shuffled and needed > sizes[path]:
             message = (
                 f"The shuffle windows do not fit the cache in {path}: max_bytes is {sizes[path]}, "
-                f"and they need about {needed:.0f} bytes. Raise it, or lower shuffle_window."
+                f"and they need about {needed:.0f} bytes. Raise it, or pass Shuffle.PARTIAL with a "
+                "smaller shuffle_window."
             )
             if needed > _SURELY_TOO_SMALL * sizes[path]:
                 raise NoRoomError(message)
