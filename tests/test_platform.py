@@ -101,12 +101,32 @@ def test_a_shortage_of_descriptors_is_no_reason_to_fall_back(monkeypatch):
         pytest.param(2, 2, 8, 1, id="there are more ranks than CPUs"),
     ],
 )
-@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"])
+@pytest.mark.parametrize(
+    "variable",
+    ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"],
+)
 def test_ranks_divide_the_cpus_they_share(monkeypatch, variable, mine, launchers, ranks, expected):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else mine))
     monkeypatch.setattr(platform, "_QUOTA", math.inf)
     monkeypatch.setenv(variable, str(ranks))
+    assert platform.default_size() == expected
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "1"}, 2),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2"}, 4),
+        pytest.param({"SLURM_STEP_TASKS_PER_NODE": "1", "LOCAL_WORLD_SIZE": "4"}, 4, id="torchrun"),
+        pytest.param({"SLURM_NTASKS_PER_NODE": "8", "SLURM_TASKS_PER_NODE": "8"}, 16, id="sbatch"),
+    ],
+)
+def test_slurms_count_is_that_of_this_node_and_step(monkeypatch, environment, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr(platform, "_QUOTA", math.inf)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
     assert platform.default_size() == expected
 
 

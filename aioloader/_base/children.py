@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,12 @@ def start_child(command: list[str], fd: int, environment: Mapping[str, str]) -> 
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process
+
+
+def publish_thread_name() -> None:
+    """Let other processes see this thread's name, as Python does by itself from 3.14."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+        name.write(threading.current_thread().name)
 
 
 def leave_terminal() -> None:

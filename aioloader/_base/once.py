@@ -1,5 +1,6 @@
 """Opening something once, however many loops and threads ask."""
 
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
@@ -16,18 +17,19 @@ class Once:
 
     def __init__(self, done: bool = False) -> None:
         self.done = done
-        self._claims: dict[str, tuple[int, object]] = {}
+        self._claims: dict[str, tuple[int, int, object]] = {}
         self._changed = Notifier()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, (self.done,)
 
     async def run(self, function: Callable[[], Awaitable[None]]) -> None:
-        claim = (threading.get_ident(), object())
+        claim = (threading.get_ident(), os.getpid(), object())
         while not self.done:
             owner = self._claims.setdefault("owner", claim)
-            # An owner on the thread that is blocked waiting for us would never finish.
-            if owner is not claim and owner[0] != _BLOCKED_THREAD.get():
+            # An owner would never finish on the thread that is blocked waiting for us, nor would
+            # one that a fork has left behind.
+            if owner is not claim and owner[0] != _BLOCKED_THREAD.get() and owner[1] == claim[1]:
                 await self._changed.until(lambda: not self._claims)
                 continue
             try:

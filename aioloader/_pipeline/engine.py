@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from aioloader._base.blocking import wind_down
 from aioloader._base.caller import CallerLoop, running_loop
 from aioloader._base.context import update_io_context
 from aioloader._base.deferred import anyio, asyncio, preload
+from aioloader._base.exiting import wait_for_libraries
 from aioloader._base.notifier import Notifier
 from aioloader._base.tasks import task_group
 from aioloader._pipeline.async_datasets.contexts import DatasetContexts
@@ -149,6 +151,9 @@ class Engine:
         thread = self._thread
         if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(timeout)
+        # Python forgets that it is to end by SIGINT if another thread is importing meanwhile.
+        if isinstance(sys.exception(), KeyboardInterrupt):
+            wait_for_libraries()
 
     async def aclose(self) -> None:
         """Like ``close``, but also wait for users' coroutines and ``__aexit__`` on this loop."""

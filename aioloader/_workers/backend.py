@@ -19,7 +19,7 @@ class Program(Protocol):
         """How to pickle results of these exact types, as in ``copyreg``."""
 
     def prepare(self) -> None:
-        """Run once in a process that is not the caller's, before any worker is forked from it."""
+        """Run once in a process that is not the caller's: a worker, or the one that forks them."""
 
     def start(self, worker: int, workers: int) -> None:
         """Run in each of our own workers, a process or a thread, before its first task."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,8 +13,20 @@ from pathlib import PurePosixPath
 from aioloader._base.mapping import memfd_create
 
 _MOST_BY_DEFAULT = 16
-_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-"""Where torchrun, Open MPI and MPICH tell a rank how many ranks run on its machine."""
+_LOCAL_SIZE_VARIABLES = (
+    "LOCAL_WORLD_SIZE",  # torchrun and Accelerate
+    "LOCAL_SIZE",  # DeepSpeed
+    "HOROVOD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",  # Open MPI
+    "MPI_LOCALNRANKS",  # MPICH and Intel MPI
+    "MV2_COMM_WORLD_LOCAL_SIZE",  # MVAPICH
+    "PALS_LOCAL_SIZE",  # Cray
+    "PMI_LOCAL_SIZE",
+)
+"""Where launchers tell a rank how many ranks run on its machine."""
+_SRUN_VARIABLE = "SLURM_STEP_TASKS_PER_NODE"
+"""It comes last, since srun may start a launcher. Those without ``STEP`` are set in the script of
+sbatch too, which may start just one process."""
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _warned_of_fallback = False
@@ -66,8 +79,20 @@ def default_size() -> int:
 
 
 def _local_ranks() -> int:
-    counts = (os.environ.get(name, "") for name in _LOCAL_SIZE_VARIABLES)
-    return next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+    for name in _LOCAL_SIZE_VARIABLES:
+        if (count := os.environ.get(name, "")).isdecimal() and int(count):
+            return int(count)
+    return _tasks_of_srun()
+
+
+def _tasks_of_srun() -> int:
+    """Return this node's entry in a list such as ``8(x2),4``, which stands for 8, 8 and 4."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(_SRUN_VARIABLE, ""))
+    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    node = os.environ.get("SLURM_NODEID", "")
+    if node.isdecimal() and int(node) < len(counts):
+        counts = [counts[int(node)]]
+    return max([1, *counts])
 
 
 def _launcher() -> int:
@@ -76,7 +101,9 @@ def _launcher() -> int:
     It is the nearest ancestor that was not itself started as a rank, as a wrapper script is.
     """
     pid = os.getppid()
-    marks = tuple(f"{name}=" for name in _LOCAL_SIZE_VARIABLES if name in os.environ)
+    # Only the innermost launcher counts: under srun, torchrun has the CPUs that its ranks share.
+    names = [name for name in (*_LOCAL_SIZE_VARIABLES, _SRUN_VARIABLE) if name in os.environ]
+    marks = tuple(f"{name}=" for name in names[:1])
     while marks and any(one.startswith(marks) for one in _read(f"/proc/{pid}/environ").split("\0")):
         state_and_parent = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:2]
         if not state_and_parent or not (parent := int(state_and_parent[1])):

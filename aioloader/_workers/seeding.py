@@ -1,6 +1,5 @@
 """Seeding the random generators of a worker process, of which every worker has the same copy."""
 
-import hashlib
 import pickle
 import random
 import sys
@@ -9,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._workers.holdings import held_by
+
+_STRIDE = 0x9E3779B97F4A7C15
+"""Spreads the seeds of one batch's generators apart, also in the 32 bits that torch reads."""
 
 
 class Generators:
@@ -36,8 +38,7 @@ class Generators:
         if generator := _torch_global():
             generator.manual_seed(seed)
         for generator, stream in self._held:
-            digest = hashlib.blake2b(b"%d %d" % (seed, stream), digest_size=8).digest()
-            _seed(generator, int.from_bytes(digest))
+            _seed(generator, (seed + (stream + 1) * _STRIDE) % 2**64)
 
 
 def _torch_global() -> Any:

@@ -20,12 +20,15 @@ from aioloader._base.caller import post, settle
 from aioloader._base.context import IOStats, io_context
 from aioloader._base.current_device import on_current_device
 from aioloader._base.deferred import asyncio
+from aioloader._base.exiting import delaying_exit
 from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
 from aioloader._base.yielding import GilYielder
 from aioloader._collate.tree import leaves
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
 _GRACE_SECONDS = 0.3
+_EXIT_SECONDS = 1.0
+"""How long Python's exit waits for a sample that nobody wants any more."""
 
 
 def size_of(batch: Any, depth: int = 2) -> int:
@@ -82,7 +85,8 @@ class _WorkerThread:
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         PROGRESS.set(self.progress)
         for program, number, tasks, outcome in iter(self.jobs.get, None):
-            post(loop, settle, outcome, self._perform(program, number, tasks))
+            with delaying_exit(_EXIT_SECONDS):
+                post(loop, settle, outcome, self._perform(program, number, tasks))
             del tasks, outcome  # Or this thread would keep a batch alive while it waits.
 
     def _perform(self, program: Program, number: int, tasks: Sequence[Any]) -> object:

@@ -96,7 +96,8 @@ async def test_workers_keep_the_callers_priority_and_allocator_settings():
         assert [batch async for batch in loader] == [look(0)]
 
 
-def test_a_terminal_that_stops_background_jobs_stops_no_worker(tmp_path):
+@pytest.mark.parametrize(("method", "shown"), [("spawn", b">hello"), ("fork", b"hello\r")])
+def test_a_terminal_that_stops_background_jobs_stops_no_worker(tmp_path, method, shown):
     (tmp_path / "sitecustomize.py").write_text("print(end='>', flush=True)")
     script = """
 import fcntl, os, subprocess, sys, termios, aioloader as al
@@ -106,13 +107,14 @@ modes[3] |= termios.TOSTOP
 termios.tcsetattr(1, termios.TCSANOW, modes)
 os.environ["PYTHONPATH"] = sys.argv[1]
 shell = ["bash", "--norc", "-ic", "echo hello"]
-list(al.DataLoader([shell], None, num_workers=1, collate_fn=subprocess.call))
+options = {"num_workers": 1, "start_method": sys.argv[2]}
+list(al.DataLoader([shell], None, collate_fn=subprocess.call, **options))
 """
     ours, theirs = os.openpty()
     with open(ours, "rb", 0) as screen, open(theirs, "wb") as terminal:
-        command = [sys.executable, "-c", script, tmp_path]
+        command = [sys.executable, "-c", script, tmp_path, method]
         subprocess.run(command, stdout=terminal, start_new_session=True, check=True, timeout=30)
-        assert screen.read(1) + screen.read(5) == b">hello"
+        assert screen.read(1) + screen.read(5) == shown
 
 
 def test_workers_see_a_command_line_of_any_length(monkeypatch):
@@ -200,7 +202,7 @@ def test_workers_know_who_they_are_and_get_one_math_thread(monkeypatch):
 
 def test_a_dataset_that_cannot_be_pickled_says_what_to_do():
     with open(os.devnull, "w") as handle, pytest.raises(Exception, match="num_workers=0"):
-        through_a_worker(lambda _: handle.name)
+        list(al.DataLoader([0], collate_fn=lambda _: handle.name, start_method="spawn"))
 
 
 def test_an_error_in_worker_init_fn_keeps_its_type():

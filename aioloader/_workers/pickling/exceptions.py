@@ -1,5 +1,6 @@
 """Carrying an exception out of a worker with its type, its text and its traceback."""
 
+import errno
 import itertools
 import os
 import pickle
@@ -10,8 +11,19 @@ from typing import Any
 
 from aioloader._base.fallback import logged_fallback
 from aioloader._workers.backend import Failure
+from aioloader._workers.pickling.inherited import is_fork
 
 _ADDRESS = re.compile("0x[0-9a-f]+")
+_FORK_ADVICE = {
+    rf"\[Errno ({errno.EPIPE}|{errno.ENOTCONN})\]|closed the connection unexpectedly": (
+        "A forked worker cannot use the script's connections. Connect in worker_init_fn, or pass "
+        'start_method="thread" or "spawn".'
+    ),
+    r"CUDA in forked|CUDA (driver )?(error: )?initialization": (
+        'A forked worker cannot use CUDA once the script has. Pass start_method="spawn".'
+    ),
+}
+"""What to add to an error in a fork, by a pattern in its traceback."""
 
 
 class RemoteException:
@@ -25,6 +37,8 @@ class RemoteException:
 
         trace = "".join(traceback.format_exception(error)).rstrip()
         notes = list(getattr(error, "__notes__", ()))
+        if is_fork():
+            notes += [advice for text, advice in _FORK_ADVICE.items() if re.search(text, trace)]
         notes.append(f"In worker process {os.getpid()}:\n{trace}")
         fields = {name: attempt(value) for name, value in vars(error).items()}
         self._parts = (

@@ -56,6 +56,10 @@ def note_fork() -> None:
     _addresses = {}
 
 
+def is_fork() -> bool:
+    return _addresses is not None
+
+
 def reduce_for_parent(kind: type) -> Any:
     """In a fork, pickle by its address a class that was inherited and cannot be imported."""
     if _addresses is None:

@@ -8,7 +8,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from aioloader._base.arrays import Array
 from aioloader._workers.pickling import task_pickling
@@ -16,6 +16,7 @@ from aioloader._workers.pickling.mapped import MappedViews, map_behind
 from aioloader._workers.pickling.modules import with_parents
 from aioloader._workers.pickling.task_pickling import TaskPickler
 
+_NO_USERS_CODE = {"aioloader", "numpy", "pyarrow", *sys.stdlib_module_names}
 _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
 """They copy datasets as torch and MindSpore do, and have none of the ways out of a warning."""
 _GLOBAL_GENERATORS = (
@@ -38,6 +39,14 @@ _TEXT_FILE = (
     "which offsets count characters and writes are lost. Open it on first use or in "
     'worker_init_fn, or pass start_method="fork".'
 )
+
+
+class Imports(NamedTuple):
+    """What unpickling a program will import."""
+
+    files: dict[str, str]
+    """The files of the modules that it refers to."""
+    has_users_code: bool
 
 
 class _ProgramPickler(TaskPickler):
@@ -85,15 +94,17 @@ def _imported(module: str, name: str) -> Any:
 
 def dump(
     program: Any, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None
-) -> dict[str, str]:
-    """Write a program for ``load``, and return the files of the modules that it refers to."""
+) -> Imports:
+    """Write a program for ``load``, and warn of what a copy would change."""
     pickler = _ProgramPickler(file, buffer_callback)
     pickler.dump_with_code_ids(program)
     if not any(str(name).startswith(_FRONT_DOORS) for name in pickler.modules):
         for message in pickler.warnings:
             warnings.warn(message, stacklevel=1)
     names = {name for module in pickler.modules if module for name in with_parents(module)}
-    return {name: path for name in names if (path := _loaded(name, "__file__"))}
+    files = {name: path for name in names if (path := _loaded(name, "__file__"))}
+    packages = {name.partition(".")[0] for name in names}
+    return Imports(files, bool(pickler.by_value or packages - _NO_USERS_CODE))
 
 
 def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:

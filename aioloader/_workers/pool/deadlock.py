@@ -19,8 +19,8 @@ MOST_STACK_BYTES = 16 << 10
 
 _FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _PRIVATE, _COMMAND, _WAITS = 128, 127, (0, 9)
-_BYSTANDERS = ("aioloader-beat", "jemalloc_bg_thd")
-"""The names of threads that wake by the clock, and never for another's sake."""
+_BYSTANDERS = ("aioloader-heart", "jemalloc_bg_thd")
+"""Threads that wake by the clock and never for another's sake, as Linux shortens their names."""
 _SHOW_STACK = signal.SIGRTMAX - 1
 
 

@@ -49,13 +49,13 @@ class Descriptors:
         kinds = (*_FILES, int, connection) if connection else (*_FILES, int)
         held = held_by([program, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__], kinds)
         numbers = {one for one in held if isinstance(one, int)}
-        owners = {_fileno(one): one for one in held if not isinstance(one, int)}
-        for fd, owner in owners.items():
+        owners = [(_fileno(one), one) for one in held if not isinstance(one, int)]
+        for fd, owner in owners:
             if fd is not None and isinstance(owner, _FILES):
                 output.adopt(owner)
                 if isinstance(owner, io.TextIOWrapper) and owner.writable():
                     self._share_writes(fd, owner)
-        kept = {*owners, *self._pipes_held_as(numbers), _resource_tracker()}
+        kept = {*dict(owners), *self._pipes_held_as(numbers), _resource_tracker()}
         # Reading or writing fails at once, and a pool of connections takes it for a dropped one.
         with socket.socket() as dead:
             for fd, status in self._status.items():

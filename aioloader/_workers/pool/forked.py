@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import fields
 
+import numpy.random  # noqa: F401  # Or the server of each pass would import it again.
+
 from aioloader._base.children import leave_terminal
 from aioloader._base.context import IOContext, update_io_context
 from aioloader._base.forked_obstore import revive_obstore
@@ -150,7 +152,8 @@ def _leave_the_script(
         program.prepare()
     except Exception as error:
         loaded = Failure(error)
-    forkserver.ForkServer(control, loaded, LogSetup.current(), parent, descriptors).serve()
+    logs = LogSetup.current()
+    forkserver.ForkServer(control, lambda: (loaded, logs), parent, descriptors).serve()
 
 
 def _drop_signal_handlers() -> None:

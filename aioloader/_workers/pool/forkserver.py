@@ -1,13 +1,18 @@
 """The fork server: one process that holds the program and forks the workers.
 
-Imports and unpickling are paid once, a replacement worker is ready in a millisecond, and the
-caller's sockets and threads are in none of them. The fork server reaps its workers and reports
-how each ended, so the caller needs no SIGCHLD handler.
+A replacement worker is ready in a millisecond, with no pause of the caller. The fork server reaps
+its workers and reports how each ended, so the caller needs no SIGCHLD handler.
+
+It is a fork of the caller, or a new interpreter. A new interpreter unpickles the program once if
+that has only our code. Otherwise each worker does so for itself, since a user's module or model
+may start CUDA or threads, which no fork survives.
 """
 
 import contextlib
 import ctypes
+import functools
 import gc
+import mmap
 import os
 import pickle
 import select
@@ -18,7 +23,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from aioloader._base.children import leave_terminal
 from aioloader._base.fallback import logged_fallback
@@ -47,6 +52,8 @@ _TRAILER = struct.Struct("<Q")
 _JOB_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 """A scheduler sends these to every process of a job. Workers may survive them, so this must."""
 
+Loaded: TypeAlias = tuple[Program | Failure, LogSetup]
+
 
 def write_image(program: Program) -> int:
     """Pickle a program into a memfd, with each large array where it can be mapped."""
@@ -62,29 +69,46 @@ def write_image(program: Program) -> int:
         naming_size_limit("the dataset's image"),
         open(memfd_create("aioloader-dataset"), "wb") as image,
     ):
-        files = program_pickling.dump(program, image, set_aside)
+        imports = program_pickling.dump(program, image, set_aside)
         spans = []
         for buffer in large:
             image.write(bytes(-image.tell() % 64))
             spans.append((image.tell(), buffer.nbytes))
             image.write(buffer)
         table = image.tell()
-        pickle.dump((spans, files, Interpreter.current()), image)
+        pickle.dump((spans, imports, Interpreter.current()), image)
         image.write(_TRAILER.pack(table))
         return os.dup(image.fileno())
 
 
-def _read_image(fd: int) -> tuple[Program, LogSetup]:
+def _open_image(fd: int) -> Callable[[], Loaded]:
+    """Return what gives a worker its program."""
     # Mapped privately, the arrays are shared until a worker writes to one.
     memory = Mapping(fd, os.fstat(fd).st_size, shared=False).view()
     (table,) = _TRAILER.unpack(memory[-_TRAILER.size :].data)
-    spans, files, interpreter = pickle.loads(memory[table:].data)
-    sys.meta_path.append(program_pickling.KnownFiles(files))
-    with interpreter.adopting(), open(fd, "rb") as image:
-        image.seek(0)
-        buffers = [memory[at : at + size] for at, size in spans]
-        program: Program = program_pickling.load(image, buffers)
-    return program, interpreter.logs
+    spans, imports, interpreter = pickle.loads(memory[table:].data)
+    sys.meta_path.append(program_pickling.KnownFiles(imports.files))
+
+    @functools.cache
+    def load() -> Loaded:
+        try:
+            # Unlike a descriptor, a map has an offset in each process.
+            with interpreter.adopting(), mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as image:
+                buffers = [memory[at : at + size] for at, size in spans]
+                program: Program = program_pickling.load(image, buffers)  # type: ignore[arg-type]
+            program.prepare()
+        except Exception as error:
+            error.add_note("A worker could not load the dataset. num_workers=0 needs no copy.")
+            return Failure(error), LogSetup.current()
+        finally:
+            os.close(fd)
+            gc.freeze()
+            gc.enable()
+        return program, interpreter.logs
+
+    if not imports.has_users_code:
+        load()
+    return load
 
 
 def die_with_parent(parent: int) -> None:
@@ -138,15 +162,7 @@ def main(control_fd: str, parent: str) -> None:
     _, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 1)
     if not fds:
         os._exit(0)
-    program: Program | Failure
-    try:
-        program, logs = _read_image(fds[0])
-        program.prepare()
-    except Exception as error:
-        error.add_note("A worker process could not load the dataset. num_workers=0 needs no copy.")
-        program, logs = Failure(error), LogSetup.current()
-    gc.enable()
-    run_and_exit(ForkServer(control, program, logs, int(parent)).serve)
+    run_and_exit(ForkServer(control, _open_image(fds[0]), int(parent)).serve)
 
 
 class ForkServer:
@@ -158,16 +174,14 @@ class ForkServer:
     def __init__(
         self,
         control: socket.socket,
-        program: Program | Failure,
-        logs: LogSetup,
+        load: Callable[[], Loaded],
         parent: int,
         inherited: Descriptors | None = None,
     ) -> None:
         self._inherited = inherited
         self._watch = None if inherited is None else DeadlockWatch()
         self._control = control
-        self._program = program
-        self._logs = logs
+        self._load = load
         self._parent = parent
         self._handlers = {one: signal.signal(one, signal.SIG_IGN) for one in _JOB_SIGNALS}
         self._workers: dict[int, int] = {}
@@ -239,8 +253,9 @@ class ForkServer:
                 os.set_inheritable(fd, False)
             if self._inherited is not None:
                 self._inherited.renew()
+            program, logs = self._load()
             lifecycle.begin(worker_id, self._parent)
-            worker.serve(self._program, self._logs, worker_id, size, fds)
+            worker.serve(program, logs, worker_id, size, fds)
 
         if self._inherited is None:
             flush_output()
