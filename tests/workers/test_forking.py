@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import aioloader as al
 from aioloader._workers.pool import deadlock
@@ -34,6 +35,14 @@ def test_workers_see_what_the_script_has_set_in_any_library():
 
     with decimal.localcontext(prec=3), np.errstate(divide="ignore"):
         assert set(results(look)) == {look(0)}
+
+
+def test_math_libraries_get_one_thread_in_workers_alone():
+    def threads(index=None):
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+
+    with threadpoolctl.threadpool_limits(2):
+        assert (results(threads, 1), threads()) == ([{1}], {2})
 
 
 def test_the_scripts_classes_are_the_same_on_both_sides():

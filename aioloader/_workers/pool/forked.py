@@ -7,10 +7,12 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import fields
 
 import numpy.random  # noqa: F401  # Or the server of each pass would import it again.
+import threadpoolctl  # type: ignore[import-untyped]
 
 from aioloader._base.children import leave_terminal
 from aioloader._base.context import IOContext, update_io_context
@@ -172,6 +174,8 @@ def _use_one_thread() -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
+    with warnings.catch_warnings(action="ignore"):  # Of which libraries the script has mixed.
+        threadpoolctl.threadpool_limits(1)
 
 
 def _poller(pid: int) -> Callable[[], int | None]:
