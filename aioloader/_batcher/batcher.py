@@ -17,6 +17,7 @@ from aioloader._batcher.preparing import Preparer
 from aioloader._batcher.stats import BatcherStats
 from aioloader._pipeline.arguments import check_callables
 from aioloader._pipeline.settings import whole_number
+from aioloader._workers.choice import StartMethod, check_start_method
 
 
 class _Queued(NamedTuple):
@@ -40,6 +41,7 @@ class Batcher:
             A request on which it raises, or keeps killing workers, fails alone.
         max_pending: The most requests that are accepted and not yet answered.
         num_workers: Processes for ``prepare``. ``None`` fits the CPUs, and ``0`` uses a thread.
+        start_method: How those start, as for a ``DataLoader``.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Batcher:
         prepare: Callable[[Any], Any] | None = None,
         max_pending: int = 1024,
         num_workers: int | None = None,
+        start_method: StartMethod | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function of a list of requests, not {fn!r}.")
@@ -61,6 +64,8 @@ class Batcher:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._max_pending = whole_number("max_pending", max_pending, 1)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        check_start_method(start_method, self._workers)
+        self._start_method = start_method
         self._stats = BatcherStats()
         self._entered = self._accepting = False
         self._counts_by_request = False
@@ -108,7 +113,7 @@ class Batcher:
         self._entered = True
         try:
             if self._prepare is not None:
-                self._preparer = Preparer(self._prepare, self._workers)
+                self._preparer = Preparer(self._prepare, self._workers, self._start_method)
                 await self._preparer.start()
         except BaseException:  # Python calls no __aexit__ after this.
             await self._release_workers()

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from aioloader._base.locks import fork_safe
 from aioloader._formats.source import Source
 
 # An open shard takes a few kilobytes, and its index up to 16 bytes a row.
@@ -19,7 +20,7 @@ class OpenShards:
     def __init__(self) -> None:
         self._sources: OrderedDict[int, Source] = OrderedDict()
         self._rows = 0
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()

@@ -10,6 +10,7 @@ from typing import BinaryIO, Self, TypeAlias, TypeVar
 from aioloader._base.arrays import Bytes
 from aioloader._base.context import io_stats, update_io_context
 from aioloader._base.deferred import asyncio, to_thread
+from aioloader._base.exiting import delaying_exit
 from aioloader._storage.cache import entries, reading, views
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.losses import MOST_LOSSES
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 _FIRST_GUESS_BYTES = 64 << 20
 _MOST_REPAIRS = 3
+_EXIT_SECONDS = 30.0
+"""How long Python's exit waits for an abandoned decoder to reach its next write."""
 
 Delegate: TypeAlias = Callable[[], Awaitable[bool]]
 
@@ -193,7 +196,9 @@ class DecodedEntry:
             pause = min(2 * pause, 0.05)
 
     def _try_to_fill(self, pins: PinSet) -> bool:
-        if done := try_to_produce(self._cache, pins, self._name, self._what, self._produce):
+        with delaying_exit(_EXIT_SECONDS):
+            done = try_to_produce(self._cache, pins, self._name, self._what, self._produce)
+        if done:
             self._measure()
         return done
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from aioloader._base.children import publish_thread_name
 from aioloader._storage.cache import entries, index
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.drafts import Draft
@@ -52,6 +53,7 @@ def try_to_produce(
 @contextlib.contextmanager
 def _showing_life(draft: Draft) -> Iterator[None]:
     def beat() -> None:
+        publish_thread_name()  # The watch for deadlocks must not take this thread for work.
         while not done.wait(index.STALL_SECONDS / 10):
             draft.show_life()
 

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from aioloader._base.locks import fork_safe
+
 _MAX_STORES = 128
 
 _stores: dict[tuple[str, ...], Any] = {}
-_making = threading.Lock()
+_making = fork_safe(threading.Lock())
 
 
 class ObjectVersion(NamedTuple):
