@@ -7,7 +7,7 @@ from MindSpore, which is imported only then.
 from typing import Any
 
 from aioloader._order import Shuffle
-from aioloader.mindspore import _converters, _forwarding, config
+from aioloader.mindspore import _encrypting, _forwarding, config
 from aioloader.mindspore._batching import BatchInfo
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._dataset import Dataset
@@ -57,5 +57,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     value = _forwarding.forwarded(__name__, name, ["mindspore.dataset", "mindspore.mindrecord"])
     if name.endswith("ToMR"):
-        _converters.obey_key(value)
+        _encrypting.encrypt_conversions(value)
+    elif name.endswith("Dataset"):
+        _encrypting.encrypt_saves()
     return value

@@ -13,7 +13,7 @@ import pytest
 from mindspore import mindrecord
 
 import aioloader.mindspore as ds
-from aioloader.mindspore import GeneratorDataset, ImageNetToMR
+from aioloader.mindspore import CsvToMR, GeneratorDataset, ImageNetToMR
 from tests.mindspore_door.sets import outcome
 
 KEY, SECRET = "0123456789abcdef", "in the clear"
@@ -38,6 +38,15 @@ def mindspores_own_key_counts_at_first():
     mindrecord.set_enc_key(None)
 
 
+def a_cipher_of_the_users_is_left_to_mindspore():
+    mindrecord.set_enc_key(KEY)
+    mindrecord.set_enc_mode(lambda plain, size, output, key: output.write(b"my cipher"))
+    GeneratorDataset([(np.array(SECRET),)], ["s"]).save("out/other")
+    assert Path("out/other").read_bytes().startswith(b"my cipher")
+    mindrecord.set_enc_mode("AES-GCM")
+    mindrecord.set_enc_key(None)
+
+
 def converters_encrypt():
     Path("images/cat").mkdir(parents=True)
     Path("images/cat/1.jpg").write_text(SECRET)
@@ -45,6 +54,16 @@ def converters_encrypt():
     ds.set_enc_key(KEY)
     ImageNetToMR("classes.txt", "images", "out/images").transform()
     assert [row["image"] for row in rows_of("images")] == [SECRET.encode()]
+    assert plain_files() == []
+
+
+def tables_are_converted_encrypted():
+    Path("table.csv").write_text(f"n,x,s,yes\n1,0.5,{SECRET},True\n2,1.5,b,False\n")
+    CsvToMR("table.csv", "out/table").transform()
+    assert rows_of("table") == [
+        {"n": 1, "x": 0.5, "s": SECRET, "yes": 1},
+        {"n": 2, "x": 1.5, "s": "b", "yes": 0},
+    ]
     assert plain_files() == []
 
 
@@ -69,6 +88,34 @@ def its_datasets_save_and_are_cached_encrypted():
     assert plain_files() == []
 
 
+def a_failed_save_leaves_no_plain_text():
+    def failing():
+        yield from [(np.array(SECRET),)] * 300
+        raise OSError("The disk has gone.")
+
+    with pytest.raises(RuntimeError, match="has gone"):
+        GeneratorDataset(failing, ["s"]).take(400).save("out/cut")
+    assert plain_files() == []
+
+
+def a_save_holds_the_same_rows_with_and_without_a_key():
+    cells = [np.arange(6, dtype=kind).reshape(2, 3) for kind in ("u1", "i8", "f4")]
+    cells += [
+        np.arange(3, dtype="u1"),
+        np.array(True),
+        np.array(1.5),
+        np.array("a"),
+        np.array(b"b"),
+    ]
+    saved = []
+    for key in (None, KEY):
+        ds.set_enc_key(key)
+        GeneratorDataset([cells] * 2, list("abcdefgh")).save(file_name=f"out/kinds-{key}")
+        rows = ds.MindDataset(f"out/kinds-{key}").create_dict_iterator(output_numpy=True)
+        saved.append([{name: repr(cell) for name, cell in row.items()} for row in rows])
+    assert saved[0] == saved[1]
+
+
 def a_cleared_key_gives_plain_text():
     ds.set_enc_key(None)
     ImageNetToMR("classes.txt", "images", "out/plain").transform()
@@ -81,9 +128,13 @@ if __name__ == "__main__":
     os.environ["XDG_RUNTIME_DIR"] = os.path.abspath("out")
     checks = (
         mindspores_own_key_counts_at_first,
+        a_cipher_of_the_users_is_left_to_mindspore,
         converters_encrypt,
+        tables_are_converted_encrypted,
         a_failed_conversion_leaves_no_plain_text,
         its_datasets_save_and_are_cached_encrypted,
+        a_failed_save_leaves_no_plain_text,
+        a_save_holds_the_same_rows_with_and_without_a_key,
         a_cleared_key_gives_plain_text,
     )
     print(json.dumps({check.__name__: outcome(check) for check in checks}))
