@@ -1,6 +1,7 @@
 """Showing text that comes from files or their names."""
 
 import functools
+import re
 
 
 def printable(text: str) -> str:
@@ -8,6 +9,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def without_logins(text: str) -> str:
+    """Drop the user and the password from each URL in a message."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from aioloader._base.native import CORE
+from aioloader._base.text import without_logins
 from aioloader._cli.bench import bench
 from aioloader._cli.converting import convert
 from aioloader._cli.detection import CONVERTIBLE, READABLE
@@ -20,7 +21,7 @@ from aioloader._cli.verify import verify
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        note(f"error: {message}. See `{self.prog} --help`.")
+        note(f"error: {without_logins(message)}. See `{self.prog} --help`.")
         self.exit(2)
 
 

@@ -49,7 +49,7 @@ def read_image_folder(
             visible top folders, sorted. A listed class needs no folder, but images need a class.
     """
     if not isinstance(root, str | os.PathLike):
-        raise TypeError(f"root must be the path or URL of one folder, not {root!r}.")
+        raise TypeError(f"root must be the path or URL of one folder, not {type(root).__name__}.")
     _, _, storage = source_arguments(root, None, cache, storage_options)
     given = None if classes is None else checked_classes(classes)
     source = ImageFolderSource(root, storage, given)

@@ -8,6 +8,7 @@ from types import CoroutineType
 from typing import Any
 
 from aioloader._base.errors import DataError
+from aioloader._base.text import without_logins
 from aioloader._order import Shuffle
 from aioloader.mindspore._errors import UnreadableData
 
@@ -86,6 +87,8 @@ def shuffle_mode(value: object, *, true: Shuffle) -> Shuffle:
 
 def file_name(path: Any) -> str:
     typed("A MindRecord path", path, str)
+    if (shown := without_logins(path)) != path:
+        raise ValueError(f"{shown} is a URL, and not a path. aioloader.read_mindrecord reads URLs.")
     name = os.path.basename(path)
     if not name or name != name.strip(" ") or set(name) & set("\\:*?\"<>|`&';"):
         raise ValueError(

@@ -1,11 +1,15 @@
 """A secret reaches the server that it is meant for, and neither another server nor a message."""
 
 import math
+import subprocess
+import sys
 import traceback
 
 import pytest
 
 import aioloader as al
+import aioloader.mindspore as ds
+from aioloader._storage.remote.plain_http import is_same_server
 from tests.storage.helpers import ids_of, write_rows
 from tests.support.server import Server
 
@@ -32,6 +36,21 @@ def test_a_header_stays_behind_when_a_redirect_names_another_server(server, name
         with al.DataLoader(data, 16, num_workers=workers) as loader:
             assert [n for batch in loader for n in ids_of(batch)] == list(range(192))
         assert {request.headers.get(name.lower()) for request in other.requests} == {None}
+
+
+@pytest.mark.parametrize(
+    ("trusted", "url", "is_same"),
+    [
+        ("https://a/x", "https://A:443/y", True),
+        ("http://a:80/x", "https://a/x", True),
+        ("https://a/x", "http://a/x", False),
+        ("http://a:81/x", "https://a:81/x", False),
+        ("http://a/x", "https://a:8443/x", False),
+        ("https://a/x", "https://b.a/x", False),
+    ],
+)
+def test_a_server_is_the_same_on_its_usual_port_and_after_a_move_to_https(trusted, url, is_same):
+    assert is_same_server(trusted, url) is is_same
 
 
 @pytest.mark.parametrize("fault", [503, "drop", "cut", "stall"])
@@ -74,3 +93,20 @@ def test_no_error_prints_a_urls_password(server, caplog, reader):
         assert password not in "".join(traceback.format_exception(caught.value)) + caplog.text
         assert password not in repr(caught.value)
     assert password not in repr(READERS[reader](urls[0]))
+
+
+def test_a_url_in_the_wrong_place_is_refused_without_its_password(server):
+    url = f"http://me:s3cret@127.0.0.1:{server.port}/a.mindrecord"
+    for call in (ds.MindDataset, ds.FileReader, lambda url: al.read_image_folder([url])):
+        with pytest.raises((TypeError, ValueError), match="URL") as caught:
+            call(url)
+        assert "s3cret" not in str(caught.value)
+    done = subprocess.run([sys.executable, "-m", "aioloader", url], capture_output=True, text=True)
+    assert f"invalid choice: 'http://127.0.0.1:{server.port}/" in done.stderr
+
+
+@pytest.mark.parametrize("value", ["s3cret\n", b"s3cret\r\n"])
+def test_a_header_with_a_line_break_is_refused_without_its_value(server, value):
+    with pytest.raises(ValueError, match=r"'X-Key'.*line break") as caught:
+        al.read_jsonl(server.url("a"), storage_options={"headers": {"X-Key": value}})
+    assert "s3cret" not in str(caught.value)

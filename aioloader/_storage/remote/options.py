@@ -50,6 +50,8 @@ class Options:
                 self.client[match[1]] = given.pop(key)
         if headers := given.pop("headers", None):
             self.client["default_headers"] = {**headers, **self.client.get("default_headers", {})}
+        for name, value in self.headers.items():
+            _check_header(name, value)
         if (verify := given.pop("verify", True)) is False:
             self.client["allow_invalid_certificates"] = True
         self.ca_file = None if isinstance(verify, bool) else os.fspath(verify)
@@ -94,6 +96,15 @@ def _respelled(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Give each option one name, and drop those that are ``None``, as from ``os.environ.get``."""
     named = ((str(key).lower().removeprefix("aws_"), v) for key, v in (options or {}).items())
     return {_ALIASES.get(key, key): value for key, value in named if value is not None}
+
+
+def _check_header(name: str, value: object) -> None:
+    """Refuse a value that no request can hold, since a client's own error would quote it."""
+    if not isinstance(value, str | bytes) or re.search(r"[\0\r\n]", os.fsdecode(value)):
+        raise ValueError(
+            f"The header {name!r} in storage_options must be text with no line break. If its "
+            "value comes from a file, strip it."
+        )
 
 
 def _number(name: str, value: Any) -> float:

@@ -74,9 +74,17 @@ async def send(
     )
 
 
-def is_same_server(url: str, other: str) -> bool:
-    """Return whether a secret for one URL may be sent to the other."""
-    return urlsplit(url.lower())[:2] == urlsplit(other.lower())[:2]
+def is_same_server(trusted: str, url: str) -> bool:
+    """Return whether a secret for ``trusted`` may be sent to a URL. A move to HTTPS is allowed."""
+    scheme, host = _origin(trusted)
+    is_upgrade = scheme == "http" and not re.search(r":\d+$", host)
+    return _origin(url) == (scheme, host) or (is_upgrade and _origin(url) == ("https", host))
+
+
+def _origin(url: str) -> tuple[str, str]:
+    """Return a URL's scheme and its host, which has a port only if that is not the usual one."""
+    parts = urlsplit(url.lower())
+    return parts.scheme, parts.netloc.removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
 class Transport(NamedTuple):
