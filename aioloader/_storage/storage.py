@@ -183,12 +183,15 @@ class Storage:
             self._cache, self._guess, name, what, produce, remote=origin.remote, delegable=delegable
         )
 
-    async def read_beside(self, origin: File, name: str) -> bytes:
-        """Return all of another file in the same folder, or raise ``FileNotFoundError``."""
-        if (data := await self.read_small_beside(origin, name)) is not None:
-            return data
-        file = await origin.sibling(name)
-        return await file.aread(0, file.size)
+    async def find_beside(self, origin: File, name: str) -> File:
+        """Return another file in the same folder, which may well be absent.
+
+        Unlike ``File.sibling``, it takes a server's lasting refusal for ``FileNotFoundError``.
+        """
+        if not isinstance(origin, RemoteFile):
+            return await origin.sibling(name)
+        found = await objects.read_optional(origin.address, name, self._remote_file)
+        return RemoteFile.found(origin.address.beside(name), found.served, self._cache)
 
     async def read_small_beside(self, origin: File, name: str) -> bytes | None:
         """Return all of another file in the same folder, or ``None`` if it exceeds a block."""
@@ -277,9 +280,12 @@ class Storage:
     def _remote_files(self, listing: remote.Listing) -> dict[str, File]:
         return {path: RemoteFile.found(*found, self._cache) for path, found in listing.items()}
 
+    async def _remote_file(self, address: Address) -> RemoteFile:
+        return await RemoteFile.at(address, self._cache)
+
     async def _read_small(self, address: Address) -> bytes | None:
         if self._lasts:  # Only a cache that outlives this run is worth a request for the version.
-            return await _read_if_small(await RemoteFile.at(address, self._cache))
+            return await _read_if_small(await self._remote_file(address))
         with current_scheduler() as scheduler:
             async with scheduler.requests:
                 return await objects.download_small(address)

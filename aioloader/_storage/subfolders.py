@@ -36,9 +36,11 @@ async def in_store(folder: Address, relative: str) -> list[str]:
             return None
         return [posixpath.basename(prefix.rstrip("/")) for prefix in page["common_prefixes"]]
 
-    if folder.scheme != "hf" and (names := await request(folder, send)) is not None:
+    if (names := await folder.service.subfolders(folder)) is not None:
         return names
-    # The Hub, and S3 where obstore rejects a key, are listed by their own services.
+    if (names := await request(folder, send)) is not None:
+        return names
+    # Where obstore rejects a key, S3's own service can still list every object.
     keys = await folder.service.list_folder(folder, deep=True) or {}
     below = (key.removeprefix(folder.path).lstrip("/") for key in keys)
     return list({key.partition("/")[0] for key in below if "/" in key})

@@ -123,6 +123,14 @@ def test_a_huge_index_is_refused_unread(tmp_path, start, message):
         tracemalloc.stop()
 
 
+def test_rows_do_not_cost_a_download_of_the_whole_remote_index(server):
+    write_megatron(server.root / "a.bin", [[[7]]] * 50_000)
+    assert len(al.read_tokens(server.url("a.bin"), dtype="u2", length=100)) == 500
+    assert server.bytes_sent < (server.root / "a.idx").stat().st_size / 4
+    with pytest.raises(ValueError, match="stored as uint16"):
+        len(al.read_tokens(server.url("a.bin"), dtype="u4", length=100))
+
+
 def test_a_large_remote_index_gives_its_dtype_and_its_documents(server):
     count = 1_000_000
     lengths, offsets = np.ones(count, "<i4"), 2 * np.arange(count, dtype="<i8")

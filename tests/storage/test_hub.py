@@ -97,7 +97,7 @@ async def test_a_listing_spares_the_requests_for_sidecars_and_a_cache_those_for_
         storage = Storage(al.Cache(tmp_path / "cache", BLOCK))
         files = await storage.find(f"{ROOT}/data/*")
         with pytest.raises(FileNotFoundError):
-            await storage.read_beside(files[0], "a b.index")
+            await storage.read_small_beside(files[0], "a b.index")
         await contents(files)
         assert resolved(server) == expected
 
@@ -174,6 +174,21 @@ def test_offline_the_cache_serves_or_the_error_says_why(
     assert server.requests == cdn.requests == []
 
 
+@pytest.mark.parametrize(("online", "offline"), [(["*"], "b"), (["a", "b"], "{a,b}")])
+async def test_offline_the_files_may_be_named_in_another_way(
+    hub, tmp_path, monkeypatch, online, offline
+):
+    async def read(pattern):
+        storage = Storage(al.Cache(tmp_path / "cache", BLOCK))
+        return await contents(await storage.find(f"{ROOT}/{pattern}"))
+
+    hub.commit({"a": b"a", "b": b"b"})
+    for pattern in online:
+        await read(pattern)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (await read(offline))[-1] == b"b"
+
+
 async def test_a_cache_does_not_hide_that_a_branch_has_moved(hub, tmp_path):
     for data in (b"old", b"new"):
         hub.commit({"a": data})
@@ -198,7 +213,7 @@ async def test_files_that_are_named_one_by_one_are_listed_together(server, hub, 
         storage = Storage(al.Cache(tmp_path / "cache", BLOCK))
         files = await storage.find(f"{ROOT}/data/{{0..5}}")
         with pytest.raises(FileNotFoundError):
-            await storage.read_beside(files[5], "5.index")
+            await storage.read_small_beside(files[5], "5.index")
         return [request.path for request in server.requests]
 
     await requests_to_open()
@@ -263,3 +278,11 @@ def test_a_folder_of_images_costs_one_redirect_an_image(server, hub):
             assert batch["image"] == list(images.values())
             assert batch["label"].tolist() == [0, 0, 0, 1, 1, 1]
     assert len(resolved(server)) == len(images)
+
+
+def test_the_classes_of_a_sibling_split_cost_no_listing_of_its_images(server, hub):
+    hub.commit(dict.fromkeys(["train/cat/1.jpg", "train/dog/1.jpg", "val/dog/1.jpg"], b"x"))
+    with pytest.raises(ValueError, match="lacks the class 'cat'"):
+        len(al.read_image_folder(f"{ROOT}/val"))
+    deep = [request.path for request in server.requests if "recursive=true" in request.query]
+    assert {path.rpartition("/")[2] for path in deep} == {"val"}

@@ -160,10 +160,12 @@ async def test_any_lasting_refusal_of_a_sidecar_is_its_absence(server, tmp_path,
     index = put(server.root, "a.index", 5)
     (file,) = await storage.find(server.url("a"))
     server.inject(503, times=20)  # An outage of the whole server is waited for.
-    assert await storage.read_beside(file, "a.index") == index
+    assert await storage.read_small_beside(file, "a.index") == index
     server.inject(fault, times=math.inf, path="a.index")
     with pytest.raises(FileNotFoundError):
-        await storage.read_beside(file, "a.index")
+        await storage.read_small_beside(file, "a.index")
+    with pytest.raises(FileNotFoundError):
+        await storage.find_beside(file, "a.index")
 
 
 async def test_a_pause_that_is_too_long_to_keep_delays_no_other_request(server):
@@ -173,7 +175,7 @@ async def test_a_pause_that_is_too_long_to_keep_delays_no_other_request(server):
     (file,) = await storage.find(server.url("a"))
     async with asyncio.timeout(60):  # A request that waits does so for retry_timeout.
         with pytest.raises(FileNotFoundError):
-            await storage.read_beside(file, "a.index")
+            await storage.read_small_beside(file, "a.index")
         assert await file.aread(0, 1) == content
 
 

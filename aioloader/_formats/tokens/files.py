@@ -120,8 +120,9 @@ async def _open_index(
     base = posixpath.basename(name)
     base = unquote(base) if name.startswith(("http://", "https://")) else base
     try:
-        small = await storage.read_small_beside(file, base)
-        content = await file.sibling(base) if small is None else small
+        # Documents need all of an index, and rows only a few of its bytes.
+        whole = await storage.read_small_beside(file, base) if options.length is None else None
+        content = await storage.find_beside(file, base) if whole is None else whole
     except (FileNotFoundError, PermissionError) as error:  # S3 may answer 403 for a missing key.
         if not is_needed:
             return None

@@ -120,7 +120,7 @@ def _size_of(content: File | bytes) -> int:
 async def _read(content: File | bytes, start: int, length: int) -> bytes:
     if isinstance(content, bytes):
         return content[start : start + length]
-    return await content.restricted([(start, length)]).aread(start, length)
+    return await content.aread(start, length)
 
 
 def _damaged(name: str, why: str) -> DataError:

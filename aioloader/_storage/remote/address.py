@@ -157,6 +157,10 @@ class Service:
         """Return a folder's objects by their full paths, or ``None`` to have obstore list them."""
         return None
 
+    async def subfolders(self, folder: Address) -> list[str] | None:
+        """Return the names of the folders in a folder, or ``None`` to have obstore list them."""
+        return None
+
     def served_as(self, address: Address, version: ObjectVersion) -> ObjectVersion:
         """Return the version that replies will show for a located object of this version."""
         return version

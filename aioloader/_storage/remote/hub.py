@@ -6,7 +6,9 @@ requests, so each file's redirect is kept, and a folder is listed in place of as
 files. The user's cache keeps what a commit holds, for other ranks, later runs and offline mode.
 """
 
+import contextlib
 import functools
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -52,6 +54,17 @@ class _TreeItem(msgspec.Struct):
     size: int = 0
     oid: str = ""
     lfs: _Stored | None = None
+
+
+class _Tree(msgspec.Struct):
+    """A folder's listing: its files by their full paths, and the names of the folders in it."""
+
+    files: dict[str, ObjectVersion]
+    folders: list[str]
+
+
+class _OfflineError(StorageError):
+    """The cache lacks what only a request could tell."""
 
 
 def split_repository(address: Address) -> Address:
@@ -125,16 +138,14 @@ class HubRepository(Service):
         return self._versions[address.path]
 
     async def list_folder(self, folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
-        commit = await retrying_plain(folder, self._pin)
-        url = (
-            f"{self._endpoint}/api/datasets/{self._repository}/tree/{commit}"
-            f"{'/' if folder.path else ''}{quote(folder.path)}?recursive={str(deep).lower()}"
-        )
-        found = await self._noted(url, dict[str, ObjectVersion], lambda: self._list(folder, url))
+        found = (await self._tree(folder, deep=deep)).files
         if found:
             self._versions |= found
             self._listed[folder.path] = deep or self._listed.get(folder.path, False)
         return found
+
+    async def subfolders(self, folder: Address) -> list[str]:
+        return (await self._tree(folder, deep=False)).folders
 
     def served_as(self, address: Address, version: ObjectVersion) -> ObjectVersion:
         """Check a version against the commit's, and drop its ETag, since the CDN has others."""
@@ -151,24 +162,37 @@ class HubRepository(Service):
         with current_scheduler() as scheduler:
             async with scheduler.single_flight(f"the listing of {id(self)} {folder.path}"):
                 self._asked[folder.path] += 1
-                if self._asked[folder.path] == 2 and not self._is_listed(folder.path):
-                    await self.list_folder(folder, deep=False)
+                # Offline, the cache may have the listing or the file's own note, so both are tried.
+                turn = 1 if self._is_offline else 2
+                if self._asked[folder.path] == turn and not self._is_listed(folder.path):
+                    with contextlib.suppress(_OfflineError):
+                        await self.list_folder(folder, deep=False)
 
-    async def _list(self, folder: Address, first_page: str) -> dict[str, ObjectVersion]:
-        found: dict[str, ObjectVersion] = {}
+    async def _tree(self, folder: Address, *, deep: bool) -> _Tree:
+        commit = await retrying_plain(folder, self._pin)
+        url = (
+            f"{self._endpoint}/api/datasets/{self._repository}/tree/{commit}"
+            f"{'/' if folder.path else ''}{quote(folder.path)}?recursive={str(deep).lower()}"
+        )
+        return await self._noted(url, _Tree, lambda: self._list(folder, url))
+
+    async def _list(self, folder: Address, first_page: str) -> _Tree:
+        found = _Tree({}, [])
         url: str | None = first_page
         while url:
             try:
                 get_page = functools.partial(self._get, url, list[_TreeItem])
                 items, url = await retrying_plain(folder, get_page)
             except NotFoundError:
-                if found:
+                if url != first_page:
                     raise
-                return {}
+                break
             for item in items:
                 if item.type == "file":
                     oid = (item.lfs and item.lfs.oid) or item.oid or self._commit
-                    found[item.path] = ObjectVersion(item.size, oid)
+                    found.files[item.path] = ObjectVersion(item.size, oid)
+                elif posixpath.dirname(item.path) == folder.path:
+                    found.folders.append(posixpath.basename(item.path))
         return found
 
     async def _describe_alone(self, address: Address) -> ObjectVersion:
@@ -194,7 +218,7 @@ class HubRepository(Service):
 
     def _private_headers(self, url: str) -> dict[str, str]:
         """Return the token and the user's headers, for the Hub alone and never for the CDN."""
-        if not is_same_server(url, self._endpoint):
+        if not is_same_server(self._endpoint, url):
             return {}
         token = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         return token | self.options.headers
@@ -264,7 +288,7 @@ class HubRepository(Service):
     async def _follow(self, method: str, url: str) -> list[Reply]:
         """Return every reply to a request, up to a redirect that gives a file's size."""
         if self._is_offline:
-            raise StorageError(
+            raise _OfflineError(
                 f"HF_HUB_OFFLINE is set, and the cache lacks a part of hf://datasets/"
                 f"{self._repository}. Unset it, or first read the data online with the same "
                 "cache=aioloader.Cache(...), large enough for all of it."
