@@ -118,6 +118,15 @@ async def test_a_cache_keeps_the_index_until_the_file_changes(tmp_path, scans):
     assert scans == ["a.jsonl"] * 2
 
 
+async def test_an_index_of_version_1_in_a_cache_spares_the_scan(tmp_path, scans):
+    cache = Cache(tmp_path / "cache", 64 << 20)
+    path, storage = write(tmp_path / "a.jsonl", b"\n" + lines_of(SAMPLES)), Storage(cache)
+    (file,) = await storage.find(path)
+    await storage.remember(file, "JSON Lines index 1", (GOLDEN / "v1.jsonl.aioidx").read_bytes())
+    assert await read_all(JsonlSource, path, cache=cache) == SAMPLES
+    assert scans == []
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "data", "samples"),
     [

@@ -11,7 +11,7 @@ from aioloader._base.text import printable
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.registry import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
-from aioloader._formats.sequential.index import VERSION, BadIndex, Index
+from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._formats.sequential.scan import progress, scan, threads
 from aioloader._storage.protocol import File
@@ -27,7 +27,8 @@ class Catalog:
 
     def __init__(self, record_format: type[RecordFormat], storage: Storage) -> None:
         self._record_format, self._storage = record_format, storage
-        self._tag = f"{record_format.kind} index {VERSION}"
+        # An index states its own version. Another tag would make users scan all their files again.
+        self._tag = f"{record_format.kind} index 1"
         self._refused: list[str] = []
         self.scanned: set[int] = set()
         """The numbers of the files for which ``indexes`` found no stored index."""
