@@ -7,6 +7,7 @@ rows twice or lose them. So each refusal gives a pattern, which is taken at its 
 import glob
 import posixpath
 import re
+import string
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,8 @@ _MARKER = re.compile(
 )
 """What Spark, Hadoop, Databricks and Windows leave among a folder's data files."""
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e)\b.*|.*\.(md|db|idx|crc|md5|sha\d+|lock|py|pyc|sh|ipynb|ya?ml|toml|pkl)",
+    r"(readme|licen[cs]e)\b.*"
+    r"|.*\.(md|db|idx(\.\w+)?|crc|md5|sha\d+|lock|py|pyc|sh|ipynb|ya?ml|toml|pkl)",
     re.IGNORECASE,
 )
 """Files that are expected beside the data, and are never any of it."""
@@ -94,17 +96,20 @@ class DataFolders:
     def _data_left_out(self, chosen: Sequence[str], files: Mapping[str, File]) -> list[str]:
         """Return the files without the reader's suffix that hold data, by name or by content."""
         shards, stems = set(chosen), set(map(_stem, chosen))
+        suffix_inside = re.compile(rf"\.(?:{self.suffixes})\.(?!json$|txt$|log$)", re.IGNORECASE)
         left_out: list[str] = []
         unknown: dict[str, list[str]] = defaultdict(list)
         for path, file in files.items():
             if path in shards or not file.size:
                 continue
             name = posixpath.basename(path)
+            # Only its content tells whether part.tar.sig beside part.tar is more than a checksum.
+            is_attached = posixpath.splitext(path)[0] in shards
             if has_suffix(name, _DATA_SUFFIXES):
                 # A table of each shard's captions, say, goes with the shards.
                 if _stem(path) not in stems and not _is_named_like_a_description(path):
                     left_out.append(path)
-            elif re.search(rf"\.(?:{self.suffixes})\.(?!json$|txt$|log$)", name, re.IGNORECASE):
+            elif not is_attached and suffix_inside.search(name):
                 left_out.append(path)  # As in part.jsonl.lz4, or part.tar.1.
             else:
                 unknown[_ending_pattern(path)].append(path)
@@ -168,11 +173,11 @@ class _Listing:
 
 
 def _check_splits(listing: _Listing, chosen: Sequence[str]) -> None:
-    # A word in a folder that all the files share, as in train_data/, tells none of them apart.
-    shared = posixpath.commonpath([posixpath.dirname(path) for path in chosen])
-    shared += "/" if shared else ""
+    # A word that they all start with, as in train_test_split/, tells none of them apart.
+    named = list(filter(split_in, chosen))
+    shared = posixpath.commonprefix(named).rstrip(string.ascii_letters)
     splits: dict[str, dict[str, Split]] = defaultdict(dict)
-    for path in chosen:
+    for path in named:
         if split := split_in(path.removeprefix(shared)):
             splits[split.kind][path] = split
     if len(splits) < 2:

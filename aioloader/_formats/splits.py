@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)"
+    r"(?:(?<![a-z])|(?-i:(?=Train|Test|Valid)))"  # A word starts, in camel case too.
+    r"(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)"
     r"|(?P<validation>val(?:id(?:ation)?)?|dev|eval(?:uation)?))(?=(?:set|data)?(?![a-z]))",
     re.IGNORECASE,
 )

@@ -17,8 +17,9 @@ from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
 IMAGE_PATH = re.compile(
-    r"/.*\.(a?png|avifs?|bmp|dcm|dds|dib|exr|fits|gif|hdr|hei[cf]|ico|j2[ck]|jfif|jp[2cefx]|jpe?g"
-    r"|jxl|p[bfgnp]m|pcx|psd|qoi|ras|rgba?|sgi|svg|tga|tiff?|webp|x[bp]m)$",
+    r"/.*\.(a?png|avifs?|blp|bmp|dc[mx]|dds|dib|exr|fits|gif|hdr|hei[cf]|ic[bo]|im|j2[ck]|jfif"
+    r"|jp[2cefx]|jpe?g|jxl|msp|p[bfgnp]m|pc[dx]|psd|qoi|ras|rgba?|sgi|svg|tga|tiff?|vda|vst|webp"
+    r"|x[bp]m)$",
     re.IGNORECASE | re.DOTALL,
 )
 _ANNOTATION_PATH = re.compile(r"\.(csv|json|md|tsv|txt|xml|xmp|ya?ml)$", re.IGNORECASE)
@@ -152,7 +153,7 @@ def _check_not_splits(root: str, classes: Sequence[str], images: Collection[str]
     splits = [name for name in classes if split_in(name)]
     pairs = (pair for pair in itertools.combinations(splits, 2) if are_sibling_splits(*pair))
     found: Sequence[str] = next(pairs, ())
-    if len(classes) == len(splits) == 1 and all(path.count("/") > 1 for path in images):
+    if not found and classes == splits and all(path.count("/") > 1 for path in images):
         found = splits
     if found:
         raise ValueError(

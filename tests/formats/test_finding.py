@@ -49,10 +49,13 @@ def read_by_each_pattern(folder, why):
         ("train_data/trainset.jsonl", "train_data/testset.jsonl"),
         ("split=dev/0.jsonl", "split=test/0.jsonl"),
         ("train.json", "val.json"),
+        ("KDDTrain.jsonl", "KDDTest.jsonl"),
+        ("dev_notes-train.jsonl", "dev_notes-test.jsonl"),
+        ("train_test_split/train.jsonl", "train_test_split/test.jsonl other.jsonl"),
     ],
 )
 def test_a_folder_of_several_splits_is_refused_with_a_pattern_for_one(tmp_path, wanted, others):
-    folder = write_rows(tmp_path / "run[1]", [*wanted.split(), others])
+    folder = write_rows(tmp_path / "run[1]", [*wanted.split(), *others.split()])
     assert read_by_each_pattern(folder, "several splits") == [wanted.split()]
 
 
@@ -74,7 +77,9 @@ def test_shards_of_one_name_in_two_folders_are_no_copies(tmp_path):
     assert len(al.read_jsonl(tmp_path)) == len(al.read_jsonl([tmp_path / "a", tmp_path / "b"])) == 4
 
 
-@pytest.mark.parametrize("other", ["b.json.gz", "b.json", "b_meta.json", "b.txt", "b", "b.jsonl.1"])
+@pytest.mark.parametrize(
+    "other", ["b.json.gz", "b.json", "b_meta.json", "b.txt", "b", "b.jsonl.1", "a.jsonl.1"]
+)
 def test_data_with_another_suffix_is_refused_with_a_pattern_for_each_way(tmp_path, other):
     write_rows(tmp_path, ["a.jsonl", other])
     assert read_by_each_pattern(tmp_path, "would leave out") == [["a.jsonl"], ["a.jsonl", other]]
@@ -101,6 +106,7 @@ def test_what_describes_the_data_is_no_data(tmp_path, shard):
     others = {"dataset_info.json": '{"rows": 2}', "make.py": "{}", "1.jpg": "{"}
     if shard == "a.jsonl":
         others |= {"run.json": '{\n "a": 1\n}', "labels.csv": "a,b", "run.log": "[09:00] Done"}
+        others |= {f"a.jsonl.{end}": "12" for end in ("dvc", "sig", "md5sum", "idx.npy")}
     for name, text in others.items():
         (tmp_path / name).write_text(text)
     assert list(al.read_jsonl(tmp_path, stream=True)) == [{"name": shard}] * 2

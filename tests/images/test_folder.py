@@ -127,7 +127,9 @@ def test_unlabelled_and_unrelated_neighbours_are_no_siblings(tmp_path):
     assert al.read_image_folder(tmp_path / "train").classes == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("folders", ["train/a val/a", "notes/ test2017 train2017", "train/a"])
+@pytest.mark.parametrize(
+    "folders", ["train/a val/a", "notes/ test2017 train2017", "train/a", "train/a val_blurred/a"]
+)
 def test_the_folder_above_the_splits_is_refused(tmp_path, folders):
     with pytest.raises(ValueError, match=r"splits, and not classes.*/train(2017)?'"):
         len(al.read_image_folder(with_classes(tmp_path, folders)))
