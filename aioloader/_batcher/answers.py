@@ -41,7 +41,7 @@ class Answers(NamedTuple):
 
         A model with two outputs, given two requests, returns two items with two rows each.
         """
-        if self.values is None or len(self.values) < 2 or not issubclass(self.kind, list | tuple):
+        if self.values is None or len(self.values) < 2 or hasattr(self.kind, "ndim"):
             return False
         # The tuples in a list are what zip(*outputs) gives.
         columns = (list, tuple) if issubclass(self.kind, tuple) else list

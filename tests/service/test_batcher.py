@@ -247,7 +247,7 @@ async def test_callers_keep_their_answers_when_the_model_reuses_its_output(wrap,
     assert [vector.tolist() for vector in vectors] == [[number] * 3 for number in range(6)]
 
 
-@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize("container", [tuple, list, iter])
 @pytest.mark.parametrize("column", [np.array, list])
 @pytest.mark.parametrize("count", [1, 2, 3])
 async def test_a_models_outputs_are_never_taken_for_answers(container, column, count):
