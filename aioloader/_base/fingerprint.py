@@ -10,50 +10,54 @@ import json
 import logging
 import os
 import secrets
-import site
 import sys
-import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from aioloader._base.code_reading import late_imports, names_in, variables_in
 from aioloader._base.fallback import log_fallback
+from aioloader._base.libraries import installed_version
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _INERT: tuple[type, ...] = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
 _INERT += (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.FileIO)
+_COMPILED_MEMBERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IMMUTABLE_TYPE = 1 << 8
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "_abc_impl"}
 _BOOKKEEPING |= {"__firstlineno__", "__annotations__", "__dataclass_fields__"}
+
+_TOKENIZER_BOOKKEEPING = {"name_or_path", "verbose", "_in_target_context_manager"}
+_TOKENIZER_BOOKKEEPING |= {"_decode_use_source_tokenizer", "_should_update_post_processor"}
 
 _self_made: collections.OrderedDict[bytes, bytes] = collections.OrderedDict()
 """States that maps reached by running, each with the identity that the map had before."""
 
 
-def identity(operations: object) -> bytes:
+def identity(operations: object, *, environment: bool = False) -> bytes:
     """Fingerprint a map, leaving out what it has done to itself, such as count its calls."""
-    state = fingerprint(operations)
+    state = fingerprint(operations, environment=environment)
     return _self_made.get(state, state)
 
 
-def keep_identity(operations: object, before: bytes) -> None:
+def keep_identity(operations: object, before: bytes, *, environment: bool = False) -> None:
     """Note that a map came to its present state by running."""
-    _self_made.setdefault(fingerprint(operations), before)
+    _self_made.setdefault(fingerprint(operations, environment=environment), before)
     if len(_self_made) > 1024:
         _self_made.popitem(last=False)
 
 
-def fingerprint(value: object) -> bytes:
-    """Digest a value with all that it refers to: code, closures, globals and attributes.
+def fingerprint(value: object, *, environment: bool = False) -> bytes:
+    """Digest a value with all that it refers to: code, closures, globals, attributes and imports.
 
     Installed code counts by its name and its file's version. What cannot be looked into gives a
-    digest that matches no other, so that doubt ends in a cache miss.
+    digest that matches no other, so that doubt ends in a cache miss. With ``environment``, the
+    environment variables that the user's code names count too.
     """
-    walk = _Digester()
+    walk = _Digester(environment)
     try:
         walk.add(value)
     except RecursionError:
@@ -62,55 +66,44 @@ def fingerprint(value: object) -> bytes:
     return walk.digest.digest()
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__))
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in [ours, *folders])
-
-
-@functools.cache
-def _installed_version(name: str | None) -> str | None:
-    """Identify an installed module. Return ``None`` for one of the user's own."""
-    path = getattr(sys.modules.get(name or ""), "__file__", None)
-    if path is None:
-        return sys.version if name in sys.builtin_module_names else None
-    if path.endswith(".py") and not path.startswith(_library_folders()):
-        return None
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        return f"{name} {status.st_size} {status.st_mtime_ns}"
-    return None
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 _vocabularies: weakref.WeakKeyDictionary[Any, tuple[int, bytes]] = weakref.WeakKeyDictionary()
 
 
 def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
     """Describe a tokenizer of transformers, without the settings that each call overwrites."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
     if _vocabularies.get(tokenizer, (None,))[0] != len(tokenizer):
-        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        if backend is None:
             rules: Any = sorted(tokenizer.get_vocab().items())
         else:
-            rules = {**json.loads(backend.to_str()), "truncation": None, "padding": None}
+            whole = json.loads(backend.to_str())
+            rules = whole["model"], whole["added_tokens"]
         digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).digest()
         _vocabularies[tokenizer] = len(tokenizer), digest
-    names = ("special_tokens_map", "model_max_length", "padding_side", "truncation_side")
-    settings = [getattr(tokenizer, name, None) for name in (*names, "chat_template")]
-    return _vocabularies[tokenizer][1], repr(settings)
+    # These are small, and a script may replace them without changing the vocabulary's size.
+    names = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+    steps = [getattr(backend, name, None) for name in names]
+    states = [
+        step and json.dumps(json.loads(step.__getstate__()), sort_keys=True) for step in steps
+    ]
+    settings = {
+        name: value
+        for name, value in vars(tokenizer).items()
+        if type(value) in _PLAIN
+        and name not in _TOKENIZER_BOOKKEEPING
+        and not name.endswith("_file")
+    }
+    for name in ("special_tokens_map", "chat_template", "model_input_names"):
+        settings[name] = getattr(tokenizer, name, None)
+    settings["dropout"] = getattr(getattr(backend, "model", None), "dropout", None)
+    return _vocabularies[tokenizer][1], repr(states), repr(sorted(settings.items()))
 
 
 class _Digester:
     """Hashes a value and, recursively, all that it refers to."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: bool) -> None:
+        self._environment = environment
         self.digest = hashlib.sha256(sys.version.encode())
         self._open: list[int] = []
         # Holds each object too, so that its id is not used again.
@@ -164,10 +157,17 @@ class _Digester:
             self._add_all("property", value.fget)
         elif isinstance(value, functools.cached_property):
             self._add_all("property", value.func)
+        elif isinstance(value, _COMPILED_MEMBERS):
+            self._note("member", value.__name__)
+        elif value is os.environ and self._environment:
+            self._note("environment")  # Only the variables that a function names count.
         elif isinstance(value, _INERT):
             self._note(type(value).__name__, getattr(value, "name", None))
         elif any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__):
             self._add_all("tokenizer", type(value), *_describe_tokenizer(value))
+        elif (type(value).__module__, type(value).__name__) == ("tokenizers", "Tokenizer"):
+            self._note(value.encode_special_tokens)  # Its pickle leaves this setting out.
+            self._add_object(value)
         elif type(value).__module__ == "multiprocessing.sharedctypes":
             self._note("shared", bytes(value.get_obj() if hasattr(value, "get_obj") else value))
         else:
@@ -175,8 +175,8 @@ class _Digester:
 
     def _add_function(self, function: types.FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
-        version = _installed_version(scope.get("__name__"))
-        outer, self._attributes = self._attributes, sorted(set(_names(code)))
+        version = installed_version(scope.get("__name__"))
+        outer, self._attributes = self._attributes, names_in(code)
         captured = []
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -184,11 +184,14 @@ class _Digester:
         used = [] if version else [(n, scope[n]) for n in self._attributes if n in scope]
         defaults = (function.__defaults__, function.__kwdefaults__, vars(function))
         self._add_all("function", version, code, *defaults, *captured, *used)
+        if version is None:
+            self._note(late_imports(code, scope.get("__package__")))
+            self._note(variables_in(code) if self._environment else [])
         self._attributes = outer
 
     def _add_module(self, module: types.ModuleType) -> None:
         """Add a user's module by the attributes that the function at hand may read from it."""
-        version = _installed_version(module.__name__)
+        version = installed_version(module.__name__)
         self._note("module", version)
         if version is None and id(module) not in self._open:
             self._open.append(id(module))
@@ -197,11 +200,12 @@ class _Digester:
             self._open.pop()
 
     def _add_class(self, cls: type) -> None:
-        version = _installed_version(cls.__module__)
+        version = installed_version(cls.__module__)
         self._note("class", cls.__qualname__, version)
         exported = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
         if version is None or not (exported or cls.__flags__ & _IMMUTABLE_TYPE):
-            members = [item for item in vars(cls).items() if item[0] not in _BOOKKEEPING]
+            # A compiled class may list its members in another order in each process.
+            members = [(name, vars(cls)[name]) for name in sorted(vars(cls).keys() - _BOOKKEEPING)]
             self._add_all("members", cls.__bases__, *members)
 
     def _add_object(self, value: Any) -> None:
@@ -214,7 +218,7 @@ class _Digester:
             self._note(secrets.token_hex())
             return
         if isinstance(reduced, str):
-            version = _installed_version(getattr(value, "__module__", None))
+            version = installed_version(getattr(value, "__module__", None))
             self._add_all("named", reduced, version, getattr(value, "__wrapped__", None))
             return
         contents = [list(items or ()) for items in reduced[3:5]]

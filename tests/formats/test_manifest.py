@@ -136,12 +136,13 @@ def test_a_cached_and_packed_set_gives_what_the_pattern_gives(server, tmp_path, 
 
     names = publish(server.root, "jsonl")
     expected = run(documents([server.url(name) for name in names]).pack(4))
+    stored = []
     for _ in range(2):
-        server.requests.clear()
         data = documents(server.url("set.aiomanifest")).cache(al.Cache(tmp_path / "c", 1 << 24))
         assert [batch for batch, _ in run(data.pack(4), workers)] == [one for one, _ in expected]
-    # The second run takes its samples from the cache, and computes only a few to check them.
-    assert "a b/3.jsonl" not in {request.path for request in server.requests}
+        stored.append({path: path.stat().st_ino for path in tmp_path.rglob("*-samples-*")})
+    assert len(stored[0]) == 3
+    assert stored[0] == stored[1]
 
 
 def test_a_filter_reads_its_own_columns(server):

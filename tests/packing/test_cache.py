@@ -1,6 +1,5 @@
 """``Dataset.cache`` and ``map_many``: what is stored, when it is reused, and what it costs."""
 
-import io
 import json
 import os
 import threading
@@ -14,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import aioloader as al
 from aioloader._datasets.blocks import Skipped
-from aioloader._datasets.caching.block import BlockWriter, SampleBlock
+from aioloader._datasets.caching.block import SampleBlock, encoded
 from aioloader._storage.errors import NoRoomError
 from tests.packing.kit import indexed, job, rows_of, tokens_in
 from tests.promises.kit import epoch, flat, local, output_of, told
@@ -22,6 +21,8 @@ from tests.storage.helpers import disk_use
 
 GOLDEN = Path(__file__).parent.parent / "golden" / "cached-samples-v1.bin"
 ROWS = 600
+CHECKED = 4 + 2 * 20
+"""What a later run computes: four samples at open, and two of each block."""
 
 LEAVES = (
     st.none()
@@ -29,7 +30,8 @@ LEAVES = (
     | st.integers()
     | st.floats()
     | st.complex_numbers()
-    | st.text(max_size=4)
+    | st.text(st.characters(), max_size=4)
+    | st.just("\ud83d")
     | st.binary(max_size=4)
     | st.lists(st.integers() | st.floats(), max_size=4)
     | st.lists(st.integers(-300, 70_000), max_size=4)
@@ -39,18 +41,12 @@ LEAVES = (
 SAMPLES = st.recursive(
     LEAVES,
     lambda one: (
-        st.lists(one) | st.tuples(one, one) | st.dictionaries(st.sampled_from(["a", "b", 1]), one)
+        st.lists(one)
+        | st.tuples(one, one)
+        | st.dictionaries(st.sampled_from(["a", "b", 1, "\udc80"]), one)
     ),
     max_leaves=4,
 )
-
-
-def stored(samples):
-    writer, file = BlockWriter(), io.BytesIO()
-    for sample in samples:
-        writer.add(sample)
-    writer.write(file)
-    return file.getvalue()
 
 
 def loaded(content):
@@ -61,7 +57,7 @@ def loaded(content):
 @settings(max_examples=60)
 @given(st.lists(SAMPLES, max_size=5))
 def test_a_block_gives_back_the_same_values_and_types(samples):
-    assert repr(loaded(stored(samples))) == repr(samples)
+    assert repr(loaded(encoded(samples))) == repr(samples)
 
 
 GOLDEN_SAMPLES = [
@@ -89,7 +85,7 @@ def corpus(tmp_path):
 
 
 class Tokenize:
-    """Counts its calls in a file, and reads a setting that no fingerprint can see."""
+    """Counts its calls in a file."""
 
     def __init__(self, folder, size=3):
         self.folder, self.size = str(folder), size
@@ -97,7 +93,7 @@ class Tokenize:
     def __call__(self, row):
         with open(f"{self.folder}/calls", "a") as file:
             file.write(".")
-        return np.arange(self.size) * 10**5 + row["n"] + int(os.environ.get("VOCABULARY", 1))
+        return np.arange(self.size) * 10**5 + row["n"] + 1
 
     def calls(self):
         count = os.path.getsize(f"{self.folder}/calls")
@@ -105,7 +101,7 @@ class Tokenize:
         return count
 
 
-def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, monkeypatch, caplog):
+def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, caplog):
     def run(tokenize, **options):
         data = corpus().map(tokenize).cache(tmp_path / "cache", **options)
         return epoch(data, 50, True), tokenize.calls()
@@ -113,16 +109,14 @@ def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, mon
     batches, calls = run(Tokenize(tmp_path))
     assert sorted(flat(batches)) == flat(epoch(corpus().map(Tokenize(tmp_path)), 50))
     assert calls == ROWS + 4 == Tokenize(tmp_path).calls() + 4
-    assert run(Tokenize(tmp_path)) == (batches, 4)
+    assert run(Tokenize(tmp_path)) == (batches, CHECKED)
     assert not caplog.records
     assert run(Tokenize(tmp_path, 4))[1] == ROWS + 4
     assert "has other samples" in caplog.text
-    assert [run(Tokenize(tmp_path), key="v1")[1] for _ in range(2)] == [ROWS + 4, 4]
-    monkeypatch.setenv("VOCABULARY", "2")
-    assert run(Tokenize(tmp_path), key="v1")[1] == ROWS + 4
-    monkeypatch.delenv("VOCABULARY")
+    assert [run(Tokenize(tmp_path), key="v1")[1] for _ in range(2)] == [ROWS + 4, CHECKED]
+    assert run(Tokenize(tmp_path))[1] == CHECKED
     os.utime(tmp_path / "07.jsonl", (1, 1))
-    assert run(Tokenize(tmp_path))[1] == ROWS + 4
+    assert run(Tokenize(tmp_path))[1] == CHECKED - 2 + 30
 
 
 def test_a_second_epoch_and_indexing_compute_nothing_again(corpus, tmp_path):
@@ -138,7 +132,8 @@ def test_forked_workers_share_the_temporary_cache(corpus, tmp_path):
     tokenize = Tokenize(tmp_path)
     with local(corpus().map(tokenize).pack(64), 4, num_workers=2, start_method="fork") as loader:
         assert len(list(loader)) == len(list(loader))
-    assert tokenize.calls() == ROWS
+    # Each worker may compute four samples twice, to see that the map draws no random numbers.
+    assert tokenize.calls() in (ROWS + 4, ROWS + 8)
 
 
 def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
@@ -153,7 +148,7 @@ def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
     for act in (threading.Thread.start, threading.Thread.join):
         list(map(act, threads))
     assert len(set(tokens_in(flat(steps.values())))) == 3 * ROWS
-    assert tokenize.calls() == ROWS + 4 * 4
+    assert ROWS + 4 * 4 <= tokenize.calls() <= ROWS + 4 * CHECKED
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -188,7 +183,7 @@ def test_a_failure_is_never_cached_for_a_run_that_would_raise_it(corpus, tmp_pat
         return [row["n"] + 0 // (row["n"] - int(os.environ["BAD"]))]
 
     def data():
-        return corpus().map(fragile).cache(tmp_path / "cache")
+        return corpus().map(fragile).cache(tmp_path / "cache", key="v1")
 
     monkeypatch.setenv("BAD", "50")
     assert len(flat(epoch(data(), 8, on_error="skip", collate_fn=np.ravel))) == ROWS - 1
@@ -221,7 +216,7 @@ def test_a_map_that_loads_its_tokenizer_on_first_use_is_no_miss(corpus, tmp_path
         for _ in range(2):
             al.read_jsonl("00.jsonl").map(tokenize).cache("cache")[0]
     """
-    assert [len(output_of(tmp_path, source)) for _ in range(2)] == [4 + 30 + 4, 4 + 4]
+    assert [len(output_of(tmp_path, source)) for _ in range(2)] == [4 + 30 + 4 + 2, 2 * (4 + 2)]
 
 
 def test_what_cannot_be_cached_is_named(corpus):

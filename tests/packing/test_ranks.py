@@ -55,7 +55,8 @@ def test_ranks_finish_the_blocks_of_a_killed_rank_and_of_a_stopped_one(tmp_path)
         stopped.send_signal(signal.SIGCONT)
         tokens += tokens_of(stopped)
     assert sorted(tokens) == sorted([*range(1, ROWS + 1)] * 3)
-    assert (tmp_path / "calls").stat().st_size <= 1.25 * ROWS
+    # Each of the four ranks may check two samples of each block.
+    assert (tmp_path / "calls").stat().st_size <= 1.1 * ROWS + 4 * 2 * SHARDS
 
 
 @pytest.mark.parametrize("split", [True, False])

@@ -1,4 +1,4 @@
-"""The stored form of a block of samples, version 1.
+"""The stored form of a block of samples, which is all of an entry of version 1.
 
 A block is 8 bytes of magic, the header's size as 8 more, the header in MessagePack, and then
 sections that each start at a multiple of 8. Numbers are little-endian.
@@ -12,7 +12,7 @@ sample is a MessagePack record that refers to the columns.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -70,7 +70,8 @@ class BlockWriter:
     def add(self, sample: Any) -> None:
         record = None
         if isinstance(sample, Skipped):
-            self._failures[len(self._records)] = sample
+            reason = sample.reason.encode(errors="backslashreplace").decode()
+            self._failures[len(self._records)] = sample._replace(reason=reason)
         elif isinstance(sample, Mapping):
             record = [values.DICT]
             for name, value in sample.items():
@@ -88,7 +89,11 @@ class BlockWriter:
         """Put a value into its column if it has one, and return what the record says of it."""
         # An empty sample is stored as an empty bare one, whichever columns are kept.
         wanted = isinstance(name, str) and (not self._keeps or name == BARE or self._keeps(name))
-        if not wanted or (numbers := values.as_numbers(value)) is None:
+        if (
+            not wanted
+            or not values.is_valid_text(name)
+            or (numbers := values.as_numbers(value)) is None
+        ):
             return self._encode(value)
         array, tag = numbers
         kind = (name, array.dtype.str, array.shape[1:]) if array.size else (name, "", ())
@@ -100,7 +105,7 @@ class BlockWriter:
             [values.COLUMN, number, tag] if array.size and tag is not None else self._encode(value)
         )
 
-    def write(self, file: BinaryIO) -> None:
+    def content(self) -> bytes:
         sections: list[bytes | memoryview] = []
         size = 0
 
@@ -120,15 +125,22 @@ class BlockWriter:
         records_at = place(b"".join(self._records))
         rows = len(self._records)
         header = msgspec.msgpack.encode(Header(rows, columns, self._failures, edges_at, records_at))
-        file.write(MAGIC + len(header).to_bytes(8, "little") + header + bytes(-len(header) % 8))
-        for section in sections:
-            file.write(section)
+        start = MAGIC + len(header).to_bytes(8, "little") + header + bytes(-len(header) % 8)
+        return b"".join([start, *sections])
 
     def _table(self, arrays: Mapping[int, Array]) -> Array:
         table = np.full((len(self._records), 2), -1, "<i8")
         lengths = np.fromiter(map(len, arrays.values()), np.int64, len(arrays))
         table[list(arrays)] = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
         return table
+
+
+def encoded(samples: Sequence[Any], keeps: Callable[[str], bool] | None = None) -> bytes:
+    """Return the block of these samples."""
+    writer = BlockWriter(keeps)
+    for sample in samples:
+        writer.add(sample)
+    return writer.content()
 
 
 def _narrowed(array: Array) -> Array:
@@ -161,6 +173,15 @@ class SampleBlock:
         """Return the start and the length of each row's value in a column."""
         data = self._read(self._origin + column.table_at, 16 * self.header.rows)
         return np.frombuffer(data, "<i8").reshape(-1, 2)
+
+    def sizes(self) -> Indices:
+        """Return the bytes that each row takes."""
+        edges = self._read(self._origin + self.header.edges_at, 8 * self.header.rows + 8)
+        sizes = np.diff(np.frombuffer(edges, "<i8"))
+        for column in self.header.columns:
+            width = np.dtype(column.stored).itemsize * math.prod(column.shape)
+            sizes += np.maximum(self.table(column)[:, 1], 0) * width
+        return sizes
 
     def tokens(self, column: Column) -> Array:
         """Return a view that starts with a column's first token. The block must be in memory."""

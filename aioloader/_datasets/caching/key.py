@@ -1,22 +1,18 @@
-"""Naming a cache's entries after everything that their samples depend on."""
+"""The part of an entry's name that stands for the maps, which all blocks of a dataset share."""
 
 import hashlib
 import logging
-import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any, TypeVar
 
 from aioloader._base.fingerprint import fingerprint, identity, keep_identity
 from aioloader._datasets.blocks import BlockOwner
 from aioloader._datasets.maps import MapManyNode, MapNode
 from aioloader._datasets.node import Node
-from aioloader._datasets.routing import SubsetNode
-from aioloader._datasets.sources import SourceNode
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.cache.decoded import identity_of
-from aioloader._storage.protocol import File
 
 T = TypeVar("T")
 
@@ -25,62 +21,60 @@ logger = logging.getLogger("aioloader")
 KIND = "samples"
 """What an entry's name has after its digest."""
 
-SPOT_CHECKS = 4
-"""How many samples are computed at each open, to notice what neither files nor code show."""
-
 _running_maps = threading.Lock()
 
 
-def identify(node: Node, key: str | None, run_maps: Callable[[], T]) -> tuple[Any | None, T]:
-    """Return plain data that stands for a node's samples, and what ``run_maps`` returns.
+def step_of(node: Node) -> tuple[str, Any] | None:
+    """Return what a node does to each sample, or ``None`` if it only passes them on."""
+    if isinstance(node, MapNode | MapManyNode):
+        return type(node).__name__, node.fn
+    if isinstance(node, BlockOwner) and node.key is not None:
+        return "key", node.key
+    return None
+
+
+def steps_in(node: Node) -> list[tuple[str, Any]]:
+    """Return a tree's steps, each once, so that one more part with the same maps changes none."""
+    steps = filter(None, map(step_of, node.walk()))
+    return list({label_of(step): step for step in steps}.values())
+
+
+def label_of(step: tuple[str, Any]) -> object:
+    """Return what equal steps share, without calling any ``__eq__`` of the user's."""
+    kind, value = step
+    return kind, value if isinstance(value, str | MethodType) else id(value)
+
+
+def identify_maps(node: Node, run_maps: Callable[[], T]) -> tuple[bytes | None, T]:
+    """Return a digest of a tree's maps, and what ``run_maps`` returns.
 
     Where nothing can stand for them, it warns and gives ``None``. What the maps do to themselves
-    in ``run_maps``, such as loading a tokenizer, is left out of this identity and of later ones.
+    in ``run_maps``, such as loading a tokenizer, is left out of this digest and of later ones.
     """
-    if (data := _data_identity(node, has_key=key is not None)) is None:
-        _warn("a source with no files has")
-        return None, run_maps()
-    if key is not None:
-        return (data, "key", key), run_maps()
-    functions = _functions(node)
+    steps = steps_in(node)
     with _running_maps:
-        stable = fingerprint(functions) == fingerprint(functions)
-        code = identity(functions)
+        stable = fingerprint(steps, environment=True) == fingerprint(steps, environment=True)
+        code = identity(steps, environment=True)
         result = run_maps()
-        keep_identity(functions, code)
+        keep_identity(steps, code, environment=True)
     if not stable:
-        _warn("these maps have")
-    return (data, "code", code) if stable else None, result
+        warn_of_no_identity("these maps have")
+    return code if stable else None, result
 
 
-def _data_identity(node: Node, *, has_key: bool) -> Any | None:
-    parts = [_data_identity(part, has_key=has_key) for part in node.parts]
-    if None in parts:
-        return None
-    if isinstance(node, SourceNode) and node.call is not None:
-        files = list(map(_file_identity, node.source.files))
-        return node.call.name, sorted(node.call.arguments.items()), files
-    if isinstance(node, SubsetNode):
-        keys = repr(node.keys).encode() if isinstance(node.keys, list) else node.keys.tobytes()
-        return hashlib.sha256(keys).hexdigest(), parts
-    if not parts:
-        return len(node) if has_key else None
-    return parts[0] if len(parts) == 1 else parts
+def present_identity(node: Node, before: bytes) -> bytes | None:
+    """Return the digest of maps that had ``before``, or ``None`` if nothing stands for them now."""
+    steps = steps_in(node)
+    with _running_maps:
+        code = identity(steps, environment=True)
+        return code if code == before or code == identity(steps, environment=True) else None
 
 
-def _file_identity(file: File) -> list[str]:
-    """Identify a file, whichever link or relative path a run reaches it by."""
-    return identity_of(file) if file.remote else [os.path.realpath(file.name), file.version]
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _functions(node: Node) -> tuple[Any, ...]:
-    """Return the maps in a tree and the keys of its caches, nested as the tree is."""
-    own = (type(node).__name__, node.fn) if isinstance(node, MapNode | MapManyNode) else ()
-    key = node.key if isinstance(node, BlockOwner) else None
-    return (*own, key, *map(_functions, node.parts))
-
-
-def _warn(what: str) -> None:
+def warn_of_no_identity(what: str) -> None:
     warnings.warn(
         f"cache() cannot tell when {what} changed, so other runs and ranks will not reuse these "
         'samples. Pass key="any name", and change it whenever they would change.',
@@ -88,14 +82,12 @@ def _warn(what: str) -> None:
     )
 
 
-def log_if_missed(cache: Cache, digest: str) -> None:
-    """Say so if a folder has cached samples but none of these, which may be a surprise."""
-    folder = cache._folder()
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    digests = {name.partition("-")[0] for name in names if f"-{KIND}-" in name}
+def log_if_missed(cache: Cache, names: Iterable[str], digest: str) -> None:
+    """Say so if a folder has cached samples but none of these maps, which may be a surprise."""
+    digests = {name.partition("-")[0] for name in names}
     if digests and digest not in digests:
         logger.warning(
-            "The cache in %s has other samples, but none for these files and maps, so they are "
-            "computed now. If the samples have not changed, cache(key=...) would keep them.",
+            "The cache in %s has other samples, but none for these maps, so they are computed "
+            "now. If the samples have not changed, cache(key=...) would keep them.",
             cache.path,
         )

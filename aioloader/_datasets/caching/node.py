@@ -3,47 +3,54 @@
 import contextlib
 import functools
 import hashlib
-import io
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.deferred import to_thread
+from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.fallback import log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.once import Once
 from aioloader._base.tasks import hold_together
+from aioloader._datasets.adapters import UserDatasetAdapter
 from aioloader._datasets.blocks import (
     UNSTORED_BLOCK_ROWS,
     BlockOwner,
+    BlockRunner,
     Reading,
     RowBlocks,
     Skipped,
     read_block,
     with_skips,
 )
-from aioloader._datasets.caching import key as naming
-from aioloader._datasets.caching.block import BlockWriter, SampleBlock
-from aioloader._datasets.context import SampleContext
+from aioloader._datasets.caching.block import SampleBlock
+from aioloader._datasets.caching.draws import RepeatTest
+from aioloader._datasets.caching.freshness import DOUBTED, DROPPED, Doubt, Place
+from aioloader._datasets.caching.naming import Naming
+from aioloader._datasets.caching.store import BlockEntry, BlockStore, Notes, Read, StoreOptions
+from aioloader._datasets.caching.watching import MapWatch
+from aioloader._datasets.context import CURRENT_BATCH, SampleContext
+from aioloader._datasets.encryption import encryption_keys
 from aioloader._datasets.keys import Keys, as_indices, in_bulk
+from aioloader._datasets.maps import MapManyNode
 from aioloader._datasets.node import Node
-from aioloader._datasets.reading import blame, is_final, mark_final, read_in_process
+from aioloader._datasets.reading import is_final, mark_final, read_in_process
 from aioloader._storage.cache.api import Cache, unbounded_cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
 from aioloader._storage.cache.losses import LostEntryError, read_held
 from aioloader._storage.cache.temporary import TemporaryCache
+from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 
 _UNSTORED_WINDOW_BLOCKS = 128
 _FIRST_GUESS_BYTES = 1 << 20
+_PAUSE_SECONDS = 0.05
 
 
 def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
@@ -69,6 +76,8 @@ class CacheNode(BlockOwner):
     A sample that failed is stored as such only by a loader that skips, and is read from the node
     below whenever it is asked for, so no failure outlives its cause.
 
+    A stored block is checked when a pass first holds it, or else by its reader.
+
     With ``keeps``, the node serves ``pack`` alone, and stores only the columns that it accepts.
     If the samples are drawn anew each epoch, it ``varies``, and each ``Reading`` has its entries.
     """
@@ -87,16 +96,28 @@ class CacheNode(BlockOwner):
         super().__init__(inner, gathers=False, is_cached=True, **traits)
         self.cache, self.key, self.shared, self.varies = cache, key, shared, varies
         self.keeps = keeps
-        self.token = self._digest = os.urandom(16).hex()
+        self.token = os.urandom(16).hex()
         self.row_bytes: Sequence[int] = ()
         """The stored sizes of the samples that were computed at open."""
         self._awaited = inner.traits.is_async
         self._guess = SizeGuess()
         self._failing: set[int] = set()
-        self._opened = Once()
+        self._looked_at: set[Place] = set()
+        self._opened, self._used, self._was_indexed = Once(), Once(), False
 
     async def open(self) -> None:
+        was_open = self._opened.done
         await self._opened.run(self._open)
+        if io_context().loader is None:
+            return
+        # A loader opens its dataset at the start of every pass.
+        self._looked_at = set()
+        self._store.freshness.cells[DROPPED] = 0
+        is_first = not self._used.done
+        if was_open:
+            notice = functools.partial(to_thread.run_sync, self._notice_changes, is_first)
+            await (self._used.run(notice) if is_first else notice())
+        self._used.done = True
 
     @property
     def is_open(self) -> bool:
@@ -123,37 +144,41 @@ class CacheNode(BlockOwner):
             layout = replace(layout, block_rows=blocks, window=_UNSTORED_WINDOW_BLOCKS)
         # The reader's cache sees each block once, so no order can thrash that one.
         self._layout = replace(layout, costly=True, cache_bytes=sys.maxsize)
-        self.blocks = await to_thread.run_sync(RowBlocks, self._layout)
+        options, keys = self._options(), encryption_keys(self.inner)
+        notes = replace(options.notes(), keys=keys)
         if self.shared and layout.rows:
-            self._digest = await self._identify() or self._digest
-            await to_thread.run_sync(naming.log_if_missed, self.cache, self._digest)
+            self._name = await Naming.shared(self.inner, self._layout, self.cache, self.key, notes)
+        else:
+            self._name = Naming(await to_thread.run_sync(RowBlocks, self._layout))
+        self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
+        self._watch = await to_thread.run_sync(MapWatch, self.inner)
+        self._store = await to_thread.run_sync(
+            BlockStore, self.cache, options, self.blocks, self._watch, notes
+        )
         self._guess.saw(min(_FIRST_GUESS_BYTES, self.cache.max_bytes // 64))
 
-    async def _identify(self) -> str | None:
-        """Digest the files, the maps or the key, and a few samples as they come out today."""
-        keys = self.blocks.keys(0)[: naming.SPOT_CHECKS]
-        reading, runner = Reading(tolerance="any"), io_context().coroutines or CoroutineRunner()
-        if self._awaited:
-            values = await read_in_process(self.inner, keys, reading.context(len(keys)), runner)
-            read = functools.partial(with_skips, values, self.inner, keys, reading)
-        else:
-            read = functools.partial(read_block, self.inner, keys, reading)
-        identify = functools.partial(naming.identify, self.inner, self.key, read)
-        names, samples = await runner.run_on_thread(identify)
-        checked = [
-            one for one in zip(keys, samples, strict=True) if not isinstance(one[1], Skipped)
-        ]
-        stored = [self._encoded(key, [one]) for key, one in checked]
-        # What a second copy adds to a block is the sample's own size, without the header's.
-        doubled = [self._encoded(key, [one, one]) for key, one in checked]
-        self.row_bytes = [len(two) - len(one) for one, two in zip(stored, doubled, strict=True)]
-        hasher = hashlib.sha256(repr(names).encode() + self.blocks.edges.tobytes())
-        hasher.update(b"".join(stored))
-        return None if names is None else hasher.hexdigest()[:32]
+    def _options(self) -> StoreOptions:
+        batched = any(
+            isinstance(one, MapManyNode)
+            or (isinstance(one, UserDatasetAdapter) and one.traits.reads_in_bulk)
+            for one in self.inner.walk()
+        )
+        has_key = self.key is not None
+        return StoreOptions(self.shared, has_key, self.keeps, self.varies, self._awaited, batched)
 
-    def _encoded(self, key: int, copies: list[Any]) -> bytes:
-        self._write(np.full(len(copies), key), copies, file := io.BytesIO())
-        return file.getvalue()
+    def _notice_changes(self, may_rename: bool) -> None:
+        """Follow a setting that the script has changed since the maps were last looked at.
+
+        At first use, the entries take the names of the new setting. After that, most changes are
+        to things that the maps merely refer to, so the entries are only checked again.
+        """
+        changed, freshness = self._watch.saw_a_change(self.inner), self._store.freshness
+        is_unsure = changed or freshness.cells[DOUBTED] or not self._watch.has_run
+        if may_rename and is_unsure and self._name.follow_maps(self.inner):
+            freshness.cells[DOUBTED] = 0
+        elif changed and not self._awaited:
+            freshness.forget()
+            freshness.cells[DOUBTED], freshness.cells[DROPPED] = 1, 0
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         reading = Reading(tolerance="any" if io_context().skips else "none")
@@ -178,6 +203,9 @@ class CacheNode(BlockOwner):
             assert context.batch.prefetched is not None
             yield from map(context.batch.prefetched.__getitem__, context.positions)
             return
+        if CURRENT_BATCH.get(None) is None and self._watch.may_look_again():
+            self._notice_changes(may_rename=not self._was_indexed and not self._used.done)
+            self._was_indexed = True
         with in_bulk(keys):
             samples = self._stored(as_indices(keys, len(self)))
         for at, sample in enumerate(samples):
@@ -206,89 +234,130 @@ class CacheNode(BlockOwner):
         self,
         block: int,
         reading: Reading,
-        read: Callable[[], list[Any]] | None = None,
+        read: Read | None = None,
         *,
         strict: bool = False,
-    ) -> DecodedEntry:
+        notes: Notes | None = None,
+    ) -> BlockEntry:
         """Return a block's entry, which is made from ``read()`` if it is absent.
 
         The ``strict`` entry is for when the usual one records failures that this reading may
         not skip.
         """
-        name = f"{self._digest}-{naming.KIND}-{block}"
+        name = self._name(block)
         if self.varies:
             name += f"-{hashlib.sha256(repr(reading[:3]).encode()).hexdigest()[:16]}"
         if strict:
             name += f"-{reading.tolerance}"
-        produce = functools.partial(self._produce, block, self._draws_of(reading), read)
-        return DecodedEntry(self.cache, self._guess, name, "a block of cached samples", produce)
+        place, draws = Place(block, strict, name), self._draws_of(reading)
+        produce = functools.partial(self._produce, place, draws, read, notes)
+        stored = DecodedEntry(self.cache, self._guess, name, "a block of cached samples", produce)
+        return BlockEntry(stored, place, self._store, self.inner, draws)
 
     def hold_block(
         self, block: int, reading: Reading, *, strict: bool = False
     ) -> AbstractAsyncContextManager[object]:
-        """Have a block computed if it is absent, and keep it in the cache until exit."""
-        entry = self.entry(block, reading, strict=strict)
-        runner, rows = io_context().blocks, len(self.blocks.keys(block))
+        """Have a block computed if it is absent or stale, and keep it in the cache until exit."""
+        entry, runner = self.entry(block, reading, strict=strict), io_context().blocks
         if runner is not None and not (runner.local and runner.reaches(self)):
             runner = None
-        if runner is None and not self._awaited:
-            return _with_final_errors(entry.hold())
         tries = 0
 
         async def fill() -> bool:
             nonlocal tries
-            keys, draws = self.blocks.keys(block), self._draws_of(reading)
-            work = functools.partial(_try_to_fill, block, reading, strict)
-            if runner is None:
-                return await self._fill_here(keys, draws, work)
-            runner.count(wanted=rows * ((tries := tries + 1) == 1))
-            filled: bool = await runner.run(self, keys, draws, work)
-            runner.count(done=rows * filled)
+            keys = self.blocks.keys(block)
+            if runner is not None:
+                runner.count(wanted=len(keys) * ((tries := tries + 1) == 1))
+            filled = await self._fill(entry.place, keys, reading, runner)
+            if runner is not None:
+                runner.count(done=len(keys) * filled)
             return filled
 
-        return _with_final_errors(entry.hold(fill))
+        delegate = None if runner is None and not self._awaited else fill
+        check = functools.partial(self._check, entry, runner, delegate)
+        return _checked(entry.stored.hold(delegate), check)
 
-    async def _fill_here(self, keys: Indices, reading: Reading, work: Callable[..., bool]) -> bool:
-        runner = io_context().coroutines or CoroutineRunner()
-        values = await read_in_process(self.inner, keys, reading.context(len(keys)), runner)
-        samples = with_skips(values, self.inner, keys, reading)
+    async def _fill(
+        self, place: Place, keys: Indices, reading: Reading, runner: BlockRunner | None
+    ) -> bool:
+        """Have a worker compute a block, or without a ``runner`` this process."""
+        store, draws = self._store, self._draws_of(reading)
+        if not self._awaited:
+            assert runner is not None
+            return await runner.run(
+                self, keys, draws, functools.partial(_fill, place, reading, None)
+            )
+        coroutines = io_context().coroutines or CoroutineRunner()
+        if self.keeps and self._watch.may_draw and not self.varies:
+            test = RepeatTest(self.inner, self.keeps, store.freshness.cells)
+            await test.of_coroutines(keys, coroutines)
+        notes = store.options.notes()
+        notes.contents = await to_thread.run_sync(store.contents, self.inner, place.block)
+        work = functools.partial(_fill, place, reading, notes)
+        with notes.taken():  # The work is sent on once the coroutines have added to these.
+            if runner is not None:
+                return await runner.run(self, keys, draws, work)
+            values = await read_in_process(self.inner, keys, draws.context(len(keys)), coroutines)
+        samples = with_skips(values, self.inner, keys, draws)
         return await to_thread.run_sync(work, self, lambda: samples)
+
+    async def _check(
+        self,
+        entry: BlockEntry,
+        runner: BlockRunner | None,
+        fill: Callable[[], Awaitable[bool]] | None,
+    ) -> None:
+        """Check a held entry, once a pass. Whatever is left undone here, its reader does."""
+        store, place = self._store, entry.place
+        if place in self._looked_at or not store.freshness.has_doubts or self.varies:
+            return
+        with current_scheduler() as scheduler, filling_an_entry():
+            async with scheduler.single_flight(f"checking {place} for {self.token}"):
+                if place in self._looked_at:
+                    return
+                found = await to_thread.run_sync(store.look, self.inner, place)
+                if isinstance(doubt := found, Doubt) and runner is not None:
+                    work = functools.partial(_resolve, doubt)
+                    if found := await runner.run(self, store.keys_of(doubt), entry.reading, work):
+                        store.freshness.vouch(doubt)
+                while not found and fill is not None and not await fill():
+                    await asyncio.sleep(_PAUSE_SECONDS)  # Another process is writing it.
+                self._looked_at.add(place)
 
     def _draws_of(self, reading: Reading) -> Reading:
         return reading if self.varies else Reading(tolerance=reading.tolerance)
 
     def _produce(
-        self, block: int, reading: Reading, read: Callable[[], list[Any]] | None, file: BinaryIO
+        self, place: Place, reading: Reading, read: Read | None, notes: Notes | None, file: BinaryIO
     ) -> None:
-        keys = self.blocks.keys(block)
         if read is None and self._awaited:
             raise LostEntryError(
                 f"A block that coroutines gave is not in {self.cache!r}, and only the loader can "
                 "make it. Use a cache that every worker can reach, and that holds a shuffle window."
             )
-        self._write(keys, read() if read else read_block(self.inner, keys, reading), file)
-
-    def _write(self, keys: Indices, samples: list[Any], file: BinaryIO) -> None:
-        writer = BlockWriter(self.keeps)
-        for key, sample in zip(keys.tolist(), samples, strict=True):
-            try:
-                writer.add(sample)
-            except Exception as error:
-                raise mark_final(blame(error, self.inner, key)) from None
-        writer.write(file)
+        keys = self.blocks.keys(place.block)
+        read = read or functools.partial(read_block, self.inner, keys, reading)
+        notes = notes or self._store.options.notes()
+        self._store.produce(self.inner, place, reading, read, notes, file)
 
 
-def _try_to_fill(
-    block: int, reading: Reading, strict: bool, node: CacheNode, read: Callable[[], list[Any]]
-) -> bool:
-    return node.entry(block, reading, read, strict=strict).try_to_fill()
+def _fill(place: Place, reading: Reading, notes: Notes | None, node: CacheNode, read: Read) -> bool:
+    entry = node.entry(place.block, reading, read, strict=place.strict, notes=notes)
+    return entry.stored.try_to_fill()
+
+
+def _resolve(doubt: Doubt, node: CacheNode, read: Read) -> bool:
+    return node._store.resolve(doubt, read)
 
 
 @contextlib.asynccontextmanager
-async def _with_final_errors(hold: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
+async def _checked(
+    hold: AbstractAsyncContextManager[object], check: Callable[[], Awaitable[None]]
+) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         try:
             await stack.enter_async_context(hold)
+            await check()
         except Exception as error:
             mark_final(error)
             raise

@@ -1,6 +1,6 @@
 """One sample as plain MessagePack data and back, so that nothing is ever unpickled.
 
-``None``, booleans, floats, 64-bit integers, text and bytes stand for themselves. Every other
+``None``, booleans, floats, 64-bit integers, valid text and bytes stand for themselves. Every other
 value is a list that starts with one of the tags below.
 """
 
@@ -14,8 +14,10 @@ import numpy as np
 from aioloader._base.arrays import Array
 
 LIST, TUPLE, DICT, ARRAY, SCALAR, TENSOR, INTEGER, COMPLEX, BYTEARRAY, COLUMN = range(10)
+SURROGATES = 10
+"""Text that UTF-8 cannot hold, such as half of an emoji or a file's undecodable name."""
 
-_THEMSELVES = frozenset({type(None), bool, float, str, bytes})
+_THEMSELVES = frozenset({type(None), bool, float, bytes})
 _NUMBERS = (int, float, np.number, np.bool_)
 _EXACT_LISTS = {int: np.int64, float: np.float64, bool: np.bool_}
 
@@ -49,11 +51,23 @@ def as_numbers(value: Any) -> Numbers | None:
     return Numbers(array, tag) if array.ndim and array.dtype.kind in "biuf" else None
 
 
+def is_valid_text(text: str) -> bool:
+    """Tell whether UTF-8 can hold a text."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return False
+    return True
+
+
 def encode(value: Any) -> Any:
     """Return plain data for a value, or raise ``TypeError`` if it cannot be stored."""
     kind = type(value)
     if kind in _THEMSELVES:
         return value
+    if kind is str:
+        return value if is_valid_text(value) else [SURROGATES, value.encode(errors="surrogatepass")]
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else [INTEGER, hex(value)]
     if kind in (list, tuple):
@@ -113,4 +127,5 @@ _FROM_ITEMS: dict[int, Callable[[list[Any]], Any]] = {
     INTEGER: lambda items: int(items[0], 16),
     COMPLEX: lambda items: complex(*items),
     BYTEARRAY: lambda items: bytearray(items[0]),
+    SURROGATES: lambda items: items[0].decode(errors="surrogatepass"),
 }

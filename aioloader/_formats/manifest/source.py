@@ -87,6 +87,19 @@ class ManifestSource:
     def listing(self) -> Listing:
         return self._shards.listing()
 
+    @property
+    def listed_shards(self) -> list[tuple[str, int, str]]:
+        """Each shard's name, size and fingerprint, which do not change when others are added."""
+        shards = zip(self.names, self._shards.manifest.shards, strict=True)
+        return [(name, shard.size, shard.fingerprint) for name, shard in shards]
+
+    def late_versions(self, indices: Indices) -> list[str]:
+        """Return the versions of these rows' shards that ``files`` could not give, blocking."""
+        if self._whole is not None:
+            return []
+        files = run_cancellable(map_concurrently, self._shards.find, list(self._split(indices)))
+        return [file.version for file in files]
+
     async def open(self) -> None:
         shared = self._storage.sharing_notes()
         self._shards = shards = await ShardList.load(shared, self._location, self._format)

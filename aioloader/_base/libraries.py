@@ -1,0 +1,64 @@
+"""Telling installed code, which is known by its version, from the user's own."""
+
+import contextlib
+import functools
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+
+@functools.cache
+def library_folders() -> tuple[str, ...]:
+    """Return the folders that hold nothing but installed code, each with a final separator."""
+    ours = os.path.dirname(os.path.dirname(__file__))
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    spellings = {spell(one) for one in [ours, *folders] for spell in (str, os.path.realpath)}
+    return tuple(os.path.join(folder, "") for folder in spellings)
+
+
+def is_installed(path: str) -> bool:
+    """Tell whether a module's file is a library's, wherever on ``sys.path`` it was installed.
+
+    Outside the usual folders, an installer's record must list it. The user's own project may be
+    on ``PYTHONPATH`` too, and edits to it must be noticed.
+    """
+    if not path.endswith(".py"):
+        return True
+    for spelling in dict.fromkeys([path, os.path.realpath(path)]):
+        if spelling.startswith(library_folders()):
+            return True
+        for folder in Path(spelling).parents:
+            if spelling.removeprefix(os.path.join(folder, "")) in _recorded_modules(folder):
+                return True
+    return False
+
+
+@functools.cache
+def _recorded_modules(folder: Path) -> frozenset[str]:
+    """Return the Python files that the distributions installed in a folder say they put there."""
+    paths: list[str] = []
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            lines = record.read_text("utf-8", "replace").splitlines()
+            paths += [line.partition(",")[0] for line in lines]
+    return frozenset(path for path in paths if path.endswith(".py"))
+
+
+def file_version(name: str | None, path: str) -> str | None:
+    """Identify the file of an installed module. Return ``None`` for one of the user's own."""
+    with contextlib.suppress(OSError):
+        if is_installed(path):
+            status = os.stat(path)
+            return f"{name} {status.st_size} {status.st_mtime_ns}"
+    return None
+
+
+@functools.cache
+def installed_version(name: str | None) -> str | None:
+    """Identify an installed module that is imported. Return ``None`` for one of the user's own."""
+    path = getattr(sys.modules.get(name or ""), "__file__", None)
+    if path is None:
+        return sys.version if name in sys.builtin_module_names else None
+    return file_version(name, path)
