@@ -1,0 +1,84 @@
+"""The own state of a stream or sampler that shards itself loads only on the rank that saved it."""
+
+import pytest
+
+import aioloader as al
+from tests.promises.kit import batches, flat, local, saved
+
+
+class Share:
+    """One of two ranks' numbers. Its state lists those that are left."""
+
+    def __init__(self, rank):
+        self.left = list(range(rank, 8, 2))
+
+    def __iter__(self):
+        while self.left:
+            yield self.left.pop(0)
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+def as_stream(rank):
+    return local(Share(rank), world_size=1)
+
+
+def as_sampler(rank):
+    return local(range(8), sampler=Share(rank))
+
+
+@pytest.fixture
+def become(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    return lambda rank: monkeypatch.setenv("RANK", str(rank))
+
+
+def state_after(steps, loader):
+    with loader:
+        taken = iter(loader)
+        for _ in range(steps):
+            next(taken)
+        return saved(loader)
+
+
+@pytest.mark.parametrize("make", [as_stream, as_sampler])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_only_the_rank_that_saved_it_loads_it(make, steps, become):
+    become(0)
+    of_rank_0 = state_after(steps, make(0))
+    become(1)
+    of_rank_1 = state_after(steps, make(1))
+    with make(1) as loader:
+        with pytest.raises(al.StateError, match="own state from rank 0, so rank 1"):
+            loader.load_state_dict(of_rank_0)
+        loader.load_state_dict(of_rank_1)
+        assert flat(batches(loader)) == [1, 3, 5, 7][steps:]
+
+
+@pytest.mark.parametrize(
+    ("place", "rest"),
+    [
+        (lambda rank: {"rank": rank, "world_size": 2}, [6]),
+        (lambda _: {"rank": 0, "world_size": 1}, [2, 4, 6]),
+    ],
+)
+def test_a_stream_that_every_rank_reads_loads_any_ranks_state(place, rest, become):
+    become(0)
+    state = state_after(1, local(Share(0), **place(0)))
+    become(1)
+    with local(Share(0), **place(1)) as loader:
+        loader.load_state_dict(state)
+        assert flat(batches(loader)) == rest
+
+
+def test_the_ranks_states_from_a_lightning_checkpoint_keep_loading():
+    stored = {"joined": 1, "ranks": [state_after(1, as_stream(0))]}
+    with as_stream(0) as loader:
+        with pytest.raises(al.StateError, match="form that this aioloader does not read"):
+            loader.load_state_dict({**stored, "joined": 2})
+        loader.load_state_dict(stored)
+        assert flat(batches(loader)) == [2, 4, 6]
