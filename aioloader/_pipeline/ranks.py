@@ -65,7 +65,8 @@ def job_rank() -> int:
     """Return this process's rank among all of its job's, which is 0 for a lone one."""
     if (group := process_group()) is not None and group.get_world_size() > 1:
         return int(group.get_rank())
-    return next((_number_in(name) for name in _RANK_VARIABLES if name in os.environ), 0)
+    given = (_number_in(name) for name in _RANK_VARIABLES if name in os.environ)
+    return next(given, 0) if sign_of_several_ranks() else 0
 
 
 def sign_of_several_ranks() -> str | None:
@@ -73,6 +74,9 @@ def sign_of_several_ranks() -> str | None:
     if (group := process_group()) is not None and group.get_world_size() > 1:
         return f"torch.distributed has {group.get_world_size()}"
     signs = [name for name in _SIZE_VARIABLES if _number_in(name) > 1]
+    if "WORLD_SIZE" in signs and "RANK" not in os.environ and os.environ.get("LOCAL_RANK") == "0":
+        # Lightning leaves these in the process that starts its ranks, also after they have ended.
+        signs.remove("WORLD_SIZE")
     signs += [name for name in _LONE_RANK_VARIABLES if _number_in(name) > 0]
     return f"{signs[0]} is {_number_in(signs[0])}" if signs else None
 

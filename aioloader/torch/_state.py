@@ -176,8 +176,8 @@ def _unpacked(values: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 3:  # These knew no rank but that of torch.distributed.
         is_unknown = values.get("rank") == 0 and process_group() is None
         return {**values, "rank": job_rank()} if is_unknown else values
-    packed = values.get("place")
-    (place,) = [json.loads(packed)] if isinstance(packed, str) else packed or ()
+    packed: Any = values.get("place")
+    (place,) = [json.loads(packed)] if isinstance(packed, str) else packed
     # A state whose values came from several ranks is not wholly this rank's.
     if values.get("rank") != job_rank():
         place = {**place, "rank": values.get("rank")}

@@ -10,6 +10,7 @@ from tests.promises.kit import epoch, flat, local
 
 LAUNCHES = {
     "torchrun": {"WORLD_SIZE": "2", "RANK": "0"},
+    "Lightning's launcher": {"WORLD_SIZE": "2", "LOCAL_RANK": "1"},
     "srun": {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"},
     "srun in a container": {"SLURM_PROCID": "1"},
     "Open MPI": {"OMPI_COMM_WORLD_SIZE": "2"},
@@ -21,6 +22,7 @@ LONE_PROCESSES = {
     "torchrun": {"WORLD_SIZE": "1", "RANK": "0"},
     "a batch script": {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"},
     "a step of one task": {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"},
+    "what Lightning's launcher leaves": {"WORLD_SIZE": "2", "LOCAL_RANK": "0"},
     "an empty variable": {"WORLD_SIZE": ""},
 }
 

@@ -55,6 +55,7 @@ class TrainerAttributes:
 
     def _link_to_trainers(self, epochs: EpochTracker, settings: Settings) -> None:
         earlier, self._link = vars(self).get("_link"), TrainerLink(epochs, settings)
+        self._link.trainer = None if earlier is None else earlier.trainer
         self._counted: dict[int, int] = {}
         """The steps of the epochs that Lightning's estimate has asked for."""
         self._first_epoch = 0
@@ -84,7 +85,8 @@ class TrainerAttributes:
 
     def _check_ranks(self) -> None:
         """Raise ``ValueError`` if a pass would give several ranks the same batches unasked."""
-        given, trainer = self._given_ranks, self._link.trainer and self._link.trainer()
+        given = self._given_ranks
+        trainer = None if self._link.trainer is None else self._link.trainer()
         if given is None or (trainer is not None and not trainer.state.stopped):
             return
         given.check()

@@ -231,6 +231,7 @@ def test_another_worker_count_is_refused_for_a_dataset_with_a_state(kind, steps)
 
 def state_on_rank_0(make, monkeypatch):
     """Return a state from after the first batch, and become rank 1."""
+    monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     loader = make(0)
     next(iter(loader))
