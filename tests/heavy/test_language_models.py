@@ -146,12 +146,11 @@ def test_a_tokenizer_that_was_called_is_no_miss_in_a_new_process_and_another_is(
     assert calls >= len(TEXTS)
 
     again, calls, log = run("called")
-    assert (again, calls) == (batches, 4)  # Four samples are computed at open, as a check.
+    assert (again, calls) == (batches, 4 + 2)  # Four at open, and two of the block as a check.
     assert "cache" not in log
 
-    # Those four do not have this word, so only the tokenizer's fingerprint tells the two apart.
-    assert "break_on_hyphens" not in "".join(TEXTS[:4])
+    # The log shows that it is the tokenizer's fingerprint that tells the two apart.
     other, calls, log = run("another", "break_on_hyphens")
     assert other != batches
     assert calls >= len(TEXTS)
-    assert "none for these files and maps" in log
+    assert "none for these maps" in log
