@@ -32,6 +32,8 @@ class EpochTracker:
         self._taken_when_chosen = 0
         """How many batches the latest pass had delivered when the epoch was chosen."""
         self._resume_from: State | None = None
+        self._source_at_start: object = None
+        """The own state in which the pass before the latest left its iterable."""
         self._rolls_over = False
         self._last_loaded: State | None = None
         self.is_new = True
@@ -82,6 +84,8 @@ class EpochTracker:
     def follow(self, pass_: EpochPass) -> None:
         """Note that this pass has begun at ``next_start()``."""
         note_pass(self._planner.epoch_holders, pass_.start.epoch)
+        last = self._pass.state() if self._pass is not None and self._pass.complete else None
+        self._source_at_start = None if last is None else last.source
         self._pass, self.is_new = pass_, False
         self._chosen_epoch, self._resume_from, self._rolls_over = None, None, False
 
@@ -95,7 +99,9 @@ class EpochTracker:
             return state
         start = self._planner.start(current.start.epoch)
         # An iterable has been read ahead by now, so its own state is no longer that of the start.
-        return start if self._planner.endless else dataclasses.replace(start, source=None)
+        if self._planner.endless:
+            return start
+        return dataclasses.replace(start, source=self._source_at_start)
 
     def _next_epoch(self) -> int:
         if self._chosen_epoch is not None and not self.is_new:

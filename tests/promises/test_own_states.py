@@ -1,5 +1,9 @@
 """The own state of a stream or sampler that shards itself loads only on the rank that saved it."""
 
+import asyncio
+import json
+from pathlib import Path
+
 import pytest
 
 import aioloader as al
@@ -76,9 +80,44 @@ def test_a_stream_that_every_rank_reads_loads_any_ranks_state(place, rest, becom
 
 
 def test_the_ranks_states_from_a_lightning_checkpoint_keep_loading():
-    stored = {"joined": 1, "ranks": [state_after(1, as_stream(0))]}
+    stored = json.loads(
+        (Path(__file__).parents[1] / "golden" / "joined-states-v1.json").read_text()
+    )
     with as_stream(0) as loader:
         with pytest.raises(al.StateError, match="form that this aioloader does not read"):
             loader.load_state_dict({**stored, "joined": 2})
         loader.load_state_dict(stored)
         assert flat(batches(loader)) == [2, 4, 6]
+
+
+class Counting:
+    """Each pass gives the next two numbers, once the gate is open."""
+
+    def __init__(self):
+        self.next, self.gate = 0, asyncio.Event()
+
+    async def __aiter__(self):
+        await self.gate.wait()
+        for _ in range(2):
+            self.next += 1
+            yield self.next
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+async def test_a_state_from_before_a_pass_has_delivered_keeps_the_streams_own():
+    stream, other = Counting(), Counting()
+    stream.gate.set()
+    other.gate.set()
+    async with local(stream, 2) as loader, local(other, 2) as resumed:
+        assert [batch.tolist() async for batch in loader] == [[1, 2]]
+        stream.gate.clear()
+        waiting = asyncio.ensure_future(anext(aiter(loader)))
+        await asyncio.sleep(0)  # The pass begins.
+        resumed.load_state_dict(saved(loader))
+        stream.gate.set()
+        assert [batch.tolist() async for batch in resumed] == [(await waiting).tolist()] == [[3, 4]]
