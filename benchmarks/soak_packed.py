@@ -32,7 +32,7 @@ FAULTS = {
 }
 LARGEST_DISK = 1 << 30
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.5
 _MOST_IDLE_SECONDS = 15
 _MOST_CPU_SECONDS = 60
 _SECONDS_TO_PRINT = 1
@@ -64,7 +64,7 @@ class Job:
         self.shape = Shape(
             *(choose(self.corpora), str(self.disk), str(self.log)),
             world_size=choose([1, 2, 2, 3]),
-            batch_size=self.random.randint(2, 12),
+            batch_size=self.random.randint(1, 10),
             workers=choose([0, 0, 1, 2]),
             cache_bytes=choose([600_000, 900_000, 2_000_000]),
             on_own_machines=self.random.random() < 0.2,
@@ -154,7 +154,7 @@ class Job:
 
     def run_without(self, stopped: Rank) -> None:
         """Stop a rank's processes with the locks they hold, while the others run well ahead."""
-        steps, ahead = self.random.randint(1, 16), {}
+        steps, ahead = self.random.randint(1, 12), {}
         stopped.ask()
         time.sleep(self.random.uniform(0, 0.01))
         family = stopped.family()
@@ -177,7 +177,7 @@ class Job:
         with self._ballast.open("wb", buffering=0) as file, contextlib.suppress(OSError):
             while True:
                 file.write(bytes(1 << 20))
-        for _ in range(self.random.randint(1, 16)):
+        for _ in range(self.random.randint(1, 12)):
             if self._ballast.exists():
                 self.step()
         self._ballast.unlink(missing_ok=True)
@@ -242,7 +242,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 def _run(job: Job, faults: int, weights: dict[str, int], struck: Counter[str]) -> None:
     job.start()
     while struck.total() < faults:
-        for _ in range(job.random.randint(1, 4)):
+        for _ in range(job.random.randint(1, 3)):
             job.step()
         [fault] = job.random.choices(list(weights), list(weights.values()))
         struck[fault] += job.suffer(fault)

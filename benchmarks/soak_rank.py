@@ -29,9 +29,15 @@ WINDOW_BYTES = 256 << 10
 DISK_IS_FULL = "The disk is full."
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-# A rank then starts in milliseconds.
-_PROCESSES.set_forkserver_preload(
-    [__name__, "pyarrow.parquet", "aioloader._formats.parquet.source"]
+_PROCESSES.set_forkserver_preload(  # A rank then spends no time on imports.
+    [
+        __name__,
+        "pyarrow.parquet",
+        "aioloader._formats.jsonl",
+        "aioloader._formats.parquet.source",
+        "aioloader._mix",
+        "aioloader._pipeline.planning.walked",
+    ]
 )
 
 
