@@ -33,6 +33,7 @@ class LightningLink:
             return begin()
         fit_loop, checkpointer = place[0], self._checkpointer
         try:
+            callers.refuse_old_version()
             set_up_again_on_resume(fit_loop.trainer, self._forget)
             self._position(loader, fit_loop)
             batches = begin()

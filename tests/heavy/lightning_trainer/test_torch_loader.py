@@ -1,5 +1,6 @@
 """``aioloader.torch.DataLoader`` resumes after the batches that Lightning has trained on."""
 
+import lightning
 import pytest
 import torch
 from torch.utils import data
@@ -88,3 +89,9 @@ def test_a_checkpoint_of_torchs_own_loader_is_refused_in_mid_epoch(tmp_path):
     train(lambda: data.DataLoader(rows(), 8), saves=saves, max_epochs=1)
     with pytest.raises(al.StateError, match="without this loader's state"):
         train(shuffled, resume=tmp_path / "step=1.ckpt", max_epochs=1)
+
+
+def test_an_old_lightning_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    with pytest.raises(ImportError, match=r"needs Lightning 2\.5\.0 or later"):
+        train(shuffled, max_epochs=1)
