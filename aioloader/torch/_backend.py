@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from aioloader._base.errors import WorkerError
+from aioloader._pipeline.planning.reader import is_stateful
 from aioloader._workers import Backend, JobResult, Program, WorkerLost, pool_can_run
 from aioloader._workers.choice import choose_backend
 from aioloader.torch._program import TorchProgram
@@ -50,7 +51,7 @@ def _close_all(arenas: "list[Arena]", pid: int) -> None:
 
 
 class TorchBackend:
-    """The ``Backend`` of a torch loader. It never replaces a worker that reads a stream."""
+    """The ``Backend`` of a torch loader. It replaces no worker whose dataset has a state."""
 
     elsewhere = False
 
@@ -63,7 +64,7 @@ class TorchBackend:
     ) -> None:
         refuse_if_rerunning()
         self.size = size
-        self._streams = program.reader.streams
+        self._has_own_state = program.reader.streams or is_stateful(program.reader.dataset)
         self._closing = contextlib.ExitStack()
         if pool_can_run():
             self._backend = self._pool(program, context, arenas)
@@ -83,13 +84,13 @@ class TorchBackend:
         await self._backend.load(program)
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        if self._streams and self.restarts:
-            raise _stream_lost("ended")
+        if self._has_own_state and self.restarts:
+            raise _state_lost("ended")
         try:
             return await self._backend.run(tasks, worker_id=worker_id, retry=retry)
         except WorkerLost as lost:
-            if self._streams:
-                raise _stream_lost(lost.cause) from None
+            if self._has_own_state:
+                raise _state_lost(lost.cause) from None
             raise
 
     def unload(self) -> None:
@@ -118,10 +119,11 @@ class TorchBackend:
         return pool
 
 
-def _stream_lost(cause: str) -> WorkerDied:
+def _state_lost(cause: str) -> WorkerDied:
     return WorkerDied(
-        f"A DataLoader worker exited unexpectedly: it {cause}. Its place in the IterableDataset "
-        "is lost, so it cannot be replaced. Iterate again, or use a map-style dataset."
+        f"A DataLoader worker exited unexpectedly: it {cause}. The position or own state of its "
+        "dataset is lost, so it cannot be replaced. Iterate again, load a saved state, or use a "
+        "map-style dataset with no state."
     )
 
 

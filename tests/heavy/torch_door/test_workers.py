@@ -176,6 +176,30 @@ def test_a_dead_worker_of_a_stream_raises_and_the_next_epoch_is_whole(culprit, t
     assert list(loader) == list(range(8))
 
 
+def test_a_dead_worker_of_a_dataset_with_a_state_raises_and_a_resume_is_exact(tmp_path):
+    class Totals:
+        total = 0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.total += dies_once_at(2, tmp_path)(index)
+            return self.total
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    loader, seen = DataLoader(Totals(), None, num_workers=1), []
+    with pytest.raises(WorkerError, match="own state"):
+        seen.extend(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert [*seen, *loader] == [0, 1, 3, 6]
+
+
 def test_an_error_in_worker_init_fn_reaches_the_consumer():
     with pytest.raises(ZeroDivisionError, match="DataLoader worker process 0"):
         list(DataLoader(range(4), num_workers=2, worker_init_fn=lambda worker: 1 / worker))
