@@ -1,6 +1,7 @@
 """``cache()`` serves no sample that a file, a module or a setting has since changed."""
 
 import asyncio
+import functools
 import itertools
 import os
 import random
@@ -112,6 +113,30 @@ def test_a_vocabulary_that_is_loaded_once_counts_for_every_block(tmp_path):
         (tmp_path / "words").write_text(" ".join(["any"] * 25 + [word] + ["any"] * 4))
         data = rows.map(Lookup()).cache(tmp_path / "cache", key="v1")
         assert data[25] == word
+
+
+def test_a_vocabulary_that_another_dataset_loaded_counts_too(tmp_path):
+    def run(word):
+        (tmp_path / "words").write_text(" ".join(["any"] * 15 + [word] + ["any"] * 4))
+        words = functools.cache(lambda: (tmp_path / "words").read_text().split())
+        sets = [one.map(lambda row: words()[row["n"]]) for one in (train, validation)]
+        first, second = (one.cache(tmp_path / "cache", key="v1") for one in sets)
+        len(first)
+        return samples(second)[5]
+
+    train, validation = write_shards(tmp_path / "a", [0]), write_shards(tmp_path / "b", [1])
+    assert [run("old"), run("new")] == ["old", "new"]
+
+
+def test_a_file_below_an_earlier_cache_counts_for_the_later_one(tmp_path):
+    rows = write_shards(tmp_path, range(2))
+    for n in range(20):
+        (tmp_path / f"{n}.txt").write_text("old")
+    for text in ("old", "new"):
+        (tmp_path / "15.txt").write_text(text)
+        texts = rows.map(lambda row: (tmp_path / f"{row['n']}.txt").read_text())
+        data = texts.cache(tmp_path / "a", key="v1").map(str.upper).cache(tmp_path / "b", key="v1")
+        assert samples(data)[15] == text.upper()
 
 
 @pytest.mark.parametrize("statement", ["from cleaning import clean", "clean = load('cleaning')"])

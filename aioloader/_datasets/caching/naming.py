@@ -35,7 +35,7 @@ class Naming:
         self, blocks: RowBlocks, digest: str | None = None, origins: Origins | None = None
     ) -> None:
         self.blocks, self._origins = blocks, origins
-        self._digest = digest or os.urandom(16).hex()
+        self.digest = digest or os.urandom(16).hex()
         self._endings: dict[int, str] = {}
         self._salt = b""
         self._code: bytes | None = None
@@ -44,10 +44,10 @@ class Naming:
 
     def __call__(self, block: int) -> str:
         if self._origins is None:
-            return f"{self._digest}-{keying.KIND}-{block}"
+            return f"{self.digest}-{keying.KIND}-{block}"
         if block not in self._endings:
             self._endings[block] = self._origins.name(self.blocks.keys(block), self._salt)
-        return f"{self._digest}-{keying.KIND}-r{self._endings[block]}"
+        return f"{self.digest}-{keying.KIND}-r{self._endings[block]}"
 
     @classmethod
     async def shared(
@@ -90,7 +90,7 @@ class Naming:
             naming._salt = secret_from(notes.keys) if notes.keys else b""
             naming._name_maps(node, key, code)
         naming.row_bytes = row_bytes
-        keying.log_if_missed(cache, names, naming._digest)
+        keying.log_if_missed(cache, names, naming.digest)
         return naming
 
     def follow_maps(self, node: Node) -> bool:
@@ -102,7 +102,7 @@ class Naming:
 
     def _name_maps(self, node: Node, key: str | None, code: bytes | None) -> None:
         # A mismatch drops all entries with this digest, and must spare what coroutines gave.
-        self._code, self._digest = code, keying.digest_of(key, code, node.traits.is_async)
+        self._code, self.digest = code, keying.digest_of(key, code, node.traits.is_async)
 
 
 def _row_bytes(node: Node, keys: Indices, samples: list[Any]) -> list[int]:

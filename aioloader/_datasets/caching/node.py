@@ -153,7 +153,7 @@ class CacheNode(BlockOwner):
         self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
         self._watch = await to_thread.run_sync(MapWatch, self.inner)
         self._store = await to_thread.run_sync(
-            BlockStore, self.cache, options, self.blocks, self._watch, notes
+            BlockStore, self.cache, options, self.blocks, self._name.digest, self._watch, notes
         )
         self._guess.saw(min(_FIRST_GUESS_BYTES, self.cache.max_bytes // 64))
 

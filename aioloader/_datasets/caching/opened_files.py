@@ -20,7 +20,7 @@ from xxhash import xxh3_128_digest
 
 from aioloader._base.libraries import is_installed, library_folders
 
-_MOST_HASHED_BYTES = 64 << 20
+_MOST_HASHED_BYTES = 16 << 20
 _MOST_CARRIED = 32
 _WRITES = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/")
@@ -56,7 +56,13 @@ class Recording:
         self.read: dict[bytes, OpenedFile] = {}
         self.modules: set[bytes] = set()
         self.written: set[bytes] = set()
+        self.inherited: dict[bytes, OpenedFile] = {}
+        """What the blocks of an earlier cache, which were read for this one, depend on."""
         self._databases: set[bytes] = set()
+
+    @staticmethod
+    def current() -> "Recording | None":
+        return _CURRENT.get(None) or next(iter(_for_all_threads), None)
 
     @contextlib.contextmanager
     def running(self, *, all_threads: bool = False) -> Iterator[None]:
@@ -87,7 +93,7 @@ class Recording:
 
     def inputs(self) -> list[OpenedFile]:
         """Return the files that were read, but not those that the maps wrote, made or removed."""
-        inputs = []
+        inputs = [file for path, file in self.inherited.items() if path not in self.read]
         for path, file in list(self.read.items()):
             if path in self.written or (now := _as_it_is(path)) is None:
                 continue
@@ -108,6 +114,19 @@ class EarlierFiles:
     def __init__(self) -> None:
         self._files: dict[bytes, OpenedFile] = {}
 
+    @classmethod
+    def at_open(cls, maps: str, recording: Recording) -> "EarlierFiles":
+        """Start with what these maps opened when this dataset, or an earlier one, was opened.
+
+        A validation set finds the vocabulary loaded that the training set's first sample needed.
+        """
+        earlier = cls()
+        known = _seen_at_open.get(maps, {})
+        earlier._files = {path: file for path, file in known.items() if not _has_changed(file)}
+        earlier.added_to(recording)
+        _seen_at_open[maps] = dict(earlier._files)
+        return earlier
+
     def added_to(self, recording: Recording) -> tuple[list[OpenedFile], bool]:
         """Return all that a block depends on, and whether the earlier files are as they were."""
         own = {file.path: file for file in recording.inputs()}
@@ -123,6 +142,9 @@ class EarlierFiles:
             if file.size >= 0 and (len(self._files) < _MOST_CARRIED or path in recording.modules):
                 self._files[path] = file._replace(is_carried=True)
         return [*own.values(), *earlier], unchanged
+
+
+_seen_at_open: dict[str, dict[bytes, OpenedFile]] = {}
 
 
 def first_changed(files: Iterable[OpenedFile]) -> OpenedFile | None:
@@ -190,7 +212,7 @@ def _add_hook() -> None:
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" and event != "sqlite3.connect":
         return
-    recording = _CURRENT.get(None) or next(iter(_for_all_threads), None)
+    recording = Recording.current()
     if recording is None or not isinstance(path := arguments[0], str | bytes | os.PathLike):
         return
     frame = sys._getframe(1)

@@ -72,9 +72,15 @@ class BlockStore:
     """Makes and checks entries. It is passed the node below, since each worker has its own."""
 
     def __init__(
-        self, cache: Cache, options: StoreOptions, blocks: RowBlocks, watch: MapWatch, found: Notes
+        self,
+        cache: Cache,
+        options: StoreOptions,
+        blocks: RowBlocks,
+        maps: str,
+        watch: MapWatch,
+        found: Notes,
     ) -> None:
-        """``found`` has what was learnt at open."""
+        """``maps`` is their digest, and ``found`` has what was learnt at open."""
         self.options, self._blocks, self._watch = options, blocks, watch
         self.keys = frozenset(found.keys)
         self.secret = envelope.secret_from(self.keys) if options.shared else os.urandom(32)
@@ -88,7 +94,7 @@ class BlockStore:
         )
         self._earlier, self._decrypted = EarlierFiles(), DecryptedBlocks()
         if found.recording is not None and not options.awaited:
-            self._earlier.added_to(found.recording)
+            self._earlier = EarlierFiles.at_open(maps, found.recording)
 
     def produce(
         self, inner: Node, place: Place, reading: Reading, read: Read, notes: Notes, file: BinaryIO
@@ -187,8 +193,15 @@ class BlockStore:
         return False
 
     def block_in(self, head: Head, content: Bytes) -> Bytes:
+        """Return an entry's block, and tell a later cache that reads it what it came from."""
         if head.is_encrypted:
             note_decryption(*self.keys or [self.secret])
+        if (recording := Recording.current()) is not None:
+            data = content.data
+            if record := envelope.record_of(
+                head, lambda at, size: data[at : at + size], self.secret
+            ):
+                recording.inherited |= {file.path: file for file in record.files}
         return self._decrypted.block_of(head, content, self.secret)
 
 
