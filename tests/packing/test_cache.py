@@ -168,7 +168,7 @@ def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):
     tokenize = Tokenize(tmp_path, 2000)
     data = corpus().map(tokenize).cache(al.Cache(tmp_path / "cache", ROWS * 800))
     for one in (data, data.pack(64)):
-        with pytest.raises(NoRoomError, match="lower shuffle_window"):
+        with pytest.raises(NoRoomError, match="smaller shuffle_window"):
             epoch(one, 4, True)
     assert tokenize.calls() == 4
 
