@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import mmap
 import statistics
 import tempfile
 import time
@@ -317,8 +318,35 @@ def _prepared(given, *names):
             yield workload
 
 
+async def _pause(gibibytes, options):
+    """Return the loop's worst lag in a second pass, and its CPU time until the first batch."""
+    with mmap.mmap(-1, int(gibibytes * 2**30) + 1, flags=mmap.MAP_PRIVATE) as ballast:
+        ballast.madvise(mmap.MADV_NOHUGEPAGE)  # As Python's own objects are kept.
+        for at in range(0, len(ballast), mmap.PAGESIZE):
+            ballast[at] = 1
+        async with DataLoader(Dicts(Workload("python", 64, 32)), 32, **options) as loader:
+            await _consume(loader, Workload("python", 64, 32))
+            async with _ticking() as lags:
+                began = time.thread_time()
+                await anext(aiter(loader))
+                spent = time.thread_time() - began
+    return max(lags), spent * 1e3
+
+
+def pause(given):
+    """What starting a pass costs the caller's loop, by the memory of its process, in ms"""
+    yield ["GiB added", "Setting", "Longest pause", "CPU time of the loop's thread"]
+    settings = [{}, {"persistent_workers": True}, {"start_method": "thread"}]
+    for gibibytes, setting in product((0, 1, 4), settings):
+        size, options = gibibytes * given.scale, {"num_workers": 2, **setting}
+        figures = medians(given.rounds, _run, "asyncio", _pause, size, options)
+        yield [f"{size:g}", describe(setting) or "defaults", *(f"{one:.1f}" for one in figures)]
+
+
 def main(arguments=None):
-    options.print_tables(__doc__, [awaited, ticker, overlap, request, stats, latency], arguments)
+    options.print_tables(
+        __doc__, [awaited, ticker, pause, overlap, request, stats, latency], arguments
+    )
 
 
 if __name__ == "__main__":

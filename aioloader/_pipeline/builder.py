@@ -51,6 +51,7 @@ class BatchBuilder:
     def __post_init__(self) -> None:
         self._in_own_process = False
         self._generators: Generators | None = None
+        self._has_built = False
         self._epoch: int | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
@@ -71,9 +72,8 @@ class BatchBuilder:
         if self.worker_init_fn is not None:
             self._seed(seed)
             self.worker_init_fn(worker)
-            if self._in_own_process:  # It may have made more generators.
-                self._generators = None  # Or the search would find the old ones first.
-                self._generators = Generators(self)
+            if self._generators is not None:
+                self._generators.find_more()
 
     def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
         """Gather several small batches in one go, since a gather's cost is mostly fixed."""
@@ -105,7 +105,14 @@ class BatchBuilder:
         if self._generators is not None:
             self._generators.seed(self._seed_for(task))
         batch, skips = self._build(task, allocate, progress)
-        return (batch if self.batch_map is None else self._map(batch, task)), skips
+        if self.batch_map is not None:
+            batch = self._map(batch, task)
+        if not self._has_built and self._generators is not None:
+            self._has_built = True
+            # A generator that is made on first use has started alike in every worker.
+            if self._generators.find_more():
+                return self.run(task, allocate, progress)
+        return batch, skips
 
     def _seed(self, seed: int) -> None:
         """Seed the generators, unless they are the script's own."""

@@ -20,16 +20,23 @@ class Generators:
     since the script keeps them in step, as for an image and its mask.
     """
 
-    def __init__(self, holder: object = None) -> None:
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+        self._held: list[tuple[Any, int]] = []
+        """Each held generator, with the number of its stream."""
+        self.find_more()
+
+    def find_more(self) -> bool:
+        """Look for generators that were made since the last look, and tell if there are any."""
         kinds = [random.Random, np.random.RandomState, np.random.BitGenerator]
         if torch_generator := getattr(sys.modules.get("torch"), "Generator", None):
             kinds.append(torch_generator)
-        streams: dict[bytes, int] = {}
-        self._held = [
-            (one, streams.setdefault(_state_of(one), len(streams)))
-            for one in held_by(holder, tuple(kinds))
-            if _needs_seeding(one)
-        ]
+        known, streams = {id(one) for one, _ in self._held}, dict[bytes, int]()
+        for one in held_by(self._holder, tuple(kinds)):
+            if id(one) not in known and _needs_seeding(one):
+                stream = streams.setdefault(_state_of(one), len(known) + len(streams))
+                self._held.append((one, stream))
+        return bool(streams)
 
     def seed(self, seed: int) -> None:
         """Seed them all from a number of up to 64 bits."""
@@ -46,7 +53,8 @@ def _torch_global() -> Any:
 
 
 def _needs_seeding(generator: Any) -> bool:
-    globals_ = random._inst, np.random.mtrand._rand, np.random.get_bit_generator(), _torch_global()
+    legacy = np.random.mtrand._rand
+    globals_ = random._inst, legacy, legacy._bit_generator, _torch_global()
     if any(generator is one for one in globals_) or isinstance(generator, random.SystemRandom):
         return False
     # Seeding a generator on a GPU calls its driver, which a fork may not do.

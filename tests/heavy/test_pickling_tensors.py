@@ -11,14 +11,10 @@ import aioloader as al
 from aioloader._workers.pickling import program_pickling
 
 
-def test_a_shared_tensor_and_a_generator_are_warned_about():
+def test_a_shared_tensor_is_warned_about():
     program_pickling.dumps([torch.ones(2), torch.default_generator])
     with pytest.warns(UserWarning, match="shared memory.*start_method"):
         program_pickling.dumps(torch.ones(2).share_memory_())
-    generator = torch.Generator()
-    data = al.Subset(range(1), range(1)).map(lambda _: torch.rand(1, generator=generator).item())
-    with pytest.warns(UserWarning, match="random_map"):
-        list(al.DataLoader(data, num_workers=1))
 
 
 def test_a_tensor_over_a_mapped_file_travels_by_its_path(tmp_path):

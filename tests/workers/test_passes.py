@@ -135,6 +135,20 @@ def test_a_generator_that_worker_init_fn_makes_is_seeded_too():
     assert len(set(draws)) == 4
 
 
+def test_a_generator_that_is_made_on_first_use_is_seeded_from_the_first_batch():
+    class Lazy:
+        @functools.cached_property
+        def rng(self):
+            return np.random.default_rng(0)
+
+        def __call__(self, index):
+            return self.rng.random()
+
+    draws = results(Lazy())
+    assert len(set(draws)) == 4
+    assert results(Lazy(), num_workers=1) == draws
+
+
 async def test_a_batchers_workers_do_not_repeat_each_other():
     rng, draws = np.random.default_rng(0), []
     for _ in range(2):
