@@ -90,6 +90,12 @@ def test_a_few_batches_at_a_time_lose_nothing(kind, in_order):
     assert (seen if in_order else sorted(seen)) == list(range(50))
 
 
+@pytest.mark.parametrize("kind", ["generator", "async generator"])
+def test_a_generator_outlives_the_workers_of_each_pass(kind):
+    with local(ITERATORS[kind](200), 4, num_workers=1, collate_fn=np.array) as loader:
+        assert some(loader, 2) + some(loader, 2) + flat(batches(loader)) == list(range(200))
+
+
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("kind", ITERATORS)
 def test_a_second_epoch_is_an_error(kind, drop_last):

@@ -135,7 +135,9 @@ async def test_a_rank_downloads_its_share_and_two_blocks_at_most(site, format):
     for rank in range(3):
         with Server(site) as server:
             data = FORMATS[format][0](server.url(f"{{0..3}}.{format}"))
-            seen += await epoch(data, 16, shuffle=True, rank=rank, world_size=3)
+            # Data that fits one window is dealt by row, so the window must be smaller than this.
+            options = {"rank": rank, "world_size": 3, "shuffle_window": 4 * BLOCK_BYTES}
+            seen += await epoch(data, 16, shuffle=True, **options)
             assert share * 0.99 < server.bytes_sent < share + 2 * BLOCK_BYTES
     assert sorted(seen) == list(range(480))
 

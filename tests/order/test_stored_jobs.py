@@ -31,7 +31,9 @@ def test_a_state_is_written_as_it_is_stored(folder, name):
     assert stored_jobs.state_after_a_step(name, folder) == STORED[3][name]["state"]
 
 
-@pytest.mark.parametrize("name", STORED[2])
+@pytest.mark.parametrize(
+    "name", ["parquet", "unshuffled", "unshuffled pack", "mix", "stream", "stream by files"]
+)
 def test_an_old_state_keeps_its_order_when_it_is_saved_again(folder, name):
     state, ranks = STORED[2][name].values()
     with stored_jobs.loader_of(name, folder, 0) as loader:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import threading
@@ -46,6 +45,8 @@ class Backlog:
         self._items: deque[Any] = deque()
         self._first = 0
         """The number of the first of ``_items``."""
+        self._count = 0
+        """The number after the last of them."""
         self._last_batch: list[Any] = []
         """The items that were delivered last, which a trainer that read ahead may hand back."""
         self._ended = self._has_given = False
@@ -54,8 +55,12 @@ class Backlog:
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = [item for item in self._items if item is not _DELIVERED]
-        state = {"_items": deque(kept), "_first": self._count - len(kept), "_ended": self._ended}
-        return type(self), (self._iterable, self._kind, self._copy), state
+        place = {"_first": self._count - len(kept), "_count": self._count, "_ended": self._ended}
+        return (
+            type(self),
+            (self._iterable, self._kind, self._copy),
+            {**place, "_items": deque(kept)},
+        )
 
     @property
     def used(self) -> int:
@@ -100,11 +105,7 @@ class Backlog:
         with self._changing:
             while self._items and self._count > number:
                 self._items.pop()
-
-    @property
-    def _count(self) -> int:
-        with self._changing:
-            return self._first + len(self._items)
+                self._count -= 1
 
     def _go_to(self, number: int) -> None:
         with self._changing:
@@ -113,7 +114,8 @@ class Backlog:
             if self._ended and not kept:
                 self._ended, self._iterator = False, None
                 # The pass may have been given its start just before the end was read.
-                self._first = self._first if number == self._first else 0
+                if number != self._first:
+                    self._first = self._count = 0
             if number < self._first and number == self._first - len(self._last_batch):
                 self._items.extendleft(reversed(self._last_batch))
                 self._first, self._last_batch = number, []
@@ -140,10 +142,11 @@ class Backlog:
             # The reader of a stopped pass may still be waiting for the very item.
             with self._reading:
                 while number >= self._count and not self._ended:
-                    with self._noting_errors():
-                        if self._iterator is None:
-                            self._iterator = self._started(iter)
-                        self._add(next(self._iterator, _END))
+                    try:
+                        self._add(next(self._started(iter), _END))
+                    except Exception as error:
+                        self._note(error)
+                        raise
         return number < self._count
 
     def _has_after_all(self, number: int, first: int) -> bool:
@@ -174,12 +177,22 @@ class Backlog:
     def _add(self, item: Any) -> None:
         if item is _END:
             self._ended = True
-        else:
-            self._items.append(self._copy(item) if self._copy else item)
-            self._has_given = True
+            return
+        kept = self._copy(item) if self._copy else item
+        with self._changing:
+            self._items.append(kept)
+            self._count += 1
+        self._has_given = True
 
     def _started(self, start: Callable[[Any], Any]) -> Any:
-        iterator = start(self._iterable)
+        """Return the iterator, which ``start`` makes of the iterable when it is first needed."""
+        if self._error is not None:
+            raise self._error
+        if self._iterator is None:
+            self._iterator = self._checked(start(self._iterable))
+        return self._iterator
+
+    def _checked(self, iterator: Any) -> Any:
         if inspect.isgenerator(iterator):
             frame, running = iterator.gi_frame, iterator.gi_running
         elif inspect.isasyncgen(iterator):
@@ -192,19 +205,12 @@ class Backlog:
             raise self._nothing_left()
         return iterator
 
-    @contextlib.contextmanager
-    def _noting_errors(self) -> Iterator[None]:
+    def _note(self, error: Exception) -> None:
         """Have a generator that has failed fail each pass, since none may take that for its end."""
-        if self._error is not None:
-            raise self._error
-        try:
-            yield
-        except Exception as error:
-            iterator, self._iterator = self._iterator, None
-            is_generator = inspect.isgenerator(iterator) or inspect.isasyncgen(iterator)
-            if is_generator and self._kind == "iterator":
-                self._error = error
-            raise
+        iterator, self._iterator = self._iterator, None
+        is_generator = inspect.isgenerator(iterator) or inspect.isasyncgen(iterator)
+        if is_generator and self._kind == "iterator":
+            self._error = error
 
     def _nothing_left(self) -> RuntimeError:
         return RuntimeError(f"{self._name} has ended, so this epoch would be empty. {_ADVICE}")
@@ -271,10 +277,11 @@ class AsyncBacklog(Backlog):
         return number < self._count
 
     async def _read_one(self) -> None:
-        with self._noting_errors():
-            if self._iterator is None:
-                self._iterator = self._started(aiter)
-            self._add(await anext(self._iterator, _END))
+        try:
+            self._add(await anext(self._started(aiter), _END))
+        except Exception as error:
+            self._note(error)
+            raise
 
     async def _read_on_demand(self) -> None:
         def is_due() -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from aioloader._collate.tree import SCALARS, map_leaves
 
 _REPLY_METHODS = ("set_result", "wait", "put_nowait")
+_PLAIN = frozenset({*SCALARS, np.ndarray})
 
 
 class _IsRequest(Exception):
@@ -20,6 +21,11 @@ def copy_sample(sample: Any) -> Any:
     Other objects are kept as they are. So is all of a request, whose producer may be waiting
     to find the answer in that very object.
     """
+    # Most samples are flat, and a generator's are copied twice, so they skip the general walk.
+    if type(sample) is dict and _PLAIN.issuperset(map(type, sample.values())):
+        return {name: _copy_leaf(value) for name, value in sample.items()}
+    if type(sample) is tuple and _PLAIN.issuperset(map(type, sample)):
+        return tuple(map(_copy_leaf, sample))
     try:
         return map_leaves(_copy_leaf, sample)
     except _IsRequest:
