@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from aioloader._datasets.caching.values import as_numbers
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
@@ -24,6 +26,16 @@ _NAMES = re.compile(
     r")",
     re.IGNORECASE,
 )
+_BOOKKEEPING = re.compile(
+    r"(?<![a-z])(?:i|n|no|(?:"
+    r"(?:uu|u|doc)?id|idx|index|key|num|number|count|len|length|size|byte|char|word|token"
+    r"|doc|document|sample|example|row|line|page|part|chunk|shard|file|turn|offset|start|end|pos"
+    r"|position|source|src|domain|dataset|split|lang|language|score|weight|version|hash|seed|epoch"
+    r"|rank|worker|pid|date|time|year|month|day|width|height"
+    r")s?)(?![a-z])"
+)
+"""Words in the name of an integer that describes a document, as in ``token_count``."""
+_MOST_CLASSES = 1000
 
 
 class DropCheckNode(Transform):
@@ -36,13 +48,16 @@ class DropCheckNode(Transform):
         for sample in self.inner.read(keys, context):
             if isinstance(sample, Mapping):
                 for name, value in sample.items():
-                    check_droppable(name, value)
+                    check_droppable(name, value, has_targets="labels" in sample)
             yield sample
 
 
-def check_droppable(name: Any, value: Any) -> None:
-    """Raise if a sample's field is a class label or an image. The error is never skipped."""
-    if _is_trained_on(_role_of(name), value) and as_numbers(value) is None:
+def check_droppable(name: Any, value: Any, *, has_targets: bool) -> None:
+    """Raise if a sample's field is a class label or an image. The error is never skipped.
+
+    Unless the sample ``has_targets`` in ``labels``, a small integer of any name may be its class.
+    """
+    if _is_trained_on(_role_of(name), value, has_targets) and as_numbers(value) is None:
         error = ValueError(
             f"pack() would drop the column {name!r}, since it has no value for each token. To "
             'drop it, name the columns to keep, as in columns=["input_ids"]. To train on it, '
@@ -53,11 +68,15 @@ def check_droppable(name: Any, value: Any) -> None:
 
 @functools.lru_cache(256)
 def _role_of(name: Any) -> str | None:
-    match = _NAMES.fullmatch(name) if isinstance(name, str) else None
-    return match.lastgroup if match else None
+    if not isinstance(name, str):
+        return None
+    if match := _NAMES.fullmatch(name):
+        return match.lastgroup
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return "bookkeeping" if _BOOKKEEPING.search(words) else None
 
 
-def _is_trained_on(role: str | None, value: Any) -> bool:
+def _is_trained_on(role: str | None, value: Any, has_targets: bool) -> bool:
     if value is None or role == "text":
         return False
     if role == "label":
@@ -66,6 +85,8 @@ def _is_trained_on(role: str | None, value: Any) -> bool:
         return not isinstance(value, str)
     if role == "media":  # A number, such as has_image, only describes one.
         return not isinstance(value, int | float)
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return role is None and not has_targets and 0 <= int(value) < _MOST_CLASSES
     return _holds_media(value)
 
 

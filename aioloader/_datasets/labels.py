@@ -5,7 +5,9 @@ the token before. In a packed row, that token may belong to another document. La
 shifted already, or are tags, have no such target.
 """
 
+import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,32 +15,42 @@ from aioloader._base.arrays import Array, Indices
 
 CLEAR_MARGIN = 4
 """A piece with less evidence than this, either way, is judged by its whole document."""
+_WEIGHT_AGAINST = 3
+"""Tags equal small tokens by chance, while a copy differs only where its tokens were corrupted."""
 
 
-def copy_margins(columns: Mapping[str, Array], sizes: Indices) -> Indices:
+def copy_margins(columns: Mapping[str, Array], sizes: Indices, ignored: Any) -> Indices:
     """Return each piece's evidence that ``labels`` is a copy of its tokens, which is so above 0.
 
     The columns hold the pieces end to end. A label that equals its token counts for a copy, and one
-    that differs counts against. Ignored labels, which are negative, count for nothing.
+    that differs counts more against, unless it is negative or ``ignored``.
     """
     labels = columns["labels"]
     others = [column for name, column in columns.items() if name != "labels"]
     if not others:  # The labels are themselves the tokens.
         return np.full(len(sizes), CLEAR_MARGIN)
     candidates = [columns["input_ids"]] if "input_ids" in columns else others
-    margins = [_margins(labels, one, sizes) for one in candidates if one.shape == labels.shape]
-    best: Indices = np.max(margins, axis=0) if margins else np.full(len(sizes), -CLEAR_MARGIN)
-    return best
+    alike = [tokens for tokens in candidates if tokens.shape == labels.shape]
+    if not alike:
+        return np.full(len(sizes), -CLEAR_MARGIN)
+    return functools.reduce(np.maximum, [_margins(labels, one, sizes, ignored) for one in alike])
 
 
-def _margins(labels: Array, tokens: Array, sizes: Indices) -> Indices:
-    labels, tokens = labels.reshape(len(labels), -1), tokens.reshape(len(tokens), -1)
-    ends = np.cumsum(sizes)
+def _margins(labels: Array, tokens: Array, sizes: Indices, ignored: Any) -> Indices:
+    ends = sizes.cumsum()
+    equal = labels == tokens
+    against = ~equal & (labels >= 0)
+    if ignored >= 0:
+        against &= labels != ignored
     # Where a token repeats, a shifted label equals it too, and so proves nothing.
     equals_next = np.zeros(labels.shape, bool)
     equals_next[:-1] = labels[:-1] == tokens[1:]
     equals_next[ends - 1] = False
-    equal = labels == tokens
-    votes = (equal & ~equals_next).view(np.int8) - (~equal & (labels >= 0)).view(np.int8)
-    margins: Indices = np.add.reduceat(votes, ends - sizes, dtype=np.int64).sum(axis=1)
+    in_favour = equal & ~equals_next
+    # The usual batch has nothing but copies, and then its short pieces need no second look.
+    if not against.any() and np.count_nonzero(in_favour) >= CLEAR_MARGIN + len(sizes):
+        return np.full(len(sizes), CLEAR_MARGIN)
+    votes = (in_favour.view(np.int8) - _WEIGHT_AGAINST * against.view(np.int8)).reshape(-1)
+    width = len(votes) // len(labels)
+    margins: Indices = np.add.reduceat(votes, (ends - sizes) * width, dtype=np.int64)
     return margins

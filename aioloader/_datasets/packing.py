@@ -118,15 +118,18 @@ class PackNode(Node):
     ) -> Array:
         """Tell for each piece whether its labels are its tokens, for the model to shift."""
         lengths, sizes = table[:, 3], table[:, 5] - table[:, 4]
-        margins = copy_margins(columns, sizes)
+        ignored = fill_value("labels", self.options.pad)
+        margins = copy_margins(columns, sizes, ignored)
+        if margins.min() >= CLEAR_MARGIN:
+            return margins > 0
         first_labels = columns["labels"][np.cumsum(sizes) - sizes].reshape(len(sizes), -1)
-        matters = (first_labels != fill_value("labels", self.options.pad)).any(axis=1)
+        matters = (first_labels != ignored).any(axis=1)
         if (unclear := matters & (np.abs(margins) < CLEAR_MARGIN) & (sizes < lengths)).any():
             whole = table[unclear]
             whole[:, 4], whole[:, 5] = 0, lengths[unclear]
             cuts = self._cuts(whole, reading)
             documents = {name: _in_order(own, lengths[unclear]) for name, own in cuts.items()}
-            margins[unclear] = copy_margins(documents, lengths[unclear])
+            margins[unclear] = copy_margins(documents, lengths[unclear], ignored)
         return margins > 0
 
     def _groups(

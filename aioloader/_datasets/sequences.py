@@ -172,9 +172,10 @@ def _measure_entry(
 
 
 def _check_dropped_fields(stored: SampleBlock, node: CacheNode, block: int) -> None:
+    has_targets = any(column.name == "labels" for column in stored.header.columns)
     for row, name, value in stored.recorded_fields():
         try:
-            check_droppable(name, value)
+            check_droppable(name, value, has_targets=has_targets)
         except ValueError as error:
             raise blame(error, node, int(node.blocks.keys(block)[row])) from None
 

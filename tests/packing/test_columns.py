@@ -95,10 +95,11 @@ def test_only_labels_that_copy_the_tokens_lose_a_pieces_first_target(texts, leng
         ({"frames": np.ones((4, 2)), "labels": [1, 1, 0, 1]}, [1, 1, 0, 1]),
         ({"tokens": [1, 2, 3, 4], "labels": [2, 3, 4, 5]}, [2, 3, 4, 5]),
         ({"tokens": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}, [-100, 2, -100, 4]),
-        ({"input_ids": [1, 2, 0, 4], "labels": [1, 2, 3, 4]}, [-100, 2, -100, 4]),
+        ({"input_ids": [1, 2, 0, 4, 5], "labels": [1, 2, 3, 4, 5]}, [-100, 2, -100, 4, -100]),
+        ({"input_ids": [1, 2, 3], "labels": [1, 2, 0]}, [1, 2, 0]),
         ({"input_ids": np.eye(2), "labels": np.eye(2)}, [[-100, -100], [0, 1]]),
     ],
-    ids=["tags", "masked", "frames", "shifted", "copy", "noisy copy", "codebooks"],
+    ids=["tags", "masked", "frames", "shifted", "copy", "noisy copy", "like tags", "codebooks"],
 )
 def test_labels_are_judged_by_their_whole_document(sample, expected):
     assert columns_of(indexed([sample]).pack(2))["labels"] == expected
@@ -111,6 +112,8 @@ def test_labels_are_judged_by_their_whole_document(sample, expected):
         ("label", "positive"),
         ("fine_label", np.int64(3)),
         ("target", 0.5),
+        ("intent", 3),
+        ("isSpam", np.uint8(1)),
         ("image", "cats/1.jpg"),
         ("pixel_values", [[[0.5]]]),
         ("jpg", b"pixels"),
@@ -136,7 +139,18 @@ def test_a_decoded_image_is_refused_under_any_name():
 def test_a_documents_text_and_metadata_are_dropped(pack):
     sample = {"input_ids": [1], "text": "a", "txt": b"a", "id": 7, "language_score": 0.9}
     sample |= {"category": "open_qa", "has_image": False, "messages": [{"role": "user"}]}
+    sample |= {"token_count": 1, "int_score": 3, "docId": 2, "n_words": 1, "created": 1368696381}
     assert list(columns_of(pack([sample], 4))) == ["input_ids", "position_ids", "segment_ids"]
+
+
+def test_beside_labels_for_each_token_an_unknown_integer_is_metadata(pack):
+    sample = {"input_ids": [1, 2], "labels": [1, 2], "stars": 4}
+    assert columns_of(pack([sample], 4))["labels"] == [-100, 2]
+
+
+def test_a_prompt_that_is_masked_with_the_fill_value_does_not_hide_a_copy():
+    sample = {"input_ids": [1, 2, 3, 4, 5, 6], "labels": [0, 0, 0, 0, 5, 6]}
+    assert columns_of(indexed([sample]).pack(5, pad={"labels": 0}))["labels"] == [0, 0, 0, 0, 5, 0]
 
 
 @pytest.mark.parametrize("options", [{}, {"weigh": "tokens"}])
