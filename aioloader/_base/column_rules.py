@@ -24,3 +24,10 @@ Rule: TypeAlias = "Holds | np.dtype[Any] | Rules | None"
 """A dtype is that of floats or times, whose nulls become NaN or NaT. A mapping is a struct's."""
 
 Rules: TypeAlias = Mapping[str, Rule]
+
+
+def is_uncounted(rule: Rule) -> bool:
+    """Tell whether a column's type in a batch depends on nulls that nobody has counted."""
+    if isinstance(rule, Mapping):
+        return any(map(is_uncounted, rule.values()))
+    return rule is Holds.UNCOUNTED

@@ -28,15 +28,11 @@ def joined_rules(first: Rules, second: Rules) -> Rules:
     return joined
 
 
-def rules_after_map(rules: Rules) -> Rules:
-    """Return the rules that are still safe once a map may have replaced the nulls or the values."""
-    kept: dict[str, Rule] = {}
-    for name, rule in rules.items():
-        if isinstance(rule, np.dtype):
-            kept[name] = rule
-        elif isinstance(rule, Holds) and rule is not Holds.NULL_SCALARS:
-            kept[name] = Holds.NESTED_LISTS
-    return kept
+def changes_whole_batches(rule: Rule) -> bool:
+    """Tell whether a rule makes a list of a batch that has no null, and would be an array."""
+    if isinstance(rule, Mapping):
+        return any(map(changes_whole_batches, rule.values()))
+    return _is_listed(rule)
 
 
 def prepare_samples(
@@ -51,6 +47,8 @@ def prepare_samples(
             continue
         values = [sample[name] for sample in samples]
         if isinstance(rule, Mapping):
+            if not all(_is_record(value, rule) for value in values):
+                continue  # A map has made something else of the struct.
             # Parquet itself stores a null struct as a null in each of its fields.
             records = [dict.fromkeys(rule) if value is None else value for value in values]
             prepared = prepare_samples(records, rule, pads=pads, path=(*path, name))
@@ -71,7 +69,7 @@ def list_columns(batch: Any, rules: Rules, *, pads: bool) -> Any:
         column = batch.get(name)
         if isinstance(rule, Mapping):
             list_columns(column, rule, pads=pads)
-        elif rule is Holds.NULL_SCALARS and isinstance(column, np.ndarray):
+        elif rule is Holds.NULL_SCALARS and isinstance(column, np.ndarray) and column.ndim == 1:
             batch[name] = column.tolist()
         elif rule is Holds.NULL_LISTS and isinstance(column, np.ndarray) and not pads:
             batch[name] = list(column)
@@ -82,12 +80,20 @@ def _is_listed(rule: Rule) -> bool:
     return isinstance(rule, Holds) and rule in _LISTED
 
 
+def _is_record(value: Any, fields: Rules) -> bool:
+    return value is None or (type(value) is dict and value.keys() == fields.keys())
+
+
 def _with_nan(values: list[Any], dtype: np.dtype[Any]) -> list[Any]:
     kinds = set(map(type, values))
-    own_kind = float if dtype.kind == "f" else dtype.type
-    if type(None) not in kinds or not kinds <= {type(None), own_kind}:
+    present = kinds - {type(None)}
+    own_kinds = (float, np.floating) if dtype.kind == "f" else dtype.type
+    if present == kinds or not all(issubclass(kind, own_kinds) for kind in present):
         return values
-    missing = float("nan") if dtype.kind == "f" else np.array("NaT", dtype)[()]
+    if dtype.kind == "f":  # A map may have made NumPy's floats of them, which keep their width.
+        missing = (present.pop() if len(present) == 1 else float)("nan")
+    else:
+        missing = np.array("NaT", dtype)[()]
     return [missing if value is None else value for value in values]
 
 
@@ -97,8 +103,9 @@ def _as_arrays(values: list[Any], rule: Holds, pads: bool, path: tuple[str, ...]
         if rule is Holds.UNCOUNTED:
             raise DataError(
                 f"A null in {field_name(path)} fits no array, and earlier batches may have had "
-                "one, since the files have no statistics that count their nulls. Give the nulls "
-                "a value with fill=, or write the files with statistics."
+                "one, since nothing has counted the files' nulls. Give the nulls a value with "
+                "fill=. Or write the files with statistics, and their manifest again if they "
+                "have one."
             )
         if rule is Holds.NULL_LISTS and pads:
             values = [[] if value is None else value for value in values]

@@ -6,12 +6,15 @@ from time import perf_counter
 from typing import Any
 from zlib import crc32
 
+import numpy as np
+
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.steps import STEP_TIMES, step_name
 from aioloader._datasets.adapters import is_async
 from aioloader._datasets.context import BatchContext, SampleContext
 from aioloader._datasets.keys import Keys, as_list, in_bulk
 from aioloader._datasets.node import Node, Prefetched, Transform
+from aioloader._datasets.null_rules import rules_of_files
 from aioloader._datasets.reading import mark_final, read_in_process
 
 
@@ -59,6 +62,9 @@ class MapNode(Transform):
                 times.counted += seconds
             yield sample
 
+    def apply_to(self, sample: Any) -> Any:
+        return self.fn(sample, np.random.default_rng(0)) if self.random else self.fn(sample)
+
     def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:
         index = int(key) if hasattr(key, "__index__") else crc32(repr(key).encode())
         if index < 0:
@@ -89,7 +95,9 @@ class AsyncMapNode(MapNode):
         return await runner.run_each(apply, len(listed), self.traits.steps[-1])
 
     def worker_part(self) -> Node:
-        return Prefetched.replacing(self)
+        results = Prefetched.replacing(self)
+        results.column_rules = rules_of_files(self)
+        return results
 
 
 class MapManyNode(Transform):
@@ -117,6 +125,9 @@ class MapManyNode(Transform):
             )
             raise mark_final(error)
         yield from results
+
+    def apply_to(self, sample: Any) -> Any:
+        return self._apply([sample])[0]
 
     def _apply(self, samples: list[Any]) -> list[Any]:
         results = self.fn(samples)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate
+from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.once import open_blocking
@@ -187,6 +188,10 @@ class Transform(Node):
     ) -> list[Any]:
         return await self.inner.prefetch(keys, context, runner)
 
+    def apply_to(self, sample: Any) -> Any:
+        """Return what this step alone makes of a sample that belongs to no batch."""
+        return sample
+
     def name_of(self, key: Any) -> Any:
         return self.inner.name_of(key)
 
@@ -199,6 +204,8 @@ class Prefetched(Node):
 
     def __init__(self, rows: int = 0, after: Traits = Node.traits) -> None:
         self._rows = rows
+        self.column_rules: Rules = {}
+        """The rules for nulls of the files that the samples came from."""
         self.traits = Traits(
             is_packed=after.is_packed, random_maps=after.random_maps, steps=after.steps
         )

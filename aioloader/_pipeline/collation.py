@@ -14,7 +14,7 @@ from aioloader._collate.columns import cast_columns
 from aioloader._collate.padding import PadCollate, PaddingCollator
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._datasets.node import Node
-from aioloader._datasets.sources import SourceNode
+from aioloader._datasets.null_rules import rules_of_samples
 
 
 class Collation:
@@ -62,10 +62,4 @@ class Collation:
     @functools.cached_property
     def _rules(self) -> Rules:
         """The rules of the files below the node, which is open by the first batch."""
-        rules: Rules = {}
-        if self._node.traits.is_packed:
-            return rules
-        for node in self._node.walk():
-            if isinstance(node, SourceNode):
-                rules = nulls.joined_rules(rules, getattr(node.source, "column_rules", {}))
-        return nulls.rules_after_map(rules) if self._node.traits.steps else rules
+        return rules_of_samples(self._node)

@@ -1,6 +1,11 @@
 """A Parquet column has one type in every batch, wherever its nulls are."""
 
 import datetime
+import gzip
+import itertools
+import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +19,7 @@ from tests.formats.test_parquet import exactly, parquet_of
 from tests.promises.kit import local
 from tests.support.fixtures import server  # noqa: F401
 
+GOLDEN = Path(__file__).parents[1] / "golden" / "formats" / "parquet-set"
 NAN, DAY = float("nan"), datetime.date(2020, 1, 2)
 TABLE = pa.table(
     {
@@ -84,6 +90,26 @@ def test_a_manifest_knows_the_nulls_of_shards_that_are_not_open(server):  # noqa
         assert_same(filled, list(np.int16([[1, 2], [3, 0], [0, 0]])))
 
 
+@pytest.mark.parametrize("name", ["v1.aiomanifest", "v2.aiomanifest"])
+def test_a_stored_manifest_of_either_version_gives_one_type(server, name):  # noqa: F811
+    shutil.copytree(GOLDEN, server.root, dirs_exist_ok=True)
+    for location in (server.root / name, server.url(name)):
+        assert_same(by_column(al.read_parquet(location)), BATCHES)
+        prices = by_column(al.read_parquet(location, columns=["price"]))
+        assert_same(prices, {"price": BATCHES["price"]})
+
+
+def test_version_2_of_the_manifest_is_still_written(tmp_path):
+    def recorded(path):
+        manifest = json.loads(gzip.decompress(path.read_bytes()))
+        return manifest["version"], manifest["summary"]["nulls"]
+
+    shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True)
+    manifest = tmp_path / "new.aiomanifest"
+    assert not main(["index", str(tmp_path / "*.parquet"), "--manifest", str(manifest)])
+    assert recorded(manifest) == recorded(GOLDEN / "v2.aiomanifest")
+
+
 def test_a_file_whose_column_has_no_type_or_lacks_a_field_has_nulls_there(tmp_path):
     read(tmp_path, {"n": [1], "x": [0.5], "s": [{"a": 1, "b": 2}]}, name="0.parquet")
     read(tmp_path, {"n": [None], "x": [None], "s": [{"a": 3}]}, name="1.parquet")
@@ -131,6 +157,60 @@ def test_a_map_sees_none_and_what_it_leaves_of_floats_becomes_nan(tmp_path):
         "count": list(np.array([[1, 2], [3, -1], [-1, -1]])),
     }
     assert_same(by_column(read(tmp_path, TABLE).map(counted)), expected)
+
+
+async def awaited(row):
+    return row
+
+
+PASSING = {
+    "map": lambda data: data.map(lambda row: {name: row[name] for name in row}),
+    "random_map": lambda data: data.random_map(lambda row, rng: row),
+    "map_many": lambda data: data.map_many(list),
+    "coroutine": lambda data: data.map(awaited),
+    "map after a coroutine": lambda data: data.map(awaited).map(dict),
+    "cached maps": lambda data: data.map(dict).cache().map(dict),
+    "cached coroutine": lambda data: data.map(awaited).cache(),
+    "filtered subset": lambda data: data[:].map(dict).filter(bool).map(dict),
+    "mix of maps": lambda data: al.mix({"a": data.map(dict)}, {"a": 1}),
+    "map of a mix": lambda data: al.mix({"a": data}, {"a": 1}).map(dict),
+}
+
+
+@pytest.mark.parametrize(
+    ("steps", "workers"), [*((name, 0) for name in PASSING), ("map", 2), ("coroutine", 1)]
+)
+def test_steps_that_pass_nulls_on_keep_one_type(server, steps, workers):  # noqa: F811
+    shutil.copytree(GOLDEN, server.root, dirs_exist_ok=True)
+    data = PASSING[steps](al.read_parquet(server.url("v2.aiomanifest")))
+    with local(data, 2, num_workers=workers) as loader:
+        batches = list(itertools.islice(loader, 3))
+    expected = BATCHES | {
+        "price": [one.astype(float) for one in BATCHES["price"]],
+        "whole": [one.astype(int) for one in BATCHES["whole"]],
+    }
+    assert_same({name: [batch[name] for batch in batches] for name in expected}, expected)
+
+
+def test_a_null_among_a_maps_numpy_floats_is_nan_too(tmp_path):
+    data = read(tmp_path, {"x": [0.5, None]}).map(lambda row: {"x": row["x"] and np.half(row["x"])})
+    assert_same(by_column(data)["x"], [np.half([0.5, NAN])])
+
+
+def test_a_map_is_judged_column_by_column(tmp_path):
+    data = read(tmp_path, TABLE).filter(lambda row: row["count"] is not None)
+    found = by_column(data.map(lambda row: {"count": row["count"] + 1, "sold": row["sold"]}))
+    assert_same(
+        found, {"count": [np.array([2, 3]), np.array([4])], "sold": [[True, False], [True]]}
+    )
+
+
+def test_a_map_may_pass_on_null_structs_and_lists_or_make_something_else_of_them(tmp_path):
+    data = read(tmp_path, {"s": [{"n": 1}, None], "v": [[2], None]})
+    expected = {"s": [{"n": [1]}, {"n": [None]}], "v": [[np.array([2])], [None]]}
+    assert_same(by_column(data.map(dict), 1), expected)
+    unwrapped = data.map(lambda row: {"s": row["s"] and str(row["s"]["n"])})
+    assert_same(by_column(unwrapped), {"s": [["1", None]]})
 
 
 def test_a_null_that_a_large_set_did_not_count_is_refused(tmp_path):

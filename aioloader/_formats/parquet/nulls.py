@@ -4,13 +4,14 @@ Footers nearly always count them. Where one does not, a small column is decoded 
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from aioloader._base.column_rules import Holds, Rule, Rules
+from aioloader._base.column_rules import Holds, Rule, Rules, is_uncounted
 from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently
@@ -53,6 +54,11 @@ class Nulls:
         nulls.uncounted -= nulls.found
         return nulls
 
+    @classmethod
+    def unknown(cls, types: Mapping[str, ColumnType]) -> Self:
+        leaves = (_leaves((name,), kind.to_arrow()) for name, kind in types.items())
+        return cls(uncounted={path for path, _ in itertools.chain(*leaves)})
+
     def _add_column(self, name: str, own: Any, agreed: Any, counts: Any) -> None:
         """Note one column of some files, given its leaves' counts of nulls by row group."""
         leaves = list(_leaves((name,), own))
@@ -69,7 +75,7 @@ class Nulls:
         if not self.uncounted or len(groups.rows) > _MOST_SCANNED_GROUPS:
             return
         rules = await to_thread.run_sync(self.rules, types)
-        names = [name for name, rule in rules.items() if _is_uncounted(rule)]
+        names = [name for name, rule in rules.items() if is_uncounted(rule)]
         chosen = await to_thread.run_sync(groups.smallest_columns, names, _MOST_SCANNED_BYTES)
 
         async def scan_group(number: int) -> set[Path]:
@@ -145,12 +151,6 @@ def _is_list_of_arrays(kind: Any) -> bool:
         if is_list(kind) and not hasattr(kind, "list_size"):
             return True
     return False
-
-
-def _is_uncounted(rule: Rule) -> bool:
-    if isinstance(rule, Mapping):
-        return any(map(_is_uncounted, rule.values()))
-    return rule is Holds.UNCOUNTED
 
 
 def _nulls_in_group(group: RowGroup) -> set[Path]:

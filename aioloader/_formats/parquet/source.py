@@ -75,7 +75,10 @@ class ParquetSource:
             return self._rules
         assert self._summary is not None
         types = {name: ColumnType.parse(one) for name, one in self._summary["types"].items()}
-        nulls = Nulls.from_json(self._summary["nulls"]) if "nulls" in self._summary else Nulls()
+        if "nulls" in self._summary:
+            nulls = Nulls.from_json(self._summary["nulls"])
+        else:  # A manifest of version 1 does not say.
+            nulls = Nulls.unknown(types)
         return self._rules_from(nulls, types, self._summary["partitions"])
 
     @property
