@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from aioloader._datasets.composed import ComposedDataset
-from aioloader._datasets.packing import PackNode
 
 CONTEXT_PARALLELISM = "Context parallelism drops the attention mask"
 
@@ -16,8 +15,7 @@ TO_JOIN_DOCUMENTS = (
 
 def is_packed(dataset: Any) -> bool:
     """Tell whether a dataset's rows, or those of a source in its mix, come from ``pack``."""
-    nodes = dataset._node.walk() if isinstance(dataset, ComposedDataset) else ()
-    return any(isinstance(node, PackNode) for node in nodes)
+    return isinstance(dataset, ComposedDataset) and dataset._node.traits.is_packed
 
 
 def refuse_shared_rows(batch: Any, reason: str) -> None:

@@ -10,6 +10,7 @@ from aioloader._collate.collate import default_collate
 from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.composed import ComposedDataset
 from aioloader._loader import DataLoader
+from aioloader._pipeline.collation import Collation
 from aioloader.accelerate._prepared import PreparedLoader, batch_size_per_rank, with_defaults
 
 
@@ -161,7 +162,9 @@ class EvalLoader(PreparedLoader):
     def _steps(self) -> Iterator[Step]:
         results = super().__iter__()
         if self._keys is None:
-            return (step for steps in results for step in steps)
+            # The loader saw a list of steps, and so did not finish their batches as packed ones.
+            finish = Collation(self._planner.node, None).keep_documents_apart
+            return (Step(finish(batch), real) for steps in results for batch, real in steps)
         pairs = zip(results, self._keys.steps(), strict=True)
         return (Step(batch, keys.real) for batch, keys in pairs)
 

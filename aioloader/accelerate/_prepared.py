@@ -15,7 +15,7 @@ class PreparedLoader(DataLoader):
 
     accelerator: Any
     check_batch: Callable[[Any], None] | None = None
-    """Sees each batch on the consumer's thread, and may raise to refuse it."""
+    """Sees each batch on the consumer's thread, and may change it or raise to refuse it."""
     end_of_dataloader = False
     remainder = -1
     """How many samples of this global batch are not repeats. 0 is all, and -1 unknown."""

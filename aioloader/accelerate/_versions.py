@@ -2,7 +2,7 @@
 
 import importlib
 
-_LOWEST = {"accelerate": "1.16", "transformers": "5.27", "trl": "1.21"}
+_LOWEST = {"accelerate": "1.16", "transformers": "5.27", "trl": "1.17"}
 
 
 def check_version(package: str) -> None:

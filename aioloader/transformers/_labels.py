@@ -66,6 +66,21 @@ class Labeller:
     def collate(self, collate_fn: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
         return collate_fn([self.label_given(sample) for sample in samples])
 
+    def collate_with_users(self, collate_fn: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+        """Collate with a user's function, which gets labels beside masks and must keep to them."""
+        labelled = [self.label_given(sample) for sample in samples]
+        if not any(IGNORED_LABEL in one.get("labels", ()) for one in labelled):
+            return collate_fn(samples)
+        targets = sum(np.not_equal(one["labels"], IGNORED_LABEL).sum() for one in labelled)
+        pairs = zip(samples, labelled, strict=True)
+        batch = collate_fn([{**sample, "labels": one["labels"]} for sample, one in pairs])
+        if np.not_equal(np.asarray(batch.get("labels", ())), IGNORED_LABEL).sum() > targets:
+            raise ValueError(
+                "The data_collator replaces the samples' labels, so the model would be trained on "
+                "the prompts. Leave data_collator out, or use one that keeps the labels."
+            )
+        return batch
+
     def _masks_in(self, sample: Mapping[str, Any]) -> list[str]:
         names = ["assistant_masks"] if self.completion_only is False else _MASKS
         return [name for name in names if sample.get(name) is not None]

@@ -10,6 +10,7 @@ from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.composed import ComposedDataset
 from aioloader._datasets.streams import Stream
 from aioloader._loader import DataLoader
+from aioloader.accelerate._documents import is_packed
 from aioloader.accelerate._evaluation import EvalLoader
 from aioloader.accelerate._prepared import keep_batches_even
 from aioloader.transformers._evaluating import EvaluatingMixin
@@ -75,7 +76,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
             loader = self._new_train_loader(dataset, batch_size, sampler_fn, options)
         else:
             loader = self._eval_loader(dataset, batch_size, sampler_fn, options, dataloader_key)
-        if self._separates_documents(dataset):
+        if is_packed(dataset):
             loader.check_batch = self._check_documents
         return loader
 
@@ -84,7 +85,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
     ) -> dict[str, Any]:
         args = self.args
         collator = self._collator_for(dataset, description)
-        if self._separates_documents(dataset):
+        if is_packed(dataset):
             collator = self._packed_collator(collator, is_training=is_training)
         # The ranks of one tensor- or context-parallel group take the same batches.
         group = self.get_tp_size() * self.get_cp_size()

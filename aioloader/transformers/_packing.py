@@ -4,7 +4,9 @@ transformers finds their boundaries in ``position_ids``, but only if there is no
 and no cache. Its collators add a mask, and some of its models never look for boundaries.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,6 @@ from aioloader._pipeline.devices import as_tensors
 from aioloader.accelerate._documents import (
     CONTEXT_PARALLELISM,
     TO_JOIN_DOCUMENTS,
-    is_packed,
     refuse_shared_rows,
 )
 from aioloader.transformers._base import BeforeTrainer
@@ -39,12 +40,14 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
     _probed: tuple[int, bool] | None = None
     """The ``id`` of the model that was probed, and whether it kept documents apart."""
 
-    def _separates_documents(self, dataset: Any) -> bool:
-        """Tell whether these are packed rows, for a model whose way of masking is known."""
-        config = getattr(self.model, "config", None)
-        return is_packed(dataset) and isinstance(config, transformers.PreTrainedConfig)
+    def _has_known_masks(self) -> bool:
+        """Tell whether the model is one of transformers', and not a module of the user's own."""
+        return isinstance(getattr(self.model, "config", None), transformers.PreTrainedConfig)
 
-    def _packed_collator(self, collator: Any, *, is_training: bool) -> "PackedCollator":
+    def _packed_collator(self, collator: Any, *, is_training: bool) -> Callable[[Any], Any]:
+        if not self._has_known_masks():
+            reason = self._why_a_module_leaks()
+            return collator if reason is None else functools.partial(_refusing, reason, collator)
         # Sequence parallelism would cut the list of boundaries up as if it were a row.
         splits_rows = is_training and self.get_sp_size() > 1
         return PackedCollator(collator, flash=self._takes_boundaries() and not splits_rows)
@@ -55,8 +58,33 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
 
     def _check_documents(self, batch: Any) -> None:
         """Refuse a batch whose documents would reach each other. Every rank must call this."""
-        if (reason := self._why_documents_leak()) is not None:
+        if not self._has_known_masks():
+            self._fit_use_cache(batch)
+        elif (reason := self._why_documents_leak()) is not None:
             refuse_shared_rows(batch, reason)
+
+    def _fit_use_cache(self, batch: Any) -> None:
+        """Pass a false ``use_cache`` to a user's module if, and only if, it can take one."""
+        if not isinstance(batch, MutableMapping):
+            return
+        batch.pop("use_cache", None)
+        parameters = self._forward_parameters()
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        if "use_cache" in parameters or (takes_any and "position_ids" in batch):
+            batch["use_cache"] = False
+
+    def _forward_parameters(self) -> Mapping[str, inspect.Parameter]:
+        module = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return inspect.signature(type(module).forward).parameters
+
+    def _why_a_module_leaks(self) -> str | None:
+        if self.get_cp_size() > 1:
+            return CONTEXT_PARALLELISM
+        wraps = any(isinstance(one, transformers.PreTrainedModel) for one in self.model.modules())
+        is_told = self._forward_parameters().keys() & {"position_ids", "segment_ids"}
+        if wraps and not is_told and self.args.remove_unused_columns:
+            return "This model's forward takes neither position_ids nor segment_ids"
+        return None
 
     def _why_documents_leak(self) -> str | None:
         config, parallelism = self.model.config, self.accelerator.parallelism_config
@@ -100,12 +128,7 @@ class PackedCollator:
     """Whether the model uses flash attention, which finds boundaries only in a batch of one row."""
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        if not all(isinstance(row, Mapping) and "position_ids" in row for row in rows):
-            raise ValueError(
-                "These packed rows have lost their position_ids, so the documents in each would "
-                f"attend to each other. Keep that column in your maps. {TO_JOIN_DOCUMENTS}"
-            )
-        positions = torch.from_numpy(np.stack([row["position_ids"] for row in rows]))
+        positions = _positions_of(rows)
         batch = as_tensors(dict(self.collate_fn(rows)))
         tokens = batch["input_ids"]
         if positions.numel() != tokens.numel():
@@ -119,6 +142,21 @@ class PackedCollator:
         if getattr(batch.get("labels"), "shape", None) == positions.shape:
             batch["labels"] = _within_documents(batch["labels"], tokens, positions, rows)
         return batch | _boundaries(positions, flash=self.flash)
+
+
+def _refusing(reason: str, collate_fn: Callable[[Any], Any], rows: Sequence[Any]) -> Any:
+    """Collate rows of one document each, and refuse others."""
+    refuse_shared_rows({"position_ids": _positions_of(rows)}, reason)
+    return collate_fn(rows)
+
+
+def _positions_of(rows: Sequence[Any]) -> torch.Tensor:
+    if not all(isinstance(row, Mapping) and "position_ids" in row for row in rows):
+        raise ValueError(
+            "These packed rows have lost their position_ids, so the documents in each would "
+            f"attend to each other. Keep that column in your maps. {TO_JOIN_DOCUMENTS}"
+        )
+    return torch.from_numpy(np.stack([row["position_ids"] for row in rows]))
 
 
 def _within_documents(

@@ -15,7 +15,7 @@ class TrainLoader(DataLoader):
     """A loader that can say where a state stands in the trainer's own count of steps."""
 
     check_batch: Callable[[Any], None] | None = None
-    """Sees each batch on the trainer's thread, and may raise to refuse it."""
+    """Sees each batch on the trainer's thread, and may change it or raise to refuse it."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         self._collate_here: Callable[[Any], Any] | None = None

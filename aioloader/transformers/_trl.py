@@ -118,16 +118,18 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
 
     def _collator_for(self, dataset: Any, description: str) -> Any:
         """Return the trainer's collator, which under ``SFTTrainer`` makes labels of masks first."""
-        collator = self.data_collator
-        if not (self._is_trl("SFTTrainer") and _is_sft_collator(collator)) or _is_theirs(dataset):
-            return self._get_collator_with_removed_columns(collator, description)
+        collator = self._get_collator_with_removed_columns(self.data_collator, description)
+        if not self._is_trl("SFTTrainer") or _is_theirs(dataset):
+            return collator
         labeller = Labeller.of(self.args)
-        if not is_packed(dataset):
-            collator = self._get_collator_with_removed_columns(collator, description)
-            return functools.partial(labeller.collate, collator)
-        _check_that_masks_were_packed(dataset._composition, labeller)
-        # TRL's own would pad the rows, and take each for one document.
-        return functools.partial(labeller.collate, collate_packed)
+        if is_packed(dataset):
+            _check_that_masks_were_packed(dataset._composition, labeller)
+        if not _is_sft_collator(self.data_collator):
+            return functools.partial(labeller.collate_with_users, collator)
+        # TRL's own would pad packed rows, and take each for one document.
+        return functools.partial(
+            labeller.collate, collate_packed if is_packed(dataset) else collator
+        )
 
 
 def _check_that_masks_were_packed(rows: Composition, labeller: Labeller) -> None:

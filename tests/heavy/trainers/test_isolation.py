@@ -2,6 +2,7 @@
 
 import itertools
 
+import accelerate
 import numpy as np
 import pytest
 import tokenizers
@@ -10,6 +11,7 @@ import transformers
 from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 
 import aioloader as al
+from aioloader.accelerate import eval_loader, train_loader
 from aioloader.transformers._packing import PackedCollator
 from tests.heavy.trainers.jobs import new_model, new_trainer, train
 
@@ -122,6 +124,59 @@ def test_a_documents_first_token_keeps_a_tag_of_its_own():
     ) as loader:
         (batch,) = loader
     assert batch["labels"].flatten().tolist() == [*np.concatenate(DOCUMENTS) + 100, *[-100] * 3]
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = new_model()
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels)
+
+
+class WrapperWithPositions(Wrapper):
+    def forward(self, input_ids, labels, position_ids):
+        return self.inner(input_ids, labels=labels, position_ids=position_ids, use_cache=False)
+
+
+class WrapperWithCache(Wrapper):
+    def forward(self, input_ids, labels, position_ids, use_cache):
+        assert use_cache is False
+        return self.inner(input_ids, labels=labels, position_ids=position_ids, use_cache=False)
+
+
+class WrapperWithKeywords(Wrapper):
+    def forward(self, input_ids, labels, position_ids, **others):
+        return self.inner(input_ids, labels=labels, position_ids=position_ids, **others)
+
+
+def test_a_module_that_cannot_learn_the_boundaries_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="neither position_ids nor segment_ids"):
+        train(tmp_path, DATA, 2, Wrapper())
+    assert len(train(tmp_path, DATA.map(as_one_document), 2, Wrapper(), save_strategy="no")) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [WrapperWithPositions, WrapperWithCache, WrapperWithKeywords])
+def test_a_module_gets_use_cache_only_if_it_can_take_it(kind, workers, tmp_path):
+    options = {"dataloader_num_workers": workers, "save_strategy": "no", "num_train_epochs": 1}
+    trainer = new_trainer(tmp_path, DATA, 2, kind(), **options)
+    trainer.train()
+    assert ["use_cache" in batch for batch in trainer.seen] == [
+        kind is not WrapperWithPositions
+    ] * 2
+    assert trainer.evaluate(DATA)["eval_loss"] > 0
+
+
+@pytest.mark.parametrize("new_loader", [train_loader, eval_loader])
+def test_accelerates_batches_keep_the_documents_apart(new_loader):
+    model = new_model()
+    with new_loader(accelerate.Accelerator(cpu=True), DATA, 3, num_workers=0) as loader:
+        (batch,) = loader
+    alone = model(torch.from_numpy(DOCUMENTS[1])[None]).logits[0]
+    torch.testing.assert_close(model(**batch).logits[0, 5:8], alone)
 
 
 def test_a_collator_that_pads_packed_rows_is_refused(tmp_path):

@@ -205,6 +205,16 @@ def test_tokens_that_lack_their_mask_are_refused(data, options, skips, tmp_path)
         train(tmp_path, data, dataset_kwargs={"skip_prepare_dataset": skips}, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list of numpy")
+def test_a_users_collator_gets_labels_and_must_keep_them(tmp_path):
+    data = ours(MASKED).pack(10)
+    keeps = {"data_collator": transformers.default_data_collator}
+    assert trained_on(train(tmp_path, data, given=keeps)) == dict.fromkeys(range(12, 20), 2)
+    replaces = transformers.DataCollatorForLanguageModeling(new_tokenizer(), mlm=False)
+    with pytest.raises(ValueError, match="replaces the samples' labels"):
+        train(tmp_path, data, given={"data_collator": replaces})
+
+
 def test_evaluation_sets_are_prepared_by_name(tmp_path):
     sets = {"pairs": ours(PAIRS), "packed": ours(MASKED).pack(10), "whole": MASKED}
     trainer = new_trainer(tmp_path, PAIRS, given={"eval_dataset": sets})
