@@ -201,7 +201,7 @@ def edited(**changes):
         (lambda data: b"", "damaged, or is not a manifest"),
         (lambda data: b"<html>", "damaged, or is not a manifest"),
         (lambda data: data[:-9], "damaged"),
-        (edited(version=2), "version 2"),
+        (edited(version=3), "version 3"),
         (edited(size=-1), "damaged"),
         (edited(version=1, summary={}), "summary has the wrong form"),
         (edited(path="../secret.npy"), "not inside its folder"),

@@ -1,6 +1,7 @@
 """What a manifest holds, and the bytes that it is kept as.
 
-Version 1 is the JSON object of ``Manifest``, compressed with gzip.
+Version 1 is the JSON object of ``Manifest``, compressed with gzip. Version 2 adds ``nulls``
+to the summary of a Parquet set. A manifest with no summary is still written as version 1.
 """
 
 import gzip
@@ -13,7 +14,7 @@ import msgspec
 
 from aioloader._base.errors import DataError
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
 """The most that a manifest may take, compressed or not. That is about a million shards."""
 
@@ -36,7 +37,7 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """All that a loader needs to know of a set before it reads the first sample."""
 
-    version: int = VERSION
+    version: int
     format: str
     location: str
     """The ``location_digest`` of where it was written, which tells the original from a copy."""
@@ -74,10 +75,10 @@ def decode(data: bytes, name: str) -> Manifest:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
             text = file.read(MAX_BYTES + 1)
         check_size(len(text), name)
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+        if not 1 <= (version := msgspec.json.decode(text, type=_Versioned).version) <= VERSION:
             raise DataError(
-                f"{name} is a manifest of version {version}, and this aioloader reads version "
-                f"{VERSION}. Upgrade aioloader, or write the manifest again."
+                f"{name} is a manifest of version {version}, and this aioloader reads up to "
+                f"version {VERSION}. Upgrade aioloader, or write the manifest again."
             )
         manifest = msgspec.json.decode(text, type=Manifest)
     except (

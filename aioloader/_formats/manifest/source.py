@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
+from aioloader._base.column_rules import is_uncounted
 from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
@@ -17,11 +18,13 @@ from aioloader._formats.manifest.contents import damaged
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.source import Listing, Source
+from aioloader._formats.source import Listing, Source, SummarizingSource
 from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.scheduler import Priority, current_scheduler
 from aioloader._storage.storage import Storage
+
+_MOST_COUNTED_SHARDS = 256
 
 
 class ManifestSource:
@@ -110,9 +113,22 @@ class ManifestSource:
         if shards.file.remote:
             await to_thread.run_sync(self._lay_out)
             self._storage, self._open_shards = shared, OpenShards()
+            if summary is not None and "nulls" not in summary:
+                await self._count_nulls(summary)
         else:
             self._whole = await self._open(range(len(shards)))
             self.layout = self._whole.layout
+
+    async def _count_nulls(self, summary: dict[str, Any]) -> None:
+        """Ask a small set's footers for the nulls that a manifest of version 1 does not record."""
+        if len(self._shards) > _MOST_COUNTED_SHARDS:
+            return
+        rules = await to_thread.run_sync(lambda: self.column_rules)
+        if any(is_uncounted(rules.get(name)) for name in self.schema):
+            whole = await self._open(range(len(self._shards)))
+            assert isinstance(whole, SummarizingSource)
+            nulls = (await to_thread.run_sync(whole.summary))["nulls"]
+            self._options["summary"] = {**summary, "nulls": nulls}
 
     def select(self, columns: Sequence[str]) -> Self:
         twin = copy.copy(self)

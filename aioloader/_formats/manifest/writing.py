@@ -48,14 +48,16 @@ async def write_manifest(
         _blocks_by_file(source.layout),
         strict=True,
     )
+    summary = source.summary() if isinstance(source, SummarizingSource) else None
     manifest = Manifest(
+        version=1 if summary is None else contents.VERSION,
         format=format,
         location=contents.location_digest(name),
         schema=dict(source.schema),
         dtypes={column: dtype.str for column, dtype in source.dtypes.items()},
         window=source.layout.window,
         block_bytes=source.layout.block_bytes,
-        summary=source.summary() if isinstance(source, SummarizingSource) else None,
+        summary=summary,
         shards=[
             Shard(path, file.size, file.version, probes, blocks)
             for path, file, probes, blocks in rows
