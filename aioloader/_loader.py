@@ -178,9 +178,7 @@ class DataLoader(TrainerAttributes):
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
-        engine = self._engine
-        if engine is None or not engine.usable or (engine.is_idle and not engine.persistent):
-            self._forget_length()
+        self._forget_length_between_passes()
         return self._planner.length()
 
     def count_steps(self) -> int:
@@ -222,6 +220,7 @@ class DataLoader(TrainerAttributes):
 
         It may open the dataset, to raise ``StateError`` now if the state is another's.
         """
+        self._forget_length_between_passes()
         self._epochs.load(self._state_to_load(state))
 
     def stats(self) -> Stats:
@@ -310,6 +309,11 @@ class DataLoader(TrainerAttributes):
             self._epochs.follow(pass_)
             engine.start(pass_)
         return engine, pass_
+
+    def _forget_length_between_passes(self) -> None:
+        engine = self._engine
+        if engine is None or not engine.usable or (engine.is_idle and not engine.persistent):
+            self._forget_length()
 
     def _forget_length(self) -> None:
         self._planner.forget_length()

@@ -153,6 +153,21 @@ def test_using_the_scripts_connection_raises_and_names_the_way_out():
         assert not select.select([theirs], [], [], 0)[0]
 
 
+def test_no_worker_reads_an_answer_that_is_meant_for_the_script():
+    ours, theirs = socket.socketpair()
+    with (
+        ours,
+        theirs,
+        ours.makefile("rb") as replies,
+        subprocess.Popen(["echo", "answer"], stdout=subprocess.PIPE) as helper,
+    ):
+        theirs.sendall(b"answer\n")
+        for file in (replies, helper.stdout):
+            with pytest.raises(OSError, match="not connected"):
+                results(lambda _, file=file: file.readline())
+            assert file.readline() == b"answer\n"
+
+
 def test_what_is_meant_to_cross_processes_still_does():
     here, there = multiprocessing.Pipe()
     reading, writing = os.pipe()

@@ -40,6 +40,16 @@ def test_a_change_reaches_the_next_pass_also_after_a_break(options):
         assert flat(batches(loader)) == [10, 20, 30, 0]
 
 
+def test_a_state_is_checked_against_the_dataset_as_it_is_then():
+    data = Scaled()
+    with al.DataLoader(data, num_workers=0) as loader, al.DataLoader(data, num_workers=0) as other:
+        list(loader)
+        data.rows = [1, 2, 3]
+        next(iter(other))
+        loader.load_state_dict(other.state_dict())
+        assert flat(batches(loader)) == [2, 3]
+
+
 def test_workers_end_with_their_pass_but_its_batches_and_contexts_stay():
     class Entered(Scaled):
         entries = 0

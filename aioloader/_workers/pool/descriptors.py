@@ -48,19 +48,17 @@ class Descriptors:
         connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
         kinds = (*_FILES, int, connection) if connection else (*_FILES, int)
         held = held_by([program, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__], kinds)
-        numbers = {one for one in held if isinstance(one, int)}
-        owners = [(_fileno(one), one) for one in held if not isinstance(one, int)]
-        for fd, owner in owners:
-            if fd is not None and isinstance(owner, _FILES):
-                output.adopt(owner)
-                if isinstance(owner, io.TextIOWrapper) and owner.writable():
-                    self._share_writes(fd, owner)
-        kept = {*dict(owners), *self._pipes_held_as(numbers), _resource_tracker()}
+        for file in held:
+            if isinstance(file, _FILES) and (fd := _fileno(file)) is not None:
+                output.adopt(file)
+                if isinstance(file, io.TextIOWrapper) and file.writable():
+                    self._share_writes(fd, file)
+        kept = self._shared_on_purpose(held)
         # Reading or writing fails at once, and a pool of connections takes it for a dropped one.
         with socket.socket() as dead:
-            for fd, status in self._status.items():
-                if fd not in kept:
-                    self._detach_one(fd, status, dead.fileno())
+            for fd in self._status.keys() - kept:
+                with logged_fallback("A descriptor cannot be replaced, so it is shared.", OSError):
+                    self._detach_one(fd, self._status[fd], dead.fileno())
         if sys.__stdin__ is not None:
             _replace(0, os.open(os.devnull, os.O_RDONLY))
         self.renew()
@@ -97,11 +95,23 @@ class Descriptors:
             with select.epoll() as own:  # Or a worker could change what the script's loop awaits.
                 os.dup2(own.fileno(), fd, inheritable=False)
 
-    def _pipes_held_as(self, numbers: set[int]) -> list[int]:
-        """Return the ends of ``os.pipe`` that the program may hold as plain numbers."""
+    def _shared_on_purpose(self, held: list[Any]) -> set[int | None]:
+        """Return the held descriptors on which no worker could get an answer meant for another."""
         pipes = {fd: one.st_ino for fd, one in self._status.items() if stat.S_ISFIFO(one.st_mode)}
         ends = collections.Counter(pipes.values())
-        return [fd for fd, pipe in pipes.items() if fd in numbers and ends[pipe] > 1]
+        kept = {_resource_tracker()}
+        for owner in held:
+            fd = owner if isinstance(owner, int) else _fileno(owner)
+            is_own_pipe = fd in pipes and ends[pipes[fd]] > 1
+            if isinstance(owner, int):
+                keeps = is_own_pipe
+            elif isinstance(owner, _FILES):  # A pipe that is written to may lead to a logger.
+                keeps = is_own_pipe or (fd in pipes and owner.writable())
+            else:  # It may be an end of a ``multiprocessing.Pipe``, or a client of some server.
+                keeps = fd in pipes or (fd is not None and _is_socketpair(fd))
+            if keeps:
+                kept.add(fd)
+        return kept
 
     def _share_writes(self, fd: int, file: io.TextIOWrapper) -> None:
         """Keep the lines that workers write to a file in mode "w+" from overwriting each other."""
@@ -134,6 +144,12 @@ def _fileno(owner: Any) -> int | None:
         return int(owner.fileno())
     except (OSError, ValueError, AttributeError):  # It is closed, or in memory.
         return None
+
+
+def _is_socketpair(fd: int) -> bool:
+    with contextlib.suppress(OSError), _borrowed(fd) as end:
+        return not end.getsockname() and not end.getpeername()
+    return False
 
 
 def _resource_tracker() -> int | None:

@@ -113,8 +113,10 @@ def _fork_server(program: Program) -> Handle:
         try:
             if (pid := forkserver.fork()) == 0:
                 forkserver.run_and_exit(serve)
-        except BaseException:
+        except BaseException as error:
             ours.close()
+            if isinstance(error, OSError):
+                error.add_note('This process cannot fork. Try start_method="spawn".')
             raise
         finally:
             if collects:
