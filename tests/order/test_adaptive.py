@@ -112,7 +112,7 @@ def test_temporary_caches_grow_to_hold_small_data(folder, monkeypatch):
     with local(packed, 10, True, shuffle_window=1) as loader:
         assert len(list(loader)) == 12
         assert len(list(loader)) == 12
-    assert sorted(mapped) == list(range(ROWS))
+    assert ROWS <= len(mapped) < 1.5 * ROWS  # A few samples are mapped again, to check them.
 
 
 def test_a_stream_under_shuffle_files_keeps_each_file_whole(folder):
