@@ -102,7 +102,7 @@ def test_a_killed_worker_loses_nothing_and_each_worker_loads_the_dataset_once(cl
             return index, os.getpid()
 
     found, builders = [], set()
-    with on(client, Stamped(), 4) as loader:
+    with on(client, Stamped(), 4, persistent_workers=True) as loader:
         for step, (indices, pids) in enumerate(loader):
             if step == 10:
                 os.kill(int(pids[0]), signal.SIGKILL)
