@@ -1,6 +1,7 @@
 import pytest
 
 from tests.caching.kit import Calls
+from tests.support.fixtures import server  # noqa: F401
 
 
 @pytest.fixture

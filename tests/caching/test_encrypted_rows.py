@@ -1,6 +1,7 @@
 """Rows of an encrypted set are cached encrypted, or not at all."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import aioloader.mindspore as ds
 from tests.caching.kit import entries, samples
 from tests.packing.kit import rows_of
 from tests.promises.kit import local
+from tests.support.server import Server
 
 KEY, SECRET = "0123456789abcdef", b"patient 17 has a diagnosis"
 
@@ -39,6 +41,12 @@ class Wrapper(al.Dataset):
         return {"note": b"public"} if index < self.plain else self.inner[index]
 
 
+class OnThreads(Wrapper):
+    def __getitem__(self, index):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.inner.__getitem__, index).result()
+
+
 async def later(row):
     return row
 
@@ -54,6 +62,7 @@ WAYS = {
     "awaited": lambda rows, folder: rows.map(later).map(tokens).cache(folder, key="v1"),
     "twice": lambda rows, folder: rows.cache(folder).map(tokens),
     "wrapped": lambda rows, folder: Wrapper(rows).map(tokens),
+    "on threads": lambda rows, folder: OnThreads(rows).map(tokens),
     "wrapped cache": lambda rows, folder: Wrapper(rows.cache()).map(tokens),
     "wrapped, awaited": lambda rows, folder: Wrapper(rows).map(later).map(tokens),
     "wrapped, folder": lambda rows, folder: Wrapper(rows).map(tokens).cache(folder, key="v1"),
@@ -76,6 +85,21 @@ def test_a_later_run_reads_them_with_the_key(notes, tmp_path, calls):
     for computed in (4 + 8, 4 + 2):
         data = notes.map(lambda row: calls() or row["note"]).cache(tmp_path / "cache", key="v1")
         assert (samples(data), calls.taken()) == ([SECRET] * 8, computed)
+
+
+def test_the_remote_rows_that_checks_need_are_encrypted_too(notes, tmp_path):
+    with Server(tmp_path) as server:
+        for _ in range(2):
+            rows = al.read_mindrecord(server.url("a.mindrecord"), key=KEY)
+            data = rows.map(lambda row: len(row["note"])).cache(tmp_path / "cache")
+            assert samples(data) == [len(SECRET)] * 8
+    (entry,) = tmp_path.rglob("*-samples-*")
+    assert SECRET not in entry.read_bytes()
+
+
+def test_a_set_that_a_worker_reads_on_a_thread_is_refused(notes, tmp_path):
+    with pytest.raises(ValueError, match="encrypted set"):
+        samples(OnThreads(notes).cache(tmp_path / "cache", key="v1"), num_workers=1)
 
 
 def test_a_set_that_turns_up_after_open_is_refused(notes, tmp_path):

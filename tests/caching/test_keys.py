@@ -190,3 +190,11 @@ def test_a_folder_of_version_1_is_checked_and_completed(tmp_path, golden_rows, m
         path.unlink()
     assert len(samples(golden_rows.map(ask).cache(folder, key="answers"))) == 20
     assert set(asked) == set(range(10))
+
+
+def test_two_caches_of_one_dataset_may_share_a_folder_and_a_key(tmp_path):
+    numbers = write_shards(tmp_path, [0])
+    for _ in range(2):
+        first = numbers.map(lambda row: row["n"]).cache(tmp_path / "cache", key="v1")
+        second = first.map(lambda n: n + 100).cache(tmp_path / "cache", key="v1")
+        assert (samples(second), samples(first)) == (list(range(100, 110)), list(range(10)))

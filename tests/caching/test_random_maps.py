@@ -47,3 +47,10 @@ def test_draws_that_repeat_or_are_not_packed_or_were_cached_on_purpose_are_accep
         (numbers.map(lambda n: [random.randrange(1, 99)]).cache(), None),
     ]:
         assert len(tokens_in(job(data.pack(16, columns=columns), 2)[0])) == 64
+
+
+@pytest.mark.parametrize("how", ["python", "unseen", "awaited"])
+def test_a_map_that_draws_in_a_late_part_is_refused(how):
+    data = indexed(range(1500)).map(lambda n: [1]) + indexed(range(20)).map(DRAWING[how])
+    with pytest.raises(ValueError, match="random_map"):
+        job(data.pack(16), 8)

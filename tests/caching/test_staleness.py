@@ -19,6 +19,11 @@ from tests.caching.kit import entries, hidden, samples, write_shards
 from tests.promises.kit import local, output_of, told
 
 
+def counted(calls, row):
+    calls()
+    return row
+
+
 def with_sqlite(path):
     with closing(sqlite3.connect(path)) as database:
         return database.execute("select value from numbers").fetchone()[0]
@@ -208,6 +213,39 @@ def test_a_job_does_not_take_the_samples_that_another_puts_in_place_of_its_own(t
     assert [twos[3], ones[3]] == [2, 1]
 
 
+def test_jobs_that_never_agree_stop_replacing_each_others_blocks(tmp_path, calls):
+    rows = write_shards(tmp_path, range(3))
+    jobs = {
+        n: rows.map(lambda row, n=n: calls() or n).cache(tmp_path / "cache", key="same")
+        for n in (1, 2)
+    }
+    for _ in range(6):
+        calls.taken()
+        for n, job in jobs.items():
+            assert samples(job) == [n] * 30
+    assert calls.taken() == 0
+
+
+def test_a_rare_answer_of_a_server_is_no_change(tmp_path):
+    def run():
+        data = rows.map(lambda row: "no, never" if next(count) % 40 == 5 else "yes")
+        return samples(data.cache(tmp_path / "cache", key="v1"))
+
+    rows, count = write_shards(tmp_path, [0], rows=50), itertools.count()
+    assert run() == run()
+
+
+def test_spawned_workers_check_a_block_in_one_pass_only(tmp_path, calls):
+    rows = write_shards(tmp_path, range(2)).map(functools.partial(counted, calls))
+    samples(rows.cache(tmp_path / "cache", key="v1"))
+    data = rows.cache(tmp_path / "cache", key="v1")
+    with local(data, 20, num_workers=1, start_method="spawn") as loader:
+        for _ in range(2):
+            calls.taken()
+            assert len(list(loader)) == 1
+    assert calls.taken() == 0
+
+
 def test_a_map_that_now_fails_raises_and_loses_nothing(tmp_path, monkeypatch):
     def data():
         broken = rows.map(lambda row: 1 // (row["n"] < 9 or not hidden("BUG")))
@@ -333,3 +371,20 @@ def test_a_rank_stops_probing_the_new_blocks_of_one_that_agrees_with_it(tmp_path
     for shard in range(8):
         samples(second[10 * shard : 10 * shard + 10])
     assert calls.taken() == 2 * 2
+
+
+def test_pack_measures_again_the_blocks_that_a_later_check_drops(tmp_path, monkeypatch):
+    def tokens(row):
+        # No check of the first blocks looks at the samples that grow.
+        n = row["n"]
+        return [1] * (9 if n % 10 == 6 else 1 + hidden("MORE") * (n % 10 == 3 or n == 70))
+
+    def run():
+        data = rows.map(tokens).cache(tmp_path / "cache", key="v1")
+        with local(data.pack(1), 8) as loader:
+            return sum(int(batch["input_ids"].sum()) for batch in loader)
+
+    rows = write_shards(tmp_path, range(8))
+    assert run() == 8 * 18
+    monkeypatch.setenv("HIDDEN_MORE", "1")
+    assert run() == 8 * 19 + 1

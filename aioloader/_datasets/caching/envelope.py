@@ -45,6 +45,8 @@ class Record(msgspec.Struct):
     files: list[OpenedFile]
     probes: dict[int, dict[str, bytes]]
     """For the rows to compute again, a digest of each field."""
+    inputs: bytes = b""
+    """What ``inputs.to_keep`` gave for those rows."""
 
 
 class Head(NamedTuple):

@@ -30,11 +30,15 @@ DROPPED = 1
 """The entries of these maps have been dropped in this pass."""
 MISMATCHED = 2
 """An entry has been found stale in this run."""
-SAMPLES_REPEATED, BLOCKS_REPEATED = 3, 4
-"""How many of the tests in ``draws`` have passed."""
+CONTESTED = 3
+"""Another job keeps replacing this run's entries with other samples, so it has names of its own."""
+UNREACHABLE = 4
+"""The storage has failed to give a check its input in this run."""
 _FIRST_STAMP = 5
 
 _BLOCKS_PROBED_PER_PEER = 2
+_REPLACEMENTS_IN_A_CONTEST = 2
+"""A peer may replace an entry once for a good reason, such as a file that was edited."""
 
 
 class SharedCells:
@@ -68,6 +72,7 @@ class Doubt(NamedTuple):
     stamp: int
     writer: str
     probes: dict[int, Fields]
+    inputs: bytes
 
 
 class Freshness:
@@ -92,6 +97,7 @@ class Freshness:
         self._memory = SharedCells(bytes(8 * (_FIRST_STAMP + 2 * blocks)))
         self.run, self._began = os.urandom(8).hex(), time.time_ns()
         self._passed: Counter[str] = Counter()
+        self._replaced: Counter[Place] = Counter()
 
     @property
     def cells(self) -> memoryview:
@@ -114,10 +120,6 @@ class Freshness:
         self.run, self._began = os.urandom(8).hex(), time.time_ns()
         self._passed.clear()
 
-    def vouch(self, doubt: Doubt) -> None:
-        """Note that an entry's samples came out the same again."""
-        self._passed[doubt.writer] += 1
-
     def look(self, place: Place, contents: Callable[[], bytes]) -> bool | Doubt:
         """Check all that needs no map, and return whether the entry is there and may be served."""
         if (found := self._read(place)) is None:
@@ -132,8 +134,9 @@ class Freshness:
             if is_unsettled or (record.contents and record.contents != contents()):
                 self._remove(place, stamp)
                 return False
-            if record.probes and not self._is_by_a_peer(place, record):
-                return Doubt(place, stamp, record.writer, record.probes)
+            has_input = record.inputs or not self.cells[UNREACHABLE]
+            if record.probes and has_input and not self._is_by_a_peer(place, record):
+                return Doubt(place, stamp, record.writer, record.probes, record.inputs)
         self.trust(place, stamp)
         return True
 
@@ -149,13 +152,23 @@ class Freshness:
     def conclude(self, doubt: Doubt, verdict: Verdict) -> bool:
         """Act on what the probes showed, and return whether the entry may be served."""
         place, stamp = doubt.place, doubt.stamp
-        if verdict == "same":
-            self.trust(place, stamp)
-        elif verdict == "fails":
+        if verdict == "fails":
             self._remove(place, stamp)
-        else:
+            return False
+        if verdict == "changed":
             self._drop(place, stamp, "a sample came out differently when it was computed again")
-        return verdict == "same"
+            return False
+        if verdict == "same":
+            self._passed[doubt.writer] += 1
+        elif not self.cells[UNREACHABLE]:
+            self.cells[UNREACHABLE] = 1
+            logger.warning(
+                "The input of the samples in the cache in %s cannot be read, so they are served "
+                "without computing any again.",
+                printable(self._cache.path),
+            )
+        self.trust(place, stamp)
+        return True
 
     def _read(self, place: Place) -> tuple[int, Record] | None:
         """Return an entry's stamp and record. One of version 1 gets a record made from it."""
@@ -189,6 +202,10 @@ class Freshness:
         """Remove an entry, and return true, unless another process has removed or replaced it."""
         if (found := self._read(place)) is None or found[0] != stamp:
             return False
+        if self.cells[place.cell] not in (0, stamp) and found[1].writer != self.run:
+            self._replaced[place] += 1
+            if self._replaced[place] >= _REPLACEMENTS_IN_A_CONTEST and not self._awaited:
+                self.cells[CONTESTED] = 1
         return _unlink(f"{self._cache._folder()}/{place.name}")
 
     def _drop(self, place: Place, stamp: int, why: str) -> None:

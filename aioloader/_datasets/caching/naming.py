@@ -56,7 +56,7 @@ class Naming:
         """Name blocks as every other run would. It adds to ``notes`` what it sees."""
         runner = io_context().coroutines or CoroutineRunner()
         with notes.taken():
-            origins = await Origins.of(node, runner, has_key=key is not None)
+            origins = await Origins.of(node, runner, key)
         numbered = await to_thread.run_sync(RowBlocks, layout)
         first_keys = numbered.keys(0)[: first_names.SAMPLES_IN_NAME]
 

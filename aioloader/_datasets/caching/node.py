@@ -1,6 +1,7 @@
 """The node behind ``cache``, which ``pack`` also puts over maps that have none."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -31,10 +32,18 @@ from aioloader._datasets.blocks import (
     with_skips,
 )
 from aioloader._datasets.caching.block import SampleBlock
-from aioloader._datasets.caching.draws import RepeatTest
-from aioloader._datasets.caching.freshness import DOUBTED, DROPPED, Doubt, Place
+from aioloader._datasets.caching.freshness import CONTESTED, DOUBTED, DROPPED, Doubt, Place
+from aioloader._datasets.caching.inputs import without_readers
 from aioloader._datasets.caching.naming import Naming
-from aioloader._datasets.caching.store import BlockEntry, BlockStore, Notes, Read, StoreOptions
+from aioloader._datasets.caching.probes import Verdict
+from aioloader._datasets.caching.store import (
+    BlockEntry,
+    BlockStore,
+    Notes,
+    Read,
+    StoreOptions,
+    verdict_after,
+)
 from aioloader._datasets.caching.watching import MapWatch
 from aioloader._datasets.context import CURRENT_BATCH, SampleContext
 from aioloader._datasets.encryption import encryption_keys
@@ -123,6 +132,11 @@ class CacheNode(BlockOwner):
     def is_open(self) -> bool:
         return self._opened.done
 
+    @property
+    def has_dropped(self) -> bool:
+        """Whether a check has dropped the stored blocks in this pass."""
+        return bool(self._store.freshness.cells[DROPPED])
+
     def __len__(self) -> int:
         self.open_blocking()
         return self._layout.rows
@@ -153,7 +167,14 @@ class CacheNode(BlockOwner):
         self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
         self._watch = await to_thread.run_sync(MapWatch, self.inner)
         self._store = await to_thread.run_sync(
-            BlockStore, self.cache, options, self.blocks, self._name.digest, self._watch, notes
+            BlockStore,
+            self.inner,
+            self.cache,
+            options,
+            self.blocks,
+            self._name.digest,
+            self._watch,
+            notes,
         )
         self._guess.saw(min(_FIRST_GUESS_BYTES, self.cache.max_bytes // 64))
 
@@ -245,6 +266,8 @@ class CacheNode(BlockOwner):
         not skip.
         """
         name = self._name(block)
+        if self._store.freshness.cells[CONTESTED]:
+            name += f"-{self.token[:16]}"
         if self.varies:
             name += f"-{hashlib.sha256(repr(reading[:3]).encode()).hexdigest()[:16]}"
         if strict:
@@ -288,9 +311,8 @@ class CacheNode(BlockOwner):
                 self, keys, draws, functools.partial(_fill, place, reading, None)
             )
         coroutines = io_context().coroutines or CoroutineRunner()
-        if self.keeps and self._watch.may_draw and not self.varies:
-            test = RepeatTest(self.inner, self.keeps, store.freshness.cells)
-            await test.of_coroutines(keys, coroutines)
+        if store.repeat_test is not None and self._watch.may_draw:
+            await store.repeat_test.of_coroutines(self.inner, keys, coroutines)
         notes = store.options.notes()
         notes.contents = await to_thread.run_sync(store.contents, self.inner, place.block)
         work = functools.partial(_fill, place, reading, notes)
@@ -317,12 +339,23 @@ class CacheNode(BlockOwner):
                     return
                 found = await to_thread.run_sync(store.look, self.inner, place)
                 if isinstance(doubt := found, Doubt) and runner is not None:
-                    work = functools.partial(_resolve, doubt)
-                    if found := await runner.run(self, store.keys_of(doubt), entry.reading, work):
-                        store.freshness.vouch(doubt)
+                    verdict = await self._judge(doubt, entry.reading, runner)
+                    found = await to_thread.run_sync(store.freshness.conclude, doubt, verdict)
                 while not found and fill is not None and not await fill():
                     await asyncio.sleep(_PAUSE_SECONDS)  # Another process is writing it.
                 self._looked_at.add(place)
+
+    async def _judge(self, doubt: Doubt, reading: Reading, runner: BlockRunner) -> Verdict:
+        """Have a worker compute a doubted entry's samples again."""
+        owner = self
+        if doubt.inputs:  # The runner would download the rows that it is asked for.
+            owner = copy.copy(self)
+            owner.parts = (without_readers(self.inner),)
+        work = functools.partial(_judge, doubt, reading)
+        try:
+            return await runner.run(owner, self._store.keys_of(doubt), reading, work)
+        except OSError as error:
+            return verdict_after(error)
 
     def _draws_of(self, reading: Reading) -> Reading:
         return reading if self.varies else Reading(tolerance=reading.tolerance)
@@ -346,8 +379,8 @@ def _fill(place: Place, reading: Reading, notes: Notes | None, node: CacheNode, 
     return entry.stored.try_to_fill()
 
 
-def _resolve(doubt: Doubt, node: CacheNode, read: Read) -> bool:
-    return node._store.resolve(doubt, read)
+def _judge(doubt: Doubt, reading: Reading, node: CacheNode, read: Read) -> Verdict:
+    return node._store.judge(node.inner, doubt, reading, read)
 
 
 @contextlib.asynccontextmanager

@@ -42,9 +42,10 @@ class Origins:
         self._tree = tree
 
     @classmethod
-    async def of(cls, node: Node, runner: CoroutineRunner, *, has_key: bool) -> "Origins":
+    async def of(cls, node: Node, runner: CoroutineRunner, key: str | None) -> "Origins":
         steps = {label_of(step): number for number, step in enumerate(steps_in(node))}
         ways: dict[tuple[int, ...], int] = {}
+        same_key = steps.get(label_of(("key", key)))
 
         async def traced(node: Node, above: tuple[int, ...]) -> Node:
             """Copy a tree's routers, and put an ``_Origin`` for each node at its bottom."""
@@ -56,7 +57,9 @@ class Origins:
                 twin.parts = tuple([await traced(part, above) for part in node.parts])
                 return twin
             # Under a key, maps may come and go. It matters only which parts have the same ones.
-            way = ways.setdefault(above, len(ways)) if has_key else above
+            way: object = above if key is None else ways.setdefault(above, len(ways))
+            if repeats := sum(number == same_key for number in above):
+                way = way, repeats  # An earlier cache with this key has entries of its own.
             if isinstance(node, SourceNode) and node.call is not None:
                 call = node.call
                 return await _of_reader(node, [way, call.name, sorted(call.arguments.items())])
@@ -72,7 +75,7 @@ class Origins:
     def name(self, keys: Indices, salt: bytes) -> str:
         """Return a digest of these rows' files, their places there, and the maps on their way."""
         hasher = hashlib.sha256(salt)
-        for origin, places, own in _leaves(self._tree, keys):
+        for origin, places, own in leaves(self._tree, keys):
             hasher.update(origin.name + places.tobytes() + origin.describe(own))
         return hasher.hexdigest()[:24]
 
@@ -84,7 +87,7 @@ class Origins:
         """
         rounded = 1 << max(mean, 1).bit_length() - 1
         sizes = np.full(len(keys), rounded, np.int64)
-        for origin, places, own in _leaves(self._tree, keys):
+        for origin, places, own in leaves(self._tree, keys):
             if origin.block_rows is not None:
                 by_file = origin.block_rows[run_of(origin.edges, as_indices(own, len(origin)))]
                 sizes[places] = np.maximum(by_file, rounded // 8)
@@ -97,7 +100,7 @@ def contents_of(node: Node, keys: Indices) -> bytes:
     That is the values of data in memory, and the versions of a manifest's remote shards.
     """
     hasher = hashlib.sha256()
-    for leaf, _, own in _leaves(node, keys):
+    for leaf, _, own in leaves(node, keys):
         if isinstance(leaf, SourceNode) and isinstance(leaf.source, ManifestSource):
             hasher.update(repr(leaf.source.late_versions(as_indices(own, len(leaf)))).encode())
         elif isinstance(leaf, ArrayNode):
@@ -134,13 +137,13 @@ class _Origin(Node):
         return self.files[files].tobytes() + (rows - self.edges[files]).tobytes()
 
 
-def _leaves(node: Node, keys: Keys) -> Iterator[tuple[Any, Indices, Keys]]:
+def leaves(node: Node, keys: Keys) -> Iterator[tuple[Any, Indices, Keys]]:
     """Yield each node at the bottom that has some of these keys, their places, and its own keys."""
     if isinstance(node, Transform):
-        yield from _leaves(node.inner, keys)
+        yield from leaves(node.inner, keys)
     elif isinstance(node, Router):
         for route in node.route(keys):
-            for leaf, places, own in _leaves(node.parts[route.part], route.keys):
+            for leaf, places, own in leaves(node.parts[route.part], route.keys):
                 yield leaf, route.rows[places], own
     else:
         yield node, np.arange(len(keys)), keys

@@ -15,11 +15,11 @@ from aioloader._datasets.caching.block import BARE, SampleBlock, encoded
 Fields: TypeAlias = dict[str, bytes]
 """A digest of each field of a sample."""
 Keeps: TypeAlias = Callable[[str], bool] | None
-Verdict: TypeAlias = Literal["same", "changed", "fails"]
+Verdict: TypeAlias = Literal["same", "changed", "fails", "unreachable"]
+"""What a check showed. If it is ``unreachable``, the storage would not give the samples' input."""
 
-_REPEATS = 3
-_REPEATS_IF_RANDOM = 256
-"""A stored sample may be a rare draw, which it takes many tries to see again."""
+_FEWEST_REPEATS = 3
+_MOST_REPEATS = 256
 _ROWS_FOR_TWO = 32
 _ROWS_FOR_ONE = 16
 _BLOCKS_ALWAYS_PROBED = 64
@@ -52,12 +52,20 @@ def fields_of(sample: Any, keeps: Keeps) -> Fields:
 
 
 def judge(
-    stored: Sequence[Fields], read: Callable[[], list[Any]], keeps: Keeps, *, may_draw: bool
+    stored: Sequence[Fields],
+    read: Callable[[], list[Any]],
+    keeps: Keeps,
+    *,
+    block_rows: int,
+    may_draw: bool,
 ) -> Verdict:
     """Compare stored samples with those that ``read`` gives now.
 
     A field that also differs between two fresh readings, as a sampled answer or a timestamp does,
     shows no change. Neither does a sample that fails for a reason that may pass.
+
+    A stored sample may be a rare draw, which takes many readings to see again. Even with no sign
+    of a generator, as when a server draws, they may cost what this one block would to replace.
     """
     before, samples = generator_states(), read()
     may_draw = may_draw or generator_states() != before
@@ -65,7 +73,8 @@ def judge(
         return "fails"
     fresh = [None if isinstance(one, Skipped) else fields_of(one, keeps) for one in samples]
     changed = _differences(stored, fresh)
-    for _ in range(_REPEATS_IF_RANDOM if may_draw else _REPEATS):
+    repeats = min(max(block_rows // len(stored), _FEWEST_REPEATS), _MOST_REPEATS)
+    for _ in range(_MOST_REPEATS if may_draw else repeats):
         if not changed:
             break
         again = [None if isinstance(one, Skipped) else fields_of(one, keeps) for one in read()]

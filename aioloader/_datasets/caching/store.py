@@ -12,8 +12,9 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.decryption import note_decryption, noting_decryption
+from aioloader._base.errors import StorageFailure
 from aioloader._datasets.blocks import Reading, RowBlocks, Skipped, read_block
-from aioloader._datasets.caching import envelope, probes
+from aioloader._datasets.caching import envelope, inputs, probes
 from aioloader._datasets.caching.block import BlockWriter, SampleBlock
 from aioloader._datasets.caching.draws import RepeatTest
 from aioloader._datasets.caching.envelope import DecryptedBlocks, Head, Record
@@ -44,7 +45,10 @@ class Notes:
 
     @contextlib.contextmanager
     def taken(self, *, all_threads: bool = False) -> Iterator[None]:
-        with noting_decryption(self.keys), contextlib.ExitStack() as stack:
+        """Take notes in this context, or with ``all_threads`` in the whole process."""
+        # A private cache, which has no recording, loses nothing by encrypting what it need not.
+        noting = noting_decryption(self.keys, all_threads=all_threads or self.recording is None)
+        with noting, contextlib.ExitStack() as stack:
             if self.recording is not None:
                 stack.enter_context(self.recording.running(all_threads=all_threads))
             yield
@@ -73,6 +77,7 @@ class BlockStore:
 
     def __init__(
         self,
+        inner: Node,
         cache: Cache,
         options: StoreOptions,
         blocks: RowBlocks,
@@ -92,6 +97,10 @@ class BlockStore:
             awaited=options.awaited,
             batched=options.batched,
         )
+        self.repeat_test = None
+        """For the cache that ``pack`` adds, unless each epoch has entries of its own."""
+        if options.keeps and not options.varies:
+            self.repeat_test = RepeatTest(inner, options.keeps)
         self._earlier, self._decrypted = EarlierFiles(), DecryptedBlocks()
         if found.recording is not None and not options.awaited:
             self._earlier = EarlierFiles.at_open(maps, found.recording)
@@ -109,12 +118,11 @@ class BlockStore:
                 samples = read()
             block = self._encoded(inner, keys, samples)
             probed = self._probes(inner, place, reading, samples, block)
-            if options.keeps and not (options.varies or options.awaited):
-                test = RepeatTest(inner, options.keeps, cells)
+            if (test := self.repeat_test) is not None and not options.awaited:
                 if self._watch.may_draw or probes.generator_states() != states:
-                    test.of_block(keys, samples, read)
+                    test.of_block(inner, keys, samples, read)
                 else:
-                    test.of_samples(keys, samples, batched=options.batched)
+                    test.of_samples(inner, keys, samples, batched=options.batched)
         files, is_settled = [], options.has_key or not cells[DOUBTED]
         if notes.recording is not None and options.awaited:
             files = notes.recording.inputs()
@@ -124,6 +132,8 @@ class BlockStore:
                 is_settled, cells[DOUBTED] = False, 1
         written = 0 if cells[MISMATCHED] else time.time_ns()
         record = Record(self.freshness.run, written, is_settled, notes.contents, files, probed)
+        if options.shared and probed:
+            record.inputs = inputs.to_keep(inner, keys[list(probed)], len(block))
         stamp = envelope.write(file, record, block, self._secret_for(notes))
         self.freshness.trust(place, stamp)
 
@@ -174,12 +184,19 @@ class BlockStore:
     def keys_of(self, doubt: Doubt) -> Indices:
         return self._blocks.keys(doubt.place.block)[list(doubt.probes)]
 
-    def resolve(self, doubt: Doubt, read: Read) -> bool:
-        """Compute the doubt's samples with ``read``, and return whether its entry may be served."""
-        with self._watch.running():
-            stored, may_draw = list(doubt.probes.values()), self._watch.may_draw
-            verdict: Verdict = probes.judge(stored, read, self.options.keeps, may_draw=may_draw)
-        return self.freshness.conclude(doubt, verdict)
+    def judge(self, inner: Node, doubt: Doubt, reading: Reading, read: Read) -> Verdict:
+        """Compute the doubt's samples again, from the input that was kept or else with ``read``."""
+        if doubt.inputs:
+            keys = self.keys_of(doubt)
+            read = functools.partial(inputs.compute_from, doubt.inputs, inner, keys, reading)
+        stored, rows = list(doubt.probes.values()), len(self._blocks.keys(doubt.place.block))
+        try:
+            with self._watch.running():
+                return probes.judge(
+                    stored, read, self.options.keeps, block_rows=rows, may_draw=self._watch.may_draw
+                )
+        except OSError as error:
+            return verdict_after(error)
 
     def may_serve(self, inner: Node, place: Place, reading: Reading, stamp: int) -> bool:
         """Return whether this writing of an entry is trusted. If not, check it for next time."""
@@ -189,7 +206,8 @@ class BlockStore:
         if options.awaited and not inner.traits.is_async:
             return True  # A worker has not the means, and the loader has checked the entry.
         if isinstance(doubt := self.look(inner, place), Doubt):
-            self.resolve(doubt, functools.partial(read_block, inner, self.keys_of(doubt), reading))
+            read = functools.partial(read_block, inner, self.keys_of(doubt), reading)
+            freshness.conclude(doubt, self.judge(inner, doubt, reading, read))
         return False
 
     def block_in(self, head: Head, content: Bytes) -> Bytes:
@@ -203,6 +221,13 @@ class BlockStore:
             ):
                 recording.inherited |= {file.path: file for file in record.files}
         return self._decrypted.block_of(head, content, self.secret)
+
+
+def verdict_after(error: OSError) -> Verdict:
+    """Keep a cache of use while its source is offline. Any other error of a check is raised."""
+    if not isinstance(error, StorageFailure):
+        raise error
+    return "unreachable"
 
 
 class BlockEntry(NamedTuple):
