@@ -121,8 +121,11 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
                 raise blame(ValueError(failures[row]), leaf, int(leaf.blocks.keys(block)[row]))
             result.failures[int(places[at])] = failures[row]
 
+    leaves = list(_leaves(node, keys))
+    caches = [leaf for leaf, _, _ in leaves if isinstance(leaf, CacheNode)]
+    undropped = [cache for cache in caches if not cache.has_dropped]
     async with task_group() as group:
-        for leaf, places, own in _leaves(node, keys):
+        for leaf, places, own in leaves:
             if isinstance(leaf, CacheNode):
                 for block, some, rows in leaf.blocks.divide(own):
                     group.start_soon(of_block, leaf, block, places[some], rows)
@@ -132,6 +135,9 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
                 raise ValueError(
                     f"read_tokens gives only {BARE!r}, not {list(columns.names or ())}."
                 )
+    # One block's check may have dropped others, which had passed theirs and been measured.
+    if any(cache.has_dropped for cache in undropped):
+        return await measure(node, keys, columns, reading)
     return result
 
 
@@ -280,10 +286,13 @@ def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Itera
             if len(tokens):
                 yield Cut(name, places[some[has]], tokens, np.dtype(dtype))
         if not found.all():
-            error = DataError(
-                "A sample had another length when it was computed again. Maps before pack() must "
-                "be deterministic: draw random numbers in random_map."
-            )
+            advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
+            if leaf.shared:
+                advice += (
+                    " If the cache was logged as out of date, that was found after this pass had "
+                    "used some of it. Its old samples are gone now, so start the job again."
+                )
+            error = DataError(f"A sample had another length when it was computed again. {advice}")
             raise blame(error, node, int(pieces.keys[places[found.argmin()]]))
 
 
