@@ -1,8 +1,8 @@
-"""The lowest versions of Hugging Face's libraries with which the tests pass."""
+"""The lowest versions of Hugging Face's libraries that the integrations support."""
 
 import importlib
 
-_LOWEST = {"accelerate": "1.16", "transformers": "5.27", "trl": "1.17"}
+_LOWEST = {"accelerate": "1.16", "transformers": "5.27", "trl": "1.7"}
 
 
 def check_version(package: str) -> None:
