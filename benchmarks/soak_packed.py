@@ -19,6 +19,7 @@ import psutil
 
 from benchmarks.soak_corpus import Model, WrongTokens, write_corpus
 from benchmarks.soak_rank import DISK_IS_FULL, Rank, Shape, send_signal
+from benchmarks.soak_remote import survivors
 from tests.support.server import Server
 
 FAULTS = {
@@ -245,7 +246,10 @@ def _run(job: Job, faults: int, weights: dict[str, int], struck: Counter[str]) -
         for _ in range(job.random.randint(1, 3)):
             job.step()
         [fault] = job.random.choices(list(weights), list(weights.values()))
-        struck[fault] += job.suffer(fault)
+        if job.suffer(fault):
+            struck[fault] += 1
+            if struck.total() % 200 == 0 and struck.total() < faults:
+                print(f"{struck.total()} faults so far", flush=True)
     # A lost token shows only at the end of its source's epoch.
     epochs = job.model.epochs()
     while any(now < epochs[name] + 1 for name, now in job.model.epochs().items()):
@@ -274,9 +278,8 @@ def soak(faults: int, seed: int, small_disk: Path | None) -> bool:
             passed = False
         finally:
             job.stop()
-            _, left = psutil.wait_procs(job.orphans, timeout=10)
+            left = survivors(job.orphans)
         logged = log.read_text()
-    left = [one for one in left if one.status() != psutil.STATUS_ZOMBIE]
     print(f"{struck.total()} faults: " + ", ".join(f"{struck[fault]} {fault}" for fault in FAULTS))
     print(
         f"{logged.count('is damaged')} entries mended, {logged.count('stopped')} stopped processes "
@@ -285,5 +288,5 @@ def soak(faults: int, seed: int, small_disk: Path | None) -> bool:
     seconds, cpu = time.monotonic() - began, job.cpu_seconds + time.process_time()
     print(f"{job.model.tokens:,} tokens, epochs {job.model.epochs()}")
     print(f"{seconds:.0f} s, {cpu:.0f} s of CPU")
-    print(f"longest idle wait {job.longest_idle:.1f} s, {len(left)} processes left")
+    print(f"longest idle wait {job.longest_idle:.1f} s, {len(left)} processes left", *left)
     return passed and not left

@@ -174,6 +174,23 @@ class Job:
         return False
 
 
+def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Return those that still run ten seconds from now.
+
+    In a long run their ids are given to other processes, which ``psutil.wait_procs`` would count.
+    """
+
+    def runs(process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + 10
+    while (processes := list(filter(runs, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return processes
+
+
 def soak(faults: int, seed: int) -> bool:
     struck, began = Counter[str](), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
@@ -192,8 +209,7 @@ def soak(faults: int, seed: int) -> bool:
         finally:
             job.stop()
         log = job.log.read_text()
-        _, left = psutil.wait_procs(job.orphans, timeout=5)
-    job.tally["processes left"] = sum(one.status() != psutil.STATUS_ZOMBIE for one in left)
+        job.tally["processes left"] = len(survivors(job.orphans))
     wrongs = ("lost", "repeated", "changed", "disagreeing states", "processes left")
     print(f"{faults} faults: " + ", ".join(f"{struck[fault]} {fault}" for fault in FAULTS))
     print(f"{log.count('Trying again')} retries, {log.count('is damaged')} entries mended")
