@@ -69,6 +69,14 @@ def job_rank() -> int:
     return next(given, 0) if sign_of_several_ranks() else 0
 
 
+def job_size() -> int:
+    """Return how many ranks this process's job has, or 1 if its launcher does not say."""
+    if (group := process_group()) is not None and group.get_world_size() > 1:
+        return int(group.get_world_size())
+    sizes = (size for size in map(_number_in, _SIZE_VARIABLES) if size > 1)
+    return next(sizes, 1) if sign_of_several_ranks() else 1
+
+
 def sign_of_several_ranks() -> str | None:
     """Return what shows that this process is one of several ranks, in words, if anything does."""
     if (group := process_group()) is not None and group.get_world_size() > 1:

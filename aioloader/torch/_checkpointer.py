@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from aioloader._pipeline.ranks import job_rank
+from aioloader._pipeline.ranks import job_rank, job_size
 from aioloader.torch._epoch import Epoch
 from aioloader.torch._fetcher import Snapshot, Snapshots, after_epoch, snapshot_of
 from aioloader.torch._rng_state import RngState, only_global
@@ -85,6 +85,7 @@ class Checkpointer:
             self._dataset_snapshots(loader, in_epoch=position is not None),
             self._snapshots.next_worker if position and self._snapshots else 0,
             self.reuses,
+            job_size(),
         )
 
     def load(self, loader: Loader, state: Mapping[str, Any], *, ends_epoch: bool = False) -> None:

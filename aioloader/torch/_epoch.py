@@ -20,8 +20,6 @@ class EpochPosition(msgspec.Struct, forbid_unknown_fields=True):
 
     at_iter: dict[str, Any]
     """The values of the ``RngState`` when the sampler's iterator was made."""
-    at_first: dict[str, Any]
-    """The values that had changed by its first draw."""
     position: int
     """Every batch before this one was delivered."""
     beyond: list[int]
@@ -30,6 +28,9 @@ class EpochPosition(msgspec.Struct, forbid_unknown_fields=True):
     """A checksum of the last index before ``position``."""
     sampler_state: SamplerState | None = msgspec.field(name="bookmark")
     """The sampler's own state after that index."""
+    at_first: dict[str, Any] = {}
+    """The values that had changed by the first draw. ``torch.distributed.checkpoint`` stored no
+    key for an empty dict in versions 1 and 2."""
 
 
 class Epoch:
@@ -108,7 +109,7 @@ class Epoch:
         index, state = self._last
         checksum = None if is_stock(self._sampler) else _checksum(index)
         beyond = sorted(self._beyond)
-        return EpochPosition(self._at_iter, changed, self.position, beyond, checksum, state)
+        return EpochPosition(self._at_iter, self.position, beyond, checksum, state, changed)
 
     def skip_to(self, saved: EpochPosition, *, verify: bool) -> None:
         """Go on from a position, by the sampler's own state or by drawing its indices again.

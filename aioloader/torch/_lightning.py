@@ -1,5 +1,6 @@
 """Keeping a torch loader's state in step with the Lightning fit loop that trains on it."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,17 +27,19 @@ class LightningLink:
         self._checkpointer = checkpointer
         self._pass: FollowedPass[SavedState] | None = None
 
-    def iterate(self, loader: DataLoader[Any], begin: Callable[[], Iterator[Any]]) -> Any:
-        """Return the iterator that ``begin`` makes, wrapped if it feeds a fit loop."""
+    def iterate(self, loader: DataLoader[Any], begin: Callable[[Any], Iterator[Any]]) -> Any:
+        """Return ``begin(loader)``, wrapped if it feeds a fit loop."""
         if (place := callers.training_on(loader)) is None:
             self._pass = None
-            return begin()
+            return begin(loader)
         fit_loop, checkpointer = place[0], self._checkpointer
+        if not callers.is_fetching(fit_loop):  # The state must go on following the fit loop's pass.
+            return begin(copy.copy(loader))
         try:
             callers.refuse_old_version()
             set_up_again_on_resume(fit_loop.trainer, self._forget)
             self._position(loader, fit_loop)
-            batches = begin()
+            batches = begin(loader)
         except Exception as error:
             return failing(error)
         self._pass = FollowedPass(fit_loop)

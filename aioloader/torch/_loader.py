@@ -80,7 +80,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.snapshot_every_n_steps = snapshot_every_n_steps
 
     def __iter__(self) -> Any:
-        return self._link.iterate(self, super().__iter__)
+        return self._link.iterate(self, lambda loader: super().__iter__())
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return aiter(cast(AsyncIterator[Any], super().__iter__()))

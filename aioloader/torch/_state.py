@@ -10,7 +10,7 @@ import msgspec
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader._pipeline.own_states import from_other_rank, takes_any_ranks_state
+from aioloader._pipeline.own_states import check_same_rank, takes_any_ranks_state
 from aioloader._pipeline.ranks import job_rank, process_group
 from aioloader.torch._epoch import EpochPosition
 from aioloader.torch._fetcher import Snapshot, after_epoch
@@ -21,7 +21,7 @@ VERSION = 3
 """Version 2 added the states of the dataset and of a sampler's iterator. Version 3 keeps all that
 varies in one value, under "place": ``torch.distributed.checkpoint`` loads only the keys that a
 fresh state has, and may take each from another rank."""
-_IN_ONE_VALUE = ("bookmark", "place", "snapshots", "next_worker", "reuses")
+_IN_ONE_VALUE = ("bookmark", "place", "snapshots", "next_worker", "reuses", "ranks")
 
 _ADVICE = "Build the loader as it was when the state was saved, or start without the state."
 
@@ -45,6 +45,8 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
     """The worker whose copy of an ``IterableDataset`` gives the next batch."""
     reuses: int = 0
     """How many earlier passes had the same base seed, as those of persistent workers do."""
+    ranks: int | None = None
+    """How many ranks the job had. States before version 3 do not say."""
 
     @property
     def failure(self) -> str | None:
@@ -85,7 +87,13 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
             )
         values = dict(state)
         version = values.pop("version")
-        if version not in (1, 2, VERSION) or (version == 2 and "snapshots" not in values):
+        if version == 2 and "snapshots" not in values:
+            raise StateError(
+                "The state has version 2, but torch.distributed.checkpoint has left out some of "
+                "its keys. Convert the checkpoint with dcp_to_torch_save, and pass the loader's "
+                "part of that to load_state_dict."
+            )
+        if version not in (1, 2, VERSION):
             raise StateError(
                 f"The state has version {reprlib.repr(version)}, in a form that this aioloader "
                 "does not read. Load it with the aioloader that saved it."
@@ -94,10 +102,8 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
         try:
             saved = msgspec.convert(copy.deepcopy(_unpacked(values, version)), cls)
             at = saved.position
-            if (
-                min(saved.base_seed or 0, saved.reuses, *([at.position, *at.beyond] if at else []))
-                < 0
-            ):
+            batches = [at.position, *at.beyond] if at else []
+            if min(saved.base_seed or 0, saved.reuses, *batches) < 0:
                 raise ValueError("it has a negative number")
             for generators in [saved.rng, *([at.at_iter, at.at_first] if at else [])]:
                 rng.write(generators)
@@ -125,8 +131,9 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
                 f"The state holds the dataset's own state for each worker of num_workers={saved}, "
                 f"but this loader has num_workers={loader.num_workers}. {_ADVICE}"
             )
-        if self.rank != job_rank() and self.is_one_ranks(loader):
-            raise from_other_rank("the dataset" if self.snapshots else "the sampler", self.rank)
+        if self.is_one_ranks(loader):
+            owner = "the dataset" if self.snapshots else "the sampler"
+            check_same_rank(owner, self.rank, self.ranks)
         at = self.position
         if streams and not self.snapshots and at is not None and (at.position or at.beyond):
             raise StateError(

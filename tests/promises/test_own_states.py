@@ -31,6 +31,10 @@ def as_stream(rank):
     return local(Share(rank), world_size=1)
 
 
+def as_stream_of_rank_0(rank):
+    return local(Share(rank), rank=0, world_size=1)
+
+
 def as_sampler(rank):
     return local(range(8), sampler=Share(rank))
 
@@ -49,7 +53,7 @@ def state_after(steps, loader):
         return saved(loader)
 
 
-@pytest.mark.parametrize("make", [as_stream, as_sampler])
+@pytest.mark.parametrize("make", [as_stream, as_stream_of_rank_0, as_sampler])
 @pytest.mark.parametrize("steps", [0, 1])
 def test_only_the_rank_that_saved_it_loads_it(make, steps, become):
     become(0)
@@ -63,20 +67,27 @@ def test_only_the_rank_that_saved_it_loads_it(make, steps, become):
         assert flat(batches(loader)) == [1, 3, 5, 7][steps:]
 
 
-@pytest.mark.parametrize(
-    ("place", "rest"),
-    [
-        (lambda rank: {"rank": rank, "world_size": 2}, [6]),
-        (lambda _: {"rank": 0, "world_size": 1}, [2, 4, 6]),
-    ],
-)
-def test_a_stream_that_every_rank_reads_loads_any_ranks_state(place, rest, become):
+@pytest.mark.parametrize("make", [as_stream, as_sampler])
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 1), (1, 2)])
+def test_another_number_of_ranks_refuses_it(make, before, after, become, monkeypatch):
     become(0)
-    state = state_after(1, local(Share(0), **place(0)))
-    become(1)
-    with local(Share(0), **place(1)) as loader:
+    monkeypatch.setenv("WORLD_SIZE", str(before))
+    state = state_after(1, make(0))
+    monkeypatch.setenv("WORLD_SIZE", str(after))
+    with make(0) as loader, pytest.raises(al.StateError, match=f"job of {before} rank"):
         loader.load_state_dict(state)
-        assert flat(batches(loader)) == rest
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stream_that_the_loader_shares_out_loads_any_ranks_state(ranks, become, monkeypatch):
+    become(0)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    state = state_after(2 // ranks, local(Share(0), rank=0, world_size=ranks))
+    become(1)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with local(Share(0), rank=1, world_size=2) as loader:
+        loader.load_state_dict(state)
+        assert flat(batches(loader)) == [6]
 
 
 def test_the_ranks_states_from_a_lightning_checkpoint_keep_loading():

@@ -8,7 +8,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, cast
 
+from aioloader._base.caller import CallerLoop
 from aioloader._order import State
+from aioloader._pipeline.engine import Engine
+from aioloader._pipeline.epoch_pass import EpochPass
 from aioloader._pipeline.epochs import EpochTracker
 from aioloader._pipeline.iterator import Batches
 from aioloader._pipeline.lightning import callers
@@ -17,11 +20,17 @@ from aioloader._pipeline.lightning.checkpoints import (
     set_up_again_on_resume,
     with_other_ranks,
 )
-from aioloader._pipeline.lightning.estimate import ESTIMATE, correct_the_estimate, optimizer_steps
+from aioloader._pipeline.lightning.estimate import (
+    ESTIMATE,
+    correct_the_estimate,
+    has_length,
+    optimizer_steps,
+)
 from aioloader._pipeline.lightning.link import TrainerLink
 from aioloader._pipeline.lightning.progress import failing
 from aioloader._pipeline.lightning.sharing import share_under
 from aioloader._pipeline.own_states import is_one_ranks, with_rank, without_rank
+from aioloader._pipeline.planning.iterated import IteratedPlanner
 from aioloader._pipeline.planning.protocol import Planner
 from aioloader._pipeline.ranks import GivenRanks
 from aioloader._pipeline.settings import Settings
@@ -46,11 +55,16 @@ class TrainerAttributes:
     _epochs: EpochTracker
     _given_ranks: GivenRanks | None
     """It is ``None`` where the loader needs no share, as under a sampler of the user's."""
+    _ranks_share_one_model = False
+    """Whether a trainer has said that all of the job's ranks take the same batches."""
 
     def close(self) -> None:
         raise NotImplementedError
 
     def count_steps(self) -> int:
+        raise NotImplementedError
+
+    def _begin(self, caller: CallerLoop) -> tuple[Engine, EpochPass]:
         raise NotImplementedError
 
     def _link_to_trainers(self, epochs: EpochTracker, settings: Settings) -> None:
@@ -76,12 +90,23 @@ class TrainerAttributes:
             return batches
         callers.refuse_old_version()
         fit_loop, index = place
+        if not (callers.is_fetching(fit_loop) or isinstance(self._planner, IteratedPlanner)):
+            return self._pass_aside()
         try:
+            if not has_length(self):
+                correct_the_estimate(fit_loop.trainer)
             if callers.is_called_from(ESTIMATE):
                 optimizer_steps(fit_loop.trainer)  # It is counted best before a pass is reading.
             return cast(Batches, self._link.follow(self, batches, fit_loop, index))
         except Exception as error:
             return cast(Batches, failing(error))
+
+    def _pass_aside(self) -> Batches:
+        """Return a pass over the current epoch that leaves the fit loop's own where it is."""
+        twin = copy.copy(self)
+        twin._plan_anew(self._settings)
+        twin._epochs.set_epoch(self._link.state().epoch)
+        return Batches(twin._begin)
 
     def _check_ranks(self) -> None:
         """Raise ``ValueError`` if a pass would give several ranks the same batches unasked."""
@@ -93,14 +118,21 @@ class TrainerAttributes:
         self._take_share(given.rank or 0, given.world_size or 1)  # A trainer's is no longer due.
 
     def _saved_state(self) -> dict[str, Any]:
-        state, arguments = self._link.state(), self._planner_for.keywords
-        sampler = arguments["batch_sampler" if arguments["sampler"] is None else "sampler"]
-        if not is_one_ranks(state, self._given_ranks, sampler):
+        state = self._link.state()
+        if not self._is_one_ranks(state):
             return state.to_dict()
         return with_other_ranks(with_rank(state).to_dict())
 
     def _state_to_load(self, saved: Mapping[str, Any]) -> State:
-        return without_rank(State.from_dict(for_this_rank(saved)))
+        saved = for_this_rank(saved)
+        state = State.from_dict(saved)
+        has_ranks = saved["version"] >= 3  # Earlier versions do not say which rank saved them.
+        return without_rank(state, needs_one=has_ranks and self._is_one_ranks(state))
+
+    def _is_one_ranks(self, state: State) -> bool:
+        arguments = self._planner_for.keywords
+        sampler = arguments["batch_sampler" if arguments["sampler"] is None else "sampler"]
+        return not self._ranks_share_one_model and is_one_ranks(state, self._given_ranks, sampler)
 
     def _steps_in(self, epoch: int) -> float:
         """Return the steps of one of Lightning's epochs, or infinity if they cannot be counted."""
@@ -129,7 +161,6 @@ class TrainerAttributes:
         if not self._epochs.is_new:
             ended = trainer.fit_loop.epoch_progress.current.processed
             self._first_epoch = max(0, self._epochs.next_start().epoch - ended)
-        correct_the_estimate(trainer)
         undo = functools.partial(self._undo_set_up, trainer.fit_loop, self._epochs.is_new)
         set_up_again_on_resume(trainer, undo)
 

@@ -48,6 +48,12 @@ def training_on(loader: object) -> tuple[Any, int] | None:
     return None
 
 
+def is_fetching(fit_loop: Any) -> bool:
+    """Tell whether a fit loop itself wants batches, and not a hook or a validation inside it."""
+    fetcher = fit_loop._data_fetcher
+    return fetcher is not None and any(frame.f_locals.get("self") is fetcher for frame in _frames())
+
+
 def refuse_old_version() -> None:
     """Raise ``ImportError`` if the caller is a Lightning whose loops cannot be followed."""
     if (frame := next(_frames(), None)) is None:

@@ -138,6 +138,16 @@ def saved_steps(folder):
     return sorted(int(path.stem.removeprefix("step=")) for path in folder.iterdir())
 
 
+class Peek(lightning.Callback):
+    """Takes a batch from the training loader, as a callback does that logs some samples."""
+
+    def on_train_start(self, trainer, _):
+        next(iter(trainer.train_dataloader))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.on_train_start(trainer, module)
+
+
 class SaveInside(lightning.Callback):
     """Saves a checkpoint after a batch has been taken, and before it is trained on."""
 

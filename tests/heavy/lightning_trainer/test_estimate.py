@@ -1,10 +1,13 @@
 """``estimated_stepping_batches`` is the number of steps that the run takes, or an error."""
 
+import lightning
 import numpy as np
 import pytest
+import torch
 
 import aioloader as al
 from tests.heavy.lightning_trainer.jobs import (
+    Counter,
     Stream,
     loader_of,
     mixed,
@@ -96,6 +99,21 @@ def test_data_that_cannot_be_counted_needs_max_steps(data):
         estimate(max_epochs=1)
     assert estimate(max_steps=2) == estimate(max_epochs=1, max_steps=2) == 2
     assert estimate(max_epochs=2, limit_train_batches=2) == 4
+
+
+def test_a_loader_with_a_length_leaves_the_trainers_class_alone(monkeypatch):
+    plain = property(lightning.Trainer.max_steps.fget)
+    monkeypatch.setattr(lightning.Trainer, "max_steps", plain)
+    module = train(lambda: loader_of(rows()), estimates_in="configure_optimizers", max_epochs=2)
+    assert (module.estimate, lightning.Trainer.max_steps) == (6, plain)
+
+
+def test_a_later_trainer_on_torchs_loader_gets_lightnings_own_estimate():
+    def estimate(make):
+        return train(make, estimates_in="configure_optimizers", max_epochs=1).estimate
+
+    assert estimate(packed_rows) == 6
+    assert estimate(lambda: torch.utils.data.DataLoader(Counter(), 2)) == -1
 
 
 def test_a_run_that_never_asks_counts_nothing_and_other_trainers_are_unchanged(monkeypatch):

@@ -12,6 +12,7 @@ from tests.heavy.lightning_trainer.jobs import (
     ROWS,
     Counter,
     Module,
+    Peek,
     SaveInside,
     Stream,
     checkpoints,
@@ -181,6 +182,22 @@ def test_a_checkpoint_of_another_number_of_loaders_is_refused_where_it_would_res
     with pytest.raises(al.StateError, match="states of 2 training loaders, but this run has 1"):
         fit(mixed, max_epochs=2, **options)
     assert fit(rows, max_epochs=2, **options) == epochs_of(rows, None)[3:6]
+
+
+@pytest.mark.parametrize("data", [rows, packed, mixed])
+def test_a_callback_that_reads_the_loader_moves_neither_the_run_nor_its_checkpoints(data, tmp_path):
+    def run(*callbacks, **options):
+        return fit(
+            data,
+            saves=[*callbacks, checkpoints(tmp_path / "ends")],
+            max_epochs=2,
+            limit_train_batches=3,
+            **options,
+        )
+
+    unbroken = run()
+    assert run(Peek(), checkpoints(tmp_path, every_n_train_steps=2)) == unbroken
+    assert run(Peek(), resume=tmp_path / "step=2.ckpt") == unbroken[2:]
 
 
 def test_an_old_lightning_is_refused_by_name(monkeypatch):

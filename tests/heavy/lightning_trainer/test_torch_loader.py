@@ -9,6 +9,7 @@ import aioloader as al
 from aioloader.torch import DataLoader
 from tests.heavy.lightning_trainer.jobs import (
     Counter,
+    Peek,
     SaveInside,
     checkpoints,
     rows,
@@ -30,6 +31,10 @@ def by_epoch():
 
 def stream():
     return DataLoader(Counter(), 2)
+
+
+def stream_in_a_worker():
+    return DataLoader(Counter(), 2, num_workers=1, persistent_workers=True)
 
 
 def long_stream():
@@ -89,6 +94,18 @@ def test_a_checkpoint_of_torchs_own_loader_is_refused_in_mid_epoch(tmp_path):
     train(lambda: data.DataLoader(rows(), 8), saves=saves, max_epochs=1)
     with pytest.raises(al.StateError, match="without this loader's state"):
         train(shuffled, resume=tmp_path / "step=1.ckpt", max_epochs=1)
+
+
+@pytest.mark.parametrize("make", [by_epoch, stream_in_a_worker])
+def test_a_callback_that_reads_the_loader_moves_neither_the_run_nor_its_checkpoints(make, tmp_path):
+    def run(*callbacks, **options):
+        return train(
+            make, saves=[*callbacks, checkpoints(tmp_path / "ends")], max_epochs=2, **options
+        ).seen
+
+    unbroken = run()
+    assert run(Peek(), checkpoints(tmp_path, every_n_train_steps=2)) == unbroken
+    assert run(Peek(), resume=tmp_path / "step=2.ckpt") == unbroken[2:]
 
 
 def test_an_old_lightning_is_refused_by_name(monkeypatch):

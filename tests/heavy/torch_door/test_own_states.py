@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as torchdata_samplers
@@ -240,9 +241,26 @@ def state_on_rank_0(make, monkeypatch):
     return state
 
 
+class KeysLeft(data.DistributedSampler):
+    def state_dict(self):
+        return {"left": list(self)[1:]}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+class CountedBatches(OwnState, data.BatchSampler):
+    pass
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        lambda rank: DataLoader(range(8), sampler=KeysLeft(range(8), 2, rank)),
+        lambda rank: DataLoader(
+            range(8),
+            batch_sampler=CountedBatches(data.DistributedSampler(range(8), 2, rank), 2, False),
+        ),
         lambda rank: DataLoader(Table()),
         lambda rank: DataLoader(Lines(), num_workers=1),
         lambda rank: DataLoader(range(10), sampler=Unrepeatable()),
@@ -254,6 +272,16 @@ def test_another_ranks_own_state_is_refused(make, monkeypatch):
     for mixed in (state, {**state, "rank": 1}):
         with pytest.raises(StateError, match="own state from rank 0, so rank 1"):
             make(1).load_state_dict(mixed)
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 1), (1, 2)])
+def test_another_number_of_ranks_is_refused_for_a_dataset_with_a_state(before, after, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", str(before))
+    state = DataLoader(Lines()).state_dict()
+    monkeypatch.setenv("WORLD_SIZE", str(after))
+    with pytest.raises(StateError, match=f"job of {before} rank"):
+        DataLoader(Lines()).load_state_dict(state)
 
 
 def test_a_distributed_samplers_own_state_loads_on_any_rank(monkeypatch):
@@ -380,6 +408,24 @@ def test_a_stored_state_still_loads(version):
     loader = DataLoader(Lines(), 2, num_workers=2)
     loader.load_state_dict(golden["state"])
     assert (golden["state"]["version"], ids(loader)) == (version, golden["rest"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("between_epochs", [False, True])
+def test_a_distributed_checkpoint_of_version_2_is_refused_until_it_is_converted(
+    between_epochs, tmp_path
+):
+    golden = json.loads((GOLDEN / "torch-state-v2.json").read_text())
+    state = {**golden["state"], "place": None} if between_epochs else golden["state"]
+    checkpoint.save({"loader": state}, checkpoint_id=tmp_path)
+    loader, expected = (DataLoader(Lines(), 2, num_workers=2) for _ in range(2))
+    errors = StateError, checkpoint.CheckpointException
+    with pytest.raises(errors, match="dcp_to_torch_save" if between_epochs else "Missing key"):
+        checkpoint.load({"loader": loader}, checkpoint_id=tmp_path)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    loader.load_state_dict(torch.load(tmp_path / "whole.pt")["loader"])
+    expected.load_state_dict(state)
+    assert ids(loader) == ids(expected) != []
 
 
 def test_a_state_has_the_keys_of_version_1_and_survives_json():
