@@ -212,7 +212,10 @@ class DataLoader(TrainerAttributes):
         self._epochs.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batches delivered, as small JSON, alike on all ranks."""
+        """Return the position after the batches delivered, as small JSON.
+
+        It is alike on all ranks, unless it holds the own state of data that may shard itself.
+        """
         return self._saved_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ class PreparedLoader(DataLoader):
     def _attach(self, accelerator: Any) -> None:
         check_version("accelerate")
         self.accelerator = accelerator
+        self._ranks_share_one_model = with_defaults(accelerator, {})["world_size"] == 1
         config = accelerator.parallelism_config
         if config is not None and config.cp_enabled and is_packed(self.dataset):
             self.check_batch = functools.partial(refuse_shared_rows, reason=CONTEXT_PARALLELISM)

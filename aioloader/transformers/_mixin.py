@@ -114,6 +114,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
                 shuffles = wants_shuffle(dataset, sampler_fn, args.train_sampling_strategy, own)
                 options["shuffle"] = shuffles and _can_shuffle(dataset)
         loader = TrainLoader(dataset, **options | own)
+        loader._ranks_share_one_model = options["world_size"] == 1
         keep_batches_even(loader, self.accelerator)
         return loader
 
