@@ -1,8 +1,10 @@
 """What was read ahead from a generator or a queue comes in the next pass."""
 
 import asyncio
+import io
 import itertools
 import queue
+import threading
 import weakref
 
 import numpy as np
@@ -41,6 +43,19 @@ class Feed:
             yield item
 
 
+class FeedWithHelper:
+    __slots__ = ("waiting",)
+
+    def __init__(self, waiting):
+        self.waiting = waiting
+
+    def receive(self):
+        return self.waiting.get()
+
+    def __iter__(self):
+        return iter(self.receive, None)
+
+
 class AsyncFeed:
     def __init__(self, waiting):
         self.waiting = waiting
@@ -69,11 +84,13 @@ ITERATORS = {
     "async generator": counting_async,
     "iterator": lambda count: iter(range(count)),
     "wrapped generator": lambda count: Wrapper(counting(count)),
+    "wrapped iterator": lambda count: Wrapper(map(int, range(count))),
     "queue's iterator": lambda count: iter(filled([*range(count), None]).get, None),
     "filtered": lambda count: Wrapper(counting(3 * count)).filter(lambda n: n % 3 == 0).map(third),
 }
 QUEUES = {
     "queue": lambda count: Feed(filled([*range(count), None])),
+    "queue in a method": lambda count: FeedWithHelper(filled([*range(count), None])),
     "async queue": lambda count: AsyncFeed(filled([*range(count), None], asyncio.Queue)),
 }
 
@@ -121,6 +138,44 @@ def test_a_generator_of_keys_is_kept_too(name):
         assert some(loader, 2) + some(loader, 3) + flat(batches(loader)) == list(range(10, 19))
         with pytest.raises(RuntimeError, match="has ended"):
             batches(loader)
+
+
+class Resets:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.items = counting(9)
+
+    def __iter__(self):
+        self.reset()
+        return self.items
+
+
+class Seeks:
+    def __init__(self):
+        self.file = io.StringIO("\n".join("012345678"))
+
+    def __iter__(self):
+        self.file.seek(0)
+        yield from map(int, self.file)
+
+
+class Reports:
+    def __init__(self):
+        self.passes, self.reports = itertools.count(), queue.Queue()
+
+    def __iter__(self):
+        self.reports.put(next(self.passes))
+        yield from range(9)
+
+
+@pytest.mark.parametrize("kind", [Resets, Seeks, Reports])
+def test_a_stream_that_starts_again_does_so_whatever_it_holds(kind):
+    with local(kind(), 4) as loader:
+        assert some(loader, 1) == [0, 1, 2, 3]
+        wait_for(lambda: "aioloader-read" not in [one.name for one in threading.enumerate()])
+        assert flat(batches(loader)) == list(range(9))
 
 
 def test_an_iterator_that_starts_again_has_whole_epochs():
