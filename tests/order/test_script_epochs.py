@@ -1,6 +1,7 @@
 """An epoch that the script sets on its own dataset or sampler is the loader's too."""
 
 import multiprocessing
+import random
 
 import pytest
 
@@ -34,6 +35,30 @@ class OtherName(Curriculum):
         return self.level
 
 
+class Busy(OtherName):
+    epoch, place = 0, 5
+
+    def set_epoch(self, number):
+        self.place = 0
+        self.level = number
+        self.rng = random.Random(number)
+
+
+class Wrapper:
+    def __init__(self):
+        self.parts = [Curriculum()]
+
+    def set_epoch(self, epoch):
+        for part in self.parts:
+            part.set_epoch(epoch)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.parts[0][index]
+
+
 class Shared(Curriculum):
     def __init__(self):
         self._epoch, self.epoch = multiprocessing.RawValue("i"), None
@@ -57,6 +82,8 @@ LOADERS = {
     "dataset": (Curriculum, local),
     "in workers": (Curriculum, lambda data: local(data, num_workers=1)),
     "other name": (OtherName, local),
+    "one attribute of several": (Busy, local),
+    "passed on": (Wrapper, local),
     "shared value": (Shared, local),
     "subset": (Curriculum, lambda data: local(al.Subset(data, [0]))),
     "buckets": (Curriculum, lambda data: local(data, batch_sampler=al.BucketSampler([1], 4))),

@@ -6,16 +6,20 @@ left there is the script's.
 """
 
 import contextlib
+import dis
+import functools
 import inspect
 import numbers
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from aioloader._datasets.adapters import forward_epoch, user_objects
 from aioloader._datasets.node import Node
 
 _USUAL_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
+_MOST_WRAPPERS = 4
 
 _left_by_loaders: dict[int, int | None] = {}
 """By an object's id, the epoch that a loader left in it. Loaders may share a dataset."""
@@ -69,25 +73,38 @@ def _remember(holder: Any, epoch: int | None) -> None:
         _left_by_loaders[id(holder)] = epoch
 
 
-def _epoch_in(holder: Any) -> int | None:
+def _epoch_in(holder: Any, depth: int = 0) -> int | None:
     """Return the epoch that an object with ``set_epoch`` holds, if it can be found."""
-    if not hasattr(type(holder), "set_epoch"):
+    if not hasattr(type(holder), "set_epoch") or depth > _MOST_WRAPPERS:
         return None
-    for name in (*_USUAL_NAMES, *_stored_by(holder.set_epoch)):
+    code = getattr(holder.set_epoch, "__code__", None)
+    for name in (*(_stored_by(code) if code else ()), *_USUAL_NAMES):
         value = getattr(holder, name, None)
         value = getattr(value, "value", value)  # multiprocessing.Value shares it with workers.
         if isinstance(value, numbers.Integral) and not isinstance(value, bool):
             return int(value) if int(value) >= 0 else None
-    return None
+    epochs = (_epoch_in(inner, depth + 1) for inner in (_told_by(holder, code) if code else ()))
+    return next((epoch for epoch in epochs if epoch is not None), None)
 
 
-def _stored_by(set_epoch: Any) -> tuple[str, ...]:
-    """Return the attribute of a method that does no more than ``self.name = epoch``."""
-    if not inspect.ismethod(set_epoch) or not inspect.isfunction(set_epoch.__func__):
-        return ()
-    code = set_epoch.__func__.__code__
-    calculates = any(isinstance(constant, numbers.Number) for constant in code.co_consts)
-    # A seed has a value of its own before any epoch is set.
-    if len(code.co_names) != 1 or calculates or "seed" in code.co_names[0]:
-        return ()
-    return code.co_names
+@functools.lru_cache(maxsize=64)
+def _stored_by(set_epoch: CodeType) -> list[str]:
+    """Return each attribute for which a method has the line ``self.name = epoch``."""
+    names: list[str] = []
+    operands: list[Any] = []
+    for one in dis.get_instructions(set_epoch):
+        stores_epoch = operands[-2:] == list(reversed(set_epoch.co_varnames[:2]))
+        # A seed has a value of its own before any epoch is set.
+        if one.opname == "STORE_ATTR" and stores_epoch and "seed" not in one.argval:
+            names.append(one.argval)
+        # Since Python 3.13, one instruction may load two variables.
+        operands += one.argval if isinstance(one.argval, tuple) else [one.argval]
+    return names
+
+
+def _told_by(wrapper: Any, set_epoch: CodeType) -> Iterator[Any]:
+    """Yield the objects to which a wrapper's method may pass the epoch on unchanged."""
+    calculates = any(isinstance(constant, numbers.Number) for constant in set_epoch.co_consts)
+    for name in () if calculates else set_epoch.co_names:
+        value = inspect.getattr_static(wrapper, name, None)
+        yield from value[:1] if isinstance(value, list | tuple) else [value]
