@@ -96,12 +96,53 @@ def test_a_readers_cache_that_cannot_hold_the_data_is_filled_a_window_at_a_time(
     assert [order_through(150_000), order_through(10**6)] == ["partial", "global"]
 
 
-def test_too_small_a_cache_of_samples_is_refused_unless_windows_are_asked_for(folder, tmp_path):
-    data = al.read_parquet(folder / "a.parquet").cache(al.Cache(tmp_path / "cache", 100_000))
-    with pytest.raises(ValueError, match="fit the cache"):
-        epoch(data, 10, True)
-    with local(data, 10, True, shuffle_window=20_000) as loader:
-        assert sorted(flat(batch["id"].tolist() for batch in loader)) == list(range(ROWS))
+def logging_map(path, kind):
+    """Return a map that adds each row's id to a file, from whichever process."""
+
+    def plain(row):
+        with open(path, "a") as log:
+            print(row["id"], file=log)
+        return {**row, "tokens": [row["id"]] * 500}
+
+    async def awaited(row):
+        return plain(row)
+
+    return {"plain": plain, "awaited": awaited}[kind]
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("plain", 0), ("plain", 2), ("awaited", 2)])
+def test_too_small_a_cache_of_samples_keeps_the_order_and_the_blocks_that_fit(
+    folder, tmp_path, kind, workers
+):
+    mapped = al.read_parquet(folder / "a.parquet").map(logging_map(tmp_path / "log", kind))
+    data = mapped.cache(al.Cache(tmp_path / "cache", 200_000), key="v1").map(id_of)
+    with al.DataLoader(data, 10, True, num_workers=workers) as loader:
+        assert [batch.tolist() for batch in loader] == epoch(range(ROWS), 10, True)
+        (tmp_path / "log").write_text("")
+        assert sorted(flat(batch.tolist() for batch in loader)) == list(range(ROWS))
+    mapped_again = sorted(map(int, (tmp_path / "log").read_text().split()))
+    assert ROWS / 4 < len(mapped_again) < ROWS
+    assert mapped_again == list(range(ROWS - len(mapped_again), ROWS))
+
+
+def test_a_temporary_cache_of_large_data_keeps_the_blocks_that_fit_its_disk(monkeypatch):
+    monkeypatch.setattr(temporary, "_free_bytes", lambda path: 200_000)
+    mapped = []
+    data = al.Subset(range(300_000), range(300_000)).map(lambda row: mapped.append(row) or row)
+    with local(data.cache(), 100, True) as loader:
+        next(iter(loader))
+    # Mapped by block, the half of one batch that lies up here would come to 50 * 256 rows.
+    assert 0 < sum(row > 150_000 for row in mapped) < 25 * 256
+
+
+@pytest.mark.parametrize("kind", ["plain", "awaited"])
+def test_packed_data_that_its_cache_cannot_hold_is_read_by_windows(folder, tmp_path, kind):
+    def order_through(size):
+        data = al.read_parquet(folder / "a.parquet").map(logging_map(tmp_path / "log", kind))
+        cached = data.cache(al.Cache(tmp_path / "cache", size), key="v1")
+        return modes(cached.pack(500, columns=["tokens"]))[0]
+
+    assert [order_through(200_000), order_through(10**7)] == ["partial", "global"]
 
 
 def test_temporary_caches_grow_to_hold_small_data(folder, monkeypatch):

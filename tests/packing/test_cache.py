@@ -167,9 +167,9 @@ def test_a_corpus_ten_times_the_cache_streams_through(tmp_path, shuffle):
 def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):
     tokenize = Tokenize(tmp_path, 2000)
     data = corpus().map(tokenize).cache(al.Cache(tmp_path / "cache", ROWS * 800))
-    for one in (data, data.pack(64)):
+    for one, shuffle in [(data, al.Shuffle.PARTIAL), (data.pack(64), True)]:
         with pytest.raises(NoRoomError, match="smaller shuffle_window"):
-            epoch(one, 4, True)
+            epoch(one, 4, shuffle)
     assert tokenize.calls() == 4
 
 

@@ -47,7 +47,7 @@ from aioloader._datasets.caching.store import (
 from aioloader._datasets.caching.watching import MapWatch
 from aioloader._datasets.context import CURRENT_BATCH, SampleContext
 from aioloader._datasets.encryption import encryption_keys
-from aioloader._datasets.keys import Keys, as_indices, in_bulk
+from aioloader._datasets.keys import Keys, as_indices, in_bulk, pick
 from aioloader._datasets.maps import MapManyNode
 from aioloader._datasets.node import Node
 from aioloader._datasets.reading import is_final, mark_final, read_in_process
@@ -60,6 +60,7 @@ from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 _UNSTORED_WINDOW_BLOCKS = 128
 _FIRST_GUESS_BYTES = 1 << 20
 _PAUSE_SECONDS = 0.05
+_TOLERANT = Reading(tolerance="any")
 
 
 def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
@@ -87,6 +88,8 @@ class CacheNode(BlockOwner):
 
     A stored block is checked when a pass first holds it, or else by its reader.
 
+    With a ``quota``, only the first blocks are stored, and later rows are read from the node below.
+
     With ``keeps``, the node serves ``pack`` alone, and stores only the columns that it accepts.
     If the samples are drawn anew each epoch, it ``varies``, and each ``Reading`` has its entries.
     """
@@ -108,6 +111,9 @@ class CacheNode(BlockOwner):
         self.token = os.urandom(16).hex()
         self.row_bytes: Sequence[int] = ()
         """The stored sizes of the samples that were computed at open."""
+        self.quota: int | None = None
+        """The bytes that its blocks may take, if a shuffle by row could not bear their eviction."""
+        self._blocks_in_quota: int | None = None
         self._awaited = inner.traits.is_async
         self._guess = SizeGuess()
         self._failing: set[int] = set()
@@ -202,9 +208,45 @@ class CacheNode(BlockOwner):
             freshness.cells[DOUBTED], freshness.cells[DROPPED] = 1, 0
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        if self.quota is not None and self._blocks_in_quota is None:
+            return self._measure_and_hold(keys)
         reading = Reading(tolerance="any" if io_context().skips else "none")
-        blocks = self.blocks.divide(as_indices(keys, len(self)))
-        return hold_together([self.hold_block(block, reading) for block, _, _ in blocks])
+        holds, uncached = [], []
+        for block, places, _ in self.blocks.divide(as_indices(keys, len(self))):
+            if self._is_over_quota(block):
+                uncached += places.tolist()
+            else:
+                holds.append(self.hold_block(block, reading))
+        if uncached and self.inner.traits.is_stored:
+            holds.append(self.inner.hold(pick(keys, uncached)))
+        return hold_together(holds)
+
+    @contextlib.asynccontextmanager
+    async def _measure_and_hold(self, keys: Keys) -> AsyncIterator[None]:
+        def hold_measured() -> AbstractAsyncContextManager[object]:
+            return hold_together([self.hold_block(one, _TOLERANT) for one in self._to_measure()])
+
+        await read_held(
+            hold_measured, functools.partial(to_thread.run_sync, self._is_over_quota, 0)
+        )
+        async with self.hold(keys):
+            yield
+
+    def _to_measure(self) -> set[int]:
+        """Return blocks from all over the data, which may be sorted by size."""
+        return {0, len(self.blocks) // 2, len(self.blocks) - 1}
+
+    def _is_over_quota(self, block: int) -> bool:
+        """Judge by the sizes of a few fixed blocks, so that all processes agree. It blocks once."""
+        if self.quota is None:
+            return False
+        if self._blocks_in_quota is None:
+            row_bytes = max(
+                len(self.entry(one, _TOLERANT).view()) / len(self.blocks.keys(one))
+                for one in self._to_measure()
+            )
+            self._blocks_in_quota = int((self.blocks.edges[1:] * row_bytes <= self.quota).sum())
+        return block >= self._blocks_in_quota
 
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
@@ -213,10 +255,10 @@ class CacheNode(BlockOwner):
             return await Node.prefetch(self, keys, context, runner)
         read = functools.partial(to_thread.run_sync, self._stored, as_indices(keys, len(self)))
         samples = await read_held(functools.partial(self.hold, keys), read)
-        for at, sample in enumerate(samples):
-            if isinstance(sample, Skipped):
-                again = read_in_process(self.inner, keys[at : at + 1], context.pick([at]), runner)
-                (samples[at],) = await again
+        if absent := [at for at, sample in enumerate(samples) if isinstance(sample, Skipped)]:
+            read_now = read_in_process(self.inner, pick(keys, absent), context.pick(absent), runner)
+            for at, sample in zip(absent, await read_now, strict=True):
+                samples[at] = sample
         return samples
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
@@ -229,17 +271,17 @@ class CacheNode(BlockOwner):
             self._was_indexed = True
         with in_bulk(keys):
             samples = self._stored(as_indices(keys, len(self)))
-        for at, sample in enumerate(samples):
-            if isinstance(sample, Skipped):
-                sample = next(self.inner.read(keys[at : at + 1], context.pick([at])))
-            yield sample
+        if absent := [at for at, sample in enumerate(samples) if isinstance(sample, Skipped)]:
+            uncached = self.inner.read(pick(keys, absent), context.pick(absent))
+        for sample in samples:
+            yield next(uncached) if isinstance(sample, Skipped) else sample
 
     def _stored(self, keys: Indices) -> list[Any]:
         samples: list[Any] = [Skipped("", False)] * len(keys)
         for block, places, rows in self.blocks.divide(keys):
-            if block in self._failing:
-                continue
             try:
+                if block in self._failing or self._is_over_quota(block):
+                    continue
                 stored = SampleBlock.in_memory(self.entry(block, Reading()).view())
             except Exception as error:
                 if is_final(error):

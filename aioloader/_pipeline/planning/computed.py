@@ -66,7 +66,7 @@ class ComputedPlanner:
         if tell_datasets(self.node, epoch):
             self.forget_length()
         self._measured = self._layout()
-        self._shuffling().grow_temporary_caches()
+        self._shuffling().prepare_caches()
 
     def forget_length(self) -> None:
         self._measured = None
@@ -108,7 +108,7 @@ class ComputedPlanner:
         )
 
     def _shuffling(self) -> Shuffling:
-        return Shuffling(self._shuffle, self.node, self._settings.shuffle_window)
+        return Shuffling(self._shuffle, self.node)
 
     def _schedule(self, layout: Layout, state: State) -> Schedule:
         settings = self._settings

@@ -36,6 +36,8 @@ def check_room(windows: Iterable[tuple[Node, int]], *, shuffled: bool) -> float:
     for node, rows in windows:
         caches = [one for one in node.walk() if isinstance(one, CacheNode) and one.row_bytes]
         for one in caches:
+            if one.quota is not None:
+                continue
             share = min(rows / len(caches), len(one))
             typical[one.cache.path] += share * statistics.median(one.row_bytes)
             mean[one.cache.path] += share * statistics.fmean(one.row_bytes)

@@ -133,7 +133,7 @@ class WalkedPlanner:
 
     def begin_epoch(self, epoch: int) -> None:
         tell_datasets(self.node, epoch)
-        self._shuffling().grow_temporary_caches()
+        self._shuffling().prepare_caches()
 
     def forget_length(self) -> None:
         """Do nothing, since the data is measured anew for each epoch."""
@@ -177,7 +177,7 @@ class WalkedPlanner:
         return Walks(self._composition, self.node, self._settings, shuffling, identities, epoch)
 
     def _shuffling(self) -> Shuffling:
-        return Shuffling(self._shuffle, self.node, self._settings.shuffle_window)
+        return Shuffling(self._shuffle, self.node)
 
     def _start(self, walks: Walks) -> State:
         settings = self._settings
