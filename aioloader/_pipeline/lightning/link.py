@@ -34,6 +34,8 @@ class TrainerLink:
         self.trainer: weakref.ref[Any] | None = None
         """The trainer whose ranks the loader has taken."""
         self._pass: FollowedPass[State] | None = None
+        self._set_aside: tuple[Any, Any] | None = None
+        """The dataset and a checkpoint's own state for it, while a reload may yet replace it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainerLink, (self.epochs, self._settings)
@@ -58,6 +60,11 @@ class TrainerLink:
     ) -> Iterator[Any]:
         """Return the iterator of a pass that feeds a fit loop, as its training loader ``index``."""
         self.take_back_unused()
+        if (saved := self._state_kept_for(loader.dataset)) is not None:
+            epoch = self.epochs.next_start().epoch
+            loader.load_state_dict(saved)
+            self.epochs.set_epoch(epoch)
+        self._set_aside = None
         if self.epochs.is_new:
             self._catch_up(loader, fit_loop, index)
         elif self._pass is None and is_in_mid_epoch(fit_loop):
@@ -90,6 +97,12 @@ class TrainerLink:
         """Start a new loader after the one that it replaces, or after the checkpoint's."""
         reloads = fit_loop.trainer.reload_dataloaders_every_n_epochs
         if (replaced := _latest.get(fit_loop, {}).get(index)) is not None:
+            if replaced._state_kept_for(loader.dataset) is not None:
+                raise StateError(
+                    "A new loader has the stream that Lightning read from before this reload, so "
+                    "it cannot resume exactly. In train_dataloader, return the same loader each "
+                    "time, or build the stream anew too."
+                )
             saved = replaced.state().to_dict()
         else:
             is_needed = not reloads and _outlasts_its_epoch(self.epochs.next_state())
@@ -114,7 +127,20 @@ class TrainerLink:
             except StateError as error:
                 error.add_note(_TO_START_ANEW)
                 raise
+        elif reloads and not replaced and _outlasts_its_epoch(state):
+            self._set_aside = loader.dataset, saved
         self.epochs.set_epoch(state.epoch + bool(state.position or state.done))
+
+    def _state_kept_for(self, dataset: Any) -> Any:
+        """Return the checkpoint's state, if a reload has brought the same dataset back.
+
+        After a resume from an epoch's end, Lightning takes a batch and then reloads. Only that
+        shows whether the script builds its data anew for each epoch or keeps it.
+        """
+        if self._set_aside is None or self._pass is None or not self._pass.is_unused:
+            return None
+        kept, saved = self._set_aside
+        return saved if kept is dataset else None
 
     def _recount(self, loader: Any, fit_loop: Any) -> None:
         """Count the steps that the epoch has taken anew, as if all had this run's global batch.

@@ -204,3 +204,18 @@ def test_an_old_lightning_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(lightning, "__version__", "2.4.0")
     with pytest.raises(ImportError, match=r"or later, but this is lightning 2\.4\.0"):
         new_trainer().validate(Module(), loader_of(rows()))
+
+
+def test_a_stream_that_is_kept_across_reloads_resumes_exactly_or_is_refused(tmp_path):
+    options = RUNS["reloaded"]
+
+    def run_on_one_loader(**more):
+        with loader_of(Counter(), 2) as loader:
+            return train(lambda: loader, **options, **more).seen
+
+    unbroken = run_on_one_loader(saves=[checkpoints(tmp_path, **SAVES["epoch"])])
+    assert unbroken == [[n, n + 1] for n in range(0, 18, 2)]
+    assert run_on_one_loader(resume=tmp_path / "step=3.ckpt") == unbroken[3:]
+    stream = Counter()
+    with pytest.raises(al.StateError, match="return the same loader"):
+        fit(lambda: stream, 2, resume=tmp_path / "step=3.ckpt", **options)
