@@ -1,6 +1,5 @@
 """The evaluation loader for Accelerate, under which gathering gives each sample once."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,12 @@ from aioloader._datasets.adapters import is_indexed
 from aioloader._datasets.composed import ComposedDataset
 from aioloader._loader import DataLoader
 from aioloader._pipeline.collation import Collation
-from aioloader.accelerate._prepared import PreparedLoader, batch_size_per_rank, with_defaults
+from aioloader.accelerate._prepared import (
+    PreparedLoader,
+    batch_size_per_rank,
+    picked,
+    with_defaults,
+)
 
 
 def eval_loader(accelerator: Any, dataset: Any, batch_size: int = 1, **options: Any) -> DataLoader:
@@ -127,7 +131,8 @@ class EvalLoader(PreparedLoader):
 
     def __iter__(self) -> Any:
         self.set_epoch(0)  # Every evaluation makes the same random draws.
-        with self._reporting(), self._gathering():
+        # Accelerate's own gathering has a copy from each process of a group.
+        with self._reporting(), self._gathering(stands_in=self._group > 1):
             steps = self._steps()
             step = next(steps, None)
             while step is not None:
@@ -137,26 +142,11 @@ class EvalLoader(PreparedLoader):
                 yield self._checked(step.part)
                 step = following
 
-    def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Gather as ``gather_for_metrics`` does, and drop the repeats of any step.
-
-        Accelerate's own drops only those at the end of the last step.
-        """
-        from accelerate.utils import gather_object, recursively_apply
-
-        try:
-            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
-        except TypeError:
-            use_gather_object = True
-        if use_gather_object:
-            return self._without_repeats(gather_object(input_data))
-        return recursively_apply(self._without_repeats, self.accelerator.gather(input_data))
-
     def _without_repeats(self, values: Any) -> Any:
         if self._group > 1:
             each = len(values) // self.accelerator.num_processes
             kept = [at for at in range(len(values)) if at // each % self._group == 0]
-            values = [values[at] for at in kept] if isinstance(values, list) else values[kept]
+            values = picked(values, kept)
         return values[: self.remainder] if self.remainder else values
 
     def _steps(self) -> Iterator[Step]:
@@ -167,19 +157,6 @@ class EvalLoader(PreparedLoader):
             return (Step(finish(batch), real) for steps in results for batch, real in steps)
         pairs = zip(results, self._keys.steps(), strict=True)
         return (Step(batch, keys.real) for batch, keys in pairs)
-
-    @contextlib.contextmanager
-    def _gathering(self) -> Iterator[None]:
-        """Stand in for ``gather_for_metrics``, which has a copy from each process of a group."""
-        if self._group == 1:
-            yield
-            return
-        before = self.accelerator.gather_for_metrics
-        self.accelerator.gather_for_metrics = self.gather
-        try:
-            yield
-        finally:
-            self.accelerator.gather_for_metrics = before
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -23,6 +23,25 @@ class PreparedLoader(DataLoader):
     def __aiter__(self) -> NoReturn:
         raise TypeError("Iterate an Accelerate loader with a plain for, as its steps block.")
 
+    def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Gather as ``gather_for_metrics`` does, and drop the repeats wherever they are.
+
+        Accelerate's own drops only those at the end of the last step.
+        """
+        from accelerate.utils import gather_object, recursively_apply
+
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:
+            return self._without_repeats(gather_object(input_data))
+        return recursively_apply(self._without_repeats, self.accelerator.gather(input_data))
+
+    def _without_repeats(self, values: Any) -> Any:
+        """Return the real samples' part of a list or a tensor that all ranks have gathered."""
+        raise NotImplementedError
+
     def _attach(self, accelerator: Any) -> None:
         check_version("accelerate")
         self.accelerator = accelerator
@@ -40,10 +59,33 @@ class PreparedLoader(DataLoader):
         finally:
             self.accelerator.gradient_state._remove_dataloader(self)
 
+    @contextlib.contextmanager
+    def _gathering(self, *, stands_in: bool) -> Iterator[None]:
+        """Put ``gather`` in place of ``gather_for_metrics``, except in another loader's pass."""
+        if not stands_in:
+            yield
+            return
+        accelerator, before = self.accelerator, self.accelerator.gather_for_metrics
+
+        def gather_for_metrics(*args: Any, **options: Any) -> Any:
+            is_active = accelerator.gradient_state.active_dataloader is self
+            return (self.gather if is_active else before)(*args, **options)
+
+        accelerator.gather_for_metrics = gather_for_metrics
+        try:
+            yield
+        finally:
+            accelerator.gather_for_metrics = before
+
     def _checked(self, batch: Any) -> Any:
         if self.check_batch is not None:
             self.check_batch(batch)
         return batch
+
+
+def picked(values: Any, places: list[int]) -> Any:
+    """Return some items of a gathered list, or rows of a gathered tensor."""
+    return [values[at] for at in places] if isinstance(values, list) else values[places]
 
 
 def with_defaults(accelerator: Any, options: dict[str, Any]) -> dict[str, Any]:

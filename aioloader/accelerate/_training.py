@@ -1,5 +1,7 @@
 """The training loader for Accelerate."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from aioloader._loader import DataLoader
@@ -7,6 +9,7 @@ from aioloader.accelerate._prepared import (
     PreparedLoader,
     batch_size_per_rank,
     keep_batches_even,
+    picked,
     with_defaults,
 )
 
@@ -17,10 +20,9 @@ def train_loader(
     """Return a loader of this rank's share, with batches on the accelerator's device.
 
     Its state is part of ``accelerator.save_state`` and ``load_state``, and
-    ``accelerator.accumulate`` steps the optimizer on an epoch's last batch. A scheduler that is
-    prepared after ``len(loader)`` or ``count_steps()`` was read counts this rank's steps, so it
-    moves once for each step of the optimizer. The other arguments are those of
-    ``aioloader.DataLoader``.
+    ``accelerator.accumulate`` steps the optimizer on an epoch's last batch. As with torch's
+    loader, ``len(loader)`` counts the batches of all ranks before ``accelerator.prepare``, and this
+    rank's after it. The other arguments are those of ``aioloader.DataLoader``.
     """
     config = accelerator.parallelism_config
     if config is not None and config.sp_enabled:
@@ -39,44 +41,95 @@ def train_loader(
 
 
 class _TrainLoader(PreparedLoader):
+    """A loader under which a schedule that is sized from it lasts for the whole training.
+
+    Accelerate moves a scheduler once for each process, because it expects a size from a loader
+    that is not sharded yet. So ``len`` gives that size until ``prepare`` is called. A scheduler
+    that can only have its size from this rank's steps is made to move once instead.
+    """
+
+    _has_started = False
+    _gave_unsharded_length = False
     _older_schedulers: list[Any] | None = None
-    """The schedulers that were prepared before the steps were first counted, if they have been."""
+    """The schedulers that were prepared before this rank's steps were counted, if they were."""
+    _step_samples = 0
+    _step_repeats = 0
+    """How many of this rank's samples, at the end of its batch, only even out the ranks."""
 
     def __len__(self) -> int:
         steps = super().__len__()
-        self._note_count()
-        return steps
+        if not self._awaits_prepare():
+            self._note_count()
+            return steps
+        self._gave_unsharded_length = True
+        processes = self.accelerator.num_processes
+        if self._is_iterated() or self._settings.world_size != processes:
+            return int(steps * processes)
+        return self._planner_for(replace(self._settings, rank=0, world_size=1)).length()
 
     def count_steps(self) -> int:
-        steps = super().count_steps()
+        steps = super().__len__() if self._planner.counter() is None else super().count_steps()
         self._note_count()
         return steps
 
     def __iter__(self) -> Any:
+        if not self._has_started:
+            self._refuse_unprepared_scheduler()
+        self._has_started = True
         self._pace_schedulers()
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         # All ranks must agree on the last batch, and a stream's end is found by reading ahead.
         knows_end = self._settings.in_order and not self._is_iterated()
+        stats, has_peers = self._stats, self.accelerator.num_processes > 1
         with self._reporting():
+            samples, repeats = stats.samples, stats.padded
             for batch in super().__iter__():
                 self.end_of_dataloader = knows_end and self._epochs.state().done
-                yield self._checked(batch)
+                self._step_samples = stats.samples - samples
+                self._step_repeats = stats.padded - repeats
+                samples, repeats = stats.samples, stats.padded
+                with self._gathering(stands_in=self.end_of_dataloader and has_peers):
+                    yield self._checked(batch)
+
+    def _without_repeats(self, values: Any) -> Any:
+        from accelerate.utils import gather_object
+
+        real = self._step_samples - self._step_repeats
+        is_real = gather_object([at < real for at in range(self._step_samples)])
+        if len(values) != len(is_real):  # They are not one for each sample, as a mean loss is not.
+            return values
+        return picked(values, [at for at, kept in enumerate(is_real) if kept])
 
     def _is_iterated(self) -> bool:
         return self._epochs.state().order in ("stream", "sampler")
+
+    def _awaits_prepare(self) -> bool:
+        """Tell whether ``prepare`` is still to come, and will make a scheduler move faster."""
+        one = self.accelerator
+        multiplies = one.step_scheduler_with_optimizer and not one.split_batches
+        has_prepared = one._models or one._optimizers or self._has_started
+        return bool(one.num_processes > 1 and multiplies and not has_prepared)
 
     def _note_count(self) -> None:
         if self._older_schedulers is None:
             self._older_schedulers = list(self.accelerator._schedulers)
 
     def _pace_schedulers(self) -> None:
-        """Make each schedule that was sized from this loader move once for each step.
-
-        Accelerate moves a scheduler once for each process, because it expects a size from a
-        loader that is not sharded yet. This one is. A schedule that cannot have its size from here
-        was written for Accelerate's rule, and keeps it.
-        """
-        if self._older_schedulers is None:
+        if self._older_schedulers is None or self._gave_unsharded_length:
             return
         for scheduler in self.accelerator._schedulers:
             if scheduler not in self._older_schedulers:
                 scheduler.split_batches = True
+
+    def _refuse_unprepared_scheduler(self) -> None:
+        if not self._gave_unsharded_length or self.accelerator._schedulers:
+            return
+        groups = [group for one in self.accelerator._optimizers for group in one.param_groups]
+        if any("initial_lr" in group for group in groups):  # Each of torch's schedulers sets it.
+            raise ValueError(
+                "len(loader) was read before accelerator.prepare, when it counts the batches of "
+                "all ranks, but the scheduler was not prepared, so it may be too long for this "
+                "rank. Pass the scheduler to prepare, or read len(loader) only after prepare."
+            )

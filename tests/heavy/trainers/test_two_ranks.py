@@ -101,6 +101,26 @@ def test_a_schedule_has_the_curve_that_it_has_under_torchs_loader(sized_by, rank
         assert ours[0] > ours[-1] > 0
 
 
+@pytest.mark.parametrize("script", ["plain", "warm-up", "max steps", "accumulated"])
+def test_the_no_trainer_scripts_keep_their_curve(script, ranks):
+    for rank in ranks:
+        theirs, ours = rank["examples"][script]
+        assert ours == theirs
+        assert len(ours["rates"]) == 2 * ours["len"] == 12
+
+
+def test_a_scheduler_sized_for_all_ranks_must_be_prepared(ranks):
+    assert all("Pass the scheduler to prepare" in rank["unprepared_scheduler"] for rank in ranks)
+
+
+@pytest.mark.parametrize("data", ["in order", "shuffled", "packed"])
+def test_metrics_gathered_in_training_have_no_repeats(data, ranks):
+    for seen in (rank["gathered_in_training"][data] for rank in ranks):
+        assert sorted(seen["ids"]) == sorted(seen["objects"]) == list(range(11))
+        assert seen["means"] == [2, 2]
+        assert seen["inner"] == [[0, 1, 2]]
+
+
 def test_no_repeated_sample_counts_in_the_evaluations_loss(ranks, tmp_path):
     def mean_square(count):
         return np.mean(np.square(range(count)))

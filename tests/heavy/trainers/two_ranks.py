@@ -1,5 +1,7 @@
 """One of two ranks, which runs every job that needs several, and reports what each saw."""
 
+import math
+
 import accelerate
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from tests.heavy.trainers.jobs import (
     Stream,
     Trainer,
     column,
+    first_token,
     mixed,
     new_model,
     new_trainer,
@@ -89,6 +92,10 @@ def learning_rates(loader, accelerator, size):
     optimizer = torch.optim.SGD(model.parameters(), 1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    return two_epochs_of(loader, accelerator, model, optimizer, scheduler)
+
+
+def two_epochs_of(loader, accelerator, model, optimizer, scheduler):
     rates = []
     for batch in (batch for _ in range(2) for batch in loader):
         with accelerator.accumulate(model):
@@ -107,6 +114,7 @@ def schedules(folder):
 
     def both(size, our_size=None, data=samples, **options):
         accelerator = accelerate.Accelerator(cpu=True, **options)
+        accelerator.prepare(Regression())  # After this, the loader's length is one rank's.
         with train_loader(accelerator, data, 4, num_workers=0) as loader:
             ours = learning_rates(loader, accelerator, our_size or size)
         return learning_rates(torch.utils.data.DataLoader(samples, 4), accelerator, size), ours
@@ -121,6 +129,68 @@ def schedules(folder):
         "split batches": both(two_epochs, dataloader_config=split),
         "counted": both(two_epochs, lambda loader: 2 * loader.count_steps(), tokens),
         "fixed": both(lambda loader: 100),
+    }
+
+
+def example_script(make_loader, warmup=0, max_steps=None, accumulation=1):
+    """Return the rates and the progress bar's length, as transformers' no-trainer scripts do."""
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+    model, loader, ranks = Regression(), make_loader(accelerator), accelerator.num_processes
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    updates = 2 * math.ceil(len(loader) / accumulation)
+    scheduler = transformers.get_scheduler(
+        "linear", optimizer, warmup * ranks, max_steps * ranks if max_steps else updates
+    )
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    steps = len(loader)
+    return {"rates": two_epochs_of(loader, accelerator, model, optimizer, scheduler), "len": steps}
+
+
+def examples(folder):
+    samples = [{"id": index} for index in range(43)]
+
+    def both(**options):
+        return [
+            example_script(lambda _: torch.utils.data.DataLoader(samples, 4), **options),
+            example_script(lambda one: train_loader(one, samples, 4, num_workers=0), **options),
+        ]
+
+    return {
+        "plain": both(),
+        "warm-up": both(warmup=3),
+        "max steps": both(warmup=2, max_steps=12),
+        "accumulated": both(warmup=1, accumulation=2),
+    }
+
+
+def unprepared_scheduler(folder):
+    accelerator, model = accelerate.Accelerator(cpu=True), Regression()
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    with train_loader(accelerator, rows(), 4, num_workers=0) as loader:
+        torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
+        accelerator.prepare(model, optimizer)
+        return refusal(list, loader)
+
+
+def gathered_in_training(folder):
+    def gathered(data, **options):
+        accelerator = accelerate.Accelerator(cpu=True)
+        gather, seen = accelerator.gather_for_metrics, {"ids": [], "objects": [], "means": []}
+        with train_loader(accelerator, data, 4, num_workers=0, **options) as loader:
+            for batch in loader:
+                seen["ids"] += accelerator.gather_for_metrics(batch)["id"].tolist()
+                seen["objects"] += accelerator.gather_for_metrics(batch["id"].tolist())
+                seen["means"].append(len(accelerator.gather_for_metrics(torch.ones(()))))
+                inner = accelerator.prepare(torch.utils.data.DataLoader(range(3), 2))
+                seen["inner"] = [accelerator.gather_for_metrics(one).tolist() for one in inner]
+        assert accelerator.gather_for_metrics == gather
+        return seen
+
+    tokens = al.Subset([{"id": np.arange(11)}], [0]).pack(1).map(first_token)
+    return {
+        "in order": gathered(rows(11)),
+        "shuffled": gathered(rows(11), shuffle=True),
+        "packed": gathered(tokens),
     }
 
 
@@ -220,7 +290,15 @@ if __name__ == "__main__":
                 under_transformers_mixed,
             )
         }
-        for job in (schedules, losses, unshuffled, samplers):
+        for job in (
+            schedules,
+            examples,
+            unprepared_scheduler,
+            gathered_in_training,
+            losses,
+            unshuffled,
+            samplers,
+        ):
             values[job.__name__] = job(folder)
         accelerate.ParallelismConfig._validate_accelerator = lambda *_: None  # It refuses CPUs.
         values["context"] = under_context_parallelism(folder)
