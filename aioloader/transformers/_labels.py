@@ -4,7 +4,7 @@ TRL looks for masks in the first sample alone, and only if it tokenizes the data
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +28,12 @@ class Labeller:
     def of(cls, config: Any) -> Self:
         return cls(config.completion_only_loss, config.assistant_only_loss)
 
+    def for_data_like(self, first: Mapping[str, Any]) -> Self:
+        """Return a labeller that wants a mask of all tokenized samples, if the first has one."""
+        if self.completion_only is None and self._masks_in(first):
+            return replace(self, completion_only=True)
+        return self
+
     def label(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Return a sample with labels in place of its masks. One with no tokens stays the same."""
         if sample.get("input_ids") is None:
@@ -35,6 +41,11 @@ class Labeller:
         # Token files have unsigned types, which hold no -100 and which embeddings refuse.
         tokens = np.asarray(sample["input_ids"], np.int64)
         labels = tokens if sample.get("labels") is None else np.asarray(sample["labels"], np.int64)
+        if labels.shape != tokens.shape:
+            raise ValueError(
+                f"A sample has labels of shape {labels.shape} for {len(tokens)} tokens. "
+                "SFTTrainer takes that column for the tokens to train on, so rename it."
+            )
         for name in self._masks_in(sample):
             if len(sample[name]) != len(tokens):
                 raise ValueError(f"{name} has {len(sample[name])} values for {len(tokens)} tokens.")
@@ -55,9 +66,9 @@ class Labeller:
         return self.label(sample)
 
     def check_packed(self, document: Mapping[str, Any], row: Mapping[str, Any]) -> None:
-        """Raise if a document leaves tokens out of the loss, and the rows no longer say which."""
-        labels = self.label_given(document).get("labels", ())
-        if IGNORED_LABEL in labels and not self._marks_targets(row):
+        """Raise if a document says which tokens are trained on, and the rows no longer do."""
+        self.label_given(document)
+        if self._marks_targets(document) and not self._marks_targets(row):
             raise ValueError(
                 "The packed rows have lost their samples' labels or mask, so the model would be "
                 "trained on the prompts. Keep that column in pack(columns=...) and in later maps."

@@ -23,6 +23,8 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
     functions then run in the loader's workers.
     """
 
+    completion_only_loss: bool
+
     def __init__(self, *args: Any, **options: Any) -> None:
         if self._trl_bases():
             check_version("trl")
@@ -63,13 +65,29 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
         dataset = self._own_dataset(dataset)
-        if not (self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer")) or _is_theirs(dataset):
+        if not (self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer")):
             return super()._prepare_dataset(dataset, *args, **options)
         call = inspect.signature(super()._prepare_dataset).bind(dataset, *args, **options)
         others = dict(list(call.arguments.items())[1:])
+        if _is_theirs(dataset):
+            return self._prepare_theirs(dataset, others)
         if isinstance(dataset, ComposedDataset):
             return ComposedDataset(self._prepare_rows(dataset._composition, others))
         return self._prepare_samples(dataset, others)
+
+    def _prepare_theirs(self, dataset: Any, arguments: dict[str, Any]) -> Any:
+        """Let TRL prepare one of Hugging Face's datasets, under our rules for masks."""
+        if self._is_trl("DPOTrainer"):
+            return super()._prepare_dataset(dataset, **arguments)
+        labeller = Labeller.of(arguments["args"])
+        labeller.label_given(next(iter(dataset), {}))
+        # By default TRL ignores a completion_mask, unless the training set has prompts as text.
+        before = self.completion_only_loss
+        self.completion_only_loss = labeller.completion_only is not False
+        try:
+            return super()._prepare_dataset(dataset, **arguments)
+        finally:
+            self.completion_only_loss = before
 
     def _prepare_rows(self, rows: Composition, arguments: dict[str, Any]) -> Composition:
         """Prepare each source by itself, since TRL tells a dataset's format by its first sample."""

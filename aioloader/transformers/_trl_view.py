@@ -44,6 +44,7 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
 
     def labelled_by(self, labeller: Labeller) -> Self:
         """Return a view whose samples get labels as soon as they have tokens."""
+        labeller = labeller.for_data_like(self._first)
         view = self._then(labeller.label_given)
         view._labeller = labeller
         return view

@@ -189,10 +189,41 @@ def test_a_mask_counts_though_the_first_sample_has_none(tmp_path):
     assert trained == {21: 1, **dict.fromkeys(range(12, 20), 2)}
 
 
+@pytest.mark.parametrize(("kind", "samples"), [("SFT", PAIRS), ("SFT", TEXTS), ("DPO", CHOICES)])
+def test_hugging_faces_datasets_give_the_same_batches_under_the_mixin(kind, samples, tmp_path):
+    data = datasets.Dataset.from_list(samples)
+    assert train(tmp_path, data, kind) == train(tmp_path, data, kind, mixin=False) != []
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_mask_counts_in_one_of_hugging_faces_datasets(packing, tmp_path):
+    trained = trained_on(train(tmp_path, datasets.Dataset.from_list(MASKED), packing=packing))
+    assert trained == dict.fromkeys(range(12, 20), 2)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([*MASKED, {"input_ids": [4, 12], "completion_mask": None}], "trained on its prompt"),
+        (datasets.Dataset.from_list([{"input_ids": [4, 12], **PAIRS[0]}]), "trained on its prompt"),
+        ([pair | {"labels": 1} for pair in PAIRS], "labels of shape"),
+    ],
+)
+def test_samples_whose_targets_are_unclear_are_refused(data, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(tmp_path, data)
+
+
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize(
     ("data", "options"),
     [
+        (
+            ours([MASKED[0] | {"completion_mask": [1] * 5}, *MASKED]).pack(
+                10, columns=["input_ids"]
+            ),
+            {},
+        ),
         (ours(MASKED).pack(10, columns=["input_ids"]), {}),
         (ours(MASKED).pack(10).map(lambda row: row | {"completion_mask": None}), {}),
         (ours([{"input_ids": [4, 12], **PAIRS[0]}]), {}),
