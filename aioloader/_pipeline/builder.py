@@ -51,7 +51,7 @@ class BatchBuilder:
     def __post_init__(self) -> None:
         self._in_own_process = False
         self._generators: Generators | None = None
-        self._has_built = False
+        """Those of a worker process. A thread seeds none, since they are the script's own."""
         self._epoch: int | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
@@ -70,7 +70,8 @@ class BatchBuilder:
         info = WorkerInfo(worker, workers, seed, self.dataset)
         set_worker_info(info, whole_process=self._in_own_process)
         if self.worker_init_fn is not None:
-            self._seed(seed)
+            if self._generators is not None:
+                self._generators.seed(seed)
             self.worker_init_fn(worker)
             if self._generators is not None:
                 self._generators.find_more()
@@ -99,25 +100,15 @@ class BatchBuilder:
             forward_epoch(self.node, task.epoch)
             self._epoch = task.epoch
         if task.block is not None:
-            if len(task.keys):  # Any rank must get the same block.
-                self._seed(derive_seed(self.settings.seed, task.epoch, task.number))
+            if len(task.keys) and self._generators is not None:  # Any rank must get the same block.
+                self._generators.begin_job(derive_seed(self.settings.seed, task.epoch, task.number))
             return task.block(self.node, task, progress)
         if self._generators is not None:
-            self._generators.seed(self._seed_for(task))
+            self._generators.begin_job(self._seed_for(task))
         batch, skips = self._build(task, allocate, progress)
         if self.batch_map is not None:
             batch = self._map(batch, task)
-        if not self._has_built and self._generators is not None:
-            self._has_built = True
-            # A generator that is made on first use has started alike in every worker.
-            if self._generators.find_more():
-                return self.run(task, allocate, progress)
         return batch, skips
-
-    def _seed(self, seed: int) -> None:
-        """Seed the generators, unless they are the script's own."""
-        if self._generators is not None:
-            self._generators.seed(seed)
 
     def _seed_for(self, task: Task) -> int:
         return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)

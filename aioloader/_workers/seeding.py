@@ -11,6 +11,8 @@ from aioloader._workers.holdings import held_by
 
 _STRIDE = 0x9E3779B97F4A7C15
 """Spreads the seeds of one batch's generators apart, also in the 32 bits that torch reads."""
+_SEARCH_SPACING = 8
+"""A search may take as long as a job, so each comes after this many times the jobs of the last."""
 
 
 class Generators:
@@ -24,10 +26,11 @@ class Generators:
         self._holder = holder
         self._held: list[tuple[Any, int]] = []
         """Each held generator, with the number of its stream."""
+        self._jobs, self._next_search = 0, 1
         self.find_more()
 
-    def find_more(self) -> bool:
-        """Look for generators that were made since the last look, and tell if there are any."""
+    def find_more(self) -> None:
+        """Look for generators that were made since the last look."""
         kinds = [random.Random, np.random.RandomState, np.random.BitGenerator]
         if torch_generator := getattr(sys.modules.get("torch"), "Generator", None):
             kinds.append(torch_generator)
@@ -36,7 +39,17 @@ class Generators:
             if id(one) not in known and _needs_seeding(one):
                 stream = streams.setdefault(_state_of(one), len(known) + len(streams))
                 self._held.append((one, stream))
-        return bool(streams)
+
+    def begin_job(self, seed: int) -> None:
+        """Seed them for a batch or a block, and now and then look for those made on first use.
+
+        The job that made one is not done again, since its maps may have changed their samples.
+        """
+        if self._jobs == self._next_search:
+            self._next_search *= _SEARCH_SPACING
+            self.find_more()
+        self._jobs += 1
+        self.seed(seed)
 
     def seed(self, seed: int) -> None:
         """Seed them all from a number of up to 64 bits."""
