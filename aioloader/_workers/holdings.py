@@ -15,6 +15,7 @@ _LEADS_EVERYWHERE = (types.ModuleType, types.FrameType, types.CodeType, logging.
 _LIBRARIES = frozenset(
     {*sys.stdlib_module_names, "aioloader", "numpy", "scipy", "pandas", "pyarrow", "PIL"}
     | {"torch", "jax", "tensorflow", "mindspore", "transformers", "huggingface_hub"}
+    | {"cv2", "pydantic", "pydantic_core", "typing_extensions"}
 )
 """Their code is large, and keeps nothing of the script's. Their objects are searched as any are."""
 
@@ -24,31 +25,34 @@ _SAMPLE = 16
 _MOST_DEPTH = 100
 
 
-def held_by(root: object, kinds: tuple[type, ...]) -> list[Any]:
+def held_by(root: object, kinds: tuple[type, ...], *, brief: bool = False) -> list[Any]:
     """Return the instances of ``kinds`` that an object reaches, in the same order in every run.
 
     It looks through attributes, containers and closures, and then through the class attributes
     and globals that the code among those names. It runs none of the user's code.
 
     Touching an object makes a fork copy its page. So a long container is taken for data, and is
-    searched in full only if a sample of its items holds something.
+    searched in full only if a sample of its items holds something. A ``brief`` search, for a
+    caller that others wait for, keeps to such samples and passes over all installed code.
     """
-    search = _Search(kinds)
+    search = _Search(kinds, brief)
     search.visit(root, 0)
     while search.code:
-        for value in _named_by(search.code.popleft()):
-            search.visit(value, 0)
+        code = search.code.popleft()
+        if not (brief and _is_installed(code)):
+            for value in _named_by(code):
+                search.visit(value, 0)
     return search.found + search.atoms
 
 
 class _Search:
-    def __init__(self, kinds: tuple[type, ...]) -> None:
+    def __init__(self, kinds: tuple[type, ...], brief: bool) -> None:
         self.found: list[Any] = []
         self.atoms: list[Any] = []
         """The numbers and strings that were asked for. They make no container worth a search."""
         self.code: deque[Any] = deque()
         """The classes and functions that were met, whose turn comes after the data's."""
-        self._kinds = kinds
+        self._kinds, self._brief = kinds, brief
         self._seen: dict[int, object] = {}
 
     def visit(self, value: Any, depth: int) -> None:
@@ -81,7 +85,7 @@ class _Search:
         base: Any = next(one for one in _CONTAINERS if issubclass(type(container), one))
         items = iter(dict.values(container)) if base is dict else base.__iter__(container)
         size, before = base.__len__(container), len(self.found)
-        if size > _MOST_ITEMS:
+        if size > (_MOST_RECORDS if self._brief else _MOST_ITEMS):
             self._visit_all(list(itertools.islice(items, _SAMPLE)), depth)
         elif size > _MOST_RECORDS:
             listed = list(items)
@@ -89,7 +93,7 @@ class _Search:
             others = [one for one in listed if type(one) not in _CONTAINERS]
             self._visit_all(others + records[:_SAMPLE], depth)
             items = iter(records)
-        if size <= _MOST_RECORDS or len(self.found) > before:
+        if size <= _MOST_RECORDS or (len(self.found) > before and not self._brief):
             self._visit_all(list(items), depth)
         if base is not type(container):  # A user's dataset may be a list, with attributes.
             self.visit(type(container), depth)
@@ -116,6 +120,15 @@ def _named_by(code: Any) -> Iterator[Any]:
                     inner = object.__getattribute__(value, "__dict__")  # It may be a lazy module.
                     if not _is_library(inner.get("__name__")):
                         scopes.append(inner)
+
+
+def _is_installed(code: Any) -> bool:
+    """Tell whether a class or a function is from a library's folder, without reading the disk."""
+    if type(code) is types.FunctionType:
+        path = code.__code__.co_filename
+    else:
+        path = getattr(sys.modules.get(str(vars(code).get("__module__"))), "__file__", None)
+    return "site-packages" in str(path) or "dist-packages" in str(path)
 
 
 def _is_library(module: object) -> bool:

@@ -101,7 +101,20 @@ def test_what_is_written_to_the_scripts_file_arrives_once(tmp_path, mode):
         print("before", file=log)
         results(lambda index: print(index, file=log))
         print("after", file=log)
-    assert sorted((tmp_path / "log").read_text().split()) == [*"0123", "after", "before"]
+    first, *lines, last = (tmp_path / "log").read_text().split()
+    assert (first, sorted(lines), last) == ("before", [*"0123"], "after")
+
+
+@pytest.mark.parametrize("mode", ["w+", "a+", "w+b", "a+b"])
+def test_workers_read_what_the_script_has_written_and_not_flushed(tmp_path, mode):
+    def read(index):
+        file.seek(index)
+        return int(file.read(1))
+
+    with open(tmp_path / "digits", mode) as file:
+        file.write(b"4567" if "b" in mode else "4567")
+        assert results(read) == [4, 5, 6, 7]
+    assert (tmp_path / "digits").read_text() == "4567"
 
 
 def test_what_is_printed_reaches_a_stream_that_is_no_file():
@@ -240,6 +253,37 @@ def test_a_deadlock_on_the_scripts_thread_pool_raises_with_the_stack(impatient, 
         data[0]
         with pytest.raises(al.WorkerError, match=r'(?s)deadlocked.*"spawn".*ask_the_pool'):
             list(al.DataLoader(data.cache() if caches else data, num_workers=1))
+
+
+def download(server):
+    from obstore.store import HTTPStore
+
+    store = HTTPStore(server.url(""), client_options={"allow_http": True})
+    return store, bytes(store.get("a").bytes())
+
+
+@pytest.mark.parametrize("earlier", ["bar", "download"])
+def test_an_idle_thread_of_a_library_hides_no_deadlock(impatient, tmp_path, earlier):
+    from tqdm import tqdm
+
+    def wait(_):
+        kept = tqdm(file=io.StringIO()) if earlier == "bar" else download(server)
+        return lock.acquire(), kept
+
+    (tmp_path / "a").write_text("text")
+    lock = threading.Lock()
+    with Server(tmp_path) as server, lock, pytest.raises(al.WorkerError, match="deadlocked"):
+        results(wait, 1, timeout=20)
+
+
+def test_a_slow_download_is_no_deadlock(impatient, tmp_path):
+    def fetch(on_a_thread):
+        with ThreadPoolExecutor(1) as pool:
+            return (pool.submit(download, server).result() if on_a_thread else download(server))[1]
+
+    (tmp_path / "a").write_text("text")
+    with Server(tmp_path, latency=1.6) as server:
+        assert results(fetch, 2) == [b"text"] * 2
 
 
 def test_a_deadlock_in_worker_init_fn_raises(impatient):

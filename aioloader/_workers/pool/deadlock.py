@@ -18,9 +18,11 @@ PATIENCE_SECONDS = 3.0
 MOST_STACK_BYTES = 16 << 10
 
 _FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
-_PRIVATE, _COMMAND, _WAITS = 128, 127, (0, 9)
+_PRIVATE, _REALTIME, _COMMAND, _WAITS = 128, 256, 127, (0, 9)
 _BYSTANDERS = ("aioloader-heart", "jemalloc_bg_thd")
 """Threads that wake by the clock and never for another's sake, as Linux shortens their names."""
+_RUST_RUNTIME = "tokio-"
+"""Names the threads that obstore leaves behind a download, which go on minding its connections."""
 _SHOW_STACK = signal.SIGRTMAX - 1
 
 
@@ -62,10 +64,16 @@ def _sleeping_threads(pid: int) -> list[str] | None:
     """Return how often each thread has been switched, if all wait for each other with no limit."""
     switches = []
     try:
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            if (thread / "comm").read_text(errors="replace").strip() in _BYSTANDERS:
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        names = {one: (one / "comm").read_text(errors="replace").strip() for one in tasks}
+        runtime = [one for one, name in names.items() if name.startswith(_RUST_RUNTIME)]
+        # A thread that awaits the runtime does so in Rust, whose waits lack a flag that glibc's,
+        # and so Python's, have.
+        flags = _PRIVATE | _REALTIME if runtime else _PRIVATE
+        for thread, name in names.items():
+            if name in _BYSTANDERS:
                 continue
-            if not _waits_for_ever((thread / "syscall").read_text().split()):
+            if thread not in runtime and not _waits_for_ever(thread, flags):
                 return None
             status = (thread / "status").read_text(errors="replace").splitlines()
             if "State:\tS (sleeping)" not in status:
@@ -76,8 +84,9 @@ def _sleeping_threads(pid: int) -> list[str] | None:
     return switches
 
 
-def _waits_for_ever(call: list[str]) -> bool:
+def _waits_for_ever(thread: Path, flags: int) -> bool:
+    call = (thread / "syscall").read_text().split()
     if call[:1] != [str(_FUTEX.get(os.uname().machine))]:
         return False
     operation, timeout = int(call[2], 16), int(call[4], 16)
-    return bool(operation & _PRIVATE) and operation & _COMMAND in _WAITS and not timeout
+    return operation & flags == flags and operation & _COMMAND in _WAITS and not timeout

@@ -108,7 +108,7 @@ def _fork_server(program: Program) -> Handle:
         _leave_the_script(ours, theirs, program, parent)
 
     with theirs:
-        output.flush_before_fork()
+        output.flush_before_fork(program)
         gc.disable()
         try:
             if (pid := forkserver.fork()) == 0:
@@ -174,6 +174,8 @@ def _use_one_thread() -> None:
     os.environ.update(child_environment())
     if "tokenizers" in sys.modules:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if (bars := sys.modules.get("tqdm.std")) is not None:
+        bars.tqdm.monitor_interval = 0  # Its thread wakes by the clock, and would hide a deadlock.
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):  # Of which libraries the script has mixed.

@@ -6,7 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from aioloader._base.fallback import logged_fallback
+from aioloader._workers.holdings import held_by
+
 _STREAMS = {1: "stdout", 2: "stderr"}
+_BUFFERED_WRITERS = (io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 _inherited: list[Any] = []
 """In a fork, the script's files that its workers may write to."""
@@ -21,18 +25,26 @@ def flush_output() -> None:
             stream.flush()
 
 
-def flush_before_fork() -> None:
-    """Flush the standard streams, but not a notebook's, which waits for another thread."""
+def flush_before_fork(program: object) -> None:
+    """Flush what the script has written, so that workers can read it and write after it.
+
+    A notebook's streams and pipes are left, since flushing them may wait for another thread.
+    """
     for stream in filter(_is_plain, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    with logged_fallback("The dataset changed as its files were sought.", RuntimeError):
+        for file in held_by(program, _BUFFERED_WRITERS, brief=True):
+            with contextlib.suppress(OSError, ValueError):
+                if _writes_to_descriptor(file) and file.seekable():
+                    file.flush()
 
 
 def adopt(file: Any) -> None:
     """In a fork, have one of the script's open files flushed after each job."""
-    buffer = getattr(file, "buffer", file)
-    if not isinstance(getattr(buffer, "raw", None), io.FileIO) or not buffer.writable():
+    if not _writes_to_descriptor(file):
         return
+    buffer = getattr(file, "buffer", file)
     if not buffer.readable() or "a" in buffer.mode:
         # What waits in the buffers is the script's to write. This also frees the buffer's lock,
         # which the thread of a progress bar may have held.
@@ -57,6 +69,11 @@ def deliver(message: bytes) -> None:
     """Write what a worker has printed to this process's stream of the same name."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         getattr(sys, _STREAMS[message[0]]).write(message[1:].decode(errors="replace"))
+
+
+def _writes_to_descriptor(file: Any) -> bool:
+    buffer = getattr(file, "buffer", file)
+    return isinstance(getattr(buffer, "raw", None), io.FileIO) and bool(buffer.writable())
 
 
 def _is_plain(stream: Any) -> bool:
