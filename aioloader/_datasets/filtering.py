@@ -10,6 +10,8 @@ from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.deferred import to_thread
+from aioloader._base.errors import DataError
+from aioloader._base.layout import Layout
 from aioloader._base.once import Once
 from aioloader._base.text import function_name
 from aioloader._datasets.adapters import is_async
@@ -49,6 +51,7 @@ class FilterNode(SubsetNode):
         self.name = function_name(fn)
         self._columns = columns
         self._opened = Once()
+        self._judged: int | None = None
 
     async def open(self) -> None:
         await self._opened.run(self._apply_predicate)
@@ -60,6 +63,15 @@ class FilterNode(SubsetNode):
     def __len__(self) -> int:
         self.open_blocking()
         return super().__len__()
+
+    def layout(self) -> Layout:
+        # Judging again could be wrong: a predicate that drops duplicates would now drop all.
+        if self._judged is not None and (rows := len(self.parts[0])) != self._judged:
+            raise DataError(
+                f"The dataset has {rows} samples, but had {self._judged} when filter({self.name}) "
+                "judged them. Call that again whenever the samples change."
+            )
+        return super().layout()
 
     async def _apply_predicate(self) -> None:
         await super().open()
@@ -76,7 +88,9 @@ class FilterNode(SubsetNode):
             for start, stop in itertools.pairwise(edges):
                 kept.append(await _kept(verdicts, block[start:stop], runner))
 
-        await scan(verdicts, await to_thread.run_sync(inner.layout), judge)
+        layout = await to_thread.run_sync(inner.layout)
+        await scan(verdicts, layout, judge)
+        self._judged = layout.rows
         self.set_keys(np.concatenate(kept) if kept else [])
         self._predicate = None  # Workers need only the outcome, and the function may not pickle.
 

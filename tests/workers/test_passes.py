@@ -40,6 +40,31 @@ def test_a_change_reaches_the_next_pass_also_after_a_break(options):
         assert flat(batches(loader)) == [10, 20, 30, 0]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_buckets_and_packed_rows_follow_a_changed_setting(workers):
+    def tokens(_):
+        return {"input_ids": np.ones(setting["length"], int)}
+
+    setting, buckets = {}, al.BucketSampler("input_ids", 8)
+    with (
+        al.DataLoader(calls(tokens), batch_sampler=buckets, num_workers=workers) as bucketed,
+        al.DataLoader(calls(tokens).pack(8), num_workers=workers) as packed,
+    ):
+        for setting["length"], steps in ((2, 1), (4, 2)):
+            for loader in (bucketed, packed):
+                assert [batch["input_ids"].size for batch in loader] == [8] * steps
+
+
+@pytest.mark.parametrize("rows", [[1], [1, 2, 3]])
+def test_a_filter_refuses_a_dataset_whose_length_has_changed(rows):
+    data = Scaled()
+    with al.DataLoader(al.ConcatDataset([data]).filter(bool), num_workers=0) as loader:
+        assert flat(batches(loader)) == [1, 2]
+        data.rows = rows
+        with pytest.raises(al.DataError, match=rf"has {len(rows)} samples, but had 2 when filter"):
+            list(loader)
+
+
 def test_a_state_is_checked_against_the_dataset_as_it_is_then():
     data = Scaled()
     with al.DataLoader(data, num_workers=0) as loader, al.DataLoader(data, num_workers=0) as other:
@@ -145,18 +170,30 @@ def test_a_generator_that_worker_init_fn_makes_is_seeded_too():
     assert len(set(draws)) == 4
 
 
-def test_a_generator_that_is_made_on_first_use_is_seeded_from_the_first_batch():
-    class Lazy:
-        @functools.cached_property
-        def rng(self):
-            return np.random.default_rng(0)
+class Lazy:
+    """It makes its generator at some sample, and changes each sample in place."""
 
-        def __call__(self, index):
-            return self.rng.random()
+    def __init__(self, first):
+        self.first = first
 
-    draws = results(Lazy())
-    assert len(set(draws)) == 4
-    assert results(Lazy(), num_workers=1) == draws
+    @functools.cached_property
+    def rng(self):
+        return np.random.default_rng(0)
+
+    def __call__(self, sample):
+        sample["mapped"] += 1
+        sample["draw"] = self.rng.random() if sample["index"] >= self.first else None
+        return sample
+
+
+@pytest.mark.parametrize(("first", "seeded_from"), [(0, 1), (5, 8)])
+def test_a_generator_that_is_made_on_first_use_is_seeded_later(first, seeded_from):
+    rows = [{"index": index, "mapped": 0} for index in range(12)]
+    with al.DataLoader(al.Subset(rows, range(12)).map(Lazy(first)), None, num_workers=1) as loader:
+        epochs = [list(loader) for _ in range(2)]
+    assert {sample["mapped"] for sample in flat(epochs)} == {1}
+    draws = [sample["draw"] for epoch in epochs for sample in epoch[seeded_from:]]
+    assert len(set(draws)) == len(draws)
 
 
 async def test_a_batchers_workers_do_not_repeat_each_other():
