@@ -45,7 +45,7 @@ def _one(name, module, *candidates, **fields):
     return Contender(name, module, candidates or ({},), **fields)
 
 
-OURS = _one("aioloader", "ours", {"workers": 2})
+OURS = _one("aioloader", "ours", {"workers": 2, "persistent": True})
 _BARE = _one("no-loader", "bare")
 _TORCH_0 = _one("torch-0", "torch_peer", {"workers": 0})
 _TORCH_2 = _one("torch-2", "torch_peer", {"workers": 2, "persistent": True})
@@ -54,8 +54,9 @@ _SPDL = _one(
     "SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}, {"threads": 1, "thread_queue": True}
 )
 
-# "fresh" workers are started again for each epoch, which is torch's default.
+# "fresh" workers are started again for each epoch, which is torch's default and ours.
 _POOLED = (
+    _one("aioloader-fresh", "ours", {"workers": 2, "persistent": False}),
     _TORCH_2,
     _one("torch-2-fresh", "torch_peer", {"workers": 2}),
     _one("aioloader.torch-2-fresh", "torch_door", {"workers": 2}),
@@ -87,7 +88,7 @@ CONTENDERS = {
     ),
     "photos": (
         OURS,
-        _one("aioloader-Pillow", "ours", {"workers": 2, "pillow": True}),
+        _one("aioloader-Pillow", "ours", {"workers": 2, "persistent": True, "pillow": True}),
         _TORCH_2,
         _one("DALI", "dali_peer", {"threads": 2}, {"threads": 3}),
     ),

@@ -64,6 +64,9 @@ def feeds() -> dict[str, Iterable[Any]]:
     return {
         "No loader: one batch that is on the GPU": [batch] * (SAMPLES // BATCH),
         'aioloader, to_device="cuda"': al.DataLoader(data, **shared, to_device="cuda"),
+        'aioloader, to_device="cuda" and persistent_workers': al.DataLoader(
+            data, **shared, to_device="cuda", persistent_workers=True
+        ),
         "aioloader.torch, pin_memory": aioloader.torch.DataLoader(data, **shared, pin_memory=True),
         "torch, pin_memory": torch.utils.data.DataLoader(data, **shared, pin_memory=True),
         "torch, pin_memory and persistent_workers": torch.utils.data.DataLoader(

@@ -81,6 +81,7 @@ ORDERS = {
 def trial(name, folder, steps):
     """Return the CPU seconds that the loader's process spends on each step."""
     options = {"rank": 0, "world_size": RANKS, "num_workers": 1, "drop_last": True}
+    options["persistent_workers"] = True  # Starting workers is no part of planning.
     with al.DataLoader(ORDERS[name](folder), BATCH, shuffle=True, **options) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         for _ in itertools.islice(batches, _WARM_UP_STEPS):

@@ -37,7 +37,7 @@ _MOST_DROPPED = 0.01
 """The share of an epoch's tokens that a peer may leave out, as Zephon does with a row's rest."""
 
 
-def ours(folder, workers, start_method):
+def ours(folder, workers, start_method, persistent):
     import aioloader as al
 
     data = al.read_parquet(folder / "files" / "*.parquet")
@@ -45,6 +45,7 @@ def ours(folder, workers, start_method):
     with tempfile.TemporaryDirectory() as cache:
         rows = data.cache(cache).pack(LENGTH, pad={"input_ids": PAD})
         options = {"num_workers": workers, "start_method": start_method}
+        options["persistent_workers"] = persistent
         with al.DataLoader(rows, BATCH, shuffle=True, **options) as loader:
             for _ in range(2):
                 yield (batch["input_ids"] for batch in loader)
@@ -120,7 +121,7 @@ CONTENDERS = {
     "aioloader": Contender(
         ours,
         ["aioloader"],
-        _settings("workers start_method", (2, "fork"), (2, "spawn")),
+        _settings("workers start_method persistent", (2, "fork", True), (2, "spawn", True)),
         [],
     ),
     "Grain": Contender(

@@ -77,7 +77,8 @@ class Comparison(NamedTuple):
 
 
 _ARRAYS = (Comparison("MindDataset"), Comparison(FASTEST), Comparison(FASTEST_GATHERING))
-_TORCH_DOOR = (
+_LIKE_TORCH = (
+    Comparison("torch-2-fresh", "aioloader-fresh"),
     Comparison("torch-2-fresh", "aioloader.torch-2-fresh"),
     Comparison("torch-0", "aioloader.torch-0"),
 )
@@ -90,11 +91,11 @@ COMPARISONS = {
         Comparison("MindDataset"),
         Comparison(FASTEST),
         Comparison("no-loader-2-cores"),
-        *_TORCH_DOOR,
+        *_LIKE_TORCH,
     ),
     "photos": (Comparison(TORCH_2), Comparison("DALI")),
-    "big": (Comparison(TORCH_2), Comparison(FASTEST), *_TORCH_DOOR),
-    "python": (Comparison(TORCH_2), Comparison(FASTEST), *_TORCH_DOOR),
+    "big": (Comparison(TORCH_2), Comparison(FASTEST), *_LIKE_TORCH),
+    "python": (Comparison(TORCH_2), Comparison(FASTEST), *_LIKE_TORCH),
     "remote": (
         Comparison("WebDataset-2"),
         Comparison("WebDataset-16"),

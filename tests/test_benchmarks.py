@@ -45,7 +45,7 @@ def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
     assert list(results) == names
     ours = results[names[-1]]["contenders"]["aioloader"]
     assert median(ours, "pss") > median(ours, "pss_without_files") > 0
-    assert capsys.readouterr().out.count("| aioloader | workers=2 |") == len(names)
+    assert capsys.readouterr().out.count("| aioloader | workers=2, persistent=True |") == len(names)
 
 
 def test_the_smaller_commands_print_figures(tmp_path, capsys):

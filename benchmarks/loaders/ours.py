@@ -9,9 +9,11 @@ from benchmarks.photos import crop_with_pillow, crop_with_vision
 ASYNC = True
 
 
-def open_loader(workload, workers=2, concurrency=64, **reading):
+def open_loader(workload, workers=2, concurrency=64, persistent=True, **reading):
+    """Keep the workers unless told not to, since starting them is timed in the first epoch."""
     data, size = dataset(workload, **reading), workload.batch_size
-    return al.DataLoader(data, size, shuffle=True, num_workers=workers, concurrency=concurrency)
+    options = {"num_workers": workers, "concurrency": concurrency, "persistent_workers": persistent}
+    return al.DataLoader(data, size, shuffle=True, **options)
 
 
 def dataset(workload, sidecars=True, pillow=False, labels=False, **options):
