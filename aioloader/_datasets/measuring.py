@@ -11,8 +11,10 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
+from aioloader._base.deferred import to_thread
 from aioloader._base.tasks import task_group
 from aioloader._datasets.blocks import BlockOwner, Measured, Reading, RowBlocks, Skipped, with_skips
+from aioloader._datasets.caching.watching import MapWatch
 from aioloader._datasets.context import SampleContext
 from aioloader._datasets.keys import Keys
 from aioloader._datasets.node import Node
@@ -28,7 +30,7 @@ class MeasuringNode(BlockOwner):
     """Passes samples on, and takes to the workers the function or column that gives a length.
 
     The loader's own copy remembers the lengths, so that each block is measured once, or once an
-    epoch if its samples are drawn anew.
+    epoch if its samples are drawn anew. It measures again when the script has changed a setting.
     """
 
     def __init__(self, inner: Node, length_of: str | Callable[[Any], int]) -> None:
@@ -37,9 +39,17 @@ class MeasuringNode(BlockOwner):
         self._varies = varies(inner)
         self._known: dict[int, Measured] = {}
         self._known_for: object = None
+        self._watch: MapWatch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_known": {}}
+
+    async def open(self) -> None:
+        await super().open()
+        if self._watch is None:
+            self._watch = await to_thread.run_sync(MapWatch, self.inner)
+        elif await to_thread.run_sync(self._watch.saw_a_change, self.inner):
+            self._known = {}
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         return self.inner.read(keys, context)
