@@ -127,7 +127,7 @@ def _is_installed(code: Any) -> bool:
     if type(code) is types.FunctionType:
         path = code.__code__.co_filename
     else:
-        path = getattr(sys.modules.get(str(vars(code).get("__module__"))), "__file__", None)
+        path = getattr(sys.modules.get(str(vars(code).get("__module__"))), "__file__", "")
     return "site-packages" in str(path) or "dist-packages" in str(path)
 
 
