@@ -153,9 +153,17 @@ def test_a_new_cache_is_closed_by_its_own_folder_alone(tmp_path, origin, usual_u
 
 @pytest.mark.parametrize(
     ("given", "inner", "ledger"),
-    [(0o755, 0o700, 0o644), (0o1777, 0o700, 0o644), (0o2775, 0o2770, 0o664), (0o700, 0o755, 0o644)],
+    [
+        (0o700, 0o755, 0o644),
+        (0o755, 0o700, 0o644),
+        (0o775, 0o700, 0o644),  # What mkdir gives under the umask 002.
+        (0o2755, 0o2700, 0o644),
+        (0o1777, 0o700, 0o644),
+        (0o2775, 0o2770, 0o664),
+        (0o777, 0o777, 0o666),
+    ],
 )
-def test_a_folder_that_was_there_lets_in_only_those_who_may_write(
+def test_a_folder_that_was_there_lets_in_only_those_it_was_shared_with(
     cache, origin, usual_umask, given, inner, ledger
 ):
     os.mkdir(cache.path)

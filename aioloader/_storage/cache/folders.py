@@ -26,15 +26,17 @@ def make_folder(folder: str) -> None:
 
 
 def _invited(outer_mode: int) -> int:
-    """Return the permissions for those with whom a folder was shared, by letting them write.
+    """Return the permissions for those with whom a folder was shared on purpose.
 
+    A group's right to write may be only the work of a umask, so it takes the setgid bit too.
+    Without that, the new folder would also belong to its maker's group, which may be another.
     Everyone can write in a folder like ``/tmp``, whose sticky bit says that they are strangers.
     """
     if outer_mode & stat.S_ISVTX:
         return 0
-    group = stat.S_IRWXG if outer_mode & stat.S_IWGRP else 0
-    others = stat.S_IRWXO if outer_mode & stat.S_IWOTH else 0
-    return group | others
+    if outer_mode & stat.S_IWOTH:
+        return stat.S_IRWXG | stat.S_IRWXO
+    return stat.S_IRWXG if outer_mode & stat.S_IWGRP and outer_mode & stat.S_ISGID else 0
 
 
 def share_like_folder(fd: int, folder: str) -> None:
