@@ -62,7 +62,10 @@ class BatchBuilder:
 
     def prepare(self) -> None:
         self._in_own_process = True
-        self._generators = Generators(self) if self._runs_users_code else None
+        if self._runs_users_code:
+            # Given the builder itself, a cycle would keep a finished dataset in a worker.
+            functions = self.collate_fn, self.worker_init_fn, self.batch_map
+            self._generators = Generators((self.node, self.dataset, *functions))
 
     def start(self, worker: int, workers: int) -> None:
         epoch = [self.first_epoch] if self.first_epoch else []

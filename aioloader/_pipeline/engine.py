@@ -195,12 +195,15 @@ class Engine:
             if not is_warm:
                 current.context.run(self.backend.warm)
                 is_warm = True
-            task = loop.create_task(self._run_pass(current), context=current.context)
-            loop.run_until_complete(task)
+            loop.run_until_complete(self._run_in_its_context(current))
             if not self.persistent and not self._closing:
                 self.backend.unload()
                 self.is_loaded = is_warm = False
         loop.run_until_complete(self._exit_contexts())
+
+    async def _run_in_its_context(self, pass_: Pass) -> None:
+        # anyio 4.9 never lets go of a loop's root task, whose context must not hold the dataset.
+        await asyncio.create_task(self._run_pass(pass_), context=pass_.context)
 
     async def _pass_after(self, last: Pass | None) -> Pass | None:
         """Wait for a newer pass, and return it, or ``None`` once the engine is closing."""

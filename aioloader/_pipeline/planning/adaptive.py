@@ -9,13 +9,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from aioloader._base.layout import SMALL_BYTES, Layout
-from aioloader._datasets.caching.node import CacheNode
+from aioloader._datasets.blocks import BlockOwner
 from aioloader._datasets.node import Node
-from aioloader._datasets.packing import PackNode
 from aioloader._datasets.sources import SourceNode
 from aioloader._order.modes import Shuffle, resolve
+
+if TYPE_CHECKING:
+    from aioloader._datasets.caching.node import CacheNode
 
 _MOST_SMALL_BYTES = 4 * SMALL_BYTES
 """The most that a mix's small sources may add up to, since all are read before its first batch."""
@@ -61,6 +64,8 @@ class Shuffling:
         rows: Counter[str] = Counter()
         for node in _caches_among(self._root.walk()):
             rows[node.cache.path] += len(node)
+        if not rows:
+            return
         for node in _caches_among(_outside_packs(self._root)):
             layout = node.layout()
             is_ample = node.cache.max_bytes >= _UNBOUNDED_BYTES if node.shared else layout.is_small
@@ -111,12 +116,19 @@ def _token_bytes(layout: Layout) -> int:
     return _TOKEN_BYTES_PER_BYTE * max(layout.decoded_bytes, layout.local_bytes or 0)
 
 
-def _caches_among(nodes: Iterator[Node]) -> list[CacheNode]:
-    return [node for node in dict.fromkeys(nodes) if isinstance(node, CacheNode)]
+def _caches_among(nodes: Iterator[Node]) -> "list[CacheNode]":
+    owners = [node for node in dict.fromkeys(nodes) if isinstance(node, BlockOwner)]
+    if not owners:  # Plain data is spared the import of the cache.
+        return []
+    from aioloader._datasets.caching.node import CacheNode
+
+    return [node for node in owners if isinstance(node, CacheNode)]
 
 
 def _outside_packs(node: Node) -> Iterator[Node]:
     """Walk the nodes that are read sample by sample. ``pack`` cuts its rows from whole blocks."""
+    from aioloader._datasets.packing import PackNode
+
     if not isinstance(node, PackNode):
         yield node
         for part in node.parts:
