@@ -207,7 +207,8 @@ async def test_a_blocking_step_is_not_blamed_on_the_coroutines_that_it_holds_up(
 
 def test_figures_are_plain_data_that_add_up_over_passes():
     data = numbers(11).map(lambda value: 1 // (value - 3))
-    loader = al.DataLoader(data, 3, num_workers=0, on_error="skip", rank=1, world_size=2)
+    ranks = {"rank": 1, "world_size": 2, "padded_sample": 0}
+    loader = al.DataLoader(data, 3, num_workers=0, on_error="skip", **ranks)
     assert loader.stats().bottleneck is None
     assert "No batch" in str(loader.stats())
     stats_of(loader)

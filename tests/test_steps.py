@@ -141,7 +141,9 @@ def test_a_slow_step_of_any_kind_is_named(data, options, name, stage, tmp_path):
 @pytest.mark.parametrize("finish", [al.Dataset.cache, functools.partial(al.Dataset.pack, length=4)])
 def test_a_map_that_runs_in_block_jobs_is_named(finish, workers, tmp_path):
     loader = run(finish(numbers().map(slow).map(tokens)), num_workers=workers)
-    assert calls_of(loader)[:3] == [("read", ROWS), ("slow", ROWS), ("tokens", ROWS)]
+    # pack maps four samples again, to see that the maps draw no random numbers.
+    mapped = ROWS if finish is al.Dataset.cache else ROWS + 4
+    assert calls_of(loader)[:3] == [("read", ROWS), ("slow", mapped), ("tokens", mapped)]
     assert loader.stats().bottleneck == "build"
     assert_names(loader, "slow", tmp_path / "trace.json")
 

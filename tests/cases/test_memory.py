@@ -44,7 +44,9 @@ def test_workers_share_an_array_in_a_users_dataset():
 
 def test_workers_share_a_shared_list():
     data = Sweep(al.SharedList(f"{at:064}" for at in range(2_000_000)), stride=50)
-    assert cost_of_a_worker(data) < 64 * 2_000_000 / 10
+    # A fork also copies some of this process's heap, which grows with the tests before it.
+    without_data = cost_of_a_worker(Sweep(al.SharedList(["a"]), stride=50))
+    assert cost_of_a_worker(data) - without_data < 64 * 2_000_000 / 10
 
 
 def test_the_buffer_counts_bytes_not_items():
