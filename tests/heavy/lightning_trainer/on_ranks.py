@@ -6,8 +6,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 import aioloader as al
 import aioloader.torch
+from tests.heavy import numbered
 from tests.heavy.lightning_trainer import jobs
-from tests.heavy.lightning_trainer.jobs import Counter, checkpoints, loader_of, rows
+from tests.heavy.lightning_trainer.jobs import Counter, checkpoints, loader_of
+from tests.heavy.numbered import rows
 from tests.heavy.ranks import report
 
 
@@ -21,9 +23,9 @@ def own_share():
 
 LOADERS = {
     "rows": lambda: loader_of(rows(), 4),
-    "packed": lambda: loader_of(jobs.packed(), 4),
-    "mixed": lambda: loader_of(jobs.mixed(), 4),
-    "stream": lambda: loader_of(jobs.Stream(), 4),
+    "packed": lambda: loader_of(numbered.packed(), 4),
+    "mixed": lambda: loader_of(numbered.mixed(), 4),
+    "stream": lambda: loader_of(numbered.Stream(), 4),
     "own share": lambda: loader_of(own_share(), 2, world_size=1),
     "own share, torch": lambda: aioloader.torch.DataLoader(own_share(), 2),
 }

@@ -6,16 +6,8 @@ import pytest
 import torch
 
 import aioloader as al
-from tests.heavy.lightning_trainer.jobs import (
-    Counter,
-    Stream,
-    loader_of,
-    mixed,
-    new_trainer,
-    packed,
-    rows,
-    train,
-)
+from tests.heavy.lightning_trainer.jobs import Counter, loader_of, new_trainer, train
+from tests.heavy.numbered import Stream, mixed, packed, rows
 
 LENGTHS = np.random.default_rng(0).integers(1, 9, 40)
 

@@ -9,22 +9,18 @@ import torch
 
 import aioloader as al
 from tests.heavy.lightning_trainer.jobs import (
-    ROWS,
     Counter,
     Module,
     Peek,
     SaveInside,
-    Stream,
     checkpoints,
     fit,
     loader_of,
-    mixed,
     new_trainer,
-    packed,
-    rows,
     saved_steps,
     train,
 )
+from tests.heavy.numbered import ROWS, Stream, mixed, packed, rows
 
 SAVES = {
     "step": {"every_n_train_steps": 1},

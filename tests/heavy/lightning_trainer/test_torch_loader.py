@@ -12,10 +12,10 @@ from tests.heavy.lightning_trainer.jobs import (
     Peek,
     SaveInside,
     checkpoints,
-    rows,
     saved_steps,
     train,
 )
+from tests.heavy.numbered import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import aioloader as al
+from tests.heavy import numbered
 from tests.heavy.lightning_trainer import jobs, on_ranks
 from tests.heavy.ranks import run_two_ranks
 
@@ -33,7 +34,12 @@ def joined(first, second):
 
 @pytest.mark.parametrize(
     ("name", "data"),
-    [("rows", jobs.rows), ("packed", jobs.packed), ("mixed", jobs.mixed), ("stream", jobs.Stream)],
+    [
+        ("rows", numbered.rows),
+        ("packed", numbered.packed),
+        ("mixed", numbered.mixed),
+        ("stream", numbered.Stream),
+    ],
 )
 def test_two_ranks_share_the_batches_of_one(name, data, reports):
     steps = joined(*(report[name]["unbroken"] for report in reports))
@@ -50,7 +56,7 @@ def test_a_resumed_run_goes_on_exactly_on_each_rank(name, reports):
 
 def test_two_ranks_resume_on_one(reports, folder):
     seen = jobs.fit(resume=folder / "rows" / "steps" / "step=4.ckpt", max_epochs=2)
-    assert seen == on_one_rank(jobs.rows)[4:]
+    assert seen == on_one_rank(numbered.rows)[4:]
 
 
 @pytest.mark.parametrize("name", ["own share", "own share, torch"])
@@ -62,7 +68,9 @@ def test_the_own_states_of_two_ranks_are_refused_on_one(name, reports, folder):
 
 def test_a_loader_that_was_built_beforehand_has_a_share_only_while_the_trainer_runs(reports):
     first, second = (report["built beforehand"] for report in reports)
-    assert joined(first["seen"], second["seen"]) == list(map(sorted, on_one_rank(jobs.rows)[3:]))
+    assert joined(first["seen"], second["seen"]) == list(
+        map(sorted, on_one_rank(numbered.rows)[3:])
+    )
     assert "torch.distributed has 2" in first["afterwards"]
 
 
@@ -78,11 +86,11 @@ def test_predictions_have_each_sample_once(reports):
 def test_the_trainers_own_ranks_and_a_world_size_of_one_may_be_given(reports):
     for report in reports:
         assert report["given its own"] == report["rows"]["unbroken"][:3]
-        assert report["whole"] == on_one_rank(jobs.rows)[:3]
+        assert report["whole"] == on_one_rank(numbered.rows)[:3]
 
 
 def test_the_halves_of_one_model_get_the_same_batches(reports):
-    assert [report["tensor parallel"] for report in reports] == [on_one_rank(jobs.rows)[:3]] * 2
+    assert [report["tensor parallel"] for report in reports] == [on_one_rank(numbered.rows)[:3]] * 2
 
 
 @pytest.mark.parametrize(

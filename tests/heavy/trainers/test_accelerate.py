@@ -5,7 +5,7 @@ import pytest
 
 import aioloader as al
 from aioloader.accelerate import eval_loader, train_loader
-from tests.heavy.trainers.jobs import documents, mixed, rows
+from tests.heavy.numbered import documents, mixed, rows
 
 BUCKETS = {"batch_sampler": al.BucketSampler("id", 8), "collate_fn": al.PadCollate()}
 

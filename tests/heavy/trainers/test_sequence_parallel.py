@@ -10,17 +10,8 @@ import transformers
 
 import aioloader as al
 from aioloader.accelerate import train_loader
-from tests.heavy.trainers.jobs import (
-    ROWS,
-    Stream,
-    Trainer,
-    column,
-    new_model,
-    new_trainer,
-    packed,
-    rows,
-    train,
-)
+from tests.heavy.numbered import ROWS, Stream, packed, rows
+from tests.heavy.trainers.jobs import Trainer, column, new_model, new_trainer, train
 
 SIZE = 2
 

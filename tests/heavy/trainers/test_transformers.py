@@ -10,18 +10,8 @@ import transformers
 
 import aioloader as al
 from aioloader.transformers import TrainerMixin
-from tests.heavy.trainers.jobs import (
-    ROWS,
-    Stream,
-    Trainer,
-    column,
-    documents,
-    mixed,
-    new_trainer,
-    packed,
-    rows,
-    train,
-)
+from tests.heavy.numbered import ROWS, Stream, documents, mixed, packed, rows
+from tests.heavy.trainers.jobs import Trainer, column, new_trainer, train
 
 
 def noisy_collator(samples):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import aioloader as al
+from tests.heavy import numbered
+from tests.heavy.numbered import ROWS
 from tests.heavy.ranks import run_two_ranks
 from tests.heavy.trainers import jobs, two_ranks
-from tests.heavy.trainers.jobs import ROWS
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -42,9 +43,9 @@ def test_each_epoch_has_each_sample_once(name, reports):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("accelerate_packed", jobs.packed),
-        ("transformers_packed", jobs.packed),
-        ("transformers_mixed", jobs.mixed),
+        ("accelerate_packed", numbered.packed),
+        ("transformers_packed", numbered.packed),
+        ("transformers_mixed", numbered.mixed),
     ],
 )
 def test_two_ranks_share_the_packed_and_mixed_rows_of_one(name, data, reports):
@@ -64,7 +65,7 @@ def test_every_resumed_run_goes_on_exactly(reports):
 @pytest.mark.parametrize("batch_size", [8, 3, 20])
 def test_transformers_resumes_two_ranks_on_one(batch_size, reports, folder, tmp_path):
     resume = folder / "trainer" / "checkpoint-1"
-    seen = jobs.column(jobs.train(tmp_path, jobs.rows(), batch_size, resume=resume))
+    seen = jobs.column(jobs.train(tmp_path, numbered.rows(), batch_size, resume=resume))
     steps = global_batches(reports, "transformers")
     assert sorted(itertools.chain(*seen)) == sorted(itertools.chain(*steps[1:]))
     assert batch_size != 8 or list(map(sorted, seen)) == steps[1:]
@@ -74,7 +75,7 @@ def test_transformers_resumes_two_ranks_on_one(batch_size, reports, folder, tmp_
 def test_transformers_resumes_packed_and_mixed_rows_on_one_rank(
     name, options, reports, folder, tmp_path
 ):
-    data, resume = getattr(jobs, name)(), folder / name / "checkpoint-1"
+    data, resume = getattr(numbered, name)(), folder / name / "checkpoint-1"
     seen = jobs.column(jobs.train(tmp_path, data, 8, resume=resume, **options))
     assert list(map(sorted, seen)) == global_batches(reports, f"transformers_{name}")[1:]
 
@@ -82,7 +83,7 @@ def test_transformers_resumes_packed_and_mixed_rows_on_one_rank(
 def test_evaluation_has_each_sample_once_and_in_order(reports):
     expected = [list(range(count)) for count in (1, 5, 16, ROWS)]
     for report in reports:
-        assert report["transformers"]["predicted"] == [*expected, jobs.column(jobs.Stream())]
+        assert report["transformers"]["predicted"] == [*expected, jobs.column(numbered.Stream())]
         assert report["accelerate"]["gathered"] == list(range(ROWS))
         assert report["transformers_packed"]["predicted"] == list(range(0, 2 * ROWS, 2))
         assert report["accelerate_packed"]["gathered"] == list(range(0, 2 * ROWS, 2))

@@ -10,21 +10,9 @@ from transformers.distributed import DistributedConfig
 
 import aioloader as al
 from aioloader.accelerate import eval_loader, train_loader
+from tests.heavy.numbered import ROWS, Stream, first_token, mixed, packed, rows
 from tests.heavy.ranks import report
-from tests.heavy.trainers.jobs import (
-    ROWS,
-    Regression,
-    Stream,
-    Trainer,
-    column,
-    first_token,
-    mixed,
-    new_model,
-    new_trainer,
-    packed,
-    rows,
-    train,
-)
+from tests.heavy.trainers.jobs import Regression, Trainer, column, new_model, new_trainer, train
 
 EVALUATED = (1, 3, 4, 5, 11, 16)
 """Sizes that end in each way that two ranks with batches of 4 can."""
