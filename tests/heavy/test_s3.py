@@ -100,10 +100,12 @@ async def test_each_bad_key_has_its_own_message(bucket, key, kind, words):
     assert bucket.url(key) in str(caught.value)
 
 
-async def test_a_key_that_obstore_rejects_does_not_break_a_listing(bucket):
+async def test_a_key_that_obstore_rejects_is_an_error_only_if_the_pattern_names_it(bucket):
     for key in ("set/", "set/a b+c", "set//odd", "set/deep/d"):
         bucket.put(key, b"" if key.endswith("/") else b"x")
-    files = await bucket.find("set/**")
+    with pytest.raises(OSError, match="set//odd"):
+        await bucket.find("set/**")
+    files = await bucket.find("set/**/[ad]*")
     assert [file.name for file in files] == [bucket.url("set/a b+c"), bucket.url("set/deep/d")]
     assert [await file.aread(0, 1) for file in files] == [b"x", b"x"]
 
