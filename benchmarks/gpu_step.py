@@ -96,7 +96,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {WORKERS} workers")
     for name, (_, *timed) in times.items():  # The first round warms up.
         spread = f"{min(timed):.1f} to {max(timed):.1f}"
-        print(f"{name:42} {statistics.median(timed):5.1f} ms a step ({spread})")
+        print(f"{name:50} {statistics.median(timed):5.1f} ms a step ({spread})")
 
 
 if __name__ == "__main__":
