@@ -34,12 +34,20 @@ def spans(*triples):
 
 
 def disk_use(folder):
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.stat(os.path.join(parent, name)).st_size
-    return total
+    """Return the bytes at one instant. A single walk counts a file twice if it is renamed."""
+
+    def sizes():
+        found = {}
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    found[parent, name] = os.stat(os.path.join(parent, name)).st_size
+        return found
+
+    before = sizes()
+    while (after := sizes()) != before:
+        before = after
+    return sum(after.values())
 
 
 def size_of(entry):
