@@ -37,7 +37,7 @@ def to_stored(values: Mapping[str, Any]) -> dict[str, Any]:
         name: values[name] for name, default in _IN_SOURCE.items() if values[name] is not default
     }
     # A user's own state may hold what JSON would change. A tuple is one leaf too, as text is.
-    source = json.dumps(rest, separators=(",", ":")) if _is_json(rest) else (rest,)
+    source = json.dumps(rest, separators=(",", ":")) if survives_json(rest) else (rest,)
     return {"version": VERSION, **{name: values[name] for name in _PLAIN_KEYS}, "source": source}
 
 
@@ -81,10 +81,10 @@ def _unpacked(source: object) -> Mapping[str, Any]:
     raise damaged("source", source)
 
 
-def _is_json(value: Any) -> bool:
+def survives_json(value: Any) -> bool:
     """Tell whether a value comes back from JSON as it is, with the same types."""
     if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
+        return all(type(key) is str and survives_json(item) for key, item in value.items())
     if type(value) is list:
-        return all(map(_is_json, value))
+        return all(map(survives_json, value))
     return value is None or type(value) in (str, int, float, bool)

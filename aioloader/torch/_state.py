@@ -10,6 +10,7 @@ import msgspec
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
+from aioloader._order.stored_form import survives_json
 from aioloader._pipeline.own_states import check_same_rank, takes_any_ranks_state
 from aioloader._pipeline.ranks import job_rank, process_group
 from aioloader.torch._epoch import EpochPosition
@@ -74,7 +75,7 @@ class SavedState(msgspec.Struct, forbid_unknown_fields=True):
         values["snapshots"] = [one and _fields(one) for one in self.snapshots]
         place = {"rank": self.rank} | {name: values.pop(name) for name in _IN_ONE_VALUE}
         # Nothing looks for keys inside a text or a tuple.
-        packed = json.dumps(place) if _survives_json(place) else (place,)
+        packed = json.dumps(place) if survives_json(place) else (place,)
         return copy.deepcopy({"version": VERSION, **values, "bookmark": None, "place": packed})
 
     @classmethod
@@ -189,12 +190,3 @@ def _unpacked(values: dict[str, Any], version: int) -> dict[str, Any]:
     if values.get("rank") != job_rank():
         place = {**place, "rank": values.get("rank")}
     return {**values, **place}
-
-
-def _survives_json(value: Any) -> bool:
-    """Tell whether a value comes back from JSON with the same types throughout."""
-    if type(value) is dict:
-        return all(type(key) is str and _survives_json(one) for key, one in value.items())
-    if type(value) is list:
-        return all(map(_survives_json, value))
-    return value is None or type(value) in (bool, int, float, str)
