@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
 from aioloader._base.worker_info import get_worker_info
 from aioloader._collate.collate import default_collate
-from aioloader._datasets.api import ArrayDataset, ConcatDataset, Dataset, Subset
-from aioloader._datasets.shared_list import SharedList
-from aioloader._datasets.splitting import random_split
+from aioloader._data.api import ArrayDataset, ConcatDataset, Dataset, Subset
+from aioloader._data.shared_list import SharedList
+from aioloader._data.splitting import random_split
 from aioloader._order import (
     BatchSampler,
     BucketSampler,

@@ -1,5 +1,6 @@
 """The ``DataLoader``, which checks its arguments and puts the pipeline together."""
 
+import asyncio
 import copy
 import functools
 import os
@@ -9,36 +10,35 @@ from concurrent.futures import Executor
 from typing import Any, Literal, Self
 
 from aioloader._base.caller import CallerLoop
-from aioloader._base.deferred import asyncio
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.reading import describe
-from aioloader._datasets.streams import Stream
-from aioloader._order import BatchSampler, Shuffle, is_ours
-from aioloader._pipeline.arguments import (
+from aioloader._data.adapters import is_indexed
+from aioloader._data.reading import describe
+from aioloader._data.streams import Stream
+from aioloader._engine.arguments import (
     check_callables,
     check_conflicts,
     check_executor,
     shuffle_mode,
 )
-from aioloader._pipeline.builder import BatchBuilder
-from aioloader._pipeline.devices import check_device, result_mover
-from aioloader._pipeline.dispatcher import Dispatcher
-from aioloader._pipeline.engine import Engine
-from aioloader._pipeline.epoch_pass import EpochPass
-from aioloader._pipeline.epochs import EpochTracker
-from aioloader._pipeline.iterator import Batches
-from aioloader._pipeline.lightning.attributes import TrainerAttributes
-from aioloader._pipeline.planning.choice import choose_planner
-from aioloader._pipeline.planning.iterated import IteratedPlanner
-from aioloader._pipeline.pool_use import depends_on_script, only_reads_files, pool_pays
-from aioloader._pipeline.ranks import GivenRanks
-from aioloader._pipeline.recovery import RetryPolicy
-from aioloader._pipeline.settings import Settings, whole_number
-from aioloader._pipeline.stats.collector import StatsCollector
-from aioloader._pipeline.stats.report import Setup, Stats
-from aioloader._pipeline.stats.timing import write_trace
-from aioloader._pipeline.tasks import Task
-from aioloader._pipeline.tuning import PrefetchTuner
+from aioloader._engine.builder import BatchBuilder
+from aioloader._engine.devices import check_device, result_mover
+from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.engine import Engine
+from aioloader._engine.epoch_pass import EpochPass
+from aioloader._engine.epochs import EpochTracker
+from aioloader._engine.iterator import Batches
+from aioloader._engine.lightning.attributes import TrainerAttributes
+from aioloader._engine.planning.choice import choose_planner
+from aioloader._engine.planning.iterated import IteratedPlanner
+from aioloader._engine.pool_use import depends_on_script, only_reads_files, pool_pays
+from aioloader._engine.ranks import GivenRanks
+from aioloader._engine.recovery import RetryPolicy
+from aioloader._engine.settings import Settings, whole_number
+from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats.report import Setup, Stats
+from aioloader._engine.stats.timing import write_trace
+from aioloader._engine.tasks import Task
+from aioloader._engine.tuning import PrefetchTuner
+from aioloader._order import BatchSampler, Shuffle, is_ours
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import StartMethod, check_start_method, choose_backend
 

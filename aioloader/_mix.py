@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.api import node_of
-from aioloader._datasets.composed import ComposedDataset
-from aioloader._datasets.composition import Composition, Mixture, Packed
+from aioloader._data.adapters import is_indexed
+from aioloader._data.api import node_of
+from aioloader._data.composed import ComposedDataset
+from aioloader._data.composition import Composition, Mixture, Packed
 
 
 def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDataset:

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
-from aioloader._datasets.api import T_co
-from aioloader._datasets.filtering import predicate
-from aioloader._datasets.foreign_loader import seed_under_torch
-from aioloader._datasets.maps import require_callable
-from aioloader._datasets.streams import STREAM_ATTRIBUTE, Operation, Stream
+from aioloader._data.api import T_co
+from aioloader._data.filtering import predicate
+from aioloader._data.foreign_loader import seed_under_torch
+from aioloader._data.maps import require_callable
+from aioloader._data.streams import STREAM_ATTRIBUTE, Operation, Stream
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,7 +65,7 @@ class StreamDataset(IterableDataset):
         return aiter(self._loader())
 
     def __repr__(self) -> str:
-        from aioloader._datasets.display.text import stream_repr
+        from aioloader._data.display.text import stream_repr
 
         return stream_repr(Stream.of(self))
 

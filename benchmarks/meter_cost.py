@@ -6,9 +6,9 @@ import threading
 import time
 
 from aioloader._base.steps import StepTimes
-from aioloader._pipeline.iterator import Batches
-from aioloader._pipeline.stats.collector import StatsCollector
-from aioloader._pipeline.stats.timing import StageTimer
+from aioloader._engine.iterator import Batches
+from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats.timing import StageTimer
 
 
 class Stopwatch(threading.local):

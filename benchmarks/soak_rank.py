@@ -36,7 +36,7 @@ _PROCESSES.set_forkserver_preload(  # A rank then spends no time on imports.
         "aioloader._formats.jsonl",
         "aioloader._formats.parquet.source",
         "aioloader._mix",
-        "aioloader._pipeline.planning.walked",
+        "aioloader._engine.planning.walked",
     ]
 )
 

@@ -291,7 +291,8 @@ def test_another_platform_needs_no_main_guard_and_nothing_of_linux(tmp_path):
             rows, pids, sizes = map(np.concatenate, zip(*batches))
             assert (rows == expected).all() and set(sizes) == {2}
             assert (os.getpid() in pids) == (method is None)
-        linux = {f"aioloader._workers.pool.{name}" for name in ("launch", "forkserver", "arena")}
+        names = ("launch", "forkserver", "arena")
+        linux = {f"aioloader._workers.processes.{name}" for name in names}
         assert not linux & set(sys.modules)
         """,
     )

@@ -14,7 +14,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import IOStats
-from aioloader._pipeline.stats.collector import StatsCollector
+from aioloader._engine.stats.collector import StatsCollector
 from aioloader._workers.backend import JobResult
 from tests.support.server import Server
 

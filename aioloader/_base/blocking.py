@@ -1,5 +1,6 @@
 """Running a coroutine to its end from synchronous code."""
 
+import asyncio
 import contextlib
 import contextvars
 import threading
@@ -8,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aioloader._base.context import io_stats
-from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
 

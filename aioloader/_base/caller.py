@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
-
-from aioloader._base.deferred import asyncio
 
 T = TypeVar("T")
 

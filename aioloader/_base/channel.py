@@ -1,12 +1,11 @@
 """Messages over a child's socket: a job's number, a length, and that many bytes."""
 
+import asyncio
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO
-
-from aioloader._base.deferred import asyncio
 
 _HEADER = struct.Struct("<qQ")
 _CHUNK = 256 << 10

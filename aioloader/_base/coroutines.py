@@ -1,13 +1,16 @@
 """Running many of a user's coroutines at a time, on the loop that they belong to."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
+import anyio
+from anyio import to_thread
+
 from aioloader._base.caller import CallerLoop
-from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.steps import READ, STEP_TIMES, StepTimes
 
 T = TypeVar("T")

@@ -1,5 +1,6 @@
 """Waiting for another thread to change something."""
 
+import asyncio
 import contextlib
 import functools
 import threading
@@ -7,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from aioloader._base.caller import wake
-from aioloader._base.deferred import asyncio
 
 
 class Notifier:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 
-from aioloader._base.deferred import anyio
+import anyio
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup

@@ -15,8 +15,8 @@ from aioloader._batcher.answers import Answers
 from aioloader._batcher.calling import BatchFunction
 from aioloader._batcher.preparing import Preparer
 from aioloader._batcher.stats import BatcherStats
-from aioloader._pipeline.arguments import check_callables
-from aioloader._pipeline.settings import whole_number
+from aioloader._engine.arguments import check_callables
+from aioloader._engine.settings import whole_number
 from aioloader._workers.choice import StartMethod, check_start_method
 
 

@@ -10,12 +10,12 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.caller import CallerLoop
 from aioloader._base.progress import SAMPLE, Progress
 from aioloader._base.worker_info import WorkerInfo, set_worker_info
-from aioloader._pipeline.dispatcher import Dispatcher
-from aioloader._pipeline.engine import Engine, Pass
-from aioloader._pipeline.recovery import RetryPolicy
-from aioloader._pipeline.stats.collector import StatsCollector
-from aioloader._pipeline.tasks import Task
-from aioloader._pipeline.tuning import PrefetchTuner
+from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.engine import Engine, Pass
+from aioloader._engine.recovery import RetryPolicy
+from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.tasks import Task
+from aioloader._engine.tuning import PrefetchTuner
 from aioloader._workers.choice import StartMethod, choose_backend
 from aioloader._workers.seeding import Generators
 

@@ -10,8 +10,8 @@ from aioloader._base.errors import StorageFailure
 from aioloader._base.text import counted
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import note, progress, say
-from aioloader._datasets.api import dataset_over
-from aioloader._datasets.sources import SourceNode
+from aioloader._data.api import dataset_over
+from aioloader._data.sources import SourceNode
 from aioloader._loader import DataLoader
 
 

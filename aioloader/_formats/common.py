@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TypeVar
 
 import numpy as np
+from anyio import from_thread, to_thread
 
 from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.context import io_context
-from aioloader._base.deferred import from_thread, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.gather import find_runs
 from aioloader._base.layout import Layout

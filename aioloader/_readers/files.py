@@ -4,17 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
-from aioloader._base.deferred import preload
-from aioloader._datasets.api import Dataset, dataset_over
-from aioloader._datasets.sources import ReaderCall, SourceNode
-from aioloader._datasets.streams import Stream
+from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.sources import ReaderCall, SourceNode
+from aioloader._data.streams import Stream
 from aioloader._formats.lazy import Lazy
 from aioloader._formats.registry import FORMATS
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
+from aioloader._storage.storage import Storage
 from aioloader._streams import IterableDataset, StreamDataset
-
-preload("aioloader._storage.storage")
 
 Columns: TypeAlias = Sequence[str] | None
 Options: TypeAlias = Mapping[str, Any] | None
@@ -24,8 +22,6 @@ def source_arguments(
     files: Files, columns: Columns, cache: Cache | None, options: Options
 ) -> tuple[Any, Columns, Any]:
     """Check a reader's arguments, and return the three that every source is made from."""
-    from aioloader._storage.storage import Storage  # A user's own dataset needs none of it.
-
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
     paths = files if isinstance(files, str | bytes | os.PathLike) else list(files)

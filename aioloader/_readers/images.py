@@ -9,15 +9,15 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, cast
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
-from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.yielding import yielding
-from aioloader._datasets.api import Dataset, dataset_over
-from aioloader._datasets.classes import LabelledNode
-from aioloader._datasets.shared_list import SharedList
-from aioloader._datasets.sources import ReaderCall
+from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.classes import LabelledNode
+from aioloader._data.shared_list import SharedList
+from aioloader._data.sources import ReaderCall
 from aioloader._formats.common import check_columns
 from aioloader._formats.source import Listing
 from aioloader._readers.files import Options, source_arguments

@@ -3,11 +3,11 @@
 import numpy as np
 import numpy.typing as npt
 
-from aioloader._datasets.api import Dataset, dataset_over
-from aioloader._datasets.sources import ReaderCall, SourceNode
+from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.sources import ReaderCall, SourceNode
+from aioloader._engine.settings import whole_number
 from aioloader._formats.tokens.files import TokenOptions
 from aioloader._formats.tokens.source import TokenSource
-from aioloader._pipeline.settings import whole_number
 from aioloader._readers.files import Options, source_arguments
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files

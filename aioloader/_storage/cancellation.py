@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable
@@ -9,7 +10,6 @@ from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from aioloader._base.blocking import run_blocking
-from aioloader._base.deferred import asyncio
 from aioloader._storage.cache.pins import ThreadCancelled
 
 T = TypeVar("T")

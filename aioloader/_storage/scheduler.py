@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import bisect
 import contextlib
 import itertools
@@ -12,8 +13,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
+import anyio
+from anyio import to_thread
+
 from aioloader._base.context import io_context
-from aioloader._base.deferred import anyio, asyncio, to_thread
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.yielding import busy_threads
 

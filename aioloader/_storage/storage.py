@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, Protocol, Self, cast
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.tasks import task_group
 from aioloader._storage import subfolders

@@ -1,10 +1,10 @@
 """Choosing a loader's backend. Each is imported on use, since the pool's modules need Linux."""
 
+import importlib
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Literal, TypeAlias, get_args
 
-from aioloader._base.deferred import preload
 from aioloader._workers.backend import Backend
 from aioloader._workers.platform import default_size, pool_can_run, warn_of_fallback
 from aioloader._workers.thread import ThreadBackend
@@ -12,7 +12,9 @@ from aioloader._workers.thread import ThreadBackend
 StartMethod: TypeAlias = Literal["fork", "spawn", "thread"]
 
 if pool_can_run():
-    preload("aioloader._workers.inline_start", "aioloader._workers.pool.forked")
+    # At their first use, these imports would stall the caller's running loop.
+    importlib.import_module("aioloader._workers.inline_start")
+    importlib.import_module("aioloader._workers.processes.forked")
 
 
 def check_start_method(start_method: object, workers: int | None, executor: object = None) -> None:
@@ -64,12 +66,12 @@ def choose_backend(
 
         return PipePool(size, timeout=timeout)
     if start_method == "fork" or (start_method is None and start_inline is None):
-        from aioloader._workers.pool.forked import ForkedPool
+        from aioloader._workers.processes.forked import ForkedPool
 
         return ForkedPool(size, timeout=timeout)
     from aioloader._workers.inline_start import InlineStartPool
-    from aioloader._workers.pool.launch import FreshLauncher
-    from aioloader._workers.pool.process_pool import Pool
+    from aioloader._workers.processes.launch import FreshLauncher
+    from aioloader._workers.processes.process_pool import Pool
 
     pool = Pool(size, FreshLauncher(), timeout=timeout)
     return InlineStartPool(pool, start_inline) if start_inline and timeout is None else pool

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
+from anyio import to_thread
+
 from aioloader._base.caller import post, settle
 from aioloader._base.context import io_context
-from aioloader._base.deferred import asyncio, to_thread
 from aioloader._workers import executor_worker
 from aioloader._workers.backend import JobResult, Program, WorkerLost
 from aioloader._workers.pickling import program_pickling

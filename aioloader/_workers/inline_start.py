@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioloader._workers.backend import JobResult, Program
-from aioloader._workers.pool.process_pool import Pool
+from aioloader._workers.processes.process_pool import Pool
 from aioloader._workers.thread import ThreadBackend
 
 

@@ -6,6 +6,7 @@ Unlike ``ProcessPoolExecutor``, it never runs the user's script again, so that n
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import itertools
@@ -23,8 +24,9 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import IO, Any, NamedTuple
 
+from anyio import to_thread
+
 from aioloader._base.children import child_command
-from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress
 from aioloader._workers import lifecycle, logs
 from aioloader._workers.backend import Failure, JobResult, Program, WorkerLost, perform

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextvars
 import itertools
@@ -19,7 +20,6 @@ from aioloader._base.arrays import Array
 from aioloader._base.caller import post, settle
 from aioloader._base.context import IOStats, io_context
 from aioloader._base.current_device import on_current_device
-from aioloader._base.deferred import asyncio
 from aioloader._base.exiting import delaying_exit
 from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
 from aioloader._base.yielding import GilYielder

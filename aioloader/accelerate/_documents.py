@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aioloader._datasets.composed import ComposedDataset
+from aioloader._data.composed import ComposedDataset
 
 CONTEXT_PARALLELISM = "Context parallelism drops the attention mask"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._collate.collate import default_collate
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.composed import ComposedDataset
+from aioloader._data.adapters import is_indexed
+from aioloader._data.composed import ComposedDataset
+from aioloader._engine.collation import Collation
 from aioloader._loader import DataLoader
-from aioloader._pipeline.collation import Collation
 from aioloader.accelerate._prepared import (
     PreparedLoader,
     batch_size_per_rank,

@@ -9,10 +9,10 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._collate.stacking import EarlyStacks
-from aioloader._datasets.api import dataset_over
-from aioloader._datasets.context import SampleContext
-from aioloader._datasets.keys import in_bulk
-from aioloader._datasets.node import Node, Traits
+from aioloader._data.api import dataset_over
+from aioloader._data.context import SampleContext
+from aioloader._data.keys import in_bulk
+from aioloader._data.node import Node, Traits
 from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
 from aioloader._order import derive_seed

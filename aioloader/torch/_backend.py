@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from aioloader._base.errors import WorkerError
-from aioloader._pipeline.planning.reader import is_stateful
+from aioloader._engine.planning.reader import is_stateful
 from aioloader._workers import Backend, JobResult, Program, WorkerLost, pool_can_run
 from aioloader._workers.choice import choose_backend
 from aioloader.torch._program import TorchProgram
 from aioloader.torch._script import refuse_if_rerunning, script_to_rerun
 
 if TYPE_CHECKING:
-    from aioloader._workers.pool.arena import Arena
+    from aioloader._workers.processes.arena import Arena
 
 
 class WorkerDied(WorkerError, RuntimeError):
@@ -37,7 +37,7 @@ class Arenas:
         weakref.finalize(self, _close_all, self._spare, self._pid).atexit = False
 
     def take(self) -> "Arena":
-        from aioloader._workers.pool.arena import Arena
+        from aioloader._workers.processes.arena import Arena
 
         return self._spare.pop() if self._spare and self._pid == os.getpid() else Arena()
 
@@ -100,9 +100,9 @@ class TorchBackend:
         self._closing.close()
 
     def _pool(self, program: TorchProgram, context: Any, arenas: Arenas) -> Backend:
-        from aioloader._workers.pool.forked import ForkedPool
-        from aioloader._workers.pool.launch import FreshLauncher
-        from aioloader._workers.pool.process_pool import Pool
+        from aioloader._workers.processes.forked import ForkedPool
+        from aioloader._workers.processes.launch import FreshLauncher
+        from aioloader._workers.processes.process_pool import Pool
 
         launcher = None
         if _starts_fresh(program, context):

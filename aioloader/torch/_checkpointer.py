@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from aioloader._pipeline.ranks import job_rank, job_size
+from aioloader._engine.ranks import job_rank, job_size
 from aioloader.torch._epoch import Epoch
 from aioloader.torch._fetcher import Snapshot, Snapshots, after_epoch, snapshot_of
 from aioloader.torch._rng_state import RngState, only_global

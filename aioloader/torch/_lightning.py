@@ -7,14 +7,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader._pipeline.lightning import callers
-from aioloader._pipeline.lightning.checkpoints import (
+from aioloader._engine.lightning import callers
+from aioloader._engine.lightning.checkpoints import (
     is_in_mid_epoch,
     set_up_again_on_resume,
     unloaded_state,
 )
-from aioloader._pipeline.lightning.progress import FollowedPass, failing
-from aioloader._pipeline.planning.reader import is_stateful
+from aioloader._engine.lightning.progress import FollowedPass, failing
+from aioloader._engine.planning.reader import is_stateful
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._rng_state import RngState
 from aioloader.torch._state import SavedState

@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
-from aioloader._datasets.api import Dataset, node_of
-from aioloader._datasets.node import Traits
-from aioloader._pipeline.lightning.checkpoints import for_this_rank, with_other_ranks
-from aioloader._pipeline.settings import whole_number
+from aioloader._data.api import Dataset, node_of
+from aioloader._data.node import Traits
+from aioloader._engine.lightning.checkpoints import for_this_rank, with_other_ranks
+from aioloader._engine.settings import whole_number
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._inline import InlineIterator

@@ -9,12 +9,12 @@ from typing import Any
 
 from aioloader._base.caller import CallerLoop
 from aioloader._base.errors import WorkerError
-from aioloader._pipeline.dispatcher import Dispatcher
-from aioloader._pipeline.engine import Engine, Pass
-from aioloader._pipeline.recovery import RetryPolicy
-from aioloader._pipeline.stats.collector import StatsCollector
-from aioloader._pipeline.tasks import PlannedBatch, Task
-from aioloader._pipeline.tuning import PrefetchTuner
+from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.engine import Engine, Pass
+from aioloader._engine.recovery import RetryPolicy
+from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.tasks import PlannedBatch, Task
+from aioloader._engine.tuning import PrefetchTuner
 from aioloader._workers import Backend, Program
 from aioloader.torch._backend import WorkerDied
 from aioloader.torch._program import WorkerResult

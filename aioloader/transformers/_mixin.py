@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.composed import ComposedDataset
-from aioloader._datasets.streams import Stream
+from aioloader._data.adapters import is_indexed
+from aioloader._data.composed import ComposedDataset
+from aioloader._data.streams import Stream
 from aioloader._loader import DataLoader
 from aioloader.accelerate._documents import is_packed
 from aioloader.accelerate._evaluation import EvalLoader

@@ -15,7 +15,7 @@ import torch
 import transformers
 from transformers.utils.generic import is_flash_attention_requested
 
-from aioloader._pipeline.devices import as_tensors
+from aioloader._engine.devices import as_tensors
 from aioloader.accelerate._documents import (
     CONTEXT_PARALLELISM,
     TO_JOIN_DOCUMENTS,

@@ -9,8 +9,8 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_utils import has_length
 
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.api import Subset
+from aioloader._data.adapters import is_indexed
+from aioloader._data.api import Subset
 
 
 def wants_shuffle(

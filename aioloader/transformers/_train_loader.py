@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from aioloader._engine.devices import as_tensors
 from aioloader._loader import DataLoader
 from aioloader._order import Shuffle
-from aioloader._pipeline.devices import as_tensors
 
 
 class TrainLoader(DataLoader):

@@ -6,9 +6,9 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-from aioloader._datasets.api import dataset_over, node_of
-from aioloader._datasets.composed import ComposedDataset
-from aioloader._datasets.composition import Composition, Mixture, Packed
+from aioloader._data.api import dataset_over, node_of
+from aioloader._data.composed import ComposedDataset
+from aioloader._data.composition import Composition, Mixture, Packed
 from aioloader.accelerate._documents import is_packed
 from aioloader.accelerate._versions import check_version
 from aioloader.transformers._base import BeforeTrainer

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import datasets
 
-from aioloader._datasets.adapters import is_indexed
-from aioloader._datasets.api import dataset_over, node_of
-from aioloader._datasets.composed import ComposedDataset
-from aioloader._datasets.streams import Stream
+from aioloader._data.adapters import is_indexed
+from aioloader._data.api import dataset_over, node_of
+from aioloader._data.composed import ComposedDataset
+from aioloader._data.streams import Stream
 from aioloader._loader import DataLoader
 from aioloader._streams import StreamDataset
 from aioloader.transformers._labels import Labeller

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._workers.pool.launch import FreshLauncher
+from aioloader._workers.processes.launch import FreshLauncher
 from tests.support import leaks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs the pool.")

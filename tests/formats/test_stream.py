@@ -5,8 +5,8 @@ import anyio
 import pytest
 
 import aioloader as al
+from aioloader._engine.planning.file_reader import ShuffleBuffer
 from aioloader._formats.jsonl import Jsonl, JsonlStream
-from aioloader._pipeline.planning.file_reader import ShuffleBuffer
 from tests.formats.shards import lines_of, opened, stream_all, write
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import aioloader as al
-from aioloader._datasets.blocks import Skipped
-from aioloader._datasets.caching.block import SampleBlock, encoded
+from aioloader._data.blocks import Skipped
+from aioloader._data.caching.block import SampleBlock, encoded
 from aioloader._storage.errors import NoRoomError
 from tests.packing.kit import indexed, job, rows_of, tokens_in
 from tests.promises.kit import epoch, flat, local, output_of, told

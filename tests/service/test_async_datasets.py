@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 import aioloader as al
-from aioloader._pipeline import tuning
+from aioloader._engine import tuning
 from tests.service.datasets import Numbers, Requests, add_ten, double, until, values
 
 

@@ -21,7 +21,7 @@ import pytest
 import threadpoolctl
 
 import aioloader as al
-from aioloader._workers.pool import deadlock
+from aioloader._workers.processes import deadlock
 from tests.promises.kit import output_of, told
 from tests.support.server import Server
 from tests.workers.kit import calls, needs_fork, results

@@ -18,7 +18,7 @@ from aioloader._cli.converting.table import InputTable, Survey
 from aioloader._cli.detection import format_by_name
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import explain, note, progress, say, say_table
-from aioloader._datasets.encryption import encryption_key
+from aioloader._data.encryption import encryption_key
 from aioloader._formats.mindrecord import SetWriter
 from aioloader._formats.mindrecord.setwriter import shard_names
 

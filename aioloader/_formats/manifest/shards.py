@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Self
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._base.text import printable
 from aioloader._formats.common import fingerprint
 from aioloader._formats.manifest import contents

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
 from aioloader._base.column_rules import is_uncounted
-from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._base.tasks import task_group
 from aioloader._formats.common import check_columns, check_window, map_concurrently, run_of

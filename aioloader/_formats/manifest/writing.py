@@ -4,9 +4,9 @@ import posixpath
 from collections.abc import Sequence
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import edges_of
-from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout
 from aioloader._formats.common import fingerprint, map_concurrently
 from aioloader._formats.manifest import contents

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+from anyio import to_thread
 
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.finding import find_data_files

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Bytes, Indices
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.extras import require
 from aioloader._storage.protocol import File, Spans

@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.decryption import note_decryption
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.fallback import log_fallback, logged_fallback
 from aioloader._base.layout import Layout, window_for

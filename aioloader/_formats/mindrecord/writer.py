@@ -6,7 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from aioloader._base.deferred import anyio, to_thread
+import anyio
+import anyio.lowlevel
+from anyio import to_thread
+
 from aioloader._formats.mindrecord.schema import parse_schema
 from aioloader._formats.mindrecord.setwriter import SetWriter, shard_names
 
@@ -65,7 +68,7 @@ class MindRecordWriter:
             if writer.full:
                 await to_thread.run_sync(writer.flush)
             elif self._calls % _ROWS_PER_TURN == 0:
-                await anyio.sleep(0)
+                await anyio.lowlevel.checkpoint()
             if _is_large(sample):
                 writer.add(await to_thread.run_sync(writer.encode, sample))
             else:

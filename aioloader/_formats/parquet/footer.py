@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Indices
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.yielding import GilYielder
 from aioloader._formats.parquet import chunks, schema, thrift

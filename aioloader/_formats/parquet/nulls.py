@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.column_rules import Holds, Rule, Rules, is_uncounted
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.parquet import chunks

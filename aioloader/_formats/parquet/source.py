@@ -9,10 +9,10 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.column_rules import Holds, Rules
-from aioloader._base.deferred import to_thread
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import (
     check_columns,

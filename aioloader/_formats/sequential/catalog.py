@@ -4,7 +4,8 @@ import contextlib
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._base.errors import DataError
 from aioloader._base.fallback import logged_fallback
 from aioloader._base.text import printable

@@ -13,9 +13,9 @@ from typing import Annotated, Self
 
 import msgspec
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Indices, edges_of
-from aioloader._base.deferred import to_thread
 from aioloader._formats.sequential.record_format import RecordFormat
 
 VERSION = 2

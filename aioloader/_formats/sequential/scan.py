@@ -7,10 +7,11 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import BinaryIO
 
+import anyio
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.bars import progress_bar
-from aioloader._base.deferred import anyio, to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.yielding import busy_threads
 from aioloader._formats.sequential.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded

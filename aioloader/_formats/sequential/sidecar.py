@@ -5,8 +5,8 @@ import posixpath
 from urllib.parse import unquote
 
 import msgspec
+from anyio import to_thread
 
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.common import fingerprint

@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices, distinct, edges_of, grouped
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._base.progress import maybe_yield

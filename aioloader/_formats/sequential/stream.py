@@ -8,7 +8,9 @@ import itertools
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
-from aioloader._base.deferred import anyio, to_thread
+import anyio
+from anyio import to_thread
+
 from aioloader._base.errors import DataError
 from aioloader._base.tasks import task_group
 from aioloader._base.yielding import GilYielder

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Indices, edges_of
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._storage.protocol import File
 

@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._base.text import printable

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Indices
-from aioloader._base.deferred import to_thread
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
 from aioloader._order.cursors.runs import KEY, LENGTH, Run, Spawn, new_table

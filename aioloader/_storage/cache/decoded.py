@@ -1,5 +1,6 @@
 """Bytes that are decoded from a file once, into the cache, and then read at random."""
 
+import asyncio
 import contextlib
 import operator
 import os
@@ -7,9 +8,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import BinaryIO, Self, TypeAlias, TypeVar
 
+from anyio import to_thread
+
 from aioloader._base.arrays import Bytes
 from aioloader._base.context import io_stats, update_io_context
-from aioloader._base.deferred import asyncio, to_thread
 from aioloader._base.exiting import delaying_exit
 from aioloader._storage.cache import entries, reading, views
 from aioloader._storage.cache.api import Cache

@@ -7,7 +7,10 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Self
 
-from aioloader._base.deferred import aiofiles, anyio, to_thread
+import aiofiles
+import anyio
+from anyio import to_thread
+
 from aioloader._base.errors import DataError
 from aioloader._storage.errors import FolderError, changed, check_range, from_os_error
 

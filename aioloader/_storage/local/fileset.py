@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base import native
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.context import io_context
-from aioloader._base.deferred import to_thread
 from aioloader._base.gather import gather_ranges, gather_rows
 from aioloader._base.progress import maybe_yield
 from aioloader._storage.local import mapped

@@ -5,7 +5,8 @@ import os
 import re
 from typing import Any
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._base.extras import require
 from aioloader._storage.errors import DeniedError
 from aioloader._storage.remote.refusals import no_credentials

@@ -1,5 +1,6 @@
 """Downloading a block of a remote object into the cache, once, however many tasks want it."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -7,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aioloader._base.context import io_stats
-from aioloader._base.deferred import asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage.cache import entries, index, reading
 from aioloader._storage.cache.api import Cache

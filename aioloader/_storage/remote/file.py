@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
 import uuid
@@ -11,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
+import anyio
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices, distinct
-from aioloader._base.deferred import anyio, asyncio
 from aioloader._base.tasks import task_group
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache

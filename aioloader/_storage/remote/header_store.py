@@ -14,7 +14,8 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._storage.remote import plain_http, refusals
 from aioloader._storage.remote.refusals import Refusal, RequestFailed
 

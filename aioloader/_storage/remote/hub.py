@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 import msgspec
+from anyio import to_thread
 
-from aioloader._base.deferred import to_thread
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.entries import digest
 from aioloader._storage.cache.notes import read_note, write_note

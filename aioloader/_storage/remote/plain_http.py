@@ -11,7 +11,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
-from aioloader._base.deferred import to_thread
+from anyio import to_thread
+
 from aioloader._storage.remote import refusals
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.refusals import Refusal, RequestFailed

@@ -1,5 +1,6 @@
 """When a failed request is tried again, and when it is given up."""
 
+import asyncio
 import logging
 import math
 import random
@@ -9,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aioloader._base.context import io_stats
-from aioloader._base.deferred import asyncio
 from aioloader._base.errors import StorageFailure
 from aioloader._storage.remote import plain_http, refusals
 from aioloader._storage.remote.address import Address

@@ -1,0 +1,177 @@
+"""Reading a batch's samples one at a time, so that every failure has a name."""
+
+from collections.abc import Container, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.errors import StorageFailure
+from aioloader._base.fallback import log_fallback
+from aioloader._base.progress import (
+    ABANDONED,
+    JOB,
+    PROGRESS,
+    SAMPLE,
+    WHOLE_BATCH,
+    JobAbandoned,
+    Progress,
+)
+from aioloader._base.steps import READ, STEP_TIMES
+from aioloader._base.text import printable
+from aioloader._base.yielding import GilYielder
+from aioloader._collate.stacking import EarlyStacks
+from aioloader._data.context import CURRENT_BATCH, SampleContext
+from aioloader._data.keys import BulkFailure, Keys, pick
+from aioloader._data.node import Node, Prefetched
+
+_FINAL = "aioloader.final"
+
+
+class ReadResult(NamedTuple):
+    samples: list[Any]
+    """The samples that were read, in order, with no gaps for the others."""
+    failures: dict[int, Exception]
+    """The errors by position in the batch."""
+
+
+def read_samples(
+    node: Node,
+    keys: Keys,
+    context: SampleContext,
+    progress: Progress,
+    *,
+    keep_going: bool,
+    omit: Container[int] = (),
+    one_by_one: bool = False,
+    stacks: EarlyStacks | None = None,
+) -> ReadResult:
+    """Read all but the positions in ``omit``, and mark each in ``progress`` before it is read.
+
+    Reading stops at the first failure unless ``keep_going``, and always at a storage failure.
+    """
+    result = ReadResult([], {})
+    rest: Sequence[int] = range(len(keys))
+    if omit:
+        rest = [position for position in rest if position not in omit]
+    yielder, cells, append = progress.yielder, progress.cells, result.samples.append
+    job = cells[JOB] or 1
+    token, times = CURRENT_BATCH.set(context.batch), STEP_TIMES.get()
+    began = times.begin()
+    try:
+        while rest:
+            positions = rest[:1] if one_by_one else rest
+            position = positions[0]
+            try:
+                samples = node.read(pick(keys, positions), context.pick(positions))
+                if stacks is not None:
+                    samples = stacks.filling(samples)
+                for position in positions:
+                    cells[SAMPLE] = position
+                    if cells[ABANDONED] >= job:
+                        raise JobAbandoned
+                    if perf_counter() > yielder.due:
+                        yielder.yield_now()
+                    append(next(samples))
+            except BulkFailure:
+                log_fallback("Reading samples in bulk failed, so they are read one by one.")
+                context.batch.calls.clear()  # The second reading draws as the first did.
+                one_by_one, rest = True, rest[rest.index(position) :]
+                continue
+            except Exception as error:
+                result.failures[position] = error
+                if not keep_going or is_final(error):
+                    break
+            rest = rest[rest.index(position) + 1 :]
+    finally:
+        times.end(READ, began, calls=0)
+        CURRENT_BATCH.reset(token)
+    cells[SAMPLE] = WHOLE_BATCH
+    return result
+
+
+async def read_in_process(
+    node: Node, keys: Keys, context: SampleContext, runner: CoroutineRunner
+) -> list[Any]:
+    """Read whole samples without the workers, and return each or a ``FailedSample``."""
+    context = context.as_own_batch()
+    if node.traits.is_async:
+        context.batch.prefetched = await node.prefetch(keys, context, runner)
+    rest, prefetched = node.worker_part(), context.batch.prefetched or ()
+    if isinstance(rest, Prefetched):
+        return list(prefetched)
+    failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
+
+    def read_rest() -> ReadResult:
+        progress = Progress()
+        progress.yielder = GilYielder()
+        PROGRESS.set(progress)
+        return read_samples(rest, keys, context, progress, keep_going=True, omit=failed)
+
+    result = await runner.run_on_thread(read_rest)
+    failed |= {at: FailedSample(error) for at, error in result.failures.items()}
+    if len(failed) + len(result.samples) < len(keys):
+        raise result.failures[max(result.failures)]  # The storage failed.
+    samples = iter(result.samples)
+    return [failed[at] if at in failed else next(samples) for at in range(len(keys))]
+
+
+def read_one(node: Node, key: Any) -> Any:
+    """Return one sample of a synchronous node, as ``dataset[key]`` does."""
+    node.open_blocking()
+    context = SampleContext.in_hand(draws=node.traits.random_maps > 0)
+    try:
+        return next(node.read([key], context))
+    finally:
+        context.batch.salt = context.salts[0]  # A user's wrapper may go on to read another.
+
+
+async def read_one_async(node: Node, key: Any) -> Any:
+    """Return one sample of a node that has coroutines, as ``await dataset[key]`` does."""
+    await node.open()
+    context = SampleContext.in_hand(draws=node.traits.random_maps > 0)
+    (sample,) = await read_in_process(node, [key], context, CoroutineRunner())
+    if isinstance(sample, FailedSample):
+        raise sample.error
+    return sample
+
+
+def describe(node: Node, key: Any, row: Any = None) -> str:
+    """Name a sample for an error message: ``sample 7 (row 3 of train.mindrecord1)``.
+
+    ``row`` is the value that came with the task, which in a stream of files knows its own place.
+    """
+    try:
+        place = node.locate(key)
+    except (IndexError, TypeError):  # The key itself is what is wrong.
+        place = None
+    if row is not None:
+        place = next(filter(None, (one.locate_row(row) for one in node.walk())), place)
+    return f"sample {node.name_of(key)!r}" + (f" ({printable(place)})" if place else "")
+
+
+def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
+    """Add a note to an error that says which sample raised it, and return the error."""
+    note = f"Raised by {describe(node, key, row)}."
+    if note not in getattr(error, "__notes__", ()):
+        if type(error).__module__ == "sqlite3" and "same thread" in str(error):
+            error.add_note(
+                "Samples are read on the loader's own thread, even with num_workers=0. Open the "
+                "connection on first use, or with check_same_thread=False."
+            )
+        error.add_note(note)
+    return error
+
+
+def reason_for(error: BaseException) -> str:
+    """Return the text under which a skipped sample's error is recorded."""
+    return f"{type(error).__name__}: {error}"
+
+
+def mark_final(error: Exception) -> Exception:
+    """Mark an error that is never skipped, and that no slower way of reading would avoid."""
+    vars(error)[_FINAL] = True
+    return error
+
+
+def is_final(error: Exception) -> bool:
+    return isinstance(error, StorageFailure) or _FINAL in vars(error)

@@ -1,0 +1,209 @@
+"""Nodes whose keys stand for other keys in their parts: subsets and concatenations."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.layout import Layout
+from aioloader._base.tasks import hold_all, task_group
+from aioloader._collate.columns import interleave
+from aioloader._data.classes import check_same_classes
+from aioloader._data.context import SampleContext
+from aioloader._data.keys import Keys, as_indices, as_list, in_bulk, key_at
+from aioloader._data.node import Node, Traits
+
+
+class Route(NamedTuple):
+    """The keys of one batch that go to one part."""
+
+    part: int
+    keys: Keys
+    """The keys as that part knows them."""
+    rows: Indices
+    """Their ascending places among the keys that were routed."""
+    branches: Indices | None = None
+    """For each key, a number that differs between two keys that reach one sample of one dataset.
+
+    It gives the two their own random draws.
+    """
+
+
+class Router(Node):
+    """A node that only redirects keys. A subclass defines ``route``, and all reading follows."""
+
+    def __init__(self, parts: Sequence[Node]) -> None:
+        self.parts = tuple(parts)
+        self.traits = Traits.of(parts)
+        self._dtypes: Mapping[Any, np.dtype[Any]] | None = None
+        self._parts_agree = len(self.parts) < 2
+
+    async def open(self) -> None:
+        await super().open()
+        self._check_parts()
+
+    def open_blocking(self) -> None:
+        super().open_blocking()
+        self._check_parts()  # Parts that were opened one by one make this node open too.
+
+    def route(self, keys: Keys) -> list[Route]:
+        """Divide keys among the parts, or raise ``IndexError``."""
+        raise NotImplementedError
+
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        return hold_all([self.parts[route.part].hold(route.keys) for route in self.route(keys)])
+
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        values: list[Any] = [None] * len(keys)
+
+        async def prefetch_part(route: Route) -> None:
+            inner = self._context_for(route, context)
+            fetched = await self.parts[route.part].prefetch(route.keys, inner, runner)
+            for row, value in zip(route.rows.tolist(), fetched, strict=True):
+                values[row] = value
+
+        async with task_group() as group:
+            for route in self.route(keys):
+                group.start_soon(prefetch_part, route)
+        return values
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        with in_bulk(keys):
+            routes = self.route(keys)
+        readers = [
+            self.parts[route.part].read(route.keys, self._context_for(route, context))
+            for route in routes
+        ]
+        if len(readers) == 1:
+            yield from readers[0]
+            return
+        reader_of_row = np.empty(len(keys), np.int64)
+        for number, route in enumerate(routes):
+            reader_of_row[route.rows] = number
+        for number in reader_of_row.tolist():
+            yield next(readers[number])
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        routes = self.route(keys)
+        parts = [self.parts[route.part] for route in routes]
+        if len(self.parts) > 1 and any(part.dtypes() != self.dtypes() for part in parts):
+            return None
+        if len(routes) == 1:
+            return parts[0].gather(routes[0].keys, allocate)
+        batches = [self.parts[route.part].gather(route.keys, np.empty) for route in routes]
+        return interleave(batches, [route.rows for route in routes], allocate)
+
+    def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        if self._dtypes is None:
+            first, *others = (part.dtypes() for part in self.parts)
+            self._dtypes = first if all(other == first for other in others) else {}
+        return self._dtypes
+
+    def locate(self, key: Any) -> str | None:
+        (route,) = self.route([key])
+        inner = key_at(route.keys, 0)
+        owner = f"dataset {route.part}" if isinstance(self, ConcatNode) else "the whole dataset"
+        return self.parts[route.part].locate(inner) or f"sample {inner!r} of {owner}"
+
+    def _check_parts(self) -> None:
+        if not self._parts_agree:
+            check_same_classes(self)
+            self._parts_agree = True
+
+    def _context_for(self, route: Route, context: SampleContext) -> SampleContext:
+        context = context.pick(route.rows.tolist())
+        return context if route.branches is None else context.branched(route.branches.tolist())
+
+
+class SubsetNode(Router):
+    """The samples of one part at the given keys, in that order."""
+
+    def __init__(self, inner: Node, keys: Sequence[Any] | Array) -> None:
+        super().__init__([inner])
+        self.set_keys(keys)
+
+    def set_keys(self, keys: Sequence[Any] | Array) -> None:
+        try:
+            array = np.asarray(keys) if len(keys) else np.empty(0, np.int64)
+        except ValueError:  # The keys are tuples of several lengths, say.
+            array = np.empty(0, object)
+        if array.dtype == bool:
+            raise TypeError("Subset takes indices, not a mask. Pass np.flatnonzero(mask).")
+        integers = array.ndim == 1 and array.dtype.kind in "iu"
+        self.keys: Keys = array.astype(np.int64) if integers else list(keys)
+        self._repeats = _earlier_equals(array) if integers and self.traits.random_maps else None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def route(self, keys: Keys) -> list[Route]:
+        indices = as_indices(keys, len(self.keys))
+        own = self.keys
+        inner = [own[at] for at in indices.tolist()] if isinstance(own, list) else own[indices]
+        branches = None if self._repeats is None else self._repeats[indices]
+        return [Route(0, inner, np.arange(len(keys)), branches)]
+
+    def layout(self) -> Layout:
+        keys, inner = self.keys, self.parts[0]
+        indices = inner.is_sized and not isinstance(keys, list) and len(keys)
+        if indices and np.min(keys) >= 0 and np.max(keys) < len(inner):
+            return inner.layout().picking(np.asarray(keys))
+        return Layout.uniform(len(keys))
+
+    def select(self, columns: Sequence[str]) -> Node | None:
+        inner = self.parts[0].select(columns)
+        return None if inner is None else SubsetNode(inner, self.keys)
+
+
+def _earlier_equals(indices: Array) -> Indices | None:
+    """Count how often each index came before, or return ``None`` if none repeats."""
+    order = np.argsort(indices, kind="stable")
+    ordered = indices[order]
+    counts = np.empty(len(indices), np.int64)
+    counts[order] = np.arange(len(indices)) - np.searchsorted(ordered, ordered)
+    return counts if counts.any() else None
+
+
+class ConcatNode(Router):
+    """The samples of several parts, one part after another."""
+
+    _edges: Indices | None = None
+
+    def __len__(self) -> int:
+        self.forget_lengths()  # A part may have grown.
+        return int(self._part_edges()[-1])
+
+    def forget_lengths(self) -> None:
+        self._edges = None
+
+    def cumulative_sizes(self) -> list[int]:
+        return as_list(self._part_edges()[1:])
+
+    def route(self, keys: Keys) -> list[Route]:
+        edges = self._part_edges()
+        indices = as_indices(keys, int(edges[-1]))
+        owners = np.searchsorted(edges, indices, side="right") - 1
+        routes = []
+        for part in sorted(set(owners.tolist())):
+            rows = np.flatnonzero(owners == part)
+            branches = owners[rows] if self.traits.random_maps else None
+            routes.append(Route(part, indices[rows] - edges[part], rows, branches))
+        return routes
+
+    def layout(self) -> Layout:
+        return Layout.joined([part.layout() for part in self.parts])
+
+    def select(self, columns: Sequence[str]) -> Node | None:
+        parts = [one for part in self.parts if (one := part.select(columns)) is not None]
+        return ConcatNode(parts) if len(parts) == len(self.parts) else None
+
+    def _part_edges(self) -> Indices:
+        if (edges := self._edges) is None:
+            self.open_blocking()
+            edges = self._edges = np.cumsum([0, *map(len, self.parts)], dtype=np.int64)
+        return edges

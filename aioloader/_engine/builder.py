@@ -1,0 +1,214 @@
+"""Building one batch from its task, in whichever worker is free."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.errors import DataError, StorageFailure
+from aioloader._base.fallback import log_fallback
+from aioloader._base.progress import Progress
+from aioloader._base.steps import BATCH_MAP, COLLATE, READ, STEP_TIMES
+from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._collate.collate import default_collate
+from aioloader._collate.splitting import split
+from aioloader._collate.stacking import EarlyStacks
+from aioloader._data.adapters import forward_epoch
+from aioloader._data.context import BatchContext, SampleContext
+from aioloader._data.keys import joined, key_at
+from aioloader._data.node import Node
+from aioloader._data.reading import blame, describe, is_final, read_samples, reason_for
+from aioloader._engine.collation import Collation
+from aioloader._engine.settings import Settings
+from aioloader._engine.tasks import Skip, Task
+from aioloader._order import derive_seed
+from aioloader._workers.seeding import Generators
+
+_GATHERED_TOGETHER = 8
+
+
+@dataclass
+class BatchBuilder:
+    """The ``Program`` of a ``DataLoader``, which reads, maps and collates.
+
+    A task's result is a pair: the batch, and a ``Skip`` for each sample that was left out.
+    """
+
+    node: Node
+    dataset: Any
+    """The user's dataset for ``get_worker_info``, or ``None`` if it stays with the loader."""
+    settings: Settings
+    collate_fn: Callable[[Any], Any] | None = None
+    worker_init_fn: Callable[[int], object] | None = None
+    batch_map: Callable[[Any, "np.random.Generator"], Any] | None = None
+    first_epoch: int = 0
+    """The epoch in which the workers start, which their own seeds follow from."""
+    reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._in_own_process = False
+        self._generators: Generators | None = None
+        """Those of a worker process. A thread seeds none, since they are the script's own."""
+        self._epoch: int | None = None
+        batched = self.settings.batch_size is not None
+        self._collates = batched and self.collate_fn in (None, default_collate)
+        self._collation = Collation(self.node, self.collate_fn if batched else None)
+        self._gathers = self._collates and self.node.traits.gathers
+        self._splits = self._gathers and self.batch_map is None
+        self._runs_users_code = not self._splits or self.worker_init_fn is not None
+
+    def prepare(self) -> None:
+        self._in_own_process = True
+        if self._runs_users_code:
+            # Given the builder itself, a cycle would keep a finished dataset in a worker.
+            functions = self.collate_fn, self.worker_init_fn, self.batch_map
+            self._generators = Generators((self.node, self.dataset, *functions))
+
+    def start(self, worker: int, workers: int) -> None:
+        epoch = [self.first_epoch] if self.first_epoch else []
+        seed = derive_seed(self.settings.seed, self.settings.rank, worker, *epoch) >> 1
+        info = WorkerInfo(worker, workers, seed, self.dataset)
+        set_worker_info(info, whole_process=self._in_own_process)
+        if self.worker_init_fn is not None:
+            if self._generators is not None:
+                self._generators.seed(seed)
+            self.worker_init_fn(worker)
+            if self._generators is not None:
+                self._generators.find_more()
+
+    def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
+        """Gather several small batches in one go, since a gather's cost is mostly fixed."""
+        if not (self._in_own_process and self._splits):
+            return []
+        tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
+        if len(tasks) < 2:
+            return []
+        keys, times = joined([task.keys for task in tasks]), STEP_TIMES.get()
+        began = times.begin()
+        try:
+            together = self.node.gather(keys, allocate)
+        except Exception:
+            log_fallback("Gathering several batches failed, so each is built by itself.")
+            together = None
+        batches = split(together, [len(task.keys) for task in tasks])
+        self._splits = batches is not None
+        times.end(READ, began, len(keys) if batches else 0)
+        return [(self._collation.finish(batch), ()) for batch in batches or ()]
+
+    def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
+        if self._in_own_process and task.epoch != self._epoch and len(task.keys):
+            forward_epoch(self.node, task.epoch)
+            self._epoch = task.epoch
+        if task.block is not None:
+            if len(task.keys) and self._generators is not None:  # Any rank must get the same block.
+                self._generators.begin_job(derive_seed(self.settings.seed, task.epoch, task.number))
+            return task.block(self.node, task, progress)
+        if self._generators is not None:
+            self._generators.begin_job(self._seed_for(task))
+        batch, skips = self._build(task, allocate, progress)
+        if self.batch_map is not None:
+            batch = self._map(batch, task)
+        return batch, skips
+
+    def _seed_for(self, task: Task) -> int:
+        return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)
+
+    def _map(self, batch: Any, task: Task) -> Any:
+        assert self.batch_map is not None
+        began = (times := STEP_TIMES.get()).begin()
+        try:
+            return self.batch_map(batch, np.random.Generator(np.random.PCG64(self._seed_for(task))))
+        except Exception as error:
+            first = describe(self.node, key_at(task.keys, 0)) if len(task.keys) else "padded_sample"
+            error.add_note(f"Raised by batch_map, on the batch that starts with {first}.")
+            raise
+        finally:
+            times.end(BATCH_MAP, began)
+
+    def _build(
+        self, task: Task, allocate: Allocate, progress: Progress
+    ) -> tuple[Any, Sequence[Skip]]:
+        times = STEP_TIMES.get()
+        times.totals[READ].calls += len(task.keys)
+        if self._gathers and task.is_plain():
+            began = times.begin()
+            try:
+                if (batch := self.node.gather(task.keys, allocate)) is not None:
+                    return self._collation.finish(batch), ()
+            except StorageFailure:
+                raise
+            except Exception:
+                log_fallback("Gathering a batch failed, so its samples are read one by one.")
+            finally:
+                times.end(READ, began, calls=0)
+        stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
+        samples, reasons = self._read(task, allocate, progress, stacks)
+        skips = [(self.node.name_of(key_at(task.keys, at)), reasons[at]) for at in sorted(reasons)]
+        began = times.begin()
+        batch = self._collate(samples, task, reasons, allocate, stacks)
+        times.end(COLLATE, began)
+        return batch, skips
+
+    def _read(
+        self, task: Task, allocate: Allocate, progress: Progress, stacks: EarlyStacks | None
+    ) -> tuple[list[Any], dict[int, str]]:
+        """Return a task's samples and pads, and the reason for each position left out."""
+        settings, reasons = self.settings, dict(task.omit or ())
+        batch = BatchContext(settings.seed, task.epoch, task.draws, task.prefetched)
+        batch.allocate = allocate
+        samples, failures = read_samples(
+            self.node,
+            task.keys,
+            SampleContext.of(batch, len(task.keys)),
+            progress,
+            keep_going=settings.skips,
+            omit=reasons,
+            one_by_one=task.one_by_one,
+            stacks=stacks,
+        )
+        for position, error in failures.items():
+            if not settings.skips or is_final(error):
+                raise blame(error, self.node, *task.sample_at(position))
+            reasons[position] = reason_for(error)
+        if reasons and not samples:
+            raise self._all_failed(task, failures, reasons)
+        # Under pad_last a batch keeps its size even if samples were skipped.
+        samples += [settings.padded_sample] * (task.pads + settings.pad_last * len(reasons))
+        return samples, reasons
+
+    def _all_failed(
+        self, task: Task, failures: dict[int, Exception], reasons: dict[int, str]
+    ) -> Exception:
+        position = min(failures or reasons)
+        error = failures.get(position) or DataError(reasons[position])
+        blame(error, self.node, *task.sample_at(position))
+        error.add_note('Every sample of the batch failed, which on_error="skip" does not cover.')
+        return error
+
+    def _collate(
+        self,
+        samples: list[Any],
+        task: Task,
+        omitted: Mapping[int, str],
+        allocate: Allocate,
+        stacks: EarlyStacks | None,
+    ) -> Any:
+        def name(row: int) -> str:
+            kept = [at for at in range(len(task.keys)) if at not in omitted]
+            if row >= len(kept):
+                return "padded_sample"
+            return describe(self.node, *task.sample_at(kept[row]))
+
+        if self._collates or self._collation.padding is not None:
+            return self._collation.collate(samples, allocate, name, stacks)
+        batched = self.settings.batch_size is not None
+        value = samples if batched else samples[0]
+        try:
+            batch = value if self.collate_fn is None else self.collate_fn(value)
+            return self._collation.keep_documents_apart(batch) if batched else batch
+        except Exception as error:
+            error.add_note(f"Raised by collate_fn, on the batch that starts with {name(0)}.")
+            raise

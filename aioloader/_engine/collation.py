@@ -1,0 +1,65 @@
+"""Collating a loader's batches, with what its dataset knows and a batch's samples do not."""
+
+import functools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Allocate
+from aioloader._base.column_rules import Rules
+from aioloader._collate import nulls
+from aioloader._collate.collate import Collator
+from aioloader._collate.columns import cast_columns
+from aioloader._collate.padding import PadCollate, PaddingCollator
+from aioloader._collate.stacking import EarlyStacks
+from aioloader._data.node import Node
+from aioloader._data.null_rules import rules_of_samples
+
+
+class Collation:
+    """Makes batches of one node's samples, so that each column has the same type in all."""
+
+    def __init__(self, node: Node, collate_fn: Callable[[Any], Any] | None) -> None:
+        self._node = node
+        self.padding = collate_fn if type(collate_fn) is PadCollate else None
+
+    def collate(
+        self,
+        samples: Sequence[Any],
+        allocate: Allocate,
+        name: Callable[[int], str],
+        stacks: EarlyStacks | None,
+    ) -> Any:
+        """Collate as ``default_collate`` or the loader's ``PadCollate`` does."""
+        samples = nulls.prepare_samples(samples, self._rules, pads=self.padding is not None)
+        # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
+        dtypes = self._node.dtypes() if self._node.traits.gathers else {}
+        if self.padding is not None:
+            return self.finish(PaddingCollator(self.padding, name).in_dtypes(samples, dtypes))
+        return self.finish(cast_columns(Collator(allocate, name, stacks)(samples), dtypes))
+
+    def finish(self, batch: Any) -> Any:
+        """Complete a batch that was collated here or gathered."""
+        if self._rules:
+            batch = nulls.list_columns(batch, self._rules, pads=self.padding is not None)
+        return self.keep_documents_apart(batch)
+
+    def keep_documents_apart(self, batch: Any) -> Any:
+        """Add a false ``use_cache`` to a batch of packed rows that a model could be called with.
+
+        transformers finds the documents' boundaries in ``position_ids`` only when it keeps no
+        key-value cache. The flag has no axes, since the model tests its truth.
+        """
+        if not (self._node.traits.is_packed and isinstance(batch, MutableMapping)):
+            return batch
+        if "labels" in batch and "position_ids" in batch and "use_cache" not in batch:
+            positions = batch["position_ids"]
+            is_tensor = hasattr(positions, "new_zeros")  # A collate_fn may have made tensors.
+            batch["use_cache"] = positions.new_zeros(()).bool() if is_tensor else np.zeros((), bool)
+        return batch
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        """The rules of the files below the node, which is open by the first batch."""
+        return rules_of_samples(self._node)

@@ -1,0 +1,69 @@
+"""Keeping the state of a stream or sampler that shards itself on the rank that saved it.
+
+Such a state may list that rank's files or keys. Another rank would go on with those, and lose
+its own. On another number of ranks the shares are others, so no rank can go on.
+"""
+
+import dataclasses
+import sys
+from typing import Any
+
+from aioloader._base.errors import StateError
+from aioloader._engine.ranks import GivenRanks, job_rank, job_size, sign_of_several_ranks
+from aioloader._order import State
+
+_TORCHS_OWN = ("torch.", "torchdata.")
+
+
+def is_one_ranks(state: State, given: GivenRanks | None, sampler: object) -> bool:
+    """Tell whether a state may hold only for this rank. ``sampler`` is the loader's, if any."""
+    if state.order not in ("stream", "sampler") or "state" not in (state.source or {}):
+        return False
+    may_shard_itself = given.world_size == 1 if given else not takes_any_ranks_state(sampler)
+    return may_shard_itself and sign_of_several_ranks() is not None
+
+
+def takes_any_ranks_state(sampler: object) -> bool:
+    """Tell whether a sampler is or batches a ``DistributedSampler`` that saves only a count.
+
+    Those of torch and torchdata do. A class of the user's may save its rank's keys.
+    """
+    if (torch_data := sys.modules.get("torch.utils.data")) is None:
+        return False
+    samplers = sampler, getattr(sampler, "sampler", sampler)
+    return isinstance(samplers[1], torch_data.DistributedSampler) and all(
+        type(one).__module__.startswith(_TORCHS_OWN) for one in samplers
+    )
+
+
+def with_rank(state: State) -> State:
+    source = {**state.source, "rank": job_rank(), "ranks": job_size()}
+    return dataclasses.replace(state, source=source)
+
+
+def without_rank(state: State, *, needs_one: bool) -> State:
+    """Undo ``with_rank``, or raise ``StateError`` if the state is not this rank's.
+
+    A state with no rank is a lone process's, or all ranks'. ``needs_one`` refuses that too.
+    """
+    source: Any = state.source
+    if state.order not in ("stream", "sampler") or not (needs_one or "rank" in (source or {})):
+        return state
+    source = dict(source)
+    check_same_rank(f"the {state.order}", source.pop("rank", 0), source.pop("ranks", 1))
+    return dataclasses.replace(state, source=source)
+
+
+def check_same_rank(owner: str, rank: int, ranks: int | None) -> None:
+    """Raise ``StateError`` unless this is that rank of as many ``ranks``, if those are known."""
+    if ranks not in (None, job_size()):
+        raise StateError(
+            f"The state holds {owner}'s own state from a job of {ranks} rank(s), but this job has "
+            f"{job_size()}, so samples might be repeated or lost. Resume on {ranks} rank(s), or "
+            "start without the state."
+        )
+    if rank != job_rank():
+        raise StateError(
+            f"The state holds {owner}'s own state from rank {rank}, so rank {job_rank()} might go "
+            "on with that rank's samples. Save a state on each rank, and load each on its own rank."
+        )

@@ -1,0 +1,100 @@
+"""One batch on its way through the pipeline: as it is planned, sent to a worker, and built."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._base.progress import Progress
+from aioloader._data.keys import Keys, key_at
+from aioloader._data.node import Node
+from aioloader._data.packed_row_key import PackedRowKey
+from aioloader._order import State
+
+Skip: TypeAlias = tuple[Any, str]
+"""The key of a sample that was left out, and the reason."""
+
+
+class Task(NamedTuple):
+    """All that a worker needs to build one batch. The batch is a pure function of it."""
+
+    keys: Keys
+    epoch: int
+    number: int
+    """Names the batch within its epoch and rank, also after a resume."""
+    pads: int = 0
+    """How many copies of ``padded_sample`` follow the samples."""
+    draws: Indices | Sequence[int] | None = None
+    """For each key, a number that tells apart the times that a sampler drew it."""
+    prefetched: Sequence[Any] | None = None
+    """For each key, the value that a coroutine or a stream gave."""
+    omit: Mapping[int, str] | None = None
+    """The positions that are already known to fail, and the reasons."""
+    one_by_one: bool = False
+    """Whether to read nothing in bulk, so that a crash points at one sample."""
+    block: "Callable[[Node, Task, Progress], Any] | None" = None
+    """Work on a block of data, which the worker does in place of building a batch."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The loader pickles thousands of tasks a second, and most are nothing but indices.
+        simple = self.draws is None and self.prefetched is None and self.is_plain()
+        if simple and isinstance(self.keys, np.ndarray):
+            return _simple_task, (self.keys.tobytes(), self.epoch, self.number)
+        if simple and set(map(type, self.keys)) == {PackedRowKey}:
+            return _packed_task, (*zip(*self.keys, strict=True), self.epoch, self.number)
+        return Task, tuple(self)
+
+    def sample_at(self, position: int) -> tuple[Any, Any]:
+        """Return the key at a position, and the value that came with the task for it, if any."""
+        return key_at(self.keys, position), self.prefetched[position] if self.prefetched else None
+
+    def is_plain(self) -> bool:
+        """Tell whether the result is a batch of exactly these keys, read in any way."""
+        return not (self.pads or self.omit or self.one_by_one or self.block)
+
+    def omitting(self, reasons: Mapping[int, str]) -> "Task":
+        return self._replace(omit={**(self.omit or {}), **reasons})
+
+
+def _simple_task(keys: bytes, epoch: int, number: int) -> Task:
+    return Task(np.frombuffer(keys, np.int64), epoch, number)
+
+
+def _packed_task(numbers: Any, pieces: Any, readings: Any, epoch: int, number: int) -> Task:
+    return Task(list(map(PackedRowKey, numbers, pieces, readings)), epoch, number)
+
+
+class PlannedBatch(NamedTuple):
+    """One planned batch: the task that builds it, and what the loader notes on delivering it."""
+
+    task: Task
+    state_after: Callable[[], State] | None = None
+    """Returns the loader's state once this batch is delivered."""
+    padding: int = 0
+    """How many of its samples only even out the ranks or fill the batch."""
+    worker_id: int | None = None
+    """The worker that must build it, if not just any."""
+    error: BaseException | None = None
+    """Why it could not be fetched. The error is raised at this batch's turn."""
+    skips: Sequence[Skip] = ()
+    """The samples that the planner left out on its way through this batch."""
+    sources: Mapping[str, int] | None = None
+    """In a mix, how many of the rows each source gave."""
+    on_delivered: Callable[[], object] | None = None
+    """Is called on the consumer's thread when it is given this batch, or this batch's error."""
+
+    def padded_to(self, size: int) -> "PlannedBatch":
+        """Return this batch with as many more copies of ``padded_sample`` as make it full."""
+        task = self.task
+        if (missing := size - len(task.keys) - task.pads) <= 0:
+            return self
+        task = task._replace(pads=task.pads + missing)
+        return self._replace(task=task, padding=self.padding + missing)
+
+
+class BuiltBatch(NamedTuple):
+    """A planned batch, with what the worker's program returned for its task."""
+
+    planned: PlannedBatch
+    result: Any
