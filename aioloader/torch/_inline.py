@@ -100,5 +100,5 @@ class InlineIterator(Iterator):
         thread, self._thread = self._thread, None
         if thread is not None:
             thread.shutdown(wait=False)
-            while any(one.is_alive() for one in thread._threads):  # noqa: ASYNC110  # It is idle.
+            while any(one.is_alive() for one in thread._threads):  # It is idle.
                 await asyncio.sleep(0.0002)

@@ -131,7 +131,7 @@ async def _started() -> AsyncIterator[tuple[socket.socket, int]]:
         finally:
             process.kill()
             with anyio.CancelScope(shield=True):
-                while process.poll() is None:  # noqa: ASYNC110  # At exit, no thread can start.
+                while process.poll() is None:  # At exit, no thread can start.
                     await asyncio.sleep(0.0005)
 
 
