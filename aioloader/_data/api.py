@@ -20,7 +20,7 @@ from aioloader._data.own_members import is_own, own_property
 from aioloader._data.reading import read_one, read_one_async
 from aioloader._data.routing import ConcatNode, SubsetNode
 from aioloader._data.slicing import SliceNode
-from aioloader._data.sources import ArrayNode
+from aioloader._data.user import ArrayNode
 
 if TYPE_CHECKING:
     from os import PathLike

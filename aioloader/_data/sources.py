@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import SMALL_BYTES, Layout
 from aioloader._base.once import Once
 from aioloader._data.context import SampleContext
@@ -130,39 +130,3 @@ def _local_bytes(layout: Layout, listing: Listing) -> int | None:
         return size
     # A subset of large data is small if its blocks are, and if the cache has room for them.
     return decoded if layout.cache_bytes is None or layout.cache_bytes >= 2 * SMALL_BYTES else None
-
-
-class ArrayNode(Node):
-    """The rows of arrays of one length, as tuples."""
-
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
-        self.traits = Traits(gathers=all(one.dtype.kind in "biufc" for one in arrays))
-
-    def __len__(self) -> int:
-        return len(self.arrays[0])
-
-    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        with in_bulk(keys):
-            indices = as_indices(keys, len(self))
-        # Indexing by array copies, so a map that works in place cannot change the dataset.
-        yield from zip(*(one[indices] for one in self.arrays), strict=True)
-
-    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
-        indices = as_indices(keys, len(self))
-        columns = []
-        for one in self.arrays:
-            column = allocate((len(indices), *one.shape[1:]), _native(one.dtype))
-            if one.flags.c_contiguous:
-                np.take(one, indices, axis=0, out=column, mode="clip")
-            else:  # np.take would first copy the whole array.
-                column[...] = one[indices]
-            columns.append(column)
-        return tuple(columns)
-
-    def dtypes(self) -> dict[int, np.dtype[Any]]:
-        return {place: _native(one.dtype) for place, one in enumerate(self.arrays)}
-
-
-def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -7,7 +7,8 @@ from aioloader._collate.padding import PadCollate
 from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter
 from aioloader._data.node import Node
 from aioloader._data.routing import Router
-from aioloader._data.sources import ArrayNode, SourceNode
+from aioloader._data.sources import SourceNode
+from aioloader._data.user import ArrayNode
 
 _FEW_ROWS = 4096
 """An epoch of this many gathered rows takes less time than a pool takes to start."""

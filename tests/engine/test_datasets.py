@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._data.sources import ArrayNode
+from aioloader._data.user import ArrayNode
 
 
 class Squares(al.Dataset):

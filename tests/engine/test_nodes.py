@@ -9,7 +9,7 @@ import pytest
 import aioloader as al
 from aioloader._data.api import dataset_over
 from aioloader._data.node import Node
-from aioloader._data.sources import ArrayNode
+from aioloader._data.user import ArrayNode
 from tests.support import fallbacks
 from tests.support.fixtures import server  # noqa: F401
 

@@ -21,7 +21,8 @@ from aioloader._data.classes import LabelledNode
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Node, Transform
 from aioloader._data.routing import Router
-from aioloader._data.sources import ArrayNode, SourceNode
+from aioloader._data.sources import SourceNode
+from aioloader._data.user import ArrayNode
 from aioloader._formats.common import fingerprint, map_concurrently, run_of
 from aioloader._formats.manifest.source import ManifestSource
 from aioloader._storage.cache.decoded import identity_of

@@ -13,8 +13,9 @@ from aioloader._data.maps import MapManyNode, MapNode
 from aioloader._data.node import Node
 from aioloader._data.routing import ConcatNode, SubsetNode
 from aioloader._data.slicing import SliceNode
-from aioloader._data.sources import ArrayNode, ReaderCall, SourceNode
+from aioloader._data.sources import ReaderCall, SourceNode
 from aioloader._data.streams import Stream
+from aioloader._data.user import ArrayNode
 from aioloader._storage.patterns import is_remote
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.options import Options
