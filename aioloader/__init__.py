@@ -5,7 +5,7 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
-from aioloader._base.worker_info import get_worker_info
+from aioloader._base.work import get_worker_info
 from aioloader._collate.collate import default_collate
 from aioloader._data.api import ArrayDataset, ConcatDataset, Dataset, Subset
 from aioloader._data.shared_list import SharedList

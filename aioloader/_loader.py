@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any, Literal, Self
 
-from aioloader._base.caller import CallerLoop
+from aioloader._base.coroutines import CallerLoop
 from aioloader._data.adapters import is_indexed
 from aioloader._data.reading import describe
 from aioloader._data.streams import Stream

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 
-from aioloader._base.steps import StepTimes
+from aioloader._base.work import StepTimes
 from aioloader._engine.iterator import Batches
 from aioloader._engine.stats.collector import StatsCollector
 from aioloader._engine.stats.timing import StageTimer

@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from aioloader._base.coroutines import CoroutineRunner
+if TYPE_CHECKING:
+    from aioloader._base.coroutines import CoroutineRunner
 
 
 @dataclass(slots=True)
@@ -45,7 +46,7 @@ class IOContext:
     Touching a mapped file that was cut short is a SIGBUS, so this is true only in a worker
     whose job would be run again without maps.
     """
-    coroutines: CoroutineRunner | None = None
+    coroutines: "CoroutineRunner | None" = None
     """Runs users' coroutines on the consumer's loop."""
     blocks: Any = None
     """The loader's ``BlockRunner``, once its workers have their program."""

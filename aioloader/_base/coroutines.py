@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import anyio
 from anyio import to_thread
 
-from aioloader._base.caller import CallerLoop
-from aioloader._base.steps import READ, STEP_TIMES, StepTimes
+from aioloader._base.waiting import post, running_loop, settle
+from aioloader._base.work import READ, STEP_TIMES, StepTimes
 
 T = TypeVar("T")
 
@@ -26,6 +26,58 @@ class FailedSample:
     """Stands in a list of samples for one whose reading raised ``error``."""
 
     error: Exception
+
+
+class CallerLoop:
+    """Runs users' coroutines where their sessions and pools live.
+
+    With no loop, as under plain ``for``, they run wherever they are awaited.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.loop = loop
+        self._tasks: set[asyncio.Future[Any]] = set()
+
+    async def run(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """Await ``function(*args)`` on the caller's loop.
+
+        Cancelling passes the cancellation on without waiting, since that loop may be blocked.
+        """
+        here, there = asyncio.get_running_loop(), self.loop
+        if there is None or there is here:
+            return await function(*args)
+        finished: asyncio.Future[asyncio.Future[T]] = here.create_future()
+        started: list[asyncio.Future[T]] = []
+
+        async def call() -> T:
+            return await function(*args)
+
+        def start() -> None:
+            task = there.create_task(call())
+            started.append(task)
+            self._tasks.add(task)
+            task.add_done_callback(report)
+
+        def report(task: asyncio.Future[T]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled():
+                task.exception()  # Marks it as seen, in case nobody waits any more.
+            post(here, settle, finished, task)
+
+        there.call_soon_threadsafe(start)
+        try:
+            task = await finished
+        except asyncio.CancelledError:
+            post(there, lambda: started[0].cancel())
+            raise
+        if task.cancelled():
+            raise RuntimeError("The dataset's coroutines were cancelled on the loop that ran them.")
+        return task.result()
+
+    async def drain(self) -> None:
+        """On the caller's loop, wait until the coroutines that were cancelled have unwound."""
+        if self._tasks and self.loop is running_loop():
+            await asyncio.wait(self._tasks)
 
 
 class CoroutineRunner:

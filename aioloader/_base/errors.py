@@ -1,6 +1,15 @@
-"""The errors that aioloader raises."""
+"""Telling the user what went wrong.
 
-from aioloader._base.text import printable
+These are the errors that aioloader raises, the log of those that it works around, and the helpers
+that make names and counts fit for a message.
+"""
+
+import contextlib
+import functools
+import logging
+import re
+import sys
+from collections.abc import Iterator
 
 
 class AioloaderError(Exception):
@@ -25,3 +34,49 @@ class StateError(AioloaderError):
 
 class StorageFailure(Exception):
     """Mixed into errors that are the storage's fault, which ``on_error="skip"`` never skips."""
+
+
+logger = logging.getLogger("aioloader.fallback")
+
+
+def log_fallback(what: str, error: BaseException | None = None) -> None:
+    """Log ``what`` is done about an error, by default the one being handled, at the DEBUG level.
+
+    The slower way usually meets the same error and reports it better. Where it does not, this
+    record is the only trace of a fault in the faster way, so the tests watch for it.
+    """
+    logger.debug(what, exc_info=error or sys.exception())
+
+
+@contextlib.contextmanager
+def logged_fallback(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Work like ``contextlib.suppress``, but pass the error to ``log_fallback``."""
+    try:
+        yield
+    except kind:
+        log_fallback(what)
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on or hide, line breaks included."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def without_logins(text: str) -> str:
+    """Drop the user and the password from each URL in a message."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as ``1 row`` or ``1,024 rows``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def function_name(function: object) -> str:
+    """Return the name of a function, of the one inside a ``partial``, or of a callable's class."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", None)
+    return printable(name if isinstance(name, str) else type(function).__name__)

@@ -15,8 +15,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
-from aioloader._base.locks import fork_safe
 from aioloader._base.mapping import memfd_create
+from aioloader._base.processes import fork_safe
 
 _LIBRARY = "obstore._obstore"
 _SUBMODULES = ("obstore._store", "obstore.exceptions")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import anyio
 
-from aioloader._base.fallback import log_fallback
-from aioloader._base.notifier import Notifier
+from aioloader._base.errors import log_fallback
+from aioloader._base.waiting import Notifier
 from aioloader._batcher.answers import Answers
 from aioloader._batcher.calling import BatchFunction
 from aioloader._batcher.preparing import Preparer

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.caller import CallerLoop
-from aioloader._base.progress import SAMPLE, Progress
-from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._base.coroutines import CallerLoop
+from aioloader._base.work import SAMPLE, Progress, WorkerInfo, set_worker_info
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.engine import Engine, Pass
 from aioloader._engine.recovery import RetryPolicy

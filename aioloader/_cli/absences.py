@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from aioloader._base.text import counted
+from aioloader._base.errors import counted
 from aioloader._formats.source import Source
 
 _MAX_COLUMNS = 1000

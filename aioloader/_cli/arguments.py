@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from aioloader._base.errors import without_logins
 from aioloader._base.native import CORE
-from aioloader._base.text import without_logins
 from aioloader._cli.bench import bench
 from aioloader._cli.converting import convert
 from aioloader._cli.detection import CONVERTIBLE, READABLE

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._base.blocking import run_blocking
-from aioloader._base.errors import StorageFailure
-from aioloader._base.text import counted
+from aioloader._base.errors import StorageFailure, counted
+from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import note, progress, say
 from aioloader._data.api import dataset_over

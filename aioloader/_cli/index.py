@@ -5,9 +5,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from aioloader._base.blocking import run_blocking
-from aioloader._base.errors import DataError
-from aioloader._base.text import counted
+from aioloader._base.errors import DataError, counted
+from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs, base_name
 from aioloader._cli.terminal import explain, note, progress, say
 from aioloader._formats.manifest.writing import relative_paths, write_manifest

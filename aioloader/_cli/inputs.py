@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from urllib.parse import unquote
 
-from aioloader._base.blocking import run_blocking
 from aioloader._base.errors import DataError
+from aioloader._base.waiting import run_blocking
 from aioloader._cli.detection import READABLE, SUFFIXES, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._formats.finding import find_data_files

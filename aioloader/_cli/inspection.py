@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.text import counted
+from aioloader._base.errors import counted
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import say, say_table
 from aioloader._formats.source import Source

@@ -6,7 +6,7 @@ from typing import Any
 import anyio.to_thread
 import numpy as np
 
-from aioloader._base.blocking import run_blocking
+from aioloader._base.waiting import run_blocking
 from aioloader._formats.source import Source
 
 _RUN_ROWS = 1024

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 
 KEY_VARIABLE = "AIOLOADER_KEY"
 

@@ -4,9 +4,8 @@ import argparse
 import warnings
 from collections.abc import Iterator
 
-from aioloader._base.blocking import run_blocking
-from aioloader._base.errors import DataError, StorageFailure
-from aioloader._base.text import counted, printable
+from aioloader._base.errors import DataError, StorageFailure, counted, printable
+from aioloader._base.waiting import run_blocking
 from aioloader._cli.absences import Absences
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader

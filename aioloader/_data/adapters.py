@@ -8,9 +8,9 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 from aioloader._base.layout import Layout
-from aioloader._base.steps import READ
+from aioloader._base.work import READ
 from aioloader._data.context import SampleContext
 from aioloader._data.keys import Keys, as_list, in_bulk
 from aioloader._data.node import Node, Prefetched, Traits, Transform

@@ -8,7 +8,7 @@ import numpy as np
 from aioloader._base.arrays import Indices, grouped
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.layout import Layout
-from aioloader._base.progress import Progress
+from aioloader._base.work import Progress
 from aioloader._data.context import BatchContext, SampleContext
 from aioloader._data.node import Node, Transform
 from aioloader._data.reading import blame, is_final, read_samples, reason_for

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, cast
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 from aioloader._data.node import Node
 from aioloader._data.sources import SourceNode
 

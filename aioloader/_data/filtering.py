@@ -10,10 +10,9 @@ from anyio import to_thread
 from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import DataError
+from aioloader._base.errors import DataError, function_name
 from aioloader._base.layout import Layout
-from aioloader._base.once import Once
-from aioloader._base.text import function_name
+from aioloader._base.waiting import Once
 from aioloader._data.adapters import is_async
 from aioloader._data.context import BatchContext, SampleContext
 from aioloader._data.maps import mapped, require_callable

@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.steps import STEP_TIMES, step_name
+from aioloader._base.work import STEP_TIMES, step_name
 from aioloader._data.adapters import is_async
 from aioloader._data.context import BatchContext, SampleContext
 from aioloader._data.keys import Keys, as_list, in_bulk

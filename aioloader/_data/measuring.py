@@ -12,7 +12,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._data.blocks import BlockOwner, Measured, Reading, RowBlocks, Skipped, with_skips
 from aioloader._data.caching.watching import MapWatch
 from aioloader._data.context import SampleContext

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import grouped
-from aioloader._base.tasks import hold_together
+from aioloader._base.waiting import hold_together
 from aioloader._data.context import source_salt
 from aioloader._data.keys import Keys, as_list
 from aioloader._data.node import Node

@@ -13,8 +13,7 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
-from aioloader._base.once import open_blocking
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import open_blocking, task_group
 from aioloader._data.context import SampleContext
 from aioloader._data.keys import Keys
 

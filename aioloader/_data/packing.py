@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices, grouped, ranges
-from aioloader._base.gather import gather_ranges
-from aioloader._base.tasks import hold_together
+from aioloader._base.native import gather_ranges
+from aioloader._base.waiting import hold_together
 from aioloader._collate.padding import fill_value, holding
 from aioloader._data import sequences
 from aioloader._data.blocks import Reading

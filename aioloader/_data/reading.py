@@ -5,20 +5,19 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import StorageFailure
-from aioloader._base.fallback import log_fallback
-from aioloader._base.progress import (
+from aioloader._base.errors import StorageFailure, log_fallback, printable
+from aioloader._base.work import (
     ABANDONED,
     JOB,
     PROGRESS,
+    READ,
     SAMPLE,
+    STEP_TIMES,
     WHOLE_BATCH,
+    GilYielder,
     JobAbandoned,
     Progress,
 )
-from aioloader._base.steps import READ, STEP_TIMES
-from aioloader._base.text import printable
-from aioloader._base.yielding import GilYielder
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._data.context import CURRENT_BATCH, SampleContext
 from aioloader._data.keys import BulkFailure, Keys, pick

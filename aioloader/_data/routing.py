@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
-from aioloader._base.tasks import hold_all, task_group
+from aioloader._base.waiting import hold_all, task_group
 from aioloader._collate.columns import interleave
 from aioloader._data.classes import check_same_classes
 from aioloader._data.context import SampleContext

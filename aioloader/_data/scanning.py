@@ -12,7 +12,7 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.layout import Layout
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._data.node import Node
 from aioloader._storage.scheduler import current_scheduler, one_place_in_line
 

@@ -17,7 +17,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Array, Indices, edges_of, ranges
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
-from aioloader._base.tasks import hold_together, task_group
+from aioloader._base.waiting import hold_together, task_group
 from aioloader._data.adapters import user_objects
 from aioloader._data.blocks import BlockRunner, Measured, Reading, Skipped
 from aioloader._data.caching.block import BARE, Column, SampleBlock

@@ -9,7 +9,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import SMALL_BYTES, Layout
-from aioloader._base.once import Once
+from aioloader._base.waiting import Once
 from aioloader._data.context import SampleContext
 from aioloader._data.keys import Keys, as_indices, in_bulk
 from aioloader._data.node import Node, Traits

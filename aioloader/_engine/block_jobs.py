@@ -15,8 +15,8 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._base.bars import progress_bar
 from aioloader._base.context import io_context
-from aioloader._base.notifier import Notifier
-from aioloader._base.progress import Progress
+from aioloader._base.waiting import Notifier
+from aioloader._base.work import Progress
 from aioloader._data.blocks import BlockOwner, Reading, Skipped, read_block, with_skips
 from aioloader._data.node import Node
 from aioloader._data.reading import describe

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.errors import DataError, StorageFailure
-from aioloader._base.fallback import log_fallback
-from aioloader._base.progress import Progress
-from aioloader._base.steps import BATCH_MAP, COLLATE, READ, STEP_TIMES
-from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._base.errors import DataError, StorageFailure, log_fallback
+from aioloader._base.work import (
+    BATCH_MAP,
+    COLLATE,
+    READ,
+    STEP_TIMES,
+    Progress,
+    WorkerInfo,
+    set_worker_info,
+)
 from aioloader._collate.collate import default_collate
 from aioloader._collate.splitting import split
 from aioloader._collate.stacking import EarlyStacks

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 
 
 class ConsumerCalls:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.current_device import on_current_device
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._collate.tree import map_leaves
 from aioloader._data.adapters import is_async
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anyio import to_thread
 
-from aioloader._base.notifier import Notifier
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import Notifier, task_group
 from aioloader._data.keys import Keys
 from aioloader._engine.queues import OutputQueue
 from aioloader._engine.recovery import Recovery, RetryPolicy

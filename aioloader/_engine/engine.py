@@ -18,12 +18,10 @@ from collections.abc import Callable, Sequence
 
 import anyio
 
-from aioloader._base.blocking import wind_down
-from aioloader._base.caller import CallerLoop, running_loop
 from aioloader._base.context import update_io_context
-from aioloader._base.exiting import wait_for_libraries
-from aioloader._base.notifier import Notifier
-from aioloader._base.tasks import task_group
+from aioloader._base.coroutines import CallerLoop
+from aioloader._base.processes import wait_for_libraries
+from aioloader._base.waiting import Notifier, running_loop, task_group, wind_down
 from aioloader._engine.async_datasets.contexts import DatasetContexts
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._workers import Backend, Program

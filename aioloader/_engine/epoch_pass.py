@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from anyio import to_thread
 
-from aioloader._base.caller import CallerLoop
 from aioloader._base.context import update_io_context
-from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.coroutines import CallerLoop, CoroutineRunner
 from aioloader._base.errors import StateError
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._engine.block_jobs import BlockJobs
 from aioloader._engine.consumer_calls import ConsumerCalls
 from aioloader._engine.dispatcher import Dispatcher

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
-from aioloader._base.caller import CallerLoop
+from aioloader._base.coroutines import CallerLoop
 from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
 from aioloader._engine.tasks import BuiltBatch

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 from aioloader._engine.tasks import BuiltBatch, PlannedBatch
 
 

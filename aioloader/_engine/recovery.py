@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aioloader._base.errors import WorkerError
-from aioloader._base.progress import WHOLE_BATCH
+from aioloader._base.work import WHOLE_BATCH
 from aioloader._data.keys import key_at
 from aioloader._data.node import Traits
 from aioloader._data.reading import reason_for

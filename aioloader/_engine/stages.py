@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from aioloader._base.fallback import log_fallback
-from aioloader._base.tasks import task_group
+from aioloader._base.errors import log_fallback
+from aioloader._base.waiting import task_group
 from aioloader._data.keys import joined
 from aioloader._data.node import Node
 from aioloader._data.reading import is_final

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.progress import Progress
+from aioloader._base.work import Progress
 from aioloader._data.keys import Keys, key_at
 from aioloader._data.node import Node
 from aioloader._data.packed_row_key import PackedRowKey

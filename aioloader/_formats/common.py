@@ -10,11 +10,10 @@ from anyio import from_thread, to_thread
 
 from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.context import io_context
-from aioloader._base.errors import DataError
-from aioloader._base.gather import find_runs
+from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import Layout
-from aioloader._base.tasks import task_group
-from aioloader._base.text import printable
+from aioloader._base.native import find_runs
+from aioloader._base.waiting import task_group
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 from aioloader._formats.folders import DataFolders, is_auxiliary
 from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._storage.protocol import File, Files

@@ -12,8 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from aioloader._base.errors import DataError, StorageFailure
-from aioloader._base.text import printable
+from aioloader._base.errors import DataError, StorageFailure, printable
 from aioloader._formats.registry import (
     COMPRESSION_SUFFIXES,
     FORMATS,

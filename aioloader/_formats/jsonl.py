@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from aioloader._base.errors import DataError
-from aioloader._base.yielding import yielding
+from aioloader._base.work import yielding
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
 from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.sequential.stream import SequentialStream

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from aioloader._base import native
 from aioloader._base.arrays import Array, Indices
-from aioloader._base.gather import find_runs
+from aioloader._base.native import find_runs
 
 Words: TypeAlias = npt.NDArray[np.uint64]
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.splits import are_sibling_splits, split_in
 from aioloader._storage.patterns import is_remote

@@ -13,7 +13,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
-from aioloader._base.yielding import yielding
+from aioloader._base.work import yielding
 from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.classes import LabelledNode
 from aioloader._data.shared_list import SharedList

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
-from aioloader._base.blocking import run_blocking
+from aioloader._base.waiting import run_blocking
 from aioloader._storage.cache.pins import ThreadCancelled
 
 T = TypeVar("T")

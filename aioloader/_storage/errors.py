@@ -1,7 +1,6 @@
 """Errors that are the storage's fault. Each is a familiar type, pickles and holds no secret."""
 
-from aioloader._base.errors import DataError, StorageFailure
-from aioloader._base.text import printable
+from aioloader._base.errors import DataError, StorageFailure, printable
 
 
 class _Escaped(OSError, StorageFailure):

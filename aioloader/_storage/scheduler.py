@@ -18,7 +18,7 @@ from anyio import to_thread
 
 from aioloader._base.context import io_context
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._base.yielding import busy_threads
+from aioloader._base.work import busy_threads
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Protocol, Self, cast
 from anyio import to_thread
 
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._storage import subfolders
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name

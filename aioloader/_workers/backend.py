@@ -7,8 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import IOStats, restore_io_context, update_io_context
-from aioloader._base.progress import JobAbandoned, Progress, WorkPosition
-from aioloader._base.steps import STEP_TIMES, StepFigures, StepTimes
+from aioloader._base.work import (
+    STEP_TIMES,
+    JobAbandoned,
+    Progress,
+    StepFigures,
+    StepTimes,
+    WorkPosition,
+)
 
 
 class Program(Protocol):

@@ -10,8 +10,8 @@ from typing import Any
 
 from anyio import to_thread
 
-from aioloader._base.caller import post, settle
 from aioloader._base.context import io_context
+from aioloader._base.waiting import post, settle
 from aioloader._workers import executor_worker
 from aioloader._workers.backend import JobResult, Program, WorkerLost
 from aioloader._workers.pickling import program_pickling

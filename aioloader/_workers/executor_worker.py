@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._base.context import update_io_context
-from aioloader._base.progress import Progress
+from aioloader._base.work import Progress
 from aioloader._workers.backend import JobResult, Program, StallTimer, WorkerLost, perform
 from aioloader._workers.pickling import program_pickling, task_pickling
 from aioloader._workers.pickling.result_pickling import SlotPacker

@@ -26,8 +26,8 @@ from typing import IO, Any, NamedTuple
 
 from anyio import to_thread
 
-from aioloader._base.children import child_command
-from aioloader._base.progress import CELL_BYTES, JobAbandoned, Progress
+from aioloader._base.processes import child_command
+from aioloader._base.work import CELL_BYTES, JobAbandoned, Progress
 from aioloader._workers import lifecycle, logs
 from aioloader._workers.backend import Failure, JobResult, Program, WorkerLost, perform
 from aioloader._workers.interpreter import Interpreter

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 
 from aioloader._base.errors import WorkerError
-from aioloader._base.progress import Progress, WorkPosition
+from aioloader._base.work import Progress, WorkPosition
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import StallTimer, WorkerLost
 

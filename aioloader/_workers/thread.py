@@ -17,12 +17,11 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._base.caller import post, settle
 from aioloader._base.context import IOStats, io_context
 from aioloader._base.current_device import on_current_device
-from aioloader._base.exiting import delaying_exit
-from aioloader._base.progress import PROGRESS, JobAbandoned, Progress
-from aioloader._base.yielding import GilYielder
+from aioloader._base.processes import delaying_exit
+from aioloader._base.waiting import post, settle
+from aioloader._base.work import PROGRESS, GilYielder, JobAbandoned, Progress
 from aioloader._collate.tree import leaves
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 

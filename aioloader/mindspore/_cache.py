@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from aioloader._base.extras import require
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
+from aioloader._base.libraries import require
 from aioloader.mindspore import _checks, _entries
 from aioloader.mindspore._cells import Row
 from aioloader.mindspore._sqlite_store import Key, SqliteStore

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from types import CoroutineType
 from typing import Any
 
-from aioloader._base.errors import DataError
-from aioloader._base.text import without_logins
+from aioloader._base.errors import DataError, without_logins
 from aioloader._order import Shuffle
 from aioloader.mindspore._errors import UnreadableData
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 from aioloader.mindspore._cells import Row
 
 _VERSION = b"\x01"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.blocking import run_blocking
+from aioloader._base.waiting import run_blocking
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
 from aioloader._formats.source import Source

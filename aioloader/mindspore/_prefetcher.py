@@ -7,7 +7,7 @@ import threading
 from collections.abc import Generator
 from typing import Any, TypeAlias
 
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 
 _MOST_BYTES = 32 << 20
 _SMALL_BYTES = 4 << 20

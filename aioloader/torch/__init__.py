@@ -3,7 +3,7 @@
 ``DataLoader`` is ours. Every other name is torch's own.
 """
 
-from aioloader._base.extras import require as _require
+from aioloader._base.libraries import require as _require
 
 _version = _require("torch", extra="torch", purpose="aioloader.torch").__version__
 if tuple(map(int, _version.split(".")[:2])) < (2, 6):

@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END
 from aioloader.torch._fetcher import BatchDraws, BatchReader, Fetcher

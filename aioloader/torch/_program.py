@@ -12,8 +12,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import worker as torch_worker
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.progress import Progress
-from aioloader._base.worker_info import WorkerInfo, set_worker_info
+from aioloader._base.work import Progress, WorkerInfo, set_worker_info
 from aioloader._engine.tasks import Task
 from aioloader.torch._fetcher import BatchDraws, BatchReader, Fetcher, Snapshot
 from aioloader.torch._script import rerun

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._base.caller import CallerLoop
+from aioloader._base.coroutines import CallerLoop
 from aioloader._base.errors import WorkerError
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.engine import Engine, Pass

@@ -1,6 +1,6 @@
 """Makes transformers' ``Trainer``, and TRL's trainers, load with ``aioloader.DataLoader``."""
 
-from aioloader._base.extras import require as _require
+from aioloader._base.libraries import require as _require
 from aioloader.accelerate._versions import check_version as _check_version
 
 for _package in ("transformers", "accelerate"):

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader._base.errors import DataError
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import DataError, log_fallback
 from aioloader.vision._geometry import Shape
 from aioloader.vision._libraries import Image, simplejpeg
 from aioloader.vision._orientation import Turn, turn_in_exif, turn_in_jpeg

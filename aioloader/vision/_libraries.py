@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 
 _require = partial(
     require, extra="vision", purpose="aioloader.vision", install="cykooz-resizer pillow simplejpeg"

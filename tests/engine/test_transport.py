@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base.yielding import CpuYielder
+from aioloader._base.work import CpuYielder
 
 
 def shared_ranges():

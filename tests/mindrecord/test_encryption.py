@@ -32,7 +32,7 @@ def test_the_missing_extra_is_named(monkeypatch):
     def absent(name):
         raise ModuleNotFoundError(name=name)
 
-    monkeypatch.setattr(sys.modules["aioloader._base.extras"].importlib, "import_module", absent)
+    monkeypatch.setattr(sys.modules["aioloader._base.libraries"].importlib, "import_module", absent)
     with pytest.raises(ModuleNotFoundError, match=r"\[crypto\]"):
         open_source(set_path("encrypted"), key=KEY)
 

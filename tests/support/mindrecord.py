@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from aioloader._base.blocking import run_blocking
+from aioloader._base.waiting import run_blocking
 from aioloader._formats.mindrecord import MindRecordSource
 from aioloader._storage.storage import Storage
 

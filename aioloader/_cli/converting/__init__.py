@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from aioloader._base.errors import DataError
-from aioloader._base.text import counted
+from aioloader._base.errors import DataError, counted
 from aioloader._cli.converting.csv_table import CsvTable
 from aioloader._cli.converting.images import ImageTable
 from aioloader._cli.converting.names import field_names

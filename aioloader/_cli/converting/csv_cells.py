@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import NamedTuple
 
-from aioloader._base.text import counted
+from aioloader._base.errors import counted
 from aioloader._cli.converting.table import EXACT_IN_FLOAT, INT64
 
 # More digits after a plus sign make a telephone number.

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.blocking import run_blocking
-from aioloader._base.text import counted
+from aioloader._base.errors import counted
+from aioloader._base.waiting import run_blocking
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
 from aioloader._formats.common import check_columns

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.text import counted
+from aioloader._base.errors import counted
 from aioloader._cli.converting.table import EXACT_IN_FLOAT, INT64
 from aioloader._formats.mindrecord import Field
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 from aioloader._data.adapters import user_objects
 from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
 from aioloader._data.caching.block import encoded

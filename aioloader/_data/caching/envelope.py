@@ -19,7 +19,7 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.errors import DataError
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._data.caching.opened_files import OpenedFile
 
 _MAGIC = b"AIOBLK\0\2"

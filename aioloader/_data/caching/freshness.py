@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 from aioloader._data.caching import envelope, probes
 from aioloader._data.caching.block import SampleBlock
 from aioloader._data.caching.envelope import Head, Record

@@ -17,11 +17,9 @@ from anyio import to_thread
 from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.errors import DataError
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import DataError, log_fallback
 from aioloader._base.layout import Layout
-from aioloader._base.once import Once
-from aioloader._base.tasks import hold_together
+from aioloader._base.waiting import Once, hold_together
 from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.blocks import (
     UNSTORED_BLOCK_ROWS,

@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from aioloader._base.code_reading import names_in, variables_in
+from aioloader._base.fingerprint import names_in, variables_in
 from aioloader._base.libraries import installed_version
 from aioloader._data.adapters import user_objects
 from aioloader._data.caching.key import steps_in

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.fallback import log_fallback
-from aioloader._base.text import counted, printable
+from aioloader._base.errors import counted, log_fallback, printable
 from aioloader._collate.tree import fields_of
 from aioloader._data.display.text import array_type, dataset_repr
 from aioloader._data.display.thumbnails import thumbnail

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aioloader._base.text import counted, function_name, printable
+from aioloader._base.errors import counted, function_name, printable
 from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed

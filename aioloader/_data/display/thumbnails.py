@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 from aioloader._data.display.text import array_type
 
 _SIDE = 96

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from aioloader._base.caller import CallerLoop, post
-from aioloader._base.notifier import Notifier
+from aioloader._base.coroutines import CallerLoop
+from aioloader._base.waiting import Notifier, post
 
 logger = logging.getLogger("aioloader")
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
-from aioloader._base.errors import StorageFailure
-from aioloader._base.fallback import log_fallback
-from aioloader._base.tasks import task_group
+from aioloader._base.errors import StorageFailure, log_fallback
+from aioloader._base.waiting import task_group
 from aioloader._data.context import BatchContext, SampleContext
 from aioloader._data.keys import Keys, joined
 from aioloader._data.node import Node

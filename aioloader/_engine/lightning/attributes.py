@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, cast
 
-from aioloader._base.caller import CallerLoop
+from aioloader._base.coroutines import CallerLoop
 from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
 from aioloader._engine.epochs import EpochTracker

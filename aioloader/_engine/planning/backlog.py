@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from aioloader._base.errors import StateError
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 from aioloader._engine.planning.one_shot import OneShot, one_shot_kind
 
 _END, _DELIVERED = object(), object()

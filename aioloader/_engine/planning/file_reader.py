@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 import numpy as np
 
 from aioloader._base.errors import StateError
-from aioloader._base.tasks import task_group
-from aioloader._base.yielding import GilYielder
+from aioloader._base.waiting import task_group
+from aioloader._base.work import GilYielder
 from aioloader._engine.planning.input_queue import InputQueue
 from aioloader._engine.settings import Settings
 from aioloader._formats.source import Row, StreamSource

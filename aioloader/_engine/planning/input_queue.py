@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from aioloader._base.notifier import Notifier
+from aioloader._base.waiting import Notifier
 
 
 class InputQueue:

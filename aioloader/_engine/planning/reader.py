@@ -12,12 +12,10 @@ from typing import Any
 
 import anyio
 
-from aioloader._base.caller import running_loop
 from aioloader._base.context import io_context
 from aioloader._base.errors import StateError
-from aioloader._base.notifier import Notifier
-from aioloader._base.steps import StepTotal
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import Notifier, running_loop, task_group
+from aioloader._base.work import StepTotal
 from aioloader._engine.planning.backlog import Backlog
 from aioloader._engine.planning.input_queue import InputQueue
 from aioloader._engine.planning.script_epochs import changing_epochs

@@ -15,9 +15,8 @@ from anyio import to_thread
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.errors import StorageFailure
-from aioloader._base.once import open_blocking
-from aioloader._base.steps import READ
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import open_blocking, task_group
+from aioloader._base.work import READ
 from aioloader._data.context import BatchContext, SampleContext
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, read_in_process, reason_for

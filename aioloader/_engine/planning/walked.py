@@ -16,7 +16,7 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.context import io_context
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._data.adapters import user_objects
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed

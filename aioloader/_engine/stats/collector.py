@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from aioloader._base.context import IOStats
-from aioloader._base.steps import StepFigures
+from aioloader._base.work import StepFigures
 from aioloader._engine.stats.report import (
     MOSTLY,
     Setup,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aioloader._base.native import CORE
-from aioloader._base.steps import BATCH_MAP, COLLATE, READ, StepFigures, StepTimes
+from aioloader._base.work import BATCH_MAP, COLLATE, READ, StepFigures, StepTimes
 from aioloader._engine.stats.sources import SourceStats
 
 _ADVICE = {

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from aioloader._base.steps import StepFigures, StepTimes
+from aioloader._base.work import StepFigures, StepTimes
 
 _MOST_STRETCHES = 256
 

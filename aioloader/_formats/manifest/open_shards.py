@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from aioloader._base.locks import fork_safe
+from aioloader._base.processes import fork_safe
 from aioloader._formats.source import Source
 
 # An open shard takes a few kilobytes, and its index up to 16 bytes a row.

@@ -6,7 +6,7 @@ from typing import Self
 
 from anyio import to_thread
 
-from aioloader._base.text import printable
+from aioloader._base.errors import printable
 from aioloader._formats.common import fingerprint
 from aioloader._formats.manifest import contents
 from aioloader._formats.manifest.contents import Manifest

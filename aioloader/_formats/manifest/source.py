@@ -12,7 +12,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
 from aioloader._base.column_rules import is_uncounted
 from aioloader._base.layout import Layout
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._formats.common import check_columns, check_window, map_concurrently, run_of
 from aioloader._formats.manifest.contents import damaged
 from aioloader._formats.manifest.open_shards import OpenShards

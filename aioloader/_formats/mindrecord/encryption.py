@@ -18,7 +18,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.errors import DataError
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._storage.protocol import File, Spans
 
 PIECE_BYTES = 64 << 20

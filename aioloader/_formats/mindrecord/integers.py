@@ -9,8 +9,8 @@ import numpy as np
 
 from aioloader._base import native
 from aioloader._base.arrays import Array, Bytes, Indices
-from aioloader._base.gather import gather_ranges
-from aioloader._base.progress import maybe_yield
+from aioloader._base.native import gather_ranges
+from aioloader._base.work import maybe_yield
 from aioloader._formats.mindrecord.schema import Malformed
 from aioloader._formats.mindrecord.walk import words
 

@@ -11,8 +11,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.decryption import note_decryption
-from aioloader._base.errors import DataError
-from aioloader._base.fallback import log_fallback, logged_fallback
+from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import check_columns, check_window, row_in_file
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied

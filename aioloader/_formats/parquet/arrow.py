@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.errors import AioloaderError, DataError, StorageFailure
-from aioloader._base.extras import link, require
+from aioloader._base.libraries import link, require
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.yielding import GilYielder
+from aioloader._base.work import GilYielder
 from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
 from aioloader._formats.parquet import chunks
 from aioloader._formats.parquet.agreement import conform

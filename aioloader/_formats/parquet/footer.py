@@ -14,7 +14,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
-from aioloader._base.yielding import GilYielder
+from aioloader._base.work import GilYielder
 from aioloader._formats.parquet import chunks, schema, thrift
 from aioloader._formats.parquet.arrow import blaming
 from aioloader._formats.parquet.schema import MAGIC, Field, Schema

@@ -14,7 +14,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Indices, distinct, edges_of
 from aioloader._base.context import io_context
-from aioloader._base.tasks import hold_all
+from aioloader._base.waiting import hold_all
 from aioloader._formats.common import map_concurrently, run_of
 from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.footer import Footer

@@ -13,8 +13,8 @@ import numpy as np
 from aioloader._base.arrays import Array, Indices, edges_of, grouped
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
-from aioloader._base.gather import gather_rows
-from aioloader._base.progress import maybe_yield
+from aioloader._base.native import gather_rows
+from aioloader._base.work import maybe_yield
 from aioloader._formats.common import run_of
 from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments

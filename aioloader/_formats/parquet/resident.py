@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
-from aioloader._base.gather import find_runs
 from aioloader._base.mapping import Window
+from aioloader._base.native import find_runs
 from aioloader._formats.parquet.records import ColumnPlan, Segment
 
 MAX_COPIED_BYTES = 160 << 20

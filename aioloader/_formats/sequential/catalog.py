@@ -6,9 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from anyio import to_thread
 
-from aioloader._base.errors import DataError
-from aioloader._base.fallback import logged_fallback
-from aioloader._base.text import printable
+from aioloader._base.errors import DataError, logged_fallback, printable
 from aioloader._formats.common import map_concurrently
 from aioloader._formats.registry import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from aioloader._base.errors import DataError
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._formats.common import check_expansion
 from aioloader._storage.protocol import File
 

@@ -12,8 +12,8 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices, distinct, edges_of, grouped
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._base.progress import maybe_yield
-from aioloader._base.tasks import hold_all
+from aioloader._base.waiting import hold_all
+from aioloader._base.work import maybe_yield
 from aioloader._formats.common import check_window, cut_at, in_order_met, row_in_file, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.catalog import Catalog

@@ -12,8 +12,8 @@ import anyio
 from anyio import to_thread
 
 from aioloader._base.errors import DataError
-from aioloader._base.tasks import task_group
-from aioloader._base.yielding import GilYielder
+from aioloader._base.waiting import task_group
+from aioloader._base.work import GilYielder
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.manifest.shards import ShardList
 from aioloader._formats.registry import manifest_among

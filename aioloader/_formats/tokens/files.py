@@ -7,8 +7,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.errors import DataError
-from aioloader._base.text import printable
+from aioloader._base.errors import DataError, printable
 from aioloader._formats import npy
 from aioloader._formats.tokens import llmc, megatron
 from aioloader._storage.protocol import File

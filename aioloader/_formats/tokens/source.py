@@ -10,9 +10,8 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
-from aioloader._base.errors import DataError
+from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._base.text import printable
 from aioloader._formats.common import (
     check_columns,
     check_window,

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._order.cursors.runs import LENGTH, Cursor, Run, Spawn, Walk, new_table
 from aioloader._order.cursors.source import SourceWalk
 from aioloader._order.cursors.states import CursorState, MixState, changed

@@ -12,7 +12,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.context import io_stats, update_io_context
-from aioloader._base.exiting import delaying_exit
+from aioloader._base.processes import delaying_exit
 from aioloader._storage.cache import entries, reading, views
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.losses import MOST_LOSSES

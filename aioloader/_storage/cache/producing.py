@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from aioloader._base.children import publish_thread_name
+from aioloader._base.processes import publish_thread_name
 from aioloader._storage.cache import entries, index
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.drafts import Draft

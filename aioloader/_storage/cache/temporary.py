@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from aioloader._base.caller import running_loop
+from aioloader._base.waiting import running_loop
 from aioloader._storage.cache import entries, owners, views
 from aioloader._storage.cache.api import FOLDER, Cache
 from aioloader._storage.cache.index import forget_index, index_of

@@ -12,8 +12,8 @@ from anyio import to_thread
 from aioloader._base import native
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.context import io_context
-from aioloader._base.gather import gather_ranges, gather_rows
-from aioloader._base.progress import maybe_yield
+from aioloader._base.native import gather_ranges, gather_rows
+from aioloader._base.work import maybe_yield
 from aioloader._storage.local import mapped
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.protocol import Spans

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 from aioloader._base.mapping import Mapping, Window
 from aioloader._storage.local.file import LocalFile
 

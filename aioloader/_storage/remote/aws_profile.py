@@ -7,7 +7,7 @@ from typing import Any
 
 from anyio import to_thread
 
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._storage.errors import DeniedError
 from aioloader._storage.remote.refusals import no_credentials
 from aioloader._storage.scheduler import current_scheduler

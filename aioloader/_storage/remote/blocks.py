@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aioloader._base.context import io_stats
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._storage.cache import entries, index, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from aioloader._base.context import io_context
-from aioloader._base.extras import require
 from aioloader._base.forked_obstore import revive_obstore
+from aioloader._base.libraries import require
 from aioloader._storage.errors import StorageError
 from aioloader._storage.remote import stores
 from aioloader._storage.remote.address import Address

@@ -20,11 +20,9 @@ from typing import Any
 import anyio
 from anyio import to_thread
 
-from aioloader._base.caller import settle
-from aioloader._base.channel import Channel
-from aioloader._base.children import child_command, start_child
-from aioloader._base.fallback import log_fallback
-from aioloader._base.tasks import task_group
+from aioloader._base.errors import log_fallback
+from aioloader._base.processes import Channel, child_command, start_child
+from aioloader._base.waiting import settle, task_group
 from aioloader._storage.remote import downloader_process
 from aioloader._storage.remote.stores import StoreSpec
 from aioloader._storage.scheduler import IOScheduler

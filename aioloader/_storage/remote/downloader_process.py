@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from aioloader._base.channel import frame, read_frame
+from aioloader._base.processes import frame, read_frame
 from aioloader._storage.cache import drafts, entries
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 

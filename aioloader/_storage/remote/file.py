@@ -16,7 +16,7 @@ import anyio
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices, distinct
-from aioloader._base.tasks import task_group
+from aioloader._base.waiting import task_group
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet

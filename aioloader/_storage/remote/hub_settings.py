@@ -9,7 +9,7 @@ import os
 import re
 from typing import Any
 
-from aioloader._base.extras import require
+from aioloader._base.libraries import require
 from aioloader._storage.errors import DeniedError
 
 

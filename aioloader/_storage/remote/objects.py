@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from aioloader._base.context import io_stats
+from aioloader._base.errors import printable
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._base.text import printable
 from aioloader._storage.errors import (
     ChangedError,
     DeniedError,

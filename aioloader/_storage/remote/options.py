@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from aioloader._base.fallback import log_fallback
+from aioloader._base.errors import log_fallback
 
 _ALIASES = {
     "anon": "skip_signature",

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aioloader._base.locks import fork_safe
+from aioloader._base.processes import fork_safe
 
 _MAX_STORES = 128
 

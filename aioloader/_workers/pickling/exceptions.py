@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._base.fallback import logged_fallback
+from aioloader._base.errors import logged_fallback
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.inherited import is_fork
 

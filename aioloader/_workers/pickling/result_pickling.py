@@ -11,8 +11,8 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import io_context
-from aioloader._base.fallback import log_fallback
-from aioloader._base.yielding import GilYielder
+from aioloader._base.errors import log_fallback
+from aioloader._base.work import GilYielder
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.exceptions import RemoteException
 from aioloader._workers.pickling.inherited import reduce_for_parent

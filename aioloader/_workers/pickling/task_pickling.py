@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._base.locks import fork_safe
+from aioloader._base.processes import fork_safe
 from aioloader._workers.pickling import functions
 from aioloader._workers.pickling.inherited import ClassAddress, lacks_a_name
 from aioloader._workers.pickling.mapped import MappedViews, map_behind

@@ -15,7 +15,7 @@ import stat
 import sys
 from typing import Any
 
-from aioloader._base.fallback import logged_fallback
+from aioloader._base.errors import logged_fallback
 from aioloader._workers.holdings import held_by
 from aioloader._workers.processes import output
 

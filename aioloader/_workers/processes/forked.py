@@ -14,9 +14,9 @@ from dataclasses import fields
 import numpy.random  # noqa: F401  # Or the server of each pass would import it again.
 import threadpoolctl  # type: ignore[import-untyped]
 
-from aioloader._base.children import leave_terminal
 from aioloader._base.context import IOContext, update_io_context
 from aioloader._base.forked_obstore import revive_obstore
+from aioloader._base.processes import leave_terminal
 from aioloader._workers.backend import Failure, Program
 from aioloader._workers.logs import LogSetup
 from aioloader._workers.pickling import inherited

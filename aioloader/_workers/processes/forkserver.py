@@ -25,9 +25,9 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn, TypeAlias
 
-from aioloader._base.children import leave_terminal
-from aioloader._base.fallback import logged_fallback
+from aioloader._base.errors import logged_fallback
 from aioloader._base.mapping import Mapping, libc, memfd_create, naming_size_limit
+from aioloader._base.processes import leave_terminal
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program
 from aioloader._workers.interpreter import Interpreter

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from anyio import to_thread
 
-from aioloader._base.children import child_command, start_child
+from aioloader._base.processes import child_command, start_child
 from aioloader._workers.backend import Program
 from aioloader._workers.platform import child_environment
 from aioloader._workers.processes import forkserver

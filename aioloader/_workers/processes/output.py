@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._base.fallback import logged_fallback
+from aioloader._base.errors import logged_fallback
 from aioloader._workers.holdings import held_by
 
 _STREAMS = {1: "stdout", 2: "stderr"}

@@ -17,11 +17,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aioloader._base.caller import settle
-from aioloader._base.channel import Channel
 from aioloader._base.errors import WorkerError
 from aioloader._base.mapping import memfd_create
-from aioloader._base.progress import CELL_BYTES, Progress
+from aioloader._base.processes import Channel
+from aioloader._base.waiting import settle
+from aioloader._base.work import CELL_BYTES, Progress
 from aioloader._workers import logs
 from aioloader._workers.backend import JobResult, Program, WorkerLost
 from aioloader._workers.pickling import task_pickling

@@ -7,11 +7,10 @@ import socket
 import threading
 from typing import Any
 
-from aioloader._base.channel import frame, read_frame
 from aioloader._base.context import update_io_context
 from aioloader._base.mapping import Mapping
-from aioloader._base.progress import CELL_BYTES, PROGRESS, JobAbandoned, Progress
-from aioloader._base.yielding import CpuYielder
+from aioloader._base.processes import frame, read_frame
+from aioloader._base.work import CELL_BYTES, PROGRESS, CpuYielder, JobAbandoned, Progress
 from aioloader._workers import lifecycle
 from aioloader._workers.backend import Failure, Program, perform
 from aioloader._workers.logs import LogSetup

@@ -1,0 +1,246 @@
+"""What running work knows and reports about itself.
+
+Code that builds a batch can ask which worker it runs in. Between samples it lets others run,
+writes down the sample that it has reached, and times its steps. All of this is found through
+context variables, so that it passes through users' datasets and maps.
+"""
+
+import inspect
+import math
+import os
+import select
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from aioloader._base.context import io_context
+from aioloader._base.errors import function_name
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+    """This worker's copy of the dataset, or ``None`` where samples are read in the parent."""
+
+
+_of_process: WorkerInfo | None = None
+_of_thread: ContextVar[WorkerInfo | None] = ContextVar("aioloader.worker", default=None)
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Return the ``id``, ``num_workers``, ``seed`` and ``dataset`` of this worker.
+
+    Outside the loader's own workers, return ``None``.
+    """
+    return _of_thread.get() or _of_process
+
+
+def set_worker_info(info: WorkerInfo, *, whole_process: bool = True) -> None:
+    global _of_process
+    if whole_process:
+        _of_process = info
+    _of_thread.set(None if whole_process else info)
+
+
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.0005
+_PAUSE_SECONDS = 1e-6
+"""The kernel rounds it up to about the time that a waiting thread takes to wake."""
+_MOST_LONG_PAUSES = 2
+
+
+class Yielder:
+    """Pauses work whenever its time slice is over, which is at ``due``. This base never does.
+
+    A rival that never yields would starve work that paused so often. So once a few pauses in a
+    row have been long, the slices are long too.
+    """
+
+    due = long_pause = long_slice = math.inf
+    _long_pauses = 0
+
+    def pause(self) -> None:
+        """Let whoever waits go first."""
+
+    def yield_now(self) -> None:
+        paused = time.perf_counter()
+        self.pause()
+        now = time.perf_counter()
+        self._long_pauses = self._long_pauses + 1 if now - paused >= self.long_pause else 0
+        self.due = now + (
+            self.long_slice if self._long_pauses > _MOST_LONG_PAUSES else _SLICE_SECONDS
+        )
+
+    def maybe_yield(self) -> None:
+        if time.perf_counter() > self.due:
+            self.yield_now()
+
+
+class GilYielder(Yielder):
+    """Releases the GIL, for which the caller's loop would wait 5 ms after each system call."""
+
+    def __init__(self) -> None:
+        if io_context().async_consumer:
+            self.due = time.perf_counter() + _SLICE_SECONDS
+            self.long_pause = self.long_slice = sys.getswitchinterval()
+
+    def pause(self) -> None:
+        # It may run on the loader's loop, where tools that look for blocking calls refuse sleep.
+        if sys.platform == "win32":
+            time.sleep(0)
+        else:
+            select.select((), (), (), _PAUSE_SECONDS)
+
+
+class CpuYielder(Yielder):
+    """Yields a worker's core. With all of them busy, a woken thread would wait a kernel tick."""
+
+    due, long_pause, long_slice = 0.0, 0.002, 0.1
+
+    def pause(self) -> None:
+        os.sched_yield()
+
+
+def busy_threads(most: int) -> int:
+    """Return how many threads to keep busy at once. Under ``async for``, the loop keeps a core."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(most, cpus - io_context().async_consumer))
+
+
+def yielding(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items, letting go of the GIL between them."""
+    maybe_yield = GilYielder().maybe_yield
+    for item in items:
+        maybe_yield()
+        yield item
+
+
+JOB, TASK, SAMPLE, ABANDONED = range(4)
+CELL_BYTES = 64
+
+WHOLE_BATCH = -1
+"""The position of the sample while the work at hand is about no single one."""
+
+_IDLE = 0
+_NEVER_YIELDS = Yielder()
+
+
+class JobAbandoned(BaseException):
+    """Nobody wants the current job any more."""
+
+
+class WorkPosition(NamedTuple):
+    job: int
+    task: int
+    sample: int
+
+
+class Progress:
+    """Memory in which a worker writes the job, task and sample at hand. Jobs count from 1.
+
+    The supervisor writes ``ABANDONED``: jobs up to that number are to be dropped.
+    """
+
+    __slots__ = ("cells", "yielder")
+
+    def __init__(self, memory: memoryview | None = None) -> None:
+        self.cells = (memory or memoryview(bytearray(CELL_BYTES))).cast("q")
+        self.yielder = _NEVER_YIELDS
+        """How the worker lets other threads or processes run between samples."""
+
+    def begin(self, job: int, task: int) -> None:
+        cells = self.cells
+        cells[TASK], cells[SAMPLE], cells[JOB] = task, WHOLE_BATCH, job
+        if cells[ABANDONED] >= job:
+            raise JobAbandoned
+        self.yielder.maybe_yield()
+
+    def rest(self) -> None:
+        self.cells[JOB] = _IDLE
+
+    def abandon(self, job: int) -> None:
+        self.cells[ABANDONED] = max(job, self.cells[ABANDONED])
+
+    @property
+    def place(self) -> WorkPosition | None:
+        place = WorkPosition(*self.cells[:ABANDONED].tolist())
+        return None if place.job == _IDLE else place
+
+
+PROGRESS: ContextVar[Progress] = ContextVar("aioloader.progress")
+
+
+def maybe_yield() -> None:
+    """Mark a place in long work on a whole batch where the current worker may pause."""
+    if (progress := PROGRESS.get(None)) is not None:
+        progress.yielder.maybe_yield()
+
+
+READ, COLLATE, BATCH_MAP = "read", "collate", "batch_map"
+
+StepFigures: TypeAlias = tuple[str, int, float]
+"""A step's name, calls and seconds."""
+
+
+@dataclass(slots=True)
+class StepTotal:
+    calls: int = 0
+    seconds: float = 0.0
+
+
+class StepTimes:
+    """The calls and seconds of each step. One thread at a time writes them, and any may read.
+
+    A step that is timed from ``begin`` to ``end`` is not charged for the steps timed inside it.
+    """
+
+    __slots__ = ("counted", "totals")
+
+    def __init__(self) -> None:
+        self.totals: defaultdict[str, StepTotal] = defaultdict(StepTotal)
+        self.counted = 0.0
+        """The seconds that have been charged to any step."""
+
+    def begin(self) -> float:
+        return perf_counter() - self.counted
+
+    def end(self, name: str, began: float, calls: int = 1) -> None:
+        seconds, total = perf_counter() - self.counted - began, self.totals[name]
+        total.calls += calls
+        total.seconds += seconds
+        self.counted += seconds
+
+    def add(self, figures: Iterable[StepFigures]) -> None:
+        """Add what was timed elsewhere, or what ran at the same time as other steps."""
+        for name, calls, seconds in figures:
+            total = self.totals[name]
+            total.calls += calls
+            total.seconds += seconds
+
+    def figures(self) -> tuple[StepFigures, ...]:
+        return tuple([(name, one.calls, one.seconds) for name, one in self.totals.copy().items()])
+
+
+_OUTSIDE_A_LOADER = StepTimes()
+STEP_TIMES: ContextVar[StepTimes] = ContextVar("aioloader.steps", default=_OUTSIDE_A_LOADER)
+"""Where the current worker or thread counts its steps."""
+
+
+def step_name(function: Callable[..., Any], earlier: Container[str]) -> str:
+    """Return a name for a map that none of the ``earlier`` steps of its chain has."""
+    name = first = function_name(function)
+    if name == "<lambda>" and (code := getattr(inspect.unwrap(function), "__code__", None)):
+        name = first = f"<lambda> at line {code.co_firstlineno}"
+    number = 1
+    while name in earlier or name in (READ, COLLATE, BATCH_MAP):
+        name = f"{first} #{(number := number + 1)}"
+    return name
