@@ -1,0 +1,75 @@
+"""Every kind of order goes on from a stored state as it did in the release that saved the state.
+
+``tests/golden/passes/`` has thousands of runs, which take minutes. By default each job is tested
+with one run. Set ``AIOLOADER_TEST_ALL=1`` for all of them, after any change to orders or states.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.order import stored_passes
+
+GOLDEN = Path(__file__).parent.parent / "golden" / "passes"
+LATEST = "v3"
+
+
+def stored_runs(name, records):
+    """Return a job's different runs by label. Only the latest version has a say on fresh starts."""
+    runs = {}
+    for version, jobs in records.items():
+        for run in jobs.get(name, []):
+            where = run["where"]
+            if run in runs.values() or (where["state"] is None and version != LATEST):
+                continue
+            if version == "v1" and not run["passes"][0]:
+                # That release gave an empty pass, and so lost an epoch, after an iterable's own
+                # state from its very end. Later ones go on to the next epoch.
+                continue
+            rank = f"rank {where['rank']} of {where['world_size']}"
+            runs[f"{name}: {version}, {run['moment']}, {rank}"] = run
+    return runs
+
+
+def cases():
+    records = {
+        path.name.removesuffix(".json.gz"): stored_passes.read_records(path)
+        for path in sorted(GOLDEN.iterdir())
+    }
+    names = dict.fromkeys(name for jobs in records.values() for name in jobs)
+    for number, name in enumerate(names):
+        runs = list(stored_runs(name, records).items())
+        if not os.environ.get("AIOLOADER_TEST_ALL"):
+            # Neighbouring jobs are alike, so they take runs of different versions and moments.
+            runs = [runs[7 * number % len(runs)]]
+        for label, run in runs:
+            yield pytest.param(name, run, id=label)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    stored_passes.write_files(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "run"), list(cases()))
+def test_a_stored_run_gives_the_stored_batches_and_can_be_saved_again(folder, name, run):
+    state, rank, world_size = run["where"].values()
+    first, second = run["passes"]
+    with stored_passes.loader_of(name, folder, rank, world_size) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        steps = [
+            (batch, stored_passes.saved(loader)) for batch in stored_passes.one_pass(name, loader)
+        ]
+        assert [batch for batch, _ in steps] == first
+        assert list(stored_passes.one_pass(name, loader)) == second
+
+    if run["moment"] == "middle" and len(steps) > 1:
+        # A job is resumed more than once, so the new state must carry the old order on.
+        _, again = steps[0]
+        resumed = stored_passes.two_passes(name, folder, again, rank, world_size)
+        rest, expected = resumed[0] + resumed[1], first[1:] + second
+        assert rest[: len(expected)] == expected
