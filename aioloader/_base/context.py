@@ -34,8 +34,6 @@ class IOContext:
     stats: IOStats | None = None
     concurrency: int = 64
     """The most reads that may be in flight."""
-    shuffle_window: int | None = None
-    """The loader's own, against which a reader checks the size of its cache."""
     skips: bool = False
     """Whether the loader leaves failing samples out."""
     async_consumer: bool = False

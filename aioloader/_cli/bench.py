@@ -17,7 +17,7 @@ from aioloader._loader import DataLoader
 def bench(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
     began = time.perf_counter()
-    data = dataset_over(SourceNode(inputs.source()))
+    data = dataset_over(SourceNode(inputs.source(), storage=inputs.storage))
     run_blocking(data.open)
     if not len(data):
         raise ValueError("The files hold no rows, so there is nothing to measure.")

@@ -46,7 +46,7 @@ class SourceNode(Node):
         is_open: bool = False,
         storage: "Storage | None" = None,
     ) -> None:
-        """``storage`` is the source's own, for a format that decodes local files into its cache."""
+        """``storage`` is the source's own, whose cache its blocks pass through."""
         self.call = call
         self._source, self._storage = source, storage
         self._layout: Layout | None = None
@@ -87,6 +87,14 @@ class SourceNode(Node):
         source = self.source
         return source.listing() if isinstance(source, ListingSource) else Listing.of(source.files)
 
+    def make_room_for_window(self, blocks: int) -> None:
+        """Refuse a cache that cannot hold a shuffle window, or have a temporary one grow."""
+        layout = self.source.layout
+        if self._storage is not None and layout.costly:
+            # A window that is wider than the format's own is let through, as it is only slower.
+            needed = min(blocks, layout.window, layout.blocks) * layout.block_bytes
+            self._storage.check_window(needed, self.listing().names[0])
+
     def make_room_for_all(self) -> None:
         """Have a temporary cache hold all the decoded blocks at once."""
         layout = self.layout()
@@ -108,7 +116,7 @@ class SourceNode(Node):
         return self.source.dtypes
 
     def select(self, columns: Sequence[str]) -> Node | None:
-        return SourceNode(self.source.select(columns), is_open=True)
+        return SourceNode(self.source.select(columns), is_open=True, storage=self._storage)
 
     def locate(self, key: Any) -> str | None:
         return self.source.locate(int(self._indices([key])[0]))

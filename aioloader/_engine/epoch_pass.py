@@ -20,8 +20,8 @@ from aioloader._engine.engine import Engine, Pass
 from aioloader._engine.planning.protocol import Planner
 from aioloader._engine.settings import Settings
 from aioloader._engine.stages import Stages
-from aioloader._engine.thrashing import ThrashWatch
 from aioloader._order import State
+from aioloader._storage.cache.refetches import counting_refetches
 from aioloader._storage.remote.downloader import downloader_for
 from aioloader._storage.scheduler import current_scheduler
 
@@ -99,7 +99,7 @@ class EpochPass(Pass):
         update_io_context(
             loader=stats.io, stats=stats.io, concurrency=settings.concurrency, coroutines=runner
         )
-        update_io_context(shuffle_window=settings.shuffle_window, skips=settings.skips)
+        update_io_context(skips=settings.skips)
         stats.pass_begins(self._asked_at)
         await engine.contexts.enter(self.caller)
         async with contextlib.AsyncExitStack() as stack:
@@ -129,17 +129,17 @@ class EpochPass(Pass):
         update_io_context(blocks=blocks)
         if not engine.backend.elsewhere:
             update_io_context(run_on_worker=self.dispatcher.run_on_worker)
-        node, watch = planner.node, None
-        if node.traits.is_stored and node.is_sized and not stats.batches:
-            watch = ThrashWatch.of(await to_thread.run_sync(node.layout, abandon_on_cancel=True))
         async with task_group() as group, contextlib.AsyncExitStack() as stack:
             stack.callback(group.cancel_scope.cancel)
+            # A later epoch would only say the same, and an endless one repeats its data by design.
+            if not stats.batches and not planner.endless:
+                stack.enter_context(counting_refetches())
             if self._settings.rank == 0:
                 group.start_soon(blocks.show_progress)
             plan = await stack.enter_async_context(planner.plan(state, epoch, stats))
             stats.ready_to_plan()
             holds = not engine.backend.elsewhere
-            self._stages = Stages(plan, node, self._settings, self.dispatcher, watch, holds=holds)
+            self._stages = Stages(plan, planner.node, self._settings, self.dispatcher, holds=holds)
             await self._stages.run()
             final = plan.final()
         return self._stages, final

@@ -15,7 +15,6 @@ from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.planning.protocol import Plan
 from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import PlannedBatch
-from aioloader._engine.thrashing import ThrashWatch
 from aioloader._storage.scheduler import one_place_in_line
 
 _MOST_FETCHES = 512
@@ -36,13 +35,12 @@ class Stages:
         node: Node,
         settings: Settings,
         dispatcher: Dispatcher,
-        watch: ThrashWatch | None,
         *,
         holds: bool,
     ) -> None:
         """Pass ``holds=False`` if the workers may be on other machines, where they fetch."""
         self._plan, self._node, self._settings = plan, node, settings
-        self._dispatcher, self._stats, self._watch = dispatcher, dispatcher.stats, watch
+        self._dispatcher, self._stats = dispatcher, dispatcher.stats
         # What a coroutine is given is read here, wherever the workers are.
         self._fetches = (node.traits.is_stored and holds) or node.traits.is_async
         self.planned = 0
@@ -81,8 +79,6 @@ class Stages:
             self.error, batches = error, []
         if self._settings.pad_last:
             batches = [one.padded_to(self._settings.rows) for one in batches]
-        if self._watch is not None:
-            self._watch.observe([one.task.keys for one in batches])
         if batches:
             self.planned, self.last_planned = self.planned + len(batches), batches[-1]
             self._stats.fetch.queued += len(batches)

@@ -15,7 +15,6 @@ from aioloader._base.layout import Layout
 from aioloader._base.native import find_runs
 from aioloader._base.waiting import task_group
 from aioloader._storage.protocol import File
-from aioloader._storage.storage import Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,15 +50,6 @@ def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -
             raise ValueError(
                 f"{printable(where)} has no column {column!r}. It has {list(present)}."
             )
-
-
-def check_window(storage: Storage, layout: Layout, block_bytes: Indices, first: File) -> None:
-    """Refuse a cache that cannot hold a shuffle window of the largest blocks."""
-    if storage.shares_notes:
-        return  # This is one shard of a manifest's set, whose window is checked as a whole.
-    window = min(layout.window, layout.window_of(io_context().shuffle_window))
-    needed = int(np.sort(block_bytes)[-window:].sum())
-    storage.check_room(needed, f"the shuffle window of {first.name}")
 
 
 def run_of(edges: Indices, indices: Indices) -> Indices:

@@ -12,7 +12,7 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices, edges_of
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import check_window, cut_at, map_concurrently, row_in_file, run_of
+from aioloader._formats.common import cut_at, map_concurrently, row_in_file, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
@@ -150,8 +150,6 @@ class NpySource:
             block_bytes=-(-int(self._first_rows[-1]) * self._width // max(len(blocks), 1)),
             cache_bytes=self._storage.cache_bytes,
         )
-        if self.layout.costly:
-            check_window(self._storage, self.layout, blocks * self._width, files[0])
 
     def select(self, columns: Sequence[str]) -> Self:
         raise ValueError(NO_COLUMNS)

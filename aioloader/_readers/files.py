@@ -87,7 +87,7 @@ def read_parquet(
     fill = plain_fill(fill)
     source = FORMATS["parquet"].lazy_source(*arguments, fill=fill)
     call = ReaderCall("read_parquet", arguments[0], {"columns": arguments[1], "fill": fill})
-    return dataset_over(SourceNode(source, call))
+    return dataset_over(SourceNode(source, call, storage=arguments[2]))
 
 
 def read_npy(

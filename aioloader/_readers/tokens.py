@@ -49,4 +49,5 @@ def read_tokens(
     arguments = {**options._asdict(), "dtype": None if dtype is None else str(options.dtype)}
     given = {name: value for name, value in arguments.items() if value}
     source = TokenSource(paths, storage, options)
-    return dataset_over(SourceNode(source, ReaderCall("read_tokens", paths, given)))
+    call = ReaderCall("read_tokens", paths, given)
+    return dataset_over(SourceNode(source, call, storage=storage))

@@ -227,6 +227,10 @@ class Storage:
         """Raise ``ValueError`` unless the cache can hold this much. A temporary one grows."""
         self._cache._require(int(needed_bytes), what)
 
+    def check_window(self, needed_bytes: int, name: str) -> None:
+        """Like ``check_room``, for the shuffle window of the data with this name."""
+        self._cache._require_window(needed_bytes, name)
+
     def _plan(self, files: Files) -> list[Address | list[str]]:
         """Return each remote name by itself, and local ones in runs that are worth a thread."""
         self._cache._settle()  # Before anyone can fork.

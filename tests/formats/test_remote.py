@@ -99,13 +99,6 @@ async def test_a_stream_needs_no_index_and_downloads_once(server):
     assert server.bytes_sent == size
 
 
-async def test_a_cache_too_small_for_the_window_says_so_at_open(server, tmp_path):
-    url, _ = publish(server)
-    await index(server)
-    with pytest.raises(ValueError, match=r"shuffle window of .*max_bytes"):
-        await opened(TarSource, url, cache=Cache(tmp_path / "cache", 2 << 20))
-
-
 async def test_only_the_chosen_parquet_columns_are_downloaded(server, tmp_path):
     columns = {"image": [random.Random(n).randbytes(20_000) for n in range(100)], "id": range(100)}
     write(server.root / "a.parquet", parquet_of(columns, row_group_size=10))

@@ -67,11 +67,6 @@ async def test_holding_one_groups_rows_downloads_no_other_group(url, server, tmp
         assert {request.path for request in server.requests} == {"训练 set0"}
 
 
-async def test_a_cache_too_small_for_the_window_is_refused_at_open(url, tmp_path):
-    with pytest.raises(ValueError, match=r"shuffle window of .*set0 does not fit"):
-        await opened(url, None, tmp_path, max_bytes=300_000)
-
-
 def test_a_missing_remote_sibling_is_named(url, server):
     (server.root / "训练 set1").unlink()
     with pytest.raises(FileNotFoundError, match="'训练 set1' is missing"):

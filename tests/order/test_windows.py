@@ -67,7 +67,6 @@ def remote(tmp_path, server):  # noqa: F811
 
 def test_an_unsorted_subset_keeps_the_blocks_and_resumes(remote):
     chosen = np.random.default_rng(0).permutation(120)[:100]
-    len(local(remote, shuffle_window=200_000))
     parts = al.Subset(remote, chosen[:70]) + al.Subset(al.Subset(remote, chosen), range(70, 100))
     for subset in (al.Subset(remote, chosen), parts):
         with local(subset, 1, True, shuffle_window=200_000) as loader:
@@ -81,8 +80,25 @@ def test_an_unsorted_subset_keeps_the_blocks_and_resumes(remote):
 
 def test_an_order_that_thrashes_the_cache_warns_once(remote):
     with (
-        local(remote, 1, sampler=[row * 11 % 120 for row in range(40)], shuffle_window=1) as loader,
+        local(
+            remote, 1, sampler=[row * 11 % 120 for row in range(600)], shuffle_window=1
+        ) as loader,
         pytest.warns(UserWarning, match="many times an epoch") as warned,
     ):
         assert batches(loader) == batches(loader)
     assert len(warned) == 1
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_fetching_the_data_again_in_each_epoch_is_no_thrashing(remote, shuffle):
+    with local(remote, 10, shuffle, shuffle_window=200_000) as loader:
+        for _ in range(5):
+            assert sorted(flat(batches(loader))) == list(range(120))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_cache_too_small_for_the_window_is_refused_before_any_block(remote, server, mixed):  # noqa: F811
+    data = al.mix({"a": remote}, {"a": 1}) if mixed else remote
+    with pytest.raises(ValueError, match=r"shuffle window of .*0\.npy.*max_bytes is 650000"):
+        epoch(data, 1, True)
+    assert server.bytes_sent < 100_000

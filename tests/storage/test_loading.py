@@ -69,9 +69,8 @@ async def test_a_tiny_cache_leaves_local_files_alone(server, tmp_path, monkeypat
     local = (server.root / "00.npy").read_bytes()
     cache = al.Cache(server.root, 3 * MIB)
     data = al.read_npy([server.root / "00.npy", server.url("0{1..7}.npy")], cache=cache)
-    with pytest.warns(UserWarning, match="shuffle_window"):
-        async with al.DataLoader(data, 8, shuffle=True, num_workers=0) as loader:
-            assert sorted([n async for b in loader for n in ids_of(b)]) == list(range(128))
+    async with al.DataLoader(data, 8, shuffle=True, num_workers=0) as loader:
+        assert sorted([n async for b in loader for n in ids_of(b)]) == list(range(128))
     assert (server.root / "00.npy").read_bytes() == local
 
 

@@ -62,11 +62,11 @@ class Shuffling:
     def _set_quotas(self) -> None:
         """Have each ``cache()`` that may be too small store only as many blocks as it can keep."""
         rows: Counter[str] = Counter()
-        for node in _caches_among(self._root.walk()):
+        for node in caches_among(self._root.walk()):
             rows[node.cache.path] += len(node)
         if not rows:
             return
-        for node in _caches_among(_outside_packs(self._root)):
+        for node in caches_among(_outside_packs(self._root)):
             layout = node.layout()
             is_ample = node.cache.max_bytes >= _UNBOUNDED_BYTES if node.shared else layout.is_small
             if node.quota is not None or is_ample or not layout.rows:
@@ -79,7 +79,7 @@ class Shuffling:
         """Let the caches that nobody gave a size hold all of the small data."""
         for source in self._small_sources:
             source.make_room_for_all()
-        for node in _caches_among(self._root.walk()):
+        for node in caches_among(self._root.walk()):
             if node.keeps and (layout := node.layout()).is_small:
                 node.cache._require(_token_bytes(layout), "the tokens")
 
@@ -101,7 +101,7 @@ class Shuffling:
     def _caches_hold_all_tokens(self) -> bool:
         """Tell whether the caches of ``cache()`` do, by the samples that were computed at open."""
         needed: Counter[tuple[str, int]] = Counter()
-        for node in _caches_among(self._root.walk()):
+        for node in caches_among(self._root.walk()):
             if not node.shared:
                 continue
             if node.row_bytes:
@@ -116,7 +116,7 @@ def _token_bytes(layout: Layout) -> int:
     return _TOKEN_BYTES_PER_BYTE * max(layout.decoded_bytes, layout.local_bytes or 0)
 
 
-def _caches_among(nodes: Iterator[Node]) -> "list[CacheNode]":
+def caches_among(nodes: Iterator[Node]) -> "list[CacheNode]":
     owners = [node for node in dict.fromkeys(nodes) if isinstance(node, BlockOwner)]
     if not owners:  # Plain data is spared the import of the cache.
         return []

@@ -17,10 +17,10 @@ from aioloader._engine.planning.protocol import (
     Plan,
     check_in_its_epoch,
     lookahead_for,
-    open_for,
     state_to_run,
     wants_equal_batches,
 )
+from aioloader._engine.planning.room import Window, check_room, window_blocks, window_rows
 from aioloader._engine.planning.script_epochs import tell_datasets
 from aioloader._engine.settings import Settings
 from aioloader._engine.stats.collector import StatsCollector
@@ -79,10 +79,9 @@ class ComputedPlanner:
         def make() -> Plan:
             layout = self._layout()
             start = state_to_run(state, self._start(layout, epoch), layout, self._settings)
-            if self.node.traits.is_cached and self._sampler is None:
-                from aioloader._engine.planning.room import check_room, window_rows
-
-                check_room([(self.node, window_rows(layout, start))], shuffled=True)
+            rows = window_rows(layout, start) if self._sampler is None else 0
+            blocks = window_blocks(layout, start, self._settings.shuffle_window)
+            check_room([Window(self.node, rows, blocks)], shuffled=True)
             lookahead = lookahead_for(self.node, self._settings, start.blocks_to_shuffle(layout))
             return _ScheduledPlan(self._schedule(layout, start), epoch, self._settings, lookahead)
 
@@ -91,7 +90,7 @@ class ComputedPlanner:
     def _layout(self) -> Layout:
         if self._measured is not None:
             return self._measured
-        open_for(self.node, self._settings)
+        self.node.open_blocking()
         return self.node.layout()
 
     def _start(self, layout: Layout, epoch: int) -> State:

@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from aioloader._base.context import restore_io_context, update_io_context
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
 from aioloader._data.node import Node
@@ -110,15 +109,6 @@ def lookahead_for(node: Node, settings: Settings, layout: Layout | None = None) 
 def wants_equal_batches(settings: Settings) -> bool:
     """Tell whether the ranks' batches must have one size, even if the data is not shuffled."""
     return settings.fills_ranks or settings.padded_sample is not None
-
-
-def open_for(node: Node, settings: Settings) -> None:
-    """Open a node outside a pass, blocking, as a pass with these settings would."""
-    token = update_io_context(shuffle_window=settings.shuffle_window)
-    try:
-        node.open_blocking()
-    finally:
-        restore_io_context(token)
 
 
 def state_to_run(state: State | None, fresh: State, layout: Layout, settings: Settings) -> State:

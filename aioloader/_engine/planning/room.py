@@ -1,55 +1,77 @@
-"""Checking that caches have room for the shuffle windows that pass through them."""
+"""The check, before an epoch's first read, that every cache can hold its shuffle window.
+
+A window's blocks are read again and again until its last row is out. If they do not fit, each
+batch downloads or computes them anew, so such a cache is refused. A cache that passes and still
+proves too small is noticed by ``Refetches``, which counts what really happens.
+"""
 
 import statistics
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from aioloader._base.layout import Layout
-from aioloader._data.caching.node import CacheNode
 from aioloader._data.node import Node
+from aioloader._data.sources import SourceNode
+from aioloader._engine.planning.adaptive import caches_among
 from aioloader._order import Shuffle, State
-from aioloader._storage.errors import NoRoomError
+from aioloader._storage.cache.api import Cache
 
-_SURELY_TOO_SMALL = 2
-"""Sizes are estimated from a few samples, so a smaller excess only warns."""
+_MARGIN_OF_ERROR = 2
+"""The size of a computed sample is estimated from a few, and may be this many times too high."""
+
+
+class Window(NamedTuple):
+    """How much of a dataset its order has in use at a time. A mix has one for each source."""
+
+    node: Node
+    rows: int
+    blocks: int
 
 
 def window_rows(layout: Layout, state: State) -> int:
     """Return how many rows a state's order mixes at a time, or 0 if it keeps to one block."""
     if state.order in (Shuffle.FALSE, Shuffle.FILES):
         return 0
-    blocks = state.blocks_to_shuffle(layout)
+    if state.order == Shuffle.INFILE:
+        return int(layout.file_rows.max())
     if state.order == Shuffle.PARTIAL:
-        return min(layout.rows, blocks.window * -(-layout.rows // max(blocks.blocks, 1)))
-    return int(layout.file_rows.max()) if state.order == Shuffle.INFILE else layout.rows
+        blocks = state.blocks_to_shuffle(layout)
+        rows_per_block = -(-layout.rows // max(blocks.blocks, 1))
+        return min(layout.rows, blocks.window * rows_per_block)
+    return layout.rows
 
 
-def check_room(windows: Iterable[tuple[Node, int]], *, shuffled: bool) -> float:
-    """Return how many times over the tightest cache holds its windows, given as nodes and rows.
+def window_blocks(layout: Layout, state: State, shuffle_window: int | None) -> int:
+    """Return how many blocks are read together. Only a partial shuffle's state records that."""
+    if state.order == Shuffle.PARTIAL:
+        return state.blocks_to_shuffle(layout).window
+    return layout.window_of(shuffle_window)
 
-    Shuffled windows that do not fit would be computed again for every batch, so they are refused.
+
+def check_room(windows: Sequence[Window], *, shuffled: bool) -> float:
+    """Refuse a user's cache that cannot hold its window, and grow a temporary one. It blocks.
+
+    The result is how many times over the tightest cache of computed samples holds its windows.
     """
-    typical: dict[str, float] = defaultdict(float)
-    mean: dict[str, float] = defaultdict(float)
-    sizes: dict[str, int] = {}
-    for node, rows in windows:
-        caches = [one for one in node.walk() if isinstance(one, CacheNode) and one.row_bytes]
-        for one in caches:
-            if one.quota is not None:
-                continue
-            share = min(rows / len(caches), len(one))
-            typical[one.cache.path] += share * statistics.median(one.row_bytes)
-            mean[one.cache.path] += share * statistics.fmean(one.row_bytes)
-            sizes[one.cache.path] = one.cache.max_bytes
-    for path, needed in typical.items():
-        if shuffled and needed > sizes[path]:
-            message = (
-                f"The shuffle windows do not fit the cache in {path}: max_bytes is {sizes[path]}, "
-                f"and they need about {needed:.0f} bytes. Raise it, or pass Shuffle.PARTIAL with a "
-                "smaller shuffle_window."
-            )
-            if needed > _SURELY_TOO_SMALL * sizes[path]:
-                raise NoRoomError(message)
-            warnings.warn(message, stacklevel=1)
-    return min((sizes[path] / max(mean[path], 1) for path in sizes), default=float("inf"))
+    typical: Counter[str] = Counter()
+    mean: Counter[str] = Counter()
+    caches: dict[str, Cache] = {}
+    for root, rows, blocks in windows:
+        for node in root.walk():
+            if isinstance(node, SourceNode):
+                node.make_room_for_window(blocks)
+        measured = [node for node in caches_among(root.walk()) if node.row_bytes]
+        for node in measured:
+            if node.quota is not None:
+                continue  # It stores only the blocks that it can keep.
+            share = min(rows / len(measured), len(node))
+            path = node.cache.path
+            caches[path] = node.cache
+            typical[path] += int(share * statistics.median(node.row_bytes))
+            mean[path] += int(share * statistics.fmean(node.row_bytes))
+    for path, cache in caches.items():
+        if shuffled and typical[path] > _MARGIN_OF_ERROR * cache.max_bytes:
+            cache._require_window(typical[path], "the computed samples")
+    spare = (cache.max_bytes / max(mean[path], 1) for path, cache in caches.items())
+    return min(spare, default=float("inf"))

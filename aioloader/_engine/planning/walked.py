@@ -31,7 +31,6 @@ from aioloader._engine.planning.protocol import (
     Plan,
     check_in_its_epoch,
     lookahead_for,
-    open_for,
     state_to_run,
     wants_equal_batches,
 )
@@ -173,7 +172,7 @@ class WalkedPlanner:
             group.cancel_scope.cancel()
 
     def _walks(self, epoch: int) -> Walks:
-        open_for(self.node, self._settings)
+        self.node.open_blocking()
         shuffling, identities = self._shuffling(), self._identities
         return Walks(self._composition, self.node, self._settings, shuffling, identities, epoch)
 

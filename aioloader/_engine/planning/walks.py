@@ -20,7 +20,7 @@ from aioloader._data.packing import PackNode
 from aioloader._data.reading import blame, reason_for
 from aioloader._engine.planning.adaptive import Shuffling
 from aioloader._engine.planning.identifying import Identities
-from aioloader._engine.planning.room import check_room, window_rows
+from aioloader._engine.planning.room import Window, check_room, window_blocks, window_rows
 from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import Skip
 from aioloader._order import BucketSampler, derive_seed, start_state
@@ -87,9 +87,11 @@ class Walks:
                 blocks = sum(len(one.blocks) for one in caches)
                 walk.chunk_rows = max(8, 2 * workers) * -(-walk.layout.rows // max(blocks, 1))
             rows = window_rows(walk.layout, walk.first)
-            windows.append((node, rows or walk.chunk_rows))
+            mixed = window_blocks(walk.layout, walk.first, self._settings.shuffle_window)
+            windows.append(Window(node, rows or walk.chunk_rows, mixed))
             shuffled |= rows > 0
-        if (room := check_room(windows, shuffled=shuffled) / _WINDOWS_TO_READ_AHEAD) < 1:
+        room = check_room(windows, shuffled=shuffled) / _WINDOWS_TO_READ_AHEAD
+        if room < 1:
             for walk, _ in self.sources:
                 walk.chunk_rows = max(1, int(walk.chunk_rows * room))
                 walk.reads_ahead = not shuffled

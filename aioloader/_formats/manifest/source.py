@@ -13,7 +13,7 @@ from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
 from aioloader._base.column_rules import is_uncounted
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import task_group
-from aioloader._formats.common import check_columns, check_window, map_concurrently, run_of
+from aioloader._formats.common import check_columns, map_concurrently, run_of
 from aioloader._formats.manifest.contents import damaged
 from aioloader._formats.manifest.open_shards import OpenShards
 from aioloader._formats.manifest.shards import ShardList
@@ -209,8 +209,6 @@ class ManifestSource:
             block_bytes=block_bytes,
             cache_bytes=self._storage.cache_bytes,
         )
-        sizes = np.full(len(block_rows), block_bytes)
-        check_window(self._storage, self.layout, sizes, self._shards.file)
 
     async def _open(self, numbers: Sequence[int]) -> Source:
         """Open these shards as one source, and check that their rows are as listed."""

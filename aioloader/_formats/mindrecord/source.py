@@ -13,7 +13,7 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.decryption import note_decryption
 from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout, window_for
-from aioloader._formats.common import check_columns, check_window, row_in_file
+from aioloader._formats.common import check_columns, row_in_file
 from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import DecryptedFile, DecryptedFiles, check_key
@@ -162,11 +162,7 @@ class MindRecordSource:
             block_bytes=-(-total_bytes // max(len(self._raw), 1)),
             cache_bytes=self._storage.cache_bytes,
         )
-        if self.layout.costly:
-            none = np.zeros(len(self._raw), np.int64)
-            sizes = sum((regions.spans.length for regions in self._needed), none)
-            check_window(self._storage, self.layout, sizes, files[0])
-        else:
+        if not self.layout.costly:
             groups = np.arange(len(self._raw), dtype=np.min_scalar_type(len(self._raw)))
             self._group_of_row = groups.repeat(self.layout.block_rows)
 

@@ -17,7 +17,6 @@ from aioloader._base.layout import Layout, window_for
 from aioloader._formats.common import (
     check_columns,
     check_expansion,
-    check_window,
     map_concurrently,
     row_in_file,
     run_of,
@@ -267,7 +266,6 @@ class ParquetSource:
             block_bytes=block_bytes,
             cache_bytes=storage.cache_bytes,
         )
-        check_window(storage, self.layout, groups.sizes, self._files[0])
 
     def _partition_values(self, indices: Indices) -> dict[str, list[Any]]:
         if not self._partitions:

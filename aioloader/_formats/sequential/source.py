@@ -14,7 +14,7 @@ from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._base.waiting import hold_all
 from aioloader._base.work import maybe_yield
-from aioloader._formats.common import check_window, cut_at, in_order_met, row_in_file, run_of
+from aioloader._formats.common import cut_at, in_order_met, row_in_file, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.catalog import Catalog
 from aioloader._formats.sequential.index import Index
@@ -163,8 +163,6 @@ class SequentialSource:
             block_bytes=-(-int(sizes.sum()) // max(len(sizes), 1)),
             cache_bytes=self._storage.cache_bytes,
         )
-        if self.layout.costly:
-            check_window(self._storage, self.layout, sizes, files[0])
 
     def _plain_copy(self, file: File, plain_bytes: int) -> DecodedEntry:
         produce = functools.partial(write_plain, file, self.record_format.text, plain_bytes)

@@ -14,7 +14,6 @@ from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
 from aioloader._formats.common import (
     check_columns,
-    check_window,
     cut_at,
     map_concurrently,
     row_in_file,
@@ -153,8 +152,6 @@ class TokenSource:
             block_bytes=-(-total // max(len(block_rows), 1)),
             cache_bytes=self._storage.cache_bytes,
         )
-        if self.layout.costly:
-            check_window(self._storage, self.layout, block_bytes + overlap * size, files[0])
 
     def _block_edges(self, content: TokenFile) -> tuple[Indices, Indices]:
         """Return the rows at which a file's blocks start and end, and the tokens there."""

@@ -49,11 +49,15 @@ class Cache:
         """Return the most bytes that the cache may hold, as this many are added. It blocks."""
         return self.max_bytes
 
-    def _require(self, needed_bytes: int, what: str) -> None:
+    def _require_window(self, needed_bytes: int, data: str) -> None:
+        advice = "Raise it, or pass Shuffle.PARTIAL with a smaller shuffle_window."
+        self._require(needed_bytes, f"the shuffle window of {data}", advice)
+
+    def _require(self, needed_bytes: int, what: str, advice: str = "Raise it.") -> None:
         if needed_bytes > self.max_bytes:
             raise NoRoomError(
                 f"{what[:1].upper()}{what[1:]} does not fit the cache in {self.path}: max_bytes "
-                f"is {self.max_bytes}, and at least {needed_bytes} bytes are needed. Raise it."
+                f"is {self.max_bytes}, and at least {needed_bytes} bytes are needed. {advice}"
             )
 
 

@@ -18,6 +18,7 @@ from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.losses import MOST_LOSSES
 from aioloader._storage.cache.pins import PinSet
 from aioloader._storage.cache.producing import try_to_produce
+from aioloader._storage.cache.refetches import count_fetch
 from aioloader._storage.cancellation import ThreadCancelScope
 from aioloader._storage.errors import StorageError, check_range
 from aioloader._storage.protocol import File
@@ -93,8 +94,14 @@ class DecodedEntry:
         return self._hold(Priority.take(), delegate if self._delegable else None)
 
     def exists(self) -> bool:
-        """Return whether the entry is in the cache, blocking. It then counts as just used."""
-        return self._measure()
+        """Return whether the entry is in the cache, blocking. It then counts as just used.
+
+        A miss counts as a fetch, since the caller goes on to have the entry made.
+        """
+        if self._measure():
+            return True
+        count_fetch(self._cache, self._name)
+        return False
 
     def try_to_fill(self) -> bool:
         """Produce the entry unless it exists. Return false at once if another is producing it."""
@@ -118,10 +125,12 @@ class DecodedEntry:
             await scheduler.admit(priority, attempt)
             if pins.missing():
                 async with scheduler.single_flight(pins.index.path(self._name)):
-                    if pins.missing() and delegate is not None:
-                        await self._fill_elsewhere(scheduler, pins, delegate)
-                    elif pins.missing():
-                        await self._fill_in_thread(scheduler, pins)
+                    if pins.missing():
+                        if delegate is None:
+                            await self._fill_in_thread(scheduler, pins)
+                        else:
+                            await self._fill_elsewhere(scheduler, pins, delegate)
+                        count_fetch(self._cache, self._name)
             else:
                 io_stats().cache_hits += 1
             yield

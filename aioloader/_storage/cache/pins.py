@@ -24,7 +24,7 @@ class PinSet:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+        self.cache = cache
         self._index: CacheIndex | None = None
         self._names: set[str] = set()
         self._claims: set[str] = set()
@@ -40,10 +40,13 @@ class PinSet:
     def __len__(self) -> int:
         return len(self._names)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
     @property
     def index(self) -> CacheIndex:
         if self._index is None:
-            self._index = index_of(self._cache._folder())
+            self._index = index_of(self.cache._folder())
         return self._index
 
     def missing(self) -> set[str]:
@@ -52,7 +55,7 @@ class PinSet:
 
     def share(self, names: Mapping[str, int]) -> bool:
         """Pin all of these if this process has already pinned each, which takes no I/O."""
-        folder = self._cache._known_folder()
+        folder = self.cache._known_folder()
         if (known := known_index(folder) if folder else None) is None:
             return False
         self._index = known
@@ -74,7 +77,7 @@ class PinSet:
             absent = {name: size for name, size in sizes.items() if not self._exists(name)}
             costs = {name: footprint(entries.stored_size(size)) for name, size in absent.items()}
             needed = sum(costs.values())
-            limit = self._cache._limit(needed)
+            limit = self.cache._limit(needed)
             hopeless = needed > limit and short == "none"
             fits = not needed or (not hopeless and self.index.make_room(needed, limit))
             if not fits and short == "none":
@@ -139,7 +142,7 @@ class PinSet:
     def resize(self, draft: Draft, size: int) -> None:
         """Give a draft room for this much content. If pins leave none, the cache is overdrawn."""
         self.check_open()
-        draft.resize(size, self._cache._limit(max(size - draft.room, 0)))
+        draft.resize(size, self.cache._limit(max(size - draft.room, 0)))
 
     def filled(self, name: str) -> None:
         """Take note that a pinned entry has been written."""

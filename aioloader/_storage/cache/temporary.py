@@ -104,7 +104,7 @@ class TemporaryCache(Cache):
         equal_share = min(self._budget, free) // (len(others) + 1)
         self._until_next_look = equal_share // _LOOKS_PER_SHARE
 
-    def _require(self, needed_bytes: int, what: str) -> None:
+    def _require(self, needed_bytes: int, what: str, advice: str = "") -> None:
         """Grow to twice the size needed, to leave room for read-ahead. Nobody chose a limit."""
         self._needed = max(self._needed, 2 * needed_bytes)
         self.max_bytes = max(self.max_bytes, self._needed)

@@ -12,6 +12,7 @@ from aioloader._base.waiting import task_group
 from aioloader._storage.cache import entries, index, reading
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
+from aioloader._storage.cache.refetches import count_fetch
 from aioloader._storage.protocol import Chunk
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
@@ -53,6 +54,9 @@ async def hold_blocks(
 
     await scheduler.admit(priority, attempt)
     io_stats().cache_hits += len(pins) - len(pins.missing())
+    for block in blocks:
+        if block.name not in pins:
+            count_fetch(pins.cache, block.name)
     # Every batch of a shuffle window wants the same blocks, so only the first starts a task for
     # each. The others wait, and take over what it has left undone.
     while missing := pins.missing():
@@ -108,6 +112,7 @@ async def _fill(scheduler: IOScheduler, pins: PinSet, jobs: Mapping[str, Block])
                 io_stats().cache_hits += 1
             else:
                 await _make_whole(scheduler, pins, block)
+                count_fetch(pins.cache, block.name)
 
     with scheduler.doing(jobs):
         async with task_group() as group:
