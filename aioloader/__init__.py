@@ -10,6 +10,13 @@ from aioloader._collate.collate import default_collate
 from aioloader._data.api import ArrayDataset, ConcatDataset, Dataset, Subset
 from aioloader._data.shared_list import SharedList
 from aioloader._data.splitting import random_split
+from aioloader._formats.images.node import read_image_folder
+from aioloader._formats.jsonl import read_jsonl
+from aioloader._formats.mindrecord.node import read_mindrecord
+from aioloader._formats.npy import read_npy
+from aioloader._formats.parquet.node import read_parquet
+from aioloader._formats.tar.archive import read_tar
+from aioloader._formats.tokens.node import read_tokens
 from aioloader._order import (
     BatchSampler,
     BucketSampler,
@@ -20,7 +27,6 @@ from aioloader._order import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from aioloader._readers.files import read_jsonl, read_mindrecord, read_npy, read_parquet, read_tar
 from aioloader._storage.cache.api import Cache
 from aioloader._streams import IterableDataset
 
@@ -31,8 +37,6 @@ _ON_USE = {
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
     "mix": "aioloader._mix",
-    "read_image_folder": "aioloader._readers.images",
-    "read_tokens": "aioloader._readers.tokens",
 }
 
 if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
@@ -43,8 +47,6 @@ if _TYPE_CHECKING:
     from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
     from aioloader._mix import mix
-    from aioloader._readers.images import read_image_folder
-    from aioloader._readers.tokens import read_tokens
 else:
 
     def __getattr__(name: str) -> object:

@@ -135,7 +135,7 @@ def _write_tars(workload, samples):
                 _add(tar, f"{index:08}.jpg", samples[index]["data"])
                 _add(tar, f"{index:08}.cls", b"%d" % index)
         os.link(path, unindexed / Path(path).name)
-    anyio.run(node_of(read_tar(workload.files)).source.write_sidecars)
+    anyio.run(node_of(read_tar(workload.files)).write_sidecars)
 
 
 def _add(tar, name, data):

@@ -33,8 +33,6 @@ _PROCESSES.set_forkserver_preload(  # A rank then spends no time on imports.
     [
         __name__,
         "pyarrow.parquet",
-        "aioloader._formats.jsonl",
-        "aioloader._formats.parquet.source",
         "aioloader._mix",
         "aioloader._engine.planning.walked",
     ]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from aioloader._base.errors import counted
-from aioloader._formats.source import Source
+from aioloader._data.files import FileNode
 
 _MAX_COLUMNS = 1000
 """More columns than this are not watched, since a file may give every row names of its own."""
@@ -21,7 +21,7 @@ class Absences:
         self._in_all: set[str] = set()
         self._first_lacking: dict[str, str] = {}
 
-    def see(self, source: Source, rows: range, samples: Sequence[Mapping[str, object]]) -> None:
+    def see(self, source: FileNode, rows: range, samples: Sequence[Mapping[str, object]]) -> None:
         for row, sample in zip(rows, samples, strict=True):
             if not self._samples:
                 self._first_sample, self._in_all = source.locate(row), set(sample)

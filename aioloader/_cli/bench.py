@@ -10,14 +10,13 @@ from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import note, progress, say
 from aioloader._data.api import dataset_over
-from aioloader._data.sources import SourceNode
 from aioloader._loader import DataLoader
 
 
 def bench(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
     began = time.perf_counter()
-    data = dataset_over(SourceNode(inputs.source(), storage=inputs.storage))
+    data = dataset_over(inputs.source())
     run_blocking(data.open)
     if not len(data):
         raise ValueError("The files hold no rows, so there is nothing to measure.")

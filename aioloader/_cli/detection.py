@@ -2,13 +2,14 @@
 
 import re
 
-from aioloader._formats.registry import FORMATS, HEAD_BYTES, has_suffix
-from aioloader._formats.sequential.decoding import plain_head
+from aioloader._formats.decoding import plain_head
+from aioloader._formats.finding import has_suffix
+from aioloader._formats.registry import HEAD_BYTES, recognisable_formats
 from aioloader._storage.protocol import File
 
-READABLE = tuple(FORMATS)
+READABLE = tuple(format.name for format in recognisable_formats())
 CONVERTIBLE = (*READABLE, "csv", "images")
-SUFFIXES = {name: format.suffixes for name, format in FORMATS.items()} | {"csv": "csv|tsv"}
+SUFFIXES = {format.name: format.suffixes for format in recognisable_formats()} | {"csv": "csv|tsv"}
 
 
 def format_by_name(name: str) -> str | None:
@@ -17,7 +18,7 @@ def format_by_name(name: str) -> str | None:
 
 def format_by_content(file: File) -> str | None:
     head = plain_head(file, HEAD_BYTES)
-    for format in FORMATS.values():
-        if format.recognises(head):
+    for format in recognisable_formats():
+        if format.recognises is not None and format.recognises(head):
             return format.name
     return "csv" if b"\0" not in head and re.search(rb"[,;\t|]", head) else None

@@ -9,13 +9,13 @@ from aioloader._base.errors import DataError, counted
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs, base_name
 from aioloader._cli.terminal import explain, note, progress, say
-from aioloader._formats.manifest.writing import relative_paths, write_manifest
+from aioloader._data.files import FileNode
+from aioloader._formats.manifest.stored import relative_paths, write_manifest
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.sequential.source import SequentialSource
-from aioloader._formats.source import Source
+from aioloader._formats.sequential.node import SequentialNode
 from aioloader._storage.patterns import is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import publish
@@ -39,7 +39,7 @@ def index(arguments: argparse.Namespace) -> int:
         # A wrong name is refused before the long scan.
         relative_paths(inputs.storage.name_of(arguments.manifest), inputs.files)
     status = 0
-    if isinstance(source, SequentialSource):
+    if isinstance(source, SequentialNode):
         status = _report(run_blocking(source.write_sidecars))
     elif kind == "database":
         status = _report(_rebuild_all(inputs))
@@ -51,13 +51,13 @@ def index(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _write_manifest(inputs: Inputs, source: Source, location: str) -> None:
+def _write_manifest(inputs: Inputs, source: FileNode, location: str) -> None:
     run_blocking(source.open)
     files = inputs.files
     if inputs.names_a_set:
         files = [file for file in inputs.each_file() if not isinstance(file, Exception)]
     name = run_blocking(write_manifest, inputs.storage, location, inputs.format, source, files)
-    say(f"Wrote {name}: {counted(source.layout.rows, 'row')} in {counted(len(files), 'shard')}")
+    say(f"Wrote {name}: {counted(len(source), 'row')} in {counted(len(files), 'shard')}")
 
 
 def _report(outcomes: Iterable[str | Exception]) -> int:

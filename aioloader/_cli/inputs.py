@@ -14,12 +14,12 @@ from aioloader._base.errors import DataError
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.detection import READABLE, SUFFIXES, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
-from aioloader._formats.finding import find_data_files
-from aioloader._formats.manifest.shards import ShardList
+from aioloader._data.files import FileNode
+from aioloader._formats.finding import SIDECAR_SUFFIX, find_data_files
+from aioloader._formats.images.listing import IMAGE_PATH
+from aioloader._formats.manifest.stored import MANIFEST_SUFFIX, ShardList, manifest_among
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.registry import FORMATS, MANIFEST_SUFFIX, SIDECAR_SUFFIX, manifest_among
-from aioloader._formats.source import Source
-from aioloader._readers.image_listing import IMAGE_PATH
+from aioloader._formats.registry import FORMATS
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
@@ -101,17 +101,16 @@ class Inputs:
             return data
         raise ValueError(f"{files[0].name} is an index. Name the data file that it lies beside.")
 
-    def source(self, files: Sequence[File] | None = None) -> Source:
+    def source(self, files: Sequence[File] | None = None) -> FileNode:
         """Return a source, not yet open, of these files or else of all that were named."""
         if self.format not in READABLE:
             raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
         named: object = list(files) if files else self._whole
         format = FORMATS[self.format]
         options = {"key": self.key} if format.takes_key else {}
-        source: Source = format.lazy_source(named, self.columns, self.storage, **options).value
-        return source
+        return format.new_node(named, self.columns, self.storage, **options)
 
-    def open(self, files: Sequence[File] | None = None) -> Source:
+    def open(self, files: Sequence[File] | None = None) -> FileNode:
         source = self.source(files)
         run_blocking(source.open)
         return source

@@ -10,7 +10,7 @@ import numpy as np
 from aioloader._base.errors import counted
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import say, say_table
-from aioloader._formats.source import Source
+from aioloader._data.files import FileNode
 
 _SHARDS_SHOWN = 10
 _ITEMS_SHOWN = 8
@@ -26,7 +26,7 @@ def inspect(arguments: argparse.Namespace) -> int:
         say(json.dumps(_report(inputs.format, source, arguments.samples)))
         return 0
     _say_summary(inputs.format, source)
-    for index in range(min(arguments.samples, source.layout.rows)):
+    for index in range(min(arguments.samples, len(source))):
         sample = _sample(source, index)
         say()
         say(f"Sample {index}")
@@ -34,18 +34,18 @@ def inspect(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _sample(source: Source, index: int) -> dict[str, Any]:
-    [sample] = source.read(np.array([index]))
+def _sample(source: FileNode, index: int) -> dict[str, Any]:
+    [sample] = source.read_rows(np.array([index]))
     return sample if isinstance(sample, dict) else {"row": sample}
 
 
-def _shards(source: Source) -> list[tuple[str, int]]:
-    return list(zip(source.names, source.layout.file_rows.tolist(), strict=True))
+def _shards(source: FileNode) -> list[tuple[str, int]]:
+    return list(zip(source.names, source.layout().file_rows.tolist(), strict=True))
 
 
-def _say_summary(kind: str, source: Source) -> None:
+def _say_summary(kind: str, source: FileNode) -> None:
     shards = _shards(source)
-    say(f"{kind}: {counted(source.layout.rows, 'row')} in {counted(len(shards), 'shard')}")
+    say(f"{kind}: {counted(len(source), 'row')} in {counted(len(shards), 'shard')}")
     say_table([(name, counted(rows, "row")) for name, rows in shards[:_SHARDS_SHOWN]])
     if len(shards) > _SHARDS_SHOWN:
         say(f"  and {len(shards) - _SHARDS_SHOWN:,} more, which --json lists")
@@ -66,8 +66,8 @@ def _preview(value: object) -> str:
     return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 3]}..."
 
 
-def _report(kind: str, source: Source, samples: int) -> dict[str, Any]:
-    rows = source.layout.rows
+def _report(kind: str, source: FileNode, samples: int) -> dict[str, Any]:
+    rows = len(source)
     return {
         "format": kind,
         "rows": rows,

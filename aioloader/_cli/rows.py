@@ -7,7 +7,7 @@ import anyio.to_thread
 import numpy as np
 
 from aioloader._base.waiting import run_blocking
-from aioloader._formats.source import Source
+from aioloader._data.files import FileNode
 
 _RUN_ROWS = 1024
 _RUN_BYTES = 16 << 20
@@ -16,13 +16,13 @@ _RUN_BYTES = 16 << 20
 class SourceReader:
     """Reads a source in runs of rows, whose length follows the size of the rows read last."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileNode) -> None:
         self._source = source
         self._size = 1
 
     def blocks(self) -> Iterator[range]:
         start = 0
-        for rows in self._source.layout.block_rows.tolist():
+        for rows in self._source.layout().block_rows.tolist():
             yield range(start, start + rows)
             start += rows
 
@@ -36,10 +36,10 @@ class SourceReader:
 
         async def fetch_and_read() -> list[Any]:
             async with self._source.hold(indices):
-                return await anyio.to_thread.run_sync(self._source.read, indices)
+                return await anyio.to_thread.run_sync(self._source.read_rows, indices)
 
-        costly = self._source.layout.costly
-        samples = run_blocking(fetch_and_read) if costly else self._source.read(indices)
+        costly = self._source.layout().costly
+        samples = run_blocking(fetch_and_read) if costly else self._source.read_rows(indices)
         fitting = _RUN_BYTES * len(samples) // _weight(samples)
         self._size = max(1, min(fitting, 2 * self._size, _RUN_ROWS))
         return samples

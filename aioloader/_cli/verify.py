@@ -10,9 +10,9 @@ from aioloader._cli.absences import Absences
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import Bar, explain, note, progress, say
+from aioloader._data.files import FileNode
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.sequential.source import SequentialSource
-from aioloader._formats.source import Source
+from aioloader._formats.sequential.node import SequentialNode
 from aioloader._storage.protocol import File
 
 
@@ -68,17 +68,17 @@ class _Check:
         source = self._inputs.open([file])
         self._opened.append(file)
         reader, before = SourceReader(source), self.rows
-        with progress(title, source.layout.rows) as bar:
+        with progress(title, len(source)) as bar:
             for block in reader.blocks():
                 yield from self._of_block(source, reader, block, bar)
-        if self.rows - before == source.layout.rows:
-            if isinstance(source, SequentialSource):
+        if self.rows - before == len(source):
+            if isinstance(source, SequentialNode):
                 # An older index may cut samples in halves, each of which reads well.
                 run_blocking(source.check_indexes)
-            say(f"ok   {file.name}: {counted(source.layout.rows, 'row')}")
+            say(f"ok   {file.name}: {counted(len(source), 'row')}")
 
     def _of_block(
-        self, source: Source, reader: SourceReader, block: range, bar: Bar
+        self, source: FileNode, reader: SourceReader, block: range, bar: Bar
     ) -> Iterator[str]:
         for run in reader.runs(block):
             for row, error in self._bad_rows(source, reader, run):
@@ -92,12 +92,12 @@ class _Check:
             bar.update(len(run))
 
     def _bad_rows(
-        self, source: Source, reader: SourceReader, rows: range
+        self, source: FileNode, reader: SourceReader, rows: range
     ) -> Iterator[tuple[int, DataError]]:
         try:
             samples = reader.read(rows)
             self.rows += len(samples)
-            if isinstance(source, SequentialSource):
+            if isinstance(source, SequentialNode):
                 self._absences.see(source, rows, samples)
             return
         except DataError as error:

@@ -12,9 +12,9 @@ from typing import Any
 from aioloader._base.column_rules import Rules
 from aioloader._base.errors import StorageFailure
 from aioloader._collate.nulls import changes_whole_batches, joined_rules
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node, Prefetched, Transform
 from aioloader._data.reading import read_one
-from aioloader._data.sources import SourceNode
 
 
 def rules_of_files(node: Node) -> Rules:
@@ -40,8 +40,8 @@ def rules_of_samples(node: Node) -> Rules:
 
 
 def _own_rules(node: Node) -> Rules:
-    if isinstance(node, SourceNode) and node.is_open:
-        return getattr(node.source, "column_rules", {})
+    if isinstance(node, FileNode) and node.is_open:
+        return node.column_rules
     return node.column_rules if isinstance(node, Prefetched) else {}
 
 

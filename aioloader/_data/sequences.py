@@ -23,11 +23,11 @@ from aioloader._data.blocks import BlockRunner, Measured, Reading, Skipped
 from aioloader._data.caching.block import BARE, Column, SampleBlock
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.dropped_columns import DropCheckNode, check_droppable
+from aioloader._data.files import FileNode
 from aioloader._data.keys import as_indices
 from aioloader._data.node import Node
 from aioloader._data.reading import blame
 from aioloader._data.routing import Router
-from aioloader._data.sources import SourceNode
 from aioloader._storage.cache.losses import read_held
 from aioloader._storage.cache.temporary import TemporaryCache
 
@@ -94,7 +94,7 @@ def varies(node: Node) -> bool:
 def _is_sliceable(node: Node) -> bool:
     if isinstance(node, Router):
         return all(map(_is_sliceable, node.parts))
-    is_tokens = isinstance(node, SourceNode) and node.call and node.call.name == "read_tokens"
+    is_tokens = isinstance(node, FileNode) and node.call and node.call.name == "read_tokens"
     return isinstance(node, CacheNode) or bool(is_tokens)
 
 
@@ -130,7 +130,7 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
                 for block, some, rows in leaf.blocks.divide(own):
                     group.start_soon(of_block, leaf, block, places[some], rows)
             elif columns.names in (None, (BARE,)):
-                result.lengths[places] = leaf.source.lengths(own)
+                result.lengths[places] = leaf.lengths(own)
             else:
                 raise ValueError(
                     f"read_tokens gives only {BARE!r}, not {list(columns.names or ())}."
@@ -264,7 +264,7 @@ def hold_pieces(
         if isinstance(leaf, CacheNode):
             holds += [leaf.hold_block(block, reading) for block, _, _ in leaf.blocks.divide(own)]
         else:
-            holds.append(leaf.source.hold_slices(own, pieces.starts[places], pieces.stops[places]))
+            holds.append(leaf.hold_slices(own, pieces.starts[places], pieces.stops[places]))
     return hold_together(holds) if holds else contextlib.nullcontext()
 
 
@@ -272,7 +272,7 @@ def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Itera
     """Yield the tokens of these pieces, in parts. It blocks."""
     for leaf, places, own in _leaves(node, pieces.keys):
         if not isinstance(leaf, CacheNode):
-            tokens = leaf.source.read_slices(own, pieces.starts[places], pieces.stops[places])[BARE]
+            tokens = leaf.read_slices(own, pieces.starts[places], pieces.stops[places])[BARE]
             yield Cut(BARE, places, tokens, tokens.dtype)
             continue
         divisions = leaf.blocks.divide(own)

@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from aioloader._data.adapters import is_async
 from aioloader._data.context import SampleContext
+from aioloader._data.files import ReaderCall, StreamParser, StreamSource
 from aioloader._data.keys import Keys
 from aioloader._data.maps import mapped
 from aioloader._data.node import Node, Prefetched, Transform
-from aioloader._data.sources import ReaderCall
-from aioloader._formats.lazy import Lazy
 
 DROPPED = object()
 """Stands for a sample that a filter has dropped."""
@@ -30,10 +29,8 @@ class Stream:
     """Describes a stream: a user's iterable or some files, and what is done to each sample."""
 
     iterable: Any = None
-    files: Lazy | None = None
-    """The ``StreamSource`` that reads the files."""
-    parser: Lazy | None = None
-    """The ``RowParser`` that turns one of the files' rows into a sample."""
+    files: StreamSource | None = None
+    parser: StreamParser | None = None
     operations: tuple[Operation, ...] = ()
     call: ReaderCall | None = None
 
@@ -75,16 +72,15 @@ class Stream:
 class ParseNode(Transform):
     """Parses the rows that came with a task. Unparsed, they cost less to hold and to send."""
 
-    def __init__(self, parser: Lazy, rows: Node) -> None:
+    def __init__(self, parser: StreamParser, rows: Node) -> None:
         super().__init__(rows)
         self._parser = parser
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        return map(self._parser.value.parse, self.inner.read(keys, context))
+        return map(self._parser.parse, self.inner.read(keys, context))
 
     def locate_row(self, row: Any) -> str:
-        place: str = self._parser.value.locate(row)
-        return place
+        return self._parser.locate(row)
 
 
 class KeptRowsNode(ParseNode):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from aioloader._collate.collate import default_collate
 from aioloader._collate.padding import PadCollate
 from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node
 from aioloader._data.routing import Router
-from aioloader._data.sources import SourceNode
 from aioloader._data.user import ArrayNode
 
 _FEW_ROWS = 4096
@@ -25,7 +25,7 @@ def only_reads_files(node: Node) -> bool:
     """Tell whether samples come straight from a reader, through no code of the user's."""
     if isinstance(node, Router):
         return all(map(only_reads_files, node.parts))
-    return isinstance(node, SourceNode)
+    return isinstance(node, FileNode)
 
 
 def depends_on_script(node: Node, functions: Iterable[object]) -> bool:
@@ -38,5 +38,5 @@ def _is_users(node: Node) -> bool:
     if isinstance(node, UserDatasetAdapter | SubclassAdapter | ArrayNode):
         return True
     # A node may hold a function, as one that measures lengths does, or belong to a front door.
-    is_foreign = not type(node).__module__.startswith("aioloader._data.")
+    is_foreign = not type(node).__module__.startswith(("aioloader._data.", "aioloader._formats."))
     return is_foreign or callable(getattr(node, "_length_of", None))

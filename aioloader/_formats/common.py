@@ -8,10 +8,9 @@ from typing import TypeVar
 import numpy as np
 from anyio import from_thread, to_thread
 
-from aioloader._base.arrays import Indices, edges_of
+from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError, printable
-from aioloader._base.layout import Layout
 from aioloader._base.native import find_runs
 from aioloader._base.waiting import task_group
 from aioloader._storage.protocol import File
@@ -55,13 +54,6 @@ def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -
 def run_of(edges: Indices, indices: Indices) -> Indices:
     """Return the run that each index falls in."""
     return find_runs(edges[1:], indices)
-
-
-def row_in_file(layout: Layout, index: int) -> tuple[int, int]:
-    """Return the number of the file that holds a row, and the row's place in it."""
-    edges = edges_of(layout.file_rows)
-    file = int(edges[1:].searchsorted(index, side="right"))
-    return file, int(index - edges[file])
 
 
 async def map_concurrently(

@@ -4,16 +4,21 @@ import codecs
 import contextlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import msgspec
 import numpy as np
 
 from aioloader._base.errors import DataError
 from aioloader._base.work import yielding
+from aioloader._data.api import Dataset
+from aioloader._formats.registry import HEAD_BYTES, Columns, Format, Options, register
+from aioloader._formats.sequential.node import SequentialNode
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
-from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.sequential.stream import SequentialStream
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.protocol import Files
+from aioloader._streams import IterableDataset
 
 _BOM = codecs.BOM_UTF8
 _END_OF_FILE = b"\x1a"
@@ -146,7 +151,7 @@ def _parse_leniently(row: bytes) -> Any:
         raise BadRow(str(error)) from None
 
 
-class JsonlSource(SequentialSource):
+class JsonlNode(SequentialNode):
     """Random access to the lines of JSON Lines files."""
 
     record_format = Jsonl
@@ -156,3 +161,57 @@ class JsonlStream(SequentialStream):
     """The lines of JSON Lines files, read from start to end."""
 
     record_format = Jsonl
+
+
+def _is_json(head: bytes) -> bool:
+    # A binary file may start with a brace too, as a tar does whose first member's name has one.
+    is_text = b"\0" not in head[:HEAD_BYTES]
+    return is_text and head.removeprefix(_BOM).lstrip().startswith((b"{", b"["))
+
+
+JSONL = register(
+    Format(
+        "jsonl",
+        JsonlNode,
+        suffixes="jsonl|ndjson",
+        recognises=_is_json,
+        stream=JsonlStream,
+        index="sidecar",
+        has_schema=False,
+    )
+)
+
+
+@overload
+def read_jsonl(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: Literal[False] = False,
+) -> Dataset: ...
+@overload
+def read_jsonl(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: Literal[True],
+) -> IterableDataset: ...
+def read_jsonl(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: bool = False,
+) -> Dataset | IterableDataset:
+    """Read JSON Lines files, plain, gzip or zstd, a line to a sample.
+
+    With ``stream=True`` no index is built: it starts at once, but has no length.
+    """
+    if stream:
+        return JSONL.streamed_dataset(files, columns, cache, storage_options)
+    return JSONL.dataset(files, columns, cache, storage_options)

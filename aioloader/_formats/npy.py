@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Self
 
@@ -11,15 +11,20 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices, edges_of
 from aioloader._base.errors import DataError
-from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
-from aioloader._formats.common import cut_at, map_concurrently, row_in_file, run_of
+from aioloader._base.layout import BLOCK_BYTES, Layout
+from aioloader._data.api import Dataset
+from aioloader._data.files import FileNode
+from aioloader._data.keys import Keys
+from aioloader._formats.common import cut_at, map_concurrently, run_of
 from aioloader._formats.finding import find_data_files
+from aioloader._formats.registry import Columns, Format, Options, register
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
-NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
+_NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
 
 
 class _Header(NamedTuple):
@@ -93,34 +98,16 @@ def _check(file: File, header: _Header, fortran: bool) -> None:
         )
 
 
-class NpySource:
-    """A ``Source`` over files whose rows have one shape and dtype. Rows come in native order."""
+class NpyNode(FileNode):
+    """The rows of files that have one shape of row and one dtype. They come in native order."""
 
-    layout: Layout
-
-    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
+    def __init__(self, pattern: Files, columns: Columns, storage: Storage) -> None:
         if columns is not None:
-            raise ValueError(NO_COLUMNS)
-        self._pattern, self._storage = files, storage
+            raise ValueError(_NO_COLUMNS)
+        super().__init__(pattern, columns, storage)
 
-    @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        return {}
-
-    @property
-    def schema(self) -> Mapping[str, str]:
-        return {"row": self._header._replace(dtype=self._dtype).row_type}
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._fileset.files
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self._fileset.files]
-
-    async def open(self) -> None:
-        files = await find_data_files(self._storage, self._pattern, "npy")
+    async def open_files(self) -> Layout:
+        files = await find_data_files(self.storage, self.pattern, "npy")
         headers = await map_concurrently(read_header, files)
         first = self._header = headers[0]
         for file, header in zip(files, headers, strict=True):
@@ -132,49 +119,43 @@ class NpySource:
         self._dtype = first.dtype.newbyteorder("=")
         self._width = first.row_bytes
         cuts = [_block_edges(header) for header in headers]
-        self._fileset = self._storage.fileset(
+        self._fileset = self.storage.fileset(
             [
                 cut_at(file, header.offset + rows * self._width)
                 for file, header, rows in zip(files, headers, cuts, strict=True)
             ]
         )
-        self._first_rows = edges_of([header.shape[0] for header in headers])
+        self.files = self._fileset.files
+        self.column_types = {"row": first._replace(dtype=self._dtype).row_type}
+        file_rows = np.array([header.shape[0] for header in headers], np.int64)
         offsets = np.array([header.offset for header in headers], np.int64)
-        self._origins = offsets - self._first_rows[:-1] * self._width
-        blocks = np.concatenate([np.diff(rows) for rows in cuts])
-        self.layout = Layout(
-            np.diff(self._first_rows),
-            blocks,
-            window_for(int(self._first_rows[-1]) * self._width, len(blocks)),
-            costly=any(file.remote for file in files),
-            block_bytes=-(-int(self._first_rows[-1]) * self._width // max(len(blocks), 1)),
-            cache_bytes=self._storage.cache_bytes,
-        )
+        # Where each file would have the dataset's row 0, so that one product finds any row.
+        self._origins = offsets - edges_of(file_rows)[:-1] * self._width
+        block_rows = np.concatenate([np.diff(rows) for rows in cuts])
+        return self.block_layout(file_rows, block_rows, int(file_rows.sum()) * self._width)
 
     def select(self, columns: Sequence[str]) -> Self:
-        raise ValueError(NO_COLUMNS)
+        raise ValueError(_NO_COLUMNS)
 
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        return self._fileset.hold(Spans(*self._places(indices), np.full(len(indices), self._width)))
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        files, starts = self._places(self.indices(keys))
+        return self._fileset.hold(Spans(files, starts, np.full(len(keys), self._width)))
 
-    def read(self, indices: Indices) -> list[Any]:
-        return list(self._rows(indices, np.empty))
+    def read_rows(self, indices: Indices) -> list[Any]:
+        return list(self._as_array(indices, np.empty))
 
-    def gather(self, indices: Indices, allocate: Allocate) -> Array | None:
+    def gather(self, keys: Keys, allocate: Allocate) -> Array | None:
         # A batch of single strings is a list, which is the collate function's to make.
         if self._dtype.kind in "SU" and len(self._header.shape) == 1:
             return None
-        return self._rows(indices, allocate)
-
-    def locate(self, index: int) -> str:
-        number, row = row_in_file(self.layout, index)
-        return f"row {row} of {self._fileset.files[number].name}"
+        return self._as_array(self.indices(keys), allocate)
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices]:
-        file = run_of(self._first_rows, indices)
-        return file, self._origins[file] + indices * self._width
+        """Return the number of each row's file, and the row's offset in it."""
+        files = run_of(self.first_rows, indices)
+        return files, self._origins[files] + indices * self._width
 
-    def _rows(self, indices: Indices, allocate: Allocate) -> Array:
+    def _as_array(self, indices: Indices, allocate: Allocate) -> Array:
         rows = allocate((len(indices), *self._header.shape[1:]), self._dtype)
         raw = rows.reshape(-1).view(np.uint8).reshape(len(indices), self._width)
         self._fileset.gather(*self._places(indices), raw)
@@ -187,3 +168,21 @@ def _block_edges(header: _Header) -> Indices:
     """Return the rows at which blocks start, and the row count."""
     rows, step = header.shape[0], max(1, BLOCK_BYTES // header.row_bytes)
     return np.append(np.arange(0, rows, step, dtype=np.int64), rows)
+
+
+def _is_npy(head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+NPY = register(Format("npy", NpyNode, suffixes="npy", recognises=_is_npy))
+
+
+def read_npy(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Read the rows of ``.npy`` files. A sample is the row itself."""
+    return NPY.dataset(files, columns, cache, storage_options)

@@ -1,18 +1,26 @@
-"""The table of file formats, from which the readers, the command line and manifests work."""
+"""The table of file formats, and the datasets that their readers make.
 
-import codecs
-import importlib
+Each format registers itself in its own module, which ``aioloader/__init__.py`` imports for the
+reader. Folders, manifests and the commands then work from the table.
+"""
+
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from aioloader._formats.lazy import Lazy
+from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.files import FileNode, ReaderCall
+from aioloader._data.streams import Stream
+from aioloader._formats.manifest.node import ManifestNode
+from aioloader._formats.manifest.stored import manifest_among
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.protocol import Files
+from aioloader._storage.storage import Storage
+from aioloader._streams import IterableDataset, StreamDataset
 
-SIDECAR_SUFFIX = ".aioidx"
-MANIFEST_SUFFIX = ".aiomanifest"
-COMPRESSION_SUFFIXES = "gz|bz2|xz|zstd?"
+Columns: TypeAlias = Sequence[str] | None
+Options: TypeAlias = Mapping[str, Any] | None
 
 HEAD_BYTES = 512
 """How many of a file's first bytes, decompressed, are enough to recognise its format."""
@@ -20,92 +28,91 @@ HEAD_BYTES = 512
 
 @dataclass(frozen=True)
 class Format:
-    """Describes one format without importing it."""
+    """One format: how its files are known, and what reads them."""
 
     name: str
-    """The value of ``--format``, and the name of its module in this package."""
-    source: str
-    """The name of its ``Source`` class, which is called with ``(files, columns, storage)``."""
-    suffixes: str
+    """The value of ``--format``, and what follows ``read_`` in the name of its reader."""
+    node: Callable[..., FileNode]
+    """Its subclass of ``FileNode``, which is called with ``(files, columns, storage)``."""
+    suffixes: str = ""
     """A regular expression for what follows the dot in its files' names."""
-    recognises: Callable[[bytes], bool]
-    """Tells from ``HEAD_BYTES`` whether a file is of this format."""
-    stream: str = ""
-    """The name of its ``SequentialStream`` class, if it can be read with no index."""
+    recognises: Callable[[bytes], bool] | None = None
+    """Tells from ``HEAD_BYTES`` whether a file is of this format.
+
+    Without it nothing is ever taken for this format, and the commands need ``--format``.
+    """
+    stream: Any = None
+    """Its subclass of ``SequentialStream``, if it can be read with no index."""
     index: Literal["sidecar", "database"] | None = None
     """What ``aioloader index`` writes beside each file."""
     has_schema: bool = True
     """Whether the files of one dataset must agree on their columns."""
+    has_manifests: bool = True
+    """Whether a manifest can list its files. None can if the rows depend on the arguments."""
     takes_key: bool = False
-    """Whether its files may be encrypted, so that its source takes a ``key``."""
+    """Whether its files may be encrypted, so that its node takes a ``key``."""
 
-    def source_class(self) -> Any:
-        return getattr(importlib.import_module(f"aioloader._formats.{self.name}"), self.source)
+    def dataset(
+        self,
+        files: Files,
+        columns: Columns,
+        cache: Cache | None,
+        storage_options: Options,
+        *,
+        key: bytes | None = None,
+        **arguments: Any,
+    ) -> Dataset:
+        """Return the dataset for a reader's arguments. Nothing is read.
 
-    def lazy_source(self, files: Any, *arguments: Any, **options: Any) -> Lazy:
-        """Name the source of these files, or of the set that a manifest among them lists."""
-        if (manifest := manifest_among(files)) is None:
-            return Lazy(self.name, self.source, files, *arguments, **options)
-        return Lazy(
-            "manifest.source", "ManifestSource", manifest, *arguments, format=self.name, **options
-        )
+        The other ``arguments`` go to the node. They are printed, and are part of what identifies
+        the samples in a cache, which the secret ``key`` is not.
+        """
+        files, columns, storage = check_arguments(files, columns, cache, storage_options)
+        secrets = {"key": key} if self.takes_key else {}
+        node = self.new_node(files, columns, storage, **arguments, **secrets)
+        node.call = ReaderCall(f"read_{self.name}", files, {"columns": columns, **arguments})
+        return dataset_over(node)
 
+    def streamed_dataset(
+        self, files: Files, columns: Columns, cache: Cache | None, storage_options: Options
+    ) -> IterableDataset:
+        """Return the dataset for a reader's arguments under ``stream=True``. Nothing is read."""
+        files, columns, storage = check_arguments(files, columns, cache, storage_options)
+        call = ReaderCall(f"read_{self.name}", files, {"columns": columns, "stream": True})
+        source = self.stream(files, columns, storage)
+        return StreamDataset(Stream(files=source, parser=source.parser(columns), call=call))
 
-def _is_mindrecord(head: bytes) -> bool:
-    from aioloader._formats.mindrecord.encryption import is_encrypted
-
-    return is_encrypted(head) or head[4:9] == b"\0\0\0\0{"
-
-
-def _is_json(head: bytes) -> bool:
-    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
-
-
-# A file is of the first format that recognises it, so the loosest test comes last.
-_FORMATS = (
-    Format(
-        "mindrecord",
-        "MindRecordSource",
-        r"mindrecord[\d_*?-]*",
-        _is_mindrecord,
-        index="database",
-        takes_key=True,
-    ),
-    Format("parquet", "ParquetSource", "parquet|parq|pq", lambda head: head[:4] == b"PAR1"),
-    Format("npy", "NpySource", "npy", lambda head: head[:6] == b"\x93NUMPY"),
-    Format(
-        "tar",
-        "TarSource",
-        "tar|tgz",
-        lambda head: head[257:262] == b"ustar",
-        stream="TarStream",
-        index="sidecar",
-        has_schema=False,
-    ),
-    Format(
-        "jsonl",
-        "JsonlSource",
-        "jsonl|ndjson",
-        _is_json,
-        stream="JsonlStream",
-        index="sidecar",
-        has_schema=False,
-    ),
-)
-FORMATS = {format.name: format for format in _FORMATS}
+    def new_node(self, files: Any, columns: Columns, storage: Storage, **options: Any) -> FileNode:
+        """Return a node, not yet open, over these files or over the set that a manifest lists."""
+        manifest = manifest_among(files)
+        if manifest is not None and self.has_manifests:
+            return ManifestNode(manifest, columns, storage, self, options)
+        return self.node(files, columns, storage, **options)
 
 
-def manifest_among(files: Any) -> str | None:
-    """Return the path or URL in a ``files`` argument if it is one manifest's, and nothing else."""
-    only = files[0] if isinstance(files, list) and len(files) == 1 else files
-    if not isinstance(only, str | bytes | os.PathLike):
-        return None
-    text = os.fsdecode(only)
-    path = text.partition("?")[0] if text.lower().startswith(("http://", "https://")) else text
-    return text if path.endswith(MANIFEST_SUFFIX) else None
+FORMATS: dict[str, Format] = {}
 
 
-def has_suffix(name: str, suffixes: str) -> bool:
-    """Return whether a file's name ends with one of these suffixes, compressed or not."""
-    pattern = rf"\.(?:{suffixes})(?:\.(?:{COMPRESSION_SUFFIXES}))?$"
-    return bool(re.search(pattern, name, re.IGNORECASE))
+def register(format: Format) -> Format:
+    """Add a format to the table, and return it."""
+    FORMATS[format.name] = format
+    return format
+
+
+def recognisable_formats() -> list[Format]:
+    """Return the formats that a file's name or content can be taken for, sorted by name."""
+    return [FORMATS[name] for name in sorted(FORMATS) if FORMATS[name].recognises is not None]
+
+
+def check_arguments(
+    files: Files, columns: Columns, cache: Cache | None, storage_options: Options
+) -> tuple[Any, list[str] | None, Storage]:
+    """Check the arguments that all readers share, and return the three that make a node."""
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
+    # The lists are copied, since the files are opened later and the caller may change its own.
+    paths = files if isinstance(files, str | bytes | os.PathLike) else list(files)
+    names = map(str, paths if isinstance(paths, list) else [paths])
+    relative = not all("://" in name or os.path.isabs(name) for name in names)
+    storage = Storage(cache, storage_options, relative=relative)
+    return paths, None if columns is None else list(columns), storage

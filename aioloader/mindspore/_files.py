@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.waiting import run_blocking
-from aioloader._formats.mindrecord import MindRecordSource
+from aioloader._data.files import FileNode
+from aioloader._formats.mindrecord import MindRecordNode
 from aioloader._formats.mindrecord.encryption import check_key, is_encrypted
-from aioloader._formats.source import Source
 from aioloader._storage.storage import Storage
 from aioloader.mindspore import _checks, _forwarding
 from aioloader.mindspore._errors import MissingFile, UnreadableData
@@ -84,14 +84,14 @@ def check_file(path: Any, key: bytes | None) -> str:
 class OpenedFiles:
     """The files of a dataset as they were when they were opened."""
 
-    source: MindRecordSource
+    source: MindRecordNode
     versions: list[tuple[int, ...]]
     """The size, inode and times of each file, which any change to it alters."""
 
     @property
     def row_bytes(self) -> int:
         """An upper bound on the mean size of a row."""
-        return sum(size for size, *_ in self.versions) // max(1, self.source.layout.rows) + 1
+        return sum(size for size, *_ in self.versions) // max(1, len(self.source)) + 1
 
     def labels(self, column: str) -> list[str]:
         if column not in self.source.index_fields:
@@ -102,12 +102,12 @@ class OpenedFiles:
         return [str(sample[column]) for sample in in_order(self.source.select([column]), 65536)]
 
 
-def in_order(source: Source, step: int) -> Iterator[dict[str, Any]]:
+def in_order(source: FileNode, step: int) -> Iterator[dict[str, Any]]:
     """Yield every row, reading ``step`` at a time."""
-    rows = source.layout.rows
+    rows = len(source)
     for start in range(0, rows, step):
         with _checks.as_runtime_error():
-            samples = source.read(np.arange(start, min(start + step, rows)))
+            samples = source.read_rows(np.arange(start, min(start + step, rows)))
         yield from samples
 
 
@@ -146,7 +146,7 @@ class Files:
             raise RuntimeError(f"columns_list names a column twice: {self._columns}.")
         named = [self.paths] if isinstance(self.paths, str) else self.paths
         before = _versions_of(named)
-        source = MindRecordSource(self.paths, self._columns, Storage(), key=self.key)
+        source = MindRecordNode(self.paths, self._columns, Storage(), key=self.key)
         run_blocking(source.open)
         opened = OpenedFiles(source, _versions_of(source.names))
         # Otherwise rows of the old files could be cached under the versions of the new ones.

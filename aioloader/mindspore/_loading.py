@@ -11,9 +11,9 @@ from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._data.api import dataset_over
 from aioloader._data.context import SampleContext
+from aioloader._data.files import FileNode
 from aioloader._data.keys import in_bulk
 from aioloader._data.node import Node, Traits
-from aioloader._formats.source import Source
 from aioloader._loader import DataLoader
 from aioloader._order import derive_seed
 from aioloader.mindspore._cache import CacheNamespace
@@ -48,7 +48,7 @@ class ChunkReader(Node):
 
     def __init__(
         self,
-        source: Source,
+        source: FileNode,
         pad: Row | None,
         pads: int,
         segments: Sequence[Segment],
@@ -63,7 +63,7 @@ class ChunkReader(Node):
         """Whether a map has run in this process."""
 
     def __len__(self) -> int:
-        return self._source.layout.rows + self._pads
+        return len(self._source) + self._pads
 
     def read(self, keys: Any, context: SampleContext) -> Iterator[tuple[Row, EarlyStacks]]:
         """Yield each row, with the stacks that its large cells have been moved into."""
@@ -75,7 +75,7 @@ class ChunkReader(Node):
         return self._rows(len(self._segments), keys, pass_number)
 
     def gather(self, keys: Any, allocate: Allocate) -> Chunk:
-        if keys.max() < self._source.layout.rows:
+        if keys.max() < len(self._source):
             columns = self._source.gather(keys, allocate)
             if columns is not None:
                 # With no map, the steps only move or cast cells, which works on columns too.
@@ -84,7 +84,7 @@ class ChunkReader(Node):
 
     def locate(self, key: Any) -> str:
         row = key % len(self)
-        return self._source.locate(row) if row < self._source.layout.rows else "padded_sample"
+        return self._source.locate(row) if row < len(self._source) else "padded_sample"
 
     def _rows(self, depth: int, keys: Indices, number: int) -> Iterator[Row]:
         """Yield the rows as the first ``depth`` segments leave them, from a cache if possible."""
@@ -110,9 +110,9 @@ class ChunkReader(Node):
         )
 
     def _stored(self, indices: Indices) -> Iterator[Row]:
-        real, dtypes = indices < self._source.layout.rows, self._source.dtypes
+        real, dtypes = indices < len(self._source), self._source.dtypes()
         with in_bulk(indices):
-            samples = iter(self._source.read(indices[real]))
+            samples = iter(self._source.read_rows(indices[real]))
         for is_real in real.tolist():
             if is_real:
                 yield [stored(value, dtypes.get(name)) for name, value in next(samples).items()]

@@ -56,7 +56,7 @@ class FileReader:
         return {name: field.declaration() for name, field in self._opened.source.fields.items()}
 
     def len(self) -> int:
-        return self._opened.source.layout.rows
+        return len(self._opened.source)
 
     def close(self) -> None:
         self._rows = iter(())
@@ -130,7 +130,7 @@ class MindPage:
                 f"Category {category_name!r} has {len(rows)} rows, so it has no page {page}."
             )
         with _checks.as_runtime_error():
-            return list(self._opened.source.read(np.array(wanted)))
+            return list(self._opened.source.read_rows(np.array(wanted)))
 
     def _categories(self) -> dict[str, list[int]]:
         if self._field is None:

@@ -33,7 +33,7 @@ class SourceSpec:
     cache: DatasetCache | None
 
     def orders(self, opened: OpenedFiles, run: PipelineRun) -> Iterator[RowOrder]:
-        rows = opened.source.layout.file_rows
+        rows = opened.source.layout().file_rows
         context = SamplingContext(rows, self.pads, run.seed, run.by_block, opened.labels)
         return epochs(self.sampler._chain(), context)
 

@@ -80,7 +80,9 @@ def test_repr_shows_caches_packs_and_mixes(tmp_path):
     ["http://me:SECRET@127.0.0.1/a?key=SECRET", "http://me:SECRET/@127.0.0.1/a", "s3://a:SECRET@b"],
 )
 def test_repr_shows_no_secret(url):
-    data = al.read_mindrecord(url, key="SECRET", storage_options={"secret_access_key": "SECRET"})
+    data = al.read_mindrecord(
+        url, key="SECRET" * 4, storage_options={"secret_access_key": "SECRET"}
+    )
     assert "SECRET" not in repr(data)
 
 

@@ -78,9 +78,9 @@ def rows(*indices):
 
 async def read_all(kind, files, columns=None, cache=None):
     source = await opened(kind, files, columns, cache)
-    indices = np.arange(source.layout.rows)
+    indices = np.arange(len(source))
     async with source.hold(indices):
-        return source.read(indices)
+        return source.read_rows(indices)
 
 
 async def stream_all(kind, files, columns=None, into=None):

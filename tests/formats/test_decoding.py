@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 from aioloader._base.errors import DataError
-from aioloader._formats.sequential.decoding import PIECE_BYTES, Decoder
+from aioloader._formats.decoding import PIECE_BYTES, Decoder
 from tests.formats.shards import COMPRESSORS, mutants
 
 TEXT = b"".join(b'{"id": %d}\n' % n for n in range(100))

@@ -11,7 +11,7 @@ import zstandard
 
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._formats.tar import TarSource
+from aioloader._formats.tar.archive import TarNode
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, pack, tar_samples, write
@@ -130,7 +130,7 @@ async def test_a_remote_epoch_downloads_each_byte_once(site, tmp_path, how):
 
 @pytest.mark.parametrize("format", ["tar", "npy"])
 async def test_a_rank_downloads_its_share_and_two_blocks_at_most(site, format):
-    await TarSource(site / "*.tar", None, Storage()).write_sidecars()
+    await TarNode(site / "*.tar", None, Storage()).write_sidecars()
     share, seen = 4 * (site / f"0.{format}").stat().st_size / 3, []
     for rank in range(3):
         with Server(site) as server:

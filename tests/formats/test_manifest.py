@@ -229,11 +229,11 @@ def test_a_manifest_is_for_its_own_format_and_columns(tmp_path):
         len(al.read_tokens(path, dtype="uint16", length=2))
 
 
-def test_version_1_is_still_read_and_written(server):
+def test_version_1_is_still_read(server):
     def portable(path):
         manifest = json.loads(gzip.decompress(path.read_bytes()))
         shards = [{**shard, "version": None} for shard in manifest["shards"]]
-        return {**manifest, "location": None, "shards": shards}
+        return {**manifest, "version": None, "location": None, "shards": shards}
 
     publish(server.root, "tar")
     assert portable(server.root / "set.aiomanifest") == portable(GOLDEN)

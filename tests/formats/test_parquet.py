@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from aioloader._base.errors import DataError
-from aioloader._formats.parquet import ParquetSource
 from aioloader._formats.parquet.decode import RowGroup
+from aioloader._formats.parquet.node import ParquetNode
 from tests.formats.shards import mutants, opened, read_all, rows, write
 
 NOON = datetime.datetime(2020, 1, 2, 12)
@@ -104,9 +104,9 @@ async def test_each_type_reads_the_same_beside_a_null_or_not(tmp_path, case, nul
     path = write(tmp_path / "a.parquet", parquet_of({"a.b": column}))
     if nulls and case in ("matrices", "tensors") and int(pa.__version__.split(".")[0]) < 26:
         with pytest.raises(DataError, match="needs pyarrow 26"):
-            await read_all(ParquetSource, path)
+            await read_all(ParquetNode, path)
         return
-    values = [sample["a.b"] for sample in await read_all(ParquetSource, path)]
+    values = [sample["a.b"] for sample in await read_all(ParquetNode, path)]
     assert exactly(values) == exactly([None] * nulls + expected)
 
 
@@ -114,26 +114,26 @@ async def test_a_batch_is_gathered_across_files_and_row_groups(tmp_path):
     write(tmp_path / "0.parquet", parquet_of(table(range(25)), row_group_size=10))
     write(tmp_path / "1.parquet", parquet_of(pa.table(table([0])).slice(0, 0)))
     write(tmp_path / "2.parquet", parquet_of(dict(reversed(table(range(25, 3000)).items()))))
-    source, ids = await opened(ParquetSource, tmp_path / "*"), [2999, 3, 24, 25, 3, 1500]
+    source, ids = await opened(ParquetNode, tmp_path / "*"), [2999, 3, 24, 25, 3, 1500]
     async with source.hold(rows(*ids)):
         batch = source.gather(rows(*ids), np.empty)
     assert exactly(batch) == exactly(
         table(ids) | {"id": np.array(ids, "i4"), "x": np.array([[n, n / 2] for n in ids], "f4")}
     )
-    assert [sample["name"] for sample in source.read(rows(*ids))] == batch["name"]
-    assert source.layout.file_rows.tolist() == [25, 0, 2975]
-    assert [n for n in source.layout.block_rows if n] == [10, 10, 5, 2975]
+    assert [sample["name"] for sample in source.read_rows(rows(*ids))] == batch["name"]
+    assert source.layout().file_rows.tolist() == [25, 0, 2975]
+    assert [n for n in source.layout().block_rows if n] == [10, 10, 5, 2975]
     assert source.schema == {"id": "int32", "x": "float32[-1]", "name": "string", "image": "bytes"}
-    assert source.dtypes == {"id": np.int32, "x": np.float32}
+    assert source.dtypes() == {"id": np.int32, "x": np.float32}
     assert source.locate(26) == f"row 1 of {tmp_path / '2.parquet'}"
-    assert source.select(["name"]).read(rows(7)) == [{"name": "n7"}]
+    assert source.select(["name"]).read_rows(rows(7)) == [{"name": "n7"}]
 
 
 @pytest.mark.parametrize("column", [[[1], [2, 3]], [1, None], [{"a": 1}] * 2])
 @pytest.mark.parametrize("group", [1, 2])
 async def test_rows_that_are_not_alike_go_one_by_one(tmp_path, column, group):
     path = write(tmp_path / "a.parquet", parquet_of({"a": column}, row_group_size=group))
-    assert (await opened(ParquetSource, path)).gather(rows(0, 1), np.empty) is None
+    assert (await opened(ParquetNode, path)).gather(rows(0, 1), np.empty) is None
 
 
 async def test_a_row_group_is_decoded_once(tmp_path, monkeypatch):
@@ -142,10 +142,10 @@ async def test_a_row_group_is_decoded_once(tmp_path, monkeypatch):
         RowGroup, "write", lambda self, to: decoded.append(self.number) or decode(self, to)
     )
     path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=10))
-    source = await opened(ParquetSource, path)
+    source = await opened(ParquetNode, path)
     for batch in np.random.default_rng(0).permutation(30).reshape(10, 3):
         async with source.hold(batch):
-            assert [sample["id"] for sample in source.read(batch)] == batch.tolist()
+            assert [sample["id"] for sample in source.read_rows(batch)] == batch.tolist()
     assert sorted(decoded) == [0, 1, 2]
 
 
@@ -153,17 +153,17 @@ async def test_other_columns_are_not_decoded(tmp_path):
     data = parquet_of({"s": [{"a": 1, "b": 2}], "bad": ["spoil"], "id": [7]}, compression="none")
     start = pq.read_metadata(io.BytesIO(data)).row_group(0).column(2).data_page_offset
     path = write(tmp_path / "a.parquet", data[:start] + b"\xff" * 8 + data[start + 8 :])
-    assert await read_all(ParquetSource, path, ["id", "s"]) == [{"id": 7, "s": {"a": 1, "b": 2}}]
+    assert await read_all(ParquetNode, path, ["id", "s"]) == [{"id": 7, "s": {"a": 1, "b": 2}}]
     with pytest.raises(DataError, match=r"row group 0 of .*a\.parquet"):
-        await read_all(ParquetSource, path)
+        await read_all(ParquetNode, path)
 
 
 async def test_unpickling_does_not_load_pyarrow(tmp_path):
-    source = await opened(ParquetSource, write(tmp_path / "a.parquet", parquet_of(table([1]))))
-    source.read(rows(0))
+    source = await opened(ParquetNode, write(tmp_path / "a.parquet", parquet_of(table([1]))))
+    source.read_rows(rows(0))
     code = (
         "import pickle, sys, numpy; source = pickle.load(sys.stdin.buffer);"
-        "print('pyarrow' in sys.modules, source.read(numpy.array([0]))[0]['name'])"
+        "print('pyarrow' in sys.modules, source.read_rows(numpy.array([0]))[0]['name'])"
     )
     output = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(source))
     assert output.split() == [b"False", b"n1"]
@@ -171,38 +171,38 @@ async def test_unpickling_does_not_load_pyarrow(tmp_path):
 
 async def test_one_loader_may_read_while_another_pickles_the_source(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=1))
-    source, unread = await opened(ParquetSource, path), list(range(2, 30))
-    source.read(rows(0, 1))
+    source, unread = await opened(ParquetNode, path), list(range(2, 30))
+    source.read_rows(rows(0, 1))
 
     class Interrupted(pickle.Pickler):
         def reducer_override(self, value):
             if isinstance(value, RowGroup) and unread:
-                source.read(rows(unread.pop()))
+                source.read_rows(rows(unread.pop()))
             return NotImplemented
 
     Interrupted(buffer := io.BytesIO()).dump(source)
-    assert pickle.loads(buffer.getvalue()).read(rows(7))[0]["id"] == 7
+    assert pickle.loads(buffer.getvalue()).read_rows(rows(7))[0]["id"] == 7
 
 
 async def test_files_must_agree_on_the_columns_that_are_read(tmp_path):
     write(tmp_path / "a.parquet", parquet_of({"id": [1], "x": [1], "y": [1]}))
     write(tmp_path / "b.parquet", parquet_of({"id": [2], "x": ["1"]}))
-    assert await read_all(ParquetSource, tmp_path / "*", ["id"]) == [{"id": 1}, {"id": 2}]
+    assert await read_all(ParquetNode, tmp_path / "*", ["id"]) == [{"id": 1}, {"id": 2}]
     with pytest.raises(DataError, match=r"b\.parquet has the columns"):
-        await opened(ParquetSource, tmp_path / "*")
+        await opened(ParquetNode, tmp_path / "*")
     with pytest.raises(DataError, match=r"'x' is string in .*b\.parquet, but int64"):
-        await opened(ParquetSource, tmp_path / "*", ["x"])
+        await opened(ParquetNode, tmp_path / "*", ["x"])
     with pytest.raises(ValueError, match=r"b\.parquet has no column 'y'"):
-        await opened(ParquetSource, tmp_path / "*", ["y"])
+        await opened(ParquetNode, tmp_path / "*", ["y"])
 
 
 async def test_a_column_has_the_type_of_the_first_file_with_a_value_in_it(tmp_path):
     for number, column in enumerate([pa.nulls(1), pa.array([1], pa.int32()), pa.nulls(1), ["1"]]):
         write(tmp_path / f"{number}.parquet", parquet_of({"x": column}))
-    source = await opened(ParquetSource, tmp_path / "{0..2}.parquet")
-    assert (source.schema, source.dtypes) == ({"x": "int32"}, {"x": np.int32})
+    source = await opened(ParquetNode, tmp_path / "{0..2}.parquet")
+    assert (source.schema, source.dtypes()) == ({"x": "int32"}, {"x": np.int32})
     with pytest.raises(DataError, match=r"'x' is string in .*3\.parquet, but int32 in .*1\.par"):
-        await opened(ParquetSource, tmp_path / "*")
+        await opened(ParquetNode, tmp_path / "*")
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ async def test_a_column_has_the_type_of_the_first_file_with_a_value_in_it(tmp_pa
 async def test_each_fault_has_its_own_message(tmp_path, spoil, message):
     path = write(tmp_path / "a.parquet", spoil(parquet_of(table(range(9)))))
     with pytest.raises(DataError, match=rf"a\.parquet.*{message}"):
-        await opened(ParquetSource, path)
+        await opened(ParquetNode, path)
 
 
 async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
@@ -226,7 +226,7 @@ async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
     column = pa.DictionaryArray.from_arrays(np.zeros(50_000, "i4"), ["x" * (1 << 20)])
     data = parquet_of({"a": column}, store_schema=False, compression="zstd", write_statistics=False)
     with pytest.raises(DataError, match="decompression bomb"):
-        await read_all(ParquetSource, write(tmp_path / "a.parquet", data))
+        await read_all(ParquetNode, write(tmp_path / "a.parquet", data))
 
 
 async def test_mutated_files_are_refused_or_read(tmp_path):
@@ -234,7 +234,7 @@ async def test_mutated_files_are_refused_or_read(tmp_path):
     refused = 0
     for number, mutant in enumerate(mutants(data, 120)):
         try:
-            samples = await read_all(ParquetSource, write(tmp_path / f"{number}.parquet", mutant))
+            samples = await read_all(ParquetNode, write(tmp_path / f"{number}.parquet", mutant))
         except DataError:
             refused += 1
         else:

@@ -13,8 +13,9 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import update_io_context
-from aioloader._formats.parquet import ParquetSource, chunks, reader, thrift
+from aioloader._formats.parquet import chunks, reader, thrift
 from aioloader._formats.parquet.decode import RowGroup
+from aioloader._formats.parquet.node import ParquetNode
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.storage import Storage
@@ -67,19 +68,17 @@ async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeyp
         monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
     monkeypatch.setattr("aioloader._formats.parquet.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
-    source = await opened(
-        ParquetSource, save(tmp_path / "a.parquet", samples, row_group_size=1_750)
-    )
+    source = await opened(ParquetNode, save(tmp_path / "a.parquet", samples, row_group_size=1_750))
     update_io_context(mmap_allowed=maps)
     for size in (1, 3, 200, 200, 40, 2, 200):
         indices = rng.integers(0, len(samples), size)
-        assert exactly(source.read(indices)) == exactly([samples[n] for n in indices])
+        assert exactly(source.read_rows(indices)) == exactly([samples[n] for n in indices])
         assert sum(len(one.content) for one in source._reader._resident.groups.values()) <= budget
 
 
 async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of(table(range(4_000)), row_group_size=1_000))
-    source = await opened(ParquetSource, path)
+    source = await opened(ParquetNode, path)
     first, *others = np.random.default_rng(0).permutation(4_000).reshape(-1, 200)
     source.gather(first, np.empty)
     reads = recording(monkeypatch, DecodedReader, "read")
@@ -93,7 +92,7 @@ async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
 ):
     monkeypatch.setattr(reader, "MAX_COPIED_BYTES", 1)
     path = write(tmp_path / "a.parquet", parquet_of(table(range(3_000))))
-    source = await opened(ParquetSource, path)
+    source = await opened(ParquetNode, path)
     parsed = recording(monkeypatch, reader, "read_segments")
     for batch in np.random.default_rng(0).integers(0, 3_000, (5, 8)):
         assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
@@ -104,7 +103,7 @@ async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
 async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, maps):
     monkeypatch.setattr("aioloader._storage.cache.views._PATIENCE", 0)
     path = write(tmp_path / "a.parquet", parquet_of({"id": range(80_000)}))
-    source = await opened(ParquetSource, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
+    source = await opened(ParquetNode, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
     update_io_context(mmap_allowed=maps)
     indices = np.arange(500)
     assert source.gather(indices, np.empty)["id"].tolist() == indices.tolist()
@@ -118,9 +117,9 @@ async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, ma
 async def test_the_footer_is_read_once(tmp_path, monkeypatch):
     columns = {f"c{n}": range(400) for n in range(20)}
     path = write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=10))
-    source = await opened(ParquetSource, path, ["c7"])
+    source = await opened(ParquetNode, path, ["c7"])
     reads = recording(monkeypatch, LocalFile, "read")
-    assert source.read(np.arange(400)) == [{"c7": n} for n in range(400)]
+    assert source.read_rows(np.arange(400)) == [{"c7": n} for n in range(400)]
     assert sum(length for *_, length in reads) < path.stat().st_size / 20
 
 
@@ -139,9 +138,9 @@ async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch
         def match(self, data, at):
             matches.append(usual.match(data, at))
 
-    (quickly,) = (await opened(ParquetSource, path))._footers
+    (quickly,) = (await opened(ParquetNode, path))._footers
     monkeypatch.setattr(chunks, "usual_form", Matching)
-    (slowly,) = (await opened(ParquetSource, path))._footers
+    (slowly,) = (await opened(ParquetNode, path))._footers
     assert len(matches) == 18
     assert all(matches)
     assert quickly.chunks.tolist() == slowly.chunks.tolist()
@@ -150,7 +149,7 @@ async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch
 async def test_a_large_row_group_is_decoded_in_little_memory(tmp_path):
     values = pa.array(np.random.default_rng(0).integers(0, 1 << 62, 3_000_000))
     path = write(tmp_path / "a.parquet", parquet_of({"a": values}, row_group_size=len(values)))
-    group, used = (await opened(ParquetSource, path))._groups.describe(0), []
+    group, used = (await opened(ParquetNode, path))._groups.describe(0), []
 
     class Output:
         def write(self, data):
@@ -167,8 +166,8 @@ async def test_a_categorical_keeps_each_value_once(tmp_path):
     column = pa.DictionaryArray.from_arrays(codes, [letter * 100_000 for letter in "abc"])
     data = parquet_of({"a": column}, compression="zstd", write_statistics=False)
     cache = al.Cache(tmp_path / "cache", 1 << 24)
-    source = await opened(ParquetSource, write(tmp_path / "a.parquet", data), cache=cache)
-    assert source.read(rows(49_999, 0)) == [{"a": "b" * 100_000}, {"a": "a" * 100_000}]
+    source = await opened(ParquetNode, write(tmp_path / "a.parquet", data), cache=cache)
+    assert source.read_rows(rows(49_999, 0)) == [{"a": "b" * 100_000}, {"a": "a" * 100_000}]
     assert entries_in(tmp_path / "cache")[0].stat().st_size < 2 << 20
 
 
@@ -186,22 +185,22 @@ async def test_workers_decode_the_row_groups(tmp_path, monkeypatch, groups):
 
 async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of({"id": range(200)}, row_group_size=2))
-    source, decoded = await opened(ParquetSource, path), recording(monkeypatch, RowGroup, "write")
+    source, decoded = await opened(ParquetNode, path), recording(monkeypatch, RowGroup, "write")
     async with source.hold(np.arange(150)), source.hold(np.arange(200)):
         assert sorted(group.number for group, _ in decoded) == list(range(100))
-        assert source.read(np.arange(200)) == [{"id": n} for n in range(200)]
+        assert source.read_rows(np.arange(200)) == [{"id": n} for n in range(200)]
     assert len(decoded) == 100
 
 
 async def test_version_2_of_the_records_is_still_written(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
-    (await opened(ParquetSource, path))._groups.describe(0).write(output := io.BytesIO())
+    (await opened(ParquetNode, path))._groups.describe(0).write(output := io.BytesIO())
     assert output.getvalue() == (GOLDEN / "v2.records").read_bytes()
 
 
 async def test_version_1_of_the_records_is_still_served(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
-    expected, cache = await read_all(ParquetSource, path), al.Cache(tmp_path / "cache", 1 << 24)
+    expected, cache = await read_all(ParquetNode, path), al.Cache(tmp_path / "cache", 1 << 24)
     digest = hashlib.sha256(ascii(tuple(GOLDEN_COLUMNS)).encode()).hexdigest()
     records = (GOLDEN / "v1.records").read_bytes()
     tag = f"records 1 of row group 0, columns {digest}"
@@ -209,15 +208,15 @@ async def test_version_1_of_the_records_is_still_served(tmp_path, monkeypatch):
         LocalFile.at(str(path)), tag, lambda to: to.write(records)
     ).try_to_fill()
     decoded = recording(monkeypatch, RowGroup, "write")
-    source = await opened(ParquetSource, path, cache=cache)
-    assert exactly(source.read(rows(0, 1))) == exactly(expected)  # From the disk.
-    assert exactly(source.read(rows(1))) == exactly(expected[1:])  # From memory.
+    source = await opened(ParquetNode, path, cache=cache)
+    assert exactly(source.read_rows(rows(0, 1))) == exactly(expected)  # From the disk.
+    assert exactly(source.read_rows(rows(1))) == exactly(expected[1:])  # From memory.
     assert not decoded
 
 
 async def test_the_layout_that_saved_states_rely_on_is_unchanged(tmp_path):
     columns = {"a": np.zeros(6_000, "i1"), "b": [[0.5] * 3] * 6_000}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=1_400)
-    layout = (await opened(ParquetSource, tmp_path / "a.parquet")).layout
+    layout = (await opened(ParquetNode, tmp_path / "a.parquet")).layout()
     assert layout.block_rows.tolist() == [1_400] * 4 + [400]
     assert (layout.window, layout.block_bytes) == (27, 33_600)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import aioloader as al
-from aioloader._formats.parquet import ParquetSource
+from aioloader._formats.parquet.node import ParquetNode
 from aioloader._storage.storage import Storage
 from tests.formats.shards import opened, rows
 from tests.formats.test_parquet import NOON, exactly
@@ -171,13 +171,13 @@ async def test_one_shard_with_the_summary_of_its_set_reads_as_in_the_set(tmp_pat
     for key, column in [("1", [1]), ("x", [0.5])]:
         (tmp_path / f"key={key}").mkdir()
         shards(tmp_path / f"key={key}", column)
-    summary = json.loads(json.dumps((await opened(ParquetSource, tmp_path)).summary()))
-    whole = await opened(ParquetSource, tmp_path, columns)
-    one = ParquetSource(tmp_path / "key=1" / "0.parquet", columns, Storage(), summary=summary)
+    summary = json.loads(json.dumps((await opened(ParquetNode, tmp_path)).summary()))
+    whole = await opened(ParquetNode, tmp_path, columns)
+    one = ParquetNode(tmp_path / "key=1" / "0.parquet", columns, Storage(), summary=summary)
     await one.open()
-    assert exactly(one.read(rows(0))) == exactly(whole.read(rows(0)))
-    sizes = ParquetSource.block_sizes(summary, columns, whole.layout.block_rows)
-    assert sizes == (whole.layout.window, whole.layout.block_bytes)
+    assert exactly(one.read_rows(rows(0))) == exactly(whole.read_rows(rows(0)))
+    sizes = ParquetNode.block_sizes(summary, columns, whole.layout().block_rows)
+    assert sizes == (whole.layout().window, whole.layout().block_bytes)
 
 
 def test_control_characters_in_a_file_are_escaped_in_errors(tmp_path):

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from aioloader._base.errors import DataError
-from aioloader._formats.tar import Tar, TarSource, TarStream
+from aioloader._formats.tar.archive import Tar, TarNode, TarStream
 from tests.formats.shards import (
     COMPRESSORS,
     mutants,
@@ -27,7 +27,7 @@ SAMPLE_BYTES = 512 + 1024 + 512 + 512
 
 @pytest.fixture(params=["indexed", "streamed"])
 def load(request, tmp_path):
-    reader, kind = (read_all, TarSource) if request.param == "indexed" else (stream_all, TarStream)
+    reader, kind = (read_all, TarNode) if request.param == "indexed" else (stream_all, TarStream)
     return lambda data, columns=None: reader(kind, write(tmp_path / "a.tar", data), columns)
 
 
@@ -104,10 +104,10 @@ async def test_a_hard_link_has_the_data_of_its_target(tmp_path, format, compress
             ("2", b"second", b"own"),
         ]
     ]
-    source, wanted = await opened(TarSource, tmp_path / "*.tar"), rows(6, 4, 0, 4, 3, 5)
+    source, wanted = await opened(TarNode, tmp_path / "*.tar"), rows(6, 4, 0, 4, 3, 5)
     async with source.hold(wanted):
-        assert source.read(wanted) == [expected[index] for index in wanted]
-    assert source.select(["cls"]).read(rows(4)) == [{"cls": b"blob"}]
+        assert source.read_rows(wanted) == [expected[index] for index in wanted]
+    assert source.select(["cls"]).read_rows(rows(4)) == [{"cls": b"blob"}]
 
 
 @pytest.mark.parametrize(
@@ -211,16 +211,16 @@ async def test_plain_and_compressed_shards_mix(tmp_path):
     write(tmp_path / "1.tar", gzip.compress(pack(samples[2:7])))
     write(tmp_path / "2.tar", pack([]))
     write(tmp_path / "3.tar", pack(samples[7:]))
-    source = await opened(TarSource, tmp_path / "*.tar")
+    source = await opened(TarNode, tmp_path / "*.tar")
     wanted = rows(8, 2, 0, 6, 2)
     async with source.hold(wanted):
-        assert source.read(wanted) == [samples[index] for index in wanted]
-    assert source.layout.file_rows.tolist() == [2, 5, 0, 2]
-    assert source.layout.block_rows.tolist() == [2, 5, 2]
-    assert source.layout.costly
+        assert source.read_rows(wanted) == [samples[index] for index in wanted]
+    assert source.layout().file_rows.tolist() == [2, 5, 0, 2]
+    assert source.layout().block_rows.tolist() == [2, 5, 2]
+    assert source.layout().costly
     assert source.locate(8) == f"sample 1 of {tmp_path / '3.tar'}"
     assert source.schema == {"__key__": "string", "jpg": "bytes", "cls": "bytes"}
-    assert source.select(["cls"]).read(rows(3)) == [{"cls": b"3"}]
+    assert source.select(["cls"]).read_rows(rows(3)) == [{"cls": b"3"}]
 
 
 def test_mutated_archives_are_refused_or_agree_with_their_index():

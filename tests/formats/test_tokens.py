@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import aioloader as al
 from aioloader._data.api import node_of
 from aioloader._formats.tokens import megatron
-from aioloader._formats.tokens import source as token_source
+from aioloader._formats.tokens import node as token_source
 from tests.formats.shards import mutants, rows
 
 DOCUMENTS = [[[1, 2, 3]], [[4], [5, 6]], [], [[]], [[60_000, 8, 9, 10, 11]]]
@@ -152,7 +152,7 @@ async def test_slices_of_documents_come_joined(server, remote):
     paths = [write_megatron(server.root / f"a b{number}.bin") for number in range(2)]
     data = al.read_tokens(server.url("a%20b{0..1}.bin") if remote else paths)
     await data.open()
-    source, wanted = node_of(data).source, rows(0, 1, 2, 9, 4)
+    source, wanted = node_of(data), rows(0, 1, 2, 9, 4)
     assert source.lengths(wanted).tolist() == [3, 3, 0, 5, 5]
     slices = wanted, rows(1, 0, 0, 0, 4), rows(3, 2, 0, 2, 5)
     async with source.hold_slices(*slices):

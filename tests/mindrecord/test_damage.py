@@ -118,7 +118,7 @@ def test_a_file_cut_after_opening_is_refused(tmp_path):
     source = open_source(path)
     os.truncate(path, 100)
     with pytest.raises(DataError, match="all_types"):
-        source.read(np.arange(9))
+        source.read_rows(np.arange(9))
 
 
 @pytest.mark.usefixtures("either_process")
@@ -139,10 +139,10 @@ def test_a_damaged_row_is_named_and_spares_the_others(value, kind, offset, repla
     patch(path, kind, offset, replacement)
     source = open_source(path)
     with pytest.raises(DataError, match=f"row 1 of {path}"):
-        source.read(np.arange(3))
+        source.read_rows(np.arange(3))
     with pytest.raises(DataError, match=f"row 1 of {path}"):
         source.gather(np.arange(3), np.empty)
-    assert plain(source.read(np.array([0, 2]))) == plain([{"x": value}] * 2)
+    assert plain(source.read_rows(np.array([0, 2]))) == plain([{"x": value}] * 2)
 
 
 def test_columns_that_were_not_asked_for_are_not_decoded(tmp_path):
@@ -201,10 +201,10 @@ def mutated(data, rng):
 
 def read_every_way(path):
     source = open_source(path)
-    rows = np.arange(source.layout.rows)
+    rows = np.arange(len(source))
     source.gather(rows, np.empty)
     source.gather(rows[:1], np.empty)
-    assert len(source.read(rows)) == len(rows)
+    assert len(source.read_rows(rows)) == len(rows)
 
 
 @pytest.mark.parametrize(

@@ -72,5 +72,5 @@ def test_nothing_plain_is_on_disk_at_any_time(key, tmp_path, monkeypatch):
     write(SetWriter.append(path, key=key), samples[20:])
     rebuild_index(path, key=key)
     source = pickle.loads(pickle.dumps(open_source(path, key=key)))
-    assert source.read(np.arange(40)) == samples
+    assert source.read_rows(np.arange(40)) == samples
     assert_hidden()

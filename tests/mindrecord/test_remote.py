@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from aioloader._formats.mindrecord import MindRecordSource, MindRecordWriter
+from aioloader._formats.mindrecord import MindRecordNode, MindRecordWriter
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.support.mindrecord import open_source, plain, read_all, set_path
@@ -24,7 +24,7 @@ def url(server):
 
 
 async def opened(url, columns, folder, max_bytes=1 << 30):
-    source = MindRecordSource(url, columns, Storage(Cache(folder / "cache", max_bytes)))
+    source = MindRecordNode(url, columns, Storage(Cache(folder / "cache", max_bytes)))
     await source.open()
     return source
 
@@ -42,7 +42,7 @@ def test_an_encrypted_set_reads_remotely(server):
 
 
 def test_opening_reads_only_headers_and_gives_the_local_blocks(url, server):
-    remote, local = open_source(url).layout, open_source(server.root / "训练 set0").layout
+    remote, local = open_source(url).layout(), open_source(server.root / "训练 set0").layout()
     assert server.bytes_sent < 20_000
     assert (remote.costly, local.costly) == (True, False)
     assert (remote.block_rows.tolist(), remote.window) == (local.block_rows.tolist(), local.window)
@@ -53,7 +53,7 @@ async def test_held_rows_are_read_with_no_further_request(columns, most, url, se
     source, rows = await opened(url, columns, tmp_path), np.arange(100)
     async with source.hold(rows):
         requests = len(server.requests)
-        samples = await asyncio.to_thread(pickle.loads(pickle.dumps(source)).read, rows)
+        samples = await asyncio.to_thread(pickle.loads(pickle.dumps(source)).read_rows, rows)
         assert len(server.requests) == requests
     assert samples == [{name: s[name] for name in columns} for s in SAMPLES[::2] + SAMPLES[1::2]]
     assert server.bytes_sent < most

@@ -48,7 +48,7 @@ def test_long_rows_are_read_whole(size, tmp_path):
         for row in range(60)
     ]
     source = open_source(written(tmp_path / "set", samples))
-    assert plain(source.read(np.arange(60))) == plain(samples)
+    assert plain(source.read_rows(np.arange(60))) == plain(samples)
     batch = source.gather(np.arange(60), np.empty)
     assert np.array_equal(batch["n"], [sample["n"] for sample in samples])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aioloader.mindspore as ds
-from aioloader._formats.mindrecord import MindRecordSource
+from aioloader._formats.mindrecord import MindRecordNode
 from aioloader.mindspore import _placement
 from tests.mindspore_door.sets import epochs, ids
 
@@ -103,7 +103,7 @@ async def test_aclose_may_come_before_the_first_row_and_twice(plain):
 
 
 def test_a_plain_batch_is_gathered_by_column(plain, monkeypatch):
-    monkeypatch.delattr(MindRecordSource, "read")
+    monkeypatch.delattr(MindRecordNode, "read_rows")
     assert ids(plain.project(["id"]).rename("id", "n").batch(6), "n")[1] == [6, 7, 8, 9]
 
 
@@ -112,7 +112,7 @@ def test_a_large_set_is_read_by_workers_in_the_same_order(ten, monkeypatch):
     dataset = ds.MindDataset(ten, ["id"])
     wanted = epochs(dataset.batch(4), 2), ids(dataset.zip(dataset.rename("id", "twin")), "twin")
     monkeypatch.setattr(_placement, "POOL_ROWS", 1)
-    monkeypatch.delattr(MindRecordSource, "gather")  # Only this process loses it.
+    monkeypatch.delattr(MindRecordNode, "gather")  # Only this process loses it.
     assert epochs(dataset.batch(4), 2) == wanted[0]
     assert ids(dataset.zip(dataset.rename("id", "twin")), "twin") == wanted[1]
 

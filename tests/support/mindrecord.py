@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from aioloader._base.waiting import run_blocking
-from aioloader._formats.mindrecord import MindRecordSource
+from aioloader._formats.mindrecord import MindRecordNode
 from aioloader._storage.storage import Storage
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -71,15 +71,15 @@ def set_path(name: str, copy_to: Path | None = None) -> Any:
 
 def open_source(
     files: Any, columns: Sequence[str] | None = None, *, key: bytes | None = None
-) -> MindRecordSource:
-    source = MindRecordSource(files, columns, Storage(), key=key)
+) -> MindRecordNode:
+    source = MindRecordNode(files, columns, Storage(), key=key)
     run_blocking(source.open)
     return source
 
 
 def read_all(files: Any, columns: Sequence[str] | None = None, **options: Any) -> list[Any]:
     source = open_source(files, columns, **options)
-    return source.read(np.arange(source.layout.rows))
+    return source.read_rows(np.arange(len(source)))
 
 
 def plain(value: Any) -> Any:

@@ -17,7 +17,6 @@ from aioloader._cli.converting.table import InputTable, Survey
 from aioloader._cli.detection import format_by_name
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import explain, note, progress, say, say_table
-from aioloader._data.encryption import encryption_key
 from aioloader._formats.mindrecord import SetWriter
 from aioloader._formats.mindrecord.setwriter import shard_names
 
@@ -74,7 +73,7 @@ def _output_key(table: InputTable, arguments: argparse.Namespace) -> bytes | Non
     """Return the input's key if any file needed it, unless the user asked for plain text."""
     if arguments.decrypt or not isinstance(table, SourceTable):
         return None
-    key = encryption_key(table.source)
+    key = table.source.encryption_key
     if key is not None and arguments.shards > 1:
         raise ValueError(
             "The input is encrypted, so the output is too, and an encrypted set has one shard. "

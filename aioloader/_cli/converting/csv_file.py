@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from aioloader._base.errors import DataError
-from aioloader._formats.sequential.decoding import Decoder
+from aioloader._formats.decoding import Decoder
 from aioloader._storage.protocol import File
 
 _DELIMITERS = ",;\t|"

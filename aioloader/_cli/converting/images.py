@@ -12,10 +12,10 @@ from aioloader._base.waiting import run_blocking
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
 from aioloader._formats.common import check_columns
+from aioloader._formats.images.listing import NoImagesError, checked_classes
+from aioloader._formats.images.node import ImageFolderNode
 from aioloader._formats.mindrecord import Field
 from aioloader._order import permute
-from aioloader._readers.image_listing import NoImagesError, checked_classes
-from aioloader._readers.images import ImageFolderSource
 
 _TYPES = {"image": "bytes", "label": "int32", "class_name": "string", "file_name": "string"}
 _RUN_BYTES = 32 << 20
@@ -58,12 +58,12 @@ class ImageTable:
                 "class's folder are converted."
             )
         fields = {name: Field(name, _TYPES[name]) for name in self._columns}
-        return Survey(source.layout.rows, fields, notes)
+        return Survey(len(source), fields, notes)
 
     def samples(self) -> Iterator[dict[str, Any]]:
         source = self._source
         for run in self._runs():
-            for index, read in zip(run, source.read(np.array(run, np.int64)), strict=True):
+            for index, read in zip(run, source.read_rows(np.array(run, np.int64)), strict=True):
                 self._latest = source.paths[index]
                 names = _storable(source.classes[read["label"]]), _storable(self._latest)
                 sample = dict(zip(_TYPES, (read["image"], read["label"], *names), strict=True))
@@ -73,8 +73,8 @@ class ImageTable:
         return f"{self._source.name}/{self._latest}"
 
     @cached_property
-    def _source(self) -> ImageFolderSource:
-        source = ImageFolderSource(self._root, self._storage, self._classes)
+    def _source(self) -> ImageFolderNode:
+        source = ImageFolderNode(self._root, None, self._storage, classes=self._classes)
         try:
             run_blocking(source.open)
         except NoImagesError as error:

@@ -10,8 +10,8 @@ from aioloader._cli.converting.table import Survey
 from aioloader._cli.converting.values import Column, Unconvertible
 from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import progress
-from aioloader._formats.mindrecord import MindRecordSource
-from aioloader._formats.source import Source
+from aioloader._data.files import FileNode
+from aioloader._formats.mindrecord import MindRecordNode
 
 _MAX_COLUMNS = 10_000
 
@@ -19,7 +19,7 @@ _MAX_COLUMNS = 10_000
 class SourceTable:
     """The ``InputTable`` of any format that a loader can read."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileNode) -> None:
         self.source = source
         self._columns: dict[str, Column] | None = None
 
@@ -28,8 +28,8 @@ class SourceTable:
         return self.source.names
 
     def survey(self) -> Survey:
-        source, rows = self.source, self.source.layout.rows
-        if isinstance(source, MindRecordSource):
+        source, rows = self.source, len(self.source)
+        if isinstance(source, MindRecordNode):
             return Survey(rows, {name: source.fields[name] for name in source.schema}, [])
         columns = self._columns = {}
         with progress("Reading", rows) as bar:
@@ -75,7 +75,7 @@ class SourceTable:
                 f"By {self.locate(index)} there are over {_MAX_COLUMNS:,} different columns. "
                 "Choose some with --columns."
             )
-        return Column(name, self.source.dtypes.get(name))
+        return Column(name, self.source.dtypes().get(name))
 
     def _refusal(self, name: str, misfit: Unconvertible) -> DataError:
         return DataError(

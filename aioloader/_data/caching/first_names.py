@@ -15,9 +15,9 @@ import numpy as np
 from aioloader._data.blocks import RowBlocks, Skipped
 from aioloader._data.caching.block import MAGIC, SampleBlock, encoded
 from aioloader._data.caching.key import KIND
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node
 from aioloader._data.routing import SubsetNode
-from aioloader._data.sources import SourceNode
 from aioloader._storage.cache import reading
 from aioloader._storage.cache.decoded import identity_of
 from aioloader._storage.protocol import File
@@ -54,8 +54,8 @@ def stored_samples(folder: str, digest: str) -> list[Any] | None:
 
 def _data(node: Node) -> Any:
     parts = [_data(part) for part in node.parts]
-    if isinstance(node, SourceNode) and node.call is not None:
-        files = list(map(_file, node.source.files))
+    if isinstance(node, FileNode) and node.call is not None:
+        files = list(map(_file, node.files))
         return node.call.name, sorted(node.call.arguments.items()), files
     if isinstance(node, SubsetNode):
         keys = repr(node.keys).encode() if isinstance(node.keys, list) else node.keys.tobytes()

@@ -13,9 +13,9 @@ from aioloader._base.arrays import Indices
 from aioloader._data.blocks import Reading, read_block
 from aioloader._data.caching import values
 from aioloader._data.caching.origins import leaves
+from aioloader._data.files import FileNode
 from aioloader._data.keys import as_indices
 from aioloader._data.node import Node, Prefetched
-from aioloader._data.sources import SourceNode
 
 _ALWAYS_KEPT_BYTES = 64 << 10
 
@@ -26,14 +26,14 @@ def to_keep(node: Node, keys: Indices, block_bytes: int) -> bytes:
     That is so if they are local, or large beside the block that they would be stored with.
     """
     bottom = [one for one in node.walk() if not one.parts]
-    if node.traits.is_cached or not all(isinstance(one, SourceNode) for one in bottom):
+    if node.traits.is_cached or not all(isinstance(one, FileNode) for one in bottom):
         return b""
     found = list(leaves(node, keys))
     if all(leaf.layout().local_bytes is not None for leaf, _, _ in found):
         return b""
     rows: dict[int, Any] = {}
     for leaf, places, own in found:
-        rows.update(zip(places.tolist(), leaf.source.read(as_indices(own, len(leaf))), strict=True))
+        rows.update(zip(places.tolist(), leaf.read_rows(as_indices(own, len(leaf))), strict=True))
     try:
         kept = msgspec.msgpack.encode([values.encode(rows[at]) for at in range(len(keys))])
     except TypeError:

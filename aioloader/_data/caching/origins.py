@@ -18,13 +18,12 @@ from aioloader._data.blocks import Reading, Skipped, read_block
 from aioloader._data.caching import values
 from aioloader._data.caching.key import label_of, step_of, steps_in
 from aioloader._data.classes import LabelledNode
+from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Node, Transform
 from aioloader._data.routing import Router
-from aioloader._data.sources import SourceNode
 from aioloader._data.user import ArrayNode
 from aioloader._formats.common import fingerprint, map_concurrently, run_of
-from aioloader._formats.manifest.source import ManifestSource
 from aioloader._storage.cache.decoded import identity_of
 from aioloader._storage.protocol import File
 
@@ -61,7 +60,7 @@ class Origins:
             way: object = above if key is None else ways.setdefault(above, len(ways))
             if repeats := sum(number == same_key for number in above):
                 way = way, repeats  # An earlier cache with this key has entries of its own.
-            if isinstance(node, SourceNode) and node.call is not None:
+            if isinstance(node, FileNode) and node.call is not None:
                 call = node.call
                 return await _of_reader(node, [way, call.name, sorted(call.arguments.items())])
             return await runner.run_on_thread(lambda: _without_files(node, way))
@@ -102,8 +101,10 @@ def contents_of(node: Node, keys: Indices) -> bytes:
     """
     hasher = hashlib.sha256()
     for leaf, _, own in leaves(node, keys):
-        if isinstance(leaf, SourceNode) and isinstance(leaf.source, ManifestSource):
-            hasher.update(repr(leaf.source.late_versions(as_indices(own, len(leaf)))).encode())
+        if isinstance(leaf, FileNode):
+            versions = leaf.late_versions(leaf.indices(own))
+            if versions is not None:
+                hasher.update(repr(versions).encode())
         elif isinstance(leaf, ArrayNode):
             hasher.update(_as_bytes([array[own] for array in leaf.arrays]))
         elif isinstance(leaf, UserDatasetAdapter) and type(leaf.target) in _IN_MEMORY:
@@ -150,8 +151,8 @@ def leaves(node: Node, keys: Keys) -> Iterator[tuple[Any, Indices, Keys]]:
         yield node, np.arange(len(keys)), keys
 
 
-async def _of_reader(node: SourceNode, name: list[Any]) -> _Origin:
-    source: Any = node.source
+async def _of_reader(node: FileNode, name: list[Any]) -> _Origin:
+    source: Any = node
     if isinstance(node, LabelledNode):
         return await to_thread.run_sync(_of_images, source, name)
     if "read_parquet" in name:  # A column's type depends on all the files together.
@@ -167,15 +168,16 @@ async def _probe(file: File) -> str:
 
 def _of_files(source: Any, files: Sequence[File], probes: Sequence[str], name: object) -> _Origin:
     identities = [_identity(file, probe) for file, probe in zip(files, probes, strict=True)]
-    if isinstance(source, ManifestSource) and files[0].remote:
-        identities = list(map(ascii, source.listed_shards))
+    listed = source.listed_shards()
+    if listed is not None:
+        identities = list(map(ascii, listed))
     # Files that look alike may still differ between the probes.
     counts = Counter(identities)
     identities = [
         identity + os.path.realpath(file.name) if counts[identity] > 1 else identity
         for identity, file in zip(identities, files, strict=True)
     ]
-    rows = source.layout.file_rows
+    rows = source.layout().file_rows
     origin = _Origin(name, 0)
     origin.edges, origin.files = edges_of(rows), _digests(identities)
     origin.block_rows = _BLOCK_BYTES * rows // np.array([max(file.size, 1) for file in files])

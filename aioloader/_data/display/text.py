@@ -8,12 +8,12 @@ from aioloader._base.errors import counted, function_name, printable
 from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
+from aioloader._data.files import FileNode, ReaderCall
 from aioloader._data.filtering import FilterNode
 from aioloader._data.maps import MapManyNode, MapNode
 from aioloader._data.node import Node
 from aioloader._data.routing import ConcatNode, SubsetNode
 from aioloader._data.slicing import SliceNode
-from aioloader._data.sources import ReaderCall, SourceNode
 from aioloader._data.streams import Stream
 from aioloader._data.user import ArrayNode
 from aioloader._storage.patterns import is_remote
@@ -42,7 +42,7 @@ def stream_repr(stream: Stream) -> str:
 
 def steps_of(node: Node) -> str:
     match node:
-        case SourceNode(call=ReaderCall() as call):
+        case FileNode(call=ReaderCall() as call):
             return _call(call)
         case ArrayNode():
             return f"ArrayDataset({_listed([array_type(one) for one in node.arrays])})"
@@ -91,9 +91,9 @@ def steps_of_rows(composition: Composition) -> str:
 
 def schema_of(node: Node) -> dict[str, str]:
     """Return the type of each column in words. It opens the files."""
-    if isinstance(node, SourceNode):
+    if isinstance(node, FileNode):
         node.open_blocking()
-        return dict(node.source.schema)
+        return dict(node.schema)
     if not isinstance(node, SubsetNode | ConcatNode):
         raise AttributeError(
             f"{steps_of(node)} has no schema: only a reader knows one, and a map may change it. "

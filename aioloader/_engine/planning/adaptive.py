@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from aioloader._base.layout import SMALL_BYTES, Layout
 from aioloader._data.blocks import BlockOwner
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node
-from aioloader._data.sources import SourceNode
 from aioloader._order.modes import Shuffle, resolve
 
 if TYPE_CHECKING:
@@ -84,8 +84,8 @@ class Shuffling:
                 node.cache._require(_token_bytes(layout), "the tokens")
 
     @cached_property
-    def _small_sources(self) -> list[SourceNode]:
-        sources = dict.fromkeys(one for one in self._root.walk() if isinstance(one, SourceNode))
+    def _small_sources(self) -> list[FileNode]:
+        sources = dict.fromkeys(one for one in self._root.walk() if isinstance(one, FileNode))
         return [source for source in sources if source.layout().is_small]
 
     @cached_property

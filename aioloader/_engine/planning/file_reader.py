@@ -9,9 +9,9 @@ import numpy as np
 from aioloader._base.errors import StateError
 from aioloader._base.waiting import task_group
 from aioloader._base.work import GilYielder
+from aioloader._data.files import Row, StreamSource
 from aioloader._engine.planning.input_queue import InputQueue
 from aioloader._engine.settings import Settings
-from aioloader._formats.source import Row, StreamSource
 from aioloader._order import Shuffle, derive_seed, permute
 
 # These three constants decide the order of a shuffled stream, so a saved position depends on them.

@@ -8,9 +8,9 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.api import Dataset, Subset, node_of
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node
 from aioloader._data.routing import SubsetNode
-from aioloader._data.sources import SourceNode
 from aioloader._engine.planning.sampler_check import checksum_of
 from aioloader._order.identity import files_identity, identity_of
 
@@ -19,11 +19,11 @@ class Identities:
     """Gives the identities of open nodes. It keeps that of the files, which may be very many."""
 
     def __init__(self) -> None:
-        self._of_files: dict[tuple[SourceNode, ...], str] = {}
+        self._of_files: dict[tuple[FileNode, ...], str] = {}
 
     def of(self, node: Node) -> str:
         nodes = list(_nodes_below(node))
-        sources = tuple(one for one in nodes if isinstance(one, SourceNode) and one.is_open)
+        sources = tuple(one for one in nodes if isinstance(one, FileNode) and one.is_open)
         if sources not in self._of_files:
             listings = [source.listing() for source in sources]
             names = [name for listing in listings for name in listing.names]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aioloader._base.layout import Layout
+from aioloader._data.files import FileNode
 from aioloader._data.node import Node
-from aioloader._data.sources import SourceNode
 from aioloader._engine.planning.adaptive import caches_among
 from aioloader._order import Shuffle, State
 from aioloader._storage.cache.api import Cache
@@ -59,7 +59,7 @@ def check_room(windows: Sequence[Window], *, shuffled: bool) -> float:
     caches: dict[str, Cache] = {}
     for root, rows, blocks in windows:
         for node in root.walk():
-            if isinstance(node, SourceNode):
+            if isinstance(node, FileNode):
                 node.make_room_for_window(blocks)
         measured = [node for node in caches_among(root.walk()) if node.row_bytes]
         for node in measured:

@@ -67,7 +67,7 @@ class StreamItems:
 
     def accept(self, state: State) -> State:
         if self._files is not None and _is_in_mid_epoch(state):
-            open_blocking(self._files.value.open)
+            open_blocking(self._files.open)
             state = self._with_files_identity(state)
         self._opening_state = None
         return state
@@ -75,13 +75,13 @@ class StreamItems:
     async def identified(self, start: State) -> State:
         if self._files is None or start.done:
             return start
-        await self._files.value.open()
+        await self._files.open()
         return await to_thread.run_sync(self._with_files_identity, start)
 
     def _with_files_identity(self, state: State) -> State:
         """The files are listed anew for each pass, so between epochs they may change."""
         assert self._files is not None
-        names, sizes, _ = self._files.value.listing()
+        names, sizes, _ = self._files.listing()
         now = dataclasses.replace(state, identity=identity_of(files_identity(names, sizes), []))
         if _is_in_mid_epoch(state):
             state.check(now)
@@ -150,7 +150,7 @@ class StreamItems:
         self, start: State, queue: InputQueue, stats: StatsCollector
     ) -> contextlib.AbstractAsyncContextManager[None]:
         if self._files is not None:
-            source, shuffle = self._files.value, stream_order(start)
+            source, shuffle = self._files, stream_order(start)
             return StreamFileReader(source, queue, self._settings, start.epoch, shuffle).running()
         cut_anywhere = self._filters is not None or self._settings.max_wait is not None
         save_every = 1 if cut_anywhere else self.per_batch

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from aioloader._formats.mindrecord.node import MindRecordNode
 from aioloader._formats.mindrecord.schema import Field
-from aioloader._formats.mindrecord.source import MindRecordSource
 
 if TYPE_CHECKING:
     from aioloader._formats.mindrecord.database import rebuild_index
@@ -20,4 +20,4 @@ else:
         return getattr(importlib.import_module(f"{__name__}.{_WRITING[name]}"), name)
 
 
-__all__ = ["Field", "MindRecordSource", "MindRecordWriter", "SetWriter", "rebuild_index"]
+__all__ = ["Field", "MindRecordNode", "MindRecordWriter", "SetWriter", "rebuild_index"]

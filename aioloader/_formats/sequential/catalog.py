@@ -8,7 +8,7 @@ from anyio import to_thread
 
 from aioloader._base.errors import DataError, logged_fallback, printable
 from aioloader._formats.common import map_concurrently
-from aioloader._formats.registry import SIDECAR_SUFFIX
+from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential import sidecar
 from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.sequential.record_format import RecordFormat

@@ -14,7 +14,7 @@ from anyio import to_thread
 from aioloader._base.bars import progress_bar
 from aioloader._base.errors import DataError
 from aioloader._base.work import busy_threads
-from aioloader._formats.sequential.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
+from aioloader._formats.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.sequential.index import Index, IndexHeader, longest_row, max_lines
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._storage.cancellation import run_cancellable

@@ -10,7 +10,7 @@ from anyio import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.common import fingerprint
-from aioloader._formats.registry import SIDECAR_SUFFIX
+from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential.index import BadIndex, Index, parse_header
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._storage.protocol import File

@@ -14,10 +14,10 @@ from anyio import to_thread
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import task_group
 from aioloader._base.work import GilYielder
+from aioloader._data.files import Listing, Row
+from aioloader._formats.decoding import Decoder
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.manifest.shards import ShardList
-from aioloader._formats.registry import manifest_among
-from aioloader._formats.sequential.decoding import Decoder
+from aioloader._formats.manifest.stored import ShardList, manifest_among
 from aioloader._formats.sequential.index import max_lines
 from aioloader._formats.sequential.record_format import (
     HOW_TO_DEREFERENCE,
@@ -26,7 +26,6 @@ from aioloader._formats.sequential.record_format import (
     RowParser,
 )
 from aioloader._formats.sequential.scan import decode, threads
-from aioloader._formats.source import Listing, Row
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 

@@ -1,8 +1,12 @@
 """Tar shards, in which neighbouring members that share a name make one sample, as in WebDataset."""
 
 from collections.abc import Sequence
+from typing import Literal, overload
 
 from aioloader._base.errors import DataError
+from aioloader._data.api import Dataset
+from aioloader._formats.registry import Columns, Format, Options, register
+from aioloader._formats.sequential.node import SequentialNode
 from aioloader._formats.sequential.record_format import (
     HOW_TO_DEREFERENCE,
     BadRow,
@@ -10,7 +14,6 @@ from aioloader._formats.sequential.record_format import (
     Sample,
     project,
 )
-from aioloader._formats.sequential.source import SequentialSource
 from aioloader._formats.sequential.stream import SequentialStream
 from aioloader._formats.tar.headers import (
     BLOCK,
@@ -25,6 +28,9 @@ from aioloader._formats.tar.headers import (
 )
 from aioloader._formats.tar.links import HardLinks
 from aioloader._formats.tar.names import HOW_TO_SORT, KEY, SeenKeys, is_litter, key_and_column
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.protocol import Files
+from aioloader._streams import IterableDataset
 
 
 class Tar(RecordFormat):
@@ -62,7 +68,7 @@ class Tar(RecordFormat):
                     break
                 self._take(data[at : at + wanted])
         except BadRow as reason:
-            if not self._next and data[257:262] != b"ustar":
+            if not self._next and not _is_tar(data):
                 raise DataError(f"{self.name} is not a tar archive.") from None
             raise DataError(f"Cannot read {self.name} at byte {self._next:,}: {reason}.") from None
         self._pending = data[self._next - base :]
@@ -211,7 +217,7 @@ def _linked_data(targets: Sequence[bytes], number: int) -> bytes:
     return targets[number][BLOCK:]
 
 
-class TarSource(SequentialSource):
+class TarNode(SequentialNode):
     """Random access to the samples of tar shards."""
 
     record_format = Tar
@@ -221,3 +227,55 @@ class TarStream(SequentialStream):
     """The samples of tar shards, read from start to end."""
 
     record_format = Tar
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+TAR = register(
+    Format(
+        "tar",
+        TarNode,
+        suffixes="tar|tgz",
+        recognises=_is_tar,
+        stream=TarStream,
+        index="sidecar",
+        has_schema=False,
+    )
+)
+
+
+@overload
+def read_tar(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: Literal[False] = False,
+) -> Dataset: ...
+@overload
+def read_tar(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: Literal[True],
+) -> IterableDataset: ...
+def read_tar(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    stream: bool = False,
+) -> Dataset | IterableDataset:
+    """Read tar shards, grouped into samples as WebDataset does. Members stay ``bytes``.
+
+    With ``stream=True`` no index is built: it starts at once, but has no length.
+    """
+    if stream:
+        return TAR.streamed_dataset(files, columns, cache, storage_options)
+    return TAR.dataset(files, columns, cache, storage_options)

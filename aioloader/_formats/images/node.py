@@ -1,10 +1,9 @@
 """The dataset over a folder that has a folder of images for each class."""
 
 import contextlib
-import copy
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, cast
 
@@ -16,12 +15,12 @@ from aioloader._base.layout import Layout
 from aioloader._base.work import yielding
 from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.classes import LabelledNode
+from aioloader._data.files import Listing, ReaderCall, mean_bytes
+from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
-from aioloader._data.sources import ReaderCall
 from aioloader._formats.common import check_columns
-from aioloader._formats.source import Listing
-from aioloader._readers.files import Options, source_arguments
-from aioloader._readers.image_listing import ImageListing, checked_classes, list_images
+from aioloader._formats.images.listing import ImageListing, checked_classes, list_images
+from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, Location, Spans
@@ -50,111 +49,106 @@ def read_image_folder(
     """
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"root must be the path or URL of one folder, not {type(root).__name__}.")
-    _, _, storage = source_arguments(root, None, cache, storage_options)
+    _, _, storage = check_arguments(root, None, cache, storage_options)
     given = None if classes is None else checked_classes(classes)
-    source = ImageFolderSource(root, storage, given)
-    arguments = {} if given is None else {"classes": given}
-    node = LabelledNode(source, ReaderCall("read_image_folder", root, arguments))
+    node = ImageFolderNode(root, None, storage, classes=given)
+    node.call = ReaderCall("read_image_folder", root, {} if given is None else {"classes": given})
     dataset = cast(ImageFolder, dataset_over(node, ImageFolder))
-    dataset._source = source
+    dataset._images = node
     return dataset
 
 
 class ImageFolder(Dataset):
     """What ``read_image_folder`` returns."""
 
-    _source: "ImageFolderSource"
+    _images: "ImageFolderNode"
 
     @property
     def classes(self) -> list[str]:
         """The names that the labels stand for. Like ``len``, it opens the dataset."""
-        len(self)
-        return list(self._source.classes)
+        self._images.open_blocking()
+        return list(self._images.classes)
 
 
-class ImageFolderSource:
-    """A ``Source`` whose samples are whole files, in the order of their paths, class by class.
+class ImageFolderNode(LabelledNode):
+    """Samples that are whole files, in the order of their paths, class by class.
 
     An image takes no Python object, so the workers share one listing of any length. In the layout
     a class with images stands for a file. Remote images are not ``costly``: each is one request
     in any order, and a shuffle within a window would fill batches with a few classes.
     """
 
-    layout: Layout
-    name: str
-    """The folder's path or URL, with no secret in it."""
-    classes: Sequence[str]
     paths: Sequence[str]
     """Each image's path below the root."""
     sizes: Indices
     left_out: tuple[int, str]
     """How many files are not hidden and yet are no images in a class, and the first of them."""
 
-    def __init__(self, root: Location, storage: Storage, classes: Sequence[str] | None) -> None:
-        self._root, self._storage, self._given_classes = root, storage, classes
-        self._columns = list(_SCHEMA)
+    def __init__(
+        self,
+        root: Location,
+        columns: Columns,
+        storage: Storage,
+        *,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        check_columns(columns or (), _SCHEMA, "A folder of images")
+        super().__init__(root, columns, storage)
+        self._root = root
+        self._given_classes = classes
+        self.column_types = _SCHEMA
+        self.column_dtypes = {"label": np.dtype(np.int64)}
 
     @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        return {"label": np.dtype(np.int64)} if "label" in self._columns else {}
-
-    @property
-    def schema(self) -> Mapping[str, str]:
-        return {column: _SCHEMA[column] for column in self._columns}
-
-    @property
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[File]:  # type: ignore[override]
         return [self.file(index) for index in range(len(self.paths))]
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self.files]
 
     def listing(self) -> Listing:
         """Return the folder as one entry, since its images have only one order."""
         return Listing([self.name.rstrip("/")], [int(self.sizes.sum())], self._remote)
 
-    async def open(self) -> None:
+    async def open_files(self) -> Layout:
         root = os.fsdecode(self._root)
-        self.name = await to_thread.run_sync(self._storage.name_of, root)
-        listing = await list_images(self._storage, root, self.name, self._given_classes)
-        await to_thread.run_sync(self._index, listing)
+        self.name = await to_thread.run_sync(self.storage.name_of, root)
+        listing = await list_images(self.storage, root, self.name, self._given_classes)
+        return await to_thread.run_sync(self._index, listing)
 
     def select(self, columns: Sequence[str]) -> Self:
         check_columns(columns, _SCHEMA, "A folder of images")
-        twin = copy.copy(self)
-        twin._columns = list(columns)
-        return twin
+        return super().select(columns)
 
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        if not (self._remote and "image" in self._columns and len(indices)):
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        if not (self._remote and "image" in self.schema and len(keys)):
             return contextlib.nullcontext()
+        indices = self.indices(keys)
         files = [self.file(index) for index in indices.tolist()]
-        return self._storage.fileset(files).hold(self._whole(indices))
+        return self.storage.fileset(files).hold(self._whole(indices))
 
-    def read(self, indices: Indices) -> list[Any]:
+    def read_rows(self, indices: Indices) -> list[Any]:
         columns = self._read_columns(indices)
         return [
             {name: values[row] for name, values in columns.items()} for row in range(len(indices))
         ]
 
-    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any]:
+    def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Any]:
+        indices = self.indices(keys)
         columns: dict[str, Any] = self._read_columns(indices)
         if "label" in columns:
             columns["label"] = allocate((len(indices),), np.dtype(np.int64))
             columns["label"][:] = self._labels[indices]
         return columns
 
-    def locate(self, index: int) -> str:
+    def locate(self, key: Any) -> str:
+        (index,) = self.indices([key]).tolist()
         return self.file(index).name
 
     def file(self, index: int) -> File:
         """Return an image's file as it was listed, with no request."""
         folder, name = posixpath.split(self.paths[index])
         size, version = int(self.sizes[index]), self._versions[index]
-        return self._storage.known(self._one_in_folder[folder], name, size, version)
+        return self.storage.known(self._one_in_folder[folder], name, size, version)
 
-    def _index(self, listing: ImageListing) -> None:
+    def _index(self, listing: ImageListing) -> Layout:
         images, self.classes, others = listing
         paths = sorted(images, key=_by_folder)
         self._remote = images[paths[0]].remote
@@ -171,7 +165,7 @@ class ImageFolderSource:
         counts = np.diff(firsts, append=len(paths))
         edges = [np.append(np.arange(0, count, _BLOCK_IMAGES), count) for count in counts]
         blocks = np.concatenate([np.diff(one) for one in edges])
-        self.layout = Layout(counts, blocks, block_bytes=-(-int(self.sizes.sum()) // len(blocks)))
+        return Layout(counts, blocks, block_bytes=mean_bytes(int(self.sizes.sum()), len(blocks)))
 
     def _read_columns(self, indices: Indices) -> dict[str, list[Any]]:
         files = [self.file(index) for index in indices.tolist()]
@@ -179,12 +173,12 @@ class ImageFolderSource:
             "label": self._labels[indices].tolist(),
             "path": [file.name for file in files],
         }
-        if "image" in self._columns:
+        if "image" in self.schema:
             columns["image"] = self._contents(files, self._whole(indices)) if files else []
-        return {name: columns[name] for name in self._columns}
+        return {name: columns[name] for name in self.schema}
 
     def _contents(self, files: Sequence[File], spans: Spans) -> list[bytes]:
-        fileset = self._storage.fileset(files)
+        fileset = self.storage.fileset(files)
         if not isinstance(fileset, LocalSet):
             return fileset.read(spans)
         # A cold disk gets all the requests at once. In `hold`, this would cost the trainer's time.
@@ -195,6 +189,10 @@ class ImageFolderSource:
 
     def _whole(self, indices: Indices) -> Spans:
         return Spans(np.arange(len(indices)), np.zeros_like(indices), self.sizes[indices])
+
+
+# The commands must be told that a folder holds images. A manifest cannot list them.
+register(Format("images", ImageFolderNode, has_manifests=False))
 
 
 def _by_folder(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -14,11 +15,13 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
+from aioloader._data.api import Dataset
+from aioloader._data.files import FileNode, mean_bytes
+from aioloader._data.keys import Keys
 from aioloader._formats.common import (
     check_columns,
     check_expansion,
     map_concurrently,
-    row_in_file,
     run_of,
 )
 from aioloader._formats.finding import find_data_files
@@ -30,9 +33,11 @@ from aioloader._formats.parquet.footer import Footer, read_footer
 from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.nulls import Nulls
 from aioloader._formats.parquet.reader import RowReader
-from aioloader._formats.parquet.schema import ColumnType
+from aioloader._formats.parquet.schema import MAGIC, ColumnType
 from aioloader._formats.parquet.values import split
-from aioloader._storage.protocol import File, Files
+from aioloader._formats.registry import Columns, Format, Options, register
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
 
 _ENOUGH_GROUPS = 8
@@ -43,96 +48,66 @@ _DECLINED_GATHERS = 16
 Summary = Mapping[str, Any]
 
 
-class ParquetSource:
-    """A ``Source`` whose blocks are row groups. Unpickling it does not load pyarrow.
+class ParquetNode(FileNode):
+    """The rows of Parquet files, whose blocks are row groups. Unpickling it does not load pyarrow.
 
     With the ``summary`` of a larger set that these files belong to, the columns have the types
     that they have in that set.
     """
 
-    layout: Layout
     _reader: RowReader
     _gathers_to_decline: int
 
     def __init__(
         self,
-        files: Files,
-        columns: Sequence[str] | None,
+        pattern: Files,
+        columns: Columns,
         storage: Storage,
         *,
         summary: Summary | None = None,
         fill: Mapping[str, Any] | None = None,
     ) -> None:
-        self._pattern, self._wanted, self._storage = files, columns, storage
-        self._summary, self._fill = summary, plain_fill(fill)
-        self._rules: Rules | None = None
+        super().__init__(pattern, columns, storage)
+        self._summary = summary
+        self._fill = plain_fill(fill)
 
-    @property
-    def column_rules(self) -> Rules:
-        """How to collate the columns that have nulls. With a ``summary`` it needs no opening."""
-        if self._rules is not None:
-            return self._rules
-        assert self._summary is not None
-        types = {name: ColumnType.parse(one) for name, one in self._summary["types"].items()}
-        if "nulls" in self._summary:
-            nulls = Nulls.from_json(self._summary["nulls"])
-        else:  # A manifest of version 1 does not say.
-            nulls = Nulls.unknown(types)
-        return self._rules_from(nulls, types, self._summary["partitions"])
-
-    @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        stored = {name: kind.dtype for name, kind in self._types.items() if kind.dtype is not None}
-        numbered = [key for key, one in self._partitions.items() if one.description != "string"]
-        return stored | dict.fromkeys(numbered, partitions.INTEGERS)
-
-    @property
-    def schema(self) -> Mapping[str, str]:
-        both: dict[str, ColumnType | partitions.Partition] = {**self._types, **self._partitions}
-        return {name: both[name].description for name in self._columns}
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._files
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self._files]
-
-    async def open(self) -> None:
-        await to_thread.run_sync(arrow)
+    async def open_files(self) -> Layout:
+        await to_thread.run_sync(arrow)  # Importing pyarrow would stall the loop.
         await to_thread.run_sync(chunks.usual_form)  # Or each footer's thread would compile it.
-        self._files = await find_data_files(self._storage, self._pattern, "parquet")
-        wanted = None if self._wanted is None else frozenset(self._wanted)
+        self.files = await find_data_files(self.storage, self.pattern, "parquet")
+        wanted = None if self.columns is None else frozenset(self.columns)
         read = functools.partial(read_footer, wanted=wanted)
-        self._footers: Sequence[Footer] = await map_concurrently(read, self._files)
+        self._footers: Sequence[Footer] = await map_concurrently(read, self.files)
         await to_thread.run_sync(self._settle_columns)
+        layout = await to_thread.run_sync(self._lay_out)
         await self._find_nulls()
+        return layout
 
     def select(self, columns: Sequence[str]) -> Self:
-        check_columns(columns, self._columns, self._files[0].name)
-        twin = type(self)(self._pattern, columns, self._storage, fill=self._fill)
-        twin._files, twin._footers = self._files, self._footers
-        twin._adopt(self._types, {key: one.description for key, one in self._partitions.items()})
-        twin.layout, twin._nulls, twin._rules = self.layout, self._nulls, self._rules
+        check_columns(columns, self._names, self.files[0].name)
+        twin = super().select(columns)
+        twin._adopt(self._types, self._partition_types())
         return twin
 
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        return self._groups.hold(indices) if self._types else contextlib.nullcontext()
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        if not self._types:  # Only partition keys are read.
+            return contextlib.nullcontext()
+        return self._groups.hold(self.indices(keys))
 
-    def read(self, indices: Indices) -> list[dict[str, Any]]:
+    def read_rows(self, indices: Indices) -> list[dict[str, Any]]:
         columns: dict[str, Any] = self._partition_values(indices)
         parts = self._reader.read(indices) if self._types else []
         order = np.concatenate([one.positions for one in parts]).argsort() if parts[1:] else None
         for number, name in enumerate(self._types):
             values = [value for part in parts for value in _as_list(part.columns[number])]
             columns[name] = values if order is None else [values[at] for at in order.tolist()]
-        if not (names := self._columns):
+        if not (names := self._names):
             return [{} for _ in indices]
         rows = zip(*(columns[name] for name in names), strict=True)
         return [dict(zip(names, row)) for row in rows]  # noqa: B905 (The keyword is slow.)
 
-    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Any] | None:
+    def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Any] | None:
+        indices = self.indices(keys)
         columns: dict[str, Any] = self._partition_values(indices)
         for key, partition in self._partitions.items():
             if partition.description != "string" and None not in columns[key]:
@@ -146,16 +121,12 @@ class ParquetSource:
                 self._gathers_to_decline = _DECLINED_GATHERS
                 return None
             columns.update(zip(self._types, parts[0].columns, strict=True))
-        batch = {name: columns[name] for name in self._columns}
+        batch = {name: columns[name] for name in self._names}
         for name, values in batch.items():
             if isinstance(values, np.ndarray):
                 batch[name] = allocate(values.shape, values.dtype)
                 batch[name][...] = values
         return batch or None
-
-    def locate(self, index: int) -> str:
-        number, row = row_in_file(self.layout, index)
-        return f"row {row} of {self._files[number].name}"
 
     def summary(self) -> dict[str, Any]:
         """Return what all the files agree on, as JSON whose size does not grow with them."""
@@ -165,8 +136,18 @@ class ParquetSource:
             for name in sizes:
                 sizes[name] += sum(by_leaf[leaf] for leaf in footer.leaves_of([name]))
         types = {name: base64.b64encode(t.serialized).decode() for name, t in self._types.items()}
-        keys = {key: one.description for key, one in self._partitions.items()}
+        keys = self._partition_types()
         return {"types": types, "bytes": sizes, "partitions": keys, "nulls": self._nulls.to_json()}
+
+    def rules_in_summary(self) -> Rules:
+        """Return how to collate the nulls of the set that ``summary`` describes, with no I/O."""
+        assert self._summary is not None
+        types = {name: ColumnType.parse(one) for name, one in self._summary["types"].items()}
+        if "nulls" in self._summary:
+            nulls = Nulls.from_json(self._summary["nulls"])
+        else:  # A manifest of version 1 does not say.
+            nulls = Nulls.unknown(types)
+        return self._rules_from(nulls, types, self._summary["partitions"])
 
     @staticmethod
     def block_sizes(
@@ -175,7 +156,7 @@ class ParquetSource:
         """Return the ``window`` and ``block_bytes`` of the layout of a whole set."""
         sizes = summary["bytes"]
         total = sum(size for name, size in sizes.items() if columns is None or name in columns)
-        return _block_sizes(block_rows, total)
+        return _window(block_rows, total), mean_bytes(total, len(block_rows))
 
     async def _find_nulls(self) -> None:
         if self._summary is not None and "nulls" in self._summary:
@@ -187,8 +168,10 @@ class ParquetSource:
             self._nulls.found |= {
                 (key,) for key, one in self._partitions.items() if None in one.values
             }
-        keys = {key: one.description for key, one in self._partitions.items()}
-        self._rules = await to_thread.run_sync(self._rules_from, self._nulls, self._types, keys)
+        keys = self._partition_types()
+        self.column_rules = await to_thread.run_sync(
+            self._rules_from, self._nulls, self._types, keys
+        )
 
     def _rules_from(
         self, nulls: Nulls, types: Mapping[str, ColumnType], keys: Mapping[str, str]
@@ -208,10 +191,10 @@ class ParquetSource:
         if self._summary is not None:
             keys = self._summary["partitions"]
         else:
-            keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self._wanted)
+            keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self.columns)
             keys = {key: kind for key, kind in keys.items() if key not in in_files}
         self._check_fill({*keys, *in_files})
-        stored = None if self._wanted is None else [n for n in self._wanted if n not in keys]
+        stored = None if self.columns is None else [n for n in self.columns if n not in keys]
         if self._summary is None:
             self._adopt(agreed_types(schemas, stored), keys)
             return
@@ -228,49 +211,50 @@ class ParquetSource:
 
     def _spelled(self) -> list[str]:
         """Return the paths and patterns that the user wrote, made absolute."""
-        given: Any = self._pattern
+        given: Any = self.pattern
         items = [given] if isinstance(given, str | bytes | os.PathLike) else given
         texts = [
             os.fsdecode(x) if isinstance(x, str | bytes | os.PathLike) else x.name for x in items
         ]
-        return list(map(self._storage.absolute, texts))
+        return list(map(self.storage.absolute, texts))
 
     def _adopt(self, types: Mapping[str, ColumnType], keys: Mapping[str, str]) -> None:
         """Read the wanted ones of these stored columns and partition keys, or else all."""
-        wanted = [*types, *keys] if self._wanted is None else self._wanted
-        self._columns = tuple(dict.fromkeys(wanted))
-        self._types = {name: types[name] for name in self._columns if name in types}
+        wanted = [*types, *keys] if self.columns is None else self.columns
+        self._names = tuple(dict.fromkeys(wanted))
+        self._types = {name: types[name] for name in self._names if name in types}
         for name in self._types.keys() & self._fill.keys():
             self._types[name] = filled_type(name, types[name], self._fill[name])
-        chosen = {name: keys[name] for name in self._columns if name in keys}
+        chosen = {name: keys[name] for name in self._names if name in keys}
         self._partitions = (
             partitions.read_partitions(self.names, chosen, self._fill) if chosen else {}
         )
         self._gathers_to_decline = 0
-        storage = self._storage
-        self._groups = groups = RowGroups(
-            self._files, self._footers, self._types, storage, self._fill
-        )
-        self._reader = RowReader(groups, storage.cache_bytes)
-        for file, sizes in zip(
-            self._files, np.split(groups.sizes, groups.first_of_file[1:-1]), strict=True
-        ):
+        self._groups = RowGroups(self.files, self._footers, self._types, self.storage, self._fill)
+        self._reader = RowReader(self._groups, self.storage.cache_bytes)
+        both: dict[str, ColumnType | partitions.Partition] = {**self._types, **self._partitions}
+        self.column_types = {name: both[name].description for name in self._names}
+        stored = {name: kind.dtype for name, kind in self._types.items() if kind.dtype is not None}
+        numbered = [key for key, one in self._partitions.items() if one.description != "string"]
+        self.column_dtypes = stored | dict.fromkeys(numbered, partitions.INTEGERS)
+
+    def _lay_out(self) -> Layout:
+        groups = self._groups
+        sizes_by_file = np.split(groups.sizes, groups.first_of_file[1:-1])
+        for file, sizes in zip(self.files, sizes_by_file, strict=True):
             check_expansion(file.name, file.size, int(sizes.max(initial=0)))
-        self._first_rows = groups.first_rows[groups.first_of_file]
-        window, block_bytes = _block_sizes(groups.rows, int(groups.sizes.sum()))
-        self.layout = Layout(
-            np.diff(self._first_rows),
-            groups.rows,
-            window,
-            costly=True,
-            block_bytes=block_bytes,
-            cache_bytes=storage.cache_bytes,
-        )
+        file_rows = np.diff(groups.first_rows[groups.first_of_file])
+        total_bytes = int(groups.sizes.sum())
+        layout = self.block_layout(file_rows, groups.rows, total_bytes, decodes=True)
+        return dataclasses.replace(layout, window=_window(groups.rows, total_bytes))
+
+    def _partition_types(self) -> dict[str, str]:
+        return {key: partition.description for key, partition in self._partitions.items()}
 
     def _partition_values(self, indices: Indices) -> dict[str, list[Any]]:
         if not self._partitions:
             return {}
-        files = run_of(self._first_rows, indices)
+        files = run_of(self.first_rows, indices)
         return {key: partition.of_files(files) for key, partition in self._partitions.items()}
 
 
@@ -279,7 +263,35 @@ def _as_list(column: Any) -> list[Any]:
     return split(column.copy()) if isinstance(column, np.ndarray) else list(column)
 
 
-def _block_sizes(rows: Indices, total_bytes: int) -> tuple[int, int]:
-    """Return the window that states of version 1 rely on, and the mean bytes of a row group."""
-    enough = max(_ENOUGH_GROUPS, _ENOUGH_ROWS * len(rows) // max(int(rows.sum()), 1))
-    return min(window_for(total_bytes, len(rows)), enough), -(-total_bytes // max(len(rows), 1))
+def _window(group_rows: Indices, total_bytes: int) -> int:
+    """Return how many row groups are shuffled together. States of version 1 rely on the number."""
+    rows = max(int(group_rows.sum()), 1)
+    enough = max(_ENOUGH_GROUPS, _ENOUGH_ROWS * len(group_rows) // rows)
+    return min(window_for(total_bytes, len(group_rows)), enough)
+
+
+def _is_parquet(head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+PARQUET = register(
+    Format("parquet", ParquetNode, suffixes="parquet|parq|pq", recognises=_is_parquet)
+)
+
+
+def read_parquet(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+    fill: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Read Parquet files, a row to a sample. It needs the ``parquet`` extra.
+
+    ``fill`` maps columns to the value of a null. Without it a sample has ``None``, and a column
+    with nulls is in every batch an array with NaN if it holds floats, and otherwise a list.
+    """
+    if fill is None:  # The arguments name cached samples, so an absent one must stay absent.
+        return PARQUET.dataset(files, columns, cache, storage_options)
+    return PARQUET.dataset(files, columns, cache, storage_options, fill=plain_fill(fill))

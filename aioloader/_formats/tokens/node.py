@@ -1,26 +1,32 @@
-"""The ``Source`` over token files."""
+"""Reading token files, as rows of one length or as documents."""
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
 from aioloader._base.errors import DataError, printable
-from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.layout import BLOCK_BYTES, Layout
+from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.files import FileNode, ReaderCall
+from aioloader._data.keys import Keys
+from aioloader._engine.settings import whole_number
 from aioloader._formats.common import (
     check_columns,
     cut_at,
     map_concurrently,
-    row_in_file,
     run_of,
 )
 from aioloader._formats.finding import find_data_files
+from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._formats.tokens.files import INDEX_SUFFIX, TokenFile, TokenOptions, describe
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
@@ -29,44 +35,39 @@ _DELIVERED = np.dtype(np.int64)
 """What embeddings and losses take. Files hold narrower types, which torch cannot index with."""
 _INDEXES_AT_ONCE = 16
 """A Megatron index may take gigabytes while it is checked."""
+_AS_THE_FILES_SAY = TokenOptions(dtype=None, length=None, overlap=0, offset=0)
 
 
-class TokenSource:
-    """A ``Source`` whose samples are runs of tokens: rows of one length, or documents.
+class TokenNode(FileNode):
+    """Runs of tokens: rows of one length, or the documents of a Megatron index.
 
     Rows need no memory of their own. Documents take 8 bytes each, which the workers share.
+    ``pack`` measures and cuts the samples in place, through ``lengths`` and ``read_slices``.
     """
 
-    layout: Layout
-
-    def __init__(self, files: Files, storage: Storage, options: TokenOptions) -> None:
-        self._pattern, self._storage, self._options = files, storage, options
+    def __init__(
+        self,
+        pattern: Files,
+        columns: Columns,
+        storage: Storage,
+        options: TokenOptions = _AS_THE_FILES_SAY,
+    ) -> None:
+        check_columns(columns or (), [_COLUMN], "A file of tokens")
+        super().__init__(pattern, columns, storage)
+        self._options = options
         self._width = (options.length or 0) + options.overlap
         self._documents: Indices | None = None
         """The token at which each document starts, counting through all files, and the total."""
+        self.column_types = {_COLUMN: f"{_DELIVERED}[{self._width or -1}]"}
+        self.column_dtypes = {_COLUMN: _DELIVERED}
 
-    @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        return {_COLUMN: _DELIVERED}
-
-    @property
-    def schema(self) -> Mapping[str, str]:
-        return {_COLUMN: f"{_DELIVERED}[{self._width or -1}]"}
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._fileset.files
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self._fileset.files]
-
-    async def open(self) -> None:
-        found = await find_data_files(self._storage, self._pattern, suffixes="bin|npy")
-        if not (files := [file for file in found if not file.name.endswith(INDEX_SUFFIX)]):
+    async def open_files(self) -> Layout:
+        found = await find_data_files(self.storage, self.pattern, "tokens")
+        files = [file for file in found if not file.name.endswith(INDEX_SUFFIX)]
+        if not files:
             name = printable(found[0].name)
             raise ValueError(f"{name} is an index. Name the .bin file beside it.")
-        read = functools.partial(describe, options=self._options, storage=self._storage)
+        read = functools.partial(describe, options=self._options, storage=self.storage)
         most = _INDEXES_AT_ONCE if self._options.length is None else len(files)
         contents = await map_concurrently(read, files, most=most)
         self._stored = contents[0].dtype
@@ -76,22 +77,24 @@ class TokenSource:
                     f"{file.name} holds {content.dtype} tokens, but {files[0].name} holds "
                     f"{self._stored}. Read them as separate datasets."
                 )
-        await to_thread.run_sync(self._lay_out, files, contents)
+        return await to_thread.run_sync(self._lay_out, files, contents)
 
     def select(self, columns: Sequence[str]) -> Self:
-        check_columns(columns, [_COLUMN], self.names[0])
+        check_columns(columns, [_COLUMN], self.files[0].name)
         return self
 
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        indices = self.indices(keys)
         return self._fileset.hold(self._spans(indices, 0, self.lengths(indices)))
 
-    def read(self, indices: Indices) -> list[Any]:
+    def read_rows(self, indices: Indices) -> list[Any]:
         lengths = self.lengths(indices)
         tokens = self._join(self._spans(indices, 0, lengths))
         edges = itertools.pairwise(edges_of(lengths).tolist())
         return [{_COLUMN: tokens[start:stop].astype(_DELIVERED)} for start, stop in edges]
 
-    def gather(self, indices: Indices, allocate: Allocate) -> dict[str, Array] | None:
+    def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Array] | None:
+        indices = self.indices(keys)
         lengths = self.lengths(indices)
         if not len(lengths) or (lengths != lengths[0]).any():
             return None
@@ -115,43 +118,36 @@ class TokenSource:
         """Like ``hold``, for only what ``read_slices`` reads."""
         return self._fileset.hold(self._spans(indices, starts, stops))
 
-    def locate(self, index: int) -> str:
-        number, row = row_in_file(self.layout, index)
+    def locate(self, key: Any) -> str:
+        number, row = self.file_and_row(key)
         kind = "row" if self._documents is None else "document"
-        return f"{kind} {row} of {self._fileset.files[number].name}"
+        return f"{kind} {row} of {self.files[number].name}"
 
-    def _lay_out(self, files: Sequence[File], contents: Sequence[TokenFile]) -> None:
+    def _lay_out(self, files: Sequence[File], contents: Sequence[TokenFile]) -> Layout:
         """Number the samples, and cut the files into blocks of whole samples."""
         size, overlap = self._stored.itemsize, self._options.overlap
         rows, tokens = zip(*map(self._block_edges, contents), strict=True)
-        self._first_rows = edges_of([one[-1] for one in rows])
+        first_rows = edges_of([one[-1] for one in rows])
         first_tokens = edges_of([one[-1] for one in tokens])
         offsets = np.array([content.offset for content in contents], np.int64)
         self._origins = offsets - first_tokens[:-1] * size
         if self._options.length is None:
-            documents = np.empty(self._first_rows[-1] + 1, np.int64)
-            for content, row, token in zip(contents, self._first_rows, first_tokens, strict=False):
+            documents = np.empty(first_rows[-1] + 1, np.int64)
+            for content, row, token in zip(contents, first_rows, first_tokens, strict=False):
                 assert content.documents is not None
                 documents[row : row + len(content.documents)] = content.documents + token
             self._documents = documents
         # A block's last row reaches into the next block, which must not be downloaded for that.
-        self._fileset = self._storage.fileset(
+        self._fileset = self.storage.fileset(
             [
                 cut_at(file, offset + distinct(np.append(edges, edges + overlap)) * size)
                 for file, offset, edges in zip(files, offsets, tokens, strict=True)
             ]
         )
+        self.files = self._fileset.files
         block_rows = np.concatenate([np.diff(one) for one in rows])
-        block_bytes = np.concatenate([np.diff(one) for one in tokens]) * size
-        total = int(block_bytes.sum())
-        self.layout = Layout(
-            np.diff(self._first_rows),
-            block_rows,
-            window_for(total, len(block_rows)),
-            costly=any(file.remote for file in files),
-            block_bytes=-(-total // max(len(block_rows), 1)),
-            cache_bytes=self._storage.cache_bytes,
-        )
+        total_bytes = int(first_tokens[-1]) * size
+        return self.block_layout(np.diff(first_rows), block_rows, total_bytes)
 
     def _block_edges(self, content: TokenFile) -> tuple[Indices, Indices]:
         """Return the rows at which a file's blocks start and end, and the tokens there."""
@@ -165,7 +161,7 @@ class TokenSource:
         return rows, rows * length
 
     def _spans(self, indices: Indices, starts: Indices | int, stops: Indices) -> Spans:
-        file, size = run_of(self._first_rows, indices), self._stored.itemsize
+        file, size = run_of(self.first_rows, indices), self._stored.itemsize
         if self._documents is None:
             firsts = indices * (self._options.length or 0)
         else:
@@ -184,3 +180,48 @@ def _merged(spans: Spans) -> Spans:
     follows = (file[1:] == file[:-1]) & (start[1:] == start[:-1] + length[:-1])
     heads = np.flatnonzero(np.append(True, ~follows))
     return Spans(file[heads], start[heads], np.add.reduceat(length, heads))
+
+
+# Any bytes may be tokens, and the rows depend on `length`, so no content is recognised as this
+# format and no manifest lists it.
+register(Format("tokens", TokenNode, suffixes="bin|npy", has_manifests=False))
+
+
+def read_tokens(
+    files: Files,
+    *,
+    dtype: npt.DTypeLike | None = None,
+    length: int | None = None,
+    overlap: int = 0,
+    offset: int = 0,
+    cache: Cache | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Read flat files of tokens, raw or ``.npy``. A sample is ``{"input_ids": int64 array}``.
+
+    Args:
+        files: A path or URL, a list, a glob or a range such as ``{000..127}``.
+        dtype: How the tokens are stored. A ``.npy`` or llm.c header, or a Megatron ``.idx``,
+            also says it, and must agree.
+        length: Row ``i`` of a file is its tokens ``i * length`` to ``(i + 1) * length + overlap``,
+            and a shorter tail is left out. With ``None``, the samples are the documents that
+            the Megatron ``.idx`` beside each file lists.
+        overlap: Tokens that a row shares with the next. With 1, it holds inputs and targets.
+        offset: Bytes of header before each file's first token, unless it is one of those.
+    """
+    options = TokenOptions(
+        None if dtype is None else np.dtype(dtype),
+        None if length is None else whole_number("length", length, 1),
+        whole_number("overlap", overlap, 0),
+        whole_number("offset", offset, 0),
+    )
+    if options.dtype is not None and options.dtype.kind not in "iu":
+        raise ValueError(f'dtype must be a type of integer, such as "uint16", not {options.dtype}.')
+    if options.overlap and options.length is None:
+        raise ValueError("overlap needs length: documents do not overlap.")
+    paths, _, storage = check_arguments(files, None, cache, storage_options)
+    arguments = {**options._asdict(), "dtype": None if dtype is None else str(options.dtype)}
+    given = {name: value for name, value in arguments.items() if value}
+    node = TokenNode(paths, None, storage, options)
+    node.call = ReaderCall("read_tokens", paths, given)
+    return dataset_over(node)

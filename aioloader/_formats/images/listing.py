@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from aioloader._base.errors import printable
 from aioloader._formats.common import map_concurrently, map_in_threads
-from aioloader._formats.splits import are_sibling_splits, split_in
+from aioloader._formats.finding import are_sibling_splits, split_in
 from aioloader._storage.patterns import is_remote
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage

@@ -1,96 +1,68 @@
 """Random access to the rows of scanned files."""
 
-import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Allocate, Indices, distinct, edges_of, grouped
+from aioloader._base.arrays import Indices, distinct, edges_of, grouped
 from aioloader._base.errors import DataError
-from aioloader._base.layout import BLOCK_BYTES, Layout, window_for
+from aioloader._base.layout import BLOCK_BYTES, Layout
 from aioloader._base.waiting import hold_all
 from aioloader._base.work import maybe_yield
-from aioloader._formats.common import cut_at, in_order_met, row_in_file, run_of
+from aioloader._data.files import FileNode
+from aioloader._data.keys import Keys
+from aioloader._formats.common import cut_at, in_order_met, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.catalog import Catalog
 from aioloader._formats.sequential.index import Index
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
 from aioloader._formats.sequential.scan import write_plain
 from aioloader._storage.cache.decoded import DecodedEntry
-from aioloader._storage.protocol import File, Files, Spans
-from aioloader._storage.storage import Storage
+from aioloader._storage.protocol import File, Spans
 
 
-class SequentialSource:
-    """A ``Source`` over files of one ``RecordFormat``.
+class SequentialNode(FileNode):
+    """Random access to the rows in files of one ``RecordFormat``.
 
     Its index takes 8 bytes a row, or 16 for text. An encoded file is decoded whole into the
     cache, and its rows are read from there.
     """
 
     record_format: ClassVar[type[RecordFormat]]
-    layout: Layout
 
-    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
-        self._pattern, self._columns, self._storage = files, columns, storage
-
-    @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        return {}
-
-    @property
-    def schema(self) -> Mapping[str, str]:
-        """The first sample's columns. Other samples need not have the same."""
-        if self._columns is None:
-            return self._schema
-        return {column: self._schema.get(column, "unknown") for column in self._columns}
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._fileset.files
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [file.name for file in self._fileset.files]
-
-    async def open(self) -> None:
-        files = await find_data_files(self._storage, self._pattern, self.record_format.format)
-        catalog = Catalog(self.record_format, self._storage)
+    async def open_files(self) -> Layout:
+        files = await find_data_files(self.storage, self.pattern, self.record_format.format)
+        catalog = Catalog(self.record_format, self.storage)
         indexes = await catalog.indexes(files)
         self._scanned = catalog.scanned
-        await to_thread.run_sync(self._adopt, files, indexes)
+        return await to_thread.run_sync(self._adopt, files, indexes)
 
     async def write_sidecars(self) -> list[str | DataError]:
         """Write an index beside each sound file. Return its name, or else the file's damage."""
-        files = await find_data_files(self._storage, self._pattern, self.record_format.format)
-        return await Catalog(self.record_format, self._storage).write_sidecars(files)
+        files = await find_data_files(self.storage, self.pattern, self.record_format.format)
+        return await Catalog(self.record_format, self.storage).write_sidecars(files)
 
     async def check_indexes(self) -> None:
         """Scan the open files afresh, and raise ``DataError`` if a stored index says otherwise."""
-        catalog = Catalog(self.record_format, self._storage)
+        catalog = Catalog(self.record_format, self.storage)
         for number, file in enumerate(self.files):
-            first, end = self._first_rows[number : number + 2] + number
+            first, end = self.first_rows[number : number + 2] + number
             if number in self._scanned:
                 continue
             fresh = await catalog.rescan(file)
-            low, high = self._links[0].searchsorted(self._first_rows[number : number + 2])
+            low, high = self._links[0].searchsorted(self.first_rows[number : number + 2])
             same_links = np.array_equal(fresh.links[:, 1:].T, self._links[1:, low:high])
             if not (same_links and np.array_equal(fresh.edges, self._edges[first : end + 1])):
                 raise DataError(
                     f"{file.name} does not match its index. Run `aioloader index` again."
                 )
 
-    def select(self, columns: Sequence[str]) -> Self:
-        twin = copy.copy(self)
-        twin._columns = tuple(columns)
-        return twin
-
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        spans, _ = self._spans_with_links(indices)
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        spans, _ = self._spans_with_links(self.indices(keys))
         if not self._decoded:
             return self._fileset.hold(spans)
         encoded = self._encoded[spans.file]
@@ -101,11 +73,11 @@ class SequentialSource:
             holds.append(self._fileset.hold(Spans(*(part[~encoded] for part in spans))))
         return hold_all(holds)
 
-    def read(self, indices: Indices) -> list[Sample]:
-        parse, columns = self.record_format.parse, self._columns
+    def read_rows(self, indices: Indices) -> list[Sample]:
+        parse, columns = self.record_format.parse, self.columns
         samples: list[Sample] = []
         spans, linking = self._spans_with_links(indices)
-        pieces = self._rows(spans)
+        pieces = self._read_spans(spans)
         targets: dict[int, list[bytes]] = {}
         for position, target in zip(linking, pieces[len(indices) :], strict=True):
             targets.setdefault(position, []).append(target)
@@ -120,33 +92,35 @@ class SequentialSource:
             raise self._bad_row(int(indices[len(samples)]), reason) from None
         return samples
 
-    def gather(self, indices: Indices, allocate: Allocate) -> None:
-        return None
+    def locate(self, key: Any) -> str:
+        number, row = self.file_and_row(key)
+        line = None
+        if self.record_format.text:
+            line = int(self._lines[self.first_rows[number] + row])
+        return place(self.files[number].name, row, line)
 
-    def locate(self, index: int) -> str:
-        number, row = row_in_file(self.layout, index)
-        line = int(self._lines[index]) if self.record_format.text else None
-        return place(self._fileset.files[number].name, row, line)
-
-    def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
+    def _adopt(self, files: Sequence[File], indexes: Sequence[Index]) -> Layout:
+        """Join the files' indexes into a few arrays, which workers share, and return the layout."""
         headers = [index.header for index in indexes]
         blocks = [_block_edges(index) for index in indexes]
         offsets = [index.edges[rows] for index, rows in zip(indexes, blocks, strict=True)]
         # A scanned file keeps the pieces that the scan has left in the cache.
-        self._fileset = self._storage.fileset(
+        self._fileset = self.storage.fileset(
             [
                 cut_at(file, edges) if header.fingerprint and not header.encoded else file
                 for file, header, edges in zip(files, headers, offsets, strict=True)
             ]
         )
-        self._first_rows = edges_of([header.rows for header in headers])
+        self.files = self._fileset.files
+        first_rows = edges_of([header.rows for header in headers])
         self._edges = np.concatenate([index.edges for index in indexes])
         self._lines = np.concatenate([index.lines for index in indexes])
         # The rows, the starts and the lengths of all links, the rows counting through all files.
-        firsts = zip(indexes, self._first_rows, strict=False)
+        firsts = zip(indexes, first_rows, strict=False)
         links = [index.links + np.array([first, 0, 0]) for index, first in firsts]
         self._links = np.ascontiguousarray(np.concatenate(links).T)
-        self._schema = next((header.schema for header in headers if header.rows), {})
+        # The schema is that of the first sample. Others need not have the same columns.
+        self.column_types = next((header.schema for header in headers if header.rows), {})
         self._from_sidecar = [bool(header.fingerprint) for header in headers]
         self._encoded = np.array([header.encoded for header in headers])
         self._decoded = {
@@ -154,22 +128,19 @@ class SequentialSource:
             for number, header in enumerate(headers)
             if header.encoded
         }
-        sizes = np.concatenate([np.diff(edges) for edges in offsets])
-        self.layout = Layout(
-            np.diff(self._first_rows),
-            np.concatenate([np.diff(block) for block in blocks]),
-            window_for(int(sizes.sum()), len(sizes)),
-            costly=bool(self._decoded) or any(file.remote for file in files),
-            block_bytes=-(-int(sizes.sum()) // max(len(sizes), 1)),
-            cache_bytes=self._storage.cache_bytes,
+        return self.block_layout(
+            np.diff(first_rows),
+            np.concatenate([np.diff(rows) for rows in blocks]),
+            sum(int(edges[-1] - edges[0]) for edges in offsets),
+            decodes=bool(self._decoded),
         )
 
     def _plain_copy(self, file: File, plain_bytes: int) -> DecodedEntry:
         produce = functools.partial(write_plain, file, self.record_format.text, plain_bytes)
-        return self._storage.decoded_entry(file, f"plain {self.record_format.kind}", produce)
+        return self.storage.decoded_entry(file, f"plain {self.record_format.kind}", produce)
 
     def _spans(self, indices: Indices) -> Spans:
-        file = run_of(self._first_rows, indices)
+        file = run_of(self.first_rows, indices)
         at = indices + file  # Each file has one edge more than it has rows.
         start = self._edges[at]
         return Spans(file, start, self._edges[at + 1] - start)
@@ -187,7 +158,7 @@ class SequentialSource:
         more = spans.file[linking], starts[links], lengths[links]
         return Spans(*map(np.concatenate, zip(spans, more, strict=True))), linking.tolist()
 
-    def _rows(self, spans: Spans) -> list[bytes]:
+    def _read_spans(self, spans: Spans) -> list[bytes]:
         if not self._decoded:
             return self._fileset.read(spans)
         rows = [b""] * len(spans.file)
@@ -206,7 +177,8 @@ class SequentialSource:
 
     def _bad_row(self, index: int, reason: BadRow) -> DataError:
         message = f"Cannot read {self.locate(index)}: {reason}."
-        if self._from_sidecar[row_in_file(self.layout, index)[0]]:
+        number, _ = self.file_and_row(index)
+        if self._from_sidecar[number]:
             message += " If the file has changed since it was indexed, run `aioloader index` again."
         return DataError(message)
 

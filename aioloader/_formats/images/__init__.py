@@ -1,0 +1,1 @@
+"""A folder that has a folder of images for each class."""
