@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import aioloader as al
-from aioloader._workers import platform
+from aioloader._workers import choice
 from tests.support import leaks
 from tests.support.server import Server
 
@@ -238,8 +238,8 @@ PIPES = {"num_workers": 1, "start_method": "spawn"}
 
 @pytest.fixture
 def no_pool(monkeypatch):
-    monkeypatch.setattr(platform, "_obstacle", lambda: "the test forbids it")
-    monkeypatch.setattr(platform, "_warned_of_fallback", True)
+    monkeypatch.setattr(choice, "_obstacle", lambda: "the test forbids it")
+    monkeypatch.setattr(choice, "_warned_of_fallback", True)
 
 
 def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, caplog):
@@ -291,7 +291,7 @@ def test_another_platform_needs_no_main_guard_and_nothing_of_linux(tmp_path):
             rows, pids, sizes = map(np.concatenate, zip(*batches))
             assert (rows == expected).all() and set(sizes) == {2}
             assert (os.getpid() in pids) == (method is None)
-        names = ("launch", "forkserver", "arena")
+        names = ("forking", "spawning", "forkserver")
         linux = {f"aioloader._workers.processes.{name}" for name in names}
         assert not linux & set(sys.modules)
         """,

@@ -1,22 +1,18 @@
 """The pool on Pythons and machines that differ from the usual: their calls, CPUs and limits."""
 
 import errno
-import logging
 import math
 import os
 import resource
 import subprocess
 import sys
 import textwrap
-import types
 from platform import machine
 
-import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base import mapping
-from aioloader._workers import platform
+from aioloader._workers import choice
 from tests.support import leaks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The pool is for Linux.")
@@ -26,13 +22,8 @@ def has_shared_memory():
     return any("memfd:aioloader-batches" in target for target in leaks.descriptors())
 
 
-@pytest.mark.parametrize("libc_has_it", [True, False])
-def test_the_pool_runs_on_a_python_without_memfd_create(monkeypatch, libc_has_it):
+def test_the_pool_runs_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    if not libc_has_it:
-        calls = {name: getattr(mapping.libc(), name) for name in ("syscall", "mmap", "munmap")}
-        old = types.SimpleNamespace(**calls, madvise=mapping.libc().madvise)
-        monkeypatch.setattr(mapping, "libc", lambda: old)
     with al.DataLoader(range(4), 2, num_workers=1) as loader:
         batches = iter(loader)
         assert next(batches).tolist() == [0, 1]
@@ -43,16 +34,15 @@ def refuse_memfds(monkeypatch, code):
     def memfd_create(name):
         raise OSError(code, f"memfd_create failed: {os.strerror(code)}")
 
-    monkeypatch.setattr(platform, "memfd_create", memfd_create)
-    monkeypatch.setattr(platform, "_warned_of_fallback", False)
+    monkeypatch.setattr(choice, "memfd_create", memfd_create)
+    monkeypatch.setattr(choice, "_warned_of_fallback", False)
 
 
 def test_linux_says_once_why_it_falls_back(monkeypatch):
     refuse_memfds(monkeypatch, errno.EPERM)
-    assert not platform.pool_can_run()
     with pytest.warns(RuntimeWarning, match="memfd_create failed: Operation not permitted"):
-        platform.warn_of_fallback()
-    platform.warn_of_fallback()  # A second warning would fail the test.
+        assert len(list(al.DataLoader(range(4), 2, num_workers=1))) == 2
+    list(al.DataLoader(range(4), 2, num_workers=1))  # A second warning would fail the test.
 
 
 @pytest.mark.skipif(machine() != "x86_64", reason="The filter has x86's call number.")
@@ -87,7 +77,7 @@ def test_a_seccomp_profile_that_refuses_memfds_gives_batches_and_one_warning():
 
 def test_a_shortage_of_descriptors_is_no_reason_to_fall_back(monkeypatch):
     refuse_memfds(monkeypatch, errno.EMFILE)
-    assert platform.pool_can_run()
+    assert choice.pool_can_run()
 
 
 @pytest.mark.parametrize(
@@ -108,9 +98,9 @@ def test_a_shortage_of_descriptors_is_no_reason_to_fall_back(monkeypatch):
 def test_ranks_divide_the_cpus_they_share(monkeypatch, variable, mine, launchers, ranks, expected):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else mine))
-    monkeypatch.setattr(platform, "_QUOTA", math.inf)
+    monkeypatch.setattr(choice, "_QUOTA", math.inf)
     monkeypatch.setenv(variable, str(ranks))
-    assert platform.default_size() == expected
+    assert choice.default_size() == expected
 
 
 @pytest.mark.parametrize(
@@ -124,14 +114,22 @@ def test_ranks_divide_the_cpus_they_share(monkeypatch, variable, mine, launchers
 )
 def test_slurms_count_is_that_of_this_node_and_step(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(platform, "_QUOTA", math.inf)
+    monkeypatch.setattr(choice, "_QUOTA", math.inf)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert platform.default_size() == expected
+    assert choice.default_size() == expected
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [("", 8), ("2", 4), ("1000", 1)])
+def test_ranks_divide_a_quota(monkeypatch, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
+    monkeypatch.setattr(choice, "_QUOTA", 8)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert choice.default_size() == expected
 
 
 def test_a_wrapper_script_is_not_taken_for_the_launcher():
-    code = "from aioloader._workers import platform; print(platform._LAUNCHER)"
+    code = "from aioloader._workers import choice; print(choice._LAUNCHER)"
     wrapper = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, code]
     printed = subprocess.check_output(wrapper, env={**os.environ, "LOCAL_WORLD_SIZE": "2"})
     assert int(printed) == os.getpid()
@@ -160,33 +158,14 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, groups, files, ex
     for name, text in (tree | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert platform._quota(str(tmp_path)) == expected
+    assert choice._quota(str(tmp_path)) == expected
 
 
-@pytest.fixture
-def ulimit_f():
-    """Limit files to 32 MiB, which is half of one slot of the usual size."""
+def test_a_limit_on_file_sizes_is_an_error_that_names_it():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (32 << 20, before[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-@pytest.mark.parametrize(("width", "warnings"), [(1 << 16, 0), (1 << 20, 1)])
-def test_batches_arrive_under_a_low_file_size_limit(ulimit_f, caplog, width, warnings):
-    data = al.Subset(range(48), range(48)).map(lambda value: np.full(width, value, np.uint8))
-    with caplog.at_level(logging.WARNING, "aioloader"):
-        batches = list(al.DataLoader(data, 1, num_workers=2))
-    assert [(one.min(), one.max(), one.size) for one in batches] == [
-        (value, value, width) for value in range(48)
-    ]
-    assert caplog.text.count("ulimit -f unlimited") == warnings
-
-
-def test_a_memfd_that_outgrows_the_file_size_limit_names_it(ulimit_f):
-    with (
-        pytest.raises(OSError, match=r"the dataset.*33,554,432 bytes.*ulimit -f unlimited"),
-        mapping.naming_size_limit("the dataset"),
-        open(mapping.memfd_create("test"), "wb") as file,
-    ):
-        file.truncate(33 << 20)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32 << 20, before[1]))  # Half of one slot.
+    try:
+        with pytest.raises(OSError, match="ulimit -f unlimited"):
+            list(al.DataLoader(range(4), 2, num_workers=1, on_error="skip"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

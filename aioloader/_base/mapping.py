@@ -1,14 +1,11 @@
 """Memory maps that hold no descriptor, unlike those of Python's ``mmap``. For Linux."""
 
-import contextlib
 import ctypes
 import errno
 import functools
 import mmap
 import os
-import sys
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,8 +13,6 @@ from aioloader._base.arrays import Bytes
 
 _FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
-_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
-"""The system call's number in 64-bit processes. glibc has no function for it before 2.27."""
 
 
 @functools.cache
@@ -36,41 +31,13 @@ def memfd_create(name: str) -> int:
 
     It calls libc, because Pythons that were built against an old one lack ``os.memfd_create``.
     """
-    fd: int
-    if hasattr(libc(), "memfd_create"):
-        fd = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
-    elif sys.maxsize > 1 << 32 and (number := _SYS_MEMFD_CREATE.get(os.uname().machine)):
-        fd = libc().syscall(ctypes.c_long(number), name.encode(), ctypes.c_long(_MFD_CLOEXEC))
-    else:
+    if not hasattr(libc(), "memfd_create"):
         raise OSError(errno.ENOSYS, "this C library has no memfd_create")
+    fd = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"memfd_create failed: {os.strerror(code)}")
     return int(fd)
-
-
-def file_size_limit() -> int | None:
-    """Return the bytes that ``ulimit -f`` allows a file, and so a memfd, if it sets a limit."""
-    import resource  # Windows has no such module.
-
-    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-    return None if limit == resource.RLIM_INFINITY else limit
-
-
-@contextlib.contextmanager
-def naming_size_limit(contents: str) -> Iterator[None]:
-    """Explain the "File too large" that a memfd gives when ``contents`` outgrow ``ulimit -f``."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno != errno.EFBIG or (limit := file_size_limit()) is None:
-            raise
-        raise OSError(
-            errno.EFBIG,
-            f"There is no room for {contents} in shared memory, because `ulimit -f` limits files "
-            f"to {limit:,} bytes, even those in memory. Run `ulimit -f unlimited` before the "
-            "script, or pass num_workers=0.",
-        ) from None
 
 
 class Window:

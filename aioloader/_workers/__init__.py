@@ -4,7 +4,7 @@ A job is a few tasks that go to one worker together. This layer knows nothing of
 """
 
 from aioloader._workers.backend import Backend, Failure, JobResult, Program, WorkerLost
-from aioloader._workers.platform import default_size, pool_can_run
+from aioloader._workers.choice import default_size, pool_can_run
 
 __all__ = [
     "Backend",

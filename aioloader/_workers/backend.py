@@ -73,7 +73,7 @@ class Backend(Protocol):
     """Runs jobs on workers. An engine calls ``warm``, ``load``, ``run`` many times, and ``close``.
 
     To give the workers another program, it calls ``unload``, and then starts again at ``warm``.
-    All are called on the engine's thread, and those that block while its loop is stopped.
+    These are called on the engine's thread. Those that block are called while its loop is stopped.
     """
 
     @property
@@ -85,6 +85,14 @@ class Backend(Protocol):
     @property
     def elsewhere(self) -> bool:
         """Whether workers may be on other machines, so that each must fetch for itself."""
+
+    @property
+    def fork(self) -> Callable[[Program], None] | None:
+        """What copies the caller for the workers, or ``None`` if they are not its forks.
+
+        The consumer's thread calls it before ``load``, so that the workers have the handles that
+        are bound to that thread. If nobody has, ``load`` forks the engine's thread.
+        """
 
     def warm(self) -> None:
         """Begin to start the workers, while the data is still being opened."""

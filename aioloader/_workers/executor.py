@@ -1,31 +1,187 @@
-"""Building on any ``concurrent.futures.Executor``: threads, processes or a cluster."""
+"""Building on any ``concurrent.futures.Executor``: threads, processes or a cluster.
 
-from __future__ import annotations
+``ExecutorBackend`` runs in the loader's process, and ``build`` on the executor's workers. An
+executor cannot be told which worker to use, nor to set one up. So a worker that lacks the program
+answers a job by asking for it, and the job is sent again with the program attached.
+"""
 
 import asyncio
+import contextlib
+import contextvars
+import functools
 import os
-from collections.abc import Sequence
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from anyio import to_thread
 
-from aioloader._base.context import io_context
+from aioloader._base.context import io_context, update_io_context
 from aioloader._base.waiting import post, settle
-from aioloader._workers import executor_worker
-from aioloader._workers.backend import JobResult, Program, WorkerLost
-from aioloader._workers.pickling import program_pickling
-from aioloader._workers.pickling.result_pickling import unpack
-from aioloader._workers.platform import default_size
+from aioloader._base.work import Progress
+from aioloader._workers.backend import JobResult, Program, StallTimer, WorkerLost, perform
+from aioloader._workers.pickling import programs
+from aioloader._workers.pickling.results import SlotPacker, unpack
+from aioloader._workers.pickling.tasks import dump_tasks, load_tasks
+from aioloader._workers.threads import InPlace
+
+_MOST_KEPT = 8
+"""How many programs of other processes a worker keeps. It is not told when a loader closes."""
+_NONCE = os.urandom(8).hex()
+
+
+class ProgramId(NamedTuple):
+    """Identifies one loader's program. ``owner`` names the loader's process."""
+
+    owner: str
+    serial: str
+
+
+OWNED: dict[ProgramId, Program] = {}
+"""The programs of this process's own open loaders."""
+_received: OrderedDict[ProgramId, Program] = OrderedDict()
+_receiving = threading.Lock()
+
+
+class Job:
+    """Some tasks of one program. They are pickled only if the job goes to another process."""
+
+    def __init__(
+        self,
+        program_id: ProgramId,
+        tasks: Sequence[Any] | bytes,
+        timeout: float | None,
+        concurrency: int,
+    ) -> None:
+        self.program_id = program_id
+        self.timeout = timeout
+        self.concurrency = concurrency
+        self._tasks = tasks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.program_id, self._pickled, self.timeout, self.concurrency)
+
+    @property
+    def tasks(self) -> Any:
+        return load_tasks(self._tasks) if isinstance(self._tasks, bytes) else self._tasks
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return self._tasks if isinstance(self._tasks, bytes) else dump_tasks(self._tasks)
+
+
+@dataclass
+class ProgramPayload:
+    """Goes with a job to a worker that has asked for the program."""
+
+    image: bytes
+    """The pickled program."""
+    living: set[ProgramId]
+    """Its owner's programs that are still in use."""
+
+
+@dataclass
+class ExecutorReply:
+    """What comes back for a job, and which worker took it."""
+
+    process: str
+    thread: int
+    outcome: JobResult | WorkerLost | None
+    """``None`` asks for the program. Results from another process than its owner are packed."""
+
+
+def this_process() -> str:
+    """Name this process uniquely, across machines and forks."""
+    return f"{_NONCE}-{os.getpid()}"
+
+
+def build(job: Job, payload: ProgramPayload | None, nonce: str) -> ExecutorReply:
+    """Run a job, if its program is here or in the payload. ``nonce`` makes each call unique."""
+    process, thread = this_process(), threading.get_ident()
+    is_owner = job.program_id.owner == process
+    program = OWNED.get(job.program_id) if is_owner else _receive(job.program_id, payload)
+    if program is None:
+        return ExecutorReply(
+            process, thread, WorkerLost("outlived its loader") if is_owner else None
+        )
+    progress = Progress()
+
+    def run() -> JobResult:
+        update_io_context(concurrency=job.concurrency)
+        if is_owner:
+            return perform(program, 1, job.tasks, InPlace(), progress)
+        with contextlib.closing(SlotPacker(program.reducers)) as packer:
+            return perform(program, 1, job.tasks, packer, progress)
+
+    def work() -> JobResult:
+        return contextvars.copy_context().run(run)
+
+    outcome = work() if job.timeout is None else _with_timeout(work, progress, job.timeout)
+    return ExecutorReply(process, thread, outcome)
+
+
+def _receive(program_id: ProgramId, payload: ProgramPayload | None) -> Program | None:
+    with _receiving:
+        if program_id not in _received:
+            if payload is None:
+                return None
+            _evict(program_id.owner, payload.living)
+            program = programs.loads(payload.image)
+            program.prepare()
+            _received[program_id] = program
+        _received.move_to_end(program_id)
+        return _received[program_id]
+
+
+def _evict(owner: str, living: set[ProgramId]) -> None:
+    closed = [
+        program_id
+        for program_id in _received
+        if program_id.owner == owner and program_id not in living
+    ]
+    stale = [program_id for program_id in _received if program_id.owner != owner][:-_MOST_KEPT]
+    for program_id in closed + stale:
+        del _received[program_id]
+
+
+def _with_timeout(
+    work: Callable[[], JobResult], progress: Progress, limit: float
+) -> JobResult | WorkerLost:
+    """Time each sample where it is built, so that the executor's queue never counts.
+
+    The worker is not ours to kill, so the work gets a thread that can be left behind.
+    """
+    result: futures.Future[JobResult] = futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="aioloader-build", daemon=True).start()
+    stall = StallTimer(progress)
+    while not futures.wait([result], limit / 8).done:
+        if stall.stalled_for() >= limit:
+            place = progress.place
+            progress.abandon(sys.maxsize)
+            return WorkerLost("was left behind", place, timed_out=True)
+    return result.result()
 
 
 class ExecutorBackend:
     """A ``Backend`` on an executor. Each of its processes asks for the program when it lacks it."""
 
+    fork = None
     _program: Program
 
-    def __init__(self, executor: Executor, size: int | None, *, timeout: float | None) -> None:
-        self.size = size or getattr(executor, "_max_workers", None) or default_size()
+    def __init__(self, executor: Executor, size: int, *, timeout: float | None) -> None:
+        self.size = size
         self.restarts = 0
         self.elsewhere = not (isinstance(executor, ThreadPoolExecutor) or _forks(executor))
         self._executor = executor
@@ -44,10 +200,10 @@ class ExecutorBackend:
             self._executor.submit(int)
 
     async def load(self, program: Program) -> None:
-        self._program = executor_worker.OWNED[self._program_id] = program
+        self._program = OWNED[self._program_id] = program
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        job = executor_worker.Job(self._program_id, tasks, self._timeout, io_context().concurrency)
+        job = Job(self._program_id, tasks, self._timeout, io_context().concurrency)
         while True:
             served = set(self._served)
             reply = await self._submit(job)
@@ -64,25 +220,23 @@ class ExecutorBackend:
         self._program_id, self._image, self._served = _new_program_id(), None, set()
 
     def close(self) -> None:
-        executor_worker.OWNED.pop(self._program_id, None)
+        OWNED.pop(self._program_id, None)
 
-    def _received(self, reply: executor_worker.ExecutorReply, job: JobResult) -> JobResult:
+    def _received(self, reply: ExecutorReply, job: JobResult) -> JobResult:
         known = self._worker_ids
         job = job._replace(worker_id=known.setdefault((reply.process, reply.thread), len(known)))
         if reply.process == self._program_id.owner:
             return job
         return job._replace(results=[unpack(one) for one in job.results])
 
-    async def _deliver(
-        self, job: executor_worker.Job, process: str
-    ) -> executor_worker.ExecutorReply:
+    async def _deliver(self, job: Job, process: str) -> ExecutorReply:
         """Submit a job with the program, unless another job is taking it to that worker.
 
         An executor cannot be told which worker to use, but the one that asked is idle.
         """
         if (earlier := self._deliveries.get(process)) is not None:
             await earlier.wait()
-            return executor_worker.ExecutorReply(process, 0, None)
+            return ExecutorReply(process, 0, None)
         done = self._deliveries[process] = asyncio.Event()
         try:
             reply = await self._submit(job, await self._payload())
@@ -92,19 +246,17 @@ class ExecutorBackend:
             del self._deliveries[process]
             done.set()
 
-    async def _payload(self) -> executor_worker.ProgramPayload:
+    async def _payload(self) -> ProgramPayload:
         async with self._pickling:
             if self._image is None:
-                self._image = await to_thread.run_sync(program_pickling.dumps, self._program)
-        return executor_worker.ProgramPayload(self._image, set(executor_worker.OWNED.copy()))
+                self._image = await to_thread.run_sync(programs.dumps, self._program)
+        return ProgramPayload(self._image, set(OWNED.copy()))
 
-    async def _submit(
-        self, job: executor_worker.Job, payload: executor_worker.ProgramPayload | None = None
-    ) -> executor_worker.ExecutorReply:
+    async def _submit(self, job: Job, payload: ProgramPayload | None = None) -> ExecutorReply:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         # Dask takes calls with equal arguments for one, and would repeat its first result.
-        future = self._executor.submit(executor_worker.build, job, payload, os.urandom(16).hex())
+        future = self._executor.submit(build, job, payload, os.urandom(16).hex())
         future.add_done_callback(lambda _: post(loop, settle, done))
         try:
             await done
@@ -116,8 +268,8 @@ class ExecutorBackend:
         return future.result()
 
 
-def _new_program_id() -> executor_worker.ProgramId:
-    return executor_worker.ProgramId(executor_worker.this_process(), os.urandom(8).hex())
+def _new_program_id() -> ProgramId:
+    return ProgramId(this_process(), os.urandom(8).hex())
 
 
 def _forks(executor: Executor) -> bool:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from aioloader._workers.platform import pool_can_run
+from aioloader._workers import pool_can_run
 from aioloader.mindspore import config
 from aioloader.mindspore._steps import Map, Step
 

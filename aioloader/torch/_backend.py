@@ -3,11 +3,12 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 import types
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -17,11 +18,14 @@ from aioloader._base.errors import WorkerError
 from aioloader._engine.planning.reader import is_stateful
 from aioloader._workers import Backend, JobResult, Program, WorkerLost, pool_can_run
 from aioloader._workers.choice import choose_backend
+from aioloader._workers.processes.arena import Arena
+from aioloader._workers.processes.pool import Launcher, ProcessPool
 from aioloader.torch._program import TorchProgram
 from aioloader.torch._script import refuse_if_rerunning, script_to_rerun
 
-if TYPE_CHECKING:
-    from aioloader._workers.processes.arena import Arena
+if sys.platform == "linux":
+    from aioloader._workers.processes.forking import ForkLauncher
+    from aioloader._workers.processes.spawning import SpawnLauncher
 
 
 class WorkerDied(WorkerError, RuntimeError):
@@ -36,16 +40,14 @@ class Arenas:
         self._pid = os.getpid()
         weakref.finalize(self, _close_all, self._spare, self._pid).atexit = False
 
-    def take(self) -> "Arena":
-        from aioloader._workers.processes.arena import Arena
-
+    def take(self) -> Arena:
         return self._spare.pop() if self._spare and self._pid == os.getpid() else Arena()
 
-    def keep(self, arena: "Arena") -> None:
+    def keep(self, arena: Arena) -> None:
         self._spare.append(arena)
 
 
-def _close_all(arenas: "list[Arena]", pid: int) -> None:
+def _close_all(arenas: list[Arena], pid: int) -> None:
     while arenas and pid == os.getpid():  # A fork would discard its parent's pages.
         arenas.pop().close()
 
@@ -54,6 +56,7 @@ class TorchBackend:
     """The ``Backend`` of a torch loader. It replaces no worker whose dataset has a state."""
 
     elsewhere = False
+    fork = None  # Its constructor has forked already.
 
     def __init__(
         self,
@@ -100,20 +103,14 @@ class TorchBackend:
         self._closing.close()
 
     def _pool(self, program: TorchProgram, context: Any, arenas: Arenas) -> Backend:
-        from aioloader._workers.processes.forked import ForkedPool
-        from aioloader._workers.processes.launch import FreshLauncher
-        from aioloader._workers.processes.process_pool import Pool
-
-        launcher = None
+        launcher: Launcher = ForkLauncher()
         if _starts_fresh(program, context):
             _rerun_script_unless_forked(program, context)
-            launcher = FreshLauncher(program)
+            launcher = SpawnLauncher(program)
         arena = arenas.take()
         self._closing.callback(arenas.keep, arena)
-        if launcher is not None:
-            pool = Pool(self.size, launcher, timeout=None, arena=arena)
-        else:
-            pool = ForkedPool(self.size, timeout=None, arena=arena)
+        pool = ProcessPool(self.size, launcher, arena, timeout=None, keeps_transport=True)
+        if pool.fork is not None:
             pool.fork(program)
         self._closing.callback(pool.close)
         return pool

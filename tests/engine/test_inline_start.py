@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._workers.processes.launch import FreshLauncher
+from aioloader._workers.processes import spawning
 from tests.support import leaks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs the pool.")
@@ -25,16 +25,16 @@ def rows(tmp_path):
 @contextlib.contextmanager
 def pool_held_back():
     """Stop the fork server as it starts, until the block ends."""
-    launch, pids = FreshLauncher.launch, []
+    start_server, pids = spawning.start_server, []
 
-    def launch_stopped(launcher):
-        handle = launch(launcher)
-        pids.append(handle._pid)
-        os.kill(handle._pid, signal.SIGSTOP)
+    def start_stopped():
+        handle = start_server()
+        pids.append(handle.pid)
+        os.kill(handle.pid, signal.SIGSTOP)
         return handle
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FreshLauncher, "launch", launch_stopped)
+        patch.setattr(spawning, "start_server", start_stopped)
         try:
             yield
         finally:

@@ -15,7 +15,8 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import aioloader as al
-from aioloader._workers.pickling import program_pickling, task_pickling
+from aioloader._workers.pickling import programs
+from aioloader._workers.pickling.tasks import dump_tasks, load_tasks
 
 SPAWN = {"num_workers": 1, "start_method": "spawn"}
 PRELUDE = f"""
@@ -108,30 +109,30 @@ VIEWS = {
 def test_any_view_of_a_mapped_file_travels_by_its_path(tmp_path, name):
     np.save(tmp_path / "a b.npy", np.arange(50_000))
     view = VIEWS[name](np.load(tmp_path / "a b.npy", mmap_mode="r"))
-    data = task_pickling.dumps(view)
+    data = dump_tasks(view)
     assert len(data) < 1000
-    assert np.array_equal(task_pickling.loads(data), view)
+    assert np.array_equal(load_tasks(data), view)
 
 
 def test_a_view_of_a_plain_mmap_travels_by_its_path(tmp_path):
     np.arange(50_000).tofile(tmp_path / "a")
     with open(tmp_path / "a", "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=65536)
-    data = task_pickling.dumps(np.frombuffer(memory, np.int64))
-    assert (len(data) < 1000, task_pickling.loads(data)[0]) == (True, 8192)
+    data = dump_tasks(np.frombuffer(memory, np.int64))
+    assert (len(data) < 1000, load_tasks(data)[0]) == (True, 8192)
 
 
 def test_a_replaced_file_never_gives_other_data(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(9))
     np.save(tmp_path / "b.npy", np.zeros(9, int))
     rows, writable = (np.load(tmp_path / "a.npy", mmap_mode=mode) for mode in ("r", "r+"))
-    before = task_pickling.dumps(rows)
+    before = dump_tasks(rows)
     os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
-    assert task_pickling.loads(task_pickling.dumps(rows)).tolist() == list(range(9))
+    assert load_tasks(dump_tasks(rows)).tolist() == list(range(9))
     with pytest.raises(OSError, match=r"a\.npy was replaced"):
-        task_pickling.loads(before)
+        load_tasks(before)
     with pytest.warns(UserWarning, match="writable memmap"):
-        program_pickling.dumps(writable)
+        programs.dumps(writable)
 
 
 def test_a_connection_of_another_thread_names_the_way_out():

@@ -211,17 +211,6 @@ def test_an_error_in_worker_init_fn_keeps_its_type():
         list(loader)
 
 
-@pytest.mark.parametrize(("ranks", "share"), [(None, 1), ("2", 2), ("1000", 1000)])
-def test_the_default_pool_is_this_ranks_share_of_the_cpus(monkeypatch, ranks, share):
-    from aioloader._workers import platform
-
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(platform, "_QUOTA", 8)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks or "")
-    assert platform.default_size() == max(1, 8 // share)
-
-
 @pytest.mark.parametrize("width", [3, 4096])
 def test_batches_that_were_gathered_together_equal_those_gathered_alone(tmp_path, width):
     with al.MindRecordWriter(tmp_path / "set") as writer:

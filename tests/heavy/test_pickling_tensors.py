@@ -8,19 +8,19 @@ import pytest
 import torch
 
 import aioloader as al
-from aioloader._workers.pickling import program_pickling
+from aioloader._workers.pickling import programs
 
 
 def test_a_shared_tensor_is_warned_about():
-    program_pickling.dumps([torch.ones(2), torch.default_generator])
+    programs.dumps([torch.ones(2), torch.default_generator])
     with pytest.warns(UserWarning, match="shared memory.*start_method"):
-        program_pickling.dumps(torch.ones(2).share_memory_())
+        programs.dumps(torch.ones(2).share_memory_())
 
 
 def test_a_tensor_over_a_mapped_file_travels_by_its_path(tmp_path):
     rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(100, 100))
     file = io.BytesIO()
-    program_pickling._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
+    programs._ProgramPickler(file, None).dump(torch.from_numpy(rows)[3:, 1])
     rows[3, 1] = 5
     assert pickle.loads(file.getvalue())[:2].tolist() == [5, 0]
 

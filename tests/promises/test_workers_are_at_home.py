@@ -20,7 +20,6 @@ import psutil
 import pytest
 
 import aioloader as al
-from aioloader._workers import lifecycle
 from tests.promises.kit import epoch, flat, output_of, told
 from tests.support.server import Server
 
@@ -165,7 +164,7 @@ def test_a_finalizer_that_hangs_does_not_hang_the_close(monkeypatch):
     def start(worker):
         multiprocessing.util.Finalize(None, threading.Event().wait, exitpriority=1)
 
-    monkeypatch.setattr(lifecycle, "FINALIZER_SECONDS", 0.1)
+    monkeypatch.setattr("aioloader._workers.processes.pool.FINALIZER_SECONDS", 0.1)
     assert epoch(range(2), 2, worker_init_fn=start, **FORK) == [[0, 1]]
 
 

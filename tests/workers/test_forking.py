@@ -21,7 +21,7 @@ import pytest
 import threadpoolctl
 
 import aioloader as al
-from aioloader._workers.processes import deadlock
+from aioloader._workers.processes import forkserver
 from tests.promises.kit import output_of, told
 from tests.support.server import Server
 from tests.workers.kit import calls, needs_fork, results
@@ -240,7 +240,7 @@ def test_a_store_of_obstore_that_the_script_has_used_works_in_workers(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(deadlock, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(forkserver, "PATIENCE_SECONDS", 0.1)
 
 
 @pytest.mark.parametrize("caches", [False, True])

@@ -8,7 +8,7 @@ import pytest
 
 import aioloader as al
 from aioloader._workers import WorkerLost
-from aioloader._workers.thread import ThreadBackend
+from aioloader._workers.threads import ThreadBackend
 from tests.promises.kit import batches, epoch, flat
 from tests.workers.kit import calls
 

@@ -1,35 +1,64 @@
-"""Shared memory for batches: one memfd, cut into slots that are used again and again.
+"""The transport of the Linux pool: a socket to each worker, and shared memory for its batches.
 
-A reused slot costs no page faults, which makes it ten times faster than a new one. A memfd is
-not bound by the size of ``/dev/shm``, and leaves no file behind. Slots are sparse, so a large
-capacity costs only addresses. It does count against ``ulimit -f``, so under that limit slots
-start small, and once the file is full, batches travel through the workers' sockets instead.
+The memory is one memfd, cut into slots that are used again and again. A reused slot costs no page
+faults, which makes it ten times faster than a new one. A memfd is not bound by the size of
+``/dev/shm``, and leaves no file behind. Slots are sparse, so a large capacity costs only addresses.
 """
 
-import logging
+import contextlib
+import io
 import mmap
+import socket
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader._base.mapping import Mapping, Window, file_size_limit, memfd_create
-
-logger = logging.getLogger("aioloader")
+from aioloader._base.mapping import Mapping, Window, memfd_create
+from aioloader._base.processes import Channel
+from aioloader._base.work import CELL_BYTES, Progress
 
 _LEAST_CAPACITY = 64 << 20
 _MOST_LENT = 256
 """Past this many slots in the consumer's hands, batches are copied out."""
-_PAST_THE_END = 1 << 50
-"""The offset of the slots that hold nothing. The file never grows this far."""
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
+
+
+def progress_in(fd: int) -> Progress:
+    return Progress(Mapping(fd, CELL_BYTES).view().data)
+
+
+class SocketConnection(Channel):
+    """A ``Connection`` over a pair of sockets. The worker's progress is in a memfd of its own."""
+
+    def __init__(
+        self, arena: int, receive: Callable[[int, bytes], None], hung_up: Callable[[], None]
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            cells = stack.enter_context(open(memfd_create("aioloader-progress"), "wb"))
+            cells.truncate(CELL_BYTES)
+            self.progress = progress_in(cells.fileno())
+            ours, theirs = socket.socketpair()
+            stack.enter_context(theirs)
+            super().__init__(ours, receive, hung_up)
+            self._fds = (theirs.fileno(), arena, cells.fileno())
+            self._workers_ends = stack.pop_all()
+
+    @contextlib.contextmanager
+    def handing_over(self) -> Iterator[tuple[int, int, int]]:
+        """Yield the worker's socket, arena and progress. Afterwards they are the worker's alone."""
+        with self._workers_ends:
+            yield self._fds
 
 
 @dataclass(eq=False)
 class Slot:
     """A range of the arena that holds the results of one job."""
 
+    arena: "Arena"
     offset: int
     memory: Mapping
     worker_id: int | None = None
@@ -51,37 +80,35 @@ class Slot:
 class _SlotLease(Window):
     """Gives a slot back when the last view of it dies, on whichever thread that happens."""
 
-    __slots__ = ("_arena",)
+    __slots__ = ()
     owner: Slot
 
-    def __init__(self, arena: "Arena", slot: Slot, size: int) -> None:
-        super().__init__(slot.memory.address, size, slot)
-        self._arena = arena
-
     def __del__(self) -> None:
-        self._arena._returned.append(self.owner)
+        self.owner.arena._returned.append(self.owner)
 
 
 class Arena:
-    """The parent's allocator of slots. It may outlive a pool, so that the next reuses its pages."""
+    """A ``Transport`` that lends slots of shared memory, on the engine's thread.
+
+    A slot is free, then taken for a job, then lent to the consumer as the memory behind a batch's
+    arrays, and free again when the last of those dies. A free slot whose pages were given back to
+    the kernel is blank. An arena may outlive a pool, so that the next one reuses its pages.
+    """
 
     def __init__(self) -> None:
-        self._file = open(memfd_create("aioloader-batches"), "rb+", buffering=0)  # noqa: SIM115
+        self._file: io.FileIO | None = None
         self._end = 0
-        self._capacity = _first_capacity()
-        self._warned = False
+        self._capacity = _LEAST_CAPACITY
         self._free: list[Slot] = []
         self._blank: list[Slot] = []
         self._returned: deque[Slot] = deque()
+        """Slots that the consumer has let go of. Any thread may append to it."""
         self._lent = 0
 
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def expect(self, size: int) -> None:
-        """Make later slots hold a job of this many bytes, with room to spare."""
-        while self._capacity < 2 * size:
-            self._capacity *= 2
+    def connect(
+        self, receive: Callable[[int, bytes], None], hung_up: Callable[[], None]
+    ) -> SocketConnection:
+        return SocketConnection(self._opened().fileno(), receive, hung_up)
 
     def take(self, worker_id: int, spare: int) -> Slot:
         """Return a free slot, and give up the pages of all but ``spare`` others."""
@@ -89,25 +116,27 @@ class Arena:
         for small in [slot for slot in self._free if slot.memory.size < self._capacity]:
             self._free.remove(small)
             small.discard_pages()
-        slot = next((one for one in reversed(self._free) if one.worker_id == worker_id), None)
-        if slot is not None:
-            self._free.remove(slot)
-        else:
-            slot = self._free.pop() if self._free else self._new_slot()
-        while len(self._free) > spare:
-            self._blank.append(self._free.pop(0))
-            self._blank[-1].discard_pages()
+        slot = self._pick_slot(worker_id)
         slot.worker_id = worker_id
+        while len(self._free) > spare:
+            oldest = self._free.pop(0)
+            oldest.discard_pages()
+            self._blank.append(oldest)
         return slot
 
     def give_back(self, slot: Slot) -> None:
         self._free.append(slot)
 
+    def expect(self, size: int) -> None:
+        """Make later slots hold a job of this many bytes, with room to spare."""
+        while self._capacity < 2 * size:
+            self._capacity *= 2
+
     def lend(self, slot: Slot, size: int) -> Bytes:
         """Return a slot's first bytes. It is free again once no view of them is left."""
         self._lent += 1
         slot.map_pages(size)
-        view: Bytes = np.asarray(_SlotLease(self, slot, size))
+        view: Bytes = np.asarray(_SlotLease(slot.memory.address, size, slot))
         return view if self._lent <= _MOST_LENT else view.copy()
 
     def close(self) -> None:
@@ -116,44 +145,47 @@ class Arena:
         while self._free:
             self._free.pop().discard_pages()
         self._blank.clear()
-        self._returned = deque(maxlen=0)
-        self._file.close()
+        self._returned = deque(maxlen=0)  # Slots that come back later are dropped, and so unmapped.
+        if self._file is not None:
+            self._file.close()
+
+    def _opened(self) -> io.FileIO:
+        # It is made on first use, since a pool that never starts is never closed.
+        if self._file is None:
+            self._file = io.FileIO(memfd_create("aioloader-batches"), "r+")
+        return self._file
 
     def _collect(self) -> None:
         while self._returned:
             self._free.append(self._returned.popleft())
             self._lent -= 1
 
-    def _new_slot(self) -> Slot:
-        while self._blank:
-            if (slot := self._blank.pop()).memory.size >= self._capacity:
+    def _pick_slot(self, worker_id: int) -> Slot:
+        """Return the slot that will cost this worker the fewest page faults."""
+        for slot in reversed(self._free):
+            if slot.worker_id == worker_id:
+                self._free.remove(slot)
                 return slot
-        limit = file_size_limit()
-        if limit is not None and self._end + self._capacity > limit:
-            return self._empty_slot(limit)
-        offset, self._end = self._end, self._end + self._capacity
-        self._file.truncate(self._end)
-        return Slot(offset, Mapping(self.fileno(), self._capacity, offset))
+        if self._free:
+            return self._free.pop()
+        while self._blank:
+            slot = self._blank.pop()
+            if slot.memory.size >= self._capacity:
+                return slot
+        return self._new_slot()
 
-    def _empty_slot(self, limit: int) -> Slot:
-        """Return a slot too small for any result, so that its job replies through the socket."""
-        if not self._warned:
-            self._warned = True
-            logger.warning(
-                "`ulimit -f` limits shared memory to %s bytes, so batches that do not fit are "
-                "copied through a socket, which is slower. Run `ulimit -f unlimited` before the "
-                "script.",
-                f"{limit:,}",
+    def _new_slot(self) -> Slot:
+        file, offset = self._opened(), self._end
+        try:
+            file.truncate(offset + self._capacity)
+        except OSError as error:
+            error.add_note(
+                "The workers' shared memory cannot grow. It counts as a file, so run "
+                "`ulimit -f unlimited` before the script, or pass num_workers=0."
             )
-        return Slot(_PAST_THE_END, Mapping(self.fileno(), 1, _PAST_THE_END))
-
-
-def _first_capacity() -> int:
-    """Return a size of slot at which ``ulimit -f`` has room for all that can be in use."""
-    capacity, limit = _LEAST_CAPACITY, file_size_limit()
-    while limit is not None and capacity > max(mmap.PAGESIZE, limit // (2 * _MOST_LENT)):
-        capacity //= 2
-    return capacity
+            raise
+        self._end += self._capacity
+        return Slot(self, offset, Mapping(file.fileno(), self._capacity, offset))
 
 
 class SlotView:

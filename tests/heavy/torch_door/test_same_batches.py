@@ -300,8 +300,8 @@ def test_falling_back_from_shared_memory_warns_once(monkeypatch):
     def refused(name):
         raise PermissionError(1, "memfd_create failed")
 
-    monkeypatch.setattr("aioloader._workers.platform.memfd_create", refused)
-    monkeypatch.setattr("aioloader._workers.platform._warned_of_fallback", False)
+    monkeypatch.setattr("aioloader._workers.choice.memfd_create", refused)
+    monkeypatch.setattr("aioloader._workers.choice._warned_of_fallback", False)
     loader = DataLoader(range(2), 2, num_workers=1)
     with pytest.warns(RuntimeWarning, match="memfd_create failed") as caught:
         assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1]] * 2

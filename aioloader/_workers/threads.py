@@ -1,7 +1,5 @@
 """The backend for ``num_workers=0`` and ``start_method="thread"``: threads of the caller."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import contextvars
@@ -110,6 +108,7 @@ class ThreadBackend:
     """
 
     elsewhere = False
+    fork = None
     _program: Program
 
     def __init__(self, size: int | None = None, *, timeout: float | None) -> None:

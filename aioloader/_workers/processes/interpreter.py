@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from aioloader._workers.logs import LogSetup
+from aioloader._workers.processes.output import LogSetup
 
 
 class Interpreter(NamedTuple):

@@ -1,33 +1,174 @@
-"""Pickling what goes to a worker: code by value where it must be, large arrays out of band."""
+"""Pickling what goes to a worker, and above all the classes and functions in it.
+
+Pickle sends code by name, but the script's own classes, lambdas and closures have no name that
+another process could import. A new interpreter gets those by value, through cloudpickle. A fork has
+the script's classes already, at the same addresses, and gets the address.
+
+Either way, a result that comes back must refer to the original class. With a second copy of it,
+``isinstance``, ``except`` and the members of an enum would fail.
+"""
 
 import contextlib
 import functools
+import gc
 import io
 import itertools
+import marshal
 import pickle
+import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._base.processes import fork_safe
-from aioloader._workers.pickling import functions
-from aioloader._workers.pickling.inherited import ClassAddress, lacks_a_name
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
-from aioloader._workers.pickling.modules import unfinished_modules
+
+
+def with_parents(module: str) -> Iterator[str]:
+    return itertools.accumulate(module.split("."), "{}.{}".format)
+
+
+def unfinished_modules(name: str) -> list[Any]:
+    """Return those of a module and its packages that are still being imported."""
+    modules = map(sys.modules.get, with_parents(name))
+    return [
+        one for one in modules if getattr(getattr(one, "__spec__", None), "_initializing", False)
+    ]
+
+
+CACHED = type(functools.cache(len))
+_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    """Pickle code with its file's name, which cloudpickle may drop and tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def is_importable(value: Any) -> bool:
+    """Tell whether a fresh interpreter finds a function or a class under its own name."""
+    name = getattr(value, "__module__", None)
+    if not isinstance(name, str) or name == "__main__" or unfinished_modules(name):
+        return False
+    found: Any = sys.modules.get(name)
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def reduce_cached(function: Any) -> Any:
+    """Pickle a function under ``lru_cache``. The copy starts with an empty cache."""
+    if is_importable(function):
+        return NotImplemented
+    state = {name: one for name, one in vars(function).items() if name != "cache_parameters"}
+    return _cache, (function.__wrapped__, function.cache_parameters()), state
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_cached_property(descriptor: Any) -> Any:
+    """Pickle a ``cached_property`` without the lock that it has on Python 3.11."""
+    return functools.cached_property, (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+def is_dispatcher(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__code__ is _DISPATCHER_CODE
+
+
+def reduce_dispatcher(function: Any) -> Any:
+    """Pickle a ``singledispatch`` function without its cache of weak references."""
+    registry = dict(function.registry)
+    return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+_found: "weakref.WeakValueDictionary[ClassAddress, type]" = weakref.WeakValueDictionary()
+_addresses: "dict[int, tuple[type, ClassAddress | None]] | None" = None
+"""In a fork, what is known of the classes in its results, by their ``id``."""
+
+
+class ClassAddress(NamedTuple):
+    """Finds a class in any process that has had it since a fork."""
+
+    lineage: tuple[int, ...]
+    """The ``id`` of each class on the way down to it from ``object``."""
+    name: str
+
+    @classmethod
+    def of(cls, kind: type) -> Self:
+        lineage, ancestor = [], kind
+        while ancestor.__base__ is not None:
+            lineage.append(id(ancestor))
+            ancestor = ancestor.__base__
+        return cls(tuple(reversed(lineage)), _name_of(kind))
+
+    def find(self) -> type | None:
+        if (known := _found.get(self)) is not None:
+            return known
+        kind: Any = object
+        for address in self.lineage:
+            kind = next((one for one in type.__subclasses__(kind) if id(one) == address), None)
+            if kind is None:
+                return None
+        return _found.setdefault(self, kind) if _name_of(kind) == self.name else None
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def lacks_a_name(kind: type) -> bool:
+    """Tell whether a class was made by running code, and cannot be imported."""
+    return gc.is_tracked(kind) and not is_importable(kind)
+
+
+def note_fork() -> None:
+    """Say that this process is a fork of the caller, and has frozen all that it inherited."""
+    global _addresses
+    _addresses = {}
+
+
+def is_fork() -> bool:
+    return _addresses is not None
+
+
+def reduce_for_parent(kind: type) -> Any:
+    """In a fork, pickle by its address a class that was inherited and cannot be imported."""
+    if _addresses is None:
+        return NotImplemented
+    if id(kind) not in _addresses:
+        # The collector lists only what is not frozen, which is what was made since the fork.
+        by_address = lacks_a_name(kind) and all(one is not kind for one in gc.get_objects())
+        _addresses[id(kind)] = kind, ClassAddress.of(kind) if by_address else None
+    address = _addresses[id(kind)][1]
+    return NotImplemented if address is None else (_original, tuple(address))
+
+
+def _original(lineage: tuple[int, ...], name: str) -> type:
+    if (kind := ClassAddress(lineage, name).find()) is None:
+        raise LookupError(f"A worker sent an instance of {name}, a class that no longer exists.")
+    return kind
+
 
 SHARED_BYTES = 64 << 10
 """Smaller arrays are copied and not shared, so that a kept label pins no slot."""
 
 _WRAPPERS: dict[type, Callable[[Any], Any]] = {
-    types.CodeType: functions.reduce_code,
-    functions.CACHED: functions.reduce_cached,
-    functools.cached_property: functions.reduce_cached_property,
+    types.CodeType: reduce_code,
+    CACHED: reduce_cached,
+    functools.cached_property: reduce_cached_property,
 }
 CODE = (type, types.FunctionType)
 _code_ids = itertools.count()
@@ -72,7 +213,7 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
         # A callable object may pickle as a bare name, which would hide the module that it needs.
-        self.modules.add((value if type(value) is functions.CACHED else type(value)).__module__)
+        self.modules.add((value if type(value) is CACHED else type(value)).__module__)
         if reducer := _WRAPPERS.get(type(value)):
             return reducer(value)
         if type(value) is types.ModuleType:
@@ -85,8 +226,8 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             self.modules.add(value.__module__)
-        elif functions.is_dispatcher(value):
-            return functions.reduce_dispatcher(value)
+        elif is_dispatcher(value):
+            return reduce_dispatcher(value)
         elif type(value).__hash__ is not None:
             code_id = _code_id_of.setdefault(value, next(_code_ids))
             _originals[code_id] = value
@@ -113,7 +254,7 @@ class _ForkPickler(TaskPickler):
         if value not in _copies_of_classes:
             _copies_of_classes[value] = None
             with contextlib.suppress(Exception):  # Only a class that is new needs to pickle.
-                _copies_of_classes[value] = dumps(value)
+                _copies_of_classes[value] = dump_tasks(value)
         return _inherited_or_copy, (*ClassAddress.of(value), _copies_of_classes[value])
 
 
@@ -122,7 +263,7 @@ def _inherited_or_copy(lineage: tuple[int, ...], name: str, copy: bytes | None) 
         return kind
     if copy is None:
         raise pickle.UnpicklingError(f"{name} is newer than the workers, and cannot be pickled.")
-    return loads(copy)
+    return load_tasks(copy)
 
 
 @contextlib.contextmanager
@@ -150,7 +291,7 @@ def dump_pieces(value: Any, *, for_fork: bool = False) -> list[bytes]:
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 
 
-def dumps(value: Any) -> bytes:
+def dump_tasks(value: Any) -> bytes:
     return b"".join(dump_pieces(value))
 
 
@@ -161,7 +302,7 @@ def load_with_code_ids(unpickler: pickle.Unpickler) -> Any:
     return value
 
 
-def loads(data: bytes) -> Any:
+def load_tasks(data: bytes) -> Any:
     return load_with_code_ids(pickle.Unpickler(io.BytesIO(data)))
 
 

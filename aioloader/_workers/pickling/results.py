@@ -1,8 +1,15 @@
-"""Pickling what comes back from a worker, with large arrays left in a shared slot."""
+"""Pickling what comes back from a worker: batches, and the errors that stand in for them.
 
+Large arrays are left in a slot of shared memory, and the pickle holds only their places.
+"""
+
+import errno
 import itertools
 import math
+import os
 import pickle
+import re
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -11,21 +18,22 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import io_context
-from aioloader._base.errors import log_fallback
+from aioloader._base.errors import log_fallback, logged_fallback
 from aioloader._base.work import GilYielder
 from aioloader._workers.backend import Failure
-from aioloader._workers.pickling.exceptions import RemoteException
-from aioloader._workers.pickling.inherited import reduce_for_parent
-from aioloader._workers.pickling.task_pickling import (
+from aioloader._workers.pickling.tasks import (
     COPIES,
     SHARED_BYTES,
     PieceList,
     dtype_name,
     flat,
+    is_fork,
     original,
     reduce_by_copy,
+    reduce_for_parent,
 )
 
+_ADDRESS = re.compile("0x[0-9a-f]+")
 _ALIGNMENT = 64
 _LONG_PICKLE_BYTES = 512 << 10
 
@@ -191,3 +199,83 @@ def unpack(packed: PackedResult, slot: Bytes | None = None) -> Any:
     except Exception as error:
         error.add_note("The batch that a worker built cannot be unpickled here.")
         return Failure(error)
+
+
+def _met_a_dead_socket(error: BaseException | None) -> bool:
+    """Return whether an error comes from one of the sockets that a fork has for the script's."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.ENOTCONN):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class RemoteException:
+    """An exception, pickled part by part. It unpickles as a ``Failure`` with the parts that can."""
+
+    def __init__(self, error: BaseException, dumps: Callable[[Any], bytes]) -> None:
+        def attempt(value: Any) -> bytes | None:
+            with logged_fallback("Part of a worker's error cannot be pickled, and is left out."):
+                return dumps(value)
+            return None
+
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        notes = list(getattr(error, "__notes__", ()))
+        if is_fork() and _met_a_dead_socket(error):
+            notes.append(
+                "A forked worker cannot use the script's connections. Connect in worker_init_fn, "
+                'or pass start_method="thread" or "spawn".'
+            )
+        notes.append(f"In worker process {os.getpid()}:\n{trace}")
+        fields = {name: attempt(value) for name, value in vars(error).items()}
+        self._parts = (
+            attempt(error),
+            [attempt(kind) for kind in type(error).__mro__[:-1]],
+            attempt(error.args),
+            fields,
+            str(error),
+            notes,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(
+    whole: bytes | None,
+    kinds: list[bytes | None],
+    args: bytes | None,
+    fields: dict[str, bytes | None],
+    text: str,
+    notes: list[str],
+) -> Failure:
+    def attempt(data: bytes | None) -> Any:
+        with logged_fallback("Part of a worker's error cannot be unpickled, and is left out."):
+            return None if data is None else pickle.loads(data)
+
+    def has_same_text(error: Any) -> bool:
+        # Addresses in a repr differ from one process to the next.
+        with logged_fallback("A rebuilt error cannot be printed, so a simpler one is tried."):
+            return error is not None and _ADDRESS.sub("", str(error)) == _ADDRESS.sub("", text)
+        return False
+
+    def without_constructor(kind: Any, arguments: tuple[Any, ...]) -> Any:
+        with logged_fallback("An error cannot be rebuilt as its class, so its base is tried."):
+            error = kind.__new__(kind)
+            error.args = arguments
+            vars(error).update({name: attempt(value) for name, value in fields.items()})
+            return error
+
+    rebuilt = (
+        without_constructor(kind, arguments)
+        for kind in map(attempt, kinds)
+        if kind is not None
+        for arguments in (attempt(args) or (), (text,))
+    )
+    error = next(
+        filter(has_same_text, itertools.chain([attempt(whole)], rebuilt)), RuntimeError(text)
+    )
+    error.__notes__ = notes
+    return Failure(error)

@@ -11,10 +11,8 @@ from importlib.machinery import ModuleSpec
 from typing import IO, Any, NamedTuple
 
 from aioloader._base.arrays import Array
-from aioloader._workers.pickling import task_pickling
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
-from aioloader._workers.pickling.modules import with_parents
-from aioloader._workers.pickling.task_pickling import TaskPickler
+from aioloader._workers.pickling.tasks import TaskPickler, load_with_code_ids, with_parents
 
 _NO_USERS_CODE = {"aioloader", "numpy", "pyarrow", *sys.stdlib_module_names}
 _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
@@ -108,7 +106,7 @@ def dump(
 
 
 def load(file: IO[bytes], buffers: Iterable[Any] | None = None) -> Any:
-    return task_pickling.load_with_code_ids(pickle.Unpickler(file, buffers=buffers))
+    return load_with_code_ids(pickle.Unpickler(file, buffers=buffers))
 
 
 def dumps(program: Any) -> bytes:
