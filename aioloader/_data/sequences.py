@@ -28,8 +28,8 @@ from aioloader._data.keys import as_indices
 from aioloader._data.node import Node
 from aioloader._data.reading import blame
 from aioloader._data.routing import Router
-from aioloader._storage.cache.losses import read_held
-from aioloader._storage.cache.temporary import TemporaryCache
+from aioloader._storage.cache.api import TemporaryCache
+from aioloader._storage.cache.decoded import read_held
 
 _ALWAYS_TOKENS = (BARE, "labels")
 _ADDED_BY_PACK = ("position_ids", "segment_ids")

@@ -17,7 +17,7 @@ from aioloader._engine.recovery import Recovery, RetryPolicy
 from aioloader._engine.stats.collector import StatsCollector
 from aioloader._engine.tasks import BuiltBatch, PlannedBatch, Task
 from aioloader._engine.tuning import PrefetchTuner
-from aioloader._storage.cache.losses import LostEntryError, read_after_loss
+from aioloader._storage.cache.decoded import LostEntryError, read_after_loss
 from aioloader._workers import Backend, Failure, JobResult
 
 Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]

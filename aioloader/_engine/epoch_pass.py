@@ -21,9 +21,8 @@ from aioloader._engine.planning.protocol import Planner
 from aioloader._engine.settings import Settings
 from aioloader._engine.stages import Stages
 from aioloader._order import State
-from aioloader._storage.cache.refetches import counting_refetches
 from aioloader._storage.remote.downloader import downloader_for
-from aioloader._storage.scheduler import current_scheduler
+from aioloader._storage.scheduler import counting_refetches, current_scheduler
 
 
 class EpochStart(NamedTuple):

@@ -1,11 +1,14 @@
 """What formats see of storage: files of known size, read by byte range."""
 
 import os
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
-from aioloader._base.arrays import Bytes, Indices
+import numpy as np
+
+from aioloader._base.arrays import Array, Bytes, Indices
+from aioloader._storage.errors import check_range
 
 Chunk: TypeAlias = bytes | memoryview
 Location: TypeAlias = str | os.PathLike[str]
@@ -74,3 +77,74 @@ class FileSet(Protocol):
 
     def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
         """Fill each row of the two-dimensional ``out`` from its place in a file, blocking."""
+
+
+def outside(sizes: Indices, spans: Spans) -> Array:
+    """Return which ranges are not inside their files."""
+    file, start, length = spans
+    return (start < 0) | (length < 0) | (start > sizes[file] - length)
+
+
+def check_spans(files: Sequence[File], sizes: Indices, spans: Spans) -> None:
+    """Raise ``DataError`` for the first range that is not inside its file."""
+    if (wrong := outside(sizes, spans)).any():
+        number, start, length = (int(column[wrong.argmax()]) for column in spans)
+        check_range(files[number].name, files[number].size, start, length)
+
+
+def scatter(parts: list[bytes], rows: Iterable[int], found: Iterable[bytes]) -> None:
+    for row, part in zip(rows, found, strict=True):
+        parts[row] = part
+
+
+def select(spans: Spans, rows: Indices) -> Spans:
+    return Spans(spans.file[rows], spans.start[rows], spans.length[rows])
+
+
+def by_file(spans: Spans) -> Iterator[tuple[int, list[int], list[int], list[int]]]:
+    """Yield each file's number with its rows, starts and lengths, in order of start."""
+    if not len(spans.file):
+        return
+    order = np.lexsort((spans.start, spans.file))
+    file = spans.file[order]
+    edges = (np.flatnonzero(file[1:] != file[:-1]) + 1).tolist()
+    rows, starts, lengths = (
+        order.tolist(),
+        spans.start[order].tolist(),
+        spans.length[order].tolist(),
+    )
+    for a, b in zip([0, *edges], [*edges, len(rows)], strict=True):
+        yield int(file[a]), rows[a:b], starts[a:b], lengths[a:b]
+
+
+class MixedSet:
+    """A ``FileSet`` that passes each range to the local or the remote set that has its file."""
+
+    def __init__(self, files: Sequence[File], local: FileSet, remote: FileSet) -> None:
+        self.files = tuple(files)
+        self._sets = {False: local, True: remote}
+        self._is_remote = np.array([file.remote for file in files])
+        ranks = np.cumsum(self._is_remote), np.cumsum(~self._is_remote)
+        self._numbers = np.where(self._is_remote, *ranks) - 1
+
+    def hold(self, spans: Spans) -> AbstractAsyncContextManager[object]:
+        return self._sets[True].hold(self._share(spans, remote=True)[1])
+
+    def read(self, spans: Spans) -> list[bytes]:
+        parts = [b""] * len(spans.file)
+        for remote, files in self._sets.items():
+            rows, share = self._share(spans, remote=remote)
+            scatter(parts, rows.tolist(), files.read(share))
+        return parts
+
+    def join(self, spans: Spans) -> Bytes:
+        return np.frombuffer(bytearray().join(self.read(spans)), np.uint8)
+
+    def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
+        out[...] = self.join(Spans(file, start, np.full(len(file), out.shape[1]))).reshape(
+            out.shape
+        )
+
+    def _share(self, spans: Spans, *, remote: bool) -> tuple[Indices, Spans]:
+        rows = np.flatnonzero(self._is_remote[spans.file] == remote)
+        return rows, Spans(self._numbers[spans.file[rows]], spans.start[rows], spans.length[rows])

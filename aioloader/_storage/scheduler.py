@@ -7,7 +7,9 @@ import bisect
 import contextlib
 import itertools
 import os
+import threading
 import time
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +20,10 @@ from anyio import to_thread
 
 from aioloader._base.context import io_context
 from aioloader._base.layout import BLOCK_BYTES
+from aioloader._base.waiting import run_blocking
 from aioloader._base.work import busy_threads
+from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.pins import ThreadCancelled
 
 T = TypeVar("T")
 
@@ -252,3 +257,97 @@ def current_scheduler() -> Iterator[IOScheduler]:
             if not any(other.online for other in _schedulers.copy().values()):
                 for callback in when_idle:
                     callback()
+
+
+_CURRENT: ContextVar[ThreadCancelScope] = ContextVar("aioloader.thread_cancel_scope")
+
+
+class ThreadCancelScope:
+    """Leaving the scope cancels ``run_cancellable`` in the threads that were started inside it."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._left = False
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._token = _CURRENT.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
+        with self._lock:
+            self._left = True
+            for task in self._tasks:
+                with contextlib.suppress(RuntimeError):  # Its loop has just closed.
+                    task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def run(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        with self._lock:
+            if self._left:
+                raise ThreadCancelled
+            self._tasks.add(task)
+        try:
+            return await function(*args)
+        finally:
+            with self._lock:
+                self._tasks.remove(task)
+
+
+def run_cancellable(function: Callable[..., Awaitable[T]], *args: object) -> T:
+    """Await ``function(*args)`` from a thread, within the scope that started it, if any."""
+    if (scope := _CURRENT.get(None)) is None:
+        return run_blocking(function, *args)
+    return run_blocking(lambda: scope.run(function, *args))
+
+
+_BEARABLE_REFETCHES = 16
+_MOST_WATCHED_ENTRIES = 100_000
+"""This bounds the memory that the count takes. An order that thrashes shows it sooner."""
+
+
+class Refetches:
+    """Counts the entries that were fetched, evicted and fetched again, and warns once."""
+
+    def __init__(self) -> None:
+        self._fetched: set[int] = set()
+        self._refetches = 0
+        self._warned = False
+
+    def count(self, cache: Cache, name: str) -> None:
+        if self._warned or len(self._fetched) >= _MOST_WATCHED_ENTRIES:
+            return
+        if hash(name) not in self._fetched:
+            self._fetched.add(hash(name))
+            return
+        self._refetches += 1
+        if self._refetches > max(_BEARABLE_REFETCHES, len(self._fetched) // 2):
+            self._warned = True
+            warnings.warn(
+                f"This order comes back to blocks after the cache in {cache.path} has dropped "
+                "them, so they are fetched or computed many times an epoch. Pass a Cache of more "
+                f"than {cache.max_bytes:,} bytes, or use Shuffle.PARTIAL with a shuffle_window of "
+                "under half of that.",
+                stacklevel=1,
+            )
+
+
+_REFETCHES: ContextVar[Refetches | None] = ContextVar("aioloader.refetches", default=None)
+
+
+@contextlib.contextmanager
+def counting_refetches() -> Iterator[None]:
+    """Count what the tasks that start inside fetch, all of which should be needed only once."""
+    token = _REFETCHES.set(Refetches())
+    try:
+        yield
+    finally:
+        _REFETCHES.reset(token)
+
+
+def count_fetch(cache: Cache, name: str) -> None:
+    """Take note that an entry was missing, and has been downloaded or made."""
+    if (refetches := _REFETCHES.get()) is not None:
+        refetches.count(cache, name)

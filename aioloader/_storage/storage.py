@@ -10,14 +10,13 @@ from anyio import to_thread
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.waiting import task_group
 from aioloader._storage import subfolders
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import Cache, TemporaryCache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
-from aioloader._storage.cache.notes import read_note, write_note
-from aioloader._storage.cache.temporary import TemporaryCache
+from aioloader._storage.cache.pins import read_note, write_note
 from aioloader._storage.errors import FolderError, NotFoundError, from_os_error
-from aioloader._storage.local import listing as local
+from aioloader._storage.local import file as local
 from aioloader._storage.local.file import LocalFile, replacing
-from aioloader._storage.mixed import fileset
+from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.patterns import (
     as_path,
     as_texts,
@@ -28,11 +27,11 @@ from aioloader._storage.patterns import (
     is_literal,
     is_remote,
 )
-from aioloader._storage.protocol import File, Files, FileSet, Location
+from aioloader._storage.protocol import File, Files, FileSet, Location, MixedSet
 from aioloader._storage.remote import listing as remote
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.file import RemoteFile
+from aioloader._storage.remote.file import RemoteFile, RemoteSet
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.services import Services
 from aioloader._storage.scheduler import current_scheduler
@@ -333,3 +332,13 @@ def _working_folder() -> str:
         return os.fsdecode(os.getcwdb())
     except FileNotFoundError:  # It was deleted, which matters only to a relative path.
         return os.curdir
+
+
+def fileset(files: Sequence[File]) -> FileSet:
+    local = [file for file in files if isinstance(file, LocalFile)]
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    if len(local) + len(remote) != len(files):
+        raise TypeError("A file set is made of the files that Storage.find returns.")
+    if not remote:
+        return LocalSet(local)
+    return MixedSet(files, LocalSet(local), RemoteSet(remote)) if local else RemoteSet(remote)

@@ -7,7 +7,7 @@ from typing import Any
 
 from aioloader._storage.errors import from_os_error
 from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.client import request
+from aioloader._storage.remote.retries import request
 
 
 def on_disk(folder: str, relative: str) -> list[str]:

@@ -12,7 +12,7 @@ import pytest
 import aioloader as al
 from aioloader._base.layout import SMALL_BYTES
 from aioloader._order.modes import resolve
-from aioloader._storage.cache import temporary
+from aioloader._storage.cache import api
 from tests.order.jobs import layout_of
 from tests.promises.kit import epoch, flat, local
 from tests.support.fixtures import server  # noqa: F401
@@ -126,7 +126,7 @@ def test_too_small_a_cache_of_samples_keeps_the_order_and_the_blocks_that_fit(
 
 
 def test_a_temporary_cache_of_large_data_keeps_the_blocks_that_fit_its_disk(monkeypatch):
-    monkeypatch.setattr(temporary, "_free_bytes", lambda path: 200_000)
+    monkeypatch.setattr(api, "_free_bytes", lambda path: 200_000)
     mapped = []
     data = al.Subset(range(300_000), range(300_000)).map(lambda row: mapped.append(row) or row)
     with local(data.cache(), 100, True) as loader:
@@ -146,7 +146,7 @@ def test_packed_data_that_its_cache_cannot_hold_is_read_by_windows(folder, tmp_p
 
 
 def test_temporary_caches_grow_to_hold_small_data(folder, monkeypatch):
-    monkeypatch.setattr(temporary, "DEFAULT_BYTES", 1)
+    monkeypatch.setattr(api, "DEFAULT_BYTES", 1)
     mapped = []
     data = al.read_parquet(folder / "a.parquet")
     packed = data.map(lambda row: mapped.append(row["id"]) or [row["id"]] * 500).pack(500)

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from aioloader._storage.protocol import Spans
-from aioloader._storage.remote import block_map
+from aioloader._storage.remote import blocks
 
 MIB = 1 << 20
 ROW_BYTES = 64 << 10
-BLOCK = block_map.BLOCK_BYTES
+BLOCK = blocks.BLOCK_BYTES
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.001}}}
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from aioloader._base.errors import StorageFailure
 from aioloader._storage import scheduler
-from aioloader._storage.cache import temporary
+from aioloader._storage.cache import api
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.file import RemoteFile
@@ -221,7 +221,7 @@ async def test_a_cache_of_the_first_format_still_serves(tmp_path):
 async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
     server, data, scratch, monkeypatch
 ):
-    monkeypatch.setattr(temporary, "DEFAULT_BYTES", 3 * BLOCK)
+    monkeypatch.setattr(api, "DEFAULT_BYTES", 3 * BLOCK)
     (file,) = await Storage().find(server.url("a"))
     assert await file.aread(0, len(data)) == data
     copy = pickle.loads(pickle.dumps(file))
@@ -254,9 +254,9 @@ async def test_a_worker_shares_the_default_cache_or_makes_its_own(server, data, 
     await file.aread(0, BLOCK)
     script = f"""
 import pickle
-from aioloader._storage.cache import owners
+from aioloader._storage.cache import index
 if {elsewhere}:
-    owners.this_machine = lambda: "0" * 12
+    index.this_machine = lambda: "0" * 12
 file = pickle.loads(bytes.fromhex(sys.argv[1]))
 print(file.read(0, BLOCK)[:8].hex(), "obstore" in sys.modules)
 """

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from aioloader._storage.cache import entries, index, reading, views
+from aioloader._storage.cache import entries, index, views
 from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.file import RemoteFile
 from aioloader._storage.remote.options import Options
@@ -64,10 +64,10 @@ def test_a_read_gives_the_written_bytes_or_a_miss(tmp_path, writes, ranges, plac
     pairs = sorted((int(min(ends) * size), int(max(ends) * size)) for ends in ranges)
     wanted = [a for a, _ in pairs], [b - a for a, b in pairs]
     expected = [CONTENT[a:b] for a, b in pairs]
-    assert reading.read_entry(str(path), *wanted) == expected
+    assert entries.read_entry(str(path), *wanted) == expected
     flip(path, int(place * path.stat().st_size))
-    assert reading.read_entry(str(path), *wanted) in (expected, None)
-    assert reading.read_entry(str(path)) is None
+    assert entries.read_entry(str(path), *wanted) in (expected, None)
+    assert entries.read_entry(str(path)) is None
 
 
 @pytest.mark.parametrize("workers", [0, 1])

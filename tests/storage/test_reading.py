@@ -10,9 +10,9 @@ import pytest
 from aioloader._base.context import update_io_context
 from aioloader._base.errors import DataError, StorageFailure
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.local import mapped
+from aioloader._storage.local import fileset
 from aioloader._storage.protocol import Spans
-from aioloader._storage.remote import block_map
+from aioloader._storage.remote import blocks as remote_blocks
 from aioloader._storage.storage import Storage
 from tests.storage.helpers import MIB, put, spans
 
@@ -22,9 +22,9 @@ SIZES = [70_000, 0, 150_001, 40_000]
 @pytest.fixture(params=["local", "mapped", "partly mapped", "remote", "uncached", "mixed"])
 async def opened(request, server, tmp_path, monkeypatch):
     kind = request.param
-    monkeypatch.setattr(block_map, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(remote_blocks, "BLOCK_BYTES", 30_000)
     if kind == "partly mapped":
-        monkeypatch.setattr(mapped, "MAX_MAPS", 1)
+        monkeypatch.setattr(fileset, "MAX_MAPS", 1)
     contents = [put(server.root, str(n), size) for n, size in enumerate(SIZES)]
     remote = {"remote": range(4), "uncached": range(4), "mixed": (0, 3)}.get(kind, ())
     storage = Storage(Cache(tmp_path / "cache", 1 if kind == "uncached" else MIB))
@@ -104,6 +104,6 @@ async def test_many_files_hold_no_descriptor_and_only_workers_map_them(tmp_path,
     files.gather(np.arange(1500), np.zeros(1500, np.int64), out)
     assert out.tobytes() == b"".join(contents)
     assert not [file for file in process.open_files() if file.path.startswith(str(tmp_path))]
-    if mapped.AVAILABLE:
+    if fileset.CAN_MAP:
         with open("/proc/self/maps") as maps:
             assert (str(tmp_path) in maps.read()) == mmap_allowed

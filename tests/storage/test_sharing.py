@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._storage.cache import index, temporary
+from aioloader._storage.cache import api, index
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.storage import Storage
 from tests.packing.kit import indexed
@@ -78,8 +78,8 @@ def test_eviction_spares_what_another_machine_is_writing(cache, origin):
 
 @pytest.mark.parametrize("known_dead", [True, False])
 def test_a_dead_writers_draft_is_swept(cache, origin, monkeypatch, known_dead):
-    elsewhere = "from aioloader._storage.cache import owners\n"
-    elsewhere += "" if known_dead else "owners.this_machine = lambda: '0' * 12\n"
+    elsewhere = "from aioloader._storage.cache import index\n"
+    elsewhere += "" if known_dead else "index.this_machine = lambda: '0' * 12\n"
     with python(elsewhere + ANOTHER_MACHINE + SLOW_WRITER, origin.name, cache.path) as other:
         other.stdout.readline()
         other.kill()
@@ -224,7 +224,7 @@ for _ in sys.stdin:
     ("others", "share"), [([], 90), ([90], 45), ([0, 10], 80), ([10, 70], 40), ([50, 50], 30)]
 )
 def test_a_share_is_an_equal_part_and_what_smaller_caches_leave(others, share):
-    assert temporary.fair_share(90, others) == share
+    assert api.fair_share(90, others) == share
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def small_disk(scratch, monkeypatch):
     """Report a disk of 16 MiB that holds only the temporary caches, and return its use."""
 
     def used():
-        return sum(map(temporary._bytes_on_disk, scratch.glob("*/*")))
+        return sum(map(api._bytes_on_disk, scratch.glob("*/*")))
 
     usage = shutil.disk_usage(scratch)._replace(total=16 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=16 * MIB - used()))

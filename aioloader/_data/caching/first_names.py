@@ -18,7 +18,7 @@ from aioloader._data.caching.key import KIND
 from aioloader._data.files import FileNode
 from aioloader._data.node import Node
 from aioloader._data.routing import SubsetNode
-from aioloader._storage.cache import reading
+from aioloader._storage.cache import entries
 from aioloader._storage.cache.decoded import identity_of
 from aioloader._storage.protocol import File
 
@@ -45,7 +45,7 @@ def digester(node: Node, key: str, blocks: RowBlocks) -> Callable[[Sequence[Any]
 
 def stored_samples(folder: str, digest: str) -> list[Any] | None:
     """Return the samples that went into a digest, if its first block is there. It blocks."""
-    content = reading.read_entry(f"{folder}/{digest}-{KIND}-0")
+    content = entries.read_entry(f"{folder}/{digest}-{KIND}-0")
     if content is None or not content[0].startswith(MAGIC):
         return None
     block = SampleBlock.in_memory(np.frombuffer(content[0], np.uint8))

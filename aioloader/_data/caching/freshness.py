@@ -18,7 +18,7 @@ from aioloader._data.caching.envelope import Head, Record
 from aioloader._data.caching.key import KIND
 from aioloader._data.caching.opened_files import first_changed
 from aioloader._data.caching.probes import Fields, Verdict
-from aioloader._storage.cache import entries, reading
+from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 
 logger = logging.getLogger("aioloader")
@@ -174,7 +174,7 @@ class Freshness:
         """Return an entry's stamp and record. One of version 1 gets a record made from it."""
         path = f"{self._cache._folder()}/{place.name}"
         with entries.disk_errors(self._cache.path):
-            if (entry := reading.open_entry(path, use=False)) is None:
+            if (entry := entries.open_entry(path, use=False)) is None:
                 return None
 
             def read(start: int, size: int) -> bytes:
@@ -186,7 +186,7 @@ class Freshness:
                     if (record := envelope.record_of(head, read, self._secret)) is None:
                         record = Record("", 0, True, b"", [], self._probes_in(read, place))
                 except entries.DamagedEntry as damage:
-                    reading.discard(path, damage, entry)
+                    entries.discard(path, damage, entry)
                     return None
         return head.stamp, record
 
@@ -229,7 +229,7 @@ class Freshness:
             return
         for other in names_in(folder):
             path = f"{folder}/{other}"
-            if other.startswith(digest) and reading.is_whole(path):
+            if other.startswith(digest) and entries.is_whole(path):
                 _unlink(path)
 
 

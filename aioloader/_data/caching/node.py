@@ -51,10 +51,8 @@ from aioloader._data.keys import Keys, as_indices, in_bulk, pick
 from aioloader._data.maps import MapManyNode
 from aioloader._data.node import Node
 from aioloader._data.reading import is_final, mark_final, read_in_process
-from aioloader._storage.cache.api import Cache, unbounded_cache
-from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
-from aioloader._storage.cache.losses import LostEntryError, read_held
-from aioloader._storage.cache.temporary import TemporaryCache
+from aioloader._storage.cache.api import Cache, TemporaryCache, unbounded_cache
+from aioloader._storage.cache.decoded import DecodedEntry, LostEntryError, SizeGuess, read_held
 from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 
 _UNSTORED_WINDOW_BLOCKS = 128

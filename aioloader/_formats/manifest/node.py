@@ -20,9 +20,8 @@ from aioloader._data.keys import Keys
 from aioloader._data.routing import Route, Router
 from aioloader._formats.common import check_columns, map_concurrently, run_of
 from aioloader._formats.manifest.stored import ShardList, SummarizingNode, damaged
-from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File, Location
-from aioloader._storage.scheduler import Priority, current_scheduler
+from aioloader._storage.scheduler import Priority, current_scheduler, run_cancellable
 from aioloader._storage.storage import Storage
 
 if TYPE_CHECKING:

@@ -20,8 +20,8 @@ from aioloader._formats.parquet.footer import Footer
 from aioloader._formats.parquet.records import Buffer, RecordWriter, ValueSpans
 from aioloader._formats.parquet.schema import ColumnType, Field
 from aioloader._formats.parquet.values import store, store_categorical, unwrap
-from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File
+from aioloader._storage.scheduler import run_cancellable
 
 _PART_BYTES = 2 << 20
 _MAX_TEXT_ROWS = 1024

@@ -20,7 +20,7 @@ from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments
 from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, LoadedGroup, ResidentGroups
 from aioloader._storage.cache.decoded import DecodedReader
-from aioloader._storage.local import mapped
+from aioloader._storage.local import fileset
 
 _MAX_MAPPED_BYTES = 1 << 30
 _MIN_MAP_BYTES = 512 << 10
@@ -126,7 +126,7 @@ class RowReader:
                 if (outside := _outside(starts, lengths, known.entry_bytes[own])).any():
                     raise self._damaged(int(known.group[own[outside.argmax()]]))
                 starts = starts + (known.entry[own] - resident.address)
-                spans.append(_with_nulls(mapped.slices(resident.memory, starts, lengths), lengths))
+                spans.append(_with_nulls(fileset.slices(resident.memory, starts, lengths), lengths))
             yield _StoredRows(plan, positions[rows], table, spans)
 
     def _read_absent(self, indices: Indices, positions: Indices) -> list[_StoredRows]:
@@ -227,7 +227,7 @@ class RowReader:
 
 
 def _may_map() -> bool:
-    return mapped.AVAILABLE and io_context().mmap_allowed
+    return fileset.CAN_MAP and io_context().mmap_allowed
 
 
 def _outside(starts: Indices, lengths: Indices, size: Indices | int) -> Array:

@@ -17,8 +17,8 @@ from aioloader._base.work import busy_threads
 from aioloader._formats.decoding import PIECE_BYTES, SNIFF_BYTES, Decoder, is_encoded
 from aioloader._formats.sequential.index import Index, IndexHeader, longest_row, max_lines
 from aioloader._formats.sequential.record_format import RecordFormat
-from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.protocol import File
+from aioloader._storage.scheduler import run_cancellable
 
 _PEEK_BYTES = 16 << 10
 _READS_PER_STEP = 32

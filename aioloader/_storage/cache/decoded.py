@@ -2,28 +2,36 @@
 
 import asyncio
 import contextlib
+import io
+import logging
 import operator
 import os
+import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import BinaryIO, Self, TypeAlias, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, BinaryIO, Self, TypeAlias, TypeVar
 
 from anyio import to_thread
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.context import io_stats, update_io_context
-from aioloader._base.processes import delaying_exit
-from aioloader._storage.cache import entries, reading, views
+from aioloader._base.processes import delaying_exit, publish_thread_name
+from aioloader._storage.cache import entries, index, views
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.cache.losses import MOST_LOSSES
-from aioloader._storage.cache.pins import PinSet
-from aioloader._storage.cache.producing import try_to_produce
-from aioloader._storage.cache.refetches import count_fetch
-from aioloader._storage.cancellation import ThreadCancelScope
+from aioloader._storage.cache.index import doubt_pinned_entries
+from aioloader._storage.cache.pins import Draft, PinSet
 from aioloader._storage.errors import StorageError, check_range
 from aioloader._storage.protocol import File
 from aioloader._storage.remote.file import RemoteFile
-from aioloader._storage.scheduler import IOScheduler, Priority, current_scheduler, filling_an_entry
+from aioloader._storage.scheduler import (
+    IOScheduler,
+    Priority,
+    ThreadCancelScope,
+    count_fetch,
+    current_scheduler,
+    filling_an_entry,
+)
 
 T = TypeVar("T")
 
@@ -215,7 +223,7 @@ class DecodedEntry:
 
     def _measure(self) -> bool:
         """Return whether the entry is whole, and learn from its size."""
-        if (entry := self._look(reading.open_entry)) is not None:
+        if (entry := self._look(entries.open_entry)) is not None:
             with entry:
                 self._guess.saw(entry.size)
         return entry is not None
@@ -226,7 +234,7 @@ class DecodedReader:
 
     def __init__(self, decoded: DecodedEntry) -> None:
         self._decoded = decoded
-        self._entry = decoded._get(reading.open_entry)
+        self._entry = decoded._get(entries.open_entry)
         self.size = self._entry.size
 
     def __enter__(self) -> Self:
@@ -244,9 +252,126 @@ class DecodedReader:
                 return self._entry.read(starts, lengths)
             except entries.DamagedEntry as damage:
                 with entries.disk_errors(decoded._cache.path):
-                    reading.discard(decoded._path, damage, self._entry)
+                    entries.discard(decoded._path, damage, self._entry)
             except OSError as error:
                 raise entries.disk_error(error, decoded._cache.path) from None
-            damaged, self._entry = self._entry, decoded._get(reading.open_entry)
+            damaged, self._entry = self._entry, decoded._get(entries.open_entry)
             os.close(damaged.fd)
         raise decoded._keeps_failing()
+
+
+logger = logging.getLogger("aioloader")
+
+_GROWTH_BYTES = 4 << 20
+_SPARE_BYTES = 4096
+
+
+def try_to_produce(
+    cache: Cache, pins: PinSet, name: str, what: str, produce: Callable[[BinaryIO], None]
+) -> bool:
+    """Make a pinned entry whole, or return false if a running process is doing so.
+
+    A stopped process keeps its claim, so its entry is produced without one.
+    """
+    state = pins.claim(name)
+    if state == "whole":
+        return True
+    if state == "busy":
+        if not pins.is_stalled(name):
+            return False
+        logger.warning(
+            "Another process began to write %s into the cache in %s, and has been stopped "
+            "for over %.0f s. This process writes it instead.",
+            *(what, cache.path, index.STALL_SECONDS),
+        )
+    with pins.draft(name) as draft:
+        file = _GrowingFile(cache, pins, draft, what)
+        # Closing the raw file first keeps the buffer from writing after a failure.
+        with _showing_life(draft), contextlib.closing(file):
+            buffered = io.BufferedWriter(file)
+            produce(buffered)
+            if not buffered.closed:
+                buffered.flush()
+        draft.publish()
+    pins.filled(name)
+    return True
+
+
+@contextlib.contextmanager
+def _showing_life(draft: Draft) -> Iterator[None]:
+    def beat() -> None:
+        publish_thread_name()  # The watch for deadlocks must not take this thread for work.
+        while not done.wait(index.STALL_SECONDS / 10):
+            draft.show_life()
+
+    done = threading.Event()
+    thread = threading.Thread(target=beat, name="aioloader-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+class _GrowingFile(io.RawIOBase):
+    """A draft as a file, which asks for room in the cache before it grows."""
+
+    def __init__(self, cache: Cache, pins: PinSet, draft: Draft, what: str) -> None:
+        self._cache, self._pins, self._draft, self._what = cache, pins, draft, what
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pins.check_open()
+        view = memoryview(data).cast("B")
+        size = self._draft.writer.size + len(view)
+        if entries.stored_size(size) > self._draft.room:
+            self._grow(size)
+        with entries.disk_errors(self._pins.index.folder):
+            self._draft.writer.write(view)
+        return len(view)
+
+    def _grow(self, size: int) -> None:
+        self._cache._require(size, self._what)
+        limit = self._cache.max_bytes
+        room = size + min(max(_GROWTH_BYTES, size // 8), limit // 32)
+        room = max(size, min(room, limit - _SPARE_BYTES - (entries.stored_size(room) - room)))
+        self._pins.resize(self._draft, room)
+
+
+MOST_LOSSES = 10
+"""How often an entry is made for one read. Another machine may evict it as soon as it is made."""
+
+
+class LostEntryError(StorageError):
+    """An entry is missing, and only a hold can make it again."""
+
+
+async def read_held(
+    hold: Callable[[], AbstractAsyncContextManager[object]], read: Callable[[], Awaitable[T]]
+) -> T:
+    """Return ``read()`` from inside a hold, which is made anew if an entry of it is lost."""
+    try:
+        async with hold():
+            return await read()
+    except LostEntryError:
+        return await read_after_loss(hold, read)
+
+
+async def read_after_loss(
+    hold: Callable[[], AbstractAsyncContextManager[object]], read: Callable[[], Awaitable[T]]
+) -> T:
+    """Return ``read()`` from inside a new hold, which does not wait for room a second time."""
+    losses = 1
+    while True:
+        doubt_pinned_entries()
+        try:
+            with filling_an_entry():
+                async with hold():
+                    return await read()
+        except LostEntryError:
+            losses += 1
+            if losses == MOST_LOSSES:
+                raise

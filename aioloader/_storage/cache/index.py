@@ -11,10 +11,12 @@ other's changes, and the next listing puts it right. No entry's content depends 
 
 import contextlib
 import errno
+import functools
 import hashlib
 import logging
 import os
 import re
+import stat
 import sys
 import threading
 import time
@@ -23,7 +25,7 @@ from collections.abc import Iterable, Iterator
 
 from xxhash import xxh3_64_digest
 
-from aioloader._storage.cache import entries, folders, owners
+from aioloader._storage.cache import entries
 from aioloader._storage.errors import StorageError
 
 if sys.platform != "win32":
@@ -53,7 +55,7 @@ def footprint(size: int) -> int:
 
 def draft_name(name: str) -> str:
     """Return a new name for a file in which this process writes an entry."""
-    return f"{name}-draft-{owners.this_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
+    return f"{name}-draft-{this_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
 
 
 class CacheIndex:
@@ -223,7 +225,7 @@ class CacheIndex:
             with contextlib.suppress(FileNotFoundError):
                 return os.open(self.path(name), flags, 0o666)
             with contextlib.suppress(FileNotFoundError, FileExistsError):
-                folders.make_folder(self.folder)
+                make_folder(self.folder)
         return os.open(self.path(name), flags, 0o666)
 
     def _open_ledger(self) -> None:
@@ -246,7 +248,7 @@ class CacheIndex:
                 self._try_lock(_offset(name) + 1, fcntl.LOCK_EX)
         if not read_only and not os.fstat(fd).st_size:
             with contextlib.suppress(FileNotFoundError):
-                folders.share_like_folder(fd, self.folder)
+                share_like_folder(fd, self.folder)
 
     def _check_writable(self) -> None:
         if self._read_only:
@@ -331,7 +333,7 @@ def _count_in(ledger: int) -> int | None:
 
 
 def _is_abandoned(draft: re.Match[str], status: os.stat_result) -> bool:
-    if draft["machine"] == owners.this_machine() and not owners.is_alive(int(draft["writer"])):
+    if draft["machine"] == this_machine() and not is_alive(int(draft["writer"])):
         return True
     return time.time() - status.st_mtime > _ABANDONED_SECONDS
 
@@ -367,3 +369,65 @@ def forget_index(folder: str) -> None:
     if (index := _indexes.pop((os.getpid(), folder), None)) is not None:
         _indexes.pop((os.getpid(), index.folder), None)
         _listed_folders.discard(index.folder)
+
+
+def make_folder(folder: str) -> None:
+    """Make the folder of entries and, if need be, the cache's own folder that it is in.
+
+    A new cache's own folder is closed to other users, and what is in it follows the umask, so
+    one ``chmod`` shares it. A folder that was there already keeps its mode, and if others can
+    enter that, the folder of entries is the one to keep them out.
+    """
+    outer = os.path.dirname(folder)
+    os.makedirs(outer, mode=0o700, exist_ok=True)
+    outer_mode = os.stat(outer).st_mode
+    with contextlib.suppress(FileExistsError):
+        if not outer_mode & (stat.S_IXGRP | stat.S_IXOTH):
+            os.mkdir(folder)
+            return
+        os.mkdir(folder, 0o700)
+        if invited := _invited(outer_mode):
+            with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                os.chmod(folder, 0o700 | invited | outer_mode & stat.S_ISGID)
+
+
+def _invited(outer_mode: int) -> int:
+    """Return the permissions for those with whom a folder was shared on purpose.
+
+    A group's right to write may be only the work of a umask, so it takes the setgid bit too.
+    Without that, the new folder would also belong to its maker's group, which may be another.
+    Everyone can write in a folder like ``/tmp``, whose sticky bit says that they are strangers.
+    """
+    if outer_mode & stat.S_ISVTX:
+        return 0
+    if outer_mode & stat.S_IWOTH:
+        return stat.S_IRWXG | stat.S_IRWXO
+    return stat.S_IRWXG if outer_mode & stat.S_IWGRP and outer_mode & stat.S_ISGID else 0
+
+
+def share_like_folder(fd: int, folder: str) -> None:
+    """Let whoever may write in a folder write this file of it too, whatever the umask."""
+    writers = os.stat(folder).st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    mode = stat.S_IMODE(os.fstat(fd).st_mode)
+    if writers & ~mode:
+        with contextlib.suppress(PermissionError):  # It is another user's file.
+            os.fchmod(fd, mode | writers | writers << 1)
+
+
+@functools.cache
+def this_machine() -> str:
+    """Name the place in which a process id means what it does here."""
+    namespace = ""
+    with contextlib.suppress(OSError):
+        namespace = str(os.stat("/proc/self/ns/pid").st_ino)
+    return entries.digest(os.uname().nodename, namespace)[:12]
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

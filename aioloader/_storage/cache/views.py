@@ -11,7 +11,7 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.mapping import Mapping
-from aioloader._storage.cache import reading
+from aioloader._storage.cache import entries
 from aioloader._storage.cache.entries import DamagedEntry
 
 _MOST_MAPS = 4096
@@ -51,7 +51,7 @@ def view_of(path: str) -> Bytes | None:
 def _map_and_check(path: str) -> Bytes | None:
     old = _views.pop(path, None)
     # If a check moved the time, processes would keep making each other check again.
-    if (entry := reading.open_entry(path, use=False)) is None:
+    if (entry := entries.open_entry(path, use=False)) is None:
         return None
     with entry:
         status, began = os.fstat(entry.fd), time.thread_time()
@@ -62,7 +62,7 @@ def _map_and_check(path: str) -> Bytes | None:
         try:
             entry.check(content.data)
         except DamagedEntry as damage:
-            reading.discard(path, damage, entry)
+            entries.discard(path, damage, entry)
             return None
     rest = _PATIENCE * (time.thread_time() - began)
     _views[path] = _View(content, status, time.monotonic() + rest)

@@ -2,9 +2,14 @@
 
 import contextlib
 import itertools
+import mmap
 import os
+import sys
+import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from anyio import to_thread
@@ -12,17 +17,20 @@ from anyio import to_thread
 from aioloader._base import native
 from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.context import io_context
+from aioloader._base.errors import log_fallback
+from aioloader._base.mapping import Mapping, Window
 from aioloader._base.native import gather_ranges, gather_rows
 from aioloader._base.work import maybe_yield
-from aioloader._storage.local import mapped
-from aioloader._storage.local.file import LocalFile
-from aioloader._storage.protocol import Spans
-from aioloader._storage.spans import by_file, check_spans, read_sorted, scatter
+from aioloader._storage.local.file import LocalFile, read_exactly
+from aioloader._storage.protocol import Spans, by_file, check_spans, scatter
 
 _SMALL_ROW_BYTES = 16 << 10
 """Above this, a system call costs less than the page faults of a mapping."""
 
 _READ_AHEAD_ROW_BYTES = 32 << 10
+
+_GAP_BYTES = 1024
+"""Copying this many unwanted bytes is cheaper than another system call."""
 
 
 class LocalSet:
@@ -31,7 +39,7 @@ class LocalSet:
     def __init__(self, files: Sequence[LocalFile]) -> None:
         self.files = tuple(files)
         self._sizes = np.array([file.size for file in files], np.int64)
-        self._mapped: mapped.MappedFiles | None = None
+        self._mapped: MappedFiles | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.files,)
@@ -44,7 +52,7 @@ class LocalSet:
 
     def read(self, spans: Spans) -> list[bytes]:
         if found := self._locate_small(spans):
-            return list(map(bytes, mapped.slices(*found, spans.length)))
+            return list(map(bytes, slices(*found, spans.length)))
         return self._pread(spans)
 
     def join(self, spans: Spans) -> Bytes:
@@ -73,10 +81,10 @@ class LocalSet:
     def _locate(
         self, file: Indices, start: Indices, length: Indices | int
     ) -> tuple[Bytes, Indices] | None:
-        if not (mapped.AVAILABLE and io_context().mmap_allowed):
+        if not (CAN_MAP and io_context().mmap_allowed):
             return None
         if self._mapped is None:
-            self._mapped = mapped.MappedFiles(self.files)
+            self._mapped = MappedFiles(self.files)
         return self._mapped.locate(file, start, length)
 
     def _locate_small(self, spans: Spans) -> tuple[Bytes, Indices] | None:
@@ -143,3 +151,115 @@ class LocalSet:
                             os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(fd)
+
+
+def read_sorted(fd: int, starts: list[int], lengths: list[int], name: str) -> list[bytes]:
+    """Read ranges that are in order of start. Small ones that lie close take one call."""
+    if len(starts) > 1:
+        first, reach = starts[0], starts[-1] + max(lengths) - starts[0]
+        if reach <= len(starts) * min(4 * _GAP_BYTES, lengths[0] + _GAP_BYTES):
+            run = os.pread(fd, reach, first)
+            parts = [run[a - first : a - first + n] for a, n in zip(starts, lengths, strict=True)]
+            if sum(map(len, parts)) == sum(lengths):
+                return parts
+    parts = list(map(os.pread, itertools.repeat(fd), lengths, starts))
+    if sum(map(len, parts)) == sum(lengths):
+        return parts
+    return [read_exactly(fd, a, n, name) for a, n in zip(starts, lengths, strict=True)]
+
+
+CAN_MAP = sys.platform == "linux" and sys.maxsize > 1 << 32
+
+MAX_MAPS = 16384
+"""For the whole process. Linux allows 65,530 by default, and libraries need their share."""
+
+_CHECKS_PER_CALL = 4
+_live: WeakSet[Mapping] = WeakSet()
+
+
+class _View(NamedTuple):
+    memory: Bytes
+    """From the lowest mapping to the end of the highest. The gaps must never be touched."""
+    offsets: Indices
+    sizes: Indices
+    """Each file's size, or -1 until it is mapped, so that one comparison checks both."""
+
+
+class MappedFiles:
+    """Files mapped on first use. A file cut short can kill the process that reads it so."""
+
+    def __init__(self, files: Sequence[LocalFile]) -> None:
+        self._files = files
+        self._maps: dict[int, Mapping] = {}
+        self._mapped: list[LocalFile] = []
+        self._addresses = np.zeros(len(files), np.int64)
+        self._view = _View(np.empty(0, np.uint8), self._addresses, np.full(len(files), -1))
+        self._checks = itertools.count()
+        self._lock = threading.Lock()
+        self._failed = False
+        # For data that cannot stay in memory, reading around each row wastes the disk's time.
+        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self._scattered = sum(file.size for file in files) > memory
+
+    def locate(
+        self, file: Indices, start: Indices, length: Indices | int
+    ) -> tuple[Bytes, Indices] | None:
+        """Return memory and where each range starts in it, or ``None`` if one is not there.
+
+        There must be a range, and no negative length.
+        """
+        view = self._view
+        if not _inside(view, file, start, length):
+            view = self._extend(file)
+            if not _inside(view, file, start, length):
+                return None
+        for _ in range(min(_CHECKS_PER_CALL, len(self._mapped))):
+            self._mapped[next(self._checks) % len(self._mapped)].verify()
+        return view.memory, view.offsets[file] + start
+
+    def _extend(self, wanted: Indices) -> _View:
+        with self._lock:
+            sizes = self._view.sizes.copy()
+            for number in set(wanted[sizes[wanted] < 0].tolist()):
+                if self._failed or len(_live) >= MAX_MAPS:
+                    break
+                if self._map(number):
+                    sizes[number] = self._files[number].size
+            used = sizes > 0
+            if used.any():
+                low = int(self._addresses[used].min())
+                high = int((self._addresses + sizes)[used].max())
+                memory = np.asarray(Window(low, high - low, self._maps, writable=False))
+                self._view = _View(memory, self._addresses - low, sizes)
+            return self._view
+
+    def _map(self, number: int) -> bool:
+        file = self._files[number]
+        if not file.size:
+            return False
+        with file.opened() as fd:
+            try:
+                mapping = Mapping(fd, file.size, writable=False)
+            except OSError:
+                log_fallback("A file cannot be mapped, so it is read with system calls.")
+                self._failed = True
+                return False
+        if self._scattered:
+            mapping.advise(mmap.MADV_RANDOM, 0, file.size)
+        _live.add(mapping)
+        self._maps[number] = mapping
+        self._addresses[number] = mapping.address
+        self._mapped.append(file)
+        return True
+
+
+def _inside(view: _View, file: Indices, start: Indices, length: Indices | int) -> bool:
+    last = view.sizes[file] - length
+    # One sign bit tells all three: a negative start, too short a file, a start beyond the last.
+    signs = start | last | (last - start)
+    return bool(signs[signs.argmin()] >= 0)
+
+
+def slices(memory: Bytes, places: Indices, lengths: Indices) -> list[memoryview]:
+    view = memory.data
+    return [view[a:b] for a, b in zip(places.tolist(), (places + lengths).tolist(), strict=True)]

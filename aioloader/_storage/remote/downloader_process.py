@@ -15,7 +15,7 @@ import time
 from typing import Any, NamedTuple
 
 from aioloader._base.processes import frame, read_frame
-from aioloader._storage.cache import drafts, entries
+from aioloader._storage.cache import entries, pins
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 
 _CHUNK_BYTES = 64 << 10
@@ -45,7 +45,7 @@ class FillRequest(NamedTuple):
     length: int
 
     def run(self, store: Any, key: str) -> bool:
-        with contextlib.suppress(OSError), drafts.draft_for_parent(self.placeholder) as draft:
+        with contextlib.suppress(OSError), pins.draft_for_parent(self.placeholder) as draft:
             if draft.room == entries.stored_size(self.length):
                 options = self.version.asking_for(self.start, self.length)
                 if self._write(store.get(key, options=options), draft.writer):

@@ -20,16 +20,20 @@ from aioloader._base.waiting import task_group
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.pins import PinSet
-from aioloader._storage.cancellation import run_cancellable
 from aioloader._storage.errors import check_range
-from aioloader._storage.protocol import Chunk, Spans
+from aioloader._storage.protocol import Chunk, Spans, by_file, check_spans, outside, scatter, select
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.block_map import BlockMap, edges_of
-from aioloader._storage.remote.blocks import Block, fetch, hold_blocks, read_cached
+from aioloader._storage.remote.blocks import (
+    Block,
+    BlockMap,
+    edges_of,
+    fetch,
+    hold_blocks,
+    read_cached,
+)
 from aioloader._storage.remote.stores import ObjectVersion
-from aioloader._storage.scheduler import Priority, current_scheduler
-from aioloader._storage.spans import by_file, check_spans, outside, scatter, select
+from aioloader._storage.scheduler import Priority, current_scheduler, run_cancellable
 
 _PEEK_BYTES = 256 << 10
 _PAGE_BYTES = 4096

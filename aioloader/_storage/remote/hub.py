@@ -8,6 +8,7 @@ files. The user's cache keeps what a commit holds, for other ranks, later runs a
 
 import contextlib
 import functools
+import os
 import posixpath
 import re
 from collections import Counter
@@ -19,11 +20,11 @@ from urllib.parse import quote, unquote, urljoin
 import msgspec
 from anyio import to_thread
 
+from aioloader._base.libraries import require
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.entries import digest
-from aioloader._storage.cache.notes import read_note, write_note
-from aioloader._storage.errors import NotFoundError, StorageError, changed
-from aioloader._storage.remote import hub_settings
+from aioloader._storage.cache.pins import read_note, write_note
+from aioloader._storage.errors import DeniedError, NotFoundError, StorageError, changed
 from aioloader._storage.remote.address import Address, Service, web_store
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.plain_http import Reply, Transport, is_same_server
@@ -93,8 +94,8 @@ class HubRepository(Service):
         self._revision = _revision(match["revision"], options.config.get("revision"))
         # Beside other settings, these are a bucket's, in a list that names both kinds of URL.
         own = options.config if options.config.keys() <= _OWN_OPTIONS else {}
-        self._endpoint = hub_settings.endpoint(own.get("endpoint"))
-        self._is_offline = hub_settings.is_offline()
+        self._endpoint = _endpoint(own.get("endpoint"))
+        self._is_offline = _is_on("HF_HUB_OFFLINE")
         self._given_token = own.get("token")
         self._token = ""
         """The token of the latest request."""
@@ -296,7 +297,7 @@ class HubRepository(Service):
 
         def follow() -> list[Reply]:
             # A login may be renewed during a long job, so the token is asked for each time.
-            self._token = hub_settings.token(self._given_token)
+            self._token = _token(self._given_token)
             return Transport(self.options.client, self.options.ca_file).follow(
                 method,
                 url,
@@ -321,3 +322,35 @@ def _revision(in_url: str | None, option: object) -> str:
             f"The URL names the revision {in_url!r}, and storage_options {option!r}. Leave one out."
         )
     return named.pop() if named else "main"
+
+
+def _endpoint(given: str | None) -> str:
+    url: str = given or os.environ.get("HF_ENDPOINT") or _library("constants").ENDPOINT
+    if not re.match(r"https?://[^/@]+(/|$)", url):
+        raise ValueError(
+            "HF_ENDPOINT, or the option endpoint, must start with https:// and hold no password."
+        )
+    return url.rstrip("/")
+
+
+def _token(given: str | bool | None) -> str:
+    """Return the token to send now, or an empty text. This renews a login that has expired."""
+    if given is None and _is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return ""
+    try:
+        found: str = (_library("utils").get_token_to_send(given) or "").strip()
+    except (OSError, _library("errors").OIDCError) as error:
+        raise DeniedError(f"Cannot get a Hugging Face token: {error}") from None
+    if not re.fullmatch(r"[!-~]*", found):
+        raise DeniedError("The Hugging Face token holds a space or a character that no token has.")
+    return found
+
+
+def _is_on(name: str) -> bool:
+    constants = _library("constants")
+    set_later = os.environ.get(name, "").upper() in constants.ENV_VARS_TRUE_VALUES
+    return set_later or bool(getattr(constants, name))
+
+
+def _library(module: str) -> Any:
+    return require(f"huggingface_hub.{module}", extra="remote", purpose="Reading an hf:// URL")

@@ -10,7 +10,7 @@ from aioloader._storage.errors import FolderError, NotFoundError, StorageError
 from aioloader._storage.patterns import glob_matches, is_hidden
 from aioloader._storage.remote import objects
 from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.client import request
+from aioloader._storage.remote.retries import request
 from aioloader._storage.remote.stores import ObjectVersion, list_with
 
 _UNREADABLE_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")

@@ -18,10 +18,9 @@ from aioloader._storage.errors import (
     changed,
 )
 from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.client import request, store_for
 from aioloader._storage.remote.downloader_process import FillRequest, VersionRequest
 from aioloader._storage.remote.refusals import IGNORES_RANGES, RefusedError
-from aioloader._storage.remote.retries import retrying
+from aioloader._storage.remote.retries import request, retrying, store_for
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 from aioloader._storage.scheduler import current_scheduler
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import re
 import string
 import time
-from collections.abc import Callable, Mapping
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -173,3 +175,58 @@ def _opener(
     opener.add_handler(request.HTTPSHandler(context=context))
     opener.add_handler(request.UnknownHandler())
     return opener
+
+
+_MOST_WHOLE_BYTES = 8 << 20
+"""Callers read the body of a request with no range only if the object is at most a block."""
+
+
+class HeaderStore:
+    def __init__(self, url: str, client: Mapping[str, Any], ca_file: str | None) -> None:
+        self._url = url
+        self._headers = client["default_headers"]
+        self._transport = Transport(client, ca_file)
+
+    def get(self, key: str, *, options: Mapping[str, Any]) -> Download:
+        root, mark, query = self._url.partition("?")
+        span = options.get("range")
+        replies = self._transport.follow(
+            "HEAD" if options.get("head") else "GET",
+            root + key + mark + query,
+            private=self._headers,
+            public={"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {},
+            most=span[1] - span[0] if span else _MOST_WHOLE_BYTES,
+        )
+        return Download(replies[-1], span[0] if span else None)
+
+    async def get_async(self, key: str, *, options: Mapping[str, Any]) -> Download:
+        return await to_thread.run_sync(
+            lambda: self.get(key, options=options), abandon_on_cancel=True
+        )
+
+
+class Download:
+    """A successful reply, with the members of obstore's ``GetResult``."""
+
+    def __init__(self, reply: Reply, start: int | None) -> None:
+        headers = reply.headers
+        if start is None:
+            size, lack = headers.get("content-length", ""), refusals.NO_LENGTH
+        else:
+            served = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("content-range", ""))
+            size, lack = served[1] if served else "", refusals.IGNORES_RANGES
+        if not size.isdecimal():
+            raise RequestFailed(Refusal(0, lack, False))
+        date = headers.get("last-modified")
+        modified = parsedate_to_datetime(date) if date else datetime.fromtimestamp(0, UTC)
+        self.meta = {"size": int(size), "e_tag": headers.get("etag"), "last_modified": modified}
+        self._body = reply.body
+
+    def stream(self, min_chunk_size: int) -> Iterator[builtins.bytes]:
+        yield self._body
+
+    async def bytes_async(self) -> builtins.bytes:
+        return self._body
+
+    def bytes(self) -> builtins.bytes:
+        return self._body

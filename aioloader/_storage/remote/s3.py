@@ -18,10 +18,9 @@ from aioloader._storage.remote.aws_profile import (
     default_profile_has_identity,
     shared_files,
 )
-from aioloader._storage.remote.client import request
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.refusals import Refusal, RequestFailed, no_credentials
-from aioloader._storage.remote.retries import retrying_plain
+from aioloader._storage.remote.retries import request, retrying_plain
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec, list_with
 from aioloader._storage.scheduler import current_scheduler
 

@@ -72,7 +72,7 @@ class StoreSpec(NamedTuple):
 
     def _new_store(self) -> Any:
         if self.is_web and self.headers:
-            from aioloader._storage.remote.header_store import HeaderStore
+            from aioloader._storage.remote.plain_http import HeaderStore
 
             return HeaderStore(self.url, self.settings["client_options"], self.ca_file)
 
