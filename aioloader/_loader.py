@@ -4,12 +4,14 @@ import asyncio
 import copy
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from aioloader._base.coroutines import CallerLoop
+from aioloader._controls import Controls
 from aioloader._data.adapters import is_indexed
 from aioloader._data.reading import describe
 from aioloader._data.streams import Stream
@@ -26,9 +28,7 @@ from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.iterator import Batches
-from aioloader._engine.lightning.attributes import TrainerAttributes
-from aioloader._engine.planning.choice import choose_planner
-from aioloader._engine.planning.iterated import IteratedPlanner
+from aioloader._engine.planning.protocol import Planner
 from aioloader._engine.pool_use import depends_on_script, only_reads_files, pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._engine.recovery import RetryPolicy
@@ -42,8 +42,41 @@ from aioloader._order import BatchSampler, Shuffle, is_ours
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import StartMethod, check_start_method, choose_backend
 
+if TYPE_CHECKING:
+    from aioloader._lightning.link import LightningLink
 
-class DataLoader(TrainerAttributes):
+
+class EpochSampler:
+    """What trainers see as a loader's sampler. It takes their epoch, and yields no indices."""
+
+    def __init__(self, loader: "DataLoader") -> None:
+        self._loader = loader
+        self.batch_size = loader.batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, as the loader's own ``set_epoch`` does."""
+        lightning = self._loader._lightning_link
+        if lightning is None or not lightning.ignores_set_epoch():
+            self._loader._controls.set_epoch(epoch)
+
+
+def _sampler_attribute(name: str) -> Any:
+    """Return a property that gives an ``EpochSampler``, unless a subclass has stored its own.
+
+    The sampler is made on demand. A stored one would form a cycle with the loader, and dropping
+    the loader would then not end its workers at once.
+    """
+
+    def read(loader: "DataLoader") -> Any:
+        return vars(loader).get(name, EpochSampler(loader))
+
+    def store(loader: "DataLoader", sampler: Any) -> None:
+        vars(loader)[name] = sampler
+
+    return property(read, store, doc="For trainers: an object whose set_epoch is the loader's.")
+
+
+class DataLoader:
     """Batches from a dataset, for ``async for`` or plain ``for``.
 
     Nothing starts before the first batch is asked for, and everything ends when the loader is
@@ -90,6 +123,9 @@ class DataLoader(TrainerAttributes):
             128 MiB, or what a loaded state has.
     """
 
+    sampler = _sampler_attribute("sampler")
+    batch_sampler = _sampler_attribute("batch_sampler")
+
     def __init__(
         self,
         dataset: Any,
@@ -127,6 +163,7 @@ class DataLoader(TrainerAttributes):
         check_callables(collate_fn=collate_fn, worker_init_fn=worker_init_fn, batch_map=batch_map)
         if executor is not None:
             check_executor(executor, worker_init_fn)
+        self._given_drop_last = drop_last
         if type(batch_sampler) is BatchSampler and is_ours(batch_sampler.sampler):
             sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
             drop_last, batch_sampler = batch_sampler.drop_last, None
@@ -134,7 +171,7 @@ class DataLoader(TrainerAttributes):
             raise ValueError("pad_last fills batches to batch_size, so it excludes batch_sampler.")
         self._dataset = dataset
         self._to_device = check_device(to_device)
-        self._settings = Settings(
+        settings = Settings(
             batch_size=batch_size,
             drop_last=drop_last,
             seed=seed,
@@ -152,21 +189,22 @@ class DataLoader(TrainerAttributes):
             pad_last=pad_last,
             shuffle_window=shuffle_window,
         )
-        self._planner_for = functools.partial(
-            choose_planner, dataset, shuffle=mode, sampler=sampler, batch_sampler=batch_sampler
+        self._controls = Controls(
+            dataset,
+            settings,
+            GivenRanks(rank, world_size),
+            shuffle=mode,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
         )
-        self._planner = self._planner_for(self._settings)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         check_start_method(start_method, self._workers, executor)
         self._start_method, self._persistent_workers = start_method, persistent_workers
         self._functions = collate_fn, worker_init_fn, batch_map
         self._executor = executor
-        self._epochs = EpochTracker(self._planner, self._settings)
-        self._link_to_trainers(self._epochs, self._settings)
         self._stats = StatsCollector()
         self._engine: Engine | None = None
-        own_order = isinstance(self._planner, IteratedPlanner) and is_indexed(dataset)
-        self._given_ranks = None if own_order else GivenRanks(rank, world_size)
+        self._lightning_link: LightningLink | None = None
 
     @property
     def dataset(self) -> Any:
@@ -175,6 +213,19 @@ class DataLoader(TrainerAttributes):
     @property
     def batch_size(self) -> int | None:
         return self._settings.batch_size
+
+    @property
+    def num_workers(self) -> int | None:
+        """The argument as it was given. ``stats().workers`` has the number that run."""
+        return self._workers
+
+    @property
+    def drop_last(self) -> bool:
+        return self._given_drop_last
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any] | None:
+        return self._functions[0]
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, the same on every rank. It may open the dataset."""
@@ -191,32 +242,36 @@ class DataLoader(TrainerAttributes):
         epoch, state, rolls_over = self._epochs.next_start()
         if rolls_over and state is not None and state.done:
             epoch += 1
-        with copy.copy(self) as twin:
-            twin._planner, twin._epochs = counter, EpochTracker(counter, self._settings)
-            twin._given_ranks = None  # It delivers no batch.
+        with self._copy_at(epoch, only_counts=True) as twin:
+            twin._controls.planner = counter
+            twin._controls.epochs = EpochTracker(counter, self._settings)
             twin._epochs.load((state or counter.start(epoch)).at_epoch(epoch, 1))
-            next(iter(twin), None)
+            next(Batches(twin._begin), None)
         return counter.steps_counted
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Batches:
-        return self._for_trainers(Batches(self._begin))
+        if (lightning := self._lightning()) is not None:
+            return lightning.iterate(self, lambda loader: Batches(loader._begin))
+        return Batches(self._begin)
 
     def __aiter__(self) -> Batches:
         return Batches(self._begin)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded position within that epoch is kept."""
-        self._epochs.set_epoch(whole_number("epoch", epoch, 0))
+        self._controls.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered, as small JSON.
 
         It is alike on all ranks, unless it holds the own state of data that may shard itself.
         """
-        return self._saved_state()
+        if (lightning := self._lightning()) is not None:
+            return lightning.state_dict()
+        return self._controls.state_dict(self._controls.position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, at any world size or batch size.
@@ -224,7 +279,7 @@ class DataLoader(TrainerAttributes):
         It may open the dataset, to raise ``StateError`` now if the state is another's.
         """
         self._forget_length_between_passes()
-        self._epochs.load(self._state_to_load(state))
+        self._controls.load_state_dict(state)
 
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
@@ -237,7 +292,7 @@ class DataLoader(TrainerAttributes):
             streams_files=self._streams_files(),
             has_deadline=self._settings.max_wait is not None,
             has_executor=self._executor is not None,
-            is_stream=isinstance(self._planner, IteratedPlanner) and not is_indexed(self._dataset),
+            is_stream=self._controls.is_iterated and not is_indexed(self._dataset),
             maps=self._planner.node.traits.steps,
         )
         mixes = self._planner.endless and self._stats.batches
@@ -275,8 +330,64 @@ class DataLoader(TrainerAttributes):
         await self.aclose()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = {"_engine": None, "_on_drop": None, "_tuner": None}
-        return {**vars(self), **running, "_stats": StatsCollector()}
+        running = {"_engine": None, "_on_drop": None, "_tuner": None, "_lightning_link": None}
+        own = {"_stats": StatsCollector(), "_controls": copy.copy(self._controls)}
+        return {**vars(self), **running, **own}
+
+    # For trainers. These two and ``_controls`` are the only private members that they use.
+
+    def _copy_at(self, epoch: int, *, only_counts: bool = False) -> Self:
+        """Return a loader of the same share at the start of an epoch, and leave this one as it is.
+
+        A copy that ``only_counts`` steps delivers no batch, so it can share what was measured.
+        """
+        twin = copy.copy(self)
+        twin._controls.given_ranks = None  # It keeps this share, whoever chose that.
+        if only_counts:
+            twin._controls.epochs = EpochTracker(self._planner, self._settings)
+        else:
+            twin._controls.start_anew()
+        twin._controls.set_epoch(epoch)
+        return twin
+
+    def _delivered(self) -> tuple[int, int]:
+        """Return the samples delivered so far, and how many of them only fill a short batch."""
+        return self._stats.samples, self._stats.padded
+
+    # The rest is the loader's own.
+
+    @property
+    def _settings(self) -> Settings:
+        return self._controls.settings
+
+    @property
+    def _planner(self) -> Planner:
+        return self._controls.planner
+
+    @property
+    def _epochs(self) -> EpochTracker:
+        return self._controls.epochs
+
+    def _lightning(self) -> "LightningLink | None":
+        """Return the link to Lightning, if the program has imported Lightning.
+
+        Lightning has no hooks for a loader that is not torch's, so the loader hands over to it.
+        """
+        is_loaded = "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules
+        if is_loaded and self._lightning_link is None:
+            from aioloader._lightning.link import LightningLink
+
+            self._lightning_link = LightningLink(self._controls)
+        return self._lightning_link
+
+    def _check_ranks(self) -> None:
+        """Raise ``ValueError`` if a pass would give several ranks the same batches unasked."""
+        given, lightning = self._controls.given_ranks, self._lightning_link
+        if given is None or (lightning is not None and lightning.has_running_trainer):
+            return
+        given.check()
+        # A share that a trainer handed out is no longer due once that trainer has stopped.
+        self._controls.take_share(given.rank or 0, given.world_size or 1, self.close)
 
     def _begin(self, caller: CallerLoop) -> tuple[Engine, EpochPass]:
         """Start a pass, on the consumer's thread."""

@@ -3,19 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aioloader._data.composed import ComposedDataset
-
 CONTEXT_PARALLELISM = "Context parallelism drops the attention mask"
 
 TO_JOIN_DOCUMENTS = (
     "To train on each row as one document, set position_ids to np.arange(length) in a map after "
     "pack()."
 )
-
-
-def is_packed(dataset: Any) -> bool:
-    """Tell whether a dataset's rows, or those of a source in its mix, come from ``pack``."""
-    return isinstance(dataset, ComposedDataset) and dataset._node.traits.is_packed
 
 
 def refuse_shared_rows(batch: Any, reason: str) -> None:

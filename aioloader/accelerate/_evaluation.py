@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._collate.collate import default_collate
-from aioloader._data.adapters import is_indexed
-from aioloader._data.composed import ComposedDataset
-from aioloader._engine.collation import Collation
+from aioloader._controls import has_index, keep_documents_apart
 from aioloader._loader import DataLoader
 from aioloader.accelerate._prepared import (
     PreparedLoader,
@@ -113,21 +111,26 @@ class EvalLoader(PreparedLoader):
         shares_model = config is not None and config.tp_size * config.cp_size > 1
         self._group = accelerator.num_processes // world_size if shares_model else 1
         """How many neighbouring processes take the same batches."""
+        self._given_collate_fn: Callable[[Any], Any] | None = options.get("collate_fn")
         self._keys: _ShareSampler | None = None
-        if is_indexed(dataset) and not isinstance(dataset, ComposedDataset):
+        if has_index(dataset):
             self._keys = _ShareSampler(dataset, share)
             super().__init__(dataset, batch_sampler=self._keys, **options)
         else:
             collate_fn = options.pop("collate_fn", None) or default_collate
             options["collate_fn"] = functools.partial(share.collate, collate_fn)
             super().__init__(dataset, share.global_size, world_size=1, **options)
-        if self._planner.endless:
+        if self._controls.is_endless:
             raise ValueError("A mix is endless, so it cannot be evaluated. Evaluate each source.")
-        self._attach(accelerator)
+        self._attach(accelerator, even_batches=False)  # Its steps are even already.
 
     @property
     def batch_size(self) -> int:
         return self.share.batch_size
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any] | None:
+        return self._given_collate_fn
 
     def __iter__(self) -> Any:
         self.set_epoch(0)  # Every evaluation makes the same random draws.
@@ -153,7 +156,7 @@ class EvalLoader(PreparedLoader):
         results = super().__iter__()
         if self._keys is None:
             # The loader saw a list of steps, and so did not finish their batches as packed ones.
-            finish = Collation(self._planner.node, None).keep_documents_apart
+            finish = functools.partial(keep_documents_apart, self.dataset)
             return (Step(finish(batch), real) for steps in results for batch, real in steps)
         pairs = zip(results, self._keys.steps(), strict=True)
         return (Step(batch, keys.real) for batch, keys in pairs)

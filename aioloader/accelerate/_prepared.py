@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from aioloader._controls import is_packed
 from aioloader._loader import DataLoader
-from aioloader.accelerate._documents import CONTEXT_PARALLELISM, is_packed, refuse_shared_rows
+from aioloader.accelerate._documents import CONTEXT_PARALLELISM, refuse_shared_rows
 from aioloader.accelerate._versions import check_version
 
 
@@ -42,10 +43,11 @@ class PreparedLoader(DataLoader):
         """Return the real samples' part of a list or a tensor that all ranks have gathered."""
         raise NotImplementedError
 
-    def _attach(self, accelerator: Any) -> None:
+    def _attach(self, accelerator: Any, *, even_batches: bool) -> None:
         check_version("accelerate")
         self.accelerator = accelerator
-        self._ranks_share_one_model = with_defaults(accelerator, {})["world_size"] == 1
+        has_one_model = with_defaults(accelerator, {})["world_size"] == 1
+        self._controls.fit_to_job(even_batches=even_batches, ranks_share_one_model=has_one_model)
         config = accelerator.parallelism_config
         if config is not None and config.cp_enabled and is_packed(self.dataset):
             self.check_batch = functools.partial(refuse_shared_rows, reason=CONTEXT_PARALLELISM)
@@ -99,14 +101,6 @@ def with_defaults(accelerator: Any, options: dict[str, Any]) -> dict[str, Any]:
         "to_device": accelerator.device if accelerator.device_placement else "cpu",
         **options,
     }
-
-
-def keep_batches_even(loader: DataLoader, accelerator: Any) -> None:
-    """Under ``even_batches``, fill the short ranks of a new loader even if it does not shuffle.
-
-    Gathering tensors of unequal sizes hangs, and trainers gather their metrics at every step.
-    """
-    object.__setattr__(loader._settings, "fills_ranks", accelerator.even_batches)
 
 
 def batch_size_per_rank(accelerator: Any, batch_size: int, world_size: int) -> int:

@@ -1,14 +1,12 @@
 """The training loader for Accelerate."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from aioloader._loader import DataLoader
 from aioloader.accelerate._prepared import (
     PreparedLoader,
     batch_size_per_rank,
-    keep_batches_even,
     picked,
     with_defaults,
 )
@@ -34,8 +32,7 @@ def train_loader(
     if options.get("batch_sampler") is None:
         batch_size = batch_size_per_rank(accelerator, batch_size, options["world_size"])
     loader = _TrainLoader(dataset, batch_size, shuffle, **options)
-    loader._attach(accelerator)
-    keep_batches_even(loader, accelerator)
+    loader._attach(accelerator, even_batches=accelerator.even_batches)
     accelerator.register_for_checkpointing(loader)
     return loader
 
@@ -63,12 +60,13 @@ class _TrainLoader(PreparedLoader):
             return steps
         self._gave_unsharded_length = True
         processes = self.accelerator.num_processes
-        if self._is_iterated() or self._settings.world_size != processes:
+        if self._controls.is_iterated or self._controls.world_size != processes:
             return int(steps * processes)
-        return self._planner_for(replace(self._settings, rank=0, world_size=1)).length()
+        return self._controls.unsharded_length()
 
     def count_steps(self) -> int:
-        steps = super().__len__() if self._planner.counter() is None else super().count_steps()
+        # Where there is a length, the base class would ask our own __len__, which may be unsharded.
+        steps = super().count_steps() if self._controls.has_uneven_epochs else super().__len__()
         self._note_count()
         return steps
 
@@ -81,15 +79,16 @@ class _TrainLoader(PreparedLoader):
 
     def _batches(self) -> Iterator[Any]:
         # All ranks must agree on the last batch, and a stream's end is found by reading ahead.
-        knows_end = self._settings.in_order and not self._is_iterated()
-        stats, has_peers = self._stats, self.accelerator.num_processes > 1
+        knows_end = self._controls.in_order and not self._controls.is_iterated
+        has_peers = self.accelerator.num_processes > 1
         with self._reporting():
-            samples, repeats = stats.samples, stats.padded
+            samples_before, repeats_before = self._delivered()
             for batch in super().__iter__():
-                self.end_of_dataloader = knows_end and self._epochs.state().done
-                self._step_samples = stats.samples - samples
-                self._step_repeats = stats.padded - repeats
-                samples, repeats = stats.samples, stats.padded
+                self.end_of_dataloader = knows_end and self._controls.position().done
+                samples, repeats = self._delivered()
+                self._step_samples = samples - samples_before
+                self._step_repeats = repeats - repeats_before
+                samples_before, repeats_before = samples, repeats
                 with self._gathering(stands_in=self.end_of_dataloader and has_peers):
                     yield self._checked(batch)
 
@@ -101,9 +100,6 @@ class _TrainLoader(PreparedLoader):
         if len(values) != len(is_real):  # They are not one for each sample, as a mean loss is not.
             return values
         return picked(values, [at for at, kept in enumerate(is_real) if kept])
-
-    def _is_iterated(self) -> bool:
-        return self._epochs.state().order in ("stream", "sampler")
 
     def _awaits_prepare(self) -> bool:
         """Tell whether ``prepare`` is still to come, and will make a scheduler move faster."""

@@ -7,14 +7,15 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader._engine.lightning import callers
-from aioloader._engine.lightning.checkpoints import (
+from aioloader._engine.planning.reader import is_stateful
+from aioloader._lightning import callers
+from aioloader._lightning.fit_loop import (
+    FollowedPass,
+    failing,
     is_in_mid_epoch,
     set_up_again_on_resume,
     unloaded_state,
 )
-from aioloader._engine.lightning.progress import FollowedPass, failing
-from aioloader._engine.planning.reader import is_stateful
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._rng_state import RngState
 from aioloader.torch._state import SavedState

@@ -6,13 +6,9 @@ from typing import Any
 
 import transformers
 
-from aioloader._data.adapters import is_indexed
-from aioloader._data.composed import ComposedDataset
-from aioloader._data.streams import Stream
+from aioloader._controls import can_shuffle, is_packed, is_packed_or_mixed
 from aioloader._loader import DataLoader
-from aioloader.accelerate._documents import is_packed
 from aioloader.accelerate._evaluation import EvalLoader
-from aioloader.accelerate._prepared import keep_batches_even
 from aioloader.transformers._evaluating import EvaluatingMixin
 from aioloader.transformers._packing import PackedRowsMixin
 from aioloader.transformers._resuming import ResumingMixin
@@ -55,7 +51,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
     def _validate_args(self) -> None:
         # The trainer wants max_steps of any data with no length, but packed rows can be counted.
         dataset = self._own_dataset(self.train_dataset)
-        self.train_dataset = None if isinstance(dataset, ComposedDataset) else dataset
+        self.train_dataset = None if is_packed_or_mixed(dataset) else dataset
         try:
             super()._validate_args()
         finally:
@@ -112,10 +108,12 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
             options |= {"batch_size": batch_size, "drop_last": args.dataloader_drop_last}
             if own.get("sampler") is None:
                 shuffles = wants_shuffle(dataset, sampler_fn, args.train_sampling_strategy, own)
-                options["shuffle"] = shuffles and _can_shuffle(dataset)
+                options["shuffle"] = shuffles and can_shuffle(dataset)
         loader = TrainLoader(dataset, **options | own)
-        loader._ranks_share_one_model = options["world_size"] == 1
-        keep_batches_even(loader, self.accelerator)
+        loader._controls.fit_to_job(
+            even_batches=self.accelerator.even_batches,
+            ranks_share_one_model=options["world_size"] == 1,
+        )
         return loader
 
     def _eval_loader(
@@ -138,7 +136,3 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
         if key is None or not self.args.dataloader_persistent_workers:
             return build()
         return self._persistent_loader(key, dataset, batch_size, build)
-
-
-def _can_shuffle(dataset: Any) -> bool:
-    return is_indexed(dataset) or Stream.of(dataset).files is not None

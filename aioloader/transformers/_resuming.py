@@ -10,6 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from aioloader._base.errors import StateError
+from aioloader._controls import Position
 from aioloader.transformers._base import BeforeTrainer
 from aioloader.transformers._train_loader import SequenceParallelSteps, TrainLoader
 
@@ -26,6 +27,10 @@ class _Saved(NamedTuple):
     skip: int
     """The steps that were taken of the batch after ``state``, under sequence parallelism."""
     global_step: int
+
+    @property
+    def position(self) -> Position:
+        return Position.of(self.state)
 
 
 class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
@@ -62,15 +67,16 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
         self._saved = saved = self._read_checkpoint(dataloader)
         if saved is not None:
             dataloader.load_state_dict(saved.state)
-            self._resume_at = saved.state["epoch"] + saved.state["done"], 0
-        if args.max_steps <= 0 and dataloader.has_uneven_epochs:
+            position = saved.position
+            self._resume_at = (position.epoch + 1 if position.done else position.epoch), 0
+        if args.max_steps <= 0 and dataloader._controls.has_uneven_epochs:
             return self._counted_values(args, dataloader)
         values = tuple(super().set_initial_training_values(args, dataloader))
         if saved is None or not has_length(dataloader):
             return values
         # The trainer works its position out from the step, which is wrong at another batch size.
         epochs, updates_per_epoch, *counts, max_steps = values
-        epoch, batches = self._train_loader.position(saved.state)
+        epoch, batches = self._train_loader.epoch_and_steps(saved.position)
         updates = (batches * self.get_sp_size() + saved.skip) // args.gradient_accumulation_steps
         self._resume_at = epoch, updates * args.gradient_accumulation_steps
         surplus = saved.global_step - (epoch * updates_per_epoch + updates)
@@ -89,8 +95,8 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
         for epoch in range(first, epochs):
             loader.start_epoch(epoch)
             steps, taken = loader.count_steps() * steps_per_batch, 0
-            if saved and saved.state["epoch"] == epoch:
-                taken = saved.state["position"] // loader.step_size * steps_per_batch
+            if saved and saved.position.epoch == epoch:
+                taken = loader._controls.steps_taken(saved.position) * steps_per_batch
             if saved and epoch == first:
                 taken += saved.skip
             wanted = math.ceil(steps * min(1, args.num_train_epochs - epoch))

@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_utils import has_length
 
-from aioloader._data.adapters import is_indexed
+from aioloader._controls import has_index
 from aioloader._data.api import Subset
 
 
@@ -40,7 +40,7 @@ def in_evaluation_order(dataset: Any, sampler_fn: Any) -> Any:
     """Return the samples that a subclass's ``_get_eval_sampler`` picks, in its order."""
     if not _is_overridden(sampler_fn, dataset, transformers.Trainer._get_eval_sampler):
         return dataset
-    if not (is_indexed(dataset) and has_length(dataset)):
+    if not (has_index(dataset) and has_length(dataset)):
         raise ValueError(
             "This trainer's _get_eval_sampler cannot order packed rows or a stream, which have no "
             "index. Evaluate on an indexed dataset, or remove that method."

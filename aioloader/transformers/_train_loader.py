@@ -1,14 +1,14 @@
 """What the trainer iterates: the loader, or under sequence parallelism the parts of its batches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from aioloader._controls import Position
 from aioloader._engine.devices import as_tensors
 from aioloader._loader import DataLoader
-from aioloader._order import Shuffle
 
 
 class TrainLoader(DataLoader):
@@ -24,6 +24,10 @@ class TrainLoader(DataLoader):
             self._collate_here = options["collate_fn"]
             options |= {"collate_fn": list, "to_device": None}
         super().__init__(dataset, **options)
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any] | None:
+        return self._collate_here or super().collate_fn
 
     def __iter__(self) -> Any:
         return map(self._finished, super().__iter__())
@@ -45,26 +49,13 @@ class TrainLoader(DataLoader):
         """Choose the next pass's epoch, whether or not the loader has a length."""
         super().set_epoch(epoch)
 
-    @property
-    def has_uneven_epochs(self) -> bool:
-        """Whether its epochs end, but only ``count_steps`` can tell after how many steps."""
-        return not self._planner.endless and self._planner.counter() is not None
-
-    @property
-    def step_size(self) -> int:
-        """How far one step moves a state's position."""
-        return self._settings.rows * self._settings.world_size
-
-    def position(self, state: Mapping[str, Any]) -> tuple[int, int]:
-        """Return a state's epoch, and how many of this loader's steps are behind it there."""
-        size, position = self.step_size, state["position"]
-        if state["order"] in set(Shuffle):
-            whole, rest = divmod(state["rows"] - position, size)
-            left = whole + (rest > 0 and not self._settings.drop_last)
-        else:  # A sampler or a stream decides how long the epoch is. This may be one too many.
-            left = len(self) - position // size
-        done = state["done"] or left <= 0
-        return (state["epoch"] + 1, 0) if done else (state["epoch"], len(self) - left)
+    def epoch_and_steps(self, position: Position) -> tuple[int, int]:
+        """Return the epoch in which a position goes on, and this loader's steps before it there."""
+        length = len(self)
+        taken = self._controls.steps_taken(position, length)
+        if position.done or taken >= length:
+            return position.epoch + 1, 0
+        return position.epoch, taken
 
 
 class SequenceParallelSteps:

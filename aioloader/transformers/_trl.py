@@ -3,13 +3,9 @@
 import copy
 import functools
 import inspect
-from dataclasses import replace
 from typing import Any
 
-from aioloader._data.api import dataset_over, node_of
-from aioloader._data.composed import ComposedDataset
-from aioloader._data.composition import Composition, Mixture, Packed
-from aioloader.accelerate._documents import is_packed
+from aioloader._controls import is_packed, packs_in, with_sources
 from aioloader.accelerate._versions import check_version
 from aioloader.transformers._base import BeforeTrainer
 from aioloader.transformers._labels import Labeller, collate_packed
@@ -71,9 +67,8 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         others = dict(list(call.arguments.items())[1:])
         if _is_theirs(dataset):
             return self._prepare_theirs(dataset, others)
-        if isinstance(dataset, ComposedDataset):
-            return ComposedDataset(self._prepare_rows(dataset._composition, others))
-        return self._prepare_samples(dataset, others)
+        # Each source of a mix is prepared alone, since TRL tells a format by the first sample.
+        return with_sources(dataset, lambda source: self._prepare_source(source, others))
 
     def _prepare_theirs(self, dataset: Any, arguments: dict[str, Any]) -> Any:
         """Let TRL prepare one of Hugging Face's datasets, under our rules for masks."""
@@ -89,18 +84,13 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         finally:
             self.completion_only_loss = before
 
-    def _prepare_rows(self, rows: Composition, arguments: dict[str, Any]) -> Composition:
-        """Prepare each source by itself, since TRL tells a dataset's format by its first sample."""
-        if isinstance(rows, Mixture):
-            sources = rows.sources.items()
-            prepared = {name: self._prepare_rows(one, arguments) for name, one in sources}
-            return replace(rows, sources=prepared)
-        if not isinstance(rows, Packed):
-            data = self._prepare_samples(dataset_over(rows), arguments)
-            return data._composition if isinstance(data, ComposedDataset) else node_of(data)
+    def _prepare_source(self, source: Any, arguments: dict[str, Any]) -> Any:
+        if not is_packed(source):
+            return self._prepare_samples(source, arguments)
         if self._is_trl("DPOTrainer"):
             raise ValueError("DPOTrainer compares whole answers, so it cannot take packed rows.")
-        return rows  # They are tokens of the length that was asked for, so max_length cuts nothing.
+        # The rows are tokens of the length that was asked for, so max_length cuts nothing.
+        return source
 
     def _prepare_samples(self, dataset: Any, arguments: dict[str, Any]) -> Any:
         from aioloader.transformers._trl_view import TrlView
@@ -140,8 +130,7 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         if not self._is_trl("SFTTrainer") or _is_theirs(dataset):
             return collator
         labeller = Labeller.of(self.args)
-        if is_packed(dataset):
-            _check_that_masks_were_packed(dataset._composition, labeller)
+        _check_that_masks_were_packed(dataset, labeller)
         if not _is_sft_collator(self.data_collator):
             return functools.partial(labeller.collate_with_users, collator)
         # TRL's own would pad packed rows, and take each for one document.
@@ -150,18 +139,13 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         )
 
 
-def _check_that_masks_were_packed(rows: Composition, labeller: Labeller) -> None:
+def _check_that_masks_were_packed(dataset: Any, labeller: Labeller) -> None:
     from aioloader.transformers._trl_view import first_sample
 
-    for _, packed in rows.leaves() if isinstance(rows, Mixture) else [("", rows)]:
-        if not isinstance(packed, Packed):
-            continue
-        row, documents = first_sample(ComposedDataset(packed)), packed.documents
-        for _, source in (
-            documents.leaves() if isinstance(documents, Mixture) else [("", documents)]
-        ):
-            assert not isinstance(source, Packed)
-            labeller.check_packed(first_sample(dataset_over(source)), row)
+    for rows, sources in packs_in(dataset):
+        row = first_sample(rows)
+        for documents in sources:
+            labeller.check_packed(first_sample(documents), row)
 
 
 def _view_of(dataset: Any) -> Any:

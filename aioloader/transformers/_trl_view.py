@@ -7,9 +7,8 @@ from typing import Any, Self
 
 import datasets
 
-from aioloader._data.adapters import is_indexed
+from aioloader._controls import has_index, is_packed_or_mixed, users_iterable
 from aioloader._data.api import dataset_over, node_of
-from aioloader._data.composed import ComposedDataset
 from aioloader._data.streams import Stream
 from aioloader._loader import DataLoader
 from aioloader._streams import StreamDataset
@@ -23,12 +22,7 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
     """
 
     def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, ComposedDataset):
-            self.dataset: Any = dataset
-        elif is_indexed(dataset):
-            self.dataset = dataset_over(node_of(dataset))
-        else:
-            self.dataset = StreamDataset(Stream.of(dataset))
+        self.dataset = _with_our_steps(dataset)
         self._first = first_sample(self.dataset)
         self._labeller: Labeller | None = None
 
@@ -90,10 +84,18 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
         return view
 
 
+def _with_our_steps(dataset: Any) -> Any:
+    """Return a dataset with the same samples whose ``map`` and ``filter`` are ours."""
+    if is_packed_or_mixed(dataset):
+        return dataset
+    if has_index(dataset):
+        return dataset_over(node_of(dataset))
+    return StreamDataset(Stream.of(dataset))
+
+
 def first_sample(dataset: Any) -> Mapping[str, Any]:
     """Read the first sample, and leave a stream where it was."""
-    is_stream = isinstance(dataset, StreamDataset)
-    source: Any = Stream.of(dataset).iterable if is_stream else None
+    source = users_iterable(dataset)
     position = copy.deepcopy(source.state_dict()) if hasattr(source, "state_dict") else None
     if position is None and (hasattr(source, "__next__") or hasattr(source, "__anext__")):
         raise TypeError(

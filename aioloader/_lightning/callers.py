@@ -11,18 +11,18 @@ _LOWEST_VERSION = (2, 5, 0)
 
 
 def is_called_from(function: str) -> bool:
-    """Tell whether Lightning's function of this name is among the callers."""
+    """Return whether Lightning's function of this name is among the callers."""
     return any(frame.f_code.co_name == function for frame in _frames())
 
 
 def calling_trainer() -> Any:
     """Return the trainer whose loop or method is the nearest caller, or ``None``."""
     for frame in _frames():
-        owner = frame.f_locals.get("self")
+        owner: Any = frame.f_locals.get("self")
         if hasattr(owner, "fit_loop"):
             return owner
         if ".loops." in frame.f_globals["__name__"] and hasattr(owner, "trainer"):
-            return frame.f_locals["self"].trainer
+            return owner.trainer
     return None
 
 
@@ -43,24 +43,29 @@ def training_on(loader: object) -> tuple[Any, int] | None:
     for frame in _frames():
         if frame.f_globals["__name__"].endswith(".loops.fit_loop"):
             fit_loop = frame.f_locals.get("self")
-            loaders = getattr(getattr(fit_loop, "_combined_loader", None), "flattened", ())
-            return next(((fit_loop, at) for at, one in enumerate(loaders) if one is loader), None)
+            combined = getattr(fit_loop, "_combined_loader", None)
+            for index, candidate in enumerate(getattr(combined, "flattened", ())):
+                if candidate is loader:
+                    return fit_loop, index
+            return None
     return None
 
 
 def is_fetching(fit_loop: Any) -> bool:
-    """Tell whether a fit loop itself wants batches, and not a hook or a validation inside it."""
+    """Return whether a fit loop itself wants batches, and not a hook or a validation inside it."""
     fetcher = fit_loop._data_fetcher
     return fetcher is not None and any(frame.f_locals.get("self") is fetcher for frame in _frames())
 
 
 def refuse_old_version() -> None:
     """Raise ``ImportError`` if the caller is a Lightning whose loops cannot be followed."""
-    if (frame := next(_frames(), None)) is None:
+    frame = next(_frames(), None)
+    if frame is None:
         return
     package = frame.f_globals["__name__"].partition(".")[0]
     version = sys.modules[package].__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _LOWEST_VERSION:
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+    if release < _LOWEST_VERSION:
         lowest = ".".join(map(str, _LOWEST_VERSION))
         raise ImportError(
             f"aioloader needs Lightning {lowest} or later, but this is {package} {version}, which "

@@ -9,5 +9,11 @@ Lightning's protocol is ``sampler.set_epoch`` and the two state methods, and tha
 - After some resumes, it skips a number in its count of epochs.
 - It takes one batch ahead from a loader with no length, and the first before it sets the epoch.
 
-So a loader finds the trainer on the call stack, and reads and corrects the progress of its loops.
+So once a program has imported Lightning, a loader hands its ``iter()`` and ``state_dict()`` over
+to this package, which finds the trainer on the call stack and reads and corrects its progress.
+
+- ``link`` does that for ``aioloader.DataLoader``. Start there.
+- ``callers`` finds Lightning's parts on the stack.
+- ``fit_loop`` reads a fit loop's progress and checkpoint. ``aioloader.torch`` uses it too.
+- ``estimate`` corrects ``estimated_stepping_batches``.
 """
