@@ -11,8 +11,9 @@ from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from aioloader._data.api import Dataset, node_of
 from aioloader._data.node import Traits
-from aioloader._engine.lightning.checkpoints import for_this_rank, with_other_ranks
+from aioloader._engine.own_states import for_this_rank
 from aioloader._engine.settings import whole_number
+from aioloader._lightning.fit_loop import for_checkpoint
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._inline import InlineIterator
@@ -96,7 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 f"This state cannot be loaded, because the dataset's state_dict() raised {error}",
                 stacklevel=2,
             )
-        return with_other_ranks(state.to_dict()) if state.is_one_ranks(self) else state.to_dict()
+        return for_checkpoint(state.to_dict()) if state.is_one_ranks(self) else state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, reading no sample before it.
