@@ -167,7 +167,8 @@ class Controls:
                 state holds for all.
         """
         self._ranks_share_one_model = ranks_share_one_model
-        self._plan(dataclasses.replace(self.settings, fills_ranks=even_batches))
+        # No pass has read the settings yet, and planning again would repeat the planner's warnings.
+        object.__setattr__(self.settings, "fills_ranks", even_batches)
 
     def unsharded_length(self) -> int:
         """Return the steps of an epoch if one rank read all the data."""
