@@ -1,12 +1,15 @@
 """The loader's storage settings, in a context variable so that they pass through users' code."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from aioloader._base.coroutines import CoroutineRunner
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -23,6 +26,19 @@ class IOStats:
         self.bytes_fetched += other.bytes_fetched
         self.cache_hits += other.cache_hits
         self.retries += other.retries
+
+
+class Workers(Protocol):
+    """A running loader's workers, as the code that prepares blocks for its batches sees them."""
+
+    loop: asyncio.AbstractEventLoop
+    """The loader's loop, which is the only one that may give them work."""
+    local: bool
+    """Whether they are on this machine, and so share its caches."""
+    size: int
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Have a worker call a function that pickles and needs no dataset."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +62,8 @@ class IOContext:
     """
     coroutines: "CoroutineRunner | None" = None
     """Runs users' coroutines on the consumer's loop."""
-    blocks: Any = None
-    """The loader's ``BlockRunner``, once its workers have their program."""
-    run_on_worker: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None
-    """Calls a function that pickles in a worker on this machine, and returns its result."""
+    workers: Workers | None = None
+    """The loader's workers, once they have their program. ``current_workers`` returns them."""
 
 
 _OUTSIDE_A_LOADER = IOContext()
@@ -62,6 +76,18 @@ restore_io_context = _CURRENT.reset
 def update_io_context(**changes: Any) -> Token[IOContext]:
     """Change some settings for the current task or thread, and for those that it starts."""
     return _CURRENT.set(replace(_CURRENT.get(), **changes))
+
+
+def current_workers() -> Workers | None:
+    """Return the workers of the loader whose loop is running, if there are any yet.
+
+    A context is also inherited by users' coroutines and by a loader inside a loader. Those run on
+    other loops, and so do their own work.
+    """
+    workers = io_context().workers
+    if workers is None or workers.loop is not asyncio.get_running_loop():
+        return None
+    return workers
 
 
 def io_stats() -> IOStats:

@@ -1,20 +1,37 @@
-"""Reading a whole block of samples at once, to cache them or to measure them."""
+"""The block stage: a worker reads many samples at once, and returns what some work makes of them.
 
+Batches are not the only thing that workers build. A step that must see samples before any batch
+can be planned, such as ``cache``, ``pack`` or a lazy filter, hands ``run_block`` a block of keys.
+"""
+
+import abc
+import asyncio
+import contextlib
+import functools
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from aioloader._base.arrays import Indices, grouped
-from aioloader._base.coroutines import FailedSample
+from aioloader._base.context import current_workers, io_context
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.errors import log_fallback
 from aioloader._base.layout import Layout
-from aioloader._base.work import Progress
+from aioloader._base.work import PROGRESS, GilYielder, Progress
 from aioloader._data.context import BatchContext, SampleContext
+from aioloader._data.keys import Keys, key_at
 from aioloader._data.node import Node, Transform
 from aioloader._data.reading import blame, is_final, read_samples, reason_for
+from aioloader._storage.scheduler import one_place_in_line
 
 T = TypeVar("T")
 
+Read: TypeAlias = Callable[[], list[Any]]
+"""Reads a block, and returns each of its samples or a ``Skipped``."""
 Tolerance: TypeAlias = Literal["none", "repeatable", "any"]
 """Which failures are skipped: none, those that every rank would meet alike, or any."""
 
@@ -22,6 +39,7 @@ UNSTORED_BLOCK_ROWS = 256
 """The rows in a block of data that has no stored blocks of its own."""
 _BLOCK_BYTES = 1 << 20
 _MOST_BLOCK_ROWS = 4096
+_ITEMS_SIZED = 8
 
 
 class Reading(NamedTuple):
@@ -56,36 +74,250 @@ class Measured(NamedTuple):
 class BlockOwner(Transform):
     """A node that has the workers read the node below it, a block at a time."""
 
-    token: str
-    """Finds this node in a worker's copy of the tree."""
     key: str | None = None
     """The user's name for the maps below, if there is one."""
 
+    def __init__(self, inner: Node, **traits: Any) -> None:
+        super().__init__(inner, **traits)
+        self.token = os.urandom(16).hex()
+        """Finds this node in a worker's copy of the tree."""
 
-class BlockRunner(Protocol):
-    """What a running loader offers to the nodes that work on blocks."""
 
+def owners_in(root: Node) -> dict[str, BlockOwner]:
+    """Return the nodes of a tree that work on blocks, by their tokens."""
+    return {node.token: node for node in root.walk() if isinstance(node, BlockOwner)}
+
+
+@dataclass(frozen=True)
+class BlockResult(Generic[T]):
+    """What the work on a block returned."""
+
+    value: T
+    size: int
+    """Roughly the bytes that the value takes, by which a caller bounds how far it runs ahead."""
+
+
+@dataclass(frozen=True)
+class BlockJob(Generic[T]):
+    """The work on one block, once its bytes are local and its coroutines have run."""
+
+    token: str
+    reading: Reading
+    failed: Mapping[int, Skipped]
+    """The samples that are already known to fail, by their places in the block."""
+    work: Callable[[Any, Read], T]
+
+    def run(
+        self,
+        owner: BlockOwner,
+        node: Node,
+        keys: Keys,
+        values: Sequence[Any] | None,
+        progress: Progress,
+        *,
+        crashed: Mapping[int, str] | None = None,
+        one_by_one: bool = False,
+    ) -> BlockResult[T]:
+        """Do the work on the samples of ``node``, but for those that have ``crashed`` workers."""
+        failed = dict(self.failed)
+        for place, reason in (crashed or {}).items():
+            failed[place] = Skipped(reason, repeatable=False)
+        read = functools.partial(
+            read_block,
+            node,
+            keys,
+            self.reading,
+            progress,
+            prefetched=values,
+            known=failed,
+            one_by_one=one_by_one,
+        )
+        value = self.work(owner, read)
+        return BlockResult(value, _rough_size(value))
+
+
+class BlockStage(abc.ABC):
+    """A running loader's workers, as the nodes that work on blocks see them."""
+
+    loop: asyncio.AbstractEventLoop
     local: bool
     """Whether the workers are on this machine, and so share its caches."""
-    workers: int
+    size: int
+    """The number of workers."""
 
+    @abc.abstractmethod
     def reaches(self, owner: BlockOwner) -> bool:
-        """Tell whether the workers have a copy of this node."""
+        """Tell whether the workers have a copy of this node. Below a coroutine they have none."""
 
+    @abc.abstractmethod
+    def slots(self, owner: BlockOwner) -> asyncio.Semaphore:
+        """Return what bounds the blocks of this node whose bytes are held at one time."""
+
+    @abc.abstractmethod
+    async def send(
+        self, job: BlockJob[T], node: Node, keys: Keys, values: Sequence[Any] | None
+    ) -> BlockResult[T]:
+        """Have a worker run a job on these samples of ``node``, and retry it if the worker dies."""
+
+    @abc.abstractmethod
     def expect(self, samples: int) -> None:
         """Tell the progress bar how many samples may be wanted in the end."""
 
+    @abc.abstractmethod
     def count(self, wanted: int = 0, done: int = 0) -> None:
         """Add to the samples that the progress bar shows."""
 
-    async def run(
-        self,
-        owner: BlockOwner,
-        keys: Indices,
-        reading: Reading,
-        work: Callable[[Any, Callable[[], list[Any]]], T],
-    ) -> T:
-        """Have a worker call ``work(its owner, read)``, where ``read()`` gives these samples."""
+
+def block_stage() -> BlockStage | None:
+    """Return the stage of the loader whose loop is running, once its workers have started."""
+    workers: object = current_workers()
+    return workers if isinstance(workers, BlockStage) else None
+
+
+async def run_block(
+    owner: BlockOwner,
+    keys: Keys,
+    reading: Reading,
+    work: Callable[[Any, Read], T],
+    *,
+    values: Sequence[Any] | None = None,
+    writes_here: bool = False,
+) -> BlockResult[T]:
+    """Have a worker call ``work(its copy of owner, read)``, and return the result.
+
+    ``read()`` gives these samples of ``owner.inner``, with a ``Skipped`` for each whose failure
+    ``reading`` tolerates. ``values`` are those that travel beside the keys, as a stream's do. The
+    block's bytes are held, and its coroutines awaited, before a worker is asked. ``work`` must
+    pickle, and is called again if its worker dies.
+
+    With no loader, or where the workers lack the node, ``work`` runs on a thread of this process.
+    So does work that ``writes_here``, to this machine's disk, if the workers are on another.
+    """
+    node, stage = owner.inner, block_stage()
+    if stage is not None and (not stage.reaches(owner) or (writes_here and not stage.local)):
+        stage = None
+    coroutines = io_context().coroutines or CoroutineRunner()
+    async with contextlib.AsyncExitStack() as stack:
+        if stage is not None:
+            await stack.enter_async_context(stage.slots(owner))
+        # Workers on other machines fetch for themselves, but a coroutine's input is read here.
+        is_read_here = stage is None or stage.local or node.traits.is_async
+        if node.traits.is_stored and is_read_here:
+            await _hold(node, keys, stack)
+        given = values
+        if node.traits.is_async:
+            values = await node.prefetch(keys, reading.context(len(keys), given), coroutines)
+        failed: dict[int, Skipped] = {}
+        if values is not None:
+            values = with_skips(values, node, keys, reading, given)
+            failed = {at: value for at, value in enumerate(values) if isinstance(value, Skipped)}
+        job = BlockJob(owner.token, reading, failed, work)
+        if stage is not None:
+            return await stage.send(job, node, keys, values)
+        return await coroutines.run_on_thread(lambda: _run_here(job, owner, keys, values))
+
+
+async def _hold(node: Node, keys: Keys, stack: contextlib.AsyncExitStack) -> None:
+    stack.enter_context(one_place_in_line())
+    try:
+        await stack.enter_async_context(node.hold(keys))
+    except Exception as error:
+        if is_final(error):
+            raise
+        log_fallback("Fetching a block failed, so its samples will be read to name the one.")
+
+
+def _run_here(
+    job: BlockJob[T], owner: BlockOwner, keys: Keys, values: Sequence[Any] | None
+) -> BlockResult[T]:
+    progress = Progress()
+    progress.yielder = GilYielder()
+    PROGRESS.set(progress)
+    return job.run(owner, owner.inner.worker_part(), keys, values, progress)
+
+
+def read_block(
+    node: Node,
+    keys: Keys,
+    reading: Reading,
+    progress: Progress | None = None,
+    *,
+    prefetched: Sequence[Any] | None = None,
+    known: Mapping[int, Skipped] | None = None,
+    one_by_one: bool = False,
+) -> list[Any]:
+    """Return each sample or a ``Skipped``, blocking. ``known`` has those that failed before."""
+    samples, errors = read_samples(
+        node,
+        keys,
+        reading.context(len(keys), prefetched),
+        progress or Progress(),
+        keep_going=reading.tolerance != "none",
+        omit=known or (),
+        one_by_one=one_by_one,
+    )
+    if not errors and not known:
+        return samples
+    failed = dict(known or {})
+    for at, error in errors.items():
+        failed[at] = _skipped(error, node, keys, prefetched, at, reading)
+    rest = iter(samples)
+    return [failed[at] if at in failed else next(rest) for at in range(len(keys))]
+
+
+def with_skips(
+    samples: Sequence[Any],
+    node: Node,
+    keys: Keys,
+    reading: Reading,
+    values: Sequence[Any] | None = None,
+) -> list[Any]:
+    """Replace each ``FailedSample`` with a ``Skipped``, or raise its error.
+
+    ``values`` are those that came beside the keys, and help to name the sample.
+    """
+    result = list(samples)
+    for at, sample in enumerate(result):
+        if isinstance(sample, FailedSample):
+            result[at] = _skipped(sample.error, node, keys, values, at, reading)
+    return result
+
+
+def _skipped(
+    error: Exception,
+    node: Node,
+    keys: Keys,
+    values: Sequence[Any] | None,
+    at: int,
+    reading: Reading,
+) -> Skipped:
+    """Return what stands for the failed sample at this place, or raise if none may."""
+    repeatable = not isinstance(error, OSError | MemoryError)
+    is_skippable = reading.tolerance != "none" and not is_final(error)
+    if is_skippable and (repeatable or reading.tolerance == "any"):
+        return Skipped(reason_for(error), repeatable)
+    blame(error, node, key_at(keys, at), None if values is None else values[at])
+    if is_skippable:
+        error.add_note('on_error="skip" does not cover it, since another rank may not meet it.')
+    raise error
+
+
+def _rough_size(value: Any, depth: int = 8) -> int:
+    """Estimate the bytes of a value. A long list is judged by a few items from all over it."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple) and value and depth:
+        some = value[:: max(1, len(value) // _ITEMS_SIZED)]
+        return sum(_rough_size(item, depth - 1) for item in some) * len(value) // len(some)
+    if hasattr(type(value), "getbands"):  # A Pillow image.
+        return int(value.width * value.height * len(value.getbands()))
+    if hasattr(type(value), "nbytes"):  # A tensor, or a class that knows its size.
+        return int(value.nbytes)
+    if depth and hasattr(value, "__dict__"):
+        return sys.getsizeof(value) + _rough_size(vars(value), depth - 1)
+    return sys.getsizeof(value)
 
 
 class RowBlocks:
@@ -125,48 +357,3 @@ class RowBlocks:
         blocks = np.searchsorted(self.edges, stored, side="right") - 1
         rows = stored - self.edges[blocks]
         return [(block, places, rows[places]) for block, places in grouped(blocks)]
-
-
-def read_block(
-    node: Node,
-    keys: Indices,
-    reading: Reading,
-    progress: Progress | None = None,
-    *,
-    prefetched: Sequence[Any] | None = None,
-    known: Mapping[int, Skipped] | None = None,
-    one_by_one: bool = False,
-) -> list[Any]:
-    """Return each sample or a ``Skipped``, blocking. ``known`` has those that failed before."""
-    samples, failures = read_samples(
-        node,
-        keys,
-        reading.context(len(keys), prefetched),
-        progress or Progress(),
-        keep_going=reading.tolerance != "none",
-        omit=known or (),
-        one_by_one=one_by_one,
-    )
-    failed = {at: _skipped(error, node, keys[at], reading) for at, error in failures.items()}
-    failed |= known or {}
-    rest = iter(samples)
-    return [failed[at] if at in failed else next(rest) for at in range(len(keys))]
-
-
-def with_skips(values: list[Any], node: Node, keys: Indices, reading: Reading) -> list[Any]:
-    """Replace each ``FailedSample`` that coroutines gave with a ``Skipped``, or raise its error."""
-    return [
-        _skipped(value.error, node, key, reading) if isinstance(value, FailedSample) else value
-        for key, value in zip(keys, values, strict=True)
-    ]
-
-
-def _skipped(error: Exception, node: Node, key: Any, reading: Reading) -> Skipped:
-    repeatable = not isinstance(error, OSError | MemoryError)
-    if reading.tolerance == "none" or is_final(error):
-        raise blame(error, node, int(key))
-    if not repeatable and reading.tolerance != "any":
-        blame(error, node, int(key))
-        error.add_note('on_error="skip" does not cover it, since another rank may not meet it.')
-        raise error
-    return Skipped(reason_for(error), repeatable)

@@ -46,10 +46,15 @@ class DropCheckNode(Transform):
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         for sample in self.inner.read(keys, context):
-            if isinstance(sample, Mapping):
-                for name, value in sample.items():
-                    check_droppable(name, value, has_targets="labels" in sample)
+            check_nothing_is_lost(sample)
             yield sample
+
+
+def check_nothing_is_lost(sample: Any) -> None:
+    """Raise if a sample has a class label or an image, which a packed row has no place for."""
+    if isinstance(sample, Mapping):
+        for name, value in sample.items():
+            check_droppable(name, value, has_targets="labels" in sample)
 
 
 def check_droppable(name: Any, value: Any, *, has_targets: bool) -> None:

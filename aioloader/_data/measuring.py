@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,10 +9,18 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
-from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.waiting import task_group
-from aioloader._data.blocks import BlockOwner, Measured, Reading, RowBlocks, Skipped, with_skips
+from aioloader._data.blocks import (
+    BlockOwner,
+    Measured,
+    Reading,
+    RowBlocks,
+    Skipped,
+    block_stage,
+    run_block,
+    with_skips,
+)
 from aioloader._data.caching.watching import MapWatch
 from aioloader._data.context import SampleContext
 from aioloader._data.keys import Keys
@@ -35,7 +42,7 @@ class MeasuringNode(BlockOwner):
 
     def __init__(self, inner: Node, length_of: str | Callable[[Any], int]) -> None:
         super().__init__(inner, needs_workers=True)
-        self.token, self._length_of = os.urandom(16).hex(), length_of
+        self._length_of = length_of
         self._varies = varies(inner)
         self._known: dict[int, Measured] = {}
         self._known_for: object = None
@@ -64,7 +71,7 @@ class MeasuringNode(BlockOwner):
         if (draws := (int(blocks.edges[-1]), reading if self._varies else None)) != self._known_for:
             self._known, self._known_for = {}, draws
         result, known = Measured(np.empty(len(keys), np.int64), {}), self._known
-        runner = io_context().blocks
+        runner = block_stage()
         assert runner is not None
 
         async def of_block(block: int, places: Indices, rows: Indices) -> None:
@@ -72,7 +79,7 @@ class MeasuringNode(BlockOwner):
                 own = blocks.keys(block)
                 runner.count(wanted=len(own))
                 work = functools.partial(_measure_block, own, reading)
-                known[block] = await runner.run(self, own, reading, work)
+                known[block] = (await run_block(self, own, reading, work)).value
                 runner.count(done=len(own))
             lengths, failures = known[block]
             result.lengths[places] = lengths[rows]

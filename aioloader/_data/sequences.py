@@ -6,7 +6,7 @@ They are cached nodes and token files, and subsets and concatenations of those.
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -15,18 +15,17 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Array, Indices, edges_of, ranges
-from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import hold_together, task_group
 from aioloader._data.adapters import user_objects
-from aioloader._data.blocks import BlockRunner, Measured, Reading, Skipped
-from aioloader._data.caching.block import BARE, Column, SampleBlock
+from aioloader._data.blocks import Measured, Reading, Skipped, block_stage, run_block
+from aioloader._data.caching.block import BARE, BlockWriter, Column, SampleBlock
 from aioloader._data.caching.node import CacheNode
-from aioloader._data.dropped_columns import DropCheckNode, check_droppable
+from aioloader._data.dropped_columns import DropCheckNode, check_droppable, check_nothing_is_lost
 from aioloader._data.files import FileNode
 from aioloader._data.keys import as_indices
 from aioloader._data.node import Node
-from aioloader._data.reading import blame
+from aioloader._data.reading import blame, mark_final
 from aioloader._data.routing import Router
 from aioloader._storage.cache.api import TemporaryCache
 from aioloader._storage.cache.decoded import read_held
@@ -73,6 +72,70 @@ class Cut(NamedTuple):
     places: Indices
     tokens: Array
     dtype: np.dtype[Any]
+
+
+class Tokens(NamedTuple):
+    """The tokens of a block's samples, in narrow types and without those that a mask hides."""
+
+    columns: list[tuple[str, Indices, Array]]
+    """For each column: its name, where each sample starts in it or else -1, and its tokens.
+
+    A name comes once for each dtype and shape that the samples give it.
+    """
+
+    def cut(self, row: int, start: int, stop: int) -> dict[str, Array]:
+        """Return views of a range of one sample's tokens."""
+        found = {}
+        for name, firsts, tokens in self.columns:
+            first = firsts.item(row)
+            if first >= 0:
+                found[name] = tokens[first + start : first + stop]
+        return found
+
+
+class Documents(NamedTuple):
+    """A block's samples as ``pack`` sees them."""
+
+    lengths: Indices
+    """Each sample's tokens, or -1 if it cannot be packed."""
+    failures: dict[int, str]
+    """Why not, by the sample's place in the block."""
+    tokens: Tokens
+
+
+def documents_of(
+    samples: Sequence[Any], columns: Columns, blame: Callable[[Exception, int], Exception]
+) -> Documents:
+    """Measure samples that will not be read again, such as a stream's, and keep their tokens.
+
+    Some may be ``Skipped``. ``blame(error, row)`` names the sample that an error is about.
+    """
+    writer = BlockWriter(columns.are_read)
+    for row, sample in enumerate(samples):
+        try:
+            if columns.names is None:
+                check_nothing_is_lost(sample)
+            writer.add(sample)
+        except Exception as error:
+            raise mark_final(blame(error, row)) from None
+    block = SampleBlock.in_memory(np.frombuffer(writer.content(), np.uint8))
+    lengths, failures = _without_padding(block, _lengths_in(block, columns))
+    kept = [one for one in block.header.columns if one.dtype and columns(one.name)]
+    return Documents(lengths, failures, Tokens([_shown(block, one, lengths) for one in kept]))
+
+
+def _shown(block: SampleBlock, column: Column, lengths: Indices) -> tuple[str, Indices, Array]:
+    """Return one column of ``Tokens``, for samples that have these lengths without padding."""
+    starts, stored = block.table(column).T
+    rows = np.flatnonzero((stored > 0) & (lengths > 0))
+    firsts = np.full(len(lengths), -1, np.int64)
+    if (stored[rows] == lengths[rows]).all():
+        firsts[rows] = starts[rows]
+        return column.name, firsts, block.read_tokens(column, 0, int(stored[stored > 0].sum()))
+    whole = Pieces(rows, lengths[rows], np.zeros_like(rows), lengths[rows])
+    has, tokens = _cut_column([(block, column, rows)], whole)
+    firsts[rows[has]] = edges_of(lengths[rows[has]])[:-1]
+    return column.name, firsts, tokens
 
 
 def sliceable(node: Node, columns: Columns) -> Node:
@@ -144,11 +207,11 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
 async def _measure_block(
     node: CacheNode, block: int, columns: Columns, reading: Reading
 ) -> Measured:
-    runner: BlockRunner | None = io_context().blocks
+    stage = block_stage()
     for strict in (False, True):
         work = functools.partial(_measure_entry, block, columns, reading, strict)
-        if runner is not None and not runner.local and not node.traits.is_async:
-            measured = await runner.run(node, node.blocks.keys(block), reading, work)
+        if stage is not None and not stage.local and not node.traits.is_async:
+            measured = (await run_block(node, node.blocks.keys(block), reading, work)).value
         else:
             measured = await read_held(
                 functools.partial(node.hold_block, block, reading, strict=strict),

@@ -1,30 +1,26 @@
-"""Sending the workers whole blocks to read, for ``cache``, ``pack`` and ``BucketSampler``."""
-
-from __future__ import annotations
+"""The loader's side of the block stage, which shares the workers between blocks and batches."""
 
 import asyncio
 import contextlib
 import functools
+import operator
 import sys
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from aioloader._base.arrays import Indices
 from aioloader._base.bars import progress_bar
-from aioloader._base.context import io_context
 from aioloader._base.waiting import Notifier
 from aioloader._base.work import Progress
-from aioloader._data.blocks import BlockOwner, Reading, Skipped, read_block, with_skips
+from aioloader._data.blocks import BlockJob, BlockOwner, BlockResult, BlockStage, owners_in
+from aioloader._data.keys import Keys, as_list
 from aioloader._data.node import Node
 from aioloader._data.reading import describe
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import Task
-from aioloader._storage.scheduler import one_place_in_line
 from aioloader._workers import Backend
 
 T = TypeVar("T")
@@ -33,8 +29,8 @@ _QUIET_SECONDS = 2.0
 """A first batch that takes longer than this gets a progress bar."""
 
 
-class BlockJobs:
-    """The ``BlockRunner`` of one epoch. It is used on the loader's loop.
+class BlockJobs(BlockStage):
+    """The block stage of one epoch. It is made and used on the loader's loop.
 
     Jobs start in the order that they are asked for. They leave one worker to the batches, unless
     there is no batch to build or to take.
@@ -43,7 +39,8 @@ class BlockJobs:
     def __init__(
         self, root: Node, backend: Backend, dispatcher: Dispatcher, settings: Settings, epoch: int
     ) -> None:
-        self.local, self.workers = not backend.elsewhere, backend.size
+        self.loop = asyncio.get_running_loop()
+        self.local, self.size = not backend.elsewhere, backend.size
         self._root, self._dispatcher = root, dispatcher
         self._settings, self._epoch = settings, epoch
         # Each block that waits for a worker keeps its stored bytes pinned.
@@ -55,10 +52,13 @@ class BlockJobs:
 
     @functools.cached_property
     def _tokens(self) -> set[str]:
-        return {one.token for one in self._root.worker_part().walk() if isinstance(one, BlockOwner)}
+        return set(owners_in(self._root.worker_part()))
 
     def reaches(self, owner: BlockOwner) -> bool:
         return owner.token in self._tokens
+
+    def slots(self, owner: BlockOwner) -> asyncio.Semaphore:
+        return self._slots[owner.token]
 
     def expect(self, samples: int) -> None:
         self._expected = samples
@@ -67,40 +67,45 @@ class BlockJobs:
         self._wanted += wanted
         self._done += done
 
-    async def run(
-        self,
-        owner: BlockOwner,
-        keys: Indices,
-        reading: Reading,
-        work: Callable[[Any, Callable[[], list[Any]]], T],
-    ) -> T:
-        node = owner.inner
-        async with self._slots[owner.token], contextlib.AsyncExitStack() as holds:
-            if self.local or node.traits.is_async:
-                holds.enter_context(one_place_in_line())
-                await holds.enter_async_context(node.hold(keys))
-            prefetched, known = await _prefetch(node, keys, reading)
-            block = functools.partial(_work_on_block, owner.token, reading, known, work)
-            task = Task(keys, self._epoch, int(keys[0]), prefetched=prefetched, block=block)
-            name, skips = functools.partial(describe, node), reading.tolerance == "any"
-            policy = RetryPolicy(name, node.traits, self._settings.timeout, skips)
-            if reading.tolerance == "repeatable":
-                advice = 'Mend it: on_error="skip" does not cover what another rank may not meet.'
-                policy = RetryPolicy(name, node.traits, self._settings.timeout, advice=advice)
-            async with self._queue:
-                await self._finished.until(self._has_room)
-                self._running += 1
-            try:
-                result: T = await self._dispatcher.run_block(task, policy)
-            finally:
-                self._running -= 1
-                self._finished.notify()
+    async def call(self, function: Callable[[], T]) -> T:
+        """Have a worker call a function that needs no dataset, as one that decodes a file does.
+
+        It skips the queue, since both the batches and the queued blocks wait for such bytes.
+        """
+        task = Task([], 0, 0, block=functools.partial(_call, function))
+        result: T = await self._dispatcher.run_block(task)
         return result
+
+    async def send(
+        self, job: BlockJob[T], node: Node, keys: Keys, values: Sequence[Any] | None
+    ) -> BlockResult[T]:
+        block = functools.partial(_run_in_worker, job)
+        task = Task(keys, self._epoch, _number_of(keys), prefetched=values, block=block)
+        policy = self._retry_policy(job, node, task)
+        async with self._queue:
+            await self._finished.until(self._has_room)
+            self._running += 1
+        try:
+            result: BlockResult[T] = await self._dispatcher.run_block(task, policy)
+        finally:
+            self._running -= 1
+            self._finished.notify()
+        return result
+
+    def _retry_policy(self, job: BlockJob[Any], node: Node, task: Task) -> RetryPolicy:
+        def name(key: Any) -> str:
+            return describe(node, *task.sample_at(as_list(task.keys).index(key)))
+
+        tolerance, timeout = job.reading.tolerance, self._settings.timeout
+        if tolerance == "repeatable":
+            advice = 'Mend it: on_error="skip" does not cover what another rank may not meet.'
+            return RetryPolicy(name, node.traits, timeout, advice=advice)
+        return RetryPolicy(name, node.traits, timeout, skips=tolerance == "any")
 
     def _has_room(self) -> bool:
         dispatcher = self._dispatcher
         has_batches = bool(dispatcher.output.ready) or dispatcher.stats.build.queued > 0
-        return self._running < max(1, self.workers - has_batches)
+        return self._running < max(1, self.size - has_batches)
 
     async def show_progress(self) -> None:
         """Draw a bar while the pass's first batch waits for blocks. Cancel it to end it early."""
@@ -121,41 +126,28 @@ class BlockJobs:
                 await asyncio.sleep(0.2 if bar is None else pause)
 
 
-async def _prefetch(
-    node: Node, keys: Indices, reading: Reading
-) -> tuple[list[Any] | None, dict[int, Skipped]]:
-    """Return what the node's coroutines give, if it has any, and which of them failed."""
-    if not node.traits.is_async:
-        return None, {}
-    runner = io_context().coroutines
-    assert runner is not None
-    values = await node.prefetch(keys, reading.context(len(keys)), runner)
-    values = with_skips(values, node, keys, reading)
-    return values, {at: value for at, value in enumerate(values) if isinstance(value, Skipped)}
+def _number_of(keys: Keys) -> int:
+    """Return what seeds the global generators for a block. It is the same on every rank."""
+    if not len(keys):
+        return 0
+    try:
+        return operator.index(keys[0])
+    except TypeError:
+        return zlib.crc32(ascii(keys[0]).encode())
 
 
-def _work_on_block(
-    token: str,
-    reading: Reading,
-    known: Mapping[int, Skipped],
-    work: Callable[[Any, Callable[[], list[Any]]], T],
-    root: Node,
-    task: Task,
-    progress: Progress,
-) -> T:
-    """Do a block's job, in a worker."""
-    owner = next(one for one in root.walk() if isinstance(one, BlockOwner) and one.token == token)
-    lost = {at: Skipped(reason, repeatable=False) for at, reason in (task.omit or {}).items()}
+def _call(function: Callable[[], T], *_: object) -> T:
+    return function()
 
-    def read() -> list[Any]:
-        return read_block(
-            owner.inner,
-            np.asarray(task.keys),
-            reading,
-            progress,
-            prefetched=task.prefetched,
-            known={**known, **lost},
-            one_by_one=task.one_by_one,
-        )
 
-    return work(owner, read)
+def _run_in_worker(job: BlockJob[T], root: Node, task: Task, progress: Progress) -> BlockResult[T]:
+    owner = owners_in(root)[job.token]
+    return job.run(
+        owner,
+        owner.inner,
+        task.keys,
+        task.prefetched,
+        progress,
+        crashed=task.omit,
+        one_by_one=task.one_by_one,
+    )

@@ -112,10 +112,6 @@ class Dispatcher:
             raise result.error
         return result
 
-    async def run_on_worker(self, function: Callable[[], Any]) -> Any:
-        """Have a worker call a function that needs no dataset, and return its result."""
-        return await self.run_block(Task([], 0, 0, block=functools.partial(_call, function)))
-
     async def _next_jobs(self) -> list[list[_Submitted]]:
         """Wait for batches, and group the first few into jobs. Return none after ``close``."""
         waiting, fetch = self._waiting, self.stats.fetch
@@ -198,10 +194,6 @@ class Dispatcher:
 
     def _count_block(self, job: JobResult) -> None:
         self.stats.block_built(job, len(self.output.ready))
-
-
-def _call(function: Callable[[], Any], *_: object) -> Any:
-    return function()
 
 
 def _group_into_jobs(batches: Sequence[_Submitted], size: int) -> list[list[_Submitted]]:

@@ -125,9 +125,7 @@ class EpochPass(Pass):
         await self._begin_epoch(engine)
         await engine.load_program()
         blocks = BlockJobs(planner.node, engine.backend, self.dispatcher, self._settings, epoch)
-        update_io_context(blocks=blocks)
-        if not engine.backend.elsewhere:
-            update_io_context(run_on_worker=self.dispatcher.run_on_worker)
+        update_io_context(workers=blocks)
         async with task_group() as group, contextlib.AsyncExitStack() as stack:
             stack.callback(group.cancel_scope.cancel)
             # A later epoch would only say the same, and an endless one repeats its data by design.

@@ -24,12 +24,13 @@ from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.blocks import (
     UNSTORED_BLOCK_ROWS,
     BlockOwner,
-    BlockRunner,
+    BlockStage,
     Reading,
     RowBlocks,
     Skipped,
+    block_stage,
     read_block,
-    with_skips,
+    run_block,
 )
 from aioloader._data.caching.block import SampleBlock
 from aioloader._data.caching.freshness import CONTESTED, DOUBTED, DROPPED, Doubt, Place
@@ -106,7 +107,6 @@ class CacheNode(BlockOwner):
         super().__init__(inner, gathers=False, is_cached=True, **traits)
         self.cache, self.key, self.shared, self.varies = cache, key, shared, varies
         self.keeps = keeps
-        self.token = os.urandom(16).hex()
         self.row_bytes: Sequence[int] = ()
         """The stored sizes of the samples that were computed at open."""
         self.quota: int | None = None
@@ -321,7 +321,7 @@ class CacheNode(BlockOwner):
         self, block: int, reading: Reading, *, strict: bool = False
     ) -> AbstractAsyncContextManager[object]:
         """Have a block computed if it is absent or stale, and keep it in the cache until exit."""
-        entry, runner = self.entry(block, reading, strict=strict), io_context().blocks
+        entry, runner = self.entry(block, reading, strict=strict), block_stage()
         if runner is not None and not (runner.local and runner.reaches(self)):
             runner = None
         tries = 0
@@ -331,7 +331,7 @@ class CacheNode(BlockOwner):
             keys = self.blocks.keys(block)
             if runner is not None:
                 runner.count(wanted=len(keys) * ((tries := tries + 1) == 1))
-            filled = await self._fill(entry.place, keys, reading, runner)
+            filled = await self._fill(entry.place, keys, reading)
             if runner is not None:
                 runner.count(done=len(keys) * filled)
             return filled
@@ -340,16 +340,12 @@ class CacheNode(BlockOwner):
         check = functools.partial(self._check, entry, runner, delegate)
         return _checked(entry.stored.hold(delegate), check)
 
-    async def _fill(
-        self, place: Place, keys: Indices, reading: Reading, runner: BlockRunner | None
-    ) -> bool:
-        """Have a worker compute a block, or without a ``runner`` this process."""
+    async def _fill(self, place: Place, keys: Indices, reading: Reading) -> bool:
+        """Have a block computed and stored. Return false if another process is at it."""
         store, draws = self._store, self._draws_of(reading)
         if not self._awaited:
-            assert runner is not None
-            return await runner.run(
-                self, keys, draws, functools.partial(_fill, place, reading, None)
-            )
+            work = functools.partial(_fill, place, reading, None)
+            return (await run_block(self, keys, draws, work)).value
         coroutines = io_context().coroutines or CoroutineRunner()
         if store.repeat_test is not None and self._watch.may_draw:
             await store.repeat_test.of_coroutines(self.inner, keys, coroutines)
@@ -357,16 +353,12 @@ class CacheNode(BlockOwner):
         notes.contents = await to_thread.run_sync(store.contents, self.inner, place.block)
         work = functools.partial(_fill, place, reading, notes)
         with notes.taken():  # The work is sent on once the coroutines have added to these.
-            if runner is not None:
-                return await runner.run(self, keys, draws, work)
-            values = await read_in_process(self.inner, keys, draws.context(len(keys)), coroutines)
-        samples = with_skips(values, self.inner, keys, draws)
-        return await to_thread.run_sync(work, self, lambda: samples)
+            return (await run_block(self, keys, draws, work, writes_here=True)).value
 
     async def _check(
         self,
         entry: BlockEntry,
-        runner: BlockRunner | None,
+        runner: BlockStage | None,
         fill: Callable[[], Awaitable[bool]] | None,
     ) -> None:
         """Check a held entry, once a pass. Whatever is left undone here, its reader does."""
@@ -379,13 +371,13 @@ class CacheNode(BlockOwner):
                     return
                 found = await to_thread.run_sync(store.look, self.inner, place)
                 if isinstance(doubt := found, Doubt) and runner is not None:
-                    verdict = await self._judge(doubt, entry.reading, runner)
+                    verdict = await self._judge(doubt, entry.reading)
                     found = await to_thread.run_sync(store.freshness.conclude, doubt, verdict)
                 while not found and fill is not None and not await fill():
                     await asyncio.sleep(_PAUSE_SECONDS)  # Another process is writing it.
                 self._looked_at.add(place)
 
-    async def _judge(self, doubt: Doubt, reading: Reading, runner: BlockRunner) -> Verdict:
+    async def _judge(self, doubt: Doubt, reading: Reading) -> Verdict:
         """Have a worker compute a doubted entry's samples again."""
         owner = self
         if doubt.inputs:  # The runner would download the rows that it is asked for.
@@ -393,7 +385,7 @@ class CacheNode(BlockOwner):
             owner.parts = (without_readers(self.inner),)
         work = functools.partial(_judge, doubt, reading)
         try:
-            return await runner.run(owner, self._store.keys_of(doubt), reading, work)
+            return (await run_block(owner, self._store.keys_of(doubt), reading, work)).value
         except OSError as error:
             return verdict_after(error)
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.context import io_context
 from aioloader._base.waiting import task_group
 from aioloader._data.adapters import user_objects
+from aioloader._data.blocks import block_stage
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
 from aioloader._data.maps import MapManyNode, MapNode
@@ -142,7 +142,8 @@ class WalkedPlanner:
     async def plan(
         self, state: State | None, epoch: int, stats: StatsCollector
     ) -> AsyncIterator[Plan]:
-        workers = io_context().blocks.workers
+        stage = block_stage()
+        assert stage is not None
 
         def prepare() -> tuple[Walks, State, CursorState]:
             walks = self._walks(epoch)
@@ -150,7 +151,7 @@ class WalkedPlanner:
             if not self.endless:
                 start = state_to_run(state, self._start(walks), source.layout, self._settings)
                 source.first = replace(start, position=0, done=False, source=None, grouping=None)
-            walks.fit_caches(workers)
+            walks.fit_caches(stage.size)
             saved = start.source if self.endless or start.position else None
             start = replace(start, world_size=self._settings.world_size)
             return walks, start, walks.root.start() if saved is None else from_plain(saved)
@@ -162,7 +163,7 @@ class WalkedPlanner:
                 walks, cursor, start, self._settings, *self._steps_and_lookahead(walks)
             )
             if self._counts_only:
-                io_context().blocks.expect(sum(walk.layout.rows for walk, _ in walks.sources))
+                stage.expect(sum(walk.layout.rows for walk, _ in walks.sources))
                 self.steps_counted = await plan.count()
             yield plan
             # A skip goes on record with a row, so an epoch that has none records its own.

@@ -13,7 +13,7 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Indices, distinct, edges_of
-from aioloader._base.context import io_context
+from aioloader._base.context import current_workers
 from aioloader._base.waiting import hold_all
 from aioloader._formats.common import map_concurrently, run_of
 from aioloader._formats.parquet.decode import RowGroup
@@ -107,7 +107,8 @@ class RowGroups:
         present = (
             np.roll(present, -int(present.searchsorted(groups[0]))) if len(groups) else present
         )
-        delegates = io_context().run_on_worker is not None and not self._is_small
+        workers = current_workers()
+        delegates = workers is not None and workers.local and not self._is_small
         return hold_all(
             [
                 self.entry(n).hold(functools.partial(self._decode, [n]) if delegates else None)
@@ -153,9 +154,10 @@ class RowGroups:
         await map_concurrently(RowGroup.download, [one for one in described if one.file.remote])
         described = [dataclasses.replace(one, downloaded=True) for one in described]
         job = functools.partial(_fill, self._storage, described)
-        if self._is_small or (run_on_worker := io_context().run_on_worker) is None:
+        workers = current_workers()
+        if self._is_small or workers is None or not workers.local:
             return await to_thread.run_sync(job)
-        return bool(await run_on_worker(job))
+        return await workers.call(job)
 
 
 def _fill(storage: Storage, groups: Sequence[RowGroup]) -> bool:
