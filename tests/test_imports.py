@@ -32,5 +32,5 @@ def test_imports_form_no_circle():
         module: MODULES.keys() & set(imports_under(ast.parse(path.read_bytes())))
         for module, path in MODULES.items()
     }
-    assert "aioloader._data.composed" in graph["aioloader._data.api"]  # It is in a method.
+    assert list(imports_under(ast.parse("def late(): import aioloader"))) == ["aioloader"]
     graphlib.TopologicalSorter(graph).prepare()  # Its CycleError lists the circle.

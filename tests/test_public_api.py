@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 import aioloader as al
-from aioloader._engine.iterator import Batches
 from aioloader.mindspore._iterators import RowIterator
 
 PINNED = Path(__file__).parent / "golden" / "public-api.txt"
@@ -46,7 +45,8 @@ def describe(name, value):
 def public_api():
     roots = {name: importlib.import_module(name) for name in MODULES}
     roots["aioloader.DataLoader.stats()"] = type(al.DataLoader([]).stats())
-    roots["iter(aioloader.DataLoader)"] = Batches
+    with al.DataLoader([]) as loader:
+        roots["iter(aioloader.DataLoader)"] = type(iter(loader))
     roots["iter(aioloader.mindspore.Dataset)"] = RowIterator
     lines = [line for name, root in roots.items() for line in describe(name, root)]
     return [line for line in lines if not re.match(r"iter\(.*__init__", line)]

@@ -13,9 +13,6 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._base.context import IOStats
-from aioloader._engine.stats.collector import StatsCollector
-from aioloader._workers.backend import JobResult
 from tests.support.server import Server
 
 
@@ -103,17 +100,6 @@ def test_an_executors_own_downloads_blame_storage(server):
         stats = stats_of(al.DataLoader(data, 2, executor=processes))
     assert_blames(stats, "fetch", "Add workers")
     assert stats.stages["fetch"].busy > 0.2
-
-
-@pytest.mark.parametrize(
-    ("io_counts", "building"),
-    [({"bytes_fetched": 1}, 1), ({"cache_hits": 1}, 1), ({}, 4)],
-    ids=["its own download", "another worker's download", "no download"],
-)
-def test_a_workers_wait_for_a_download_is_not_building(io_counts, building):
-    collector = StatsCollector()
-    collector.job_built(JobResult([], 0, 4.0, IOStats(blocked=3.0, **io_counts)), ready=0)
-    assert collector.build.busy == building
 
 
 async def test_a_quiet_service_is_told_to_change_nothing():

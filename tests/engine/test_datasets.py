@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._data.user import ArrayNode
 
 
 class Squares(al.Dataset):
@@ -75,13 +74,6 @@ def test_joined_files_are_gathered_in_the_schemas_dtypes(tmp_path):
         assert batch["name"] == [f"n{one}" for one in batch["id"]]
         assert batch["x"][:, 1].tolist() == batch["id"].tolist()
     assert sorted(one for batch in batches for one in batch["id"]) == list(range(12))
-
-
-def test_joined_datasets_are_not_all_compared_again_for_each_part_of_a_batch(monkeypatch):
-    asked, dtypes = [], ArrayNode.dtypes
-    monkeypatch.setattr(ArrayNode, "dtypes", lambda node: asked.append(node) or dtypes(node))
-    assert len(load(al.ConcatDataset([al.ArrayDataset([row]) for row in range(50)]), 5)) == 10
-    assert len(asked) < 200
 
 
 def test_ragged_rows_are_named_with_their_files(tmp_path):

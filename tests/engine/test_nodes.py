@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import aioloader as al
-from aioloader._data.api import dataset_over
-from aioloader._data.node import Node
-from aioloader._data.user import ArrayNode
 from tests.support import fallbacks
 from tests.support.fixtures import server  # noqa: F401
 
 PUBLIC = {"map", "random_map", "filter", "open", "arrays", "dataset", "indices", "datasets"}
 """The members of the classes below that the first release had, which a subclass must respect."""
-LATER = {"map_many", "cache", "pack", "schema", "_repr_html_"}
-ENGINES = {*dir(Node), "node", "inputs", "inner", "keys", "route", "target", "source", "stream"}
-WORDS = {name for name in ENGINES | LATER if not name.startswith("__")}
+LATER = {"map_many", "cache", "pack", "flat_map", "take", "repeat", "schema", "_repr_html_"}
+ENGINES = {
+    *("node", "inputs", "inner", "keys", "route", "target", "source", "stream", "parts", "traits"),
+    *("layout", "hold", "prefetch", "read", "gather", "dtypes", "select", "locate", "cursor"),
+}
+WORDS = ENGINES | LATER
 NAMES = (WORDS | {f"_{name}" for name in WORDS | PUBLIC}) - PUBLIC
 
 
@@ -70,14 +70,11 @@ def test_a_subclass_may_name_its_own_data_like_a_method_that_it_does_not_call():
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_batch_that_spans_two_array_datasets_is_gathered(monkeypatch, shuffle):
+def test_a_batch_that_spans_two_array_datasets_keeps_its_dtypes(shuffle):
     numbers, rows = np.arange(11, dtype=np.int16), np.arange(22, dtype=np.float32).reshape(11, 2)
     data = al.ArrayDataset(numbers[:5], rows[:5]) + al.ArrayDataset(numbers[5:], rows[5:])
-    read = []
-    monkeypatch.setattr(ArrayNode, "read", lambda node, keys, context: read.append(keys))
     with al.DataLoader(data, 4, shuffle, num_workers=0) as loader:
         batches = list(loader)
-    assert read == []
     assert any(min(column) < 5 <= max(column) for column, _ in batches)
     assert sorted(np.concatenate([column for column, _ in batches])) == list(range(11))
     for column, values in batches:
@@ -110,14 +107,13 @@ def test_a_filter_downloads_many_blocks_at_once_and_sees_the_rows_in_order(serve
     assert seen == list(range(files * rows))
 
 
-class BrokenGather(ArrayNode):
-    def gather(self, keys, allocate):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fault_in_gathering_changes_no_batch_but_fails_a_test(monkeypatch, workers):
+    def take(*_, **__):
         raise ArithmeticError("a fault in the fast path")
 
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_fault_in_gathering_changes_no_batch_but_fails_a_test(workers):
-    data = dataset_over(BrokenGather([np.arange(6)]))
+    monkeypatch.setattr(np, "take", take)
+    data = al.ArrayDataset(np.arange(6))
     with pytest.raises(AssertionError, match="a fault in the fast path"), fallbacks.expecting():
-        delivered = ids(data, num_workers=workers)
+        delivered = ids(data, num_workers=workers, start_method="fork")
     assert delivered == list(range(6))

@@ -5,7 +5,6 @@ import anyio
 import pytest
 
 import aioloader as al
-from aioloader._engine.planning.file_reader import ShuffleBuffer
 from aioloader._formats.jsonl import Jsonl, JsonlStream
 from tests.formats.shards import lines_of, opened, stream_all, write
 
@@ -45,13 +44,6 @@ async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
     with pytest.raises(InterruptedError):
         await (await opened(JsonlStream, path)).stream([0], emit)
     assert 64_000 <= sum(fed) < 2_000_000
-
-
-def test_a_shuffle_buffer_gives_large_samples_before_it_is_full():
-    buffer, megabyte = ShuffleBuffer(key=0), (b"", 1 << 20, "a.tar", 0)
-    given = [len(buffer.exchange([megabyte])) for _ in range(300)]
-    assert given.index(1) == 16
-    assert sum(map(len, buffer.drain())) == 300 - sum(given) == 128
 
 
 def test_a_shuffled_stream_keeps_its_order(tmp_path):

@@ -10,10 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import aioloader as al
-from aioloader._base.layout import SMALL_BYTES
+from aioloader._base.layout import SMALL_BYTES, Layout
 from aioloader._order.modes import resolve
 from aioloader._storage.cache import api
-from tests.order.jobs import layout_of
 from tests.promises.kit import epoch, flat, local
 from tests.support.fixtures import server  # noqa: F401
 
@@ -58,7 +57,7 @@ def test_small_local_data_is_shuffled_and_dealt_as_a_list_is(folder, files, step
 
 
 def test_the_limit_is_a_gibibyte_of_the_blocks_that_are_read():
-    large = replace(layout_of([[10] * 8], costly=True), local_bytes=SMALL_BYTES + 8)
+    large = Layout(np.array([80]), np.full(8, 10), 2, costly=True, local_bytes=SMALL_BYTES + 8)
     small = replace(large, local_bytes=SMALL_BYTES)
     cases = [
         (small, "global"),

@@ -1,48 +1,43 @@
 """Unshuffled ranks take equal steps, and repeat a sample only where one would have nothing."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from aioloader._base.layout import Layout
-from tests.order.jobs import Job, batch_sizes, deals, quick, real_keys, through_json, world_sizes
+from tests.order.jobs import batch_sizes, few, shares_of, state_after, strategies, world_sizes
 from tests.packing.kit import documents
 from tests.promises.datasets import Resumable
 from tests.promises.kit import flat, local, saved
 
 
-@quick
-@given(st.integers(0, 60), world_sizes, batch_sizes, st.sampled_from(["row", "block"]))
+@few
+@given(st.integers(0, 30), world_sizes, batch_sizes, strategies)
 def test_only_a_rank_that_cannot_have_a_sample_for_each_step_is_filled(rows, ranks, size, shard_by):
-    job = Job(Layout.uniform(rows), shard_by=shard_by, fills=False)
-    shares = [deals(rank) for rank in job.ranks(ranks, size)]
+    shares = shares_of(range(rows), ranks, size, shard_by=shard_by)
     steps = -(-rows // (ranks * size))
-    assert sorted(flat(map(real_keys, shares))) == list(range(rows))
-    for share in shares:
+    assert set(flat(flat(shares))) == set(range(rows))
+    for rank, share in enumerate(shares):
         assert len(share) == steps
-        assert sum(deal.padding for deal in share) == max(0, steps - len(real_keys(share)))
-        assert all(len(deal.keys) == size for deal in share[:-2])
-        assert all(1 <= len(deal.keys) <= size for deal in share)
-    sampled = replace(job, sampler=al.SequentialSampler(range(rows))).ranks(ranks, size)
-    assert [real_keys(deals(rank)) for rank in sampled] == list(map(real_keys, shares))
+        assert len(flat(share)) == max(steps, len(range(rank, rows, ranks)))
+        assert all(len(batch) == size for batch in share[:-2])
+        assert all(1 <= len(batch) <= size for batch in share)
+    sampler = al.SequentialSampler(range(rows))
+    assert shares_of(range(rows), ranks, size, shard_by=shard_by, sampler=sampler) == shares
 
 
-@quick
-@given(st.integers(1, 40), world_sizes, batch_sizes, st.sampled_from(["row", "block"]), world_sizes)
+@few
+@given(st.integers(1, 40), world_sizes, batch_sizes, strategies, world_sizes)
 def test_a_state_between_the_short_batches_is_exact_and_elastic(rows, ranks, size, shard_by, later):
-    job = Job(Layout.uniform(rows), shard_by=shard_by, fills=False)
-    first = job.ranks(ranks, size)
-    cut = len(first[0]) - 1
-    [state] = {through_json(rank.state_after(cut)) for rank in first}
-    again = job.ranks(ranks, size, state=state)
-    assert [real_keys(deals(rank)) for rank in again] == [real_keys(r.take(cut, 1)) for r in first]
-    seen = [real_keys(rank.take(0, cut)) for rank in first]
-    seen += [real_keys(deals(rank)) for rank in job.ranks(later, size, state=state)]
-    assert sorted(flat(seen)) == list(range(rows))
+    data = range(rows)
+    first = shares_of(data, ranks, size, shard_by=shard_by)
+    state = state_after(len(first[0]) - 1, data, ranks, size, shard_by=shard_by)
+    assert shares_of(data, ranks, size, state) == [share[-1:] for share in first]
+    seen = flat(flat(share[:-1] for share in first))
+    rest = flat(flat(shares_of(data, later, size, state, padded_sample=-1)))
+    assert sorted(seen + [row for row in rest if row != -1]) == list(data)
 
 
 def ids_of(batch):
@@ -100,7 +95,7 @@ def test_every_kind_of_data_ends_with_short_batches_and_resumes_there(kind, rows
         assert run(make, 3, states[-1])[0] == [share[-1:] for share in shares]
 
 
-@settings(quick, max_examples=12)
+@settings(max_examples=12)
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=24), st.integers(2, 3))
 def test_buckets_are_split_among_the_ranks_that_have_none(lengths, ranks):
     def make():

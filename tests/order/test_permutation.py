@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader._order import derive_seed, permute
+from aioloader._order.permutation import derive_seed, permute
 from tests.order.chance import fits
 from tests.order.jobs import quick
 

@@ -1,4 +1,3 @@
-import contextvars
 import itertools
 import math
 import pickle
@@ -7,9 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from aioloader._base.layout import Layout
-from aioloader._order import (
-    SAMPLER_EPOCH,
+from aioloader import (
     BatchSampler,
     RandomSampler,
     Sampler,
@@ -17,12 +14,12 @@ from aioloader._order import (
     Shuffle,
     SubsetRandomSampler,
     WeightedRandomSampler,
-    is_ours,
 )
 from tests.order.chance import fits
-from tests.order.jobs import Job
+from tests.order.jobs import order_of, shares_of
+from tests.promises.kit import local
 
-LAYOUT = Layout.uniform(5000)
+DATA = range(5000)
 RANDOM = [
     RandomSampler(range(5000)),
     RandomSampler(range(20), num_samples=50),
@@ -38,26 +35,28 @@ def test_alone_a_sampler_gives_the_first_epoch_of_seed_zero(sampler):
     keys = list(sampler)
     assert {type(key) for key in keys} == {int}
     assert len(keys) == len(sampler)
-    assert keys == Job(LAYOUT, sampler=sampler).order() == list(pickle.loads(pickle.dumps(sampler)))
+    assert keys == order_of(DATA, sampler=sampler) == list(pickle.loads(pickle.dumps(sampler)))
 
 
 @pytest.mark.parametrize("sampler", RANDOM)
 def test_a_sampler_follows_the_loaders_seed_and_epoch(sampler):
     keys = [(0, 0), (0, 1), (1, 0)]
-    jobs = [Job(LAYOUT, sampler=sampler, seed=seed, epoch=epoch) for seed, epoch in keys]
-    assert len({tuple(job.order()) for job in jobs}) == 3
+    orders = [order_of(DATA, sampler=sampler, seed=seed, epoch_number=at) for seed, at in keys]
+    assert len(set(map(tuple, orders))) == 3
 
 
 def test_the_seed_and_epoch_reach_through_a_users_wrapper():
-    sampler, context = RandomSampler(range(5000)), contextvars.copy_context()
-    context.run(SAMPLER_EPOCH.set, (3, 1))
-    keys = context.run(list, (key for key in sampler))
-    assert keys == Job(LAYOUT, sampler=sampler, seed=3, epoch=1).order()
+    class Wrapper:
+        def __iter__(self):
+            yield from sampler
+
+    sampler, when = RandomSampler(range(50)), {"seed": 3, "epoch_number": 1}
+    assert order_of(DATA, sampler=Wrapper(), **when) == order_of(DATA, sampler=sampler, **when)
 
 
 def test_the_plain_samplers_match_the_plain_modes():
     assert list(SequentialSampler("abc")) == [0, 1, 2]
-    assert list(RandomSampler(range(5000))) == Job(LAYOUT, Shuffle.GLOBAL).order()
+    assert list(RandomSampler(range(5000))) == order_of(DATA, Shuffle.GLOBAL)
 
 
 def test_without_replacement_every_index_comes_before_any_comes_again():
@@ -89,8 +88,8 @@ def test_weighted_draws_follow_the_weights(scale):
 def test_weighted_draws_without_replacement_follow_the_weights_that_are_left():
     weights = [1, 2, 5, 0]
     sampler = WeightedRandomSampler(weights, 2, replacement=False)
-    layout = Layout.uniform(4)
-    seen = Counter(tuple(Job(layout, sampler=sampler, epoch=at).order()) for at in range(1500))
+    with local(range(4), 2, sampler=sampler) as loader:
+        seen = Counter(tuple(batch.tolist()) for _ in range(400) for batch in loader)
     pairs = list(itertools.permutations(range(3), 2))
     assert set(seen) == set(pairs)
     odds = [weights[first] * weights[second] / (8 - weights[first]) for first, second in pairs]
@@ -127,9 +126,11 @@ def test_a_sampler_that_iterates_its_own_way_is_the_users():
         async def __aiter__(self):
             yield 0
 
-    assert all(map(is_ours, [*RANDOM, SequentialSampler("a"), Named("a")]))
-    others = [Reversed("a"), Awaited("a"), Sampler[int](), BatchSampler("a", 1, False), [0], None]
-    assert not any(map(is_ours, others))
+    # Only ours can be split over ranks.
+    assert sorted(shares_of(DATA, 2, 1, sampler=Named("ab"))) == [[[0]], [[1]]]
+    for sampler in [Reversed("ab"), Awaited("ab"), Sampler[int](), [0, 1]]:
+        with pytest.raises(ValueError, match="sampler of your own"):
+            shares_of(DATA, 2, 1, sampler=sampler)
 
 
 @pytest.mark.parametrize(

@@ -1,107 +1,153 @@
-import contextlib
-from collections import Counter
-from dataclasses import replace
+"""A state that is another loader's, or is damaged, is refused by name."""
 
+import contextlib
+import itertools
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aioloader._base.errors import StateError
-from aioloader._order import (
-    RandomSampler,
-    Sampler,
-    Shuffle,
-    State,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
-from tests.order.jobs import Job, deals, layout_of, quick, real_keys, through_json
+import aioloader as al
+from tests.order.jobs import in_files, state_after
+from tests.promises.kit import epoch, flat, local
 
-JOB = Job(layout_of([[10, 10], [10, 10, 10]]), Shuffle.PARTIAL, shard_by="block")
-SAVED = JOB.ranks(3, state=JOB.ranks(2)[0].state_after(1))[0].state_after(1)
+DATA = in_files(20, 30)
+OPTIONS = {"shuffle": al.Shuffle.PARTIAL, "shard_by": "block"}
+STORED = {
+    "version": 3,
+    "seed": 0,
+    "epoch": 0,
+    "order": "partial",
+    "shard_by": "block",
+    "rows": 50,
+    "fingerprint": "f58b34ff855b-17f90e8a0117",
+    "world_size": 3,
+    "position": 20,
+    "resizes": [[2, 8]],
+    "done": False,
+    "source": "{}",
+}
+"""A state on that data, after a step of four samples on two ranks and another on three."""
+
+
+def rest_of(state, data=DATA, **changes):
+    return flat(epoch(data, 50, state=state, **{**OPTIONS, **changes}))
+
+
+def test_the_state_that_these_tests_damage_is_sound():
+    reached = state_after(1, DATA, 3, 4, state_after(1, DATA, 2, 4, **OPTIONS), **OPTIONS)
+    assert rest_of(STORED) == rest_of(reached)
+    assert len(rest_of(STORED)) == 30
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"seed": 1}, "seed=0.*seed=1"),
-        ({"layout": layout_of([[10, 10], [10, 10, 11]])}, "50 rows.*51 rows"),
-        ({"layout": layout_of([[10, 10, 10], [10, 10]])}, "other row counts"),
-        ({"layout": layout_of([[5, 15], [10, 10, 10]])}, "blocks of other sizes"),
-        ({"layout": replace(JOB.layout, window=3)}, "blocks of other sizes"),
-        ({"sampler": RandomSampler(range(50))}, "Shuffle.PARTIAL.*a RandomSampler"),
-        ({"sampler": Sampler()}, "a sampler of your own"),
+        ({"data": in_files(20, 31)}, "50 rows.*51 rows"),
+        ({"data": in_files(30, 20)}, "other row counts"),
+        ({"shuffle": None, "sampler": al.RandomSampler(DATA)}, "Shuffle.PARTIAL.*a RandomSampler"),
+        ({"shuffle": None, "shard_by": None, "sampler": [1, 2]}, "a sampler of your own"),
     ],
 )
 def test_a_state_from_another_loader_is_refused_by_name(change, words):
-    with pytest.raises(StateError, match=words):
-        SAVED.check(replace(JOB, **change).start())
+    with pytest.raises(al.StateError, match=words):
+        rest_of(STORED, **change)
 
 
-def test_blocks_matter_only_to_the_order_that_uses_them():
-    job = replace(JOB, shuffle=Shuffle.GLOBAL)
-    rewritten = replace(JOB, layout=layout_of([[20], [30]], window=9), shard_by="row", epoch=4)
-    job.start(2).check(rewritten.start(5))
-    assert real_keys(deals(rewritten.ranks(state=job.start(2))[0])) == job.order()
+def test_blocks_matter_only_to_the_order_that_uses_them(tmp_path):
+    def written(group_rows):
+        path = tmp_path / str(group_rows) / "rows.parquet"
+        path.parent.mkdir()
+        pq.write_table(pa.table({"id": range(50)}), path, row_group_size=group_rows)
+        return al.read_parquet(path).map(lambda row: row["id"])
+
+    data, rewritten = written(10), written(25)
+    by_row = state_after(1, data, 1, 4, shuffle=al.Shuffle.GLOBAL)
+    assert rest_of(by_row, rewritten) == rest_of(by_row, data)
+    with pytest.raises(al.StateError, match="blocks of other sizes"):
+        rest_of(state_after(1, data, 1, 4, **OPTIONS), rewritten)
 
 
-def test_samplers_with_other_arguments_get_other_states():
-    def states():
-        samplers = [
-            RandomSampler(range(50)),
-            RandomSampler(range(49), num_samples=50),
-            RandomSampler(range(50), True),
-            RandomSampler(range(50), num_samples=9),
-            SubsetRandomSampler([1, 2]),
-            SubsetRandomSampler([2, 1]),
-            WeightedRandomSampler([1, 2], 2),
-            WeightedRandomSampler([1, 2.5], 2),
-            WeightedRandomSampler([1, 2], 3),
-            WeightedRandomSampler([1, 2], 2, False),
+def test_a_state_fits_only_a_sampler_with_the_same_arguments():
+    def samplers():
+        return [
+            al.RandomSampler(range(50)),
+            al.RandomSampler(range(49), num_samples=50),
+            al.RandomSampler(range(50), True),
+            al.RandomSampler(range(50), num_samples=9),
+            al.SubsetRandomSampler([1, 2]),
+            al.SubsetRandomSampler([2, 1]),
+            al.WeightedRandomSampler([1, 2], 2),
+            al.WeightedRandomSampler([1, 2.5], 2),
+            al.WeightedRandomSampler([1, 2], 3),
+            al.WeightedRandomSampler([1, 2], 2, False),
         ]
-        return [through_json(replace(JOB, sampler=sampler).start()) for sampler in samplers]
 
-    assert states() == states()
-    assert len(set(states())) == 10
-
-
-def test_a_users_sampler_is_not_elastic():
-    job = replace(JOB, sampler=Sampler())
-    job.start(2).check(job.start(2))
-    with pytest.raises(StateError, match=r"world_size=2.*world_size=3"):
-        job.start(2).check(job.start(3))
+    states = [state_after(1, DATA, 1, 1, sampler=sampler) for sampler in samplers()]
+    for (saver, state), (loader, sampler) in itertools.product(
+        enumerate(states), enumerate(samplers())
+    ):
+        with contextlib.nullcontext() if saver == loader else pytest.raises(al.StateError):
+            assert len(flat(epoch(DATA, 50, state=state, sampler=sampler))) == len(sampler) - 1
 
 
-def test_a_streams_own_state_is_carried_along():
-    state = State(-(10**30), 2, "stream", "row", None, "", 2, 7, source={"offset": [1, 2]})
-    assert through_json(state) == state
-    with pytest.raises(StateError, match="a stream"):
-        state.check(replace(JOB, seed=state.seed).start())
+def test_a_streams_state_is_refused_on_indexed_data():
+    with pytest.raises(al.StateError, match="a stream"):
+        rest_of(state_after(1, iter(range(50)), 1, 4))
 
 
-@pytest.mark.parametrize("own", [b"\x00", (1, 2), {3: 4}, Counter(a=1)], ids=type)
+class Keeping:
+    """An iterable whose state is whatever it was given."""
+
+    def __init__(self, own=None):
+        self.own = own
+
+    def __iter__(self):
+        return iter(range(4))
+
+    def state_dict(self):
+        return {"own": self.own}
+
+    def load_state_dict(self, state):
+        self.own = state["own"]
+
+
+@pytest.mark.parametrize("own", [b"\x00", (1, 2), {3: 4}, Counter(a=1)], ids=repr)
 def test_an_own_state_that_json_would_change_keeps_its_types(own):
-    state = State(0, 0, "stream", "row", None, "", 1, 7, source={"state": own})
-    loaded = State.from_dict(state.to_dict()).source["state"]
-    assert (loaded, type(loaded)) == (own, type(own))
+    with local(Keeping(own)) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    resumed = Keeping()
+    epoch(resumed, state=state)
+    assert (resumed.own, type(resumed.own)) == (own, type(own))
+
+
+def test_a_seed_of_any_size_survives_json():
+    options = {"shuffle": True, "seed": -(10**30)}
+    state = state_after(1, DATA, 1, 4, **options)
+    assert epoch(DATA, 4, state=state, **options) == epoch(DATA, 4, **options)[1:]
 
 
 @pytest.mark.parametrize("junk", [None, [], "{}", {}, {"_num_yielded": 3}])
 def test_what_is_no_state_is_refused(junk):
-    with pytest.raises(StateError, match="not a loader's state"):
-        State.from_dict(junk)
+    with pytest.raises(al.StateError, match="not a loader's state"):
+        local(DATA).load_state_dict(junk)
 
 
-@pytest.mark.parametrize("name", SAVED.to_dict())
+@pytest.mark.parametrize("name", STORED)
 def test_a_missing_field_is_refused(name):
-    with pytest.raises(StateError):
-        State.from_dict({key: value for key, value in SAVED.to_dict().items() if key != name})
+    with pytest.raises(al.StateError):
+        rest_of({key: value for key, value in STORED.items() if key != name})
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("version", value) for value in (0, 4, "1", True)],
+        *[("version", value) for value in (0, 99, "1", True)],
         *[("position", value) for value in (-1, 5, 21, 53, 20.0, True)],
         *[("world_size", value) for value in (0, 10**12, None)],
         *[("order", value) for value in ("adaptive", "sorted", ["global"])],
@@ -115,8 +161,8 @@ def test_a_missing_field_is_refused(name):
     ],
 )
 def test_a_damaged_field_is_refused_by_name(name, value):
-    with pytest.raises(StateError, match=name):
-        State.from_dict(SAVED.to_dict() | {name: value})
+    with pytest.raises(al.StateError, match=name):
+        rest_of(STORED | {name: value})
 
 
 numbers = st.integers(-2, 60) | st.integers()
@@ -124,11 +170,10 @@ pairs = st.lists(st.lists(numbers, max_size=3), max_size=2)
 values = numbers | st.none() | st.floats() | st.text(max_size=3) | pairs
 
 
-@quick
-@given(st.sampled_from(list(SAVED.to_dict())), values)
+@settings(max_examples=100)
+@given(st.sampled_from(list(STORED)), values)
 def test_any_damage_gives_a_state_error_or_a_sound_remainder(name, value):
-    with contextlib.suppress(StateError):
-        state = State.from_dict(SAVED.to_dict() | {name: value})
-        state.check(JOB.start())
-        keys = [key for rank in JOB.ranks(2, state=state) for key in real_keys(deals(rank))]
-        assert len(keys) == len(set(keys) & set(range(50))) == 50 - state.position
+    state = STORED | {name: value}
+    with contextlib.suppress(al.StateError):
+        keys = rest_of(state)
+        assert len(keys) == len(set(keys) & set(range(50))) == 50 - state["position"]

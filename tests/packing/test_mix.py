@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import aioloader as al
-from aioloader._order import State
 from tests.packing.kit import documents, indexed, job, packed_mix
 from tests.promises.kit import flat, local, plain, saved, told
 
@@ -85,10 +84,6 @@ def test_new_and_absent_sources_are_logged_and_changed_data_is_refused(caplog):
     assert "'b' is absent" in caplog.text
     with pytest.raises(al.StateError, match=r"source 'a'.* 11 rows"):
         local(al.mix({"a": range(11)}, {"a": 1})).load_state_dict(state)
-    state = State.from_dict(state)
-    state.source["sources"]["a"]["position"] = -1
-    with pytest.raises(al.StateError, match="damaged"):
-        local(al.mix(SOURCES, WEIGHTS)).load_state_dict(state.to_dict())
 
 
 def test_a_failing_sample_is_named_with_its_source():

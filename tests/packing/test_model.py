@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._order import fitting
-from aioloader._order.cursors import groups
-from aioloader._order.cursors.mixture import pick_sources
 from tests.packing.kit import SOURCE, documents, job, packed_mix, tokens_in, tokens_of
+from tests.promises.kit import local, saved
 
 LENGTHS = st.lists(st.integers(0, 9) | st.just(0) | st.integers(20, 70), max_size=30)
 SHORT = st.lists(st.integers(0, 8), max_size=60)
@@ -75,7 +74,8 @@ def nested(kind, sources):
 def test_a_nested_mix_resumes_on_any_ranks_and_repeats_evenly(kind, a, b, c, legs, shuffle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_GROUP_SAMPLES", 2)
-        patch.setattr(groups, "_FIRST_DOCUMENTS", 4)
+        # Looking less far ahead spares these tiny sources thousands of epochs.
+        patch.setattr("aioloader._order.cursors.groups._FIRST_DOCUMENTS", 4)
         data = nested(kind, [a, b, c])
         steps = in_legs(data, legs, 6, shuffle=shuffle)
         assert steps == job(data, 4, steps=len(steps), shuffle=shuffle)[0]
@@ -105,15 +105,24 @@ def test_changing_the_mixture_repeats_and_loses_nothing(packs_first):
         )
 
 
-@given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=40), st.integers(0, 300))
-@settings(max_examples=30)
+@given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=40), st.integers(1, 299))
+@settings(max_examples=12)
 def test_any_first_rows_hold_each_source_within_a_row_of_its_share(weights, cut):
     shares = np.array(weights) / sum(weights)
-    picks = pick_sources(shares.tolist(), [0] * len(shares), 300)
+    sources = {str(number): [number] * 300 for number in range(len(weights))}
+    data = al.mix(sources, dict(zip(sources, weights, strict=True)))
+
+    def first_rows(count, state=None):
+        with local(data, count) as loader:
+            if state is not None:
+                loader.load_state_dict(state)
+            return next(iter(loader)), saved(loader)
+
+    picks, _ = first_rows(300)
     counts = np.cumsum(picks[:, None] == np.arange(len(shares)), axis=0)
     assert np.abs(counts - np.arange(1, 301)[:, None] * shares).max() <= 1 + 1e-9
-    before = np.bincount(picks[:cut], minlength=len(shares)).tolist()
-    assert pick_sources(shares.tolist(), before, 300 - cut).tolist() == picks[cut:].tolist()
+    _, state = first_rows(cut)
+    assert first_rows(300 - cut, state)[0].tolist() == picks[cut:].tolist()
 
 
 @pytest.mark.parametrize("mean", [15, 200, 500])

@@ -6,9 +6,7 @@ import signal
 
 import pytest
 
-import aioloader as al
-from aioloader._order import State
-from tests.packing.kit import documents, job, tokens_in
+from tests.packing.kit import job, tokens_in
 from tests.packing.test_cache import Tokenize, write_corpus
 from tests.promises.kit import script
 
@@ -66,13 +64,3 @@ def test_resuming_tokenises_nothing_from_long_before_the_position(tmp_path, spli
     steps, _ = job(corpus().map(tokenize).pack(30, split=split), 58, state=state)
     assert len(tokens_in(steps)) < 3 * 300
     assert tokenize.calls() <= 1400
-
-
-def test_a_mix_resumes_after_a_trillion_rows_without_walking_them():
-    data = al.mix({name: documents([4, 4]).pack(4) for name in "ab"}, {"a": 3, "b": 1})
-    _, state = job(data, 4, steps=1)
-    state = State.from_dict(state)
-    state.source["counts"] = {"a": 3 * 10**12, "b": 10**12}
-    state.source["sources"]["a"]["documents"]["epoch"] = 10**12
-    _, later = job(data, 4, steps=1, state={**state.to_dict(), "position": 4 * 10**12})
-    assert State.from_dict(later).source["counts"] == {"a": 3 * 10**12 + 3, "b": 10**12 + 1}

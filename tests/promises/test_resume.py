@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
+from tests.order.jobs import in_files
 from tests.order.model import Model
 from tests.promises.datasets import Logged, with_draw
 from tests.promises.kit import batches, epoch, flat, local, plain, saved
@@ -36,11 +37,6 @@ def run_job(data, state, world_size, batch_size, steps, **options):
             states.append(saved(loader))
     assert all(one == states[0] for one in states)
     return [list(step) for step in zip(*shares, strict=True)], states[0]
-
-
-def in_files(*rows):
-    edges = itertools.pairwise(itertools.accumulate(rows, initial=0))
-    return al.ConcatDataset([range(*edge) for edge in edges])
 
 
 @settings(max_examples=40)

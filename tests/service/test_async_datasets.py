@@ -9,7 +9,6 @@ import pytest
 from aiohttp import web
 
 import aioloader as al
-from aioloader._engine import tuning
 from tests.service.datasets import Numbers, Requests, add_ten, double, until, values
 
 
@@ -261,10 +260,9 @@ async def test_closing_cancels_the_reads_in_flight_and_leaves_no_task():
     assert asyncio.all_tasks() == tasks
 
 
-async def test_reads_that_their_loop_has_cancelled_are_not_started_again(monkeypatch):
-    monkeypatch.setattr(tuning.PrefetchTuner, "job_size", lambda *_: 4)
+async def test_reads_that_their_loop_has_cancelled_are_not_started_again():
     data, others = Numbers(8, stuck=range(8)), asyncio.all_tasks()
-    async with al.DataLoader(data, 2) as loader:
+    async with al.DataLoader(data, 2, prefetch_factor=4) as loader:
         first = asyncio.ensure_future(anext(aiter(loader)))
         await until(lambda: data.in_flight == 8)
         data.stuck = ()
