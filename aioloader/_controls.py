@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from aioloader._data.adapters import is_indexed
 from aioloader._data.api import dataset_over, node_of
 from aioloader._data.streams import Stream
+from aioloader._data.user import is_indexed
 from aioloader._engine.collation import Collation
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.own_states import (

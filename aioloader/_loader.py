@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from aioloader._base.coroutines import CallerLoop
 from aioloader._controls import Controls
-from aioloader._data.adapters import is_indexed
 from aioloader._data.reading import describe
 from aioloader._data.streams import Stream
+from aioloader._data.user import is_indexed
 from aioloader._engine.arguments import (
     check_callables,
     check_conflicts,

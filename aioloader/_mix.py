@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from aioloader._data.adapters import is_indexed
 from aioloader._data.api import node_of
 from aioloader._data.composed import ComposedDataset
 from aioloader._data.composition import Composition, Mixture, Packed
+from aioloader._data.user import is_indexed
 
 
 def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDataset:

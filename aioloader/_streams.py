@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from aioloader._data.api import T_co
 from aioloader._data.filtering import predicate
-from aioloader._data.foreign_loader import seed_under_torch
+from aioloader._data.keys import seed_under_torch
 from aioloader._data.maps import require_callable
-from aioloader._data.streams import STREAM_ATTRIBUTE, Operation, Stream
+from aioloader._data.streams import STREAM_ATTRIBUTE, Operation, Stream, stream_repr
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,8 +65,6 @@ class StreamDataset(IterableDataset):
         return aiter(self._loader())
 
     def __repr__(self) -> str:
-        from aioloader._data.display.text import stream_repr
-
         return stream_repr(Stream.of(self))
 
     def _loader(self) -> "DataLoader":

@@ -9,7 +9,7 @@ from typing import Any
 
 from aioloader._base.current_device import on_current_device
 from aioloader._batcher.answers import Answers
-from aioloader._data.adapters import is_async
+from aioloader._data.user import is_async
 
 
 class BatchFunction:

@@ -12,15 +12,22 @@ from typing import TYPE_CHECKING, Any, Generic, Self, cast
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter, is_async, is_indexed
+from aioloader._base.errors import counted
+from aioloader._data.display import table_of
+from aioloader._data.files import file_nodes
 from aioloader._data.filtering import FilterNode
 from aioloader._data.maps import MapManyNode, mapped
 from aioloader._data.node import Node
-from aioloader._data.own_members import is_own, own_property
 from aioloader._data.reading import read_one, read_one_async
-from aioloader._data.routing import ConcatNode, SubsetNode
-from aioloader._data.slicing import SliceNode
-from aioloader._data.user import ArrayNode
+from aioloader._data.routing import ConcatNode, SliceNode, SubsetNode
+from aioloader._data.user import (
+    ArrayNode,
+    SubclassAdapter,
+    UserDatasetAdapter,
+    is_async,
+    is_indexed,
+    length_is_users,
+)
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -38,6 +45,29 @@ else:
 
 _NODE = "aioloader.node"
 _INPUTS = "aioloader.inputs"
+
+
+def is_own(kind: type) -> bool:
+    """Tell whether a class is one of aioloader's, and not a user's subclass of one."""
+    return kind.__module__.startswith("aioloader.")
+
+
+class own_property:
+    """A property that an instance may overwrite, and that does not exist on a user's subclass.
+
+    There the name means what it would without it: a mixin's member, ``__getattr__``, or nothing.
+    """
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter = getter
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __get__(self, instance: object, kind: type) -> Any:
+        if not is_own(kind):
+            return getattr(super(self._owner, kind if instance is None else instance), self._name)
+        return property(self._getter) if instance is None else self._getter(instance)
 
 
 class Dataset(Generic[T_co]):
@@ -138,23 +168,17 @@ class Dataset(Generic[T_co]):
     @own_property
     def schema(self) -> dict[str, str]:
         """The type of each column of a reader's dataset, in words. Like ``len``, it opens it."""
-        from aioloader._data.display.text import schema_of
-
-        return schema_of(_own_node(self))
+        return _schema_of(_own_node(self))
 
     def __repr__(self) -> str:
         if not (is_own(type(self)) and _NODE in vars(self)):
             return super().__repr__()
-        from aioloader._data.display.text import dataset_repr
-
-        return dataset_repr(_own_node(self))
+        return _repr_of(_own_node(self))
 
     @own_property
     def _repr_html_(self) -> Callable[[], str | None]:
         """The method through which a notebook shows the first samples of an open dataset."""
-        from aioloader._data.display.table import table_of
-
-        return lambda: table_of(_own_node(self)) if _NODE in vars(self) else None
+        return lambda: table_of(_own_node(self), repr(self)) if _NODE in vars(self) else None
 
 
 class _Reassignable(Dataset):
@@ -255,3 +279,29 @@ def _own_node(dataset: Dataset) -> Any:
 
 def _overrides(kind: type, method: str) -> bool:
     return getattr(kind, method) is not getattr(Dataset, method)
+
+
+def _repr_of(node: Node) -> str:
+    """Return the steps, and the length if that is known without I/O or the user's code."""
+    if not node.is_open:
+        return f"<Dataset, not open: {node.describe()}>"
+    if not node.is_sized or length_is_users(node):
+        return f"<Dataset: {node.describe()}>"
+    return f"<Dataset of {counted(len(node), 'sample')}: {node.describe()}>"
+
+
+def _schema_of(node: Node) -> dict[str, str]:
+    """Return the type of each column in words. It opens the files."""
+    leaves = [one for one in node.walk() if not one.parts]
+    readers = file_nodes(node)
+    if node.traits.steps or node.traits.is_packed or len(readers) < len(leaves):
+        raise AttributeError(
+            f"{node.describe()} has no schema: only a reader knows one, and a map may change it. "
+            "Look at a sample, or at the schema before the map."
+        )
+    for reader in readers:
+        reader.open_blocking()
+    first, *others = (dict(reader.schema) for reader in readers)
+    if any(other != first for other in others):
+        raise AttributeError("These datasets have different schemas. Ask each of `.datasets`.")
+    return first

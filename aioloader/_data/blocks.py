@@ -22,8 +22,7 @@ from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.work import PROGRESS, GilYielder, Progress
-from aioloader._data.context import BatchContext, SampleContext
-from aioloader._data.keys import Keys, key_at
+from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 from aioloader._data.node import Node, Transform
 from aioloader._data.reading import blame, is_final, read_samples, reason_for
 from aioloader._storage.scheduler import one_place_in_line

@@ -8,7 +8,14 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from aioloader._collate.padding import check_fill_values
-from aioloader._data.composition import Composition, Mixture, Packed, followed_by, node_for
+from aioloader._data.composition import (
+    Composition,
+    Mixture,
+    Packed,
+    followed_by,
+    node_for,
+    steps_of_rows,
+)
 from aioloader._data.maps import mapped
 from aioloader._data.node import Node
 from aioloader._data.packing import PackNode, PackOptions
@@ -62,8 +69,6 @@ class ComposedDataset:
         await self._node.open()
 
     def __repr__(self) -> str:
-        from aioloader._data.display.text import steps_of_rows
-
         return f"<ComposedDataset: {steps_of_rows(self._composition)}>"
 
     def __getitem__(self, index: Any) -> NoReturn:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from aioloader._data.display import listed
 from aioloader._data.mixing import MixNode
 from aioloader._data.node import Node
 from aioloader._data.packing import PackNode
@@ -53,3 +54,15 @@ def node_for(composition: Composition) -> Node:
     if isinstance(composition, Mixture):
         return MixNode({name: node_for(leaf) for name, leaf in composition.leaves()})
     return composition.rows if isinstance(composition, Packed) else composition
+
+
+def steps_of_rows(composition: Composition) -> str:
+    """Return the steps of packed or mixed rows. A map after a mix shows on each of its sources."""
+    if isinstance(composition, Mixture):
+        sources = [f"{name!r}: {steps_of_rows(one)}" for name, one in composition.sources.items()]
+        weights = [f"{name!r}: {weight:g}" for name, weight in composition.weights.items()]
+        return f"mix({{{listed(sources, str)}}}, {{{listed(weights, str)}}})"
+    if not isinstance(composition, Packed):
+        return composition.describe()
+    maps = composition.rows.describe().removeprefix(composition.pack.describe())
+    return steps_of_rows(composition.documents) + composition.pack.call_text() + maps

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from aioloader._data.caching.values import as_numbers
-from aioloader._data.context import SampleContext
-from aioloader._data.keys import Keys
-from aioloader._data.node import Node, Transform
+from aioloader._data.keys import Keys, SampleContext
+from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.reading import mark_final
 
 _NAMES = re.compile(
@@ -43,6 +42,12 @@ class DropCheckNode(Transform):
 
     def __init__(self, inner: Node) -> None:
         super().__init__(inner, gathers=False)
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         for sample in self.inner.read(keys, context):

@@ -11,9 +11,9 @@ from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.column_rules import Rules
 from aioloader._base.layout import SMALL_BYTES, Layout, window_for
 from aioloader._base.waiting import Once
-from aioloader._data.context import SampleContext
-from aioloader._data.keys import Keys, as_indices, in_bulk
-from aioloader._data.node import Node, Traits
+from aioloader._data.display import call_text
+from aioloader._data.keys import Keys, SampleContext, as_indices, in_bulk
+from aioloader._data.node import Identity, Node, Traits
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.scheduler import current_scheduler
 from aioloader._storage.storage import Storage
@@ -142,6 +142,12 @@ class FileNode(Node):
 
     # The protocol of every node.
 
+    def describe(self) -> str:
+        return f"<{type(self).__name__}>" if self.call is None else call_text(*self.call)
+
+    def identity(self) -> Identity:
+        return Identity(files=self)
+
     async def open(self) -> None:
         await self._opened.run(self._open_once)
 
@@ -236,6 +242,29 @@ class FileNode(Node):
         layout = self.layout()
         if layout.costly and layout.cache_bytes is None:
             self.storage.check_room(layout.decoded_bytes, "the decoded files")
+
+
+class LabelledNode(FileNode):
+    """Files whose labels are positions in their own list of ``classes``."""
+
+    name: str
+    """The folder's path or URL, with no secret in it."""
+    classes: Sequence[str]
+
+
+def file_nodes(tree: Node) -> list[FileNode]:
+    """Return the nodes of a tree that read files, in order."""
+    return [node for node in tree.walk() if isinstance(node, FileNode)]
+
+
+def labelled_nodes(tree: Node) -> list[LabelledNode]:
+    """Return the nodes of a tree whose labels stand for classes, in order."""
+    return [node for node in tree.walk() if isinstance(node, LabelledNode)]
+
+
+def encryption_keys(tree: Node) -> set[bytes]:
+    """Return the keys of all the encrypted sets that an open tree reads."""
+    return {node.encryption_key for node in file_nodes(tree) if node.encryption_key is not None}
 
 
 def mean_bytes(total: int, blocks: int) -> int:

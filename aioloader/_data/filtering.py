@@ -13,13 +13,13 @@ from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import DataError, function_name
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import Once
-from aioloader._data.adapters import is_async
-from aioloader._data.context import BatchContext, SampleContext
+from aioloader._data.keys import BatchContext, SampleContext
 from aioloader._data.maps import mapped, require_callable
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, read_in_process
 from aioloader._data.routing import SubsetNode
 from aioloader._data.scanning import scan
+from aioloader._data.user import is_async
 
 _ROWS_AT_A_TIME = 256
 
@@ -51,6 +51,9 @@ class FilterNode(SubsetNode):
         self._columns = columns
         self._opened = Once()
         self._judged: int | None = None
+
+    def describe(self) -> str:
+        return f"{self.parts[0].describe()}.filter({self.name})"
 
     async def open(self) -> None:
         await self._opened.run(self._apply_predicate)

@@ -1,16 +1,30 @@
-"""The keys of one batch: an array of indices, or a list of whatever a user's sampler gave."""
+"""What goes down a tree of nodes to read a batch: its keys, and the context of each.
+
+A batch is a function of these alone. The keys say which samples to read, and the context gives the
+seed and epoch of their random draws, and the values that were fetched ahead of the workers.
+"""
 
 import contextlib
+import functools
 import operator
+import struct
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.errors import StorageFailure
 
 Keys: TypeAlias = Indices | list[Any]
+"""An array of indices, or a list of any keys, such as those that a user's sampler gave."""
+
+_WORD = (1 << 64) - 1
+_TORCH_FETCHERS = "torch.utils.data._utils.fetch"
+"""The module through which torch's and torchdata's loaders read a dataset."""
 
 
 class BulkFailure(Exception):
@@ -59,3 +73,127 @@ def as_indices(keys: Keys, size: int) -> Indices:
     if len(outside):
         raise IndexError(f"Index {outside[0]} is out of range for a dataset of {size} samples.")
     return keys % size
+
+
+@dataclass(slots=True)
+class BatchContext:
+    """The batch that is being read, and the sample in it that a user's function has in hand.
+
+    It is in ``CURRENT_BATCH`` meanwhile, so that a user's wrapper which indexes one of our
+    datasets gets the random draws of the loader's seed and epoch.
+    """
+
+    seed: int = 0
+    epoch: int = 0
+    draws: Indices | Sequence[int] | None = None
+    """For each position, a number that tells apart the times that a sampler drew its index."""
+    prefetched: Sequence[Any] | None = None
+    """For each position, the sample as a coroutine or a stream gave it."""
+    position: int = 0
+    """The position in the batch of the sample in hand."""
+    salt: int = 0
+    """Seeds random draws, and differs between the ways in which combinators reach one sample."""
+    calls: dict[tuple[int, int, int], int] = field(default_factory=dict)
+    """How often a generator was asked for before, by position, depth and index."""
+    allocate: Allocate = np.empty
+    """Gives arrays that reach the consumer with no further copy."""
+
+    def generator(self, index: int, depth: int) -> "np.random.Generator":
+        """Return the generator that the ``random_map`` at this depth gives the sample in hand.
+
+        Checkpoints depend on these words: changing them needs a new state version.
+        """
+        # A wrapper that reads an index twice for one sample wants two different views of it.
+        call = (self.position, depth, index)
+        repeat = self.calls[call] = self.calls.get(call, -1) + 1
+        draw = 0 if self.draws is None else int(self.draws[self.position])
+        words = (self.seed & _WORD, self.epoch, index, depth, draw, self.salt, repeat)
+        entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
+        return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
+
+
+@functools.lru_cache(1024)
+def source_salt(name: str, epoch: int, outer: int = 0) -> int:
+    """Return the salt of a mix's source in one of its epochs. Checkpoints depend on it."""
+    import hashlib  # It loads OpenSSL, which most workers can do without.
+
+    words = struct.pack("<2Q", epoch, outer) + name.encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(words).digest()[:8], "little") >> 1 | 1
+
+
+CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")
+
+
+class SampleContext(NamedTuple):
+    """Accompanies keys down the tree of nodes, with each one's position in the batch and salt."""
+
+    batch: BatchContext
+    positions: Sequence[int]
+    salts: Sequence[int]
+
+    @classmethod
+    def of(cls, batch: BatchContext, count: int) -> "SampleContext":
+        """Return the context of a whole batch of ``count`` keys."""
+        return cls(batch, range(count), [0] * count)
+
+    @classmethod
+    def in_hand(cls, *, draws: bool) -> "SampleContext":
+        """Return the context of the sample in hand, for a node that ``draws`` or does not.
+
+        Outside any loader, seed and epoch are 0.
+        """
+        batch = CURRENT_BATCH.get(None) or BatchContext(seed_under_torch() if draws else 0)
+        return cls(batch, [batch.position], [batch.salt])
+
+    def pick(self, rows: Sequence[int]) -> "SampleContext":
+        """Return the context of the keys at these ascending places."""
+        if len(rows) == len(self.positions):
+            return self
+        positions, salts = self.positions, self.salts
+        return SampleContext(self.batch, [positions[r] for r in rows], [salts[r] for r in rows])
+
+    def branched(self, branches: Sequence[int]) -> "SampleContext":
+        """Return the context inside a combinator, in which each key has taken this branch."""
+        salts = [
+            (salt * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else salt
+            for salt, branch in zip(self.salts, branches, strict=True)
+        ]
+        return self._replace(salts=salts)
+
+    def as_own_batch(self) -> "SampleContext":
+        """Return a copy that shares nothing with this one, for another thread or task to use."""
+        batch = self.batch
+        draws, prefetched = (
+            None if values is None else [values[position] for position in self.positions]
+            for values in (batch.draws, batch.prefetched)
+        )
+        own = BatchContext(batch.seed, batch.epoch, draws, prefetched)
+        return SampleContext(own, range(len(self.positions)), self.salts)
+
+    def enter_task(self, row: int) -> BatchContext:
+        """Make the key at this place the sample in hand, for the current task alone."""
+        batch = self.pick([row]).as_own_batch().batch
+        batch.salt = self.salts[row]
+        CURRENT_BATCH.set(batch)
+        return batch
+
+
+def seed_under_torch() -> int:
+    """Return a seed from torch's global generator if the caller is torch's loader, or else 0.
+
+    Transforms that are written for torch draw from that generator too. The loader seeds it in each
+    worker, and it moves on from one epoch to the next, in persistent workers as well.
+    """
+    if _TORCH_FETCHERS not in sys.modules or not _is_under_torch():
+        return 0
+    torch = sys.modules["torch"]
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def _is_under_torch() -> bool:
+    if sys.modules["torch.utils.data"].get_worker_info() is not None:
+        return True
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != _TORCH_FETCHERS:
+        frame = frame.f_back
+    return frame is not None

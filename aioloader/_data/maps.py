@@ -9,13 +9,13 @@ from zlib import crc32
 import numpy as np
 
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.errors import function_name
 from aioloader._base.work import STEP_TIMES, step_name
-from aioloader._data.adapters import is_async
-from aioloader._data.context import BatchContext, SampleContext
-from aioloader._data.keys import Keys, as_list, in_bulk
-from aioloader._data.node import Node, Prefetched, Transform
-from aioloader._data.null_rules import rules_of_files
+from aioloader._collate.nulls import joined_rules
+from aioloader._data.keys import BatchContext, Keys, SampleContext, as_list, in_bulk
+from aioloader._data.node import Identity, Node, Prefetched, Transform
 from aioloader._data.reading import mark_final, read_in_process
+from aioloader._data.user import is_async
 
 
 def require_callable(fn: object, method: str) -> None:
@@ -41,9 +41,16 @@ class MapNode(Transform):
     def __init__(self, inner: Node, fn: Callable[..., Any], random: bool, step: str) -> None:
         self._depth = inner.traits.random_maps
         traits = {"random_maps": self._depth + random, "steps": (*inner.traits.steps, step)}
-        super().__init__(inner, gathers=False, needs_workers=True, **traits)
+        super().__init__(inner, gathers=False, needs_workers=True, runs_users_code=True, **traits)
         self.fn = fn
         self.random = random
+
+    def describe(self) -> str:
+        method = "random_map" if self.random else "map"
+        return f"{self.inner.describe()}.{method}({function_name(self.fn)})"
+
+    def identity(self) -> Identity:
+        return Identity(step=("MapNode", self.fn))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         fn, (batch, positions, salts) = self.fn, context
@@ -79,6 +86,9 @@ class AsyncMapNode(MapNode):
         super().__init__(inner, fn, random, step)
         self.traits = replace(self.traits, is_async=True, needs_workers=False)
 
+    def identity(self) -> Identity:
+        return Identity(step=("AsyncMapNode", self.fn))
+
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
     ) -> list[Any]:
@@ -96,7 +106,9 @@ class AsyncMapNode(MapNode):
 
     def worker_part(self) -> Node:
         results = Prefetched.replacing(self)
-        results.column_rules = rules_of_files(self)
+        if not self.traits.is_packed:
+            for node in self.walk():
+                results.column_rules = joined_rules(results.column_rules, node.column_rules)
         return results
 
 
@@ -108,8 +120,22 @@ class MapManyNode(Transform):
         if is_async(fn):
             raise TypeError("map_many() takes a plain function. For a coroutine, use map().")
         steps = (*inner.traits.steps, step_name(fn, inner.traits.steps))
-        super().__init__(inner, gathers=False, needs_workers=True, reads_in_bulk=True, steps=steps)
+        super().__init__(
+            inner,
+            gathers=False,
+            needs_workers=True,
+            runs_users_code=True,
+            reads_in_bulk=True,
+            maps_in_bulk=True,
+            steps=steps,
+        )
         self.fn = fn
+
+    def describe(self) -> str:
+        return f"{self.inner.describe()}.map_many({function_name(self.fn)})"
+
+    def identity(self) -> Identity:
+        return Identity(step=("MapManyNode", self.fn))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         with in_bulk(keys):

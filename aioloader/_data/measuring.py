@@ -22,9 +22,8 @@ from aioloader._data.blocks import (
     with_skips,
 )
 from aioloader._data.caching.watching import MapWatch
-from aioloader._data.context import SampleContext
-from aioloader._data.keys import Keys
-from aioloader._data.node import Node
+from aioloader._data.keys import Keys, SampleContext
+from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, mark_final
 from aioloader._data.sequences import varies
 
@@ -41,12 +40,19 @@ class MeasuringNode(BlockOwner):
     """
 
     def __init__(self, inner: Node, length_of: str | Callable[[Any], int]) -> None:
-        super().__init__(inner, needs_workers=True)
+        runs_users_code = inner.traits.runs_users_code or callable(length_of)
+        super().__init__(inner, needs_workers=True, runs_users_code=runs_users_code)
         self._length_of = length_of
         self._varies = varies(inner)
         self._known: dict[int, Measured] = {}
         self._known_for: object = None
         self._watch: MapWatch | None = None
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_known": {}}

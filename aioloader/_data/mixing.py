@@ -8,9 +8,9 @@ import numpy as np
 
 from aioloader._base.arrays import grouped
 from aioloader._base.waiting import hold_together
-from aioloader._data.context import source_salt
-from aioloader._data.keys import Keys, as_list
-from aioloader._data.node import Node
+from aioloader._data.display import listed
+from aioloader._data.keys import Keys, as_list, source_salt
+from aioloader._data.node import Identity, Node
 from aioloader._data.routing import Route, Router
 
 
@@ -29,6 +29,13 @@ class MixNode(Router):
     def __init__(self, sources: Mapping[str, Node]) -> None:
         super().__init__(list(sources.values()))
         self.names = list(sources)
+
+    def describe(self) -> str:
+        sources = list(zip(self.names, self.parts, strict=True))
+        return "mix({" + listed(sources, lambda one: f"{one[0]!r}: {one[1].describe()}") + "})"
+
+    def identity(self) -> Identity:
+        return Identity()
 
     @property
     def is_sized(self) -> bool:

@@ -1,11 +1,12 @@
 """The protocol through which the engine reads indexed data."""
 
+import abc
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import open_blocking, task_group
-from aioloader._data.context import SampleContext
-from aioloader._data.keys import Keys
+from aioloader._data.keys import BatchContext, Keys, SampleContext
+
+if TYPE_CHECKING:
+    from aioloader._data.files import FileNode
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,20 @@ class Traits:
 
     is_async: bool = False
     """Reading awaits a user's coroutine, so it starts with ``prefetch``."""
+    is_prefetched: bool = False
+    """Some samples come with the task, so a worker cannot read them by key."""
     is_stored: bool = False
     """Some samples come from files that the loader can see, so ``hold`` is worth calling."""
     gathers: bool = False
     """``gather`` is worth trying."""
     needs_workers: bool = False
     """More than collation is left to do once the coroutines have run."""
+    runs_users_code: bool = False
+    """A map or one of the user's own datasets is somewhere below."""
     reads_in_bulk: bool = False
     """Several samples may be read in one call, so a failure may have no single culprit."""
+    maps_in_bulk: bool = False
+    """A user's function is given several samples at once, so one may depend on its neighbours."""
     awaits_in_bulk: bool = False
     """One coroutine reads a whole batch."""
     is_concatenated: bool = False
@@ -51,10 +60,13 @@ class Traits:
         traits = [part.traits for part in parts]
         return cls(
             is_async=any(one.is_async for one in traits),
+            is_prefetched=any(one.is_prefetched for one in traits),
             is_stored=any(one.is_stored for one in traits),
             gathers=all(one.gathers for one in traits),
             needs_workers=any(one.needs_workers for one in traits),
+            runs_users_code=any(one.runs_users_code for one in traits),
             reads_in_bulk=any(one.reads_in_bulk for one in traits),
+            maps_in_bulk=any(one.maps_in_bulk for one in traits),
             awaits_in_bulk=any(one.awaits_in_bulk for one in traits),
             is_concatenated=len(traits) > 1 or any(one.is_concatenated for one in traits),
             is_cached=any(one.is_cached for one in traits),
@@ -64,16 +76,50 @@ class Traits:
         )
 
 
-class Node:
+class Identity(NamedTuple):
+    """What one node contributes to its samples, leaving its parts aside.
+
+    A cache names its entries after the identities in a tree, and a state knows its dataset by
+    them. Whatever changes a node's samples must be here, or a cache will serve stale ones. A node
+    that only passes its parts' samples on has the empty ``Identity()``.
+    """
+
+    step: tuple[str, Any] | None = None
+    """The kind of step, and the function or the settings that it applies to the samples.
+
+    A cache fingerprints both, so renaming a kind loses the entries that were stored under it.
+    """
+    keys: Keys | None = None
+    """The keys that a subset picks from its part, in order."""
+    files: "FileNode | None" = None
+    """The node itself, if it reads files. It knows their names and versions."""
+    contents: Callable[[Keys], Any] | None = None
+    """For data with no files, a function from keys to plain values that change as the rows do."""
+
+
+class Node(abc.ABC):
     """One step of a dataset: a source of samples, or an operation on the nodes in ``parts``.
 
-    A subclass sets ``traits`` and defines ``__len__`` and ``read``. The rest is optional.
+    A subclass sets ``traits`` and defines ``describe``, ``identity``, ``__len__`` and ``read``.
     ``open``, ``hold`` and ``prefetch`` run on the loader's loop. ``read`` and ``gather`` block,
     and run on a copy of ``worker_part()`` in whichever worker builds the batch.
     """
 
     parts: "tuple[Node, ...]" = ()
     traits = Traits()
+    column_rules: Rules = {}  # noqa: RUF012 - A node that has rules replaces this.
+    """How to collate the columns that have nulls, if this node is where the samples come from."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Return the chain of calls that made this node, with no I/O and no user's code run."""
+
+    @abc.abstractmethod
+    def identity(self) -> Identity:
+        """Return what this open node contributes to its samples.
+
+        It has no default, so that a new step cannot leave a cache stale by being overlooked.
+        """
 
     async def open(self) -> None:
         """Do the I/O that ``__len__`` and ``layout`` depend on. Later calls are free."""
@@ -97,7 +143,7 @@ class Node:
         """Whether ``len`` works. A user's dataset that has a sampler needs no length."""
         return True
 
-    def forget_lengths(self) -> None:
+    def forget_lengths(self) -> None:  # noqa: B027 - Most nodes keep none.
         """Drop what was worked out from the parts' lengths, which may just have changed."""
 
     def layout(self) -> Layout:
@@ -130,6 +176,16 @@ class Node:
         """Return a node that reads only these columns, if that is cheaper."""
         return None
 
+    def apply_to(self, sample: Any) -> Any:
+        """Return what this step alone makes of a sample that belongs to no batch."""
+        return sample
+
+    def first_sample(self) -> Any:
+        """Return a sample to try a map on. It blocks, but fills no cache and counts in no stats."""
+        if not self.is_sized:
+            return self.parts[0].first_sample()
+        return next(self.read([0], SampleContext.of(BatchContext(), 1)))
+
     def name_of(self, key: Any) -> Any:
         """Return what a user knows this key as, for an error or the record of a skip."""
         return key
@@ -148,7 +204,7 @@ class Node:
             return self
         twin = copy.copy(self)
         twin.parts = tuple(part.worker_part() for part in self.parts)
-        twin.traits = replace(self.traits, is_async=False, awaits_in_bulk=False)
+        twin.traits = replace(self.traits, is_async=False, awaits_in_bulk=False, is_prefetched=True)
         return twin
 
     def walk(self) -> "Iterator[Node]":
@@ -187,9 +243,8 @@ class Transform(Node):
     ) -> list[Any]:
         return await self.inner.prefetch(keys, context, runner)
 
-    def apply_to(self, sample: Any) -> Any:
-        """Return what this step alone makes of a sample that belongs to no batch."""
-        return sample
+    def first_sample(self) -> Any:
+        return self.apply_to(self.inner.first_sample())
 
     def name_of(self, key: Any) -> Any:
         return self.inner.name_of(key)
@@ -203,15 +258,23 @@ class Prefetched(Node):
 
     def __init__(self, rows: int = 0, after: Traits = Node.traits) -> None:
         self._rows = rows
-        self.column_rules: Rules = {}
-        """The rules for nulls of the files that the samples came from."""
         self.traits = Traits(
-            is_packed=after.is_packed, random_maps=after.random_maps, steps=after.steps
+            is_prefetched=True,
+            runs_users_code=bool(after.steps),
+            is_packed=after.is_packed,
+            random_maps=after.random_maps,
+            steps=after.steps,
         )
 
     @classmethod
     def replacing(cls, node: Node) -> "Prefetched":
         return cls(len(node) if node.is_sized else 0, node.traits)
+
+    def describe(self) -> str:
+        return "<prefetched samples>"
+
+    def identity(self) -> Identity:
+        return Identity()  # The tree that it stands in for is the one that is identified.
 
     def __len__(self) -> int:
         return self._rows

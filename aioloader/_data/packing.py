@@ -14,10 +14,10 @@ from aioloader._base.waiting import hold_together
 from aioloader._collate.padding import fill_value, holding
 from aioloader._data import sequences
 from aioloader._data.blocks import Reading
-from aioloader._data.context import SampleContext, source_salt
-from aioloader._data.keys import Keys, as_list
+from aioloader._data.display import keywords_text, listed
+from aioloader._data.keys import Keys, SampleContext, as_list, source_salt
 from aioloader._data.labels import CLEAR_MARGIN, copy_margins
-from aioloader._data.node import Node, Traits
+from aioloader._data.node import Identity, Node, Traits
 from aioloader._data.packed_row_key import PackedRowKey
 from aioloader._data.reading import describe
 from aioloader._data.sequences import Columns, Cut, Pieces
@@ -46,6 +46,22 @@ class PackNode(Node):
             below, gathers=True, reads_in_bulk=False, is_concatenated=False, is_packed=True
         )
 
+    def describe(self) -> str:
+        return listed(self.parts, lambda part: part.describe()) + self.call_text()
+
+    def call_text(self) -> str:
+        options = self.options
+        arguments = {
+            "columns": options.columns.names and list(options.columns.names),
+            "split": None if options.split else False,
+            "pad": options.pad,
+            "weigh": "samples" if any(self.names) else None,
+        }
+        return f".pack({options.length}{keywords_text(arguments)})"
+
+    def identity(self) -> Identity:
+        return Identity(step=("pack", self.options))
+
     @property
     def is_sized(self) -> bool:
         return False
@@ -55,9 +71,9 @@ class PackNode(Node):
 
     def locate(self, key: PackedRowKey) -> str | None:
         part, _, first = np.frombuffer(key.pieces, np.int64)[:3].tolist()
-        return f"a packed row that starts with {self.describe(part, first)}"
+        return f"a packed row that starts with {self.name_document(part, first)}"
 
-    def describe(self, part: int, key: int) -> str:
+    def name_document(self, part: int, key: int) -> str:
         source = f" of the source {self.names[part]!r}" if self.names[part] else ""
         return describe(self.parts[part], key) + source
 
@@ -153,7 +169,7 @@ class PackNode(Node):
             alike[np.concatenate([c.places for c in cuts if c.tokens.shape[1:] == shape])] = True
             if not alike.all():
                 has, lacks = (
-                    self.describe(*table[at, [0, 2]].tolist())
+                    self.name_document(*table[at, [0, 2]].tolist())
                     for at in (alike.argmax(), alike.argmin())
                 )
                 raise ValueError(

@@ -19,8 +19,7 @@ from aioloader._base.work import (
     Progress,
 )
 from aioloader._collate.stacking import EarlyStacks
-from aioloader._data.context import CURRENT_BATCH, SampleContext
-from aioloader._data.keys import BulkFailure, Keys, pick
+from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
 from aioloader._data.node import Node, Prefetched
 
 _FINAL = "aioloader.final"

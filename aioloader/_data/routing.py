@@ -1,20 +1,22 @@
-"""Nodes whose keys stand for other keys in their parts: subsets and concatenations."""
+"""Nodes whose keys stand for other keys in their parts: subsets, slices and concatenations."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.errors import counted, printable
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import hold_all, task_group
 from aioloader._collate.columns import interleave
-from aioloader._data.classes import check_same_classes
-from aioloader._data.context import SampleContext
-from aioloader._data.keys import Keys, as_indices, as_list, in_bulk, key_at
-from aioloader._data.node import Node, Traits
+from aioloader._data.display import listed
+from aioloader._data.files import labelled_nodes
+from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk, key_at
+from aioloader._data.node import Identity, Node, Traits
 
 
 class Route(NamedTuple):
@@ -107,17 +109,37 @@ class Router(Node):
     def locate(self, key: Any) -> str | None:
         (route,) = self.route([key])
         inner = key_at(route.keys, 0)
-        owner = f"dataset {route.part}" if isinstance(self, ConcatNode) else "the whole dataset"
-        return self.parts[route.part].locate(inner) or f"sample {inner!r} of {owner}"
+        place = self.parts[route.part].locate(inner)
+        return place or f"sample {inner!r} of {self.name_of_part(route.part)}"
+
+    def name_of_part(self, part: int) -> str:
+        """Return what an error message calls one of the parts."""
+        return "the whole dataset"
 
     def _check_parts(self) -> None:
         if not self._parts_agree:
-            check_same_classes(self)
+            _check_same_classes(self)
             self._parts_agree = True
 
     def _context_for(self, route: Route, context: SampleContext) -> SampleContext:
         context = context.pick(route.rows.tolist())
         return context if route.branches is None else context.branched(route.branches.tolist())
+
+
+def _check_same_classes(joined: Node) -> None:
+    """Refuse an open sum or mix in which one label would stand for two classes."""
+    sources = labelled_nodes(joined)
+    for source in sources[1:]:
+        first = sources[0]
+        if source.classes == first.classes:
+            continue
+        odd = set(first.classes) ^ set(source.classes)
+        how = f"only one has {min(odd)!r}" if odd else "their order differs"
+        raise ValueError(
+            f"{printable(first.name)} and {printable(source.name)} cannot be joined, since their "
+            f"labels stand for other classes: {how}. Give both the same list, such as "
+            "classes=sorted({*a.classes, *b.classes})."
+        )
 
 
 class SubsetNode(Router):
@@ -137,6 +159,12 @@ class SubsetNode(Router):
         integers = array.ndim == 1 and array.dtype.kind in "iu"
         self.keys: Keys = array.astype(np.int64) if integers else list(keys)
         self._repeats = _earlier_equals(array) if integers and self.traits.random_maps else None
+
+    def describe(self) -> str:
+        return f"Subset({self.parts[0].describe()}, <{counted(len(self), 'key')}>)"
+
+    def identity(self) -> Identity:
+        return Identity(keys=self.keys)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -169,10 +197,54 @@ def _earlier_equals(indices: Array) -> Indices | None:
     return counts if counts.any() else None
 
 
+class SliceNode(SubsetNode):
+    """The subset that a slice picks. Its keys are made at first use, so slicing opens nothing."""
+
+    span: slice | None
+    """The slice, until other keys are set."""
+
+    def __init__(self, inner: Node, span: slice) -> None:
+        span.indices(0)  # It raises for a step of 0 and for bounds that are not integers.
+        super().__init__(inner, [])
+        del self.keys
+        self.span = span
+
+    def describe(self) -> str:
+        if self.span is None:
+            return super().describe()
+        bounds = (self.span.start, self.span.stop, self.span.step)
+        text = ":".join("" if bound is None else str(bound) for bound in bounds)
+        return f"{self.parts[0].describe()}[{text.removesuffix(':')}]"
+
+    async def open(self) -> None:
+        await super().open()
+        await to_thread.run_sync(len, self)  # The workers then share one array of keys.
+
+    def set_keys(self, keys: Sequence[Any] | Array) -> None:
+        super().set_keys(keys)
+        self.span = None
+
+    def __getattr__(self, name: str) -> Keys:
+        # On Python 3.11, a cached_property would hold one lock for all slices while files open.
+        if name != "keys" or self.span is None:
+            raise AttributeError(f"A SliceNode has no attribute {name!r}.")
+        self.keys = np.arange(*self.span.indices(len(self.parts[0])), dtype=np.int64)
+        return self.keys
+
+
 class ConcatNode(Router):
     """The samples of several parts, one part after another."""
 
     _edges: Indices | None = None
+
+    def describe(self) -> str:
+        return f"ConcatDataset([{listed(self.parts, lambda part: part.describe())}])"
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def name_of_part(self, part: int) -> str:
+        return f"dataset {part}"
 
     def __len__(self) -> int:
         self.forget_lengths()  # A part may have grown.

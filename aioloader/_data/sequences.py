@@ -17,7 +17,6 @@ from anyio import to_thread
 from aioloader._base.arrays import Array, Indices, edges_of, ranges
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import hold_together, task_group
-from aioloader._data.adapters import user_objects
 from aioloader._data.blocks import Measured, Reading, Skipped, block_stage, run_block
 from aioloader._data.caching.block import BARE, BlockWriter, Column, SampleBlock
 from aioloader._data.caching.node import CacheNode
@@ -27,6 +26,7 @@ from aioloader._data.keys import as_indices
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, mark_final
 from aioloader._data.routing import Router
+from aioloader._data.user import user_objects
 from aioloader._storage.cache.api import TemporaryCache
 from aioloader._storage.cache.decoded import read_held
 

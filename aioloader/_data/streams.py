@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from aioloader._data.adapters import is_async
-from aioloader._data.context import SampleContext
+from aioloader._base.errors import function_name
+from aioloader._data.display import call_text, object_text
 from aioloader._data.files import ReaderCall, StreamParser, StreamSource
-from aioloader._data.keys import Keys
+from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.maps import mapped
-from aioloader._data.node import Node, Prefetched, Transform
+from aioloader._data.node import Identity, Node, Prefetched, Transform
+from aioloader._data.user import is_async
 
 DROPPED = object()
 """Stands for a sample that a filter has dropped."""
@@ -69,12 +70,24 @@ class Stream:
         return early, _chain(kept, self.operations[cut:])
 
 
+def stream_repr(stream: Stream) -> str:
+    source = call_text(*stream.call) if stream.call else object_text(stream.iterable)
+    steps = "".join(f".{kind}({function_name(fn)})" for kind, fn in stream.operations)
+    return f"<IterableDataset: {source}{steps}>"
+
+
 class ParseNode(Transform):
     """Parses the rows that came with a task. Unparsed, they cost less to hold and to send."""
 
     def __init__(self, parser: StreamParser, rows: Node) -> None:
         super().__init__(rows)
         self._parser = parser
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         return map(self._parser.parse, self.inner.read(keys, context))

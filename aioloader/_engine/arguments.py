@@ -3,7 +3,7 @@
 from concurrent.futures import Executor
 from typing import Any
 
-from aioloader._data.adapters import is_async
+from aioloader._data.user import is_async
 from aioloader._order import BucketSampler, Shuffle
 
 

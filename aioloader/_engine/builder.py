@@ -21,11 +21,10 @@ from aioloader._base.work import (
 from aioloader._collate.collate import default_collate
 from aioloader._collate.splitting import split
 from aioloader._collate.stacking import EarlyStacks
-from aioloader._data.adapters import forward_epoch
-from aioloader._data.context import BatchContext, SampleContext
-from aioloader._data.keys import joined, key_at
+from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, is_final, read_samples, reason_for
+from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
 from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import Skip, Task

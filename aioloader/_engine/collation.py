@@ -1,20 +1,20 @@
 """Collating a loader's batches, with what its dataset knows and a batch's samples do not."""
 
 import functools
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.column_rules import Rules
+from aioloader._base.errors import StorageFailure
 from aioloader._collate import nulls
 from aioloader._collate.collate import Collator
 from aioloader._collate.columns import cast_columns
 from aioloader._collate.padding import PadCollate, PaddingCollator
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._data.node import Node
-from aioloader._data.null_rules import rules_of_samples
 
 
 class Collation:
@@ -62,4 +62,39 @@ class Collation:
     @functools.cached_property
     def _rules(self) -> Rules:
         """The rules of the files below the node, which is open by the first batch."""
-        return rules_of_samples(self._node)
+        return _rules_of_samples(self._node)
+
+
+def _rules_of_samples(node: Node) -> Rules:
+    """Return those of the files' rules for nulls that still hold for a node's own samples.
+
+    A map may pass a column's nulls on, and then the column must be a list in every batch. Or it may
+    replace them, and then every batch has an array. A batch with no null looks the same either way,
+    so the map is tried on a sample that has one. This blocks, and may call the user's maps.
+    """
+    if node.traits.is_packed:
+        return {}
+    rules = node.column_rules
+    for part in node.parts:
+        rules = nulls.joined_rules(rules, _rules_of_samples(part))
+    is_map = len(node.parts) == 1 and node.traits.steps != node.parts[0].traits.steps
+    if not is_map:
+        return rules
+    # A coroutine may cost money, so it is never tried, and counts as passing nulls on.
+    if node.traits.is_prefetched:
+        return rules
+    return {
+        name: rule
+        for name, rule in rules.items()
+        if not nulls.changes_whole_batches(rule) or _passes_nulls(node, name)
+    }
+
+
+def _passes_nulls(step: Node, name: str) -> bool:
+    try:
+        result = step.apply_to({**step.parts[0].first_sample(), name: None})
+    except StorageFailure:
+        raise
+    except Exception:  # A null that the map cannot take reaches no batch.
+        return False
+    return isinstance(result, Mapping) and name in result and result[name] is None

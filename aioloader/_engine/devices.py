@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.current_device import on_current_device
 from aioloader._base.libraries import require
 from aioloader._collate.tree import map_leaves
-from aioloader._data.adapters import is_async
+from aioloader._data.user import is_async
 
 
 def check_device(to_device: Any) -> Any:

@@ -4,11 +4,8 @@ from collections.abc import Iterable
 
 from aioloader._collate.collate import default_collate
 from aioloader._collate.padding import PadCollate
-from aioloader._data.adapters import SubclassAdapter, UserDatasetAdapter
-from aioloader._data.files import FileNode
+from aioloader._data.files import file_nodes
 from aioloader._data.node import Node
-from aioloader._data.routing import Router
-from aioloader._data.user import ArrayNode
 
 _FEW_ROWS = 4096
 """An epoch of this many gathered rows takes less time than a pool takes to start."""
@@ -23,20 +20,22 @@ def pool_pays(node: Node) -> bool:
 
 def only_reads_files(node: Node) -> bool:
     """Tell whether samples come straight from a reader, through no code of the user's."""
-    if isinstance(node, Router):
-        return all(map(only_reads_files, node.parts))
-    return isinstance(node, FileNode)
+    traits = node.traits
+    if traits.runs_users_code or traits.is_cached or traits.is_packed:
+        return False
+    return len(file_nodes(node)) == len(_leaves(node))
 
 
 def depends_on_script(node: Node, functions: Iterable[object]) -> bool:
     """Tell whether workers run the user's code or read the user's objects, which may change."""
-    ours = (one in (None, default_collate) or type(one) is PadCollate for one in functions)
-    return not all(ours) or bool(node.traits.steps) or any(map(_is_users, node.walk()))
-
-
-def _is_users(node: Node) -> bool:
-    if isinstance(node, UserDatasetAdapter | SubclassAdapter | ArrayNode):
+    if node.traits.runs_users_code or not all(map(_is_our_collation, functions)):
         return True
-    # A node may hold a function, as one that measures lengths does, or belong to a front door.
-    is_foreign = not type(node).__module__.startswith(("aioloader._data.", "aioloader._formats."))
-    return is_foreign or callable(getattr(node, "_length_of", None))
+    return any(leaf.identity().contents is not None for leaf in _leaves(node))
+
+
+def _is_our_collation(function: object) -> bool:
+    return function in (None, default_collate) or type(function) is PadCollate
+
+
+def _leaves(node: Node) -> list[Node]:
+    return [one for one in node.walk() if not one.parts]

@@ -10,10 +10,9 @@ import numpy as np
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._data.api import dataset_over
-from aioloader._data.context import SampleContext
 from aioloader._data.files import FileNode
-from aioloader._data.keys import in_bulk
-from aioloader._data.node import Node, Traits
+from aioloader._data.keys import SampleContext, in_bulk
+from aioloader._data.node import Identity, Node, Traits
 from aioloader._loader import DataLoader
 from aioloader._order import derive_seed
 from aioloader.mindspore._cache import CacheNamespace
@@ -58,9 +57,15 @@ class ChunkReader(Node):
         self._source, self._pad, self._pads, self._segments = source, pad, pads, segments
         self._threads, self.seeds = ThreadMap(threads), seeds
         gathers = not any(segment.maps or segment.namespace for segment in segments)
-        self.traits = Traits(gathers=gathers, needs_workers=True)
+        self.traits = Traits(gathers=gathers, needs_workers=True, runs_users_code=True)
         self.mapped = False
         """Whether a map has run in this process."""
+
+    def describe(self) -> str:
+        return "<MindDataset>"
+
+    def identity(self) -> Identity:
+        return Identity(step=("mindspore", self._segments))
 
     def __len__(self) -> int:
         return len(self._source) + self._pads

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_collate
 
-from aioloader._data.context import CURRENT_BATCH, BatchContext
+from aioloader._data.keys import CURRENT_BATCH, BatchContext
 from aioloader._engine.planning.reader import is_stateful, source_state
 
 

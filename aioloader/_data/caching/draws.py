@@ -9,7 +9,6 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import log_fallback
-from aioloader._data.adapters import user_objects
 from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
 from aioloader._data.caching.block import encoded
 from aioloader._data.caching.freshness import SharedCells
@@ -19,6 +18,7 @@ from aioloader._data.keys import Keys
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, is_final, mark_final, read_in_process
 from aioloader._data.routing import Router
+from aioloader._data.user import user_objects
 
 _SAMPLES = 4
 _AWAITED_SAMPLES = 16

@@ -9,8 +9,6 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from aioloader._base.fingerprint import fingerprint, identity, keep_identity
-from aioloader._data.blocks import BlockOwner
-from aioloader._data.maps import MapManyNode, MapNode
 from aioloader._data.node import Node
 from aioloader._storage.cache.api import Cache
 
@@ -26,11 +24,7 @@ _running_maps = threading.Lock()
 
 def step_of(node: Node) -> tuple[str, Any] | None:
     """Return what a node does to each sample, or ``None`` if it only passes them on."""
-    if isinstance(node, MapNode | MapManyNode):
-        return type(node).__name__, node.fn
-    if isinstance(node, BlockOwner) and node.key is not None:
-        return "key", node.key
-    return None
+    return node.identity().step
 
 
 def steps_in(node: Node) -> list[tuple[str, Any]]:

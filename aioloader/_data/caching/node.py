@@ -20,7 +20,6 @@ from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import DataError, log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import Once, hold_together
-from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.blocks import (
     UNSTORED_BLOCK_ROWS,
     BlockOwner,
@@ -46,11 +45,10 @@ from aioloader._data.caching.store import (
     verdict_after,
 )
 from aioloader._data.caching.watching import MapWatch
-from aioloader._data.context import CURRENT_BATCH, SampleContext
-from aioloader._data.encryption import encryption_keys
-from aioloader._data.keys import Keys, as_indices, in_bulk, pick
-from aioloader._data.maps import MapManyNode
-from aioloader._data.node import Node
+from aioloader._data.display import keywords_text, location_text
+from aioloader._data.files import encryption_keys
+from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
+from aioloader._data.node import Identity, Node
 from aioloader._data.reading import is_final, mark_final, read_in_process
 from aioloader._storage.cache.api import Cache, TemporaryCache, unbounded_cache
 from aioloader._storage.cache.decoded import DecodedEntry, LostEntryError, SizeGuess, read_held
@@ -118,6 +116,14 @@ class CacheNode(BlockOwner):
         self._looked_at: set[Place] = set()
         self._opened, self._used, self._was_indexed = Once(), Once(), False
 
+    def describe(self) -> str:
+        folder = location_text(self.cache.path) if self.shared else ""
+        arguments = (folder + keywords_text({"key": self.key})).removeprefix(", ")
+        return f"{self.inner.describe()}.cache({arguments})"
+
+    def identity(self) -> Identity:
+        return Identity() if self.key is None else Identity(step=("key", self.key))
+
     async def open(self) -> None:
         was_open = self._opened.done
         await self._opened.run(self._open)
@@ -183,11 +189,7 @@ class CacheNode(BlockOwner):
         self._guess.saw(min(_FIRST_GUESS_BYTES, self.cache.max_bytes // 64))
 
     def _options(self) -> StoreOptions:
-        batched = any(
-            isinstance(one, MapManyNode)
-            or (isinstance(one, UserDatasetAdapter) and one.traits.reads_in_bulk)
-            for one in self.inner.walk()
-        )
+        batched = self.inner.traits.maps_in_bulk
         has_key = self.key is not None
         return StoreOptions(self.shared, has_key, self.keeps, self.varies, self._awaited, batched)
 

@@ -13,22 +13,18 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Array, Indices, edges_of
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.blocks import Reading, Skipped, read_block
 from aioloader._data.caching import values
 from aioloader._data.caching.key import label_of, step_of, steps_in
-from aioloader._data.classes import LabelledNode
-from aioloader._data.files import FileNode
+from aioloader._data.files import FileNode, LabelledNode
 from aioloader._data.keys import Keys, as_indices, as_list
-from aioloader._data.node import Node, Transform
+from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.routing import Router
-from aioloader._data.user import ArrayNode
 from aioloader._formats.common import fingerprint, map_concurrently, run_of
 from aioloader._storage.cache.decoded import identity_of
 from aioloader._storage.protocol import File
 
 _BLOCK_BYTES = 1 << 20
-_IN_MEMORY = (list, tuple, range, np.ndarray)
 
 
 class Origins:
@@ -76,7 +72,7 @@ class Origins:
         """Return a digest of these rows' files, their places there, and the maps on their way."""
         hasher = hashlib.sha256(salt)
         for origin, places, own in leaves(self._tree, keys):
-            hasher.update(origin.name + places.tobytes() + origin.describe(own))
+            hasher.update(origin.name + places.tobytes() + origin.digest(own))
         return hasher.hexdigest()[:24]
 
     def block_rows(self, keys: Indices, mean: int) -> Indices:
@@ -105,10 +101,8 @@ def contents_of(node: Node, keys: Indices) -> bytes:
             versions = leaf.late_versions(leaf.indices(own))
             if versions is not None:
                 hasher.update(repr(versions).encode())
-        elif isinstance(leaf, ArrayNode):
-            hasher.update(_as_bytes([array[own] for array in leaf.arrays]))
-        elif isinstance(leaf, UserDatasetAdapter) and type(leaf.target) in _IN_MEMORY:
-            hasher.update(_as_bytes([leaf.target[key] for key in as_list(own)]))
+        elif (contents := leaf.identity().contents) is not None:
+            hasher.update(_as_bytes(contents(own)))
     return hasher.digest()[:16]
 
 
@@ -124,6 +118,12 @@ class _Origin(Node):
         self.block_rows: Indices | None = None
         """How many rows of each file make a block."""
 
+    def describe(self) -> str:
+        return "<origin>"
+
+    def identity(self) -> Identity:
+        return Identity()
+
     def __len__(self) -> int:
         return int(self.edges[-1])
 
@@ -131,7 +131,7 @@ class _Origin(Node):
     def are_files(self) -> bool:
         return self.files is not None
 
-    def describe(self, keys: Keys) -> bytes:
+    def digest(self, keys: Keys) -> bytes:
         if self.files is None:
             return ascii(as_list(keys)).encode()
         rows = as_indices(keys, len(self))

@@ -15,9 +15,9 @@ from typing import Any
 
 from aioloader._base.fingerprint import names_in, variables_in
 from aioloader._base.libraries import installed_version
-from aioloader._data.adapters import user_objects
 from aioloader._data.caching.key import steps_in
 from aioloader._data.node import Node
+from aioloader._data.user import user_objects
 
 _MOST_VALUES = 2000
 _MOST_ITEMS = 64

@@ -9,8 +9,7 @@ from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.errors import StorageFailure, log_fallback
 from aioloader._base.waiting import task_group
-from aioloader._data.context import BatchContext, SampleContext
-from aioloader._data.keys import Keys, joined
+from aioloader._data.keys import BatchContext, Keys, SampleContext, joined
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, reason_for
 from aioloader._engine.settings import Settings

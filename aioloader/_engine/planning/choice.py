@@ -4,9 +4,9 @@ import os
 import sys
 from typing import Any
 
-from aioloader._data.adapters import is_indexed
 from aioloader._data.api import node_of
 from aioloader._data.streams import Stream
+from aioloader._data.user import is_indexed
 from aioloader._engine.planning.computed import ComputedPlanner
 from aioloader._engine.planning.iterated import IteratedPlanner
 from aioloader._engine.planning.protocol import Planner

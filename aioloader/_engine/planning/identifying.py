@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._data.adapters import UserDatasetAdapter
 from aioloader._data.api import Dataset, Subset, node_of
 from aioloader._data.files import FileNode
 from aioloader._data.node import Node
 from aioloader._data.routing import SubsetNode
+from aioloader._data.user import UserDatasetAdapter, user_objects
 from aioloader._engine.planning.sampler_check import checksum_of
 from aioloader._order.identity import files_identity, identity_of
 
@@ -22,14 +22,15 @@ class Identities:
         self._of_files: dict[tuple[FileNode, ...], str] = {}
 
     def of(self, node: Node) -> str:
-        nodes = list(_nodes_below(node))
-        sources = tuple(one for one in nodes if isinstance(one, FileNode) and one.is_open)
+        identities = [one.identity() for one in _nodes_below(node)]
+        readers = [one.files for one in identities if one.files is not None]
+        sources = tuple(reader for reader in readers if reader.is_open)
         if sources not in self._of_files:
             listings = [source.listing() for source in sources]
             names = [name for listing in listings for name in listing.names]
             sizes = [size for listing in listings for size in listing.sizes]
             self._of_files[sources] = files_identity(names, sizes)
-        subsets = [_as_numbers(one.keys) for one in nodes if isinstance(one, SubsetNode)]
+        subsets = [_as_numbers(one.keys) for one in identities if one.keys is not None]
         return identity_of(self._of_files[sources], subsets)
 
 
@@ -37,8 +38,8 @@ def _nodes_below(node: Node) -> Iterator[Node]:
     """Walk a tree, and on through the subsets and concatenations that are read as a user's own."""
     for one in node.walk():
         yield one
-        if isinstance(one, UserDatasetAdapter):
-            for inner in _wrapped_by(one.target):
+        for target in () if one.parts else user_objects(one):
+            for inner in _wrapped_by(target):
                 yield from _nodes_below(inner)
 
 

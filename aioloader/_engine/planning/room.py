@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aioloader._base.layout import Layout
-from aioloader._data.files import FileNode
+from aioloader._data.files import file_nodes
 from aioloader._data.node import Node
 from aioloader._engine.planning.adaptive import caches_among
 from aioloader._order import Shuffle, State
@@ -58,9 +58,8 @@ def check_room(windows: Sequence[Window], *, shuffled: bool) -> float:
     mean: Counter[str] = Counter()
     caches: dict[str, Cache] = {}
     for root, rows, blocks in windows:
-        for node in root.walk():
-            if isinstance(node, FileNode):
-                node.make_room_for_window(blocks)
+        for reader in file_nodes(root):
+            reader.make_room_for_window(blocks)
         measured = [node for node in caches_among(root.walk()) if node.row_bytes]
         for node in measured:
             if node.quota is not None:

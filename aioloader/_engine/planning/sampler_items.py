@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._data.adapters import user_objects
 from aioloader._data.keys import Keys
 from aioloader._data.node import Node
+from aioloader._data.user import user_objects
 from aioloader._engine.planning.backlog import backlog_for
 from aioloader._engine.planning.identifying import Identities
 from aioloader._engine.planning.input_queue import InputQueue

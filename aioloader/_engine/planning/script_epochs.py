@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from aioloader._data.adapters import forward_epoch, user_objects
 from aioloader._data.node import Node
+from aioloader._data.user import forward_epoch, user_objects
 
 _USUAL_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 _MOST_WRAPPERS = 4

@@ -17,7 +17,7 @@ from aioloader._base.coroutines import FailedSample
 from aioloader._base.errors import StorageFailure
 from aioloader._base.waiting import open_blocking, task_group
 from aioloader._base.work import READ
-from aioloader._data.context import BatchContext, SampleContext
+from aioloader._data.keys import BatchContext, SampleContext
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, read_in_process, reason_for
 from aioloader._data.streams import DROPPED, Stream

@@ -16,14 +16,14 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.waiting import task_group
-from aioloader._data.adapters import user_objects
 from aioloader._data.blocks import block_stage
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
 from aioloader._data.maps import MapManyNode, MapNode
 from aioloader._data.measuring import MeasuringNode
-from aioloader._data.node import Node
+from aioloader._data.node import Node, Prefetched
 from aioloader._data.packing import PackNode
+from aioloader._data.user import user_objects
 from aioloader._engine.planning.adaptive import Shuffling
 from aioloader._engine.planning.identifying import Identities
 from aioloader._engine.planning.protocol import (
@@ -203,7 +203,7 @@ class WalkedPlanner:
             return steps, lookahead_for(self.node, settings)
         # Unpacked rows of remote sources need their next windows in sight.
         layouts = [walk.first.blocks_to_shuffle(walk.layout) for walk, _ in walks.sources]
-        far = [lookahead_for(Node(), settings, one).batches for one in layouts if not lengths]
+        far = [lookahead_for(Prefetched(), settings, one).batches for one in layouts if not lengths]
         return steps, Lookahead(
             max([2 * steps, *(one // settings.world_size for one in far)]), steps
         )

@@ -11,7 +11,7 @@ from aioloader._data import sequences
 from aioloader._data.blocks import Measured, Reading, RowBlocks
 from aioloader._data.caching.node import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
-from aioloader._data.context import source_salt
+from aioloader._data.keys import source_salt
 from aioloader._data.measuring import MeasuringNode
 from aioloader._data.mixing import Pick
 from aioloader._data.node import Node

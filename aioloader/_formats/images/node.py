@@ -14,8 +14,7 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
 from aioloader._base.work import yielding
 from aioloader._data.api import Dataset, dataset_over
-from aioloader._data.classes import LabelledNode
-from aioloader._data.files import Listing, ReaderCall, mean_bytes
+from aioloader._data.files import LabelledNode, Listing, ReaderCall, mean_bytes
 from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
 from aioloader._formats.common import check_columns

@@ -17,6 +17,7 @@ from aioloader._base.processes import fork_safe
 from aioloader._base.waiting import task_group
 from aioloader._data.files import FileNode, Listing
 from aioloader._data.keys import Keys
+from aioloader._data.node import Identity
 from aioloader._data.routing import Route, Router
 from aioloader._formats.common import check_columns, map_concurrently, run_of
 from aioloader._formats.manifest.stored import ShardList, SummarizingNode, damaged
@@ -265,6 +266,12 @@ class _BatchRouter(Router):
         self._shards = [shards[route.part] for route in routes]
         self._routes = [Route(part, one.keys, one.rows) for part, one in enumerate(routes)]
         super().__init__(self._shards)
+
+    def describe(self) -> str:
+        return "<the shards of one batch>"
+
+    def identity(self) -> Identity:
+        return Identity()
 
     def route(self, keys: Keys) -> list[Route]:
         return self._routes

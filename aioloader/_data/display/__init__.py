@@ -1,1 +1,0 @@
-"""Showing a dataset to a person: its chain of steps as text, and its first samples as HTML."""
