@@ -99,7 +99,7 @@ class WalkedPlanner:
             warnings.warn(
                 "Every rank runs the maps before pack() on all the data, since all need its "
                 'lengths. Put .cache("/some/folder") before pack(), and ranks share that work.',
-                stacklevel=5,
+                stacklevel=7,
             )
 
     def length(self) -> int:
