@@ -7,12 +7,18 @@ from types import FrameType
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+_FABRIC_PACKAGES = ("lightning.fabric.", "lightning_fabric.")
 _LOWEST_VERSION = (2, 5, 0)
 
 
 def is_called_from(function: str) -> bool:
     """Return whether Lightning's function of this name is among the callers."""
     return any(frame.f_code.co_name == function for frame in _frames())
+
+
+def is_setting_epoch() -> bool:
+    """Return whether Lightning is telling a sampler its epoch, which it does through Fabric."""
+    return any(frame.f_code.co_name == "_set_sampler_epoch" for frame in _frames(_FABRIC_PACKAGES))
 
 
 def calling_trainer() -> Any:
@@ -73,10 +79,10 @@ def refuse_old_version() -> None:
         )
 
 
-def _frames() -> Iterator[FrameType]:
+def _frames(packages: tuple[str, ...] = _PACKAGES) -> Iterator[FrameType]:
     """Yield Lightning's frames, from the nearest outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
+        if str(frame.f_globals.get("__name__")).startswith(packages):
             yield frame
         frame = frame.f_back

@@ -107,7 +107,7 @@ class LightningLink:
 
         It sets the epoch after it has taken the first batch, and skips one after some resumes.
         """
-        return self._pass is not None and callers.is_called_from("_set_sampler_epoch")
+        return self._pass is not None and callers.is_setting_epoch()
 
     # Joining a trainer.
 
