@@ -12,6 +12,7 @@ from aioloader.accelerate._prepared import (
     PreparedLoader,
     batch_size_per_rank,
     picked,
+    processes_per_model,
     with_defaults,
 )
 
@@ -56,11 +57,11 @@ class Share:
         size, count = self.batch_size, len(items)
         if self.world_size > 1 and not self.keeps_batches:
             places = range(self.rank * size, (self.rank + 1) * size)
-            return [Step([items[at % count] for at in places], count)]
+            return [Step([items[place % count] for place in places], count)]
         full, rest = divmod(count, size)
         steps = []
         if full:
-            start = self.rank % full * size
+            start = (self.rank % full) * size  # The ranks beyond the full batches repeat one.
             steps.append(Step(list(items[start : start + size]), full * size))
         if rest:
             steps.append(Step(list(items[-rest:]), rest))
@@ -79,7 +80,9 @@ class _ShareSampler:
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.share.global_size)
-        return whole + (len(self.share.steps(range(rest))) if rest else 0)
+        if rest == 0:
+            return whole
+        return whole + len(self.share.steps(range(rest)))
 
     def __iter__(self) -> Iterator[list[int]]:
         return (step.part for step in self.steps())
@@ -91,7 +94,11 @@ class _ShareSampler:
 
 
 class EvalLoader(PreparedLoader):
-    """Gives each rank its ``Share`` of every global batch, and knows which samples are repeats."""
+    """Gives each rank its ``Share`` of every global batch, and knows which samples are repeats.
+
+    Indexed data is shared out by a batch sampler, so a rank reads only its own samples. Other data
+    cannot be, so every rank reads whole global batches, and its ``collate_fn`` picks its share.
+    """
 
     def __init__(
         self,
@@ -107,12 +114,12 @@ class EvalLoader(PreparedLoader):
         rank, world_size = options.pop("rank"), options.pop("world_size")
         batch_size = batch_size_per_rank(accelerator, batch_size, world_size)
         self.share = share = Share(rank, world_size, batch_size, keeps_batches)
-        config = accelerator.parallelism_config
-        shares_model = config is not None and config.tp_size * config.cp_size > 1
-        self._group = accelerator.num_processes // world_size if shares_model else 1
+        is_sharded_model = processes_per_model(accelerator) > 1
+        self._group = accelerator.num_processes // world_size if is_sharded_model else 1
         """How many neighbouring processes take the same batches."""
         self._given_collate_fn: Callable[[Any], Any] | None = options.get("collate_fn")
         self._keys: _ShareSampler | None = None
+        """The batch sampler, if the data is indexed."""
         if has_index(dataset):
             self._keys = _ShareSampler(dataset, share)
             super().__init__(dataset, batch_sampler=self._keys, **options)
@@ -139,7 +146,7 @@ class EvalLoader(PreparedLoader):
             steps = self._steps()
             step = next(steps, None)
             while step is not None:
-                following = next(steps, None)
+                following = next(steps, None)  # Only looking ahead tells the last step.
                 self.end_of_dataloader = following is None
                 self.remainder = step.real % self.share.global_size
                 yield self._checked(step.part)
@@ -147,8 +154,11 @@ class EvalLoader(PreparedLoader):
 
     def _without_repeats(self, values: Any) -> Any:
         if self._group > 1:
-            each = len(values) // self.accelerator.num_processes
-            kept = [at for at in range(len(values)) if at // each % self._group == 0]
+            # Keep the values of the first process of each group.
+            per_process = len(values) // self.accelerator.num_processes
+            kept = [
+                place for place in range(len(values)) if (place // per_process) % self._group == 0
+            ]
             values = picked(values, kept)
         return values[: self.remainder] if self.remainder else values
 
@@ -163,6 +173,7 @@ class EvalLoader(PreparedLoader):
 
 
 def _check_options(options: dict[str, Any]) -> None:
+    """Raise ``ValueError`` for an option that would change which samples come, or their order."""
     orders = ("shuffle", "sampler", "batch_sampler")
     for name in (*orders, "drop_last", "batch_map", "padded_sample", "max_wait"):
         if options.get(name):

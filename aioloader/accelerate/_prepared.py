@@ -7,17 +7,23 @@ from typing import Any, NoReturn
 
 from aioloader._controls import is_packed
 from aioloader._loader import DataLoader
-from aioloader.accelerate._documents import CONTEXT_PARALLELISM, refuse_shared_rows
-from aioloader.accelerate._versions import check_version
+from aioloader.accelerate._checks import CONTEXT_PARALLELISM, check_version, refuse_shared_rows
 
 
 class PreparedLoader(DataLoader):
-    """Tells Accelerate's ``GradientState`` about the pass, as a prepared loader does."""
+    """The base of the training and evaluation loaders, which Accelerate takes for its own.
+
+    ``accelerator.prepare`` only understands torch's loaders. The loader that it returns registers
+    itself with Accelerate's ``GradientState`` during a pass, and has ``end_of_dataloader`` and
+    ``remainder``. From those, ``accumulate`` knows when to step the optimizer early, and
+    ``gather_for_metrics`` which samples to drop. This class does the same.
+    """
 
     accelerator: Any
     check_batch: Callable[[Any], None] | None = None
     """Sees each batch on the consumer's thread, and may change it or raise to refuse it."""
     end_of_dataloader = False
+    """Whether the batch that was just delivered is the last of its pass."""
     remainder = -1
     """How many samples of this global batch are not repeats. 0 is all, and -1 unknown."""
 
@@ -33,7 +39,7 @@ class PreparedLoader(DataLoader):
 
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
-        except TypeError:
+        except TypeError:  # Something in it is no tensor, so it has to be pickled.
             use_gather_object = True
         if use_gather_object:
             return self._without_repeats(gather_object(input_data))
@@ -44,9 +50,10 @@ class PreparedLoader(DataLoader):
         raise NotImplementedError
 
     def _attach(self, accelerator: Any, *, even_batches: bool) -> None:
+        """Tie a new loader to its accelerator."""
         check_version("accelerate")
         self.accelerator = accelerator
-        has_one_model = with_defaults(accelerator, {})["world_size"] == 1
+        has_one_model = processes_per_model(accelerator) == accelerator.num_processes
         self._controls.fit_to_job(even_batches=even_batches, ranks_share_one_model=has_one_model)
         config = accelerator.parallelism_config
         if config is not None and config.cp_enabled and is_packed(self.dataset):
@@ -54,6 +61,7 @@ class PreparedLoader(DataLoader):
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
+        """Be Accelerate's active loader for the length of a pass."""
         self.end_of_dataloader = False
         self.accelerator.gradient_state._add_dataloader(self)
         try:
@@ -63,21 +71,26 @@ class PreparedLoader(DataLoader):
 
     @contextlib.contextmanager
     def _gathering(self, *, stands_in: bool) -> Iterator[None]:
-        """Put ``gather`` in place of ``gather_for_metrics``, except in another loader's pass."""
+        """If it ``stands_in``, put ``gather`` in place of the accelerator's ``gather_for_metrics``.
+
+        The pass of another loader may run meanwhile, as an evaluation does, and gets the original.
+        """
         if not stands_in:
             yield
             return
-        accelerator, before = self.accelerator, self.accelerator.gather_for_metrics
+        accelerator = self.accelerator
+        original = accelerator.gather_for_metrics
 
         def gather_for_metrics(*args: Any, **options: Any) -> Any:
-            is_active = accelerator.gradient_state.active_dataloader is self
-            return (self.gather if is_active else before)(*args, **options)
+            if accelerator.gradient_state.active_dataloader is self:
+                return self.gather(*args, **options)
+            return original(*args, **options)
 
         accelerator.gather_for_metrics = gather_for_metrics
         try:
             yield
         finally:
-            accelerator.gather_for_metrics = before
+            accelerator.gather_for_metrics = original
 
     def _checked(self, batch: Any) -> Any:
         if self.check_batch is not None:
@@ -87,14 +100,20 @@ class PreparedLoader(DataLoader):
 
 def picked(values: Any, places: list[int]) -> Any:
     """Return some items of a gathered list, or rows of a gathered tensor."""
-    return [values[at] for at in places] if isinstance(values, list) else values[places]
+    if isinstance(values, list):
+        return [values[place] for place in places]
+    return values[places]
+
+
+def processes_per_model(accelerator: Any) -> int:
+    """Return the size of a tensor- or context-parallel group, whose ranks take the same batches."""
+    config = accelerator.parallelism_config
+    return 1 if config is None else int(config.tp_size * config.cp_size)
 
 
 def with_defaults(accelerator: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Add the accelerator's data-parallel ranks and its device to a loader's arguments."""
-    # The ranks of one tensor- or context-parallel group take the same batches.
-    config = accelerator.parallelism_config
-    group = 1 if config is None else config.tp_size * config.cp_size
+    group = processes_per_model(accelerator)
     return {
         "rank": accelerator.process_index // group,
         "world_size": accelerator.num_processes // group,

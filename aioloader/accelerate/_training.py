@@ -40,18 +40,23 @@ def train_loader(
 class _TrainLoader(PreparedLoader):
     """A loader under which a schedule that is sized from it lasts for the whole training.
 
-    Accelerate moves a scheduler once for each process, because it expects a size from a loader
-    that is not sharded yet. So ``len`` gives that size until ``prepare`` is called. A scheduler
-    that can only have its size from this rank's steps is made to move once instead.
+    Accelerate moves a prepared scheduler once for each process at every step, because it expects
+    the schedule's size to come from a loader that is not sharded yet. Ours is sharded from the
+    start, so there are two cases:
+
+    - The script reads ``len`` before ``prepare``. It then gets the unsharded length.
+    - The script sizes its schedule from this rank's steps: from ``len`` after ``prepare``, or from
+      ``count_steps``. The schedulers that it prepares afterwards are made to move once a step.
     """
 
     _has_started = False
     _gave_unsharded_length = False
     _older_schedulers: list[Any] | None = None
-    """The schedulers that were prepared before this rank's steps were counted, if they were."""
+    """The schedulers prepared before this rank's steps were counted, or ``None`` until then."""
     _step_samples = 0
+    """How many samples this rank's latest batch has."""
     _step_repeats = 0
-    """How many of this rank's samples, at the end of its batch, only even out the ranks."""
+    """How many of those, at the end of the batch, only even out the ranks."""
 
     def __len__(self) -> int:
         steps = super().__len__()
@@ -61,7 +66,7 @@ class _TrainLoader(PreparedLoader):
         self._gave_unsharded_length = True
         processes = self.accelerator.num_processes
         if self._controls.is_iterated or self._controls.world_size != processes:
-            return int(steps * processes)
+            return int(steps * processes)  # The data has no exact length for a single rank.
         return self._controls.unsharded_length()
 
     def count_steps(self) -> int:
@@ -89,6 +94,7 @@ class _TrainLoader(PreparedLoader):
                 self._step_samples = samples - samples_before
                 self._step_repeats = repeats - repeats_before
                 samples_before, repeats_before = samples, repeats
+                # Only the last batch can have repeats, and only if there are other ranks.
                 with self._gathering(stands_in=self.end_of_dataloader and has_peers):
                     yield self._checked(batch)
 
@@ -96,33 +102,38 @@ class _TrainLoader(PreparedLoader):
         from accelerate.utils import gather_object
 
         real = self._step_samples - self._step_repeats
-        is_real = gather_object([at < real for at in range(self._step_samples)])
+        is_real = gather_object([place < real for place in range(self._step_samples)])
         if len(values) != len(is_real):  # They are not one for each sample, as a mean loss is not.
             return values
-        return picked(values, [at for at, kept in enumerate(is_real) if kept])
+        return picked(values, [place for place, kept in enumerate(is_real) if kept])
 
     def _awaits_prepare(self) -> bool:
-        """Tell whether ``prepare`` is still to come, and will make a scheduler move faster."""
-        one = self.accelerator
-        multiplies = one.step_scheduler_with_optimizer and not one.split_batches
-        has_prepared = one._models or one._optimizers or self._has_started
-        return bool(one.num_processes > 1 and multiplies and not has_prepared)
+        """Return whether ``prepare`` is still to come, and will make a scheduler move faster."""
+        accelerator = self.accelerator
+        if accelerator._models or accelerator._optimizers or self._has_started:
+            return False
+        if accelerator.num_processes == 1 or accelerator.split_batches:
+            return False
+        return bool(accelerator.step_scheduler_with_optimizer)
 
     def _note_count(self) -> None:
+        """Note that the script has this rank's steps, and may size later schedules from them."""
         if self._older_schedulers is None:
             self._older_schedulers = list(self.accelerator._schedulers)
 
     def _pace_schedulers(self) -> None:
+        """Make the schedulers that were sized from this rank's steps move once a step."""
         if self._older_schedulers is None or self._gave_unsharded_length:
             return
         for scheduler in self.accelerator._schedulers:
             if scheduler not in self._older_schedulers:
-                scheduler.split_batches = True
+                scheduler.split_batches = True  # This is all that the flag means to a scheduler.
 
     def _refuse_unprepared_scheduler(self) -> None:
         if not self._gave_unsharded_length or self.accelerator._schedulers:
             return
-        groups = [group for one in self.accelerator._optimizers for group in one.param_groups]
+        optimizers = self.accelerator._optimizers
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         if any("initial_lr" in group for group in groups):  # Each of torch's schedulers sets it.
             raise ValueError(
                 "len(loader) was read before accelerator.prepare, when it counts the batches of "

@@ -1,7 +1,7 @@
 """Makes transformers' ``Trainer``, and TRL's trainers, load with ``aioloader.DataLoader``."""
 
 from aioloader._base.libraries import require as _require
-from aioloader.accelerate._versions import check_version as _check_version
+from aioloader.accelerate._checks import check_version as _check_version
 
 for _package in ("transformers", "accelerate"):
     _require(_package, extra="transformers", purpose="aioloader.transformers")

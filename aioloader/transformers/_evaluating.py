@@ -4,21 +4,28 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from aioloader.accelerate._evaluation import EvalLoader
-from aioloader.transformers._base import BeforeTrainer
-from aioloader.transformers._packing import IGNORED_LABEL
+from aioloader.transformers._base import IGNORED_LABEL, BeforeTrainer
+
+
+class _Kept(NamedTuple):
+    """An evaluation loader that is kept for the next evaluation."""
+
+    made_from: tuple[int, int, int]
+    """The ids of its dataset and collator, and its batch size."""
+    loader: EvalLoader
 
 
 class EvaluatingMixin(BeforeTrainer):  # type: ignore[misc]
     """The part of ``TrainerMixin`` that owns the evaluation loaders and gathers their results."""
 
     gather_function: Callable[[Any], Any]
-    _kept_loaders: Mapping[str, tuple[Any, EvalLoader]] = MappingProxyType({})
-    """The loaders whose workers persist, by the trainer's key, each after what it was made from."""
+    _kept_loaders: Mapping[str, _Kept] = MappingProxyType({})
+    """The loaders whose workers persist, by the trainer's key."""
 
     def _persistent_loader(
         self, key: str, dataset: Any, batch_size: int, build: Callable[[], EvalLoader]
@@ -27,14 +34,15 @@ class EvaluatingMixin(BeforeTrainer):  # type: ignore[misc]
 
         The trainer's own cache has one key for every dataset that ``evaluate`` is given.
         """
-        self._kept_loaders = kept = dict(self._kept_loaders)
+        kept = dict(self._kept_loaders)  # The class's own is shared by all trainers.
+        self._kept_loaders = kept
         # The loader refers to both objects, so no other can take their ids.
         made_from = id(dataset), id(self.data_collator), batch_size
-        if key in kept and kept[key][0] != made_from:
-            kept.pop(key)[1].close()
+        if key in kept and kept[key].made_from != made_from:
+            kept.pop(key).loader.close()
         if key not in kept:
-            kept[key] = made_from, build()
-        return kept[key][1]
+            kept[key] = _Kept(made_from, build())
+        return kept[key].loader
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         """Evaluate, and end the loader's workers unless they are to persist."""
@@ -47,14 +55,15 @@ class EvaluatingMixin(BeforeTrainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *args, **options)
         finally:
             self.gather_function = before
-            if all(dataloader is not kept for _, kept in self._kept_loaders.values()):
+            if all(dataloader is not kept.loader for kept in self._kept_loaders.values()):
                 dataloader.close()
 
     def _gather_once(self, loader: EvalLoader, values: Any) -> Any:
+        """Gather a step's values from all ranks, without those of repeated samples."""
         gathered = loader.gather(values, self.args.eval_use_gather_object)
         if isinstance(gathered, list) and torch.is_tensor(values) and values.ndim == 1:
             # The trainer joins lists item by item, which would cut all losses to a short step's.
-            return torch.stack([one.to(values.device) for one in gathered])
+            return torch.stack([value.to(values.device) for value in gathered])
         return gathered
 
     def prediction_step(self, *args: Any, **options: Any) -> tuple[Any, Any, Any]:
@@ -79,7 +88,7 @@ class EvaluatingMixin(BeforeTrainer):  # type: ignore[misc]
             return super()._get_num_items_in_batch(batch_samples, device)
         share = loader.share
         real_ranks = math.ceil(loader.remainder / share.batch_size)
-        if share.rank >= real_ranks:
+        if share.rank >= real_ranks:  # This rank's batch is all repeats.
             batch_samples = [_without_labels(batch) for batch in batch_samples]
         count = super()._get_num_items_in_batch(batch_samples, device)
         if count is None or real_ranks == share.world_size:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from aioloader._collate.collate import default_collate
-from aioloader.transformers._packing import IGNORED_LABEL
+from aioloader.transformers._base import IGNORED_LABEL
 
 _MASKS = ("completion_mask", "assistant_masks")
 
@@ -22,6 +22,7 @@ class Labeller:
     """Applies the arguments of ``SFTConfig`` that say which tokens are trained on."""
 
     completion_only: bool | None
+    """``None`` leaves it to the sample: one with a prompt and a completion is masked."""
     assistant_only: bool
 
     @classmethod
@@ -29,7 +30,7 @@ class Labeller:
         return cls(config.completion_only_loss, config.assistant_only_loss)
 
     def for_data_like(self, first: Mapping[str, Any]) -> Self:
-        """Return a labeller that wants a mask of all tokenized samples, if the first has one."""
+        """Return a labeller that demands a mask of every sample, if the first sample has one."""
         if self.completion_only is None and self._masks_in(first):
             return replace(self, completion_only=True)
         return self
@@ -40,7 +41,9 @@ class Labeller:
             return dict(sample)
         # Token files have unsigned types, which hold no -100 and which embeddings refuse.
         tokens = np.asarray(sample["input_ids"], np.int64)
-        labels = tokens if sample.get("labels") is None else np.asarray(sample["labels"], np.int64)
+        labels = tokens
+        if sample.get("labels") is not None:
+            labels = np.asarray(sample["labels"], np.int64)
         if labels.shape != tokens.shape:
             raise ValueError(
                 f"A sample has labels of shape {labels.shape} for {len(tokens)} tokens. "
@@ -78,14 +81,17 @@ class Labeller:
         return collate_fn([self.label_given(sample) for sample in samples])
 
     def collate_with_users(self, collate_fn: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
-        """Collate with a user's function, which gets labels beside masks and must keep to them."""
+        """Collate with a user's function, and raise if it trains on tokens that were masked.
+
+        The function gets the labels beside the masks, since it may use either.
+        """
         labelled = [self.label_given(sample) for sample in samples]
         if not any(IGNORED_LABEL in one.get("labels", ()) for one in labelled):
             return collate_fn(samples)
-        targets = sum(np.not_equal(one["labels"], IGNORED_LABEL).sum() for one in labelled)
+        targets = sum(_count_targets(one["labels"]) for one in labelled)
         pairs = zip(samples, labelled, strict=True)
         batch = collate_fn([{**sample, "labels": one["labels"]} for sample, one in pairs])
-        if np.not_equal(np.asarray(batch.get("labels", ())), IGNORED_LABEL).sum() > targets:
+        if _count_targets(batch.get("labels", ())) > targets:
             raise ValueError(
                 "The data_collator replaces the samples' labels, so the model would be trained on "
                 "the prompts. Leave data_collator out, or use one that keeps the labels."
@@ -97,8 +103,12 @@ class Labeller:
         return [name for name in names if sample.get(name) is not None]
 
     def _marks_targets(self, sample: Mapping[str, Any]) -> bool:
-        """Tell whether a sample says which of its tokens are trained on."""
+        """Return whether a sample says which of its tokens are trained on."""
         return sample.get("labels") is not None or bool(self._masks_in(sample))
+
+
+def _count_targets(labels: Any) -> int:
+    return int(np.not_equal(np.asarray(labels), IGNORED_LABEL).sum())
 
 
 def collate_packed(rows: Sequence[Mapping[str, Any]]) -> Any:

@@ -1,19 +1,26 @@
-"""``TrainerMixin``, which builds a trainer's loaders from its arguments."""
+"""``TrainerMixin``, which builds a trainer's loaders from its arguments.
+
+Its other jobs are in the classes that it inherits from, one to a file: resuming, evaluating, packed
+rows, and TRL. Their methods override the ``Trainer`` methods of the same names, where it has them.
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import transformers
+import xxhash
+from accelerate.utils import gather_object
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+from transformers.trainer_utils import has_length
 
-from aioloader._controls import can_shuffle, is_packed, is_packed_or_mixed
+from aioloader._controls import can_shuffle, has_index, is_packed, is_packed_or_mixed
+from aioloader._data.api import Subset
 from aioloader._loader import DataLoader
 from aioloader.accelerate._evaluation import EvalLoader
 from aioloader.transformers._evaluating import EvaluatingMixin
 from aioloader.transformers._packing import PackedRowsMixin
-from aioloader.transformers._resuming import ResumingMixin
-from aioloader.transformers._samplers import in_evaluation_order, wants_shuffle
-from aioloader.transformers._train_loader import TrainLoader
+from aioloader.transformers._resuming import ResumingMixin, TrainLoader
 from aioloader.transformers._trl import TrlMixin
 
 _FOR_EVALUATION = (
@@ -26,6 +33,7 @@ _FOR_EVALUATION = (
     "executor",
     "start_method",
 )
+"""The ``loader_options`` that evaluation takes too. None of them changes which samples come."""
 
 
 class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
@@ -66,6 +74,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> DataLoader:
+        """Return our loader. The trainer builds all of its loaders through this method."""
         options = self._loader_arguments(dataset, description, is_training=is_training)
         loader: TrainLoader | EvalLoader
         if is_training:
@@ -79,6 +88,7 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
     def _loader_arguments(
         self, dataset: Any, description: str, *, is_training: bool
     ) -> dict[str, Any]:
+        """Translate the trainer's arguments that hold for training and evaluation alike."""
         args = self.args
         collator = self._collator_for(dataset, description)
         if is_packed(dataset):
@@ -101,15 +111,17 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
     def _new_train_loader(
         self, dataset: Any, batch_size: int, sampler_fn: Any, options: dict[str, Any]
     ) -> TrainLoader:
-        args, own = self.args, dict(self.loader_options)
+        args = self.args
+        users_options = dict(self.loader_options)
         if self.accelerator.split_batches:
             raise ValueError("TrainerMixin takes a batch size for each rank: unset split_batches.")
-        if own.get("batch_sampler") is None:
+        if users_options.get("batch_sampler") is None:
             options |= {"batch_size": batch_size, "drop_last": args.dataloader_drop_last}
-            if own.get("sampler") is None:
-                shuffles = wants_shuffle(dataset, sampler_fn, args.train_sampling_strategy, own)
+            if users_options.get("sampler") is None:
+                strategy = args.train_sampling_strategy
+                shuffles = _wants_shuffle(dataset, sampler_fn, strategy, users_options)
                 options["shuffle"] = shuffles and can_shuffle(dataset)
-        loader = TrainLoader(dataset, **options | own)
+        loader = TrainLoader(dataset, **(options | users_options))
         loader._controls.fit_to_job(
             even_batches=self.accelerator.even_batches,
             ranks_share_one_model=options["world_size"] == 1,
@@ -125,9 +137,9 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
         key: str | None,
     ) -> EvalLoader:
         options |= {
-            name: one for name, one in self.loader_options.items() if name in _FOR_EVALUATION
+            name: value for name, value in self.loader_options.items() if name in _FOR_EVALUATION
         }
-        dataset = in_evaluation_order(dataset, sampler_fn)
+        dataset = _in_evaluation_order(dataset, sampler_fn)
 
         def build() -> EvalLoader:
             # The trainer counts a batch's mean loss for each of its samples.
@@ -136,3 +148,61 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
         if key is None or not self.args.dataloader_persistent_workers:
             return build()
         return self._persistent_loader(key, dataset, batch_size, build)
+
+
+def _wants_shuffle(
+    dataset: Any, sampler_fn: Any, strategy: str, loader_options: Mapping[str, Any]
+) -> bool:
+    """Return whether the trainer's order is random, or else sequential. Raise if it is neither."""
+    if _is_overridden(sampler_fn, dataset, transformers.Trainer._get_train_sampler):
+        # A shuffle mode cannot stand in for a sampler that repeats or groups the samples.
+        if has_length(dataset):
+            sampler = sampler_fn(dataset)
+            if sampler is None or _takes_each_once(sampler, len(dataset)):
+                return type(sampler) is RandomSampler
+        raise ValueError(
+            "TrainerMixin cannot follow this trainer's _get_train_sampler. If training relies on "
+            "its order, leave TrainerMixin out. Otherwise remove that method, and put the order "
+            "in loader_options."
+        )
+    if strategy not in ("random", "sequential") and "shuffle" not in loader_options:
+        raise ValueError(
+            f"TrainerMixin cannot use train_sampling_strategy={strategy!r}. Put a shuffle mode, a "
+            "sampler or a batch_sampler, such as aioloader.BucketSampler, in loader_options."
+        )
+    return strategy != "sequential"
+
+
+def _in_evaluation_order(dataset: Any, sampler_fn: Any) -> Any:
+    """Return the samples that a subclass's ``_get_eval_sampler`` picks, in its order."""
+    if not _is_overridden(sampler_fn, dataset, transformers.Trainer._get_eval_sampler):
+        return dataset
+    if not (has_index(dataset) and has_length(dataset)):
+        raise ValueError(
+            "This trainer's _get_eval_sampler cannot order packed rows or a stream, which have no "
+            "index. Evaluate on an indexed dataset, or remove that method."
+        )
+    sampler = sampler_fn(dataset)
+    if sampler is None:
+        return dataset
+    indices = [int(index) for index in sampler]
+    digest = xxhash.xxh3_64_hexdigest(repr(indices).encode())
+    digests_of_all_ranks = gather_object([digest])
+    if len(set(digests_of_all_ranks)) > 1:
+        raise ValueError(
+            "This trainer's _get_eval_sampler gives another order on each rank. It must give all "
+            "ranks the same, which TrainerMixin then divides among them."
+        )
+    return Subset(dataset, indices)
+
+
+def _is_overridden(sampler_fn: Any, dataset: Any, original: Any) -> bool:
+    """Return whether the trainer would take its order from a subclass's sampler method."""
+    if sampler_fn is None or isinstance(dataset, IterableDataset):  # The trainer would not call it.
+        return False
+    return getattr(sampler_fn, "__func__", None) is not original
+
+
+def _takes_each_once(sampler: Any, rows: int) -> bool:
+    is_permutation = type(sampler) is RandomSampler and not sampler.replacement
+    return (is_permutation or type(sampler) is SequentialSampler) and len(sampler) == rows

@@ -16,22 +16,22 @@ import transformers
 from transformers.utils.generic import is_flash_attention_requested
 
 from aioloader._engine.devices import as_tensors
-from aioloader.accelerate._documents import (
+from aioloader.accelerate._checks import (
     CONTEXT_PARALLELISM,
     TO_JOIN_DOCUMENTS,
     refuse_shared_rows,
 )
-from aioloader.transformers._base import BeforeTrainer
-
-IGNORED_LABEL = -100
+from aioloader.transformers._base import IGNORED_LABEL, BeforeTrainer
 
 _LAYERS_THAT_MASK = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "moe", "mlp"}
 )
 """The layers that mix tokens under the attention mask or not at all. Others carry a state."""
 
-_LEAK, _LEAK_AMID_ROUNDING = 1e-4, 0.05
-"""The change in a document's outputs, relative to its neighbour's, that rounding cannot explain."""
+_LEAK = 1e-4
+"""The change in a document's outputs, relative to its neighbour's, that counts as a leak."""
+_LEAK_AMID_ROUNDING = 0.05
+"""The same, for a model whose rounding depends on the other tokens of the batch."""
 
 
 class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
@@ -41,18 +41,24 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
     """The ``id`` of the model that was probed, and whether it kept documents apart."""
 
     def _has_known_masks(self) -> bool:
-        """Tell whether the model is one of transformers', and not a module of the user's own."""
+        """Return whether the model is one of transformers', and not a module of the user's own."""
         return isinstance(getattr(self.model, "config", None), transformers.PreTrainedConfig)
 
-    def _packed_collator(self, collator: Any, *, is_training: bool) -> Callable[[Any], Any]:
+    def _packed_collator(
+        self, collator: Callable[[Any], Any], *, is_training: bool
+    ) -> Callable[[Any], Any]:
+        """Return the trainer's collator, wrapped to keep documents apart or to refuse them."""
         if not self._has_known_masks():
             reason = self._why_a_module_leaks()
-            return collator if reason is None else functools.partial(_refusing, reason, collator)
+            if reason is None:
+                return collator
+            return functools.partial(_refusing, reason, collator)
         # Sequence parallelism would cut the list of boundaries up as if it were a row.
         splits_rows = is_training and self.get_sp_size() > 1
         return PackedCollator(collator, flash=self._takes_boundaries() and not splits_rows)
 
     def _takes_boundaries(self) -> bool:
+        """Return whether the model is given flash attention's list of document boundaries."""
         # DataParallel would cut the list of boundaries up as if it were a batch.
         return bool(is_flash_attention_requested(self.model.config) and self.args.n_gpu <= 1)
 
@@ -60,7 +66,9 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
         """Refuse a batch whose documents would reach each other. Every rank must call this."""
         if not self._has_known_masks():
             self._fit_use_cache(batch)
-        elif (reason := self._why_documents_leak()) is not None:
+            return
+        reason = self._why_documents_leak()
+        if reason is not None:
             refuse_shared_rows(batch, reason)
 
     def _fit_use_cache(self, batch: Any) -> None:
@@ -69,7 +77,9 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
             return
         batch.pop("use_cache", None)
         parameters = self._forward_parameters()
-        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        takes_any = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
         if "use_cache" in parameters or (takes_any and "position_ids" in batch):
             batch["use_cache"] = False
 
@@ -78,6 +88,7 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
         return inspect.signature(type(module).forward).parameters
 
     def _why_a_module_leaks(self) -> str | None:
+        """Return why a user's own module cannot keep documents apart, if that is known."""
         if self.get_cp_size() > 1:
             return CONTEXT_PARALLELISM
         wraps = any(isinstance(one, transformers.PreTrainedModel) for one in self.model.modules())
@@ -87,6 +98,7 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
         return None
 
     def _why_documents_leak(self) -> str | None:
+        """Return why one of transformers' models would not keep documents apart, if so."""
         config, parallelism = self.model.config, self.accelerator.parallelism_config
         if self.get_cp_size() > 1:
             return CONTEXT_PARALLELISM
@@ -98,25 +110,30 @@ class PackedRowsMixin(BeforeTrainer):  # type: ignore[misc]
                     "attention and per_device_train_batch_size=1"
                 )
         kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-        if stateful := sorted(set(kinds) - _LAYERS_THAT_MASK):
+        stateful = sorted(set(kinds) - _LAYERS_THAT_MASK)
+        if stateful:
             return f"This model's {stateful[0]} layers carry their state from token to token"
         if config.is_encoder_decoder or not self._passes_probe():
             return "This model does not find the documents' boundaries in position_ids"
         return None
 
     def _passes_probe(self) -> bool:
-        if self._probed is None or self._probed[0] != id(self.model):
-            is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-            if is_sharded and not self.accelerator._models:
-                # It cannot run until the trainer has wrapped it, which comes before any step.
-                return True
-            device = self.args.device
-            if not is_sharded:
-                device = self.model.get_input_embeddings().weight.device
-            with self.accelerator.autocast():
-                isolates = isolates_documents(self.model, device, flash=self._takes_boundaries())
-            self._probed = id(self.model), isolates
-        return self._probed[1]
+        """Return whether the model keeps documents apart when tried. Each model is tried once."""
+        if self._probed is not None:
+            model_id, isolates = self._probed
+            if model_id == id(self.model):
+                return isolates
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if is_sharded and not self.accelerator._models:
+            # It cannot run until the trainer has wrapped it, which comes before any step.
+            return True
+        device = self.args.device
+        if not is_sharded:
+            device = self.model.get_input_embeddings().weight.device
+        with self.accelerator.autocast():
+            isolates = isolates_documents(self.model, device, flash=self._takes_boundaries())
+        self._probed = id(self.model), isolates
+        return isolates
 
 
 @dataclass(frozen=True)
@@ -176,6 +193,7 @@ def isolates_documents(model: Any, device: torch.device, *, flash: bool) -> bool
 
     Both batches have the same tokens, so whatever is scaled or routed by the batch stays alike.
     """
+    # There are two rows, each with two documents of four tokens.
     positions = torch.arange(4, device=device).repeat(2, 2)
     tokens = torch.arange(4, 20, device=device).view(2, 8)
     tokens %= model.config.get_text_config().vocab_size
@@ -184,20 +202,21 @@ def isolates_documents(model: Any, device: torch.device, *, flash: bool) -> bool
     model.eval()
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            one, other = (
-                model(input_ids=ids, **_boundaries(positions, flash=flash))[0]
-                for ids in (tokens, swapped)
-            )
+            outputs = model(input_ids=tokens, **_boundaries(positions, flash=flash))[0]
+            after_swap = model(input_ids=swapped, **_boundaries(positions, flash=flash))[0]
     finally:
         model.train(was_training)
-    if one.shape[:2] != tokens.shape:  # It has no output for each token to compare.
+    if outputs.shape[:2] != tokens.shape:  # It has no output for each token to compare.
         return True
-    first, second = (part.mean() for part in (one - other).float().abs().chunk(2, dim=1))
-    return not second > first * (_LEAK_AMID_ROUNDING if _rounds_by_batch(model, device) else _LEAK)
+    change = (outputs - after_swap).float().abs()
+    in_swapped, in_others = change.chunk(2, dim=1)
+    tolerance = _LEAK_AMID_ROUNDING if _rounds_by_batch(model, device) else _LEAK
+    leaks = in_others.mean() > in_swapped.mean() * tolerance
+    return not leaks
 
 
 def _rounds_by_batch(model: Any, device: torch.device) -> bool:
-    """Tell whether a token's outputs may be rounded in another way when other tokens move.
+    """Return whether a token's outputs may be rounded in another way when other tokens move.
 
     A dense model does the same sums for it, in any precision. Experts and quantized kernels do not.
     """
@@ -211,9 +230,10 @@ def _boundaries(positions: torch.Tensor, *, flash: bool) -> dict[str, Any]:
     """Return the model's arguments that say where the documents start."""
     arguments: dict[str, Any] = {"position_ids": positions, "use_cache": False}
     if flash:
+        # The 0 that is appended marks the end of the last document.
         starts = torch.nn.functional.pad(positions.flatten(), (0, 1)) == 0
         edges = starts.nonzero().flatten().to(torch.int32)
         longest = int(edges.diff().max())
-        for side in "qk":
-            arguments |= {f"cu_seq_lens_{side}": edges, f"max_length_{side}": longest}
+        arguments |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges}
+        arguments |= {"max_length_q": longest, "max_length_k": longest}
     return arguments

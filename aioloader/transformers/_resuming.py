@@ -1,8 +1,16 @@
-"""Counting a run's steps, and saving and resuming the loader's place among them."""
+"""Counting a run's steps, and saving and resuming the loader's place among them.
+
+The trainer resumes by working out an epoch and a batch from its global step, and then reading and
+dropping the batches before that. Here the checkpoint holds the loader's state instead, and the
+trainer's count is worked out from that state. So nothing is replayed, and the batch size may
+change.
+"""
 
 import functools
+import itertools
 import json
 import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +19,123 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from aioloader._base.errors import StateError
 from aioloader._controls import Position
+from aioloader._engine.devices import as_tensors
+from aioloader._loader import DataLoader
 from aioloader.transformers._base import BeforeTrainer
-from aioloader.transformers._train_loader import SequenceParallelSteps, TrainLoader
 
 STATE_FILE = "loader_state.json"
 
 _PART_OF_A_BATCH = "sequence_parallel"
 """The state file's key for the steps that sequence parallelism has made of the next batch."""
+
+
+class TrainLoader(DataLoader):
+    """A loader that can say where a state stands in the trainer's own count of steps."""
+
+    check_batch: Callable[[Any], None] | None = None
+    """Sees each batch on the trainer's thread, and may change it or raise to refuse it."""
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        self._collate_here: Callable[[Any], Any] | None = None
+        """The trainer's collator, if it runs on the trainer's thread and not in the loader."""
+        builds_batches_elsewhere = "executor" in options or "batch_map" in options
+        if options["num_workers"] == 0 and not builds_batches_elsewhere:
+            # A masking collator shares torch's generator with dropout, so it cannot run ahead.
+            self._collate_here = options["collate_fn"]
+            options |= {"collate_fn": list, "to_device": None}
+        super().__init__(dataset, **options)
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any] | None:
+        return self._collate_here or super().collate_fn
+
+    def __iter__(self) -> Any:
+        return map(self._finished, super().__iter__())
+
+    def _finished(self, batch: Any) -> Any:
+        if self._collate_here is not None:
+            batch = as_tensors(self._collate_here(batch))
+        if self.check_batch is not None:
+            self.check_batch(batch)
+        return batch
+
+    def set_epoch(self, epoch: int) -> None:
+        # With no length, a state may have nothing left in its epoch, and an empty pass would
+        # end the training. Left alone, the loader goes on to the next epoch by itself.
+        if has_length(self):
+            super().set_epoch(epoch)
+
+    def start_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, whether or not the loader has a length."""
+        super().set_epoch(epoch)
+
+    def epoch_and_steps(self, position: Position) -> tuple[int, int]:
+        """Return the epoch in which a position goes on, and this loader's steps before it there."""
+        length = len(self)
+        taken = self._controls.steps_taken(position, length)
+        if position.done or taken >= length:
+            return position.epoch + 1, 0
+        return position.epoch, taken
+
+
+class SequenceParallelSteps:
+    """The trainer's steps under DeepSpeed's sequence parallelism.
+
+    DeepSpeed's adapter gathers a batch from each of a group's ``size`` ranks, and makes a step of
+    each in turn. So the loader runs ahead of the training by up to ``size - 1`` steps. The adapter
+    also ends an epoch only at the first step of the next, which is then lost, so each epoch gets a
+    new one here.
+    """
+
+    def __init__(
+        self, loader: TrainLoader, adapt: Callable[[Any], Iterable[Any]], size: int, skip: int
+    ) -> None:
+        self._loader, self._adapt, self._size = loader, adapt, size
+        self._skip = skip
+        """How many steps of the next batch were trained on before the checkpoint."""
+        self._before: dict[str, Any] = {}
+        """The loader's state before the batch whose steps are being taken."""
+        self._taken = 0
+        """How many of that batch's steps were delivered, or 0 once all were."""
+
+    def __len__(self) -> int:
+        return len(self._loader) * self._size
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        steps = enumerate(self._adapt(self._batches()), start=1)
+        skip, self._skip = self._skip, 0
+        for count, step in itertools.islice(steps, skip, None):
+            self._taken = count % self._size
+            yield step
+
+    def position(self) -> tuple[dict[str, Any], int]:
+        """Return the state to resume from, and how many steps to skip after it."""
+        if self._taken:
+            return self._before, self._taken
+        return self._loader.state_dict(), 0
+
+    def _batches(self) -> Iterator[Any]:
+        before = self._loader.state_dict()
+        for batch in self._loader:
+            self._before = before
+            before = self._loader.state_dict()
+            yield batch
+
+
+class _RunSize(NamedTuple):
+    """What ``Trainer.set_initial_training_values`` returns, in its order."""
+
+    epochs: int
+    updates_per_epoch: int
+    examples: int
+    train_samples: int
+    total_batch_size: int
+    steps_in_epoch: int
+    max_steps: int
+    """The optimizer's updates in the whole run, those before a checkpoint included."""
 
 
 class _Saved(NamedTuple):
@@ -68,55 +186,85 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
         if saved is not None:
             dataloader.load_state_dict(saved.state)
             position = saved.position
-            self._resume_at = (position.epoch + 1 if position.done else position.epoch), 0
+            epoch = position.epoch + 1 if position.done else position.epoch
+            self._resume_at = epoch, 0
         if args.max_steps <= 0 and dataloader._controls.has_uneven_epochs:
-            return self._counted_values(args, dataloader)
-        values = tuple(super().set_initial_training_values(args, dataloader))
+            return self._counted_size(args, dataloader)
+        size = _RunSize(*super().set_initial_training_values(args, dataloader))
         if saved is None or not has_length(dataloader):
-            return values
-        # The trainer works its position out from the step, which is wrong at another batch size.
-        epochs, updates_per_epoch, *counts, max_steps = values
-        epoch, batches = self._train_loader.epoch_and_steps(saved.position)
-        updates = (batches * self.get_sp_size() + saved.skip) // args.gradient_accumulation_steps
-        self._resume_at = epoch, updates * args.gradient_accumulation_steps
-        surplus = saved.global_step - (epoch * updates_per_epoch + updates)
-        if args.max_steps > 0:
-            epochs = math.ceil((max_steps - surplus) / updates_per_epoch)
-        else:
-            max_steps += surplus
-        return epochs, updates_per_epoch, *counts, max_steps
+            return size
+        return self._resumed_size(args, self._train_loader, saved, size)
 
-    def _counted_values(self, args: Any, loader: TrainLoader) -> tuple[Any, ...]:
+    def _resumed_size(
+        self, args: Any, loader: TrainLoader, saved: _Saved, size: _RunSize
+    ) -> _RunSize:
+        """Choose where the trainer resumes, and correct the run's size for the steps before that.
+
+        The trainer works its position out from the global step, which is wrong at another batch
+        size. Here it comes from the loader's state.
+        """
+        steps_per_update = args.gradient_accumulation_steps
+        epoch, batches = loader.epoch_and_steps(saved.position)
+        steps = batches * self.get_sp_size() + saved.skip
+        updates = steps // steps_per_update
+        self._resume_at = epoch, updates * steps_per_update
+        # This is how many more updates the earlier run took than this one would have, to get here.
+        surplus = saved.global_step - (epoch * size.updates_per_epoch + updates)
+        if args.max_steps > 0:
+            epochs = math.ceil((size.max_steps - surplus) / size.updates_per_epoch)
+            return size._replace(epochs=epochs)
+        return size._replace(max_steps=size.max_steps + surplus)
+
+    def _counted_size(self, args: Any, loader: TrainLoader) -> _RunSize:
         """Count the steps of each epoch of packed rows or buckets, for ``num_train_epochs``."""
-        epochs, per_update = math.ceil(args.num_train_epochs), args.gradient_accumulation_steps
-        saved, steps_per_batch = self._saved, self.get_sp_size()
-        first = self._resume_at[0] if self._resume_at else 0
-        max_steps, most = saved.global_step if saved else 0, 1
-        for epoch in range(first, epochs):
+        epochs = math.ceil(args.num_train_epochs)
+        steps_per_update = args.gradient_accumulation_steps
+        steps_per_batch = self.get_sp_size()
+        saved = self._saved
+        first_epoch = self._resume_at[0] if self._resume_at else 0
+        max_steps = saved.global_step if saved else 0
+        longest_epoch = 1
+        for epoch in range(first_epoch, epochs):
             loader.start_epoch(epoch)
-            steps, taken = loader.count_steps() * steps_per_batch, 0
+            steps = loader.count_steps() * steps_per_batch
+            taken = 0
             if saved and saved.position.epoch == epoch:
                 taken = loader._controls.steps_taken(saved.position) * steps_per_batch
-            if saved and epoch == first:
+            if saved and epoch == first_epoch:
                 taken += saved.skip
-            wanted = math.ceil(steps * min(1, args.num_train_epochs - epoch))
-            max_steps += math.ceil(max(0, wanted - taken) / per_update)
-            most = max(most, steps)
+            part_of_epoch = min(1, args.num_train_epochs - epoch)  # The last may be a fraction.
+            wanted = math.ceil(steps * part_of_epoch)
+            max_steps += math.ceil(max(0, wanted - taken) / steps_per_update)
+            longest_epoch = max(longest_epoch, steps)
+        # Counting has moved the loader, so it is put back.
         loader.start_epoch(0)
         if saved is not None:
             loader.load_state_dict(saved.state)
-        size, updates = self.get_total_train_batch_size(args), math.ceil(most / per_update)
-        return epochs, updates, updates * size, max_steps * size, size, most, max_steps
+        # The trainer takes one length for all epochs, and ends a shorter one when its data does.
+        updates_per_epoch = math.ceil(longest_epoch / steps_per_update)
+        batch_size = self.get_total_train_batch_size(args)
+        return _RunSize(
+            epochs=epochs,
+            updates_per_epoch=updates_per_epoch,
+            examples=updates_per_epoch * batch_size,
+            train_samples=max_steps * batch_size,
+            total_batch_size=batch_size,
+            steps_in_epoch=longest_epoch,
+            max_steps=max_steps,
+        )
 
     def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+        """Return the epoch in which the training goes on, and the steps already taken in it."""
         epoch, taken = super()._init_training_state(*args, **options)
         if self._train_loader is None:
             return epoch, taken
         if self._resume_at is None:
             self._train_loader.start_epoch(epoch)
-        return self._resume_at or (epoch, 0)
+            return epoch, 0
+        return self._resume_at
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> tuple[Any, Any]:
+        """Under sequence parallelism, replace DeepSpeed's adapter with one that can resume."""
         model, steps = super()._prepare_for_training(*args, **options)
         if self._train_loader is None or self.get_sp_size() == 1 or steps is self._train_loader:
             return model, steps
@@ -134,6 +282,7 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
         return dataloader
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Restore the generators only once, since a second time would undo the first draws."""
         if not self._rng_restored:
             super()._load_rng_state(checkpoint)
         self._rng_restored = self._train_loader is not None

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from aioloader._controls import is_packed, packs_in, with_sources
-from aioloader.accelerate._versions import check_version
+from aioloader.accelerate._checks import check_version
 from aioloader.transformers._base import BeforeTrainer
 from aioloader.transformers._labels import Labeller, collate_packed
 
@@ -26,16 +26,18 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
             check_version("trl")
             self._refuse_generating_trainer()
         if self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer"):
-            names = list(inspect.signature(super().__init__).parameters)[: len(args)]
-            if "train_dataset" in names:
-                at = names.index("train_dataset")
-                args = (*args[:at], _view_of(args[at]), *args[at + 1 :])
+            # The training set may be given by position or by name.
+            positional = list(inspect.signature(super().__init__).parameters)[: len(args)]
+            if "train_dataset" in positional:
+                place = positional.index("train_dataset")
+                args = (*args[:place], _view_of(args[place]), *args[place + 1 :])
             elif "train_dataset" in options:
                 options["train_dataset"] = _view_of(options["train_dataset"])
         super().__init__(*args, **options)
 
     @classmethod
     def _trl_bases(cls) -> list[type]:
+        """Return TRL's classes among the bases. They are told by name, as TRL may be absent."""
         return [base for base in cls.__mro__ if base.__module__.startswith("trl.")]
 
     @classmethod
@@ -60,11 +62,12 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         return dataset.dataset if isinstance(dataset, TrlView) else dataset
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        """Return the dataset with TRL's steps, such as tokenizing, added to it."""
         dataset = self._own_dataset(dataset)
         if not (self._is_trl("SFTTrainer") or self._is_trl("DPOTrainer")):
             return super()._prepare_dataset(dataset, *args, **options)
         call = inspect.signature(super()._prepare_dataset).bind(dataset, *args, **options)
-        others = dict(list(call.arguments.items())[1:])
+        others = dict(list(call.arguments.items())[1:])  # They are all but the dataset, by name.
         if _is_theirs(dataset):
             return self._prepare_theirs(dataset, others)
         # Each source of a mix is prepared alone, since TRL tells a format by the first sample.
@@ -93,6 +96,7 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         return source
 
     def _prepare_samples(self, dataset: Any, arguments: dict[str, Any]) -> Any:
+        """Let TRL prepare a view of the samples. If it is to pack them, our ``pack`` does that."""
         from aioloader.transformers._trl_view import TrlView
 
         prepare = super()._prepare_dataset
@@ -108,7 +112,8 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         splits = config.packing_strategy != "bfd"
         per_sample = copy.copy(config)
         per_sample.max_length = None if splits else config.max_length
-        samples = prepare(view, **arguments | {"args": per_sample, "packing": False}).dataset
+        without_packing = arguments | {"args": per_sample, "packing": False}
+        samples = prepare(view, **without_packing).dataset
         return samples.pack(config.max_length, columns=["input_ids", "labels"], split=splits)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
@@ -133,10 +138,9 @@ class TrlMixin(BeforeTrainer):  # type: ignore[misc]
         _check_that_masks_were_packed(dataset, labeller)
         if not _is_sft_collator(self.data_collator):
             return functools.partial(labeller.collate_with_users, collator)
-        # TRL's own would pad packed rows, and take each for one document.
-        return functools.partial(
-            labeller.collate, collate_packed if is_packed(dataset) else collator
-        )
+        if is_packed(dataset):  # TRL's own would pad packed rows, and take each for one document.
+            collator = collate_packed
+        return functools.partial(labeller.collate, collator)
 
 
 def _check_that_masks_were_packed(dataset: Any, labeller: Labeller) -> None:
@@ -155,6 +159,7 @@ def _view_of(dataset: Any) -> Any:
 
 
 def _is_theirs(dataset: Any) -> bool:
+    """Return whether a dataset is one of Hugging Face's, which TRL takes as it is."""
     import datasets
 
     dictionaries = (datasets.DatasetDict, datasets.IterableDatasetDict)

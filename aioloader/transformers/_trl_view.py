@@ -53,12 +53,15 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
     ) -> Self:
         if batched:
             raise TypeError("This trainer maps whole batches, so it needs a datasets.Dataset.")
-        removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or []
+        if isinstance(remove_columns, str):
+            remove_columns = [remove_columns]
+        removed = remove_columns or ()
+        keywords = fn_kwargs or {}
         labeller = self._labeller
 
         @functools.wraps(function)  # The loader's statistics name each step by its function.
         def step(sample: Mapping[str, Any]) -> dict[str, Any]:
-            merged = {**sample, **function(dict(sample), **fn_kwargs or {})}
+            merged = {**sample, **function(dict(sample), **keywords)}
             kept = {name: value for name, value in merged.items() if name not in removed}
             return kept if labeller is None else labeller.label(kept)
 
@@ -75,12 +78,14 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
 
     def _then(self, step: Callable[[Any], dict[str, Any]]) -> Self:
         view = self._copy()
-        view.dataset, view._first = self.dataset.map(step), step(self._first)
+        view.dataset = self.dataset.map(step)
+        view._first = step(self._first)
         return view
 
     def _copy(self) -> Self:
+        # copy.copy would call the base's __setstate__, which needs state that a view lacks.
         view = object.__new__(type(self))
-        view.dataset, view._first, view._labeller = self.dataset, self._first, self._labeller
+        vars(view).update(vars(self))
         return view
 
 

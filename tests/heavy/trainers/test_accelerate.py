@@ -5,7 +5,7 @@ import pytest
 
 import aioloader as al
 from aioloader.accelerate import eval_loader, train_loader
-from tests.heavy.numbered import documents, mixed, rows
+from tests.heavy.numbered import ROWS, Stream, documents, mixed, rows
 
 BUCKETS = {"batch_sampler": al.BucketSampler("id", 8), "collate_fn": al.PadCollate()}
 
@@ -28,6 +28,16 @@ def test_save_state_resumes_data_with_no_length(data, options, tmp_path):
         second.load_state(tmp_path)
         assert take(loader, 3) == expected
     assert len(expected) == 3
+
+
+@pytest.mark.parametrize("data", [rows, Stream])
+@pytest.mark.parametrize("new_loader", [train_loader, eval_loader])
+def test_arguments_are_read_back_and_prepare_leaves_the_loader_alone(new_loader, data):
+    accelerator = accelerate.Accelerator(cpu=True)
+    with new_loader(accelerator, data(), 4, num_workers=0, collate_fn=len) as loader:
+        assert (loader.num_workers, loader.drop_last, loader.collate_fn) == (0, False, len)
+        assert accelerator.prepare(loader) is loader
+        assert sum(loader) == ROWS
 
 
 @pytest.mark.parametrize("options", [{"shuffle": True}, BUCKETS, {"on_error": "skip"}])

@@ -47,6 +47,13 @@ def test_every_checkpoint_resumes_to_the_same_batches_and_draws(data, options, t
         assert resumed == trainer.seen[taken[step] :], step
 
 
+def test_the_training_loader_shows_the_trainers_arguments(tmp_path):
+    options = {"dataloader_drop_last": True, "remove_unused_columns": False}
+    trainer = new_trainer(tmp_path, rows(), 6, collator=noisy_collator, **options)
+    loader = trainer.get_train_dataloader()
+    assert (loader.num_workers, loader.drop_last, loader.collate_fn) == (0, True, noisy_collator)
+
+
 def test_the_order_follows_the_trainers_arguments_and_the_loader_options(tmp_path):
     class InOrder(Trainer):
         loader_options = {"shuffle": False}  # noqa: RUF012
