@@ -4,55 +4,50 @@ import zlib
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from aioloader._base.errors import log_fallback
+from aioloader._blocks import codec
 from aioloader.mindspore._cells import Row
 
-_VERSION = b"\x01"
-_SEQUENCES = {"list": list, "tuple": tuple}
+_VERSION = 2
+_BODY_AT = 5
+_TAGS_OF_VERSION_1 = {"array": codec.ARRAY, "scalar": codec.SCALAR}
 
 
 def encode(row: Row) -> bytes:
-    body = msgspec.msgpack.encode([_flatten(cell) for cell in row])
-    return _VERSION + zlib.crc32(body).to_bytes(4, "little") + body
+    try:
+        body = codec.pack(list(row))
+    except codec.UnstorableError as error:
+        raise RuntimeError(
+            f"DatasetCache holds arrays and plain data, not {error}. "
+            "Convert it in the map, or cache an earlier step."
+        ) from None
+    return bytes([_VERSION]) + _checksum(body) + body
 
 
 def decode(entry: bytes) -> Row | None:
-    """Return the row, or ``None`` if the entry is damaged or of another version."""
-    body = memoryview(entry)[5:]
-    if entry[:5] != _VERSION + zlib.crc32(body).to_bytes(4, "little"):
+    """Return the row, or ``None`` if the entry is damaged or of a later version."""
+    body = memoryview(entry)[_BODY_AT:]
+    if entry[1:_BODY_AT] != _checksum(body) or entry[0] not in (1, _VERSION):
         return None
     try:
-        return [_rebuild(*cell) for cell in msgspec.msgpack.decode(body)]
-    except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError):
+        if entry[0] == 1:
+            return [_cell_of_version_1(*cell) for cell in msgspec.msgpack.decode(body)]
+        return list(codec.unpack(body))
+    except (msgspec.DecodeError, ValueError, TypeError, LookupError, RecursionError):
         log_fallback("A cached row cannot be decoded, so it is computed again.")
         return None
 
 
-def _flatten(value: Any) -> list[Any]:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
-        array = np.asarray(value)
-        tag = "array" if isinstance(value, np.ndarray) else "scalar"
-        return [tag, [array.dtype.str, array.shape, array.tobytes()]]
-    if isinstance(value, dict):
-        return ["dict", [_flatten(item) for item in value.items()]]
-    if type(value) in (list, tuple):
-        return [type(value).__name__, [_flatten(item) for item in value]]
-    if value is None or type(value) in (bool, int, float, str, bytes):
-        return ["plain", value]
-    raise RuntimeError(
-        f"DatasetCache holds arrays and plain data, not {type(value).__name__}. "
-        "Convert it in the map, or cache an earlier step."
-    )
+def _checksum(body: bytes | memoryview) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "little")
 
 
-def _rebuild(tag: str, content: Any) -> Any:
+def _cell_of_version_1(tag: str, content: Any) -> Any:
+    """Read a value as version 1 stored it, with a word for its tag."""
     if tag == "plain":
         return content
-    if tag in ("array", "scalar"):
-        dtype, shape, data = content
-        array = np.frombuffer(data, dtype).reshape(shape).copy()  # NumPy refuses object dtypes.
-        return array if tag == "array" else array[()]
-    items = (_rebuild(*item) for item in content)
-    return dict(items) if tag == "dict" else _SEQUENCES[tag](items)
+    if tag in _TAGS_OF_VERSION_1:
+        return codec.decode([_TAGS_OF_VERSION_1[tag], *content])
+    container = {"list": list, "tuple": tuple, "dict": dict}[tag]
+    return container(_cell_of_version_1(*item) for item in content)

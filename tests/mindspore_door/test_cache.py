@@ -20,7 +20,7 @@ from aioloader.mindspore import _entries, _sqlite_store
 from tests.mindspore_door.sets import epochs, ids, write_ids
 from tests.support.mindrecord import plain as exact
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "dataset-cache-entry-v1.bin"
+GOLDEN = Path(__file__).parents[1] / "golden"
 SCRIPT = """
 import os, sys, aioloader.mindspore as ds, helper
 
@@ -196,11 +196,12 @@ def test_rows_of_encrypted_files_are_cached_encrypted(tmp_path):
 @pytest.mark.falls_back("cannot be decoded")
 def test_an_entry_keeps_its_format_and_holds_only_data():
     row = [np.array(7, "<i4"), np.array([b"a\0"]), np.zeros((0, 2)), {"k": [1, None, "é"]}]
-    assert _entries.encode(row) == GOLDEN.read_bytes()
-    assert exact(_entries.decode(GOLDEN.read_bytes())) == exact(row)
+    stored = [(GOLDEN / f"dataset-cache-entry-v{version}.bin").read_bytes() for version in (1, 2)]
+    assert _entries.encode(row) == stored[-1]
+    assert [exact(_entries.decode(entry)) for entry in stored] == [exact(row)] * 2
     body = msgspec.msgpack.encode([["array", ["O", [1], bytes(8)]]])
     assert _entries.decode(b"\x01" + zlib.crc32(body).to_bytes(4, "little") + body) is None
-    with pytest.raises(RuntimeError, match="not object"):
+    with pytest.raises(RuntimeError, match="not an object"):
         _entries.encode([{"k": object()}])
 
 

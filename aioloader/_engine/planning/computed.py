@@ -10,7 +10,7 @@ from anyio import to_thread
 from aioloader._base.layout import Layout
 from aioloader._data.node import Node
 from aioloader._data.user import user_objects
-from aioloader._engine.planning.adaptive import Shuffling
+from aioloader._engine.adaptive import Shuffling
 from aioloader._engine.planning.identifying import Identities
 from aioloader._engine.planning.protocol import (
     Lookahead,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from aioloader._base.layout import Layout
 from aioloader._data.files import file_nodes
 from aioloader._data.node import Node
-from aioloader._engine.planning.adaptive import caches_among
+from aioloader._engine.adaptive import caches_among
 from aioloader._order import Shuffle, State
 from aioloader._storage.cache.api import Cache
 

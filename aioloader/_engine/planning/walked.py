@@ -24,7 +24,7 @@ from aioloader._data.measuring import MeasuringNode
 from aioloader._data.node import Node, Prefetched
 from aioloader._data.packing import PackNode
 from aioloader._data.user import user_objects
-from aioloader._engine.planning.adaptive import Shuffling
+from aioloader._engine.adaptive import Shuffling
 from aioloader._engine.planning.identifying import Identities
 from aioloader._engine.planning.protocol import (
     Lookahead,

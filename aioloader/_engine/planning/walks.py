@@ -18,7 +18,7 @@ from aioloader._data.node import Node
 from aioloader._data.packed_row_key import PackedRowKey
 from aioloader._data.packing import PackNode
 from aioloader._data.reading import blame, reason_for
-from aioloader._engine.planning.adaptive import Shuffling
+from aioloader._engine.adaptive import Shuffling
 from aioloader._engine.planning.identifying import Identities
 from aioloader._engine.planning.room import Window, check_room, window_blocks, window_rows
 from aioloader._engine.settings import Settings

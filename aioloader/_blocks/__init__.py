@@ -1,0 +1,1 @@
+"""Blocks of samples as they are stored. Nothing here knows of nodes."""
