@@ -27,7 +27,7 @@ Rules: TypeAlias = Mapping[str, Rule]
 
 
 def is_uncounted(rule: Rule) -> bool:
-    """Tell whether a column's type in a batch depends on nulls that nobody has counted."""
+    """Return whether a column's type in a batch depends on nulls that nobody has counted."""
     if isinstance(rule, Mapping):
         return any(map(is_uncounted, rule.values()))
     return rule is Holds.UNCOUNTED

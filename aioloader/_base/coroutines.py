@@ -43,7 +43,8 @@ class CallerLoop:
 
         Cancelling passes the cancellation on without waiting, since that loop may be blocked.
         """
-        here, there = asyncio.get_running_loop(), self.loop
+        here = asyncio.get_running_loop()
+        there = self.loop
         if there is None or there is here:
             return await function(*args)
         finished: asyncio.Future[asyncio.Future[T]] = here.create_future()
@@ -118,7 +119,8 @@ class CoroutineRunner:
                 results[number] = await self._within_timeout(call(number))
             except Exception as error:
                 results[number] = FailedSample(error)
-            total.calls += step != READ  # Samples are counted once, as their batch is built.
+            if step != READ:  # Samples are counted once, as their batch is built.
+                total.calls += 1
             total.seconds += perf_counter() - began
 
         async def run_all() -> None:

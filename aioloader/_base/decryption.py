@@ -26,7 +26,8 @@ def noting_decryption(keys: set[bytes], *, all_threads: bool) -> Iterator[None]:
 
 def note_decryption(*keys: bytes) -> None:
     """Report that rows are being read under these keys."""
-    if (noted := _KEYS.get(None)) is not None:
+    noted = _KEYS.get(None)
+    if noted is not None:
         noted.update(keys)
     for noted in list(_for_all_threads.values()):
         noted.update(keys)

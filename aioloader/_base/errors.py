@@ -40,7 +40,9 @@ logger = logging.getLogger("aioloader.fallback")
 
 
 def log_fallback(what: str, error: BaseException | None = None) -> None:
-    """Log ``what`` is done about an error, by default the one being handled, at the DEBUG level.
+    """Log that an error was caught so that another way can be tried, at the DEBUG level.
+
+    ``what`` says what is done in its place. By default the error is the one being handled.
 
     The slower way usually meets the same error and reports it better. Where it does not, this
     record is the only trace of a fault in the faster way, so the tests watch for it.
@@ -61,7 +63,10 @@ def printable(text: str) -> str:
     """Escape whatever a terminal would act on or hide, line breaks included."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode()
+        for character in text
+    )
 
 
 def without_logins(text: str) -> str:

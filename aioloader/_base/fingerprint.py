@@ -73,12 +73,14 @@ def fingerprint(value: object, *, environment: bool = False) -> bytes:
 
 
 _vocabularies: weakref.WeakKeyDictionary[Any, tuple[int, bytes]] = weakref.WeakKeyDictionary()
+"""Each tokenizer's size and its vocabulary's digest, which is slow to compute."""
 
 
 def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
     """Describe a tokenizer of transformers, without the settings that each call overwrites."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if _vocabularies.get(tokenizer, (None,))[0] != len(tokenizer):
+    known_size, _ = _vocabularies.get(tokenizer, (None, None))
+    if known_size != len(tokenizer):
         if backend is None:
             rules: Any = sorted(tokenizer.get_vocab().items())
         else:
@@ -112,9 +114,11 @@ class _Digester:
         self._environment = environment
         self.digest = hashlib.sha256(sys.version.encode())
         self._open: list[int] = []
+        """The ids of the modules that are being added, which may refer to each other."""
         # Holds each object too, so that its id is not used again.
         self._seen: dict[int, tuple[int, object]] = {}
         self._attributes: list[str] = []
+        """The globals and attributes that the function at hand names."""
 
     def _note(self, *parts: object) -> None:
         self.digest.update(repr(parts).encode(errors="backslashreplace"))
@@ -231,6 +235,8 @@ class _Digester:
         self._add_all("object", type(value), *reduced[:3], *contents)
 
 
+# What a function's code shows that it will use once it runs: names, imports and variables.
+
 _ENVIRONMENT_READERS = {"environ", "getenv"}
 _SETS_NO_SAMPLE = re.compile(
     r"(SLURM|OMPI|PMIX?|MASTER|TORCHELASTIC)_.*|(.*_)?(RANK|WORLD_SIZE|VISIBLE_DEVICES)"
@@ -269,10 +275,13 @@ def late_imports(code: CodeType, package: str | None) -> list[tuple[str, str]]:
     pending = list(_imported_by(code, package))
     while pending:
         name = pending.pop()
-        if name in versions or (spec := _find(name)) is None or not spec.has_location:
+        if name in versions:
             continue
-        assert spec.origin is not None
-        if (version := file_version(name, spec.origin)) is not None:
+        spec = _find(name)
+        if spec is None or not spec.has_location or spec.origin is None:
+            continue
+        version = file_version(name, spec.origin)
+        if version is not None:
             versions[name] = version
             continue
         try:
@@ -299,6 +308,7 @@ def _imported_by(code: CodeType, package: str | None) -> Iterator[str]:
         for at, step in enumerate(steps):
             if step.opname != "IMPORT_NAME":
                 continue
+            # The compiler loads an import's level and its list of names just before it.
             level, members = steps[at - 2].argval, steps[at - 1].argval
             try:
                 name = importlib.util.resolve_name("." * level + step.argval, package)

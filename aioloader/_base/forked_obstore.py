@@ -27,7 +27,8 @@ _loading = fork_safe(threading.Lock())
 
 def revive_obstore() -> None:
     """Send obstore's calls to a new copy of its library, which is loaded at the first of them."""
-    if (library := sys.modules.get(_LIBRARY)) is None:
+    library = sys.modules.get(_LIBRARY)
+    if library is None:
         return
     for name, function in vars(library).items():
         # Every function but this one takes a store. The stores' methods call them by name.

@@ -33,11 +33,13 @@ def link(package: str, extension: str) -> None:
     """Load a package's large extension ahead of its import, which would hold the GIL for that."""
     if sys.platform != "linux" or package in sys.modules:
         return
-    if (found := PathFinder.find_spec(package)) and (folders := found.submodule_search_locations):
-        spec = PathFinder.find_spec(extension, folders)
-        if spec and isinstance(spec.loader, ExtensionFileLoader):
-            # The import reports any failure.
-            libc().dlopen(os.fsencode(spec.loader.path), sys.getdlopenflags())
+    found = PathFinder.find_spec(package)
+    if found is None or not found.submodule_search_locations:
+        return
+    spec = PathFinder.find_spec(extension, found.submodule_search_locations)
+    if spec is not None and isinstance(spec.loader, ExtensionFileLoader):
+        # ctypes lets go of the GIL for the call. The import reports any failure.
+        libc().dlopen(os.fsencode(spec.loader.path), sys.getdlopenflags())
 
 
 @functools.cache
@@ -50,7 +52,7 @@ def library_folders() -> tuple[str, ...]:
 
 
 def is_installed(path: str) -> bool:
-    """Tell whether a module's file is a library's, wherever on ``sys.path`` it was installed.
+    """Return whether a module's file is a library's, wherever on ``sys.path`` it was installed.
 
     Outside the usual folders, an installer's record must list it. The user's own project may be
     on ``PYTHONPATH`` too, and edits to it must be noticed.

@@ -1,9 +1,8 @@
 """The life of a process: starting a child, talking to it, being forked, and exiting.
 
-The download process imports this module, so it must not import NumPy.
+The download process imports this module, and has no use for NumPy or asyncio.
 """
 
-import asyncio
 import atexit
 import contextlib
 import os
@@ -20,23 +19,44 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
+_CHILD_SCRIPT = """\
+import gc, importlib.util, sys
+
+gc.disable()
+sys.path[:] = {path!a}
+del sys.argv[0]
+
+def finish_import(name):
+    if name.startswith("_") and name != "__all__":
+        raise AttributeError(name)
+    spec.loader.exec_module(package)
+    if vars(package).get("__getattr__") is finish_import:
+        del package.__getattr__
+    return getattr(package, name)
+
+spec = importlib.util.spec_from_file_location("aioloader", {init!a})
+package = sys.modules["aioloader"] = importlib.util.module_from_spec(spec)
+package.__getattr__ = finish_import
+"""
+"""What a child runs first.
+
+The collector starts off, since among imports and a dataset it would find nothing, slowly. The
+package's ``__init__`` is put off until a public name is used. It imports the loader and every
+format, which would add a third to a worker's start, and NumPy, which the downloader does without.
+"""
+
 
 def child_command(module: str, *arguments: str, bare: bool = False) -> list[str]:
     """Return the command that runs a module's ``main`` with this process's import path.
 
-    The collector starts off, since among imports and a dataset it would find nothing, slowly.
-    A ``bare`` child skips the package's ``__init__``, and so NumPy, which is most of a start-up.
+    A ``bare`` child runs none of the user's code, and so does not get the script's arguments.
     """
     path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-    code = f"import gc, sys; gc.disable(); sys.path[:] = {path!a}; del sys.argv[0]; "
-    if bare:
-        folders = list(sys.modules["aioloader"].__path__)
-        code += "sys.modules['aioloader'] = package = type(sys)('aioloader'); "
-        code += f"package.__path__ = {folders!a}; "
+    code = _CHILD_SCRIPT.format(path=path, init=sys.modules["aioloader"].__file__)
     code += f"from {module} import main; main(*{arguments!a})"
     # A user's module may read these on import. Inside the code, they could make it too long.
     argv = [] if bare else [str(word).replace("\0", "") for word in sys.argv]
-    return [sys.executable, "-X", "aioloader_worker", "-c", code, *argv]
+    return [sys.executable, "-c", code, *argv]
 
 
 def start_child(
@@ -65,8 +85,8 @@ def publish_thread_name() -> None:
 
 
 def leave_terminal() -> None:
-    """Do without a controlling terminal, as a new session would, so that it stops nothing here."""
-    import fcntl
+    """Give up the controlling terminal, which could stop this process as a background job."""
+    import fcntl  # Windows has neither module.
     import termios
 
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
@@ -74,11 +94,14 @@ def leave_terminal() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTTOU])
 
 
+# Messages over a child's socket or pipe: a job's number, a length, and that many bytes.
+
 _HEADER = struct.Struct("<qQ")
 _CHUNK = 256 << 10
 
 
 def frame(job: int, body: bytes) -> bytes:
+    """Return a message as it travels."""
     return _HEADER.pack(job, len(body)) + body
 
 
@@ -93,7 +116,11 @@ def read_frame(file: IO[bytes]) -> tuple[int, bytes] | None:
 
 
 class Channel:
-    """The parent's end of a child's socket. It runs on the current loop, and never blocks."""
+    """The parent's end of a child's socket. It runs on the current loop, and never blocks.
+
+    It calls ``receive`` with each message's number and body, and ``hung_up`` once the child's end
+    has closed.
+    """
 
     def __init__(
         self,
@@ -101,6 +128,8 @@ class Channel:
         receive: Callable[[int, bytes], None],
         hung_up: Callable[[], None] = lambda: None,
     ) -> None:
+        import asyncio  # At the top, it would nearly double the download process's start.
+
         self._socket = end
         self._receive = receive
         self._hung_up = hung_up
@@ -112,10 +141,13 @@ class Channel:
 
     def send(self, job: int, body: Sequence[bytes]) -> None:
         """Send a message that is in pieces. Large ones are not copied."""
-        idle, length = not self._outgoing, sum(map(len, body))
+        was_idle = not self._outgoing
+        length = sum(map(len, body))
         pieces = [_HEADER.pack(job, length), *body]
-        self._outgoing += map(memoryview, pieces if length > _CHUNK else [b"".join(pieces)])
-        if idle and not self._write():
+        if length <= _CHUNK:  # A copy costs less than a system call for each piece.
+            pieces = [b"".join(pieces)]
+        self._outgoing += map(memoryview, pieces)
+        if was_idle and not self._write():
             self._loop.add_writer(self._socket.fileno(), self._resume)
 
     def poll(self) -> None:
@@ -136,13 +168,13 @@ class Channel:
             self._loop.remove_writer(self._socket.fileno())
 
     def _write(self) -> bool:
-        """Send what the socket takes, and tell whether that was all."""
+        """Send what the socket takes, and return whether that was all."""
         while self._outgoing:
             try:
                 sent = self._socket.send(self._outgoing[0], socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 return False
-            except OSError:
+            except OSError:  # The child has gone, which reading will report.
                 self._outgoing.clear()
                 break
             rest = self._outgoing.popleft()[sent:]
@@ -172,6 +204,8 @@ class Channel:
             self._receive(job, body)
 
 
+# Locks that a forked worker may need, while another loader's thread holds them at the fork.
+
 Lock = TypeVar("Lock")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -194,6 +228,8 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(eq=False)
 class _Block:
+    """A ``delaying_exit`` block that is running."""
+
     patience: float
     deadline: float | None = None
     """It is set by the first wait, so that several waits do not add up."""
@@ -204,8 +240,14 @@ _running: set[_Block] = set()
 
 @contextlib.contextmanager
 def delaying_exit(seconds: float) -> Iterator[None]:
-    """Make Python's exit wait until the block has ended, for this long at most."""
-    _running.add(block := _Block(seconds))
+    """Make Python's exit wait until the block has ended, for this long at most.
+
+    At exit, Python stops a daemon thread when it next asks for the GIL. Inside C++ code, such as
+    pyarrow's or torch's, that aborts the process. A closed loader does not wait for the work that
+    it has abandoned, so the exit must.
+    """
+    block = _Block(seconds)
+    _running.add(block)
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
+    """Return this thread's running loop, if it has one."""
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
@@ -47,6 +48,7 @@ def wake(future: asyncio.Future[None]) -> None:
 
 
 def settle(future: asyncio.Future[Any], result: object = None) -> None:
+    """Give a future its result, unless it has one or was cancelled."""
     if not future.done():
         future.set_result(result)
 
@@ -74,9 +76,10 @@ class Notifier:
         loop = asyncio.get_running_loop()
         while not ready():
             woken = loop.create_future()
-            self._waiters.append(waiter := functools.partial(wake, woken))
+            waiter = functools.partial(wake, woken)
+            self._waiters.append(waiter)
             try:
-                if not ready():
+                if not ready():  # It may have come true before the waiter was listed.
                     await woken
             finally:
                 self._withdraw(waiter)
@@ -85,12 +88,15 @@ class Notifier:
         """Block this thread until ``ready()`` is true, or until ``timeout`` seconds are over."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not ready():
-            left = -1 if deadline is None else min(deadline - time.monotonic(), 86_400)
-            if deadline is not None and left <= 0:
-                return
+            left = -1.0  # To a lock, this means no limit.
+            if deadline is not None:
+                left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+                if left <= 0:
+                    return
             woken = threading.Lock()
             woken.acquire()
-            self._waiters.append(waiter := woken.release)
+            waiter = woken.release
+            self._waiters.append(waiter)
             try:
                 if not ready():
                     woken.acquire(timeout=left)
@@ -134,7 +140,8 @@ def run_blocking(function: Callable[..., Awaitable[T]], *args: object) -> T:
 def wind_down(loop: asyncio.AbstractEventLoop) -> None:
     """End what is left on a stopped loop, its threads included, and close it."""
     with contextlib.closing(loop):
-        if left := asyncio.all_tasks(loop):
+        left = asyncio.all_tasks(loop)
+        if left:
             for task in left:
                 task.cancel()
             loop.run_until_complete(asyncio.wait(left))
@@ -148,26 +155,40 @@ def wind_down(loop: asyncio.AbstractEventLoop) -> None:
 
 
 _BLOCKED_THREAD: ContextVar[int | None] = ContextVar("aioloader.blocked_thread", default=None)
+"""The thread that waits in ``open_blocking`` for the current code."""
+
+
+class _Claim(NamedTuple):
+    """Says who is running the coroutine of a ``Once``."""
+
+    thread: int
+    process: int
+
+    def can_finish(self) -> bool:
+        """Return false if its thread is blocked waiting for us, or was left behind by a fork."""
+        return self.thread != _BLOCKED_THREAD.get() and self.process == os.getpid()
 
 
 class Once:
-    """Runs a coroutine to success once. After a failure or a cancellation, the next one tries."""
+    """Runs a coroutine to success once, however many loops and threads ask.
+
+    After a failure or a cancellation, the next caller tries.
+    """
 
     def __init__(self, done: bool = False) -> None:
         self.done = done
-        self._claims: dict[str, tuple[int, int, object]] = {}
+        self._claims: dict[str, _Claim] = {}
+        """It has one entry at most. ``setdefault`` tests and sets it in one step, with no lock."""
         self._changed = Notifier()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, (self.done,)
 
     async def run(self, function: Callable[[], Awaitable[None]]) -> None:
-        claim = (threading.get_ident(), os.getpid(), object())
+        claim = _Claim(threading.get_ident(), os.getpid())
         while not self.done:
             owner = self._claims.setdefault("owner", claim)
-            # An owner would never finish on the thread that is blocked waiting for us, nor would
-            # one that a fork has left behind.
-            if owner is not claim and owner[0] != _BLOCKED_THREAD.get() and owner[1] == claim[1]:
+            if owner is not claim and owner.can_finish():
                 await self._changed.until(lambda: not self._claims)
                 continue
             try:
@@ -195,7 +216,7 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         return
     except BaseExceptionGroup as errors:
         first = errors.exceptions[0]
-    raise first
+    raise first  # Outside the handler, or the group would become its context.
 
 
 @contextlib.asynccontextmanager
@@ -216,12 +237,15 @@ async def hold_together(
         async with hold_all(holds):
             yield
         return
-    waiting, entered, released = len(holds), anyio.Event(), anyio.Event()
+    waiting = len(holds)
+    entered = anyio.Event()
+    released = anyio.Event()
 
     async def keep(hold: AbstractAsyncContextManager[object]) -> None:
         nonlocal waiting
         async with hold:
-            if not (waiting := waiting - 1):
+            waiting -= 1
+            if waiting == 0:
                 entered.set()
             await released.wait()
 

@@ -24,6 +24,8 @@ from aioloader._base.errors import function_name
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """Describes the worker in which the current code runs."""
+
     id: int
     num_workers: int
     seed: int
@@ -44,6 +46,7 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def set_worker_info(info: WorkerInfo, *, whole_process: bool = True) -> None:
+    """Set what ``get_worker_info`` returns, for a worker that is a process or only a thread."""
     global _of_process
     if whole_process:
         _of_process = info
@@ -59,13 +62,17 @@ _MOST_LONG_PAUSES = 2
 
 
 class Yielder:
-    """Pauses work whenever its time slice is over, which is at ``due``. This base never does.
+    """Pauses long work between time slices, so that others can run. This base never pauses.
 
     A rival that never yields would starve work that paused so often. So once a few pauses in a
     row have been long, the slices are long too.
     """
 
-    due = long_pause = long_slice = math.inf
+    due = math.inf
+    """When the present slice ends, by ``time.perf_counter``."""
+    long_pause = math.inf
+    """The seconds from which a pause counts as long."""
+    long_slice = math.inf
     _long_pauses = 0
 
     def pause(self) -> None:
@@ -75,10 +82,14 @@ class Yielder:
         paused = time.perf_counter()
         self.pause()
         now = time.perf_counter()
-        self._long_pauses = self._long_pauses + 1 if now - paused >= self.long_pause else 0
-        self.due = now + (
-            self.long_slice if self._long_pauses > _MOST_LONG_PAUSES else _SLICE_SECONDS
-        )
+        if now - paused >= self.long_pause:
+            self._long_pauses += 1
+        else:
+            self._long_pauses = 0
+        if self._long_pauses > _MOST_LONG_PAUSES:
+            self.due = now + self.long_slice
+        else:
+            self.due = now + _SLICE_SECONDS
 
     def maybe_yield(self) -> None:
         if time.perf_counter() > self.due:
@@ -104,7 +115,9 @@ class GilYielder(Yielder):
 class CpuYielder(Yielder):
     """Yields a worker's core. With all of them busy, a woken thread would wait a kernel tick."""
 
-    due, long_pause, long_slice = 0.0, 0.002, 0.1
+    due = 0.0
+    long_pause = 0.002
+    long_slice = 0.1
 
     def pause(self) -> None:
         os.sched_yield()
@@ -113,7 +126,9 @@ class CpuYielder(Yielder):
 def busy_threads(most: int) -> int:
     """Return how many threads to keep busy at once. Under ``async for``, the loop keeps a core."""
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(most, cpus - io_context().async_consumer))
+    if io_context().async_consumer:
+        cpus -= 1
+    return max(1, min(most, cpus))
 
 
 def yielding(items: Iterable[T]) -> Iterator[T]:
@@ -125,6 +140,7 @@ def yielding(items: Iterable[T]) -> Iterator[T]:
 
 
 JOB, TASK, SAMPLE, ABANDONED = range(4)
+"""The places of the integers in ``Progress.cells``."""
 CELL_BYTES = 64
 
 WHOLE_BATCH = -1
@@ -139,6 +155,8 @@ class JobAbandoned(BaseException):
 
 
 class WorkPosition(NamedTuple):
+    """Where a worker is: its job's number, the task in that job, and the sample in that task."""
+
     job: int
     task: int
     sample: int
@@ -147,7 +165,8 @@ class WorkPosition(NamedTuple):
 class Progress:
     """Memory in which a worker writes the job, task and sample at hand. Jobs count from 1.
 
-    The supervisor writes ``ABANDONED``: jobs up to that number are to be dropped.
+    The backend can read it even after the worker's death, which is how a crash or a hang gets the
+    name of a sample. The backend writes only ``ABANDONED``: jobs up to that number are dropped.
     """
 
     __slots__ = ("cells", "yielder")
@@ -158,13 +177,17 @@ class Progress:
         """How the worker lets other threads or processes run between samples."""
 
     def begin(self, job: int, task: int) -> None:
+        """Note the start of a task, or raise ``JobAbandoned``."""
         cells = self.cells
-        cells[TASK], cells[SAMPLE], cells[JOB] = task, WHOLE_BATCH, job
+        cells[TASK] = task
+        cells[SAMPLE] = WHOLE_BATCH
+        cells[JOB] = job  # It comes last, so that a reader never pairs it with an older task.
         if cells[ABANDONED] >= job:
             raise JobAbandoned
         self.yielder.maybe_yield()
 
     def rest(self) -> None:
+        """Note that the worker has no job at hand."""
         self.cells[JOB] = _IDLE
 
     def abandon(self, job: int) -> None:
@@ -181,7 +204,8 @@ PROGRESS: ContextVar[Progress] = ContextVar("aioloader.progress")
 
 def maybe_yield() -> None:
     """Mark a place in long work on a whole batch where the current worker may pause."""
-    if (progress := PROGRESS.get(None)) is not None:
+    progress = PROGRESS.get(None)
+    if progress is not None:
         progress.yielder.maybe_yield()
 
 
@@ -211,10 +235,13 @@ class StepTimes:
         """The seconds that have been charged to any step."""
 
     def begin(self) -> float:
+        """Return the time by a clock that leaves out what has been charged to steps."""
         return perf_counter() - self.counted
 
     def end(self, name: str, began: float, calls: int = 1) -> None:
-        seconds, total = perf_counter() - self.counted - began, self.totals[name]
+        """Charge a step with the time since ``begin`` returned ``began``."""
+        seconds = perf_counter() - self.counted - began
+        total = self.totals[name]
         total.calls += calls
         total.seconds += seconds
         self.counted += seconds
@@ -237,10 +264,14 @@ STEP_TIMES: ContextVar[StepTimes] = ContextVar("aioloader.steps", default=_OUTSI
 
 def step_name(function: Callable[..., Any], earlier: Container[str]) -> str:
     """Return a name for a map that none of the ``earlier`` steps of its chain has."""
-    name = first = function_name(function)
-    if name == "<lambda>" and (code := getattr(inspect.unwrap(function), "__code__", None)):
-        name = first = f"<lambda> at line {code.co_firstlineno}"
+    first = function_name(function)
+    if first == "<lambda>":
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is not None:
+            first = f"<lambda> at line {code.co_firstlineno}"
+    name = first
     number = 1
     while name in earlier or name in (READ, COLLATE, BATCH_MAP):
-        name = f"{first} #{(number := number + 1)}"
+        number += 1
+        name = f"{first} #{number}"
     return name

@@ -61,6 +61,7 @@ class WorkerLost(Exception):
     """A worker was lost before it had finished a job."""
 
     cause: str
+    """Words that follow the worker's name, such as "was killed by SIGSEGV"."""
     place: WorkPosition | None = None
     """Where it was in this job, or ``None`` if the job is blameless."""
     timed_out: bool = False
@@ -101,7 +102,10 @@ class Backend(Protocol):
         """Give the workers their program."""
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        """Run tasks in order on one worker, or raise ``WorkerLost``. Cancelling abandons them."""
+        """Run tasks in order on one worker, or raise ``WorkerLost``. Cancelling abandons them.
+
+        With no ``worker_id``, the least busy worker gets them. A ``retry`` maps no files.
+        """
 
     def unload(self) -> None:
         """End the workers that have a copy of the program, and wait for that."""
@@ -124,11 +128,15 @@ def perform(
     program: Program, job: int, tasks: Sequence[Any], packer: Packer, progress: Progress
 ) -> JobResult:
     """Run a job's tasks. One that fails does not stop the others."""
-    started, io = time.perf_counter(), IOStats()
+    started = time.perf_counter()
+    io = IOStats()
+    times = StepTimes()
     token = update_io_context(stats=io)
-    times_token = STEP_TIMES.set(times := StepTimes())
-    results, largest, allocate = [], 0, packer.allocate
-    ready: list[Any] = []
+    times_token = STEP_TIMES.set(times)
+    results = []
+    largest = 0
+    allocate = packer.allocate
+    ready: list[Any] = []  # What ``run_together`` has built ahead, with the next result last.
     try:
         for number, task in enumerate(tasks):
             progress.begin(job, number)
@@ -162,7 +170,9 @@ class StallTimer:
         self._since = 0.0
 
     def stalled_for(self) -> float:
-        place, now = self._progress.place, time.monotonic()
+        """Return the seconds since a call first saw the worker where it is now."""
+        place = self._progress.place
+        now = time.monotonic()
         if place is None or place != self._place:
             self._place, self._since = place, now
         return now - self._since

@@ -106,9 +106,8 @@ def build(job: Job, payload: ProgramPayload | None, nonce: str) -> ExecutorReply
     is_owner = job.program_id.owner == process
     program = OWNED.get(job.program_id) if is_owner else _receive(job.program_id, payload)
     if program is None:
-        return ExecutorReply(
-            process, thread, WorkerLost("outlived its loader") if is_owner else None
-        )
+        refusal = WorkerLost("outlived its loader") if is_owner else None
+        return ExecutorReply(process, thread, refusal)
     progress = Progress()
 
     def run() -> JobResult:
@@ -139,6 +138,7 @@ def _receive(program_id: ProgramId, payload: ProgramPayload | None) -> Program |
 
 
 def _evict(owner: str, living: set[ProgramId]) -> None:
+    """Drop the programs that ``owner`` has closed, and all but the latest of other owners."""
     closed = [
         program_id
         for program_id in _received
@@ -192,6 +192,7 @@ class ExecutorBackend:
         self._deliveries: dict[str, asyncio.Event] = {}
         """For each worker that has asked for the program, the delivery that is on its way."""
         self._served: set[str] = set()
+        """The processes that have received the program."""
         self._worker_ids: dict[tuple[str, int], int] = {}
 
     def warm(self) -> None:
@@ -200,7 +201,8 @@ class ExecutorBackend:
             self._executor.submit(int)
 
     async def load(self, program: Program) -> None:
-        self._program = OWNED[self._program_id] = program
+        self._program = program
+        OWNED[self._program_id] = program
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
         job = Job(self._program_id, tasks, self._timeout, io_context().concurrency)
@@ -217,14 +219,17 @@ class ExecutorBackend:
 
     def unload(self) -> None:
         self.close()
-        self._program_id, self._image, self._served = _new_program_id(), None, set()
+        self._program_id = _new_program_id()
+        self._image = None
+        self._served = set()
 
     def close(self) -> None:
         OWNED.pop(self._program_id, None)
 
     def _received(self, reply: ExecutorReply, job: JobResult) -> JobResult:
-        known = self._worker_ids
-        job = job._replace(worker_id=known.setdefault((reply.process, reply.thread), len(known)))
+        """Unpack a job's results, and number the workers in the order that they first reply."""
+        worker = (reply.process, reply.thread)
+        job = job._replace(worker_id=self._worker_ids.setdefault(worker, len(self._worker_ids)))
         if reply.process == self._program_id.owner:
             return job
         return job._replace(results=[unpack(one) for one in job.results])
@@ -234,8 +239,8 @@ class ExecutorBackend:
 
         An executor cannot be told which worker to use, but the one that asked is idle.
         """
-        if (earlier := self._deliveries.get(process)) is not None:
-            await earlier.wait()
+        if process in self._deliveries:
+            await self._deliveries[process].wait()
             return ExecutorReply(process, 0, None)
         done = self._deliveries[process] = asyncio.Event()
         try:
@@ -273,6 +278,6 @@ def _new_program_id() -> ProgramId:
 
 
 def _forks(executor: Executor) -> bool:
-    """Tell whether the workers are forks of this process, and so on this machine."""
+    """Return whether the workers are forks of this process, and so on this machine."""
     context = getattr(executor, "_mp_context", None)
     return context is not None and context.get_start_method() == "fork"

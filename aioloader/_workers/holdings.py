@@ -20,7 +20,9 @@ _LIBRARIES = frozenset(
 """Their code is large, and keeps nothing of the script's. Their objects are searched as any are."""
 
 _MOST_ITEMS = 4096
+"""A longer container is sampled."""
 _MOST_RECORDS = 64
+"""In a longer container, the items that are plain containers themselves are sampled."""
 _SAMPLE = 16
 _MOST_DEPTH = 100
 
@@ -46,14 +48,18 @@ def held_by(root: object, kinds: tuple[type, ...], *, brief: bool = False) -> li
 
 
 class _Search:
+    """One walk over the objects that a root reaches. It calls no method of a user's class."""
+
     def __init__(self, kinds: tuple[type, ...], brief: bool) -> None:
         self.found: list[Any] = []
         self.atoms: list[Any] = []
         """The numbers and strings that were asked for. They make no container worth a search."""
         self.code: deque[Any] = deque()
         """The classes and functions that were met, whose turn comes after the data's."""
-        self._kinds, self._brief = kinds, brief
+        self._kinds = kinds
+        self._brief = brief
         self._seen: dict[int, object] = {}
+        """It holds each object too, so that its id is not used again."""
 
     def visit(self, value: Any, depth: int) -> None:
         kind = type(value)
@@ -82,9 +88,11 @@ class _Search:
             self.visit(value, depth + 1)
 
     def _visit_container(self, container: Any, depth: int) -> None:
+        # The built-in type's methods are used, since a subclass's could run any code.
         base: Any = next(one for one in _CONTAINERS if issubclass(type(container), one))
         items = iter(dict.values(container)) if base is dict else base.__iter__(container)
-        size, before = base.__len__(container), len(self.found)
+        size = base.__len__(container)
+        found_before = len(self.found)
         if size > (_MOST_RECORDS if self._brief else _MOST_ITEMS):
             self._visit_all(list(itertools.islice(items, _SAMPLE)), depth)
         elif size > _MOST_RECORDS:
@@ -93,7 +101,8 @@ class _Search:
             others = [one for one in listed if type(one) not in _CONTAINERS]
             self._visit_all(others + records[:_SAMPLE], depth)
             items = iter(records)
-        if size <= _MOST_RECORDS or (len(self.found) > before and not self._brief):
+        sample_held_some = len(self.found) > found_before
+        if size <= _MOST_RECORDS or (sample_held_some and not self._brief):
             self._visit_all(list(items), depth)
         if base is not type(container):  # A user's dataset may be a list, with attributes.
             self.visit(type(container), depth)
@@ -110,8 +119,9 @@ def _named_by(code: Any) -> Iterator[Any]:
     elif not _is_library(code.__globals__.get("__name__")):
         names = list(dict.fromkeys(_names_in(code.__code__)))
         # A function may import a module for itself, and a module's attributes have names too.
-        scopes, modules = [code.__globals__, sys.modules], set()
-        for scope in scopes:
+        scopes = [code.__globals__, sys.modules]
+        modules = set()
+        for scope in scopes:  # It grows by each module of the user's that is named.
             for value in [scope[name] for name in names if name in scope]:
                 if not issubclass(type(value), types.ModuleType):
                     yield value
@@ -123,7 +133,7 @@ def _named_by(code: Any) -> Iterator[Any]:
 
 
 def _is_installed(code: Any) -> bool:
-    """Tell whether a class or a function is from a library's folder, without reading the disk."""
+    """Return whether a class or a function is from a library's folder, without reading the disk."""
     if type(code) is types.FunctionType:
         path = code.__code__.co_filename
     else:

@@ -26,15 +26,18 @@ class Generators:
         self._holder = holder
         self._held: list[tuple[Any, int]] = []
         """Each held generator, with the number of its stream."""
-        self._jobs, self._next_search = 0, 1
+        self._jobs = 0
+        self._next_search = 1
         self.find_more()
 
     def find_more(self) -> None:
         """Look for generators that were made since the last look."""
         kinds = [random.Random, np.random.RandomState, np.random.BitGenerator]
-        if torch_generator := getattr(sys.modules.get("torch"), "Generator", None):
+        torch_generator = getattr(sys.modules.get("torch"), "Generator", None)
+        if torch_generator is not None:
             kinds.append(torch_generator)
-        known, streams = {id(one) for one, _ in self._held}, dict[bytes, int]()
+        known = {id(one) for one, _ in self._held}
+        streams: dict[bytes, int] = {}  # The number of the stream for each state.
         for one in held_by(self._holder, tuple(kinds)):
             if id(one) not in known and _needs_seeding(one):
                 stream = streams.setdefault(_state_of(one), len(known) + len(streams))
@@ -55,8 +58,9 @@ class Generators:
         """Seed them all from a number of up to 64 bits."""
         random.seed(seed)
         np.random.seed((seed & 0xFFFFFFFF, seed >> 32))
-        if generator := _torch_global():
-            generator.manual_seed(seed)
+        torch_global = _torch_global()
+        if torch_global is not None:
+            torch_global.manual_seed(seed)
         for generator, stream in self._held:
             _seed(generator, (seed + (stream + 1) * _STRIDE) % 2**64)
 
@@ -66,6 +70,7 @@ def _torch_global() -> Any:
 
 
 def _needs_seeding(generator: Any) -> bool:
+    """Return false for the global generators, which are seeded anyway, and any that cannot be."""
     legacy = np.random.mtrand._rand
     globals_ = random._inst, legacy, legacy._bit_generator, _torch_global()
     if any(generator is one for one in globals_) or isinstance(generator, random.SystemRandom):

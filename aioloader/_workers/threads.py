@@ -32,14 +32,15 @@ def size_of(batch: Any, depth: int = 2) -> int:
     """Estimate the bytes that a batch holds, looking ``depth`` objects deep into other classes."""
     total = 0
     for leaf in leaves(batch):
-        if isinstance(size := getattr(leaf, "nbytes", None), int):
+        size = getattr(leaf, "nbytes", None)
+        if isinstance(size, int):
             total += size
         elif isinstance(leaf, list | tuple):
             total += sum(map(sys.getsizeof, leaf))
         elif depth and isinstance(leaf, Mapping):
             total += size_of(dict(leaf), depth - 1)
-        elif depth and type(fields := getattr(leaf, "__dict__", None)) is dict:
-            total += size_of(fields, depth - 1)
+        elif depth and type(getattr(leaf, "__dict__", None)) is dict:
+            total += size_of(leaf.__dict__, depth - 1)
         else:
             total += sys.getsizeof(leaf)
     return total
@@ -59,6 +60,7 @@ class _WorkerThread:
     """A thread that runs jobs. It cannot be killed, so a stuck one is left to end by itself.
 
     ``place`` is its id and the number of workers, or ``None`` if it only stands in for the caller.
+    ``run`` calls a function with the consumer's GPU as the current one.
     """
 
     def __init__(self, place: tuple[int, int] | None, run: Callable[..., None]) -> None:
@@ -69,9 +71,11 @@ class _WorkerThread:
         """Its yielder, by whether the pass is under ``async for``."""
         self._place = place
         self._started: Program | None = None
-        arguments = (run, self._serve, asyncio.get_running_loop())
         self.thread = threading.Thread(
-            None, contextvars.copy_context().run, "aioloader-build", arguments, daemon=True
+            target=contextvars.copy_context().run,
+            args=(run, self._serve, asyncio.get_running_loop()),
+            name="aioloader-build",
+            daemon=True,
         )
         self.thread.start()
 
@@ -132,8 +136,10 @@ class ThreadBackend:
         if worker_id is None:
             loads = [len(one.pending) for one in self._workers]
             worker_id = loads.index(min(loads))
-        worker, number = self._workers[worker_id], next(self._numbers)
-        outcome = worker.pending[number] = asyncio.get_running_loop().create_future()
+        worker = self._workers[worker_id]
+        number = next(self._numbers)
+        outcome = asyncio.get_running_loop().create_future()
+        worker.pending[number] = outcome
         worker.progress.yielder = worker.yielders[io_context().async_consumer]
         worker.jobs.put((self._program, number, tasks, outcome))
         try:
@@ -174,11 +180,14 @@ class ThreadBackend:
                 self._replace(worker_id)
 
     def _replace(self, worker_id: int) -> None:
+        """Leave a stuck thread behind, fail its jobs, and start another in its place."""
         stuck = self._workers[worker_id]
         place = stuck.progress.place
         stuck.stop()
         self._workers[worker_id] = self._new_worker(worker_id)
         self.restarts += 1
         for number, outcome in stuck.pending.items():
-            mine = place is not None and place.job == number
-            settle(outcome, WorkerLost("was left behind", place if mine else None, timed_out=mine))
+            if place is not None and place.job == number:
+                settle(outcome, WorkerLost("was left behind", place, timed_out=True))
+            else:
+                settle(outcome, WorkerLost("was left behind"))

@@ -2,7 +2,9 @@
 
 import textwrap
 
+import aioloader as al
 from tests.promises.kit import output_of
+from tests.workers.kit import results
 
 
 def test_no_fork_follows_the_imports_or_the_unpickling_of_the_users_code(tmp_path):
@@ -26,3 +28,14 @@ def test_no_fork_follows_the_imports_or_the_unpickling_of_the_users_code(tmp_pat
             print(*set(loader))
     """
     assert output_of(tmp_path, source) == "True\n"
+
+
+def test_a_new_interpreter_has_every_public_name():
+    """It puts off the package's ``__init__`` until one is asked for."""
+
+    def names(_):
+        scope = {}
+        exec("from aioloader import *", scope)
+        return sorted(scope.keys() - {"__builtins__"}), hasattr(al, "no_such_name")
+
+    assert results(names, 1, start_method="spawn") == [(sorted(al.__all__), False)]

@@ -45,6 +45,7 @@ class _Region(NamedTuple):
     end: int
     offset: int
     path: str
+    writable: bool = False
 
 
 def map_behind(array: Array) -> tuple[mmap.mmap, Any] | None:
@@ -86,11 +87,13 @@ class MappedViews:
         except (RuntimeError, TypeError):  # NumPy has no such array.
             return NotImplemented
         # Torch has no read-only tensors, so a file that cannot be written is mapped privately.
-        writes = any(one.start <= array.ctypes.data < one.end for one in self._regions[1])
+        region = self._region_of(array, None)
+        writes = region is not None and region.writable
         place = self._place(array, "r+" if writes else "c", None)
         return NotImplemented if place is None else (_tensor, place)
 
     def _place(self, array: Array, mode: str, owner: Any) -> tuple[Any, ...] | None:
+        """Return the arguments from which ``_view`` makes an array again, if a file holds it."""
         region = self._region_of(array, owner)
         if region is None or array.size == 0 or array.dtype.hasobject:
             return None
@@ -103,36 +106,34 @@ class MappedViews:
         return self._files[region.path, mode], array.shape, array.dtype, offset, array.strides
 
     def _region_of(self, array: Array, owner: Any) -> _Region | None:
-        if sys.platform != "linux":
+        if sys.platform != "linux":  # Only a memmap knows its file there.
             if not isinstance(owner, np.memmap) or owner.mode == "c" or owner.filename is None:
                 return None
             start = owner.ctypes.data
             return _Region(start, start + owner.nbytes, owner.offset, os.fspath(owner.filename))
-        regions, address = self._regions[0], array.ctypes.data
+        regions = self._regions
+        address = array.ctypes.data
         at = bisect.bisect_right(regions, address, key=lambda one: one.start) - 1
         return regions[at] if at >= 0 and address < regions[at].end else None
 
     @functools.cached_property
-    def _regions(self) -> tuple[list[_Region], list[_Region]]:
-        """List the shared maps of files that still have a name, and the writable ones of them.
+    def _regions(self) -> list[_Region]:
+        """List this process's shared maps of files that still have a name, by address.
 
         The kernel is asked because it follows a file that is renamed, replaced or deleted.
         """
-        regions: list[_Region] = []
-        writable: list[_Region] = []
-        if sys.platform == "linux":
-            with open("/proc/self/maps", "rb") as maps:
-                lines = maps.read().split(b"\n")
-            for line in lines:
-                if b"s " not in line or line.endswith(b" (deleted)"):
-                    continue
-                span, access, offset, _, _, *path = line.split(maxsplit=5)
-                if path and access.endswith(b"s"):
-                    start, end = (int(one, 16) for one in span.split(b"-"))
-                    regions.append(_Region(start, end, int(offset, 16), os.fsdecode(path[0])))
-                    if b"w" in access:
-                        writable.append(regions[-1])
-        return regions, writable
+        with open("/proc/self/maps", "rb") as maps:
+            lines = maps.read().split(b"\n")
+        regions = []
+        for line in lines:
+            if b"s " not in line or line.endswith(b" (deleted)"):  # Most maps are private.
+                continue
+            span, access, offset, _, _, *name = line.split(maxsplit=5)
+            if name and access.endswith(b"s"):
+                start, end = (int(one, 16) for one in span.split(b"-"))
+                path = os.fsdecode(name[0])
+                regions.append(_Region(start, end, int(offset, 16), path, b"w" in access))
+        return regions
 
 
 def _view(kind: Any, file: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:

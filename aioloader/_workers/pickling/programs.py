@@ -16,7 +16,7 @@ from aioloader._workers.pickling.tasks import TaskPickler, load_with_code_ids, w
 
 _NO_USERS_CODE = {"aioloader", "numpy", "pyarrow", *sys.stdlib_module_names}
 _FRONT_DOORS = ("aioloader.mindspore", "aioloader.torch._program")
-"""They copy datasets as torch and MindSpore do, and have none of the ways out of a warning."""
+"""These get no warnings. They copy as torch and MindSpore do, and have no ``start_method``."""
 _GLOBAL_GENERATORS = (
     ("random", "_inst"),
     ("numpy.random.mtrand", "_rand"),
@@ -57,13 +57,13 @@ class _ProgramPickler(TaskPickler):
         self._tensor = _loaded("torch", "Tensor") or ()
         # A function such as ``random.random`` is a method of one, and must follow the worker's own.
         self._global_generators = {
-            id(found): place for place in _GLOBAL_GENERATORS if (found := _loaded(*place))
+            id(_loaded(*place)): place for place in _GLOBAL_GENERATORS if _loaded(*place)
         }
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if place := self._global_generators.get(id(value)):
-            return _imported, place
+        if id(value) in self._global_generators:
+            return _imported, self._global_generators[id(value)]
         if issubclass(kind, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             self.warnings[_TEXT_FILE.format(getattr(value, "name", ""))] = None
         if issubclass(kind, self._tensor):
@@ -74,15 +74,18 @@ class _ProgramPickler(TaskPickler):
         return super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
-        if not array.flags.writeable or (mapped := map_behind(array)) is None:
+        mapped = map_behind(array) if array.flags.writeable else None
+        if mapped is None:
             return super()._reduce_array(array)
-        reduced = self._views.reduce_array(array, mapped[1])
-        if reduced is NotImplemented and array.size and getattr(mapped[1], "mode", "") != "c":
+        _, owner = mapped
+        reduced = self._views.reduce_array(array, owner)
+        if reduced is NotImplemented and array.size and getattr(owner, "mode", "") != "c":
             self.warnings[_WRITABLE_MAP] = None
         return reduced
 
 
 def _loaded(module: str, name: str) -> Any:
+    """Return an attribute of a module, or ``None`` if nobody has imported that module."""
     return getattr(sys.modules.get(module), name, None)
 
 
@@ -100,7 +103,7 @@ def dump(
         for message in pickler.warnings:
             warnings.warn(message, stacklevel=1)
     names = {name for module in pickler.modules if module for name in with_parents(module)}
-    files = {name: path for name in names if (path := _loaded(name, "__file__"))}
+    files = {name: _loaded(name, "__file__") for name in names if _loaded(name, "__file__")}
     packages = {name.partition(".")[0] for name in names}
     return Imports(files, bool(pickler.by_value or packages - _NO_USERS_CODE))
 

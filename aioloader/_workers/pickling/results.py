@@ -10,7 +10,7 @@ import os
 import pickle
 import re
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -42,7 +42,11 @@ PackedResult: TypeAlias = bytes | tuple[int, int]
 
 
 class SlotPacker:
-    """Lays one job's results out in a slot. What does not fit goes inside the pickles."""
+    """Lays one job's results out in a slot. What does not fit goes inside the pickles.
+
+    The slot is the pickles' one out-of-band buffer, and a large array is pickled as a view of it.
+    ``touch`` is told how far the slot is about to be written. With no slot, all is pickled.
+    """
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class SlotPacker:
         self._pieces = PieceList()
         self._pickler = self._new_pickler(_PlainPickler)
         self._shared = 0
+        """The bytes of the present result's arrays that lie in the slot."""
         self.used = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -81,10 +86,11 @@ class SlotPacker:
         self.__dict__.clear()
 
     def _reserve(self, size: int) -> int | None:
+        """Return an offset in the slot, or ``None`` if the size is too small or too large."""
         if size < SHARED_BYTES or self.used + size > len(self._slot):
             return None
         offset = self.used
-        self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.used += size + -size % _ALIGNMENT
         self._touch(self.used)
         return offset
 
@@ -133,7 +139,8 @@ class SlotPacker:
         if array.nbytes < SHARED_BYTES:
             return reduce_by_copy(array)
         if array.base is not self._slot or not array.flags.c_contiguous:
-            if (copy := self.allocate(array.shape, dtype)).base is not self._slot:
+            copy = self.allocate(array.shape, dtype)
+            if copy.base is not self._slot:  # The slot is full.
                 return reduce_by_copy(array)
             copy[...] = array
             array = copy
@@ -147,10 +154,12 @@ def _dumps(value: Any) -> bytes:
 
 
 def _reduce(pickler: Any, value: Any) -> Any:
-    if reducer := pickler.reducers.get(type(value)):
+    reducer = pickler.reducers.get(type(value))
+    if reducer is not None:
         return reducer(value)
-    if copy := COPIES.get(id(value)):
-        return original, (copy[0],)
+    if id(value) in COPIES:
+        code_id, _ = COPIES[id(value)]
+        return original, (code_id,)
     return reduce_for_parent(value) if issubclass(type(value), type) else NotImplemented
 
 
@@ -251,6 +260,12 @@ def _rebuild(
     text: str,
     notes: list[str],
 ) -> Failure:
+    """Return the most faithful copy of a worker's error that still prints as the original did.
+
+    Pickle calls an error's constructor with its ``args``, which fails or garbles the message for
+    many classes. So the class is tried without its constructor, and then each of its bases.
+    """
+
     def attempt(data: bytes | None) -> Any:
         with logged_fallback("Part of a worker's error cannot be unpickled, and is left out."):
             return None if data is None else pickle.loads(data)
@@ -268,14 +283,13 @@ def _rebuild(
             vars(error).update({name: attempt(value) for name, value in fields.items()})
             return error
 
-    rebuilt = (
-        without_constructor(kind, arguments)
-        for kind in map(attempt, kinds)
-        if kind is not None
-        for arguments in (attempt(args) or (), (text,))
-    )
-    error = next(
-        filter(has_same_text, itertools.chain([attempt(whole)], rebuilt)), RuntimeError(text)
-    )
+    def candidates() -> Iterator[Any]:
+        yield attempt(whole)
+        for kind in map(attempt, kinds):
+            if kind is not None:
+                yield without_constructor(kind, attempt(args) or ())
+                yield without_constructor(kind, (text,))
+
+    error = next(filter(has_same_text, candidates()), RuntimeError(text))
     error.__notes__ = notes
     return Failure(error)

@@ -29,8 +29,11 @@ from aioloader._base.arrays import Array
 from aioloader._base.processes import fork_safe
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
 
+# Which code has a name that another process can import.
+
 
 def with_parents(module: str) -> Iterator[str]:
+    """Yield ``a``, ``a.b`` and ``a.b.c`` for ``a.b.c``."""
     return itertools.accumulate(module.split("."), "{}.{}".format)
 
 
@@ -42,17 +45,8 @@ def unfinished_modules(name: str) -> list[Any]:
     ]
 
 
-CACHED = type(functools.cache(len))
-_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-
-
-def reduce_code(code: types.CodeType) -> Any:
-    """Pickle code with its file's name, which cloudpickle may drop and tracebacks need."""
-    return marshal.loads, (marshal.dumps(code),)
-
-
 def is_importable(value: Any) -> bool:
-    """Tell whether a fresh interpreter finds a function or a class under its own name."""
+    """Return whether a fresh interpreter finds a function or a class under its own name."""
     name = getattr(value, "__module__", None)
     if not isinstance(name, str) or name == "__main__" or unfinished_modules(name):
         return False
@@ -60,6 +54,17 @@ def is_importable(value: Any) -> bool:
     for part in getattr(value, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found is value
+
+
+# Functions by value, and what ``functools`` wraps them in.
+
+CACHED = type(functools.cache(len))
+_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    """Pickle code with its file's name, which cloudpickle may drop and tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def reduce_cached(function: Any) -> Any:
@@ -94,6 +99,8 @@ def _register(function: Any, registry: dict[type, Any]) -> None:
         function.register(kind, implementation)
 
 
+# Classes by address, between a process and its forks.
+
 _found: "weakref.WeakValueDictionary[ClassAddress, type]" = weakref.WeakValueDictionary()
 _addresses: "dict[int, tuple[type, ClassAddress | None]] | None" = None
 """In a fork, what is known of the classes in its results, by their ``id``."""
@@ -108,21 +115,26 @@ class ClassAddress(NamedTuple):
 
     @classmethod
     def of(cls, kind: type) -> Self:
-        lineage, ancestor = [], kind
+        lineage = []
+        ancestor = kind
         while ancestor.__base__ is not None:
             lineage.append(id(ancestor))
             ancestor = ancestor.__base__
         return cls(tuple(reversed(lineage)), _name_of(kind))
 
     def find(self) -> type | None:
-        if (known := _found.get(self)) is not None:
+        """Return the class, or ``None`` if this process never had it or has freed it."""
+        known = _found.get(self)
+        if known is not None:
             return known
         kind: Any = object
         for address in self.lineage:
             kind = next((one for one in type.__subclasses__(kind) if id(one) == address), None)
             if kind is None:
                 return None
-        return _found.setdefault(self, kind) if _name_of(kind) == self.name else None
+        if _name_of(kind) != self.name:  # Another class has since got the same address.
+            return None
+        return _found.setdefault(self, kind)
 
 
 def _name_of(kind: type) -> str:
@@ -130,7 +142,7 @@ def _name_of(kind: type) -> str:
 
 
 def lacks_a_name(kind: type) -> bool:
-    """Tell whether a class was made by running code, and cannot be imported."""
+    """Return whether a class was made by running code, and cannot be imported."""
     return gc.is_tracked(kind) and not is_importable(kind)
 
 
@@ -157,10 +169,13 @@ def reduce_for_parent(kind: type) -> Any:
 
 
 def _original(lineage: tuple[int, ...], name: str) -> type:
-    if (kind := ClassAddress(lineage, name).find()) is None:
+    kind = ClassAddress(lineage, name).find()
+    if kind is None:
         raise LookupError(f"A worker sent an instance of {name}, a class that no longer exists.")
     return kind
 
+
+# The picklers.
 
 SHARED_BYTES = 64 << 10
 """Smaller arrays are copied and not shared, so that a kept label pins no slot."""
@@ -187,6 +202,7 @@ of the copy, since a class that went back by value would overwrite the methods o
 
 
 def original(code_id: int) -> Any:
+    """In the caller, return the class or function of which a worker has a copy."""
     return _originals[code_id]
 
 
@@ -197,6 +213,7 @@ class PieceList(list[Any]):
 
 
 def flat(piece: Any) -> Any:
+    """Return a piece of a pickle as something that has a length in bytes."""
     return piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
 
 
@@ -213,10 +230,11 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
         # A callable object may pickle as a bare name, which would hide the module that it needs.
-        self.modules.add((value if type(value) is CACHED else type(value)).__module__)
-        if reducer := _WRAPPERS.get(type(value)):
-            return reducer(value)
-        if type(value) is types.ModuleType:
+        kind = type(value)
+        self.modules.add(value.__module__ if kind is CACHED else kind.__module__)
+        if kind in _WRAPPERS:
+            return _WRAPPERS[kind](value)
+        if kind is types.ModuleType:
             self.modules.add(value.__name__)
             with _by_value_if_unfinished(value.__name__):
                 return self.dispatch_table[types.ModuleType](value)
@@ -241,6 +259,7 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented if mapped is None else self._views.reduce_array(array, mapped[1])
 
     def dump_with_code_ids(self, value: Any) -> None:
+        """Write a value, and then a list that tells the worker which of its code is a copy."""
         self.dump(value)
         self.dump(list(self.by_value))
 
@@ -259,7 +278,8 @@ class _ForkPickler(TaskPickler):
 
 
 def _inherited_or_copy(lineage: tuple[int, ...], name: str, copy: bytes | None) -> Any:
-    if (kind := ClassAddress(lineage, name).find()) is not None:
+    kind = ClassAddress(lineage, name).find()
+    if kind is not None:
         return kind
     if copy is None:
         raise pickle.UnpicklingError(f"{name} is newer than the workers, and cannot be pickled.")
@@ -287,7 +307,8 @@ def _by_value_if_unfinished(name: object) -> Iterator[None]:
 def dump_pieces(value: Any, *, for_fork: bool = False) -> list[bytes]:
     """Return a value's pickle in pieces, among which are its own large ``bytes``."""
     file: Any = PieceList()
-    (_ForkPickler if for_fork else TaskPickler)(file, None).dump_with_code_ids(value)
+    pickler = _ForkPickler(file, None) if for_fork else TaskPickler(file, None)
+    pickler.dump_with_code_ids(value)
     return [piece if type(piece) is bytes else bytes(flat(piece)) for piece in file]
 
 
@@ -296,6 +317,7 @@ def dump_tasks(value: Any) -> bytes:
 
 
 def load_with_code_ids(unpickler: pickle.Unpickler) -> Any:
+    """Read what ``dump_with_code_ids`` wrote, and note its copies of code in ``COPIES``."""
     value = unpickler.load()
     for code_id, copy in unpickler.load():
         COPIES[id(copy)] = (code_id, copy)

@@ -320,7 +320,7 @@ class Descriptors:
 
 
 def _is_positioned(fd: int, status: os.stat_result) -> bool:
-    """Tell whether a file needs an offset of its own. Writers share one, to follow each other."""
+    """Return whether a file needs an offset of its own. Writers share one, to follow each other."""
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
         return False
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)

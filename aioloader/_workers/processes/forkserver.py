@@ -166,9 +166,9 @@ def die_with_parent(parent: int) -> None:
 
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each batch's temporaries, only to fault them in for the next."""
-    if mallopt := getattr(libc(), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    if hasattr(libc(), "mallopt"):  # musl has none.
+        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def fork() -> int:

@@ -23,10 +23,13 @@ class Interpreter(NamedTuple):
     def current(cls) -> Self:
         process = sys.modules.get("multiprocessing.process")
         return cls(
-            [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
-            [(*one[:2], _names(one[2]), *one[3:]) for one in list(warnings.filters)],
-            None if process is None else bytes(process.current_process().authkey),
-            LogSetup.current(),
+            path=[entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
+            filters=[
+                (action, message, _names(category), module, line)
+                for action, message, category, module, line in list(warnings.filters)
+            ],
+            authkey=None if process is None else bytes(process.current_process().authkey),
+            logs=LogSetup.current(),
         )
 
     @contextlib.contextmanager
@@ -34,7 +37,7 @@ class Interpreter(NamedTuple):
         """Give this process the settings, around the unpickling of the program."""
         sys.path[:] = self.path
         if self.authkey is not None:
-            import multiprocessing
+            import multiprocessing  # Workers do more at their start once it is imported.
 
             multiprocessing.current_process().authkey = self.authkey
         # The script may have made warnings errors only after its imports, which are repeated now.

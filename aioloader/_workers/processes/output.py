@@ -59,7 +59,7 @@ def adopt(file: Any) -> None:
         # What waits in the buffers is the script's to write. This also frees the buffer's lock,
         # which the thread of a progress bar may have held.
         type(buffer).__init__(buffer, buffer.raw)
-        buffer.raw.write = len
+        buffer.raw.write = len  # It reports success, and writes nothing.
         file.flush()
         del buffer.raw.write
     _inherited.append(file)
@@ -68,7 +68,8 @@ def adopt(file: Any) -> None:
 def forward_output(send: Callable[[bytes], None]) -> None:
     """Replace each standard stream that is no file, as in a notebook, by calls of ``send``."""
     for fd, name in _STREAMS.items():
-        if (stream := getattr(sys, name)) is not None and not _is_plain(stream):
+        stream = getattr(sys, name)
+        if stream is not None and not _is_plain(stream):
             _replaced.append(stream)
             buffer = io.BufferedWriter(_Forwarder(fd, send))
             text = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
@@ -87,15 +88,18 @@ def _writes_to_descriptor(file: Any) -> bool:
 
 
 def _is_plain(stream: Any) -> bool:
-    """Tell whether a stream does nothing but write to a descriptor."""
+    """Return whether a stream does nothing but write to a descriptor."""
     if type(stream) is not io.TextIOWrapper or "write" in vars(stream):  # Loggers patch it.
         return False
     return isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO)
 
 
 class _Forwarder(io.RawIOBase):
+    """Sends what is written, after one byte that names the stream."""
+
     def __init__(self, fd: int, send: Callable[[bytes], None]) -> None:
-        self._fd, self._send = fd, send
+        self._fd = fd
+        self._send = send
 
     def fileno(self) -> int:
         return self._fd
@@ -107,6 +111,8 @@ class _Forwarder(io.RawIOBase):
         self._send(bytes([self._fd]) + bytes(data))
         return len(data)
 
+
+# Log records.
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
@@ -147,13 +153,16 @@ class LogSetup(NamedTuple):
         copies = {name: logging.getLogger(name).handlers for name in self.handled}
         for name in copies:
             logging.getLogger(name).handlers = []
-        handle_here, pid = logging.Logger.callHandlers, os.getpid()
+        handle_here = logging.Logger.callHandlers
+        pid = os.getpid()
 
         def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
             own = [handler for one in _lineage(logger) for handler in _real_handlers(one)]
             script_has_one = "" in copies or any(one.name in copies for one in _lineage(logger))
             # A worker that has set up logging for itself keeps it, unless that would print twice.
-            if os.getpid() != pid or (own and not (script_has_one and all(map(_prints, own)))):
+            would_print_twice = script_has_one and all(map(_prints, own))
+            is_in_a_child = os.getpid() != pid  # It must not write to the worker's connection.
+            if is_in_a_child or (own and not would_print_twice):
                 return handle_here(logger, record)
             # The root's handler is left out, since a bare ``logging.info`` adds one unasked.
             if not self.prints and any(one not in logging.root.handlers for one in own):

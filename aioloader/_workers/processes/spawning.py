@@ -6,6 +6,7 @@ itself, since a user's module or model may start CUDA or threads, which no fork 
 
 import functools
 import gc
+import importlib
 import mmap
 import os
 import pickle
@@ -154,9 +155,14 @@ def _open_image(fd: int) -> Callable[[], Loaded]:
             gc.enable()
         return program, interpreter.logs
 
-    if not imports.has_users_code:
+    if imports.has_users_code:
+        # Our own part of the program is safe to import here, once for all workers.
+        for module in imports.files:
+            if module.startswith("aioloader._"):
+                importlib.import_module(module)
+    else:
         load()
-        flush_output()  # Or each worker would repeat what the imports have printed.
+    flush_output()  # Or each worker would repeat what the imports have printed.
     return load
 
 
