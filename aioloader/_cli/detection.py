@@ -2,7 +2,7 @@
 
 import re
 
-from aioloader._formats.decoding import plain_head
+from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.finding import has_suffix
 from aioloader._formats.registry import HEAD_BYTES, recognisable_formats
 from aioloader._storage.protocol import File
@@ -21,4 +21,8 @@ def format_by_content(file: File) -> str | None:
     for format in recognisable_formats():
         if format.recognises is not None and format.recognises(head):
             return format.name
-    return "csv" if b"\0" not in head and re.search(rb"[,;\t|]", head) else None
+    text = as_text(head)
+    # Binary data may pass for UTF-16, but then it seldom starts with a line of printable text.
+    first_line = text.partition("\n")[0].replace("\t", " ").rstrip("\r")
+    is_text = b"\0" not in head or ("\0" not in text and first_line.isprintable())
+    return "csv" if is_text and re.search(r"[,;\t|]", text) else None

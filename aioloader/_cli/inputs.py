@@ -17,9 +17,9 @@ from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._data.files import FileNode
 from aioloader._formats.finding import SIDECAR_SUFFIX, find_data_files
 from aioloader._formats.images.listing import IMAGE_PATH
-from aioloader._formats.manifest.stored import MANIFEST_SUFFIX, ShardList, manifest_among
+from aioloader._formats.manifest.stored import MANIFEST_SUFFIX, ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.registry import FORMATS
+from aioloader._formats.registry import FORMATS, manifest_among
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File

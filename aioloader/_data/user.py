@@ -272,7 +272,7 @@ class _Rows:
 
 class ArrowRows(_Rows):
     def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        from aioloader._formats.parquet.arrow import dtype_of
+        from aioloader._formats.parquet.columns import dtype_of
 
         # Table.take would join a column's chunks, all of them, for each batch.
         return [

@@ -18,6 +18,7 @@ from aioloader._storage.protocol import File
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Data may expand to this many bytes, plus this many times its stored size.
 _FREE_BYTES = 512 << 20
 _MAX_RATIO = 500
 _PROBE_BYTES = 16 << 10
@@ -34,7 +35,8 @@ def expansion_limit(stored: int) -> int:
 
 def check_expansion(name: str, stored: int, decoded: int) -> None:
     """Refuse a decompression bomb: data that expands further than real data does."""
-    if decoded > (limit := expansion_limit(stored)):
+    limit = expansion_limit(stored)
+    if decoded > limit:
         raise DataError(
             f"{name} expands from {stored:,} bytes to more than {limit:,}, which looks like "
             "damage or a decompression bomb. If it is sound, store it in smaller pieces or "

@@ -4,14 +4,19 @@ A file is known by its first bytes and never by its name, which a download often
 """
 
 import codecs
+import contextlib
 import functools
+import json
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
+
+import anyio
 
 from aioloader._base.errors import DataError
 from aioloader._base.libraries import require
+from aioloader._base.work import busy_threads
 from aioloader._formats.common import check_expansion
 from aioloader._storage.protocol import File
 
@@ -25,7 +30,6 @@ _NewFrame: TypeAlias = Callable[[], Any]
 
 _FIRST_SLICE_BYTES = 1024
 _HEAD_STEP_BYTES = 64 << 10
-_ZSTD_BLOCK_BYTES = 128 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -44,50 +48,16 @@ class _Gzip:
         return output
 
 
-class _Zstd:
-    """One zstd frame, behind the same interface.
-
-    The library returns all that its input holds, which may be 32,000 times as much. So it is
-    given a few blocks at a time, each of which holds 128 KiB at most.
-    """
-
-    def __init__(self, library: Any, context: Any) -> None:
-        self._library = library
-        self._inner = context.decompressobj()
-        self._input = b""
-        self._next_block: int | None = None
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        data = self._input = self._input + data
-        if self._next_block is None:
-            if len(data) < 5:
-                return b""
-            # A frame with another magic number is skipped, or refused by the library.
-            holds_blocks = data.startswith(_ZSTD_MAGIC)
-            end = self._library.frame_header_size(data[:18]) if holds_blocks else sys.maxsize
-        else:
-            end = self._next_block
-        for _ in range(max_length // _ZSTD_BLOCK_BYTES):
-            if end + 3 <= len(data):
-                header = int.from_bytes(data[end : end + 3], "little")
-                last, repeats_a_byte = header & 1, header & 6 == 2
-                end = sys.maxsize if last else end + 3 + (1 if repeats_a_byte else header >> 3)
-        self.needs_input = end + 3 > len(data)
-        self._input, self._next_block = data[end:], max(end - len(data), 0)
-        output: bytes = self._inner.decompress(data[:end])
-        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
-        return output
-
-
 def _gzip() -> _NewFrame:
     return _Gzip
 
 
 def _zstd() -> _NewFrame:
-    library = require("zstandard", extra="zstd", purpose="Reading zstd files")
-    # A context costs more than a small frame does, so a file's frames share one.
-    return functools.partial(_Zstd, library, library.ZstdDecompressor(max_window_size=1 << 31))
+    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    zstd = require(module, extra="zstd", purpose="Reading zstd files", install="backports.zstd")
+    # By default it refuses the 2 GiB window of `zstd --long=31`, with which corpora are published.
+    options = {zstd.DecompressionParameter.window_log_max: 31}
+    return functools.partial(zstd.ZstdDecompressor, options=options)
 
 
 def _bzip2() -> _NewFrame:
@@ -105,7 +75,8 @@ def _xz() -> _NewFrame:
 def _compression(head: bytes) -> Callable[[], _NewFrame] | None:
     if head.startswith(b"\x1f\x8b"):
         return _gzip
-    if head.startswith(_ZSTD_MAGIC) or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
+    is_skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
+    if head.startswith(_ZSTD_MAGIC) or is_skippable_frame:
         return _zstd
     if head.startswith(b"\xfd7zXZ\0"):
         return _xz
@@ -115,20 +86,16 @@ def _compression(head: bytes) -> Callable[[], _NewFrame] | None:
 
 
 def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, the zeros around the first characters, which are ASCII, give it away.
-    if not head.replace(b"\0", b"").lstrip(b" \t\r\n").startswith(b"{") and head.strip(b"\0 \r\n"):
+    """Return the encoding of text that starts with these bytes, if it is UTF-16 or UTF-32."""
+    if not head.strip(b"\0"):  # A run of zeros is damage, which is reported line by line.
         return None
-    zeros = bytes(byte == 0 for byte in head[:4])
-    return {
-        b"\0\1\0\1": "utf-16-le",
-        b"\1\0\1\0": "utf-16-be",
-        b"\0\1\1\1": "utf-32-le",
-        b"\1\1\1\0": "utf-32-be",
-    }.get(zeros)
+    encoding = json.detect_encoding(head)
+    return None if encoding.startswith("utf-8") else encoding
+
+
+def as_text(head: bytes) -> str:
+    """Return a file's first bytes as text, for a look at what it holds. It never fails."""
+    return head.decode(_wide_encoding(head[:SNIFF_BYTES]) or "utf-8-sig", "replace")
 
 
 def is_encoded(head: bytes, *, text: bool) -> bool:
@@ -149,7 +116,8 @@ class _Stage:
             data = self._head = self._head + data
             if len(data) < SNIFF_BYTES and not final:
                 return
-            self._head, self.active = None, self.begin(data[:SNIFF_BYTES])
+            self._head = None
+            self.active = self.begin(data[:SNIFF_BYTES])
         yield from self.convert(data, final) if self.active else [data]
 
     def begin(self, head: bytes) -> bool:
@@ -168,7 +136,8 @@ class _Decompress(_Stage):
     slice at first, and larger ones as long as the frame goes on."""
 
     def begin(self, head: bytes) -> bool:
-        if compression := _compression(head):
+        compression = _compression(head)
+        if compression:
             self._new_frame = compression()
             self._frame = self._new_frame()
         return bool(compression)
@@ -191,22 +160,26 @@ class _Decompress(_Stage):
             raise DataError(f"{self.name} is cut short: its compressed data has no end.")
 
     def _outputs(self, data: bytes) -> Iterator[bytes]:
-        at, unused = 0, b""
+        """Yield all that the decompressors can make of ``data``, a bounded piece at a time."""
+        at = 0
+        unused = b""  # Input that has been taken from `data`, and that no frame has consumed.
         while unused or at < len(data) or (self._frame and not self._frame.needs_input):
             if not unused and (self._frame is None or self._frame.needs_input):
                 unused = data[at : at + self._slice_bytes]
                 at += len(unused)
                 self._slice_bytes = min(2 * self._slice_bytes, PIECE_BYTES)
             if self._frame is None:
-                if not (unused := unused.lstrip(b"\0")):  # Padding may follow a frame.
+                unused = unused.lstrip(b"\0")  # Padding may follow a frame.
+                if not unused:
                     continue
                 self._frame = self._new_frame()
             try:
-                output, unused = self._frame.decompress(unused, PIECE_BYTES), b""
+                output = self._frame.decompress(unused, PIECE_BYTES)
             except MemoryError:
                 raise
             except Exception as error:  # Each library has its own type.
                 raise DataError(f"{self.name} has damaged compressed data: {error}") from None
+            unused = b""
             if self._frame.eof:
                 unused, self._frame = self._frame.unused_data, None
                 self._slice_bytes = _FIRST_SLICE_BYTES
@@ -219,7 +192,8 @@ class _Transcode(_Stage):
     _line = 1
 
     def begin(self, head: bytes) -> bool:
-        if encoding := _wide_encoding(head):
+        encoding = _wide_encoding(head)
+        if encoding:
             self._encoding, self._decoder = encoding, codecs.getincrementaldecoder(encoding)()
         return bool(encoding)
 
@@ -269,8 +243,9 @@ class Decoder:
 
 
 def plain_head(file: File, length: int) -> bytes:
-    """Return a file's first bytes, decoded. It blocks."""
-    decoder, head = Decoder(file.name, file.size, text=True), b""
+    """Return a file's first bytes, decompressed. It blocks."""
+    decoder = Decoder(file.name, file.size, text=False)
+    head = b""
     # Some compressions give nothing before a whole block of theirs has been read.
     for start in range(0, file.size, _HEAD_STEP_BYTES):
         for piece in decoder.feed(file.read(start, min(_HEAD_STEP_BYTES, file.size - start))):
@@ -278,3 +253,24 @@ def plain_head(file: File, length: int) -> bytes:
             if len(head) >= length:
                 return head[:length]
     return head + b"".join(decoder.finish())
+
+
+def threads() -> anyio.CapacityLimiter:
+    """Allow a few threads: enough to overlap decompression, too few to starve the loop."""
+    return anyio.CapacityLimiter(busy_threads(4))
+
+
+async def decode(
+    file: File,
+    decoder: Decoder,
+    step: Callable[[Iterator[bytes]], Awaitable[None]],
+    *,
+    keep: bool,
+    advance: Callable[[int], object] = lambda _: None,
+) -> None:
+    """Hand ``step`` the file's plain bytes, as iterators that decode as they are read."""
+    async with contextlib.aclosing(file.chunks(keep=keep)) as chunks:
+        async for chunk in chunks:
+            await step(decoder.feed(chunk))
+            advance(len(chunk))
+    await step(decoder.finish())

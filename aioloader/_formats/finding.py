@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aioloader._base.errors import DataError, StorageFailure, printable
-from aioloader._formats.decoding import plain_head
+from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.manifest.stored import MANIFEST_SUFFIX
 from aioloader._formats.registry import FORMATS, recognisable_formats
 from aioloader._storage.patterns import expand_braces, glob_matches
@@ -46,7 +46,7 @@ _DESCRIPTION = re.compile(
 _OTHER_DATA_SUFFIXES = "csv|tsv|arrow|npz"
 """Files with these suffixes hold rows too, though no reader takes them."""
 _COMPRESSED = re.compile(rf"\.(?:{_COMPRESSION_SUFFIXES})$", re.IGNORECASE)
-_BRACKETED_TEXT = re.compile(rb"\s*\[(?!\s*\{)")
+_BRACKETED_TEXT = re.compile(r"\s*\[(?!\s*\{)")
 """A log's time or a setting's section starts as JSON may, but as no list of rows does."""
 _PROBED_FILES = 4
 """How many files with one unknown suffix are looked into. The largest are the likeliest data."""
@@ -71,7 +71,8 @@ async def find_data_files(
         suffixes, recognises = FORMATS[format].suffixes, FORMATS[format].recognises
     rule = DataFolders(suffixes, recognises, checks_folders)
     found = await storage.find(files, in_folder=rule)
-    if data := [file for file in found if not is_auxiliary(file.name)]:
+    data = [file for file in found if not is_auxiliary(file.name)]
+    if data:
         return data
     name = printable(found[0].name)
     if name.endswith(SIDECAR_SUFFIX):
@@ -164,7 +165,7 @@ class DataFolders:
             return True  # It is compressed, and nothing shows that it is not a shard.
         if self.recognises is None:
             return b"\0" in head and not _is_named_like_a_description(path)
-        if _BRACKETED_TEXT.match(head) or not self.recognises(head):
+        if _BRACKETED_TEXT.match(as_text(head)) or not self.recognises(head):
             return False
         return not _is_one_document(path, file)
 
@@ -174,7 +175,8 @@ class DataFolders:
         if not left_out:
             return
         way_out = f"Name the files with a pattern: {listing.pattern(chosen)} leaves them out"
-        if alike := [path for path in left_out if not _is_named_like_data(path)]:
+        alike = [path for path in left_out if not _is_named_like_data(path)]
+        if alike:
             way_out += f", and {listing.pattern([*chosen, *alike])} reads them too"
         raise listing.refusal(
             f"data that its suffix would leave out, such as {left_out[0]!r} beside {chosen[0]!r}. "
@@ -214,7 +216,8 @@ def _check_splits(listing: _Listing, chosen: Sequence[str]) -> None:
     shared = posixpath.commonprefix(named).rstrip(string.ascii_letters)
     splits: dict[str, dict[str, Split]] = defaultdict(dict)
     for path in named:
-        if split := split_in(path.removeprefix(shared)):
+        split = split_in(path.removeprefix(shared))
+        if split is not None:
             splits[split.kind][path] = split
     if len(splits) < 2:
         return
@@ -258,10 +261,10 @@ def _is_one_document(path: str, file: File) -> bool:
     """Return whether this is a ``.json`` file about the data. On one line, only its name tells."""
     if not path.lower().endswith(".json"):
         return False
-    lines = plain_head(file, _PROBE_BYTES).strip().splitlines()
-    if lines and lines[0].strip() == b"{":
+    lines = re.split(r"\r\n?|\n", as_text(plain_head(file, _PROBE_BYTES)).strip())
+    if lines[0].strip() == "{":
         return True
-    is_rows = len(lines) > 1 and lines[0].startswith(b"{") and lines[0].rstrip().endswith(b"}")
+    is_rows = len(lines) > 1 and lines[0].startswith("{") and lines[0].rstrip().endswith("}")
     return not is_rows and _is_named_like_a_description(path)
 
 
@@ -280,6 +283,8 @@ def _ending_pattern(path: str) -> str:
 def _stem(path: str) -> str:
     return path.removesuffix(_ending(path))
 
+
+# Telling from a name that a file or a folder belongs to a split, such as train or test.
 
 _SPLIT = re.compile(
     r"(?:(?<![a-z])|(?-i:(?=Train|Test|Valid)))"  # A word starts, in camel case too.

@@ -12,6 +12,7 @@ import numpy as np
 from aioloader._base.errors import DataError
 from aioloader._base.work import yielding
 from aioloader._data.api import Dataset
+from aioloader._formats.decoding import as_text
 from aioloader._formats.registry import HEAD_BYTES, Columns, Format, Options, register
 from aioloader._formats.sequential.node import SequentialNode
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
@@ -75,6 +76,7 @@ class Jsonl(RecordFormat):
         self._describe([b"\n"])
 
     def _split(self, data: bytes, offset: int) -> None:
+        """Note the rows that start in ``data``, which lies at this offset in the file."""
         if not data:
             return
         if not offset:
@@ -83,13 +85,15 @@ class Jsonl(RecordFormat):
         lengths = np.fromiter(map(len, lines), np.int64, len(lines))
         is_row = ~np.fromiter(map(bytes.isspace, lines), bool, len(lines))
         starts = offset + lengths.cumsum() - lengths
+        # The first line may have begun in the piece before, and may have been counted there.
         starts[0] = self._line_start
         is_row[0] |= self._counted
         new = np.flatnonzero(is_row)[int(self._counted) :]
         self.starts.frombytes(starts[new].tobytes())
         self.lines.frombytes((self.lines_seen + 1 + new).astype(np.int64).tobytes())
         if self._empty and len(new):
-            self.starts[0], self._empty = 0, False
+            self.starts[0] = 0  # Rows tile the file, so blank lines at its start join the first.
+            self._empty = False
         whole = data.endswith((b"\n", b"\r"))
         self.lines_seen += len(lines) - (not whole)
         self._line_start = offset + len(data) if whole else int(starts[-1])
@@ -112,9 +116,11 @@ class Jsonl(RecordFormat):
                 self._first = None
 
     def _refuse_foreign(self, head: bytes) -> None:
-        kind = next((k for start, k in _FOREIGN_STARTS.items() if head.startswith(start)), None)
-        if kind or (head[257:262] == b"ustar" and b"\0" in head[:257]):
-            raise DataError(f"{self.name} is a {kind or 'tar'} file, not JSON Lines.")
+        for start, kind in _FOREIGN_STARTS.items():
+            if head.startswith(start):
+                raise DataError(f"{self.name} is a {kind} file, not JSON Lines.")
+        if head[257:262] == b"ustar" and b"\0" in head[:257]:
+            raise DataError(f"{self.name} is a tar file, not JSON Lines.")
 
     @staticmethod
     def parse(row: bytes, columns: Sequence[str] | None) -> Sample:
@@ -165,8 +171,8 @@ class JsonlStream(SequentialStream):
 
 def _is_json(head: bytes) -> bool:
     # A binary file may start with a brace too, as a tar does whose first member's name has one.
-    is_text = b"\0" not in head[:HEAD_BYTES]
-    return is_text and head.removeprefix(_BOM).lstrip().startswith((b"{", b"["))
+    text = as_text(head[:HEAD_BYTES])
+    return "\0" not in text and text.lstrip().startswith(("{", "["))
 
 
 JSONL = register(

@@ -1,8 +1,7 @@
 """NumPy's ``.npy`` files, whose samples are the rows along the first axis."""
 
-import ast
+import io
 import math
-import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Self
@@ -48,7 +47,8 @@ async def read_header(file: File) -> _Header:
         raise DataError(f"{file.name} is a zip or .npz archive. Unzip it, and read its .npy files.")
     if len(head) < 12 or not head.startswith(MAGIC):
         raise DataError(f"{file.name} is not a .npy file.")
-    if (version := head[6]) not in (1, 2, 3):
+    version = head[6]
+    if version not in (1, 2, 3):
         raise DataError(f"{file.name} has .npy version {version}; versions 1 to 3 can be read.")
     start = 10 if version == 1 else 12
     end = start + int.from_bytes(head[8:start], "little")
@@ -57,22 +57,23 @@ async def read_header(file: File) -> _Header:
     if end > len(head):
         head = await file.aread(0, end)
     try:
-        dtype, shape, fortran = _parse(head[start:end].decode("utf8" if version == 3 else "latin1"))
-    except Exception:  # The literal may hold anything, and NumPy answers with many types.
+        shape, fortran, dtype = _parse(head[start:end], version)
+    except Exception:  # The header may hold anything, and NumPy answers with many types.
         raise DataError(f"{file.name} has a damaged header.") from None
+    if dtype.subdtype or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+        raise DataError(f"{file.name} has a damaged header.")
     header = _Header(end, dtype, shape)
     _check(file, header, fortran)
     return header
 
 
-def _parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
-    # Python 2 wrote an L after long integers.
-    fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
-    dtype = np.lib.format.descr_to_dtype(fields["descr"])
-    shape = tuple(fields["shape"])
-    if dtype.subdtype or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError(shape)
-    return dtype, shape, bool(fields["fortran_order"])
+def _parse(text: bytes, version: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return the shape, whether the order is Fortran's, and the dtype in a header's text."""
+    if version == 3:
+        # NumPy has no public reader for this version, which differs from 2 only in being UTF-8.
+        text = text.decode().encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return np.lib.format.read_array_header_2_0(header, max_header_size=len(text))
 
 
 def _check(file: File, header: _Header, fortran: bool) -> None:

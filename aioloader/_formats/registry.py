@@ -13,7 +13,7 @@ from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.files import FileNode, ReaderCall
 from aioloader._data.streams import Stream
 from aioloader._formats.manifest.node import ManifestNode
-from aioloader._formats.manifest.stored import manifest_among
+from aioloader._formats.manifest.stored import MANIFEST_SUFFIX
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
@@ -102,6 +102,17 @@ def register(format: Format) -> Format:
 def recognisable_formats() -> list[Format]:
     """Return the formats that a file's name or content can be taken for, sorted by name."""
     return [FORMATS[name] for name in sorted(FORMATS) if FORMATS[name].recognises is not None]
+
+
+def manifest_among(files: Any) -> str | None:
+    """Return the path or URL in a ``files`` argument if it is one manifest's, and nothing else."""
+    only = files[0] if isinstance(files, list) and len(files) == 1 else files
+    if not isinstance(only, str | bytes | os.PathLike):
+        return None
+    text = os.fsdecode(only)
+    is_web = text.lower().startswith(("http://", "https://"))
+    path = text.partition("?")[0] if is_web else text
+    return text if path.endswith(MANIFEST_SUFFIX) else None
 
 
 def check_arguments(

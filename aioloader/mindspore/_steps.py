@@ -136,12 +136,6 @@ class Cast:
     dtype: str
     inputs: Names
     outputs: Names
-    origin: Map | None = None
-    """The map that this stands for, which stored cache entries are keyed on."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # With the map, each worker would have to import MindSpore.
-        return Cast, (self.dtype, self.inputs, self.outputs)
 
     def bind(self, columns: Names) -> Bound:
         splice = Splice(columns, self.inputs or columns[:1], self.outputs, "map")
@@ -176,7 +170,7 @@ def simplified(step: Map) -> Map | Cast:
     dtype = numeric_cast(step.operations)
     if dtype is None or step.cache or max(len(step.inputs), len(step.outputs)) > 1:
         return step
-    return Cast(dtype, step.inputs, step.outputs, step)
+    return Cast(dtype, step.inputs, step.outputs)
 
 
 def bind_all(steps: Sequence[Step], columns: Names) -> Bound:
@@ -192,7 +186,6 @@ class StepsFingerprint:
     """Describes some steps as plain ``data``, which changes whenever their result may."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        steps = [(s.origin or s) if isinstance(s, Cast) else s for s in steps]
         self._maps = [(s.operations, identity(s.operations)) for s in steps if isinstance(s, Map)]
         self.data = [step.describe() for step in steps], [digest for _, digest in self._maps]
 

@@ -25,6 +25,7 @@ SAVED = {
     "empty columns": CLEAN.replace("\n", ",,\n").encode(),
     "sep line": f"sep=;\n{SEMICOLONS}".encode(),
     "unicode text": SEMICOLONS.replace("1234,5", "1234.5").replace(";", "\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-le"),
     "spaces": SEMICOLONS.replace(";", "; ").encode(),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
@@ -103,7 +104,6 @@ def test_flags_read_what_cannot_be_detected(converted):
     ("text", "line", "words"),
     [
         (CLEAN.encode("cp1252"), 2, "--encoding"),
-        (CLEAN.encode("utf-16-le"), 1, "--encoding"),
         ('a,b\n"1\n",2\n3\n', 4, "1 cell(s)"),
         ("a,b\n1,2,3\n", 2, "3 cell(s)"),
         ('a,b\n1,"2\n3,4\n', 2, "closing quote"),

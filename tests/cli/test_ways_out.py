@@ -14,7 +14,7 @@ ADVICE = {
     "inspect secret": "no key was given. Put it in AIOLOADER_KEY.\n",
     "convert a.jsonl secret": "exists. Pass --overwrite to replace it.\n",
     "inspect {url}a.jsonl": "Run `aioloader index` on them once.\n",
-    "verify {url}a.npy --cache cache --cache-size 1": ": --cache-size is 1, and",
+    "bench {url}a.npy --cache cache --cache-size 1": ": --cache-size is 1, and",
     "convert {url}a.npy out --cache a.jsonl/cache": "Move it with --cache.\n",
     "inspect a.npy --columns x": "each sample is a row. Leave out --columns.\n",
     "convert wide.npy out": ". Split it, or leave a column out.\n",

@@ -6,16 +6,21 @@ import io
 import json
 import lzma
 import random
+import sys
 import tarfile
 
 import numpy as np
-import zstandard
 
 from aioloader._storage.storage import Storage
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 COMPRESSORS = {
     "gzip": gzip.compress,
-    "zstd": zstandard.compress,
+    "zstd": zstd.compress,
     "bzip2": bz2.compress,
     "xz": lzma.compress,
 }

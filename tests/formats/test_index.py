@@ -15,7 +15,7 @@ import pytest
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.jsonl import Jsonl, JsonlNode
-from aioloader._formats.sequential import catalog
+from aioloader._formats.sequential import index as indexing
 from aioloader._formats.sequential.index import BadIndex, Index
 from aioloader._formats.tar.archive import Tar, TarNode
 from aioloader._storage.cache.api import Cache
@@ -41,13 +41,13 @@ LINKED = [{"__key__": key, "png": b"image"} for key in "01"]
 @pytest.fixture
 def scans(monkeypatch):
     """The names of the files that were scanned."""
-    names, scan = [], catalog.scan
+    names, scan = [], indexing.scan
 
     async def recording(file, *args):
         names.append(os.path.basename(file.name))
         return await scan(file, *args)
 
-    monkeypatch.setattr(catalog, "scan", recording)
+    monkeypatch.setattr(indexing, "scan", recording)
     return names
 
 

@@ -4,14 +4,13 @@ import json
 import math
 
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader._base.errors import DataError
 from aioloader._formats.jsonl import Jsonl, JsonlNode, JsonlStream
 from aioloader._formats.sequential.record_format import BadRow
-from tests.formats.shards import lines_of, mutants, opened, read_all, rows, stream_all, write
+from tests.formats.shards import lines_of, mutants, opened, read_all, rows, stream_all, write, zstd
 
 SAMPLES = [
     {"id": 0, "text": "naïve \u2028 \x85 😀\r\n", "tags": ["a"], "score": 0.5},
@@ -37,7 +36,7 @@ FORMS = {
     "utf-32": CLEAN.decode().encode("utf-32"),
     "gzip": gzip.compress(CLEAN),
     "gzip of utf-16": gzip.compress(CLEAN.decode().encode("utf-16")),
-    "zstd": zstandard.compress(CLEAN),
+    "zstd": zstd.compress(CLEAN),
 }
 
 

@@ -7,14 +7,13 @@ from contextlib import nullcontext
 import numpy as np
 import pyarrow as pa
 import pytest
-import zstandard
 
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._formats.tar.archive import TarNode
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.storage import Storage
-from tests.formats.shards import lines_of, pack, tar_samples, write
+from tests.formats.shards import lines_of, pack, tar_samples, write, zstd
 from tests.formats.test_npy import saved
 from tests.formats.test_parquet import parquet_of, table
 from tests.support.server import Server
@@ -25,7 +24,7 @@ FORMATS = {
     "tar": (al.read_tar, lambda ids: pack(tar_samples(ids))),
     "tar.gz": (al.read_tar, lambda ids: gzip.compress(pack(tar_samples(ids)))),
     "jsonl": (al.read_jsonl, lambda ids: lines_of({"id": n} for n in ids)),
-    "jsonl.zst": (al.read_jsonl, lambda ids: zstandard.compress(lines_of({"id": n} for n in ids))),
+    "jsonl.zst": (al.read_jsonl, lambda ids: zstd.compress(lines_of({"id": n} for n in ids))),
     "parquet": (al.read_parquet, lambda ids: parquet_of(table(ids), row_group_size=5)),
     "npy": (al.read_npy, lambda ids: saved(np.array(ids))),
 }

@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pytest
 
+import aioloader as al
 from aioloader._base.errors import DataError
 from aioloader._formats.npy import NpyNode
 from tests.formats.shards import mutants, opened, rows, write
@@ -102,3 +103,11 @@ async def test_mutated_headers_are_refused_or_read_within_the_file(tmp_path):
         else:
             assert source.gather(np.arange(len(source)), np.empty).nbytes == GRID.nbytes
     assert refused > 75
+
+
+@pytest.mark.parametrize(("version", "field"), [(1, "é"), (2, "é"), (3, "é 字 😀")])
+def test_every_version_of_the_header_is_read(tmp_path, version, field):
+    array = np.array([(1,), (2,)], [(field, "i4")])
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array(file, array, (version, 0))
+    assert al.read_npy(tmp_path / "a.npy")[1][field] == 2

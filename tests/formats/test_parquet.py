@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from aioloader._base.errors import DataError
-from aioloader._formats.parquet.decode import RowGroup
 from aioloader._formats.parquet.node import ParquetNode
+from aioloader._formats.parquet.row_groups import RowGroup
 from tests.formats.shards import mutants, opened, read_all, rows, write
 
 NOON = datetime.datetime(2020, 1, 2, 12)

@@ -13,9 +13,9 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import update_io_context
-from aioloader._formats.parquet import chunks, reader, thrift
-from aioloader._formats.parquet.decode import RowGroup
+from aioloader._formats.parquet import footer, reader, thrift
 from aioloader._formats.parquet.node import ParquetNode
+from aioloader._formats.parquet.row_groups import RowGroup
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.storage import Storage
@@ -64,7 +64,7 @@ MAPS = pytest.mark.parametrize("maps", [False, True], ids=["copied", "mapped"])
 @MAPS
 @pytest.mark.parametrize("budget", [1, 600_000, 1 << 30], ids=["none", "some", "all"])
 async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeypatch, maps, budget):
-    for limit in ("_MAX_MAPPED_BYTES", "MAX_COPIED_BYTES"):
+    for limit in ("_MAX_MAPPED_BYTES", "_MAX_COPIED_BYTES"):
         monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
     monkeypatch.setattr("aioloader._formats.parquet.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
@@ -90,7 +90,7 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
 async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(reader, "MAX_COPIED_BYTES", 1)
+    monkeypatch.setattr(reader, "_MAX_COPIED_BYTES", 1)
     path = write(tmp_path / "a.parquet", parquet_of(table(range(3_000))))
     source = await opened(ParquetNode, path)
     parsed = recording(monkeypatch, reader, "read_segments")
@@ -130,16 +130,16 @@ async def test_the_footer_is_read_once(tmp_path, monkeypatch):
 async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch, options):
     path = save(tmp_path / "a.parquet", varied(30), row_group_size=10, **options)
     parsed = recording(monkeypatch, thrift, "i64")
-    chunks.read_chunk(bytes([0x3C, *[0x15, 0] * 11, 0, 0]), 0)
+    footer.read_chunk(bytes([0x3C, *[0x15, 0] * 11, 0, 0]), 0)
     assert parsed, "Only the slow way encodes the numbers again."
-    usual, matches = chunks.usual_form(), []
+    usual, matches = footer.usual_form(), []
 
     class Matching:
         def match(self, data, at):
             matches.append(usual.match(data, at))
 
     (quickly,) = (await opened(ParquetNode, path))._footers
-    monkeypatch.setattr(chunks, "usual_form", Matching)
+    monkeypatch.setattr(footer, "usual_form", Matching)
     (slowly,) = (await opened(ParquetNode, path))._footers
     assert len(matches) == 18
     assert all(matches)
@@ -198,20 +198,17 @@ async def test_version_2_of_the_records_is_still_written(tmp_path):
     assert output.getvalue() == (GOLDEN / "v2.records").read_bytes()
 
 
-async def test_version_1_of_the_records_is_still_served(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
-    expected, cache = await read_all(ParquetNode, path), al.Cache(tmp_path / "cache", 1 << 24)
-    digest = hashlib.sha256(ascii(tuple(GOLDEN_COLUMNS)).encode()).hexdigest()
+async def test_records_of_version_1_are_made_again(tmp_path):
+    # The old entry holds other values than the file, so that serving it would show.
+    columns = GOLDEN_COLUMNS | {"id": [7, 8]}
+    path = write(tmp_path / "a.parquet", parquet_of(columns))
+    cache = al.Cache(tmp_path / "cache", 1 << 24)
+    digest = hashlib.sha256(ascii(tuple(columns)).encode()).hexdigest()
     records = (GOLDEN / "v1.records").read_bytes()
     tag = f"records 1 of row group 0, columns {digest}"
-    Storage(cache).decoded_entry(
-        LocalFile.at(str(path)), tag, lambda to: to.write(records)
-    ).try_to_fill()
-    decoded = recording(monkeypatch, RowGroup, "write")
-    source = await opened(ParquetNode, path, cache=cache)
-    assert exactly(source.read_rows(rows(0, 1))) == exactly(expected)  # From the disk.
-    assert exactly(source.read_rows(rows(1))) == exactly(expected[1:])  # From memory.
-    assert not decoded
+    entry = Storage(cache).decoded_entry(LocalFile.at(str(path)), tag, lambda to: to.write(records))
+    assert entry.try_to_fill()
+    assert [sample["id"] for sample in await read_all(ParquetNode, path, cache=cache)] == [7, 8]
 
 
 async def test_the_layout_that_saved_states_rely_on_is_unchanged(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from aioloader._formats.parquet import chunks
+from aioloader._formats.parquet import footer
 from aioloader._formats.parquet.footer import read_footer
 from tests.formats.test_parquet import parquet_of
 
@@ -96,13 +96,13 @@ def described_by_pyarrow(chunk):
     statistics = chunk.statistics
     nulls = statistics.null_count if statistics is not None and statistics.has_null_count else -1
     return {
-        chunks.TYPE: PHYSICAL_TYPES.index(chunk.physical_type),
-        chunks.CODEC: CODECS[chunk.compression],
-        chunks.VALUES: chunk.num_values,
-        chunks.PAGE_BYTES: chunk.total_uncompressed_size,
-        chunks.STORED_BYTES: chunk.total_compressed_size,
-        chunks.START: start,
-        chunks.NULLS: nulls,
+        footer.TYPE: PHYSICAL_TYPES.index(chunk.physical_type),
+        footer.CODEC: CODECS[chunk.compression],
+        footer.VALUES: chunk.num_values,
+        footer.PAGE_BYTES: chunk.total_uncompressed_size,
+        footer.STORED_BYTES: chunk.total_compressed_size,
+        footer.START: start,
+        footer.NULLS: nulls,
     }
 
 

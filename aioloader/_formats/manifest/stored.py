@@ -7,7 +7,6 @@ to the summary of a Parquet set.
 import gzip
 import hashlib
 import io
-import os
 import posixpath
 import warnings
 import zlib
@@ -88,17 +87,6 @@ class SummarizingNode(Protocol):
         summary: Mapping[str, Any], columns: Sequence[str] | None, block_rows: Indices
     ) -> tuple[int, int]:
         """Return the whole set's ``Layout.window`` and ``block_bytes`` with these columns."""
-
-
-def manifest_among(files: Any) -> str | None:
-    """Return the path or URL in a ``files`` argument if it is one manifest's, and nothing else."""
-    only = files[0] if isinstance(files, list) and len(files) == 1 else files
-    if not isinstance(only, str | bytes | os.PathLike):
-        return None
-    text = os.fsdecode(only)
-    is_web = text.lower().startswith(("http://", "https://"))
-    path = text.partition("?")[0] if is_web else text
-    return text if path.endswith(MANIFEST_SUFFIX) else None
 
 
 def location_digest(name: str) -> str:

@@ -25,21 +25,34 @@ from aioloader._formats.common import (
     run_of,
 )
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.parquet import chunks, partitions
-from aioloader._formats.parquet.agreement import agreed_types
-from aioloader._formats.parquet.arrow import arrow
-from aioloader._formats.parquet.filling import filled_type, plain_fill
-from aioloader._formats.parquet.footer import Footer, read_footer
-from aioloader._formats.parquet.groups import RowGroups
+from aioloader._formats.parquet.columns import (
+    PARTITION_INTEGERS,
+    ColumnType,
+    Partition,
+    agreed_types,
+    arrow,
+    filled_type,
+    partition_types,
+    plain_fill,
+    read_partitions,
+)
+from aioloader._formats.parquet.footer import (
+    MAGIC,
+    Footer,
+    chunk_bytes,
+    read_footer,
+    usual_form,
+)
 from aioloader._formats.parquet.nulls import Nulls
 from aioloader._formats.parquet.reader import RowReader
-from aioloader._formats.parquet.schema import MAGIC, ColumnType
-from aioloader._formats.parquet.values import split
+from aioloader._formats.parquet.records import split
+from aioloader._formats.parquet.row_groups import RowGroups
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
 
+# A shuffle window needs no more row groups than hold this many rows, but it has at least 8.
 _ENOUGH_GROUPS = 8
 _ENOUGH_ROWS = 32_768
 _DECLINED_GATHERS = 16
@@ -73,7 +86,7 @@ class ParquetNode(FileNode):
 
     async def open_files(self) -> Layout:
         await to_thread.run_sync(arrow)  # Importing pyarrow would stall the loop.
-        await to_thread.run_sync(chunks.usual_form)  # Or each footer's thread would compile it.
+        await to_thread.run_sync(usual_form)  # Or each footer's thread would compile it.
         self.files = await find_data_files(self.storage, self.pattern, "parquet")
         wanted = None if self.columns is None else frozenset(self.columns)
         read = functools.partial(read_footer, wanted=wanted)
@@ -97,11 +110,14 @@ class ParquetNode(FileNode):
     def read_rows(self, indices: Indices) -> list[dict[str, Any]]:
         columns: dict[str, Any] = self._partition_values(indices)
         parts = self._reader.read(indices) if self._types else []
-        order = np.concatenate([one.positions for one in parts]).argsort() if parts[1:] else None
+        order = None
+        if len(parts) > 1:
+            order = np.concatenate([part.positions for part in parts]).argsort()
         for number, name in enumerate(self._types):
             values = [value for part in parts for value in _as_list(part.columns[number])]
             columns[name] = values if order is None else [values[at] for at in order.tolist()]
-        if not (names := self._names):
+        names = self._names
+        if not names:
             return [{} for _ in indices]
         rows = zip(*(columns[name] for name in names), strict=True)
         return [dict(zip(names, row)) for row in rows]  # noqa: B905 (The keyword is slow.)
@@ -111,7 +127,7 @@ class ParquetNode(FileNode):
         columns: dict[str, Any] = self._partition_values(indices)
         for key, partition in self._partitions.items():
             if partition.description != "string" and None not in columns[key]:
-                columns[key] = np.array(columns[key], partitions.INTEGERS)
+                columns[key] = np.array(columns[key], PARTITION_INTEGERS)
         if self._types:
             if self._gathers_to_decline > 0:
                 self._gathers_to_decline -= 1
@@ -132,7 +148,7 @@ class ParquetNode(FileNode):
         """Return what all the files agree on, as JSON whose size does not grow with them."""
         sizes = dict.fromkeys(self._types, 0)
         for footer in self._footers:
-            by_leaf = chunks.decoded_bytes(footer.chunks).sum(axis=0).tolist()
+            by_leaf = chunk_bytes(footer.chunks).sum(axis=0).tolist()
             for name in sizes:
                 sizes[name] += sum(by_leaf[leaf] for leaf in footer.leaves_of([name]))
         types = {name: base64.b64encode(t.serialized).decode() for name, t in self._types.items()}
@@ -186,12 +202,13 @@ class ParquetNode(FileNode):
     def _settle_columns(self) -> None:
         """Decide which columns there are, and their types. Files with no rows have no say."""
         every = list(zip(self.names, self._footers, strict=True))
-        schemas = [(name, f.schema) for name, f in [x for x in every if x[1].rows.any()] or every]
+        with_rows = [(name, footer) for name, footer in every if footer.rows.any()]
+        schemas = [(name, footer.schema) for name, footer in with_rows or every]
         in_files = {name for one in {one for _, one in schemas} for name in one.names}
         if self._summary is not None:
             keys = self._summary["partitions"]
         else:
-            keys = partitions.infer_types([n for n, _ in schemas], self._spelled(), self.columns)
+            keys = partition_types([n for n, _ in schemas], self._spelled(), self.columns)
             keys = {key: kind for key, kind in keys.items() if key not in in_files}
         self._check_fill({*keys, *in_files})
         stored = None if self.columns is None else [n for n in self.columns if n not in keys]
@@ -200,11 +217,12 @@ class ParquetNode(FileNode):
             return
         encoded = self._summary["types"]
         stored = list(encoded) if stored is None else stored
-        agreed_types(schemas, stored)
+        agreed_types(schemas, stored)  # This only checks that the files have the columns.
         self._adopt({name: ColumnType.parse(encoded[name]) for name in stored}, keys)
 
     def _check_fill(self, columns: Collection[str]) -> None:
-        if unknown := [name for name in self._fill if name not in columns]:
+        unknown = [name for name in self._fill if name not in columns]
+        if unknown:
             raise ValueError(
                 f"fill names {unknown}, but {self.names[0]} has the columns {sorted(columns)}."
             )
@@ -226,17 +244,15 @@ class ParquetNode(FileNode):
         for name in self._types.keys() & self._fill.keys():
             self._types[name] = filled_type(name, types[name], self._fill[name])
         chosen = {name: keys[name] for name in self._names if name in keys}
-        self._partitions = (
-            partitions.read_partitions(self.names, chosen, self._fill) if chosen else {}
-        )
+        self._partitions = read_partitions(self.names, chosen, self._fill) if chosen else {}
         self._gathers_to_decline = 0
         self._groups = RowGroups(self.files, self._footers, self._types, self.storage, self._fill)
         self._reader = RowReader(self._groups, self.storage.cache_bytes)
-        both: dict[str, ColumnType | partitions.Partition] = {**self._types, **self._partitions}
+        both: dict[str, ColumnType | Partition] = {**self._types, **self._partitions}
         self.column_types = {name: both[name].description for name in self._names}
         stored = {name: kind.dtype for name, kind in self._types.items() if kind.dtype is not None}
         numbered = [key for key, one in self._partitions.items() if one.description != "string"]
-        self.column_dtypes = stored | dict.fromkeys(numbered, partitions.INTEGERS)
+        self.column_dtypes = stored | dict.fromkeys(numbered, PARTITION_INTEGERS)
 
     def _lay_out(self) -> Layout:
         groups = self._groups

@@ -15,13 +15,17 @@ from anyio import to_thread
 from aioloader._base.column_rules import Holds, Rule, Rules, is_uncounted
 from aioloader._base.errors import DataError
 from aioloader._formats.common import map_concurrently
-from aioloader._formats.parquet import chunks
-from aioloader._formats.parquet.arrow import arrow, dtype_of, element_dtype, is_list, plain
-from aioloader._formats.parquet.decode import RowGroup
-from aioloader._formats.parquet.footer import Footer
-from aioloader._formats.parquet.groups import RowGroups
-from aioloader._formats.parquet.schema import ColumnType, Schema
-from aioloader._formats.parquet.values import unwrap
+from aioloader._formats.parquet.columns import (
+    ColumnType,
+    arrow,
+    dtype_of,
+    element_dtype,
+    is_list,
+    plain,
+)
+from aioloader._formats.parquet.footer import NULLS, Footer, Schema
+from aioloader._formats.parquet.records import unwrap
+from aioloader._formats.parquet.row_groups import RowGroup, RowGroups
 
 Path: TypeAlias = tuple[str, ...]
 """A column's name, and then the names of fields of structs. It ends at a list or a map."""
@@ -42,15 +46,14 @@ class Nulls:
         counts: dict[Schema, list[Any]] = {}
         for footer in footers:
             if footer.rows.any():
-                counts.setdefault(footer.schema, []).append(footer.chunks[..., chunks.NULLS])
+                counts.setdefault(footer.schema, []).append(footer.chunks[..., NULLS])
         nulls = cls()
         for schema, tables in counts.items():
             table = np.concatenate(tables)
             for name, agreed in types.items():
                 own = schema.fields[name]
-                nulls._add_column(
-                    name, own.type.to_arrow(), agreed.to_arrow(), table[:, own.leaves]
-                )
+                own_counts = table[:, own.leaves]
+                nulls._add_column(name, own.type.to_arrow(), agreed.to_arrow(), own_counts)
         nulls.uncounted -= nulls.found
         return nulls
 
@@ -146,7 +149,8 @@ def _leaf_count(kind: Any) -> int:
 
 def _is_list_of_arrays(kind: Any) -> bool:
     """Tell whether a list's items are lists too, and of no fixed size."""
-    while is_list(kind := plain(kind)):
+    kind = plain(kind)
+    while is_list(kind):
         kind = plain(kind.value_type)
         if is_list(kind) and not hasattr(kind, "list_size"):
             return True

@@ -5,23 +5,25 @@ has cost about as much as loading it would, it is made resident: mapped where a 
 or else copied. Rows of all resident row groups are then gathered together by array operations.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, edges_of, grouped
+from aioloader._base.arrays import Array, Bytes, Indices, edges_of, grouped
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
-from aioloader._base.native import gather_rows
+from aioloader._base.mapping import Window
+from aioloader._base.native import find_runs, gather_rows
 from aioloader._base.work import maybe_yield
 from aioloader._formats.common import run_of
-from aioloader._formats.parquet.groups import RowGroups
 from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments
-from aioloader._formats.parquet.resident import MAX_COPIED_BYTES, LoadedGroup, ResidentGroups
+from aioloader._formats.parquet.row_groups import RowGroups
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import fileset
 
+_MAX_COPIED_BYTES = 160 << 20
 _MAX_MAPPED_BYTES = 1 << 30
 _MIN_MAP_BYTES = 512 << 10
 """Smaller entries are copied. A map must be checked for each batch, and a process has few."""
@@ -31,6 +33,92 @@ _LOADED_PER_READ = 16 << 10
 """The bytes that can be made resident in about the time that reading one row takes."""
 _READS_PER_OPEN = 64
 _MAX_DIRECTORY_BYTES = 8 << 20
+
+
+class LoadedGroup(NamedTuple):
+    """One row group's entry in the cache, as a memory map or a copy."""
+
+    content: Bytes
+    is_mapped: bool
+    first_row: int
+    segments: list[Segment]
+
+
+class Segments(NamedTuple):
+    """The resident segments, as arrays of one length, in the order of their rows."""
+
+    first_row: Indices
+    end_row: Indices
+    table: Indices
+    """The address of the segment's first record."""
+    entry: Indices
+    """The address of its row group's entry."""
+    entry_bytes: Indices
+    is_mapped: Indices
+    plan: Indices
+    group: Indices
+
+
+class ResidentGroups:
+    """The row groups in memory, seen as one array so that one call gathers rows from them all.
+
+    It never changes, so threads read it with no lock.
+    """
+
+    def __init__(
+        self, groups: dict[int, LoadedGroup], segments: Segments, plans: list[ColumnPlan]
+    ) -> None:
+        self.groups = groups
+        """The oldest comes first."""
+        self.segments, self.plans = segments, plans
+        self.has_maps = bool(segments.is_mapped.any())
+        self.address = int(segments.entry.min()) if groups else 0
+        size = int((segments.entry + segments.entry_bytes).max(initial=0)) - self.address
+        window = Window(self.address, size, groups, writable=False)
+        self.memory: Bytes = np.asarray(window) if groups else np.zeros(0, np.uint8)
+        """From the lowest entry to the end of the highest. The gaps must never be touched."""
+        # The even runs are the rows before, between and after the segments.
+        self._ends = np.stack([segments.first_row, segments.end_row], 1).reshape(-1)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls({}, Segments(*np.zeros((len(Segments._fields), 0), np.int64)), [])
+
+    def locate(self, indices: Indices) -> tuple[Indices, Array]:
+        """Return the segment that each row is in, and which rows are in none."""
+        runs = find_runs(self._ends, indices)
+        return runs >> 1, runs & 1 == 0
+
+    def adding(self, new: Mapping[int, LoadedGroup], max_bytes: int) -> Self:
+        """Return the set with these row groups added, less the oldest that leave no room."""
+        kept: dict[int, LoadedGroup] = {}
+        total = copied = 0
+        older = (pair for pair in reversed(self.groups.items()) if pair[0] not in new)
+        for group, loaded in itertools.chain(new.items(), older):
+            total += len(loaded.content)
+            copied += 0 if loaded.is_mapped else len(loaded.content)
+            if group not in new and (total > max_bytes or copied > _MAX_COPIED_BYTES):
+                break
+            kept[group] = loaded
+        plans = {plan: number for number, plan in enumerate(self.plans)}
+        added = []  # Each item has the fields of `Segments`, for one segment.
+        for group, (content, is_mapped, row, segments) in new.items():
+            at = content.ctypes.data
+            for rows, table, plan in segments:
+                number = plans.setdefault(plan, len(plans))
+                added.append(
+                    (row, row + rows, at + table, at, len(content), is_mapped, number, group)
+                )
+                row += rows
+        gone = [*new, *(self.groups.keys() - kept.keys())]
+        staying = np.array(self.segments)[:, ~np.isin(self.segments.group, gone)]
+        every = np.concatenate([staying, np.array(added, np.int64).T], axis=1)
+        ordered = Segments(*every.take(every[0].argsort(kind="stable"), axis=1))
+        # Plans that are no longer in use are dropped, and the rest numbered again.
+        used = np.bincount(ordered.plan, minlength=len(plans)) > 0
+        ordered = ordered._replace(plan=(used.cumsum() - 1)[ordered.plan])
+        in_use = list(itertools.compress(plans, used))
+        return type(self)(dict(reversed(kept.items())), ordered, in_use)
 
 
 class BatchPart(NamedTuple):
@@ -123,7 +211,8 @@ class RowReader:
             table, spans = records.reshape(-1).view(plan.record), []
             for span in range(plan.spans):
                 starts, lengths = table["spans"][:, span].T
-                if (outside := _outside(starts, lengths, known.entry_bytes[own])).any():
+                outside = _outside(starts, lengths, known.entry_bytes[own])
+                if outside.any():
                     raise self._damaged(int(known.group[own[outside.argmax()]]))
                 starts = starts + (known.entry[own] - resident.address)
                 spans.append(_with_nulls(fileset.slices(resident.memory, starts, lengths), lengths))
@@ -131,10 +220,11 @@ class RowReader:
 
     def _read_absent(self, indices: Indices, positions: Indices) -> list[_StoredRows]:
         """Read rows whose row groups are not resident, and make those resident that are due."""
-        groups, parts = self._groups, list[_StoredRows]()
+        groups = self._groups
+        parts: list[_StoredRows] = []
         loaded: dict[int, LoadedGroup] = {}
         waiting: list[Indices] = []
-        room = min(self._max_bytes(), MAX_COPIED_BYTES)
+        room = min(self._max_bytes(), _MAX_COPIED_BYTES)
         for group, rows in grouped(groups.group_of(indices[positions])):
             own = positions[rows]
             with groups.entry(group).opened() as file:
@@ -172,8 +262,9 @@ class RowReader:
 
     def _directory(self, group: int, file: DecodedReader) -> _Directory:
         """Return a row group's segments. A large one has thousands, so they are remembered."""
-        # An entry that was evicted may have been written again in another version.
-        if (known := self._directories.get(group)) and known.entry_bytes == file.size:
+        known = self._directories.get(group)
+        # An entry that was evicted may have been written again with other segments.
+        if known is not None and known.entry_bytes == file.size:
             return known
         segments = self._segments(group, lambda at, n: file.read([at], [n])[0], file.size)
         plans: dict[ColumnPlan, int] = {}
@@ -202,7 +293,8 @@ class RowReader:
         return True
 
     def _load(self, group: int, file: DecodedReader) -> LoadedGroup:
-        if is_mapped := file.size >= _MIN_MAP_BYTES and _may_map():
+        is_mapped = file.size >= _MIN_MAP_BYTES and _may_map()
+        if is_mapped:
             content = self._groups.entry(group).view()
         else:
             content = np.frombuffer(file.read([0], [file.size])[0], np.uint8)
@@ -217,7 +309,7 @@ class RowReader:
 
     def _max_bytes(self) -> int:
         if not _may_map():
-            return MAX_COPIED_BYTES
+            return _MAX_COPIED_BYTES
         # A mapped entry keeps its room on the disk after the cache has evicted it.
         return min(_MAX_MAPPED_BYTES, self._cache_bytes or _MAX_MAPPED_BYTES)
 

@@ -1,5 +1,7 @@
 """The form in which a decoded row group is cached, so that any row can be read by itself.
 
+Taking rows from Arrow's own tables costs three times the CPU.
+
 Version 2, little-endian. A row group is written in segments of consecutive rows, each with its
 own plan of the columns. A segment is its values of varying size, and then a table with one record
 a row. A record holds the columns whose rows all have one shape and dtype. Then it holds spans,
@@ -9,9 +11,6 @@ columns together, which are packed as a MessagePack array.
 
 The entry ends with a JSON directory of the plans and segments, the directory's 32-bit length, and
 the magic number with the version.
-
-Version 1 has one segment, whose table ends where the directory starts. Its directory is a bare
-plan, in which no column has a span of its own.
 """
 
 import decimal
@@ -25,9 +24,19 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Array, Indices, edges_of
+from aioloader._formats.parquet.columns import (
+    arrow,
+    column_of,
+    describe,
+    dtype_of,
+    is_list,
+    is_text,
+    plain,
+    tensor_shape,
+)
 
-_VERSION = 2
+VERSION = 2
 _TRAILER = struct.Struct("<I6sH")
 _MAGIC = b"AIOREC"
 _ARRAY, _DECIMAL = 1, 2
@@ -76,13 +85,17 @@ class ColumnPlan:
         A column in the table is a view of it, and any other is a list.
         """
         own = iter(spans)
-        packed = zip(*map(_unpack_row, spans[-1] if self.has_packed else ()), strict=True)  # type: ignore[arg-type]
+        # The packed columns share the last span, which is never null.
+        packed_rows: list[Any] = spans[-1] if self.has_packed else []
+        packed = zip(*map(_unpack_row, packed_rows), strict=True)
         columns: list[Array | list[Any]] = []
         for number, column in enumerate(self.columns):
             if column.dtype:
                 columns.append(table[f"f{number}"])
+            elif column.span:
+                columns.append(_values(column, next(own)))
             else:
-                columns.append(_values(column, next(own)) if column.span else list(next(packed)))
+                columns.append(list(next(packed)))
         return columns
 
 
@@ -131,9 +144,8 @@ class RecordWriter:
             packed = [values for values in columns.values() if isinstance(values, list)]
             encoded = list(map(_pack_row, zip(*packed, strict=True)))
             lengths = np.fromiter(map(len, encoded), np.int64, rows)
-            spans.append(
-                ValueSpans(self.append(b"".join(encoded)) + lengths.cumsum() - lengths, lengths)
-            )
+            first = self.append(b"".join(encoded))
+            spans.append(ValueSpans(first + lengths.cumsum() - lengths, lengths))
         for number, (starts, lengths) in enumerate(spans):
             table["spans"][:, number, 0], table["spans"][:, number, 1] = starts, lengths
         number = self._plans.setdefault(plan.columns, len(self._plans))
@@ -141,7 +153,7 @@ class RecordWriter:
 
     def finish(self) -> None:
         directory = msgspec.json.encode({"plans": list(self._plans), "segments": self._segments})
-        self.append(directory + _TRAILER.pack(len(directory), _MAGIC, _VERSION))
+        self.append(directory + _TRAILER.pack(len(directory), _MAGIC, VERSION))
 
 
 class _Directory(msgspec.Struct):
@@ -156,17 +168,15 @@ def read_segments(read: Callable[[int, int], bytes], size: int, rows: int) -> li
     ``read`` takes an offset and a length.
     """
     end = size - _TRAILER.size
-    length, magic, version = _TRAILER.unpack(read(end, _TRAILER.size)) if end > 0 else (0, b"", 0)
-    if magic != _MAGIC or version not in (1, _VERSION) or length > end:
+    if end <= 0:
+        raise ValueError("it is too short")
+    length, magic, version = _TRAILER.unpack(read(end, _TRAILER.size))
+    if magic != _MAGIC or version != VERSION or length > end:
         raise ValueError("its trailer is unknown")
     end -= length
-    if version == 1:
-        plan = _parse_plan(read(end, length))
-        segments = [Segment(rows, end - rows * plan.record.itemsize, plan)]
-    else:
-        directory = msgspec.json.decode(read(end, length), type=_Directory)
-        plans = [_parse_plan(bytes(one)) for one in directory.plans]
-        segments = [Segment(count, at, plans[number]) for count, at, number in directory.segments]
+    directory = msgspec.json.decode(read(end, length), type=_Directory)
+    plans = [_parse_plan(bytes(one)) for one in directory.plans]
+    segments = [Segment(count, at, plans[number]) for count, at, number in directory.segments]
     inside = all(0 <= at <= at + n * plan.record.itemsize <= end for n, at, plan in segments)
     if not inside or sum(segment.rows for segment in segments) != rows:
         raise ValueError("its rows are not where it says")
@@ -195,7 +205,7 @@ def _values(column: Column, spans: list[Buffer | None]) -> list[Any]:
     return [None if data is None else next(remaining) for data in spans]
 
 
-def pack_decimal(value: decimal.Decimal) -> object:
+def _pack_decimal(value: decimal.Decimal) -> object:
     """Wrap a decimal, which MessagePack lacks and msgspec would make a string."""
     return msgspec.msgpack.Ext(_DECIMAL, str(value).encode())
 
@@ -227,3 +237,217 @@ def _unpack_extension(code: int, data: memoryview) -> Any:
 
 _pack_row = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 _unpack_row = msgspec.msgpack.Decoder(ext_hook=_unpack_extension).decode
+
+
+# From Arrow's columns to what records hold: arrays, spans, or values to be packed.
+
+_OFFSETS = {"string": "<i4", "binary": "<i4", "large_string": "<i8", "large_binary": "<i8"}
+"""The types of text that Arrow stores back to back, and the dtype of their offsets."""
+
+
+def store(
+    name: str, column: Any, writer: RecordWriter
+) -> tuple[Column, Array | ValueSpans | list[Any]]:
+    """Choose how to store one segment of a column, and write the bytes of its spans, if any."""
+    array = as_array(column)
+    if array is not None:
+        return Column(name, array.dtype.str, array.shape[1:]), array
+    kind = column.type
+    if str(kind) in _OFFSETS:
+        return Column(name, text=True, span=describe(kind)), _store_text(column, writer)
+    if is_list(kind) and not hasattr(kind, "list_size"):
+        items = as_array(column.flatten(), by_type=True)
+        if items is not None and items.size:
+            lengths = list_lengths(column)
+            sizes = np.maximum(lengths, 0) * (items.nbytes // len(items))
+            spans = ValueSpans(
+                writer.append(items) + edges_of(sizes)[:-1], np.where(lengths < 0, -1, sizes)
+            )
+            return Column(name, shape=items.shape[1:], span=items.dtype.str), spans
+    return Column(name, text=is_text(kind)), as_values(column)
+
+
+def store_categorical(
+    name: str, column: Any, writer: RecordWriter
+) -> tuple[Column, ValueSpans, Array]:
+    """Write a dictionary's values once. Return their spans, and the one that each row has."""
+    starts, lengths = _store_text(column.dictionary.cast(arrow().large_binary()), writer)
+    codes = column.indices
+    if codes.null_count:  # They take the span that is added last.
+        codes = codes.cast(arrow().int32()).fill_null(-1)
+    spans = ValueSpans(np.append(starts, 0), np.append(lengths, -1))
+    return Column(name, text=True, span=describe(column.type)), spans, codes.to_numpy()
+
+
+def _store_text(column: Any, writer: RecordWriter) -> ValueSpans:
+    if not len(column):
+        return ValueSpans(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    _, offsets, data = column.buffers()
+    every = np.frombuffer(offsets, _OFFSETS[str(column.type)], column.offset + len(column) + 1)
+    edges = every[column.offset :].astype(np.int64)
+    start = writer.append(memoryview(data or b"").cast("B")[edges[0] : edges[-1]])
+    lengths = np.diff(edges)
+    if column.null_count:
+        lengths[_nulls(column)] = -1
+    return ValueSpans(start + edges[:-1] - edges[0], lengths)
+
+
+def as_array(column: Any, *, by_type: bool = False) -> Array | None:
+    """Return the column as one array, if it has no null and each row has the same shape.
+
+    With ``by_type``, the type must promise that shape.
+    """
+    tensor, order = tensor_shape(column.type), getattr(column.type, "permutation", None)
+    column = unwrap(column)
+    kind = column.type
+    if column.null_count:
+        return None
+    dtype = dtype_of(kind)
+    if dtype is not None:
+        return _numbers(column, dtype)
+    if not is_list(kind) or (by_type and not hasattr(kind, "list_size")):
+        return None
+    lengths = list_lengths(column)
+    length = getattr(kind, "list_size", int(lengths.max(initial=0)))
+    if (lengths != length).any():
+        return None
+    items = as_array(column.flatten(), by_type=True)
+    if items is None:
+        return None
+    rows = items.reshape(len(column), *(tensor or (length,)), *items.shape[1:])
+    return rows.transpose(0, *(axis + 1 for axis in order)) if order else rows
+
+
+def as_values(column: Any) -> list[Any]:
+    """Return each row's value. A list of numbers is an array, unless one of them is null."""
+    array = as_array(column, by_type=True)
+    if array is not None:
+        return split(array)
+    if column.null_count and _is_converted(column):
+        present = iter(as_values(column.drop_null()))
+        valid = column.is_valid().to_pylist()
+        return [next(present) if is_valid else None for is_valid in valid]
+    column = unwrap(column)
+    kind, types = column.type, arrow().types
+    if types.is_struct(kind):
+        names = [field.name for field in kind]
+        fields = zip(*map(as_values, column.flatten()), strict=True)
+        return [dict(zip(names, values, strict=True)) for values in fields]
+    if types.is_map(kind):
+        pair = arrow().struct([kind.key_field, kind.item_field])
+        maps = _lists(column.cast(arrow().list_(pair)))
+        return [[list(entry.values()) for entry in entries] for entries in maps]
+    if types.is_decimal(kind):
+        return [None if value is None else _pack_decimal(value) for value in column.to_pylist()]
+    values: list[Any] = _lists(column) if is_list(kind) else column.to_pylist()
+    return values
+
+
+def split(array: Array) -> list[Any]:
+    """Return the rows. Numbers become Python's, but times keep NumPy's units."""
+    rows: list[Any] = array.tolist() if array.ndim == 1 and array.dtype.kind in "biuf" else [*array]
+    return rows
+
+
+def _is_converted(column: Any) -> bool:
+    """Tell whether a column's values differ from those that pyarrow would give for it."""
+    kind = unwrap(column).type
+    return bool(kind.num_fields) or dtype_of(kind) is not None
+
+
+def _lists(column: Any) -> list[Any]:
+    bounds = itertools.pairwise(edges_of(list_lengths(column)).tolist())
+    items = column.flatten()
+    array = as_array(items, by_type=True)
+    if array is not None:
+        return [array[start:end] for start, end in bounds]
+    values = as_values(items)
+    rows = [values[start:end] for start, end in bounds]
+    dtype = dtype_of(items.type)
+    if dtype is None:
+        return rows
+    return [row if any(item is None for item in row) else np.array(row, dtype) for row in rows]
+
+
+def list_lengths(column: Any) -> Indices:
+    """Return the length of each list, or -1 for a null."""
+    lengths = column.value_lengths()
+    return np.asarray(lengths.fill_null(-1) if lengths.null_count else lengths, np.int64)
+
+
+def _nulls(column: Any) -> Array:
+    """Return which rows are null, without the time that importing ``pyarrow.compute`` takes."""
+    valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+    nulls: Array = valid[column.offset : column.offset + len(column)] == 0
+    return nulls
+
+
+def _numbers(column: Any, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind in "mM":
+        column = column.view(arrow().int32() if column.type.bit_width == 32 else arrow().int64())
+    numbers: Array = column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
+    return numbers
+
+
+def unwrap(column: Any) -> Any:
+    """Return the values behind an extension or a dictionary."""
+    if hasattr(column, "storage"):
+        return unwrap(column.storage)
+    return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+
+
+# Changing a column before it is stored.
+
+
+def conform(column: Any, kind: Any) -> Any:
+    """Return a column's values in a wider type, or raise ``ValueError`` if one would change."""
+    pa = arrow()
+    if describe(column.type) == describe(kind):
+        return column
+    column = unwrap(column)
+    if pa.types.is_null(column.type):
+        return pa.nulls(len(column), kind)
+    # pyarrow's own cast cannot reorder or add a struct's fields in all versions.
+    if pa.types.is_struct(kind):
+        present = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+        absent = pa.nulls(len(column))
+        fields = [conform(present.get(field.name, absent), field.type) for field in kind]
+        names = [field.name for field in kind]
+        return pa.StructArray.from_arrays(fields, names, mask=column.is_null())
+    if is_list(kind) and not hasattr(kind, "list_size"):
+        offsets = pa.array(edges_of(np.maximum(list_lengths(column), 0)))
+        items = conform(column.flatten(), kind.value_type)
+        return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
+    if _rounds_decimals(column.type, kind):
+        raise ValueError("decimals would be rounded")
+    if pa.types.is_integer(column.type) and pa.types.is_decimal(kind):
+        # From integers pyarrow wants room for the type's largest value, not for those there are.
+        column = column.cast(pa.decimal256(20, 0))
+    return column.cast(kind, safe=True)
+
+
+def _rounds_decimals(old: Any, new: Any) -> bool:
+    """Tell whether a cast makes floats of decimals at any depth, which pyarrow calls safe."""
+    types, old, new = arrow().types, plain(old), plain(new)
+    if types.is_struct(old):
+        return any(_rounds_decimals(field.type, new.field(field.name).type) for field in old)
+    if types.is_map(old):
+        pairs = (old.key_type, new.key_type), (old.item_type, new.item_type)
+        return any(_rounds_decimals(*pair) for pair in pairs)
+    if is_list(old):
+        return _rounds_decimals(old.value_type, new.value_type)
+    return bool(types.is_decimal(old) and types.is_floating(new))
+
+
+def fill_nulls(column: Any, value: Any) -> Any:
+    """Return a column with this value in place of its nulls."""
+    if not column.null_count:
+        return column
+    pa, values = arrow(), unwrap(column)
+    # Unlike fill_null, take works on every type in every version of pyarrow.
+    is_valid = values.is_valid().to_numpy(zero_copy_only=False)
+    places = np.where(is_valid, np.arange(len(values)), len(values))
+    filled = pa.concat_arrays([values, column_of(value, column.type)]).take(places)
+    if tensor_shape(column.type) is not None:
+        return pa.ExtensionArray.from_storage(column.type, filled)
+    return filled

@@ -31,8 +31,10 @@ def read_struct(
     """Return the struct at this offset, and its end. ``parsers`` read the fields they name."""
     fields: Struct = {}
     number = 0
-    while head := data[at]:
-        kind, at = head & 15, at + 1
+    while data[at]:  # A zero byte ends the struct.
+        # A field's first byte has the rise of its number in the high half, and its type in the low.
+        head, at = data[at], at + 1
+        kind = head & 15
         if head >> 4:
             number += head >> 4
         else:
@@ -116,9 +118,9 @@ def binary(value: bytes) -> Encoded:
 def structs(items: Sequence[bytes]) -> Encoded:
     """Encode a list of structs that are already encoded."""
     head = bytes([min(len(items), _LONG_LIST) << 4 | _STRUCT])
-    return _LIST, head + (_varint(len(items)) if len(items) >= _LONG_LIST else b"") + b"".join(
-        items
-    )
+    if len(items) >= _LONG_LIST:
+        head += _varint(len(items))
+    return _LIST, head + b"".join(items)
 
 
 def struct(fields: Mapping[int, Encoded]) -> Encoded:

@@ -17,10 +17,8 @@ from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys
 from aioloader._formats.common import cut_at, in_order_met, run_of
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.sequential.catalog import Catalog
-from aioloader._formats.sequential.index import Index
+from aioloader._formats.sequential.index import Catalog, Index, write_plain
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
-from aioloader._formats.sequential.scan import write_plain
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File, Spans
 
@@ -84,8 +82,9 @@ class SequentialNode(FileNode):
         try:
             for row in pieces[: len(indices)]:
                 maybe_yield()
-                if targets and (own := targets.get(len(samples))):
-                    samples.append(self.record_format.parse_linked(row, columns, own))
+                if len(samples) in targets:
+                    linked = targets[len(samples)]
+                    samples.append(self.record_format.parse_linked(row, columns, linked))
                 else:
                     samples.append(parse(row, columns))
         except BadRow as reason:
@@ -166,7 +165,7 @@ class SequentialNode(FileNode):
         for number, places in grouped(np.where(self._encoded[spans.file], spans.file, -1)[rising]):
             positions = rising[places]
             some = Spans(*(part[positions] for part in spans))
-            if number < 0:
+            if number < 0:  # This stands for all the plain files.
                 found = self._fileset.read(some)
             else:
                 with self._decoded[number].opened() as plain:

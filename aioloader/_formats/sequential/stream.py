@@ -15,9 +15,10 @@ from aioloader._base.errors import DataError
 from aioloader._base.waiting import task_group
 from aioloader._base.work import GilYielder
 from aioloader._data.files import Listing, Row
-from aioloader._formats.decoding import Decoder
+from aioloader._formats.decoding import Decoder, decode, threads
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.manifest.stored import ShardList, manifest_among
+from aioloader._formats.manifest.stored import ShardList
+from aioloader._formats.registry import manifest_among
 from aioloader._formats.sequential.index import max_lines
 from aioloader._formats.sequential.record_format import (
     HOW_TO_DEREFERENCE,
@@ -25,7 +26,6 @@ from aioloader._formats.sequential.record_format import (
     RecordFormat,
     RowParser,
 )
-from aioloader._formats.sequential.scan import decode, threads
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 

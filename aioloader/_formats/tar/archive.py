@@ -15,19 +15,23 @@ from aioloader._formats.sequential.record_format import (
     project,
 )
 from aioloader._formats.sequential.stream import SequentialStream
-from aioloader._formats.tar.headers import (
+from aioloader._formats.tar.members import (
     BLOCK,
     END,
     EXTENSION_TYPES,
     FILE_TYPES,
     HARD_LINK,
+    HOW_TO_SORT,
+    KEY,
     PREFIX_TYPES,
     SYMBOLIC_LINK,
+    HardLinks,
     HeaderReader,
+    SeenKeys,
+    is_litter,
+    key_and_column,
     padded,
 )
-from aioloader._formats.tar.links import HardLinks
-from aioloader._formats.tar.names import HOW_TO_SORT, KEY, SeenKeys, is_litter, key_and_column
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._streams import IterableDataset
@@ -147,7 +151,10 @@ class Tar(RecordFormat):
             self.schema[column.encode(errors="replace").decode()] = "bytes"
 
     def _end_sample(self) -> None:
-        if self._key is not None and (apart := self._seen.add(self._key, self._columns)):
+        if self._key is None:
+            return
+        apart = self._seen.add(self._key, self._columns)
+        if apart:
             raise DataError(
                 f"The members of a sample must be neighbours, but in {self.name} other files lie "
                 f"between {f'{self._key}.{min(apart)}'!r} and "
@@ -184,7 +191,9 @@ class Tar(RecordFormat):
                 raise BadRow("it ends inside a member")
             if kind in EXTENSION_TYPES:
                 headers.extend(kind, row[start : start + size])
-            elif (kind in FILE_TYPES or kind == HARD_LINK) and (parts := key_and_column(name)):
+                continue
+            parts = key_and_column(name) if kind in FILE_TYPES or kind == HARD_LINK else None
+            if parts:
                 key, column = parts
                 if is_litter(name):
                     litter |= {KEY: key, column: row[start : start + size]}
@@ -196,7 +205,8 @@ class Tar(RecordFormat):
                 else:
                     sample[column] = row[start : start + size]
         # An older index may give litter a row of its own, which saved states count.
-        if not (sample := sample or litter):
+        sample = sample or litter
+        if not sample:
             raise BadRow("it holds no sample")
         try:
             return sample if columns is None else project(sample, columns)

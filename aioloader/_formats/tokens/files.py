@@ -1,6 +1,7 @@
 """Finding out what one token file holds, from its header, its index or the user's arguments."""
 
 import posixpath
+import struct
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -9,7 +10,7 @@ import numpy as np
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError, printable
 from aioloader._formats import npy
-from aioloader._formats.tokens import llmc, megatron
+from aioloader._formats.tokens import megatron
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
@@ -17,6 +18,16 @@ INDEX_SUFFIX = ".idx"
 
 _PACKED = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 _PACKED_SUFFIXES = (".gz", ".zst", ".zstd", ".zip", ".npz")
+
+
+# llm.c, and the nanoGPT variants that followed it, put a header of 256 little-endian int32 before
+# a file's tokens: a magic number, a version, the count of tokens, and zeros.
+_LLMC_HEADER_BYTES = 1024
+_LLMC_FIELDS = struct.Struct("<III")
+
+_LLMC_DTYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+"""By magic number: GPT-2's tokens, and Llama 3's."""
+_LLMC_EVALUATION_MAGIC = 20240522
 
 
 class TokenOptions(NamedTuple):
@@ -41,7 +52,7 @@ class TokenFile(NamedTuple):
 
 async def describe(file: File, options: TokenOptions, storage: Storage) -> TokenFile:
     """Read a file's header and index, and check that they fit it, each other and ``options``."""
-    head = await file.aread(0, min(file.size, llmc.FIELDS.size))
+    head = await file.aread(0, min(file.size, _LLMC_FIELDS.size))
     _refuse_compressed(file, head)
     header = await _own_header(file, head, options)
     dtype, offset = header or (options.dtype, options.offset)
@@ -49,9 +60,11 @@ async def describe(file: File, options: TokenOptions, storage: Storage) -> Token
     if options.length is None or header is None:
         # With both dtype and length, an index is only a check on them.
         is_needed = options.length is None or dtype is None
-        if index := await _open_index(file, options, storage, is_needed):
+        index = await _open_index(file, options, storage, is_needed)
+        if index is not None:
             dtype = _agreed(dtype, index.header.dtype, index.name)
-            if (size := offset + await index.token_bytes()) != file.size:
+            size = offset + await index.token_bytes()
+            if size != file.size:
                 raise DataError(
                     f"{file.name} has {file.size:,} bytes, but {index.name} calls for {size:,}. "
                     "One of them is cut short or damaged, or they were not written together."
@@ -80,11 +93,14 @@ async def _own_header(
 ) -> tuple[np.dtype[Any], int] | None:
     """Return the dtype and the offset that the file itself gives, if it has a header."""
     if head.startswith(npy.MAGIC):
-        kind, (dtype, offset) = "a .npy", await _describe_npy(file)
-    elif (stored := llmc.stored_dtype(file, head, options.dtype)) is not None:
-        kind, dtype, offset = "an llm.c", stored, llmc.HEADER_BYTES
+        kind = "a .npy"
+        dtype, offset = await _describe_npy(file)
     else:
-        return None
+        kind = "an llm.c"
+        stored = _llmc_dtype(file, head, options.dtype)
+        if stored is None:
+            return None
+        dtype, offset = stored, _LLMC_HEADER_BYTES
     if options.offset not in (0, offset):
         raise ValueError(
             f"{printable(file.name)} is {kind} file, with its own header. Leave out offset."
@@ -125,11 +141,10 @@ async def _open_index(
     except (FileNotFoundError, PermissionError) as error:  # S3 may answer 403 for a missing key.
         if not is_needed:
             return None
-        missing, way_out = (
-            ("where its documents end", "length= to read rows of that many tokens")
-            if options.length is None
-            else ("how its tokens are stored", 'dtype=, such as "uint16"')
-        )
+        if options.length is None:
+            missing, way_out = "where its documents end", "length= to read rows of that many tokens"
+        else:
+            missing, way_out = "how its tokens are stored", 'dtype=, such as "uint16"'
         raise ValueError(
             f"{printable(file.name)} does not say {missing}, and there is no readable index "
             f"{printable(name)}. Pass {way_out}."
@@ -140,3 +155,28 @@ async def _open_index(
         if is_needed:
             raise
         return None
+
+
+def _llmc_dtype(file: File, head: bytes, given: np.dtype[Any] | None) -> np.dtype[Any] | None:
+    """Return the dtype of a file that starts with llm.c's header, and otherwise ``None``."""
+    if len(head) < _LLMC_FIELDS.size:
+        return None
+    magic, _, tokens = _LLMC_FIELDS.unpack_from(head)
+    if magic == _LLMC_EVALUATION_MAGIC:
+        raise DataError(
+            f"{file.name} holds llm.c's multiple-choice examples, and not a run of tokens."
+        )
+    if magic not in _LLMC_DTYPES:
+        return None
+    dtype = _LLMC_DTYPES[magic]
+    # Some forks keep GPT-2's magic number for wider tokens, which the file's size then confirms.
+    is_wide = file.size == _LLMC_HEADER_BYTES + 4 * tokens
+    if given is not None and given.itemsize == 4 and is_wide:
+        return given.newbyteorder("<")
+    size = _LLMC_HEADER_BYTES + tokens * dtype.itemsize
+    if file.size != size:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but its llm.c header calls for {size:,}, with "
+            f"{tokens:,} {dtype} tokens. Copy it again, or pass dtype= if its tokens are wider."
+        )
+    return dtype

@@ -95,10 +95,12 @@ def document_edges(data: bytes, name: str) -> Indices:
     lengths = np.frombuffer(data, "<i4", sequences, HEADER.size)
     offsets = np.frombuffer(data, "<i8", sequences, HEADER.size + 4 * sequences)
     firsts = np.frombuffer(data, "<i8", boundaries, HEADER.size + 12 * sequences)
-    if (negative := lengths < 0).any():
+    negative = lengths < 0
+    if negative.any():
         raise _damaged(name, f"sequence {negative.argmax()} has a negative length")
     edges = edges_of(lengths)
-    if (astray := offsets != edges[:-1] * dtype.itemsize).any():
+    astray = offsets != edges[:-1] * dtype.itemsize
+    if astray.any():
         raise _damaged(name, f"sequence {astray.argmax()} does not start where the last one ends")
     if boundaries == 1 and firsts[0] == 0:
         return edges  # The writer never ended a document, so each sequence stands alone.

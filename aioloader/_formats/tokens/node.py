@@ -152,7 +152,8 @@ class TokenNode(FileNode):
     def _block_edges(self, content: TokenFile) -> tuple[Indices, Indices]:
         """Return the rows at which a file's blocks start and end, and the tokens there."""
         step, length = BLOCK_BYTES // self._stored.itemsize, self._options.length or 0
-        if (documents := content.documents) is not None:
+        documents = content.documents
+        if documents is not None:
             rows = documents.searchsorted(np.arange(0, content.tokens, step))
             rows = distinct(np.append(rows, [0, len(documents) - 1]))
             return rows, documents[rows]

@@ -1,27 +1,53 @@
-"""Decoding the chosen columns of one row group to records, a part at a time."""
+"""Decoding row groups into the cache, as the records that any row can be read from.
+
+``RowGroup`` decodes one, a part at a time, in whichever process is given it. ``RowGroups`` numbers
+those of all the files, and has each decoded once before its rows are read.
+"""
 
 import bisect
+import contextlib
 import dataclasses
+import functools
+import hashlib
 import io
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
+from anyio import to_thread
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Indices, distinct, edges_of
+from aioloader._base.context import current_workers
+from aioloader._base.waiting import hold_all
 from aioloader._base.work import GilYielder
-from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently
-from aioloader._formats.parquet import chunks
-from aioloader._formats.parquet.agreement import conform
-from aioloader._formats.parquet.arrow import arrow, blaming
-from aioloader._formats.parquet.filling import fill_nulls
-from aioloader._formats.parquet.footer import Footer
-from aioloader._formats.parquet.records import Buffer, RecordWriter, ValueSpans
-from aioloader._formats.parquet.schema import ColumnType, Field
-from aioloader._formats.parquet.values import store, store_categorical, unwrap
+from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently, run_of
+from aioloader._formats.parquet.columns import ColumnType, arrow, blaming
+from aioloader._formats.parquet.footer import (
+    PAGE_BYTES,
+    START,
+    STORED_BYTES,
+    TYPE,
+    Field,
+    Footer,
+)
+from aioloader._formats.parquet.records import (
+    VERSION,
+    Buffer,
+    RecordWriter,
+    ValueSpans,
+    conform,
+    fill_nulls,
+    store,
+    store_categorical,
+    unwrap,
+)
+from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
 from aioloader._storage.scheduler import run_cancellable
+from aioloader._storage.storage import Storage
 
 _PART_BYTES = 2 << 20
 _MAX_TEXT_ROWS = 1024
@@ -61,10 +87,6 @@ class RowGroup:
     @property
     def rows(self) -> int:
         return int(self.footer.rows[0])
-
-    @property
-    def has_int96(self) -> bool:
-        return bool((self._chunks(self.columns)[:, chunks.TYPE] == _INT96).any())
 
     def with_columns(self, columns: Sequence[str]) -> "RowGroup":
         return dataclasses.replace(self, columns=tuple(columns))
@@ -153,9 +175,10 @@ class RowGroup:
     def _part_rows(self, names: Sequence[str]) -> int:
         table = self._chunks(names)
         rows = self.rows * _PART_BYTES // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
-        if text := int(table[table[:, chunks.TYPE] >= _BYTE_ARRAY, chunks.PAGE_BYTES].sum()):
+        text_bytes = int(table[table[:, TYPE] >= _BYTE_ARRAY, PAGE_BYTES].sum())
+        if text_bytes:
             # Through a dictionary, every row may repeat one value as large as all the pages.
-            rows = min(rows, _MAX_TEXT_ROWS, expansion_limit(self.file.size) // text)
+            rows = min(rows, _MAX_TEXT_ROWS, expansion_limit(self.file.size) // text_bytes)
         return max(1, rows)
 
     def _read_whole(self, source: "_ArrowFile", field: Field) -> Any:
@@ -193,10 +216,10 @@ class RowGroup:
 
     def _check_int96(self, source: "_ArrowFile", fields: Sequence[Field]) -> None:
         """Refuse timestamps that pyarrow would silently wrap around as it makes nanoseconds."""
-        if not self.has_int96:
+        if not (self._chunks(self.columns)[:, TYPE] == _INT96).any():
             return
         for field in fields:
-            is_int96 = self._chunks([field.name])[:, chunks.TYPE] == _INT96
+            is_int96 = self._chunks([field.name])[:, TYPE] == _INT96
             if not is_int96.any():
                 continue
             for _, part in self._parts(source, [field], coerce_int96_timestamp_unit="ms"):
@@ -210,7 +233,7 @@ class RowGroup:
     def _restricted(self) -> tuple[File, list[tuple[int, int]]]:
         """Return the file, set to download the chosen chunks alone, and their merged extents."""
         extents: list[tuple[int, int]] = []
-        places = self._chunks(self.columns)[:, [chunks.START, chunks.STORED_BYTES]]
+        places = self._chunks(self.columns)[:, [START, STORED_BYTES]]
         for start, length in sorted(places.tolist()):
             if extents and start <= sum(extents[-1]):
                 first, known = extents.pop()
@@ -228,7 +251,8 @@ def _leaves(column: Any) -> list[Any]:
 
 
 def _check_nanoseconds(name: str, times: Any) -> None:
-    if len(beyond := times[np.abs(times.view(np.int64)) > _MAX_MILLISECONDS]):
+    beyond = times[np.abs(times.view(np.int64)) > _MAX_MILLISECONDS]
+    if len(beyond):
         raise ValueError(
             f"column {name!r} has the INT96 timestamp {beyond[0]}, which is outside the range of "
             "datetime64[ns], the years 1677 to 2262. Leave it out of columns=, or write the file "
@@ -250,15 +274,186 @@ class _ArrowFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1, /) -> bytes:
         left = self._file.size - self._position
-        start, size = self._position, left if size < 0 else min(size, left)
+        start = self._position
+        size = left if size < 0 else min(size, left)
         self._position += size
-        if (number := bisect.bisect_right(self._starts, start) - 1) >= 0:
+        number = bisect.bisect_right(self._starts, start) - 1
+        if number >= 0:
             data, offset = self._data[number], start - self._starts[number]
             if offset + size <= len(data):
                 return data[offset : offset + size]
         return self._file.read(start, size)
+
+
+_MAX_PINS = 64
+"""The most row groups that one hold pins. A pin is a file lock, whose cost grows with the rest."""
+_JOB_GROUPS = 32
+_JOB_BYTES = 4 << 20
+_JOBS = 4
+_WORTH_WORKERS_BYTES = 2 << 20
+"""A smaller dataset is decoded in less time than a worker takes to import pyarrow."""
+_TEMPORARY_CACHE_BYTES = 1 << 30
+_MAX_ENTRIES = 4096
+
+
+class RowGroups:
+    """Numbers the row groups of all files, and has each decoded once, in a worker if it can."""
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        footers: Sequence[Footer],
+        types: Mapping[str, ColumnType],
+        storage: Storage,
+        fill: Mapping[str, Any],
+    ) -> None:
+        self._files, self._footers, self._types, self._storage = files, footers, types, storage
+        self._columns = tuple(types)
+        self._fill = {name: value for name, value in fill.items() if name in types}
+        self.rows = np.concatenate([footer.rows for footer in footers])
+        self.sizes = np.concatenate([footer.decoded_bytes(self._columns) for footer in footers])
+        """An estimate of each row group's bytes once decoded."""
+        self.first_rows = edges_of(self.rows)
+        self.first_of_file = edges_of([len(footer.rows) for footer in footers])
+        self._is_small = int(self.sizes.sum()) < _WORTH_WORKERS_BYTES
+        self._entries: dict[int, DecodedEntry] = {}
+        self._cached_bytes = 0
+        """The bytes of all the row groups that ``_prepare`` has seen to."""
+        self._cached_at: Indices | None = None
+        """What ``_cached_bytes`` was when it last saw to each one, or -1."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another loader's thread may add to these while they are being pickled.
+        return {**vars(self), "_entries": {}, "_cached_at": None}
+
+    def group_of(self, indices: Indices) -> Indices:
+        return run_of(self.first_rows, indices)
+
+    def describe(self, group: int) -> RowGroup:
+        which = int(self.first_of_file.searchsorted(group, "right")) - 1
+        number, footer = group - int(self.first_of_file[which]), self._footers[which]
+        fields = footer.schema.fields
+        casts = {
+            name: kind
+            for name, kind in self._types.items()
+            if fields[name].type.description != kind.description
+            and (fields[name].type.description != "null" or name in self._fill)
+        }
+        own = footer.of_group(number)
+        return RowGroup(self._files[which], number, own, self._columns, casts, self._fill)
+
+    def smallest_columns(self, names: Iterable[str], max_bytes: int) -> list[str]:
+        """Return as many of these columns as fit, once decoded, in this many bytes."""
+        sizes = {
+            name: sum(int(footer.decoded_bytes([name]).sum()) for footer in self._footers)
+            for name in sorted(names)
+        }
+        ordered = sorted(sizes, key=sizes.__getitem__)
+        totals = itertools.accumulate(sizes[name] for name in ordered)
+        return [name for name, total in zip(ordered, totals, strict=True) if total <= max_bytes]
+
+    def entry(self, group: int) -> DecodedEntry:
+        """Return a row group's entry in the cache, which may not have been filled yet."""
+        entry = self._entries.get(group)
+        if entry is None:
+            if len(self._entries) >= _MAX_ENTRIES:
+                self._entries = {}
+            entry = self._entries[group] = _entry_of(self._storage, self.describe(group))
+        return entry
+
+    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
+        """Decode the row groups of these rows on entry, and pin them if they are few."""
+        groups = self.group_of(indices)
+        present = _distinct(groups)
+        if len(present) > _MAX_PINS:
+            return self._prepare(present)
+        # Shuffled batches start on different row groups, which are so decoded in parallel.
+        if len(groups):
+            present = np.roll(present, -int(present.searchsorted(groups[0])))
+        workers = current_workers()
+        delegates = workers is not None and workers.local and not self._is_small
+        return hold_all(
+            [
+                self.entry(n).hold(functools.partial(self._decode, [n]) if delegates else None)
+                for n in present.tolist()
+            ]
+        )
+
+    @contextlib.asynccontextmanager
+    async def _prepare(self, groups: Indices) -> AsyncIterator[None]:
+        """Decode row groups without pinning them. A worker decodes again any that is evicted.
+
+        The cache evicts its oldest entries first. So a row group is taken to be there until
+        half a cache of others has followed it.
+        """
+        if self._cached_at is None:
+            self._cached_at = np.full(len(self.rows), -1)
+        cached_at = self._cached_at
+        room = (self._storage.cache_bytes or _TEMPORARY_CACHE_BYTES) // 2
+        due = groups[cached_at[groups] < max(0, self._cached_bytes - room)]
+        if len(due):
+            self._cached_bytes += int(self.sizes[due].sum())
+            cached_at[due] = self._cached_bytes
+            try:
+                await map_concurrently(self._decode_absent, self._jobs(due), most=_JOBS)
+            except BaseException:
+                cached_at[due] = -1
+                raise
+        yield
+
+    def _jobs(self, groups: Indices) -> list[list[int]]:
+        size = max(1, min(_JOB_GROUPS, _JOB_BYTES // int(self.sizes[groups].mean() + 1)))
+        return [groups[at : at + size].tolist() for at in range(0, len(groups), size)]
+
+    async def _decode_absent(self, groups: list[int]) -> None:
+        absent = await to_thread.run_sync(lambda: [n for n in groups if not self.entry(n).exists()])
+        if absent:
+            await self._decode(absent)
+
+    async def _decode(self, groups: list[int]) -> bool:
+        """Fill these entries. Return false if another process is at one of them."""
+        described = [self.describe(group) for group in groups]
+        # The loader downloads, so that no worker waits for the network.
+        await map_concurrently(RowGroup.download, [one for one in described if one.file.remote])
+        described = [dataclasses.replace(one, downloaded=True) for one in described]
+        job = functools.partial(_fill, self._storage, described)
+        workers = current_workers()
+        if self._is_small or workers is None or not workers.local:
+            return await to_thread.run_sync(job)
+        return await workers.call(job)
+
+
+def _fill(storage: Storage, groups: Sequence[RowGroup]) -> bool:
+    filled = [_entry_of(storage, group).try_to_fill() for group in groups]
+    return all(filled)
+
+
+def _entry_of(storage: Storage, group: RowGroup) -> DecodedEntry:
+    # With the version in its name, an entry that another release wrote is never misread.
+    tag = f"records {VERSION} of row group {group.number}, columns {_digest(group.columns)}"
+    if group.casts:
+        tag += f", as {_digest(tuple((n, t.description) for n, t in group.casts.items()))}"
+    if group.fill:
+        tag += f", filled with {_digest((ascii(group.fill),))}"
+    return storage.decoded_entry(group.file, tag, group.write)
+
+
+@functools.lru_cache(16)
+def _digest(names: tuple[object, ...]) -> str:
+    return hashlib.sha256(ascii(names).encode()).hexdigest()
+
+
+def _distinct(groups: Indices) -> Indices:
+    """Return the distinct numbers in ascending order, without sorting where they lie close."""
+    if not len(groups):
+        return groups
+    low = int(groups.min())
+    if int(groups.max()) - low > 8 * len(groups):
+        return distinct(groups)
+    return np.flatnonzero(np.bincount(groups - low)) + low

@@ -1,0 +1,333 @@
+"""Which columns a set of files has, and the type of each.
+
+A column is stored in the files, which may give it different types, or it comes from the names of
+their folders. In this package ``kind`` is a pyarrow type. pyarrow is imported on first use.
+"""
+
+import base64
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from urllib.parse import unquote
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices
+from aioloader._base.errors import AioloaderError, DataError, StorageFailure
+from aioloader._base.libraries import link, require
+from aioloader._formats.common import check_columns
+
+if TYPE_CHECKING:
+    from aioloader._formats.parquet.footer import Schema
+
+
+@functools.cache
+def arrow() -> Any:
+    """Return pyarrow, with its Parquet module loaded."""
+    link("pyarrow", "_parquet")
+    require("pyarrow.parquet", extra="parquet", purpose="Reading Parquet")
+    return require("pyarrow", extra="parquet", purpose="Reading Parquet")
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Turn the many errors that pyarrow raises on bad data into a ``DataError`` about ``where``."""
+    try:
+        yield
+    except (AioloaderError, StorageFailure, ImportError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        if reason.startswith("Expected all lists to be of size"):
+            reason += ". A null in a column of fixed-size lists needs pyarrow 26 or later."
+        raise DataError(f"Cannot read {where}: {reason or type(error).__name__}") from None
+
+
+def is_list(kind: Any) -> bool:
+    types = arrow().types
+    return bool(kind.num_fields == 1 and not types.is_struct(kind) and not types.is_map(kind))
+
+
+def is_text(kind: Any) -> bool:
+    return describe(kind) in ("string", "bytes")
+
+
+def dtype_of(kind: Any) -> np.dtype[Any] | None:
+    """Return the dtype of a type of number or time, and ``None`` for any other."""
+    types = arrow().types
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if types.is_integer(kind):
+        letter = "i" if types.is_signed_integer(kind) else "u"
+        return np.dtype(f"{letter}{kind.bit_width // 8}")
+    if types.is_floating(kind):
+        return np.dtype(f"f{kind.bit_width // 8}")
+    if types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    if types.is_date(kind):
+        return np.dtype("datetime64[D]" if kind.bit_width == 32 else "datetime64[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return np.dtype(f"timedelta64[{kind.unit}]")
+    return None
+
+
+def plain(kind: Any) -> Any:
+    """Return the type of the values behind an extension or a dictionary."""
+    if hasattr(kind, "storage_type"):
+        return plain(kind.storage_type)
+    return plain(kind.value_type) if arrow().types.is_dictionary(kind) else kind
+
+
+def tensor_shape(kind: Any) -> tuple[int, ...] | None:
+    is_tensor = getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor"
+    return tuple(kind.shape) if is_tensor else None
+
+
+def describe(kind: Any) -> str:
+    """Name a type so that two which give the same samples have the same name."""
+    types = arrow().types
+    shape = tensor_shape(kind)
+    kind = plain(kind)
+    dtype = dtype_of(kind)
+    if dtype is not None:
+        return str(dtype)
+    if is_list(kind):
+        shape = shape or (getattr(kind, "list_size", -1),)
+        return f"{describe(kind.value_type)}{list(shape)}"
+    if types.is_struct(kind):
+        return "{" + ", ".join(f"{field.name}: {describe(field.type)}" for field in kind) + "}"
+    if types.is_map(kind):
+        return f"map[{describe(kind.key_type)}, {describe(kind.item_type)}]"
+    name = str(kind)
+    if "string" in name:  # Large strings and views give the same samples as plain ones.
+        return "string"
+    return "bytes" if "binary" in name else name
+
+
+def element_dtype(kind: Any) -> np.dtype[Any] | None:
+    """Return the dtype of a number, or of the numbers in a list."""
+    kind = plain(kind)
+    return element_dtype(kind.value_type) if is_list(kind) else dtype_of(kind)
+
+
+def simplified(kind: Any) -> Any:
+    """Return a type that gives the same samples, with no dictionary and no time zone in it."""
+    if tensor_shape(kind) is not None:
+        return kind
+    pa, kind = arrow(), plain(kind)
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, simplified(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(simplified(kind.key_type), simplified(kind.item_type))
+    if is_list(kind):
+        return pa.list_(simplified(kind.value_type), getattr(kind, "list_size", -1))
+    if is_text(kind):
+        return pa.string() if describe(kind) == "string" else pa.binary()
+    return pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind
+
+
+class ColumnType(NamedTuple):
+    """The type of a column."""
+
+    description: str
+    """The type in words. Types that give the same samples have the same description."""
+    dtype: np.dtype[Any] | None
+    """The dtype of its numbers, if it holds numbers or lists of them."""
+    serialized: bytes
+
+    @classmethod
+    def of(cls, kind: Any) -> Self:
+        serialized = arrow().schema([("", kind)]).serialize().to_pybytes()
+        return cls(describe(kind), element_dtype(kind), serialized)
+
+    @classmethod
+    def parse(cls, encoded: str) -> Self:
+        """Return the type whose ``serialized`` form this is, in Base64."""
+        return cls.of(_deserialize(base64.b64decode(encoded)))
+
+    def to_arrow(self) -> Any:
+        return _deserialize(self.serialized)
+
+
+def _deserialize(serialized: bytes) -> Any:
+    pa = arrow()
+    return pa.ipc.read_schema(pa.py_buffer(serialized)).field(0).type
+
+
+# One type across files that were written with different ones.
+
+
+def agreed_types(
+    schemas: Sequence[tuple[str, "Schema"]], wanted: Sequence[str] | None
+) -> dict[str, ColumnType]:
+    """Return the type of each column that is read, given the name and schema of each file."""
+    distinct: dict[Schema, str] = {}
+    for name, schema in schemas:
+        distinct.setdefault(schema, name)
+    first_name, first = schemas[0]
+    for schema, name in distinct.items():
+        if wanted is not None:
+            check_columns(wanted, dict.fromkeys(schema.names), name)
+        elif set(schema.names) != set(first.names):
+            raise DataError(
+                f"{name} has the columns {list(schema.names)}, but {first_name} has "
+                f"{list(first.names)}. Name those that they share in columns=."
+            )
+    agreed = {}
+    for column in first.names if wanted is None else wanted:
+        types = [(name, schema.fields[column].type) for schema, name in distinct.items()]
+        agreed[column] = _unified(column, types)
+    return agreed
+
+
+def _unified(column: str, types: Sequence[tuple[str, ColumnType]]) -> ColumnType:
+    """Return a type that holds the values of all these, by pyarrow's rules of promotion."""
+    pa = arrow()
+    typed_by, agreed = types[0]
+    for name, kind in types:
+        if kind.description == agreed.description:
+            continue
+        pair = [pa.schema([("", simplified(one.to_arrow()))]) for one in (agreed, kind)]
+        try:
+            wider = ColumnType.of(pa.unify_schemas(pair, promote_options="permissive")[0].type)
+        except pa.ArrowException:
+            raise DataError(
+                f"Column {column!r} is {kind.description} in {name}, but {agreed.description} "
+                f"in {typed_by}. Write it with one type, or leave it out of columns=."
+            ) from None
+        if wider.description != agreed.description:
+            typed_by, agreed = name, wider
+    return agreed
+
+
+# The argument `fill=`, which gives the nulls of a column a value.
+
+
+def plain_fill(fill: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check the argument, and return it sorted and with Python's values in place of NumPy's."""
+    if fill is None:
+        return {}
+    if not isinstance(fill, Mapping) or not all(isinstance(name, str) for name in fill):
+        raise TypeError(f'fill maps columns to the value of a null, as in {{"age": {fill!r}}}.')
+    return {name: _plain_value(name, fill[name]) for name in sorted(fill)}
+
+
+def _plain_value(name: str, value: Any) -> Any:
+    if value is None:
+        raise ValueError(f"fill must give column {name!r} a value, and None is a null itself.")
+    is_numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return value.tolist() if is_numbers else value
+
+
+def filled_type(name: str, kind: ColumnType, value: Any) -> ColumnType:
+    """Return a column's type once it is filled, or raise if that cannot hold the value."""
+    pa = arrow()
+    try:
+        if kind.description == "null":  # No file has a value in it.
+            return ColumnType.of(pa.scalar(value).type)
+        stored = column_of(value, kind.to_arrow()).to_pylist()
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise _cannot_hold(name, kind.description, value) from error
+    # pyarrow cuts off a fraction in silence.
+    if isinstance(value, float) and isinstance(stored[0], int) and stored[0] != value:
+        raise _cannot_hold(name, kind.description, value)
+    return kind
+
+
+def _cannot_hold(name: str, description: str, value: Any) -> ValueError:
+    return ValueError(f"Column {name!r} is {description}, which cannot hold the fill {value!r}.")
+
+
+def column_of(value: Any, kind: Any) -> Any:
+    """Return a column of this type, or of the type behind it, that holds this value alone."""
+    pa = arrow()
+    if tensor_shape(kind) is not None:
+        value = np.ravel(value).tolist()
+    kind = plain(kind)
+    dtype = dtype_of(kind)
+    if dtype is not None and dtype.kind == "f":
+        return pa.array(np.array([value + 0.0], dtype))  # Old versions take no other float16.
+    return pa.array([value], kind)
+
+
+# Partition folders.
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"-?[0-9]{1,10}")
+PARTITION_INTEGERS = np.dtype(np.int32)
+
+
+class Partition(NamedTuple):
+    """A column that a folder named ``key=value`` gives to the files in it, as in Hive."""
+
+    description: str
+    """Either ``int32`` or ``string``."""
+    values: Array
+    """Each file's value, as an object."""
+
+    def of_files(self, files: Indices) -> list[Any]:
+        values: list[Any] = self.values[files].tolist()
+        return values
+
+
+def partition_types(
+    names: Sequence[str], spelled: Iterable[str], wanted: Sequence[str] | None
+) -> dict[str, str]:
+    """Return the type of each key in these files' folders, as pyarrow would infer it.
+
+    ``spelled`` are the paths and patterns that led to the files. A folder that they all spell
+    out is above the dataset, as ``lr=0.1`` is in ``runs/lr=0.1/*.parquet``. It counts only if its
+    key is ``wanted``. So does a key that some files lack, if a path spells it out.
+    """
+    written = [{*_pairs(text + "/").items()} for text in spelled]
+    above = set.intersection(*written)
+    named = set[tuple[str, str]]().union(*written)
+    by_key: dict[str, list[str]] = {}
+    for name in names:
+        for key, value in _pairs(name).items():
+            by_key.setdefault(key, []).append(value)
+    types = {}
+    for key, texts in by_key.items():
+        ignored = above if len(texts) == len(names) else named
+        if wanted is not None and key not in wanted:
+            continue
+        if wanted is None and (key, texts[0]) in ignored:
+            continue
+        values = set(texts) - {_HIVE_NULL}
+        are_integers = values and all(map(_is_int32, values))
+        types[key] = str(PARTITION_INTEGERS) if are_integers else "string"
+    return types
+
+
+def read_partitions(
+    names: Sequence[str], types: dict[str, str], fill: Mapping[str, Any]
+) -> dict[str, Partition]:
+    """Return the columns of these keys and types, with a value for each of these files."""
+    found = [_pairs(name) for name in names]
+    partitions = {}
+    for key, description in types.items():
+        parse = str if description == "string" else int
+        texts = [pairs.get(key, _HIVE_NULL) for pairs in found]
+        null = fill.get(key)
+        fits = type(null) is parse and (parse is str or _is_int32(str(null)))
+        if null is not None and not fits:
+            raise _cannot_hold(key, description, null)
+        values = [null if text == _HIVE_NULL else parse(text) for text in texts]
+        partitions[key] = Partition(description, np.array(values, object))
+    return partitions
+
+
+def _pairs(path: str) -> dict[str, str]:
+    """Return the keys and values in the names of the folders above a file."""
+    folders = os.path.dirname(path).split("/")
+    if path.lower().startswith(("http://", "https://")):
+        folders = list(map(unquote, folders))  # The URL's escapes, on top of the writer's.
+    parts = (folder.partition("=") for folder in folders)
+    return {unquote(key): unquote(value) for key, equals, value in parts if key and equals}
+
+
+def _is_int32(text: str) -> bool:
+    return bool(_INTEGER.fullmatch(text)) and -(1 << 31) <= int(text) < 1 << 31
