@@ -1,56 +1,152 @@
-"""What a user may write in place of a list of files: globs and brace ranges."""
+"""The names that users give for files: paths, URLs, globs and braces, and how to show them."""
 
 import fnmatch
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import unquote, urlsplit
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from braceexpand import braceexpand
 
 from aioloader._storage.protocol import Files
 
 MAX_NAMES = 10_000_000
 
+_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "adl", "hf", "http", "https")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_LOGIN = re.compile(r"[A-Za-z]{2}:/+[^/:]*:[^/]*@")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _WILDCARD = re.compile(r"[*?[]")
 
+_LOGIN_AFTER_A_SCHEME = re.compile(r"[A-Za-z]{2}:/+[^/:]*:[^/]*@")
+"""A URL with a password whose start is damaged, as pathlib does by dropping a slash."""
+_SECRET_WITH_NO_SCHEME = re.compile(
+    r"""
+    (?! /[^/] | \.\.?/ | ~ )               # These starts are plainly a path's.
+    (?: (?: [^/]* //+ )? [^/:]* : .* @     # user:password@host, alone or after http//
+      | .* \? [\w-]+ =                     # host/file?signature=
+    )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
-def as_texts(files: Files) -> list[str]:
-    """Return each path, URL or pattern as text."""
-    single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
+
+class URL(NamedTuple):
+    """The parts of a remote file's name. The query and the login may be secrets."""
+
+    scheme: str
+    host: str
+    path: str
+    query: str
+    login: str
+
+
+def split_url(url: str) -> URL:
+    """Return a URL's parts, or raise a ``ValueError`` that quotes nothing but its scheme.
+
+    ``urlsplit`` will not do: an object's key may hold ``?`` and ``#``, which it would cut off.
+    """
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme not in _SCHEMES:
+        raise ValueError(
+            f"{scheme}:// is not a known kind of URL. Use s3://, gs://, az://, hf://, "
+            "http://, https://, file:// or a path."
+        )
+    query = login = ""
+    if is_web(url):
+        rest, _, query = rest.partition("#")[0].partition("?")
+    host, _, path = rest.partition("/")
+    if is_web(url):
+        login, _, host = host.rpartition("@")
+        if re.search(r":(?!\d+$)[^]]*$", host):  # It may be half of a password.
+            raise ValueError("A URL has a bad port. In a password, write / ? # as %2F %3F %23.")
+    elif ":" in host:
+        raise ValueError(f"Keys go in storage_options, and not in a {scheme}:// URL.")
+    if not host:
+        raise ValueError(f"A URL has no host or bucket. It must follow {scheme}:// at once.")
+    return URL(scheme, host, path, query, login)
+
+
+def safe_name(location: str | bytes | os.PathLike[str]) -> str:
+    """Return a path or URL as it may be shown, with no login or query. It does no I/O."""
+    text, invalid = os.fsdecode(location), "<an invalid URL>"
+    if not is_remote(text):
+        is_suspect = _LOGIN_AFTER_A_SCHEME.search(text) or _SECRET_WITH_NO_SCHEME.match(text)
+        return invalid if is_suspect else text
+    try:
+        url = split_url(text)
+    except ValueError:  # Opening it will say what is wrong.
+        return invalid
+    return f"{url.scheme}://{url.host}/{url.path}"
+
+
+def as_texts(files: Files, cwd: str) -> list[str]:
+    """Return each path, URL or pattern as text, or raise for what is none of them."""
+    is_one = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
     texts = []
-    for item in [files] if single else list(files):  # type: ignore[arg-type]
+    for item in [files] if is_one else list(files):  # type: ignore[arg-type]
         if not isinstance(item, str | bytes | os.PathLike):
             raise TypeError(
                 f"files takes a path, a URL or a list of them, not {type(item).__name__}."
             )
-        text = os.fsdecode(item)
-        if not is_remote(text) and _LOGIN.search(text):  # Errors about a path would quote it.
-            raise ValueError(
-                "A path looks like a URL with a password. A URL must start with its scheme and two "
-                "slashes, as in https://, so pass it as a str and not through pathlib."
-            )
-        texts.append(text)
+        texts.append(os.fsdecode(item))
     if not texts:
         raise ValueError("The list of files is empty. Name at least one path or URL.")
+    if any(_is_malformed_url(text, cwd) for text in texts):
+        raise ValueError(
+            "A path looks like a URL with a password or a query. A URL must start with its scheme "
+            "and two slashes, as in https://, and be a str, since pathlib drops one slash. If it "
+            "is a path after all, start it with ./ instead."
+        )
     return texts
 
 
+def _is_malformed_url(text: str, cwd: str) -> bool:
+    """Return whether a name would be taken for a path, whose errors would quote its secret."""
+    if is_remote(text):
+        return False
+    if _LOGIN_AFTER_A_SCHEME.search(text):
+        return True
+    if not _SECRET_WITH_NO_SCHEME.match(text):
+        return False
+    # A local name such as 12:00/icon@2x.png has the same form.
+    first_name = text.partition("/")[0]
+    return not (first_name and os.path.lexists(os.path.join(cwd, first_name)))
+
+
 def is_remote(text: str) -> bool:
-    return bool(_SCHEME.match(text)) and not text.lower().startswith("file://")
+    return bool(_SCHEME.match(text)) and not _is_file_url(text)
 
 
 def is_web(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
+def _is_file_url(text: str) -> bool:
+    return text.lower().startswith("file://")
+
+
+def as_path(text: str) -> str:
+    """Return the path that a local name stands for, with ``~`` and ``file://`` resolved."""
+    if not _is_file_url(text):
+        return os.path.expanduser(text)
+    host, slash, path = text[len("file://") :].partition("/")
+    if host not in ("", "localhost"):
+        raise ValueError("A file:// URL names another host. A local file is file:///path.")
+    return unquote(slash + path)
+
+
 def has_wildcard(text: str) -> bool:
-    """Tell whether a path or URL is a glob.
+    """Return whether a path or URL is a glob.
 
     In a web address, ``?`` starts the query and ``[`` an IPv6 host, so only ``*`` counts.
     """
-    return "*" in text.partition("?")[0] if is_web(text) else bool(_WILDCARD.search(text))
+    if is_web(text):
+        return "*" in text.partition("?")[0]
+    return bool(_WILDCARD.search(text))
 
 
 def is_literal(files: Files, cwd: str = os.curdir) -> bool:
@@ -58,42 +154,31 @@ def is_literal(files: Files, cwd: str = os.curdir) -> bool:
     if not isinstance(files, str | bytes | os.PathLike):
         return False
     text = os.fsdecode(files)
-    if not has_wildcard(text) and not _BRACES.search(text):
+    if not has_wildcard(text) and "{" not in text:
         return True
-    return not is_remote(text) and os.path.lexists(os.path.join(cwd, as_path(text)))
+    if not is_remote(text) and os.path.lexists(os.path.join(cwd, as_path(text))):
+        return True
+    return not has_wildcard(text) and expand_braces(text) == [text]
 
 
 def expand_braces(text: str) -> list[str]:
-    """Expand ``{008..011}`` and ``{a,b}`` as a shell would."""
-    names, done = [""], 0
-    for match in _BRACES.finditer(text):
-        first, last, choices = match.groups()
-        count = abs(int(last) - int(first)) + 1 if first else choices.count(",") + 1
-        if count * len(names) > MAX_NAMES:
-            raise ValueError(f"The braces {match[0]} make more than {MAX_NAMES:,} file names.")
-        parts = _numbers(first, last) if first else choices.split(",")
-        names = [name + text[done : match.start()] + part for name in names for part in parts]
-        done = match.end()
-    return [name + text[done:] for name in names]
-
-
-def _numbers(first: str, last: str) -> list[str]:
-    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-    width = max(len(first), len(last)) if padded else 0
-    step = 1 if int(first) <= int(last) else -1
-    return [str(n).zfill(width) for n in range(int(first), int(last) + step, step)]
-
-
-def as_path(text: str) -> str:
-    """Return the path that a local name stands for, with ``~`` and ``file://`` resolved."""
-    if not text.lower().startswith("file://"):
-        return os.path.expanduser(text)
-    host, slash, path = text[len("file://") :].partition("/")
-    if host not in ("", "localhost"):
-        raise ValueError(
-            f"A URL names the host {urlsplit(text).hostname!r}. A local file is file:///path."
-        )
-    return unquote(slash + path)
+    """Expand ``{008..011}`` and ``{a,b}`` as a shell would. Unpaired braces are plain text."""
+    if "{" not in text:
+        return [text]
+    # braceexpand builds each range whole before it gives a name, so a typing error in one must be
+    # caught ahead of it.
+    lengths = (
+        abs(int(last) - int(first)) // (int(step or 1) or 1) + 1
+        for first, last, step in _RANGE.findall(text)
+    )
+    if math.prod(lengths) <= MAX_NAMES:
+        try:
+            names = list(itertools.islice(braceexpand(text, escape=False), MAX_NAMES + 1))
+        except ValueError:  # The braces are unbalanced.
+            return [text]
+        if len(names) <= MAX_NAMES:
+            return names
+    raise ValueError(f"The braces in {safe_name(text)} make more than {MAX_NAMES:,} file names.")
 
 
 def is_hidden(name: str) -> bool:
@@ -109,7 +194,10 @@ def is_data_file(path: str) -> bool:
 
 
 def glob_matches(pattern: str, path: str) -> bool:
-    """Return whether ``glob.glob(pattern, recursive=True)`` would find a file at this path."""
+    """Return whether ``glob.glob(pattern, recursive=True)`` would find a file at this path.
+
+    The standard library has this as ``glob.translate`` only from Python 3.13.
+    """
     return _names_match(pattern.split("/"), path.split("/"))
 
 
@@ -118,6 +206,7 @@ def _names_match(patterns: list[str], names: list[str]) -> bool:
         return not patterns and not names
     pattern, name = patterns[0], names[0]
     if pattern == "**":
+        # It stands for no folder, or for this one and maybe more. At the end it takes any file.
         if _names_match(patterns[1:] or ["*"], names):
             return True
         return not is_hidden(name) and _names_match(patterns, names[1:])

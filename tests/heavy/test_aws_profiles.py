@@ -1,4 +1,4 @@
-"""AWS profiles through boto3, against a stand-in for S3 on loopback, with dummy keys."""
+"""AWS profiles through botocore, against a stand-in for S3 on loopback, with dummy keys."""
 
 import io
 import json
@@ -10,12 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
 
 import aioloader as al
-from aioloader._storage.remote import s3_listing
 from aioloader._storage.storage import Storage
 from tests.support.fixtures import server  # noqa: F401
 from tests.support.stores import Bucket, no_cloud  # noqa: F401
@@ -108,17 +104,3 @@ async def test_a_missing_profile_is_named(requests):
     with pytest.raises(PermissionError, match="AWS profile 'typo'"):
         await Storage(options={"profile": "typo"}).find("s3://b/a.npy")
     assert not requests
-
-
-def test_a_listing_is_signed_as_botocore_signs_it():
-    url = s3_listing.page_url("http://127.0.0.1:1/b", "a b/é+~", deep=False, token="1/2=")
-    keys = {"access_key_id": "key", "secret_access_key": "secret", "token": "token"}
-    headers = s3_listing.signed_headers(
-        url, keys, "eu-west-1", {"x-amz-request-payer": "requester"}
-    )
-    ours = headers.pop("authorization").rpartition("=")[2]
-    request = AWSRequest("GET", url, headers)
-    request.context["timestamp"] = headers["x-amz-date"]
-    signer = S3SigV4Auth(Credentials(*keys.values()), "s3", "eu-west-1")
-    text = signer.string_to_sign(request, signer.canonical_request(request))
-    assert ours == signer.signature(text, request)

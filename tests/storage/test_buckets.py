@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 import aioloader as al
 from aioloader._storage.storage import Storage
@@ -155,15 +159,34 @@ async def test_azures_options_keep_their_names(server, name):
     assert server.requests[0].headers["authorization"].startswith("SharedKey me:")
 
 
-async def test_a_profile_is_refused_without_boto3_unless_it_has_no_say(server, bucket, monkeypatch):
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text("[default]\naws_access_key_id = a\n")
-    for name in ("default", "work"):
-        with pytest.raises(PermissionError, match=f"AWS profile '{name}' needs boto3"):
-            await Storage().find("s3://b/a.npy")
-        monkeypatch.setenv("AWS_PROFILE", "work")
-    assert not server.requests
+async def test_without_botocore_a_profile_is_refused(server, bucket, monkeypatch):
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
     assert await Storage(options=KEYS).find("s3://b/a.npy")
+    Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text("[default]\naws_access_key_id = a\n")
+    with pytest.raises(ImportError, match=r"AWS profile.*remote"):
+        await Storage().find("s3://b/a.npy")
+    assert len(server.requests) == 1
+
+
+async def test_a_listing_by_hand_has_the_signature_that_the_server_expects(server, bucket):
+    bucket.put("a b/é+~//odd", b"")
+    for name in "xyz":
+        bucket.put(f"a b/é+~/{name}")
+    options = KEYS | {"token": "session", "requester_pays": True}
+    assert len(await Storage(options=options).find("s3://b/a b/é+~/**")) == 3
+    by_hand = [request for request in server.requests if "encoding-type" in request.query]
+    assert len(by_hand) == 2
+    signer = S3SigV4Auth(Credentials(*KEYS.values(), "session"), "s3", bucket.region)
+    for request in by_hand:
+        names, signature = re.search(
+            r"SignedHeaders=(.*), Signature=(.*)", request.headers["authorization"]
+        ).groups()
+        assert {"x-amz-request-payer", "x-amz-security-token"} <= set(names.split(";"))
+        headers = {name: request.headers[name] for name in names.split(";")}
+        received = AWSRequest("GET", f"{server.url(request.path)}?{request.query}", headers)
+        received.context["timestamp"] = headers["x-amz-date"]
+        text = signer.string_to_sign(received, signer.canonical_request(received))
+        assert signature == signer.signature(text, received)
 
 
 async def test_a_folder_may_have_brackets_in_its_name(bucket):

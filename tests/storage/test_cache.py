@@ -208,14 +208,21 @@ async def test_notes_are_kept_for_one_version_and_only_in_a_given_cache(tmp_path
     assert await Storage(cache).recall(await file.sibling("local"), "index") is None
 
 
-async def test_a_cache_of_the_first_format_still_serves(tmp_path):
+async def test_the_unchecked_entries_of_the_first_format_are_made_again(server, tmp_path):
+    """The stored entries say "golden", and their source does not, so a served one would show."""
     cache = Cache(shutil.copytree(GOLDEN, tmp_path / "cache"), BLOCK)
-    address = Address.parse("http://127.0.0.1:1/golden", Options(None))
+    names = {path.name for path in cached(cache)}
+    # The server is the proxy, so that the URL can be the one that the entries are named for.
+    server.route = lambda _: (200, {"ETag": '"etag"'}, b"source block")
+    address = Address.parse("http://127.0.0.1:1/golden", Options({"proxy_url": server.url()}))
     file, storage = RemoteFile.found(address, ObjectVersion(12, "etag"), cache), Storage(cache)
-    assert file.read(0, 12) == b"golden block"
-    assert await storage.recall(file, "tag") == b"golden note"
-    with storage.decoded_entry(file, "tag", pytest.fail).opened() as decoded:
-        assert decoded.read([0], [14]) == [b"golden decoded"]
+    assert await file.aread(0, 12) == b"source block"
+    assert await storage.recall(file, "tag") is None
+    await storage.remember(file, "tag", b"new note")
+    entry = storage.decoded_entry(file, "tag", lambda output: output.write(b"decoded anew"))
+    assert entry.view().tobytes() == b"decoded anew"
+    assert {path.name for path in cached(cache)} == names
+    assert not any(b"golden" in path.read_bytes() for path in cached(cache))
 
 
 async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(

@@ -31,6 +31,10 @@ async def test_globs_are_sorted_and_lists_and_ranges_keep_their_order(tmp_path):
         ("{0..1}{a,b}", "0a 0b 1a 1b"),
         ("x{098..100}", "x098 x099 x100"),
         ("{name}", "{name}"),
+        ("{a,b{1..2}}", "a b1 b2"),
+        ("{0..4..2}", "0 2 4"),
+        ("a{1,2", "a{1,2"),
+        (r"a\{1,2}", r"a\1 a\2"),
     ],
 )
 def test_braces_expand_as_in_a_shell(text, expected):

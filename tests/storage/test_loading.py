@@ -6,6 +6,7 @@ import math
 import os
 import tarfile
 from io import BytesIO
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -61,6 +62,23 @@ def test_a_second_run_downloads_no_body(server, tmp_path):
     with pytest.warns(UserWarning, match="sidecar|index"):
         first = run("first-signature")
     assert run("second-signature") == first
+
+
+@pytest.mark.parametrize("spell", [str, Path])
+def test_a_folder_is_a_cache_that_keeps_everything(server, tmp_path, spell):
+    total = write_rows(server.root, files=3, rows=16)
+    for _ in range(2):
+        data = al.read_npy(server.url("0{0..2}.npy"), cache=spell(tmp_path / "cache"))
+        with al.DataLoader(data, 8, True, num_workers=0) as loader:
+            assert sorted(n for batch in loader for n in ids_of(batch)) == list(range(48))
+        assert total <= server.bytes_sent < 1.05 * total
+
+
+@pytest.mark.parametrize("cache", [True, 100, b"folder"])
+def test_a_cache_of_another_type_is_refused_alike_by_readers_and_steps(cache):
+    for call in (lambda: al.read_npy("a.npy", cache=cache), lambda: al.read_npy("a").cache(cache)):
+        with pytest.raises(TypeError, match=r"a folder or an aioloader\.Cache"):
+            call()
 
 
 async def test_a_tiny_cache_leaves_local_files_alone(server, tmp_path, monkeypatch):

@@ -86,13 +86,24 @@ def test_no_error_prints_a_urls_password(server, caplog, reader):
     urls = [f"http://{place}/{name}" for name in names]
     # A URL that went through pathlib has one slash.
     urls += [f"{start}{place}/a" for start in ("http:/", " http://", "ftp://", "file://", "s3://")]
-    urls += [f"http:/{place}/*", f"hf://{place}/a"]
+    urls += [f"{start}{place}/a" for start in ("", "//", "://", "http:", "http:///", "http//")]
+    urls += [f"http:/{place}/*", f"hf://{place}/a", f"{place}/*", f"{place}/a.aiomanifest"]
+    urls += [f"me:a/{password}@127.0.0.1/a", f"http:/{password}@127.0.0.1/a"]
+    urls += [f"{start}127.0.0.1/a?sig={password}" for start in ("", "http:/", " http://")]
     for url in urls:
         with pytest.raises((OSError, ValueError, al.DataError)) as caught:
             list(READERS[reader](url))
         assert password not in "".join(traceback.format_exception(caught.value)) + caplog.text
         assert password not in repr(caught.value)
-    assert password not in repr(READERS[reader](urls[0]))
+        assert password not in repr(READERS[reader](url))
+
+
+def test_a_path_that_only_looks_like_a_login_is_read(tmp_path, monkeypatch):
+    (tmp_path / "12:00").mkdir()
+    write_rows(tmp_path / "12:00", files=1, rows=2)
+    (tmp_path / "12:00/00.npy").rename(tmp_path / "12:00/a@2x.npy")
+    monkeypatch.chdir(tmp_path)
+    assert len(al.read_npy("12:00/a@2x.npy")) == len(al.read_npy("./*:00/a@*")) == 2
 
 
 def test_a_url_in_the_wrong_place_is_refused_without_its_password(server):

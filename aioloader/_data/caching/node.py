@@ -50,7 +50,7 @@ from aioloader._data.files import encryption_keys
 from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import is_final, mark_final, read_in_process
-from aioloader._storage.cache.api import Cache, TemporaryCache, unbounded_cache
+from aioloader._storage.cache.api import Cache, TemporaryCache, as_cache
 from aioloader._storage.cache.decoded import DecodedEntry, LostEntryError, SizeGuess, read_held
 from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 
@@ -69,8 +69,7 @@ def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str |
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be text, not {key!r}.")
     if cache is not None:
-        cache = cache if isinstance(cache, Cache) else unbounded_cache(cache)
-        return CacheNode(inner, cache, key, shared=True)
+        return CacheNode(inner, as_cache(cache), key, shared=True)
     cache = TemporaryCache()
     cache.max_bytes = sys.maxsize  # It keeps to half of the free disk.
     return CacheNode(inner, cache, shared=False)

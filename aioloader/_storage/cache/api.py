@@ -11,6 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from aioloader._base.waiting import running_loop
 from aioloader._storage.cache import entries, index, views
@@ -27,6 +28,9 @@ class Cache:
     deletes no file but its own, and touches no disk until a block is needed. Only its owner can
     read a new cache, until they ``chmod`` its folder.
     """
+
+    _lasts = True
+    """Whether a later run can use what this one stores."""
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -72,9 +76,25 @@ class Cache:
             )
 
 
-def unbounded_cache(path: str | os.PathLike[str]) -> Cache:
-    """Return a cache that evicts nothing, and so is bounded only by its disk."""
-    return Cache(path, 1 << 62)
+CacheLike: TypeAlias = Cache | str | os.PathLike[str] | None
+"""What a user may pass as a cache."""
+
+
+def as_cache(cache: CacheLike) -> Cache:
+    """Return the cache that a user's argument stands for.
+
+    A folder is a cache that evicts nothing, and so is bounded only by its disk. ``None`` is a new
+    temporary one.
+    """
+    if cache is None:
+        return TemporaryCache()
+    if isinstance(cache, Cache):
+        return cache
+    if not isinstance(cache, str | os.PathLike):
+        raise TypeError(
+            f"cache must be a folder or an aioloader.Cache(path, max_bytes), not {cache!r}."
+        )
+    return Cache(cache, 1 << 62)
 
 
 DEFAULT_BYTES = 2 << 30
@@ -94,6 +114,8 @@ class TemporaryCache(Cache):
 
     A user's temporary caches on one machine, of any process, share half of the disk's free space.
     """
+
+    _lasts = False
 
     def __init__(self, path: str = "") -> None:
         self.path = path

@@ -3,7 +3,7 @@
 An entry of version 2 is its content, an XXH3 checksum of each 8 KiB page of the content, and a
 trailer: the checksum of the entry's name, the content's length and the mark ``AIOLOAD2``.
 Checksums and the length take 8 bytes each. Every read checks the pages that it touches.
-Version 1 is the content, its length and the mark ``AIOLOAD1``, and is read unchecked.
+Any other file, as one of version 1 that had no checksums, is deleted and made again.
 
 Until an entry is written, a placeholder has its name: sparse zeros, which set room aside and are a
 miss. Nothing is synced to the disk: the checksums find what a power cut has lost.
@@ -31,8 +31,7 @@ NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+")
 _PAGE_BYTES = 8192
 _CHECKSUM_BYTES = 8
 _TRAILER = struct.Struct("<8sQ8s")
-_TRAILER_V1 = struct.Struct("<Q8s")
-_MARK, _MARK_V1 = b"AIOLOAD2", b"AIOLOAD1"
+_MARK = b"AIOLOAD2"
 _PAGES_AT_ONCE = 4096
 """The checksums of this many pages take one read, which is cheaper than one for each range."""
 
@@ -96,10 +95,10 @@ class EntryWriter:
 class Entry:
     """An open entry. It stays readable if it is evicted, so readers need no lock."""
 
-    __slots__ = ("checked", "fd", "size")
+    __slots__ = ("fd", "size")
 
-    def __init__(self, fd: int, size: int, *, checked: bool) -> None:
-        self.fd, self.size, self.checked = fd, size, checked
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd, self.size = fd, size
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +118,7 @@ class Entry:
                 low, high = start - start % _PAGE_BYTES, min(end + -end % _PAGE_BYTES, self.size)
                 pages = _read_at(self.fd, low, high - low)
                 at = (low // _PAGE_BYTES - first) * _CHECKSUM_BYTES
-                if self.checked and not table.startswith(found := _checksums(pages), at):
+                if not table.startswith(found := _checksums(pages), at):
                     self._compare(found, low)
             parts.append(pages[start - low : end - low])
         return parts
@@ -127,7 +126,7 @@ class Entry:
     def check(self, content: memoryview) -> None:
         """Raise ``DamagedEntry`` unless this is the entry's content."""
         step = _PAGES_AT_ONCE * _PAGE_BYTES
-        for start in range(0, self.size * self.checked, step):
+        for start in range(0, self.size, step):
             self._compare(_checksums(content[start : start + step]), start)
 
     def _compare(self, found: bytes, start: int) -> None:
@@ -165,12 +164,9 @@ def _parse(fd: int, path: str) -> Entry | None:
     if len(tail) == _TRAILER.size:
         name, size, mark = _TRAILER.unpack(tail)
         if mark == _MARK and stored == stored_size(size) and name == _name_checksum(path):
-            return Entry(fd, size, checked=True)
-    if (size := stored - _TRAILER_V1.size) >= 0 and tail.endswith(_TRAILER_V1.pack(size, _MARK_V1)):
-        return Entry(fd, size, checked=False)
-    # A placeholder ends in zeros. Earlier releases write the trailer into it, so look twice.
-    if any(tail[-len(_MARK) :]) and os.pread(fd, len(tail) + 1, stored - len(tail)) == tail:
-        raise DamagedEntry("it is cut short, or ends as another entry would")
+            return Entry(fd, size)
+    if any(tail[-len(_MARK) :]):  # A placeholder ends in zeros.
+        raise DamagedEntry("it is cut short, or does not end with this entry's checksums")
     return None
 
 

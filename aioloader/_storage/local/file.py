@@ -1,4 +1,7 @@
-"""A local file, opened for each read so that no descriptor outlives a call."""
+"""Local files: finding them, reading one, and writing one whole.
+
+A file is opened for each read, so that no descriptor outlives a call. The functions here block.
+"""
 
 import contextlib
 import glob
@@ -150,6 +153,14 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         raise
 
 
+def write_whole(path: str, data: bytes) -> None:
+    try:
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise from_os_error(error, path) from None
+
+
 def find_paths(text: str, cwd: str) -> list[str]:
     """Return the absolute paths that a path or a pattern names."""
     root, rest = _split_at_existing(as_path(text), cwd)
@@ -163,6 +174,16 @@ def list_folder(folder: str, wanted: Callable[[str], bool]) -> dict[str, LocalFi
     except OSError as error:
         raise from_os_error(error, error.filename or folder) from None
     return {path: LocalFile.at(os.path.join(folder, path)) for path in paths}
+
+
+def subfolders(folder: str, relative: str) -> list[str]:
+    """Return the names of the folders at a path from this one, without listing their files."""
+    path = os.path.normpath(os.path.join(folder, relative)) if relative else folder
+    try:
+        with os.scandir(path) as listing:
+            return [child.name for child in listing if child.is_dir()]
+    except OSError as error:
+        raise from_os_error(error, path) from None
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import base64
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
 
 from aioloader._storage.cache.entries import digest
+from aioloader._storage.patterns import split_url
 from aioloader._storage.remote.options import Options
 from aioloader._storage.remote.refusals import Refusal
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec
 
-_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "adl", "hf", "http", "https")
 _PLACE_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")
 
 _V4 = "(algorithm|credential|date|expires|signedheaders|signature|security-token)"
@@ -50,26 +50,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str, options: Options) -> Self:
-        scheme, _, rest = url.partition("://")
-        scheme = scheme.lower()
-        if scheme not in _SCHEMES:
-            raise ValueError(
-                f"{scheme}:// is not a known kind of URL. Use s3://, gs://, az://, hf://, "
-                "http://, https://, file:// or a path."
-            )
-        query = login = ""
-        if scheme.startswith("http"):
-            rest, _, query = rest.partition("#")[0].partition("?")
-        host, _, path = rest.partition("/")
-        if scheme.startswith("http"):
-            login, _, host = host.rpartition("@")
-            if re.search(r":(?!\d+$)[^]]*$", host):  # It may be half of a password.
-                raise ValueError("A URL has a bad port. In a password, write / ? # as %2F %3F %23.")
-        elif ":" in host:
-            raise ValueError(f"Keys go in storage_options, and not in a {scheme}:// URL.")
-        if not host:
-            raise ValueError(f"The URL {scheme}:///{path} names no host or bucket.")
-        return cls(scheme, host, path, query, login, Service(options))
+        return cls(*split_url(url), Service(options))
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -97,9 +78,15 @@ class Address:
         kept = [f"{k}={v}" for k, v in pairs if not re.fullmatch(signing, k.lower())]
         return digest(f"{self.login}@{self.name}" if self.login else self.name, *kept)
 
-    def beside(self, name: str) -> Self:
+    def at(self, path: str) -> Address:
+        """Return another path on the same server. A listing does this for each object."""
+        return Address(
+            self.scheme, self.host, path, self.query, self.login, self.service, self.optional
+        )
+
+    def beside(self, name: str) -> Address:
         folder, slash, _ = self.path.rpartition("/")
-        return replace(self, path=folder + slash + (quote(name) if self.is_web else name))
+        return self.at(folder + slash + (quote(name) if self.is_web else name))
 
     def scrub(self, text: str) -> str:
         """Return the first line of a library's message, with no URL or secret in it."""

@@ -1,8 +1,12 @@
-"""An AWS profile, read through boto3: its settings, and credentials that renew themselves."""
+"""An AWS profile, read by botocore: its settings, and credentials that renew themselves.
 
-import configparser
+obstore has a ``Boto3CredentialProvider``, which does not serve here. It cannot be pickled, so
+neither the workers nor the download process could renew the keys. And it claims that any keys last
+30 minutes, which for a role's keys with 16 minutes left is 14 minutes of refused requests.
+"""
+
 import os
-import re
+from collections.abc import Callable
 from typing import Any
 
 from anyio import to_thread
@@ -16,29 +20,19 @@ _SHARED_FILES = {
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
     "AWS_CONFIG_FILE": "~/.aws/config",
 }
-_IDENTITY = re.compile(r"aws_access_key_id|credential_process|role_arn|login_session|sso_\w+")
 
 
-def shared_files() -> list[str]:
-    paths = (os.path.expanduser(os.environ.get(*one)) for one in _SHARED_FILES.items())
-    return [path for path in paths if os.path.isfile(path)]
-
-
-def default_profile_has_identity() -> bool:
-    """Return whether boto3 would sign as the default profile. This needs no boto3."""
-    parser = configparser.RawConfigParser(strict=False)
-    try:
-        parser.read(shared_files(), encoding="utf-8")
-    except (configparser.Error, UnicodeError):  # Its message may quote a line that holds a key.
-        return True
-    return parser.has_section("default") and any(map(_IDENTITY.fullmatch, parser["default"]))
+def has_shared_files() -> bool:
+    """Return whether there is a file that a profile could be in. If not, botocore is not needed."""
+    paths = (os.environ.get(variable, default) for variable, default in _SHARED_FILES.items())
+    return any(os.path.isfile(os.path.expanduser(path)) for path in paths)
 
 
 class AwsProfile:
-    """A named profile, or boto3's default chain.
+    """A named profile or, with no name, botocore's default chain. ``url`` is for messages.
 
-    boto3's credentials hold locks, so a pickle is only the name, and a worker that has to download
-    makes a session of its own.
+    botocore's credentials hold locks, so a pickle is only the name, and a worker that has to
+    download makes a session of its own.
     """
 
     def __init__(self, name: str | None, url: str) -> None:
@@ -50,10 +44,7 @@ class AwsProfile:
         return AwsProfile, (self._name, self._url)
 
     def settings(self) -> dict[str, str]:
-        """Return what the profile has of a region, an endpoint, an addressing style and a CA file.
-
-        It blocks.
-        """
+        """Return the region, endpoint, addressing style and CA file that it sets. It blocks."""
         session = self._session()
         config = self._call(session.get_scoped_config)
         services = session.full_config.get("services", {}).get(config.get("services"), {})
@@ -78,21 +69,29 @@ class AwsProfile:
         return self._keys
 
     def _is_stale(self) -> bool:
-        return not self._keys or getattr(self._credentials, "refresh_needed", bool)()
+        if not self._keys:
+            return True
+        # Only credentials that expire have this method.
+        return hasattr(self._credentials, "refresh_needed") and self._credentials.refresh_needed()
 
     def _renew(self) -> None:
-        self._credentials = self._credentials or self._call(self._session().get_credentials)
+        if self._credentials is None:
+            self._credentials = self._call(self._session().get_credentials)
         if self._credentials is None:
             raise no_credentials(self._url)
         frozen = self._call(self._credentials.get_frozen_credentials)
         keys = {"access_key_id": frozen.access_key, "secret_access_key": frozen.secret_key}
-        self._keys = keys | ({"token": frozen.token} if frozen.token else {})
+        if frozen.token:
+            keys["token"] = frozen.token
+        self._keys = keys
 
     def _session(self) -> Any:
-        require("boto3", extra="aws", purpose=f"Reading {self._url} with an AWS profile")
-        return require("botocore.session", extra="aws", purpose="boto3").Session(profile=self._name)
+        purpose = f"Reading {self._url} with an AWS profile"
+        sessions = require("botocore.session", extra="remote", purpose=purpose)
+        return sessions.Session(profile=self._name)
 
-    def _call(self, function: Any) -> Any:
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """Return ``function()``. botocore's error is not chained, as its cause may quote a key."""
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:

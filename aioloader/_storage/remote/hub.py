@@ -4,6 +4,10 @@ The Hub's API names a revision's commit and lists its files. A file's ``resolve`
 a signed one on a CDN, which serves ranges until it expires. Only the Hub limits the rate of
 requests, so each file's redirect is kept, and a folder is listed in place of asking about its
 files. The user's cache keeps what a commit holds, for other ranks, later runs and offline mode.
+
+``huggingface_hub`` gives the endpoint and the token, but the requests are made here. Its ``HfApi``
+has one HTTP client for the whole process, so it cannot take a reader's proxy, certificates or
+retry limits. It also spends 1.5 s of CPU on a listing of 100,000 files, against 0.1 s here.
 """
 
 import contextlib

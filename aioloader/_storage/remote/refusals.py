@@ -65,6 +65,11 @@ def is_panic(error: BaseException) -> bool:
     return type(error).__name__ == "PanicException"
 
 
+def is_rejected_key(error: Exception) -> bool:
+    """Return whether obstore met a key that it cannot spell. It exports no class for that."""
+    return type(error).__name__ == "InvalidPathError"
+
+
 def understand(error: BaseException, scrub: Callable[[str], str]) -> Refusal:
     """Return what an error of obstore's means. Its text is all that there is to go by."""
     if isinstance(error, RequestFailed):
@@ -96,8 +101,8 @@ def understand(error: BaseException, scrub: Callable[[str], str]) -> Refusal:
 
 def no_credentials(name: str) -> DeniedError:
     return DeniedError(
-        f"Cannot read {name}: {NO_CREDENTIALS} in storage_options, the environment or the "
-        "machine's metadata service. AWS profiles and ~/.aws are read only if boto3 is installed. "
+        f"Cannot read {name}: {NO_CREDENTIALS} in storage_options, the environment, ~/.aws or "
+        "the machine's metadata service. "
         'For a public bucket, pass storage_options={"skip_signature": True}.'
     )
 

@@ -6,20 +6,27 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from xml.etree import ElementTree
 
+from anyio import to_thread
+
+from aioloader._base.libraries import require
 from aioloader._storage.errors import DeniedError, StorageError
-from aioloader._storage.remote import plain_http, s3_listing
+from aioloader._storage.remote import plain_http
 from aioloader._storage.remote.address import Address, Service, client_options
 from aioloader._storage.remote.aws_profile import (
     AwsProfile,
-    default_profile_has_identity,
-    shared_files,
+    has_shared_files,
 )
 from aioloader._storage.remote.options import Options
-from aioloader._storage.remote.refusals import Refusal, RequestFailed, no_credentials
+from aioloader._storage.remote.refusals import (
+    Refusal,
+    RequestFailed,
+    is_rejected_key,
+    no_credentials,
+)
 from aioloader._storage.remote.retries import request, retrying_plain
 from aioloader._storage.remote.stores import ObjectVersion, StoreSpec, list_with
 from aioloader._storage.scheduler import current_scheduler
@@ -66,31 +73,44 @@ class S3Bucket(Service):
             for name, value in options.config.items()
             if not _S3FS_ONLY.fullmatch(name)
         }
+        self._config = config
+        """What is left for obstore, once the settings that are decided here have been taken out."""
         self._keys = {key: config.pop(key) for key in _KEY_VARIABLES if key in config}
         self._anonymous = _is_true(config.get("skip_signature", _env("AWS_SKIP_SIGNATURE")))
-        endpoint = config.pop("endpoint_url_s3", None) or config.pop("endpoint", None)
-        endpoint = endpoint or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-        name = config.pop("profile", None)
-        signs = not (self._anonymous or options.provider or "access_key_id" in self._keys)
-        signs = signs and bool(name or not _env("AWS_ACCESS_KEY_ID"))
-        profile = self._find_profile(name, signs=signs, has_endpoint=bool(endpoint))
-        self._profile = profile if signs else None
+
+        profile_option = config.pop("profile", None)
+        name = profile_option or _env("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+        profile = AwsProfile(name or None, self._url) if name or has_shared_files() else None
+        options_decide = self._anonymous or options.provider or "access_key_id" in self._keys
+        environment_decides = _env("AWS_ACCESS_KEY_ID") and not profile_option
+        self._profile = None if options_decide or environment_decides else profile
         """The profile that gives the keys, if one does."""
-        fallback = profile.settings() if profile else {}
-        fallback |= getattr(options.provider, "config", {})
-        self._ca_file = options.ca_file or _env("AWS_CA_BUNDLE") or fallback.get("ca_bundle", "")
-        self._endpoint: str = endpoint or fallback.get("endpoint", "")
-        region = config.pop("region", None) or config.pop("default_region", None)
-        region = region or _env("AWS_REGION", "AWS_DEFAULT_REGION")
-        self._region: str = region or fallback.get("region", "us-east-1")
-        if metadata := _env("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
-            config.setdefault("metadata_endpoint", metadata.rstrip("/"))
-        self._config = config
+
+        # As in boto3, a profile's settings hold even when the keys come from elsewhere.
+        defaults = profile.settings() if profile else {}
+        defaults |= getattr(options.provider, "config", {})
+        self._ca_file = options.ca_file or _env("AWS_CA_BUNDLE") or defaults.get("ca_bundle", "")
+        self._endpoint: str = (
+            config.pop("endpoint_url_s3", None)
+            or config.pop("endpoint", None)
+            or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+            or defaults.get("endpoint", "")
+        )
+        self._region: str = (
+            config.pop("region", None)
+            or config.pop("default_region", None)
+            or _env("AWS_REGION", "AWS_DEFAULT_REGION")
+            or defaults.get("region", "us-east-1")
+        )
         self._check({"endpoint": self._endpoint, "region": self._region})
         if self._endpoint and not re.match(r"https?://[^/]", self._endpoint):
             raise StorageError(f"The endpoint of {self._url} must start with https:// or http://.")
+
+        metadata_endpoint = _env("AWS_EC2_METADATA_SERVICE_ENDPOINT")
+        if metadata_endpoint:  # obstore knows this setting by another name.
+            config.setdefault("metadata_endpoint", metadata_endpoint.rstrip("/"))
         as_in_s3fs = options.config.get("config_kwargs", {}).get("s3", {})
-        if (fallback | as_in_s3fs).get("addressing_style") == "virtual":
+        if (defaults | as_in_s3fs).get("addressing_style") == "virtual":
             self._use_virtual_host()
 
     def places(self) -> list[str]:
@@ -134,40 +154,16 @@ class S3Bucket(Service):
             try:
                 return await list_with(store, key, deep=deep)
             except Exception as error:
-                if type(error).__name__ != "InvalidPathError":
+                if not is_rejected_key(error):
                     raise
             logger.debug("obstore rejects a key under %s, so it is listed by hand.", folder.name)
             return None
 
-        if (found := await request(folder, send)) is not None:
-            return found
-        found, token = {}, ""
-        while True:
-            url = s3_listing.page_url(self._bucket_url(), folder.path, deep=deep, token=token)
-            page, token = await retrying_plain(folder, functools.partial(self._list_page, url))
-            found |= page
-            if not token:
-                return found
+        found = await request(folder, send)
+        return await self._list_by_hand(folder, deep=deep) if found is None else found
 
     def probe_url(self, spec: StoreSpec, key: str) -> str:
         return f"{self._bucket_url()}/{quote(key)}"
-
-    def _find_profile(
-        self, option: str | None, *, signs: bool, has_endpoint: bool
-    ) -> AwsProfile | None:
-        """Return the profile that boto3 would use, or raise if it matters and cannot be read."""
-        name = option or _env("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
-        if find_spec("boto3"):
-            return AwsProfile(name or None, self._url) if name or shared_files() else None
-        would_sign = signs and (name or default_profile_has_identity())
-        may_name_endpoint = name and not has_endpoint
-        if would_sign or may_name_endpoint:
-            raise DeniedError(
-                f"Reading {self._url} with the AWS profile {name or 'default'!r} needs boto3: "
-                "without it, another identity or endpoint would be used. Run `pip install boto3`, "
-                "or pass the keys in storage_options, with AWS_PROFILE unset."
-            )
-        return None
 
     def _use_virtual_host(self) -> None:
         """Name the bucket in the host and not in the path, unless obstore's own option is set."""
@@ -225,20 +221,70 @@ class S3Bucket(Service):
             logger.info("%s is in %s, and not in %s.", self._url, region, self._region)
             self._region = region
 
+    async def _list_by_hand(self, folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
+        """List a folder without obstore, which fails a whole page for one key such as ``a//b``."""
+        query = {"list-type": "2", "encoding-type": "url"}
+        if folder.path:
+            query["prefix"] = f"{folder.path}/"
+        if not deep:
+            query["delimiter"] = "/"
+        found: dict[str, ObjectVersion] = {}
+        while True:
+            url = f"{self._bucket_url()}?{urlencode(query, quote_via=quote)}"
+            page, token = await retrying_plain(folder, functools.partial(self._list_page, url))
+            found |= page
+            if not token:
+                return found
+            query["continuation-token"] = token
+
     async def _list_page(self, url: str) -> tuple[dict[str, ObjectVersion], str]:
-        headers: Mapping[str, str] = {}
+        headers = {}
         if not self._anonymous:
-            keys: Any = self.options.provider and self.options.provider()
-            keys = await keys if inspect.isawaitable(keys) else keys
-            # obstore keeps the credentials of a machine's role to itself, and boto3 does not.
-            keys = keys or await self._current_keys() or await AwsProfile(None, self._url).keys()
-            pays = str(self._config.get("request_payer")).lower() in ("true", "requester")
-            extra = {"x-amz-request-payer": "requester"} if pays else {}
-            headers = s3_listing.signed_headers(url, keys, self._region, extra)
+            headers = await to_thread.run_sync(self._sign, url, await self._keys_from_any_source())
         reply = await plain_http.send("GET", url, headers, self.options)
         if reply.status != 200:
             raise reply.refused()
-        return s3_listing.parse_page(reply.body)
+        return _parse_page(reply.body)
+
+    async def _keys_from_any_source(self) -> Mapping[str, str]:
+        """Return the keys to sign with, even where obstore would have fetched them itself."""
+        if self.options.provider:
+            provided = self.options.provider()
+            keys: Mapping[str, str] = await provided if inspect.isawaitable(provided) else provided
+            return keys
+        # obstore keeps the credentials of a machine's role to itself, and botocore does not.
+        return await self._current_keys() or await AwsProfile(None, self._url).keys()
+
+    def _sign(self, url: str, keys: Mapping[str, str]) -> dict[str, str]:
+        """Return the headers that sign a GET. It blocks, for the import."""
+        require("botocore", extra="remote", purpose=f"Listing {self._url}")
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
+
+        signed = AWSRequest("GET", url)
+        if str(self._config.get("request_payer")).lower() in ("true", "requester"):
+            signed.headers["x-amz-request-payer"] = "requester"
+        identity = Credentials(keys["access_key_id"], keys["secret_access_key"], keys.get("token"))
+        S3SigV4Auth(identity, "s3", self._region).add_auth(signed)
+        return dict(signed.headers)
+
+
+def _parse_page(body: bytes) -> tuple[dict[str, ObjectVersion], str]:
+    """Return a page's objects by key, without folder markers, and the next page's token.
+
+    botocore's parser takes seven times as long, which is 10 s of CPU for 100,000 objects.
+    """
+    page = ElementTree.fromstring(body)
+    is_encoded = page.findtext("{*}EncodingType") == "url"
+    found = {}
+    for item in page.iterfind("{*}Contents"):
+        key = item.findtext("{*}Key", "")
+        key = unquote_plus(key) if is_encoded else key
+        if not key.endswith("/"):
+            size, tag = item.findtext("{*}Size", "0"), item.findtext("{*}ETag", "")
+            found[key] = ObjectVersion(int(size), tag.strip('"'))
+    return found, page.findtext("{*}NextContinuationToken", "")
 
 
 def _env(*names: str) -> str:
