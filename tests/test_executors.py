@@ -259,6 +259,16 @@ def test_the_fallback_kills_a_stuck_worker(no_pool):
         values(al.DataLoader(data, 2, timeout=0.6, **PIPES))
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_fallback_leaves_a_pass_early_and_delivers_the_next_whole(no_pool, persistent):
+    data = numbers(6).map(lambda value: np.full(1 << 20, value, np.uint8))
+    with al.DataLoader(data, 1, persistent_workers=persistent, **PIPES) as loader:
+        next(iter(loader))
+        loader.set_epoch(1)
+        assert [np.unique(batch).tolist() for batch in loader] == [[value] for value in range(6)]
+        assert loader.stats().restarts == 0
+
+
 def test_the_fallback_raises_what_worker_init_fn_raised(no_pool):
     with pytest.raises(ZeroDivisionError):
         values(al.DataLoader(range(8), worker_init_fn=lambda worker: 1 / worker, **PIPES))

@@ -224,7 +224,8 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self.by_value: list[tuple[int, Any]] = []
         self.modules: set[str] = set()
-        self._views = MappedViews(keep_writable=False)
+        self._read_only_views: MappedViews | None = None
+        """It is made on use, since there is a pickler for each job and few meet a mapped file."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -256,7 +257,12 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(array) is np.ndarray and not array.dtype.hasobject and array.nbytes < SHARED_BYTES:
             return reduce_by_copy(array)
         mapped = map_behind(array)
-        return NotImplemented if mapped is None else self._views.reduce_array(array, mapped[1])
+        if mapped is None:
+            return NotImplemented
+        if self._read_only_views is None:
+            self._read_only_views = MappedViews(keep_writable=False)
+        _, owner = mapped
+        return self._read_only_views.reduce_array(array, owner)
 
     def dump_with_code_ids(self, value: Any) -> None:
         """Write a value, and then a list that tells the worker which of its code is a copy."""
