@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import aioloader as al
 from aioloader._base import native
 from aioloader._base.native import find_runs, gather_ranges, gather_rows
+from aioloader._formats.mindrecord.header import Malformed
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
-from aioloader._formats.mindrecord.schema import Malformed
-from aioloader._formats.mindrecord.walk import row_edges
+from aioloader._formats.mindrecord.offsets import row_edges
 from aioloader._order.permutation import permute
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.local.fileset import LocalSet

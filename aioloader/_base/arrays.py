@@ -1,6 +1,7 @@
 """The array types that cross layers, and small operations on them."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -45,3 +46,22 @@ def distinct(values: Indices) -> Indices:
     keep = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=keep[1:])
     return ordered.compress(keep)
+
+
+def arrow_dtype(kind: Any) -> np.dtype[Any] | None:
+    """Return the dtype of a pyarrow type of number or time, and ``None`` for any other."""
+    types = sys.modules["pyarrow"].types
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if types.is_integer(kind):
+        letter = "i" if types.is_signed_integer(kind) else "u"
+        return np.dtype(f"{letter}{kind.bit_width // 8}")
+    if types.is_floating(kind):
+        return np.dtype(f"f{kind.bit_width // 8}")
+    if types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    if types.is_date(kind):
+        return np.dtype("datetime64[D]" if kind.bit_width == 32 else "datetime64[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return np.dtype(f"timedelta64[{kind.unit}]")
+    return None

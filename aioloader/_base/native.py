@@ -70,6 +70,11 @@ def find_runs(ends: Indices, values: Indices) -> Indices:
     return runs
 
 
+def run_of(edges: Indices, values: Indices) -> Indices:
+    """Return the run that each value is in, given where the runs start and the last one ends."""
+    return find_runs(edges[1:], values)
+
+
 def gather_rows(source: Bytes, starts: Indices, out: Bytes) -> None:
     """Fill each row of the two-dimensional ``out`` with the bytes from its start on."""
     starts = int64s(starts)

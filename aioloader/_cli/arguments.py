@@ -12,8 +12,8 @@ from aioloader._base.errors import without_logins
 from aioloader._base.native import CORE
 from aioloader._cli.bench import bench
 from aioloader._cli.converting import convert
-from aioloader._cli.detection import CONVERTIBLE, READABLE
 from aioloader._cli.index import index
+from aioloader._cli.inputs import CONVERTIBLE, READABLE
 from aioloader._cli.inspection import inspect
 from aioloader._cli.terminal import KEY_VARIABLE, note
 from aioloader._cli.verify import verify
@@ -154,7 +154,8 @@ def _option(text: str) -> tuple[str, Any]:
         return key, value.lower() == "true"
     if value.startswith("{") or key in ("client_options", "config", "retry_config"):
         with contextlib.suppress(ValueError):
-            if isinstance(settings := json.loads(value), dict):
+            settings = json.loads(value)
+            if isinstance(settings, dict):
                 return key, settings
         raise argparse.ArgumentTypeError(f"the value of {key} is not a JSON object")
     return key, value

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._base.errors import StorageFailure, counted
+from aioloader._base.errors import AioloaderError, StorageFailure, counted
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import note, progress, say
@@ -36,10 +36,11 @@ def bench(arguments: argparse.Namespace) -> int:
     try:
         measure(None)
     except (ValueError, TypeError) as error:
-        if isinstance(error, StorageFailure) or "collate" not in str(error):
+        if isinstance(error, AioloaderError | StorageFailure):
             raise
-        note("These samples cannot be stacked, so each batch is measured as a list of samples.")
+        # If the fault was not in stacking the samples, this raises it again.
         measure(list)
+        note("These samples cannot be stacked, so each batch is measured as a list of samples.")
     return 0
 
 

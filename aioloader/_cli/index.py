@@ -26,6 +26,8 @@ def index(arguments: argparse.Namespace) -> int:
     if inputs.manifest:
         raise ValueError(f"{inputs.manifest.file.name} is a manifest. Name its shards instead.")
     source, kind = inputs.source(), FORMATS[inputs.format].index
+    if arguments.manifest is not None and not FORMATS[inputs.format].has_manifests:
+        raise ValueError(f"A manifest cannot list {inputs.format} files. Name them with a pattern.")
     if kind is None and arguments.manifest is None:
         run_blocking(source.open)
         say(f"Nothing to write: {inputs.format} files need no index.")

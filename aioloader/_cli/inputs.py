@@ -1,9 +1,10 @@
-"""Opening the source that a command's files and flags describe."""
+"""Finding a command's files, telling their format, and opening them."""
 
 import argparse
 import contextlib
 import os
 import posixpath
+import re
 import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,23 +13,47 @@ from urllib.parse import unquote
 
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import run_blocking
-from aioloader._cli.detection import READABLE, SUFFIXES, format_by_content, format_by_name
 from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._data.files import FileNode
-from aioloader._formats.finding import SIDECAR_SUFFIX, find_data_files
+from aioloader._formats.decoding import as_text, plain_head
+from aioloader._formats.finding import SIDECAR_SUFFIX, find_data_files, has_suffix
 from aioloader._formats.images.listing import IMAGE_PATH
 from aioloader._formats.manifest.stored import MANIFEST_SUFFIX, ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.registry import FORMATS, manifest_among
+from aioloader._formats.registry import FORMATS, HEAD_BYTES, manifest_among, recognisable_formats
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
+READABLE = tuple(sorted(name for name, format in FORMATS.items() if format.suffixes))
+"""The formats that every command reads. A folder of images is not among them."""
+CONVERTIBLE = (*READABLE, "csv", "images")
+
+_SUFFIXES = {format.name: format.suffixes for format in recognisable_formats()} | {"csv": "csv|tsv"}
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10
-_INDEX_SUFFIXES = (".db", SIDECAR_SUFFIX, MANIFEST_SUFFIX)
+_INDEX_SUFFIXES = (".db", ".idx", SIDECAR_SUFFIX, MANIFEST_SUFFIX)
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
+
+def format_by_name(name: str) -> str | None:
+    for format, suffixes in _SUFFIXES.items():
+        if has_suffix(name, suffixes):
+            return format
+    return None
+
+
+def _format_by_content(file: File) -> str | None:
+    head = plain_head(file, HEAD_BYTES)
+    for format in recognisable_formats():
+        if format.recognises is not None and format.recognises(head):
+            return format.name
+    text = as_text(head)
+    # Binary data may pass for UTF-16, but then it seldom starts with a line of printable text.
+    first_line = text.partition("\n")[0].replace("\t", " ").rstrip("\r")
+    is_text = b"\0" not in head or ("\0" not in text and first_line.isprintable())
+    return "csv" if is_text and re.search(r"[,;\t|]", text) else None
 
 
 class Inputs:
@@ -50,10 +75,12 @@ class Inputs:
     @cached_property
     def manifest(self) -> ShardList | None:
         """The manifest that was named in place of the files, if one was."""
-        if (location := manifest_among(self.named)) is None:
+        location = manifest_among(self.named)
+        if location is None:
             return None
         shards = run_blocking(ShardList.load, self.storage, location, self._format)
-        if shards.manifest.format not in FORMATS:
+        format = FORMATS.get(shards.manifest.format)
+        if format is None or not format.has_manifests:
             raise ValueError(f"{shards.file.name} lists files of a format that cannot be read.")
         return shards
 
@@ -65,19 +92,24 @@ class Inputs:
             return self._format
         paths = (name.partition("?")[0] if is_web(name) else name for name in self.named)
         formats = {format_by_name(expand_braces(path)[0]) for path in paths}
-        if len(known := sorted(filter(None, formats))) > 1:
+        known = sorted(filter(None, formats))
+        if len(known) > 1:
             raise ValueError(f"The files are of several formats: {', '.join(known)}. Use one.")
         if known and not os.path.isdir(self.named[0]):
             return known[0]
         files = self.find(self.named)
         # A folder may hold a table of labels, say, beside its shards.
-        if by_name := Counter(filter(None, (format_by_name(file.name) for file in files))):
+        by_name = Counter(filter(None, (format_by_name(file.name) for file in files)))
+        if by_name:
             return by_name.most_common(1)[0][0]
-        if by_content := next(filter(None, map(format_by_content, files)), None):
-            return by_content
+        for file in files:
+            by_content = _format_by_content(file)
+            if by_content is not None:
+                return by_content
         if files[0].name.lower().endswith(_WORKBOOK_SUFFIXES):
             raise ValueError(f"{files[0].name} is a workbook. Save it as CSV, and convert that.")
-        if image := next((file.name for file in files if IMAGE_PATH.search(file.name)), None):
+        image = next((file.name for file in files if IMAGE_PATH.search(file.name)), None)
+        if image is not None:
             raise ValueError(
                 f"{image} is an image. Only `aioloader convert FOLDER OUTPUT --format images` "
                 "reads images, from a folder that has a folder for each class."
@@ -95,14 +127,15 @@ class Inputs:
     def find(self, named: Sequence[str], format: str = "") -> list[File]:
         # While the format is still unknown, so is which of a folder's files will be read.
         checks = self._one_dataset and bool(format)
-        find = partial(find_data_files, suffixes=SUFFIXES.get(format, ""), checks_folders=checks)
+        find = partial(find_data_files, suffixes=_SUFFIXES.get(format, ""), checks_folders=checks)
         files = run_blocking(find, self.storage, list(named), format if format in FORMATS else "")
-        if data := [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]:
+        data = [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]
+        if data:
             return data
         raise ValueError(f"{files[0].name} is an index. Name the data file that it lies beside.")
 
     def source(self, files: Sequence[File] | None = None) -> FileNode:
-        """Return a source, not yet open, of these files or else of all that were named."""
+        """Return a node, not yet open, over these files or else of all that were named."""
         if self.format not in READABLE:
             raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
         named: object = list(files) if files else self._whole

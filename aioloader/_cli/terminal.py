@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import sys
 import threading
 import warnings
@@ -14,18 +13,6 @@ from tqdm import tqdm
 from aioloader._base.errors import printable
 
 KEY_VARIABLE = "AIOLOADER_KEY"
-
-# The library's messages give the way out in Python's terms.
-_WAYS_OUT = {
-    r"Call aioloader\.mindspore\.set_enc_key.*": f"Put it in {KEY_VARIABLE}.",
-    r"\bclasses=(?=[ .])": "--classes",
-    r"Pass overwrite=True": "Pass --overwrite",
-    r", or pass stream=True( to start at once)?": "",
-    r"(?<=: )max_bytes(?= is \d)|(?<=lower )max_bytes": "--cache-size",
-    r"with Cache\(path, max_bytes\)": "with --cache",
-    r"Pick from it with \.map\(\)": "Leave out --columns",
-    r"Split the sample, or write with a larger page size.*": "Split it, or leave a column out.",
-}
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
@@ -62,8 +49,6 @@ def explain(error: BaseException) -> str:
     hints = [hint for hint in getattr(error, "__notes__", ()) if "\n" not in hint]
     if isinstance(error, OSError) and hints:
         text = " ".join([text.removesuffix(".") + ".", *hints])
-    for pattern, replacement in _WAYS_OUT.items():
-        text = re.sub(pattern, replacement, text)
     return text
 
 

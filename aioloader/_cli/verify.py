@@ -1,12 +1,12 @@
-"""``aioloader verify``."""
+"""``aioloader verify``: reading every row, and listing the damage."""
 
 import argparse
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from aioloader._base.errors import DataError, StorageFailure, counted, printable
 from aioloader._base.waiting import run_blocking
-from aioloader._cli.absences import Absences
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import Bar, explain, note, progress, say
@@ -36,7 +36,7 @@ class _Check:
         self.rows = self.files = 0
         self._inputs = inputs
         self._opened: list[File] = []
-        self._absences = Absences()
+        self._absences = _Absences()
 
     def problems(self) -> Iterator[str]:
         try:
@@ -97,7 +97,7 @@ class _Check:
         try:
             samples = reader.read(rows)
             self.rows += len(samples)
-            if isinstance(source, SequentialNode):
+            if not FORMATS[self._inputs.format].has_schema:
                 self._absences.see(source, rows, samples)
             return
         except DataError as error:
@@ -116,3 +116,47 @@ class _Check:
                 self._inputs.open(None if len(self._opened) == self.files else self._opened)
             except (DataError, OSError) as error:
                 yield explain(error)
+
+
+_MAX_COLUMNS = 1000
+"""More columns than this are not watched, since a file may give every row names of its own."""
+_COLUMNS_SHOWN = 20
+
+
+class _Absences:
+    """Counts the samples that have each column, and remembers the first that lacks it.
+
+    It is for the formats with no schema, whose samples may differ in their columns.
+    """
+
+    def __init__(self) -> None:
+        self._samples = 0
+        self._first_sample = ""
+        self._present: Counter[str] = Counter()
+        self._in_all: set[str] = set()
+        self._first_lacking: dict[str, str] = {}
+
+    def see(self, source: FileNode, rows: range, samples: Sequence[Mapping[str, object]]) -> None:
+        for row, sample in zip(rows, samples, strict=True):
+            if not self._samples:
+                self._first_sample, self._in_all = source.locate(row), set(sample)
+            self._samples += 1
+            for column in self._in_all - sample.keys():
+                self._in_all.remove(column)
+                self._first_lacking[column] = source.locate(row)
+            for column in sample:
+                if column in self._present or len(self._present) < _MAX_COLUMNS:
+                    self._present[column] += 1
+
+    def described(self) -> Iterator[str]:
+        """Yield a sentence for each column that some samples lack, the commonest column first."""
+        partial = [pair for pair in self._present.most_common() if pair[1] < self._samples]
+        for column, present in partial[:_COLUMNS_SHOWN]:
+            yield (
+                f"{column!r} is missing from {self._samples - present:,} of "
+                f"{counted(self._samples, 'sample')}, first from "
+                f"{self._first_lacking.get(column, self._first_sample)}. A batch needs the same "
+                "columns in each, so filter those samples out or fill the column in a map."
+            )
+        if len(partial) > _COLUMNS_SHOWN:
+            yield f"So are at least {len(partial) - _COLUMNS_SHOWN:,} other columns."

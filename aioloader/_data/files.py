@@ -1,7 +1,7 @@
 """The nodes at the bottom of a tree that read files. Each format in ``_formats`` is a subclass."""
 
 import copy
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.column_rules import Rules
+from aioloader._base.errors import printable
 from aioloader._base.layout import SMALL_BYTES, Layout, window_for
 from aioloader._base.waiting import Once
 from aioloader._data.display import call_text
@@ -265,6 +266,15 @@ def labelled_nodes(tree: Node) -> list[LabelledNode]:
 def encryption_keys(tree: Node) -> set[bytes]:
     """Return the keys of all the encrypted sets that an open tree reads."""
     return {node.encryption_key for node in file_nodes(tree) if node.encryption_key is not None}
+
+
+def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -> None:
+    """Raise ``ValueError`` for the first wanted column that is not present."""
+    for column in wanted:
+        if column not in present:
+            raise ValueError(
+                f"{printable(where)} has no column {column!r}. It has {list(present)}."
+            )
 
 
 def mean_bytes(total: int, blocks: int) -> int:

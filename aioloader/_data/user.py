@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array
+from aioloader._base.arrays import Allocate, Array, arrow_dtype
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import log_fallback
 from aioloader._base.layout import Layout
@@ -272,11 +272,9 @@ class _Rows:
 
 class ArrowRows(_Rows):
     def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        from aioloader._formats.parquet.columns import dtype_of
-
         # Table.take would join a column's chunks, all of them, for each batch.
         return [
-            (name, _typed([column[row].as_py() for row in rows], dtype_of(column.type)))
+            (name, _typed([column[row].as_py() for row in rows], arrow_dtype(column.type)))
             for name, column in zip(self.table.column_names, self.table.columns, strict=True)
         ]
 

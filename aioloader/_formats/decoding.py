@@ -17,7 +17,6 @@ import anyio
 from aioloader._base.errors import DataError
 from aioloader._base.libraries import require
 from aioloader._base.work import busy_threads
-from aioloader._formats.common import check_expansion
 from aioloader._storage.protocol import File
 
 PIECE_BYTES = 1 << 19
@@ -28,9 +27,29 @@ SNIFF_BYTES = 10
 _NewFrame: TypeAlias = Callable[[], Any]
 """Makes the decompressor of one frame, or in gzip's words one member."""
 
+# Data may expand to this many bytes, plus this many times its stored size.
+_FREE_BYTES = 512 << 20
+_MAX_RATIO = 500
+
 _FIRST_SLICE_BYTES = 1024
 _HEAD_STEP_BYTES = 64 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def expansion_limit(stored: int) -> int:
+    """Return the most bytes that this many stored ones may decode to."""
+    return _FREE_BYTES + _MAX_RATIO * stored
+
+
+def check_expansion(name: str, stored: int, decoded: int) -> None:
+    """Refuse a decompression bomb: data that expands further than real data does."""
+    limit = expansion_limit(stored)
+    if decoded > limit:
+        raise DataError(
+            f"{name} expands from {stored:,} bytes to more than {limit:,}, which looks like "
+            "damage or a decompression bomb. If it is sound, store it in smaller pieces or "
+            "without compression."
+        )
 
 
 class _Gzip:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._formats.mindrecord import Field
-from aioloader._formats.mindrecord.schema import Malformed
+from aioloader._formats.mindrecord.header import Malformed
 from aioloader.mindspore._cache import DatasetCache
 from aioloader.mindspore._cells import Row, stored
 from aioloader.mindspore._epochs import epochs

@@ -10,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from aioloader._formats.mindrecord import Field, SetWriter
-from aioloader._formats.mindrecord.header import MAX_HEADER_SIZE, MAX_PAGE_SIZE
-from aioloader._formats.mindrecord.schema import parse_schema
-from aioloader._formats.mindrecord.setwriter import shard_names
+from aioloader._formats.mindrecord.header import MAX_HEADER_SIZE, MAX_PAGE_SIZE, parse_schema
+from aioloader._formats.mindrecord.writer import shard_names
 from aioloader.mindspore import _checks
 from aioloader.mindspore._files import check_file, current_key
 

@@ -158,7 +158,7 @@ def test_a_split_is_converted_under_the_classes_of_the_others(run, converted):
     for name in ["train/bird", "train/cat", "val/cat"]:
         Path(name).mkdir(parents=True)
         Path(name, "1.jpg").write_text(name)
-    assert "Pass the same --classes for both" in run("convert", "val", "out").error
+    assert "(--classes) for both" in run("convert", "val", "out").error
     assert converted("val", "--classes", "bird,cat")[0]["label"] == [1]
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.cli.sets import write_mindrecord, write_set, write_tar
 from tests.formats.shards import tar_of
 from tests.formats.test_index import GOLDEN
+from tests.formats.test_tokens import JOINED, write_megatron
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify"])
@@ -63,3 +64,13 @@ def test_verify_never_calls_halves_of_samples_sound(run, sidecar):
     result = run("verify", "v1-unsorted.tar")
     assert "tar --sort=name" in result.out
     assert result.status == 1
+
+
+def test_megatron_token_files_are_read_with_the_format_flag(run, converted, tmp_path):
+    write_megatron(tmp_path / "a.bin")
+    assert "tokens: 5 rows in 1 shard" in run("inspect", "a.bin", "--format", "tokens").out
+    assert "5 rows of 1 file: no damage" in run("verify", "a.*", "--format", "tokens").out
+    columns, _ = converted("a.bin", "--format", "tokens")
+    assert [row.tolist() for row in columns["input_ids"]] == JOINED
+    refused = run("index", "a.bin", "--format", "tokens", "--manifest", "a.aiomanifest")
+    assert "cannot list tokens files" in refused.error

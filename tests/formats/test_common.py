@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from aioloader._base.arrays import grouped
-from aioloader._formats.common import map_in_threads
+from aioloader._storage.bulk import map_in_threads
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ async def test_each_fault_has_its_own_message(tmp_path, spoil, message):
 
 
 async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr("aioloader._formats.common._FREE_BYTES", 4 << 20)
+    monkeypatch.setattr("aioloader._formats.decoding._FREE_BYTES", 4 << 20)
     column = pa.DictionaryArray.from_arrays(np.zeros(50_000, "i4"), ["x" * (1 << 20)])
     data = parquet_of({"a": column}, store_schema=False, compression="zstd", write_statistics=False)
     with pytest.raises(DataError, match="decompression bomb"):

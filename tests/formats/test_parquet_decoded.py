@@ -192,20 +192,21 @@ async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch
     assert len(decoded) == 100
 
 
-async def test_version_2_of_the_records_is_still_written(tmp_path):
+async def test_the_records_are_written_as_version_3(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
     (await opened(ParquetNode, path))._groups.describe(0).write(output := io.BytesIO())
-    assert output.getvalue() == (GOLDEN / "v2.records").read_bytes()
+    assert output.getvalue() == (GOLDEN / "v3.records").read_bytes()
 
 
-async def test_records_of_version_1_are_made_again(tmp_path):
+@pytest.mark.parametrize(("version", "in_name"), [(1, 1), (2, 1), (2, 2)])
+async def test_records_of_earlier_versions_are_made_again(tmp_path, version, in_name):
     # The old entry holds other values than the file, so that serving it would show.
     columns = GOLDEN_COLUMNS | {"id": [7, 8]}
     path = write(tmp_path / "a.parquet", parquet_of(columns))
     cache = al.Cache(tmp_path / "cache", 1 << 24)
     digest = hashlib.sha256(ascii(tuple(columns)).encode()).hexdigest()
-    records = (GOLDEN / "v1.records").read_bytes()
-    tag = f"records 1 of row group 0, columns {digest}"
+    records = (GOLDEN / f"v{version}.records").read_bytes()
+    tag = f"records {in_name} of row group 0, columns {digest}"
     entry = Storage(cache).decoded_entry(LocalFile.at(str(path)), tag, lambda to: to.write(records))
     assert entry.try_to_fill()
     assert [sample["id"] for sample in await read_all(ParquetNode, path, cache=cache)] == [7, 8]

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from aioloader._formats.mindrecord import SetWriter
+from aioloader._formats.mindrecord.header import Malformed
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
-from aioloader._formats.mindrecord.schema import Malformed
 from tests.support.mindrecord import open_source, plain, read_all, set_path
 
 
@@ -33,7 +33,7 @@ ROWS = {
 
 @pytest.mark.parametrize("make", ROWS.values(), ids=ROWS)
 def test_groups_of_many_rows_are_found_in_steps(make, tmp_path, monkeypatch):
-    for module in ("walk", "scalars"):
+    for module in ("offsets", "payloads"):
         monkeypatch.setattr(f"aioloader._formats.mindrecord.{module}._STEP_ROWS", 1024)
     samples = [make(row) for row in range(2500)]
     assert read_all(written(tmp_path / "set", samples)) == samples

@@ -253,7 +253,7 @@ def test_a_process_that_only_reads_imports_nothing_of_the_writer():
     modules = subprocess.check_output([sys.executable, "-c", code], input=source).decode().split()
     loaded = {name.removeprefix("aioloader._formats.mindrecord.") for name in modules}
     assert "node" in loaded
-    assert not loaded & {"database", "encoding", "pages", "setwriter", "staging", "writer"}
+    assert not loaded & {"database", "encoding", "pages", "staging", "writer"}
     assert not loaded & {"cryptography", "sqlite3"}
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,23 +13,25 @@ from pathlib import Path
 from aioloader._base.errors import DataError, counted
 from aioloader._cli.converting.csv_table import CsvTable
 from aioloader._cli.converting.images import ImageTable
-from aioloader._cli.converting.names import field_names
 from aioloader._cli.converting.source_table import SourceTable
 from aioloader._cli.converting.table import InputTable, Survey
-from aioloader._cli.detection import format_by_name
-from aioloader._cli.inputs import Inputs
+from aioloader._cli.inputs import Inputs, format_by_name
 from aioloader._cli.terminal import explain, note, progress, say, say_table
 from aioloader._formats.mindrecord import SetWriter
-from aioloader._formats.mindrecord.setwriter import shard_names
+from aioloader._formats.mindrecord.writer import shard_names
+
+_VALID_NAME = re.compile(r"\w+", re.ASCII)
+"""What MindRecord accepts as the name of a field."""
 
 
 def convert(arguments: argparse.Namespace) -> int:
     inputs = Inputs(arguments)
     output = os.path.expanduser(arguments.output)
-    if kind := {format_by_name(output)} - {None, "mindrecord"}:
+    named_like = format_by_name(output)
+    if named_like not in (None, "mindrecord"):
         raise ValueError(
             f"The last argument is the MindRecord file to write, but {output} is named like "
-            f"{kind.pop()}. End the command with a name such as out.mindrecord."
+            f"{named_like}. End the command with a name such as out.mindrecord."
         )
     create = partial(
         SetWriter.create, output, shards=arguments.shards, overwrite=arguments.overwrite
@@ -43,9 +47,11 @@ def convert(arguments: argparse.Namespace) -> int:
         note(line)
     writer = _write(table, survey, partial(create, key=key))
     first, last = writer.paths[0], writer.paths[-1]
-    say(f"Wrote {counted(survey.rows, 'row')} to {first}{f' .. {last.name}' * (first != last)}")
+    written = str(first) if first == last else f"{first} .. {last.name}"
+    say(f"Wrote {counted(survey.rows, 'row')} to {written}")
     say_table([(field.name, str(field)) for field in writer.fields])
-    if others := _namesakes(output, writer.paths):
+    others = _namesakes(output, writer.paths)
+    if others:
         note(f"{others[0]} is not part of this set, but a pattern such as {output}* matches it.")
     if key:
         note("The output is encrypted with the input's key.")
@@ -62,8 +68,9 @@ def _table(inputs: Inputs, arguments: argparse.Namespace) -> InputTable:
         raise ValueError(f"--classes is for images, and the input's format is {kind}.")
     if kind == "csv":
         return CsvTable(inputs.files, inputs.columns, **csv_options)
-    if given := next((name for name, value in csv_options.items() if value), None):
-        raise ValueError(f"--{given} is for CSV, and the input's format is {kind}.")
+    for name, value in csv_options.items():
+        if value:
+            raise ValueError(f"--{name} is for CSV, and the input's format is {kind}.")
     if kind == "images":
         return ImageTable(inputs, arguments.classes)
     return SourceTable(inputs.open())
@@ -86,7 +93,8 @@ def _check_apart(table: InputTable, output: str, shards: int) -> None:
     paths = (os.path.join(os.path.dirname(output), name) for name in shard_names(output, shards))
     replaced = {os.path.realpath(path): path for path in paths if os.path.exists(path)}
     for file in table.files if replaced else ():
-        if path := replaced.get(os.path.realpath(file)):
+        path = replaced.get(os.path.realpath(file))
+        if path is not None:
             raise ValueError(f"{path} is one of the inputs. Write to another name.")
 
 
@@ -98,7 +106,7 @@ def _namesakes(output: str, written: Sequence[Path]) -> list[Path]:
 
 
 def _write(table: InputTable, survey: Survey, create: Callable[..., SetWriter]) -> SetWriter:
-    names = field_names(list(survey.fields))
+    names = _field_names(list(survey.fields))
     for old, new in names.items():
         if old != new:
             note(f"Column {old!r} is written as {new!r}.")
@@ -117,3 +125,23 @@ def _write(table: InputTable, survey: Survey, create: Callable[..., SetWriter]) 
             bar.update()
         writer.commit()
     return writer
+
+
+def _field_names(columns: Sequence[str]) -> dict[str, str]:
+    """Give each column a distinct name. One that is valid already is never changed."""
+    taken = {column for column in columns if _VALID_NAME.fullmatch(column)}
+    names = {}
+    for position, column in enumerate(columns, 1):
+        name = column
+        if not _VALID_NAME.fullmatch(column):
+            stem = _simplified(column) or f"column_{position}"
+            numbered = (f"{stem}_{number}" for number in itertools.count(2))
+            name = next(name for name in itertools.chain([stem], numbered) if name not in taken)
+            taken.add(name)
+        names[column] = name
+    return names
+
+
+def _simplified(column: str) -> str:
+    letters = (c for c in unicodedata.normalize("NFKD", column) if not unicodedata.combining(c))
+    return "_".join(_VALID_NAME.findall("".join(letters)))

@@ -87,7 +87,8 @@ class CsvFile:
     def _checked(self, line: str, number: int) -> str:
         if number == 1 and line.startswith(("PK\3\4", "\udcd0\udccf\x11")):
             raise DataError(f"{self.name} is a workbook or a zip file. Save it as CSV.")
-        if not line.isascii() and (match := _UNDECODED.search(line)):
+        match = None if line.isascii() else _UNDECODED.search(line)
+        if match:
             raise self._error(
                 number,
                 f"the byte {ord(match[0]) & 0xFF:#x} is not {self._encoding or 'UTF-8'}. Pass "

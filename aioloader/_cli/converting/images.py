@@ -11,7 +11,7 @@ from aioloader._base.errors import counted
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
-from aioloader._formats.common import check_columns
+from aioloader._data.files import check_columns
 from aioloader._formats.images.listing import NoImagesError, checked_classes
 from aioloader._formats.images.node import ImageFolderNode
 from aioloader._formats.mindrecord import Field

@@ -13,6 +13,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Array, Indices, edges_of
 from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.native import run_of
 from aioloader._data.blocks import Reading, Skipped, read_block
 from aioloader._data.caching import values
 from aioloader._data.caching.key import label_of, step_of, steps_in
@@ -20,7 +21,7 @@ from aioloader._data.files import FileNode, LabelledNode
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.routing import Router
-from aioloader._formats.common import fingerprint, map_concurrently, run_of
+from aioloader._storage.bulk import fingerprint, map_concurrently
 from aioloader._storage.cache.decoded import identity_of
 from aioloader._storage.protocol import File
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from aioloader._base.errors import printable
-from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.finding import are_sibling_splits, split_in
+from aioloader._storage.bulk import map_concurrently, map_in_threads
 from aioloader._storage.patterns import is_remote
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
@@ -82,7 +82,8 @@ async def list_images(
         classes = sorted({*folders, *filled})
         _check_not_splits(name, classes, images)
         await _check_siblings(storage, root, name, classes)
-    elif unlisted := filled - set(classes):
+    unlisted = filled - set(classes)
+    if unlisted:
         raise ValueError(
             f"{printable(name)} has images of the class {min(unlisted)!r}, which classes= lacks. "
             "Add it to the list. To leave it out of a dataset, filter by label afterwards."
@@ -99,7 +100,8 @@ def checked_classes(classes: Sequence[str]) -> list[str]:
     names = list(classes)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"classes must be the names of folders, as text, not {names!r}.")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise ValueError(f"classes has {repeated[0]!r} twice. A class has one label.")
     return [str(name) for name in names]
 
@@ -159,7 +161,7 @@ def _check_not_splits(root: str, classes: Sequence[str], images: Collection[str]
         raise ValueError(
             f"{printable(root)} holds {' and '.join(map(repr, found))}: splits, and not classes. "
             f"Read one, as in {posixpath.join(root, _training_split(found))!r}. If they "
-            "are classes, list them all in classes=."
+            "are classes, list them all in classes= (--classes)."
         )
 
 
@@ -177,11 +179,12 @@ async def _check_siblings(storage: Storage, root: str, name: str, classes: Seque
             continue
         theirs = await _folders_if_allowed(storage, root, f"../{sibling}")
         is_unlabelled = len(theirs) == 1 and len(classes) > 1  # As in test/unknown/1.jpg.
-        if (lacking := set(theirs) - set(classes)) and not is_unlabelled:
+        lacking = set(theirs) - set(classes)
+        if lacking and not is_unlabelled:
             raise ValueError(
                 f"{printable(name)} lacks the class {min(lacking)!r}, which {sibling!r} beside it "
-                "has, so a label would mean another class in each. Pass the same classes= for "
-                "both, or add an empty folder for each class that a split lacks."
+                "has, so a label would mean another class in each. Pass the same classes= "
+                "(--classes) for both, or add an empty folder for each class that a split lacks."
             )
 
 

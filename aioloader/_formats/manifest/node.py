@@ -13,14 +13,15 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices, grouped
 from aioloader._base.column_rules import is_uncounted
 from aioloader._base.layout import Layout
+from aioloader._base.native import run_of
 from aioloader._base.processes import fork_safe
 from aioloader._base.waiting import task_group
-from aioloader._data.files import FileNode, Listing
+from aioloader._data.files import FileNode, Listing, check_columns
 from aioloader._data.keys import Keys
 from aioloader._data.node import Identity
 from aioloader._data.routing import Route, Router
-from aioloader._formats.common import check_columns, map_concurrently, run_of
 from aioloader._formats.manifest.stored import ShardList, SummarizingNode, damaged
+from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.scheduler import Priority, current_scheduler, run_cancellable
 from aioloader._storage.storage import Storage

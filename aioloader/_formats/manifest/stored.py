@@ -22,7 +22,7 @@ from aioloader._base.column_rules import Rules
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import Layout
 from aioloader._data.files import FileNode, Listing
-from aioloader._formats.common import fingerprint, map_concurrently
+from aioloader._storage.bulk import fingerprint, map_concurrently
 from aioloader._storage.errors import ChangedError
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.storage import Storage

@@ -3,15 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from aioloader._formats.mindrecord.header import Field
 from aioloader._formats.mindrecord.node import MindRecordNode
-from aioloader._formats.mindrecord.schema import Field
 
 if TYPE_CHECKING:
     from aioloader._formats.mindrecord.database import rebuild_index
-    from aioloader._formats.mindrecord.setwriter import SetWriter
-    from aioloader._formats.mindrecord.writer import MindRecordWriter
+    from aioloader._formats.mindrecord.writer import MindRecordWriter, SetWriter
 else:
-    _WRITING = {"MindRecordWriter": "writer", "SetWriter": "setwriter", "rebuild_index": "database"}
+    _WRITING = {"MindRecordWriter": "writer", "SetWriter": "writer", "rebuild_index": "database"}
 
     def __getattr__(name: str) -> object:
         """Import the writing side on use, since every pool of readers imports this package."""

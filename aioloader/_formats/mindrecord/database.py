@@ -17,11 +17,10 @@ from aioloader._formats.mindrecord.encryption import (
     check_key,
     write_encrypted,
 )
-from aioloader._formats.mindrecord.header import Readable, Shard
-from aioloader._formats.mindrecord.scalars import decode_group
-from aioloader._formats.mindrecord.schema import Field, Malformed
+from aioloader._formats.mindrecord.header import Field, Malformed, Readable, Shard
+from aioloader._formats.mindrecord.offsets import row_edges
+from aioloader._formats.mindrecord.payloads import decode_group
 from aioloader._formats.mindrecord.staging import Staging
-from aioloader._formats.mindrecord.walk import row_edges
 from aioloader._storage.local.file import LocalFile
 
 if TYPE_CHECKING:
@@ -86,8 +85,7 @@ def _fill(database: "sqlite3.Connection", shard: Shard[Readable], name: str) -> 
     columns = [f"{column} INT NOT NULL" for column in _PLACES]
     key, values = ["ROW_ID"], ["?"] * len(_PLACES)
     for place, field in enumerate(fields):
-        kind = "INTEGER" if field.integer else "REAL" if field.numeric else "TEXT"
-        columns += [f"INC_{place} INT", f"{field.name}_0 {kind}"]
+        columns += [f"INC_{place} INT", f"{field.name}_0 {_sql_type(field)}"]
         key.append(f"INC_{place}")
         values += ["0", "?"]
     # The file is not published until it is whole, so it needs no journal.
@@ -100,6 +98,12 @@ def _fill(database: "sqlite3.Connection", shard: Shard[Readable], name: str) -> 
     insert = f"INSERT INTO INDEXES VALUES ({', '.join(values)})"
     database.executemany(insert, itertools.chain.from_iterable(_entries(shard, fields)))
     database.commit()
+
+
+def _sql_type(field: Field) -> str:
+    if field.integer:
+        return "INTEGER"
+    return "REAL" if field.numeric else "TEXT"
 
 
 def _index_fields(shard: Shard[Readable]) -> tuple[Field, ...]:

@@ -11,10 +11,10 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.errors import DataError
-from aioloader._formats.common import map_concurrently, map_in_threads
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.mindrecord.encryption import decrypted, is_encrypted
 from aioloader._formats.mindrecord.header import PREFIX, Shard, header_end, parse_shard
+from aioloader._storage.bulk import map_concurrently, map_in_threads
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
@@ -135,7 +135,8 @@ def _check_no_leftovers(shards: Sequence[Shard[File]]) -> None:
     claims: dict[tuple[str, str], Shard[File]] = {}
     for (folder, names), shard in sets.items():
         for name in names:
-            if (other := claims.setdefault((folder, name), shard)) is not shard:
+            other = claims.setdefault((folder, name), shard)
+            if other is not shard:
                 raise DataError(
                     f"{other.file.name} and {shard.file.name} belong to different sets of one "
                     "name. Delete the older set's files, or give the files as a list."

@@ -10,9 +10,8 @@ import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._formats.mindrecord.header import PREFIX
+from aioloader._formats.mindrecord.header import PREFIX, Field, parse_schema
 from aioloader._formats.mindrecord.integers import compress
-from aioloader._formats.mindrecord.schema import Field, parse_schema
 
 _RAW_FILLER = {"id": 0}
 _BLOB_FILLER = bytes(4)

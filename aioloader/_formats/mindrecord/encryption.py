@@ -70,8 +70,9 @@ def decrypted(file: File, key: bytes | None) -> "DecryptedFile":
     """Check the key and every byte of an encrypted file, blocking, and return its plain view."""
     if key is None:
         raise DataError(
-            f"{file.name} is encrypted, and no key was given. Call "
-            "aioloader.mindspore.set_enc_key(key) for MindDataset, or pass key= to read_mindrecord."
+            f"{file.name} is encrypted, and no key was given. Pass key= to read_mindrecord, call "
+            "aioloader.mindspore.set_enc_key(key) for MindDataset, or set AIOLOADER_KEY for the "
+            "aioloader command."
         )
     pieces = list(_pieces(file))
     for piece in pieces:

@@ -11,8 +11,8 @@ from aioloader._base import native
 from aioloader._base.arrays import Array, Bytes, Indices
 from aioloader._base.native import gather_ranges
 from aioloader._base.work import maybe_yield
-from aioloader._formats.mindrecord.schema import Malformed
-from aioloader._formats.mindrecord.walk import words
+from aioloader._formats.mindrecord.header import Malformed
+from aioloader._formats.mindrecord.offsets import words
 
 _COUNT = np.dtype(">u4")
 _STEP = 8192
@@ -123,7 +123,8 @@ def _ends_of_fours(codes: Indices, firsts: Indices, bodies: Indices, ends: Indic
     An array's codes start at ``firsts`` in ``codes``. Its elements lie from ``bodies`` to ``ends``.
     """
     lasts = np.append(firsts[1:], len(codes)) - 1
-    if np.count_nonzero(empty := lasts < firsts):
+    empty = lasts < firsts
+    if np.count_nonzero(empty):
         if np.count_nonzero(empty & (bodies != ends)):
             raise Malformed(_WRONG_CODES)
         firsts, lasts, bodies, ends = (column[~empty] for column in (firsts, lasts, bodies, ends))

@@ -13,10 +13,8 @@ from aioloader._base.decryption import note_decryption
 from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout
 from aioloader._data.api import Dataset
-from aioloader._data.files import FileNode, mean_bytes
+from aioloader._data.files import FileNode, check_columns, mean_bytes
 from aioloader._data.keys import Keys
-from aioloader._formats.common import check_columns
-from aioloader._formats.mindrecord.blobs import Blobs, ShortRows, copied
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import (
     DecryptedFile,
@@ -24,10 +22,15 @@ from aioloader._formats.mindrecord.encryption import (
     check_key,
     is_encrypted,
 )
-from aioloader._formats.mindrecord.header import Shard
+from aioloader._formats.mindrecord.header import Field, Malformed, Shard
 from aioloader._formats.mindrecord.offsets import Indexed, Offsets, OnDemand, Regions, Strided
-from aioloader._formats.mindrecord.scalars import decode_every_row, decode_scalars
-from aioloader._formats.mindrecord.schema import Field, Malformed
+from aioloader._formats.mindrecord.payloads import (
+    Blobs,
+    ShortRows,
+    copied,
+    decode_every_row,
+    decode_scalars,
+)
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import File, Files, FileSet, Spans
@@ -139,7 +142,8 @@ class MindRecordNode(FileNode):
         self._short_rows: tuple[Strided, ShortRows] | None = None
         self._raw_offsets: Offsets = OnDemand(self._raw)
         self._blob_offsets: Offsets = OnDemand(self._blob)
-        if (size := self._blobs.payload_size()) and Strided.fits(self._blob, size):
+        size = self._blobs.payload_size()
+        if size and Strided.fits(self._blob, size):
             self._blob_offsets = strided = Strided(self._blob, size)
             if ShortRows.suits(size):
                 self._short_rows = strided, ShortRows(self._blobs, size)

@@ -15,10 +15,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Array, Indices, arrow_dtype
 from aioloader._base.errors import AioloaderError, DataError, StorageFailure
 from aioloader._base.libraries import link, require
-from aioloader._formats.common import check_columns
+from aioloader._data.files import check_columns
 
 if TYPE_CHECKING:
     from aioloader._formats.parquet.footer import Schema
@@ -55,25 +55,6 @@ def is_text(kind: Any) -> bool:
     return describe(kind) in ("string", "bytes")
 
 
-def dtype_of(kind: Any) -> np.dtype[Any] | None:
-    """Return the dtype of a type of number or time, and ``None`` for any other."""
-    types = arrow().types
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_integer(kind):
-        letter = "i" if types.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.bit_width // 8}")
-    if types.is_floating(kind):
-        return np.dtype(f"f{kind.bit_width // 8}")
-    if types.is_timestamp(kind):
-        return np.dtype(f"datetime64[{kind.unit}]")
-    if types.is_date(kind):
-        return np.dtype("datetime64[D]" if kind.bit_width == 32 else "datetime64[ms]")
-    if types.is_duration(kind) or types.is_time(kind):
-        return np.dtype(f"timedelta64[{kind.unit}]")
-    return None
-
-
 def plain(kind: Any) -> Any:
     """Return the type of the values behind an extension or a dictionary."""
     if hasattr(kind, "storage_type"):
@@ -91,7 +72,7 @@ def describe(kind: Any) -> str:
     types = arrow().types
     shape = tensor_shape(kind)
     kind = plain(kind)
-    dtype = dtype_of(kind)
+    dtype = arrow_dtype(kind)
     if dtype is not None:
         return str(dtype)
     if is_list(kind):
@@ -110,7 +91,7 @@ def describe(kind: Any) -> str:
 def element_dtype(kind: Any) -> np.dtype[Any] | None:
     """Return the dtype of a number, or of the numbers in a list."""
     kind = plain(kind)
-    return element_dtype(kind.value_type) if is_list(kind) else dtype_of(kind)
+    return element_dtype(kind.value_type) if is_list(kind) else arrow_dtype(kind)
 
 
 def simplified(kind: Any) -> Any:
@@ -247,7 +228,7 @@ def column_of(value: Any, kind: Any) -> Any:
     if tensor_shape(kind) is not None:
         value = np.ravel(value).tolist()
     kind = plain(kind)
-    dtype = dtype_of(kind)
+    dtype = arrow_dtype(kind)
     if dtype is not None and dtype.kind == "f":
         return pa.array(np.array([value + 0.0], dtype))  # Old versions take no other float16.
     return pa.array([value], kind)

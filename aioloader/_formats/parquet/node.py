@@ -15,15 +15,11 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
+from aioloader._base.native import run_of
 from aioloader._data.api import Dataset
-from aioloader._data.files import FileNode, mean_bytes
+from aioloader._data.files import FileNode, check_columns, mean_bytes
 from aioloader._data.keys import Keys
-from aioloader._formats.common import (
-    check_columns,
-    check_expansion,
-    map_concurrently,
-    run_of,
-)
+from aioloader._formats.decoding import check_expansion
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.parquet.columns import (
     PARTITION_INTEGERS,
@@ -48,6 +44,7 @@ from aioloader._formats.parquet.reader import RowReader
 from aioloader._formats.parquet.records import split
 from aioloader._formats.parquet.row_groups import RowGroups
 from aioloader._formats.registry import Columns, Format, Options, register
+from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage

@@ -12,13 +12,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from anyio import to_thread
 
+from aioloader._base.arrays import arrow_dtype
 from aioloader._base.column_rules import Holds, Rule, Rules, is_uncounted
 from aioloader._base.errors import DataError
-from aioloader._formats.common import map_concurrently
 from aioloader._formats.parquet.columns import (
     ColumnType,
     arrow,
-    dtype_of,
     element_dtype,
     is_list,
     plain,
@@ -26,6 +25,7 @@ from aioloader._formats.parquet.columns import (
 from aioloader._formats.parquet.footer import NULLS, Footer, Schema
 from aioloader._formats.parquet.records import unwrap
 from aioloader._formats.parquet.row_groups import RowGroup, RowGroups
+from aioloader._storage.bulk import map_concurrently
 
 Path: TypeAlias = tuple[str, ...]
 """A column's name, and then the names of fields of structs. It ends at a list or a map."""
@@ -107,7 +107,7 @@ class Nulls:
             return fields if may_be_null or any(x is not None for x in fields.values()) else None
         if element_dtype(kind) is None:  # Text and records are a list in any case.
             return None
-        dtype = dtype_of(plain(kind))
+        dtype = arrow_dtype(plain(kind))
         if not self._may_have(path):
             return Holds.NESTED_LISTS if _is_list_of_arrays(kind) else None
         if dtype is not None and dtype.kind in "fmM":

@@ -15,9 +15,8 @@ from aioloader._base.arrays import Array, Bytes, Indices, edges_of, grouped
 from aioloader._base.context import io_context
 from aioloader._base.errors import DataError
 from aioloader._base.mapping import Window
-from aioloader._base.native import find_runs, gather_rows
+from aioloader._base.native import find_runs, gather_rows, run_of
 from aioloader._base.work import maybe_yield
-from aioloader._formats.common import run_of
 from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments
 from aioloader._formats.parquet.row_groups import RowGroups
 from aioloader._storage.cache.decoded import DecodedReader

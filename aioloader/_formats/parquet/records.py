@@ -2,7 +2,7 @@
 
 Taking rows from Arrow's own tables costs three times the CPU.
 
-Version 2, little-endian. A row group is written in segments of consecutive rows, each with its
+Version 3, little-endian. A row group is written in segments of consecutive rows, each with its
 own plan of the columns. A segment is its values of varying size, and then a table with one record
 a row. A record holds the columns whose rows all have one shape and dtype. Then it holds spans,
 which are pairs of 64-bit numbers: an offset in the entry and a length, or -1 for a null. There is
@@ -10,36 +10,34 @@ one span for each column of text or of ragged lists of numbers, and one for all 
 columns together, which are packed as a MessagePack array.
 
 The entry ends with a JSON directory of the plans and segments, the directory's 32-bit length, and
-the magic number with the version.
+the magic number with the version. Entries of other versions are not read, but made again.
 """
 
-import decimal
 import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, edges_of
+from aioloader._base.arrays import Array, Indices, arrow_dtype, edges_of
+from aioloader._blocks.codec import pack_plain, plain_decimal, unpack_plain
 from aioloader._formats.parquet.columns import (
     arrow,
     column_of,
     describe,
-    dtype_of,
     is_list,
     is_text,
     plain,
     tensor_shape,
 )
 
-VERSION = 2
+VERSION = 3
 _TRAILER = struct.Struct("<I6sH")
 _MAGIC = b"AIOREC"
-_ARRAY, _DECIMAL = 1, 2
 
 Buffer: TypeAlias = bytes | memoryview
 
@@ -87,7 +85,7 @@ class ColumnPlan:
         own = iter(spans)
         # The packed columns share the last span, which is never null.
         packed_rows: list[Any] = spans[-1] if self.has_packed else []
-        packed = zip(*map(_unpack_row, packed_rows), strict=True)
+        packed = zip(*map(unpack_plain, packed_rows), strict=True)
         columns: list[Array | list[Any]] = []
         for number, column in enumerate(self.columns):
             if column.dtype:
@@ -142,7 +140,7 @@ class RecordWriter:
                 table[f"f{number}"] = values
         if plan.has_packed:
             packed = [values for values in columns.values() if isinstance(values, list)]
-            encoded = list(map(_pack_row, zip(*packed, strict=True)))
+            encoded = list(map(pack_plain, zip(*packed, strict=True)))
             lengths = np.fromiter(map(len, encoded), np.int64, rows)
             first = self.append(b"".join(encoded))
             spans.append(ValueSpans(first + lengths.cumsum() - lengths, lengths))
@@ -203,40 +201,6 @@ def _values(column: Column, spans: list[Buffer | None]) -> list[Any]:
         return rows
     remaining = iter(rows)
     return [None if data is None else next(remaining) for data in spans]
-
-
-def _pack_decimal(value: decimal.Decimal) -> object:
-    """Wrap a decimal, which MessagePack lacks and msgspec would make a string."""
-    return msgspec.msgpack.Ext(_DECIMAL, str(value).encode())
-
-
-def _pack_array(value: Array | np.generic) -> object:
-    return msgspec.msgpack.Ext(_ARRAY, _array_header(value.dtype, value.shape) + value.tobytes())
-
-
-@functools.lru_cache(4096)
-def _array_header(dtype: np.dtype[Any], shape: Sequence[int]) -> bytes:
-    words = " ".join([dtype.str, *map(str, shape)]).encode()
-    return bytes([len(words)]) + words
-
-
-@functools.lru_cache(4096)
-def _parse_array_header(words: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    dtype, *shape = words.decode().split()
-    return np.dtype(dtype), tuple(map(int, shape))
-
-
-def _unpack_extension(code: int, data: memoryview) -> Any:
-    if code == _DECIMAL:
-        return decimal.Decimal(str(data, "ascii"))
-    start = 1 + data[0]
-    dtype, shape = _parse_array_header(bytes(data[1:start]))
-    array = np.frombuffer(data[start:], dtype).reshape(shape)
-    return array.copy() if shape else array[()]
-
-
-_pack_row = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-_unpack_row = msgspec.msgpack.Decoder(ext_hook=_unpack_extension).decode
 
 
 # From Arrow's columns to what records hold: arrays, spans, or values to be packed.
@@ -302,7 +266,7 @@ def as_array(column: Any, *, by_type: bool = False) -> Array | None:
     kind = column.type
     if column.null_count:
         return None
-    dtype = dtype_of(kind)
+    dtype = arrow_dtype(kind)
     if dtype is not None:
         return _numbers(column, dtype)
     if not is_list(kind) or (by_type and not hasattr(kind, "list_size")):
@@ -338,7 +302,7 @@ def as_values(column: Any) -> list[Any]:
         maps = _lists(column.cast(arrow().list_(pair)))
         return [[list(entry.values()) for entry in entries] for entries in maps]
     if types.is_decimal(kind):
-        return [None if value is None else _pack_decimal(value) for value in column.to_pylist()]
+        return [None if value is None else plain_decimal(value) for value in column.to_pylist()]
     values: list[Any] = _lists(column) if is_list(kind) else column.to_pylist()
     return values
 
@@ -352,7 +316,7 @@ def split(array: Array) -> list[Any]:
 def _is_converted(column: Any) -> bool:
     """Tell whether a column's values differ from those that pyarrow would give for it."""
     kind = unwrap(column).type
-    return bool(kind.num_fields) or dtype_of(kind) is not None
+    return bool(kind.num_fields) or arrow_dtype(kind) is not None
 
 
 def _lists(column: Any) -> list[Any]:
@@ -363,7 +327,7 @@ def _lists(column: Any) -> list[Any]:
         return [array[start:end] for start, end in bounds]
     values = as_values(items)
     rows = [values[start:end] for start, end in bounds]
-    dtype = dtype_of(items.type)
+    dtype = arrow_dtype(items.type)
     if dtype is None:
         return rows
     return [row if any(item is None for item in row) else np.array(row, dtype) for row in rows]

@@ -21,9 +21,10 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Indices, distinct, edges_of
 from aioloader._base.context import current_workers
+from aioloader._base.native import run_of
 from aioloader._base.waiting import hold_all
 from aioloader._base.work import GilYielder
-from aioloader._formats.common import check_expansion, expansion_limit, map_concurrently, run_of
+from aioloader._formats.decoding import check_expansion, expansion_limit
 from aioloader._formats.parquet.columns import ColumnType, arrow, blaming
 from aioloader._formats.parquet.footer import (
     PAGE_BYTES,
@@ -44,6 +45,7 @@ from aioloader._formats.parquet.records import (
     store_categorical,
     unwrap,
 )
+from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
 from aioloader._storage.scheduler import run_cancellable

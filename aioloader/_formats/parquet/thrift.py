@@ -92,7 +92,8 @@ def _read_value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
-    if (byte := data[at]) < 128:
+    byte = data[at]
+    if byte < 128:
         return byte, at + 1
     number = byte & 127
     for shift in range(7, 70, 7):

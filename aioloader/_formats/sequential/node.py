@@ -11,14 +11,15 @@ from anyio import to_thread
 from aioloader._base.arrays import Indices, distinct, edges_of, grouped
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout
+from aioloader._base.native import run_of
 from aioloader._base.waiting import hold_all
 from aioloader._base.work import maybe_yield
 from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys
-from aioloader._formats.common import cut_at, in_order_met, run_of
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.sequential.index import Catalog, Index, write_plain
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
+from aioloader._storage.bulk import cut_at
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File, Spans
 
@@ -65,7 +66,7 @@ class SequentialNode(FileNode):
             return self._fileset.hold(spans)
         encoded = self._encoded[spans.file]
         holds: list[AbstractAsyncContextManager[object]] = [
-            self._decoded[number].hold() for number in in_order_met(spans.file[encoded])
+            self._decoded[number].hold() for number in _in_order_met(spans.file[encoded])
         ]
         if not encoded.all():
             holds.append(self._fileset.hold(Spans(*(part[~encoded] for part in spans))))
@@ -192,3 +193,8 @@ def _block_edges(index: Index) -> Indices:
         return np.array([0, rows])
     cuts = index.edges[:-1].searchsorted(np.arange(0, index.header.plain_bytes, BLOCK_BYTES))
     return distinct(np.append(cuts, rows))
+
+
+def _in_order_met(numbers: Indices) -> list[int]:
+    """Return the distinct numbers, unsorted, so that shuffled batches start on different blocks."""
+    return list(dict.fromkeys(numbers.tolist()))

@@ -67,7 +67,8 @@ class SequentialStream:
 
     async def open(self) -> None:
         format = self.record_format.format
-        if manifest := manifest_among(self._pattern):
+        manifest = manifest_among(self._pattern)
+        if manifest is not None:
             self._shards = await ShardList.load(self._storage, manifest, format)
             self.names = await to_thread.run_sync(lambda shards: shards.names, self._shards)
         else:
@@ -160,7 +161,8 @@ class _Cutter:
 
     def feed(self, pieces: Iterator[bytes]) -> bool:
         """Take the next piece, and return whether there was one."""
-        if (piece := next(pieces, None)) is None:
+        piece = next(pieces, None)
+        if piece is None:
             return False
         self._buffer += piece
         self._finder.feed(piece)
@@ -190,7 +192,8 @@ class _Cutter:
     def _cut(self) -> None:
         """Cut out each row whose end is known: all but the last that has started."""
         starts, lines, offset = self._finder.starts, self._finder.lines, self._offset
-        if (done := len(starts) - 1) < 1:
+        done = len(starts) - 1
+        if done < 1:
             return
         name, numbers = self._finder.name, lines or itertools.count(self._row)
         data = bytes(memoryview(self._buffer)[: starts[-1] - offset])

@@ -13,19 +13,15 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES, Layout
+from aioloader._base.native import run_of
 from aioloader._data.api import Dataset, dataset_over
-from aioloader._data.files import FileNode, ReaderCall
+from aioloader._data.files import FileNode, ReaderCall, check_columns
 from aioloader._data.keys import Keys
 from aioloader._engine.settings import whole_number
-from aioloader._formats.common import (
-    check_columns,
-    cut_at,
-    map_concurrently,
-    run_of,
-)
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._formats.tokens.files import INDEX_SUFFIX, TokenFile, TokenOptions, describe
+from aioloader._storage.bulk import cut_at, map_concurrently
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage

@@ -1,8 +1,8 @@
-"""What the formats share: finding rows, choosing columns and working on many files at once."""
+"""What the readers do with many files: working on them at once, hashing them and cutting them."""
 
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -10,52 +10,17 @@ from anyio import from_thread, to_thread
 
 from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
-from aioloader._base.errors import DataError, printable
-from aioloader._base.native import find_runs
 from aioloader._base.waiting import task_group
 from aioloader._storage.protocol import File
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Data may expand to this many bytes, plus this many times its stored size.
-_FREE_BYTES = 512 << 20
-_MAX_RATIO = 500
 _PROBE_BYTES = 16 << 10
 _PROBES = 4
 _THREADS = 4
 """This many threads overlap waits for a slow disk. With a quick one, they fight over the GIL."""
 _SLOW_SECONDS = 0.03
-
-
-def expansion_limit(stored: int) -> int:
-    """Return the most bytes that this many stored ones may decode to."""
-    return _FREE_BYTES + _MAX_RATIO * stored
-
-
-def check_expansion(name: str, stored: int, decoded: int) -> None:
-    """Refuse a decompression bomb: data that expands further than real data does."""
-    limit = expansion_limit(stored)
-    if decoded > limit:
-        raise DataError(
-            f"{name} expands from {stored:,} bytes to more than {limit:,}, which looks like "
-            "damage or a decompression bomb. If it is sound, store it in smaller pieces or "
-            "without compression."
-        )
-
-
-def check_columns(wanted: Sequence[str], present: Collection[str], where: str) -> None:
-    """Raise ``ValueError`` for the first wanted column that is not present."""
-    for column in wanted:
-        if column not in present:
-            raise ValueError(
-                f"{printable(where)} has no column {column!r}. It has {list(present)}."
-            )
-
-
-def run_of(edges: Indices, indices: Indices) -> Indices:
-    """Return the run that each index falls in."""
-    return find_runs(edges[1:], indices)
 
 
 async def map_concurrently(
@@ -110,11 +75,6 @@ async def fingerprint(file: File) -> str:
     else:
         probes = await to_thread.run_sync(lambda: [file.read(start, length) for start in starts])
     return hashlib.sha256(b"".join(probes)).hexdigest()[:32]
-
-
-def in_order_met(numbers: Indices) -> list[int]:
-    """Return the distinct numbers, unsorted, so that shuffled batches start on different blocks."""
-    return list(dict.fromkeys(numbers.tolist()))
 
 
 def cut_at(file: File, edges: Indices) -> File:

@@ -1,20 +1,25 @@
-"""Reads the blob part of MindRecord rows, which holds their bytes and array fields.
+"""Decoding the two payloads of MindRecord rows, many rows at a time.
 
-A blob is its length and then a payload. With one blob field, the payload is that field's value.
-With several, each value follows a big-endian length of its own.
+The blob holds a row's bytes and array fields. It is its length and then a payload. With one blob
+field, the payload is that field's value. With several, each value follows a big-endian length of
+its own. The raw payload holds the other fields, as one MessagePack map.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Bytes, Indices
-from aioloader._formats.mindrecord.header import PREFIX
+from aioloader._formats.mindrecord.header import PREFIX, Field, Malformed, Readable
 from aioloader._formats.mindrecord.integers import element_counts, expand
-from aioloader._formats.mindrecord.schema import Field, Malformed
+from aioloader._formats.mindrecord.offsets import Indexed, words
+from aioloader._storage.bulk import map_in_threads
 from aioloader._storage.protocol import FileSet, Spans
 
 _SHORT_ROW = 2048
@@ -166,3 +171,83 @@ def _expanded(field: Field, data: Bytes, lengths: Indices, allocate: Allocate) -
     out = allocate((len(counts), *field.shape_of(int(counts[0]))), field.dtype)
     expand(data, lengths, counts, out.reshape(-1))
     return out
+
+
+# The raw payloads.
+
+# One step holds the GIL for about a millisecond.
+_STEP_ROWS = 8192
+
+_PYTHON_TYPES: dict[str, Any] = {
+    "int32": Annotated[int, msgspec.Meta(ge=-(1 << 31), le=(1 << 31) - 1)],
+    "int64": Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)],
+    "float32": float,
+    "float64": float,
+    "string": str,
+}
+
+
+def decode_scalars(
+    fields: tuple[Field, ...], payloads: Bytes, rows: int
+) -> dict[str, Array | list[str]]:
+    """Return these columns of payloads that lie back to back. Other columns are skipped."""
+    # With an array's tag in front, the whole batch is one call.
+    message = b"".join((b"\xdd", rows.to_bytes(4, "big"), payloads.data))
+    try:
+        records = _decoder(fields).decode(message)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        reason = str(error).replace("$[0].", "").replace(" - at `$[0]`", "")
+        raise Malformed(f"its scalar fields cannot be decoded ({reason})") from None
+    columns: dict[str, Array | list[str]] = {}
+    for place, field in enumerate(fields):
+        values = map(operator.attrgetter(f"f{place}"), records)
+        if field.numeric:
+            with np.errstate(over="ignore"):  # A float32 field may hold any double.
+                columns[field.name] = np.fromiter(values, field.dtype, rows)
+        else:
+            columns[field.name] = list(values)
+    return columns
+
+
+def decode_group(
+    fields: tuple[Field, ...], file: Readable, start: int, edges: Array
+) -> Iterator[tuple[range, dict[str, Array | list[str]]]]:
+    """Read the group that has these edges, and yield its columns for a run of rows at a time."""
+    for row in range(0, len(edges) - 1, _STEP_ROWS):
+        run = edges[row : row + _STEP_ROWS + 1].astype(np.int64)
+        chunk = file.read(start + int(run[0]), int(run[-1] - run[0]))
+        payloads = _without_lengths(chunk, run[:-1] - run[0])
+        yield range(row, row + len(run) - 1), decode_scalars(fields, payloads, len(run) - 1)
+
+
+async def decode_every_row(fields: tuple[Field, ...], index: Indexed) -> dict[str, Array]:
+    """Decode whole numeric columns, off the loop."""
+    regions = index.regions
+    columns = {field.name: np.empty(regions.rows, field.dtype) for field in fields}
+
+    def fill(group: int) -> None:
+        first = regions.first_row[group]
+        for run, decoded in decode_group(fields, *regions.place(group), index.edges_of(group)):
+            for name, values in decoded.items():
+                columns[name][first + run.start : first + run.stop] = values
+
+    await map_in_threads(fill, range(len(regions)))
+    return columns
+
+
+def _without_lengths(chunk: bytes, starts: Array) -> Bytes:
+    keep = np.ones(len(chunk), np.uint8)
+    words(keep, np.dtype(f"u{PREFIX}"))[starts] = 0
+    return np.frombuffer(chunk, np.uint8)[keep.view(np.bool_)]
+
+
+@functools.lru_cache(maxsize=64)
+def _decoder(fields: tuple[Field, ...]) -> "msgspec.msgpack.Decoder[list[Any]]":
+    # A field's own name need not be a valid attribute.
+    record: Any = msgspec.defstruct(
+        "Row",
+        [(f"f{place}", _PYTHON_TYPES[field.type]) for place, field in enumerate(fields)],
+        rename={f"f{place}": field.name for place, field in enumerate(fields)},
+        gc=False,
+    )
+    return msgspec.msgpack.Decoder(list[record])
