@@ -12,7 +12,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
 from aioloader._collate.stacking import EarlyStacks
-from aioloader._collate.tree import map_leaves
+from aioloader._collate.tree import copied
 
 _DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(bool),
@@ -186,7 +186,8 @@ class Collator:
         if not kinds or not all(issubclass(kind, _NUMBERS) for kind in kinds):
             if any(_family(kind) == "array" and not issubclass(kind, _NUMBERS) for kind in kinds):
                 return self._sequences(values, path)
-            return [map_leaves(_copied, value) for value in values]
+            # The batch would otherwise share its lists with a dataset in memory.
+            return [copied(value) for value in values]
         dtype = _DTYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
         try:
             stacked = self._numbers(values, path, dtype)
@@ -251,11 +252,6 @@ class Collator:
             f"Cannot collate {field_name(path)}: {self.name(0)} has {what} {seen[0]}, but "
             f"{self.name(odd)} has {what} {seen[odd]}. {advice}"
         ) from None
-
-
-def _copied(leaf: Any) -> Any:
-    """Copy a list or an array, which the batch would otherwise share with a dataset in memory."""
-    return leaf.copy() if isinstance(leaf, list | np.ndarray) else leaf
 
 
 def _kinds_within(values: Sequence[Any]) -> set[type]:

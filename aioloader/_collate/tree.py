@@ -9,6 +9,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
 SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
 _DEEPEST = 16
@@ -66,3 +68,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = _DEEPEST)
         return function(tree)
     items = {key: map_leaves(function, item, depth - 1) for key, item in fields.items()}
     return with_fields(tree, items)
+
+
+def copied(tree: Any) -> Any:
+    """Return a copy of a sample that shares none of its containers, lists or arrays with it."""
+    return map_leaves(_copied_leaf, tree)
+
+
+def _copied_leaf(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, list | np.ndarray) else leaf

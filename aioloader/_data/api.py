@@ -16,17 +16,17 @@ from aioloader._base.errors import counted
 from aioloader._data.display import table_of
 from aioloader._data.files import file_nodes
 from aioloader._data.filtering import FilterNode
-from aioloader._data.maps import MapManyNode, mapped
+from aioloader._data.maps import mapped, mapped_many
 from aioloader._data.node import Node
 from aioloader._data.reading import read_one, read_one_async
 from aioloader._data.routing import ConcatNode, SliceNode, SubsetNode
 from aioloader._data.user import (
     ArrayNode,
     SubclassAdapter,
-    UserDatasetAdapter,
     is_async,
     is_indexed,
     length_is_users,
+    node_for_object,
 )
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Dataset(Generic[T_co]):
 
         After a failure the samples are tried singly, so that the error names one of them.
         """
-        return dataset_over(MapManyNode(node_of(self), fn))
+        return dataset_over(mapped_many(node_of(self), fn))
 
     def cache(
         self, cache: "Cache | str | PathLike[str] | None" = None, *, key: str | None = None
@@ -268,9 +268,9 @@ def node_of(dataset: Any) -> Node:
     if not is_indexed(dataset):
         raise TypeError(f"A {kind.__name__} cannot be read by index: it needs __getitem__.")
     if not ours:
-        return UserDatasetAdapter(dataset, sized=hasattr(kind, "__len__"), opens=False)
+        return node_for_object(dataset, sized=hasattr(kind, "__len__"), opens=False)
     sized = _overrides(kind, "__len__") or _NODE in vars(dataset)
-    return UserDatasetAdapter(dataset, sized=sized, opens=is_async(dataset.open))
+    return node_for_object(dataset, sized=sized, opens=is_async(dataset.open))
 
 
 def _own_node(dataset: Dataset) -> Any:

@@ -1,6 +1,10 @@
-"""The nodes behind ``map``, ``random_map`` and ``map_many``."""
+"""The nodes behind ``map``, ``random_map`` and ``map_many``.
 
-from collections.abc import Callable, Iterator, Mapping
+A plain function runs in the workers, in ``read``. A coroutine runs in the loader's process, in
+``prefetch``, and its results travel to the workers with the task.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -12,9 +16,10 @@ from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import function_name
 from aioloader._base.work import STEP_TIMES, step_name
 from aioloader._collate.nulls import joined_rules
+from aioloader._collate.tree import copied
 from aioloader._data.keys import BatchContext, Keys, SampleContext, as_list, in_bulk
 from aioloader._data.node import Identity, Node, Prefetched, Transform
-from aioloader._data.reading import mark_final, read_in_process
+from aioloader._data.reading import await_in_bulk, mark_final, read_in_process
 from aioloader._data.user import is_async
 
 
@@ -32,18 +37,33 @@ def mapped(
     """
     require_callable(fn, "random_map" if random else "map")
     step = step_name(fn if named_for is None else named_for, inner.traits.steps)
-    return (AsyncMapNode if is_async(fn) else MapNode)(inner, fn, random, step)
+    kind = AsyncMapNode if is_async(fn) else MapNode
+    return kind(inner, fn, random, step)
+
+
+def mapped_many(inner: Node, fn: Callable[[list[Any]], Any]) -> Node:
+    """Return the node that applies ``fn`` to a list of samples at a time."""
+    require_callable(fn, "map_many")
+    kind = AsyncMapManyNode if is_async(fn) else MapManyNode
+    return kind(inner, fn)
 
 
 class MapNode(Transform):
     """Applies a plain function to each sample, in the workers."""
 
     def __init__(self, inner: Node, fn: Callable[..., Any], random: bool, step: str) -> None:
-        self._depth = inner.traits.random_maps
-        traits = {"random_maps": self._depth + random, "steps": (*inner.traits.steps, step)}
-        super().__init__(inner, gathers=False, needs_workers=True, runs_users_code=True, **traits)
+        super().__init__(
+            inner,
+            gathers=False,
+            needs_workers=True,
+            runs_users_code=True,
+            random_maps=inner.traits.random_maps + int(random),
+            steps=(*inner.traits.steps, step),
+        )
         self.fn = fn
         self.random = random
+        self._depth = inner.traits.random_maps
+        """How many random maps lie below, which gives each of them other draws."""
 
     def describe(self) -> str:
         method = "random_map" if self.random else "map"
@@ -53,11 +73,13 @@ class MapNode(Transform):
         return Identity(step=("MapNode", self.fn))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        fn, (batch, positions, salts) = self.fn, context
-        samples = zip(self.inner.read(keys, context), as_list(keys), positions, salts, strict=True)
+        fn, batch = self.fn, context.batch
+        samples = self.inner.read(keys, context)
+        rows = zip(samples, as_list(keys), context.positions, context.salts, strict=True)
         times = STEP_TIMES.get()
         total = times.totals[self.traits.steps[-1]]
-        for sample, key, batch.position, batch.salt in samples:
+        for sample, key, position, salt in rows:
+            batch.position, batch.salt = position, salt
             # These lines are StepTimes.begin and end, whose calls would double the cost.
             began = perf_counter() - times.counted
             try:
@@ -73,6 +95,7 @@ class MapNode(Transform):
         return self.fn(sample, np.random.default_rng(0)) if self.random else self.fn(sample)
 
     def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:
+        # A sampler's key may be any object, and `hash` of text differs from process to process.
         index = int(key) if hasattr(key, "__index__") else crc32(repr(key).encode())
         if index < 0:
             index %= len(self)
@@ -92,34 +115,28 @@ class AsyncMapNode(MapNode):
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
     ) -> list[Any]:
-        samples, listed = await read_in_process(self.inner, keys, context, runner), as_list(keys)
+        samples = await read_in_process(self.inner, keys, context, runner)
+        all_keys = as_list(keys)
 
         async def apply(row: int) -> Any:
-            if isinstance(sample := samples[row], FailedSample):
+            sample = samples[row]
+            if isinstance(sample, FailedSample):
                 return sample
             batch = context.enter_task(row)
             if self.random:
-                return await self._apply_randomly(sample, listed[row], batch)
+                return await self._apply_randomly(sample, all_keys[row], batch)
             return await self.fn(sample)
 
-        return await runner.run_each(apply, len(listed), self.traits.steps[-1])
+        return await runner.run_each(apply, len(keys), self.traits.steps[-1])
 
     def worker_part(self) -> Node:
-        results = Prefetched.replacing(self)
-        if not self.traits.is_packed:
-            for node in self.walk():
-                results.column_rules = joined_rules(results.column_rules, node.column_rules)
-        return results
+        return _results_of(self)
 
 
 class MapManyNode(Transform):
     """Applies a plain function to a whole batch's or block's samples at once, in the workers."""
 
     def __init__(self, inner: Node, fn: Callable[[list[Any]], Any]) -> None:
-        require_callable(fn, "map_many")
-        if is_async(fn):
-            raise TypeError("map_many() takes a plain function. For a coroutine, use map().")
-        steps = (*inner.traits.steps, step_name(fn, inner.traits.steps))
         super().__init__(
             inner,
             gathers=False,
@@ -127,7 +144,7 @@ class MapManyNode(Transform):
             runs_users_code=True,
             reads_in_bulk=True,
             maps_in_bulk=True,
-            steps=steps,
+            steps=(*inner.traits.steps, step_name(fn, inner.traits.steps)),
         )
         self.fn = fn
 
@@ -138,28 +155,82 @@ class MapManyNode(Transform):
         return Identity(step=("MapManyNode", self.fn))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        times = STEP_TIMES.get()
         with in_bulk(keys):
             samples = list(self.inner.read(keys, context))
-            began = (times := STEP_TIMES.get()).begin()
+            began = times.begin()
             try:
-                results = self._apply(samples)
+                results = _as_samples(self.fn(samples))
             finally:
                 times.end(self.traits.steps[-1], began)
-        if len(results) != len(keys):
-            error = ValueError(
-                f"The function of map_many() returned {len(results)} samples for {len(keys)}."
-            )
-            raise mark_final(error)
+        _check_count(results, len(keys))
         yield from results
 
     def apply_to(self, sample: Any) -> Any:
-        return self._apply([sample])[0]
+        return _as_samples(self.fn([sample]))[0]
 
-    def _apply(self, samples: list[Any]) -> list[Any]:
-        results = self.fn(samples)
-        if isinstance(results, Mapping | str | bytes) or not hasattr(results, "__iter__"):
-            raise TypeError(
-                f"The function of map_many() returned a {type(results).__name__}. It must "
-                "return a list with one sample for each that it was given."
-            )
-        return list(results)
+
+class AsyncMapManyNode(MapManyNode):
+    """Awaits one coroutine for a whole batch. It and all below it run in the loader's process."""
+
+    def __init__(self, inner: Node, fn: Callable[[list[Any]], Any]) -> None:
+        super().__init__(inner, fn)
+        self.traits = replace(self.traits, is_async=True, awaits_in_bulk=True, needs_workers=False)
+
+    def identity(self) -> Identity:
+        return Identity(step=("AsyncMapManyNode", self.fn))
+
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        samples = await read_in_process(self.inner, keys, context, runner)
+        good_rows = [row for row, one in enumerate(samples) if not isinstance(one, FailedSample)]
+
+        async def apply(rows: Sequence[int]) -> list[Any]:
+            context.enter_task(rows[0])
+            given = [samples[row] for row in rows]
+            if len(rows) > 1:
+                # If this call fails, it may have changed samples that are then tried singly.
+                given = [copied(sample) for sample in given]
+            results = _as_samples(await self.fn(given))
+            _check_count(results, len(rows))
+            return results
+
+        step = self.traits.steps[-1]
+        results = await await_in_bulk(apply, good_rows, runner, step=step, name=step)
+        for row, result in zip(good_rows, results, strict=True):
+            samples[row] = result
+        return samples
+
+    def worker_part(self) -> Node:
+        return _results_of(self)
+
+
+def _results_of(node: Node) -> Prefetched:
+    """Return what stands for an awaited map in the workers.
+
+    It has the rules for nulls of all the files below, since a coroutine counts as passing nulls on.
+    """
+    results = Prefetched.replacing(node)
+    if not node.traits.is_packed:
+        for below in node.walk():
+            results.column_rules = joined_rules(results.column_rules, below.column_rules)
+    return results
+
+
+def _as_samples(results: Any) -> list[Any]:
+    """Return what the function of ``map_many`` returned, as a list."""
+    if isinstance(results, Mapping | str | bytes) or not hasattr(results, "__iter__"):
+        raise TypeError(
+            f"The function of map_many() returned a {type(results).__name__}. It must "
+            "return a list with one sample for each that it was given."
+        )
+    return list(results)
+
+
+def _check_count(results: list[Any], given: int) -> None:
+    if len(results) != given:
+        error = ValueError(
+            f"The function of map_many() returned {len(results)} samples for {given}."
+        )
+        raise mark_final(error)

@@ -95,6 +95,8 @@ class Identity(NamedTuple):
     """The node itself, if it reads files. It knows their names and versions."""
     contents: Callable[[Keys], Any] | None = None
     """For data with no files, a function from keys to plain values that change as the rows do."""
+    version: str | None = None
+    """For data with no files, text that stands for all of it in any run, if there is such text."""
 
 
 class Node(abc.ABC):

@@ -1,6 +1,6 @@
 """Reading a batch's samples one at a time, so that every failure has a name."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from aioloader._base.work import (
 )
 from aioloader._collate.stacking import EarlyStacks
 from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
-from aioloader._data.node import Node, Prefetched
+from aioloader._data.node import Node
 
 _FINAL = "aioloader.final"
 
@@ -95,7 +95,7 @@ async def read_in_process(
     if node.traits.is_async:
         context.batch.prefetched = await node.prefetch(keys, context, runner)
     rest, prefetched = node.worker_part(), context.batch.prefetched or ()
-    if isinstance(rest, Prefetched):
+    if rest.traits.is_prefetched and not rest.parts:  # Nothing is left to do.
         return list(prefetched)
     failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
 
@@ -111,6 +111,34 @@ async def read_in_process(
         raise result.failures[max(result.failures)]  # The storage failed.
     samples = iter(result.samples)
     return [failed[at] if at in failed else next(samples) for at in range(len(keys))]
+
+
+async def await_in_bulk(
+    call: Callable[[Sequence[int]], Awaitable[list[Any]]],
+    rows: Sequence[int],
+    runner: CoroutineRunner,
+    *,
+    step: str,
+    name: str,
+) -> list[Any]:
+    """Await one ``call(rows)`` for a batch, and return a result or a ``FailedSample`` for each row.
+
+    If that call fails, each row is awaited by itself, so that only the bad ones fail. The time is
+    charged to ``step`` in the statistics, and ``name`` stands for the user's function in the log.
+    """
+
+    async def call_for_one(number: int) -> Any:
+        (result,) = await call([rows[number]])
+        return result
+
+    if len(rows) > 1:
+        (results,) = await runner.run_each(lambda _: call(rows), 1, step)
+        if not isinstance(results, FailedSample):
+            return list(results)
+        if is_final(results.error):
+            return [results] * len(rows)
+        log_fallback(f"{name} failed, so each sample is awaited by itself.", results.error)
+    return await runner.run_each(call_for_one, len(rows), step)
 
 
 def read_one(node: Node, key: Any) -> Any:

@@ -1,23 +1,30 @@
-"""The nodes that read users' own objects."""
+"""The nodes that read a user's own objects: datasets, sequences, arrays and tables.
+
+``node_for_object`` picks the node. No library is imported to recognise one of its objects, since
+a script that has such an object has imported the library already.
+"""
 
 import inspect
+import numbers
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from anyio import to_thread
 
-from aioloader._base.arrays import Allocate, Array, arrow_dtype
-from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import log_fallback
+from aioloader._base.arrays import Allocate, Array, Indices, arrow_dtype
+from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.work import READ
-from aioloader._data.display import array_type, object_text
-from aioloader._data.display import listed as listed_text
-from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk
+from aioloader._data.display import array_type, listed, object_text
+from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, as_list, in_bulk
+from aioloader._data.lazy_arrays import LazyArray, is_lazy, layout_by_chunks, lazily
 from aioloader._data.node import Identity, Node, Prefetched, Traits, Transform
+from aioloader._data.reading import await_in_bulk
 
-_IN_MEMORY = (list, tuple, range, dict, np.ndarray)
+_PLAIN_SEQUENCES = (list, tuple, range, np.ndarray)
+_HUGGING_FACE_SPLITS = ("DatasetDict", "IterableDatasetDict")
 
 
 def is_async(function: Any) -> bool:
@@ -38,6 +45,27 @@ def is_indexed(target: Any) -> bool:
     return hasattr(kind, "__len__") or not streams
 
 
+def node_for_object(target: Any, *, sized: bool, opens: bool) -> Node:
+    """Return the node that reads an object for which ``is_indexed`` holds.
+
+    Args:
+        target: The user's object. Nothing is read from it here.
+        sized: Whether ``len(target)`` works.
+        opens: Whether ``target.open()`` must be awaited before it is read.
+    """
+    if is_lazy(target):
+        return LazyArrayNode(target)
+    if any(_is_instance(target, "datasets", name) for name in _HUGGING_FACE_SPLITS):
+        raise TypeError(f"This holds the splits {list(target)}. Pass one, as in data['train'].")
+    return UserDatasetAdapter(_by_row(target), sized=sized, opens=opens)
+
+
+def _is_instance(target: Any, module: str, name: str) -> bool:
+    """Tell whether an object is of a library's class, without importing the library."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(target, kind)
+
+
 def user_objects(node: Node) -> list[Any]:
     """Return the users' own datasets that a node reads, each once."""
     targets = (part.target for part in node.walk() if isinstance(part, UserDatasetAdapter))
@@ -52,26 +80,31 @@ def length_is_users(node: Node) -> bool:
 def forward_epoch(node: Node, epoch: int) -> bool:
     """Call ``set_epoch`` on the users' datasets that have one, and tell whether any does."""
     listeners = [one for one in user_objects(node) if hasattr(type(one), "set_epoch")]
+    if not listeners:
+        return False
     for listener in listeners:
         listener.set_epoch(epoch)
-    for part in node.walk() if listeners else ():
+    for part in node.walk():  # A dataset may have another length in each epoch.
         part.forget_lengths()
-    return bool(listeners)
+    return True
 
 
 class UserDatasetAdapter(Node):
     """Reads any object that has ``__getitem__`` or ``__getitems__``, synchronous or not."""
 
     def __init__(self, target: Any, *, sized: bool, opens: bool) -> None:
-        self.target = target = by_row(target)
-        self._sized, self._opens = sized, opens
-        many = getattr(type(target), "__getitems__", None)
-        one = getattr(type(target), "__getitem__", None)
-        bulk = many is not None and (is_async(many) or not is_async(one))
-        awaits = is_async(many if bulk else one)
+        self.target = target
+        self._sized = sized
+        self._opens = opens
+        read_many = getattr(type(target), "__getitems__", None)
+        read_one = getattr(type(target), "__getitem__", None)
+        # A coroutine for each sample is preferred to one blocking call for them all.
+        bulk = read_many is not None and (is_async(read_many) or not is_async(read_one))
+        awaits = is_async(read_many if bulk else read_one)
+        is_in_memory = type(target) in (*_PLAIN_SEQUENCES, dict)
         self.traits = Traits(
             is_async=awaits,
-            needs_workers=not (awaits or type(target) in _IN_MEMORY),
+            needs_workers=not (awaits or is_in_memory),
             runs_users_code=True,
             reads_in_bulk=bulk,
             maps_in_bulk=bulk,
@@ -82,8 +115,13 @@ class UserDatasetAdapter(Node):
         return object_text(self.target)
 
     def identity(self) -> Identity:
-        if type(self.target) in (list, tuple, range, np.ndarray):
-            return Identity(contents=lambda keys: [self.target[key] for key in as_list(keys)])
+        target = self.target
+        if type(target) in _PLAIN_SEQUENCES:
+            return Identity(contents=lambda keys: [target[key] for key in as_list(keys)])
+        if _is_instance(target, "datasets", "Dataset") and hasattr(target, "_fingerprint"):
+            # Hugging Face changes it with every map, selection and format.
+            version = target._fingerprint
+            return Identity(contents=lambda keys: version, version=version)
         # Nothing says what such an object holds, so a cache reads it again to check its entries.
         return Identity()
 
@@ -99,41 +137,40 @@ class UserDatasetAdapter(Node):
         return self._sized
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        target, (batch, positions, salts) = self.target, context
-        if not self.traits.reads_in_bulk:
-            places = zip(as_list(keys), positions, salts, strict=True)
-            for key, batch.position, batch.salt in places:
-                yield target[key]
+        target, batch = self.target, context.batch
+        # The target may index one of our datasets, whose draws depend on the sample in hand.
+        if self.traits.reads_in_bulk:
+            batch.position, batch.salt = context.positions[0], context.salts[0]
+            with in_bulk(keys):
+                samples = self._one_for_each_key(target.__getitems__(as_list(keys)), keys)
+            yield from samples
             return
-        batch.position, batch.salt = positions[0], salts[0]
-        with in_bulk(keys):
-            samples = self._one_for_each_key(target.__getitems__(as_list(keys)), keys)
-        yield from samples
+        for key, position, salt in zip(
+            as_list(keys), context.positions, context.salts, strict=True
+        ):
+            batch.position, batch.salt = position, salt
+            yield target[key]
 
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
     ) -> list[Any]:
         if not self.traits.is_async:
             return await super().prefetch(keys, context, runner)
-        listed, bulk = as_list(keys), self.traits.reads_in_bulk
+        all_keys = as_list(keys)
 
-        async def read_many(row: int, count: int = len(listed)) -> list[Any]:
-            context.enter_task(row)
-            some = listed[row : row + count]
+        async def read_many(rows: Sequence[int]) -> list[Any]:
+            context.enter_task(rows[0])
+            some = [all_keys[row] for row in rows]
             return self._one_for_each_key(await self.target.__getitems__(some), some)
 
         async def read_one(row: int) -> Any:
-            if bulk:
-                return (await read_many(row, 1))[0]
             context.enter_task(row)
-            return await self.target[listed[row]]
+            return await self.target[all_keys[row]]
 
-        if bulk and len(listed) > 1:
-            (samples,) = await runner.run_each(read_many, 1, READ)
-            if not isinstance(samples, FailedSample):
-                return list(samples)
-            log_fallback("__getitems__ failed, so each key is awaited by itself.", samples.error)
-        return await runner.run_each(read_one, len(listed), READ)
+        if self.traits.reads_in_bulk:
+            rows = range(len(keys))
+            return await await_in_bulk(read_many, rows, runner, step=READ, name="__getitems__")
+        return await runner.run_each(read_one, len(keys), READ)
 
     def worker_part(self) -> Node:
         return Prefetched.replacing(self) if self.traits.is_async else self
@@ -142,10 +179,10 @@ class UserDatasetAdapter(Node):
         name = f"{type(self.target).__name__}.__getitems__"
         if isinstance(samples, dict):
             raise TypeError(f"{name} returned a dict. It must return a list of samples.")
-        listed = list(samples)
-        if len(listed) != len(keys):
-            raise ValueError(f"{name} returned {len(listed)} samples for {len(keys)} keys.")
-        return listed
+        results = list(samples)
+        if len(results) != len(keys):
+            raise ValueError(f"{name} returned {len(results)} samples for {len(keys)} keys.")
+        return results
 
 
 class SubclassAdapter(Transform):
@@ -185,48 +222,130 @@ class SubclassAdapter(Transform):
 
 
 class ArrayNode(Node):
-    """The rows of arrays of one length, as tuples."""
+    """The rows of arrays of one length, as tuples. Those in HDF5 or Zarr are read as needed."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
+    def __init__(self, arrays: Sequence[Any]) -> None:
         self.arrays = arrays
-        self.traits = Traits(gathers=all(one.dtype.kind in "biufc" for one in arrays))
+
+    @property
+    def arrays(self) -> Any:
+        """The user's own arrays. A subclass of ``ArrayDataset`` may assign others."""
+        if not self._lazy:
+            return self._columns
+        return tuple(one.array if isinstance(one, LazyArray) else one for one in self._columns)
+
+    @arrays.setter
+    def arrays(self, arrays: Sequence[Any]) -> None:
+        self._columns = arrays
+        if any(map(is_lazy, arrays)):
+            self._columns = [lazily(one) if is_lazy(one) else one for one in arrays]
+        self._lazy = [one for one in self._columns if isinstance(one, LazyArray)]
+        self._layout: Layout | None = None
+        self._was_opened = False
+        is_numeric = all(one.dtype.kind in "biufc" for one in self._columns)
+        self.traits = Traits(gathers=is_numeric, needs_workers=bool(self._lazy))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_layout": None}  # It may list every row, and workers need none.
 
     def describe(self) -> str:
-        return f"ArrayDataset({listed_text(self.arrays, array_type)})"
+        return f"ArrayDataset({listed(self._columns, array_type)})"
 
     def identity(self) -> Identity:
-        return Identity(contents=lambda keys: [array[keys] for array in self.arrays])
+        versions = [array.version() for array in self._lazy]
+        if len(versions) < len(self._columns) or None in versions:
+            return Identity(contents=self._values)
+        # The files' versions say as much as the rows would, and cost no reading.
+        return Identity(contents=lambda keys: versions, version=repr(versions))
+
+    def _values(self, keys: Keys) -> list[Array]:
+        indices = as_indices(keys, len(self))
+        return [one[indices] for one in self._columns]
+
+    async def open(self) -> None:
+        self._was_opened = True
+        for array in self._lazy:
+            await to_thread.run_sync(array.start_pass)
 
     def __len__(self) -> int:
-        return len(self.arrays[0])
+        return len(self._columns[0])
+
+    def layout(self) -> Layout:
+        if self._layout is None or self._layout.rows != len(self):
+            self._layout = layout_by_chunks(len(self), self._lazy)
+        return self._layout
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        # Only a loader that opens this node orders its rows by block, and drops stale blocks.
+        by_block = self._was_opened and CURRENT_BATCH.get(None) is not None
         with in_bulk(keys):
             indices = as_indices(keys, len(self))
-        # Indexing by array copies, so a map that works in place cannot change the dataset.
-        yield from zip(*(one[indices] for one in self.arrays), strict=True)
+            # Indexing by array copies, so a map that works in place cannot change the dataset.
+            columns = [
+                one.read_by_block(indices)
+                if by_block and isinstance(one, LazyArray)
+                else one[indices]
+                for one in self._columns
+            ]
+        yield from zip(*columns, strict=True)
 
     def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         indices = as_indices(keys, len(self))
-        columns = []
-        for one in self.arrays:
-            column = allocate((len(indices), *one.shape[1:]), _native(one.dtype))
-            if one.flags.c_contiguous:
-                np.take(one, indices, axis=0, out=column, mode="clip")
-            else:  # np.take would first copy the whole array.
-                column[...] = one[indices]
-            columns.append(column)
-        return tuple(columns)
+        return tuple(_gathered(one, indices, allocate) for one in self._columns)
 
     def dtypes(self) -> dict[int, np.dtype[Any]]:
-        return {place: _native(one.dtype) for place, one in enumerate(self.arrays)}
+        return {place: _native(one.dtype) for place, one in enumerate(self._columns)}
+
+
+class LazyArrayNode(ArrayNode):
+    """The rows of one HDF5 or Zarr array. A sample is the row itself, and not a tuple."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__([array])
+
+    def describe(self) -> str:
+        return f"<{array_type(self._lazy[0])} on disk>"
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        if _are_indices(keys):
+            return (row for (row,) in super().read(keys, context))
+        # A sampler may give slices or lists, which the array itself knows how to read.
+        return (self._lazy[0].array[key] for key in keys)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        if not _are_indices(keys):
+            return None
+        return _gathered(self._lazy[0], as_indices(keys, len(self)), allocate)
+
+    def dtypes(self) -> dict[int, np.dtype[Any]]:
+        return {}  # The batch is one array, which has no columns.
+
+
+def _are_indices(keys: Keys) -> bool:
+    return not isinstance(keys, list) or all(isinstance(key, numbers.Integral) for key in keys)
+
+
+def _gathered(array: Array | LazyArray, indices: Indices, allocate: Allocate) -> Array:
+    """Return these rows of an array in newly allocated memory, in the machine's byte order."""
+    rows = allocate((len(indices), *array.shape[1:]), _native(array.dtype))
+    if isinstance(array, LazyArray):
+        rows[...] = array.read_by_block(indices)
+    elif array.flags.c_contiguous:
+        # The indices are in range, and under the default mode NumPy would copy twice.
+        np.take(array, indices, axis=0, out=rows, mode="clip")
+    else:  # np.take would first copy the whole array.
+        rows[...] = array[indices]
+    return rows
 
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def by_row(target: Any) -> Any:
+# Tables in memory are read by row, though their own `[]` gives a column.
+
+
+def _by_row(target: Any) -> Any:
     """Return the rows of a pyarrow table or of a DataFrame as dicts, and anything else as it is."""
     for module, name, rows in (
         ("pyarrow", "Table", ArrowRows),
@@ -234,9 +353,9 @@ def by_row(target: Any) -> Any:
         ("pandas", "DataFrame", PandasRows),
         ("polars", "DataFrame", PolarsRows),
     ):
-        kind = getattr(sys.modules.get(module), name, None)
-        if kind is not None and isinstance(target, kind) and not _reads_itself(target, kind):
-            return rows(target)
+        if _is_instance(target, module, name):
+            kind = getattr(sys.modules[module], name)
+            return target if _reads_itself(target, kind) else rows(target)
     return target
 
 
