@@ -15,18 +15,25 @@ from aioloader._base.errors import DataError
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.terminal import KEY_VARIABLE
 from aioloader._data.files import FileNode
+from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
-from aioloader._formats.finding import SIDECAR_SUFFIX, find_data_files, has_suffix
+from aioloader._formats.finding import find_data_files, has_suffix
 from aioloader._formats.images.listing import IMAGE_PATH
-from aioloader._formats.manifest.stored import MANIFEST_SUFFIX, ShardList
+from aioloader._formats.manifest.stored import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
-from aioloader._formats.registry import FORMATS, HEAD_BYTES, manifest_among, recognisable_formats
+from aioloader._formats.registry import (
+    FORMATS,
+    HEAD_BYTES,
+    all_formats,
+    manifest_among,
+    recognisable_formats,
+)
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
-READABLE = tuple(sorted(name for name, format in FORMATS.items() if format.suffixes))
+READABLE = tuple(format.name for format in all_formats() if format.suffixes)
 """The formats that every command reads. A folder of images is not among them."""
 CONVERTIBLE = (*READABLE, "csv", "images")
 

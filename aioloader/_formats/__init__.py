@@ -1,1 +1,5 @@
-"""The formats, which turn bytes into samples. Each is a module or folder, and knows no loader."""
+"""The formats, which turn the bytes of files into samples. Each has a node and a ``read_NAME``."""
+
+# What ends the names of the indexes that `aioloader index` writes among a user's data files.
+SIDECAR_SUFFIX = ".aioidx"
+MANIFEST_SUFFIX = ".aiomanifest"

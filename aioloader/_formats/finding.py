@@ -5,6 +5,7 @@ rows twice or lose them. So a folder that is not plainly one dataset is refused.
 a pattern, and a pattern is taken at its word.
 """
 
+import functools
 import glob
 import posixpath
 import re
@@ -15,14 +16,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aioloader._base.errors import DataError, StorageFailure, printable
+from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
-from aioloader._formats.manifest.stored import MANIFEST_SUFFIX
 from aioloader._formats.registry import FORMATS, recognisable_formats
 from aioloader._storage.patterns import expand_braces, glob_matches
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
-
-SIDECAR_SUFFIX = ".aioidx"
 
 _COMPRESSION_SUFFIXES = "gz|bz2|xz|zstd?"
 _MARKER = re.compile(
@@ -249,8 +248,12 @@ def _is_companion(path: str) -> bool:
 
 
 def _is_named_like_data(path: str) -> bool:
-    suffixes = [format.suffixes for format in recognisable_formats()]
-    return has_suffix(path, "|".join([*suffixes, _OTHER_DATA_SUFFIXES]))
+    return has_suffix(path, _data_suffixes())
+
+
+@functools.cache
+def _data_suffixes() -> str:
+    return "|".join([*(format.suffixes for format in recognisable_formats()), _OTHER_DATA_SUFFIXES])
 
 
 def _is_named_like_a_description(path: str) -> bool:

@@ -1,10 +1,11 @@
 """The table of file formats, and the datasets that their readers make.
 
-Each format registers itself in its own module, which ``aioloader/__init__.py`` imports for the
-reader. Folders, manifests and the commands then work from the table.
+Each format registers itself in its own module, beside the reader that ``aioloader`` exports.
+Folders, manifests and the commands then work from the table.
 """
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -12,8 +13,7 @@ from typing import Any, Literal, TypeAlias
 from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.files import FileNode, ReaderCall
 from aioloader._data.streams import Stream
-from aioloader._formats.manifest.node import ManifestNode
-from aioloader._formats.manifest.stored import MANIFEST_SUFFIX
+from aioloader._formats import MANIFEST_SUFFIX
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
@@ -85,12 +85,15 @@ class Format:
     def new_node(self, files: Any, columns: Columns, storage: Storage, **options: Any) -> FileNode:
         """Return a node, not yet open, over these files or over the set that a manifest lists."""
         manifest = manifest_among(files)
-        if manifest is not None and self.has_manifests:
-            return ManifestNode(manifest, columns, storage, self, options)
-        return self.node(files, columns, storage, **options)
+        if manifest is None or not self.has_manifests:
+            return self.node(files, columns, storage, **options)
+        from aioloader._formats.manifest.node import ManifestNode  # Most programs have none.
+
+        return ManifestNode(manifest, columns, storage, self, options)
 
 
 FORMATS: dict[str, Format] = {}
+"""The formats whose modules have been imported, by name."""
 
 
 def register(format: Format) -> Format:
@@ -99,9 +102,19 @@ def register(format: Format) -> Format:
     return format
 
 
+def all_formats() -> list[Format]:
+    """Return every format, sorted by name. It imports those that have not been used yet."""
+    # The package's exports are the one list of the formats, and asking for a reader imports it.
+    package = sys.modules["aioloader"]
+    for name in package.__all__:
+        if name.startswith("read_"):
+            getattr(package, name)
+    return [FORMATS[name] for name in sorted(FORMATS)]
+
+
 def recognisable_formats() -> list[Format]:
-    """Return the formats that a file's name or content can be taken for, sorted by name."""
-    return [FORMATS[name] for name in sorted(FORMATS) if FORMATS[name].recognises is not None]
+    """Return the formats that a file's name or content can be taken for."""
+    return [format for format in all_formats() if format.recognises is not None]
 
 
 def manifest_among(files: Any) -> str | None:

@@ -1,5 +1,7 @@
 import gzip
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -150,3 +152,21 @@ def test_control_characters_in_a_file_s_name_are_escaped(tmp_path):
     said = " ".join([str(caught.value), *caught.value.__notes__])
     assert r"\x1b[2J.jsonl" in said
     assert "\x1b" not in said
+
+
+def test_a_program_that_uses_one_format_knows_the_others_files(tmp_path):
+    (tmp_path / "0.jsonl").write_text("{}")
+    (tmp_path / "1.parquet").write_text("-")
+    code = "import sys, aioloader; len(aioloader.read_jsonl(sys.argv[1]))"
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert "such as '1.parquet' beside '0.jsonl'" in done.stderr
+
+
+def test_a_program_with_asyncio_imports_nothing_to_make_a_dataset():
+    code = """if True:
+        import asyncio, sys, aioloader as al
+        before = set(sys.modules)
+        al.read_parquet("a.parquet"), al.read_jsonl("a.jsonl", stream=True), al.read_tokens("a.bin")
+        print(*set(sys.modules) - before)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

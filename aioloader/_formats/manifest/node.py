@@ -266,7 +266,9 @@ class _BatchRouter(Router):
     def __init__(self, shards: Mapping[int, FileNode], routes: Sequence[Route]) -> None:
         self._shards = [shards[route.part] for route in routes]
         self._routes = [Route(part, one.keys, one.rows) for part, one in enumerate(routes)]
-        super().__init__(self._shards)
+        # All shards have the same traits, and joining many for each batch would take a while.
+        super().__init__(self._shards[:1])
+        self.parts = tuple(self._shards)
 
     def describe(self) -> str:
         return "<the shards of one batch>"

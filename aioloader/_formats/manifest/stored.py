@@ -22,12 +22,12 @@ from aioloader._base.column_rules import Rules
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import Layout
 from aioloader._data.files import FileNode, Listing
+from aioloader._formats import MANIFEST_SUFFIX
 from aioloader._storage.bulk import fingerprint, map_concurrently
 from aioloader._storage.errors import ChangedError
 from aioloader._storage.protocol import File, Location
 from aioloader._storage.storage import Storage
 
-MANIFEST_SUFFIX = ".aiomanifest"
 VERSION = 2
 MAX_BYTES = 256 << 20
 """The most that a manifest may take, compressed or not. That is about a million shards."""

@@ -27,6 +27,7 @@ from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.bars import progress_bar
 from aioloader._base.errors import DataError, logged_fallback, printable
 from aioloader._base.layout import BLOCK_BYTES
+from aioloader._formats import SIDECAR_SUFFIX
 from aioloader._formats.decoding import (
     PIECE_BYTES,
     SNIFF_BYTES,
@@ -35,7 +36,6 @@ from aioloader._formats.decoding import (
     is_encoded,
     threads,
 )
-from aioloader._formats.finding import SIDECAR_SUFFIX
 from aioloader._formats.sequential.record_format import RecordFormat
 from aioloader._storage.bulk import fingerprint, map_concurrently
 from aioloader._storage.protocol import File

@@ -1,15 +1,14 @@
 """Reading files from start to end, several at once, with no index."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import anyio
 from anyio import to_thread
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import task_group
@@ -29,9 +28,6 @@ from aioloader._formats.sequential.record_format import (
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
-if TYPE_CHECKING:
-    from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-
 # These five constants decide the order of a stream, so a saved position depends on them.
 _SUBSTREAMS = 8
 _RUN_ROWS = 64
@@ -43,7 +39,7 @@ _DEEPEST = 100
 _SCALARS = frozenset({int, float, bool, type(None)})
 
 RowChunk = list[Row]
-_Limiters: TypeAlias = "dict[bool, anyio.CapacityLimiter]"
+_Limiters: TypeAlias = dict[bool, anyio.CapacityLimiter]
 """The threads for a file, by whether it is encoded."""
 
 
