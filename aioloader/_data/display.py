@@ -20,9 +20,7 @@ from aioloader._base.errors import counted, log_fallback, printable
 from aioloader._collate.tree import fields_of
 from aioloader._data.node import Node
 from aioloader._data.reading import read_one
-from aioloader._storage.patterns import is_remote
-from aioloader._storage.remote.address import Address
-from aioloader._storage.remote.options import Options
+from aioloader._storage.patterns import safe_name
 
 T = TypeVar("T")
 
@@ -73,11 +71,7 @@ def location_text(location: Any) -> str:
     """Return a path or URL in quotes, without its password or its query, which may be a key."""
     if not isinstance(location, str | bytes | os.PathLike):
         return object_text(location)
-    text = os.fsdecode(location)
-    try:
-        return repr(Address.parse(text, Options(None)).name if is_remote(text) else text)
-    except ValueError:  # Opening it will say what is wrong.
-        return "<an invalid URL>"
+    return repr(safe_name(location))
 
 
 def object_text(target: Any) -> str:
