@@ -1,7 +1,6 @@
 """An asyncio-native streaming data loader for machine learning."""
 
 import importlib as _importlib
-import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
@@ -17,6 +16,7 @@ from aioloader._formats.npy import read_npy
 from aioloader._formats.parquet.node import read_parquet
 from aioloader._formats.tar.archive import read_tar
 from aioloader._formats.tokens.node import read_tokens
+from aioloader._loader import DataLoader
 from aioloader._order import (
     BatchSampler,
     BucketSampler,
@@ -30,17 +30,13 @@ from aioloader._order import (
 from aioloader._storage.cache.api import Cache
 from aioloader._streams import IterableDataset
 
-# Each of these would add a quarter to a start-up that has no use for it.
+# Together, these would add a tenth to the CPU time that a plain reader takes to its first batch.
 _ON_USE = {
     "Batcher": "aioloader._batcher",
-    "DataLoader": "aioloader._loader",
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
     "mix": "aioloader._mix",
 }
-
-if _TYPE_CHECKING or "aioloader_worker" not in _sys._xoptions:
-    from aioloader._loader import DataLoader
 
 if _TYPE_CHECKING:
     from aioloader._batcher import Batcher

@@ -64,18 +64,5 @@ def test_importing_loads_no_extra():
     assert "aioloader._data.caching" not in loaded
 
 
-def test_a_worker_imports_the_loader_only_if_it_is_asked_for():
-    code = """if True:
-        import sys, aioloader as al
-        def loaded(_):
-            before = "aioloader._loader" in sys.modules
-            return before, al.DataLoader.__name__
-        data = al.Subset([0], [0]).map(loaded)
-        print(*al.DataLoader(data, None, num_workers=1, start_method="spawn"))
-    """
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed == "(False, 'DataLoader')\n"
-
-
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in public_api()))

@@ -6,6 +6,7 @@ seed and epoch of their random draws, and the values that were fetched ahead of 
 
 import contextlib
 import functools
+import hashlib
 import operator
 import struct
 import sys
@@ -115,8 +116,6 @@ class BatchContext:
 @functools.lru_cache(1024)
 def source_salt(name: str, epoch: int, outer: int = 0) -> int:
     """Return the salt of a mix's source in one of its epochs. Checkpoints depend on it."""
-    import hashlib  # It loads OpenSSL, which most workers can do without.
-
     words = struct.pack("<2Q", epoch, outer) + name.encode(errors="surrogatepass")
     return int.from_bytes(hashlib.sha256(words).digest()[:8], "little") >> 1 | 1
 

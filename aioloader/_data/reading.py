@@ -179,11 +179,6 @@ def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
     """Add a note to an error that says which sample raised it, and return the error."""
     note = f"Raised by {describe(node, key, row)}."
     if note not in getattr(error, "__notes__", ()):
-        if type(error).__module__ == "sqlite3" and "same thread" in str(error):
-            error.add_note(
-                "Samples are read on the loader's own thread, even with num_workers=0. Open the "
-                "connection on first use, or with check_same_thread=False."
-            )
         error.add_note(note)
     return error
 

@@ -5,6 +5,7 @@ versions. Checkpoints depend on every constant here: changing one needs a new st
 ``native/order.c`` has a compiled twin of ``_walk``.
 """
 
+import hashlib
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -51,8 +52,6 @@ def _absorb(key: int, word: int) -> int:
 
 def digest(*parts: Array | Sequence[int]) -> str:
     """Return 12 hex digits that stand for these numbers on any machine."""
-    import hashlib  # It loads OpenSSL, which workers can do without.
-
     hasher = hashlib.blake2b(digest_size=6)
     for part in map(np.asarray, parts):
         hasher.update(part.size.to_bytes(8, "little"))

@@ -1,11 +1,9 @@
 """What a new interpreter is sent of a script: its functions and its mapped files."""
 
-import contextlib
 import mmap
 import os
 import random
 import re
-import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -133,11 +131,3 @@ def test_a_replaced_file_never_gives_other_data(tmp_path):
         load_tasks(before)
     with pytest.warns(UserWarning, match="writable memmap"):
         programs.dumps(writable)
-
-
-def test_a_connection_of_another_thread_names_the_way_out():
-    with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        data = al.Subset(range(2), range(2)).map(lambda _: db.execute("select 1"))
-        loader = al.DataLoader(data, 2, num_workers=0)
-        with loader, pytest.raises(sqlite3.ProgrammingError, match="first use"):
-            list(loader)

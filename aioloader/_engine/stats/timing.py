@@ -1,5 +1,6 @@
 """The timers behind the statistics, and the timeline that they write."""
 
+import json
 import os
 import time
 from collections import deque
@@ -74,8 +75,6 @@ class Coverage:
 
 def write_trace(spans: Iterable[Span], path: str | os.PathLike[str]) -> None:
     """Write spans to a file in the Trace Event format."""
-    import json
-
     spans, pid = list(spans), os.getpid()
     tracks = {name: tid for tid, name in enumerate(sorted({span[0] for span in spans}), 1)}
     events: list[dict[str, Any]] = [
