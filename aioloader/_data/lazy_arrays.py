@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices, grouped
+from aioloader._base.hdf5 import DRIVERS_WITH_A_PATH, open_hdf5_array
 from aioloader._base.layout import SMALL_BYTES, Layout, Scattered, window_for
 from aioloader._data.reading import mark_final
 
@@ -174,15 +175,9 @@ class _Hdf5Array(LazyArray):
         return self._driver in ("fileobj", "stdio") and "BytesIO" not in self._filename
 
     def _opened_again(self) -> Any:
-        import h5py
-
-        if self._driver not in ("sec2", "stdio") or self._name is None:
+        if self._driver not in DRIVERS_WITH_A_PATH or self._name is None:
             raise self._needs_a_path()
-        try:
-            file = h5py.File(self._path, "r")
-        except OSError:  # The script has the file open for writing, and has flushed it.
-            file = h5py.File(self._path, "r", locking=False)
-        return file[self._name]
+        return open_hdf5_array(self._path, self._name)
 
     def _needs_a_path(self) -> Exception:
         error = ValueError(

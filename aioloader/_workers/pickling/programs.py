@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 import pickle
 import sys
 import types
@@ -11,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import IO, Any, NamedTuple
 
 from aioloader._base.arrays import Array
+from aioloader._base.hdf5 import DRIVERS_WITH_A_PATH, open_hdf5_array
 from aioloader._workers.pickling.mapped import MappedViews, map_behind
 from aioloader._workers.pickling.tasks import TaskPickler, load_with_code_ids, with_parents
 
@@ -55,6 +57,7 @@ class _ProgramPickler(TaskPickler):
         self.warnings: dict[str, None] = {}
         self._views = MappedViews(keep_writable=True)
         self._tensor = _loaded("torch", "Tensor") or ()
+        self._hdf5_array = _loaded("h5py", "Dataset")
         # A function such as ``random.random`` is a method of one, and must follow the worker's own.
         self._global_generators = {
             id(_loaded(*place)): place for place in _GLOBAL_GENERATORS if _loaded(*place)
@@ -71,6 +74,8 @@ class _ProgramPickler(TaskPickler):
                 self.warnings[_SHARED_TENSOR] = None
             if kind is self._tensor:
                 return self._views.reduce_tensor(value)
+        if kind is self._hdf5_array and value and value.file.driver in DRIVERS_WITH_A_PATH:
+            return open_hdf5_array, (os.path.abspath(value.file.filename), value.name)
         return super().reducer_override(value)
 
     def _reduce_array(self, array: Array) -> Any:
