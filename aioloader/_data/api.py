@@ -16,6 +16,7 @@ from aioloader._base.errors import counted
 from aioloader._data.display import table_of
 from aioloader._data.files import file_nodes
 from aioloader._data.filtering import FilterNode
+from aioloader._data.lazy_arrays import is_lazy
 from aioloader._data.maps import mapped, mapped_many
 from aioloader._data.node import Node
 from aioloader._data.reading import read_one, read_one_async
@@ -88,6 +89,7 @@ class Dataset(Generic[T_co]):
     def map_many(self, fn: Callable[[list[Any]], Iterable[Any]]) -> "Dataset":
         """Apply ``fn`` to a list of samples at a time, in the workers. It returns as many.
 
+        If it is ``async def``, one coroutine is awaited for each batch, on the caller's loop.
         After a failure the samples are tried singly, so that the error names one of them.
         """
         return dataset_over(mapped_many(node_of(self), fn))
@@ -194,7 +196,7 @@ class ArrayDataset(_Reassignable):
     """Rows of arrays of one length. A sample is a tuple with a row of each."""
 
     def __init__(self, *arrays: Any) -> None:
-        arrays = tuple(np.asarray(one) for one in arrays)
+        arrays = tuple(one if is_lazy(one) else np.asarray(one) for one in arrays)
         lengths = [one.shape[0] if one.ndim else None for one in arrays]
         if len(set(lengths)) != 1 or None in lengths:
             raise ValueError(

@@ -11,7 +11,7 @@ from aioloader._base.errors import StorageFailure, log_fallback
 from aioloader._base.waiting import task_group
 from aioloader._data.keys import BatchContext, Keys, SampleContext, joined
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, reason_for
+from aioloader._data.reading import blame, is_final, reason_for
 from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import PlannedBatch
 
@@ -92,7 +92,7 @@ class AsyncFetcher:
         errors = {row: one.error for row, one in enumerate(values) if isinstance(one, FailedSample)}
         skips = self.settings.skips and len(errors) < len(values)
         for row, error in errors.items():
-            if not skips or isinstance(error, StorageFailure):
+            if not skips or is_final(error):
                 return batch._replace(error=blame(error, self.node, *batch.task.sample_at(row)))
             values[row] = None
         task = batch.task.omitting({row: reason_for(error) for row, error in errors.items()})

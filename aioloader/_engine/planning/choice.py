@@ -59,8 +59,9 @@ def choose_planner(
         return IteratedPlanner(items, settings)
     if settings.max_wait is not None:
         raise ValueError("max_wait is for streams. An indexed dataset never has to wait.")
-    if not hasattr(type(dataset), "__len__"):
+    node = node_of(dataset)
+    if not node.is_sized:
         raise TypeError(
             f"A {type(dataset).__name__} has no __len__. Define one, or pass a sampler."
         )
-    return ComputedPlanner(node_of(dataset), settings, shuffle, sampler)
+    return ComputedPlanner(node, settings, shuffle, sampler)
