@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 from aioloader._base.errors import DataError, counted
 from aioloader._base.waiting import run_blocking
@@ -41,8 +42,8 @@ def index(arguments: argparse.Namespace) -> int:
         # A wrong name is refused before the long scan.
         relative_paths(inputs.storage.name_of(arguments.manifest), inputs.files)
     status = 0
-    if isinstance(source, SequentialNode):
-        status = _report(run_blocking(source.write_sidecars))
+    if kind == "sidecar":
+        status = _report(run_blocking(cast(SequentialNode, source).write_sidecars))
     elif kind == "database":
         status = _report(_rebuild_all(inputs))
     if arguments.manifest is not None:

@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 from aioloader._base.errors import DataError, StorageFailure, counted, printable
 from aioloader._base.waiting import run_blocking
@@ -72,9 +73,9 @@ class _Check:
             for block in reader.blocks():
                 yield from self._of_block(source, reader, block, bar)
         if self.rows - before == len(source):
-            if isinstance(source, SequentialNode):
+            if FORMATS[self._inputs.format].index == "sidecar":
                 # An older index may cut samples in halves, each of which reads well.
-                run_blocking(source.check_indexes)
+                run_blocking(cast(SequentialNode, source).check_indexes)
             say(f"ok   {file.name}: {counted(len(source), 'row')}")
 
     def _of_block(

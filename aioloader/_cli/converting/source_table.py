@@ -20,7 +20,7 @@ from aioloader._cli.converting.table import EXACT_IN_FLOAT, INT64, Survey
 from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import progress
 from aioloader._data.files import FileNode
-from aioloader._formats.mindrecord import Field, MindRecordNode
+from aioloader._formats.mindrecord import Field
 
 _MAX_COLUMNS = 10_000
 
@@ -38,8 +38,9 @@ class SourceTable:
 
     def survey(self) -> Survey:
         source, rows = self.source, len(self.source)
-        if isinstance(source, MindRecordNode):
-            return Survey(rows, {name: source.fields[name] for name in source.schema}, [])
+        declared = getattr(source, "fields", None)  # MindRecord's own types need no survey.
+        if declared is not None:
+            return Survey(rows, {name: declared[name] for name in source.schema}, [])
         columns = self._columns = {}
         with progress("Reading", rows) as bar:
             for index, sample in enumerate(self._rows()):
