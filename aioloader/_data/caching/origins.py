@@ -60,6 +60,10 @@ class Origins:
             if isinstance(node, FileNode) and node.call is not None:
                 call = node.call
                 return await _of_reader(node, [way, call.name, sorted(call.arguments.items())])
+            if key is None and (version := node.identity().version) is not None:
+                origin = _Origin([way, version], len(node))
+                origin.has_version = True
+                return origin
             return await runner.run_on_thread(lambda: _without_files(node, way))
 
         return cls(await traced(node, ()))
@@ -118,6 +122,8 @@ class _Origin(Node):
         """A digest of each file."""
         self.block_rows: Indices | None = None
         """How many rows of each file make a block."""
+        self.has_version = False
+        """Whether ``name`` stands for all the data, as the files' digests otherwise do."""
 
     def describe(self) -> str:
         return "<origin>"
@@ -130,7 +136,7 @@ class _Origin(Node):
 
     @property
     def are_files(self) -> bool:
-        return self.files is not None
+        return self.files is not None or self.has_version
 
     def digest(self, keys: Keys) -> bytes:
         if self.files is None:
