@@ -1,7 +1,19 @@
 """An asyncio-native streaming data loader for machine learning."""
 
 import importlib as _importlib
+import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+# A program that has asyncio already may first call a reader on its loop, which importing the
+# format would stall for 10 to 20 ms. Any other program, and a worker, imports only what it uses.
+if _TYPE_CHECKING or "asyncio" in _sys.modules:
+    from aioloader._formats.images.node import read_image_folder
+    from aioloader._formats.jsonl import read_jsonl
+    from aioloader._formats.mindrecord.node import read_mindrecord
+    from aioloader._formats.npy import read_npy
+    from aioloader._formats.parquet.node import read_parquet
+    from aioloader._formats.tar.archive import read_tar
+    from aioloader._formats.tokens.node import read_tokens
 
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
 from aioloader._base.work import get_worker_info
@@ -9,13 +21,6 @@ from aioloader._collate.collate import default_collate
 from aioloader._data.api import ArrayDataset, ConcatDataset, Dataset, Subset
 from aioloader._data.shared_list import SharedList
 from aioloader._data.splitting import random_split
-from aioloader._formats.images.node import read_image_folder
-from aioloader._formats.jsonl import read_jsonl
-from aioloader._formats.mindrecord.node import read_mindrecord
-from aioloader._formats.npy import read_npy
-from aioloader._formats.parquet.node import read_parquet
-from aioloader._formats.tar.archive import read_tar
-from aioloader._formats.tokens.node import read_tokens
 from aioloader._loader import DataLoader
 from aioloader._order import (
     BatchSampler,
@@ -36,6 +41,13 @@ _ON_USE = {
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
     "mix": "aioloader._mix",
+    "read_image_folder": "aioloader._formats.images.node",
+    "read_jsonl": "aioloader._formats.jsonl",
+    "read_mindrecord": "aioloader._formats.mindrecord.node",
+    "read_npy": "aioloader._formats.npy",
+    "read_parquet": "aioloader._formats.parquet.node",
+    "read_tar": "aioloader._formats.tar.archive",
+    "read_tokens": "aioloader._formats.tokens.node",
 }
 
 if _TYPE_CHECKING:
