@@ -4,14 +4,21 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Coroutine, Mapping, MutableMapping, Sequence
-from operator import itemgetter
-from typing import Any, NoReturn
+import operator
+from collections.abc import (
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
-from aioloader._collate.stacking import EarlyStacks
 from aioloader._collate.tree import copied
 
 _DTYPES: dict[type, np.dtype[Any]] = {
@@ -22,10 +29,18 @@ _DTYPES: dict[type, np.dtype[Any]] = {
 }
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _LARGE_ROW_BYTES = 16 << 10
+"""Rows from this size on are copied one by one into the memory that the consumer will see."""
+_EARLY_ROW_BYTES = 64 << 10
+"""Rows from this size on are copied there as soon as they are read."""
 _EXACT_IN_FLOAT = 1 << 53
 """A ``float64`` holds every integer up to this one, and only some beyond it."""
 _MOST_AXES = 32
 _PAD_THEM = "Make them alike in a map, or pass a collate_fn, such as aioloader.PadCollate()."
+_WHOLE = object()
+"""The field of a sample that is itself an array."""
+
+_Stacks: TypeAlias = dict[Any, tuple[Array, list[Array]]]
+"""For each field, its stack and the rows that are filled."""
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -51,7 +66,7 @@ class Collator:
 
     allocate: Allocate = np.empty
     name: Callable[[int], str] = "sample {}".format
-    stacks: EarlyStacks | None = None
+    stacks: "EarlyStacks | None" = None
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
@@ -72,11 +87,12 @@ class Collator:
                 return self._numbers(values, path, _DTYPES[kind])
             if kind is str or kind is bytes:
                 return list(values)
-        elif len(families := set(map(_family, kinds))) > 1:
-            # A missing value leaves nothing to stack.
+        else:
+            families = set(map(_family, kinds))
             if type(None) in kinds and len(families) == 2:
-                return list(values)
-            self._differ(values, path, "type", lambda one: _family(type(one)))
+                return list(values)  # A missing value leaves nothing to stack.
+            if len(families) > 1:
+                self._differ(values, path, "type", lambda one: _family(type(one)))
         family = _family(kind)
         if family == "array":
             numbers = all(issubclass(one, _NUMBERS) for one in kinds)
@@ -126,7 +142,8 @@ class Collator:
                 return np.array(values)  # For small rows, one call beats a loop and a copy.
             except ValueError:
                 self._differ(values, path, "shape", np.shape, advice=_PAD_THEM)
-        if self.stacks is not None and (stack := self.stacks.stack_of(values)) is not None:
+        stack = None if self.stacks is None else self.stacks.stack_of(values)
+        if stack is not None:
             return stack
         arrays = [np.asarray(value) for value in values]
         if any(array.shape != first.shape for array in arrays):
@@ -143,14 +160,16 @@ class Collator:
         NumPy makes floats of integers beside floats, and of ``int64`` beside ``uint64``.
         """
         dtype = stacked.dtype
-        if dtype.char not in "dD" or all(getattr(one, "dtype", None) is dtype for one in values):
+        if dtype.char not in "dD":  # Only float64 and complex128 are made of 64-bit integers.
+            return
+        if all(getattr(one, "dtype", None) is dtype for one in values):
             return
         large = (np.abs(stacked.real) >= _EXACT_IN_FLOAT).any(axis=tuple(range(1, stacked.ndim)))
         for row in np.flatnonzero(large).tolist():
             value = values[row]
-            given = np.array(
-                value if isinstance(value, list | tuple) else np.asarray(value), object
-            )
+            if not isinstance(value, list | tuple):
+                value = np.asarray(value)
+            given = np.array(value, object)
             # A row of ``stacked`` may have padding at its end.
             for before, after in zip(given.flat, stacked[row].ravel().tolist(), strict=False):
                 # Python compares an integer with a float exactly, and NumPy does not.
@@ -163,11 +182,12 @@ class Collator:
 
     def _mappings(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         first = values[0]
-        plain = type(first) is dict and len(set(map(len, values))) == 1
-        if not plain and any(value.keys() != first.keys() for value in values):
+        # Among dicts of one size, a key that differs shows as a KeyError, which costs nothing.
+        are_same_size_dicts = type(first) is dict and len(set(map(len, values))) == 1
+        if not are_same_size_dicts and any(value.keys() != first.keys() for value in values):
             self._differ(values, path, "keys", set)
         try:
-            columns = [list(map(itemgetter(key), values)) for key in first]
+            columns = [list(map(operator.itemgetter(key), values)) for key in first]
         except KeyError:
             self._differ(values, path, "keys", set)
         fields = {
@@ -244,6 +264,7 @@ class Collator:
         of: Callable[[Any], Any],
         advice: str = "Make them alike in a map, or pass a collate_fn.",
     ) -> NoReturn:
+        """Raise an error that names the first sample, and one for which ``of`` differs from it."""
         seen = [of(value) for value in values]
         odd = next((at for at, one in enumerate(seen) if one != seen[0]), None)
         if odd is None:
@@ -279,7 +300,9 @@ def _family_of(kind: type) -> str:
         return "sequence"
     if issubclass(kind, Mapping):
         return "mapping"
-    return kind.__name__ if dataclasses.is_dataclass(kind) or kind is type(None) else "object"
+    if dataclasses.is_dataclass(kind) or kind is type(None):
+        return kind.__name__
+    return "object"
 
 
 _family: Callable[[type], str] = functools.lru_cache(maxsize=256)(_family_of)
@@ -290,3 +313,76 @@ def field_name(path: tuple[Any, ...]) -> str:
     if not path:
         return "the samples"
     return f"field {path[0]!r}" + "".join(f"[{step!r}]" for step in path[1:])
+
+
+class EarlyStacks:
+    """The arrays of one batch, filled row by row while its samples are read.
+
+    A large array is then still in the processor's cache when it is copied, and its memory is free
+    for the next sample.
+
+    The first sample decides which fields have a stack. A later value of another shape or dtype
+    stays where it is, so that collation can convert it or report it.
+    """
+
+    def __init__(self, allocate: Allocate, rows: int) -> None:
+        self._allocate = allocate
+        self._rows = rows
+        self._stacks: _Stacks | None = None
+
+    def filling(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """Yield ``add(sample)`` for each sample. It is free if the first has no large array."""
+        if self._stacks is None:
+            yield self.add(next(samples))
+        if self._stacks:
+            samples = map(self.add, samples)
+        yield from samples
+
+    def add(self, sample: Any) -> Any:
+        """Return the sample, with its large arrays replaced by rows of the stacks."""
+        if self._stacks is None:
+            arrays = ((field, self.as_array(value)) for field, value in _fields(sample))
+            self._stacks = {
+                field: (self._stack_like(array), []) for field, array in arrays if _is_large(array)
+            }
+        return self._moved(sample, self._stacks) if self._stacks else sample
+
+    def as_array(self, value: Any) -> Any:
+        """Return the value. A subclass returns an array that views it, if it is a tensor."""
+        return value
+
+    def stack_of(self, values: Sequence[Any]) -> Array | None:
+        """Return the stack whose rows are exactly these values."""
+        for stack, rows in (self._stacks or {}).values():
+            if len(values) == len(rows) == len(stack) and all(map(operator.is_, values, rows)):
+                return stack
+        return None
+
+    def _stack_like(self, first: Array) -> Array:
+        return self._allocate((self._rows, *first.shape), first.dtype)
+
+    def _moved(self, sample: Any, stacks: _Stacks) -> Any:
+        kind = type(sample)
+        fields = sample.copy() if kind is dict else dict(_fields(sample))
+        for field, (stack, rows) in stacks.items():
+            value, row = self.as_array(fields.get(field)), stack[len(rows)]
+            if type(value) is np.ndarray and value.shape == row.shape and value.dtype == row.dtype:
+                row[...] = value
+                fields[field] = row
+                rows.append(row)
+        if kind is dict:
+            return fields
+        if kind in (tuple, list):
+            return kind(fields.values())
+        return fields[_WHOLE]
+
+
+def _fields(sample: Any) -> Iterable[tuple[Any, Any]]:
+    if type(sample) is dict:
+        return sample.items()
+    return enumerate(sample) if type(sample) in (tuple, list) else [(_WHOLE, sample)]
+
+
+def _is_large(value: Any) -> bool:
+    numeric = type(value) is np.ndarray and value.dtype.kind in "biufc"
+    return numeric and value.nbytes >= _EARLY_ROW_BYTES

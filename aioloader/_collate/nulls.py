@@ -85,19 +85,22 @@ def _is_record(value: Any, fields: Rules) -> bool:
 
 
 def _with_nan(values: list[Any], dtype: np.dtype[Any]) -> list[Any]:
+    """Replace the nulls among floats with NaN, and those among times with NaT."""
     kinds = set(map(type, values))
     present = kinds - {type(None)}
     own_kinds = (float, np.floating) if dtype.kind == "f" else dtype.type
     if present == kinds or not all(issubclass(kind, own_kinds) for kind in present):
         return values
     if dtype.kind == "f":  # A map may have made NumPy's floats of them, which keep their width.
-        missing = (present.pop() if len(present) == 1 else float)("nan")
+        float_type = present.pop() if len(present) == 1 else float
+        missing = float_type("nan")
     else:
         missing = np.array("NaT", dtype)[()]
     return [missing if value is None else value for value in values]
 
 
 def _as_arrays(values: list[Any], rule: Holds, pads: bool, path: tuple[str, ...]) -> list[Any]:
+    """Prepare a column of lists for stacking, or refuse a null that no rule has foreseen."""
     kinds = set(map(type, values))
     if type(None) in kinds:
         if rule is Holds.UNCOUNTED:

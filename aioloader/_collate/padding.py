@@ -8,7 +8,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array
 from aioloader._collate.collate import Collator, field_name
-from aioloader._collate.columns import cast_columns
+from aioloader._collate.tree import cast_columns
 
 _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
@@ -66,7 +66,8 @@ class PaddingCollator(Collator):
 
     def in_dtypes(self, samples: Sequence[Any], dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
         """Collate, and give the columns these dtypes, or wider ones where padding needs them."""
-        batch, wide_enough = self(samples), dict(dtypes)
+        batch = self(samples)
+        wide_enough = dict(dtypes)
         for key, dtype in dtypes.items():
             if (key,) in self._fills_used:
                 wide_enough[key] = holding(self._fills_used[key,], dtype)
@@ -85,7 +86,8 @@ class PaddingCollator(Collator):
         dtype = np.result_type(like.dtype, *{array.dtype for array in deciding})
         fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
         self._fills_used[path] = fill
-        longest = -(-max(map(len, arrays)) // self._multiple_of) * self._multiple_of
+        longest = max(map(len, arrays))
+        longest += -longest % self._multiple_of
         padded = np.full((len(arrays), longest, *like.shape[1:]), fill, holding(fill, dtype))
         for row, array in enumerate(arrays):
             if not len(array):

@@ -2,14 +2,20 @@
 
 The containers are dicts, lists, tuples, named tuples, dataclasses and mutable mappings that can
 be copied. A list or tuple of nothing but numbers and text is a column, and so a leaf.
+
+The second half works on gathered batches, which a node builds without making each sample. Such a
+batch is one column, or a dict or tuple of columns, and a column has one entry for each row.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from aioloader._base.arrays import Allocate, Indices
 
 SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
@@ -42,7 +48,8 @@ def with_fields(container: Any, fields: dict[Any, Any]) -> Any:
     if kind is dict:
         return fields
     if isinstance(container, list | tuple):
-        return getattr(kind, "_make", kind)(fields.values())
+        make = getattr(kind, "_make", kind)  # A named tuple takes an iterable only through this.
+        return make(fields.values())
     twin = copy.copy(container)  # A dataclass's __post_init__ must not run again.
     if isinstance(twin, MutableMapping):
         for key, item in fields.items():  # The outputs of transformers' models refuse update().
@@ -55,7 +62,8 @@ def with_fields(container: Any, fields: dict[Any, Any]) -> Any:
 
 def leaves(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     """Yield the leaves of a sample or a batch."""
-    if not depth or (fields := fields_of(tree)) is None:
+    fields = fields_of(tree) if depth else None
+    if fields is None:
         yield tree
         return
     for item in fields.values():
@@ -64,7 +72,8 @@ def leaves(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = _DEEPEST) -> Any:
     """Return a tree of new containers, with ``function(leaf)`` in place of each leaf."""
-    if not depth or (fields := fields_of(tree)) is None:
+    fields = fields_of(tree) if depth else None
+    if fields is None:
         return function(tree)
     items = {key: map_leaves(function, item, depth - 1) for key, item in fields.items()}
     return with_fields(tree, items)
@@ -77,3 +86,79 @@ def copied(tree: Any) -> Any:
 
 def _copied_leaf(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, list | np.ndarray) else leaf
+
+
+# Gathered batches.
+
+
+def interleave(batches: Sequence[Any], rows: Sequence[Indices], allocate: Allocate) -> Any | None:
+    """Merge batches into one, in which ``batches[i]`` fills ``rows[i]``.
+
+    Return ``None`` if they differ in structure, shape or dtype.
+    """
+    first = batches[0]
+    if any(type(batch) is not type(first) for batch in batches):
+        return None
+    if isinstance(first, np.ndarray):
+        if any((one.shape[1:], one.dtype) != (first.shape[1:], first.dtype) for one in batches):
+            return None
+        merged = allocate((sum(map(len, rows)), *first.shape[1:]), first.dtype)
+        for batch, places in zip(batches, rows, strict=True):
+            merged[places] = batch
+        return merged
+    if isinstance(first, list):
+        values = list(itertools.chain(*batches))
+        if not all(isinstance(value, str | bytes) for value in values):
+            return None  # Collating the rows together might have stacked them.
+        return [values[at] for at in np.argsort(np.concatenate(rows)).tolist()]
+    fields = [fields_of(batch) or {} for batch in batches]
+    if not fields[0] or any(one.keys() != fields[0].keys() for one in fields):
+        return None
+    columns = {key: interleave([one[key] for one in fields], rows, allocate) for key in fields[0]}
+    if any(column is None for column in columns.values()):
+        return None
+    return with_fields(first, columns)
+
+
+def cast_columns(batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
+    """Return a batch whose array columns have the dtypes that are given for them."""
+    columns = fields_of(batch) if dtypes else None
+    if columns is None:
+        return batch
+    cast = {
+        key: column.astype(dtypes[key], copy=False)
+        for key, column in columns.items()
+        if isinstance(column, np.ndarray) and key in dtypes
+    }
+    return with_fields(batch, {**columns, **cast})
+
+
+def split(batch: Any, sizes: Sequence[int]) -> list[Any] | None:
+    """Cut rows that were gathered together back into batches of these sizes.
+
+    Return ``None`` if they might differ from those that gathering each by itself would give.
+    """
+    edges = list(itertools.accumulate(sizes, initial=0))
+    runs = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+    return _split(batch, runs, rows=edges[-1])
+
+
+def _split(value: Any, runs: list[slice], rows: int) -> list[Any] | None:
+    kind = type(value)
+    # Any other list may be a list of fields, or a column that is an array in some batches.
+    is_text = kind is list and set(map(type, value)) <= {str, bytes}
+    if kind is np.ndarray or is_text:
+        return [value[run] for run in runs] if len(value) == rows else None
+    if kind not in (dict, tuple) or not value:
+        return None
+    fields = value.values() if kind is dict else value
+    columns = []
+    for field in fields:
+        column = _split(field, runs, rows)
+        if column is None:
+            return None
+        columns.append(column)
+    batches = list(zip(*columns, strict=True))
+    if kind is dict:
+        return [dict(zip(value, batch, strict=True)) for batch in batches]
+    return batches

@@ -18,7 +18,7 @@ from aioloader._base.work import (
     JobAbandoned,
     Progress,
 )
-from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.collate import EarlyStacks
 from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
 from aioloader._data.node import Node
 

@@ -12,7 +12,7 @@ from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import counted, printable
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import hold_all, task_group
-from aioloader._collate.columns import interleave
+from aioloader._collate.tree import interleave
 from aioloader._data.display import listed
 from aioloader._data.files import labelled_nodes
 from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk, key_at

@@ -18,9 +18,8 @@ from aioloader._base.work import (
     WorkerInfo,
     set_worker_info,
 )
-from aioloader._collate.collate import default_collate
-from aioloader._collate.splitting import split
-from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.collate import EarlyStacks, default_collate
+from aioloader._collate.tree import split
 from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, is_final, read_samples, reason_for

@@ -10,10 +10,9 @@ from aioloader._base.arrays import Allocate
 from aioloader._base.column_rules import Rules
 from aioloader._base.errors import StorageFailure
 from aioloader._collate import nulls
-from aioloader._collate.collate import Collator
-from aioloader._collate.columns import cast_columns
+from aioloader._collate.collate import Collator, EarlyStacks
 from aioloader._collate.padding import PadCollate, PaddingCollator
-from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.tree import cast_columns
 from aioloader._data.node import Node
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
-from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.collate import EarlyStacks
 from aioloader._data.api import dataset_over
 from aioloader._data.files import FileNode
 from aioloader._data.keys import SampleContext, in_bulk

@@ -12,7 +12,7 @@ from torch.utils.data._utils import collate as stock
 
 from aioloader._base.arrays import Allocate, Array
 from aioloader._base.mapping import Window
-from aioloader._collate.stacking import EarlyStacks
+from aioloader._collate.collate import EarlyStacks
 from aioloader._workers.pickling.tasks import SHARED_BYTES
 
 _RECYCLED_BYTES = 4 << 20
