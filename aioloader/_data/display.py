@@ -26,7 +26,11 @@ T = TypeVar("T")
 
 _MOST_LISTED = 4
 
-_ROWS, _COLUMNS, _CHARACTERS, _NUMBERS = 5, 16, 160, 6
+_ROWS = 5
+_COLUMNS = 16
+_CHARACTERS = 160
+_NUMBERS = 6
+"""How many of an array's values a cell shows."""
 _LEFT = 'style="text-align:left;max-width:30em;overflow-wrap:break-word"'
 _NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
 """Without these classes, a notebook typesets whatever lies between two dollar signs."""
@@ -99,19 +103,14 @@ def table_of(node: Node, title: str) -> str | None:
     rows = [_read(node, index) for index in range(min(_ROWS, length))]
     names = list(dict.fromkeys(name for row in rows if isinstance(row, Mapping) for name in row))
     shown = names[:_COLUMNS]
-    lines = [f"<tr><th></th>{''.join(f'<th {_LEFT}>{_text(str(name))}</th>' for name in shown)}"]
-    for index, row in enumerate(rows):
-        if isinstance(row, Exception):
-            cells = f'<td {_LEFT} colspan="{len(shown) or 1}"><i>{_text(repr(row))}</i></td>'
-        else:
-            values = (_cell(row[name]) if name in row else "" for name in shown)
-            cells = "".join(f"<td {_LEFT}>{value}</td>" for value in values)
-        lines.append(f"<tr><th>{index}</th>{cells}")
-    head, *body = (f"{line}</tr>" for line in lines)
+    head = "".join(f"<th {_LEFT}>{_text(str(name))}</th>" for name in shown)
+    body = "".join(
+        f"<tr><th>{index}</th>{_cells(row, shown)}</tr>" for index, row in enumerate(rows)
+    )
     more = f"<p>{counted(len(names) - _COLUMNS, 'more column')}</p>" if names != shown else ""
     return (
         f"<div {_NO_MATH}><p><code>{html.escape(title)}</code></p>"
-        f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>{more}</div>"
+        f"<table><thead><tr><th></th>{head}</tr></thead><tbody>{body}</tbody></table>{more}</div>"
     )
 
 
@@ -123,11 +122,21 @@ def _read(node: Node, index: int) -> Mapping[Any, Any] | Exception:
         return error
     if isinstance(sample, tuple):
         return dict(zip(getattr(sample, "_fields", itertools.count()), sample, strict=False))
-    return sample if isinstance(sample, Mapping) else fields_of(sample) or {"sample": sample}
+    if isinstance(sample, Mapping):
+        return sample
+    return fields_of(sample) or {"sample": sample}
+
+
+def _cells(row: Mapping[Any, Any] | Exception, names: Sequence[Any]) -> str:
+    if isinstance(row, Exception):
+        return f'<td {_LEFT} colspan="{len(names) or 1}"><i>{_text(repr(row))}</i></td>'
+    values = (_cell(row[name]) if name in row else "" for name in names)
+    return "".join(f"<td {_LEFT}>{value}</td>" for value in values)
 
 
 def _cell(value: Any) -> str:
-    if (picture := thumbnail(value)) is not None:
+    picture = thumbnail(value)
+    if picture is not None:
         return f'<img src="{picture.url}" alt=""><br><small>{_text(picture.caption)}</small>'
     return _text(value if isinstance(value, str) else _Brief().repr(value))
 
@@ -189,7 +198,10 @@ def thumbnail(value: Any) -> Thumbnail | None:
             caption = f"{image.format} {image.width}x{image.height}, {len(value):,} bytes"
         elif isinstance(value, Image.Image):
             image, caption = value.copy(), f"{value.mode} {value.width}x{value.height}"
-        elif getattr(value, "ndim", 0) > 1 and (pixels := _pixels(np.asarray(value))) is not None:
+        elif getattr(value, "ndim", 0) > 1:
+            pixels = _pixels(np.asarray(value))
+            if pixels is None:
+                return None
             image, caption = Image.fromarray(pixels), array_type(value)
         else:
             return None
@@ -200,7 +212,8 @@ def thumbnail(value: Any) -> Thumbnail | None:
         image.thumbnail((_SIDE, _SIDE))
         page = Image.new("RGBA", image.size, "white")
         page.alpha_composite(image.convert("RGBA"))
-        page.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=85)
+        encoded = io.BytesIO()
+        page.convert("RGB").save(encoded, "JPEG", quality=85)
     except UnidentifiedImageError:
         return None
     except Exception:  # Pillow answers damage with many types.

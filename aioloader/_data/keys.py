@@ -48,18 +48,21 @@ def as_list(keys: Keys) -> list[Any]:
 
 
 def joined(batches: Sequence[Keys]) -> Keys:
+    """Return the keys of several batches, end to end."""
     if all(isinstance(keys, np.ndarray) for keys in batches):
         return np.concatenate(batches)
     return [key for keys in batches for key in as_list(keys)]
 
 
 def pick(keys: Keys, positions: Sequence[int]) -> Keys:
+    """Return the keys at these positions, which are distinct and ascending."""
     if len(positions) == len(keys):
         return keys
     return [keys[at] for at in positions] if isinstance(keys, list) else keys[list(positions)]
 
 
 def key_at(keys: Keys, position: int) -> Any:
+    """Return one key as a user would write it, which for an index is a plain ``int``."""
     return keys[position] if isinstance(keys, list) else int(keys[position])
 
 
@@ -106,7 +109,8 @@ class BatchContext:
         """
         # A wrapper that reads an index twice for one sample wants two different views of it.
         call = (self.position, depth, index)
-        repeat = self.calls[call] = self.calls.get(call, -1) + 1
+        repeat = self.calls.get(call, -1) + 1
+        self.calls[call] = repeat
         draw = 0 if self.draws is None else int(self.draws[self.position])
         words = (self.seed & _WORD, self.epoch, index, depth, draw, self.salt, repeat)
         entropy = np.frombuffer(struct.pack("<7Q", *words), "<u4")
@@ -117,10 +121,13 @@ class BatchContext:
 def source_salt(name: str, epoch: int, outer: int = 0) -> int:
     """Return the salt of a mix's source in one of its epochs. Checkpoints depend on it."""
     words = struct.pack("<2Q", epoch, outer) + name.encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.sha256(words).digest()[:8], "little") >> 1 | 1
+    bits = int.from_bytes(hashlib.sha256(words).digest()[:8], "little")
+    # It must fit an int64, and must not be 0, which stands for no branch.
+    return (bits >> 1) | 1
 
 
 CURRENT_BATCH: ContextVar[BatchContext] = ContextVar("aioloader.batch")
+"""The batch that this thread or task is reading. It is unset outside a loader."""
 
 
 class SampleContext(NamedTuple):
@@ -137,11 +144,14 @@ class SampleContext(NamedTuple):
 
     @classmethod
     def in_hand(cls, *, draws: bool) -> "SampleContext":
-        """Return the context of the sample in hand, for a node that ``draws`` or does not.
+        """Return the context for ``dataset[key]``, which is that of the sample being read, if any.
 
-        Outside any loader, seed and epoch are 0.
+        Outside our loaders the epoch is 0. So is the seed, unless the dataset ``draws`` random
+        numbers and torch's loader is reading it.
         """
-        batch = CURRENT_BATCH.get(None) or BatchContext(seed_under_torch() if draws else 0)
+        batch = CURRENT_BATCH.get(None)
+        if batch is None:
+            batch = BatchContext(seed=seed_under_torch() if draws else 0)
         return cls(batch, [batch.position], [batch.salt])
 
     def pick(self, rows: Sequence[int]) -> "SampleContext":
@@ -153,6 +163,7 @@ class SampleContext(NamedTuple):
 
     def branched(self, branches: Sequence[int]) -> "SampleContext":
         """Return the context inside a combinator, in which each key has taken this branch."""
+        # Branch 0 keeps the salt, so adding a second part does not change the first one's draws.
         salts = [
             (salt * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else salt
             for salt, branch in zip(self.salts, branches, strict=True)
@@ -162,11 +173,11 @@ class SampleContext(NamedTuple):
     def as_own_batch(self) -> "SampleContext":
         """Return a copy that shares nothing with this one, for another thread or task to use."""
         batch = self.batch
-        draws, prefetched = (
-            None if values is None else [values[position] for position in self.positions]
-            for values in (batch.draws, batch.prefetched)
-        )
-        own = BatchContext(batch.seed, batch.epoch, draws, prefetched)
+        own = BatchContext(batch.seed, batch.epoch)
+        if batch.draws is not None:
+            own.draws = [batch.draws[position] for position in self.positions]
+        if batch.prefetched is not None:
+            own.prefetched = [batch.prefetched[position] for position in self.positions]
         return SampleContext(own, range(len(self.positions)), self.salts)
 
     def enter_task(self, row: int) -> BatchContext:
@@ -192,6 +203,7 @@ def seed_under_torch() -> int:
 def _is_under_torch() -> bool:
     if sys.modules["torch.utils.data"].get_worker_info() is not None:
         return True
+    # With num_workers=0, torch's loader leaves no mark but its own frames.
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__") != _TORCH_FETCHERS:
         frame = frame.f_back

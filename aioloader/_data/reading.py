@@ -1,4 +1,8 @@
-"""Reading a batch's samples one at a time, so that every failure has a name."""
+"""Reading a batch's samples one at a time, so that every failure has a name.
+
+``read_samples`` is the one loop that runs a tree's ``read``. Workers call it for their tasks,
+and ``read_in_process`` calls it for the steps that lie below a coroutine.
+"""
 
 from collections.abc import Awaitable, Callable, Container, Sequence
 from time import perf_counter
@@ -23,9 +27,12 @@ from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext
 from aioloader._data.node import Node
 
 _FINAL = "aioloader.final"
+"""The attribute that marks an error as final. It is no identifier, so it hides none."""
 
 
 class ReadResult(NamedTuple):
+    """What ``read_samples`` made of a batch's keys."""
+
     samples: list[Any]
     """The samples that were read, in order, with no gaps for the others."""
     failures: dict[int, Exception]
@@ -43,19 +50,31 @@ def read_samples(
     one_by_one: bool = False,
     stacks: EarlyStacks | None = None,
 ) -> ReadResult:
-    """Read all but the positions in ``omit``, and mark each in ``progress`` before it is read.
+    """Read a batch's samples in order, and record which of them fail.
 
-    Reading stops at the first failure unless ``keep_going``, and always at a storage failure.
+    Args:
+        node: The tree to read, with no coroutine left in it.
+        keys: The batch's keys.
+        context: Their context.
+        progress: Is told each position before it is read, so that if the worker dies or hangs,
+            the loader can name the sample.
+        keep_going: Whether to go on after a failure. A final error always ends the reading.
+        omit: Positions that are not to be read.
+        one_by_one: Whether to give the tree one key at a time, as after a ``BulkFailure``.
+        stacks: Takes each sample's large arrays as soon as it is read.
     """
     result = ReadResult([], {})
     rest: Sequence[int] = range(len(keys))
     if omit:
         rest = [position for position in rest if position not in omit]
+    # These are looked up once, since the inner loop runs for every sample.
     yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
-    token, times = CURRENT_BATCH.set(context.batch), STEP_TIMES.get()
+    token = CURRENT_BATCH.set(context.batch)
+    times = STEP_TIMES.get()
     began = times.begin()
     try:
+        # An error ends a node's generator, so a new one is started for the rest of the keys.
         while rest:
             positions = rest[:1] if one_by_one else rest
             position = positions[0]
@@ -73,7 +92,8 @@ def read_samples(
             except BulkFailure:
                 log_fallback("Reading samples in bulk failed, so they are read one by one.")
                 context.batch.calls.clear()  # The second reading draws as the first did.
-                one_by_one, rest = True, rest[rest.index(position) :]
+                one_by_one = True
+                rest = rest[rest.index(position) :]
                 continue
             except Exception as error:
                 result.failures[position] = error
@@ -94,7 +114,8 @@ async def read_in_process(
     context = context.as_own_batch()
     if node.traits.is_async:
         context.batch.prefetched = await node.prefetch(keys, context, runner)
-    rest, prefetched = node.worker_part(), context.batch.prefetched or ()
+    prefetched = context.batch.prefetched or ()
+    rest = node.worker_part()
     if rest.traits.is_prefetched and not rest.parts:  # Nothing is left to do.
         return list(prefetched)
     failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
@@ -108,7 +129,7 @@ async def read_in_process(
     result = await runner.run_on_thread(read_rest)
     failed |= {at: FailedSample(error) for at, error in result.failures.items()}
     if len(failed) + len(result.samples) < len(keys):
-        raise result.failures[max(result.failures)]  # The storage failed.
+        raise result.failures[max(result.failures)]  # A final error ended the reading.
     samples = iter(result.samples)
     return [failed[at] if at in failed else next(samples) for at in range(len(keys))]
 
@@ -195,4 +216,5 @@ def mark_final(error: Exception) -> Exception:
 
 
 def is_final(error: Exception) -> bool:
+    """Tell whether an error ends the pass, even under ``on_error="skip"``."""
     return isinstance(error, StorageFailure) or _FINAL in vars(error)

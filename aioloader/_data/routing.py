@@ -35,7 +35,11 @@ class Route(NamedTuple):
 
 
 class Router(Node):
-    """A node that only redirects keys. A subclass defines ``route``, and all reading follows."""
+    """A node that only redirects keys. A subclass defines ``route``, and all reading follows.
+
+    A batch's keys are divided among the parts, each part reads its own together, and the samples
+    are put back in the batch's order.
+    """
 
     def __init__(self, parts: Sequence[Node]) -> None:
         self.parts = tuple(parts)
@@ -93,6 +97,7 @@ class Router(Node):
     def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         routes = self.route(keys)
         parts = [self.parts[route.part] for route in routes]
+        # Where the parts' dtypes differ, collating the samples finds the common ones.
         if len(self.parts) > 1 and any(part.dtypes() != self.dtypes() for part in parts):
             return None
         if len(routes) == 1:
@@ -156,9 +161,12 @@ class SubsetNode(Router):
             array = np.empty(0, object)
         if array.dtype == bool:
             raise TypeError("Subset takes indices, not a mask. Pass np.flatnonzero(mask).")
-        integers = array.ndim == 1 and array.dtype.kind in "iu"
-        self.keys: Keys = array.astype(np.int64) if integers else list(keys)
-        self._repeats = _earlier_equals(array) if integers and self.traits.random_maps else None
+        are_indices = array.ndim == 1 and array.dtype.kind in "iu"
+        self.keys: Keys = array.astype(np.int64) if are_indices else list(keys)
+        self._repeats: Indices | None = None
+        """For each key, how often it came before, so that each repeat has its own random draws."""
+        if are_indices and self.traits.random_maps:
+            self._repeats = _earlier_equals(array)
 
     def describe(self) -> str:
         return f"Subset({self.parts[0].describe()}, <{counted(len(self), 'key')}>)"
@@ -171,17 +179,21 @@ class SubsetNode(Router):
 
     def route(self, keys: Keys) -> list[Route]:
         indices = as_indices(keys, len(self.keys))
-        own = self.keys
-        inner = [own[at] for at in indices.tolist()] if isinstance(own, list) else own[indices]
+        inner: Keys
+        if isinstance(self.keys, list):
+            inner = [self.keys[index] for index in indices.tolist()]
+        else:
+            inner = self.keys[indices]
         branches = None if self._repeats is None else self._repeats[indices]
         return [Route(0, inner, np.arange(len(keys)), branches)]
 
     def layout(self) -> Layout:
         keys, inner = self.keys, self.parts[0]
-        indices = inner.is_sized and not isinstance(keys, list) and len(keys)
-        if indices and np.min(keys) >= 0 and np.max(keys) < len(inner):
-            return inner.layout().picking(np.asarray(keys))
-        return Layout.uniform(len(keys))
+        if not inner.is_sized or isinstance(keys, list) or not len(keys):
+            return Layout.uniform(len(keys))
+        if keys.min() < 0 or keys.max() >= len(inner):  # A user's dataset may take any integer.
+            return Layout.uniform(len(keys))
+        return inner.layout().picking(keys)
 
     def select(self, columns: Sequence[str]) -> Node | None:
         inner = self.parts[0].select(columns)
@@ -271,11 +283,18 @@ class ConcatNode(Router):
         return Layout.joined([part.layout() for part in self.parts])
 
     def select(self, columns: Sequence[str]) -> Node | None:
-        parts = [one for part in self.parts if (one := part.select(columns)) is not None]
-        return ConcatNode(parts) if len(parts) == len(self.parts) else None
+        parts = []
+        for part in self.parts:
+            narrow = part.select(columns)
+            if narrow is None:
+                return None
+            parts.append(narrow)
+        return ConcatNode(parts)
 
     def _part_edges(self) -> Indices:
-        if (edges := self._edges) is None:
+        """Return the index at which each part starts, and the total last."""
+        edges = self._edges  # Another thread may forget them at any moment.
+        if edges is None:
             self.open_blocking()
             edges = self._edges = np.cumsum([0, *map(len, self.parts)], dtype=np.int64)
         return edges
