@@ -4,7 +4,7 @@ from aioloader._base.errors import DataError, StorageFailure, printable
 
 
 class _Escaped(OSError, StorageFailure):
-    """Its message may quote a name from a listing, which must not drive a terminal."""
+    """An error whose message is escaped, as a name from a listing must not drive a terminal."""
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -1,4 +1,4 @@
-"""What formats see of storage: files of known size, read by byte range."""
+"""What formats see of storage: files of known size, and batches of byte ranges in them."""
 
 import os
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -49,7 +49,10 @@ class File(Protocol):
         """Find another file in the same folder, or raise ``FileNotFoundError``."""
 
     def restricted(self, extents: Sequence[tuple[int, int]]) -> "File":
-        """Return a twin that downloads nothing outside these (start, length) regions unasked."""
+        """Return a copy whose blocks end at the edges of these (start, length) regions.
+
+        Reading inside a region, such as a column of a table, then downloads nothing outside it.
+        """
 
 
 class Spans(NamedTuple):
@@ -87,12 +90,14 @@ def outside(sizes: Indices, spans: Spans) -> Array:
 
 def check_spans(files: Sequence[File], sizes: Indices, spans: Spans) -> None:
     """Raise ``DataError`` for the first range that is not inside its file."""
-    if (wrong := outside(sizes, spans)).any():
+    wrong = outside(sizes, spans)
+    if wrong.any():
         number, start, length = (int(column[wrong.argmax()]) for column in spans)
         check_range(files[number].name, files[number].size, start, length)
 
 
 def scatter(parts: list[bytes], rows: Iterable[int], found: Iterable[bytes]) -> None:
+    """Put the bytes that were read in sorted order back in the order of the request."""
     for row, part in zip(rows, found, strict=True):
         parts[row] = part
 
@@ -102,17 +107,15 @@ def select(spans: Spans, rows: Indices) -> Spans:
 
 
 def by_file(spans: Spans) -> Iterator[tuple[int, list[int], list[int], list[int]]]:
-    """Yield each file's number with its rows, starts and lengths, in order of start."""
+    """Yield each file's number, with the rows, starts and lengths of its ranges, by start."""
     if not len(spans.file):
         return
     order = np.lexsort((spans.start, spans.file))
     file = spans.file[order]
     edges = (np.flatnonzero(file[1:] != file[:-1]) + 1).tolist()
-    rows, starts, lengths = (
-        order.tolist(),
-        spans.start[order].tolist(),
-        spans.length[order].tolist(),
-    )
+    rows = order.tolist()
+    starts = spans.start[order].tolist()
+    lengths = spans.length[order].tolist()
     for a, b in zip([0, *edges], [*edges, len(rows)], strict=True):
         yield int(file[a]), rows[a:b], starts[a:b], lengths[a:b]
 
@@ -122,18 +125,21 @@ class MixedSet:
 
     def __init__(self, files: Sequence[File], local: FileSet, remote: FileSet) -> None:
         self.files = tuple(files)
-        self._sets = {False: local, True: remote}
+        self._local, self._remote = local, remote
         self._is_remote = np.array([file.remote for file in files])
-        ranks = np.cumsum(self._is_remote), np.cumsum(~self._is_remote)
-        self._numbers = np.where(self._is_remote, *ranks) - 1
+        among_remote = np.cumsum(self._is_remote) - 1
+        among_local = np.cumsum(~self._is_remote) - 1
+        self._numbers = np.where(self._is_remote, among_remote, among_local)
+        """Each file's number within its own set."""
 
     def hold(self, spans: Spans) -> AbstractAsyncContextManager[object]:
-        return self._sets[True].hold(self._share(spans, remote=True)[1])
+        _, remote_spans = self._share(spans, remote=True)
+        return self._remote.hold(remote_spans)
 
     def read(self, spans: Spans) -> list[bytes]:
         parts = [b""] * len(spans.file)
-        for remote, files in self._sets.items():
-            rows, share = self._share(spans, remote=remote)
+        for files in (self._local, self._remote):
+            rows, share = self._share(spans, remote=files is self._remote)
             scatter(parts, rows.tolist(), files.read(share))
         return parts
 
@@ -141,10 +147,10 @@ class MixedSet:
         return np.frombuffer(bytearray().join(self.read(spans)), np.uint8)
 
     def gather(self, file: Indices, start: Indices, out: Bytes) -> None:
-        out[...] = self.join(Spans(file, start, np.full(len(file), out.shape[1]))).reshape(
-            out.shape
-        )
+        spans = Spans(file, start, np.full(len(file), out.shape[1]))
+        out[...] = self.join(spans).reshape(out.shape)
 
     def _share(self, spans: Spans, *, remote: bool) -> tuple[Indices, Spans]:
+        """Return which rows of ``spans`` one set has, and those ranges by its own file numbers."""
         rows = np.flatnonzero(self._is_remote[spans.file] == remote)
         return rows, Spans(self._numbers[spans.file[rows]], spans.start[rows], spans.length[rows])

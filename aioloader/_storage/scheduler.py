@@ -1,4 +1,12 @@
-"""Shares out the cache's room and the requests in flight among one loader's tasks."""
+"""How one loader's tasks share the cache's room, the requests in flight and the decoders.
+
+A loader makes its holds in the order in which its batches need them, and ``IOScheduler`` admits
+them in that order. So a cache that is short of room delays read-ahead, and never the next batch.
+
+Two things that also follow a loader's tasks through a context variable are kept here:
+``ThreadCancelScope``, which stops the downloads of an abandoned thread, and ``Refetches``, which
+notices an order that the cache is too small for.
+"""
 
 from __future__ import annotations
 
@@ -36,15 +44,22 @@ _DECODERS = 4
 _DISK_THREADS = 2
 """More threads would only compete for the GIL, which each of their system calls releases."""
 
+_BEARABLE_REFETCHES = 16
+_MOST_WATCHED_ENTRIES = 100_000
+"""This bounds the memory that the count takes. An order that thrashes shows it sooner."""
+
 _numbers = itertools.count()
 _OWNER: ContextVar[object] = ContextVar("aioloader.hold_owner", default=None)
 _FILLING: ContextVar[bool] = ContextVar("aioloader.filling", default=False)
+_CANCEL_SCOPE: ContextVar[ThreadCancelScope] = ContextVar("aioloader.thread_cancel_scope")
+_REFETCHES: ContextVar[Refetches | None] = ContextVar("aioloader.refetches", default=None)
 
 
 class Priority(NamedTuple):
-    """A hold's place in the queue for room. An owner's holds all rank as its earliest does.
+    """A hold's place in the queue for room: a ticket's number, and whose ticket it is.
 
-    The owner is the enclosing ``one_place_in_line``, or else the task that makes the hold.
+    The owner is the enclosing ``one_place_in_line``, or else the task that makes the hold. All the
+    holds of one owner stand in line under that owner's lowest number.
     """
 
     number: int
@@ -89,6 +104,8 @@ def filling_an_entry() -> Iterator[None]:
 
 @dataclass(order=True)
 class _Waiter:
+    """A hold in the queue. ``place`` is its owner's lowest number, and ``number`` is its own."""
+
     place: int
     number: int
     wake: asyncio.Event = field(default_factory=lambda: asyncio.Event(), compare=False)
@@ -99,31 +116,41 @@ class IOScheduler:
 
     Holds are admitted in order of priority. The earliest never waits, but makes do with the room
     that there is: the rest may be pinned by a rank or a loader that is waiting for this one.
+
+    Use it only on its own loop. ``current_scheduler`` makes it for its first user, and drops it
+    after its last.
     """
 
     def __init__(self) -> None:
+        self.loader = io_context().loader
+        self.users = 0
+        self.online = False
+        """Whether its loader has sent a request since it opened."""
+
         self.concurrency = io_context().concurrency
         self.requests = asyncio.Semaphore(self.concurrency)
         self._usual_blocks = max(min(self.concurrency, _BLOCKS_IN_FLIGHT), self.concurrency // 2)
         """The most full blocks in flight. More would delay the first shuffle window."""
         self._large_requests = asyncio.Semaphore(self._usual_blocks)
         self._scans = 0
+        self.streams = 0
+        """How many files are being read from start to end. They share the blocks in flight."""
+        self.run_download: Callable[..., Awaitable[Any]] | None = None
+        """Runs a job in the download process, while the loader has one."""
+
         decoders = min(_DECODERS, self.concurrency)
         self.remote_decoders = anyio.CapacityLimiter(decoders)
         """Threads that decode remote files, and so spend part of their time waiting."""
         self.local_decoders = anyio.CapacityLimiter(busy_threads(decoders))
         self._disk = anyio.CapacityLimiter(busy_threads(_DISK_THREADS))
+
         self._jobs: dict[str, asyncio.Event] = {}
-        self.run_download: Callable[..., Awaitable[Any]] | None = None
-        """Runs a job in the download process, while the loader has one."""
-        self.streams = 0
-        self.users = 0
-        self.loader = io_context().loader
-        self.online = False
-        """Whether its loader has sent a request since it opened."""
+        """The jobs that some task is doing, each with the event that marks its end."""
         self._priorities: dict[object, list[int]] = {}
+        """The numbers of each owner's holds, whether they are waiting or admitted."""
         self._queue: list[_Waiter] = []
         self._moved = 0.0
+        """When a hold last ended, or came to the head of the queue."""
         self._patience = PATIENCE_SECONDS
 
     @property
@@ -132,7 +159,7 @@ class IOScheduler:
 
     @contextlib.contextmanager
     def scanning(self) -> Iterator[None]:
-        """Let every request be a large one, while no batch can come before all have ended."""
+        """Lift the limit on large requests, for a scan that must end before any batch can come."""
         self._scans += 1
         try:
             yield
@@ -152,6 +179,7 @@ class IOScheduler:
 
     @contextlib.contextmanager
     def holding(self, priority: Priority) -> Iterator[None]:
+        """Count a hold as alive until exit, when the room that it had is offered to the next."""
         numbers = self._priorities.setdefault(priority.owner, [])
         numbers.append(priority.number)
         try:
@@ -164,7 +192,10 @@ class IOScheduler:
             self.wake()
 
     async def admit(self, priority: Priority, attempt: Callable[[bool], Awaitable[bool]]) -> None:
-        """Call ``attempt`` in turn until it succeeds. It is passed whether it is the last."""
+        """Wait to be first in line, and then call ``attempt`` until it finds room.
+
+        ``attempt(True)`` is the last call, and must make do with the room that there is.
+        """
         if _FILLING.get():
             await attempt(True)
             return
@@ -212,16 +243,18 @@ class IOScheduler:
             self._queue[0].wake.set()
 
     async def _lead(self, waiter: _Waiter, attempt: Callable[[bool], Awaitable[bool]]) -> bool:
-        """Try for room for as long as this waiter is first in line."""
+        """Try for room while this waiter is first in line. Return false if another passes it."""
         self._moved, poll = time.monotonic(), _FIRST_POLL_SECONDS
         while self._queue[0] is waiter:
             waiter.wake.clear()
             # A loader makes its holds in the order of need. Where another caller does not, only a
             # limit on waiting ends the deadlock. It doubles, as a paused consumer looks the same.
             stuck = time.monotonic() - self._moved > self._patience
-            last = stuck or waiter.place <= min(map(min, self._priorities.values()))
+            earliest_hold = min(min(numbers) for numbers in self._priorities.values())
+            last = stuck or waiter.place <= earliest_hold
             if await attempt(last) or last:
-                self._patience *= 2 if stuck else 1
+                if stuck:
+                    self._patience *= 2
                 return True
             with anyio.move_on_after(poll):  # Other processes give room back unannounced.
                 await waiter.wake.wait()
@@ -245,6 +278,7 @@ def go_online() -> None:
 @contextlib.contextmanager
 def current_scheduler() -> Iterator[IOScheduler]:
     """Join the current loader's scheduler, which lasts for as long as anything uses it."""
+    # The counters tell loaders apart, and a forked process must not use its parent's.
     key = os.getpid(), asyncio.get_running_loop(), id(io_context().stats)
     scheduler = _schedulers.get(key) or _schedulers.setdefault(key, IOScheduler())
     scheduler.users += 1
@@ -259,11 +293,12 @@ def current_scheduler() -> Iterator[IOScheduler]:
                     callback()
 
 
-_CURRENT: ContextVar[ThreadCancelScope] = ContextVar("aioloader.thread_cancel_scope")
-
-
 class ThreadCancelScope:
-    """Leaving the scope cancels ``run_cancellable`` in the threads that were started inside it."""
+    """Ends the downloads of the threads that were started inside it, once nobody waits for them.
+
+    A cancelled task can only abandon its thread. If that thread is in ``run_cancellable``, it runs
+    a loop of its own, and leaving the scope cancels the task on that loop.
+    """
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -271,11 +306,11 @@ class ThreadCancelScope:
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._token = _CURRENT.set(self)
+        self._token = _CANCEL_SCOPE.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _CURRENT.reset(self._token)
+        _CANCEL_SCOPE.reset(self._token)
         with self._lock:
             self._left = True
             for task in self._tasks:
@@ -298,14 +333,10 @@ class ThreadCancelScope:
 
 def run_cancellable(function: Callable[..., Awaitable[T]], *args: object) -> T:
     """Await ``function(*args)`` from a thread, within the scope that started it, if any."""
-    if (scope := _CURRENT.get(None)) is None:
+    scope = _CANCEL_SCOPE.get(None)
+    if scope is None:
         return run_blocking(function, *args)
     return run_blocking(lambda: scope.run(function, *args))
-
-
-_BEARABLE_REFETCHES = 16
-_MOST_WATCHED_ENTRIES = 100_000
-"""This bounds the memory that the count takes. An order that thrashes shows it sooner."""
 
 
 class Refetches:
@@ -334,9 +365,6 @@ class Refetches:
             )
 
 
-_REFETCHES: ContextVar[Refetches | None] = ContextVar("aioloader.refetches", default=None)
-
-
 @contextlib.contextmanager
 def counting_refetches() -> Iterator[None]:
     """Count what the tasks that start inside fetch, all of which should be needed only once."""
@@ -349,5 +377,6 @@ def counting_refetches() -> Iterator[None]:
 
 def count_fetch(cache: Cache, name: str) -> None:
     """Take note that an entry was missing, and has been downloaded or made."""
-    if (refetches := _REFETCHES.get()) is not None:
+    refetches = _REFETCHES.get()
+    if refetches is not None:
         refetches.count(cache, name)

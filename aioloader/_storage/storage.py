@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, BinaryIO, Protocol, Self, TypeAlias, cast
 
 from anyio import to_thread
@@ -69,11 +70,16 @@ class Storage:
                 "or give the loader a dataset of your own."
             )
         self._cache = as_cache(cache)
-        self._remote = RemoteFinder(Options(options), self._cache)
+        if options is not None:  # Bad options are refused now, and not at the first URL.
+            self._remote = RemoteFinder(Options(options), self._cache)
         self._size_guess = SizeGuess()
         self._cwd = _working_folder() if relative else os.curdir
         self._run_id = ""
         """Set by ``sharing_notes``, to keep this run's notes apart from those of other runs."""
+
+    @cached_property
+    def _remote(self) -> RemoteFinder:
+        return RemoteFinder(Options(None), self._cache)
 
     # Finding files
 
@@ -235,6 +241,7 @@ class Storage:
     def sharing_notes(self) -> Self:
         """Return a copy that keeps notes even in a temporary cache, for its copies in workers."""
         twin = copy.copy(self)
+        twin._remote = self._remote  # Both must read one commit of a repository.
         twin._run_id = os.urandom(8).hex()
         return twin
 

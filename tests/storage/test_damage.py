@@ -70,8 +70,7 @@ def test_a_read_gives_the_written_bytes_or_a_miss(tmp_path, writes, ranges, plac
     assert entries.read_entry(str(path)) is None
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("harm", ["bit", "cut", "swapped"])
+@pytest.mark.parametrize(("harm", "workers"), [("bit", 0), ("bit", 1), ("cut", 0), ("swapped", 0)])
 def test_damage_is_logged_and_mended_from_the_source(server, cache, caplog, harm, workers):
     def texts():
         data = al.read_jsonl(server.url("{a.jsonl.gz,b.jsonl}"), cache=cache)

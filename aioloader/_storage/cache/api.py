@@ -1,4 +1,9 @@
-"""The public ``Cache`` class."""
+"""The two kinds of cache: the user's ``Cache``, and the temporary one that stands in for it.
+
+These classes say only where a cache is and how large it may be. ``entries`` has the format of its
+files, ``index`` the eviction and the locks, and ``pins`` the steps by which an entry is filled.
+The underscored methods are for the rest of the package, and are no part of the public class.
+"""
 
 import atexit
 import contextlib
@@ -18,6 +23,16 @@ from aioloader._storage.cache import entries, index, views
 from aioloader._storage.errors import NoRoomError
 
 FOLDER = "aioloader-v1"
+"""The subfolder that holds the entries, apart from any files of the user's."""
+
+DEFAULT_BYTES = 2 << 30
+"""The size of a temporary cache, unless the disk is short or a window needs more."""
+
+_LOOKS_PER_SHARE = 8
+"""How often a cache looks at the others while it writes an equal share of their budget."""
+
+_NAME = re.compile(r"aioloader-(?P<machine>[0-9a-f]{12})-(?P<owner>\d{1,9})-[0-9a-f]{16}")
+_living: weakref.WeakValueDictionary[str, "TemporaryCache"] = weakref.WeakValueDictionary()
 
 
 class Cache:
@@ -69,6 +84,7 @@ class Cache:
         self._require(needed_bytes, f"the shuffle window of {data}", advice)
 
     def _require(self, needed_bytes: int, what: str, advice: str = "Raise it.") -> None:
+        """Raise ``NoRoomError`` unless the cache can hold ``what``, which takes this many bytes."""
         if needed_bytes > self.max_bytes:
             raise NoRoomError(
                 f"{what[:1].upper()}{what[1:]} does not fit the cache in {self.path}: max_bytes "
@@ -97,15 +113,6 @@ def as_cache(cache: CacheLike) -> Cache:
     return Cache(cache, 1 << 62)
 
 
-DEFAULT_BYTES = 2 << 30
-
-_LOOKS_PER_SHARE = 8
-"""How often a cache looks at the others while it writes an equal share of their budget."""
-
-_NAME = re.compile(r"aioloader-(?P<machine>[0-9a-f]{12})-(?P<owner>\d{1,9})-[0-9a-f]{16}")
-_living: weakref.WeakValueDictionary[str, "TemporaryCache"] = weakref.WeakValueDictionary()
-
-
 class TemporaryCache(Cache):
     """A folder that goes when its last user in the process that made this object does.
 
@@ -120,9 +127,17 @@ class TemporaryCache(Cache):
     def __init__(self, path: str = "") -> None:
         self.path = path
         self.max_bytes = DEFAULT_BYTES
-        self._needed = self._budget = self._share = self._until_next_look = 0
+        self._needed = 0
+        """The size that it keeps however short the disk is, since its loader needs that much."""
+        self._budget = 0
+        """The bytes that all of the user's temporary caches on this disk may take together."""
+        self._share = 0
+        """This cache's part of the budget."""
+        self._until_next_look = 0
+        """How many more bytes may be added before the share is worked out again."""
         self._maker = os.getpid()
         self._ready: str | None = None
+        """The folder of entries, once this process has made sure of it."""
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -140,6 +155,7 @@ class TemporaryCache(Cache):
             return self.path
 
     def _adopt(self) -> None:
+        """Be the one object for this folder in this process, and its remover if that owns it."""
         _living[self.path] = self
         if _owner_of(self.path) == os.getpid():
             weakref.finalize(self, _remove_off_the_loop, self.path).atexit = False
@@ -153,6 +169,7 @@ class TemporaryCache(Cache):
             if self._ready is None:
                 owner = _owner_of(self._settle())
                 if owner is None or not index.is_alive(owner):
+                    # Its owner is on another machine or dead, so nobody here would remove it.
                     self.path = _stand_in(os.getpid())._settle()
                 with entries.disk_errors(self.path):
                     _sweep(os.path.dirname(self.path))
@@ -174,7 +191,9 @@ class TemporaryCache(Cache):
         return max(self._needed, min(self.max_bytes, self._share))
 
     def _look_at_the_others(self) -> None:
-        own_folder, own, others = self._folder(), 0, []
+        """Work out this cache's share from what the machine's temporary caches now hold."""
+        own_folder = self._folder()
+        own, others = 0, []
         for folder in _folders_in(os.path.dirname(self.path)):
             used = index.index_of(folder).peek_at_count()
             if folder == own_folder:
@@ -229,7 +248,9 @@ def _new_path(parent: str, owner: int) -> str:
 
 
 def _rejoin(path: str, max_bytes: int, needed: int) -> TemporaryCache:
-    if (cache := _living.get(path)) is None:
+    """Unpickle a temporary cache. Copies in one process are one object, with one finalizer."""
+    cache = _living.get(path)
+    if cache is None:
         cache = TemporaryCache(path)
         cache.max_bytes, cache._needed = max_bytes, needed
         cache._adopt()
@@ -245,10 +266,12 @@ def _temporary_folder() -> str:
 
 @functools.cache
 def _stand_in(pid: int) -> TemporaryCache:
+    """Return the cache in which a process keeps the entries of folders that it cannot use."""
     return TemporaryCache()
 
 
 def _owner_of(path: str) -> int | None:
+    """Return the id of the process that owns a temporary folder, if it is on this machine."""
     match = _NAME.fullmatch(os.path.basename(path))
     return int(match["owner"]) if match and match["machine"] == index.this_machine() else None
 
@@ -277,7 +300,8 @@ def _sweep(parent: str, *, leaving: bool = False) -> None:
                 # A loader that was never closed is still downloading, in another process too.
                 index.index_of(os.path.join(path, FOLDER)).retire()
                 with contextlib.suppress(OSError):
-                    os.rename(path, out_of_reach := _new_path(parent, owner))
+                    out_of_reach = _new_path(parent, owner)
+                    os.rename(path, out_of_reach)
                     path = out_of_reach
             elif not owner or index.is_alive(owner):
                 continue

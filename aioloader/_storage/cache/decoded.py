@@ -1,4 +1,8 @@
-"""Bytes that are decoded from a file once, into the cache, and then read at random."""
+"""Entries that a function produces, such as a decompressed file, and that are read at random.
+
+A downloaded block has a known size and can be read from its source at any time. These entries have
+neither: they grow as they are written, and one that is lost must be produced again.
+"""
 
 import asyncio
 import contextlib
@@ -35,12 +39,19 @@ from aioloader._storage.scheduler import (
 
 T = TypeVar("T")
 
+logger = logging.getLogger("aioloader")
+
 _FIRST_GUESS_BYTES = 64 << 20
 _MOST_REPAIRS = 3
+_MOST_LOSSES = 10
+"""How often an entry is made for one read. Another machine may evict it as soon as it is made."""
+_GROWTH_BYTES = 4 << 20
+_SPARE_BYTES = 4096
 _EXIT_SECONDS = 30.0
 """How long Python's exit waits for an abandoned decoder to reach its next write."""
 
 Delegate: TypeAlias = Callable[[], Awaitable[bool]]
+"""Has a worker call ``try_to_fill`` on its copy of an entry, and returns the result."""
 
 
 def identity_of(file: File) -> list[str]:
@@ -70,10 +81,9 @@ class SizeGuess:
 class DecodedEntry:
     """An entry that ``produce`` writes. Of all who share the cache, one does so at a time.
 
-    Unlike a block, it cannot be read from anywhere else. So when pins leave no room for one
-    that is needed now, the cache is overdrawn until the next eviction. A reader that finds it
-    damaged produces it again. ``remote`` says that ``produce`` downloads, and ``delegable`` that
-    it can do so in a worker.
+    When pins leave no room for an entry that is needed now, the cache is overdrawn until the next
+    eviction. A reader that finds it damaged produces it again. ``what`` names it in messages.
+    ``remote`` says that ``produce`` downloads, and ``delegable`` that it can do so in a worker.
     """
 
     def __init__(
@@ -96,8 +106,7 @@ class DecodedEntry:
     ) -> contextlib.AbstractAsyncContextManager[object]:
         """Wait for room, produce the entry if it is absent, and pin it until exit.
 
-        It is produced on a thread, or by ``delegate``, which has a worker call ``try_to_fill``
-        on its own copy of this entry and returns that call's result.
+        It is produced by ``delegate`` if there is one, and otherwise on a thread.
         """
         return self._hold(Priority.take(), delegate if self._delegable else None)
 
@@ -186,13 +195,15 @@ class DecodedEntry:
 
     def _get(self, look: Callable[[str], T | None]) -> T:
         """Return what ``look`` finds at the entry's path, producing the entry after a miss."""
-        if (found := self._look(look)) is not None:
+        found = self._look(look)
+        if found is not None:
             return found
         with PinSet(self._cache) as pins:
-            for _ in range(MOST_LOSSES):
+            for _ in range(_MOST_LOSSES):
                 pins.admit({self._name: 0}, "overdraw")
                 self._fill(pins)
-                if (found := self._look(look)) is not None:
+                found = self._look(look)
+                if found is not None:
                     return found
         raise self._keeps_failing()
 
@@ -223,10 +234,12 @@ class DecodedEntry:
 
     def _measure(self) -> bool:
         """Return whether the entry is whole, and learn from its size."""
-        if (entry := self._look(entries.open_entry)) is not None:
-            with entry:
-                self._guess.saw(entry.size)
-        return entry is not None
+        entry = self._look(entries.open_entry)
+        if entry is None:
+            return False
+        with entry:
+            self._guess.saw(entry.size)
+        return True
 
 
 class DecodedReader:
@@ -260,12 +273,6 @@ class DecodedReader:
         raise decoded._keeps_failing()
 
 
-logger = logging.getLogger("aioloader")
-
-_GROWTH_BYTES = 4 << 20
-_SPARE_BYTES = 4096
-
-
 def try_to_produce(
     cache: Cache, pins: PinSet, name: str, what: str, produce: Callable[[BinaryIO], None]
 ) -> bool:
@@ -282,7 +289,9 @@ def try_to_produce(
         logger.warning(
             "Another process began to write %s into the cache in %s, and has been stopped "
             "for over %.0f s. This process writes it instead.",
-            *(what, cache.path, index.STALL_SECONDS),
+            what,
+            cache.path,
+            index.STALL_SECONDS,
         )
     with pins.draft(name) as draft:
         file = _GrowingFile(cache, pins, draft, what)
@@ -299,6 +308,8 @@ def try_to_produce(
 
 @contextlib.contextmanager
 def _showing_life(draft: Draft) -> Iterator[None]:
+    """Keep touching a draft, so that a slow producer is not taken for a stopped one."""
+
     def beat() -> None:
         publish_thread_name()  # The watch for deadlocks must not take this thread for work.
         while not done.wait(index.STALL_SECONDS / 10):
@@ -336,17 +347,19 @@ class _GrowingFile(io.RawIOBase):
     def _grow(self, size: int) -> None:
         self._cache._require(size, self._what)
         limit = self._cache.max_bytes
+        # Growing takes the folder's lock, so it is done in steps, but never past what can fit.
         room = size + min(max(_GROWTH_BYTES, size // 8), limit // 32)
-        room = max(size, min(room, limit - _SPARE_BYTES - (entries.stored_size(room) - room)))
+        checksum_bytes = entries.stored_size(room) - room
+        room = max(size, min(room, limit - _SPARE_BYTES - checksum_bytes))
         self._pins.resize(self._draft, room)
 
 
-MOST_LOSSES = 10
-"""How often an entry is made for one read. Another machine may evict it as soon as it is made."""
-
-
 class LostEntryError(StorageError):
-    """An entry is missing, and only a hold can make it again."""
+    """A held entry is missing, and its reader cannot make it, as with samples that were awaited.
+
+    A pin is no guard against damage, a deleted folder, or a machine that does not see the pin.
+    Only a new hold can make the entry again, which ``read_held`` does.
+    """
 
 
 async def read_held(
@@ -373,5 +386,5 @@ async def read_after_loss(
                     return await read()
         except LostEntryError:
             losses += 1
-            if losses == MOST_LOSSES:
+            if losses == _MOST_LOSSES:
                 raise

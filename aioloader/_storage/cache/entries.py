@@ -1,4 +1,4 @@
-"""The files in a cache, and how they are written and checked.
+"""The files in a cache, and how they are written, read and checked. The functions block.
 
 An entry of version 2 is its content, an XXH3 checksum of each 8 KiB page of the content, and a
 trailer: the checksum of the entry's name, the content's length and the mark ``AIOLOAD2``.
@@ -24,6 +24,8 @@ from xxhash import xxh3_64_digest
 
 from aioloader._base.errors import StorageFailure
 from aioloader._storage.errors import StorageError
+
+logger = logging.getLogger("aioloader")
 
 NAME = re.compile(r"[0-9a-f]{32}-[0-9a-z-]+")
 """Eviction deletes no file with another kind of name."""
@@ -108,18 +110,22 @@ class Entry:
 
     def read(self, starts: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
         """Return these ranges, which are in order of start, or raise ``DamagedEntry``."""
-        parts, pages, low, high = [], b"", 0, 0
-        first, table = starts[0] // _PAGE_BYTES, b""
-        if len(starts) > 1 and (count := starts[-1] // _PAGE_BYTES - first) < _PAGES_AT_ONCE:
-            table = self._stored_checksums(first, count + lengths[-1] // _PAGE_BYTES + 2)
+        # The table of checksums is read once for all the ranges, if they are not far apart.
+        first_page, table = starts[0] // _PAGE_BYTES, b""
+        pages_apart = starts[-1] // _PAGE_BYTES - first_page
+        if len(starts) > 1 and pages_apart < _PAGES_AT_ONCE:
+            table = self._stored_checksums(first_page, pages_apart + lengths[-1] // _PAGE_BYTES + 2)
+        parts = []
+        pages, low, high = b"", 0, 0  # The whole pages that were last read, and where they lie.
         for start, length in zip(starts, lengths, strict=True):
             end = start + length
             if end > high:
-                low, high = start - start % _PAGE_BYTES, min(end + -end % _PAGE_BYTES, self.size)
+                low = start - start % _PAGE_BYTES
+                high = min(end + -end % _PAGE_BYTES, self.size)
                 pages = _read_at(self.fd, low, high - low)
-                at = (low // _PAGE_BYTES - first) * _CHECKSUM_BYTES
-                if not table.startswith(found := _checksums(pages), at):
-                    self._compare(found, low)
+                found = _checksums(pages)
+                if not table.startswith(found, (low // _PAGE_BYTES - first_page) * _CHECKSUM_BYTES):
+                    self._compare(found, low)  # The table may only be too short.
             parts.append(pages[start - low : end - low])
         return parts
 
@@ -137,11 +143,10 @@ class Entry:
         return os.pread(self.fd, count * _CHECKSUM_BYTES, self.size + first * _CHECKSUM_BYTES)
 
 
-def _open_unless_damaged(path: str, *, use: bool = True) -> Entry | None:
-    """Return an entry to close, or ``None`` if it is absent or a placeholder.
+def open_entry(path: str, *, use: bool = True) -> Entry | None:
+    """Return an entry to close, or ``None`` for a miss: no file, a placeholder, or a damaged one.
 
-    With ``use`` it counts as just used, which moves its modification time.
-    A file that is neither a placeholder nor this entry raises ``DamagedEntry``.
+    A damaged entry is deleted. With ``use``, a whole one counts as just used.
     """
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -150,6 +155,8 @@ def _open_unless_damaged(path: str, *, use: bool = True) -> Entry | None:
     entry = None
     try:
         entry = _parse(fd, path)
+    except DamagedEntry as damage:
+        discard(path, damage)
     finally:
         if entry is None:
             os.close(fd)
@@ -159,6 +166,7 @@ def _open_unless_damaged(path: str, *, use: bool = True) -> Entry | None:
 
 
 def _parse(fd: int, path: str) -> Entry | None:
+    """Return the entry in a file, or ``None`` for a placeholder, or raise ``DamagedEntry``."""
     stored = os.lseek(fd, 0, os.SEEK_END)
     tail = os.pread(fd, _TRAILER.size, max(stored - _TRAILER.size, 0))
     if len(tail) == _TRAILER.size:
@@ -180,7 +188,8 @@ def touch(file: int | str) -> None:
 def _read_at(fd: int, start: int, length: int) -> bytes:
     data = os.pread(fd, length, start)
     while len(data) < length:  # One call returns 2 GiB at most.
-        if not (more := os.pread(fd, length - len(data), start + len(data))):
+        more = os.pread(fd, length - len(data), start + len(data))
+        if not more:
             raise DamagedEntry("it was cut short")
         data += more
     return data
@@ -217,22 +226,13 @@ def disk_errors(folder: str) -> Iterator[None]:
         raise disk_error(error, folder) from None
 
 
-logger = logging.getLogger("aioloader")
-
-
-def open_entry(path: str, *, use: bool = True) -> Entry | None:
-    """Return an entry to close, or ``None`` for a miss."""
-    try:
-        return _open_unless_damaged(path, use=use)
-    except DamagedEntry as damage:
-        discard(path, damage)
-        return None
-
-
 def is_whole(path: str) -> bool:
-    if (entry := open_entry(path)) is not None:
-        os.close(entry.fd)
-    return entry is not None
+    """Return whether an entry is there and written. If so, it counts as just used."""
+    entry = open_entry(path)
+    if entry is None:
+        return False
+    os.close(entry.fd)
+    return True
 
 
 def read_entry(
@@ -240,7 +240,8 @@ def read_entry(
 ) -> list[bytes] | None:
     """Return ranges that are in order of start, by default all the content, or ``None``."""
     try:  # A shuffled batch comes here dozens of times, and a context manager would show.
-        if (entry := open_entry(path)) is None:
+        entry = open_entry(path)
+        if entry is None:
             return None
         try:
             return entry.read(starts, lengths or [entry.size])

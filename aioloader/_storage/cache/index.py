@@ -1,8 +1,8 @@
 """How the processes that share a cache folder agree on its room, its pins and who fills what.
 
-They agree through record locks on one file, which the kernel drops when a process dies. The
-first byte guards the making, resizing and eviction of entries. Each entry has two more: one
-shared while it is pinned, and one owned while it is being filled.
+They agree through record locks on one file, the ledger, which the kernel drops when a process
+dies. The first byte guards the making, resizing and eviction of entries. Each entry has two more:
+one shared while it is pinned, and one owned while it is being filled.
 
 The file's content is the number of bytes in use, and a checksum of that. It only saves listing the
 folder: a crash leaves it too high, machines that do not see each other's locks lose some of each
@@ -50,6 +50,7 @@ _listed_folders: set[str] = set()
 
 
 def footprint(size: int) -> int:
+    """Return what a file of this size counts for, which is whole pages of the disk."""
     return -(-size // _PAGE_BYTES) * _PAGE_BYTES
 
 
@@ -75,12 +76,16 @@ class CacheIndex:
         self.placed: set[str] = set()
         """The pinned entries that exist, at least as placeholders."""
         self.whole: set[str] = set()
+        """The pinned entries that are known to be written."""
         self._pins: dict[str, int] = {}
+        """How many of this process's users have pinned each entry."""
         self._claims: set[str] = set()
         self._fd = -1
         self._users = 0
         self._turn = threading.Lock()
+        """Keeps this process's other threads out, which its record lock does not."""
         self._oldest: deque[tuple[int, str]] = deque()
+        """The times and names that the last listing found, in the order of eviction."""
         self._added_since_listing = 0
         self._read_only = False
         self._retired = False
@@ -157,9 +162,10 @@ class CacheIndex:
 
     def is_claimed(self, name: str) -> bool:
         with self.guard:
-            if is_free := self.claim(name):
-                self.unclaim(name)
-            return not is_free
+            if not self.claim(name):
+                return True
+            self.unclaim(name)
+            return False
 
     def make_room(self, needed: int, limit: int) -> bool:
         """Evict the least recently used entries until ``needed`` more bytes fit, if they can."""
@@ -181,6 +187,7 @@ class CacheIndex:
         return self._used() + needed <= limit
 
     def charge(self, size: int) -> None:
+        """Add to the count of bytes in use. A negative size gives room back."""
         self._set_used(max(0, self._used() + size))
         self._added_since_listing += max(size, 0)
 
@@ -268,7 +275,8 @@ class CacheIndex:
                 logger.warning(
                     "A stopped process has locked the cache in %s for %.0f s. This process goes "
                     "on without the lock, so the cache may briefly exceed max_bytes.",
-                    *(self.folder, STALL_SECONDS),
+                    self.folder,
+                    STALL_SECONDS,
                 )
             time.sleep(pause)
             pause = min(2 * pause, 0.005)
@@ -291,7 +299,8 @@ class CacheIndex:
         for name in filter(entries.NAME.fullmatch, names):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(self.path(name))
-                if "-draft-" not in name or (draft := _DRAFT.fullmatch(name)) is None:
+                draft = _DRAFT.fullmatch(name) if "-draft-" in name else None
+                if draft is None:
                     ages.append((status.st_mtime_ns, name))
                 elif _is_abandoned(draft, status):
                     os.unlink(self.path(name))
@@ -303,12 +312,13 @@ class CacheIndex:
         return used
 
     def _evict(self, listed_time: int, name: str) -> None:
+        """Delete an entry, unless some process has pinned it or has used it since the listing."""
         with self.guard:
             if name in self._pins or not self._try_lock(_offset(name), fcntl.LOCK_EX):
                 return
             self._try_lock(_offset(name), fcntl.LOCK_UN)
         with contextlib.suppress(FileNotFoundError):
-            if os.lstat(self.path(name)).st_mtime_ns == listed_time:  # Else it was used since.
+            if os.lstat(self.path(name)).st_mtime_ns == listed_time:
                 self.remove(name)
 
     def _try_lock(self, offset: int, kind: int) -> bool:
@@ -339,6 +349,7 @@ def _is_abandoned(draft: re.Match[str], status: os.stat_result) -> bool:
 
 
 def _offset(name: str) -> int:
+    """Return the ledger's byte whose lock is an entry's pin. The next byte's is its claim."""
     hashed = hashlib.blake2b(name.encode(), digest_size=7).digest()
     return 2 + 2 * int.from_bytes(hashed, "little")
 
@@ -352,7 +363,9 @@ def known_index(folder: str) -> CacheIndex | None:
 
 
 def index_of(folder: str) -> CacheIndex:
-    if (index := known_index(folder)) is None:
+    """Return this process's one index of a folder, under whichever path that is reached."""
+    index = known_index(folder)
+    if index is None:
         real = os.path.realpath(folder)
         index = _indexes.setdefault((os.getpid(), real), CacheIndex(real))
         _indexes[os.getpid(), folder] = index
@@ -360,13 +373,15 @@ def index_of(folder: str) -> CacheIndex:
 
 
 def doubt_pinned_entries() -> None:
+    """Have the next holds look on the disk again, after a pinned entry was found to be lost."""
     for (pid, _), index in _indexes.copy().items():
         if pid == os.getpid():
             index.doubt()
 
 
 def forget_index(folder: str) -> None:
-    if (index := _indexes.pop((os.getpid(), folder), None)) is not None:
+    index = _indexes.pop((os.getpid(), folder), None)
+    if index is not None:
         _indexes.pop((os.getpid(), index.folder), None)
         _listed_folders.discard(index.folder)
 
@@ -386,9 +401,10 @@ def make_folder(folder: str) -> None:
             os.mkdir(folder)
             return
         os.mkdir(folder, 0o700)
-        if invited := _invited(outer_mode):
+        invited = _invited(outer_mode)
+        if invited:
             with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-                os.chmod(folder, 0o700 | invited | outer_mode & stat.S_ISGID)
+                os.chmod(folder, 0o700 | invited | (outer_mode & stat.S_ISGID))
 
 
 def _invited(outer_mode: int) -> int:
@@ -411,12 +427,13 @@ def share_like_folder(fd: int, folder: str) -> None:
     mode = stat.S_IMODE(os.fstat(fd).st_mode)
     if writers & ~mode:
         with contextlib.suppress(PermissionError):  # It is another user's file.
-            os.fchmod(fd, mode | writers | writers << 1)
+            readers = writers << 1  # Each read bit is the one above its write bit.
+            os.fchmod(fd, mode | writers | readers)
 
 
 @functools.cache
 def this_machine() -> str:
-    """Name the place in which a process id means what it does here."""
+    """Return a name for this host and PID namespace, within which a process id is unambiguous."""
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = str(os.stat("/proc/self/ns/pid").st_ino)
@@ -428,6 +445,6 @@ def is_alive(pid: int) -> bool:
         os.kill(pid, 0)
     except ProcessLookupError:
         return False
-    except PermissionError:
+    except PermissionError:  # It is another user's.
         pass
     return True

@@ -1,4 +1,12 @@
-"""One user's pins in a cache, and the steps by which it fills an entry."""
+"""Pinning entries in a cache, and the steps by which one is filled.
+
+A user *admits* the entries that it needs, which pins them and sets room aside for the absent ones.
+It *claims* an absent one, so that others wait for it and do not repeat the work. It then writes a
+*draft*, a file of its own that takes the entry's name once it is whole.
+
+So no file that a reader can open is ever written to or shortened, whatever the locks do. Between
+machines they may do nothing, and two writers of one entry then only repeat each other's work.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +37,8 @@ class Draft:
         with index.exclusive():
             self._fd = index.create(self._own_name)
             try:
-                self._reserved = self.room = self._take_placeholder()
+                self._reserved = self._take_placeholder()
+                self.room = self._reserved
                 """The size of the file, which is what the cache counts for it."""
                 os.ftruncate(self._fd, self.room)
             except BaseException:
@@ -132,7 +141,7 @@ class ThreadCancelled(Exception):
 
 
 class PinSet:
-    """Entries that stay in the cache until ``close``.
+    """One user's pins, such as a batch's. Its entries stay in the cache until ``close``.
 
     ``share``, ``unclaim``, ``close`` and the queries never block, so a cancelled task can always
     let go, even while a thread is still working for it. The other methods touch the disk.
@@ -171,7 +180,8 @@ class PinSet:
     def share(self, names: Mapping[str, int]) -> bool:
         """Pin all of these if this process has already pinned each, which takes no I/O."""
         folder = self.cache._known_folder()
-        if (known := known_index(folder) if folder else None) is None:
+        known = known_index(folder) if folder else None
+        if known is None:
             return False
         self._index = known
         with self._lock, known.guard:
@@ -185,7 +195,8 @@ class PinSet:
     ) -> bool:
         """Pin these entries, setting room aside for the absent ones. Return whether all are in.
 
-        ``short`` says what to take when they do not all fit.
+        ``short`` says what to do when they do not all fit: pin ``"none"``, pin ``"some"`` that
+        do, or ``"overdraw"`` the cache and pin them all.
         """
         with self.index.exclusive():
             self._pin(set(sizes))
@@ -193,8 +204,10 @@ class PinSet:
             costs = {name: footprint(entries.stored_size(size)) for name, size in absent.items()}
             needed = sum(costs.values())
             limit = self.cache._limit(needed)
-            hopeless = needed > limit and short == "none"
-            fits = not needed or (not hopeless and self.index.make_room(needed, limit))
+            if needed > limit and short == "none":
+                fits = False  # Evicting would be in vain.
+            else:
+                fits = not needed or self.index.make_room(needed, limit)
             if not fits and short == "none":
                 self._unpin(set(sizes))
                 return False
@@ -212,7 +225,8 @@ class PinSet:
         with entries.disk_errors(self.index.folder):
             with self._lock:
                 self.check_open()
-                if mine := self.index.claim(name):
+                mine = self.index.claim(name)
+                if mine:
                     self._claims.add(name)
             if self._is_whole(name):
                 self.unclaim(name)
@@ -283,7 +297,8 @@ class PinSet:
 
     def _unpin(self, names: set[str]) -> None:
         with self._lock:
-            if held := names & self._names:
+            held = names & self._names
+            if held:
                 self._names = self._names - held
                 self.index.unpin(held)
 
@@ -311,11 +326,16 @@ class PinSet:
 
     def _note(self, name: str, *, whole: bool) -> None:
         with self._lock:
-            if name in self._names:
-                (self.index.whole.add if whole else self.index.whole.discard)(name)
+            if name not in self._names:  # The index keeps track of pinned entries only.
+                return
+            if whole:
+                self.index.whole.add(name)
+            else:
+                self.index.whole.discard(name)
 
 
 def read_note(cache: Cache, name: str) -> bytes | None:
+    """Return a small entry that spares this run some work, such as an index, if it is there."""
     parts = entries.read_entry(f"{cache._folder()}/{name}")
     return parts[0] if parts else None
 

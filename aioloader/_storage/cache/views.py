@@ -51,7 +51,8 @@ def view_of(path: str) -> Bytes | None:
 def _map_and_check(path: str) -> Bytes | None:
     old = _views.pop(path, None)
     # If a check moved the time, processes would keep making each other check again.
-    if (entry := entries.open_entry(path, use=False)) is None:
+    entry = entries.open_entry(path, use=False)
+    if entry is None:
         return None
     with entry:
         status, began = os.fstat(entry.fd), time.thread_time()
@@ -78,7 +79,7 @@ def _map(fd: int, size: int) -> Bytes:
 
 
 def _release_evicted() -> None:
-    """Look at the oldest few maps, since a map keeps an evicted file's room on the disk."""
+    """Drop any of the oldest few maps whose file is gone, since a map keeps its room on disk."""
     with contextlib.suppress(KeyError):  # Another thread may have taken the last.
         for _ in range(min(len(_views), 8)):
             path, view = _views.popitem(last=False)

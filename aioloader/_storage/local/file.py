@@ -188,7 +188,8 @@ def subfolders(folder: str, relative: str) -> list[str]:
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
     status = os.stat(folder)
-    if (identity := (status.st_dev, status.st_ino)) in ancestors:  # A link leads in a circle.
+    identity = status.st_dev, status.st_ino
+    if identity in ancestors:  # A link leads in a circle.
         return
     with os.scandir(folder) as listing:
         children = [child for child in listing if not is_hidden(child.name)]

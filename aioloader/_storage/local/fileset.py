@@ -1,4 +1,9 @@
-"""Batches of ranges from local files: mapped where a crash is harmless, else read."""
+"""Reads batches of ranges from local files.
+
+Small ranges are copied from memory maps, where that is allowed: a mapped file that is cut short
+kills its reader, so only a worker whose job can be run again may map. Otherwise, and for large
+ranges, they are read with ``pread``, by the compiled core if there is one.
+"""
 
 import contextlib
 import itertools
@@ -28,9 +33,20 @@ _SMALL_ROW_BYTES = 16 << 10
 """Above this, a system call costs less than the page faults of a mapping."""
 
 _READ_AHEAD_ROW_BYTES = 32 << 10
+"""Above this mean size, a hold asks the kernel to start reading a batch's ranges."""
 
 _GAP_BYTES = 1024
 """Copying this many unwanted bytes is cheaper than another system call."""
+
+CAN_MAP = sys.platform == "linux" and sys.maxsize > 1 << 32
+
+MAX_MAPS = 16384
+"""For the whole process. Linux allows 65,530 by default, and libraries need their share."""
+
+_CHECKS_PER_CALL = 4
+"""How many mapped files each batch checks for a change, in turn. Each check is a stat."""
+
+_live: WeakSet[Mapping] = WeakSet()
 
 
 class LocalSet:
@@ -51,14 +67,17 @@ class LocalSet:
         return contextlib.nullcontext()
 
     def read(self, spans: Spans) -> list[bytes]:
-        if found := self._locate_small(spans):
+        found = self._locate_small(spans)
+        if found:
             return list(map(bytes, slices(*found, spans.length)))
         return self._pread(spans)
 
     def join(self, spans: Spans) -> Bytes:
-        if found := self._locate_small(spans):
+        found = self._locate_small(spans)
+        if found:
             return gather_ranges(*found, spans.length)
-        if (joined := self._pread_with_core(spans)) is not None:
+        joined = self._pread_with_core(spans)
+        if joined is not None:
             return joined
         return np.frombuffer(bytearray().join(self._pread(spans)), np.uint8)
 
@@ -67,7 +86,8 @@ class LocalSet:
         if not out.size:
             return
         maybe_yield()
-        if width <= _SMALL_ROW_BYTES and (found := self._locate(file, start, width)):
+        found = self._locate(file, start, width) if width <= _SMALL_ROW_BYTES else None
+        if found:
             gather_rows(*found, out)
             return
         spans = Spans(file, start, np.full(rows, width))
@@ -88,6 +108,7 @@ class LocalSet:
         return self._mapped.locate(file, start, length)
 
     def _locate_small(self, spans: Spans) -> tuple[Bytes, Indices] | None:
+        """Return the ranges' memory and places in it, if they are small and can be mapped."""
         length = spans.length
         if not len(length) or length[length.argmin()] < 0:
             return None
@@ -115,8 +136,10 @@ class LocalSet:
         ends = spans.length.cumsum()
         out = np.empty(ends[-1], np.uint8) if out is None else out
         order = np.lexsort((spans.start, spans.file))
+        # The core takes a row for each range: its start, its length and its place in the output.
         ranges = np.array([spans.start, spans.length, ends - spans.length], np.int64)
-        ranges, file = native.int64s(ranges.take(order, axis=1).T), spans.file[order]
+        ranges = native.int64s(ranges.take(order, axis=1).T)
+        file = spans.file[order]
         edges = (np.flatnonzero(file[1:] != file[:-1]) + 1).tolist()
         for first, end in itertools.pairwise([0, *edges, len(file)]):
             with self.files[file[first]].opened() as fd:
@@ -168,15 +191,6 @@ def read_sorted(fd: int, starts: list[int], lengths: list[int], name: str) -> li
     return [read_exactly(fd, a, n, name) for a, n in zip(starts, lengths, strict=True)]
 
 
-CAN_MAP = sys.platform == "linux" and sys.maxsize > 1 << 32
-
-MAX_MAPS = 16384
-"""For the whole process. Linux allows 65,530 by default, and libraries need their share."""
-
-_CHECKS_PER_CALL = 4
-_live: WeakSet[Mapping] = WeakSet()
-
-
 class _View(NamedTuple):
     memory: Bytes
     """From the lowest mapping to the end of the highest. The gaps must never be touched."""
@@ -186,7 +200,7 @@ class _View(NamedTuple):
 
 
 class MappedFiles:
-    """Files mapped on first use. A file cut short can kill the process that reads it so."""
+    """Files that are mapped on first use and seen as one array, so one call copies a batch."""
 
     def __init__(self, files: Sequence[LocalFile]) -> None:
         self._files = files
@@ -218,6 +232,7 @@ class MappedFiles:
         return view.memory, view.offsets[file] + start
 
     def _extend(self, wanted: Indices) -> _View:
+        """Map these files too, and return a view that spans all the maps."""
         with self._lock:
             sizes = self._view.sizes.copy()
             for number in set(wanted[sizes[wanted] < 0].tolist()):

@@ -74,8 +74,12 @@ class Address:
             return digest(self.name, *self.service.places())
         pairs = parse_qsl(self.query, keep_blank_values=True, errors="surrogateescape")
         names = {name.lower() for name, _ in pairs}
-        signing = "|".join(added for needed, added in _SIGNATURES if needed <= names) or "(?!)"
-        kept = [f"{k}={v}" for k, v in pairs if not re.fullmatch(signing, k.lower())]
+        signing = [added for needed, added in _SIGNATURES if needed <= names]
+        kept = [
+            f"{name}={value}"
+            for name, value in pairs
+            if not any(re.fullmatch(added, name.lower()) for added in signing)
+        ]
         return digest(f"{self.login}@{self.name}" if self.login else self.name, *kept)
 
     def at(self, path: str) -> Address:
@@ -172,12 +176,12 @@ def web_store(address: Address, headers: dict[str, str]) -> tuple[StoreSpec, str
     Objects share a client if they can.
     """
     options, root = address.options, f"{address.scheme}://{address.host}"
-    query, key = f"?{address.query}" if address.query else "", address.path
+    query = f"?{address.query}" if address.query else ""
     # obstore spells a key in its own way, and a signature covers the exact spelling.
-    if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", key, re.ASCII):
-        url = f"{root}/{query}"
+    if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", address.path, re.ASCII):
+        url, key = f"{root}/{query}", address.path
     else:
-        url, key = f"{root}/{key}{query}", ""
+        url, key = f"{root}/{address.path}{query}", ""
     if address.login:
         login = unquote(address.login if ":" in address.login else f"{address.login}:")
         headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} | headers

@@ -1,8 +1,13 @@
-"""Downloading a block of a remote object into the cache, once, however many tasks want it."""
+"""The blocks of remote objects: where they lie, and downloading each into the cache once.
+
+Blocks come in two ways. ``hold_blocks`` fetches a batch's ahead of time, and waits its turn for
+room. ``fetch`` serves a reader that needs bytes now, and goes round the cache if that is full.
+"""
 
 import asyncio
 import contextlib
 import logging
+import operator
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -22,6 +27,11 @@ from aioloader._storage.remote.address import Address
 from aioloader._storage.remote.stores import ObjectVersion
 from aioloader._storage.scheduler import IOScheduler, Priority, count_fetch
 
+logger = logging.getLogger("aioloader")
+
+_MOST_WAIT_SECONDS = 30.0
+"""How long to wait for a download that another process is still busy with."""
+
 
 class BlockMap:
     """Numbers the blocks of some files, in memory that does not grow with their sizes.
@@ -40,14 +50,19 @@ class BlockMap:
         # Places count through all the files, laid end to end.
         self._places = np.append(starts + self._bases[self._files], sizes.sum())
         lengths = np.diff(self._places)
-        blocks = np.maximum(-((BLOCK_BYTES // 8 - lengths) // BLOCK_BYTES), lengths > 0)
+        without_tails = lengths - BLOCK_BYTES // 8
+        blocks = np.maximum(-(-without_tails // BLOCK_BYTES), lengths > 0)
         self._firsts = np.append(0, np.cumsum(blocks))
+        """The number of each region's first block."""
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
     def cut(self, spans: Spans) -> tuple[Spans, Indices]:
-        """Return the pieces, whose ``file`` is a block's number, and how many each range has."""
+        """Cut ranges at the edges of blocks. Return the pieces, and how many each range has.
+
+        A piece's ``file`` is the number of its block, and its ``start`` is within that block.
+        """
         begin = self._bases[spans.file] + spans.start
         end = begin + spans.length
         first = self._block_at(begin)
@@ -71,6 +86,7 @@ class BlockMap:
         return blocks
 
     def _bounds(self, blocks: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each block's region, and the places at which the block starts and ends."""
         regions = np.searchsorted(self._firsts, blocks, side="right") - 1
         low = self._places[regions] + (blocks - self._firsts[regions]) * BLOCK_BYTES
         last = blocks + 1 == self._firsts[regions + 1]
@@ -83,13 +99,9 @@ def edges_of(extents: Sequence[tuple[int, int]], size: int) -> tuple[int, ...]:
     return tuple(sorted({0, size, *(end for end in ends if 0 < end < size)}))
 
 
-logger = logging.getLogger("aioloader")
-
-_MOST_WAIT_SECONDS = 30.0
-"""How long to wait for a download that another process is still busy with."""
-
-
 class Block(NamedTuple):
+    """A range of one version of an object, which is one request and one entry."""
+
     name: str
     """Its entry in the cache."""
     address: Address
@@ -119,14 +131,15 @@ async def hold_blocks(
     await scheduler.admit(priority, attempt)
     io_stats().cache_hits += len(pins) - len(pins.missing())
     for block in blocks:
-        if block.name not in pins:
+        if block.name not in pins:  # Its reader will download it, for this batch alone.
             count_fetch(pins.cache, block.name)
     # Every batch of a shuffle window wants the same blocks, so only the first starts a task for
     # each. The others wait, and take over what it has left undone.
     while missing := pins.missing():
         jobs = {pins.index.path(block.name): block for block in blocks if block.name in missing}
-        if free := [job for job in jobs if not scheduler.is_busy_with(job)]:
-            await _fill(scheduler, pins, {job: jobs[job] for job in free})
+        free = {job: block for job, block in jobs.items() if not scheduler.is_busy_with(job)}
+        if free:
+            await _fill(scheduler, pins, free)
         else:
             await scheduler.finished(jobs)
 
@@ -151,21 +164,28 @@ async def fetch(
     # Claiming before a slot is free would keep others from a block that they need sooner.
     async with scheduler.request_for(block.length):
         with PinSet(cache) as pins:
-            if (parts := await scheduler.on_disk(look)) is not None:
+            parts = await scheduler.on_disk(look)
+            if parts is not None:
                 io_stats().cache_hits += 1
                 return parts
-            data, first = None, 0
-            if len(pins):
-                data = await _make_whole(scheduler, pins, block)
-            if data is None and len(pins):
+            if block.name in pins:
+                whole = await _make_whole(scheduler, pins, block)
+                if whole is not None:
+                    return _ranges_of(whole, 0, starts, lengths)
                 parts = await scheduler.on_disk(read_cached, cache, block, starts, lengths)
                 if parts is not None:
                     return parts
-        if data is None:
-            first = starts[0]
-            reach = max(map(sum, zip(starts, lengths, strict=True))) - first
-            data = await objects.download(block.address, block.version, block.start + first, reach)
-    return [data[a - first : a - first + n] for a, n in zip(starts, lengths, strict=True)]
+        # The block is not kept, so only the part that the ranges reach is downloaded.
+        first, end = starts[0], max(map(operator.add, starts, lengths))
+        data = await objects.download(
+            block.address, block.version, block.start + first, end - first
+        )
+    return _ranges_of(data, first, starts, lengths)
+
+
+def _ranges_of(data: memoryview, offset: int, starts: list[int], lengths: list[int]) -> list[Chunk]:
+    """Return ranges of a block from bytes that begin at this offset in it."""
+    return [data[a - offset : a - offset + n] for a, n in zip(starts, lengths, strict=True)]
 
 
 async def _fill(scheduler: IOScheduler, pins: PinSet, jobs: Mapping[str, Block]) -> None:
@@ -189,7 +209,8 @@ async def _make_whole(scheduler: IOScheduler, pins: PinSet, block: Block) -> mem
     if not await _claim(scheduler, pins, block):
         return None
     source = block.address, block.version, block.start, block.length
-    with _showing_life(path := pins.index.path(block.name)):
+    path = pins.index.path(block.name)
+    with _showing_life(path):
         if await objects.download_into(path, *source):
             pins.filled(block.name)
             return None
@@ -233,7 +254,8 @@ async def _claim(scheduler: IOScheduler, pins: PinSet, block: Block) -> bool:
                 logger.warning(
                     "Another process has been downloading a block of %s for over %.0f s, and may "
                     "be stopped. This process downloads it too.",
-                    *(block.address.name, index.STALL_SECONDS),
+                    block.address.name,
+                    index.STALL_SECONDS,
                 )
                 break
             await asyncio.sleep(pause)

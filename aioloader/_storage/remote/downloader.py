@@ -38,7 +38,10 @@ class Downloader:
     """The loader's end of the download process, which starts with the first job."""
 
     def __init__(self) -> None:
-        self._wanted, self._answering, self._lost = (asyncio.Event() for _ in range(3))
+        self._wanted = asyncio.Event()
+        self._answering = asyncio.Event()
+        """Set once the process has started, or has failed to. No job waits after that."""
+        self._lost = asyncio.Event()
         self._channel: Channel | None = None
         self._numbers = itertools.count()
         self._unanswered = 0
@@ -70,6 +73,7 @@ class Downloader:
         return outcome
 
     async def serve(self) -> None:
+        """Start the process when a job needs it, and return if it dies or stops answering."""
         await self._wanted.wait()
         try:
             async with _started() as (end, pid):

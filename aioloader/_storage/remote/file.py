@@ -36,6 +36,7 @@ from aioloader._storage.remote.stores import ObjectVersion
 from aioloader._storage.scheduler import Priority, current_scheduler, run_cancellable
 
 _PEEK_BYTES = 256 << 10
+"""A single read of up to this size, as of a header, downloads its pages and not a whole block."""
 _PAGE_BYTES = 4096
 _MAX_CHUNKS_AHEAD = 8
 
@@ -45,7 +46,7 @@ _Want: TypeAlias = tuple[Block, list[int], list[int], list[int]]
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """One version of an object. Its pickle holds the keys that reach it, and nothing else does."""
+    """One version of an object. Its pickle holds the credentials, and its text never does."""
 
     address: Address
     served: ObjectVersion
@@ -55,13 +56,16 @@ class RemoteFile:
     """What its entries in the cache are named for."""
     cache: Cache = field(repr=False, compare=False)
     edges: tuple[int, ...] | None = field(default=None, repr=False)
+    """Offsets that no block crosses, as set by ``restricted``."""
 
     @classmethod
     def found(cls, address: Address, served: ObjectVersion, cache: Cache) -> Self:
-        # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
-        version = (
-            f"{served.size}-{served.tag}" if served.tag else f"{served.size}?{uuid.uuid4().hex}"
-        )
+        """Return the file for a version that a reply or a listing has shown."""
+        if served.tag:
+            version = f"{served.size}-{served.tag}"
+        else:
+            # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
+            version = f"{served.size}?{uuid.uuid4().hex}"
         return cls(address, served, version, entries.digest(address.identity, version), cache)
 
     @classmethod
@@ -100,9 +104,8 @@ class RemoteFile:
                 await asyncio.sleep(0)  # Streams that start together must see each other.
                 # Plain tasks, since a generator must not yield inside a task group.
                 while True:
-                    depth = min(
-                        max(2, scheduler.blocks_in_flight // scheduler.streams), _MAX_CHUNKS_AHEAD
-                    )
+                    fair_share = scheduler.blocks_in_flight // scheduler.streams
+                    depth = min(max(2, fair_share), _MAX_CHUNKS_AHEAD)
                     for block in itertools.islice(blocks, max(0, depth - len(ahead))):
                         work = fetch(scheduler, self.cache, block, [0], [block.length], keep=keep)
                         ahead.append(asyncio.create_task(work))
@@ -150,6 +153,7 @@ def _one_span(start: int, length: int) -> Spans:
 async def _cancel(tasks: Sequence[asyncio.Task[Sequence[Chunk]]]) -> None:
     for task in tasks:
         task.cancel()
+        # Taking the exception keeps asyncio from logging a failure that nobody waits for.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
     if tasks:
         with anyio.CancelScope(shield=True):
@@ -157,7 +161,7 @@ async def _cancel(tasks: Sequence[asyncio.Task[Sequence[Chunk]]]) -> None:
 
 
 class RemoteSet:
-    """Remote files that share a cache."""
+    """The ``FileSet`` of remote files that share a cache. A read downloads what no hold has."""
 
     def __init__(self, files: Sequence[RemoteFile]) -> None:
         self.files = tuple(files)
@@ -191,7 +195,8 @@ class RemoteSet:
         missing = []
         for want in wanted:
             block, rows, starts, lengths = want
-            if (found := read_cached(self._cache, block, starts, lengths)) is None:
+            found = read_cached(self._cache, block, starts, lengths)
+            if found is None:
                 missing.append(want)
             else:
                 scatter(parts, rows, found)
@@ -241,6 +246,7 @@ class RemoteSet:
 
 
 def _stitch(parts: list[bytes], counts: Indices) -> list[bytes]:
+    """Join the pieces of each range that crossed the edge of a block."""
     if (counts == 1).all():
         return parts
     return [b"".join(parts[a:b]) for a, b in itertools.pairwise([0, *np.cumsum(counts).tolist()])]

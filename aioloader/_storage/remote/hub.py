@@ -74,7 +74,8 @@ class _OfflineError(StorageError):
 
 def split_repository(address: Address) -> Address:
     """Return the address with its repository as the host, and the rest as the path."""
-    if address.host != "datasets" or not (match := _PATH.match(address.path)):
+    match = _PATH.match(address.path)
+    if address.host != "datasets" or not match:
         raise ValueError(
             f"{address.name} does not name a dataset on the Hub. Write it as "
             "hf://datasets/ORG/NAME/PATTERN, or with NAME@REVISION."
@@ -120,11 +121,11 @@ class HubRepository(Service):
         return [self._endpoint]
 
     async def locate(self, address: Address) -> tuple[StoreSpec, str]:
-        if (url := self._redirects.get(address.path)) is None:
-            url = await self._resolve(address)
+        url = self._redirects.get(address.path) or await self._resolve(address)
         return self._store_at(url)
 
     async def recover(self, address: Address, spec: StoreSpec, refusal: Refusal) -> bool:
+        """Forget a redirect that the CDN refuses, since its signature has probably expired."""
         if refusal.status not in (400, 401, 403, 404, 410):
             return False
         url = self._redirects.get(address.path)
@@ -159,8 +160,10 @@ class HubRepository(Service):
         return ObjectVersion(version.size, "")
 
     def _is_listed(self, folder: str) -> bool:
-        above = (name for name, deep in self._listed.items() if deep)
-        return folder in self._listed or any(not a or folder.startswith(f"{a}/") for a in above)
+        if folder in self._listed:
+            return True
+        listed_deep = (name for name, deep in self._listed.items() if deep)
+        return any(not name or folder.startswith(f"{name}/") for name in listed_deep)
 
     async def _list_if_worthwhile(self, folder: Address) -> None:
         """List a folder when a second file of it is named. One request describes a thousand."""
@@ -229,6 +232,7 @@ class HubRepository(Service):
         return token | self.options.headers
 
     async def _pin(self) -> str:
+        """Return the revision's commit. It is asked for once, so all files are of one commit."""
         url = f"{self._endpoint}/api/datasets/{self._repository}/revision/"
         url += quote(self._revision, safe="")
 
@@ -252,8 +256,8 @@ class HubRepository(Service):
         path, commit = address.path, await self._pin()
         with current_scheduler() as scheduler:
             async with scheduler.single_flight(f"the redirect of {id(self)} {path}"):
-                if (url := self._redirects.get(path)) is not None:
-                    return url
+                if path in self._redirects:
+                    return self._redirects[path]
                 replies = await self._follow("HEAD", self._resolve_url(address))
                 headers = {k: v for reply in reversed(replies) for k, v in reply.headers.items()}
                 last = replies[-1]
@@ -279,7 +283,8 @@ class HubRepository(Service):
             kept: T = msgspec.json.decode(note, type=kind)
             return kept
         answer = await ask()
-        if (fresh := msgspec.json.encode(answer)) != note:
+        fresh = msgspec.json.encode(answer)
+        if fresh != note:
             await to_thread.run_sync(write_note, self._cache, name, fresh)
         return answer
 
@@ -351,6 +356,11 @@ def _token(given: str | bool | None) -> str:
 
 
 def _is_on(name: str) -> bool:
+    """Return whether one of ``huggingface_hub``'s switches is on.
+
+    That library reads its variables when it is imported, which transformers may have done before
+    the script set them. So the environment is read too, here and for the endpoint.
+    """
     constants = _library("constants")
     set_later = os.environ.get(name, "").upper() in constants.ENV_VARS_TRUE_VALUES
     return set_later or bool(getattr(constants, name))

@@ -45,10 +45,11 @@ async def _describe(address: Address) -> ObjectVersion:
     """Ask with HEAD, and with GET where HEAD is refused or claims that nothing is there."""
 
     async def ask(**options: object) -> ObjectVersion:
-        return (await _ask(address, VersionRequest(options, -1)))[0]
+        return (await _ask(address, VersionRequest(options, most=-1)))[0]
 
     try:
-        if (version := await ask(head=True)).size:
+        version = await ask(head=True)
+        if version.size:
             address.service.head_is_honest = True
             return version
     except NotFoundError:
@@ -111,7 +112,8 @@ async def download_into(
     except RefusedError as error:
         logger.debug("%s Asking from this process.", error)
         return False
-    io_stats().bytes_fetched += length * done
+    if done:
+        io_stats().bytes_fetched += length
     return done
 
 
@@ -138,6 +140,7 @@ async def read_optional(origin: Address, name: str, read: Callable[[Address], Aw
 
 
 async def upload(address: Address, data: bytes) -> None:
+    """Store a whole object. A store shows it only once all of it has arrived."""
     if address.is_web or address.scheme == "hf":
         raise StorageError(
             f"Cannot write {address.name}: HTTP is read-only. Write it beside the files where "
@@ -148,9 +151,11 @@ async def upload(address: Address, data: bytes) -> None:
 
 async def _ask(address: Address, job: VersionRequest) -> tuple[ObjectVersion, bytes | None]:
     async def send(spec: StoreSpec, key: str) -> Any:
-        if answer := await _in_download_process(address, spec, key, job):
+        answer = await _in_download_process(address, spec, key, job)
+        if answer:
             return answer
-        reply = await (await store_for(address, spec)).get_async(key, options=job.options)
+        store = await store_for(address, spec)
+        reply = await store.get_async(key, options=job.options)
         version = ObjectVersion.of(reply.meta)
         return version, bytes(await reply.bytes_async()) if version.size <= job.most else None
 

@@ -36,28 +36,14 @@ class Options:
         given = _respelled(options)
         for nested in ("config", "client_kwargs"):
             given = _respelled(given.pop(nested, None)) | given
-        retry = _respelled(given.pop("retry_config", None))
-        retry |= _respelled(retry.pop("backoff", None))
-        retry |= {k: given.pop(k) for k in ("max_retries", "retry_timeout") if k in given}
-        self.retry = {name: _number(name, value) for name, value in retry.items()}
+        self.retry = _take_retry_settings(given)
         """The limits on retries and the backoff's settings, with times in seconds."""
-        self.client: dict[str, Any] = _CLIENT_DEFAULTS | _respelled(
-            given.pop("client_options", None)
-        )
+        self.client = _take_client_settings(given)
         """obstore's HTTP settings."""
-        for key in list(given):
-            if match := _CLIENT_OPTION.fullmatch(key):
-                self.client[match[1]] = given.pop(key)
-        if headers := given.pop("headers", None):
-            self.client["default_headers"] = {**headers, **self.client.get("default_headers", {})}
-        for name, value in self.headers.items():
-            _check_header(name, value)
-        if (verify := given.pop("verify", True)) is False:
+        verify = given.pop("verify", True)
+        if verify is False:
             self.client["allow_invalid_certificates"] = True
         self.ca_file = None if isinstance(verify, bool) else os.fspath(verify)
-        for key, value in self.client.items():
-            if key.endswith("timeout") and re.fullmatch(r"[\d.]+(e.+)?", str(value)):
-                self.client[key] = timedelta(seconds=_number(key, value))
         self.provider: Any = given.pop("credential_provider", None)
         self.config = given
         """The settings of the store itself."""
@@ -96,6 +82,33 @@ def _respelled(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Give each option one name, and drop those that are ``None``, as from ``os.environ.get``."""
     named = ((str(key).lower().removeprefix("aws_"), v) for key, v in (options or {}).items())
     return {_ALIASES.get(key, key): value for key, value in named if value is not None}
+
+
+def _take_retry_settings(given: dict[str, Any]) -> dict[str, float]:
+    """Remove the settings for retries from the options, and return them in one flat mapping."""
+    retry = _respelled(given.pop("retry_config", None))
+    retry |= _respelled(retry.pop("backoff", None))
+    retry |= {name: given.pop(name) for name in ("max_retries", "retry_timeout") if name in given}
+    return {name: _number(name, value) for name, value in retry.items()}
+
+
+def _take_client_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove the HTTP settings from the options, and return them as obstore takes them."""
+    client: dict[str, Any] = _CLIENT_DEFAULTS | _respelled(given.pop("client_options", None))
+    for name in list(given):
+        match = _CLIENT_OPTION.fullmatch(name)
+        if match:
+            client[match[1]] = given.pop(name)
+    headers = given.pop("headers", None)
+    if headers:
+        client["default_headers"] = {**headers, **client.get("default_headers", {})}
+    for name, value in dict(client.get("default_headers") or {}).items():
+        _check_header(name, value)
+    for name, value in client.items():
+        # obstore takes "15s" or a timedelta, but not the bare seconds that other libraries do.
+        if name.endswith("timeout") and re.fullmatch(r"[\d.]+(e.+)?", str(value)):
+            client[name] = timedelta(seconds=_number(name, value))
+    return client
 
 
 def _check_header(name: str, value: object) -> None:

@@ -1,4 +1,7 @@
-"""Requests through urllib, where a reply's headers or redirects matter: obstore hides both."""
+"""Requests through urllib, where a reply's headers or redirects matter: obstore hides both.
+
+Few datasets come here, so urllib, ssl and email are imported on use.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ import string
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 _TIMEOUT_SECONDS = 15.0
 _MOST_BODY_BYTES = 64 << 20
 _MOST_REDIRECTS = 10
+_MOST_WHOLE_BYTES = 8 << 20
+"""Callers read the body of a request with no range only if the object is at most a block."""
 
 
 class Reply(NamedTuple):
@@ -177,11 +181,14 @@ def _opener(
     return opener
 
 
-_MOST_WHOLE_BYTES = 8 << 20
-"""Callers read the body of a request with no range only if the object is at most a block."""
-
-
 class HeaderStore:
+    """Stands in for obstore's ``HTTPStore`` where a request has private headers, such as a key.
+
+    obstore follows redirects by itself, and takes the headers along. It drops ``Authorization``
+    and ``Cookie`` for another server, but sends them if that server redirects once more. This
+    client leaves every header behind for good.
+    """
+
     def __init__(self, url: str, client: Mapping[str, Any], ca_file: str | None) -> None:
         self._url = url
         self._headers = client["default_headers"]
@@ -209,14 +216,18 @@ class Download:
     """A successful reply, with the members of obstore's ``GetResult``."""
 
     def __init__(self, reply: Reply, start: int | None) -> None:
+        from email.utils import parsedate_to_datetime
+
         headers = reply.headers
         if start is None:
-            size, lack = headers.get("content-length", ""), refusals.NO_LENGTH
+            size = headers.get("content-length", "")
+            if not size.isdecimal():
+                raise RequestFailed(Refusal(0, refusals.NO_LENGTH, False))
         else:
             served = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("content-range", ""))
-            size, lack = served[1] if served else "", refusals.IGNORES_RANGES
-        if not size.isdecimal():
-            raise RequestFailed(Refusal(0, lack, False))
+            if served is None:
+                raise RequestFailed(Refusal(0, refusals.IGNORES_RANGES, False))
+            size = served[1]
         date = headers.get("last-modified")
         modified = parsedate_to_datetime(date) if date else datetime.fromtimestamp(0, UTC)
         self.meta = {"size": int(size), "e_tag": headers.get("etag"), "last_modified": modified}

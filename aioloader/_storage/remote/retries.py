@@ -1,4 +1,8 @@
-"""When a failed request is tried again, and when it is given up."""
+"""Sends a request: gets obstore's client for it, tries again after a fault, and gives up.
+
+obstore's own retries are switched off. They can be neither counted nor logged, and they cannot
+renew an expired redirect or move to a bucket's region, which a ``Service`` does between attempts.
+"""
 
 import asyncio
 import logging
@@ -27,7 +31,12 @@ T = TypeVar("T")
 logger = logging.getLogger("aioloader")
 
 _FEW_RETRIES = 3
+_RETRIES_BEFORE_ANY_ANSWER = 8
 _MOST_RECOVERIES = 2
+"""How often in a row a service may relocate an object before a refusal counts as a failure."""
+
+_started_in: int | None = None
+"""The process in which obstore was last used. Its threads do not survive a fork."""
 
 
 async def retrying(address: Address, send: Callable[[StoreSpec, str], Awaitable[T]]) -> T:
@@ -55,10 +64,12 @@ async def retrying(address: Address, send: Callable[[StoreSpec, str], Awaitable[
 async def retrying_plain(address: Address, send: Callable[[], Awaitable[T]]) -> T:
     """Return ``send()``, which asks about an object without obstore."""
     retries = _Retries(address)
-    while isinstance(outcome := await retries.attempt(send), Refusal):
+    while True:
+        outcome = await retries.attempt(send)
+        if not isinstance(outcome, Refusal):
+            address.service.has_answered = True
+            return outcome
         await retries.wait_or_raise(outcome)
-    address.service.has_answered = True
-    return outcome
 
 
 class _Retries:
@@ -92,10 +103,12 @@ class _Retries:
             raise
 
     async def wait_or_raise(self, refusal: Refusal) -> None:
+        """Pause before the next attempt, or raise the user's error if there is to be none."""
         address, service = self._address, self._address.service
         self._failures += 1
         service.has_answered |= bool(refusal.status)
-        left, asked = self._deadline - time.monotonic(), refusal.retry_after or 0
+        left = self._deadline - time.monotonic()
+        asked = refusal.retry_after or 0
         if not refusal.retryable or self._failures > self._allowed(refusal) or left <= asked:
             raise refusals.error_for(address.name, refusal, self._failures)
         if asked:
@@ -106,23 +119,26 @@ class _Retries:
         await asyncio.sleep(pause)
 
     def _allowed(self, refusal: Refusal) -> float:
+        """Return how many retries a request that fails in this way gets."""
         if "max_retries" in self._config:
             return self._config["max_retries"]
         if self._address.service.has_answered:
             return _FEW_RETRIES if self._address.optional and not refusal.retry_after else math.inf
         # Before a server has ever answered, a mistake in the settings is likelier than an outage.
         mistakes = {refusals.CANNOT_CONNECT: _FEW_RETRIES, refusals.NO_CREDENTIALS: 1}
-        return mistakes.get(refusal.reason, 8)
+        return mistakes.get(refusal.reason, _RETRIES_BEFORE_ANY_ANSWER)
 
 
 async def _ask_how_long(address: Address, spec: StoreSpec, key: str) -> float | None:
     """Repeat a throttled request without obstore to read ``Retry-After``, once for all tasks."""
     service = address.service
-    if (url := service.probe_url(spec, key)) is None:
+    url = service.probe_url(spec, key)
+    if url is None:
         return None
     with current_scheduler() as scheduler:
         async with scheduler.single_flight(f"the pause of {address.host}"):
-            if (pause := service.resume_at - time.time()) > 0:
+            pause = service.resume_at - time.time()
+            if pause > 0:  # Another task has just asked.
                 return pause
             headers = {"Range": "bytes=0-0", **spec.headers}
             try:
@@ -140,9 +156,6 @@ def _backoff(config: dict[str, float], failures: int) -> float:
     return pause * random.SystemRandom().uniform(0.5, 1)
 
 
-_started_in: int | None = None
-
-
 async def request(address: Address, send: Callable[[Any, str], Awaitable[T]]) -> T:
     """Return ``send(store, key)`` for an object, with retries."""
 
@@ -153,8 +166,11 @@ async def request(address: Address, send: Callable[[Any, str], Awaitable[T]]) ->
 
 
 async def store_for(address: Address, spec: StoreSpec) -> Any:
+    """Return the client for a spec. Making one reads certificates, so a thread does that."""
     global _started_in
-    if _started_in not in (None, os.getpid()):
+    if _started_in is None:
+        when_idle.append(_hang_up)
+    elif _started_in != os.getpid():
         if sys.platform != "linux":
             raise StorageError(
                 f"Cannot download {address.name} in a process that was forked after downloads "
@@ -163,11 +179,13 @@ async def store_for(address: Address, spec: StoreSpec) -> Any:
         revive_obstore()
     _started_in = os.getpid()
     go_online()
-    if (store := spec.kept()) is None:
+    store = spec.kept()
+    if store is None:
         with current_scheduler() as scheduler:
             # Otherwise each waiting request would start a thread.
             async with scheduler.single_flight("a new client"):
-                if (store := spec.kept()) is None:
+                store = spec.kept()
+                if store is None:
                     store = await scheduler.on_disk(_make_store, address, spec)
     return store
 
@@ -187,6 +205,3 @@ def _hang_up() -> None:
     # A worker keeps its connections for the next miss, and they end with it.
     if not io_context().mmap_allowed:
         stores.hang_up()
-
-
-when_idle.append(_hang_up)

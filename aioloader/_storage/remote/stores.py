@@ -32,7 +32,7 @@ class ObjectVersion(NamedTuple):
         return served.size == self.size and self.tag in ("", served.tag)
 
     def asking_for(self, start: int, length: int) -> dict[str, Any]:
-        """Return a GET's options. All of an object comes from a server without ranges too."""
+        """Return a GET's options. A whole object needs no range, which some servers ignore."""
         return {} if length == self.size else {"range": (start, start + length)}
 
 
@@ -63,9 +63,11 @@ class StoreSpec(NamedTuple):
     def store(self) -> Any:
         """Make the client. That reads the system's certificates, so clients are kept."""
         with _making:
-            if (store := self.kept()) is None:
+            store = self.kept()
+            if store is None:
                 store = self._new_store()
-                for oldest in list(_stores)[: 1 - _most_stores()]:
+                surplus = len(_stores) + 1 - _most_stores()
+                for oldest in list(_stores)[: max(surplus, 0)]:
                     _stores.pop(oldest, None)
                 _stores[self.identity] = store
             return store
