@@ -11,6 +11,7 @@ import tarfile
 
 import numpy as np
 
+from aioloader._data.api import node_of
 from aioloader._storage.storage import Storage
 
 if sys.version_info >= (3, 14):
@@ -71,21 +72,28 @@ def write(path, data):
     return path
 
 
-async def opened(kind, files, columns=None, cache=None):
-    source = kind(files, columns, Storage(cache))
-    await source.open()
-    return source
+async def opened(reader, files, columns=None, cache=None):
+    """Return the open node of a reader's dataset, which can read many rows in one call."""
+    data = reader(files, columns=columns, cache=cache)
+    await data.open()
+    return node_of(data)
 
 
 def rows(*indices):
     return np.array(indices, np.int64)
 
 
-async def read_all(kind, files, columns=None, cache=None):
-    source = await opened(kind, files, columns, cache)
+async def read_all(reader, files, columns=None, cache=None):
+    source = await opened(reader, files, columns, cache)
     indices = np.arange(len(source))
     async with source.hold(indices):
         return source.read_rows(indices)
+
+
+async def opened_stream(kind, files, columns=None):
+    source = kind(files, columns, Storage())
+    await source.open()
+    return source
 
 
 async def stream_all(kind, files, columns=None, into=None):
@@ -94,7 +102,7 @@ async def stream_all(kind, files, columns=None, into=None):
     async def emit(run):
         samples.extend(map(kind.parser(columns).parse, run))
 
-    source = await opened(kind, files, columns)
+    source = await opened_stream(kind, files, columns)
     await source.stream(range(len(source.names)), emit)
     return samples
 

@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import aioloader as al
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._formats.jsonl import Jsonl, JsonlNode
+from aioloader._data.api import node_of
+from aioloader._formats.jsonl import Jsonl
 from aioloader._formats.sequential import index as indexing
 from aioloader._formats.sequential.index import BadIndex, Index
-from aioloader._formats.tar.archive import Tar, TarNode
+from aioloader._formats.tar.archive import Tar
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.storage import Storage
 from tests.formats.shards import (
@@ -51,8 +53,8 @@ def scans(monkeypatch):
     return names
 
 
-async def index(files, kind=JsonlNode):
-    return await kind(files, None, Storage()).write_sidecars()
+async def index(files, reader=al.read_jsonl):
+    return await node_of(reader(files)).write_sidecars()
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -62,7 +64,7 @@ async def test_a_sidecar_spares_the_scan_wherever_it_is_copied(tmp_path, scans, 
     assert await index(path) == [f"{path}.aioidx"]
     shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
     scans.clear()
-    assert await read_all(JsonlNode, tmp_path / "new" / "*") == SAMPLES
+    assert await read_all(al.read_jsonl, tmp_path / "new" / "*") == SAMPLES
     assert scans == []
 
 
@@ -72,18 +74,18 @@ async def test_a_stale_sidecar_is_noticed(tmp_path, samples):
     await index(path)
     path.write_bytes(lines_of(samples))
     with pytest.warns(UserWarning, match=r"a\.jsonl\.aioidx is ignored.*out of date"):
-        assert await read_all(JsonlNode, path) == samples
+        assert await read_all(al.read_jsonl, path) == samples
     await index(path)
-    assert await read_all(JsonlNode, path) == samples
+    assert await read_all(al.read_jsonl, path) == samples
 
 
 async def test_a_change_that_no_probe_sees_is_found_when_it_is_read(tmp_path):
     samples = tar_samples(range(200), size=1500)
     path = write(tmp_path / "a.tar", pack(samples))
-    await index(path, TarNode)
+    await index(path, al.read_tar)
     path.write_bytes(pack(samples).replace(b"000030.cls", b"000021.cls"))
     with pytest.raises(DataError, match=r"sample 30 of .*a\.tar.*run `aioloader index` again"):
-        await read_all(TarNode, path)
+        await read_all(al.read_tar, path)
 
 
 @pytest.mark.parametrize(
@@ -100,21 +102,21 @@ async def test_a_damaged_sidecar_costs_only_a_scan(tmp_path, spoil, reason):
     sidecar = Path(*await index(path))
     sidecar.write_bytes(spoil(sidecar.read_bytes()))
     with pytest.warns(UserWarning, match=reason):
-        assert await read_all(JsonlNode, path) == SAMPLES
+        assert await read_all(al.read_jsonl, path) == SAMPLES
 
 
 async def test_an_index_is_not_taken_for_a_shard(tmp_path):
     [sidecar] = await index(write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
     with pytest.raises(ValueError, match="is an index"):
-        await opened(JsonlNode, sidecar)
+        await opened(al.read_jsonl, sidecar)
 
 
 async def test_a_cache_keeps_the_index_until_the_file_changes(tmp_path, scans):
     cache, path = Cache(tmp_path / "cache", 64 << 20), tmp_path / "a.jsonl"
     for samples in (SAMPLES, SAMPLES[1:]):
         path.write_bytes(lines_of(samples))
-        assert await read_all(JsonlNode, path, cache=cache) == samples
-        assert await read_all(JsonlNode, path, cache=cache) == samples
+        assert await read_all(al.read_jsonl, path, cache=cache) == samples
+        assert await read_all(al.read_jsonl, path, cache=cache) == samples
     assert scans == ["a.jsonl"] * 2
 
 
@@ -123,15 +125,15 @@ async def test_an_index_of_version_1_in_a_cache_spares_the_scan(tmp_path, scans)
     path, storage = write(tmp_path / "a.jsonl", b"\n" + lines_of(SAMPLES)), Storage(cache)
     (file,) = await storage.find(path)
     await storage.remember(file, "JSON Lines index 1", (GOLDEN / "v1.jsonl.aioidx").read_bytes())
-    assert await read_all(JsonlNode, path, cache=cache) == SAMPLES
+    assert await read_all(al.read_jsonl, path, cache=cache) == SAMPLES
     assert scans == []
 
 
 @pytest.mark.parametrize(
     ("kind", "name", "data", "samples"),
     [
-        (JsonlNode, "v1.jsonl", b"\n" + lines_of(SAMPLES), SAMPLES),
-        (TarNode, "v1.tar", pack(tar_samples(range(3))), tar_samples(range(3))),
+        (al.read_jsonl, "v1.jsonl", b"\n" + lines_of(SAMPLES), SAMPLES),
+        (al.read_tar, "v1.tar", pack(tar_samples(range(3))), tar_samples(range(3))),
     ],
     ids=["jsonl", "tar"],
 )
@@ -160,7 +162,7 @@ def test_a_mutated_index_is_refused_or_stays_inside_its_file():
 
 async def test_the_index_is_compact_and_blocks_are_even(tmp_path):
     line = lines_of([{"text": "x" * 87}])
-    source = await opened(JsonlNode, write(tmp_path / "a.jsonl", line * 100_000))
+    source = await opened(al.read_jsonl, write(tmp_path / "a.jsonl", line * 100_000))
     assert len(pickle.dumps(source)) < 17 * 100_000
     assert len(source.layout().block_rows) == 3
     assert source.layout().block_rows.sum() == 100_000
@@ -172,7 +174,7 @@ async def test_the_bar_is_drawn_on_a_terminal_only(tmp_path, monkeypatch, termin
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    await opened(JsonlNode, write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
+    await opened(al.read_jsonl, write(tmp_path / "a.jsonl", lines_of(SAMPLES)))
     assert ("Indexing" in screen.getvalue()) == terminal
     assert not any("tqdm" in type(thread).__module__ for thread in threading.enumerate())
 
@@ -181,22 +183,26 @@ async def test_an_older_sidecar_that_gave_litter_a_row_keeps_its_rows(tmp_path):
     data = tar_of((name, b"") for name in ["0.jpg", "Thumbs.db", "1.jpg"])
     path = write(tmp_path / "v1-litter.tar", data)
     shutil.copy(GOLDEN / "v1-litter.tar.aioidx", tmp_path)
-    assert [sample["__key__"] for sample in await read_all(TarNode, path)] == ["0", "Thumbs", "1"]
+    assert [sample["__key__"] for sample in await read_all(al.read_tar, path)] == [
+        "0",
+        "Thumbs",
+        "1",
+    ]
 
 
 async def test_an_older_sidecar_that_left_links_out_loses_no_sample(tmp_path):
     path = write(tmp_path / "v1-links.tar", LINKS)
     shutil.copy(GOLDEN / "v1-links.tar.aioidx", tmp_path)
     with pytest.warns(UserWarning, match="leaves out the shard's links.*aioloader index"):
-        assert await read_all(TarNode, path) == LINKED
+        assert await read_all(al.read_tar, path) == LINKED
 
 
 async def test_version_2_is_read_and_written(tmp_path, scans):
     path, golden = write(tmp_path / "v2-links.tar", LINKS), GOLDEN / "v2-links.tar.aioidx"
     shutil.copy(golden, tmp_path)
-    assert await read_all(TarNode, path) == LINKED
+    assert await read_all(al.read_tar, path) == LINKED
     assert scans == []
-    assert Path(*await index(path, TarNode)).read_bytes() == golden.read_bytes()
+    assert Path(*await index(path, al.read_tar)).read_bytes() == golden.read_bytes()
 
 
 @pytest.mark.parametrize("link", [(2, 0, 517), (-1, 0, 517), (1, len(LINKS), 1), (1, 1, 2**63 - 1)])
@@ -211,10 +217,10 @@ async def test_a_huge_sidecar_is_not_read(tmp_path):
     path = write(tmp_path / "a.jsonl", lines_of(SAMPLES))
     os.truncate(*await index(path), 1 << 40)
     with pytest.warns(UserWarning, match=r"a\.jsonl\.aioidx is ignored.*damaged"):
-        assert await read_all(JsonlNode, path) == SAMPLES
+        assert await read_all(al.read_jsonl, path) == SAMPLES
 
 
 async def test_a_bomb_of_short_lines_is_refused(tmp_path):
     path = write(tmp_path / "a.jsonl", gzip.compress(b"1\n\n" * 100_000) * 1000)
     with pytest.raises(DataError, match=r"a\.jsonl expands .* lines.*bomb"):
-        await opened(JsonlNode, path)
+        await opened(al.read_jsonl, path)

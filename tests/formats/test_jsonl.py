@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._formats.jsonl import Jsonl, JsonlNode, JsonlStream
+from aioloader._formats.jsonl import Jsonl, JsonlStream
 from aioloader._formats.sequential.record_format import BadRow
 from tests.formats.shards import lines_of, mutants, opened, read_all, rows, stream_all, write, zstd
 
@@ -40,7 +41,9 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=[(read_all, JsonlNode), (stream_all, JsonlStream)], ids=["index", "stream"])
+@pytest.fixture(
+    params=[(read_all, al.read_jsonl), (stream_all, JsonlStream)], ids=["index", "stream"]
+)
 def load(request, tmp_path):
     reader, kind = request.param
     return lambda data, columns=None: reader(kind, write(tmp_path / "a.jsonl", data), columns)
@@ -106,13 +109,13 @@ async def test_an_endless_line_is_refused(load, monkeypatch):
 
 async def test_a_bad_line_spoils_no_other(tmp_path):
     path = write(tmp_path / "a.jsonl", b'oops\n\n{"id": 1}\n')
-    source = await opened(JsonlNode, path)
+    source = await opened(al.read_jsonl, path)
     assert source.read_rows(rows(1)) == [{"id": 1}]
     assert source.locate(1) == f"line 3 of {path}"
 
 
 async def test_the_schema_is_the_first_sample_s(tmp_path):
-    source = await opened(JsonlNode, write(tmp_path / "a.jsonl", b"\n" + CLEAN))
+    source = await opened(al.read_jsonl, write(tmp_path / "a.jsonl", b"\n" + CLEAN))
     assert source.schema == {"id": "int64", "text": "string", "tags": "list", "score": "float64"}
     assert source.select(["text"]).schema == {"text": "string"}
     assert not source.layout().costly

@@ -10,9 +10,8 @@ import pytest
 
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._formats.tar.archive import TarNode
+from aioloader._data.api import node_of
 from aioloader._storage.cache.decoded import DecodedEntry
-from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, pack, tar_samples, write, zstd
 from tests.formats.test_npy import saved
 from tests.formats.test_parquet import parquet_of, table
@@ -129,7 +128,7 @@ async def test_a_remote_epoch_downloads_each_byte_once(site, tmp_path, how):
 
 @pytest.mark.parametrize("format", ["tar", "npy"])
 async def test_a_rank_downloads_its_share_and_two_blocks_at_most(site, format):
-    await TarNode(site / "*.tar", None, Storage()).write_sidecars()
+    await node_of(al.read_tar(site / "*.tar")).write_sidecars()
     share, seen = 4 * (site / f"0.{format}").stat().st_size / 3, []
     for rank in range(3):
         with Server(site) as server:

@@ -5,7 +5,6 @@ import pytest
 
 import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._formats.npy import NpyNode
 from tests.formats.shards import mutants, opened, rows, write
 
 GRID = np.arange(60).reshape(10, 2, 3)
@@ -35,7 +34,7 @@ def saved(array, version=None):
 async def test_rows_of_many_files_come_in_native_byte_order(tmp_path, array):
     for number, part in enumerate([array[:3], array[:0], array[3:]]):
         write(tmp_path / f"{number}.npy", saved(part, (number + 1, 0)))
-    source, wanted, allocated = await opened(NpyNode, tmp_path / "*"), rows(9, 0, 3, 3), []
+    source, wanted, allocated = await opened(al.read_npy, tmp_path / "*"), rows(9, 0, 3, 3), []
 
     def allocate(shape, dtype):
         allocated.append(np.empty(shape, dtype))
@@ -51,7 +50,7 @@ async def test_rows_of_many_files_come_in_native_byte_order(tmp_path, array):
 
 
 async def test_a_row_is_writable_and_described(tmp_path):
-    source = await opened(NpyNode, write(tmp_path / "a.npy", saved(GRID.astype(">f4"))))
+    source = await opened(al.read_npy, write(tmp_path / "a.npy", saved(GRID.astype(">f4"))))
     source.read_rows(rows(1))[0][:] = 0
     assert np.array_equal(source.read_rows(rows(1))[0], GRID[1])
     assert source.schema == {"row": "float32[2, 3]"}
@@ -59,7 +58,7 @@ async def test_a_row_is_writable_and_described(tmp_path):
 
 async def test_a_large_file_has_several_blocks(tmp_path):
     path = write(tmp_path / "a.npy", saved(np.zeros((9000, 1000), "u1")))
-    assert (await opened(NpyNode, path)).layout().block_rows.tolist() == [4194, 4194, 612]
+    assert (await opened(al.read_npy, path)).layout().block_rows.tolist() == [4194, 4194, 612]
 
 
 @pytest.mark.parametrize(
@@ -81,15 +80,15 @@ async def test_a_large_file_has_several_blocks(tmp_path):
 )
 async def test_each_fault_has_its_own_message(tmp_path, data, message):
     with pytest.raises(DataError, match=rf"a\.npy .*{message}"):
-        await opened(NpyNode, write(tmp_path / "a.npy", data))
+        await opened(al.read_npy, write(tmp_path / "a.npy", data))
 
 
 async def test_files_must_agree_and_have_no_columns(tmp_path):
     files = [write(tmp_path / "a.npy", saved(GRID)), write(tmp_path / "b.npy", saved(GRID[0]))]
     with pytest.raises(DataError, match=r"b\.npy has rows of int64\[3\].*int64\[2, 3\]"):
-        await opened(NpyNode, files)
+        await opened(al.read_npy, files)
     with pytest.raises(ValueError, match="no columns"):
-        await opened(NpyNode, files, ["x"])
+        await opened(al.read_npy, files, ["x"])
 
 
 async def test_mutated_headers_are_refused_or_read_within_the_file(tmp_path):
@@ -97,7 +96,7 @@ async def test_mutated_headers_are_refused_or_read_within_the_file(tmp_path):
     for header in mutants(data[:128], 150):
         path = write(tmp_path / "a.npy", header + data[128:])
         try:
-            source = await opened(NpyNode, path)
+            source = await opened(al.read_npy, path)
         except DataError:
             refused += 1
         else:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._formats.parquet.node import ParquetNode
 from aioloader._formats.parquet.row_groups import RowGroup
 from tests.formats.shards import mutants, opened, read_all, rows, write
 
@@ -104,9 +104,9 @@ async def test_each_type_reads_the_same_beside_a_null_or_not(tmp_path, case, nul
     path = write(tmp_path / "a.parquet", parquet_of({"a.b": column}))
     if nulls and case in ("matrices", "tensors") and int(pa.__version__.split(".")[0]) < 26:
         with pytest.raises(DataError, match="needs pyarrow 26"):
-            await read_all(ParquetNode, path)
+            await read_all(al.read_parquet, path)
         return
-    values = [sample["a.b"] for sample in await read_all(ParquetNode, path)]
+    values = [sample["a.b"] for sample in await read_all(al.read_parquet, path)]
     assert exactly(values) == exactly([None] * nulls + expected)
 
 
@@ -114,7 +114,7 @@ async def test_a_batch_is_gathered_across_files_and_row_groups(tmp_path):
     write(tmp_path / "0.parquet", parquet_of(table(range(25)), row_group_size=10))
     write(tmp_path / "1.parquet", parquet_of(pa.table(table([0])).slice(0, 0)))
     write(tmp_path / "2.parquet", parquet_of(dict(reversed(table(range(25, 3000)).items()))))
-    source, ids = await opened(ParquetNode, tmp_path / "*"), [2999, 3, 24, 25, 3, 1500]
+    source, ids = await opened(al.read_parquet, tmp_path / "*"), [2999, 3, 24, 25, 3, 1500]
     async with source.hold(rows(*ids)):
         batch = source.gather(rows(*ids), np.empty)
     assert exactly(batch) == exactly(
@@ -133,7 +133,7 @@ async def test_a_batch_is_gathered_across_files_and_row_groups(tmp_path):
 @pytest.mark.parametrize("group", [1, 2])
 async def test_rows_that_are_not_alike_go_one_by_one(tmp_path, column, group):
     path = write(tmp_path / "a.parquet", parquet_of({"a": column}, row_group_size=group))
-    assert (await opened(ParquetNode, path)).gather(rows(0, 1), np.empty) is None
+    assert (await opened(al.read_parquet, path)).gather(rows(0, 1), np.empty) is None
 
 
 async def test_a_row_group_is_decoded_once(tmp_path, monkeypatch):
@@ -142,7 +142,7 @@ async def test_a_row_group_is_decoded_once(tmp_path, monkeypatch):
         RowGroup, "write", lambda self, to: decoded.append(self.number) or decode(self, to)
     )
     path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=10))
-    source = await opened(ParquetNode, path)
+    source = await opened(al.read_parquet, path)
     for batch in np.random.default_rng(0).permutation(30).reshape(10, 3):
         async with source.hold(batch):
             assert [sample["id"] for sample in source.read_rows(batch)] == batch.tolist()
@@ -153,13 +153,13 @@ async def test_other_columns_are_not_decoded(tmp_path):
     data = parquet_of({"s": [{"a": 1, "b": 2}], "bad": ["spoil"], "id": [7]}, compression="none")
     start = pq.read_metadata(io.BytesIO(data)).row_group(0).column(2).data_page_offset
     path = write(tmp_path / "a.parquet", data[:start] + b"\xff" * 8 + data[start + 8 :])
-    assert await read_all(ParquetNode, path, ["id", "s"]) == [{"id": 7, "s": {"a": 1, "b": 2}}]
+    assert await read_all(al.read_parquet, path, ["id", "s"]) == [{"id": 7, "s": {"a": 1, "b": 2}}]
     with pytest.raises(DataError, match=r"row group 0 of .*a\.parquet"):
-        await read_all(ParquetNode, path)
+        await read_all(al.read_parquet, path)
 
 
 async def test_unpickling_does_not_load_pyarrow(tmp_path):
-    source = await opened(ParquetNode, write(tmp_path / "a.parquet", parquet_of(table([1]))))
+    source = await opened(al.read_parquet, write(tmp_path / "a.parquet", parquet_of(table([1]))))
     source.read_rows(rows(0))
     code = (
         "import pickle, sys, numpy; source = pickle.load(sys.stdin.buffer);"
@@ -171,7 +171,7 @@ async def test_unpickling_does_not_load_pyarrow(tmp_path):
 
 async def test_one_loader_may_read_while_another_pickles_the_source(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=1))
-    source, unread = await opened(ParquetNode, path), list(range(2, 30))
+    source, unread = await opened(al.read_parquet, path), list(range(2, 30))
     source.read_rows(rows(0, 1))
 
     class Interrupted(pickle.Pickler):
@@ -187,22 +187,22 @@ async def test_one_loader_may_read_while_another_pickles_the_source(tmp_path):
 async def test_files_must_agree_on_the_columns_that_are_read(tmp_path):
     write(tmp_path / "a.parquet", parquet_of({"id": [1], "x": [1], "y": [1]}))
     write(tmp_path / "b.parquet", parquet_of({"id": [2], "x": ["1"]}))
-    assert await read_all(ParquetNode, tmp_path / "*", ["id"]) == [{"id": 1}, {"id": 2}]
+    assert await read_all(al.read_parquet, tmp_path / "*", ["id"]) == [{"id": 1}, {"id": 2}]
     with pytest.raises(DataError, match=r"b\.parquet has the columns"):
-        await opened(ParquetNode, tmp_path / "*")
+        await opened(al.read_parquet, tmp_path / "*")
     with pytest.raises(DataError, match=r"'x' is string in .*b\.parquet, but int64"):
-        await opened(ParquetNode, tmp_path / "*", ["x"])
+        await opened(al.read_parquet, tmp_path / "*", ["x"])
     with pytest.raises(ValueError, match=r"b\.parquet has no column 'y'"):
-        await opened(ParquetNode, tmp_path / "*", ["y"])
+        await opened(al.read_parquet, tmp_path / "*", ["y"])
 
 
 async def test_a_column_has_the_type_of_the_first_file_with_a_value_in_it(tmp_path):
     for number, column in enumerate([pa.nulls(1), pa.array([1], pa.int32()), pa.nulls(1), ["1"]]):
         write(tmp_path / f"{number}.parquet", parquet_of({"x": column}))
-    source = await opened(ParquetNode, tmp_path / "{0..2}.parquet")
+    source = await opened(al.read_parquet, tmp_path / "{0..2}.parquet")
     assert (source.schema, source.dtypes()) == ({"x": "int32"}, {"x": np.int32})
     with pytest.raises(DataError, match=r"'x' is string in .*3\.parquet, but int32 in .*1\.par"):
-        await opened(ParquetNode, tmp_path / "*")
+        await opened(al.read_parquet, tmp_path / "*")
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ async def test_a_column_has_the_type_of_the_first_file_with_a_value_in_it(tmp_pa
 async def test_each_fault_has_its_own_message(tmp_path, spoil, message):
     path = write(tmp_path / "a.parquet", spoil(parquet_of(table(range(9)))))
     with pytest.raises(DataError, match=rf"a\.parquet.*{message}"):
-        await opened(ParquetNode, path)
+        await opened(al.read_parquet, path)
 
 
 async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
@@ -226,7 +226,7 @@ async def test_a_bomb_is_stopped(tmp_path, monkeypatch):
     column = pa.DictionaryArray.from_arrays(np.zeros(50_000, "i4"), ["x" * (1 << 20)])
     data = parquet_of({"a": column}, store_schema=False, compression="zstd", write_statistics=False)
     with pytest.raises(DataError, match="decompression bomb"):
-        await read_all(ParquetNode, write(tmp_path / "a.parquet", data))
+        await read_all(al.read_parquet, write(tmp_path / "a.parquet", data))
 
 
 async def test_mutated_files_are_refused_or_read(tmp_path):
@@ -234,7 +234,7 @@ async def test_mutated_files_are_refused_or_read(tmp_path):
     refused = 0
     for number, mutant in enumerate(mutants(data, 120)):
         try:
-            samples = await read_all(ParquetNode, write(tmp_path / f"{number}.parquet", mutant))
+            samples = await read_all(al.read_parquet, write(tmp_path / f"{number}.parquet", mutant))
         except DataError:
             refused += 1
         else:

@@ -14,7 +14,6 @@ import pytest
 import aioloader as al
 from aioloader._base.context import update_io_context
 from aioloader._formats.parquet import footer, reader, thrift
-from aioloader._formats.parquet.node import ParquetNode
 from aioloader._formats.parquet.row_groups import RowGroup
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
@@ -68,7 +67,9 @@ async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeyp
         monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
     monkeypatch.setattr("aioloader._formats.parquet.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
-    source = await opened(ParquetNode, save(tmp_path / "a.parquet", samples, row_group_size=1_750))
+    source = await opened(
+        al.read_parquet, save(tmp_path / "a.parquet", samples, row_group_size=1_750)
+    )
     update_io_context(mmap_allowed=maps)
     for size in (1, 3, 200, 200, 40, 2, 200):
         indices = rng.integers(0, len(samples), size)
@@ -78,7 +79,7 @@ async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeyp
 
 async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of(table(range(4_000)), row_group_size=1_000))
-    source = await opened(ParquetNode, path)
+    source = await opened(al.read_parquet, path)
     first, *others = np.random.default_rng(0).permutation(4_000).reshape(-1, 200)
     source.gather(first, np.empty)
     reads = recording(monkeypatch, DecodedReader, "read")
@@ -92,7 +93,7 @@ async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
 ):
     monkeypatch.setattr(reader, "_MAX_COPIED_BYTES", 1)
     path = write(tmp_path / "a.parquet", parquet_of(table(range(3_000))))
-    source = await opened(ParquetNode, path)
+    source = await opened(al.read_parquet, path)
     parsed = recording(monkeypatch, reader, "read_segments")
     for batch in np.random.default_rng(0).integers(0, 3_000, (5, 8)):
         assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
@@ -103,7 +104,7 @@ async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
 async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, maps):
     monkeypatch.setattr("aioloader._storage.cache.views._PATIENCE", 0)
     path = write(tmp_path / "a.parquet", parquet_of({"id": range(80_000)}))
-    source = await opened(ParquetNode, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
+    source = await opened(al.read_parquet, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
     update_io_context(mmap_allowed=maps)
     indices = np.arange(500)
     assert source.gather(indices, np.empty)["id"].tolist() == indices.tolist()
@@ -117,7 +118,7 @@ async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, ma
 async def test_the_footer_is_read_once(tmp_path, monkeypatch):
     columns = {f"c{n}": range(400) for n in range(20)}
     path = write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=10))
-    source = await opened(ParquetNode, path, ["c7"])
+    source = await opened(al.read_parquet, path, ["c7"])
     reads = recording(monkeypatch, LocalFile, "read")
     assert source.read_rows(np.arange(400)) == [{"c7": n} for n in range(400)]
     assert sum(length for *_, length in reads) < path.stat().st_size / 20
@@ -138,9 +139,9 @@ async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch
         def match(self, data, at):
             matches.append(usual.match(data, at))
 
-    (quickly,) = (await opened(ParquetNode, path))._footers
+    (quickly,) = (await opened(al.read_parquet, path))._footers
     monkeypatch.setattr(footer, "usual_form", Matching)
-    (slowly,) = (await opened(ParquetNode, path))._footers
+    (slowly,) = (await opened(al.read_parquet, path))._footers
     assert len(matches) == 18
     assert all(matches)
     assert quickly.chunks.tolist() == slowly.chunks.tolist()
@@ -149,7 +150,7 @@ async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch
 async def test_a_large_row_group_is_decoded_in_little_memory(tmp_path):
     values = pa.array(np.random.default_rng(0).integers(0, 1 << 62, 3_000_000))
     path = write(tmp_path / "a.parquet", parquet_of({"a": values}, row_group_size=len(values)))
-    group, used = (await opened(ParquetNode, path))._groups.describe(0), []
+    group, used = (await opened(al.read_parquet, path))._groups.describe(0), []
 
     class Output:
         def write(self, data):
@@ -166,7 +167,7 @@ async def test_a_categorical_keeps_each_value_once(tmp_path):
     column = pa.DictionaryArray.from_arrays(codes, [letter * 100_000 for letter in "abc"])
     data = parquet_of({"a": column}, compression="zstd", write_statistics=False)
     cache = al.Cache(tmp_path / "cache", 1 << 24)
-    source = await opened(ParquetNode, write(tmp_path / "a.parquet", data), cache=cache)
+    source = await opened(al.read_parquet, write(tmp_path / "a.parquet", data), cache=cache)
     assert source.read_rows(rows(49_999, 0)) == [{"a": "b" * 100_000}, {"a": "a" * 100_000}]
     assert entries_in(tmp_path / "cache")[0].stat().st_size < 2 << 20
 
@@ -185,7 +186,7 @@ async def test_workers_decode_the_row_groups(tmp_path, monkeypatch, groups):
 
 async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of({"id": range(200)}, row_group_size=2))
-    source, decoded = await opened(ParquetNode, path), recording(monkeypatch, RowGroup, "write")
+    source, decoded = await opened(al.read_parquet, path), recording(monkeypatch, RowGroup, "write")
     async with source.hold(np.arange(150)), source.hold(np.arange(200)):
         assert sorted(group.number for group, _ in decoded) == list(range(100))
         assert source.read_rows(np.arange(200)) == [{"id": n} for n in range(200)]
@@ -194,7 +195,7 @@ async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch
 
 async def test_the_records_are_written_as_version_3(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
-    (await opened(ParquetNode, path))._groups.describe(0).write(output := io.BytesIO())
+    (await opened(al.read_parquet, path))._groups.describe(0).write(output := io.BytesIO())
     assert output.getvalue() == (GOLDEN / "v3.records").read_bytes()
 
 
@@ -209,12 +210,12 @@ async def test_records_of_earlier_versions_are_made_again(tmp_path, version, in_
     tag = f"records {in_name} of row group 0, columns {digest}"
     entry = Storage(cache).decoded_entry(LocalFile.at(str(path)), tag, lambda to: to.write(records))
     assert entry.try_to_fill()
-    assert [sample["id"] for sample in await read_all(ParquetNode, path, cache=cache)] == [7, 8]
+    assert [sample["id"] for sample in await read_all(al.read_parquet, path, cache=cache)] == [7, 8]
 
 
 async def test_the_layout_that_saved_states_rely_on_is_unchanged(tmp_path):
     columns = {"a": np.zeros(6_000, "i1"), "b": [[0.5] * 3] * 6_000}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=1_400)
-    layout = (await opened(ParquetNode, tmp_path / "a.parquet")).layout()
+    layout = (await opened(al.read_parquet, tmp_path / "a.parquet")).layout()
     assert layout.block_rows.tolist() == [1_400] * 4 + [400]
     assert (layout.window, layout.block_bytes) == (27, 33_600)

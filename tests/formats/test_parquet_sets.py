@@ -171,8 +171,8 @@ async def test_one_shard_with_the_summary_of_its_set_reads_as_in_the_set(tmp_pat
     for key, column in [("1", [1]), ("x", [0.5])]:
         (tmp_path / f"key={key}").mkdir()
         shards(tmp_path / f"key={key}", column)
-    summary = json.loads(json.dumps((await opened(ParquetNode, tmp_path)).summary()))
-    whole = await opened(ParquetNode, tmp_path, columns)
+    summary = json.loads(json.dumps((await opened(al.read_parquet, tmp_path)).summary()))
+    whole = await opened(al.read_parquet, tmp_path, columns)
     one = ParquetNode(tmp_path / "key=1" / "0.parquet", columns, Storage(), summary=summary)
     await one.open()
     assert exactly(one.read_rows(rows(0))) == exactly(whole.read_rows(rows(0)))

@@ -8,11 +8,9 @@ import pytest
 
 import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._formats.jsonl import JsonlNode
-from aioloader._formats.parquet.node import ParquetNode
-from aioloader._formats.tar.archive import TarNode, TarStream
+from aioloader._data.api import node_of
+from aioloader._formats.tar.archive import TarStream
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.storage import Storage
 from tests.formats.shards import lines_of, opened, pack, read_all, stream_all, tar_samples, write
 from tests.formats.test_parquet import parquet_of
 from tests.support import leaks
@@ -28,24 +26,24 @@ def publish(server, compress=bytes):
     return server.url("a%20b{0..1}.tar"), sum(map(len, shards))
 
 
-async def index(server, kind=TarNode):
-    await kind(server.root / "*", None, Storage()).write_sidecars()
+async def index(server, reader=al.read_tar):
+    await node_of(reader(server.root / "*")).write_sidecars()
 
 
 @pytest.mark.parametrize("compress", [bytes, lambda data: gzip.compress(data, 1)])
 async def test_with_no_sidecar_a_set_warns_once_and_is_downloaded_once(server, tmp_path, compress):
     (url, size), cache = publish(server, compress), Cache(tmp_path / "cache", 64 << 20)
     with pytest.warns(UserWarning, match="`aioloader index`.*stream=True") as caught:
-        assert await read_all(TarNode, url, cache=cache) == SAMPLES
+        assert await read_all(al.read_tar, url, cache=cache) == SAMPLES
     assert len(caught) == 1
-    assert await read_all(TarNode, url, cache=cache) == SAMPLES
+    assert await read_all(al.read_tar, url, cache=cache) == SAMPLES
     assert server.bytes_sent == size
 
 
 async def test_with_sidecars_opening_downloads_nothing_else(server):
     url, size = publish(server)
     await index(server)
-    source = await opened(TarNode, url)
+    source = await opened(al.read_tar, url)
     bodies = [request.path for request in server.requests if request.length]
     assert sorted(bodies) == ["a b0.tar.aioidx", "a b1.tar.aioidx"]
     assert len(server.requests) == 2 * 2
@@ -57,17 +55,17 @@ async def test_with_sidecars_opening_downloads_nothing_else(server):
 async def test_a_cache_keeps_the_sidecars_too(server, tmp_path):
     (url, _), cache = publish(server), Cache(tmp_path / "cache", 64 << 20)
     await index(server)
-    assert await read_all(TarNode, url, cache=cache) == SAMPLES
+    assert await read_all(al.read_tar, url, cache=cache) == SAMPLES
     sent = server.bytes_sent
-    assert await read_all(TarNode, url, cache=cache) == SAMPLES
+    assert await read_all(al.read_tar, url, cache=cache) == SAMPLES
     assert server.bytes_sent == sent
 
 
 async def test_a_sidecar_larger_than_a_block_is_read_in_blocks(server):
     rows = 600_000
     write(server.root / "a.jsonl", b"{}\n" * rows)
-    await index(server, JsonlNode)
-    source = await opened(JsonlNode, server.url("a.jsonl"))
+    await index(server, al.read_jsonl)
+    source = await opened(al.read_jsonl, server.url("a.jsonl"))
     assert len(source) == rows
     assert any(request.start and request.path.endswith("aioidx") for request in server.requests)
 
@@ -75,13 +73,13 @@ async def test_a_sidecar_larger_than_a_block_is_read_in_blocks(server):
 async def test_a_stale_remote_sidecar_never_gives_wrong_samples(server):
     samples = [{"text": "x" * n} for n in range(5)]
     path = write(server.root / "a.jsonl", lines_of(samples))
-    await index(server, JsonlNode)
+    await index(server, al.read_jsonl)
     path.write_bytes(lines_of(samples[::-1]))
     with pytest.raises(DataError, match=r"a\.jsonl.*run `aioloader index` again"):
-        await read_all(JsonlNode, server.url("a.jsonl"))
+        await read_all(al.read_jsonl, server.url("a.jsonl"))
     path.write_bytes(lines_of(samples[1:]))
     with pytest.warns(UserWarning, match="out of date"):
-        assert await read_all(JsonlNode, server.url("a.jsonl")) == samples[1:]
+        assert await read_all(al.read_jsonl, server.url("a.jsonl")) == samples[1:]
 
 
 async def test_samples_added_in_a_tar_s_padding_are_not_lost_silently(server):
@@ -89,7 +87,7 @@ async def test_samples_added_in_a_tar_s_padding_are_not_lost_silently(server):
     await index(server)
     path.write_bytes(pack(tar_samples(range(3))))
     with pytest.raises(DataError, match="more than one sample"):
-        await read_all(TarNode, server.url("a.tar"))
+        await read_all(al.read_tar, server.url("a.tar"))
 
 
 async def test_a_stream_needs_no_index_and_downloads_once(server):
@@ -103,10 +101,10 @@ async def test_only_the_chosen_parquet_columns_are_downloaded(server, tmp_path):
     columns = {"image": [random.Random(n).randbytes(20_000) for n in range(100)], "id": range(100)}
     write(server.root / "a.parquet", parquet_of(columns, row_group_size=10))
     cache = Cache(tmp_path / "cache", 64 << 20)
-    samples = await read_all(ParquetNode, server.url("a.parquet"), ["id"], cache)
+    samples = await read_all(al.read_parquet, server.url("a.parquet"), ["id"], cache)
     assert samples == [{"id": n} for n in range(100)]
     assert (sent := server.bytes_sent) < 30_000
-    assert await read_all(ParquetNode, server.url("a.parquet"), ["id"], cache) == samples
+    assert await read_all(al.read_parquet, server.url("a.parquet"), ["id"], cache) == samples
     assert server.bytes_sent == sent
 
 
@@ -130,4 +128,4 @@ async def test_no_reply_about_a_sidecar_breaks_an_open(server, tmp_path, status,
     server.inject(status, times=math.inf, path="a.jsonl.aioidx")
     cache = Cache(tmp_path / "cache", 64 << 20) if cached else None
     with pytest.warns(UserWarning, match="no sidecar"):
-        assert await read_all(JsonlNode, server.url("a.jsonl"), cache=cache) == [{}]
+        assert await read_all(al.read_jsonl, server.url("a.jsonl"), cache=cache) == [{}]

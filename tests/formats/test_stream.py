@@ -6,7 +6,7 @@ import pytest
 
 import aioloader as al
 from aioloader._formats.jsonl import Jsonl, JsonlStream
-from tests.formats.shards import lines_of, opened, stream_all, write
+from tests.formats.shards import lines_of, opened_stream, stream_all, write
 
 
 def write_set(folder, counts, compress=bytes):
@@ -42,7 +42,7 @@ async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        await (await opened(JsonlStream, path)).stream([0], emit)
+        await (await opened_stream(JsonlStream, path)).stream([0], emit)
     assert 64_000 <= sum(fed) < 2_000_000
 
 
@@ -61,7 +61,7 @@ async def test_unwanted_columns_of_wide_rows_are_not_held(tmp_path):
     async def emit(run):
         rows.extend(run)
 
-    await (await opened(JsonlStream, path, ["id", "tags"])).stream([0], emit)
+    await (await opened_stream(JsonlStream, path, ["id", "tags"])).stream([0], emit)
     assert [row[1] for row in rows[:3]] == [111] * 3
     assert len(pickle.dumps(rows)) < 6000
     data = al.read_jsonl(path, stream=True, columns=["id"])
@@ -88,7 +88,7 @@ async def test_a_kept_column_weighs_about_what_it_holds(tmp_path, value):
     async def emit(run):
         weights.extend(row[1] for row in run)
 
-    await (await opened(JsonlStream, path, ["kept"])).stream([0], emit)
+    await (await opened_stream(JsonlStream, path, ["kept"])).stream([0], emit)
     assert 50_000 <= sum(weights) < 100_000
 
 

@@ -5,8 +5,9 @@ import tarfile
 
 import pytest
 
+import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._formats.tar.archive import Tar, TarNode, TarStream
+from aioloader._formats.tar.archive import Tar, TarStream
 from tests.formats.shards import (
     COMPRESSORS,
     mutants,
@@ -27,7 +28,9 @@ SAMPLE_BYTES = 512 + 1024 + 512 + 512
 
 @pytest.fixture(params=["indexed", "streamed"])
 def load(request, tmp_path):
-    reader, kind = (read_all, TarNode) if request.param == "indexed" else (stream_all, TarStream)
+    reader, kind = (
+        (read_all, al.read_tar) if request.param == "indexed" else (stream_all, TarStream)
+    )
     return lambda data, columns=None: reader(kind, write(tmp_path / "a.tar", data), columns)
 
 
@@ -104,7 +107,7 @@ async def test_a_hard_link_has_the_data_of_its_target(tmp_path, format, compress
             ("2", b"second", b"own"),
         ]
     ]
-    source, wanted = await opened(TarNode, tmp_path / "*.tar"), rows(6, 4, 0, 4, 3, 5)
+    source, wanted = await opened(al.read_tar, tmp_path / "*.tar"), rows(6, 4, 0, 4, 3, 5)
     async with source.hold(wanted):
         assert source.read_rows(wanted) == [expected[index] for index in wanted]
     assert source.select(["cls"]).read_rows(rows(4)) == [{"cls": b"blob"}]
@@ -211,7 +214,7 @@ async def test_plain_and_compressed_shards_mix(tmp_path):
     write(tmp_path / "1.tar", gzip.compress(pack(samples[2:7])))
     write(tmp_path / "2.tar", pack([]))
     write(tmp_path / "3.tar", pack(samples[7:]))
-    source = await opened(TarNode, tmp_path / "*.tar")
+    source = await opened(al.read_tar, tmp_path / "*.tar")
     wanted = rows(8, 2, 0, 6, 2)
     async with source.hold(wanted):
         assert source.read_rows(wanted) == [samples[index] for index in wanted]

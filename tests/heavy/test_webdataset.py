@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
+import aioloader as al
 from aioloader import DataError
-from aioloader._formats.tar.archive import TarNode
 from tests.formats.shards import read_all, special, tar_of, write
 
 tariterators = pytest.importorskip("webdataset.tariterators")
@@ -48,9 +48,9 @@ async def test_random_names_make_the_same_samples(tmp_path, format):
             del sample["__url__"]
         path = write(tmp_path / "a.tar", data)
         if not has_halves(expected):
-            assert await read_all(TarNode, path) == expected, seed
+            assert await read_all(al.read_tar, path) == expected, seed
             compared += 1
         else:
             with pytest.raises(DataError, match="must be neighbours"):
-                await read_all(TarNode, path)
+                await read_all(al.read_tar, path)
     assert compared > 100
