@@ -17,7 +17,7 @@ from aioloader._formats.registry import HEAD_BYTES, Columns, Format, Options, re
 from aioloader._formats.sequential.node import SequentialNode
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, project
 from aioloader._formats.sequential.stream import SequentialStream
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
 from aioloader._streams import IterableDataset
 
@@ -193,7 +193,7 @@ def read_jsonl(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: Literal[False] = False,
 ) -> Dataset: ...
@@ -202,7 +202,7 @@ def read_jsonl(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: Literal[True],
 ) -> IterableDataset: ...
@@ -210,7 +210,7 @@ def read_jsonl(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: bool = False,
 ) -> Dataset | IterableDataset:

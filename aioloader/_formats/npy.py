@@ -18,7 +18,7 @@ from aioloader._data.keys import Keys
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.bulk import cut_at, map_concurrently
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
@@ -183,7 +183,7 @@ def read_npy(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
 ) -> Dataset:
     """Read the rows of ``.npy`` files. A sample is the row itself."""

@@ -14,7 +14,7 @@ from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.files import FileNode, ReaderCall
 from aioloader._data.streams import Stream
 from aioloader._formats import MANIFEST_SUFFIX
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
 from aioloader._streams import IterableDataset, StreamDataset
@@ -56,7 +56,7 @@ class Format:
         self,
         files: Files,
         columns: Columns,
-        cache: Cache | None,
+        cache: CacheLike,
         storage_options: Options,
         *,
         key: bytes | None = None,
@@ -74,7 +74,7 @@ class Format:
         return dataset_over(node)
 
     def streamed_dataset(
-        self, files: Files, columns: Columns, cache: Cache | None, storage_options: Options
+        self, files: Files, columns: Columns, cache: CacheLike, storage_options: Options
     ) -> IterableDataset:
         """Return the dataset for a reader's arguments under ``stream=True``. Nothing is read."""
         files, columns, storage = check_arguments(files, columns, cache, storage_options)
@@ -129,7 +129,7 @@ def manifest_among(files: Any) -> str | None:
 
 
 def check_arguments(
-    files: Files, columns: Columns, cache: Cache | None, storage_options: Options
+    files: Files, columns: Columns, cache: CacheLike, storage_options: Options
 ) -> tuple[Any, list[str] | None, Storage]:
     """Check the arguments that all readers share, and return the three that make a node."""
     if isinstance(columns, str):

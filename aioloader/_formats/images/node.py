@@ -19,7 +19,7 @@ from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
 from aioloader._formats.images.listing import ImageListing, checked_classes, list_images
 from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import File, Location, Spans
 from aioloader._storage.storage import Storage
@@ -32,7 +32,7 @@ def read_image_folder(
     root: Location,
     *,
     classes: Sequence[str] | None = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
 ) -> "ImageFolder":
     """Read a local or remote folder that has a folder of images for each class.

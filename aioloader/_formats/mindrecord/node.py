@@ -32,7 +32,7 @@ from aioloader._formats.mindrecord.payloads import (
     decode_scalars,
 )
 from aioloader._formats.registry import Columns, Format, Options, register
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files, FileSet, Spans
 from aioloader._storage.storage import Storage
 
@@ -264,7 +264,7 @@ def read_mindrecord(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     key: str | bytes | None = None,
 ) -> Dataset:

@@ -45,7 +45,7 @@ from aioloader._formats.parquet.records import split
 from aioloader._formats.parquet.row_groups import RowGroups
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.bulk import map_concurrently
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
 
@@ -296,7 +296,7 @@ def read_parquet(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Dataset:

@@ -32,7 +32,7 @@ from aioloader._formats.tar.members import (
     key_and_column,
     padded,
 )
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
 from aioloader._streams import IterableDataset
 
@@ -261,7 +261,7 @@ def read_tar(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: Literal[False] = False,
 ) -> Dataset: ...
@@ -270,7 +270,7 @@ def read_tar(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: Literal[True],
 ) -> IterableDataset: ...
@@ -278,7 +278,7 @@ def read_tar(
     files: Files,
     *,
     columns: Columns = None,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
     stream: bool = False,
 ) -> Dataset | IterableDataset:

@@ -22,7 +22,7 @@ from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._formats.tokens.files import INDEX_SUFFIX, TokenFile, TokenOptions, describe
 from aioloader._storage.bulk import cut_at, map_concurrently
-from aioloader._storage.cache.api import Cache
+from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
 
@@ -191,7 +191,7 @@ def read_tokens(
     length: int | None = None,
     overlap: int = 0,
     offset: int = 0,
-    cache: Cache | None = None,
+    cache: CacheLike = None,
     storage_options: Options = None,
 ) -> Dataset:
     """Read flat files of tokens, raw or ``.npy``. A sample is ``{"input_ids": int64 array}``.
