@@ -85,7 +85,7 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
     def _copy(self) -> Self:
         # copy.copy would call the base's __setstate__, which needs state that a view lacks.
         view = object.__new__(type(self))
-        vars(view).update(vars(self))
+        view.__dict__.update(vars(self))
         return view
 
 
