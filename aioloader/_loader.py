@@ -23,7 +23,7 @@ from aioloader._engine.arguments import (
 )
 from aioloader._engine.builder import BatchBuilder
 from aioloader._engine.devices import check_device, result_mover
-from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.dispatcher import Dispatcher, PrefetchTuner
 from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
 from aioloader._engine.epochs import EpochTracker
@@ -32,12 +32,10 @@ from aioloader._engine.planning.protocol import Planner
 from aioloader._engine.pool_use import depends_on_script, only_reads_files, pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._engine.recovery import RetryPolicy
+from aioloader._engine.report import Setup, Stats, write_trace
 from aioloader._engine.settings import Settings, whole_number
-from aioloader._engine.stats.collector import StatsCollector
-from aioloader._engine.stats.report import Setup, Stats
-from aioloader._engine.stats.timing import write_trace
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import Task
-from aioloader._engine.tuning import PrefetchTuner
 from aioloader._order import BatchSampler, Shuffle, is_ours
 from aioloader._workers import pool_can_run
 from aioloader._workers.choice import StartMethod, check_start_method, choose_backend
@@ -320,7 +318,7 @@ class DataLoader:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._usable_engine().contexts.enter(CallerLoop(asyncio.get_running_loop()))
+            await self._usable_engine().enter_contexts(CallerLoop(asyncio.get_running_loop()))
         except BaseException:  # Python calls no __aexit__ after this.
             await self.aclose()
             raise

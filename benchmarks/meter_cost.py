@@ -7,8 +7,7 @@ import time
 
 from aioloader._base.work import StepTimes
 from aioloader._engine.iterator import Batches
-from aioloader._engine.stats.collector import StatsCollector
-from aioloader._engine.stats.timing import StageTimer
+from aioloader._engine.stats import StageTimer, StatsCollector
 
 
 class Stopwatch(threading.local):

@@ -1,7 +1,8 @@
 """The loader's storage settings, in a context variable so that they pass through users' code."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -93,3 +94,33 @@ def current_workers() -> Workers | None:
 def io_stats() -> IOStats:
     """Return the current loader's counters, or throwaway ones outside a loader."""
     return io_context().stats or IOStats()
+
+
+# Decryption is noticed in the same way, even behind a user's own dataset or inside a map.
+_KEYS: ContextVar[set[bytes]] = ContextVar("aioloader.decryption")
+_for_all_threads: dict[int, set[bytes]] = {}
+
+
+@contextlib.contextmanager
+def noting_decryption(keys: set[bytes], *, all_threads: bool) -> Iterator[None]:
+    """Add to ``keys`` the key of each encrypted set whose rows are read meanwhile.
+
+    That covers this context, or with ``all_threads`` the whole process.
+    """
+    token = _KEYS.set(keys)
+    if all_threads:
+        _for_all_threads[id(token)] = keys
+    try:
+        yield
+    finally:
+        _for_all_threads.pop(id(token), None)
+        _KEYS.reset(token)
+
+
+def note_decryption(*keys: bytes) -> None:
+    """Report that rows are being read under these keys."""
+    noted = _KEYS.get(None)
+    if noted is not None:
+        noted.update(keys)
+    for noted in list(_for_all_threads.values()):
+        noted.update(keys)

@@ -9,12 +9,11 @@ from typing import Any
 from aioloader._base.arrays import Allocate
 from aioloader._base.coroutines import CallerLoop
 from aioloader._base.work import SAMPLE, Progress, WorkerInfo, set_worker_info
-from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.dispatcher import Dispatcher, PrefetchTuner
 from aioloader._engine.engine import Engine, Pass
 from aioloader._engine.recovery import RetryPolicy
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import Task
-from aioloader._engine.tuning import PrefetchTuner
 from aioloader._workers.choice import StartMethod, choose_backend
 from aioloader._workers.seeding import Generators
 

@@ -1,8 +1,14 @@
-"""The build and deliver stages: tasks go to the workers, and results come back in order."""
+"""The build and deliver stages: tasks go to the workers, and results come back in order.
+
+The ``Dispatcher`` does both. The ``PrefetchTuner`` tells it how large a job may be and how far to
+run ahead, and finished batches wait for the consumer in the ``OutputQueue``.
+"""
 
 import asyncio
 import functools
 import itertools
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,19 +18,169 @@ from anyio import to_thread
 
 from aioloader._base.waiting import Notifier, task_group
 from aioloader._data.keys import Keys
-from aioloader._engine.queues import OutputQueue
 from aioloader._engine.recovery import Recovery, RetryPolicy
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import BuiltBatch, PlannedBatch, Task
-from aioloader._engine.tuning import PrefetchTuner
 from aioloader._storage.cache.decoded import LostEntryError, read_after_loss
 from aioloader._workers import Backend, Failure, JobResult
 
 Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]
 
+# A message costs the loader about 0.3 ms, so small batches travel together, up to these limits.
+_JOB_SECONDS = 0.012
+_JOB_BYTES = 2 << 20
+_JOB_BATCHES = 64
+_CONSUMER_SECONDS = 0.004
+"""A consumer that spends this long on a batch gets jobs of one, and so little read-ahead."""
+_FIRST_JOB_BATCHES = 8
+"""A pass starts with jobs no larger than this, so that no worker waits for a long plan."""
+_GUESSED_BYTES = 64 << 20
+"""The size that a batch is taken to have before one has been seen."""
+
+
+class PrefetchTuner:
+    """Sizes jobs and read-ahead from the build times, batch sizes and consumer steps seen so far.
+
+    It changes the timing, and never a batch. A loader makes one with each engine and keeps it for
+    all passes, so that each starts at the speed of the last. It is used on the loader's loop. Until
+    the first job has finished, jobs are of one batch, whose size is guessed. From then on, running
+    averages decide.
+    """
+
+    def __init__(
+        self, workers: int, prefetch_factor: int, max_buffer_bytes: int, stats: StatsCollector
+    ) -> None:
+        self._jobs_ahead = workers * prefetch_factor
+        self._max_bytes = max_buffer_bytes
+        self._stats = stats
+        self._batch_bytes: float | None = None
+        self._build_seconds = self._step_seconds = 0.0
+        self._taken, self._stepped = stats.batches, stats.seconds - stats.waited
+        self._job_batches = 1
+
+    def job_size(self, sent: int) -> int:
+        """Return the most batches for one job, once ``sent`` batches of this pass are under way."""
+        return min(self._job_batches, _FIRST_JOB_BATCHES + sent // 2)
+
+    @property
+    def build_ahead(self) -> int:
+        """The most batches that may be built, or being built, and not yet taken."""
+        return min(self._jobs_ahead * self._job_batches, self._batches_that_fit(_GUESSED_BYTES))
+
+    def plan_ahead(self, fetch_ahead: int, *, in_memory: bool) -> int:
+        """Return the most batches that may be planned and not yet taken.
+
+        ``fetch_ahead`` more are fetched than are built. They count against the memory limit if
+        fetching puts them ``in_memory``, as awaiting a coroutine does.
+        """
+        batches = self.build_ahead + fetch_ahead
+        if in_memory:
+            return min(batches, self._batches_that_fit(1))
+        return batches
+
+    def observe(self, job: JobResult) -> None:
+        """Learn from a finished job, and from how long the consumer's own steps have taken."""
+        # One large batch counts at once and is forgotten slowly, since memory is at stake.
+        self._batch_bytes = max(job.largest, 0.98 * (self._batch_bytes or 0), 1)
+        self._build_seconds += (job.seconds / len(job.results) - self._build_seconds) / 4
+        taken, stepped = self._stats.batches, self._stats.seconds - self._stats.waited
+        if taken > self._taken:
+            step = (stepped - self._stepped) / (taken - self._taken)
+            self._step_seconds += (step - self._step_seconds) / 4
+            self._taken, self._stepped = taken, stepped
+        limits = (
+            _JOB_SECONDS / max(self._build_seconds, 1e-9),
+            _CONSUMER_SECONDS / max(self._step_seconds, 1e-9),
+            _JOB_BYTES / self._batch_bytes,
+            _JOB_BATCHES,
+            self._batches_that_fit(1) / self._jobs_ahead,
+            taken / 8,  # A consumer that wants only a few batches has few more read.
+        )
+        self._job_batches = max(1, int(min(limits)))
+
+    def _batches_that_fit(self, guessed_bytes: int) -> int:
+        return max(1, int(self._max_bytes // (self._batch_bytes or guessed_bytes)))
+
+
+class OutputQueue:
+    """The last queue of one pass. The loader's loop fills it, and any thread may take from it.
+
+    A batch leaves only in ``take``, which never waits, so a cancelled wait loses nothing. The
+    consumer waits on ``arrivals``, and the stages wait in ``until_taken`` for room.
+    """
+
+    def __init__(self) -> None:
+        self.ready: deque[BuiltBatch] = deque()
+        self.taken = 0
+        self.last_taken: PlannedBatch | None = None
+        self.ended = False
+        """Whether no more batches will come. Some may still be ready."""
+        self.error: BaseException | None = None
+        """What ended the pass early, to be raised after the batches that are ready."""
+        self.failed: PlannedBatch | None = None
+        """The batch that ``error`` is about, if it is about one."""
+        self.arrivals, self.room = Notifier(), Notifier()
+        self._wake_at = sys.maxsize
+        self._taking = threading.Lock()
+
+    def can_answer(self) -> bool:
+        """Tell whether a consumer would get a batch, or learn that there is none, at once."""
+        return bool(self.ready) or self.ended
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and not self.ready
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self.ended:
+            self.error, self.ended = error, True
+            self.arrivals.notify()
+
+    def discard(self) -> None:
+        """Drop the batches that wait, and all that still come, since they would follow a gap."""
+        dropped, self.ready = self.ready, deque(maxlen=0)
+        dropped.clear()
+
+    def take(self) -> BuiltBatch | None:
+        """Return the next batch, or ``None`` if none is ready."""
+        with self._taking:
+            try:
+                built = self.ready.popleft()
+            except IndexError:
+                return None
+            self.last_taken = built.planned
+            self.taken += 1
+            if built.planned.on_delivered is not None:
+                built.planned.on_delivered()
+        if self.taken >= self._wake_at:
+            self._wake_at = sys.maxsize
+            self.room.notify()
+        return built
+
+    def take_error(self) -> BaseException | None:
+        """Return the error that ended the pass, once."""
+        error, self.error = self.error, None
+        if error is not None and self.failed and self.failed.on_delivered is not None:
+            self.failed.on_delivered()
+        return error
+
+    async def until_taken(self, count: Callable[[], int]) -> None:
+        """Wait until ``count()`` batches are taken. To save wake-ups, no earlier take notifies."""
+
+        def reached() -> bool:
+            needed = count()
+            if self.taken < needed:
+                self._wake_at = min(self._wake_at, needed)
+            return self.taken >= needed
+
+        await self.room.until(reached)
+
 
 class _Submitted(NamedTuple):
+    """A batch in the dispatcher's care, with the arguments that ``submit`` was given for it."""
+
     number: int
+    """Its place in the order of delivery."""
     planned: PlannedBatch
     on_built: Callable[[], object] | None
     hold: Hold | None
@@ -63,6 +219,7 @@ class Dispatcher:
         self._last_error: BaseException | None = None
         self._sent = self._delivered = 0
         self._early: dict[int, BuiltBatch] = {}
+        """The results that wait for an earlier one, by their number."""
         self._finishing = asyncio.Lock()
         self._block_jobs = asyncio.Semaphore(backend.size)
 
@@ -86,7 +243,8 @@ class Dispatcher:
 
     def take(self) -> BuiltBatch | None:
         """Return the next result, or ``None`` if it is not ready. It never waits."""
-        if (built := self.output.take()) is not None:
+        built = self.output.take()
+        if built is not None:
             self.stats.batch_taken()
         return built
 
@@ -120,15 +278,18 @@ class Dispatcher:
             await self._changed.until(lambda: waiting or self._closed)
             self.stats.fetch_stall += fetch.busy - fetching_before
         size = self.tuner.job_size(self._sent)
-        # Batches that name their workers name them in turn, so this makes a job for each.
-        pinned = bool(waiting) and waiting[0].planned.worker_id is not None
-        count = min(len(waiting), size * self._backend.size if pinned else size)
+        wanted = size
+        if waiting and waiting[0].planned.worker_id is not None:
+            # Batches that name their workers name them in turn, so this makes a job for each.
+            wanted = size * self._backend.size
+        count = min(len(waiting), wanted)
         return _group_into_jobs([waiting.popleft() for _ in range(count)], size)
 
     async def _until_admitted(self, job: list[_Submitted]) -> None:
         # The job that has the next batch due is admitted whatever its size.
         due = job[0].number if self._in_order else self._sent
-        sent = self._sent = self._sent + len(job)
+        self._sent += len(job)
+        sent = self._sent
         await self.output.until_taken(lambda: min(sent - self.tuner.build_ahead, due))
 
     async def _build(self, job: list[_Submitted]) -> None:
@@ -139,8 +300,8 @@ class Dispatcher:
         else:
             recovery = Recovery([one.planned.task for one in job], self._policy)
             results = await recovery.run(self._backend, first.worker_id, self._learn)
-            for at, result in enumerate(results if job[0].hold else ()):
-                if isinstance(result, Failure) and isinstance(result.error, LostEntryError):
+            for at, result in enumerate(results):
+                if _lost_its_entry(result) and job[at].hold is not None:
                     results[at] = await self._fetch_and_build_again(job[at])
         self.stats.build.queued -= len(job)
         for one in job:
@@ -159,7 +320,7 @@ class Dispatcher:
         async def build() -> Any:
             recovery = Recovery([task], self._policy)
             (result,) = await recovery.run(self._backend, batch.planned.worker_id, self._count)
-            if isinstance(result, Failure) and isinstance(result.error, LostEntryError):
+            if _lost_its_entry(result):
                 raise result.error
             return result
 
@@ -196,6 +357,11 @@ class Dispatcher:
         self.stats.block_built(job, len(self.output.ready))
 
 
+def _lost_its_entry(result: Any) -> bool:
+    """Tell whether a batch failed because a cache dropped what had been fetched for it."""
+    return isinstance(result, Failure) and isinstance(result.error, LostEntryError)
+
+
 def _group_into_jobs(batches: Sequence[_Submitted], size: int) -> list[list[_Submitted]]:
     """Return jobs of at most ``size`` batches for one worker each, ordered by their first."""
     jobs: list[list[_Submitted]] = []
@@ -205,7 +371,8 @@ def _group_into_jobs(batches: Sequence[_Submitted], size: int) -> list[list[_Sub
         if one.planned.error is not None:
             jobs.append([one])
         elif job is None or len(job) >= size:
-            filling[one.planned.worker_id] = job = [one]
+            job = [one]
+            filling[one.planned.worker_id] = job
             jobs.append(job)
         else:
             job.append(one)

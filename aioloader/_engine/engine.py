@@ -14,7 +14,9 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 import anyio
 
@@ -22,7 +24,7 @@ from aioloader._base.context import update_io_context
 from aioloader._base.coroutines import CallerLoop
 from aioloader._base.processes import wait_for_libraries
 from aioloader._base.waiting import Notifier, running_loop, task_group, wind_down
-from aioloader._engine.async_datasets.contexts import DatasetContexts
+from aioloader._engine.contexts import DatasetContexts
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._workers import Backend, Program
 
@@ -62,6 +64,42 @@ class Pass:
         self.output.end()
 
 
+class ConsumerCalls:
+    """Calls that the loader's thread needs the consumer's own thread to make, such as a fork.
+
+    The consumer makes them while it waits on ``arrivals`` for a batch.
+    """
+
+    def __init__(self, arrivals: Notifier) -> None:
+        self.pending: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._arrivals = arrivals
+
+    async def ask(self, function: Callable[[], None]) -> None:
+        """Wait until the consumer has called ``function``, and raise what that raised."""
+        done: Future[None] = Future()
+        self.pending.append((function, done))
+        self._arrivals.notify()
+        await asyncio.wrap_future(done)
+
+    def make(self) -> None:
+        """Make the pending calls on this thread."""
+        while self.pending:
+            try:
+                function, done = self.pending.popleft()
+            except IndexError:  # Another thread shares the iterator.
+                return
+            if done.set_running_or_notify_cancel():
+                try:
+                    function()
+                except Exception as error:
+                    done.set_exception(error)
+                except BaseException:
+                    done.set_exception(RuntimeError("Starting the workers was interrupted."))
+                    raise
+                else:
+                    done.set_result(None)
+
+
 class Engine:
     """Runs a loader's passes, one at a time, on a background thread with its own event loop.
 
@@ -83,7 +121,8 @@ class Engine:
         persistent: bool = True,
     ) -> None:
         self.backend = backend
-        self.contexts = DatasetContexts(context_managers)
+        managers = [one for one in context_managers if hasattr(type(one), "__aenter__")]
+        self._contexts = DatasetContexts(managers) if managers else None
         self.persistent = persistent
         self.make_program = make_program
         """Returns what the workers run."""
@@ -120,9 +159,14 @@ class Engine:
                 self._thread.start()
             except BaseException:  # After Ctrl-C the thread may yet run, and must end by itself.
                 self.begin_close()
-                self.contexts.begin_exit()
+                self._begin_exit()
                 raise
         self._changed.notify()
+
+    async def enter_contexts(self, caller: CallerLoop) -> None:
+        """Enter the datasets that are async context managers, unless they are entered already."""
+        if self._contexts is not None:
+            await self._contexts.enter(caller)
 
     async def load_program(self) -> None:
         """Give the workers their program, unless an earlier pass has."""
@@ -145,7 +189,7 @@ class Engine:
         if self._pass is not None:
             self._pass.stop("the loader was closed")
         if self._thread is None:
-            self.contexts.begin_exit()
+            self._begin_exit()
         self._changed.notify()
 
     def close(self, timeout: float | None = None) -> None:
@@ -170,8 +214,8 @@ class Engine:
                     await asyncio.sleep(0.0002)
             for caller in list(self._callers):
                 await caller.drain()
-            if self.contexts.loop in (None, running_loop()):
-                await self.contexts.exited()
+            if self._contexts is not None and self._contexts.loop in (None, running_loop()):
+                await self._contexts.exited()
 
     def _run_thread(self) -> None:
         try:
@@ -187,7 +231,7 @@ class Engine:
             if self._pass is not None:
                 self._pass.output.end(error)
         finally:
-            self.contexts.begin_exit()
+            self._begin_exit()
             self._closing = self._finished = True
             self._changed.notify()
 
@@ -213,11 +257,15 @@ class Engine:
         await self._changed.until(lambda: self._closing or self._pass is not last)
         return None if self._closing else self._pass
 
+    def _begin_exit(self) -> None:
+        if self._contexts is not None:
+            self._contexts.begin_exit()
+
     async def _exit_contexts(self) -> None:
-        self.contexts.begin_exit()
-        if self.contexts.loop is running_loop():
+        self._begin_exit()
+        if self._contexts is not None and self._contexts.loop is running_loop():
             with contextlib.suppress(Exception):  # DatasetContexts has logged it.
-                await self.contexts.exited()
+                await self._contexts.exited()
 
     async def _run_pass(self, pass_: Pass) -> None:
         async def cancel_when_stopped(scope: anyio.CancelScope) -> None:

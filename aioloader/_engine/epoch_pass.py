@@ -14,9 +14,8 @@ from aioloader._base.coroutines import CallerLoop, CoroutineRunner
 from aioloader._base.errors import StateError
 from aioloader._base.waiting import task_group
 from aioloader._engine.block_jobs import BlockJobs
-from aioloader._engine.consumer_calls import ConsumerCalls
 from aioloader._engine.dispatcher import Dispatcher
-from aioloader._engine.engine import Engine, Pass
+from aioloader._engine.engine import ConsumerCalls, Engine, Pass
 from aioloader._engine.planning.protocol import Planner
 from aioloader._engine.settings import Settings
 from aioloader._engine.stages import Stages
@@ -100,7 +99,7 @@ class EpochPass(Pass):
         )
         update_io_context(skips=settings.skips)
         stats.pass_begins(self._asked_at)
-        await engine.contexts.enter(self.caller)
+        await engine.enter_contexts(self.caller)
         async with contextlib.AsyncExitStack() as stack:
             # Connections stay open for the whole pass.
             scheduler = stack.enter_context(current_scheduler())

@@ -9,12 +9,11 @@ from typing import Any
 
 from aioloader._base.coroutines import CallerLoop
 from aioloader._base.errors import WorkerError
-from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.dispatcher import Dispatcher, PrefetchTuner
 from aioloader._engine.engine import Engine, Pass
 from aioloader._engine.recovery import RetryPolicy
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch, Task
-from aioloader._engine.tuning import PrefetchTuner
 from aioloader._workers import Backend, Program
 from aioloader.torch._backend import WorkerDied
 from aioloader.torch._program import WorkerResult

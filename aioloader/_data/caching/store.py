@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Bytes, Indices
-from aioloader._base.decryption import note_decryption, noting_decryption
+from aioloader._base.context import note_decryption, noting_decryption
 from aioloader._base.errors import StorageFailure
 from aioloader._data.blocks import Reading, RowBlocks, Skipped, read_block
 from aioloader._data.caching import envelope, inputs, probes

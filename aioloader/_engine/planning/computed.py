@@ -23,7 +23,7 @@ from aioloader._engine.planning.protocol import (
 from aioloader._engine.planning.room import Window, check_room, window_blocks, window_rows
 from aioloader._engine.planning.script_epochs import tell_datasets
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch, Task
 from aioloader._order import BatchIndices, Sampler, Schedule, Shuffle, State, start_state
 

@@ -12,7 +12,7 @@ from aioloader._engine.planning.input_queue import InputQueue
 from aioloader._engine.planning.protocol import Lookahead, Plan, check_in_its_epoch
 from aioloader._engine.planning.reader import source_state, used_before
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch
 from aioloader._order import State
 

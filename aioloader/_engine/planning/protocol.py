@@ -10,7 +10,7 @@ from aioloader._base.layout import Layout
 from aioloader._data.node import Node
 from aioloader._engine.planning.script_epochs import tell_datasets
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch
 from aioloader._order import State
 

@@ -19,7 +19,7 @@ from aioloader._engine.planning.reader import IterableReader, is_stateful
 from aioloader._engine.planning.sampler_check import SamplerRecord, accept_sampler
 from aioloader._engine.planning.script_epochs import tell_datasets
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch, Task
 from aioloader._order import State
 

@@ -28,7 +28,7 @@ from aioloader._engine.planning.protocol import lookahead_for, wants_equal_batch
 from aioloader._engine.planning.reader import IterableReader, source_state, used_before
 from aioloader._engine.planning.sample_copy import copy_sample
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch, Task
 from aioloader._order import Shuffle, State
 from aioloader._order.identity import files_identity, identity_of

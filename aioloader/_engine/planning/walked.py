@@ -37,7 +37,7 @@ from aioloader._engine.planning.protocol import (
 from aioloader._engine.planning.script_epochs import tell_datasets
 from aioloader._engine.planning.walks import PlannedRow, Walks
 from aioloader._engine.settings import Settings
-from aioloader._engine.stats.collector import StatsCollector
+from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import PlannedBatch, Task
 from aioloader._order import BucketSampler, Shuffle, State
 from aioloader._order.cursors.dealing import buckets_kept_back, deal, split_buckets

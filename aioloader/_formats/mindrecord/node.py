@@ -9,7 +9,7 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Array, Indices, distinct
-from aioloader._base.decryption import note_decryption
+from aioloader._base.context import note_decryption
 from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout
 from aioloader._data.api import Dataset

@@ -1,12 +1,14 @@
-"""A loader's figures as plain data, and what they point at."""
+"""A loader's figures as plain data, what they point at, and its timeline as a file."""
 
+import json
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from aioloader._base.native import CORE
 from aioloader._base.work import BATCH_MAP, COLLATE, READ, StepFigures, StepTimes
-from aioloader._engine.stats.sources import SourceStats
+from aioloader._engine.source_stats import SourceStats
 
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
@@ -31,7 +33,11 @@ _FEW_REQUESTS = (
     "work, no setting will help."
 )
 
+Span: TypeAlias = tuple[str, float, float, tuple[StepFigures, ...]]
+"""A track of the timeline, a start, a duration, and the steps that ran in it."""
+
 MOSTLY = 0.75
+"""A part that has this share of a stage's load is named as its cause."""
 _BEARABLE_WAIT = 0.1
 """A consumer that waits for less than this share of its time has little to gain."""
 
@@ -134,7 +140,8 @@ class Setup(NamedTuple):
 
 def step_stats(figures: Iterable[StepFigures], setup: Setup) -> list[StepStats]:
     """Sum the figures by name. Filters, and maps inside a user's wrapper, come after the read."""
-    (times := StepTimes()).add(figures)
+    times = StepTimes()
+    times.add(figures)
     places = {name: at for at, name in enumerate([*setup.maps, COLLATE, BATCH_MAP], 1)}
     steps = [StepStats(*one) for one in times.figures()]
     return sorted(steps, key=lambda one: (one.name != READ, places.get(one.name, 0)))
@@ -171,3 +178,35 @@ def advise(slowest: str | None, setup: Setup, fetch: float, serial: float, misse
         case "build" if setup.has_executor:
             return _SLOW_EXECUTOR
     return _ADVICE[slowest]
+
+
+def write_trace(spans: Iterable[Span], path: str | os.PathLike[str]) -> None:
+    """Write spans to a file in the Trace Event format."""
+    spans, pid = list(spans), os.getpid()
+    tracks = {name: tid for tid, name in enumerate(sorted({span[0] for span in spans}), 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
+        for name, tid in tracks.items()
+    ]
+    ends = dict.fromkeys(tracks, 0)
+    for track, start, seconds, steps in spans:
+        # A worker's span is dated by its result, and spans on one track must not overlap.
+        ends[track] = max(int(start * 1e6), ends[track])
+        for name, length in _divided(track, int(seconds * 1e6), steps):
+            span = {"ph": "X", "name": name, "ts": ends[track], "dur": length}
+            events.append({**span, "pid": pid, "tid": tracks[track]})
+            ends[track] += length
+    with open(path, "w", encoding="utf-8") as file:
+        json.dump({"traceEvents": events}, file)
+
+
+def _divided(track: str, length: int, steps: Iterable[StepFigures]) -> list[tuple[str, int]]:
+    """Divide a span's microseconds among its steps. What is left keeps the track's name.
+
+    Coroutines overlap and add up to more than the span, so they share it in proportion.
+    """
+    spent = [(name, seconds * 1e6) for name, _, seconds in steps]
+    scale = length / max(length, sum(one for _, one in spent), 1)
+    parts = [(name, int(one * scale)) for name, one in spent if one * scale >= 1]
+    rest = length - sum(one for _, one in parts)
+    return [*parts, (track, rest)] if rest or not parts else parts

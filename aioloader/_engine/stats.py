@@ -9,23 +9,83 @@ from time import perf_counter
 from typing import Any
 
 from aioloader._base.context import IOStats
-from aioloader._base.work import StepFigures
-from aioloader._engine.stats.report import (
+from aioloader._base.work import StepFigures, StepTimes
+from aioloader._engine.report import (
     MOSTLY,
     Setup,
+    Span,
     StageStats,
     Stats,
     advise,
     bottleneck,
     step_stats,
 )
-from aioloader._engine.stats.sources import source_stats
-from aioloader._engine.stats.timing import Coverage, Span, StageTimer
+from aioloader._engine.source_stats import source_stats
 from aioloader._workers import JobResult
 
 logger = logging.getLogger("aioloader")
 
 _MOST_SPANS = 20_000
+"""The timeline keeps only the latest spans, so that its memory is bounded."""
+_MOST_STRETCHES = 256
+
+
+class StageTimer:
+    """Times one stage as a context manager, and counts the batches that wait in it."""
+
+    def __init__(self, name: str, spans: deque[Span]) -> None:
+        self.name = name
+        self.finished = 0.0
+        """The seconds of the work that has ended."""
+        self.queued = 0
+        self.queued_sum = 0
+        self.steps = StepTimes()
+        self._traced: dict[str, tuple[int, float]] = {}
+        self._spans = spans
+        self._inside = 0
+        self._since = 0.0
+
+    @property
+    def busy(self) -> float:
+        """The seconds in which at least one task was at work, the work at hand included."""
+        return self.finished + (perf_counter() - self._since if self._inside else 0.0)
+
+    def __enter__(self) -> StepTimes:
+        if not self._inside:
+            self._since = perf_counter()
+        self._inside += 1
+        return self.steps
+
+    def __exit__(self, *_: object) -> None:
+        self._inside -= 1
+        if not self._inside:
+            seconds = perf_counter() - self._since
+            self.finished += seconds
+            steps = tuple(self._new_steps()) if self.steps.totals else ()
+            self._spans.append((self.name, self._since, seconds, steps))
+
+    def _new_steps(self) -> Iterator[StepFigures]:
+        """Yield what each step has added since the last span."""
+        for name, calls, seconds in self.steps.figures():
+            calls_before, seconds_before = self._traced.get(name, (0, 0.0))
+            self._traced[name] = calls, seconds
+            yield name, calls - calls_before, seconds - seconds_before
+
+
+class Coverage:
+    """Sums the time that spans cover, with overlaps counted once. They come ordered by end."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._stretches: deque[tuple[float, float]] = deque(maxlen=_MOST_STRETCHES)
+
+    def add(self, start: float, end: float) -> None:
+        while self._stretches and self._stretches[-1][1] > start:
+            earlier, until = self._stretches.pop()
+            self.seconds -= until - earlier
+            start = min(start, earlier)
+        self._stretches.append((start, end))
+        self.seconds += end - start
 
 
 class StatsCollector:
@@ -135,7 +195,8 @@ class StatsCollector:
         try:
             yield
         finally:
-            since, self._waited_until = max(since, self._waited_until), self._advance_clock()
+            since = max(since, self._waited_until)
+            self._waited_until = self._advance_clock()
             self.waited += self._waited_until - since
             self.spans.append(("consumer waiting", since, self._waited_until - since, ()))
 
@@ -166,7 +227,8 @@ class StatsCollector:
         if slowest in ("plan", "fetch") and self._waited_for_blocks(loads[slowest], misses):
             slowest = "build"
         advice = advise(slowest, setup, loads["fetch"], self.serial.busy, misses)
-        if steps := self._steps_of(slowest, setup, loads):
+        steps = self._steps_of(slowest, setup, loads)
+        if steps:
             name, _, _ = max(steps, key=lambda figures: figures[2])
             advice = f"The slowest step is {name!r}. {advice}"
         timers = self.plan, self.serial, self.coroutines, self.build

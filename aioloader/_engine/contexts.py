@@ -50,8 +50,8 @@ _shared: dict[tuple[int, asyncio.AbstractEventLoop], _SharedContext] = {}
 async def _sharing(manager: Any) -> AsyncIterator[None]:
     """Keep an object entered. The loaders on one loop share it, and the last to go exits it."""
     key = id(manager), asyncio.get_running_loop()
-    while (exiting := _shared.get(key)) is not None and not exiting.refcount:
-        await asyncio.wait([exiting.task])
+    while key in _shared and not _shared[key].refcount:  # It is being exited.
+        await asyncio.wait([_shared[key].task])
     if key not in _shared:
         _shared[key] = _SharedContext(manager)
         _shared[key].task.add_done_callback(lambda _: _shared.pop(key))
@@ -75,8 +75,8 @@ class DatasetContexts:
     loop. If that loop ends first, the objects are exited, and the next pass enters them again.
     """
 
-    def __init__(self, objects: Sequence[Any]) -> None:
-        self._managers = [one for one in objects if hasattr(type(one), "__aenter__")]
+    def __init__(self, managers: Sequence[Any]) -> None:
+        self._managers = managers
         self._task: asyncio.Task[None] | None = None
         self._entered = self._exiting = False
         self._idle = True
@@ -91,9 +91,8 @@ class DatasetContexts:
 
     async def enter(self, caller: CallerLoop) -> None:
         """Enter the objects on the caller's loop, unless they are entered already."""
-        if self._managers:
-            self._callers.add(caller)
-            await caller.run(self._enter)
+        self._callers.add(caller)
+        await caller.run(self._enter)
 
     def begin_exit(self) -> None:
         """Start to exit the objects, from any thread, without waiting."""

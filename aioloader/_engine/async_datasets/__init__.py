@@ -1,1 +1,0 @@
-"""What the pipeline does for datasets that have coroutines."""

@@ -1,1 +1,0 @@
-"""Where the time goes: counting as the pipeline runs, and the report made of that."""
