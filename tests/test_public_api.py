@@ -61,7 +61,7 @@ def test_importing_loads_no_extra():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aioloader._loader" in loaded
     assert not loaded & {"cryptography", "obstore", "pyarrow", "torch", "tqdm"}
-    assert "aioloader._data.caching" not in loaded
+    assert "aioloader._data.cache" not in loaded
 
 
 if __name__ == "__main__":

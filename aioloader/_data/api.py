@@ -104,7 +104,7 @@ class Dataset(Generic[T_co]):
                 reuse the samples there. ``None`` keeps them for this dataset's life.
             key: Stands for the maps in place of their code. Change it when their results change.
         """
-        from aioloader._data.caching.node import cached
+        from aioloader._data.cache import cached
 
         return dataset_over(cached(node_of(self), cache, key))
 

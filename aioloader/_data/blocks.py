@@ -22,6 +22,8 @@ from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.work import PROGRESS, GilYielder, Progress
+from aioloader._blocks import Measured as Measured
+from aioloader._blocks import Skipped as Skipped
 from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 from aioloader._data.node import Node, Transform
 from aioloader._data.reading import blame, is_final, read_samples, reason_for
@@ -55,26 +57,12 @@ class Reading(NamedTuple):
         return SampleContext(batch, range(count), [self.salt] * count)
 
 
-class Skipped(NamedTuple):
-    """Stands in a block for a sample that failed."""
-
-    reason: str
-    repeatable: bool
-
-
-class Measured(NamedTuple):
-    """The lengths of some samples."""
-
-    lengths: Indices
-    failures: dict[int, str]
-    """By place among the samples, why one has no length."""
+TOLERANT = Reading(tolerance="any")
+"""For a look at some samples, in which no failure should stop the run."""
 
 
 class BlockOwner(Transform):
     """A node that has the workers read the node below it, a block at a time."""
-
-    key: str | None = None
-    """The user's name for the maps below, if there is one."""
 
     def __init__(self, inner: Node, **traits: Any) -> None:
         super().__init__(inner, **traits)

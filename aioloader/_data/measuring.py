@@ -11,6 +11,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.waiting import task_group
+from aioloader._blocks.watching import MapWatch
 from aioloader._data.blocks import (
     BlockOwner,
     Measured,
@@ -21,7 +22,7 @@ from aioloader._data.blocks import (
     run_block,
     with_skips,
 )
-from aioloader._data.caching.watching import MapWatch
+from aioloader._data.cache_names import users_code
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, mark_final
@@ -60,8 +61,8 @@ class MeasuringNode(BlockOwner):
     async def open(self) -> None:
         await super().open()
         if self._watch is None:
-            self._watch = await to_thread.run_sync(MapWatch, self.inner)
-        elif await to_thread.run_sync(self._watch.saw_a_change, self.inner):
+            self._watch = await to_thread.run_sync(MapWatch, users_code(self.inner))
+        elif await to_thread.run_sync(self._watch.saw_a_change, users_code(self.inner)):
             self._known = {}
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:

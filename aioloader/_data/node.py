@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate
+from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
@@ -19,6 +19,7 @@ from aioloader._data.keys import BatchContext, Keys, SampleContext
 
 if TYPE_CHECKING:
     from aioloader._data.files import FileNode
+    from aioloader._data.sequences import TokenSource
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,21 @@ class Identity(NamedTuple):
     """For data with no files, text that stands for all of it in any run, if there is such text."""
 
 
+class Route(NamedTuple):
+    """The keys of one batch that go to one part."""
+
+    part: int
+    keys: Keys
+    """The keys as that part knows them."""
+    rows: Indices
+    """Their ascending places among the keys that were routed."""
+    branches: Indices | None = None
+    """For each key, a number that differs between two keys that reach one sample of one dataset.
+
+    It gives the two their own random draws.
+    """
+
+
 class Node(abc.ABC):
     """One step of a dataset: a source of samples, or an operation on the nodes in ``parts``.
 
@@ -109,6 +125,8 @@ class Node(abc.ABC):
 
     parts: "tuple[Node, ...]" = ()
     traits = Traits()
+    only_routes = False
+    """Whether its samples are those of its parts, unchanged, so that ``route`` says it all."""
     column_rules: Rules = {}  # noqa: RUF012 - A node that has rules replaces this.
     """How to collate the columns that have nulls, if this node is where the samples come from."""
 
@@ -151,6 +169,14 @@ class Node(abc.ABC):
     def layout(self) -> Layout:
         """Say how the rows lie in files and blocks, which decides how they are shuffled."""
         return Layout.uniform(len(self))
+
+    def route(self, keys: Keys) -> list[Route]:
+        """Divide keys among the parts that their samples come from, or raise ``IndexError``."""
+        raise NotImplementedError
+
+    def token_source(self) -> "TokenSource | None":
+        """Return what lets ``pack`` measure and cut these samples without reading them whole."""
+        return None
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         """Make the bytes of these samples local on entry, and keep them so until exit."""
@@ -236,6 +262,9 @@ class Transform(Node):
 
     def layout(self) -> Layout:
         return self.inner.layout()
+
+    def route(self, keys: Keys) -> list[Route]:
+        return [Route(0, keys, np.arange(len(keys)))]
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         return self.inner.hold(keys)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from anyio import to_thread
@@ -16,22 +16,7 @@ from aioloader._collate.tree import interleave
 from aioloader._data.display import listed
 from aioloader._data.files import labelled_nodes
 from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk, key_at
-from aioloader._data.node import Identity, Node, Traits
-
-
-class Route(NamedTuple):
-    """The keys of one batch that go to one part."""
-
-    part: int
-    keys: Keys
-    """The keys as that part knows them."""
-    rows: Indices
-    """Their ascending places among the keys that were routed."""
-    branches: Indices | None = None
-    """For each key, a number that differs between two keys that reach one sample of one dataset.
-
-    It gives the two their own random draws.
-    """
+from aioloader._data.node import Identity, Node, Route, Traits
 
 
 class Router(Node):
@@ -40,6 +25,8 @@ class Router(Node):
     A batch's keys are divided among the parts, each part reads its own together, and the samples
     are put back in the batch's order.
     """
+
+    only_routes = True
 
     def __init__(self, parts: Sequence[Node]) -> None:
         self.parts = tuple(parts)
@@ -54,10 +41,6 @@ class Router(Node):
     def open_blocking(self) -> None:
         super().open_blocking()
         self._check_parts()  # Parts that were opened one by one make this node open too.
-
-    def route(self, keys: Keys) -> list[Route]:
-        """Divide keys among the parts, or raise ``IndexError``."""
-        raise NotImplementedError
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         return hold_all([self.parts[route.part].hold(route.keys) for route in self.route(keys)])

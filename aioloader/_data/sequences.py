@@ -1,151 +1,61 @@
-"""Nodes whose samples can be measured and cut without being read whole, which ``pack`` needs.
+"""Measuring and cutting the tokens of indexed data, which ``pack`` does without reading it whole.
 
-They are cached nodes and token files, and subsets and concatenations of those.
+Token files and caches can do so, and so can subsets and sums of those. Over anything else, ``pack``
+puts a private cache of the per-token columns.
 """
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Array, Indices, edges_of, ranges
-from aioloader._base.errors import DataError
+from aioloader._base.arrays import Array, Indices
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.errors import DataError, log_fallback
 from aioloader._base.waiting import hold_together, task_group
-from aioloader._data.blocks import Measured, Reading, Skipped, block_stage, run_block
-from aioloader._data.caching.block import BARE, BlockWriter, Column, SampleBlock
-from aioloader._data.caching.node import CacheNode
-from aioloader._data.dropped_columns import DropCheckNode, check_droppable, check_nothing_is_lost
-from aioloader._data.files import FileNode
-from aioloader._data.keys import as_indices
+from aioloader._blocks import Measured, Skipped
+from aioloader._blocks.documents import (
+    BlockRows,
+    check_nothing_is_lost,
+    check_nothing_stored_is_lost,
+    cut_blocks,
+    measure_block,
+)
+from aioloader._blocks.documents import Columns as Columns
+from aioloader._blocks.documents import Cut as Cut
+from aioloader._blocks.documents import Documents as Documents
+from aioloader._blocks.documents import Pieces as Pieces
+from aioloader._blocks.documents import Tokens as Tokens
+from aioloader._blocks.documents import documents_of as documents_of
+from aioloader._blocks.entry import BARE, SampleBlock, encoded
+from aioloader._blocks.store import Read, SharedCells
+from aioloader._data.blocks import TOLERANT, Reading, block_stage, run_block, with_skips
+from aioloader._data.cache import CachedBlock, CacheNode, cache_nodes
+from aioloader._data.cache_names import label_of
+from aioloader._data.keys import Keys, as_indices
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, mark_final
-from aioloader._data.routing import Router
+from aioloader._data.reading import blame, is_final, read_in_process
 from aioloader._data.user import user_objects
 from aioloader._storage.cache.api import TemporaryCache
 from aioloader._storage.cache.decoded import read_held
 
-_ALWAYS_TOKENS = (BARE, "labels")
-_ADDED_BY_PACK = ("position_ids", "segment_ids")
-_MASK = "attention_mask"
+_SAMPLES_TESTED = 4
+_AWAITED_SAMPLES_TESTED = 16
+_BLOCKS_TESTED = 4
 
-
-@dataclass(frozen=True)
-class Columns:
-    """Says which columns of a sample have a value for each token."""
-
-    names: tuple[str, ...] | None
-
-    def __call__(self, name: str) -> bool:
-        if self.names is not None:
-            return name in self.names
-        # With a mask, transformers would let the documents of a row attend to each other.
-        return name != _MASK and name not in _ADDED_BY_PACK
-
-    def are_read(self, name: str) -> bool:
-        """Tell whether packing reads a column, as it does the mask that says what is padding."""
-        return name == _MASK or self(name)
-
-
-class Pieces(NamedTuple):
-    """Ranges of tokens: each sample's key and whole length, and the range's start and stop."""
-
-    keys: Indices
-    lengths: Indices
-    starts: Indices
-    stops: Indices
-
-    def pick(self, places: Indices, keys: Indices | None = None) -> Self:
-        picked = type(self)(*(column[places] for column in self))
-        return picked if keys is None else picked._replace(keys=keys)
-
-
-class Cut(NamedTuple):
-    """One column's tokens for some of the pieces, joined."""
-
-    column: str
-    places: Indices
-    tokens: Array
-    dtype: np.dtype[Any]
-
-
-class Tokens(NamedTuple):
-    """The tokens of a block's samples, in narrow types and without those that a mask hides."""
-
-    columns: list[tuple[str, Indices, Array]]
-    """For each column: its name, where each sample starts in it or else -1, and its tokens.
-
-    A name comes once for each dtype and shape that the samples give it.
-    """
-
-    def cut(self, row: int, start: int, stop: int) -> dict[str, Array]:
-        """Return views of a range of one sample's tokens."""
-        found = {}
-        for name, firsts, tokens in self.columns:
-            first = firsts.item(row)
-            if first >= 0:
-                found[name] = tokens[first + start : first + stop]
-        return found
-
-
-class Documents(NamedTuple):
-    """A block's samples as ``pack`` sees them."""
-
-    lengths: Indices
-    """Each sample's tokens, or -1 if it cannot be packed."""
-    failures: dict[int, str]
-    """Why not, by the sample's place in the block."""
-    tokens: Tokens
-
-
-def documents_of(
-    samples: Sequence[Any], columns: Columns, blame: Callable[[Exception, int], Exception]
-) -> Documents:
-    """Measure samples that will not be read again, such as a stream's, and keep their tokens.
-
-    Some may be ``Skipped``. ``blame(error, row)`` names the sample that an error is about.
-    """
-    writer = BlockWriter(columns.are_read)
-    for row, sample in enumerate(samples):
-        try:
-            if columns.names is None:
-                check_nothing_is_lost(sample)
-            writer.add(sample)
-        except Exception as error:
-            raise mark_final(blame(error, row)) from None
-    block = SampleBlock.in_memory(np.frombuffer(writer.content(), np.uint8))
-    lengths, failures = _without_padding(block, _lengths_in(block, columns))
-    kept = [one for one in block.header.columns if one.dtype and columns(one.name)]
-    return Documents(lengths, failures, Tokens([_shown(block, one, lengths) for one in kept]))
-
-
-def _shown(block: SampleBlock, column: Column, lengths: Indices) -> tuple[str, Indices, Array]:
-    """Return one column of ``Tokens``, for samples that have these lengths without padding."""
-    starts, stored = block.table(column).T
-    rows = np.flatnonzero((stored > 0) & (lengths > 0))
-    firsts = np.full(len(lengths), -1, np.int64)
-    if (stored[rows] == lengths[rows]).all():
-        firsts[rows] = starts[rows]
-        return column.name, firsts, block.read_tokens(column, 0, int(stored[stored > 0].sum()))
-    whole = Pieces(rows, lengths[rows], np.zeros_like(rows), lengths[rows])
-    has, tokens = _cut_column([(block, column, rows)], whole)
-    firsts[rows[has]] = edges_of(lengths[rows[has]])[:-1]
-    return column.name, firsts, tokens
+_Hold: TypeAlias = AbstractAsyncContextManager[object]
+_Path: TypeAlias = tuple[int, ...]
+"""The parts to take from the top of a tree to one node at its bottom."""
 
 
 def sliceable(node: Node, columns: Columns) -> Node:
-    """Return the node if it can be cut as it is, and otherwise a private cache of its samples."""
-    if _is_sliceable(node):
-        return node
-    if columns.names is None:
-        node = DropCheckNode(node)
-    keeps = columns.are_read
-    return CacheNode(node, TemporaryCache(), shared=False, keeps=keeps, varies=varies(node))
+    """Return the node if it can be cut as it is, and otherwise a private cache of its tokens."""
+    return node if _can_be_cut(node) else _TokenCache(node, columns)
 
 
 def varies(node: Node) -> bool:
@@ -154,268 +64,311 @@ def varies(node: Node) -> bool:
     return bool(node.traits.random_maps) or listens
 
 
-def _is_sliceable(node: Node) -> bool:
-    if isinstance(node, Router):
-        return all(map(_is_sliceable, node.parts))
-    is_tokens = isinstance(node, FileNode) and node.call and node.call.name == "read_tokens"
-    return isinstance(node, CacheNode) or bool(is_tokens)
-
-
-def _leaves(node: Node, keys: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
-    """Yield each cache or token source under a node, the places of its keys, and those keys."""
-    if not isinstance(node, Router):
-        yield node, np.arange(len(keys)), as_indices(keys, len(node))
-        return
-    for route in node.route(keys):
-        for leaf, places, own in _leaves(node.parts[route.part], np.asarray(route.keys)):
-            yield leaf, route.rows[places], own
-
-
 async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading) -> Measured:
     """Return the samples' lengths in tokens, computing their blocks first where need be."""
     result = Measured(np.empty(len(keys), np.int64), {})
 
-    async def of_block(leaf: CacheNode, block: int, places: Indices, rows: Indices) -> None:
-        lengths, failures = await _measure_block(leaf, block, columns, reading)
-        result.lengths[places] = lengths[rows]
-        for at in np.flatnonzero(lengths[rows] < 0).tolist():
-            row = int(rows[at])
-            if reading.tolerance == "none":
-                raise blame(ValueError(failures[row]), leaf, int(leaf.blocks.keys(block)[row]))
-            result.failures[int(places[at])] = failures[row]
+    async def measure_part(source: TokenSource, places: Indices, own: Indices) -> None:
+        lengths, failures = await source.measure(own, columns, reading)
+        result.lengths[places] = lengths
+        result.failures.update({int(places[at]): reason for at, reason in failures.items()})
 
-    leaves = list(_leaves(node, keys))
-    caches = [leaf for leaf, _, _ in leaves if isinstance(leaf, CacheNode)]
-    undropped = [cache for cache in caches if not cache.has_dropped]
+    stores = [cache.store for cache in cache_nodes(node.walk())]
+    undropped = [store for store in stores if not store.has_dropped]
     async with task_group() as group:
-        for leaf, places, own in leaves:
-            if isinstance(leaf, CacheNode):
-                for block, some, rows in leaf.blocks.divide(own):
-                    group.start_soon(of_block, leaf, block, places[some], rows)
-            elif columns.names in (None, (BARE,)):
-                result.lengths[places] = leaf.lengths(own)
-            else:
-                raise ValueError(
-                    f"read_tokens gives only {BARE!r}, not {list(columns.names or ())}."
-                )
+        for part in _sources(node, keys):
+            group.start_soon(measure_part, *part)
     # One block's check may have dropped others, which had passed theirs and been measured.
-    if any(cache.has_dropped for cache in undropped):
+    if any(store.has_dropped for store in undropped):
         return await measure(node, keys, columns, reading)
     return result
 
 
-async def _measure_block(
-    node: CacheNode, block: int, columns: Columns, reading: Reading
-) -> Measured:
-    stage = block_stage()
-    for strict in (False, True):
-        work = functools.partial(_measure_entry, block, columns, reading, strict)
-        if stage is not None and not stage.local and not node.traits.is_async:
-            measured = (await run_block(node, node.blocks.keys(block), reading, work)).value
-        else:
-            measured = await read_held(
-                functools.partial(node.hold_block, block, reading, strict=strict),
-                functools.partial(to_thread.run_sync, work, node, None, abandon_on_cancel=True),
-            )
-        if measured is not None:
-            return measured
-    raise AssertionError("A strict entry has only failures that its reading skips.")
-
-
-def _measure_entry(
-    block: int,
-    columns: Columns,
-    reading: Reading,
-    strict: bool,
-    node: CacheNode,
-    read: Callable[[], list[Any]] | None,
-) -> Measured | None:
-    """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
-    with node.entry(block, reading, read, strict=strict).opened() as reader:
-        stored = SampleBlock(lambda start, size: reader.read([start], [size])[0])
-        if not _suits(stored, reading):
-            return None
-        if columns.names is None and node.keeps is None:
-            _check_dropped_fields(stored, node, block)
-        return _without_padding(stored, _lengths_in(stored, columns))
-
-
-def _check_dropped_fields(stored: SampleBlock, node: CacheNode, block: int) -> None:
-    has_targets = any(column.name == "labels" for column in stored.header.columns)
-    for row, name, value in stored.recorded_fields():
-        try:
-            check_droppable(name, value, has_targets=has_targets)
-        except ValueError as error:
-            raise blame(error, node, int(node.blocks.keys(block)[row])) from None
-
-
-def _masks_of(block: SampleBlock) -> list[Column]:
-    """Return the columns of a block's masks, of which there is one for each dtype."""
-    columns = block.header.columns
-    return [one for one in columns if one.name == _MASK and one.dtype and not one.shape]
-
-
-def _without_padding(block: SampleBlock, measured: Measured) -> Measured:
-    """Shorten the samples by the tokens that their masks hide."""
-    lengths, failures = measured
-    for column in _masks_of(block):
-        table = block.table(column)
-        rows = np.flatnonzero(table[:, 1] > 0)
-        starts, sizes = table[rows].T
-        mask = block.read_tokens(column, 0, int(sizes.sum()))
-        if mask.min() > 0:
-            continue
-        shown = np.add.reduceat(mask > 0, starts, dtype=np.int64)
-        is_unclear = (sizes != lengths[rows]) | (np.minimum.reduceat(mask, starts) < 0)
-        hides = (shown < sizes) & (lengths[rows] > 0)
-        for row in rows[hides & is_unclear].tolist():
-            failures[row] = (
-                f"pack() leaves out the tokens that {_MASK} hides, so it must have a 0 or a 1 for "
-                f"each of the sample's {lengths[row]} tokens. It has {table[row, 1]} values."
-            )
-        lengths[rows[hides]] = np.where(is_unclear, -1, shown)[hides]
-    return measured
-
-
-def _suits(block: SampleBlock, reading: Reading) -> bool:
-    """Tell whether this reading may skip every failure that a block records."""
-    failures = block.header.failures.values()
-    return all(reading.tolerance != "none" and one.repeatable for one in failures)
-
-
-def _lengths_in(block: SampleBlock, columns: Columns) -> Measured:
-    """Return each sample's length, or -1 and the reason if it cannot be packed."""
-    absent = np.full(block.header.rows, -1, np.int64)
-    found: dict[str, Indices] = {}
-    for column in block.header.columns:
-        found[column.name] = np.maximum(found.get(column.name, absent), block.table(column)[:, 1])
-    # A column that is never anything but empty may be a list of text, such as tags.
-    numeric = [name for name, each in found.items() if name in _ALWAYS_TOKENS or each.max() > 0]
-    used = {name: found.get(name, absent) for name in columns.names or filter(columns, numeric)}
-    table = np.stack([absent, *used.values()])
-    lengths = table.max(axis=0)
-    # A sample with nothing but empty values needs none of the columns.
-    lengths[np.stack([absent, *found.values()]).max(axis=0) == 0] = 0
-    differs = (table[1:] != lengths) & ((table[1:] >= 0) | (columns.names is not None))
-    failures = {}
-    for row in np.flatnonzero((lengths < 0) | ((lengths > 0) & differs.any(axis=0))).tolist():
-        skipped: Skipped | None = block.header.failures.get(row)
-        sizes = {name: int(each[row]) for name, each in used.items()}
-        failures[row], lengths[row] = skipped.reason if skipped else _why(sizes, columns), -1
-    return Measured(lengths, failures)
-
-
-def _why(sizes: dict[str, int], columns: Columns) -> str:
-    present = {name: size for name, size in sizes.items() if size >= 0}
-    if columns.names is not None and len(present) < len(sizes):
-        missing = next(name for name in sizes if name not in present)
-        return f"pack() found no array or list of numbers named {missing!r} in the sample."
-    if not present:
-        return "pack() found no array or list of numbers in the sample. Tokenise it in a map first."
-    return (
-        f"pack() cuts all columns alike, but their lengths are unequal: {present}. Name the "
-        "per-token ones in columns=."
-    )
-
-
-def hold_pieces(
-    node: Node, pieces: Pieces, reading: Reading
-) -> AbstractAsyncContextManager[object]:
+def hold_pieces(node: Node, pieces: Pieces, reading: Reading) -> _Hold:
     """Keep local, until exit, all that ``cut`` reads for these pieces."""
-    holds: list[AbstractAsyncContextManager[object]] = []
-    for leaf, places, own in _leaves(node, pieces.keys):
-        if isinstance(leaf, CacheNode):
-            holds += [leaf.hold_block(block, reading) for block, _, _ in leaf.blocks.divide(own)]
-        else:
-            holds.append(leaf.hold_slices(own, pieces.starts[places], pieces.stops[places]))
+    holds: list[_Hold] = []
+    for source, places, own in _sources(node, pieces.keys):
+        holds += source.holds(pieces.pick(places, own), reading)
     return hold_together(holds) if holds else contextlib.nullcontext()
 
 
 def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
     """Yield the tokens of these pieces, in parts. It blocks."""
-    for leaf, places, own in _leaves(node, pieces.keys):
-        if not isinstance(leaf, CacheNode):
-            tokens = leaf.read_slices(own, pieces.starts[places], pieces.stops[places])[BARE]
-            yield Cut(BARE, places, tokens, tokens.dtype)
-            continue
-        divisions = leaf.blocks.divide(own)
-        blocks = [_stored_block(leaf, block, reading) for block, _, _ in divisions]
-        found = np.zeros(len(places), bool)
-        for (name, dtype, _), holders in _by_column(blocks, columns).items():
-            some = np.concatenate([divisions[at][1] for at, _ in holders])
-            stored = [(blocks[at], column, divisions[at][2]) for at, column in holders]
-            has, tokens = _cut_column(stored, pieces.pick(places[some]))
-            found[some[has]] = True
-            if len(tokens):
-                yield Cut(name, places[some[has]], tokens, np.dtype(dtype))
-        if not found.all():
-            advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
-            if leaf.shared:
-                advice += (
-                    " If the cache was logged as out of date, that was found after this pass had "
-                    "used some of it. Its old samples are gone now, so start the job again."
+    for source, places, own in _sources(node, pieces.keys):
+        for one in source.cut(pieces.pick(places, own), columns, reading):
+            yield one._replace(places=places[one.places])
+
+
+def _can_be_cut(node: Node) -> bool:
+    if node.only_routes:
+        return all(map(_can_be_cut, node.parts))
+    return node.token_source() is not None
+
+
+def _sources(node: Node, keys: Keys) -> Iterator[tuple["TokenSource", Indices, Indices]]:
+    """Yield each source of tokens under a node, the places of its keys, and those keys."""
+    source = node.token_source()
+    if source is not None:
+        yield source, np.arange(len(keys)), as_indices(keys, len(node))
+        return
+    for route in node.route(keys):
+        for source, places, own in _sources(node.parts[route.part], route.keys):
+            yield source, route.rows[places], own
+
+
+class TokenSource(Protocol):
+    """What ``Node.token_source`` gives: ``measure``, ``hold_pieces`` and ``cut`` for one node."""
+
+    async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured: ...
+
+    def holds(self, pieces: Pieces, reading: Reading) -> list[_Hold]: ...
+
+    def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]: ...
+
+
+class _TokenFiles(Protocol):
+    def lengths(self, indices: Indices) -> Indices: ...
+
+    def hold_slices(self, indices: Indices, starts: Indices, stops: Indices) -> _Hold: ...
+
+    def read_slices(
+        self, indices: Indices, starts: Indices, stops: Indices
+    ) -> dict[str, Array]: ...
+
+
+class FileTokens(NamedTuple):
+    """The tokens of files that hold nothing else, and whose index has their lengths."""
+
+    files: _TokenFiles
+
+    async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
+        if columns.names not in (None, (BARE,)):
+            raise ValueError(f"read_tokens gives only {BARE!r}, not {list(columns.names or ())}.")
+        return Measured(self.files.lengths(keys), {})
+
+    def holds(self, pieces: Pieces, reading: Reading) -> list[_Hold]:
+        return [self.files.hold_slices(pieces.keys, pieces.starts, pieces.stops)]
+
+    def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
+        tokens = self.files.read_slices(pieces.keys, pieces.starts, pieces.stops)[BARE]
+        yield Cut(BARE, np.arange(len(pieces.keys)), tokens, tokens.dtype)
+
+
+class CachedTokens(NamedTuple):
+    """The tokens in the columns of a cache's blocks."""
+
+    node: CacheNode
+
+    async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
+        node = self.node
+        result = Measured(np.empty(len(keys), np.int64), {})
+
+        async def of_block(number: int, places: Indices, rows: Indices) -> None:
+            lengths, failures = await self._measure_block(number, columns, reading)
+            result.lengths[places] = lengths[rows]
+            for at in np.flatnonzero(lengths[rows] < 0).tolist():
+                place, reason = int(places[at]), failures[int(rows[at])]
+                if reading.tolerance == "none":
+                    raise blame(ValueError(reason), node, int(keys[place]))
+                result.failures[place] = reason
+
+        async with task_group() as group:
+            for division in node.blocks.divide(keys):
+                group.start_soon(of_block, *division)
+        return result
+
+    async def _measure_block(self, number: int, columns: Columns, reading: Reading) -> Measured:
+        node, stage = self.node, block_stage()
+        # Workers on other machines have caches of their own, from which they will cut the rows.
+        is_elsewhere = stage is not None and not stage.local and not node.traits.is_async
+        for strict in (False, True):
+            work = functools.partial(_measure_entry, number, columns, reading, strict)
+            if is_elsewhere:
+                measured = (await run_block(node, node.blocks.keys(number), reading, work)).value
+            else:
+                measured = await read_held(
+                    node.block(number, reading, strict=strict).hold,
+                    functools.partial(to_thread.run_sync, work, node, None, abandon_on_cancel=True),
                 )
-            error = DataError(f"A sample had another length when it was computed again. {advice}")
-            raise blame(error, node, int(pieces.keys[places[found.argmin()]]))
+            if measured is not None:
+                return measured
+        raise AssertionError("A strict entry has only failures that its reading skips.")
+
+    def holds(self, pieces: Pieces, reading: Reading) -> list[_Hold]:
+        divisions = self.node.blocks.divide(pieces.keys)
+        return [self.node.block(number, reading).hold() for number, _, _ in divisions]
+
+    def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
+        blocks = [
+            BlockRows(self._view(number, reading), places, rows)
+            for number, places, rows in self.node.blocks.divide(pieces.keys)
+        ]
+        found = np.zeros(len(pieces.keys), bool)
+        for one in cut_blocks(blocks, pieces, columns):
+            found[one.places] = True
+            yield one
+        if not found.all():
+            raise blame(self._changed_length(), self.node, int(pieces.keys[found.argmin()]))
+
+    def _view(self, number: int, reading: Reading) -> SampleBlock:
+        stored = self.node.block(number, reading).view()
+        if stored.header.failures and not _may_skip_failures(stored, reading):
+            return self.node.block(number, reading, strict=True).view()
+        return stored
+
+    def _changed_length(self) -> DataError:
+        advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
+        if self.node.shared:
+            advice += (
+                " If the cache was logged as out of date, that was found after this pass had "
+                "used some of it. Its old samples are gone now, so start the job again."
+            )
+        return DataError(f"A sample had another length when it was computed again. {advice}")
 
 
-def _stored_block(node: CacheNode, block: int, reading: Reading) -> SampleBlock:
-    stored = SampleBlock.in_memory(node.entry(block, reading).view())
-    if stored.header.failures and not _suits(stored, reading):
-        stored = SampleBlock.in_memory(node.entry(block, reading, strict=True).view())
-    return stored
+def _measure_entry(
+    number: int,
+    columns: Columns,
+    reading: Reading,
+    strict: bool,
+    node: CacheNode,
+    read: Read | None,
+) -> Measured | None:
+    """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
+    block = node.block(number, reading, strict=strict)
+    with node.store.opened(block.place, block, read) as stored:
+        if not _may_skip_failures(stored, reading):
+            return None
+        if columns.names is None and node.options.keeps is None:
+            check_nothing_stored_is_lost(stored, block.blame)
+        return measure_block(stored, columns)
 
 
-def _by_column(
-    blocks: list[SampleBlock], columns: Columns
-) -> dict[tuple[str, str, tuple[int, ...]], list[tuple[int, Column]]]:
-    """Return, for each name, dtype and shape of a per-token column, the blocks that have it."""
-    holders = defaultdict(list)
-    for at, block in enumerate(blocks):
-        for column in block.header.columns:
-            if column.dtype and columns(column.name):
-                holders[column.name, column.dtype, column.shape].append((at, column))
-    return holders
+def _may_skip_failures(block: SampleBlock, reading: Reading) -> bool:
+    failures = block.header.failures.values()
+    return all(reading.tolerance != "none" and one.repeatable for one in failures)
 
 
-def _cut_column(
-    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces
-) -> tuple[Array, Array]:
-    """Return which pieces have this column, and their tokens. They are the given rows, in order.
+class _TokenCache(CacheNode):
+    """The cache that ``pack`` adds, which stores only the columns that packing reads.
 
-    A shuffled batch touches many blocks, so each costs only a look at its table and one copy.
+    The user did not ask for it, so it must not change what they get. Samples that vary by epoch
+    get entries for each epoch. For all others it refuses maps whose random draws it would freeze,
+    by computing some samples twice for each *way*, which is a chain of maps through the tree.
+
+    A few samples are tried once. Where there are signs of a generator, whole blocks are, since its
+    draws may change few samples. The signs alone prove nothing: it may be seeded by the sample, or
+    be another thread's.
     """
-    tables = [block.table(column).take(rows, axis=0) for block, column, rows in stored]
-    firsts, lengths = np.concatenate(tables).T
-    has = lengths == pieces.lengths
-    unmasked = _unmasked(stored, pieces, lengths) if (lengths > pieces.lengths).any() else {}
-    has[list(unmasked)] = True
-    sizes = (pieces.stops - pieces.starts) * has
-    wanted = ranges(firsts + pieces.starts, sizes)
-    if unmasked:
-        edges = edges_of(sizes)
-        for piece, places in unmasked.items():
-            wanted[edges[piece] : edges[piece + 1]] = firsts[piece] + places
-    ends = np.cumsum(sizes)[np.cumsum([len(table) for table in tables]) - 1].tolist()
-    parts = [
-        block.tokens(column).take(wanted[start:end], axis=0)
-        for (block, column, _), start, end in zip(stored, [0, *ends], ends, strict=False)
-    ]
-    return has, np.concatenate(parts)
+
+    def __init__(self, inner: Node, columns: Columns) -> None:
+        super().__init__(inner, TemporaryCache(), shared=False)
+        self._columns = columns
+        self.options = self.options._replace(keeps=columns.are_read, varies=varies(inner))
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    async def _open(self) -> None:
+        await super()._open()
+        numbers: dict[object, int] = {}
+        self._way_of_path = {
+            path: numbers.setdefault(way, len(numbers)) for path, way in _ways_in(self.inner)
+        }
+        self._samples_passed = SharedCells(bytes(8 * len(numbers)))
+        self._blocks_passed = SharedCells(bytes(8 * len(numbers)))
+
+    def accept(self, block: CachedBlock, samples: list[Any], read: Read, *, drew: bool) -> None:
+        if self._columns.names is None:
+            check_nothing_is_lost(samples, block.blame)
+        if self.options.varies or self.options.awaited:
+            return
+        if drew or self.store.watch.may_draw:
+            self._test_block(block, samples, read)
+            return
+        for rows in self._untested(block, _SAMPLES_TESTED):
+            # A map over many samples may give another result for a few alone.
+            if self.options.batched:
+                first = block.read_apart(rows)
+            else:
+                first = [samples[row] for row in rows]
+            self._compare(block, rows, self._as_stored(first), block.read_apart(rows))
+
+    async def before_awaiting(self, block: CachedBlock) -> None:
+        if self.options.varies or not self.store.watch.may_draw:
+            return
+        node, runner = self.inner, io_context().coroutines or CoroutineRunner()
+
+        async def read(keys: Indices) -> list[Any]:
+            values = await read_in_process(node, keys, TOLERANT.context(len(keys)), runner)
+            return with_skips(values, node, keys, TOLERANT)
+
+        for rows in self._untested(block, _AWAITED_SAMPLES_TESTED):
+            keys = block.keys[rows]
+            async with node.hold(keys):
+                self._compare(block, rows, self._as_stored(await read(keys)), await read(keys))
+
+    def _test_block(self, block: CachedBlock, samples: list[Any], read: Read) -> None:
+        passed, ways = self._blocks_passed.cells, self._rows_by_way(block)
+        if all(passed[way] >= _BLOCKS_TESTED for way in ways):
+            return
+        first = self._as_stored(samples)  # Before a map can change them in place.
+        try:
+            again = read()
+        except Exception as error:
+            if is_final(error):
+                raise
+            log_fallback("A block failed when it was computed again, so it is not compared.")
+            return
+        self._compare(block, range(len(samples)), first, again)
+        for way in ways:
+            passed[way] += 1
+
+    def _untested(self, block: CachedBlock, count: int) -> Iterator[list[int]]:
+        """Yield a few rows of each untested way. Going on marks that way as sound."""
+        passed = self._samples_passed.cells
+        for way, rows in self._rows_by_way(block).items():
+            if not passed[way]:
+                yield rows[:count].tolist()
+                passed[way] = 1
+
+    def _rows_by_way(self, block: CachedBlock) -> dict[int, Indices]:
+        return {self._way_of_path[path]: rows for path, rows in _paths_of(self.inner, block.keys)}
+
+    def _as_stored(self, samples: Sequence[Any]) -> list[bytes | None]:
+        keeps = self.options.keeps
+        return [None if isinstance(one, Skipped) else encoded([one], keeps) for one in samples]
+
+    def _compare(
+        self, block: CachedBlock, rows: Sequence[int], first: list[bytes | None], again: list[Any]
+    ) -> None:
+        for row, one, other in zip(rows, first, self._as_stored(again), strict=True):
+            if one is not None and other is not None and one != other:
+                error = ValueError(
+                    "A sample came out differently when it was computed twice, and pack() would "
+                    "give every epoch the first result. Draw random numbers in random_map(), from "
+                    "the generator that it passes, and do not change the map's input in place. To "
+                    "keep the first result on purpose, call cache() before pack()."
+                )
+                raise block.blame(error, row)
 
 
-def _unmasked(
-    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces, stored_lengths: Indices
-) -> dict[int, Indices]:
-    """Return, for each piece of a padded sample, where its tokens are among those stored."""
-    found = {}
-    samples = [(block, row) for block, _, rows in stored for row in rows.tolist()]
-    for piece in np.flatnonzero(stored_lengths > pieces.lengths).tolist():
-        block, row = samples[piece]
-        for column in _masks_of(block):
-            start, size = block.table(column)[row].tolist()
-            if size == stored_lengths[piece]:
-                shown = np.flatnonzero(block.read_tokens(column, start, size))
-                if len(shown) == pieces.lengths[piece]:
-                    found[piece] = shown[pieces.starts[piece] : pieces.stops[piece]]
-    return found
+def _ways_in(node: Node) -> Iterator[tuple[_Path, tuple[object, ...]]]:
+    """Yield each path down a tree, with the maps and the kind of user's dataset along it."""
+    if not node.parts:
+        yield (), tuple(map(type, user_objects(node)))
+    step = node.identity().step
+    own = () if step is None else (label_of(step),)
+    for number, part in enumerate(node.parts):
+        for path, way in _ways_in(part):
+            yield (number, *path), way + own
+
+
+def _paths_of(node: Node, keys: Keys) -> Iterator[tuple[_Path, Indices]]:
+    """Yield each path that some of these keys take, and their places."""
+    if not node.parts:
+        yield (), np.arange(len(keys))
+        return
+    for route in node.route(keys):
+        for path, places in _paths_of(node.parts[route.part], route.keys):
+            yield (route.part, *path), route.rows[places]

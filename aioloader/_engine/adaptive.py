@@ -12,13 +12,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from aioloader._base.layout import SMALL_BYTES, Layout
-from aioloader._data.blocks import BlockOwner
-from aioloader._data.files import FileNode
+from aioloader._data.files import FileNode, file_nodes
 from aioloader._data.node import Node
 from aioloader._order.modes import Shuffle, resolve
 
 if TYPE_CHECKING:
-    from aioloader._data.caching.node import CacheNode
+    from aioloader._data.cache import CacheNode
 
 _MOST_SMALL_BYTES = 4 * SMALL_BYTES
 """The most that a mix's small sources may add up to, since all are read before its first batch."""
@@ -68,7 +67,9 @@ class Shuffling:
             return
         for node in caches_among(_outside_packs(self._root)):
             layout = node.layout()
-            is_ample = node.cache.max_bytes >= _UNBOUNDED_BYTES if node.shared else layout.is_small
+            is_unbounded = node.cache.max_bytes >= _UNBOUNDED_BYTES
+            # A temporary cache has half of the free disk, which is taken to hold small data.
+            is_ample = is_unbounded if node.shared else layout.is_small
             if node.quota is not None or is_ample or not layout.rows:
                 continue
             if self._affordable_mode(layout) is Shuffle.GLOBAL:
@@ -80,12 +81,12 @@ class Shuffling:
         for source in self._small_sources:
             source.make_room_for_all()
         for node in caches_among(self._root.walk()):
-            if node.keeps and (layout := node.layout()).is_small:
-                node.cache._require(_token_bytes(layout), "the tokens")
+            if node.options.keeps and node.layout().is_small:
+                node.cache._require(_token_bytes(node.layout()), "the tokens")
 
     @cached_property
     def _small_sources(self) -> list[FileNode]:
-        sources = dict.fromkeys(one for one in self._root.walk() if isinstance(one, FileNode))
+        sources = dict.fromkeys(file_nodes(self._root))
         return [source for source in sources if source.layout().is_small]
 
     @cached_property
@@ -117,19 +118,18 @@ def _token_bytes(layout: Layout) -> int:
 
 
 def caches_among(nodes: Iterator[Node]) -> "list[CacheNode]":
-    owners = [node for node in dict.fromkeys(nodes) if isinstance(node, BlockOwner)]
-    if not owners:  # Plain data is spared the import of the cache.
+    candidates = [node for node in nodes if node.traits.is_cached]
+    if not candidates:  # Plain data is spared the import of the cache.
         return []
-    from aioloader._data.caching.node import CacheNode
+    from aioloader._data.cache import cache_nodes
 
-    return [node for node in owners if isinstance(node, CacheNode)]
+    return cache_nodes(candidates)
 
 
 def _outside_packs(node: Node) -> Iterator[Node]:
     """Walk the nodes that are read sample by sample. ``pack`` cuts its rows from whole blocks."""
-    from aioloader._data.packing import PackNode
-
-    if not isinstance(node, PackNode):
+    is_a_pack = node.traits.is_packed and not any(part.traits.is_packed for part in node.parts)
+    if not is_a_pack:
         yield node
         for part in node.parts:
             yield from _outside_packs(part)

@@ -8,8 +8,16 @@ import pytest
 
 from aioloader._data.blocks import BlockOwner, Reading, Skipped, run_block
 from aioloader._data.maps import mapped
-from aioloader._data.node import Prefetched
+from aioloader._data.node import Identity, Prefetched
 from aioloader._data.sequences import Columns, documents_of
+
+
+class _Owner(BlockOwner):
+    def describe(self):
+        return self.inner.describe()
+
+    def identity(self):
+        return Identity()
 
 
 def _inverse(value):
@@ -22,7 +30,7 @@ async def _awaited_inverse(value):
 
 @pytest.mark.parametrize("function", [_inverse, _awaited_inverse])
 def test_a_block_is_read_with_no_loader_from_the_values_beside_its_keys(function):
-    owner = BlockOwner(mapped(Prefetched(), function))
+    owner = _Owner(mapped(Prefetched(), function))
 
     def run(tolerance):
         keys, reading = ["a", "b", "c"], Reading(tolerance=tolerance)

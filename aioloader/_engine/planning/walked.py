@@ -17,7 +17,7 @@ from anyio import to_thread
 
 from aioloader._base.waiting import task_group
 from aioloader._data.blocks import block_stage
-from aioloader._data.caching.node import CacheNode
+from aioloader._data.cache import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
 from aioloader._data.maps import MapManyNode, MapNode
 from aioloader._data.measuring import MeasuringNode

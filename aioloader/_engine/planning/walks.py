@@ -9,7 +9,7 @@ import numpy as np
 from aioloader._base.arrays import Indices, grouped
 from aioloader._data import sequences
 from aioloader._data.blocks import Measured, Reading, RowBlocks
-from aioloader._data.caching.node import CacheNode
+from aioloader._data.cache import CacheNode
 from aioloader._data.composition import Composition, Mixture, Packed
 from aioloader._data.keys import source_salt
 from aioloader._data.measuring import MeasuringNode

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +25,9 @@ from aioloader._storage.bulk import cut_at, map_concurrently
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files, Spans
 from aioloader._storage.storage import Storage
+
+if TYPE_CHECKING:
+    from aioloader._data.sequences import TokenSource
 
 _COLUMN = "input_ids"
 _DELIVERED = np.dtype(np.int64)
@@ -97,6 +100,11 @@ class TokenNode(FileNode):
         rows = allocate((len(lengths), int(lengths[0])), _DELIVERED)
         rows[...] = self._join(self._spans(indices, 0, lengths)).reshape(rows.shape)
         return {_COLUMN: rows}
+
+    def token_source(self) -> "TokenSource":
+        from aioloader._data.sequences import FileTokens  # Only pack needs it.
+
+        return FileTokens(self)
 
     def lengths(self, indices: Indices) -> Indices:
         """Return the tokens in each of these samples. It reads nothing."""

@@ -1,0 +1,364 @@
+"""What ``pack`` makes of a block's samples: which columns have tokens, how many, and their ranges.
+
+A packed row has only per-token columns, without the tokens that a mask hides. A document's text
+and metadata may go, but its class label or its image may not go unasked. These rules hold for a
+cache's stored blocks and for a stream's, which are never stored.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from aioloader._base.arrays import Array, Indices, edges_of, ranges
+from aioloader._blocks import Measured
+from aioloader._blocks.entry import BARE, Column, SampleBlock, as_numbers, encoded
+
+Blame: TypeAlias = Callable[[Exception, int], Exception]
+"""Adds to an error the name of the sample in this row of a block, and returns the error."""
+
+_ALWAYS_TOKENS = (BARE, "labels")
+_ADDED_BY_PACK = ("position_ids", "segment_ids")
+_MASK = "attention_mask"
+
+_NAMES = re.compile(
+    r"(?:.*_)?(?:"
+    r"(?P<label>labels?|class|classes|cls)(?:_ids?|_idx|_index)?"
+    r"|(?P<target>targets?|y|category|sentiment|rewards?)(?:_ids?)?"
+    r"|(?P<media>images?|imgs?|pixel_values|audios?|videos?)(?:_paths?)?"
+    r"|(?P<text>text|txt|json)"
+    r")",
+    re.IGNORECASE,
+)
+_BOOKKEEPING = re.compile(
+    r"(?<![a-z])(?:i|n|no|(?:"
+    r"(?:uu|u|doc)?id|idx|index|key|num|number|count|len|length|size|byte|char|word|token"
+    r"|doc|document|sample|example|row|line|page|part|chunk|shard|file|turn|offset|start|end|pos"
+    r"|position|source|src|domain|dataset|split|lang|language|score|weight|version|hash|seed|epoch"
+    r"|rank|worker|pid|date|time|year|month|day|width|height"
+    r")s?)(?![a-z])"
+)
+"""Words in the name of an integer that describes a document, as in ``token_count``."""
+_MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Says which columns of a sample have a value for each token."""
+
+    names: tuple[str, ...] | None
+    """Those that the user named. With ``None``, it is every array or list of numbers."""
+
+    def __call__(self, name: str) -> bool:
+        if self.names is not None:
+            return name in self.names
+        # With a mask, transformers would let the documents of a row attend to each other.
+        return name != _MASK and name not in _ADDED_BY_PACK
+
+    def are_read(self, name: str) -> bool:
+        """Tell whether packing reads a column, as it does the mask that says what is padding."""
+        return name == _MASK or self(name)
+
+
+class Pieces(NamedTuple):
+    """Ranges of tokens: each sample's key and whole length, and the range's start and stop."""
+
+    keys: Indices
+    lengths: Indices
+    starts: Indices
+    stops: Indices
+
+    def pick(self, places: Indices, keys: Indices | None = None) -> Self:
+        """Return the pieces at these places, under the ``keys`` that a part knows them by."""
+        picked = type(self)(*(column[places] for column in self))
+        return picked if keys is None else picked._replace(keys=keys)
+
+
+class Cut(NamedTuple):
+    """One column's tokens for some of the pieces, joined."""
+
+    column: str
+    places: Indices
+    tokens: Array
+    dtype: np.dtype[Any]
+
+
+class Tokens(NamedTuple):
+    """The tokens of a block's samples, in narrow types and without those that a mask hides."""
+
+    columns: list[tuple[str, Indices, Array]]
+    """For each column: its name, where each sample starts in it or else -1, and its tokens.
+
+    A name comes once for each dtype and shape that the samples give it.
+    """
+
+    def cut(self, row: int, start: int, stop: int) -> dict[str, Array]:
+        """Return views of a range of one sample's tokens."""
+        found = {}
+        for name, firsts, tokens in self.columns:
+            first = firsts.item(row)
+            if first >= 0:
+                found[name] = tokens[first + start : first + stop]
+        return found
+
+
+class Documents(NamedTuple):
+    """A block's samples as ``pack`` sees them."""
+
+    lengths: Indices
+    """Each sample's tokens, or -1 if it cannot be packed."""
+    failures: dict[int, str]
+    """Why not, by the sample's place in the block."""
+    tokens: Tokens
+
+
+def documents_of(samples: Sequence[Any], columns: Columns, blame: Blame) -> Documents:
+    """Measure samples that will not be read again, such as a stream's, and keep their tokens.
+
+    Some may be ``Skipped``.
+    """
+    if columns.names is None:
+        check_nothing_is_lost(samples, blame)
+    block = SampleBlock.in_memory(encoded(samples, columns.are_read, blame))
+    lengths, failures = measure_block(block, columns)
+    kept = [one for one in block.header.columns if one.dtype and columns(one.name)]
+    return Documents(lengths, failures, Tokens([_shown(block, one, lengths) for one in kept]))
+
+
+def _shown(block: SampleBlock, column: Column, lengths: Indices) -> tuple[str, Indices, Array]:
+    """Return one column of ``Tokens``, for samples that have these lengths without padding."""
+    starts, stored = block.table(column).T
+    rows = np.flatnonzero((stored > 0) & (lengths > 0))
+    firsts = np.full(len(lengths), -1, np.int64)
+    if (stored[rows] == lengths[rows]).all():
+        firsts[rows] = starts[rows]
+        return column.name, firsts, block.read_tokens(column, 0, int(stored[stored > 0].sum()))
+    whole = Pieces(rows, lengths[rows], np.zeros_like(rows), lengths[rows])
+    has, tokens = _cut_column([(block, column, rows)], whole)
+    firsts[rows[has]] = edges_of(lengths[rows[has]])[:-1]
+    return column.name, firsts, tokens
+
+
+# Measuring.
+
+
+def measure_block(block: SampleBlock, columns: Columns) -> Measured:
+    """Return each sample's length in tokens, or -1 and the reason if it cannot be packed."""
+    measured = _stored_lengths(block, columns)
+    for mask in _masks_of(block):
+        _subtract_padding(measured, block, mask)
+    return measured
+
+
+def _stored_lengths(block: SampleBlock, columns: Columns) -> Measured:
+    absent = np.full(block.header.rows, -1, np.int64)
+    found: dict[str, Indices] = {}
+    for column in block.header.columns:
+        found[column.name] = np.maximum(found.get(column.name, absent), block.table(column)[:, 1])
+    names: Sequence[str] | None = columns.names
+    if not names:
+        # A column that is never anything but empty may be a list of text, such as tags.
+        numeric = [name for name in found if name in _ALWAYS_TOKENS or found[name].max() > 0]
+        names = [name for name in numeric if columns(name)]
+    used = {name: found.get(name, absent) for name in names}
+    table = np.stack([absent, *used.values()])
+    lengths = table.max(axis=0)
+    # A sample with nothing but empty values needs none of the columns.
+    lengths[np.stack([absent, *found.values()]).max(axis=0) == 0] = 0
+    differs = table[1:] != lengths
+    if columns.names is None:  # Only a column that the user named must be in every sample.
+        differs &= table[1:] >= 0
+    is_unfit = (lengths < 0) | ((lengths > 0) & differs.any(axis=0))
+    failures = {}
+    for row in np.flatnonzero(is_unfit).tolist():
+        if row in block.header.failures:
+            failures[row] = block.header.failures[row].reason
+        else:
+            failures[row] = _why({name: int(each[row]) for name, each in used.items()}, columns)
+    lengths[is_unfit] = -1
+    return Measured(lengths, failures)
+
+
+def _why(sizes: dict[str, int], columns: Columns) -> str:
+    present = {name: size for name, size in sizes.items() if size >= 0}
+    if columns.names is not None and len(present) < len(sizes):
+        missing = next(name for name in sizes if name not in present)
+        return f"pack() found no array or list of numbers named {missing!r} in the sample."
+    if not present:
+        return "pack() found no array or list of numbers in the sample. Tokenise it in a map first."
+    return (
+        f"pack() cuts all columns alike, but their lengths are unequal: {present}. Name the "
+        "per-token ones in columns=."
+    )
+
+
+def _masks_of(block: SampleBlock) -> list[Column]:
+    """Return the columns of a block's masks, of which there is one for each dtype."""
+    columns = block.header.columns
+    return [one for one in columns if one.name == _MASK and one.dtype and not one.shape]
+
+
+def _subtract_padding(measured: Measured, block: SampleBlock, column: Column) -> None:
+    """Shorten the samples by the tokens that the masks in this column hide."""
+    lengths, failures = measured
+    table = block.table(column)
+    rows = np.flatnonzero(table[:, 1] > 0)
+    starts, sizes = table[rows].T
+    mask = block.read_tokens(column, 0, int(sizes.sum()))
+    if mask.min() > 0:
+        return
+    shown = np.add.reduceat(mask > 0, starts, dtype=np.int64)
+    is_unclear = (sizes != lengths[rows]) | (np.minimum.reduceat(mask, starts) < 0)
+    hides = (shown < sizes) & (lengths[rows] > 0)
+    for row in rows[hides & is_unclear].tolist():
+        failures[row] = (
+            f"pack() leaves out the tokens that {_MASK} hides, so it must have a 0 or a 1 for "
+            f"each of the sample's {lengths[row]} tokens. It has {table[row, 1]} values."
+        )
+    lengths[rows[hides]] = np.where(is_unclear, -1, shown)[hides]
+
+
+# Cutting.
+
+
+class BlockRows(NamedTuple):
+    """The pieces that are cut from one block."""
+
+    block: SampleBlock
+    places: Indices
+    """Their places among all the pieces."""
+    rows: Indices
+    """Their samples' rows in the block."""
+
+
+def cut_blocks(blocks: Sequence[BlockRows], pieces: Pieces, columns: Columns) -> Iterator[Cut]:
+    """Yield the tokens of each column. A piece whose sample has another length is left out."""
+    holders: dict[tuple[str, str, tuple[int, ...]], list[tuple[BlockRows, Column]]]
+    holders = defaultdict(list)
+    for one in blocks:
+        for column in one.block.header.columns:
+            holders[column.name, column.dtype, column.shape].append((one, column))
+    for (name, dtype, _), held in holders.items():
+        if not dtype or not columns(name):
+            continue
+        places = np.concatenate([one.places for one, _ in held])
+        stored = [(one.block, column, one.rows) for one, column in held]
+        has, tokens = _cut_column(stored, pieces.pick(places))
+        if len(tokens):
+            yield Cut(name, places[has], tokens, np.dtype(dtype))
+
+
+def _cut_column(
+    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces
+) -> tuple[Array, Array]:
+    """Return which pieces have this column, and their tokens. They are the given rows, in order.
+
+    A shuffled batch touches many blocks, so each costs only a look at its table and one copy.
+    """
+    tables = [block.table(column).take(rows, axis=0) for block, column, rows in stored]
+    firsts, lengths = np.concatenate(tables).T
+    has = lengths == pieces.lengths
+    unmasked: dict[int, Indices] = {}
+    if not has.all():
+        unmasked = _unmasked(stored, pieces, lengths)
+        has[list(unmasked)] = True
+    sizes = (pieces.stops - pieces.starts) * has
+    wanted = ranges(firsts + pieces.starts, sizes)
+    if unmasked:
+        edges = edges_of(sizes)
+        for piece, places in unmasked.items():
+            wanted[edges[piece] : edges[piece + 1]] = firsts[piece] + places
+    ends = np.cumsum(sizes)[np.cumsum([len(table) for table in tables]) - 1].tolist()
+    parts = [
+        block.tokens(column).take(wanted[start:end], axis=0)
+        for (block, column, _), start, end in zip(stored, [0, *ends], ends, strict=False)
+    ]
+    return has, np.concatenate(parts)
+
+
+def _unmasked(
+    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces, stored_lengths: Indices
+) -> dict[int, Indices]:
+    """Return, for each piece of a padded sample, where its tokens are among those stored."""
+    found = {}
+    samples = [(block, row) for block, _, rows in stored for row in rows.tolist()]
+    for piece in np.flatnonzero(stored_lengths > pieces.lengths).tolist():
+        block, row = samples[piece]
+        for column in _masks_of(block):
+            start, size = block.table(column)[row].tolist()
+            if size == stored_lengths[piece]:
+                shown = np.flatnonzero(block.read_tokens(column, start, size))
+                if len(shown) == pieces.lengths[piece]:
+                    found[piece] = shown[pieces.starts[piece] : pieces.stops[piece]]
+    return found
+
+
+# Refusing to drop what a model is meant to train on.
+
+
+def check_nothing_is_lost(samples: Sequence[Any], blame: Blame) -> None:
+    """Raise if a sample has a class label or an image, which a packed row has no place for."""
+    for row, sample in enumerate(samples):
+        if isinstance(sample, Mapping):
+            for name, value in sample.items():
+                if _is_lost(name, value, has_targets="labels" in sample):
+                    raise blame(_would_drop(name), row)
+
+
+def check_nothing_stored_is_lost(block: SampleBlock, blame: Blame) -> None:
+    """Do as ``check_nothing_is_lost`` for a block that holds whole samples."""
+    has_targets = any(column.name == "labels" for column in block.header.columns)
+    for row, name, value in block.recorded_fields():
+        if _is_lost(name, value, has_targets=has_targets):
+            raise blame(_would_drop(name), row)
+
+
+def _is_lost(name: Any, value: Any, *, has_targets: bool) -> bool:
+    return _is_trained_on(_role_of(name), value, has_targets) and as_numbers(value) is None
+
+
+def _would_drop(name: str) -> Exception:
+    return ValueError(
+        f"pack() would drop the column {name!r}, since it has no value for each token. To "
+        'drop it, name the columns to keep, as in columns=["input_ids"]. To train on it, '
+        "repeat it for each token in a map, or batch whole samples with BucketSampler."
+    )
+
+
+@functools.lru_cache(256)
+def _role_of(name: Any) -> str | None:
+    if not isinstance(name, str):
+        return None
+    match = _NAMES.fullmatch(name)
+    if match is not None:
+        return match.lastgroup
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return "bookkeeping" if _BOOKKEEPING.search(words) else None
+
+
+def _is_trained_on(role: str | None, value: Any, has_targets: bool) -> bool:
+    """Unless a sample ``has_targets``, a small integer of any name may be its class."""
+    if value is None or role == "text":
+        return False
+    if role == "label":
+        return True
+    if role == "target":  # As text, it is what the tokens were made from, or a document's topic.
+        return not isinstance(value, str)
+    if role == "media":  # A number, such as has_image, only describes one.
+        return not isinstance(value, int | float)
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return role is None and not has_targets and 0 <= int(value) < _MOST_CLASSES
+    return _holds_media(value)
+
+
+def _holds_media(value: Any) -> bool:
+    """Tell whether a value is an encoded file or a Pillow image, or a record or a list of them."""
+    if isinstance(value, list | tuple):
+        return bool(value) and _holds_media(value[0])
+    if isinstance(value, dict):
+        return any(map(_holds_media, value.values()))
+    return isinstance(value, bytes | bytearray | memoryview) or hasattr(value, "getbands")

@@ -1,0 +1,507 @@
+"""The ``cache`` step on indexed data, whose samples are computed and stored a block at a time."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from anyio import to_thread
+
+from aioloader._base.arrays import Indices
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.errors import DataError, log_fallback
+from aioloader._base.layout import Layout
+from aioloader._base.waiting import Once, hold_together
+from aioloader._blocks import Skipped, codec
+from aioloader._blocks.entry import SampleBlock
+from aioloader._blocks.store import (
+    BlockStore,
+    Doubt,
+    Notes,
+    Place,
+    Read,
+    StoreOptions,
+    Verdict,
+    verdict_after,
+)
+from aioloader._blocks.watching import MapWatch
+from aioloader._data.blocks import (
+    TOLERANT,
+    UNSTORED_BLOCK_ROWS,
+    BlockOwner,
+    Reading,
+    RowBlocks,
+    block_stage,
+    read_block,
+    run_block,
+)
+from aioloader._data.cache_names import Naming, contents_of, leaves, users_code
+from aioloader._data.display import keywords_text, location_text
+from aioloader._data.files import encryption_keys
+from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
+from aioloader._data.node import Identity, Node, Prefetched
+from aioloader._data.reading import blame, is_final, mark_final, read_in_process
+from aioloader._storage.cache.api import Cache, TemporaryCache, as_cache
+from aioloader._storage.cache.decoded import LostEntryError, read_held
+from aioloader._storage.scheduler import current_scheduler, filling_an_entry
+
+if TYPE_CHECKING:
+    from aioloader._data.sequences import TokenSource
+
+_UNSTORED_WINDOW_BLOCKS = 128
+_PAUSE_SECONDS = 0.05
+_ALWAYS_KEPT_INPUT_BYTES = 64 << 10
+_NOT_STORED = Skipped("", repeatable=False)
+
+
+def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
+    """Return the node behind ``Dataset.cache``."""
+    if inner.traits.random_maps:
+        raise ValueError("cache() would freeze the draws of the random_map before it. Swap them.")
+    if not inner.is_sized:
+        raise TypeError("cache() needs a dataset with __len__.")
+    if key is not None and not isinstance(key, str):
+        raise TypeError(f"key must be text, not {key!r}.")
+    if cache is not None:
+        return CacheNode(inner, as_cache(cache), key, shared=True)
+    cache = TemporaryCache()
+    cache.max_bytes = sys.maxsize  # It keeps to half of the free disk.
+    return CacheNode(inner, cache, shared=False)
+
+
+def cache_nodes(nodes: Iterable[Node]) -> "list[CacheNode]":
+    """Return those of the nodes that store indexed samples, each once."""
+    return [node for node in dict.fromkeys(nodes) if isinstance(node, CacheNode)]
+
+
+class CacheNode(BlockOwner):
+    """The samples of the node below, computed once a block and then read from a cache entry.
+
+    A worker computes a block when it is first held, and otherwise whoever reads it first does. A
+    stored block is likewise checked when a pass first holds it, or else by its reader.
+
+    A sample that failed is stored as such only by a loader that skips, and is read from the node
+    below whenever it is asked for, so no failure outlives its cause.
+    """
+
+    def __init__(self, inner: Node, cache: Cache, key: str | None = None, *, shared: bool) -> None:
+        traits = {"is_stored": True, "needs_workers": True, "reads_in_bulk": True}
+        super().__init__(inner, gathers=False, is_cached=True, **traits)
+        self.cache, self.key = cache, key
+        self.shared = shared
+        """Whether the user gave a folder, in which other runs and ranks find the samples."""
+        self.options = StoreOptions(
+            shared, key is not None, inner.traits.is_async, inner.traits.maps_in_bulk
+        )
+        self.row_bytes: Sequence[int] = ()
+        """The stored sizes of the samples that were computed at open."""
+        self.quota: int | None = None
+        """The bytes that its blocks may take, if a shuffle by row could not bear their eviction.
+
+        Only the first blocks are then stored, and later rows are read from the node below.
+        """
+        self._blocks_in_quota: int | None = None
+        self._failing: set[int] = set()
+        self._checked_in_pass: set[Place] = set()
+        self._opened, self._used_by_loader = Once(), Once()
+        self._was_indexed = False
+
+    def describe(self) -> str:
+        folder = location_text(self.cache.path) if self.shared else ""
+        arguments = (folder + keywords_text({"key": self.key})).removeprefix(", ")
+        return f"{self.inner.describe()}.cache({arguments})"
+
+    def identity(self) -> Identity:
+        return Identity() if self.key is None else Identity(step=("key", self.key))
+
+    def token_source(self) -> "TokenSource":
+        from aioloader._data.sequences import CachedTokens  # Only pack needs it.
+
+        return CachedTokens(self)
+
+    # Opening.
+
+    async def open(self) -> None:
+        was_open = self._opened.done
+        await self._opened.run(self._open)
+        if io_context().loader is None:
+            return
+        # A loader opens its dataset at the start of every pass.
+        self._checked_in_pass = set()
+        self.store.begin_pass()
+        if was_open and self._used_by_loader.done:
+            await to_thread.run_sync(self._notice_changes, False)
+        elif was_open:
+            notice = functools.partial(to_thread.run_sync, self._notice_changes, True)
+            await self._used_by_loader.run(notice)
+        self._used_by_loader.done = True
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened.done
+
+    def __len__(self) -> int:
+        self.open_blocking()
+        return self._layout.rows
+
+    def layout(self) -> Layout:
+        if (rows := len(self.inner)) != self._layout.rows:
+            raise DataError(
+                f"The dataset has {rows} samples, but had {self._layout.rows} when cache() or "
+                "pack() first read it. Call that again whenever the samples change."
+            )
+        return self._layout
+
+    async def _open(self) -> None:
+        await self.inner.open()
+        await to_thread.run_sync(self.cache._settle)  # Forked workers must agree on the folder.
+        layout = await to_thread.run_sync(self.inner.layout)
+        if not layout.block_bytes and len(layout.file_rows) == 1:
+            blocks = Layout.uniform(layout.rows, UNSTORED_BLOCK_ROWS).block_rows
+            layout = replace(layout, block_rows=blocks, window=_UNSTORED_WINDOW_BLOCKS)
+        # The reader's cache sees each block once, so no order can thrash that one.
+        self._layout = replace(layout, costly=True, cache_bytes=sys.maxsize)
+        notes = replace(self.options.notes(), keys=encryption_keys(self.inner))
+        if self.shared and layout.rows:
+            self._name = await Naming.shared(self.inner, self._layout, self.cache, self.key, notes)
+        else:
+            self._name = Naming(await to_thread.run_sync(RowBlocks, self._layout))
+        self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
+        self.store = await to_thread.run_sync(self._new_store, notes)
+
+    def _new_store(self, notes: Notes) -> BlockStore:
+        watch = MapWatch(users_code(self.inner))
+        slots = 2 * len(self.blocks)  # Each block may also have a strict entry.
+        digest = self._name.digest
+        return BlockStore(self.cache, self.options, watch, notes, digest=digest, slots=slots)
+
+    def _notice_changes(self, may_rename: bool) -> None:
+        """Follow a setting that the script has changed since the maps were last looked at.
+
+        At first use, the entries take the names of the new setting. After that, most changes are
+        to things that the maps merely refer to, so the entries are only checked again.
+        """
+        store = self.store
+        changed = store.watch.saw_a_change(users_code(self.inner))
+        is_unsure = changed or store.is_doubted or not store.watch.has_run
+        if may_rename and is_unsure and self._name.follow_maps(self.inner):
+            store.note_new_names()
+        elif changed and not self.options.awaited:
+            store.doubt_all()
+
+    # Reading samples.
+
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        if self.quota is not None and self._blocks_in_quota is None:
+            return self._measure_and_hold(keys)
+        reading = TOLERANT if io_context().skips else Reading()
+        holds, uncached = [], []
+        for number, places, _ in self.blocks.divide(as_indices(keys, len(self))):
+            if self._is_over_quota(number):
+                uncached += places.tolist()
+            else:
+                holds.append(self.block(number, reading).hold())
+        if uncached and self.inner.traits.is_stored:
+            holds.append(self.inner.hold(pick(keys, uncached)))
+        return hold_together(holds)
+
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        if not self.options.awaited:
+            return await Node.prefetch(self, keys, context, runner)
+        read = functools.partial(to_thread.run_sync, self._stored, as_indices(keys, len(self)))
+        samples = await read_held(functools.partial(self.hold, keys), read)
+        absent = _places_of_skipped(samples)
+        if absent:
+            read_now = read_in_process(self.inner, pick(keys, absent), context.pick(absent), runner)
+            for at, sample in zip(absent, await read_now, strict=True):
+                samples[at] = sample
+        return samples
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        if self.options.awaited:
+            assert context.batch.prefetched is not None
+            yield from map(context.batch.prefetched.__getitem__, context.positions)
+            return
+        is_outside_a_loader = CURRENT_BATCH.get(None) is None
+        if is_outside_a_loader and self.store.watch.may_look_again():
+            self._notice_changes(may_rename=not self._was_indexed and not self._used_by_loader.done)
+            self._was_indexed = True
+        with in_bulk(keys):
+            samples = self._stored(as_indices(keys, len(self)))
+        absent = _places_of_skipped(samples)
+        if not absent:
+            yield from samples
+            return
+        uncached = self.inner.read(pick(keys, absent), context.pick(absent))
+        for sample in samples:
+            yield next(uncached) if isinstance(sample, Skipped) else sample
+
+    def _stored(self, keys: Indices) -> list[Any]:
+        """Return these samples, with a ``Skipped`` for each that must be read from below."""
+        samples: list[Any] = [_NOT_STORED] * len(keys)
+        for number, places, rows in self.blocks.divide(keys):
+            try:
+                if number in self._failing or self._is_over_quota(number):
+                    continue
+                stored = self.block(number, Reading()).view()
+            except Exception as error:
+                if is_final(error):
+                    raise
+                log_fallback("Computing a block failed, so its samples are read uncached.")
+                self._failing.add(number)
+                continue
+            for place, sample in zip(places.tolist(), stored.samples(rows.tolist()), strict=True):
+                samples[place] = sample
+        return samples
+
+    # The quota.
+
+    @contextlib.asynccontextmanager
+    async def _measure_and_hold(self, keys: Keys) -> AsyncIterator[None]:
+        def hold_measured() -> AbstractAsyncContextManager[object]:
+            return hold_together([block.hold() for block in self._blocks_to_measure()])
+
+        measure = functools.partial(to_thread.run_sync, self._is_over_quota, 0)
+        await read_held(hold_measured, measure)
+        async with self.hold(keys):
+            yield
+
+    def _blocks_to_measure(self) -> "list[CachedBlock]":
+        """Return blocks from all over the data, which may be sorted by size."""
+        numbers = {0, len(self.blocks) // 2, len(self.blocks) - 1}
+        return [self.block(number, TOLERANT) for number in numbers]
+
+    def _is_over_quota(self, number: int) -> bool:
+        """Judge by the sizes of a few fixed blocks, so that all processes agree. It blocks once."""
+        if self.quota is None:
+            return False
+        if self._blocks_in_quota is None:
+            row_bytes = max(one.view().nbytes / one.rows for one in self._blocks_to_measure())
+            self._blocks_in_quota = int((self.blocks.edges[1:] * row_bytes <= self.quota).sum())
+        return number >= self._blocks_in_quota
+
+    # Single blocks, and what the cache that ``pack`` adds does differently with them.
+
+    def block(self, number: int, reading: Reading, *, strict: bool = False) -> "CachedBlock":
+        """Return one block as a reading sees it.
+
+        The ``strict`` entry is for when the usual one records failures that this reading may
+        not skip.
+        """
+        name = self._name(number)
+        if self.store.is_contested:
+            name += f"-{self.token[:16]}"
+        if self.options.varies:
+            name += f"-{_digest_of_draws(reading.seed, reading.epoch, reading.salt)}"
+        else:  # All epochs and seeds share one entry, so none of them may bear on it.
+            reading = Reading(tolerance=reading.tolerance)
+        if strict:
+            name += f"-{reading.tolerance}"
+        return CachedBlock(self, Place(name, number, 2 * number + strict), reading)
+
+    def accept(self, block: "CachedBlock", samples: list[Any], read: Read, *, drew: bool) -> None:
+        """Raise if samples that ``read`` has just given may not be kept. It blocks."""
+
+    async def before_awaiting(self, block: "CachedBlock") -> None:
+        """Raise if the coroutines that are about to give a block must not be cached."""
+
+
+@functools.lru_cache(256)
+def _digest_of_draws(seed: int, epoch: int, salt: int) -> str:
+    return hashlib.sha256(repr((seed, epoch, salt)).encode()).hexdigest()[:16]
+
+
+def _places_of_skipped(samples: list[Any]) -> list[int]:
+    return [at for at, sample in enumerate(samples) if isinstance(sample, Skipped)]
+
+
+@dataclass(slots=True)
+class CachedBlock:
+    """One block of a ``CacheNode``, and the ``BlockSource`` from which the store makes it.
+
+    ``hold`` runs on the loader's loop. The other methods block.
+    """
+
+    node: CacheNode
+    place: Place
+    reading: Reading
+
+    @property
+    def keys(self) -> Indices:
+        return self.node.blocks.keys(self.place.number)
+
+    def view(self) -> SampleBlock:
+        """Return the stored block for one batch. It is made first if it is absent or stale."""
+        return self.node.store.view(self.place, self)
+
+    def hold(self) -> AbstractAsyncContextManager[object]:
+        """Have the block computed if it is absent or stale, and keep it in the cache until exit."""
+        node, stage = self.node, block_stage()
+        has_workers = stage is not None and stage.local and stage.reaches(node)
+        is_counted = False
+
+        async def fill() -> bool:
+            nonlocal is_counted
+            if stage is not None and not is_counted:
+                stage.count(wanted=self.rows)
+                is_counted = True
+            filled = await self._fill()
+            if stage is not None and filled:
+                stage.count(done=self.rows)
+            return filled
+
+        # With no delegate, the cache makes the entry on a thread, which cannot await.
+        delegate = fill if has_workers or node.options.awaited else None
+        held = node.store.entry(self.place, self).hold(delegate)
+        return _checked(held, functools.partial(self._check, delegate, has_workers))
+
+    async def _fill(self) -> bool:
+        """Have the block computed and stored. Return false if another process is at it."""
+        node = self.node
+        if not node.options.awaited:
+            work = functools.partial(_fill_entry, self.place, self.reading, None)
+            return (await run_block(node, self.keys, self.reading, work)).value
+        await node.before_awaiting(self)
+        notes = node.options.notes()
+        if node.shared:
+            notes.contents = await to_thread.run_sync(self.contents)
+        work = functools.partial(_fill_entry, self.place, self.reading, notes)
+        with notes.taken():  # The work is sent on once the coroutines have added to these.
+            return (await run_block(node, self.keys, self.reading, work, writes_here=True)).value
+
+    async def _check(self, fill: Callable[[], Awaitable[bool]] | None, has_workers: bool) -> None:
+        """Check a held entry, once a pass. Whatever is left undone here, its reader does."""
+        store, place, checked = self.node.store, self.place, self.node._checked_in_pass
+        if place in checked or not store.checks:
+            return
+        with current_scheduler() as scheduler, filling_an_entry():
+            async with scheduler.single_flight(f"checking {place.name} for {self.node.token}"):
+                if place in checked:
+                    return
+                found = await to_thread.run_sync(store.look, place, self)
+                if isinstance(found, Doubt) and has_workers:
+                    verdict = await self._judge(found)
+                    found = await to_thread.run_sync(store.conclude, found, verdict)
+                if found is False and fill is not None:
+                    while not await fill():
+                        await asyncio.sleep(_PAUSE_SECONDS)  # Another process is writing it.
+                checked.add(place)
+
+    async def _judge(self, doubt: Doubt) -> Verdict:
+        """Have a worker compute a doubted entry's probes again."""
+        owner = self.node
+        if doubt.inputs:  # The stage would download the rows that it is asked for.
+            owner = copy.copy(owner)
+            owner.parts = (_without_readers(owner.inner),)
+        work = functools.partial(_judge_entry, doubt, self.reading)
+        try:
+            result = await run_block(owner, self.keys[list(doubt.probes)], self.reading, work)
+        except OSError as error:
+            return verdict_after(error)
+        return result.value
+
+    # What the store asks of a ``BlockSource``.
+
+    @property
+    def rows(self) -> int:
+        edges, number = self.node.blocks.edges, self.place.number
+        return int(edges[number + 1] - edges[number])
+
+    @property
+    def can_be_checked(self) -> bool:
+        return self.node.inner.traits.is_async or not self.node.options.awaited
+
+    def read(self) -> list[Any]:
+        if self.node.options.awaited:
+            raise LostEntryError(
+                f"A block that coroutines gave is not in {self.node.cache!r}, and only the loader "
+                "can make it. Use a cache that every worker can reach, and that holds a shuffle "
+                "window."
+            )
+        return read_block(self.node.inner, self.keys, self.reading)
+
+    def probe(self, rows: Sequence[int], inputs: bytes = b"") -> list[Any]:
+        inner, keys = self.node.inner, self.keys[list(rows)]
+        if not inputs:
+            return read_block(inner, keys, self.reading)
+        kept = [codec.decode(one) for one in msgspec.msgpack.decode(inputs)]
+        return read_block(_without_readers(inner), keys, self.reading, prefetched=kept)
+
+    def read_apart(self, rows: Sequence[int]) -> list[Any]:
+        return read_block(self.node.inner, self.keys[list(rows)], TOLERANT)
+
+    def inputs(self, rows: Sequence[int], block_bytes: int) -> bytes:
+        """Keep remote rows as their readers give them, unless they are large beside the block.
+
+        One row costs its whole row group, so the checks would download all the data again.
+        """
+        inner = self.node.inner
+        bottom = [node for node in inner.walk() if not node.parts]
+        if inner.traits.is_cached or any(node.identity().files is None for node in bottom):
+            return b""
+        found = list(leaves(inner, self.keys[list(rows)]))
+        if all(leaf.layout().local_bytes is not None for leaf, _, _ in found):
+            return b""
+        by_place: dict[int, Any] = {}
+        for leaf, places, own in found:
+            by_place.update(zip(places.tolist(), leaf.read_rows(leaf.indices(own)), strict=True))
+        try:
+            kept = msgspec.msgpack.encode([codec.encode(by_place[at]) for at in range(len(rows))])
+        except codec.UnstorableError:
+            return b""
+        return kept if len(kept) <= max(block_bytes // 2, _ALWAYS_KEPT_INPUT_BYTES) else b""
+
+    def contents(self) -> bytes:
+        return contents_of(self.node.inner, self.keys)
+
+    def accept(self, samples: list[Any], read: Read, *, drew: bool) -> None:
+        self.node.accept(self, samples, read, drew=drew)
+
+    def blame(self, error: Exception, row: int | None = None) -> Exception:
+        if row is not None:
+            blame(error, self.node.inner, int(self.keys[row]))
+        return mark_final(error)
+
+
+def _fill_entry(
+    place: Place, reading: Reading, notes: Notes | None, node: CacheNode, read: Read
+) -> bool:
+    return node.store.entry(place, CachedBlock(node, place, reading), read, notes).try_to_fill()
+
+
+def _judge_entry(doubt: Doubt, reading: Reading, node: CacheNode, read: Read) -> Verdict:
+    return node.store.judge(doubt, CachedBlock(node, doubt.place, reading), read)
+
+
+def _without_readers(node: Node) -> Node:
+    """Return a copy of a tree that is given its rows, and so holds and reads no file."""
+    if not node.parts:
+        return Prefetched.replacing(node)
+    twin = copy.copy(node)
+    twin.parts = tuple(map(_without_readers, node.parts))
+    return twin
+
+
+@contextlib.asynccontextmanager
+async def _checked(
+    hold: AbstractAsyncContextManager[object], check: Callable[[], Awaitable[None]]
+) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(hold)
+            await check()
+        except Exception as error:
+            mark_final(error)  # A worker that read the block itself would only meet it again.
+            raise
+        yield
