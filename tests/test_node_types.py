@@ -11,9 +11,6 @@ TREES = {
 }
 NOT_YET = (
     "_blocks/",
-    "_data/caching/",
-    "_data/sequences.py",
-    "_engine/adaptive.py",
     "_engine/planning/walked.py",
     "_engine/planning/walks.py",
 )

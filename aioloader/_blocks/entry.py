@@ -113,7 +113,7 @@ def _numbers_in_list(items: Sequence[Any]) -> Numbers | None:
     dtype = _EXACT_LISTS.get(kinds.pop()) if len(kinds) == 1 else None
     try:
         if dtype is not None:
-            array = np.fromiter(items, dtype, len(items))
+            array: Array = np.fromiter(items, dtype, len(items))
             return Numbers(array, codec.LIST if type(items) is list else codec.TUPLE)
         array = np.array(items)
     except OverflowError:

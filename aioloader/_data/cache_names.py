@@ -26,7 +26,7 @@ from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.fingerprint import fingerprint, identity, keep_identity
 from aioloader._base.layout import Layout
-from aioloader._base.native import find_runs
+from aioloader._base.native import run_of
 from aioloader._blocks import Skipped, codec
 from aioloader._blocks.entry import BLOCK_MAGIC, SampleBlock, encoded, secret_from
 from aioloader._blocks.store import KIND, Notes, names_in
@@ -36,7 +36,7 @@ from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, mark_final, read_in_process
 from aioloader._data.user import user_objects
-from aioloader._formats import common
+from aioloader._storage import bulk
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import identity_of
@@ -229,14 +229,14 @@ class Origins:
     def __init__(self, tree: Node, *, are_known: bool) -> None:
         self._tree = tree
         self.are_known = are_known
-        """Whether all rows come from readers, so that no key is needed to tell them apart."""
+        """Whether all rows come from files or from data with a version, and so need no key."""
 
     @classmethod
     async def of(cls, node: Node, runner: CoroutineRunner, key: str | None) -> "Origins":
         steps = {label_of(step): number for number, step in enumerate(steps_in(node))}
         same_key = steps.get(label_of(("key", key)))
         ways: dict[tuple[int, ...], int] = {}
-        bottom: list[_Origin] = []
+        unknown: list[Node] = []
 
         async def traced(node: Node, above: tuple[int, ...]) -> Node:
             """Copy a tree's routers, and put an ``_Origin`` for each node at its bottom."""
@@ -257,13 +257,14 @@ class Origins:
             if own.files is not None and own.files.call is not None:
                 call = own.files.call
                 name = [way, call.name, sorted(call.arguments.items())]
-                bottom.append(await _of_reader(own.files, name))
-            else:
-                bottom.append(await runner.run_on_thread(lambda: _without_files(node, way)))
-            return bottom[-1]
+                return await _of_reader(own.files, name)
+            if key is None and own.version is not None:
+                return _Origin([way, own.version], len(node))
+            unknown.append(node)
+            return await runner.run_on_thread(lambda: _without_files(node, way))
 
         tree = await traced(node, ())
-        return cls(tree, are_known=all(origin.files is not None for origin in bottom))
+        return cls(tree, are_known=not unknown)
 
     def name(self, keys: Indices, salt: bytes) -> str:
         """Return a digest of these rows' files, their places there, and the maps on their way."""
@@ -282,7 +283,7 @@ class Origins:
         sizes = np.full(len(keys), rounded, np.int64)
         for origin, places, own in leaves(self._tree, keys):
             if origin.block_rows is not None:
-                by_file = origin.block_rows[origin.file_of(as_indices(own, len(origin)))]
+                by_file = origin.block_rows[run_of(origin.edges, as_indices(own, len(origin)))]
                 sizes[places] = np.maximum(by_file, rounded // 8)
         return sizes
 
@@ -339,11 +340,8 @@ class _Origin(Node):
         if self.files is None:
             return ascii(as_list(keys)).encode()
         rows = as_indices(keys, len(self))
-        files = self.file_of(rows)
+        files = run_of(self.edges, rows)
         return self.files[files].tobytes() + (rows - self.edges[files]).tobytes()
-
-    def file_of(self, rows: Indices) -> Indices:
-        return find_runs(self.edges[1:], rows)
 
 
 async def _of_reader(node: FileNode, name: list[Any]) -> _Origin:
@@ -352,12 +350,12 @@ async def _of_reader(node: FileNode, name: list[Any]) -> _Origin:
     if "read_parquet" in name:  # A column's type depends on all the files together.
         name.append(dict(node.schema))
     files = await to_thread.run_sync(lambda: node.files)
-    probes = await common.map_concurrently(_probe, files)
+    probes = await bulk.map_concurrently(_probe, files)
     return await to_thread.run_sync(_of_files, node, files, probes, name)
 
 
 async def _probe(file: File) -> str:
-    return "" if file.remote else await common.fingerprint(file)
+    return "" if file.remote else await bulk.fingerprint(file)
 
 
 def _of_files(

@@ -16,7 +16,8 @@ from aioloader._collate.tree import interleave
 from aioloader._data.display import listed
 from aioloader._data.files import labelled_nodes
 from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk, key_at
-from aioloader._data.node import Identity, Node, Route, Traits
+from aioloader._data.node import Identity, Node, Traits
+from aioloader._data.node import Route as Route
 
 
 class Router(Node):
