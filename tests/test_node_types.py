@@ -10,7 +10,6 @@ TREES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_bytes()) for path in ROOT.rglob("*.py")
 }
 NOT_YET = (
-    "_blocks/",
     "_engine/planning/walked.py",
     "_engine/planning/walks.py",
 )
