@@ -30,13 +30,15 @@ class Batcher:
     """Answers single requests in batches, each cut when ``fn`` is free to take it.
 
     Use it with ``async with``, on one event loop. Leaving refuses new requests, answers those that
-    are pending, and ends its thread and workers.
+    are pending, and ends its threads and workers.
 
     Args:
-        fn: Maps a list of requests to as many answers, one batch at a time. A plain function runs
-            on a thread. If it raises, each request is tried by itself, so only the bad ones fail.
+        fn: Maps a list of requests to as many answers. A plain function runs on a thread. If it
+            raises, each request is tried by itself, so only the bad ones fail.
         batch_size: The most requests in a batch.
         max_wait: Seconds that a request may wait for its batch to fill while ``fn`` is free.
+        concurrency: The most batches that ``fn`` has at once, as for a remote model. A plain
+            function gets that many threads.
         prepare: Runs on each request in a worker process, and its result is what ``fn`` gets.
             A request on which it raises, or keeps killing workers, fails alone.
         max_pending: The most requests that are accepted and not yet answered.
@@ -50,6 +52,7 @@ class Batcher:
         batch_size: int,
         *,
         max_wait: float = 0.0,
+        concurrency: int = 1,
         prepare: Callable[[Any], Any] | None = None,
         max_pending: int = 1024,
         num_workers: int | None = None,
@@ -62,6 +65,7 @@ class Batcher:
             raise ValueError(f"max_wait must be a number of seconds from 0 up, not {max_wait!r}.")
         self._fn, self._prepare, self._max_wait = fn, prepare, max_wait
         self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._concurrency = whole_number("concurrency", concurrency, 1)
         self._max_pending = whole_number("max_pending", max_pending, 1)
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         check_start_method(start_method, self._workers)
@@ -118,9 +122,14 @@ class Batcher:
         except BaseException:  # Python calls no __aexit__ after this.
             await self._release_workers()
             raise
-        self._function = BatchFunction(self._fn)
-        self._serving = asyncio.create_task(self._serve(), name="aioloader-batcher")
-        self._serving.add_done_callback(self._fail_pending)
+        self._loop, self._cutting = asyncio.get_running_loop(), asyncio.Lock()
+        self._functions = [BatchFunction(self._fn) for _ in range(self._concurrency)]
+        self._servers = [
+            asyncio.create_task(self._serve(function), name="aioloader-batcher")
+            for function in self._functions
+        ]
+        for server in self._servers:
+            server.add_done_callback(self._fail_pending)
         self._accepting = True
         return self
 
@@ -136,10 +145,12 @@ class Batcher:
                 drained = True
             finally:
                 self._accepting = False
-                self._serving.cancel()
+                for server in self._servers:
+                    server.cancel()
                 try:
-                    await asyncio.wait([self._serving])
-                    await self._function.aclose(wait=drained)
+                    await asyncio.wait(self._servers)
+                    for function in self._functions:
+                        await function.aclose(wait=drained)
                 finally:
                     await self._release_workers()
 
@@ -152,7 +163,7 @@ class Batcher:
         """Count a request as pending and return the future of its answer, or refuse it."""
         if not self._accepting:
             raise RuntimeError("This Batcher is not open. Submit inside `async with batcher:`.")
-        if (loop := asyncio.get_running_loop()) is not self._serving.get_loop():
+        if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError(
                 "This Batcher was entered on another event loop. Reach that one with "
                 "asyncio.run_coroutine_threadsafe."
@@ -160,22 +171,29 @@ class Batcher:
         if len(self._pending) >= self._max_pending:
             self._stats.counts["refused"] += 1
             raise asyncio.QueueFull(f"{self._max_pending} requests are pending already.")
-        self._pending.add(answer := loop.create_future())
+        answer = self._loop.create_future()
+        self._pending.add(answer)
         return answer
 
-    async def _serve(self) -> None:
+    async def _serve(self, function: BatchFunction) -> None:
+        """Answer one batch after another. There is a task of this for each batch in flight."""
         task = asyncio.current_task()
         while task is not None and not task.cancelling():  # fn may swallow a cancellation.
-            await self._until_due()
-            batch: list[_Queued] = []
-            while self._queue and len(batch) < self._batch_size:
-                _, queued = self._queue.popitem(last=False)
-                if not queued.answer.done():  # A cancelled task leaves the queue a turn later.
-                    batch.append(queued)
+            async with self._cutting:  # A request then wakes one idle task, and not all.
+                await self._until_due()
+                batch = self._cut()
             if batch:
                 self._stats.counts["batches"] += 1
                 self._stats.batch_sizes.append(len(batch))
-                await self._answer(batch)
+                await self._answer(function, batch)
+
+    def _cut(self) -> list[_Queued]:
+        batch: list[_Queued] = []
+        while self._queue and len(batch) < self._batch_size:
+            _, queued = self._queue.popitem(last=False)
+            if not queued.answer.done():  # A cancelled task leaves the queue a turn later.
+                batch.append(queued)
+        return batch
 
     async def _until_due(self) -> None:
         """Wait until a batch is full, its oldest request has waited enough, or no more come."""
@@ -195,9 +213,9 @@ class Batcher:
                 async with asyncio.timeout(min(left, 86_400)):  # uvloop takes no endless delay.
                     await self._arrived.until(cannot_grow)
 
-    async def _answer(self, batch: Sequence[_Queued]) -> None:
+    async def _answer(self, function: BatchFunction, batch: Sequence[_Queued]) -> None:
         try:
-            answers, asked = await self._call([one.request for one in batch])
+            answers, asked = await self._call(function, [one.request for one in batch])
         except Exception as error:
             if len(batch) == 1:
                 _fail(batch[0].answer, error)
@@ -209,25 +227,25 @@ class Batcher:
         self._stats.counts["failed_batches"] += 1
         for one in batch:
             if not one.answer.done():
-                await self._answer([one])
+                await self._answer(function, [one])
 
-    async def _call(self, requests: list[Any]) -> tuple[Answers, int]:
+    async def _call(self, function: BatchFunction, requests: list[Any]) -> tuple[Answers, int]:
         """Return the answers, and how many requests they are for."""
         count = len(requests)
         first = requests[:1]  # fn may empty its list.
-        answers = await self._function(requests)
+        answers = await function(requests)
         if answers.mismatch(count):
             return answers, count
         if not self._counts_by_request and answers.may_be_outputs():
             # A request by itself tells the two apart: a model still returns all its outputs.
-            alone = await self._function(first)
+            alone = await function(first)
             if alone.mismatch(1):
                 return alone, 1
         self._counts_by_request = True
         return answers, count
 
     def _fail_pending(self, serving: asyncio.Task[None]) -> None:
-        """Tell every caller that still waits that the task which runs ``fn`` has ended."""
+        """Tell every caller that still waits that a task which runs ``fn`` has ended."""
         self._accepting = False
         cause = None if serving.cancelled() else serving.exception()
         for answer in self._pending:
@@ -239,7 +257,8 @@ class Batcher:
 def _route(answers: Answers, asked: int, batch: Sequence[_Queued]) -> None:
     """Give each request its answer. If they cannot be matched up, fail them all."""
     for place, one in enumerate(batch):
-        if error := answers.mismatch(asked):
+        error = answers.mismatch(asked)
+        if error is not None:
             _fail(one.answer, error)
         elif not one.answer.done():
             assert answers.values is not None

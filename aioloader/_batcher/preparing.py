@@ -42,7 +42,8 @@ class Preparer:
     async def start(self) -> None:
         """Start the workers, and wait until one has loaded the function, or raise why not."""
         output = self._pass.output
-        if fork := getattr(self._engine.backend, "fork", None):
+        fork = getattr(self._engine.backend, "fork", None)
+        if fork is not None:
             fork(self._engine.make_program())
         self._engine.start(self._pass)
         await output.arrivals.until(lambda: self._pass.engine_loop or output.ended)

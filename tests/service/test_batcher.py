@@ -272,3 +272,45 @@ async def test_answers_that_look_like_outputs_cost_one_more_call_in_all():
     async with al.Batcher(model, 2) as batcher:
         assert await outcomes(batcher, range(4)) == [[number, -number] for number in range(4)]
     assert calls == [[0, 1], [0], [2, 3]]
+
+
+async def test_concurrency_is_the_most_batches_in_flight():
+    model = Gated()
+    async with al.Batcher(model, 2, concurrency=3) as batcher:
+        asked = start(batcher, range(9))
+        await until(lambda: len(model.batches) == 3)
+        await asyncio.sleep(0.01)
+        assert model.batches == [[0, 1], [2, 3], [4, 5]]
+        model.gate.set()
+        assert await asyncio.gather(*asked) == [2 * number for number in range(9)]
+
+
+async def test_a_plain_function_gets_a_thread_for_each_batch_in_flight():
+    all_inside = threading.Barrier(3, timeout=30)
+
+    def model(requests):
+        all_inside.wait()
+        return [threading.get_ident()]
+
+    async with al.Batcher(model, 1, concurrency=3) as batcher:
+        assert len(set(await asyncio.gather(*start(batcher, range(6))))) == 3
+
+
+async def test_a_stuck_batch_holds_up_no_other():
+    gate = asyncio.Event()
+
+    async def model(requests):
+        if "slow" in requests:
+            await gate.wait()
+        return requests
+
+    async with al.Batcher(model, 1, concurrency=2) as batcher:
+        (slow,) = start(batcher, ["slow"])
+        assert await outcomes(batcher, range(5)) == [0, 1, 2, 3, 4]
+        gate.set()
+        assert await slow == "slow"
+
+
+def test_concurrency_must_be_a_positive_integer():
+    with pytest.raises(ValueError, match="concurrency must be at least 1"):
+        al.Batcher(list, 1, concurrency=0)
