@@ -47,6 +47,7 @@ Fields: TypeAlias = dict[str, bytes]
 _MOST_WIDE_COLUMNS = 16
 """Images of many shapes would each make a column, so further ones stay in the records."""
 _NARROW = [np.iinfo(kind) for kind in ("u1", "i1", "u2", "i2", "u4", "i4")]
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _NUMBERS = (int, float, np.number, np.bool_)
 _EXACT_LISTS = {int: np.int64, float: np.float64, bool: np.bool_}
 
@@ -160,7 +161,9 @@ class BlockWriter:
 
     def _field(self, name: Any, value: Any) -> Any:
         """Put a value into its column if it has one, and return what the record says of it."""
-        numbers = as_numbers(value) if self._may_be_a_column(name) else None
+        if type(value) in _SCALARS or not self._may_be_a_column(name):
+            return self._encode(value)
+        numbers = as_numbers(value)
         if numbers is None:
             return self._encode(value)
         array, tag = numbers
@@ -271,6 +274,8 @@ class SampleBlock:
         size = int.from_bytes(start[8:], "little")
         self.header = _HEADERS.decode(read(16, size))
         self._origin = 16 + _aligned(size)
+        self._tables: dict[int, Indices] = {}
+        self._tokens: dict[int, Array] = {}
 
     @classmethod
     def in_memory(cls, content: Bytes | bytes) -> Self:
@@ -286,8 +291,10 @@ class SampleBlock:
 
     def table(self, column: Column) -> Indices:
         """Return the start and the length of each row's value in a column."""
-        data = self._read(self._origin + column.table_at, 16 * self.header.rows)
-        return np.ndarray((self.header.rows, 2), "<i8", data)
+        if column.table_at not in self._tables:
+            data = self._read(self._origin + column.table_at, 16 * self.header.rows)
+            self._tables[column.table_at] = np.ndarray((self.header.rows, 2), "<i8", data)
+        return self._tables[column.table_at]
 
     def sizes(self) -> Indices:
         """Return the bytes that each row takes."""
@@ -298,10 +305,11 @@ class SampleBlock:
 
     def tokens(self, column: Column) -> Array:
         """Return a view that starts with a column's first token. The block must be in memory."""
-        assert self._content is not None
-        start = self._origin + column.values_at
-        count = (len(self._content) - start) // _token_bytes(column)
-        return np.ndarray((count, *column.shape), column.stored, self._content, start)
+        if column.table_at not in self._tokens:
+            start = self._origin + column.values_at
+            shape = ((self.nbytes - start) // _token_bytes(column), *column.shape)
+            self._tokens[column.table_at] = np.ndarray(shape, column.stored, self._content, start)
+        return self._tokens[column.table_at]
 
     def read_tokens(self, column: Column, start: int, count: int) -> Array:
         """Read some of a column's tokens, in the type in which they are stored."""

@@ -12,6 +12,7 @@ import logging
 import mmap
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ from aioloader._blocks.watching import (
     first_changed,
     generator_states,
 )
-from aioloader._storage.cache import entries
+from aioloader._storage.cache import entries, views
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
 from aioloader._storage.errors import StorageError
@@ -177,6 +178,50 @@ class SharedCells:
         return SharedCells, (self.cells.tobytes(),)
 
 
+class _MappedBlock(NamedTuple):
+    path: str
+    content: "weakref.ref[Bytes]"
+    stamp: int
+    block: SampleBlock
+
+
+class _MappedBlocks:
+    """The blocks that this process has parsed, since a shuffled batch reads a little of dozens.
+
+    A map keeps an evicted file's room on the disk. So a block is forgotten as soon as the cache
+    lets go of its entry's content.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, _MappedBlock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _MappedBlocks, ()
+
+    def find(self, name: str) -> _MappedBlock | None:
+        """Return what was kept of an entry, if that writing of it is still in the cache."""
+        kept = self._blocks.get(name)
+        if kept is None:
+            return None
+        try:
+            content = views.view_of(kept.path)
+        except OSError:
+            return None  # The usual way of reading reports it.
+        return kept if content is not None and content is kept.content() else None
+
+    def keep(self, name: str, path: str, content: Bytes, head: Head) -> None:
+        # This is another array over the same map, so that the block does not keep ``content``.
+        block = SampleBlock.in_memory(np.asarray(content.base)[head.block_at :])
+        forget = functools.partial(_forget, weakref.ref(self), name)
+        self._blocks[name] = _MappedBlock(path, weakref.ref(content, forget), head.stamp, block)
+
+
+def _forget(owner: "weakref.ref[_MappedBlocks]", name: str, _: object) -> None:
+    mapped = owner()
+    if mapped is not None:
+        mapped._blocks.pop(name, None)
+
+
 class _Flag(enum.IntEnum):
     """What one thread or worker has found out, and all the others of its run must know."""
 
@@ -214,7 +259,7 @@ class BlockStore:
         self.cache, self.options, self.watch = cache, options, watch
         self._keys = frozenset(found.keys)
         self._secret = secret_from(self._keys) if options.shared else os.urandom(32)
-        self._decrypted = DecryptedBlocks()
+        self._mapped, self._decrypted = _MappedBlocks(), DecryptedBlocks()
         self._guess = SizeGuess()
         self._guess.saw(min(_FIRST_GUESS_BYTES, cache.max_bytes // 64))
         self._earlier = EarlierFiles()
@@ -287,11 +332,17 @@ class BlockStore:
 
         Call it for each batch, and keep no part of the result: it maps a file that may be evicted.
         """
+        kept = self._mapped.find(place.name)
+        # A later cache that reads this one must be told each time what the block came from.
+        if kept and self._trusts(place, source, kept.stamp) and Recording.current() is None:
+            return kept.block
         entry = self.entry(place, source, read)
         for _ in range(_MOST_CHECKS):
             content = entry.view()
             head = Head.of(reader_of(content))
             if self._may_serve(place, source, head.stamp):
+                if not head.is_encrypted:
+                    self._mapped.keep(place.name, self._path(place.name), content, head)
                 return SampleBlock.in_memory(self._block_in(head, content))
         raise StorageError(
             f"Another job keeps putting other samples into the cache entry {place.name}. Give "
@@ -314,9 +365,13 @@ class BlockStore:
                 return
         yield self.view(place, source, read)
 
+    def _trusts(self, place: Place, source: BlockSource, stamp: int) -> bool:
+        is_checked = self._stamps.cells[place.slot] == stamp
+        return is_checked or not self.checks or not source.can_be_checked
+
     def _may_serve(self, place: Place, source: BlockSource, stamp: int) -> bool:
         """Return whether this writing of an entry is trusted. If not, check it for next time."""
-        if self._stamps.cells[place.slot] == stamp or not self.checks or not source.can_be_checked:
+        if self._trusts(place, source, stamp):
             return True
         found = self.look(place, source)
         if isinstance(found, Doubt):

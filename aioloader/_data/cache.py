@@ -10,7 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 from anyio import to_thread
@@ -21,7 +21,7 @@ from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import DataError, log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import Once, hold_together
-from aioloader._blocks import Skipped, codec
+from aioloader._blocks import Measured, Skipped, codec
 from aioloader._blocks.entry import SampleBlock
 from aioloader._blocks.store import (
     BlockStore,
@@ -40,6 +40,7 @@ from aioloader._data.blocks import (
     BlockOwner,
     Reading,
     RowBlocks,
+    Tolerance,
     block_stage,
     read_block,
     run_block,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
 _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
 _ALWAYS_KEPT_INPUT_BYTES = 64 << 10
+_WITHOUT_DRAWS = {one: Reading(tolerance=one) for one in get_args(Tolerance)}
 _NOT_STORED = Skipped("", repeatable=False)
 
 
@@ -112,6 +114,8 @@ class CacheNode(BlockOwner):
         self._blocks_in_quota: int | None = None
         self._failing: set[int] = set()
         self._checked_in_pass: set[Place] = set()
+        self.measured_in_pass: dict[object, Measured] = {}
+        """The lengths that ``pack`` has lately taken from its blocks."""
         self._opened, self._used_by_loader = Once(), Once()
         self._was_indexed = False
 
@@ -136,7 +140,7 @@ class CacheNode(BlockOwner):
         if io_context().loader is None:
             return
         # A loader opens its dataset at the start of every pass.
-        self._checked_in_pass = set()
+        self._checked_in_pass, self.measured_in_pass = set(), {}
         self.store.begin_pass()
         if was_open and self._used_by_loader.done:
             await to_thread.run_sync(self._notice_changes, False)
@@ -305,7 +309,7 @@ class CacheNode(BlockOwner):
         if self.options.varies:
             name += f"-{_digest_of_draws(reading.seed, reading.epoch, reading.salt)}"
         else:  # All epochs and seeds share one entry, so none of them may bear on it.
-            reading = Reading(tolerance=reading.tolerance)
+            reading = _WITHOUT_DRAWS[reading.tolerance]
         if strict:
             name += f"-{reading.tolerance}"
         return CachedBlock(self, Place(name, number, 2 * number + strict), reading)

@@ -44,6 +44,7 @@ from aioloader._data.user import user_objects
 from aioloader._storage.cache.api import TemporaryCache
 from aioloader._storage.cache.decoded import read_held
 
+_MOST_BLOCKS_REMEMBERED = 1024
 _SAMPLES_TESTED = 4
 _AWAITED_SAMPLES_TESTED = 16
 _BLOCKS_TESTED = 4
@@ -73,13 +74,15 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
         result.lengths[places] = lengths
         result.failures.update({int(places[at]): reason for at, reason in failures.items()})
 
-    stores = [cache.store for cache in cache_nodes(node.walk())]
-    undropped = [store for store in stores if not store.has_dropped]
+    caches = cache_nodes(node.walk())
+    undropped = [cache.store for cache in caches if not cache.store.has_dropped]
     async with task_group() as group:
         for part in _sources(node, keys):
             group.start_soon(measure_part, *part)
     # One block's check may have dropped others, which had passed theirs and been measured.
     if any(store.has_dropped for store in undropped):
+        for cache in caches:
+            cache.measured_in_pass.clear()
         return await measure(node, keys, columns, reading)
     return result
 
@@ -164,7 +167,7 @@ class CachedTokens(NamedTuple):
         result = Measured(np.empty(len(keys), np.int64), {})
 
         async def of_block(number: int, places: Indices, rows: Indices) -> None:
-            lengths, failures = await self._measure_block(number, columns, reading)
+            lengths, failures = await self._lengths_in(number, columns, reading)
             result.lengths[places] = lengths[rows]
             for at in np.flatnonzero(lengths[rows] < 0).tolist():
                 place, reason = int(places[at]), failures[int(rows[at])]
@@ -176,6 +179,17 @@ class CachedTokens(NamedTuple):
             for division in node.blocks.divide(keys):
                 group.start_soon(of_block, *division)
         return result
+
+    async def _lengths_in(self, number: int, columns: Columns, reading: Reading) -> Measured:
+        """Measure a block, unless that was just done: a shuffle comes back to it many times."""
+        known = self.node.measured_in_pass
+        key = (number, columns, reading, self.node.store.has_dropped)
+        if key in known:
+            return known[key]
+        measured = known[key] = await self._measure_block(number, columns, reading)
+        if len(known) > _MOST_BLOCKS_REMEMBERED:
+            del known[next(iter(known))]
+        return measured
 
     async def _measure_block(self, number: int, columns: Columns, reading: Reading) -> Measured:
         node, stage = self.node, block_stage()
