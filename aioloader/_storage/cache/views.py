@@ -1,10 +1,10 @@
 """This process's memory maps of whole entries, each checked against its checksums."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import time
-from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,8 @@ class _View(NamedTuple):
     trusted_until: float
 
 
-_views: OrderedDict[str, _View] = OrderedDict()
+# Threads and finalizers share this with no lock, which has corrupted an OrderedDict.
+_views: dict[str, _View] = {}
 
 
 def view_of(path: str) -> Bytes | None:
@@ -80,10 +81,10 @@ def _map(fd: int, size: int) -> Bytes:
 
 def _release_evicted() -> None:
     """Drop any of the oldest few maps whose file is gone, since a map keeps its room on disk."""
-    with contextlib.suppress(KeyError):  # Another thread may have taken the last.
-        for _ in range(min(len(_views), 8)):
-            path, view = _views.popitem(last=False)
-            if len(_views) < _MOST_MAPS and os.path.exists(path):
+    with contextlib.suppress(RuntimeError):  # Another thread may change the dict meanwhile.
+        for path in list(itertools.islice(_views, 8)):
+            view = _views.pop(path, None)
+            if view is not None and len(_views) < _MOST_MAPS and os.path.exists(path):
                 _views[path] = view
 
 
