@@ -341,9 +341,7 @@ class BlockStore:
             content = entry.view()
             head = Head.of(reader_of(content))
             if self._may_serve(place, source, head.stamp):
-                if not head.is_encrypted:
-                    self._mapped.keep(place.name, self._path(place.name), content, head)
-                return SampleBlock.in_memory(self._block_in(head, content))
+                return self._block_in(place.name, head, content)
         raise StorageError(
             f"Another job keeps putting other samples into the cache entry {place.name}. Give "
             "each job a folder or a key of its own."
@@ -365,6 +363,37 @@ class BlockStore:
                 return
         yield self.view(place, source, read)
 
+    def ensure(
+        self,
+        place: Place,
+        source: BlockSource,
+        read: Read | None = None,
+        notes: Notes | None = None,
+    ) -> int:
+        """Check an entry, and return its stamp, or 0 if there is none that may be served.
+
+        With ``read``, one that is absent or stale is made first.
+        """
+        entry = self.entry(place, source, read, notes)
+        is_sound = self._check(place, source)
+        if not is_sound and read is not None:
+            entry.view()
+            is_sound = self._check(place, source)  # Another run may have been the one to make it.
+        # This also counts as a use, so the entry is not the next to be evicted.
+        return int(self._stamps.cells[place.slot]) if is_sound and entry.exists() else 0
+
+    def view_checked(self, name: str, stamp: int) -> SampleBlock | None:
+        """Like ``view``, for an entry whose stamp ``ensure`` gave, or ``None`` if it is gone."""
+        kept = self._mapped.find(name)
+        if kept and kept.stamp == stamp and Recording.current() is None:
+            return kept.block
+        with entries.disk_errors(self.cache.path):
+            content = views.view_of(self._path(name))
+        if content is None:
+            return None
+        head = Head.of(reader_of(content))
+        return self._block_in(name, head, content) if head.stamp == stamp else None
+
     def _trusts(self, place: Place, source: BlockSource, stamp: int) -> bool:
         is_checked = self._stamps.cells[place.slot] == stamp
         return is_checked or not self.checks or not source.can_be_checked
@@ -373,21 +402,27 @@ class BlockStore:
         """Return whether this writing of an entry is trusted. If not, check it for next time."""
         if self._trusts(place, source, stamp):
             return True
-        found = self.look(place, source)
-        if isinstance(found, Doubt):
-            self.conclude(found, self.judge(found, source))
+        self._check(place, source)
         return False
 
-    def _block_in(self, head: Head, content: Bytes) -> Bytes:
+    def _check(self, place: Place, source: BlockSource) -> bool:
+        found = self.look(place, source)
+        if isinstance(found, Doubt):
+            return self.conclude(found, self.judge(found, source))
+        return found
+
+    def _block_in(self, name: str, head: Head, content: Bytes) -> SampleBlock:
         """Return an entry's block, and tell a later cache that reads it what it came from."""
         if head.is_encrypted:
             note_decryption(*self._keys or [self._secret])
+        else:
+            self._mapped.keep(name, self._path(name), content, head)
         recording = Recording.current()
         if recording is not None:
             record = head.record(reader_of(content), self._secret)
             if record is not None:
                 recording.inherited |= {file.path: file for file in record.files}
-        return self._decrypted.block_of(head, content, self._secret)
+        return SampleBlock.in_memory(self._decrypted.block_of(head, content, self._secret))
 
     # Writing.
 

@@ -1,5 +1,6 @@
 """The ``cache`` step on indexed data, whose samples are computed and stored a block at a time."""
 
+import abc
 import asyncio
 import contextlib
 import copy
@@ -45,7 +46,7 @@ from aioloader._data.blocks import (
     read_block,
     run_block,
 )
-from aioloader._data.cache_names import Naming, contents_of, leaves, users_code
+from aioloader._data.cache_names import MapsName, Naming, contents_of, leaves, users_code
 from aioloader._data.display import keywords_text, location_text
 from aioloader._data.files import encryption_keys
 from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
@@ -69,10 +70,10 @@ def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str |
     """Return the node behind ``Dataset.cache``."""
     if inner.traits.random_maps:
         raise ValueError("cache() would freeze the draws of the random_map before it. Swap them.")
-    if not inner.is_sized:
-        raise TypeError("cache() needs a dataset with __len__.")
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be text, not {key!r}.")
+    if not inner.is_sized:
+        raise TypeError("cache() needs a dataset with __len__.")
     if cache is not None:
         return CacheNode(inner, as_cache(cache), key, shared=True)
     cache = TemporaryCache()
@@ -85,7 +86,81 @@ def cache_nodes(nodes: Iterable[Node]) -> "list[CacheNode]":
     return [node for node in dict.fromkeys(nodes) if isinstance(node, CacheNode)]
 
 
-class CacheNode(BlockOwner):
+class CacheStep(BlockOwner):
+    """What ``cache`` is on any kind of data: a store, and a watch on the maps below it."""
+
+    def __init__(
+        self, inner: Node, cache: Cache, key: str | None, *, shared: bool, **traits: bool
+    ) -> None:
+        traits |= {"needs_workers": True, "reads_in_bulk": True}
+        super().__init__(inner, gathers=False, is_cached=True, **traits)
+        self.cache, self.key = cache, key
+        self.shared = shared
+        """Whether the user gave a folder, in which other runs and ranks find the samples."""
+        self.options = StoreOptions(
+            shared, key is not None, inner.traits.is_async, inner.traits.maps_in_bulk
+        )
+        self._opened, self._used_by_loader = Once(), Once()
+
+    def describe(self) -> str:
+        folder = location_text(self.cache.path) if self.shared else ""
+        arguments = (folder + keywords_text({"key": self.key})).removeprefix(", ")
+        return f"{self.inner.describe()}.cache({arguments})"
+
+    def identity(self) -> Identity:
+        return Identity() if self.key is None else Identity(step=("key", self.key))
+
+    async def open(self) -> None:
+        was_open = self._opened.done
+        await self._opened.run(self._open)
+        if io_context().loader is None:
+            return
+        # A loader opens its dataset at the start of every pass.
+        self._begin_pass()
+        self.store.begin_pass()
+        if was_open and self._used_by_loader.done:
+            await to_thread.run_sync(self._notice_changes, False)
+        elif was_open:
+            notice = functools.partial(to_thread.run_sync, self._notice_changes, True)
+            await self._used_by_loader.run(notice)
+        self._used_by_loader.done = True
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened.done
+
+    @abc.abstractmethod
+    async def _open(self) -> None:
+        """Open the node below and name its maps, and then call ``_open_store``."""
+
+    async def _open_store(self, maps: MapsName, notes: Notes, slots: int) -> None:
+        def new_store() -> BlockStore:
+            self.cache._settle()  # Forked workers must agree on the folder.
+            watch, digest = MapWatch(users_code(self.inner)), maps.digest
+            return BlockStore(self.cache, self.options, watch, notes, digest=digest, slots=slots)
+
+        self._maps = maps
+        self.store = await to_thread.run_sync(new_store)
+
+    def _begin_pass(self) -> None:
+        """Forget what holds for only one pass."""
+
+    def _notice_changes(self, may_rename: bool) -> None:
+        """Follow a setting that the script has changed since the maps were last looked at.
+
+        At first use, the entries take the names of the new setting. After that, most changes are
+        to things that the maps merely refer to, so the entries are only checked again.
+        """
+        store = self.store
+        changed = store.watch.saw_a_change(users_code(self.inner))
+        is_unsure = changed or store.is_doubted or not store.watch.has_run
+        if may_rename and is_unsure and self._maps.follow(self.inner):
+            store.note_new_names()
+        elif changed and not self.options.awaited:
+            store.doubt_all()
+
+
+class CacheNode(CacheStep):
     """The samples of the node below, computed once a block and then read from a cache entry.
 
     A worker computes a block when it is first held, and otherwise whoever reads it first does. A
@@ -96,14 +171,7 @@ class CacheNode(BlockOwner):
     """
 
     def __init__(self, inner: Node, cache: Cache, key: str | None = None, *, shared: bool) -> None:
-        traits = {"is_stored": True, "needs_workers": True, "reads_in_bulk": True}
-        super().__init__(inner, gathers=False, is_cached=True, **traits)
-        self.cache, self.key = cache, key
-        self.shared = shared
-        """Whether the user gave a folder, in which other runs and ranks find the samples."""
-        self.options = StoreOptions(
-            shared, key is not None, inner.traits.is_async, inner.traits.maps_in_bulk
-        )
+        super().__init__(inner, cache, key, shared=shared, is_stored=True)
         self.row_bytes: Sequence[int] = ()
         """The stored sizes of the samples that were computed at open."""
         self.quota: int | None = None
@@ -116,16 +184,7 @@ class CacheNode(BlockOwner):
         self._checked_in_pass: set[Place] = set()
         self.measured_in_pass: dict[object, Measured] = {}
         """The lengths that ``pack`` has lately taken from its blocks."""
-        self._opened, self._used_by_loader = Once(), Once()
         self._was_indexed = False
-
-    def describe(self) -> str:
-        folder = location_text(self.cache.path) if self.shared else ""
-        arguments = (folder + keywords_text({"key": self.key})).removeprefix(", ")
-        return f"{self.inner.describe()}.cache({arguments})"
-
-    def identity(self) -> Identity:
-        return Identity() if self.key is None else Identity(step=("key", self.key))
 
     def token_source(self) -> "TokenSource":
         from aioloader._data.sequences import CachedTokens  # Only pack needs it.
@@ -133,25 +192,6 @@ class CacheNode(BlockOwner):
         return CachedTokens(self)
 
     # Opening.
-
-    async def open(self) -> None:
-        was_open = self._opened.done
-        await self._opened.run(self._open)
-        if io_context().loader is None:
-            return
-        # A loader opens its dataset at the start of every pass.
-        self._checked_in_pass, self.measured_in_pass = set(), {}
-        self.store.begin_pass()
-        if was_open and self._used_by_loader.done:
-            await to_thread.run_sync(self._notice_changes, False)
-        elif was_open:
-            notice = functools.partial(to_thread.run_sync, self._notice_changes, True)
-            await self._used_by_loader.run(notice)
-        self._used_by_loader.done = True
-
-    @property
-    def is_open(self) -> bool:
-        return self._opened.done
 
     def __len__(self) -> int:
         self.open_blocking()
@@ -167,7 +207,6 @@ class CacheNode(BlockOwner):
 
     async def _open(self) -> None:
         await self.inner.open()
-        await to_thread.run_sync(self.cache._settle)  # Forked workers must agree on the folder.
         layout = await to_thread.run_sync(self.inner.layout)
         if not layout.block_bytes and len(layout.file_rows) == 1:
             blocks = Layout.uniform(layout.rows, UNSTORED_BLOCK_ROWS).block_rows
@@ -178,29 +217,13 @@ class CacheNode(BlockOwner):
         if self.shared and layout.rows:
             self._name = await Naming.shared(self.inner, self._layout, self.cache, self.key, notes)
         else:
-            self._name = Naming(await to_thread.run_sync(RowBlocks, self._layout))
+            self._name = Naming(await to_thread.run_sync(RowBlocks, self._layout), MapsName())
         self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
-        self.store = await to_thread.run_sync(self._new_store, notes)
-
-    def _new_store(self, notes: Notes) -> BlockStore:
-        watch = MapWatch(users_code(self.inner))
         slots = 2 * len(self.blocks)  # Each block may also have a strict entry.
-        digest = self._name.digest
-        return BlockStore(self.cache, self.options, watch, notes, digest=digest, slots=slots)
+        await self._open_store(self._name.maps, notes, slots)
 
-    def _notice_changes(self, may_rename: bool) -> None:
-        """Follow a setting that the script has changed since the maps were last looked at.
-
-        At first use, the entries take the names of the new setting. After that, most changes are
-        to things that the maps merely refer to, so the entries are only checked again.
-        """
-        store = self.store
-        changed = store.watch.saw_a_change(users_code(self.inner))
-        is_unsure = changed or store.is_doubted or not store.watch.has_run
-        if may_rename and is_unsure and self._name.follow_maps(self.inner):
-            store.note_new_names()
-        elif changed and not self.options.awaited:
-            store.doubt_all()
+    def _begin_pass(self) -> None:
+        self._checked_in_pass, self.measured_in_pass = set(), {}
 
     # Reading samples.
 

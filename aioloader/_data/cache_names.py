@@ -47,38 +47,58 @@ T = TypeVar("T")
 logger = logging.getLogger("aioloader")
 
 _BLOCK_BYTES = 1 << 20
-_FIRST_SAMPLES = 4
+FIRST_SAMPLES = 4
 """These are computed at open, to load what the maps load and to judge the size of a sample."""
 _NAME_OF_VERSION_1 = re.compile(rf"([0-9a-f]{{32}})-{KIND}-\d+(-.*)?")
 
 _running_maps = threading.Lock()
 
 
-class Naming:
-    """The blocks of a dataset, and the names of their entries.
+class MapsName:
+    """The start of the names of a dataset's entries. With no ``digest``, no other run has it."""
 
-    Without ``origins``, a name ends in the block's number, and without a ``digest`` no other run
-    will find it.
+    def __init__(self, digest: str | None = None) -> None:
+        self.digest = digest or os.urandom(16).hex()
+        self._code: bytes | None = None
+
+    @classmethod
+    def of(cls, node: Node, key: str | None, code: bytes | None) -> "MapsName":
+        """Name a tree's maps for the user's key, or else for what ``identify_maps`` gave."""
+        # A mismatch drops all entries with this digest, and must spare what coroutines gave.
+        parts = (key, code, node.traits.is_async)
+        name = cls(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32])
+        name._code = code
+        return name
+
+    def follow(self, node: Node) -> bool:
+        """Name the maps as they are now, if that is possible. It blocks."""
+        code = None if self._code is None else _present_identity(node, self._code)
+        if code is None:
+            return False
+        self._code, self.digest = code, self.of(node, None, code).digest
+        return True
+
+
+class Naming:
+    """The blocks of indexed data, and the names of their entries.
+
+    Without ``origins``, a name ends in the block's number.
     """
 
-    def __init__(
-        self, blocks: RowBlocks, digest: str | None = None, origins: "Origins | None" = None
-    ) -> None:
-        self.blocks = blocks
-        self.digest = digest or os.urandom(16).hex()
+    def __init__(self, blocks: RowBlocks, maps: MapsName, origins: "Origins | None" = None) -> None:
+        self.blocks, self.maps = blocks, maps
         self.row_bytes: list[int] = []
         """The stored sizes of the samples that were computed at open."""
         self._origins = origins
         self._endings: dict[int, str] = {}
         self._salt = b""
-        self._code: bytes | None = None
 
     def __call__(self, block: int) -> str:
         if self._origins is None:
-            return f"{self.digest}-{KIND}-{block}"
+            return f"{self.maps.digest}-{KIND}-{block}"
         if block not in self._endings:
             self._endings[block] = self._origins.name(self.blocks.keys(block), self._salt)
-        return f"{self.digest}-{KIND}-r{self._endings[block]}"
+        return f"{self.maps.digest}-{KIND}-r{self._endings[block]}"
 
     @classmethod
     async def shared(
@@ -89,7 +109,7 @@ class Naming:
         with notes.taken():
             origins = await Origins.of(node, runner, key)
         numbered = await to_thread.run_sync(RowBlocks, layout)
-        first_keys = numbered.keys(0)[:_FIRST_SAMPLES]
+        first_keys = numbered.keys(0)[:FIRST_SAMPLES]
 
         def read_first() -> list[Any]:
             if node.traits.is_async:  # An answer may have to be paid for.
@@ -113,24 +133,15 @@ class Naming:
             search = _SearchForVersion1(node, key, numbered, cache)
             old_digest = await search.among(stored_names, samples, runner)
         if old_digest is not None or (key is None and code is None):
-            naming = cls(numbered, old_digest)
+            naming = cls(numbered, MapsName(old_digest))
         else:
             blocks = await to_thread.run_sync(RowBlocks, layout, origins.block_rows)
-            naming = cls(blocks, maps_digest(node, key, code), origins)
-            naming._code = code
+            naming = cls(blocks, MapsName.of(node, key, code), origins)
             # Without the salt, a name would let anyone test a guess at an encrypted row.
             naming._salt = secret_from(notes.keys) if notes.keys else b""
         naming.row_bytes = row_bytes
-        log_if_missed(cache, stored_names, naming.digest)
+        log_if_missed(cache, stored_names, naming.maps.digest)
         return naming
-
-    def follow_maps(self, node: Node) -> bool:
-        """Name the entries for the maps as they are now, if that is possible. It blocks."""
-        code = None if self._code is None else present_identity(node, self._code)
-        if code is None:
-            return False
-        self._code, self.digest = code, maps_digest(node, None, code)
-        return True
 
 
 def _row_bytes(node: Node, keys: Indices, samples: list[Any]) -> list[int]:
@@ -183,18 +194,12 @@ def identify_maps(node: Node, run_maps: Callable[[], T]) -> tuple[bytes | None, 
     return code if stable else None, result
 
 
-def present_identity(node: Node, before: bytes) -> bytes | None:
+def _present_identity(node: Node, before: bytes) -> bytes | None:
     """Return the digest of maps that had ``before``, or ``None`` if nothing stands for them now."""
     steps = steps_in(node)
     with _running_maps:
         code = identity(steps, environment=True)
         return code if code == before or code == identity(steps, environment=True) else None
-
-
-def maps_digest(node: Node, key: str | None, code: bytes | None) -> str:
-    """Return the start of the names of a dataset's entries."""
-    # A mismatch drops all entries with this digest, and must spare what coroutines gave.
-    return hashlib.sha256(ascii((key, code, node.traits.is_async)).encode()).hexdigest()[:32]
 
 
 def _warn_of_no_identity(what: str) -> None:
@@ -455,7 +460,7 @@ class _SearchForVersion1:
                     return digest
             if not lacks_a_first_block:
                 return None
-            keys = self._blocks.keys(0)[:_FIRST_SAMPLES]
+            keys = self._blocks.keys(0)[:FIRST_SAMPLES]
             values = await read_in_process(node, keys, TOLERANT.context(len(keys)), runner)
             samples = with_skips(values, node, keys, TOLERANT)
         digest = await to_thread.run_sync(digest_for, samples)
@@ -466,7 +471,7 @@ class _SearchForVersion1:
         if content is None or not content[0].startswith(BLOCK_MAGIC):
             return None
         block = SampleBlock.in_memory(content[0])
-        return block.samples(range(min(block.header.rows, _FIRST_SAMPLES)))
+        return block.samples(range(min(block.header.rows, FIRST_SAMPLES)))
 
     def _data_of(self, node: Node) -> Any:
         own = node.identity()
