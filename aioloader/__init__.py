@@ -18,9 +18,15 @@ if _TYPE_CHECKING or "asyncio" in _sys.modules:
 from aioloader._base.errors import AioloaderError, DataError, StateError, WorkerError
 from aioloader._base.work import get_worker_info
 from aioloader._collate.collate import default_collate
-from aioloader._data.api import ArrayDataset, ConcatDataset, Dataset, Subset
 from aioloader._data.shared_list import SharedList
-from aioloader._data.splitting import random_split
+from aioloader._dataset import (
+    ArrayDataset,
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Subset,
+    dataset,
+)
 from aioloader._loader import DataLoader
 from aioloader._order import (
     BatchSampler,
@@ -32,8 +38,8 @@ from aioloader._order import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from aioloader._splitting import random_split
 from aioloader._storage.cache.api import Cache
-from aioloader._streams import IterableDataset
 
 # Together, these would add a tenth to the CPU time that a plain reader takes to its first batch.
 _ON_USE = {
@@ -87,6 +93,7 @@ __all__ = [
     "SubsetRandomSampler",
     "WeightedRandomSampler",
     "WorkerError",
+    "dataset",
     "default_collate",
     "get_worker_info",
     "mix",

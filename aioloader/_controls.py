@@ -1,19 +1,19 @@
-"""All that the trainers' integrations know of a loader and its dataset.
+"""All that the trainers' integrations know of a loader.
 
 ``_lightning``, ``transformers`` and ``accelerate`` use a loader's public members, its three
-"for trainers" members, and this file. They never look at a planner, a node or a stored state's
+"for trainers" members, this file and ``_dataset_parts.py``.
+They never look at a planner, a node or a stored state's
 fields, so those can change without them.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
-from aioloader._data.api import dataset_over, node_of
-from aioloader._data.streams import Stream
-from aioloader._data.user import is_indexed
-from aioloader._engine.collation import Collation
+from aioloader._base.settings import Settings, whole_number
+from aioloader._data.stream import tree_before_version_4, tree_of
+from aioloader._engine.arguments import check_against_dataset
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.own_states import (
     for_this_rank,
@@ -22,14 +22,10 @@ from aioloader._engine.own_states import (
     with_rank,
     without_rank,
 )
-from aioloader._engine.planning.choice import choose_planner
-from aioloader._engine.planning.iterated import IteratedPlanner
+from aioloader._engine.planner import Planner
 from aioloader._engine.ranks import GivenRanks
-from aioloader._engine.settings import Settings, whole_number
 from aioloader._order import Shuffle, State
-
-if TYPE_CHECKING:
-    from aioloader._data.composition import Composition
+from aioloader._order.stored_states import from_stored, to_stored
 
 
 class Position:
@@ -41,7 +37,7 @@ class Position:
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Self:
         """Return the position in a loader's ``state_dict``, or raise ``StateError``."""
-        return cls(State.from_dict(saved))
+        return cls(from_stored(saved))
 
     @staticmethod
     def is_in(saved: Mapping[str, Any]) -> bool:
@@ -64,7 +60,7 @@ class Position:
 
     @property
     def is_endless(self) -> bool:
-        return self._state.order == "mix"
+        return self._state.is_endless
 
     @property
     def outlasts_its_epoch(self) -> bool:
@@ -90,20 +86,26 @@ class Controls:
         shuffle: Shuffle,
         sampler: Any,
         batch_sampler: Any,
+        worker_options: Mapping[str, Any],
     ) -> None:
-        self._dataset = dataset
+        self._node, self._older_node = tree_of(dataset), tree_before_version_4(dataset)
+        self._has_older_order = False
+        self._worker_options = worker_options
         self._shuffle, self._sampler, self._batch_sampler = shuffle, sampler, batch_sampler
         self._ranks_share_one_model = False
         self._plan(settings)
-        has_users_sampler = self.is_iterated and is_indexed(dataset)
-        self.given_ranks = None if has_users_sampler else given_ranks
+        self.given_ranks = None if self.planner.has_users_sampler else given_ranks
         """The ranks that the user passed, or ``None`` where the loader needs no share."""
 
     def _plan(self, settings: Settings) -> None:
         self.settings = settings
-        self.planner = choose_planner(
-            self._dataset, settings, self._shuffle, self._sampler, self._batch_sampler
-        )
+        order = self._shuffle, self._sampler, self._batch_sampler
+        check_against_dataset(self._node, settings, *order)
+        if self._node.traits.is_packed and settings.world_size > 1:
+            from aioloader._data.pack import warn_if_each_rank_maps_all
+
+            warn_if_each_rank_maps_all(self._node, stacklevel=4)
+        self.planner = Planner(self._node, settings, *order, self._worker_options)
         self.epochs = EpochTracker(self.planner, settings)
 
     # What kind of order it is.
@@ -111,7 +113,7 @@ class Controls:
     @property
     def is_endless(self) -> bool:
         """Whether there are no epochs, and each pass goes on where the last one stopped."""
-        return self.planner.endless
+        return self._node.traits.is_endless
 
     @property
     def is_iterated(self) -> bool:
@@ -119,12 +121,12 @@ class Controls:
 
         Then two passes cannot run at once, and only reading ahead finds the last batch.
         """
-        return isinstance(self.planner, IteratedPlanner)
+        return self.planner.is_iterated
 
     @property
     def has_uneven_epochs(self) -> bool:
         """Whether epochs end, but only ``count_steps`` can tell after how many steps."""
-        return not self.planner.endless and self.planner.counter() is not None
+        return self.planner.must_count_steps and not self.planner.is_iterated
 
     @property
     def data_follows_epochs(self) -> bool:
@@ -237,94 +239,18 @@ class Controls:
 
     def state_dict(self, position: Position) -> dict[str, Any]:
         """Return the state from which ``load_state_dict`` goes on at a position."""
-        state = position._state
+        state = dataclasses.replace(position._state, filters_at_open=self._has_older_order)
         if self.is_this_ranks_own(position):
             state = with_rank(state)
-        return state.to_dict()
+        return to_stored(state)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a state, or from this rank's among all ranks'. Raise ``StateError`` if not."""
         saved = for_this_rank(saved)
-        state = State.from_dict(saved)
+        state = from_stored(saved)
+        if state.filters_at_open and self._older_node is not None and not self._has_older_order:
+            self._node, self._has_older_order = self._older_node, True
+            self._plan(self.settings)
         names_its_rank = saved["version"] >= 3  # Earlier versions do not say which rank saved them.
         needs_rank = names_its_rank and self.is_this_ranks_own(Position(state))
         self.epochs.load(without_rank(state, needs_one=needs_rank))
-
-
-# What trainers ask about a dataset, which may be ours or the user's own. Packing and mixing
-# are imported on use, since most loaders need neither.
-
-
-def is_packed_or_mixed(dataset: Any) -> bool:
-    from aioloader._data.composed import ComposedDataset
-
-    return isinstance(dataset, ComposedDataset)
-
-
-def is_packed(dataset: Any) -> bool:
-    """Return whether a dataset's rows, or those of a source in its mix, come from ``pack``."""
-    return is_packed_or_mixed(dataset) and bool(dataset._node.traits.is_packed)
-
-
-def has_index(dataset: Any) -> bool:
-    """Return whether a dataset's samples can be read by index."""
-    return is_indexed(dataset) and not is_packed_or_mixed(dataset)
-
-
-def can_shuffle(dataset: Any) -> bool:
-    return is_indexed(dataset) or Stream.of(dataset).files is not None
-
-
-def users_iterable(dataset: Any) -> Any:
-    """Return the user's iterable that a stream reads, or ``None`` for any other data."""
-    return None if is_indexed(dataset) else Stream.of(dataset).iterable
-
-
-def with_sources(dataset: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a mix with ``change(source)`` for each source, or else ``change(dataset)``.
-
-    A source is never a mix, but it may be packed, and so may the result of ``change``.
-    """
-    from aioloader._data.composed import ComposedDataset
-    from aioloader._data.composition import Mixture
-
-    def changed(rows: "Composition") -> "Composition":
-        if isinstance(rows, Mixture):
-            sources = {name: changed(source) for name, source in rows.sources.items()}
-            return dataclasses.replace(rows, sources=sources)
-        result = change(_dataset_of(rows))
-        return result._composition if isinstance(result, ComposedDataset) else node_of(result)
-
-    if not isinstance(dataset, ComposedDataset):
-        return change(dataset)
-    return ComposedDataset(changed(dataset._composition))
-
-
-def packs_in(dataset: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """Yield each packed source of a dataset, with the datasets of the documents that it packs."""
-    from aioloader._data.composition import Packed
-
-    if is_packed(dataset):
-        for rows in _sources_of(dataset._composition):
-            if isinstance(rows, Packed):
-                yield _dataset_of(rows), [_dataset_of(one) for one in _sources_of(rows.documents)]
-
-
-def keep_documents_apart(dataset: Any, batch: Any) -> Any:
-    """Finish a batch that was collated out of the loader's sight, as the loader would have."""
-    if not is_packed(dataset):
-        return batch
-    return Collation(dataset._node, None).keep_documents_apart(batch)
-
-
-def _sources_of(rows: "Composition") -> "list[Composition]":
-    from aioloader._data.composition import Mixture
-
-    return [source for _, source in rows.leaves()] if isinstance(rows, Mixture) else [rows]
-
-
-def _dataset_of(rows: "Composition") -> Any:
-    from aioloader._data.composed import ComposedDataset
-    from aioloader._data.composition import Mixture, Packed
-
-    return ComposedDataset(rows) if isinstance(rows, Packed | Mixture) else dataset_over(rows)

@@ -11,10 +11,9 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from aioloader._base.coroutines import CallerLoop
+from aioloader._base.settings import Settings, whole_number
 from aioloader._controls import Controls
 from aioloader._data.reading import describe
-from aioloader._data.streams import Stream
-from aioloader._data.user import is_indexed
 from aioloader._engine.arguments import (
     check_callables,
     check_conflicts,
@@ -28,12 +27,11 @@ from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.iterator import Batches
-from aioloader._engine.planning.protocol import Planner
+from aioloader._engine.planner import Planner
 from aioloader._engine.pool_use import depends_on_script, only_reads_files, pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.report import Setup, Stats, write_trace
-from aioloader._engine.settings import Settings, whole_number
 from aioloader._engine.stats import StatsCollector
 from aioloader._engine.tasks import Task
 from aioloader._order import BatchSampler, Shuffle, is_ours
@@ -168,7 +166,7 @@ class DataLoader:
         if pad_last and batch_sampler is not None:
             raise ValueError("pad_last fills batches to batch_size, so it excludes batch_sampler.")
         self._dataset = dataset
-        self._to_device = check_device(to_device)
+        self._to_device = None if to_device is None else check_device(to_device)
         settings = Settings(
             batch_size=batch_size,
             drop_last=drop_last,
@@ -187,6 +185,8 @@ class DataLoader:
             pad_last=pad_last,
             shuffle_window=shuffle_window,
         )
+        self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        check_start_method(start_method, self._workers, executor)
         self._controls = Controls(
             dataset,
             settings,
@@ -194,14 +194,22 @@ class DataLoader:
             shuffle=mode,
             sampler=sampler,
             batch_sampler=batch_sampler,
+            worker_options={
+                "num_workers": num_workers,
+                "executor": executor,
+                "start_method": start_method,
+                "worker_init_fn": worker_init_fn,
+                "timeout": timeout,
+                "concurrency": concurrency,
+                "max_buffer_bytes": max_buffer_bytes,
+            },
         )
-        self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
-        check_start_method(start_method, self._workers, executor)
         self._start_method, self._persistent_workers = start_method, persistent_workers
         self._functions = collate_fn, worker_init_fn, batch_map
         self._executor = executor
         self._stats = StatsCollector()
         self._engine: Engine | None = None
+        self._engine_node = self._planner.node
         self._lightning_link: LightningLink | None = None
 
     @property
@@ -235,17 +243,16 @@ class DataLoader:
 
         It blocks while workers of its own measure all the data. What they cache is kept.
         """
-        if (counter := self._planner.counter()) is None:
+        if not self._planner.must_count_steps:
             return len(self)
         epoch, state, rolls_over = self._epochs.next_start()
         if rolls_over and state is not None and state.done:
             epoch += 1
+        # A copy has workers of its own, so a pass that is running goes on undisturbed.
         with self._copy_at(epoch, only_counts=True) as twin:
-            twin._controls.planner = counter
-            twin._controls.epochs = EpochTracker(counter, self._settings)
-            twin._epochs.load((state or counter.start(epoch)).at_epoch(epoch, 1))
-            next(Batches(twin._begin), None)
-        return counter.steps_counted
+            if state is not None:
+                twin._epochs.load(state.at_epoch(epoch, self._settings.world_size))
+            return Batches(functools.partial(twin._begin, only_counts=True)).steps_counted()
 
     def __bool__(self) -> bool:
         return True
@@ -282,19 +289,20 @@ class DataLoader:
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
         restarts = 0 if self._engine is None else self._engine.backend.restarts
-        awaiting = ["fetch"] if self._planner.node.traits.is_async else []
+        traits = self._planner.node.traits
+        awaiting = ["fetch"] if traits.is_async else []
         if any(hasattr(one, "__aiter__") for one in self._planner.user_objects):
             awaiting.append("plan")
         setup = Setup(
             awaiting,
-            streams_files=self._streams_files(),
+            streams_files=traits.streams_files,
             has_deadline=self._settings.max_wait is not None,
             has_executor=self._executor is not None,
-            is_stream=self._controls.is_iterated and not is_indexed(self._dataset),
-            maps=self._planner.node.traits.steps,
+            is_stream=traits.streams_files or traits.reads_users_iterable,
+            maps=traits.steps,
         )
-        mixes = self._planner.endless and self._stats.batches
-        return self._stats.report(restarts, setup, self._epochs.state().source if mixes else None)
+        mixes = traits.is_mixed and traits.is_endless and self._stats.batches
+        return self._stats.report(restarts, setup, self._epochs.state().cursor if mixes else None)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""
@@ -387,7 +395,7 @@ class DataLoader:
         # A share that a trainer handed out is no longer due once that trainer has stopped.
         self._controls.take_share(given.rank or 0, given.world_size or 1, self.close)
 
-    def _begin(self, caller: CallerLoop) -> tuple[Engine, EpochPass]:
+    def _begin(self, caller: CallerLoop, *, only_counts: bool = False) -> tuple[Engine, EpochPass]:
         """Start a pass, on the consumer's thread."""
         self._check_ranks()
         settings, node, stats = self._settings, self._planner.node, self._stats
@@ -406,9 +414,11 @@ class DataLoader:
                 stats,
                 policy,
                 in_order=settings.in_order,
-                finish=result_mover(self._to_device),
+                finish=None if self._to_device is None else result_mover(self._to_device),
             )
-            reads_files = node.traits.is_stored or self._streams_files()
+            reads_files = node.traits.streams_files or any(
+                one.traits.is_stored for one in node.walk()
+            )
             starts_processes = self._workers != 0 and self._executor is None and pool_can_run()
             pass_ = EpochPass(
                 start,
@@ -417,6 +427,7 @@ class DataLoader:
                 dispatcher,
                 caller,
                 downloader=reads_files and starts_processes,
+                only_counts=only_counts,
             )
             self._epochs.follow(pass_)
             engine.start(pass_)
@@ -435,15 +446,15 @@ class DataLoader:
     def _program_maker(self, epoch: int) -> Callable[[], BatchBuilder]:
         # The engine's thread must not refer to the loader, or dropping it would end nothing.
         node, settings, functions = self._planner.node, self._settings, self._functions
-        dataset = self._dataset if is_indexed(self._dataset) and not node.traits.is_async else None
+        dataset = None if node.traits.is_async or node.traits.is_prefetched else self._dataset
         return lambda: BatchBuilder(node.worker_part(), dataset, settings, *functions, epoch)
-
-    def _streams_files(self) -> bool:
-        return not is_indexed(self._dataset) and Stream.of(self._dataset).files is not None
 
     def _usable_engine(self) -> Engine:
         if self._engine is not None and self._engine.usable:
-            return self._engine
+            if self._engine_node is self._planner.node:
+                return self._engine
+            self._engine.begin_close()  # A loaded state has brought another tree with it.
+        self._engine_node = self._planner.node
         self._forget_length()
         if self._engine is not None:
             self._stats.restarts += self._engine.backend.restarts

@@ -5,13 +5,14 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from aioloader._data.api import node_of
-from aioloader._data.composed import ComposedDataset
-from aioloader._data.composition import Composition, Mixture, Packed
-from aioloader._data.user import is_indexed
+from aioloader._data.mix import MixNode, sources_of
+from aioloader._data.node import Node
+from aioloader._data.pack import packs_in
+from aioloader._data.stream import OLDER_NODE, tree_before_version_4, tree_of
+from aioloader._dataset import IterableDataset, dataset_over
 
 
-def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDataset:
+def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> IterableDataset:
     """Interleave datasets without end, so that each has its weight's share of any first rows.
 
     A source that runs out starts its next epoch. Weights count rows, so over packed sources
@@ -29,23 +30,27 @@ def mix(datasets: Mapping[str, Any], weights: Mapping[str, float]) -> ComposedDa
     if not any(weights.values()):
         raise ValueError("mix() needs at least one source with a weight above 0.")
     names = sorted(datasets)
-    sources = {name: _composition_of(name, datasets[name]) for name in names}
-    mixture = Mixture(sources, {name: float(weights[name]) for name in names})
-    leaves = list(mixture.leaves())
+    sources = {name: _source(name, datasets[name]) for name in names}
+    node = MixNode(sources, {name: float(weights[name]) for name in names})
+    leaves = list(sources_of(node))
     if len(dict(leaves)) < len(leaves):
         raise ValueError("Two sources have one name, since a nested one is named outer/inner.")
-    lengths = {name: leaf.pack.options.length for name, leaf in leaves if isinstance(leaf, Packed)}
+    lengths = {name: pack.options.length for name, leaf in leaves for pack in packs_in(leaf)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The sources of a mix must be packed to one length, not to {lengths}.")
-    return ComposedDataset(mixture)
+    mixture: IterableDataset = dataset_over(node)
+    older = {name: tree_before_version_4(datasets[name]) for name in names}
+    if any(one is not None for one in older.values()):
+        sources |= {name: one for name, one in older.items() if one is not None}
+        vars(mixture)[OLDER_NODE] = MixNode(sources, node.weights)
+    return mixture
 
 
-def _composition_of(name: str, dataset: Any) -> Composition:
-    if isinstance(dataset, ComposedDataset):
-        return dataset._composition
-    if isinstance(dataset, str | bytes) or not is_indexed(dataset) or not node_of(dataset).is_sized:
-        raise TypeError(
-            f"The source {name!r} is a {type(dataset).__name__}, but mix() needs indexed datasets. "
-            "Read the files without stream=True, or give it __getitem__ and __len__."
-        )
-    return node_of(dataset)
+def _source(name: str, dataset: Any) -> Node:
+    try:
+        node = tree_of(dataset)
+    except TypeError as error:
+        raise TypeError(f"The source {name!r} cannot be mixed. {error}") from None
+    if node.traits.is_indexed and not node.is_sized:
+        raise TypeError(f"The source {name!r} has no __len__, which mix() needs. Define one.")
+    return node

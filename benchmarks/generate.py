@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from benchmarks import photos, table
 from benchmarks.datasets import Jpegs, Rows
 from benchmarks.fresh import fresh

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Self
 import anyio
 
 from aioloader._base.errors import log_fallback
+from aioloader._base.settings import whole_number
 from aioloader._base.waiting import Notifier
 from aioloader._batcher.answers import Answers
 from aioloader._batcher.calling import BatchFunction
 from aioloader._batcher.preparing import Preparer
 from aioloader._batcher.stats import BatcherStats
 from aioloader._engine.arguments import check_callables
-from aioloader._engine.settings import whole_number
 from aioloader._workers.choice import StartMethod, check_start_method
 
 

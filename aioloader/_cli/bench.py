@@ -9,7 +9,7 @@ from aioloader._base.errors import AioloaderError, StorageFailure, counted
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import note, progress, say
-from aioloader._data.api import dataset_over
+from aioloader._dataset import dataset_over
 from aioloader._loader import DataLoader
 
 

@@ -93,6 +93,7 @@ class CacheStep(BlockOwner):
         self, inner: Node, cache: Cache, key: str | None, *, shared: bool, **traits: bool
     ) -> None:
         traits |= {"needs_workers": True, "reads_in_bulk": True}
+        traits["shares_cache"] = shared or inner.traits.shares_cache
         super().__init__(inner, gathers=False, is_cached=True, **traits)
         self.cache, self.key = cache, key
         self.shared = shared

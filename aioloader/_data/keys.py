@@ -154,6 +154,11 @@ class SampleContext(NamedTuple):
             batch = BatchContext(seed=seed_under_torch() if draws else 0)
         return cls(batch, [batch.position], [batch.salt])
 
+    def values(self) -> Iterator[Any]:
+        """Yield the value that came with the task for each of these keys."""
+        assert self.batch.prefetched is not None
+        return map(self.batch.prefetched.__getitem__, self.positions)
+
     def pick(self, rows: Sequence[int]) -> "SampleContext":
         """Return the context of the keys at these ascending places."""
         if len(rows) == len(self.positions):

@@ -1,11 +1,11 @@
-"""The protocol through which the engine reads indexed data."""
+"""The protocol of the nodes that every dataset is a tree of."""
 
 import abc
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,14 +18,31 @@ from aioloader._base.waiting import open_blocking, task_group
 from aioloader._data.keys import BatchContext, Keys, SampleContext
 
 if TYPE_CHECKING:
+    from aioloader._data.cursor import Cursor, Scope
     from aioloader._data.files import FileNode
     from aioloader._data.sequences import TokenSource
+    from aioloader._order.state import CursorState
 
 
 @dataclass(frozen=True)
 class Traits:
     """What the engine may assume about a node and all below it. They are known without I/O."""
 
+    is_indexed: bool = True
+    """Samples can be read by index. If not, the node has a ``cursor`` that gives their keys."""
+    is_endless: bool = False
+    """There are no epochs, and each pass goes on where the last one stopped."""
+    is_mixed: bool = False
+    """The samples come from a ``mix``."""
+    regroups: bool = False
+    """A step counts or regroups the rows of the whole job, as ``pack``, ``mix`` and ``take`` do."""
+    reads_users_iterable: bool = False
+    streams_files: bool = False
+    has_block_work: bool = False
+    """Workers have samples to compute before batches can be planned."""
+    filters_at_open: bool = False
+    shares_cache: bool = False
+    """Some samples pass through a ``cache`` that other runs and ranks use too."""
     is_async: bool = False
     """Reading awaits a user's coroutine, so it starts with ``prefetch``."""
     is_prefetched: bool = False
@@ -59,22 +76,14 @@ class Traits:
     def of(cls, parts: "Sequence[Node]") -> "Traits":
         """Return the traits of a node that only passes its parts' samples on."""
         traits = [part.traits for part in parts]
-        return cls(
-            is_async=any(one.is_async for one in traits),
-            is_prefetched=any(one.is_prefetched for one in traits),
-            is_stored=any(one.is_stored for one in traits),
-            gathers=all(one.gathers for one in traits),
-            needs_workers=any(one.needs_workers for one in traits),
-            runs_users_code=any(one.runs_users_code for one in traits),
-            reads_in_bulk=any(one.reads_in_bulk for one in traits),
-            maps_in_bulk=any(one.maps_in_bulk for one in traits),
-            awaits_in_bulk=any(one.awaits_in_bulk for one in traits),
-            is_concatenated=len(traits) > 1 or any(one.is_concatenated for one in traits),
-            is_cached=any(one.is_cached for one in traits),
-            is_packed=any(one.is_packed for one in traits),
-            random_maps=max(one.random_maps for one in traits),
-            steps=tuple(dict.fromkeys(name for one in traits for name in one.steps)),
-        )
+        flags = [field.name for field in fields(cls) if field.type is bool]
+        joined: dict[str, Any] = {name: any(getattr(one, name) for one in traits) for name in flags}
+        joined["is_indexed"] = all(one.is_indexed for one in traits)
+        joined["gathers"] = all(one.gathers for one in traits)
+        joined["is_concatenated"] |= len(traits) > 1
+        joined["random_maps"] = max(one.random_maps for one in traits)
+        joined["steps"] = tuple(dict.fromkeys(name for one in traits for name in one.steps))
+        return cls(**joined)
 
 
 class Identity(NamedTuple):
@@ -118,7 +127,9 @@ class Route(NamedTuple):
 class Node(abc.ABC):
     """One step of a dataset: a source of samples, or an operation on the nodes in ``parts``.
 
-    A subclass sets ``traits`` and defines ``describe``, ``identity``, ``__len__`` and ``read``.
+    A subclass sets ``traits`` and defines ``describe``, ``identity`` and ``read``, and then
+    either ``__len__`` or, if it has no index, ``cursor``.
+
     ``open``, ``hold`` and ``prefetch`` run on the loader's loop. ``read`` and ``gather`` block,
     and run on a copy of ``worker_part()`` in whichever worker builds the batch.
     """
@@ -129,6 +140,10 @@ class Node(abc.ABC):
     """Whether its samples are those of its parts, unchanged, so that ``route`` says it all."""
     column_rules: Rules = {}  # noqa: RUF012 - A node that has rules replaces this.
     """How to collate the columns that have nulls, if this node is where the samples come from."""
+    values_are_samples = False
+    """Whether the values that come with a task are its samples, with nothing left to do."""
+    is_read_at_open = False
+    """Whether this is the root of a loader that runs while another opens its dataset."""
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -145,7 +160,12 @@ class Node(abc.ABC):
         """Do the I/O that ``__len__`` and ``layout`` depend on. Later calls are free."""
         async with task_group() as group:
             for part in self.parts:
-                group.start_soon(part.open)
+                if not part.traits.filters_at_open:
+                    group.start_soon(part.open)
+        # A filter forks workers, which is safe only while no other thread is opening files.
+        for part in self.parts:
+            if part.traits.filters_at_open:
+                await part.open()
 
     @property
     def is_open(self) -> bool:
@@ -161,7 +181,23 @@ class Node(abc.ABC):
     @property
     def is_sized(self) -> bool:
         """Whether ``len`` works. A user's dataset that has a sampler needs no length."""
-        return True
+        return self.traits.is_indexed
+
+    def cursor(self, scope: "Scope", saved: "CursorState | None") -> "Cursor":
+        """Return what gives the keys of this open node, which has no index, from a saved place."""
+        raise NotImplementedError
+
+    def rows_in_a_pass(self) -> int:
+        """Return the rows of the whole job, or raise a ``TypeError`` that says why not."""
+        return len(self)
+
+    def then(self, step: "Callable[[Node], Node]") -> "Node":
+        """Return this node with a map added, where ``step`` puts that map over a node."""
+        return step(self)
+
+    def skipped_at_open(self) -> Mapping[int, str]:
+        """Return the keys of its part that this node has left out for failing, and the reasons."""
+        return {}
 
     def forget_lengths(self) -> None:  # noqa: B027 - Most nodes keep none.
         """Drop what was worked out from the parts' lengths, which may just have changed."""
@@ -222,13 +258,13 @@ class Node(abc.ABC):
         """Say where a sample is stored, for an error message."""
         return None
 
-    def locate_row(self, row: Any) -> str | None:
-        """Say where a value that came with a task is stored, if this node parses such values."""
+    def locate_value(self, key: Any, value: Any) -> str | None:
+        """Like ``locate``, for a sample whose place is in the value that came with the task."""
         return None
 
     def worker_part(self) -> "Node":
         """Return what is left to do after ``prefetch``, which is all that workers are sent."""
-        if not self.traits.is_async:
+        if not (self.traits.is_async or self.traits.is_prefetched):
             return self
         twin = copy.copy(self)
         twin.parts = tuple(part.worker_part() for part in self.parts)
@@ -258,7 +294,13 @@ class Transform(Node):
 
     @property
     def is_sized(self) -> bool:
-        return self.inner.is_sized
+        return self.traits.is_indexed and self.inner.is_sized
+
+    def cursor(self, scope: "Scope", saved: "CursorState | None") -> "Cursor":
+        return self.inner.cursor(scope, saved)
+
+    def rows_in_a_pass(self) -> int:
+        return self.inner.rows_in_a_pass()
 
     def layout(self) -> Layout:
         return self.inner.layout()
@@ -283,9 +325,14 @@ class Transform(Node):
     def locate(self, key: Any) -> str | None:
         return self.inner.locate(key)
 
+    def locate_value(self, key: Any, value: Any) -> str | None:
+        return self.inner.locate_value(key, value)
+
 
 class Prefetched(Node):
     """Stands in for samples that a coroutine or a stream gave, and that came with the task."""
+
+    values_are_samples = True
 
     def __init__(self, rows: int = 0, after: Traits = Node.traits) -> None:
         self._rows = rows
@@ -316,5 +363,4 @@ class Prefetched(Node):
         return list(self.read(keys, context))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        assert context.batch.prefetched is not None
-        return map(context.batch.prefetched.__getitem__, context.positions)
+        return context.values()

@@ -116,7 +116,7 @@ async def read_in_process(
         context.batch.prefetched = await node.prefetch(keys, context, runner)
     prefetched = context.batch.prefetched or ()
     rest = node.worker_part()
-    if rest.traits.is_prefetched and not rest.parts:  # Nothing is left to do.
+    if rest.values_are_samples:
         return list(prefetched)
     failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
 
@@ -192,7 +192,7 @@ def describe(node: Node, key: Any, row: Any = None) -> str:
     except (IndexError, TypeError):  # The key itself is what is wrong.
         place = None
     if row is not None:
-        place = next(filter(None, (one.locate_row(row) for one in node.walk())), place)
+        place = node.locate_value(key, row) or place
     return f"sample {node.name_of(key)!r}" + (f" ({printable(place)})" if place else "")
 
 

@@ -26,6 +26,10 @@ from aioloader._data.reading import await_in_bulk
 _PLAIN_SEQUENCES = (list, tuple, range, np.ndarray)
 _HUGGING_FACE_SPLITS = ("DatasetDict", "IterableDatasetDict")
 
+NODE = "aioloader.node"
+"""The key under which a public dataset keeps its node. It is no identifier, so it cannot clash."""
+_PUBLIC_CLASSES = "aioloader._dataset"
+
 
 def is_async(function: Any) -> bool:
     """Tell whether calling a function, or an object with ``__call__``, gives a coroutine."""
@@ -427,3 +431,29 @@ def _typed(values: list[Any], dtype: np.dtype[Any] | None) -> list[Any]:
         return values
     null = dtype.type("nan") if dtype.kind == "f" else None
     return [null if value is None else dtype.type(value) for value in values]
+
+
+def is_our_dataset(target: Any) -> bool:
+    """Tell whether an object is a ``Dataset``, which is defined a layer above."""
+    return any(base.__module__ == _PUBLIC_CLASSES for base in type(target).__mro__)
+
+
+def node_of(dataset: Any) -> Node:
+    """Return the node that reads one of our datasets, or any object with ``__getitem__``."""
+    kind, ours = type(dataset), is_our_dataset(dataset)
+    reads_itself = hasattr(kind, "__getitems__") or not ours or _overrides(kind, "__getitem__")
+    if not reads_itself and NODE in vars(dataset):
+        node: Node = vars(dataset)[NODE]
+        adapts = _overrides(kind, "__len__") or _overrides(kind, "open")
+        return SubclassAdapter(dataset, node) if adapts else node
+    if not is_indexed(dataset):
+        raise TypeError(f"A {kind.__name__} cannot be read by index: it needs __getitem__.")
+    if not ours:
+        return node_for_object(dataset, sized=hasattr(kind, "__len__"), opens=False)
+    sized = _overrides(kind, "__len__") or NODE in vars(dataset)
+    return node_for_object(dataset, sized=sized, opens=is_async(dataset.open))
+
+
+def _overrides(kind: type, method: str) -> bool:
+    """Tell whether a subclass of one of our datasets has its own version of a method."""
+    return getattr(getattr(kind, method), "__module__", None) != _PUBLIC_CLASSES

@@ -3,8 +3,10 @@
 from concurrent.futures import Executor
 from typing import Any
 
+from aioloader._base.settings import Settings
+from aioloader._data.node import Node
 from aioloader._data.user import is_async
-from aioloader._order import BucketSampler, Shuffle
+from aioloader._order import BucketSampler, Shuffle, is_ours
 
 
 def shuffle_mode(shuffle: Any) -> Shuffle:
@@ -34,6 +36,72 @@ def check_conflicts(
             hasattr(given, method) for method in ("__iter__", "__aiter__", "__getitem__")
         ):
             raise TypeError(f"{name} must be iterable, but it is {given!r}.")
+
+
+def check_against_dataset(
+    node: Node, settings: Settings, shuffle: Shuffle, sampler: Any, batch_sampler: Any
+) -> None:
+    """Refuse the arguments that this data cannot follow, or would ignore."""
+    traits, has_buckets = node.traits, type(batch_sampler) is BucketSampler
+    order = sampler if batch_sampler is None or has_buckets else batch_sampler
+    has_users_order = order is not None and not is_ours(sampler)
+    if traits.is_indexed and not node.is_sized and not has_users_order:
+        raise TypeError(f"{node.describe()} has no __len__. Define one, or pass a sampler.")
+    if order is not None and not traits.is_indexed:
+        raise ValueError(
+            "Data with no index comes in its own order, so it takes no sampler, and no "
+            "batch_sampler but a BucketSampler. A stream needs __getitem__ and __len__ for one."
+        )
+    if has_users_order and settings.world_size > 1:
+        raise ValueError(
+            "A sampler of your own may already shard, so it excludes world_size > 1. Shard "
+            "in the sampler and leave rank and world_size out, or use one of aioloader's."
+        )
+    if traits.is_endless and not settings.in_order:
+        raise ValueError(
+            "Endless data has no end at which to save a state, so it needs in_order=True."
+        )
+
+    leaves = [one.traits for one in node.walk() if not one.parts]
+    has_index = any(leaf.is_indexed for leaf in leaves)
+    if shuffle is not Shuffle.FALSE and not (has_index or traits.streams_files):
+        raise ValueError(
+            "A stream comes in its own order, so it takes no shuffle. Give the dataset "
+            "__getitem__ and __len__ to use that."
+        )
+    if shuffle in (Shuffle.GLOBAL, Shuffle.INFILE) and traits.streams_files:
+        raise ValueError(
+            f"Shuffle.{shuffle.name} needs an index of the rows, which stream=True does not "
+            "make. Leave stream=True out, or pass shuffle=True or Shuffle.FILES."
+        )
+    if settings.shuffle_window is not None and not has_index:
+        raise ValueError(
+            "shuffle_window is for indexed data. A stream has a buffer of its own, so leave it out."
+        )
+
+    # A plain stream gives each sample as it comes. All else regroups them, or never has to wait.
+    is_plain_stream = not (has_index or has_buckets or traits.regroups)
+    if settings.max_wait is not None and not (is_plain_stream or has_users_order):
+        raise ValueError(
+            "max_wait is for streams, with maps and filters at most. An indexed dataset never "
+            "has to wait, and a pack, a mix or a bucket cannot be cut short."
+        )
+    splits_files = is_plain_stream and traits.streams_files
+    if has_users_order:
+        strategies: tuple[str, ...] = ()
+    elif traits.is_indexed and not has_buckets:
+        strategies = ("row", "block")
+    else:
+        strategies = ("block",) if splits_files else ("row",)
+    if settings.shard_by is not None and settings.shard_by not in strategies:
+        how = f"is dealt to the ranks by {strategies[0]}" if strategies else "has your own sampler"
+        raise ValueError(f'This data {how}, so it takes no shard_by="{settings.shard_by}".')
+    never_fills = has_users_order or splits_files
+    if settings.padded_sample is not None and never_fills and not settings.pad_last:
+        raise ValueError(
+            "padded_sample fills short ranks, but this data is never evened out between "
+            "ranks. Leave it out, or pass pad_last=True to fill the last batch."
+        )
 
 
 def check_callables(**functions: object) -> None:

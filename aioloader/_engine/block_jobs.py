@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from aioloader._base.bars import progress_bar
+from aioloader._base.settings import Settings
 from aioloader._base.waiting import Notifier
 from aioloader._base.work import Progress
 from aioloader._data.blocks import BlockJob, BlockOwner, BlockResult, BlockStage, owners_in
@@ -19,7 +20,6 @@ from aioloader._data.node import Node
 from aioloader._data.reading import describe
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.recovery import RetryPolicy
-from aioloader._engine.settings import Settings
 from aioloader._engine.tasks import Task
 from aioloader._workers import Backend
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate
 from aioloader._base.errors import DataError, StorageFailure, log_fallback
+from aioloader._base.settings import Settings
 from aioloader._base.work import (
     BATCH_MAP,
     COLLATE,
@@ -20,13 +21,13 @@ from aioloader._base.work import (
 )
 from aioloader._collate.collate import EarlyStacks, default_collate
 from aioloader._collate.tree import split
+from aioloader._data.cursor import Skip
 from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, is_final, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
-from aioloader._engine.settings import Settings
-from aioloader._engine.tasks import Skip, Task
+from aioloader._engine.tasks import Task
 from aioloader._order import derive_seed
 from aioloader._workers.seeding import Generators
 

@@ -12,12 +12,12 @@ from anyio import to_thread
 from aioloader._base.context import update_io_context
 from aioloader._base.coroutines import CallerLoop, CoroutineRunner
 from aioloader._base.errors import StateError
+from aioloader._base.settings import Settings
 from aioloader._base.waiting import task_group
 from aioloader._engine.block_jobs import BlockJobs
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.engine import ConsumerCalls, Engine, Pass
-from aioloader._engine.planning.protocol import Planner
-from aioloader._engine.settings import Settings
+from aioloader._engine.planner import Planner
 from aioloader._engine.stages import Stages
 from aioloader._order import State
 from aioloader._storage.remote.downloader import downloader_for
@@ -49,11 +49,15 @@ class EpochPass(Pass):
         caller: CallerLoop,
         *,
         downloader: bool,
+        only_counts: bool = False,
     ) -> None:
         super().__init__(dispatcher, caller)
         self.start = start
         self.calls = ConsumerCalls(self.output.arrivals)
         self._planner, self._settings, self._has_downloader = planner, settings, downloader
+        self._only_counts = only_counts
+        self.steps_counted = 0
+        """The steps of the epoch, if the pass ``only_counts`` them and builds no batch."""
         self._asked_at = time.perf_counter()
         self._stages: Stages | None = None
         self._final: tuple[int, State] | None = None
@@ -105,14 +109,14 @@ class EpochPass(Pass):
             scheduler = stack.enter_context(current_scheduler())
             if self._has_downloader:
                 await stack.enter_async_context(downloader_for(scheduler))
-            await self._planner.node.open()
+            await self._planner.open()
             stats.data_opened()
             async with task_group() as group:
                 group.start_soon(self.dispatcher.run)
                 stages, final = await self._run_epoch(engine)
                 if not stages.planned and not stages.error and self.start.rolls_over:
                     start = final.at_epoch(self.start.epoch + 1, settings.world_size)
-                    start = dataclasses.replace(start, source=final.source)
+                    start = dataclasses.replace(start, cursor=final.cursor)
                     self.start = EpochStart(start.epoch, start)
                     stages, final = await self._run_epoch(engine)
                 if stages.error is None:
@@ -128,11 +132,14 @@ class EpochPass(Pass):
         async with task_group() as group, contextlib.AsyncExitStack() as stack:
             stack.callback(group.cancel_scope.cancel)
             # A later epoch would only say the same, and an endless one repeats its data by design.
-            if not stats.batches and not planner.endless:
+            if not stats.batches and not planner.node.traits.is_endless:
                 stack.enter_context(counting_refetches())
             if self._settings.rank == 0:
                 group.start_soon(blocks.show_progress)
             plan = await stack.enter_async_context(planner.plan(state, epoch, stats))
+            if self._only_counts:
+                blocks.expect(plan.samples_to_measure)
+                self.steps_counted = await plan.count()
             stats.ready_to_plan()
             holds = not engine.backend.elsewhere
             self._stages = Stages(plan, planner.node, self._settings, self.dispatcher, holds=holds)
@@ -147,7 +154,8 @@ class EpochPass(Pass):
         No thread of this loader is at work yet, so none holds a lock that the fork would copy.
         """
         begin = functools.partial(self._planner.begin_epoch, self.start.epoch)
-        if (fork := getattr(engine.backend, "fork", None)) is None:
+        fork = engine.backend.fork
+        if fork is None:
             await to_thread.run_sync(begin, abandon_on_cancel=True)
             return
         calls: list[Callable[[], None]] = [begin]

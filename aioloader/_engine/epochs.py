@@ -2,11 +2,13 @@
 
 import dataclasses
 
+from aioloader._base.settings import Settings
+from aioloader._data.script_epochs import epoch_of_script, note_pass
 from aioloader._engine.epoch_pass import EpochPass, EpochStart
-from aioloader._engine.planning.protocol import Planner
-from aioloader._engine.planning.script_epochs import epoch_of_script, note_pass
-from aioloader._engine.settings import Settings
+from aioloader._engine.own_states import holds_own_state
+from aioloader._engine.planner import Planner
 from aioloader._order import State
+from aioloader._order.state import CursorState
 
 
 class EpochTracker:
@@ -32,7 +34,7 @@ class EpochTracker:
         self._taken_when_chosen = 0
         """How many batches the latest pass had delivered when the epoch was chosen."""
         self._resume_from: State | None = None
-        self._source_at_start: object = None
+        self._cursor_at_start: CursorState | None = None
         """The own state in which the pass before the latest left its iterable."""
         self._rolls_over = False
         self._last_loaded: State | None = None
@@ -45,19 +47,19 @@ class EpochTracker:
         return self._pass is not None
 
     def __getstate__(self) -> dict[str, object]:
-        resumes = {"_resume_from": self.next_start().state} if self._planner.endless else {}
+        start = self.next_start().state
+        resumes = {"_resume_from": start} if start is not None and start.is_endless else {}
         return {**vars(self), **resumes, "_pass": None, "_chosen_epoch": self._next_epoch()}
 
     def set_epoch(self, epoch: int) -> None:
-        if self._planner.endless:
-            return
+        epoch = self._planner.epoch_of(epoch)
         resume, self.is_new = self._resume_from, False
         if resume is not None and resume.epoch != epoch:
             # A sampler's own generator carries on from the end of the epoch before.
             follows = resume.done and epoch == resume.epoch + 1
             start = resume.at_epoch(epoch, self._settings.world_size)
             self._resume_from = (
-                dataclasses.replace(start, source=resume.source) if follows else None
+                dataclasses.replace(start, cursor=resume.cursor) if follows else None
             )
         self._chosen_epoch, self._rolls_over = epoch, False
         self._taken_when_chosen = 0 if self._pass is None else self._pass.output.taken
@@ -85,7 +87,7 @@ class EpochTracker:
         """Note that this pass has begun at ``next_start()``."""
         note_pass(self._planner.epoch_holders, pass_.start.epoch)
         last = self._pass.state() if self._pass is not None and self._pass.complete else None
-        self._source_at_start = None if last is None else last.source
+        self._cursor_at_start = None if last is None else last.cursor
         self._pass, self.is_new = pass_, False
         self._chosen_epoch, self._resume_from, self._rolls_over = None, None, False
 
@@ -99,17 +101,17 @@ class EpochTracker:
             return state
         start = self._planner.start(current.start.epoch)
         # An iterable has been read ahead by now, so its own state is no longer that of the start.
-        if self._planner.endless:
+        if start.is_endless and not holds_own_state(start):
             return start
-        return dataclasses.replace(start, source=self._source_at_start)
+        return dataclasses.replace(start, cursor=self._cursor_at_start)
 
     def _next_epoch(self) -> int:
         if self._chosen_epoch is not None and not self.is_new:
             return self._chosen_epoch
         last = 0 if self._pass is None else self._pass.start.epoch
         if (scripts := epoch_of_script(self._planner.epoch_holders, last)) is None:
-            return last + (self._pass is not None and not self._planner.endless)
-        if self._planner.endless:
+            return self._planner.epoch_of(last + (self._pass is not None))
+        if self._planner.epoch_of(scripts) != scripts:
             raise ValueError(
                 f"A dataset in this mix was set to epoch {scripts}, but a mix is one endless "
                 "epoch, and sets its datasets to 0. Give the dataset another method for that."

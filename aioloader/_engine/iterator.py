@@ -75,6 +75,12 @@ class Batches:
         dispatcher.stats.async_step_begins()
         return self._unwrap(pass_, built)
 
+    def steps_counted(self) -> int:
+        """Run a pass that only counts its steps, and return their number."""
+        next(self, None)
+        assert self._pass is not None
+        return self._pass.steps_counted
+
     def close(self) -> None:
         """End this pass's work, as dropping the iterator does."""
         if self._pass is not None:

@@ -18,6 +18,7 @@ from aioloader._engine.ranks import (
     sign_of_several_ranks,
 )
 from aioloader._order import State
+from aioloader._order.state import streams_in
 
 _TORCHS_OWN = ("torch.", "torchdata.")
 
@@ -27,7 +28,7 @@ _JOINED_VERSION = 1
 
 def holds_own_state(state: State) -> bool:
     """Return whether a state holds the ``state_dict()`` of a user's stream or sampler."""
-    return state.order in ("stream", "sampler") and "state" in (state.source or {})
+    return any(stream.own is not None for stream in streams_in(state.cursor).values())
 
 
 def is_one_ranks(state: State, given: GivenRanks | None, sampler: object) -> bool:
@@ -52,8 +53,7 @@ def takes_any_ranks_state(sampler: object) -> bool:
 
 
 def with_rank(state: State) -> State:
-    source = {**state.source, "rank": job_rank(), "ranks": job_size()}
-    return dataclasses.replace(state, source=source)
+    return dataclasses.replace(state, owner=(job_rank(), job_size()))
 
 
 def without_rank(state: State, *, needs_one: bool) -> State:
@@ -61,12 +61,10 @@ def without_rank(state: State, *, needs_one: bool) -> State:
 
     A state with no rank is a lone process's, or all ranks'. ``needs_one`` refuses that too.
     """
-    source: Any = state.source
-    if state.order not in ("stream", "sampler") or not (needs_one or "rank" in (source or {})):
-        return state
-    source = dict(source)
-    check_same_rank(f"the {state.order}", source.pop("rank", 0), source.pop("ranks", 1))
-    return dataclasses.replace(state, source=source)
+    if state.owner is not None or needs_one:
+        whose = "the sampler" if state.order == "sampler" else "the stream"
+        check_same_rank(whose, *(state.owner or (0, 1)))
+    return dataclasses.replace(state, owner=None)
 
 
 def check_same_rank(owner: str, rank: int, ranks: int | None) -> None:

@@ -15,13 +15,13 @@ def pool_pays(node: Node) -> bool:
     """Tell whether workers would build this node's batches sooner than a thread would."""
     few = node.traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
     # Samples that are in this process already cost more to send out than to collate here.
-    return node.traits.needs_workers and not few
+    return (node.traits.needs_workers or node.traits.has_block_work) and not few
 
 
 def only_reads_files(node: Node) -> bool:
     """Tell whether samples come straight from a reader, through no code of the user's."""
     traits = node.traits
-    if traits.runs_users_code or traits.is_cached or traits.is_packed:
+    if traits.runs_users_code or traits.is_cached or traits.is_packed or traits.is_prefetched:
         return False
     return len(file_nodes(node)) == len(_leaves(node))
 

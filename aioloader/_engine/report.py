@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from aioloader._base.native import CORE
 from aioloader._base.work import BATCH_MAP, COLLATE, READ, StepFigures, StepTimes
-from aioloader._engine.source_stats import SourceStats
+from aioloader._order.state import CursorState, SourceState, leaves_of
 
 _ADVICE = {
     "consumer": "The loader keeps up, so no setting of it will help.",
@@ -40,6 +40,24 @@ MOSTLY = 0.75
 """A part that has this share of a stage's load is named as its cause."""
 _BEARABLE_WAIT = 0.1
 """A consumer that waits for less than this share of its time has little to gain."""
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    rows: int
+    """The rows that this loader has delivered. Where a mix is packed, the documents begun."""
+    epochs: int
+    """The epochs of the source that the whole job has finished, before any resume too."""
+
+
+def source_stats(rows: Mapping[str, int], cursor: CursorState | None) -> dict[str, SourceStats]:
+    """Return each source's figures, given the state of a mix's cursor."""
+    figures = {}
+    for name, leaf in leaves_of(cursor):
+        is_at_its_end = isinstance(leaf, SourceState) and leaf.position == leaf.rows > 0
+        if name:
+            figures[name] = SourceStats(rows.get(name, 0), leaf.epoch + is_at_its_end)
+    return figures
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from aioloader._engine.report import (
     Stats,
     advise,
     bottleneck,
+    source_stats,
     step_stats,
 )
-from aioloader._engine.source_stats import source_stats
 from aioloader._workers import JobResult
 
 logger = logging.getLogger("aioloader")

@@ -1,19 +1,16 @@
 """One batch on its way through the pipeline: as it is planned, sent to a worker, and built."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.work import Progress
+from aioloader._data.cursor import Skip
 from aioloader._data.keys import Keys, key_at
 from aioloader._data.node import Node
-from aioloader._data.packed_row_key import PackedRowKey
 from aioloader._order import State
-
-Skip: TypeAlias = tuple[Any, str]
-"""The key of a sample that was left out, and the reason."""
 
 
 class Task(NamedTuple):
@@ -41,8 +38,11 @@ class Task(NamedTuple):
         simple = self.draws is None and self.prefetched is None and self.is_plain()
         if simple and isinstance(self.keys, np.ndarray):
             return _simple_task, (self.keys.tobytes(), self.epoch, self.number)
-        if simple and set(map(type, self.keys)) == {PackedRowKey}:
-            return _packed_task, (*zip(*self.keys, strict=True), self.epoch, self.number)
+        # Named tuples, such as the keys of packed or mixed rows, pickle quicker by column.
+        kinds = set(map(type, self.keys)) if simple else set()
+        if len(kinds) == 1 and getattr(kind := kinds.pop(), "_fields", None):
+            columns = list(zip(*self.keys, strict=True))
+            return _task_of_columns, (kind, columns, self.epoch, self.number)
         return Task, tuple(self)
 
     def sample_at(self, position: int) -> tuple[Any, Any]:
@@ -61,8 +61,8 @@ def _simple_task(keys: bytes, epoch: int, number: int) -> Task:
     return Task(np.frombuffer(keys, np.int64), epoch, number)
 
 
-def _packed_task(numbers: Any, pieces: Any, readings: Any, epoch: int, number: int) -> Task:
-    return Task(list(map(PackedRowKey, numbers, pieces, readings)), epoch, number)
+def _task_of_columns(kind: Any, columns: list[Any], epoch: int, number: int) -> Task:
+    return Task(list(map(kind._make, zip(*columns, strict=True))), epoch, number)
 
 
 class PlannedBatch(NamedTuple):

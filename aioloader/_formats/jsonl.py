@@ -11,7 +11,7 @@ import numpy as np
 
 from aioloader._base.errors import DataError
 from aioloader._base.work import yielding
-from aioloader._data.api import Dataset
+from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.decoding import as_text
 from aioloader._formats.registry import HEAD_BYTES, Columns, Format, Options, register
 from aioloader._formats.sequential.node import SequentialNode
@@ -19,7 +19,6 @@ from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sa
 from aioloader._formats.sequential.stream import SequentialStream
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
-from aioloader._streams import IterableDataset
 
 _BOM = codecs.BOM_UTF8
 _END_OF_FILE = b"\x1a"

@@ -12,9 +12,9 @@ from aioloader._base.arrays import Allocate, Array, Indices, edges_of
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout
 from aioloader._base.native import run_of
-from aioloader._data.api import Dataset
 from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys
+from aioloader._dataset import Dataset
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.bulk import cut_at, map_concurrently

@@ -8,16 +8,15 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
-from aioloader._data.api import Dataset, dataset_over
+from aioloader._data.file_stream import FileStreamNode
 from aioloader._data.files import FileNode, ReaderCall
-from aioloader._data.streams import Stream
+from aioloader._dataset import Dataset, IterableDataset, dataset_over
 from aioloader._formats import MANIFEST_SUFFIX
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
 from aioloader._storage.storage import Storage
-from aioloader._streams import IterableDataset, StreamDataset
 
 Columns: TypeAlias = Sequence[str] | None
 Options: TypeAlias = Mapping[str, Any] | None
@@ -71,7 +70,7 @@ class Format:
         secrets = {"key": key} if self.takes_key else {}
         node = self.new_node(files, columns, storage, **arguments, **secrets)
         node.call = ReaderCall(f"read_{self.name}", files, {"columns": columns, **arguments})
-        return dataset_over(node)
+        return cast(Dataset, dataset_over(node))
 
     def streamed_dataset(
         self, files: Files, columns: Columns, cache: CacheLike, storage_options: Options
@@ -80,7 +79,9 @@ class Format:
         files, columns, storage = check_arguments(files, columns, cache, storage_options)
         call = ReaderCall(f"read_{self.name}", files, {"columns": columns, "stream": True})
         source = self.stream(files, columns, storage)
-        return StreamDataset(Stream(files=source, parser=source.parser(columns), call=call))
+        return cast(
+            IterableDataset, dataset_over(FileStreamNode(source, source.parser(columns), call))
+        )
 
     def new_node(self, files: Any, columns: Columns, storage: Storage, **options: Any) -> FileNode:
         """Return a node, not yet open, over these files or over the set that a manifest lists."""

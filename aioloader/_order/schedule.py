@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
-from aioloader._order.grouping import FixedBatches
 from aioloader._order.modes import Order, Shuffle, epoch_key, mode_order
 from aioloader._order.samplers import Sampler, is_ours
-from aioloader._order.sharding import ContiguousShard, Shard, StridedShard
+from aioloader._order.sharding import ContiguousShard, FixedBatches, Shard, StridedShard
 from aioloader._order.state import State
 
 _KEYS_AT_A_TIME = 8192
@@ -17,7 +16,7 @@ _KEYS_AT_A_TIME = 8192
 
 
 class BatchIndices(NamedTuple):
-    """The keys of one step's batch, on one rank."""
+    """The indices of one step's batch, on one rank."""
 
     keys: Indices
     padding: int

@@ -1,20 +1,38 @@
-"""A checkpoint: where an epoch stands, and enough about the data to refuse another's."""
+"""A checkpoint: where a pass stands, and enough about the data to refuse another's.
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+A ``State`` is the envelope. It is all that a computed order needs. Every other order also saves a
+tree of ``CursorState``, with one for each cursor. The fields of both are part of the stored
+format, and ``stored_states.py`` reads and writes them.
+"""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self, TypeAlias
+
+import msgspec
 
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
-from aioloader._order.identity import identity_difference, is_identity
 from aioloader._order.modes import Shuffle, resolve
 from aioloader._order.permutation import digest
 from aioloader._order.samplers import Sampler, is_ours
-from aioloader._order.stored_form import damaged, from_stored, to_stored
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+# The limit is far above any cluster. It bounds what a damaged state can make a schedule allocate.
+WorldSize: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+DataIdentity: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"^[^-]*(-[^-]*){3}$")]
+"""Four digests, with dashes between: the files' names, their sizes, those sorted, and subsets."""
 
 _MODES = frozenset(mode.value for mode in Shuffle if mode is not Shuffle.ADAPTIVE)
-_OPAQUE = {"stream": "a stream", "sampler": "a sampler of your own", "mix": "a mix"}
+_WITHOUT_AN_INDEX = {
+    "stream": "a stream",
+    "sampler": "a sampler of your own",
+    "mix": "a mix",
+    "repeat": "repeated data",
+    "take": "the first rows of endless data",
+}
 STREAM_ORDERS = {
     Shuffle.FALSE: "shuffle=False",
     Shuffle.FILES: "shuffled by file",
@@ -22,9 +40,151 @@ STREAM_ORDERS = {
 }
 """How the ``fingerprint`` of a stream of files ends, for each of its orders."""
 _STRATEGIES = ("row", "block")
-# Far above any cluster. It bounds what a damaged state can make a schedule allocate.
-_MOST_RANKS = 1 << 24
 _ADVICE = "Build the loader as it was when the state was saved, or start without the state."
+
+
+class _Saved(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
+    """A cursor's state, whose JSON names its class under ``kind``."""
+
+
+class SourceState(_Saved, frozen=True, tag="source"):
+    """A place in the order of one indexed dataset. The fields mean what they do in ``State``."""
+
+    order: str
+    rows: Count
+    fingerprint: str
+    epoch: Count
+    position: Count
+    window: Positive | None = None
+    stored: str | None = None
+    identity: DataIdentity | None = None
+
+
+class SamplerFacts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What shows whether a user's sampler is still the one that a state was saved with."""
+
+    length: int | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    checksum: int | None = None
+    """Of the keys that it has given in this epoch."""
+
+
+class StreamState(_Saved, frozen=True, tag="stream"):
+    """A place in something that can only be iterated: files, or a user's iterable or sampler."""
+
+    epoch: Count
+    position: Count = 0
+    """How many items of this epoch were read."""
+    own: dict[str, Any] | None = None
+    """The ``state_dict()`` of the user's object, under ``"state"``. It may hold anything."""
+    before: Count | None = None
+    """How many items of a generator or a queue the earlier passes had used up."""
+    sampler: SamplerFacts | None = None
+    order: Shuffle | None = None
+    """How files are shuffled."""
+    identity: DataIdentity | None = None
+
+
+class BlockState(_Saved, frozen=True, tag="blocks"):
+    """A place among the samples that a lazy filter, a flat map or a measuring step gives."""
+
+    inner: "CursorState"
+    """The place before the first input that still has a sample to give."""
+    count: Count = 0
+    """How many samples this epoch has given."""
+    used: Count = 0
+    """How many of them came from that input."""
+
+
+Document: TypeAlias = tuple[str, Count, Count, Count, Count]
+"""A source's name and epoch, a sample's key and length, and how many of its tokens are used up."""
+
+
+class SplitState(_Saved, frozen=True, tag="split"):
+    """A place among rows that are cut from joined samples."""
+
+    length: Count
+    documents: "CursorState"
+    row: Count = 0
+    begun: tuple[Document, ...] = ()
+    """The samples that still have tokens to give.
+
+    ``documents`` stands after them if they can be read by index, and otherwise before them.
+    """
+    finished: tuple[Document, ...] = ()
+    """The last few samples before those, whose lengths show whether the maps have changed."""
+
+
+class GroupState(_Saved, frozen=True, tag="groups"):
+    """A place among rows or buckets of whole samples, which are formed a group at a time."""
+
+    length: Count
+    documents: "CursorState"
+    """The start of the group."""
+    row: Count = 0
+    taken: Count = 0
+    """How many rows of the group are delivered."""
+    lengths: str = ""
+    """A digest of the lengths in the group."""
+
+
+class MixState(_Saved, frozen=True, tag="mix"):
+    """A place in a mix."""
+
+    weights: dict[str, float]
+    """The share of each source that has one."""
+    counts: dict[str, Count]
+    """The rows that each source has given since the weights last changed."""
+    sources: "dict[str, CursorState]"
+    """The places of all sources, those that a mix no longer has included."""
+
+
+class TakeState(_Saved, frozen=True, tag="take"):
+    """A place among the first rows of other data."""
+
+    inner: "CursorState"
+    epoch: Count
+    taken: Count = 0
+
+
+CursorState: TypeAlias = (
+    SourceState | StreamState | BlockState | SplitState | GroupState | MixState | TakeState
+)
+
+
+def leaves_of(
+    saved: CursorState | None, name: str = ""
+) -> Iterator[tuple[str, SourceState | StreamState]]:
+    """Yield the states at the bottom of a tree, each with the full name that mixes give it."""
+    match saved:
+        case SourceState() | StreamState():
+            yield name, saved
+        case BlockState(inner=inner) | TakeState(inner=inner):
+            yield from leaves_of(inner, name)
+        case SplitState(documents=documents) | GroupState(documents=documents):
+            yield from leaves_of(documents, name)
+        case MixState(sources=sources):
+            for own, source in sources.items():
+                yield from leaves_of(source, full_name(name, own))
+
+
+def streams_in(saved: CursorState | None) -> dict[str, StreamState]:
+    """Return the states of the streams in a tree, by their full names."""
+    return {name: leaf for name, leaf in leaves_of(saved) if isinstance(leaf, StreamState)}
+
+
+def what_outlasts(saved: CursorState | None) -> StreamState | None:
+    """Return what the next epoch needs of a place in finite data: its iterable's own state."""
+    stream = streams_in(saved).get("")
+    if stream is None or stream.own is None:
+        return None
+    return StreamState(stream.epoch, own=stream.own)
+
+
+def full_name(outer: str, inner: str) -> str:
+    """Return the name of a source that is in a mix within a mix."""
+    return f"{outer}/{inner}" if outer and inner else outer or inner
 
 
 @dataclass(frozen=True)
@@ -32,56 +192,58 @@ class State:
     """A loader's position, which is the same on every rank."""
 
     seed: int
-    epoch: int
+    epoch: Count
     order: str
-    """A resolved shuffle mode, our own sampler with its digest, "stream", "sampler" or "mix"."""
+    """A resolved shuffle mode, our own sampler with its digest, or a kind with no index."""
     shard_by: str
-    rows: int | None
+    rows: Count | None
     fingerprint: str
     """A digest of the files' row counts, a dash, and one of the blocks' and the window."""
-    world_size: int
-    position: int
+    world_size: WorldSize
+    position: Count
     """How many of the epoch's samples, rows or buckets were delivered, on all ranks together."""
-    resizes: tuple[tuple[int, int], ...] = ()
+    resizes: tuple[tuple[WorldSize, Count], ...] = ()
     """Under "block", each earlier world size of this epoch and the position where it ended."""
     done: bool = False
     """Whether the epoch's last batch was delivered."""
-    source: Any = None
-    """The ``state_dict()`` of a stream or a user's sampler, or the cursor of a pack or a mix."""
-    window: int | None = None
+    cursor: CursorState | None = None
+    """The place of the topmost cursor. Between epochs it is only ``what_outlasts`` one."""
+    window: Positive | None = None
     """How many blocks ``Shuffle.PARTIAL`` mixes at a time, if not the layout's own number."""
     stored: str | None = None
     """A digest of the stored blocks of an unsorted subset, if it is those that are shuffled."""
     grouping: str | None = None
-    """How samples are packed or put into buckets, in the user's own terms."""
-    identity: str | None = None
-    """Digests of the files and of subsets' indices. States before version 3 have none."""
+    """What ``position`` counts if not plain samples, in the user's own terms."""
+    identity: DataIdentity | None = None
+    """States before version 3 have none."""
     fills: bool = False
     """Whether short ranks repeat a sample even when unshuffled, as they did before version 3."""
+    filters_at_open: bool = False
+    """Whether a filter after a ``random_map`` or a coroutine runs at open, as before version 4."""
+    owner: tuple[int, int | None] | None = None
+    """The rank and the number of ranks, if the state holds for that rank alone."""
+
+    @property
+    def is_endless(self) -> bool:
+        return self.order in ("mix", "repeat")
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        """Whether the cursors go on from ``cursor``, and not from the start of an epoch."""
+        return self.is_endless or (self.position > 0 and not self.done)
 
     @property
     def avoids_repeats(self) -> bool:
         """Whether short ranks take shorter batches, as an evaluation needs, instead of fill."""
         sequential = self.order.startswith("SequentialSampler:")
-        return not self.fills and (sequential or self.order in (Shuffle.FALSE, "stream"))
+        return not self.fills and (sequential or self.order in (Shuffle.FALSE, "stream", "take"))
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return plain data, which survives JSON unchanged if ``source`` does."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return to_stored({**values, "resizes": [list(pair) for pair in self.resizes]})
-
-    @classmethod
-    def from_dict(cls, saved: object) -> Self:
-        """Rebuild a state, or raise ``StateError`` if no release's ``to_dict`` made this."""
-        stored = from_stored(saved)
-        values = {field.name: _read(stored, field.name) for field in fields(cls)}
-        values["resizes"] = tuple(map(tuple, values["resizes"]))
-        state = cls(**values)
-        if state.order not in _OPAQUE:
-            state._check_progress()
-        return state
-
-    def _check_progress(self) -> None:
+    def check_progress(self) -> None:
+        """Raise ``StateError`` if the fields contradict each other, which no type can show."""
+        if self.order in _WITHOUT_AN_INDEX:
+            return
+        if self.order not in _MODES and "Sampler:" not in self.order:
+            raise damaged("order", self.order)
         if self.shard_by not in _STRATEGIES:
             raise damaged("shard_by", self.shard_by)
         if self.rows is None:
@@ -156,7 +318,10 @@ class State:
         return replace(layout, window=self.window or layout.window)
 
     def in_modes_of(self, saved: "State", layout: Layout, window_bytes: int | None) -> Self:
-        """Return this start of an epoch in a loaded state's modes, but for a window that is set."""
+        """Return this epoch's start, using the checkpoint's shuffle mode and ``shard_by``.
+
+        Its window is used too, unless the user passed ``shuffle_window``.
+        """
         order = saved.order if saved.order in _MODES else self.order
         start = replace(self, order=order, shard_by=saved.shard_by, fills=saved.fills)
         if window_bytes is not None:
@@ -165,7 +330,7 @@ class State:
 
     def at_epoch(self, epoch: int, world_size: int) -> Self:
         """Return the start of an epoch, in the same modes."""
-        start = replace(self, position=0, resizes=(), done=False, source=None)
+        start = replace(self, position=0, resizes=(), done=False, cursor=None)
         return replace(start, epoch=epoch, world_size=world_size)
 
     def resized(self, world_size: int) -> Self:
@@ -192,8 +357,6 @@ def start_state(
     identity: str | None = None,
 ) -> State:
     """Return the start of an epoch, with every choice that depends on the data made."""
-    if shard_by not in (None, *_STRATEGIES):
-        raise ValueError(f'shard_by should be "row", "block" or None, but got {shard_by!r}.')
     if sampler is None:
         order = resolve(Shuffle(shuffle), layout).value
     else:
@@ -226,44 +389,36 @@ def stream_order(state: State) -> Shuffle:
 def _in_words(order: str) -> str:
     if order in _MODES:
         return f"Shuffle.{order.upper()} and no sampler"
-    return _OPAQUE.get(order) or f"a {order.partition(':')[0]}"
+    return _WITHOUT_AN_INDEX.get(order) or f"a {order.partition(':')[0]}"
 
 
-def _read(saved: Mapping[str, Any], name: str) -> Any:
-    if name not in saved:
-        raise StateError(f"The state is damaged: it has no {name!r}. Load an earlier one.")
-    if not _fits(name, saved[name]):
-        raise damaged(name, saved[name])
-    return saved[name]
+def identity_difference(saved: str | None, ours: str | None) -> str | None:
+    """Say how the data differs from what a state was saved on, if that can be told."""
+    if saved is None or ours is None:
+        return None
+    names, sizes, sorted_sizes, subsets = saved.split("-")
+    our_names, our_sizes, our_sorted_sizes, our_subsets = ours.split("-")
+    if sizes != our_sizes and sorted_sizes == our_sorted_sizes:
+        return "on these files in another order (sort their names)"
+    # A file that keeps its name may have another size, as when a bad row was mended in place.
+    if names != our_names and (sizes != our_sizes or sizes.endswith("=")):
+        return "on files with other names, or in another order"
+    if subsets != our_subsets:
+        return "on a Subset, a split or a filter with other indices"
+    return None
 
 
-def _fits(name: str, value: object) -> bool:
-    match name, value:
-        case "seed" | "epoch", _:
-            return _is_int(value)
-        case "position" | "rows", int(count):
-            return _is_int(count) and 0 <= count < 1 << 63
-        case "window", int(count):
-            return _is_int(count) and 1 <= count < 1 << 63
-        case ("window" | "stored" | "grouping", None) | ("stored" | "grouping", str()):
-            return True
-        case "identity", _:
-            return value is None or (isinstance(value, str) and is_identity(value))
-        case "source", _:
-            return value is None or isinstance(value, dict)
-        case "world_size", int(count):
-            return _is_int(count) and 1 <= count <= _MOST_RANKS
-        case "order", str(order):
-            is_sampler = re.fullmatch(r"[A-Za-z]+Sampler:[0-9a-f]+", order) is not None
-            return is_sampler or order in _MODES or order in _OPAQUE
-        case "resizes", [*pairs]:
-            return all(_fits("resize", pair) for pair in pairs)
-        case "resize", [world_size, position]:
-            return _fits("world_size", world_size) and _fits("position", position)
-        case ("shard_by" | "fingerprint", str()) | ("rows", None) | ("done" | "fills", bool()):
-            return True
-    return False
+def damaged(name: str, value: object) -> StateError:
+    return StateError(
+        f"The state is damaged: {name!r} cannot be {reprlib.repr(value)}. Load an earlier one."
+    )
 
 
-def _is_int(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
+def changed(what: str, name: str) -> StateError:
+    """Return the error for a state that does not fit the source of this name, if it has one."""
+    if not name:
+        return StateError(f"{what}. Build the dataset as it was, or start without the state.")
+    return StateError(
+        f"In the source {name!r}: {what[0].lower()}{what[1:]}. Build it as it was, or give it a "
+        "new name to start it from its beginning."
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._collate.collate import default_collate
-from aioloader._controls import has_index, keep_documents_apart
+from aioloader._dataset_parts import has_index, keep_documents_apart
 from aioloader._loader import DataLoader
 from aioloader.accelerate._prepared import (
     PreparedLoader,

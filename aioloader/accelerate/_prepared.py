@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from aioloader._controls import is_packed
+from aioloader._dataset_parts import is_packed
 from aioloader._loader import DataLoader
 from aioloader.accelerate._checks import CONTEXT_PARALLELISM, check_version, refuse_shared_rows
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._collate.collate import EarlyStacks
-from aioloader._data.api import dataset_over
 from aioloader._data.files import FileNode
 from aioloader._data.keys import SampleContext, in_bulk
 from aioloader._data.node import Identity, Node, Traits
+from aioloader._dataset import dataset_over
 from aioloader._loader import DataLoader
 from aioloader._order import derive_seed
 from aioloader.mindspore._cache import CacheNamespace

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from aioloader._base.errors import WorkerError
-from aioloader._engine.planning.reader import is_stateful
+from aioloader._data.iterables import is_stateful
 from aioloader._workers import Backend, JobResult, Program, WorkerLost, pool_can_run
 from aioloader._workers.choice import choose_backend
 from aioloader._workers.processes.arena import Arena

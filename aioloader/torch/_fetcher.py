@@ -10,8 +10,8 @@ from typing import Any, Self
 import msgspec
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, default_collate
 
+from aioloader._data.iterables import is_stateful, source_state
 from aioloader._data.keys import CURRENT_BATCH, BatchContext
-from aioloader._engine.planning.reader import is_stateful, source_state
 
 
 class Snapshot(msgspec.Struct, forbid_unknown_fields=True):

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader._engine.planning.reader import is_stateful
+from aioloader._data.iterables import is_stateful
 from aioloader._lightning import callers
 from aioloader._lightning.fit_loop import (
     FollowedPass,

@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast
 import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
-from aioloader._data.api import Dataset, node_of
+from aioloader._base.settings import whole_number
 from aioloader._data.node import Traits
+from aioloader._data.user import node_of
+from aioloader._dataset import Dataset
 from aioloader._engine.own_states import for_this_rank
-from aioloader._engine.settings import whole_number
 from aioloader._lightning.fit_loop import for_checkpoint
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer

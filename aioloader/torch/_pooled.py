@@ -9,7 +9,7 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 
-from aioloader._engine.planning.reader import is_stateful
+from aioloader._data.iterables import is_stateful
 from aioloader.torch._backend import Arenas, TorchBackend
 from aioloader.torch._checkpointer import Checkpointer
 from aioloader.torch._epoch import END

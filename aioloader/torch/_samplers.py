@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import data
 
-from aioloader._engine.planning.reader import is_stateful, source_state
+from aioloader._data.iterables import is_stateful, source_state
 from aioloader.torch._fetcher import load_own_state
 
 SamplerState = dict[str, Any]

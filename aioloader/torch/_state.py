@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from aioloader._base.errors import StateError
 from aioloader._engine.own_states import check_same_rank, takes_any_ranks_state
 from aioloader._engine.ranks import job_rank, process_group
-from aioloader._order.stored_form import survives_json
+from aioloader._order.stored_states import survives_json
 from aioloader.torch._epoch import EpochPosition
 from aioloader.torch._fetcher import Snapshot, after_epoch
 from aioloader.torch._rng_state import RngState

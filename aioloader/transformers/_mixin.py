@@ -14,8 +14,8 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_utils import has_length
 
-from aioloader._controls import can_shuffle, has_index, is_packed, is_packed_or_mixed
-from aioloader._data.api import Subset
+from aioloader._dataset import Subset
+from aioloader._dataset_parts import can_shuffle, has_index, is_packed, is_packed_or_mixed
 from aioloader._loader import DataLoader
 from aioloader.accelerate._evaluation import EvalLoader
 from aioloader.transformers._evaluating import EvaluatingMixin

@@ -5,7 +5,7 @@ import functools
 import inspect
 from typing import Any
 
-from aioloader._controls import is_packed, packs_in, with_sources
+from aioloader._dataset_parts import is_packed, packs_in, with_sources
 from aioloader.accelerate._checks import check_version
 from aioloader.transformers._base import BeforeTrainer
 from aioloader.transformers._labels import Labeller, collate_packed

@@ -7,11 +7,10 @@ from typing import Any, Self
 
 import datasets
 
-from aioloader._controls import has_index, is_packed_or_mixed, users_iterable
-from aioloader._data.api import dataset_over, node_of
-from aioloader._data.streams import Stream
+from aioloader._data.stream import tree_of
+from aioloader._dataset import dataset_over
+from aioloader._dataset_parts import users_iterable
 from aioloader._loader import DataLoader
-from aioloader._streams import StreamDataset
 from aioloader.transformers._labels import Labeller
 
 
@@ -91,11 +90,7 @@ class TrlView(datasets.IterableDataset):  # type: ignore[misc]
 
 def _with_our_steps(dataset: Any) -> Any:
     """Return a dataset with the same samples whose ``map`` and ``filter`` are ours."""
-    if is_packed_or_mixed(dataset):
-        return dataset
-    if has_index(dataset):
-        return dataset_over(node_of(dataset))
-    return StreamDataset(Stream.of(dataset))
+    return dataset_over(tree_of(dataset))
 
 
 def first_sample(dataset: Any) -> Mapping[str, Any]:

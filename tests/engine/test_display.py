@@ -69,7 +69,7 @@ def test_repr_shows_caches_packs_and_mixes(tmp_path):
     assert repr(texts.cache()) == f"<Dataset, not open: {steps}.cache()>"
     web = texts.cache(tmp_path / "c", key="v1").pack(8, columns=["a"], split=False).map(dict)
     assert repr(al.mix({"web": web, "code": texts.pack(8)}, {"web": 0.75, "code": 1})) == (
-        f"<ComposedDataset: mix({{'code': {steps}.pack(8), 'web': {steps}.cache('{tmp_path}/c', "
+        f"<IterableDataset: mix({{'code': {steps}.pack(8), 'web': {steps}.cache('{tmp_path}/c', "
         "key='v1').pack(8, columns=['a'], split=False).map(dict)}, {'code': 1, 'web': 0.75})>"
     )
     assert not list(tmp_path.iterdir())

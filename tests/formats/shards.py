@@ -11,7 +11,7 @@ import tarfile
 
 import numpy as np
 
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from aioloader._storage.storage import Storage
 
 if sys.version_info >= (3, 14):

@@ -15,7 +15,7 @@ import pytest
 import aioloader as al
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from aioloader._formats.jsonl import Jsonl
 from aioloader._formats.sequential import index as indexing
 from aioloader._formats.sequential.index import BadIndex, Index

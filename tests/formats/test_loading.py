@@ -10,7 +10,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.layout import BLOCK_BYTES
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from aioloader._storage.cache.decoded import DecodedEntry
 from tests.formats.shards import lines_of, pack, tar_samples, write, zstd
 from tests.formats.test_npy import saved

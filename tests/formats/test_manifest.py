@@ -13,7 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._cli import main
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from tests.formats.shards import lines_of, pack, tar_samples, write
 from tests.support.server import Server
 from tests.support.stores import Hub, no_cloud  # noqa: F401

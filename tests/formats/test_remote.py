@@ -8,7 +8,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.errors import DataError
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from aioloader._formats.tar.archive import TarStream
 from aioloader._storage.cache.api import Cache
 from tests.formats.shards import lines_of, opened, pack, read_all, stream_all, tar_samples, write

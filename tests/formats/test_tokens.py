@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from aioloader._data.api import node_of
+from aioloader._data.user import node_of
 from aioloader._formats.tokens import megatron
 from aioloader._formats.tokens import node as token_source
 from tests.formats.shards import mutants, rows

@@ -157,7 +157,7 @@ def test_a_missing_field_is_refused(name):
         ("shard_by", "file"),
         ("fingerprint", 7),
         ("done", 0),
-        *[("source", value) for value in (None, "{", "[]", '{"source": 1}', {"fills": True})],
+        *[("source", value) for value in (None, "{", "[]", {"fills": True})],
     ],
 )
 def test_a_damaged_field_is_refused_by_name(name, value):

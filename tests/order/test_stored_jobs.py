@@ -9,7 +9,9 @@ import pytest
 from tests.order import stored_jobs
 
 GOLDEN = Path(__file__).parent.parent / "golden"
-STORED = {version: json.loads((GOLDEN / f"jobs-v{version}.json").read_text()) for version in (2, 3)}
+STORED = {
+    version: json.loads((GOLDEN / f"jobs-v{version}.json").read_text()) for version in (2, 3, 4)
+}
 """``jobs-v2.json`` has states of version 1 too, where the release that wrote it chose that."""
 
 
@@ -27,13 +29,13 @@ def test_a_stored_state_gives_the_stored_batches_in_the_next_epoch_too(folder, v
     assert stored_jobs.two_passes(name, folder, state, rank) == ranks[rank]
 
 
-@pytest.mark.parametrize("name", STORED[3])
+@pytest.mark.parametrize("name", STORED[4])
 def test_a_state_is_written_as_it_is_stored(folder, name):
     def without_file_sizes(state):
         """Each release of pyarrow and zlib may write the test's files at another size."""
         return re.sub(r"(?<=[0-9a-f]{12}-)[0-9a-f]{12}=?-[0-9a-f]{12}-", "", json.dumps(state))
 
-    written, stored = stored_jobs.state_after_a_step(name, folder), STORED[3][name]["state"]
+    written, stored = stored_jobs.state_after_a_step(name, folder), STORED[4][name]["state"]
     assert without_file_sizes(written) == without_file_sizes(stored)
 
 
@@ -46,6 +48,6 @@ def test_an_old_state_keeps_its_order_when_it_is_saved_again(folder, name):
         loader.load_state_dict(state)
         assert stored_jobs.ids_of(next(iter(loader))) == ranks[0][0][0]
         again = json.loads(json.dumps(loader.state_dict()))
-    assert again["version"] == 3
+    assert again["version"] == 4
     rest, _ = stored_jobs.two_passes(name, folder, again, 2)
     assert rest[:6] == ranks[2][0][1:] or (again["done"] and rest == ranks[2][1])

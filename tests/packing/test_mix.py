@@ -112,7 +112,7 @@ def test_packing_a_mixs_whole_samples_fixes_the_mixture():
         (lambda: al.mix(SOURCES, {"a": 1, "b": float("nan")}), "weight of 'b'"),
         (lambda: al.mix(SOURCES, {"a": 0, "b": 0}), "above 0"),
         (lambda: al.mix([[1]], [1]), "two mappings"),
-        (lambda: al.mix({"a": iter([1])}, {"a": 1}), "without stream=True"),
+        (lambda: al.mix({"a": 1}, {"a": 1}), "'a' cannot be mixed"),
         (
             lambda: al.mix({"a": indexed([]).pack(4), "b": indexed([]).pack(8)}, WEIGHTS),
             "one length",

@@ -260,7 +260,7 @@ def test_ranks_are_warned_once_if_any_source_has_no_shared_cache(tmp_path):
         (lambda data: data.pack(4).pack(4), "packed already"),
         (lambda data: local(data.pack(4), shard_by="block"), "by row"),
         (lambda data: local(data.pack(4), sampler=[0]), "no sampler"),
-        (lambda data: al.read_jsonl("a.jsonl", stream=True).pack(4), "without stream=True"),
+        (lambda data: data.pack(4, weigh="samples"), "no weights"),
         (lambda data: whole(data.pack(4, columns=["ids"])), "named 'ids'"),
     ],
 )

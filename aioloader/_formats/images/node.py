@@ -13,10 +13,10 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.layout import Layout
 from aioloader._base.work import yielding
-from aioloader._data.api import Dataset, dataset_over
 from aioloader._data.files import LabelledNode, Listing, ReaderCall, check_columns, mean_bytes
 from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
+from aioloader._dataset import Dataset, dataset_over
 from aioloader._formats.images.listing import ImageListing, checked_classes, list_images
 from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._storage.cache.api import CacheLike

@@ -12,9 +12,9 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.context import note_decryption
 from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout
-from aioloader._data.api import Dataset
 from aioloader._data.files import FileNode, check_columns, mean_bytes
 from aioloader._data.keys import Keys
+from aioloader._dataset import Dataset
 from aioloader._formats.mindrecord.discovery import find_shards
 from aioloader._formats.mindrecord.encryption import (
     DecryptedFile,

@@ -16,9 +16,9 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
 from aioloader._base.native import run_of
-from aioloader._data.api import Dataset
 from aioloader._data.files import FileNode, check_columns, mean_bytes
 from aioloader._data.keys import Keys
+from aioloader._dataset import Dataset
 from aioloader._formats.decoding import check_expansion
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.parquet.columns import (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, overload
 
 from aioloader._base.errors import DataError
-from aioloader._data.api import Dataset
+from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._formats.sequential.node import SequentialNode
 from aioloader._formats.sequential.record_format import (
@@ -34,7 +34,6 @@ from aioloader._formats.tar.members import (
 )
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
-from aioloader._streams import IterableDataset
 
 
 class Tar(RecordFormat):

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -14,10 +14,10 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct, edges_of
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES, Layout
 from aioloader._base.native import run_of
-from aioloader._data.api import Dataset, dataset_over
+from aioloader._base.settings import whole_number
 from aioloader._data.files import FileNode, ReaderCall, check_columns
 from aioloader._data.keys import Keys
-from aioloader._engine.settings import whole_number
+from aioloader._dataset import Dataset, dataset_over
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns, Format, Options, check_arguments, register
 from aioloader._formats.tokens.files import INDEX_SUFFIX, TokenFile, TokenOptions, describe
@@ -229,4 +229,4 @@ def read_tokens(
     given = {name: value for name, value in arguments.items() if value}
     node = TokenNode(paths, None, storage, options)
     node.call = ReaderCall("read_tokens", paths, given)
-    return dataset_over(node)
+    return cast(Dataset, dataset_over(node))

@@ -1,0 +1,322 @@
+"""A ``BucketSampler`` as a step. The workers measure the samples, and a cursor fits them."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from anyio import to_thread
+
+from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.coroutines import FailedSample
+from aioloader._base.waiting import task_group
+from aioloader._blocks.watching import MapWatch
+from aioloader._data.blocks import (
+    BlockOwner,
+    Measured,
+    Reading,
+    RowBlocks,
+    Skipped,
+    Tolerance,
+    block_stage,
+    run_block,
+    with_skips,
+)
+from aioloader._data.cache_names import users_code
+from aioloader._data.cursor import KEY, Batch, Cursor, Run, Scope
+from aioloader._data.fitted_rows import GroupCursor, Row
+from aioloader._data.flat_map import BlockStep, Outputs, about_row
+from aioloader._data.keys import Keys, SampleContext
+from aioloader._data.node import Identity, Node, Transform
+from aioloader._data.reading import blame, mark_final
+from aioloader._data.sequences import varies
+from aioloader._data.source import Measuring, SourceCursor
+from aioloader._order import BucketSampler
+from aioloader._order.buckets import too_long
+from aioloader._order.state import CursorState, GroupState, changed
+
+_MOST_CHANNELS = 2
+_LONG_AXIS = 100
+"""Behind an axis of one or two, an axis this long is taken for time, and not for features."""
+
+
+class BucketNode(Transform):
+    """The samples of its part, in batches of like lengths. It is always the topmost node."""
+
+    def __init__(self, inner: Node, sampler: BucketSampler) -> None:
+        self._buckets, lengths = sampler._buckets, sampler._lengths
+        self._lengths = lengths if isinstance(lengths, np.ndarray) else None
+        if isinstance(lengths, np.ndarray):
+            if not inner.traits.is_indexed:
+                raise TypeError(
+                    "This data has no index that a sequence of lengths could follow. Give "
+                    "BucketSampler a column's name or a function of a sample."
+                )
+        elif inner.traits.is_indexed:
+            inner = _MeasuringNode(inner, _Ruler(lengths))
+        else:
+            inner = _MeasuredSamples(inner, _Ruler(lengths), self._buckets.length)
+        super().__init__(inner, is_indexed=False)
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def rows_in_a_pass(self) -> int:
+        if self.traits.is_endless:
+            return self.inner.rows_in_a_pass()
+        raise TypeError(
+            "The number of buckets varies by epoch, so this loader has no len(). "
+            "loader.count_steps() measures the data and returns the coming epoch's steps."
+        )
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return self.inner.read(keys, context)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.inner.gather(keys, allocate)
+
+    def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        return self.inner.dtypes()
+
+    def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
+        buckets, inner = self._buckets, self.inner
+        grouping = f"BucketSampler(max_tokens={buckets.length}, max_samples={buckets.max_samples})"
+        if not isinstance(saved, GroupState | None):
+            raise changed(f"The state was not saved with {grouping}", scope.name)
+        scope.shared.row_tokens = buckets.length
+        place = saved.documents if saved else None
+        if inner.traits.is_indexed:
+            samples: Cursor = SourceCursor(inner, scope.below(), place, self._measuring(scope))
+        else:
+            samples = inner.cursor(scope.below(), place)
+        make_key = _batch_of_indices if inner.traits.is_indexed else _batch_of_samples
+        cursor = GroupCursor(
+            buckets, samples, make_key, scope, saved, grouping=grouping, seed=scope.settings.seed
+        )
+        cursor.gives_batches = True
+        return cursor
+
+    def _measuring(self, scope: Scope) -> Measuring:
+        inner, lengths, layout = self.inner, self._lengths, self.inner.layout()
+        if lengths is not None and len(lengths) != layout.rows:
+            raise ValueError(
+                f"BucketSampler has {len(lengths)} lengths, but the dataset has {layout.rows} "
+                "samples."
+            )
+        tolerance: Tolerance = "repeatable" if scope.settings.skips else "none"
+        reading, blocks = Reading(scope.settings.seed, scope.epoch, 0, tolerance), RowBlocks(layout)
+
+        async def measure(keys: Indices, epoch: int) -> Measured:
+            if isinstance(inner, _MeasuringNode):
+                return await inner.measure(blocks, keys, reading)
+            assert lengths is not None
+            return Measured(lengths[keys], {})
+
+        return Measuring(measure, varies(inner), self._buckets.length, too_long)
+
+
+def _batch_of_indices(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
+    return Batch(row.pieces[:, KEY].copy()), ()
+
+
+def _batch_of_samples(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
+    entries = samples.entries(row.places)
+    sources = [name for names in entries.sources or () for name in names]
+    return Batch(entries.keys, values=entries.values), sources
+
+
+class _MeasuredSamples(BlockStep):
+    """The samples of data with no index, which come back from the workers with their lengths."""
+
+    def __init__(self, inner: Node, ruler: "_Ruler", limit: int) -> None:
+        super().__init__(inner, runs_users_code=inner.traits.runs_users_code or ruler.is_function)
+        self._ruler, self._limit = ruler, limit
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def work(self, samples: list[Any]) -> tuple[list[Any], list[Any]]:
+        return samples, self._ruler.lengths(samples, about_row)
+
+    async def outputs(self, result: tuple[list[Any], list[Any]], keys: Keys) -> Outputs:
+        samples, lengths = [], np.zeros(len(keys), np.int64)
+        for row, (sample, length) in enumerate(zip(*result, strict=True)):
+            if not isinstance(length, int):
+                samples.append(length)
+            elif length > self._limit:
+                samples.append(FailedSample(ValueError(too_long(length, self._limit))))
+            else:
+                samples.append([sample])
+                lengths[row] = length
+        return Outputs(samples, lengths)
+
+
+class _MeasuringNode(BlockOwner):
+    """Passes samples on, and takes to the workers the function or column that gives a length.
+
+    The loader's own copy remembers the lengths, so that each block is measured once, or once an
+    epoch if its samples are drawn anew. It measures again when the script has changed a setting.
+    """
+
+    def __init__(self, inner: Node, ruler: "_Ruler") -> None:
+        runs_users_code = inner.traits.runs_users_code or ruler.is_function
+        super().__init__(inner, needs_workers=True, runs_users_code=runs_users_code)
+        self.ruler = ruler
+        self._varies = varies(inner)
+        self._known: dict[int, Measured] = {}
+        self._known_for: object = None
+        self._watch: MapWatch | None = None
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": {}}
+
+    async def open(self) -> None:
+        await super().open()
+        if self._watch is None:
+            self._watch = await to_thread.run_sync(MapWatch, users_code(self.inner))
+        elif await to_thread.run_sync(self._watch.saw_a_change, users_code(self.inner)):
+            self._known = {}
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return self.inner.read(keys, context)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.inner.gather(keys, allocate)
+
+    def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        return self.inner.dtypes()
+
+    async def measure(self, blocks: RowBlocks, keys: Indices, reading: Reading) -> Measured:
+        draws = int(blocks.edges[-1]), reading if self._varies else None
+        if draws != self._known_for:
+            self._known, self._known_for = {}, draws
+        result, known = Measured(np.empty(len(keys), np.int64), {}), self._known
+        runner = block_stage()
+        assert runner is not None
+
+        async def of_block(block: int, places: Indices, rows: Indices) -> None:
+            if block not in known:
+                own = blocks.keys(block)
+                runner.count(wanted=len(own))
+                work = functools.partial(_measure_block, own, reading)
+                known[block] = (await run_block(self, own, reading, work)).value
+                runner.count(done=len(own))
+            lengths, failures = known[block]
+            result.lengths[places] = lengths[rows]
+            for at in np.flatnonzero(lengths[rows] < 0).tolist():
+                result.failures[int(places[at])] = failures[int(rows[at])]
+
+        async with task_group() as group:
+            for division in blocks.divide(keys):
+                group.start_soon(of_block, *division)
+        return result
+
+
+@dataclass(frozen=True)
+class _Ruler:
+    """Takes a sample's length, from a column or with a user's function."""
+
+    _length_of: str | Callable[[Any], int]
+
+    @property
+    def is_function(self) -> bool:
+        return callable(self._length_of)
+
+    def lengths(self, samples: list[Any], name: Callable[[Exception, int], Exception]) -> list[Any]:
+        """Return each sample's length or its failure. ``name`` notes the row of an error."""
+        failed = Skipped | FailedSample
+        values = [None if isinstance(one, failed) else self._sequence_in(one) for one in samples]
+        self._check_measurable(values, name)
+        return [one if isinstance(one, failed) else self._length(one) for one in samples]
+
+    def _sequence_in(self, sample: Any) -> Any:
+        """Return the value whose ``len`` is taken, or ``None`` if a user's function decides."""
+        how = self._length_of
+        if isinstance(how, str):
+            return sample.get(how) if isinstance(sample, Mapping) else None
+        return sample if how is len else None
+
+    def _check_measurable(
+        self, values: list[Any], name: Callable[[Exception, int], Exception]
+    ) -> None:
+        """Refuse a block of samples whose ``len`` cannot be what ``max_tokens`` bounds."""
+        if (found := _unmeasurable(values)) is None:
+            return
+        what = repr(self._length_of) if isinstance(self._length_of, str) else "the sample"
+        row, reason = found
+        error = ValueError(
+            f"BucketSampler cannot take the length of {what}: {reason}. Give it a function of "
+            "the sample that returns the length, or put the sequence on the first axis in a map."
+        )
+        raise mark_final(name(error, row))
+
+    def _length(self, sample: Any) -> int | FailedSample:
+        how = self._length_of
+        try:
+            length = _length_in(sample[how]) if isinstance(how, str) else how(sample)
+            if (length := operator.index(length)) < 0:
+                raise ValueError(f"A length cannot be {length}.")
+        except Exception as error:
+            error.add_note(f"Raised while BucketSampler measured a sample by {how!r}.")
+            return FailedSample(error)
+        return length
+
+
+def _unmeasurable(values: list[Any]) -> tuple[int, str] | None:
+    """Return the place of a value whose ``len`` is not its length, and the reason."""
+    shapes = {}
+    for row, value in enumerate(values):
+        if isinstance(value, Mapping):
+            return row, f"it is a record with the keys {list(value)}"
+        if len(shape := _shape_of(value)) > 1:
+            shapes[row] = shape
+    if not shapes:
+        return None
+    firsts = {shape[0] for shape in shapes.values()}
+    others = {shape[1:] for shape in shapes.values()}
+    is_channels = max(firsts) <= _MOST_CHANNELS
+    varies_elsewhere = len(others) > 1 and (len(firsts) == 1 or is_channels)
+    if varies_elsewhere or (is_channels and max(map(max, others)) >= _LONG_AXIS):
+        row, shape = next(iter(shapes.items()))
+        return row, f"it has the shape {shape}, whose first axis is not the one that grows"
+    return None
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Return an array's shape, or a list's by its first and last items, as in ``(rate, audio)``."""
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    ends = map(_shape_of, (value[0], value[-1]) if len(value) > 1 else value)
+    return len(value), *max(ends, key=len, default=())
+
+
+def _length_in(value: Any) -> Any:
+    """Return the length of a column's sequence, or else its value, which is the length."""
+    try:
+        return len(value)
+    except TypeError:
+        return value
+
+
+def _measure_block(
+    keys: Indices, reading: Reading, node: _MeasuringNode, read: Callable[[], list[Any]]
+) -> Measured:
+    values = node.ruler.lengths(read(), lambda error, row: blame(error, node, int(keys[row])))
+    values = with_skips(values, node, keys, reading)
+    failures = {at: one.reason for at, one in enumerate(values) if isinstance(one, Skipped)}
+    lengths = [-1 if at in failures else one for at, one in enumerate(values)]
+    return Measured(np.array(lengths, np.int64), failures)

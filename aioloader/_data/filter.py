@@ -1,0 +1,325 @@
+"""``filter``. Its predicate always runs in the loader's process, on the samples in order.
+
+So a predicate may remember what it has seen, as one that drops duplicates does. The maps before
+it run in the workers. Indexed data is judged once, at open, and keeps its length. Data that would
+come out differently a second time, or that has no index, is judged as it passes.
+"""
+
+import contextlib
+import pickle
+import types
+from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import numpy as np
+import xxhash
+
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.errors import DataError, WorkerError, function_name, log_fallback
+from aioloader._base.layout import Layout
+from aioloader._base.settings import OPENING
+from aioloader._base.waiting import Once
+from aioloader._base.work import step_name
+from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
+from aioloader._data.flat_map import BlockStep, Outputs
+from aioloader._data.keys import BatchContext, Keys, SampleContext, as_indices, as_list, in_bulk
+from aioloader._data.maps import mapped, require_callable
+from aioloader._data.node import Identity, Node, Prefetched, Transform
+from aioloader._data.reading import is_final, mark_final, read_in_process
+from aioloader._data.routing import SliceNode, SubsetNode
+from aioloader._data.user import is_async
+
+
+class Predicate(NamedTuple):
+    """A user's function, and the columns that it is shown."""
+
+    fn: Callable[[Any], Any]
+    columns: Sequence[str] | None
+
+    def shown(self, sample: Any) -> Any:
+        return sample if self.columns is None else {name: sample[name] for name in self.columns}
+
+    def keeps(self, sample: Any) -> bool:
+        return bool(self.fn(self.shown(sample)))
+
+    async def keeps_awaited(self, sample: Any) -> bool:
+        return bool(await self.fn(self.shown(sample)))
+
+    async def judge(self, samples: list[Any], after: Node) -> list[Any]:
+        """Return a verdict for each sample of a node. One that has failed stays as it is."""
+        results = list(samples)
+        rows = [row for row, one in enumerate(samples) if not isinstance(one, _FAILURES)]
+        keeps = self.keeps_awaited if is_async(self.fn) else self.keeps
+        verdicts = mapped(Prefetched(after=after.traits), keeps, named_for=self.fn)
+        context = SampleContext.of(BatchContext(prefetched=[samples[at] for at in rows]), len(rows))
+        runner = io_context().coroutines or CoroutineRunner()
+        if rows:
+            judged = await read_in_process(verdicts, rows, context, runner)
+            for row, verdict in zip(rows, judged, strict=True):
+                results[row] = verdict
+        return results
+
+
+_FAILURES = (Skipped, FailedSample)
+
+
+class LoaderOver(Protocol):
+    """Returns a loader of a node's samples, in order and in lists. The engine is a layer above."""
+
+    def __call__(
+        self, node: Node, *, in_workers: bool
+    ) -> AbstractAsyncContextManager[AsyncIterable[list[Any]]]: ...
+
+
+def filtered(
+    inner: Node,
+    fn: Callable[[Any], Any],
+    columns: Sequence[str] | None,
+    loader_over: LoaderOver,
+    *,
+    always_at_open: bool = False,
+) -> Node:
+    """Check the arguments of ``filter``, and return its node."""
+    require_callable(fn, "filter")
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
+    predicate, traits = Predicate(fn, columns), inner.traits
+    is_repeatable = not (traits.random_maps or traits.is_async)
+    if traits.is_indexed and (is_repeatable or always_at_open):
+        return EagerFilterNode(inner, predicate, loader_over)
+    return LazyFilterNode(inner, predicate)
+
+
+class LazyFilterNode(BlockStep):
+    """The samples that a predicate keeps, judged as they pass."""
+
+    keeps_samples = True
+
+    def __init__(self, inner: Node, predicate: Predicate) -> None:
+        steps = inner.traits.steps
+        super().__init__(inner, steps=(*steps, step_name(predicate.fn, steps)))
+        self.predicate: Predicate | None = predicate
+        self._name = function_name(predicate.fn)
+
+    def describe(self) -> str:
+        return f"{self.inner.describe()}.filter({self._name})"
+
+    def identity(self) -> Identity:
+        return Identity(step=("filter", self.predicate))
+
+    async def outputs(self, result: list[Any], keys: Keys) -> Outputs:
+        assert self.predicate is not None
+        outputs = await self.predicate.judge(result, self.inner)
+        for row, verdict in enumerate(outputs):
+            if isinstance(verdict, bool):
+                outputs[row] = [result[row]] if verdict else []
+        return Outputs(outputs)
+
+    def worker_part(self) -> Node:
+        twin = super().worker_part()
+        vars(twin)["predicate"] = None  # It stays in this process, and need not pickle.
+        return twin
+
+
+class EagerFilterNode(SubsetNode):
+    """The subset that a predicate keeps, decided once at open.
+
+    A sample is computed again when it is delivered, and a map may then give another. So each
+    kept sample leaves a digest. One that no longer matches is judged again, and must pass.
+    """
+
+    def __init__(self, inner: Node, predicate: Predicate, loader_over: LoaderOver) -> None:
+        super().__init__(inner, [])
+        self.traits = replace(self.traits, filters_at_open=True)
+        self._predicate, self._loader_over = predicate, loader_over
+        self._name = function_name(predicate.fn)
+        self._opened = Once()
+        self._rows_judged = 0
+        self._digests: list[int] | np.ndarray = []
+        self._skips: dict[int, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out a predicate that has done its work and is not needed, or does not pickle."""
+        if self.is_open and not (len(self._digests) and _pickles(self._predicate)):
+            return {**vars(self), "_predicate": self._predicate._replace(fn=_refuse)}
+        return vars(self)
+
+    def describe(self) -> str:
+        return f"{self.parts[0].describe()}.filter({self._name})"
+
+    async def open(self) -> None:
+        await self._opened.run(self._judge_all)
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened.done
+
+    def __len__(self) -> int:
+        self.open_blocking()
+        return super().__len__()
+
+    def layout(self) -> Layout:
+        # Judging again could be wrong: a predicate that drops duplicates would now drop all.
+        rows = len(self.parts[0])
+        if self.is_open and rows != self._rows_judged:
+            raise DataError(
+                f"The dataset has {rows} samples, but had {self._rows_judged} when "
+                f"filter({self._name}) judged them. Call that again whenever the samples change."
+            )
+        return super().layout()
+
+    def skipped_at_open(self) -> Mapping[int, str]:
+        return self._skips
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        samples = super().read(keys, context)
+        if not len(self._digests):
+            yield from samples
+            return
+        with in_bulk(keys):
+            places = as_indices(keys, len(self.keys)).tolist()
+        predicate = self._predicate
+        for place, sample in zip(places, samples, strict=True):
+            is_same = _digest(predicate.shown(sample)) == self._digests[place]
+            if not is_same and (is_async(predicate.fn) or not predicate.keeps(sample)):
+                raise mark_final(
+                    DataError(
+                        f"A map before filter({self._name}) is not repeatable: this sample is not "
+                        "the one that the filter kept. Draw random numbers in random_map(), after "
+                        "which a filter judges each sample as it is delivered."
+                    )
+                )
+            yield sample
+
+    async def _judge_all(self) -> None:
+        await super().open()
+        inner, columns = self.parts[0], self._predicate.columns
+        narrow = None if columns is None else inner.select(columns)
+        judging = _Judging(inner if narrow is None else narrow, self._predicate)
+        try:
+            await judging.go_on(self._loader_over, in_workers=inner.traits.runs_users_code)
+        except Exception as error:
+            is_asked_for = OPENING.get(None) is not None
+            is_the_workers = is_asked_for and isinstance(error, WorkerError | TimeoutError)
+            if not judging.is_waiting_for_workers or is_the_workers or is_final(error):
+                raise
+            # The samples may not pickle, or a map may need what only this process has.
+            log_fallback("Workers failed to read for a filter, so this process reads the rest.")
+            await judging.go_on(self._loader_over, in_workers=False)
+        self._rows_judged, self._skips = judging.position, judging.skips
+        self._digests = np.array(judging.digests, np.uint64)
+        self.set_keys(np.array(judging.kept, np.int64))
+
+
+class _Judging:
+    """One run of a predicate over a node, which can go on after its workers have failed."""
+
+    def __init__(self, node: Node, predicate: Predicate) -> None:
+        self._node, self._predicate = node, predicate
+        opening = OPENING.get(None)
+        self._reading = Reading(tolerance=opening.tolerance if opening else "none")
+        self.position = 0
+        self.is_waiting_for_workers = False
+        self.kept: list[int] = []
+        self.digests: list[int] = []
+        self.skips: dict[int, str] = {}
+
+    async def go_on(self, loader_over: LoaderOver, *, in_workers: bool) -> None:
+        shown = _ShownSamples(self._node, self._predicate.columns, self._reading)
+        rest = SliceNode(shown, slice(self.position, None)) if self.position else shown
+        rest.is_read_at_open = True
+        self.is_waiting_for_workers = in_workers
+        async with loader_over(rest, in_workers=in_workers) as batches:
+            async for batch in batches:
+                self.is_waiting_for_workers = False
+                await self._judge(batch)
+                self.is_waiting_for_workers = in_workers
+        self._pass_over(len(self._node))
+
+    async def _judge(self, batch: list[tuple[int, Any, int | None]]) -> None:
+        keys, samples, digests = map(list, zip(*batch, strict=True))
+        verdicts = await self._predicate.judge(samples, self._node)
+        verdicts = with_skips(verdicts, self._node, keys, self._reading)
+        for key, verdict, digest in zip(keys, verdicts, digests, strict=True):
+            if key > self.position:
+                self._pass_over(key)
+            self.position = key + 1
+            if isinstance(verdict, Skipped):
+                self.skips[key] = verdict.reason
+            elif verdict:
+                self.kept.append(key)
+                if digest is not None:
+                    self.digests.append(digest)
+
+    def _pass_over(self, stop: int) -> None:
+        """Note the samples up to here that the loader has itself left out."""
+        for key in range(self.position, stop):
+            self.skips[key] = "WorkerError: It crashed its worker, or took too long."
+        self.position = stop
+
+
+class _ShownSamples(Transform):
+    """Gives each key, what a predicate sees of its sample, and a digest if that may change."""
+
+    def __init__(self, inner: Node, columns: Sequence[str] | None, reading: Reading) -> None:
+        super().__init__(inner, gathers=False, reads_in_bulk=True)
+        self._predicate, self._reading = Predicate(_refuse, columns), reading
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        may_vary = self.traits.runs_users_code
+        values = list(context.values()) if self.traits.is_prefetched else None
+        samples = read_block(self.inner, keys, self._reading, prefetched=values)
+        for key, sample in zip(as_list(keys), samples, strict=True):
+            if isinstance(sample, Skipped) or not may_vary:
+                yield key, sample, None
+                continue
+            with contextlib.suppress(Exception):  # The predicate meets the error, and reports it.
+                sample = self._predicate.shown(sample)
+            yield key, sample, _digest(sample)
+
+
+def _refuse(sample: Any) -> bool:
+    return False
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+class _Digester(pickle.Pickler):
+    """Pickles a value into a hash, in a way that depends on its content alone."""
+
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_64()
+        super().__init__(types.SimpleNamespace(write=self.hash.update), protocol=5)
+        self.fast = True  # A memo would tell one string that is used twice from two equal ones.
+
+    def reducer_override(self, value: Any) -> Any:
+        # A tensor's own pickle holds its address.
+        if hasattr(type(value), "data_ptr"):
+            return tuple, ([value.numpy(force=True)],)
+        return NotImplemented
+
+
+def _digest(value: Any) -> int:
+    """Return a number that changes with a value, or 0 for one that cannot be looked into."""
+    digester = _Digester()
+    try:
+        digester.dump(value)
+    except Exception:
+        return 0
+    return digester.hash.intdigest()

@@ -1,0 +1,392 @@
+"""Steps that must see samples to know what comes next, and ``flat_map``, the plainest of them.
+
+Such a step takes a block of keys from the cursor below, and has the block stage read them. What
+comes of each sample returns to the loader's process, and from there travels beside its key. So a
+sample is computed once, and what is delivered is what the step saw, even if a map is random.
+"""
+
+import abc
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioloader._base.arrays import Indices, edges_of
+from aioloader._base.context import io_context
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.errors import function_name
+from aioloader._base.waiting import task_group
+from aioloader._data.blocks import (
+    BlockOwner,
+    Read,
+    Reading,
+    Skipped,
+    block_stage,
+    run_block,
+    with_skips,
+)
+from aioloader._data.cursor import KEY, LENGTH, Cursor, Entries, Run, Scope, new_table
+from aioloader._data.iterables import InputQueue
+from aioloader._data.keys import Keys, SampleContext, as_list, key_at
+from aioloader._data.maps import mapped, require_callable
+from aioloader._data.node import Identity, Node
+from aioloader._data.reading import blame, describe, read_in_process
+from aioloader._data.source import cursor_of
+from aioloader._data.user import is_async
+from aioloader._order import State
+from aioloader._order.state import BlockState, CursorState
+
+_LEAST_BLOCK_ROWS = 16
+_ROW = "aioloader.row"
+
+
+class Outputs(NamedTuple):
+    """What a step makes of one block."""
+
+    samples: list[Any]
+    """For each input: a sequence of any number of samples, a ``Skipped`` or a ``FailedSample``."""
+    lengths: Indices | None = None
+    """For each input, its length, if the step measures."""
+
+
+def about_row(error: Exception, row: int) -> Exception:
+    """Mark an error of ``BlockStep.work`` as this row's. The cursor then names the sample."""
+    vars(error)[_ROW] = row
+    return error
+
+
+class BlockStep(BlockOwner):
+    """A node whose samples were made of its part's by the block stage, and come with the task.
+
+    A subclass defines ``outputs``, and ``work`` if the workers have more to do than to read.
+    Each value that travels is a pair: the sample, and the place or else the key of its input.
+    """
+
+    grouping: str | None = "a filter or a flat map"
+    """What a loader's position counts, in the user's terms."""
+    keeps_samples = False
+    """Whether its samples are some of its inputs themselves, as a filter's are."""
+
+    def __init__(self, inner: Node, **traits: Any) -> None:
+        self.uses_workers = inner.traits.needs_workers
+        super().__init__(
+            inner,
+            is_indexed=False,
+            is_prefetched=True,
+            has_block_work=self.uses_workers or inner.traits.has_block_work,
+            # All that reading the part takes is over by the time that a batch is planned.
+            is_async=False,
+            is_stored=False,
+            gathers=False,
+            needs_workers=False,
+            reads_in_bulk=False,
+            awaits_in_bulk=False,
+            is_concatenated=False,
+            **traits,
+        )
+
+    def work(self, samples: list[Any]) -> Any:
+        """Return what the loader's process needs of a block's samples. It runs in a worker."""
+        return samples
+
+    @abc.abstractmethod
+    async def outputs(self, result: Any, keys: Keys) -> Outputs:
+        """Turn what ``work`` returned into samples. It is awaited for each block in order."""
+
+    def block_rows(self, scope: Scope) -> int:
+        """Return how many inputs make a block.
+
+        It follows from the loader's arguments and never from timing, since the workers seed
+        the global generators for each block.
+        """
+        settings = scope.settings
+        if self.inner.traits.is_async or not self.uses_workers:
+            return max(settings.rows, settings.concurrency)
+        return max(settings.rows, _LEAST_BLOCK_ROWS)
+
+    def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
+        return BlockCursor(self, scope, saved)
+
+    def rows_in_a_pass(self) -> int:
+        if self.traits.is_endless:
+            return self.inner.rows_in_a_pass()
+        raise TypeError(
+            "The number of samples after a lazy filter or a flat map is unknown, so this loader "
+            "has no len()."
+        )
+
+    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
+        return contextlib.nullcontext()
+
+    async def prefetch(
+        self, keys: Keys, context: SampleContext, runner: CoroutineRunner
+    ) -> list[Any]:
+        return list(context.values())
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        return (sample for sample, _ in context.values())
+
+    def name_of(self, key: Any) -> Any:
+        return key
+
+    def locate(self, key: Any) -> str | None:
+        return None
+
+    def locate_value(self, key: Any, value: Any) -> str | None:
+        _, origin = value
+        return origin if isinstance(origin, str) else f"from {describe(self.inner, origin)}"
+
+
+def _work_on(step: BlockStep, read: Read) -> Any:
+    return step.work(read())
+
+
+class BlockCursor(Cursor):
+    """Gives the samples of a ``BlockStep``.
+
+    From the first ``take`` on, a task in the background keeps a few blocks with the workers. Their
+    samples join ``_ready`` in order. The queue only counts them, to hold that task back and to
+    let ``take`` wait.
+    """
+
+    raises_again = True
+
+    def __init__(self, step: BlockStep, scope: Scope, saved: CursorState | None) -> None:
+        self._step, self._scope = step, scope
+        # Before version 4, all the filters of a stream shared one state. The outermost has it.
+        own = saved if isinstance(saved, BlockState) else None
+        inner_scope = scope.below(may_share=scope.may_share, is_judged=step.keeps_samples)
+        self._inner = cursor_of(step.inner, inner_scope, own.inner if own else saved)
+        self.is_share, self.is_live = self._inner.is_share, self._inner.is_live
+        # The draws of a random_map between two filters follow the number of the first's input.
+        self._keeps_numbers = scope.is_judged and step.keeps_samples
+        self._begin(own.count if own else 0, own.used if own else 0)
+
+    def _begin(self, count: int, used: int) -> None:
+        inner = self._inner.state()
+        assert inner is not None
+        self.epoch, self.ended = self._inner.epoch, False
+        self._ready = Run.empty(BlockState(inner, count, used))
+        self._queue = InputQueue(count, timed=self._scope.max_wait is not None)
+        self._used = used
+        self._is_producing = False
+
+    def header(self) -> State:
+        header = self._inner.header()
+        if header.order == "stream" and header.grouping is None and self._step.keeps_samples:
+            return header  # A filtered stream's state has never named its filter.
+        return replace(header, grouping=self._step.grouping)
+
+    def state(self) -> BlockState:
+        state: BlockState = self._ready.state(0)
+        inner = self._inner.state() if self.ended else None
+        return state if inner is None else BlockState(inner, state.count)
+
+    def next_epoch(self) -> None:
+        self._inner.next_epoch()
+        self._begin(0, 0)
+
+    def discard(self, keys: Sequence[int]) -> None:
+        if self._keeps_numbers:
+            self._inner.discard(keys)
+
+    async def take(self, count: int, least: int | None = None) -> Run:
+        if not self._is_producing:
+            self._is_producing = True
+            self._scope.background.start(functools.partial(self._produce, self._queue))
+        taken = len(await self._queue.take(count, least or count, self._scope.max_wait))
+        if not self.is_live:
+            await self._queue.until_more_or_ended()  # All ranks then see the end at one step.
+        self.ended = self._queue.exhausted
+        run, self._ready = self._ready.first(taken), self._ready.after(taken)
+        return run
+
+    async def _produce(self, queue: InputQueue) -> None:
+        step, inner, stage = self._step, self._inner, block_stage()
+        rows, blocks_at_once = step.block_rows(self._scope), 1 + step.inner.traits.is_async
+        if step.uses_workers and stage is not None:
+            blocks_at_once = stage.size + 1
+        places = asyncio.Semaphore(blocks_at_once)
+
+        async def run_one(inputs: Run, before: asyncio.Event, done: asyncio.Event) -> None:
+            entries = inputs.entries(np.arange(len(inputs)))
+            result = await _in_turn(self._compute(entries), before)
+            self._add(inputs, entries, await step.outputs(result, entries.keys))
+            done.set()
+            places.release()
+
+        last = asyncio.Event()
+        last.set()
+        try:
+            async with task_group() as group:
+                while not inner.ended:
+                    await places.acquire()
+                    await queue.room.until(queue.has_room)
+                    try:
+                        inputs = await inner.take(rows, 1 if inner.is_live else rows)
+                    except Exception:
+                        await last.wait()
+                        raise
+                    if len(inputs):
+                        before, last = last, asyncio.Event()
+                        group.start_soon(run_one, inputs, before, last)
+                    else:
+                        places.release()
+        except Exception as error:
+            queue.end(error=self._scope.noted(error))
+        else:
+            queue.end()
+
+    def _reading(self) -> Reading:
+        settings = self._scope.settings
+        tolerance = settings.tolerance(is_share=self.is_share)
+        return Reading(settings.seed, self._scope.epoch, self._scope.salt(self.epoch), tolerance)
+
+    async def _compute(self, entries: Entries) -> Any:
+        step, keys, values, reading = self._step, entries.keys, entries.values, self._reading()
+        try:
+            # Under max_wait the stream is a service's, whose requests must stay in this process.
+            if step.uses_workers and self._scope.settings.max_wait is None:
+                return (await run_block(step, keys, reading, _work_on, values=values)).value
+            runner = io_context().coroutines or CoroutineRunner()
+            context = reading.context(len(keys), values)
+            samples = await read_in_process(step.inner, keys, context, runner)
+            if type(step).work is BlockStep.work:
+                return samples
+            return await runner.run_on_thread(functools.partial(step.work, samples))
+        except Exception as error:
+            row = vars(error).pop(_ROW, None)
+            if row is not None:
+                blame(error, step.inner, key_at(keys, row), values[row] if values else None)
+            raise
+
+    def _add(self, inputs: Run, entries: Entries, outputs: Outputs) -> None:
+        """Queue a block's samples. If one has failed, queue those before it and then raise."""
+        inner, scope = self._step.inner, self._scope
+        keys, given = as_list(entries.keys), entries.values
+        for skips in entries.skips.values():
+            for skip in skips:
+                scope.shared.record_skip(*skip)
+
+        values: list[Any] = []
+        counts = np.zeros(len(keys), np.int64)
+        try:
+            for row, samples in enumerate(outputs.samples):
+                value = given[row] if given else None
+                if isinstance(samples, FailedSample):
+                    (samples,) = with_skips([samples], inner, [keys[row]], self._reading(), [value])
+                if isinstance(samples, Skipped):
+                    scope.shared.record_skip(scope.named(inner.name_of(keys[row])), samples.reason)
+                elif samples:
+                    place = None if value is None else inner.locate_value(keys[row], value)
+                    values += [(sample, place or keys[row]) for sample in samples]
+                    counts[row] = len(samples)
+            if self._step.keeps_samples:
+                self._inner.discard(inputs.table[counts == 0, KEY].tolist())
+        finally:
+            self._queue_block(inputs, entries, counts, values, outputs.lengths)
+
+    def _queue_block(
+        self,
+        inputs: Run,
+        entries: Entries,
+        counts: Indices,
+        values: list[Any],
+        lengths: Indices | None,
+    ) -> None:
+        # A resumed pass reads its first input again, and has already given some of its samples.
+        used, self._used = min(self._used, int(counts[0])), 0
+        first, edges = self._queue.produced - used, edges_of(counts)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        table = new_table(len(rows), self.epoch, first)
+        if self._keeps_numbers:
+            table[:, KEY] = inputs.table[rows, KEY]
+        if lengths is not None:
+            table[:, LENGTH] = lengths[rows]
+        input_states, sources = inputs.state, entries.sources
+
+        def state_after(taken: int) -> BlockState:
+            if not taken:
+                return BlockState(input_states(0), first)
+            row = int(rows[taken - 1])
+            if taken == edges[row + 1]:
+                return BlockState(input_states(row + 1), first + taken)
+            return BlockState(input_states(row), first + taken, taken - int(edges[row]))
+
+        def entries_at(places: Indices) -> Entries:
+            picked = [values[at] for at in places.tolist()]
+            names = sources and [sources[row] for row in rows[places].tolist()]
+            return Entries(table[places, KEY], picked, {}, names)
+
+        if len(rows) > used:
+            run = Run.of(table, state_after, entries_at).after(used)
+            self._ready = Run.joined([self._ready, run])
+            self._queue.extend([None] * len(run))
+
+
+async def _in_turn(work: Awaitable[Any], before: asyncio.Event) -> Any:
+    """Await work at once, but give its result or its error only after the block before it."""
+    try:
+        result = await work
+    except Exception:
+        await before.wait()
+        raise
+    await before.wait()
+    return result
+
+
+class FlatMapNode(BlockStep):
+    """Any number of samples for each. Its part is a map that gives a list of them."""
+
+    def __init__(self, inner: Node, fn: Callable[[Any], Any]) -> None:
+        require_callable(fn, "flat_map")
+        self._name = function_name(fn)
+        super().__init__(mapped(inner, _listing(fn), named_for=fn))
+
+    def describe(self) -> str:
+        return f"{self.inner.describe().rpartition('.map(')[0]}.flat_map({self._name})"
+
+    def identity(self) -> Identity:
+        return Identity(step=("flat_map", None))
+
+    async def outputs(self, result: list[Any], keys: Keys) -> Outputs:
+        return Outputs(result)
+
+
+def _listing(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a function that gives a list of what ``fn`` returns or yields, async if ``fn`` is."""
+    if inspect.isasyncgenfunction(fn) or inspect.isasyncgenfunction(type(fn).__call__):
+        return functools.partial(_list_async_generator, fn)
+    return functools.partial(_list_awaited if is_async(fn) else _list_result, fn)
+
+
+def _list_result(fn: Callable[[Any], Any], sample: Any) -> list[Any]:
+    return _as_samples(fn(sample))
+
+
+async def _list_awaited(fn: Callable[[Any], Any], sample: Any) -> list[Any]:
+    return _as_samples(await fn(sample))
+
+
+async def _list_async_generator(fn: Callable[[Any], Any], sample: Any) -> list[Any]:
+    return [one async for one in fn(sample)]
+
+
+def _as_samples(result: Any) -> list[Any]:
+    if hasattr(result, "__aiter__") and not hasattr(result, "__iter__"):
+        raise TypeError(
+            "The function of flat_map() returned an async iterator. Pass the async generator "
+            "function itself, or a functools.partial of it."
+        )
+    if isinstance(result, Mapping | str | bytes) or not hasattr(result, "__iter__"):
+        raise TypeError(
+            f"The function of flat_map() returned a {type(result).__name__}. It must return or "
+            "yield any number of samples, so put a single one in a list."
+        )
+    return list(result)

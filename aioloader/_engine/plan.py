@@ -1,0 +1,257 @@
+"""The plan of one epoch: it takes from the topmost cursor, and makes this rank's tasks."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from aioloader._base.arrays import Indices
+from aioloader._base.settings import Settings
+from aioloader._data.cursor import Batch, Cursor, Entries, Run, Shared, Skip
+from aioloader._data.keys import pick
+from aioloader._engine.tasks import PlannedBatch, Task
+from aioloader._order import State
+from aioloader._order.sharding import buckets_kept_back, deal, kept_back, split_buckets
+from aioloader._order.state import streams_in, what_outlasts
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Says how far planning and fetching should run ahead of building."""
+
+    batches: int = 0
+    together: int | None = None
+    """How many batches are fetched as a group, if not as many as go into one job."""
+    grows: bool = False
+    """Whether the first groups are small, since planning itself waits for data to be measured."""
+
+
+class Plan:
+    """The batches of one epoch, from where its pass starts. It is used on the loader's loop.
+
+    A step is ``batch_size`` entries for each rank, or one if the entries are whole batches. Unless
+    the cursor gives this rank's share alone, the plan takes the entries of all ranks and keeps its
+    own. A state is then the same on every rank, and fits any number of them.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        start: State,
+        settings: Settings,
+        shared: Shared,
+        lookahead: Lookahead,
+        *,
+        is_mixed: bool,
+    ) -> None:
+        self.lookahead = lookahead
+        self._cursor, self._start, self._settings, self._shared = cursor, start, settings, shared
+        self._is_mixed = is_mixed
+        self._rank, self._ranks = (
+            (0, 1) if cursor.is_share else (settings.rank, settings.world_size)
+        )
+        self._rows = 1 if cursor.gives_batches else settings.rows
+        self._size = self._rows * self._ranks
+        self._drops = settings.drop_last and not cursor.gives_batches
+        fills = settings.drop_last or settings.wants_equal_batches or not start.avoids_repeats
+        self._shortens = self._ranks > 1 and not fills
+        """Whether the last steps are shortened, so that no rank has to repeat a row."""
+
+        # Some entries must be in sight behind a step, before that step can be planned.
+        self._in_sight = 0
+        if self._shortens and (self._rows > 1 or cursor.gives_batches):
+            self._in_sight = self._ranks  # If the next step lacks them, this one gives some up.
+        elif self._drops and not (start.is_endless or cursor.is_live):
+            self._in_sight = self._size  # If the next step lacks them, this one is the last.
+
+        self._position, self._steps, self._ended = start.position, 0, start.done
+        self._ahead = Run.empty(None)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the epoch has ended without a single step."""
+        return self._ended and not self._position
+
+    @property
+    def samples_to_measure(self) -> int:
+        return sum(source.whole_layout.rows for source in self._shared.sources.values())
+
+    async def count(self) -> int:
+        """Walk to the end of the epoch without planning a batch, and return its steps."""
+        self._position, self._ended = await self._cursor.count(), True
+        return self._steps_in(self._position)
+
+    async def take(self, count: int) -> Sequence[PlannedBatch]:
+        """Return at most ``count`` more batches, and none only at the end."""
+        if self._ended:
+            return []
+        if self.lookahead.grows:
+            count = min(count, 1 + 2 * self._steps)
+        run = await self._entries_for(count)
+        stops = self._step_ends(run, count)
+        batches = self._batches(run, stops) if stops else []
+        taken = stops[-1] if stops else 0
+        self._position, self._steps = self._position + taken, self._steps + len(stops)
+        self._ahead = run.after(taken)
+        if self._ended:
+            for on_planned in self._shared.on_planned.values():
+                on_planned(None)
+        return batches
+
+    def final(self) -> State:
+        """Return the state once every batch is delivered."""
+        if self._start.done:
+            return self._start
+        saved = self._cursor.state()
+        state = self._cursor.checkpoint(self._start, self._position, saved)
+        return replace(state, done=True, cursor=what_outlasts(saved))
+
+    def _steps_in(self, entries: int) -> int:
+        return entries // self._size if self._drops else -(-entries // self._size)
+
+    async def _entries_for(self, steps: int) -> Run:
+        """Return the entries of at least one step, and of up to ``steps`` if they are at hand."""
+        run, cursor = self._ahead, self._cursor
+        least, most = self._size + self._in_sight, steps * self._size + self._in_sight
+        while len(run) < least and not cursor.ended:
+            # A stream's error comes after the whole steps before it, and is raised again then.
+            has_a_step = len(run) >= self._size
+            needed = least if has_a_step or not cursor.raises_again else self._size
+            try:
+                run = Run.joined([run, await cursor.take(most - len(run), needed - len(run))])
+            except Exception:
+                if has_a_step and cursor.raises_again:
+                    break
+                raise
+            if len(run) and self._settings.max_wait is not None:
+                break  # The clock has cut this batch.
+        return run
+
+    def _step_ends(self, run: Run, most: int) -> list[int]:
+        """Return where each step that can be planned now ends in the run, and note the last."""
+        size = self._size
+        if not self._cursor.ended:
+            steps = min(most, max(1, (len(run) - self._in_sight) // size))
+            return [min(size * (step + 1), len(run)) for step in range(steps)]
+        left = self._steps_in(len(run))
+        steps, self._ended = min(most, left), left <= most
+        stops = [min(size * (step + 1), len(run)) for step in range(steps)]
+        if self._shortens and 2 <= left <= steps + 1:
+            stops[left - 2] -= self._kept_back(run, size * (left - 2))
+        return stops
+
+    def _kept_back(self, run: Run, first: int) -> int:
+        """Return how many entries move to the epoch's last step from the one at ``first``."""
+        if not self._cursor.gives_batches:
+            return kept_back(len(run), self._rows, self._ranks)
+        buckets = run.entries(np.arange(first, len(run))).keys
+        return buckets_kept_back([len(bucket.keys) for bucket in buckets], self._ranks)
+
+    def _batches(self, run: Run, stops: list[int]) -> list[PlannedBatch]:
+        firsts = [0, *stops[:-1]]
+        places, counts, repeats = self._own_places(firsts, stops)
+        entries, batches, at = run.entries(places), [], 0
+        for first, stop, count, repeated in zip(firsts, stops, counts, repeats, strict=True):
+            after: Callable[[], State] = functools.partial(
+                self._state, run, stop, self._position + stop
+            )
+            if self._ended and stop == stops[-1]:
+                after = self.final
+            if self._shortens and stop - first < self._ranks and self._cursor.gives_batches:
+                own, repeated = self._piece_of_buckets(run, first, stop)
+                batch = self._batch(own, 0, 1, repeated, self._position + first, after)
+            else:
+                batch = self._batch(entries, at, count, repeated, self._position + first, after)
+            if self._shared.on_planned:
+                batch = batch._replace(on_delivered=self._release(run.state(stop)))
+            batches.append(batch)
+            at += count
+        return batches
+
+    def _own_places(
+        self, firsts: list[int], stops: list[int]
+    ) -> tuple[Indices, list[int], list[int]]:
+        """Return this rank's places in some steps, how many each step has, and how many repeat."""
+        if self._ranks == 1:
+            counts = [stop - first for first, stop in zip(firsts, stops, strict=True)]
+            return np.arange(stops[-1]), counts, [0] * len(stops)
+        places, repeats = [], []
+        for first, stop in zip(firsts, stops, strict=True):
+            is_permuted = self._is_mixed and stop - first == self._size
+            seed = self._settings.seed if is_permuted else None
+            own, repeated = deal(
+                stop - first, self._rank, self._ranks, seed, self._position + first
+            )
+            if self._shortens and repeated and len(own) > 1:
+                own, repeated = own[:-1], 0
+            places.append(first + own)
+            repeats.append(repeated)
+        return np.concatenate(places), [len(own) for own in places], repeats
+
+    def _piece_of_buckets(self, run: Run, first: int, stop: int) -> tuple[Entries, int]:
+        """Return this rank's part of a step with too few buckets, and 1 if that is a repeat."""
+        buckets = run.entries(np.arange(first, stop))
+        pieces = split_buckets([np.arange(len(one.keys)) for one in buckets.keys], self._ranks)
+        (place,), repeats = deal(len(pieces), self._rank, self._ranks, None, first)
+        at, rows = pieces[place][0], pieces[place][1].tolist()
+        bucket: Batch = buckets.keys[at]
+        values = bucket.values and [bucket.values[row] for row in rows]
+        piece = Batch(pick(bucket.keys, rows), values=values)
+        is_first_piece = not place or pieces[place - 1][0] != at
+        skips = buckets.skips.get(at, ()) if is_first_piece else ()
+        return Entries([piece], None, {0: skips}), repeats
+
+    def _batch(
+        self,
+        entries: Entries,
+        first: int,
+        count: int,
+        repeats: int,
+        position: int,
+        after: Callable[[], State],
+    ) -> PlannedBatch:
+        """Return the batch of ``count`` entries, of which the last ``repeats`` are fill."""
+        settings, stop = self._settings, first + count
+        if self._cursor.gives_batches:
+            keys, padding, draws, number, values = entries.keys[first]
+            pads = padding
+            if repeats:  # One padded_sample stands for the whole bucket.
+                padding, pads = len(keys), 1
+        else:
+            keys, values = entries.keys[first:stop], entries.values and entries.values[first:stop]
+            padding, pads, draws, number = repeats, repeats, None, None
+            if self._ranks < settings.world_size:
+                # Ranks that read their own files count the same positions, for other samples.
+                draws = [settings.rank] * count
+        if settings.padded_sample is None:
+            pads = 0
+        elif padding:
+            keys, values, padding = keys[:-padding], values and values[:-padding], pads
+
+        task = Task(
+            keys, self._start.epoch, position if number is None else number, pads, draws, values
+        )
+        if not entries.skips and entries.sources is None:
+            return PlannedBatch(task, after, padding)
+        real = range(first, stop - repeats)
+        skips: list[Skip] = [skip for at in real for skip in entries.skips.get(at, ())]
+        names = entries.sources or [()] * stop
+        sources = Counter(name for at in real for name in names[at])
+        return PlannedBatch(task, after, padding, skips=skips, sources=sources)
+
+    def _state(self, run: Run, taken: int, position: int) -> State:
+        return self._cursor.checkpoint(self._start, position, run.state(taken))
+
+    def _release(self, saved: Any) -> Callable[[], None]:
+        """Return what lets generators and queues forget a batch's items once it is delivered."""
+        streams = streams_in(saved)
+        calls = [planned(streams[name]) for name, planned in self._shared.on_planned.items()]
+
+        def release() -> None:
+            for call in calls:
+                call()
+
+        return release
