@@ -15,6 +15,8 @@ Indices: TypeAlias = npt.NDArray[np.int64]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Works like ``np.empty``. In a worker, a large array lands in the slot that the consumer maps."""
 
+_ITEMS_SIZED = 8
+
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """Return ``range(start, start + length)`` for each pair, joined."""
@@ -46,6 +48,24 @@ def distinct(values: Indices) -> Indices:
     keep = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=keep[1:])
     return ordered.compress(keep)
+
+
+def rough_size(value: Any, depth: int = 8) -> int:
+    """Estimate the bytes of a value. A long list is judged by a few items from all over it."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple) and value and depth:
+        some = value[:: max(1, len(value) // _ITEMS_SIZED)]
+        return sum(rough_size(item, depth - 1) for item in some) * len(value) // len(some)
+    if hasattr(type(value), "getbands"):  # A Pillow image.
+        return int(value.width * value.height * len(value.getbands()))
+    if hasattr(type(value), "nbytes"):  # A tensor, or a class that knows its size.
+        return int(value.nbytes)
+    if depth and hasattr(value, "__dict__"):
+        return sys.getsizeof(value) + rough_size(vars(value), depth - 1)
+    return sys.getsizeof(value)
 
 
 def arrow_dtype(kind: Any) -> np.dtype[Any] | None:

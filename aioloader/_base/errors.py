@@ -36,6 +36,21 @@ class StorageFailure(Exception):
     """Mixed into errors that are the storage's fault, which ``on_error="skip"`` never skips."""
 
 
+_FINAL = "aioloader.final"
+"""The attribute that marks an error as final. It is no identifier, so it hides none."""
+
+
+def mark_final(error: Exception) -> Exception:
+    """Mark an error that is never skipped, and that no slower way of reading would avoid."""
+    vars(error)[_FINAL] = True
+    return error
+
+
+def is_final(error: Exception) -> bool:
+    """Tell whether an error ends the pass, even under ``on_error="skip"``."""
+    return isinstance(error, StorageFailure) or _FINAL in vars(error)
+
+
 logger = logging.getLogger("aioloader.fallback")
 
 

@@ -9,24 +9,23 @@ import asyncio
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Indices, grouped
+from aioloader._base.arrays import Indices, grouped, rough_size
 from aioloader._base.context import current_workers, io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import log_fallback
+from aioloader._base.errors import is_final, log_fallback
 from aioloader._base.layout import Layout
 from aioloader._base.work import PROGRESS, GilYielder, Progress
 from aioloader._blocks import Measured as Measured
 from aioloader._blocks import Skipped as Skipped
 from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 from aioloader._data.node import Node, Transform
-from aioloader._data.reading import blame, is_final, read_samples, reason_for
+from aioloader._data.reading import blame, read_samples, reason_for
 from aioloader._storage.scheduler import one_place_in_line
 
 T = TypeVar("T")
@@ -40,7 +39,6 @@ UNSTORED_BLOCK_ROWS = 256
 """The rows in a block of data that has no stored blocks of its own."""
 _BLOCK_BYTES = 1 << 20
 _MOST_BLOCK_ROWS = 4096
-_ITEMS_SIZED = 8
 
 
 class Reading(NamedTuple):
@@ -120,7 +118,7 @@ class BlockJob(Generic[T]):
             one_by_one=one_by_one,
         )
         value = self.work(owner, read)
-        return BlockResult(value, _rough_size(value))
+        return BlockResult(value, rough_size(value))
 
 
 class BlockStage(abc.ABC):
@@ -287,24 +285,6 @@ def _skipped(
     if is_skippable:
         error.add_note('on_error="skip" does not cover it, since another rank may not meet it.')
     raise error
-
-
-def _rough_size(value: Any, depth: int = 8) -> int:
-    """Estimate the bytes of a value. A long list is judged by a few items from all over it."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple) and value and depth:
-        some = value[:: max(1, len(value) // _ITEMS_SIZED)]
-        return sum(_rough_size(item, depth - 1) for item in some) * len(value) // len(some)
-    if hasattr(type(value), "getbands"):  # A Pillow image.
-        return int(value.width * value.height * len(value.getbands()))
-    if hasattr(type(value), "nbytes"):  # A tensor, or a class that knows its size.
-        return int(value.nbytes)
-    if depth and hasattr(value, "__dict__"):
-        return sys.getsizeof(value) + _rough_size(vars(value), depth - 1)
-    return sys.getsizeof(value)
 
 
 class RowBlocks:

@@ -11,6 +11,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.coroutines import FailedSample
+from aioloader._base.errors import mark_final
 from aioloader._base.waiting import task_group
 from aioloader._blocks.watching import MapWatch
 from aioloader._data.blocks import (
@@ -30,7 +31,7 @@ from aioloader._data.fitted_rows import GroupCursor, Row
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
-from aioloader._data.reading import blame, mark_final
+from aioloader._data.reading import blame
 from aioloader._data.sequences import varies
 from aioloader._data.source import Measuring, SourceCursor
 from aioloader._order import BucketSampler

@@ -19,7 +19,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.errors import DataError, log_fallback
+from aioloader._base.errors import DataError, is_final, log_fallback, mark_final
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import Once, hold_together
 from aioloader._blocks import Measured, Skipped, codec
@@ -51,7 +51,7 @@ from aioloader._data.display import keywords_text, location_text
 from aioloader._data.files import encryption_keys
 from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
 from aioloader._data.node import Identity, Node, Prefetched
-from aioloader._data.reading import blame, is_final, mark_final, read_in_process
+from aioloader._data.reading import blame, read_in_process
 from aioloader._storage.cache.api import Cache, TemporaryCache, as_cache
 from aioloader._storage.cache.decoded import LostEntryError, read_held
 from aioloader._storage.scheduler import current_scheduler, filling_an_entry

@@ -24,6 +24,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Array, Indices, edges_of
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.errors import mark_final
 from aioloader._base.fingerprint import fingerprint, identity, keep_identity
 from aioloader._base.layout import Layout
 from aioloader._base.native import run_of
@@ -34,7 +35,7 @@ from aioloader._data.blocks import TOLERANT, RowBlocks, read_block, with_skips
 from aioloader._data.files import FileNode, labelled_nodes
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Identity, Node
-from aioloader._data.reading import blame, mark_final, read_in_process
+from aioloader._data.reading import blame, read_in_process
 from aioloader._data.user import user_objects
 from aioloader._storage import bulk
 from aioloader._storage.cache import entries

@@ -19,7 +19,14 @@ import xxhash
 
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import DataError, WorkerError, function_name, log_fallback
+from aioloader._base.errors import (
+    DataError,
+    WorkerError,
+    function_name,
+    is_final,
+    log_fallback,
+    mark_final,
+)
 from aioloader._base.layout import Layout
 from aioloader._base.settings import OPENING
 from aioloader._base.waiting import Once
@@ -29,7 +36,7 @@ from aioloader._data.flat_map import BlockStep, Outputs
 from aioloader._data.keys import BatchContext, Keys, SampleContext, as_indices, as_list, in_bulk
 from aioloader._data.maps import mapped, require_callable
 from aioloader._data.node import Identity, Node, Prefetched, Transform
-from aioloader._data.reading import is_final, mark_final, read_in_process
+from aioloader._data.reading import read_in_process
 from aioloader._data.routing import SliceNode, SubsetNode
 from aioloader._data.user import is_async
 

@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices, grouped
+from aioloader._base.errors import mark_final
 from aioloader._base.hdf5 import DRIVERS_WITH_A_PATH, open_hdf5_array
 from aioloader._base.layout import SMALL_BYTES, Layout, Scattered, window_for
-from aioloader._data.reading import mark_final
 
 _KEPT_BYTES = 256 << 20
 """The decoded blocks that one process keeps. That is two shuffle windows of the default size."""

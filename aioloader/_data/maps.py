@@ -13,13 +13,13 @@ from zlib import crc32
 import numpy as np
 
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import function_name
+from aioloader._base.errors import function_name, mark_final
 from aioloader._base.work import STEP_TIMES, step_name
 from aioloader._collate.nulls import joined_rules
 from aioloader._collate.tree import copied
 from aioloader._data.keys import BatchContext, Keys, SampleContext, as_list, in_bulk
 from aioloader._data.node import Identity, Node, Prefetched, Transform
-from aioloader._data.reading import await_in_bulk, mark_final, read_in_process
+from aioloader._data.reading import await_in_bulk, read_in_process
 from aioloader._data.user import is_async
 
 

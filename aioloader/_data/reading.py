@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import StorageFailure, log_fallback, printable
+from aioloader._base.errors import is_final, log_fallback, printable
 from aioloader._base.work import (
     ABANDONED,
     JOB,
@@ -25,9 +25,6 @@ from aioloader._base.work import (
 from aioloader._collate.collate import EarlyStacks
 from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
 from aioloader._data.node import Node
-
-_FINAL = "aioloader.final"
-"""The attribute that marks an error as final. It is no identifier, so it hides none."""
 
 
 class ReadResult(NamedTuple):
@@ -207,14 +204,3 @@ def blame(error: Exception, node: Node, key: Any, row: Any = None) -> Exception:
 def reason_for(error: BaseException) -> str:
     """Return the text under which a skipped sample's error is recorded."""
     return f"{type(error).__name__}: {error}"
-
-
-def mark_final(error: Exception) -> Exception:
-    """Mark an error that is never skipped, and that no slower way of reading would avoid."""
-    vars(error)[_FINAL] = True
-    return error
-
-
-def is_final(error: Exception) -> bool:
-    """Tell whether an error ends the pass, even under ``on_error="skip"``."""
-    return isinstance(error, StorageFailure) or _FINAL in vars(error)

@@ -16,7 +16,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Array, Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.errors import DataError, log_fallback
+from aioloader._base.errors import DataError, is_final, log_fallback
 from aioloader._base.waiting import hold_together, task_group
 from aioloader._blocks import Measured, Skipped
 from aioloader._blocks.documents import (
@@ -39,7 +39,7 @@ from aioloader._data.cache import CachedBlock, CacheNode, cache_nodes
 from aioloader._data.cache_names import label_of
 from aioloader._data.keys import Keys, as_indices
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, is_final, read_in_process
+from aioloader._data.reading import blame, read_in_process
 from aioloader._data.user import user_objects
 from aioloader._storage.cache.api import TemporaryCache
 from aioloader._storage.cache.decoded import read_held

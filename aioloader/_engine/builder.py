@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.errors import DataError, StorageFailure, log_fallback
+from aioloader._base.errors import DataError, StorageFailure, is_final, log_fallback
 from aioloader._base.settings import Settings
 from aioloader._base.work import (
     BATCH_MAP,
@@ -24,7 +24,7 @@ from aioloader._collate.tree import split
 from aioloader._data.cursor import Skip
 from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, describe, is_final, read_samples, reason_for
+from aioloader._data.reading import blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
 from aioloader._engine.tasks import Task

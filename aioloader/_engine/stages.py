@@ -11,12 +11,12 @@ from typing import Any
 
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
-from aioloader._base.errors import StorageFailure, log_fallback
+from aioloader._base.errors import StorageFailure, is_final, log_fallback
 from aioloader._base.settings import Settings
 from aioloader._base.waiting import task_group
 from aioloader._data.keys import BatchContext, Keys, SampleContext, joined
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, is_final, reason_for
+from aioloader._data.reading import blame, reason_for
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.plan import Plan
 from aioloader._engine.tasks import PlannedBatch
