@@ -325,6 +325,10 @@ class Scope:
     background: Background
     start: State | None = None
     """The state that finite data starts from, for its modes and what outlasts an epoch."""
+    shares: bool = False
+    """Whether each rank reads, mixes and packs its own share, and so has a state of its own."""
+    is_lane: bool = False
+    """Whether the cursor only reads again what a saved one had in hand, exactly as that did."""
     name: str = ""
     """The full name of the source, or nothing outside a mix."""
     goes_round: bool = False
