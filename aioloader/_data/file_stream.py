@@ -15,11 +15,12 @@ from aioloader._base.errors import StateError
 from aioloader._base.work import GilYielder
 from aioloader._data.cursor import KEY, Cursor, Entries, Run, Scope, new_table
 from aioloader._data.display import call_text
-from aioloader._data.files import ReaderCall, Row, StreamParser, StreamSource
+from aioloader._data.files import ReaderCall
 from aioloader._data.identity import files_identity, identity_of
 from aioloader._data.iterables import InputQueue
 from aioloader._data.keys import Keys, SampleContext, source_salt
 from aioloader._data.node import Identity, Node, Traits
+from aioloader._data.stream_source import Row, StreamParser, StreamSource
 from aioloader._order import Shuffle, State, derive_seed, permute
 from aioloader._order.state import (
     STREAM_ORDERS,

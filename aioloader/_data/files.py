@@ -1,9 +1,9 @@
 """The nodes at the bottom of a tree that read files. Each format in ``_formats`` is a subclass."""
 
 import copy
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -296,43 +296,3 @@ def _local_bytes(layout: Layout, listing: Listing) -> int | None:
     # A subset of large data is small if its blocks are, and if the cache has room for them.
     has_room = layout.cache_bytes is None or layout.cache_bytes >= 2 * SMALL_BYTES
     return decoded if has_room else None
-
-
-Row: TypeAlias = tuple[bytes | dict[str, Any], int, str, int]
-"""A streamed sample, mostly still unparsed; its bytes; its file; and its number or line there.
-
-It is a plain tuple, so that the garbage collector soon stops looking at it.
-"""
-
-
-class StreamSource(Protocol):
-    """Samples in files that are read from start to end, with no index."""
-
-    @property
-    def names(self) -> Sequence[str]:
-        """The files, safe to print. Valid once open."""
-
-    async def open(self) -> None:
-        """Find the files, and read none of them."""
-
-    def listing(self) -> Listing:
-        """Return the files. Valid once open."""
-
-    async def stream(
-        self, files: Sequence[int], emit: Callable[[list[Row]], Awaitable[None]]
-    ) -> None:
-        """Read these files, several at once, and emit their rows in runs.
-
-        The interleaving depends on ``files`` and their content alone, never on timing. While
-        ``emit`` waits, memory stays bounded.
-        """
-
-
-class StreamParser(Protocol):
-    """Makes samples of the rows of a ``StreamSource``. It is small, and is sent to the workers."""
-
-    def parse(self, row: Row) -> dict[str, Any]:
-        """Return a row's sample, or raise a ``DataError`` that says where the row is."""
-
-    def locate(self, row: Row) -> str:
-        """Say where a row is stored, for an error message."""

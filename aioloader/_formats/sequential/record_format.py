@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader._base.errors import DataError
-from aioloader._data.files import Row
+from aioloader._data.stream_source import Row
 
 Sample = dict[str, Any]
 

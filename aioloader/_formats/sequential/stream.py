@@ -1,20 +1,24 @@
-"""Reading files from start to end, several at once, with no index."""
+"""Reading JSON Lines and tar files from start to end, with no index."""
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from typing import ClassVar, TypeAlias
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import anyio
+import numpy as np
 from anyio import to_thread
+from anyio.lowlevel import RunVar
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import task_group
 from aioloader._base.work import GilYielder
-from aioloader._data.files import Listing, Row
-from aioloader._formats.decoding import Decoder, decode, threads
+from aioloader._data.files import Listing
+from aioloader._data.stream_source import PIECE_BYTES, ROW_OVERHEAD_BYTES, Mark, Piece, Row
+from aioloader._formats import decoding
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.manifest.stored import ShardList
 from aioloader._formats.registry import manifest_among
@@ -25,30 +29,46 @@ from aioloader._formats.sequential.record_format import (
     RecordFormat,
     RowParser,
 )
-from aioloader._storage.protocol import File, Files
+from aioloader._storage.protocol import Chunk, File, Files
 from aioloader._storage.storage import Storage
 
-# These five constants decide the order of a stream, so a saved position depends on them.
+
+class _Limits(NamedTuple):
+    """When a piece is full."""
+
+    rows: int
+    size: int
+    row_overhead: int
+
+
+class _Place(NamedTuple):
+    """What the numbers of a ``Mark`` mean here. States hold them, so their order is fixed."""
+
+    offset: int = 0
+    """Where the piece starts in the decoded file."""
+    rows: int = 0
+    lines: int = 0
+    """The rows and the lines before it."""
+    stored_offset: int = 0
+    """Where reading can begin: at the piece if the file is stored as it is, and otherwise at 0."""
+
+
+_PIECES = _Limits(rows=sys.maxsize, size=PIECE_BYTES, row_overhead=ROW_OVERHEAD_BYTES)
+
+# These four constants decide the order of `stream`, so a saved position depends on them.
 _SUBSTREAMS = 8
-_RUN_ROWS = 64
-_RUN_BYTES = 1 << 20
+_RUNS = _Limits(rows=64, size=1 << 20, row_overhead=0)
 _WIDE_ROW_BYTES = 4096
 _DEEPEST = 100
 """A row that is nested deeper stays unparsed, since it might not pickle."""
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 
-RowChunk = list[Row]
-_Limiters: TypeAlias = dict[bool, anyio.CapacityLimiter]
-"""The threads for a file, by whether it is encoded."""
+_limiters = RunVar[dict[bool, anyio.CapacityLimiter]]("aioloader's threads for streams")
 
 
 class SequentialStream:
-    """A ``StreamSource`` over files of one ``RecordFormat``.
-
-    The files are split between a few substreams, each of which reads its files in turn. The
-    substreams take turns to give a run of rows.
-    """
+    """A ``StreamSource`` over files of one ``RecordFormat``."""
 
     record_format: ClassVar[type[RecordFormat]]
     names: Sequence[str]
@@ -74,94 +94,152 @@ class SequentialStream:
     def listing(self) -> Listing:
         return Listing.of(self._files) if self._shards is None else self._shards.listing()
 
-    async def stream(
-        self, files: Sequence[int], emit: Callable[[RowChunk], Awaitable[None]]
+    def sizes(self) -> Indices:
+        return np.array(self.listing().sizes, np.int64)
+
+    async def pieces(
+        self, file: int, start: Mark, emit: Callable[[Piece], Awaitable[None]]
     ) -> None:
-        # Only decompression lets go of the GIL, so more threads would just fight over it.
-        limiters = {True: threads(), False: anyio.CapacityLimiter(1)}
-        substreams: collections.deque[MemoryObjectReceiveStream[RowChunk | Exception]] = (
+        found, place = await self._find(file), _Place(*start)
+        chunks = found.chunks(start=place.stored_offset, sparing=True)
+        await self._read(found, chunks, place, _PIECES, emit)
+
+    async def stream(
+        self, files: Sequence[int], emit: Callable[[list[Row]], Awaitable[None]]
+    ) -> None:
+        """Split the files between a few substreams, which take turns to give a run of rows."""
+        substreams: collections.deque[MemoryObjectReceiveStream[Piece | Exception]] = (
             collections.deque()
         )
         with contextlib.ExitStack() as streams:
             async with task_group() as group:
                 for substream in range(min(_SUBSTREAMS, len(files))):
-                    send, receive = anyio.create_memory_object_stream[RowChunk | Exception](4)
+                    send, receive = anyio.create_memory_object_stream[Piece | Exception](4)
                     substreams.append(streams.enter_context(receive))
                     streams.enter_context(send)
-                    group.start_soon(self._fill, files[substream::_SUBSTREAMS], send, limiters)
+                    group.start_soon(self._fill, files[substream::_SUBSTREAMS], send)
                 while substreams:
                     run = await anext(substreams[0], None)
                     if isinstance(run, Exception):
                         raise run
                     if run is None:
                         substreams.popleft()
-                    else:
+                    elif run.rows:
                         substreams.rotate(-1)
-                        await emit(run)
+                        await emit(run.rows)
 
     async def _fill(
-        self,
-        files: Sequence[int],
-        substream: MemoryObjectSendStream[RowChunk | Exception],
-        limiters: _Limiters,
+        self, files: Sequence[int], substream: MemoryObjectSendStream[Piece | Exception]
     ) -> None:
         with substream:
             try:
                 for number in files:
-                    file = await self._shards.find(number) if self._shards else self._files[number]
-                    await self._read(file, substream.send, limiters)
+                    file = await self._find(number)
+                    await self._read(file, file.chunks(), _Place(), _RUNS, substream.send)
             except Exception as error:
                 # The error waits for its substream's turn, as the samples before it do.
                 await substream.send(error)
 
-    async def _read(
-        self, file: File, send: Callable[[RowChunk], Awaitable[None]], limiters: _Limiters
-    ) -> None:
-        finder = self.record_format(file.name)
-        cutter = _Cutter(finder, self._columns, max_lines(file.size))
-        decoder = Decoder(file.name, file.size, text=self.record_format.text)
+    async def _find(self, number: int) -> File:
+        return await self._shards.find(number) if self._shards else self._files[number]
 
-        async def off_loop(function: Callable[..., bool], *args: object) -> bool:
-            try:
-                more = await to_thread.run_sync(function, *args, limiter=limiters[decoder.encoded])
-            except DataError:
+    async def _read(
+        self,
+        file: File,
+        chunks: AsyncGenerator[Chunk, None],
+        start: _Place,
+        limits: _Limits,
+        emit: Callable[[Piece], Awaitable[None]],
+    ) -> None:
+        cutter = _Cutter(self.record_format(file.name), file.size, self._columns, start, limits)
+
+        async def run(steps: Iterator[bool]) -> None:
+            more = True
+            while more:
+                limiter = _threads(decodes=cutter.decodes)
+                try:
+                    more = await to_thread.run_sync(next, steps, False, limiter=limiter)
+                except DataError:
+                    await flush()  # The pieces before the damage are sound.
+                    raise
                 await flush()
-                raise
-            await flush()
-            return more
 
         async def flush() -> None:
-            while cutter.runs:
-                await send(cutter.runs.popleft())
+            while cutter.pieces:
+                await emit(cutter.pieces.popleft())
 
-        async def step(pieces: Iterator[bytes]) -> None:
-            while await off_loop(cutter.feed, pieces):
-                pass
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                await run(cutter.feed(chunk))
+        await run(cutter.finish())
 
-        await decode(file, decoder, step, keep=True)
-        await off_loop(cutter.finish)
+
+def _threads(*, decodes: bool) -> anyio.CapacityLimiter:
+    """Return the threads that all the streams on this loop share."""
+    limiters = _limiters.get(None)
+    if limiters is None:
+        # Only decompression lets go of the GIL, so more threads would just fight over it.
+        limiters = {True: decoding.threads(), False: anyio.CapacityLimiter(1)}
+        _limiters.set(limiters)
+    return limiters[decodes]
 
 
 class _Cutter:
-    """Turns one file's plain bytes into runs, which do not depend on how the bytes arrive."""
+    """Turns one file's stored bytes into pieces, which do not depend on how the bytes arrive.
+
+    ``feed`` and ``finish`` block, so they work in steps. Each step takes a bounded amount of plain
+    data, however well the file is compressed, and may add to ``pieces``.
+    """
 
     def __init__(
-        self, finder: RecordFormat, columns: Sequence[str] | None, most_blank: int
+        self,
+        finder: RecordFormat,
+        stored_bytes: int,
+        columns: Sequence[str] | None,
+        start: _Place,
+        limits: _Limits,
     ) -> None:
-        self.runs: collections.deque[RowChunk] = collections.deque()
-        self._finder, self._columns, self._most_blank = finder, columns, most_blank
+        self.pieces: collections.deque[Piece] = collections.deque()
+        self._finder, self._columns, self._limits = finder, columns, limits
+        self._decoder = decoding.Decoder(finder.name, stored_bytes, text=finder.text)
+        self._most_blank = max_lines(stored_bytes)
+        self._is_entered = start.stored_offset > 0
+        """Whether the bytes come from the middle of the file, which is then known to be plain."""
+        self._to_skip = start.offset - start.stored_offset
         self._buffer = bytearray()
-        self._offset = self._row = self._run_bytes = 0
-        self._run: RowChunk = []
+        """The plain bytes from ``_offset`` on, where row number ``_row`` starts."""
+        self._offset, self._row = start.offset, start.rows
+        self._piece: list[Row] = []
+        self._piece_bytes = 0
         self._yielder = GilYielder()
+        if start.offset:
+            finder.enter(start.offset, start.rows, start.lines)
 
-    def feed(self, pieces: Iterator[bytes]) -> bool:
-        """Take the next piece, and return whether there was one."""
-        piece = next(pieces, None)
-        if piece is None:
-            return False
-        self._buffer += piece
-        self._finder.feed(piece)
+    @property
+    def decodes(self) -> bool:
+        return self._decoder.encoded
+
+    def feed(self, chunk: Chunk) -> Iterator[bool]:
+        for data in _slices(chunk) if self._is_entered else self._decoder.feed(chunk):
+            self._take(data)
+            yield True
+
+    def finish(self) -> Iterator[bool]:
+        for data in self._decoder.finish():
+            self._take(data)
+            yield True
+        self._finder.finish()
+        self._cut()
+        if self._finder.starts:  # The last row reaches to the end of the file.
+            self._add(bytes(self._buffer), 0)
+        self._close(None)
+
+    def _take(self, data: bytes) -> None:
+        skipped = min(self._to_skip, len(data))
+        self._to_skip -= skipped
+        data = data[skipped:]
+        self._buffer += data
+        self._finder.feed(data)
         if self._finder.has_links:
             raise DataError(
                 f"{self._finder.name} has hard links, whose data a stream has already passed. "
@@ -176,14 +254,6 @@ class _Cutter:
                 f"{self._finder.name} expands to more than {self._most_blank:,} blank lines, which "
                 "looks like a decompression bomb. If it is sound, remove them."
             )
-        return True
-
-    def finish(self) -> bool:
-        self._finder.finish()
-        self._finder.starts.append(self._finder.position)
-        self._cut()
-        self._close_run()
-        return False
 
     def _cut(self) -> None:
         """Cut out each row whose end is known: all but the last that has started."""
@@ -191,17 +261,26 @@ class _Cutter:
         done = len(starts) - 1
         if done < 1:
             return
-        name, numbers = self._finder.name, lines or itertools.count(self._row)
         data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
-        for (start, end), number in zip(itertools.pairwise(starts), numbers, strict=False):
-            row = data[start - offset : end - offset], end - start, name, number
-            self._run.append(self._narrowed(*row) if row[1] > _WIDE_ROW_BYTES else row)
-            self._run_bytes += end - start
-            if len(self._run) == _RUN_ROWS or self._run_bytes >= _RUN_BYTES:
-                self._close_run()
+        most_rows, most_bytes, _ = self._limits
+        for at in range(done):
+            end = starts[at + 1]
+            self._add(data[starts[at] - offset : end - offset], at)
+            if len(self._piece) == most_rows or self._piece_bytes >= most_bytes:
+                lines_before = lines[at + 1] - 1 if lines else 0
+                self._close((end, self._row, lines_before, 0 if self.decodes else end))
+            if not at % 64:
                 self._yielder.maybe_yield()
-        self._offset, self._row = starts[-1], self._row + done
+        self._offset = starts[-1]
         del self._buffer[: len(data)], starts[:done], lines[:done]
+
+    def _add(self, data: bytes, at: int) -> None:
+        """Add the row that has this place among those which the finder holds."""
+        lines, size = self._finder.lines, len(data)
+        row = data, size, self._finder.name, lines[at] if lines else self._row
+        self._piece.append(self._narrowed(*row) if size > _WIDE_ROW_BYTES else row)
+        self._piece_bytes += size + self._limits.row_overhead
+        self._row += 1
 
     def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
         """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
@@ -212,10 +291,14 @@ class _Cutter:
                 return sample, _weight(sample.values()), name, number
         return data, size, name, number
 
-    def _close_run(self) -> None:
-        if self._run:
-            self.runs.append(self._run)
-        self._run, self._run_bytes = [], 0
+    def _close(self, following: Mark | None) -> None:
+        self.pieces.append(Piece(self._piece, self._row - len(self._piece), following))
+        self._piece, self._piece_bytes = [], 0
+
+
+def _slices(chunk: Chunk) -> Iterator[bytes]:
+    for start in range(0, len(chunk), decoding.PIECE_BYTES):
+        yield bytes(chunk[start : start + decoding.PIECE_BYTES])
 
 
 def _weight(values: Collection[object], depth: int = 0) -> int:
