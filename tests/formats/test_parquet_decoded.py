@@ -13,8 +13,9 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import update_io_context
-from aioloader._formats.parquet import footer, reader, thrift
+from aioloader._formats.parquet import footer, thrift
 from aioloader._formats.parquet.row_groups import RowGroup
+from aioloader._formats.tables import reader
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.storage import Storage
@@ -64,8 +65,8 @@ MAPS = pytest.mark.parametrize("maps", [False, True], ids=["copied", "mapped"])
 @pytest.mark.parametrize("budget", [1, 600_000, 1 << 30], ids=["none", "some", "all"])
 async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeypatch, maps, budget):
     for limit in ("_MAX_MAPPED_BYTES", "_MAX_COPIED_BYTES"):
-        monkeypatch.setattr(f"aioloader._formats.parquet.reader.{limit}", budget)
-    monkeypatch.setattr("aioloader._formats.parquet.reader._MIN_MAP_BYTES", 50_000)
+        monkeypatch.setattr(f"aioloader._formats.tables.reader.{limit}", budget)
+    monkeypatch.setattr("aioloader._formats.tables.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
     source = await opened(
         al.read_parquet, save(tmp_path / "a.parquet", samples, row_group_size=1_750)

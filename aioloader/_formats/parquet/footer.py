@@ -18,7 +18,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
 from aioloader._base.work import GilYielder
 from aioloader._formats.parquet import thrift
-from aioloader._formats.parquet.columns import (
+from aioloader._formats.tables.columns import (
     ColumnType,
     arrow,
     blaming,

@@ -1,49 +1,48 @@
 """Random access to the rows of Parquet files."""
 
-import base64
-import contextlib
 import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.arrays import Indices
 from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
 from aioloader._base.native import run_of
-from aioloader._data.files import FileNode, check_columns, mean_bytes
-from aioloader._data.keys import Keys
+from aioloader._data.files import check_columns, mean_bytes
 from aioloader._dataset import Dataset
 from aioloader._formats.decoding import check_expansion
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.parquet.columns import (
-    PARTITION_INTEGERS,
-    ColumnType,
-    Partition,
-    agreed_types,
-    arrow,
-    filled_type,
-    partition_types,
-    plain_fill,
-    read_partitions,
-)
 from aioloader._formats.parquet.footer import (
     MAGIC,
     Footer,
+    Schema,
     chunk_bytes,
     read_footer,
     usual_form,
 )
-from aioloader._formats.parquet.nulls import Nulls
-from aioloader._formats.parquet.reader import RowReader
-from aioloader._formats.parquet.records import split
-from aioloader._formats.parquet.row_groups import RowGroups
+from aioloader._formats.parquet.nulls import count_nulls, nulls_in_footers
+from aioloader._formats.parquet.partitions import (
+    PARTITION_INTEGERS,
+    partition_types,
+    read_partitions,
+)
+from aioloader._formats.parquet.row_groups import ParquetGroups
 from aioloader._formats.registry import Columns, Format, Options, register
+from aioloader._formats.tables.columns import (
+    ColumnType,
+    FileColumns,
+    agreed_types,
+    arrow,
+    filled_type,
+    plain_fill,
+)
+from aioloader._formats.tables.node import Summary, TableNode
+from aioloader._formats.tables.nulls import Nulls
 from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import Files
@@ -52,21 +51,16 @@ from aioloader._storage.storage import Storage
 # A shuffle window needs no more row groups than hold this many rows, but it has at least 8.
 _ENOUGH_GROUPS = 8
 _ENOUGH_ROWS = 32_768
-_DECLINED_GATHERS = 16
-"""Rows that cannot be gathered are read twice. So after such a batch, this many are not tried."""
-
-Summary = Mapping[str, Any]
 
 
-class ParquetNode(FileNode):
-    """The rows of Parquet files, whose blocks are row groups. Unpickling it does not load pyarrow.
+class ParquetNode(TableNode):
+    """The rows of Parquet files, whose blocks are row groups.
 
     With the ``summary`` of a larger set that these files belong to, the columns have the types
     that they have in that set.
     """
 
-    _reader: RowReader
-    _gathers_to_decline: int
+    _groups: ParquetGroups
 
     def __init__(
         self,
@@ -99,47 +93,18 @@ class ParquetNode(FileNode):
         twin._adopt(self._types, self._partition_types())
         return twin
 
-    def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
-        if not self._types:  # Only partition keys are read.
-            return contextlib.nullcontext()
-        return self._groups.hold(self.indices(keys))
+    def added_values(self, indices: Indices) -> dict[str, list[Any]]:
+        if not self._partitions:
+            return {}
+        files = run_of(self.first_rows, indices)
+        return {key: partition.of_files(files) for key, partition in self._partitions.items()}
 
-    def read_rows(self, indices: Indices) -> list[dict[str, Any]]:
-        columns: dict[str, Any] = self._partition_values(indices)
-        parts = self._reader.read(indices) if self._types else []
-        order = None
-        if len(parts) > 1:
-            order = np.concatenate([part.positions for part in parts]).argsort()
-        for number, name in enumerate(self._types):
-            values = [value for part in parts for value in _as_list(part.columns[number])]
-            columns[name] = values if order is None else [values[at] for at in order.tolist()]
-        names = self._names
-        if not names:
-            return [{} for _ in indices]
-        rows = zip(*(columns[name] for name in names), strict=True)
-        return [dict(zip(names, row)) for row in rows]  # noqa: B905 (The keyword is slow.)
-
-    def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Any] | None:
-        indices = self.indices(keys)
-        columns: dict[str, Any] = self._partition_values(indices)
+    def added_batch(self, indices: Indices) -> dict[str, Any]:
+        columns: dict[str, Any] = self.added_values(indices)
         for key, partition in self._partitions.items():
             if partition.description != "string" and None not in columns[key]:
                 columns[key] = np.array(columns[key], PARTITION_INTEGERS)
-        if self._types:
-            if self._gathers_to_decline > 0:
-                self._gathers_to_decline -= 1
-                return None
-            parts = self._reader.read(indices)
-            if len(parts) != 1 or not parts[0].plan.gathers:
-                self._gathers_to_decline = _DECLINED_GATHERS
-                return None
-            columns.update(zip(self._types, parts[0].columns, strict=True))
-        batch = {name: columns[name] for name in self._names}
-        for name, values in batch.items():
-            if isinstance(values, np.ndarray):
-                batch[name] = allocate(values.shape, values.dtype)
-                batch[name][...] = values
-        return batch or None
+        return columns
 
     def summary(self) -> dict[str, Any]:
         """Return what all the files agree on, as JSON whose size does not grow with them."""
@@ -148,7 +113,7 @@ class ParquetNode(FileNode):
             by_leaf = chunk_bytes(footer.chunks).sum(axis=0).tolist()
             for name in sizes:
                 sizes[name] += sum(by_leaf[leaf] for leaf in footer.leaves_of([name]))
-        types = {name: base64.b64encode(t.serialized).decode() for name, t in self._types.items()}
+        types = {name: kind.encoded() for name, kind in self._types.items()}
         keys = self._partition_types()
         return {"types": types, "bytes": sizes, "partitions": keys, "nulls": self._nulls.to_json()}
 
@@ -175,9 +140,9 @@ class ParquetNode(FileNode):
         if self._summary is not None and "nulls" in self._summary:
             self._nulls = Nulls.from_json(self._summary["nulls"])
         else:
-            self._nulls = await to_thread.run_sync(Nulls.in_footers, self._footers, self._types)
+            self._nulls = await to_thread.run_sync(nulls_in_footers, self._footers, self._types)
             self._nulls = self._nulls.without(self._fill)
-            await self._nulls.scan(self._groups, self._types)
+            await count_nulls(self._nulls, self._groups, self._types)
             self._nulls.found |= {
                 (key,) for key, one in self._partitions.items() if None in one.values
             }
@@ -210,11 +175,12 @@ class ParquetNode(FileNode):
         self._check_fill({*keys, *in_files})
         stored = None if self.columns is None else [n for n in self.columns if n not in keys]
         if self._summary is None:
-            self._adopt(agreed_types(schemas, stored), keys)
+            self._adopt(agreed_types(_distinct_columns(schemas), stored), keys)
             return
         encoded = self._summary["types"]
         stored = list(encoded) if stored is None else stored
-        agreed_types(schemas, stored)  # This only checks that the files have the columns.
+        # This only checks that the files have the columns.
+        agreed_types(_distinct_columns(schemas), stored)
         self._adopt({name: ColumnType.parse(encoded[name]) for name in stored}, keys)
 
     def _check_fill(self, columns: Collection[str]) -> None:
@@ -236,20 +202,18 @@ class ParquetNode(FileNode):
     def _adopt(self, types: Mapping[str, ColumnType], keys: Mapping[str, str]) -> None:
         """Read the wanted ones of these stored columns and partition keys, or else all."""
         wanted = [*types, *keys] if self.columns is None else self.columns
-        self._names = tuple(dict.fromkeys(wanted))
-        self._types = {name: types[name] for name in self._names if name in types}
-        for name in self._types.keys() & self._fill.keys():
-            self._types[name] = filled_type(name, types[name], self._fill[name])
-        chosen = {name: keys[name] for name in self._names if name in keys}
+        names = tuple(dict.fromkeys(wanted))
+        stored = {name: types[name] for name in names if name in types}
+        for name in stored.keys() & self._fill.keys():
+            stored[name] = filled_type(name, types[name], self._fill[name])
+        chosen = {name: keys[name] for name in names if name in keys}
         self._partitions = read_partitions(self.names, chosen, self._fill) if chosen else {}
-        self._gathers_to_decline = 0
-        self._groups = RowGroups(self.files, self._footers, self._types, self.storage, self._fill)
-        self._reader = RowReader(self._groups, self.storage.cache_bytes)
-        both: dict[str, ColumnType | Partition] = {**self._types, **self._partitions}
-        self.column_types = {name: both[name].description for name in self._names}
-        stored = {name: kind.dtype for name, kind in self._types.items() if kind.dtype is not None}
-        numbered = [key for key, one in self._partitions.items() if one.description != "string"]
-        self.column_dtypes = stored | dict.fromkeys(numbered, PARTITION_INTEGERS)
+        groups = ParquetGroups(self.files, self._footers, stored, self.storage, self._fill)
+        self.read_from(groups, stored, names)
+        described = {**self.column_types, **chosen}
+        self.column_types = {name: described[name] for name in names}
+        numbered = [key for key, description in chosen.items() if description != "string"]
+        self.column_dtypes = {**self.column_dtypes, **dict.fromkeys(numbered, PARTITION_INTEGERS)}
 
     def _lay_out(self) -> Layout:
         groups = self._groups
@@ -264,16 +228,16 @@ class ParquetNode(FileNode):
     def _partition_types(self) -> dict[str, str]:
         return {key: partition.description for key, partition in self._partitions.items()}
 
-    def _partition_values(self, indices: Indices) -> dict[str, list[Any]]:
-        if not self._partitions:
-            return {}
-        files = run_of(self.first_rows, indices)
-        return {key: partition.of_files(files) for key, partition in self._partitions.items()}
 
-
-def _as_list(column: Any) -> list[Any]:
-    """Return a column's rows. Arrays are copied, so that a sample keeps no other column alive."""
-    return split(column.copy()) if isinstance(column, np.ndarray) else list(column)
+def _distinct_columns(schemas: Sequence[tuple[str, Schema]]) -> list[FileColumns]:
+    """Return the columns of the first file that has each schema."""
+    first_with: dict[Schema, str] = {}
+    for name, schema in schemas:
+        first_with.setdefault(schema, name)
+    return [
+        FileColumns(name, schema.names, {one.name: one.type for one in schema.fields.values()})
+        for schema, name in first_with.items()
+    ]
 
 
 def _window(group_rows: Indices, total_bytes: int) -> int:

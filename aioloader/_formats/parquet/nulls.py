@@ -1,160 +1,62 @@
-"""Finding at open which columns have nulls, so that each can have one type in every batch.
+"""Finding at open which columns of a Parquet set have nulls.
 
 Footers nearly always count them. Where one does not, a small column is decoded to see.
 """
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import arrow_dtype
-from aioloader._base.column_rules import Holds, Rule, Rules, is_uncounted
+from aioloader._base.column_rules import is_uncounted
 from aioloader._base.errors import DataError
-from aioloader._formats.parquet.columns import (
-    ColumnType,
-    arrow,
-    element_dtype,
-    is_list,
-    plain,
-)
 from aioloader._formats.parquet.footer import NULLS, Footer, Schema
-from aioloader._formats.parquet.records import unwrap
-from aioloader._formats.parquet.row_groups import RowGroup, RowGroups
+from aioloader._formats.parquet.row_groups import ParquetGroups, RowGroup
+from aioloader._formats.tables.columns import ColumnType, arrow
+from aioloader._formats.tables.nulls import Nulls, Path
+from aioloader._formats.tables.records import unwrap
 from aioloader._storage.bulk import map_concurrently
-
-Path: TypeAlias = tuple[str, ...]
-"""A column's name, and then the names of fields of structs. It ends at a list or a map."""
 
 _MOST_SCANNED_BYTES = 32 << 20
 _MOST_SCANNED_GROUPS = 512
 
 
-@dataclass
-class Nulls:
-    """Where a set of files has nulls, and where its footers do not say."""
-
-    found: set[Path] = field(default_factory=set)
-    uncounted: set[Path] = field(default_factory=set)
-
-    @classmethod
-    def in_footers(cls, footers: Sequence[Footer], types: Mapping[str, ColumnType]) -> Self:
-        counts: dict[Schema, list[Any]] = {}
-        for footer in footers:
-            if footer.rows.any():
-                counts.setdefault(footer.schema, []).append(footer.chunks[..., NULLS])
-        nulls = cls()
-        for schema, tables in counts.items():
-            table = np.concatenate(tables)
-            for name, agreed in types.items():
-                own = schema.fields[name]
-                own_counts = table[:, own.leaves]
-                nulls._add_column(name, own.type.to_arrow(), agreed.to_arrow(), own_counts)
-        nulls.uncounted -= nulls.found
-        return nulls
-
-    @classmethod
-    def unknown(cls, types: Mapping[str, ColumnType]) -> Self:
-        leaves = (_leaves((name,), kind.to_arrow()) for name, kind in types.items())
-        return cls(uncounted={path for path, _ in itertools.chain(*leaves)})
-
-    def _add_column(self, name: str, own: Any, agreed: Any, counts: Any) -> None:
-        """Note one column of some files, given its leaves' counts of nulls by row group."""
-        leaves = list(_leaves((name,), own))
-        for (path, kind), each in zip(leaves, counts.T, strict=True):
-            if arrow().types.is_null(kind) or (each > 0).any():
-                self.found.add(path)
-            elif (each < 0).any():
-                self.uncounted.add(path)
-        # The fields that only other files have are null here.
-        self.found |= dict(_leaves((name,), agreed)).keys() - dict(leaves).keys()
-
-    async def scan(self, groups: RowGroups, types: Mapping[str, ColumnType]) -> None:
-        """Decode the uncounted columns whose batches depend on it, as far as that is quick."""
-        if not self.uncounted or len(groups.rows) > _MOST_SCANNED_GROUPS:
-            return
-        rules = await to_thread.run_sync(self.rules, types)
-        names = [name for name, rule in rules.items() if is_uncounted(rule)]
-        chosen = await to_thread.run_sync(groups.smallest_columns, names, _MOST_SCANNED_BYTES)
-
-        async def scan_group(number: int) -> set[Path]:
-            group = groups.describe(number).with_columns(chosen)
-            if group.file.remote:
-                await group.download()
-            return await to_thread.run_sync(_nulls_in_group, group)
-
-        # A damaged row group is reported when it is read, where on_error covers it.
-        with contextlib.suppress(DataError):
-            numbers = np.flatnonzero(groups.rows).tolist() if chosen else []
-            self.found.update(*await map_concurrently(scan_group, numbers))
-            self.uncounted = {path for path in self.uncounted if path[0] not in chosen}
-
-    def rules(self, types: Mapping[str, ColumnType]) -> dict[str, Rule]:
-        """Return how to collate those columns that need a rule."""
-        rules = {name: self._rule((name,), kind.to_arrow()) for name, kind in types.items()}
-        return {name: rule for name, rule in rules.items() if rule is not None}
-
-    def _rule(self, path: Path, kind: Any) -> Rule:
-        if arrow().types.is_struct(plain(kind)):
-            fields: Rules = {
-                one.name: self._rule((*path, one.name), one.type) for one in plain(kind)
-            }
-            may_be_null = all(self._may_have(leaf) for leaf, _ in _leaves(path, kind))
-            return fields if may_be_null or any(x is not None for x in fields.values()) else None
-        if element_dtype(kind) is None:  # Text and records are a list in any case.
-            return None
-        dtype = arrow_dtype(plain(kind))
-        if not self._may_have(path):
-            return Holds.NESTED_LISTS if _is_list_of_arrays(kind) else None
-        if dtype is not None and dtype.kind in "fmM":
-            return dtype
-        if path not in self.found:
-            return Holds.UNCOUNTED
-        return Holds.NULL_LISTS if dtype is None else Holds.NULL_SCALARS
-
-    def _may_have(self, path: Path) -> bool:
-        return path in self.found or path in self.uncounted
-
-    def without(self, columns: Iterable[str]) -> Self:
-        """Return what is left once these columns are filled. A struct's fields keep their nulls."""
-        filled = {(name,) for name in columns}
-        return type(self)(self.found - filled, self.uncounted - filled)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"found": sorted(self.found), "uncounted": sorted(self.uncounted)}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(set(map(tuple, data["found"])), set(map(tuple, data["uncounted"])))
+def nulls_in_footers(footers: Sequence[Footer], types: Mapping[str, ColumnType]) -> Nulls:
+    counts: dict[Schema, list[Any]] = {}
+    for footer in footers:
+        if footer.rows.any():
+            counts.setdefault(footer.schema, []).append(footer.chunks[..., NULLS])
+    nulls = Nulls()
+    for schema, tables in counts.items():
+        table = np.concatenate(tables)
+        for name, agreed in types.items():
+            own = schema.fields[name]
+            nulls.add_column(name, own.type.to_arrow(), agreed.to_arrow(), table[:, own.leaves])
+    nulls.uncounted -= nulls.found
+    return nulls
 
 
-def _leaves(path: Path, kind: Any) -> Iterator[tuple[Path, Any]]:
-    """Yield the path of each leaf column of a type, in the file's order, and the type there."""
-    kind = plain(kind)
-    if arrow().types.is_struct(kind):
-        for child in kind:
-            yield from _leaves((*path, child.name), child.type)
-    else:
-        yield from [(path, kind)] * _leaf_count(kind)
+async def count_nulls(nulls: Nulls, groups: ParquetGroups, types: Mapping[str, ColumnType]) -> None:
+    """Decode the uncounted columns whose batches depend on it, as far as that is quick."""
+    if not nulls.uncounted or len(groups.rows) > _MOST_SCANNED_GROUPS:
+        return
+    rules = await to_thread.run_sync(nulls.rules, types)
+    names = [name for name, rule in rules.items() if is_uncounted(rule)]
+    chosen = await to_thread.run_sync(groups.smallest_columns, names, _MOST_SCANNED_BYTES)
 
+    async def scan_group(number: int) -> set[Path]:
+        group = groups.describe(number).with_columns(chosen)
+        if group.file.remote:
+            await group.download()
+        return await to_thread.run_sync(_nulls_in_group, group)
 
-def _leaf_count(kind: Any) -> int:
-    kind = plain(kind)
-    return sum(_leaf_count(kind.field(n).type) for n in range(kind.num_fields)) or 1
-
-
-def _is_list_of_arrays(kind: Any) -> bool:
-    """Tell whether a list's items are lists too, and of no fixed size."""
-    kind = plain(kind)
-    while is_list(kind):
-        kind = plain(kind.value_type)
-        if is_list(kind) and not hasattr(kind, "list_size"):
-            return True
-    return False
+    # A damaged row group is reported when it is read, where on_error covers it.
+    with contextlib.suppress(DataError):
+        numbers = np.flatnonzero(groups.rows).tolist() if chosen else []
+        nulls.found.update(*await map_concurrently(scan_group, numbers))
+        nulls.uncounted = {path for path in nulls.uncounted if path[0] not in chosen}
 
 
 def _nulls_in_group(group: RowGroup) -> set[Path]:

@@ -1,31 +1,18 @@
-"""Decoding row groups into the cache, as the records that any row can be read from.
-
-``RowGroup`` decodes one, a part at a time, in whichever process is given it. ``RowGroups`` numbers
-those of all the files, and has each decoded once before its rows are read.
-"""
+"""Decoding a row group of a Parquet file, a part at a time, in whichever process is given it."""
 
 import bisect
-import contextlib
 import dataclasses
-import functools
-import hashlib
 import io
 import itertools
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from anyio import to_thread
 
-from aioloader._base.arrays import Indices, distinct, edges_of
-from aioloader._base.context import current_workers
-from aioloader._base.native import run_of
-from aioloader._base.waiting import hold_all
+from aioloader._base.arrays import Indices
 from aioloader._base.work import GilYielder
 from aioloader._formats.decoding import check_expansion, expansion_limit
-from aioloader._formats.parquet.columns import ColumnType, arrow, blaming
 from aioloader._formats.parquet.footer import (
     PAGE_BYTES,
     START,
@@ -34,21 +21,19 @@ from aioloader._formats.parquet.footer import (
     Field,
     Footer,
 )
-from aioloader._formats.parquet.records import (
-    VERSION,
+from aioloader._formats.tables.columns import ColumnType, arrow, blaming
+from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest, merged
+from aioloader._formats.tables.records import (
     Buffer,
     RecordWriter,
     ValueSpans,
-    conform,
     fill_nulls,
     store,
     store_categorical,
     unwrap,
+    widened,
 )
-from aioloader._storage.bulk import map_concurrently
-from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
-from aioloader._storage.scheduler import run_cancellable
 from aioloader._storage.storage import Storage
 
 _PART_BYTES = 2 << 20
@@ -57,8 +42,6 @@ _MAX_TEXT_ROWS = 1024
 _WHOLE_BYTES = 4 << 20
 """Chunks that add up to less than this are read at once, and larger ones a page at a time."""
 _BUFFER_BYTES = 64 << 10
-_DOWNLOAD_BYTES = 8 << 20
-_DOWNLOADS = 8
 
 _INT96, _BYTE_ARRAY = 3, 6
 """Physical types. The only one after these is the byte array of fixed length."""
@@ -67,10 +50,9 @@ _MAX_MILLISECONDS = (1 << 63) // 1_000_000 - 1
 
 
 @dataclass(frozen=True)
-class RowGroup:
+class RowGroup(Group):
     """All that a worker needs to decode one row group."""
 
-    file: File
     number: int
     footer: Footer
     """A footer that has this row group alone."""
@@ -79,8 +61,6 @@ class RowGroup:
     """The types of the columns that other files have made wider."""
     fill: Mapping[str, Any]
     """The values of nulls, by column."""
-    downloaded: bool = False
-    """Whether ``download`` has been awaited."""
 
     @property
     def where(self) -> str:
@@ -97,33 +77,23 @@ class RowGroup:
         """Yield the columns as the file has them, some rows at a time. It blocks."""
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
-            yield from (part for _, part in self._parts(_ArrowFile(*self._restricted()), fields))
+            yield from (part for _, part in self._parts(_ArrowFile(*self.restricted()), fields))
 
-    async def download(self) -> None:
-        """Bring a remote file's chunks into the cache, with few bytes in memory at a time."""
-        file, extents = self._restricted()
+    @property
+    def tag(self) -> str:
+        tag = f"row group {self.number}, columns {digest(self.columns)}"
+        if self.casts:
+            tag += f", as {digest(tuple((n, t.description) for n, t in self.casts.items()))}"
+        if self.fill:
+            tag += f", filled with {digest((ascii(self.fill),))}"
+        return tag
 
-        async def fetch(piece: tuple[int, int]) -> None:
-            await file.aread(*piece)
+    def extents(self) -> list[Extent]:
+        places = self._chunks(self.columns)[:, [START, STORED_BYTES]]
+        return merged(places.tolist())
 
-        pieces = [
-            (at, min(_DOWNLOAD_BYTES, start + length - at))
-            for start, length in extents
-            for at in range(start, start + length, _DOWNLOAD_BYTES)
-        ]
-        small = sum(length for _, length in extents) <= _DOWNLOADS * _DOWNLOAD_BYTES
-        await map_concurrently(fetch, pieces, most=len(pieces) if small else _DOWNLOADS)
-
-    def write(self, output: BinaryIO) -> None:
-        """Write the records. It uses this thread alone: pyarrow's pools do not survive a fork."""
-        if self.file.remote and not self.downloaded:
-            run_cancellable(self.download)
-        # The output's own errors are raised here, where they are not blamed on the data.
-        for data in self._encode():
-            output.write(data)
-
-    def _encode(self) -> Iterator[Buffer]:
-        source, writer = _ArrowFile(*self._restricted()), RecordWriter()
+    def encode(self) -> Iterator[Buffer]:
+        source, writer = _ArrowFile(*self.restricted()), RecordWriter()
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
             self._check_int96(source, fields)
@@ -207,14 +177,7 @@ class RowGroup:
     def _cast(self, name: str, column: Any) -> Any:
         if name not in self.casts:
             return column
-        try:
-            return conform(column, self.casts[name].to_arrow())
-        except ValueError as error:
-            raise ValueError(
-                f"other files make column {name!r} {self.casts[name].description}, which cannot "
-                f"hold its values without rounding or overflow ({error}). Write it with one "
-                "type, or leave it out of columns=."
-            ) from None
+        return widened(name, column, self.casts[name])
 
     def _check_int96(self, source: "_ArrowFile", fields: Sequence[Field]) -> None:
         """Refuse timestamps that pyarrow would silently wrap around as it makes nanoseconds."""
@@ -231,17 +194,6 @@ class RowGroup:
 
     def _chunks(self, names: Sequence[str]) -> Indices:
         return self.footer.chunks[0, self.footer.leaves_of(names)]
-
-    def _restricted(self) -> tuple[File, list[tuple[int, int]]]:
-        """Return the file, set to download the chosen chunks alone, and their merged extents."""
-        extents: list[tuple[int, int]] = []
-        places = self._chunks(self.columns)[:, [START, STORED_BYTES]]
-        for start, length in sorted(places.tolist()):
-            if extents and start <= sum(extents[-1]):
-                first, known = extents.pop()
-                start, length = first, max(known, start + length - first)
-            extents.append((start, length))
-        return self.file.restricted(extents), extents
 
 
 def _leaves(column: Any) -> list[Any]:
@@ -293,19 +245,8 @@ class _ArrowFile(io.RawIOBase):
         return self._file.read(start, size)
 
 
-_MAX_PINS = 64
-"""The most row groups that one hold pins. A pin is a file lock, whose cost grows with the rest."""
-_JOB_GROUPS = 32
-_JOB_BYTES = 4 << 20
-_JOBS = 4
-_WORTH_WORKERS_BYTES = 2 << 20
-"""A smaller dataset is decoded in less time than a worker takes to import pyarrow."""
-_TEMPORARY_CACHE_BYTES = 1 << 30
-_MAX_ENTRIES = 4096
-
-
-class RowGroups:
-    """Numbers the row groups of all files, and has each decoded once, in a worker if it can."""
+class ParquetGroups(RowGroups):
+    """The row groups of Parquet files."""
 
     def __init__(
         self,
@@ -315,31 +256,15 @@ class RowGroups:
         storage: Storage,
         fill: Mapping[str, Any],
     ) -> None:
-        self._files, self._footers, self._types, self._storage = files, footers, types, storage
+        self._files, self._footers, self._types = files, footers, types
         self._columns = tuple(types)
         self._fill = {name: value for name, value in fill.items() if name in types}
-        self.rows = np.concatenate([footer.rows for footer in footers])
-        self.sizes = np.concatenate([footer.decoded_bytes(self._columns) for footer in footers])
-        """An estimate of each row group's bytes once decoded."""
-        self.first_rows = edges_of(self.rows)
-        self.first_of_file = edges_of([len(footer.rows) for footer in footers])
-        self._is_small = int(self.sizes.sum()) < _WORTH_WORKERS_BYTES
-        self._entries: dict[int, DecodedEntry] = {}
-        self._cached_bytes = 0
-        """The bytes of all the row groups that ``_prepare`` has seen to."""
-        self._cached_at: Indices | None = None
-        """What ``_cached_bytes`` was when it last saw to each one, or -1."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Another loader's thread may add to these while they are being pickled.
-        return {**vars(self), "_entries": {}, "_cached_at": None}
-
-    def group_of(self, indices: Indices) -> Indices:
-        return run_of(self.first_rows, indices)
+        sizes = [footer.decoded_bytes(self._columns) for footer in footers]
+        super().__init__([footer.rows for footer in footers], sizes, storage)
 
     def describe(self, group: int) -> RowGroup:
-        which = int(self.first_of_file.searchsorted(group, "right")) - 1
-        number, footer = group - int(self.first_of_file[which]), self._footers[which]
+        which, number = self.place_of(group)
+        footer = self._footers[which]
         fields = footer.schema.fields
         casts = {
             name: kind
@@ -359,103 +284,3 @@ class RowGroups:
         ordered = sorted(sizes, key=sizes.__getitem__)
         totals = itertools.accumulate(sizes[name] for name in ordered)
         return [name for name, total in zip(ordered, totals, strict=True) if total <= max_bytes]
-
-    def entry(self, group: int) -> DecodedEntry:
-        """Return a row group's entry in the cache, which may not have been filled yet."""
-        entry = self._entries.get(group)
-        if entry is None:
-            if len(self._entries) >= _MAX_ENTRIES:
-                self._entries = {}
-            entry = self._entries[group] = _entry_of(self._storage, self.describe(group))
-        return entry
-
-    def hold(self, indices: Indices) -> AbstractAsyncContextManager[object]:
-        """Decode the row groups of these rows on entry, and pin them if they are few."""
-        groups = self.group_of(indices)
-        present = _distinct(groups)
-        if len(present) > _MAX_PINS:
-            return self._prepare(present)
-        # Shuffled batches start on different row groups, which are so decoded in parallel.
-        if len(groups):
-            present = np.roll(present, -int(present.searchsorted(groups[0])))
-        workers = current_workers()
-        delegates = workers is not None and workers.local and not self._is_small
-        return hold_all(
-            [
-                self.entry(n).hold(functools.partial(self._decode, [n]) if delegates else None)
-                for n in present.tolist()
-            ]
-        )
-
-    @contextlib.asynccontextmanager
-    async def _prepare(self, groups: Indices) -> AsyncIterator[None]:
-        """Decode row groups without pinning them. A worker decodes again any that is evicted.
-
-        The cache evicts its oldest entries first. So a row group is taken to be there until
-        half a cache of others has followed it.
-        """
-        if self._cached_at is None:
-            self._cached_at = np.full(len(self.rows), -1)
-        cached_at = self._cached_at
-        room = (self._storage.cache_bytes or _TEMPORARY_CACHE_BYTES) // 2
-        due = groups[cached_at[groups] < max(0, self._cached_bytes - room)]
-        if len(due):
-            self._cached_bytes += int(self.sizes[due].sum())
-            cached_at[due] = self._cached_bytes
-            try:
-                await map_concurrently(self._decode_absent, self._jobs(due), most=_JOBS)
-            except BaseException:
-                cached_at[due] = -1
-                raise
-        yield
-
-    def _jobs(self, groups: Indices) -> list[list[int]]:
-        size = max(1, min(_JOB_GROUPS, _JOB_BYTES // int(self.sizes[groups].mean() + 1)))
-        return [groups[at : at + size].tolist() for at in range(0, len(groups), size)]
-
-    async def _decode_absent(self, groups: list[int]) -> None:
-        absent = await to_thread.run_sync(lambda: [n for n in groups if not self.entry(n).exists()])
-        if absent:
-            await self._decode(absent)
-
-    async def _decode(self, groups: list[int]) -> bool:
-        """Fill these entries. Return false if another process is at one of them."""
-        described = [self.describe(group) for group in groups]
-        # The loader downloads, so that no worker waits for the network.
-        await map_concurrently(RowGroup.download, [one for one in described if one.file.remote])
-        described = [dataclasses.replace(one, downloaded=True) for one in described]
-        job = functools.partial(_fill, self._storage, described)
-        workers = current_workers()
-        if self._is_small or workers is None or not workers.local:
-            return await to_thread.run_sync(job)
-        return await workers.call(job)
-
-
-def _fill(storage: Storage, groups: Sequence[RowGroup]) -> bool:
-    filled = [_entry_of(storage, group).try_to_fill() for group in groups]
-    return all(filled)
-
-
-def _entry_of(storage: Storage, group: RowGroup) -> DecodedEntry:
-    # With the version in its name, an entry that another release wrote is never misread.
-    tag = f"records {VERSION} of row group {group.number}, columns {_digest(group.columns)}"
-    if group.casts:
-        tag += f", as {_digest(tuple((n, t.description) for n, t in group.casts.items()))}"
-    if group.fill:
-        tag += f", filled with {_digest((ascii(group.fill),))}"
-    return storage.decoded_entry(group.file, tag, group.write)
-
-
-@functools.lru_cache(16)
-def _digest(names: tuple[object, ...]) -> str:
-    return hashlib.sha256(ascii(names).encode()).hexdigest()
-
-
-def _distinct(groups: Indices) -> Indices:
-    """Return the distinct numbers in ascending order, without sorting where they lie close."""
-    if not len(groups):
-        return groups
-    low = int(groups.min())
-    if int(groups.max()) - low > 8 * len(groups):
-        return distinct(groups)
-    return np.flatnonzero(np.bincount(groups - low)) + low

@@ -17,8 +17,8 @@ from aioloader._base.errors import DataError
 from aioloader._base.mapping import Window
 from aioloader._base.native import find_runs, gather_rows, run_of
 from aioloader._base.work import maybe_yield
-from aioloader._formats.parquet.records import Buffer, ColumnPlan, Segment, read_segments
-from aioloader._formats.parquet.row_groups import RowGroups
+from aioloader._formats.tables.groups import RowGroups
+from aioloader._formats.tables.records import Buffer, ColumnPlan, Segment, read_segments
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import fileset
 

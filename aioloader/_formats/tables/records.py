@@ -25,7 +25,8 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Indices, arrow_dtype, edges_of
 from aioloader._blocks.codec import pack_plain, plain_decimal, unpack_plain
-from aioloader._formats.parquet.columns import (
+from aioloader._formats.tables.columns import (
+    ColumnType,
     arrow,
     column_of,
     describe,
@@ -361,6 +362,18 @@ def unwrap(column: Any) -> Any:
 
 
 # Changing a column before it is stored.
+
+
+def widened(name: str, column: Any, kind: ColumnType) -> Any:
+    """Return a file's column in the type that it has in the whole set."""
+    try:
+        return conform(column, kind.to_arrow())
+    except ValueError as error:
+        raise ValueError(
+            f"other files make column {name!r} {kind.description}, which cannot hold its values "
+            f"without rounding or overflow ({error}). Write it with one type, or leave it out of "
+            "columns=."
+        ) from None
 
 
 def conform(column: Any, kind: Any) -> Any:

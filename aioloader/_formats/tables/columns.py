@@ -1,35 +1,29 @@
 """Which columns a set of files has, and the type of each.
 
-A column is stored in the files, which may give it different types, or it comes from the names of
-their folders. In this package ``kind`` is a pyarrow type. pyarrow is imported on first use.
+The files may give a column different types, of which one is made for the whole set. In this package
+``kind`` is a pyarrow type. pyarrow is imported on first use.
 """
 
 import base64
 import contextlib
 import functools
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
-from urllib.parse import unquote
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, arrow_dtype
+from aioloader._base.arrays import arrow_dtype
 from aioloader._base.errors import AioloaderError, DataError, StorageFailure
 from aioloader._base.libraries import link, require
 from aioloader._data.files import check_columns
-
-if TYPE_CHECKING:
-    from aioloader._formats.parquet.footer import Schema
 
 
 @functools.cache
 def arrow() -> Any:
     """Return pyarrow, with its Parquet module loaded."""
     link("pyarrow", "_parquet")
-    require("pyarrow.parquet", extra="parquet", purpose="Reading Parquet")
-    return require("pyarrow", extra="parquet", purpose="Reading Parquet")
+    require("pyarrow.parquet", extra="parquet", purpose="Reading Parquet, Arrow or CSV")
+    return require("pyarrow", extra="parquet", purpose="Reading Parquet, Arrow or CSV")
 
 
 @contextlib.contextmanager
@@ -129,6 +123,10 @@ class ColumnType(NamedTuple):
         """Return the type whose ``serialized`` form this is, in Base64."""
         return cls.of(_deserialize(base64.b64decode(encoded)))
 
+    def encoded(self) -> str:
+        """Return the text that ``parse`` takes."""
+        return base64.b64encode(self.serialized).decode()
+
     def to_arrow(self) -> Any:
         return _deserialize(self.serialized)
 
@@ -141,27 +139,37 @@ def _deserialize(serialized: bytes) -> Any:
 # One type across files that were written with different ones.
 
 
-def agreed_types(
-    schemas: Sequence[tuple[str, "Schema"]], wanted: Sequence[str] | None
-) -> dict[str, ColumnType]:
-    """Return the type of each column that is read, given the name and schema of each file."""
-    distinct: dict[Schema, str] = {}
-    for name, schema in schemas:
-        distinct.setdefault(schema, name)
-    first_name, first = schemas[0]
-    for schema, name in distinct.items():
+class FileColumns(NamedTuple):
+    """The columns of one file, which stands for all that have the same."""
+
+    file: str
+    names: Sequence[str]
+    types: Mapping[str, ColumnType]
+    """The types of the columns that are read, at least."""
+
+
+def agreed_names(
+    files: Sequence[tuple[str, Sequence[str]]], wanted: Sequence[str] | None
+) -> list[str]:
+    """Return the columns that are read, given each file's name and columns. All must have them."""
+    first_file, first = files[0]
+    for file, names in files:
         if wanted is not None:
-            check_columns(wanted, dict.fromkeys(schema.names), name)
-        elif set(schema.names) != set(first.names):
+            check_columns(wanted, dict.fromkeys(names), file)
+        elif set(names) != set(first):
             raise DataError(
-                f"{name} has the columns {list(schema.names)}, but {first_name} has "
-                f"{list(first.names)}. Name those that they share in columns=."
+                f"{file} has the columns {list(names)}, but {first_file} has {list(first)}. "
+                "Name those that they share in columns=."
             )
-    agreed = {}
-    for column in first.names if wanted is None else wanted:
-        types = [(name, schema.fields[column].type) for schema, name in distinct.items()]
-        agreed[column] = _unified(column, types)
-    return agreed
+    return list(first if wanted is None else wanted)
+
+
+def agreed_types(
+    files: Sequence[FileColumns], wanted: Sequence[str] | None
+) -> dict[str, ColumnType]:
+    """Return the type that each column that is read has in the whole set."""
+    names = agreed_names([(one.file, one.names) for one in files], wanted)
+    return {name: _unified(name, [(one.file, one.types[name]) for one in files]) for name in names}
 
 
 def _unified(column: str, types: Sequence[tuple[str, ColumnType]]) -> ColumnType:
@@ -211,14 +219,14 @@ def filled_type(name: str, kind: ColumnType, value: Any) -> ColumnType:
             return ColumnType.of(pa.scalar(value).type)
         stored = column_of(value, kind.to_arrow()).to_pylist()
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise _cannot_hold(name, kind.description, value) from error
+        raise cannot_hold(name, kind.description, value) from error
     # pyarrow cuts off a fraction in silence.
     if isinstance(value, float) and isinstance(stored[0], int) and stored[0] != value:
-        raise _cannot_hold(name, kind.description, value)
+        raise cannot_hold(name, kind.description, value)
     return kind
 
 
-def _cannot_hold(name: str, description: str, value: Any) -> ValueError:
+def cannot_hold(name: str, description: str, value: Any) -> ValueError:
     return ValueError(f"Column {name!r} is {description}, which cannot hold the fill {value!r}.")
 
 
@@ -232,83 +240,3 @@ def column_of(value: Any, kind: Any) -> Any:
     if dtype is not None and dtype.kind == "f":
         return pa.array(np.array([value + 0.0], dtype))  # Old versions take no other float16.
     return pa.array([value], kind)
-
-
-# Partition folders.
-
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_INTEGER = re.compile(r"-?[0-9]{1,10}")
-PARTITION_INTEGERS = np.dtype(np.int32)
-
-
-class Partition(NamedTuple):
-    """A column that a folder named ``key=value`` gives to the files in it, as in Hive."""
-
-    description: str
-    """Either ``int32`` or ``string``."""
-    values: Array
-    """Each file's value, as an object."""
-
-    def of_files(self, files: Indices) -> list[Any]:
-        values: list[Any] = self.values[files].tolist()
-        return values
-
-
-def partition_types(
-    names: Sequence[str], spelled: Iterable[str], wanted: Sequence[str] | None
-) -> dict[str, str]:
-    """Return the type of each key in these files' folders, as pyarrow would infer it.
-
-    ``spelled`` are the paths and patterns that led to the files. A folder that they all spell
-    out is above the dataset, as ``lr=0.1`` is in ``runs/lr=0.1/*.parquet``. It counts only if its
-    key is ``wanted``. So does a key that some files lack, if a path spells it out.
-    """
-    written = [{*_pairs(text + "/").items()} for text in spelled]
-    above = set.intersection(*written)
-    named = set[tuple[str, str]]().union(*written)
-    by_key: dict[str, list[str]] = {}
-    for name in names:
-        for key, value in _pairs(name).items():
-            by_key.setdefault(key, []).append(value)
-    types = {}
-    for key, texts in by_key.items():
-        ignored = above if len(texts) == len(names) else named
-        if wanted is not None and key not in wanted:
-            continue
-        if wanted is None and (key, texts[0]) in ignored:
-            continue
-        values = set(texts) - {_HIVE_NULL}
-        are_integers = values and all(map(_is_int32, values))
-        types[key] = str(PARTITION_INTEGERS) if are_integers else "string"
-    return types
-
-
-def read_partitions(
-    names: Sequence[str], types: dict[str, str], fill: Mapping[str, Any]
-) -> dict[str, Partition]:
-    """Return the columns of these keys and types, with a value for each of these files."""
-    found = [_pairs(name) for name in names]
-    partitions = {}
-    for key, description in types.items():
-        parse = str if description == "string" else int
-        texts = [pairs.get(key, _HIVE_NULL) for pairs in found]
-        null = fill.get(key)
-        fits = type(null) is parse and (parse is str or _is_int32(str(null)))
-        if null is not None and not fits:
-            raise _cannot_hold(key, description, null)
-        values = [null if text == _HIVE_NULL else parse(text) for text in texts]
-        partitions[key] = Partition(description, np.array(values, object))
-    return partitions
-
-
-def _pairs(path: str) -> dict[str, str]:
-    """Return the keys and values in the names of the folders above a file."""
-    folders = os.path.dirname(path).split("/")
-    if path.lower().startswith(("http://", "https://")):
-        folders = list(map(unquote, folders))  # The URL's escapes, on top of the writer's.
-    parts = (folder.partition("=") for folder in folders)
-    return {unquote(key): unquote(value) for key, equals, value in parts if key and equals}
-
-
-def _is_int32(text: str) -> bool:
-    return bool(_INTEGER.fullmatch(text)) and -(1 << 31) <= int(text) < 1 << 31

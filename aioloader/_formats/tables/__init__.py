@@ -1,0 +1,1 @@
+"""What the formats that pyarrow decodes have in common: Parquet, Arrow and CSV."""
