@@ -140,8 +140,7 @@ class _Steps(Generic[Kind]):
         """
         from aioloader._data.cache import cached
 
-        step = functools.partial(cached, cache=cache, key=key)
-        return _with_step(self, lambda node: node.then(step))
+        return _with_step(self, lambda node: cached(node, cache, key))
 
     def pack(
         self,

@@ -67,7 +67,8 @@ _REPLACEMENTS_IN_A_CONTEST = 2
 """A peer may replace an entry once for a good reason, such as a file that was edited."""
 _FEWEST_REPEATS = 3
 _MOST_REPEATS = 256
-_BLOCKS_ALWAYS_PROBED = 64
+FIRST_THINNED = 64
+"""From this block on, small blocks get fewer probes."""
 _ROWS_FOR_TWO_PROBES = 32
 _ROWS_FOR_ONE_PROBE = 16
 
@@ -382,6 +383,11 @@ class BlockStore:
         # This also counts as a use, so the entry is not the next to be evicted.
         return int(self._stamps.cells[place.slot]) if is_sound and entry.exists() else 0
 
+    def recorded_contents(self, place: Place) -> bytes:
+        """Return what an entry's source gave as its ``contents``, or nothing if it is gone."""
+        found = self._read_record(place)
+        return b"" if found is None else found[1].contents
+
     def view_checked(self, name: str, stamp: int) -> SampleBlock | None:
         """Like ``view``, for an entry whose stamp ``ensure`` gave, or ``None`` if it is gone."""
         kept = self._mapped.find(name)
@@ -451,7 +457,7 @@ class BlockStore:
                 )
             )
         record = self._record(notes, probes)
-        if options.shared and probes:
+        if probes:
             record.inputs = source.inputs(list(probes), len(block))
         secret = self._secret if self._keys or notes.keys else None
         self._stamps.cells[place.slot] = write_entry(file, record, block, secret)
@@ -665,7 +671,7 @@ def _rows_to_probe(block: SampleBlock, number: int) -> list[int]:
     Small blocks get fewer, or a dataset of large samples would be computed again in every run.
     """
     rows = block.header.rows
-    is_late = number >= _BLOCKS_ALWAYS_PROBED
+    is_late = number >= FIRST_THINNED
     if is_late and number % max(_ROWS_FOR_ONE_PROBE // rows, 1):
         return []
     is_sound = np.ones(rows, bool)

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
@@ -63,22 +64,56 @@ _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
 _ALWAYS_KEPT_INPUT_BYTES = 64 << 10
 _WITHOUT_DRAWS = {one: Reading(tolerance=one) for one in get_args(Tolerance)}
-_NOT_STORED = Skipped("", repeatable=False)
+NOT_STORED = Skipped("", repeatable=False)
+"""Stands for a sample that must be read from the node below."""
 
 
-def cached(inner: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
-    """Return the node behind ``Dataset.cache``."""
-    if inner.traits.random_maps:
+def cached(root: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
+    """Return the tree behind ``cache``.
+
+    Over indexed data that is one node. In data with no index, each chain of maps gets a cache of
+    its own, and the steps that regroup samples run between them as before.
+    """
+    if root.traits.random_maps:
         raise ValueError("cache() would freeze the draws of the random_map before it. Swap them.")
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be text, not {key!r}.")
-    if not inner.is_sized:
-        raise TypeError("cache() needs a dataset with __len__.")
-    if cache is not None:
-        return CacheNode(inner, as_cache(cache), key, shared=True)
-    cache = TemporaryCache()
-    cache.max_bytes = sys.maxsize  # It keeps to half of the free disk.
-    return CacheNode(inner, cache, shared=False)
+    folder = None if cache is None else as_cache(cache)
+    numbers = itertools.count()
+
+    def new(kind: Callable[..., Node], *parts: Any) -> Node:
+        if folder is None:
+            temporary = TemporaryCache()
+            temporary.max_bytes = sys.maxsize  # It keeps to half of the free disk.
+            return kind(*parts, temporary, None, shared=False)
+        # Two chains may read the same rows, and a key alone would not tell their maps apart.
+        number = next(numbers)
+        own_key = key if key is None or number == 0 else f"{key}/{number}"
+        return kind(*parts, folder, own_key, shared=True)
+
+    def over(node: Node) -> Node:
+        if node.traits.is_indexed:
+            if not node.is_sized:
+                raise TypeError("cache() needs a dataset with __len__.")
+            is_worth_it = node is root or (
+                node.traits.runs_users_code and not isinstance(node, CacheStep)
+            )
+            return new(CacheNode, node) if is_worth_it else node
+        from aioloader._data import cache_streams  # It imports this module.
+
+        maps, bottom = [], node
+        source = bottom.around(over)
+        while source is None:
+            maps.append(bottom)
+            (bottom,) = bottom.parts
+            source = bottom.around(over)
+        if not maps:
+            return source
+        if source.traits.streams_files and not source.parts:
+            return new(cache_streams.FileRowsCache, node)
+        return new(cache_streams.SamplesCache, maps, source)
+
+    return over(root)
 
 
 def cache_nodes(nodes: Iterable[Node]) -> "list[CacheNode]":
@@ -110,6 +145,9 @@ class CacheStep(BlockOwner):
 
     def identity(self) -> Identity:
         return Identity() if self.key is None else Identity(step=("key", self.key))
+
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return self  # What is below is cached already.
 
     async def open(self) -> None:
         was_open = self._opened.done
@@ -249,7 +287,7 @@ class CacheNode(CacheStep):
             return await Node.prefetch(self, keys, context, runner)
         read = functools.partial(to_thread.run_sync, self._stored, as_indices(keys, len(self)))
         samples = await read_held(functools.partial(self.hold, keys), read)
-        absent = _places_of_skipped(samples)
+        absent = places_of_skipped(samples)
         if absent:
             read_now = read_in_process(self.inner, pick(keys, absent), context.pick(absent), runner)
             for at, sample in zip(absent, await read_now, strict=True):
@@ -267,7 +305,7 @@ class CacheNode(CacheStep):
             self._was_indexed = True
         with in_bulk(keys):
             samples = self._stored(as_indices(keys, len(self)))
-        absent = _places_of_skipped(samples)
+        absent = places_of_skipped(samples)
         if not absent:
             yield from samples
             return
@@ -277,7 +315,7 @@ class CacheNode(CacheStep):
 
     def _stored(self, keys: Indices) -> list[Any]:
         """Return these samples, with a ``Skipped`` for each that must be read from below."""
-        samples: list[Any] = [_NOT_STORED] * len(keys)
+        samples: list[Any] = [NOT_STORED] * len(keys)
         for number, places, rows in self.blocks.divide(keys):
             try:
                 if number in self._failing or self._is_over_quota(number):
@@ -350,7 +388,7 @@ def _digest_of_draws(seed: int, epoch: int, salt: int) -> str:
     return hashlib.sha256(repr((seed, epoch, salt)).encode()).hexdigest()[:16]
 
 
-def _places_of_skipped(samples: list[Any]) -> list[int]:
+def places_of_skipped(samples: list[Any]) -> list[int]:
     return [at for at, sample in enumerate(samples) if isinstance(sample, Skipped)]
 
 
@@ -475,6 +513,8 @@ class CachedBlock:
         One row costs its whole row group, so the checks would download all the data again.
         """
         inner = self.node.inner
+        if not self.node.shared:
+            return b""
         bottom = [node for node in inner.walk() if not node.parts]
         if inner.traits.is_cached or any(node.identity().files is None for node in bottom):
             return b""

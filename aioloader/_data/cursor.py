@@ -341,6 +341,11 @@ class Scope:
     """Whether the pass uses up all of the cursor's epoch, as it need not under ``take``."""
     is_judged: bool = False
     """Whether a filter is above, with nothing but maps and other filters between."""
+    on_rows: Callable[[list[Any]], Awaitable[list[Any]]] | None = None
+    """Is given consecutive rows of a streamed file before any shuffle, and returns the same rows.
+
+    A cache adds items to the end of each. Their bounds should follow from the file alone.
+    """
 
     def below(self, **changes: Any) -> Self:
         """Return the scope of a cursor whose entries another one regroups."""

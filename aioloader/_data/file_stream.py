@@ -72,7 +72,7 @@ class FileStreamNode(RowsNode):
 
     def __init__(self, source: StreamSource, parser: StreamParser, call: ReaderCall) -> None:
         super().__init__(parser, call)
-        self.source = source
+        self.source, self.call = source, call
         self.files_identity: str | None = None
         self._rows_node = RowsNode(parser, call)
 
@@ -97,6 +97,11 @@ class FileStreamNode(RowsNode):
 
     def worker_part(self) -> Node:
         return self._rows_node
+
+
+def file_stream_under(node: Node) -> FileStreamNode:
+    """Return the files at the bottom of a chain of maps."""
+    return next(one for one in node.walk() if isinstance(one, FileStreamNode))
 
 
 class FileStreamCursor(Cursor):
@@ -188,6 +193,8 @@ class FileStreamCursor(Cursor):
                 queue.extend(rows[replayed:])
 
         async def emit(rows: list[Row]) -> None:
+            if self._scope.on_rows is not None:
+                rows = await self._scope.on_rows(rows)
             await put(rows if buffer is None else buffer.exchange(rows))
 
         try:

@@ -8,6 +8,7 @@ sample is computed once, and what is delivered is what the step saw, even if a m
 import abc
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -112,6 +113,11 @@ class BlockStep(BlockOwner):
 
     def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
         return BlockCursor(self, scope, saved)
+
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        twin = copy.copy(self)
+        BlockStep.__init__(twin, step(self.inner), steps=self.traits.steps)
+        return twin
 
     def rows_in_a_pass(self) -> int:
         if self.traits.is_endless:

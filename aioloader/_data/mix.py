@@ -114,6 +114,9 @@ class MixNode(_Endless):
         weights = [f"{name!r}: {weight:g}" for name, weight in self.weights.items()]
         return f"mix({{{listed(sources, str)}}}, {{{listed(weights, str)}}})"
 
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return self.then(step)
+
     def then(self, step: Callable[[Node], Node]) -> Node:
         """Add the step to each source, so that a sample's draws do not depend on the mixture."""
         sources = {name: source.then(step) for name, source in self.sources.items()}
@@ -153,6 +156,9 @@ class RepeatNode(_Endless):
 
     def describe(self) -> str:
         return f"{self.parts[0].describe()}.repeat()"
+
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return RepeatNode(step(self.parts[0]))
 
     def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
         source = cursor_of(self.parts[0], scope.source(""), saved)

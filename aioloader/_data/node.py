@@ -195,6 +195,13 @@ class Node(abc.ABC):
         """Return this node with a map added, where ``step`` puts that map over a node."""
         return step(self)
 
+    def around(self, step: "Callable[[Node], Node]") -> "Node | None":
+        """Return this node, which has no index, over ``step(data)`` for all the data that it reads.
+
+        That is how ``cache`` gets below the steps that regroup samples. A map returns ``None``.
+        """
+        return None if self.parts else self
+
     def skipped_at_open(self) -> Mapping[int, str]:
         """Return the keys of its part that this node has left out for failing, and the reasons."""
         return {}

@@ -205,6 +205,9 @@ class PackNode(Node):
     def identity(self) -> Identity:
         return Identity(step=("pack", self.options))
 
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return PackNode(step(self.documents), self.options)
+
     def rows_in_a_pass(self) -> int:
         if self.traits.is_endless:
             return self.documents.rows_in_a_pass()

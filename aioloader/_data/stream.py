@@ -18,6 +18,7 @@ from aioloader._data.cursor import KEY, Cursor, Entries, Run, Scope, new_table
 from aioloader._data.display import object_text
 from aioloader._data.iterables import InputQueue, IterableReader, source_state
 from aioloader._data.node import Node, Prefetched
+from aioloader._data.one_shot import one_shot_kind
 from aioloader._data.user import NODE, is_indexed, node_of
 from aioloader._order import State
 from aioloader._order.state import CursorState, StreamState, changed
@@ -38,6 +39,14 @@ class StreamNode(Prefetched):
 
     def describe(self) -> str:
         return object_text(self.iterable)
+
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        if one_shot_kind(self.iterable) is not None:
+            raise TypeError(
+                f"cache() needs data that can be read again, but {self.describe()} gives each item "
+                "only once. Pass an object whose __iter__ starts afresh, or a list."
+            )
+        return self
 
     def rows_in_a_pass(self) -> int:
         if not hasattr(self.iterable, "__len__"):

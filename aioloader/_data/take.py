@@ -1,6 +1,6 @@
 """``take`` on data with no index: the first rows of the whole job."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,9 @@ class TakeNode(Transform):
 
     def identity(self) -> Identity:
         return Identity(step=("take", self.count))
+
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return TakeNode(step(self.inner), self.count)
 
     def rows_in_a_pass(self) -> int:
         if self.inner.traits.is_endless:
