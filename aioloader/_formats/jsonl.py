@@ -58,6 +58,10 @@ class Jsonl(RecordFormat):
         """The first row's line, until it is whole."""
         self._empty = True
 
+    def enter(self, position: int, rows: int, lines: int) -> None:
+        super().enter(position, rows, lines)
+        self._line_start, self._first, self._empty = position, None, False
+
     def feed(self, data: bytes) -> None:
         for at in yielding(range(0, len(data), _STEP_BYTES)):
             self._take(data[at : at + _STEP_BYTES])

@@ -42,8 +42,14 @@ class File(Protocol):
     async def aread(self, start: int, length: int) -> bytes:
         """Return one range. Remote bytes come through the cache."""
 
-    def chunks(self, *, keep: bool = True) -> AsyncGenerator[Chunk, None]:
-        """Yield the whole file in order, reading ahead. ``keep`` leaves it in the cache."""
+    def chunks(
+        self, *, keep: bool = True, start: int = 0, sparing: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yield the file in order from ``start``, reading ahead. ``keep`` leaves it in the cache.
+
+        ``sparing`` is for a reader that may stop or pause anywhere. Nothing is then downloaded
+        ahead at first, and one more block each time that the reader has had to wait.
+        """
 
     async def sibling(self, name: str) -> "File":
         """Find another file in the same folder, or raise ``FileNotFoundError``."""

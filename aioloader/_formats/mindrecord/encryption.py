@@ -187,9 +187,11 @@ class DecryptedFile:
     async def aread(self, start: int, length: int) -> bytes:
         return await to_thread.run_sync(self.read, start, length)
 
-    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
-        for start in range(0, self.size, CHUNK_BYTES):
-            yield await self.aread(start, min(CHUNK_BYTES, self.size - start))
+    async def chunks(
+        self, *, keep: bool = True, start: int = 0, sparing: bool = False
+    ) -> AsyncGenerator[bytes, None]:
+        for at in range(start, self.size, CHUNK_BYTES):
+            yield await self.aread(at, min(CHUNK_BYTES, self.size - at))
 
     async def sibling(self, name: str) -> File:
         return await self.stored.sibling(name)

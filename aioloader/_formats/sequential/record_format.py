@@ -48,6 +48,10 @@ class RecordFormat(ABC):
         self.lines_seen = 0
         """How many lines of a text file have ended, blank ones included."""
 
+    def enter(self, position: int, rows: int, lines: int) -> None:
+        """Begin in the middle of the file, where a row starts after this many rows and lines."""
+        self.position, self.lines_seen = position, lines
+
     @abstractmethod
     def feed(self, data: bytes) -> None:
         """Note the rows that start in the next bytes."""

@@ -59,6 +59,11 @@ class Tar(RecordFormat):
         self._samples = 0
         self._ended = False
 
+    def enter(self, position: int, rows: int, lines: int) -> None:
+        super().enter(position, rows, lines)
+        self._next = self._member_start = position
+        self._samples = rows
+
     def feed(self, data: bytes) -> None:
         self.position += len(data)
         data = self._pending + data

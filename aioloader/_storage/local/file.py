@@ -70,14 +70,17 @@ class LocalFile:
     async def aread(self, start: int, length: int) -> bytes:
         return await to_thread.run_sync(self.read, start, length)
 
-    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[bytes, None]:
+    async def chunks(
+        self, *, keep: bool = True, start: int = 0, sparing: bool = False
+    ) -> AsyncGenerator[bytes, None]:
         with contextlib.ExitStack() as stack:
             try:
                 with anyio.CancelScope(shield=True):  # Or nobody closes what the thread opens.
                     reader = await aiofiles.open(self.name, "rb", buffering=0)
                 # Closing through aiofiles is a wait, which a cancelled task would skip.
                 stack.enter_context(reader._file)  # type: ignore[attr-defined]
-                left = self.size
+                await reader.seek(start)
+                left = self.size - start
                 while left:
                     chunk = await reader.read(min(left, CHUNK_BYTES))
                     self._compare(os.fstat(reader.fileno()))

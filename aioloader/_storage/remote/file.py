@@ -95,8 +95,11 @@ class RemoteFile:
     async def aread(self, start: int, length: int) -> bytes:
         return (await self._reader(start, length).aread(_one_span(start, length)))[0]
 
-    async def chunks(self, *, keep: bool = True) -> AsyncGenerator[Chunk, None]:
-        blocks = self._blocks.every_block()
+    async def chunks(
+        self, *, keep: bool = True, start: int = 0, sparing: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        blocks = (one for one in self._blocks.every_block() if one.start + one.length > start)
+        most = 1 if sparing else _MAX_CHUNKS_AHEAD
         ahead: deque[asyncio.Task[Sequence[Chunk]]] = deque()
         with current_scheduler() as scheduler:
             scheduler.streams += 1
@@ -105,12 +108,17 @@ class RemoteFile:
                 # Plain tasks, since a generator must not yield inside a task group.
                 while True:
                     fair_share = scheduler.blocks_in_flight // scheduler.streams
-                    depth = min(max(2, fair_share), _MAX_CHUNKS_AHEAD)
+                    depth = min(max(2, fair_share), most)
                     for block in itertools.islice(blocks, max(0, depth - len(ahead))):
-                        work = fetch(scheduler, self.cache, block, [0], [block.length], keep=keep)
+                        # Keeping a block that is entered midway would download all of it.
+                        skip = max(start - block.start, 0)
+                        rest = [skip], [block.length - skip]
+                        work = fetch(scheduler, self.cache, block, *rest, keep=keep and not skip)
                         ahead.append(asyncio.create_task(work))
                     if not ahead:
                         return
+                    if not ahead[0].done():
+                        most = min(most + 1, _MAX_CHUNKS_AHEAD)
                     await asyncio.wait([ahead[0]])
                     yield ahead.popleft().result()[0]
             finally:
