@@ -42,10 +42,11 @@ from aioloader._data.cache_names import (
 )
 from aioloader._data.cursor import Cursor, Scope
 from aioloader._data.file_stream import file_stream_under
-from aioloader._data.files import Row, encryption_keys
+from aioloader._data.files import encryption_keys
 from aioloader._data.keys import Keys, SampleContext, in_bulk, key_at, pick
 from aioloader._data.node import Node, Prefetched
 from aioloader._data.reading import blame, read_in_process
+from aioloader._data.stream_source import Row
 from aioloader._order import Shuffle
 from aioloader._order.state import CursorState
 from aioloader._storage.cache.api import Cache
