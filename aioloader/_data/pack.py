@@ -19,19 +19,27 @@ from aioloader._base.arrays import Allocate, Array, Indices, grouped, ranges
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.native import gather_ranges
 from aioloader._base.waiting import hold_together
+from aioloader._blocks import Measured, Skipped
+from aioloader._blocks.documents import (
+    CLEAR_MARGIN,
+    Columns,
+    Cut,
+    Documents,
+    Pieces,
+    copy_margins,
+    documents_of,
+)
 from aioloader._collate.padding import check_fill_values, fill_value, holding
 from aioloader._data import sequences
-from aioloader._data.blocks import Measured, Reading, Skipped, Tolerance
+from aioloader._data.blocks import Reading, Tolerance
 from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Run, Scope
 from aioloader._data.display import keywords_text
 from aioloader._data.fitted_rows import STOP, GroupCursor, Row, SplitCursor
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext, as_list, source_salt
-from aioloader._data.labels import CLEAR_MARGIN, copy_margins
 from aioloader._data.mix import cursor_by_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
 from aioloader._data.reading import describe
-from aioloader._data.sequences import Columns, Cut, Documents, Pieces
 from aioloader._data.source import Measuring, SourceCursor
 from aioloader._order.fitting import BestFit
 from aioloader._order.state import CursorState, GroupState, SplitState, changed, full_name
@@ -140,7 +148,7 @@ class _MeasuredDocuments(BlockStep):
             row: one for row, one in enumerate(samples) if isinstance(one, Skipped | FailedSample)
         }
         usable = [Skipped("", True) if row in failed else one for row, one in enumerate(samples)]
-        return sequences.documents_of(usable, self._options.columns, about_row), failed
+        return documents_of(usable, self._options.columns, about_row), failed
 
     async def outputs(self, result: tuple[Documents, dict[int, Any]], keys: Keys) -> Outputs:
         (lengths, failures, tokens), failed = result

@@ -21,17 +21,14 @@ from aioloader._base.waiting import hold_together, task_group
 from aioloader._blocks import Measured, Skipped
 from aioloader._blocks.documents import (
     BlockRows,
+    Columns,
+    Cut,
+    Pieces,
     check_nothing_is_lost,
     check_nothing_stored_is_lost,
     cut_blocks,
     measure_block,
 )
-from aioloader._blocks.documents import Columns as Columns
-from aioloader._blocks.documents import Cut as Cut
-from aioloader._blocks.documents import Documents as Documents
-from aioloader._blocks.documents import Pieces as Pieces
-from aioloader._blocks.documents import Tokens as Tokens
-from aioloader._blocks.documents import documents_of as documents_of
 from aioloader._blocks.entry import BARE, SampleBlock, encoded
 from aioloader._blocks.store import Read, SharedCells
 from aioloader._data.blocks import TOLERANT, Reading, block_stage, run_block, with_skips

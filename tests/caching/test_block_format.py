@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from aioloader._blocks import Skipped
 from aioloader._blocks.entry import SampleBlock, encoded
-from aioloader._data.blocks import Skipped
 
 GOLDEN = Path(__file__).parent.parent / "golden" / "cached-samples-v1.bin"
 LEAVES = (

@@ -6,10 +6,11 @@ import pickle
 import numpy as np
 import pytest
 
-from aioloader._data.blocks import BlockOwner, Reading, Skipped, run_block
+from aioloader._blocks import Skipped
+from aioloader._blocks.documents import Columns, documents_of
+from aioloader._data.blocks import BlockOwner, Reading, run_block
 from aioloader._data.maps import mapped
 from aioloader._data.node import Identity, Prefetched
-from aioloader._data.sequences import Columns, documents_of
 
 
 class _Owner(BlockOwner):
