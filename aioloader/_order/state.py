@@ -30,6 +30,7 @@ _WITHOUT_AN_INDEX = {
     "stream": "a stream",
     "sampler": "a sampler of your own",
     "mix": "a mix",
+    "finite mix": "a mix that ends",
     "repeat": "repeated data",
     "take": "the first rows of endless data",
 }
@@ -39,6 +40,7 @@ STREAM_ORDERS = {
     Shuffle.PARTIAL: "shuffled in a buffer",
 }
 """How the ``fingerprint`` of a stream of files ends, for each of its orders."""
+_EVALUATED = (Shuffle.FALSE, "stream", "take", "finite mix")
 _STRATEGIES = ("row", "block")
 _ADVICE = "Build the loader as it was when the state was saved, or start without the state."
 
@@ -129,6 +131,18 @@ class GroupState(_Saved, frozen=True, tag="groups"):
     """A digest of the lengths in the group."""
 
 
+Weight: TypeAlias = Annotated[float, msgspec.Meta(ge=0)]
+Owed: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
+
+
+class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The arguments of a mix that decide which source gives each row."""
+
+    stages: Annotated[tuple[tuple[Count, dict[str, Weight]], ...], msgspec.Meta(min_length=1)]
+    """The row of the whole job at which each stage begins, and its weights."""
+    max_epochs: tuple[tuple[str, Positive], ...] = ()
+
+
 class MixState(_Saved, frozen=True, tag="mix"):
     """A place in a mix."""
 
@@ -138,6 +152,20 @@ class MixState(_Saved, frozen=True, tag="mix"):
     """The rows that each source has given since the weights last changed."""
     sources: "dict[str, CursorState]"
     """The places of all sources, those that a mix no longer has included."""
+    began: Count = 0
+    """The rows of the whole job when the weights last changed."""
+    owed: tuple[tuple[str, Owed], ...] = ()
+    """How many rows each source was behind its share then."""
+    left: tuple[tuple[str, Count], ...] = ()
+    """The sources that ``max_epochs`` has stopped, each with the epoch that it may not start."""
+    epoch: Count = 0
+    first_epochs: tuple[tuple[str, Count], ...] = ()
+    """After a finite mix's first epoch, the epoch in which each source began this one."""
+    rank: Count = 0
+    ranks: WorldSize = 1
+    """How many ranks mix rows of their own. ``counts`` and ``owed`` are those of ``rank``."""
+    recipe: Recipe | None = None
+    """What the cursor went by, if another rank may have to pick the next rows again."""
 
 
 class TakeState(_Saved, frozen=True, tag="take"):
@@ -236,7 +264,7 @@ class State:
     def avoids_repeats(self) -> bool:
         """Whether short ranks take shorter batches, as an evaluation needs, instead of fill."""
         sequential = self.order.startswith("SequentialSampler:")
-        return not self.fills and (sequential or self.order in (Shuffle.FALSE, "stream", "take"))
+        return not self.fills and (sequential or self.order in _EVALUATED)
 
     def check_progress(self) -> None:
         """Raise ``StateError`` if the fields contradict each other, which no type can show."""
