@@ -1,14 +1,14 @@
-"""``mix`` and ``repeat``, which are endless: a source that runs out starts its next epoch."""
+"""``mix`` and ``repeat``, in which a source that runs out starts its next epoch."""
 
 import functools
 import logging
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Indices, grouped
@@ -19,20 +19,21 @@ from aioloader._data.keys import Keys, as_list, source_salt
 from aioloader._data.node import Identity, Node
 from aioloader._data.routing import Route, Router
 from aioloader._data.source import cursor_of
-from aioloader._order import State
-from aioloader._order.fitting import pick_sources
-from aioloader._order.state import CursorState, MixState, changed, full_name
+from aioloader._order import State, mixing
+from aioloader._order.state import CursorState, MixState, Recipe, changed, full_name
 
 logger = logging.getLogger("aioloader")
 
 _MOST_BARREN_EPOCHS = 3
 """The epoch that had the last token counts too, and a resumed one may have none left."""
+_BARREN_EPOCHS_FOR_EACH_RANK = 32
+"""A rank's share of a source with one row is empty in all but one of ``world_size`` epochs."""
 
 MakeCursor = Callable[[Node, Scope, CursorState | None], Cursor]
 
 
 class Pick(NamedTuple):
-    """The key of one row of endless data."""
+    """The key of one row of a mix or of repeated data."""
 
     part: int
     epoch: int
@@ -44,15 +45,15 @@ class Pick(NamedTuple):
         return (source_salt(str(self.part), self.epoch) + operator.index(self.key)) % (1 << 63)
 
 
-class _Endless(Router):
+class _GoesRound(Router):
     """Routes each ``Pick`` to its source, with other random draws in each of that one's epochs."""
 
-    def __init__(self, sources: Mapping[str, Node], *, is_mixed: bool) -> None:
+    def __init__(self, sources: Mapping[str, Node], *, is_mixed: bool, is_endless: bool) -> None:
         super().__init__(list(sources.values()))
         self.names = list(sources)
         is_mixed = is_mixed or self.traits.is_mixed
         self.traits = replace(
-            self.traits, regroups=True, is_indexed=False, is_endless=True, is_mixed=is_mixed
+            self.traits, regroups=True, is_indexed=False, is_endless=is_endless, is_mixed=is_mixed
         )
 
     def identity(self) -> Identity:
@@ -90,43 +91,64 @@ class _Endless(Router):
         raise TypeError(f"{what} endless, so it has no len(). Stop after a number of steps.")
 
 
-class MixNode(_Endless):
-    """The rows of several named sources, by weight. A nested mix's are named ``outer/inner``."""
+class MixNode(_GoesRound):
+    """The rows of several named sources, by weight. A nested mix's are named ``outer/inner``.
 
-    def __init__(
-        self, sources: Mapping[str, Node], weights: Mapping[str, float], prefix: str = ""
-    ) -> None:
-        self._own_names, self.weights, self._prefix = list(sources), weights, prefix
+    It is finite if every source that has a weight also has ``max_epochs``.
+    """
+
+    def __init__(self, sources: Mapping[str, Node], recipe: Recipe, prefix: str = "") -> None:
+        self._own_names, self.recipe, self._prefix = list(sources), recipe, prefix
         named = {}
         for own, source in sources.items():
             name = full_name(prefix, own)
             if isinstance(source, MixNode):
-                source = MixNode(source.sources, source.weights, name)
+                source = MixNode(source.sources, source.recipe, name)
             named[name] = source
-        super().__init__(named, is_mixed=True)
+        is_endless = bool(mixing.weighted(recipe.stages) - dict(recipe.max_epochs).keys())
+        super().__init__(named, is_mixed=True, is_endless=is_endless)
 
     @property
     def sources(self) -> dict[str, Node]:
         return dict(zip(self._own_names, self.parts, strict=True))
 
     def describe(self) -> str:
+        stages, max_epochs = self.recipe.stages, self.recipe.max_epochs
         sources = [f"{name!r}: {source.describe()}" for name, source in self.sources.items()]
-        weights = [f"{name!r}: {weight:g}" for name, weight in self.weights.items()]
-        return f"mix({{{listed(sources, str)}}}, {{{listed(weights, str)}}})"
+        weights = _numbers_text(stages[0][1])
+        if len(stages) > 1:
+            texts = [f"({row}, {_numbers_text(own)})" for row, own in stages]
+            weights = f"[{listed(texts, str)}]"
+        limits = f", max_epochs={_numbers_text(dict(max_epochs))}" if max_epochs else ""
+        return f"mix({{{listed(sources, str)}}}, {weights}{limits})"
 
-    def around(self, step: Callable[[Node], Node]) -> Node:
-        return self.then(step)
+    def rows_in_a_pass(self) -> int:
+        if self.traits.is_endless:
+            return super().rows_in_a_pass()
+        stages, max_epochs = self.recipe.stages, dict(self.recipe.max_epochs)
+        names = mixing.weighted(stages)
+        if names != mixing.weighted(stages[-1:]):
+            raise TypeError(
+                "This mix drops a source before its last stage, so it has no len(). "
+                "loader.count_steps() returns the coming epoch's steps."
+            )
+        sources = self.sources
+        return sum(max_epochs[name] * sources[name].rows_in_a_pass() for name in names)
 
     def then(self, step: Callable[[Node], Node]) -> Node:
         """Add the step to each source, so that a sample's draws do not depend on the mixture."""
         sources = {name: source.then(step) for name, source in self.sources.items()}
-        return MixNode(sources, self.weights, self._prefix)
+        return MixNode(sources, self.recipe, self._prefix)
 
     def cursor(
         self, scope: Scope, saved: CursorState | None, make: MakeCursor = cursor_of
     ) -> Cursor:
         """``make`` gives the cursor of each source that is no mix itself."""
         return MixCursor(self, scope, saved, make)
+
+
+def _numbers_text(numbers: Mapping[str, float]) -> str:
+    return f"{{{listed([f'{name!r}: {number:g}' for name, number in numbers.items()], str)}}}"
 
 
 def sources_of(node: Node) -> Iterator[tuple[str, Node]]:
@@ -148,11 +170,11 @@ def cursor_by_source(
     )
 
 
-class RepeatNode(_Endless):
+class RepeatNode(_GoesRound):
     """The rows of finite data, in one epoch after another."""
 
     def __init__(self, inner: Node) -> None:
-        super().__init__({"": inner}, is_mixed=False)
+        super().__init__({"": inner}, is_mixed=False, is_endless=True)
 
     def describe(self) -> str:
         return f"{self.parts[0].describe()}.repeat()"
@@ -172,8 +194,11 @@ class RepeatCursor(Cursor):
 
     def __init__(self, source: Cursor, scope: Scope, part: int) -> None:
         self._source, self._scope, self._part = source, scope, part
-        self.is_live = source.is_live
-        self._barren_epochs = 0
+        self.is_live, self.is_share = source.is_live, scope.shares
+        self._stop: int | None = None
+        self._barren_epochs, self._most_barren = 0, _MOST_BARREN_EPOCHS
+        if scope.shares:
+            self._most_barren = _BARREN_EPOCHS_FOR_EACH_RANK * scope.settings.world_size
 
     def header(self) -> State:
         return replace(self._scope.header("repeat"), grouping="repeat()")
@@ -181,20 +206,37 @@ class RepeatCursor(Cursor):
     def state(self) -> CursorState | None:
         return self._source.state()
 
+    def keep_to(self, first: int, stop: int) -> None:
+        """Give only the epochs from ``first`` up to ``stop``, and end after them."""
+        while self._source.epoch < first:
+            self._source.next_epoch()
+        self._stop, self._barren_epochs = stop, 0
+        self._note_the_end()
+
+    def _note_the_end(self) -> None:
+        source = self._source
+        coming_epoch = source.epoch + 1 if source.ended else source.epoch
+        self.ended = self._stop is not None and coming_epoch >= self._stop
+
     async def take(self, count: int, least: int | None = None) -> Run:
         source, runs, taken = self._source, [], 0
         least = least or count
-        while taken < least:
+        while taken < least and not self.ended:
             if source.ended:
                 self._barren_epochs += 1
-                if self._barren_epochs > _MOST_BARREN_EPOCHS:
+                if self._barren_epochs > self._most_barren:
                     raise _empty(self._scope.name, "all its samples are empty or skipped")
                 source.next_epoch()
+                # A rank's share may jump over the epochs in which it is empty, past the last too.
+                if self._stop is not None and source.epoch >= self._stop:
+                    self.ended = True
+                    break
             runs.append(await source.take(count - taken, least - taken))
             taken += len(runs[-1])
             if (runs[-1].table[:, LENGTH] > 0).any():
                 self._barren_epochs = 0
-        run = Run.joined(runs)
+            self._note_the_end()
+        run = Run.joined(runs) if runs else Run.empty(source.state())
         return Run.of(run.table, run.state, functools.partial(self._entries, run))
 
     def _entries(self, run: Run, places: Indices) -> Entries:
@@ -204,9 +246,11 @@ class RepeatCursor(Cursor):
 
 
 class MixCursor(Cursor):
-    """Gives each row to the source that would first fall behind its weight."""
+    """Gives each row to the source that would first fall behind its weight.
 
-    epoch = 0
+    The shares change when a stage begins, and when a source is picked that has no row left. Both
+    are applied just before the next row, so a state has the shares of the last row that was given.
+    """
 
     def __init__(
         self, node: MixNode, scope: Scope, saved: CursorState | None, make: MakeCursor
@@ -214,82 +258,163 @@ class MixCursor(Cursor):
         if not isinstance(saved, MixState | None):
             raise changed("The state was not saved on a mix", scope.name)
         self._scope, self._carries = scope, node.traits.is_prefetched
-        self._shares = _shares_of(node.weights)
-        self._names = list(self._shares)
+        self._is_endless, self.is_share = node.traits.is_endless, scope.shares
+        self._recipe, self._rank, self._ranks = node.recipe, 0, 1
+        if saved is not None and scope.is_lane:
+            self._recipe = saved.recipe or Recipe(((0, saved.weights),))
+            self._rank, self._ranks = saved.rank, saved.ranks
+        elif scope.shares:
+            self._rank, self._ranks = scope.settings.rank, scope.settings.world_size
 
-        # A source that the mix no longer has keeps its place, for when it comes back.
-        places = dict(saved.sources) if saved else {}
-        cursors: dict[str, Cursor] = {}
+        row = 0 if saved is None else mixing.rows_given(saved)
+        weighted = mixing.weighted(mixing.stages_from(self._recipe, row).stages)
+        if missing := weighted - node.sources.keys():
+            raise changed(f"The state still needs the source {min(missing)!r}", scope.name)
+        self._sources: dict[str, RepeatCursor] = {}
         for part, (name, source) in enumerate(node.sources.items()):
             own = scope.source(name)
-            cursor = cursor_by_source(source, own, places.get(name), make)
+            cursor = cursor_by_source(source, own, saved.sources.get(name) if saved else None, make)
             # It is refused now, since its first turn may be days off.
-            if name in self._shares and _has_no_samples(source):
+            if name in weighted and _has_no_samples(source):
                 raise _empty(own.name, "it has no samples")
-            if saved and name not in places and scope.shared.is_loading:
-                logger.warning("The source %r is new, so it starts at its beginning.", own.name)
-            cursors[name] = RepeatCursor(cursor, own, part)
-            place = cursor.state()
+            self._sources[name] = RepeatCursor(cursor, own, part)
+        self.is_live = any(self._sources[name].is_live for name in weighted)
+
+        if saved is None:
+            epoch = 0 if self._is_endless else scope.epoch
+            limits = self._recipe.max_epochs if epoch else ()
+            first_epochs = tuple((name, epoch * limit) for name, limit in limits)
+            saved = MixState({}, {}, {}, epoch=epoch, first_epochs=first_epochs)
+        elif scope.shared.is_loading:
+            _log_changed_sources(saved, node, scope.name)
+        self._begin(saved)
+
+    def _begin(self, saved: MixState) -> None:
+        self.epoch, self._stops = saved.epoch, {}
+        self._ahead: dict[str, Run] = {}
+        """Rows that were taken for picks which never came, since another source left first."""
+        first_epochs = dict(saved.first_epochs)
+        for name, limit in self._recipe.max_epochs:
+            first = first_epochs.get(name, 0)
+            self._stops[name] = first + limit
+            if name in self._sources:
+                self._sources[name].keep_to(first, first + limit)
+
+        # A source that the mix no longer has keeps its place, for when it comes back.
+        places = dict(saved.sources)
+        for name, source in self._sources.items():
+            place = source.state()
             assert place is not None
             places[name] = place
-        self._sources = [cursors[name] for name in self._names]
-        self.is_live = any(source.is_live for source in self._sources)
+        # A source that has left comes back if its limit has been raised.
+        left = {name: stop for name, stop in saved.left if self._stops.get(name, stop + 1) <= stop}
+        last_row = max(0, mixing.rows_given(saved) - saved.ranks)
+        is_in_others_hands = self._scope.shares and not self._scope.is_top
+        state = msgspec.structs.replace(
+            saved,
+            sources=dict(sorted(places.items())),
+            left=tuple(left.items()),
+            recipe=mixing.stages_from(self._recipe, last_row) if is_in_others_hands else None,
+        )
+        self._state = self._reweighted(state, last_row)
+        self._note_the_end()
 
-        counts = dict.fromkeys(self._names, 0)
-        if saved and saved.weights == self._shares and saved.counts.keys() == counts.keys():
-            counts = saved.counts
-        if saved and scope.shared.is_loading:
-            for name in sorted(saved.sources.keys() - self._shares.keys()):
-                logger.warning(
-                    "The source %r is absent or has weight 0, and keeps its place.", name
-                )
-        self._state = MixState(self._shares, counts, dict(sorted(places.items())))
+    def _reweighted(self, state: MixState, row: int) -> MixState:
+        shares = mixing.shares_at(self._recipe, row, dict(state.left))
+        return mixing.reweighted(state, shares, self._rank, self._ranks)
+
+    def _note_the_end(self) -> None:
+        if not self._stops:
+            return
+        spent = {name for name, source in self._sources.items() if source.ended}
+        gone = (spent - self._ahead.keys()) | dict(self._state.left).keys()
+        self.ended = not mixing.shares_at(self._recipe, mixing.rows_given(self._state), gone)
 
     def header(self) -> State:
-        return replace(self._scope.header("mix"), grouping="a mix")
+        order = "mix" if self._is_endless else "finite mix"
+        return replace(self._scope.header(order), grouping="a mix")
 
     def state(self) -> MixState:
         return self._state
 
+    def next_epoch(self) -> None:
+        places, first_epochs = self._state.sources, tuple(self._stops.items())
+        self._begin(MixState({}, {}, places, epoch=self.epoch + 1, first_epochs=first_epochs))
+
     async def take(self, count: int, least: int | None = None) -> Run:
         if self.is_live and least:
             count = least
-        before = self._state
-        counts = [before.counts[name] for name in self._names]
-        picks = pick_sources(list(self._shares.values()), counts, count)
-        table, offsets = new_table(count), np.empty(count, np.int64)
+        before, runs = self._state, [Run.empty(self._state)]
+        while count and not self.ended:
+            runs.append(await self._take_under_the_same_shares(count))
+            count -= len(runs[-1])
+            self._note_the_end()
+        run = Run.joined(runs)
+        return Run.of(run.table, lambda taken: run.state(taken) if taken else before, run.entries)
+
+    async def _take_under_the_same_shares(self, count: int) -> Run:
+        """Return the next rows, up to a new stage or the turn of a source that is spent."""
+        row = mixing.rows_given(self._state)
+        before = self._reweighted(self._state, row)
+        stage_end = mixing.next_stage(self._recipe, row)
+        if stage_end is not None:
+            count = min(count, -(-(stage_end - row) // self._ranks))
+        names, picks = list(before.weights), mixing.pick_sources(before, count)
+        turns = dict(grouped(picks))
         runs: dict[int, Run] = {}
 
-        async def take_from(source: int, places: Indices) -> None:
-            runs[source] = await self._sources[source].take(len(places))
-            table[places], offsets[places] = runs[source].table, np.arange(len(places))
+        async def take_from(source: int) -> None:
+            runs[source] = await self._rows_of(names[source], len(turns[source]))
 
         # All sources are asked at once, so that they are measured side by side.
         async with task_group() as group:
-            for source, places in grouped(picks):
-                group.start_soon(take_from, source, places)
+            for source in turns:
+                group.start_soon(take_from, source)
+
+        for source, places in turns.items():
+            if len(runs[source]) < len(places):
+                count = min(count, int(places[len(runs[source])]))
+        table, offsets = new_table(count), np.empty(count, np.int64)
+        for source, places in turns.items():
+            run, used = runs[source], places[places < count]
+            table[used], offsets[used] = run.table[: len(used)], np.arange(len(used))
+            if len(run) > len(used):
+                self._ahead[names[source]] = run.after(len(used))
 
         def state_after(taken: int) -> MixState:
             counts, sources = dict(before.counts), dict(before.sources)
             for source, given in enumerate(np.bincount(picks[:taken]).tolist()):
                 if given:
-                    counts[self._names[source]] += given
-                    sources[self._names[source]] = runs[source].state(given)
-            return MixState(before.weights, counts, sources)
+                    counts[names[source]] += given
+                    sources[names[source]] = runs[source].state(given)
+            return msgspec.structs.replace(before, counts=counts, sources=sources)
 
         def entries(places: Indices) -> Entries:
             parts = [
-                (some, self._counted(runs[source].entries(offsets[places[some]]), source))
+                (some, self._counted(runs[source].entries(offsets[places[some]]), names[source]))
                 for source, some in grouped(picks[places])
             ]
             return Entries.merged(parts)
 
         self._state = state_after(count)
+        if count < len(picks):
+            name = names[picks[count]]
+            left = tuple(sorted([*before.left, (name, self._stops[name])]))
+            self._state = msgspec.structs.replace(self._state, left=left)
         return Run.of(table, state_after, entries)
 
-    def _counted(self, entries: Entries, source: int) -> Entries:
+    async def _rows_of(self, name: str, count: int) -> Run:
+        """Return at least this many rows of a source, or else all that it has left."""
+        ahead = self._ahead.pop(name, None)
+        if ahead is None:
+            return await self._sources[name].take(count)
+        if len(ahead) >= count:
+            return ahead
+        return Run.joined([ahead, await self._sources[name].take(count - len(ahead))])
+
+    def _counted(self, entries: Entries, name: str) -> Entries:
         """Return a source's entries with its name on them."""
-        count, own = len(entries.keys), (full_name(self._scope.name, self._names[source]),)
+        count, own = len(entries.keys), (full_name(self._scope.name, name),)
         sources: list[Any] = [own] * count
         if entries.sources is not None:
             sources = [(*own, *inner) for inner in entries.sources]
@@ -298,12 +423,12 @@ class MixCursor(Cursor):
         return entries._replace(sources=sources, values=values)
 
 
-def _shares_of(weights: Mapping[str, float]) -> dict[str, float]:
-    """Return the fraction of the rows that each source gives, for those that give any."""
-    most = max(weights.values())
-    total = math.fsum(weight / most for weight in weights.values())
-    shares = {name: weights[name] / most / total for name in sorted(weights)}
-    return {name: share for name, share in shares.items() if share}
+def _log_changed_sources(saved: MixState, node: MixNode, prefix: str) -> None:
+    for name in sorted(node.sources.keys() - saved.sources.keys()):
+        own = full_name(prefix, name)
+        logger.warning("The source %r is new, so it starts at its beginning.", own)
+    for name in sorted(saved.sources.keys() - mixing.weighted(node.recipe.stages)):
+        logger.warning("The source %r is absent or has weight 0, and keeps its place.", name)
 
 
 def _has_no_samples(node: Node) -> bool:

@@ -1,11 +1,9 @@
-"""Placing whole samples into rows or buckets by their lengths, and sources into a mix.
+"""Placing whole samples into rows or buckets by their lengths.
 
 A length of -1 marks a sample that is skipped. Checkpoints depend on every constant here.
 """
 
 import bisect
-import heapq
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -99,24 +97,3 @@ class Buckets(NamedTuple):
         if not self.shuffle:
             return sorted(buckets)
         return [buckets[at] for at in permute(np.arange(len(buckets)), len(buckets), key).tolist()]
-
-
-def pick_sources(shares: Sequence[float], counts: Sequence[int], rows: int) -> Indices:
-    """Return the sources of the next rows, after each has given ``counts``.
-
-    Of the sources that are not ahead of their share, each row goes to the one that would fall
-    behind it first. That keeps every source within one row of its share. Floats meet only
-    division, which rounds alike everywhere.
-    """
-    counts, picks, total = list(counts), [], sum(counts)
-    waiting = sorted((counts[source] / share, source) for source, share in enumerate(shares))
-    ready: list[tuple[float, int]] = []
-    for row in range(total + 1, total + rows + 1):
-        while waiting and (waiting[0][0] < row or not ready):
-            source = heapq.heappop(waiting)[1]
-            heapq.heappush(ready, ((counts[source] + 1) / shares[source], source))
-        due, source = heapq.heappop(ready)
-        counts[source] += 1
-        heapq.heappush(waiting, (due, source))
-        picks.append(source)
-    return np.array(picks, np.int64)
