@@ -1,9 +1,12 @@
 """What a format defines so that its files can be read with no index, under ``stream=True``."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
 
 from aioloader._base.arrays import Indices
+from aioloader._base.column_rules import Rules
 from aioloader._data.files import Listing
 
 # These two constants decide where pieces end, so a saved position depends on them.
@@ -49,7 +52,7 @@ class StreamSource(Protocol):
         """Return the files. Valid once open."""
 
     def sizes(self) -> Indices:
-        """Return each file's stored bytes, with no request. Valid once open."""
+        """Return each file's stored bytes, or -1 where only a request could tell."""
 
     async def pieces(
         self, file: int, start: Mark, emit: Callable[[Piece], Awaitable[None]]
@@ -71,8 +74,37 @@ class StreamSource(Protocol):
         """
 
 
+class ColumnTypes(NamedTuple):
+    """What one file says of its columns, and its samples cannot."""
+
+    dtypes: Mapping[str, np.dtype[Any]]
+    rules: Rules
+
+
+class TypedPlace(str):
+    """Text that names a file or a row in it, with that file's column types.
+
+    Workers start before any file of a stream is opened, so the types must travel with the rows.
+    A sample's place is the one thing that follows it through filters and mixes to collation.
+    """
+
+    types: ColumnTypes
+
+    def __new__(cls, text: str, types: ColumnTypes) -> Self:
+        place = super().__new__(cls, text)
+        place.types = types
+        return place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.types)
+
+
 class StreamParser(Protocol):
     """Makes samples of the rows of a ``StreamSource``. It is small, and is sent to the workers."""
+
+    @property
+    def knows_types(self) -> bool:
+        """Whether ``locate`` gives a ``TypedPlace``."""
 
     def parse(self, row: Row) -> dict[str, Any]:
         """Return a row's sample, or raise a ``DataError`` that says where the row is."""
