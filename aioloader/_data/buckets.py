@@ -1,7 +1,7 @@
 """A ``BucketSampler`` as a step. The workers measure the samples, and a cursor fits them."""
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,11 +31,12 @@ from aioloader._data.fitted_rows import GroupCursor, Row
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
-from aioloader._data.reading import blame
+from aioloader._data.reading import blame, reason_for
 from aioloader._data.sequences import varies
 from aioloader._data.source import Measuring, SourceCursor
 from aioloader._order import BucketSampler
 from aioloader._order.buckets import too_long
+from aioloader._order.fitting import encode_lengths
 from aioloader._order.state import CursorState, GroupState, changed
 
 _MOST_CHANNELS = 2
@@ -58,7 +59,7 @@ class BucketNode(Transform):
         elif inner.traits.is_indexed:
             inner = _MeasuringNode(inner, _Ruler(lengths))
         else:
-            inner = _MeasuredSamples(inner, _Ruler(lengths), self._buckets.length)
+            inner = _MeasuredSamples(inner, _Ruler(lengths), self._buckets.max_tokens)
         super().__init__(inner, is_indexed=False)
 
     def describe(self) -> str:
@@ -86,7 +87,9 @@ class BucketNode(Transform):
 
     def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
         buckets, inner = self._buckets, self.inner
-        grouping = f"BucketSampler(max_tokens={buckets.length}, max_samples={buckets.max_samples})"
+        grouping = (
+            f"BucketSampler(max_tokens={buckets.max_tokens}, max_samples={buckets.max_samples})"
+        )
         if not isinstance(saved, GroupState | None):
             raise changed(f"The state was not saved with {grouping}", scope.name)
         scope.shared.row_tokens = buckets.length
@@ -114,11 +117,19 @@ class BucketNode(Transform):
 
         async def measure(keys: Indices, epoch: int) -> Measured:
             if isinstance(inner, _MeasuringNode):
-                return await inner.measure(blocks, keys, reading)
-            assert lengths is not None
-            return Measured(lengths[keys], {})
+                measured = await inner.measure(blocks, keys, reading)
+            else:
+                assert lengths is not None
+                measured = Measured(lengths[keys], {})
+            for at, reason in too_long(measured.lengths, self._buckets.max_tokens).items():
+                error = ValueError(reason)
+                if not scope.settings.skips:
+                    raise blame(error, inner, int(keys[at]))
+                measured.lengths[at], measured.failures[at] = -1, reason_for(error)
+            return measured
 
-        return Measuring(measure, varies(inner), self._buckets.length, too_long)
+        # The cursor cannot hold encoded lengths to a limit, so that is done above.
+        return Measuring(measure, varies(inner), None, lambda length, limit: "")
 
 
 def _batch_of_indices(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
@@ -134,7 +145,7 @@ def _batch_of_samples(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
 class _MeasuredSamples(BlockStep):
     """The samples of data with no index, which come back from the workers with their lengths."""
 
-    def __init__(self, inner: Node, ruler: "_Ruler", limit: int) -> None:
+    def __init__(self, inner: Node, ruler: "_Ruler", limit: float) -> None:
         super().__init__(inner, runs_users_code=inner.traits.runs_users_code or ruler.is_function)
         self._ruler, self._limit = ruler, limit
 
@@ -148,15 +159,14 @@ class _MeasuredSamples(BlockStep):
         return samples, self._ruler.lengths(samples, about_row)
 
     async def outputs(self, result: tuple[list[Any], list[Any]], keys: Keys) -> Outputs:
-        samples, lengths = [], np.zeros(len(keys), np.int64)
-        for row, (sample, length) in enumerate(zip(*result, strict=True)):
-            if not isinstance(length, int):
-                samples.append(length)
-            elif length > self._limit:
-                samples.append(FailedSample(ValueError(too_long(length, self._limit))))
-            else:
-                samples.append([sample])
-                lengths[row] = length
+        inputs, measured = result
+        lengths = _encoded(measured)
+        samples = [
+            [sample] if isinstance(length, float) else length
+            for sample, length in zip(inputs, measured, strict=True)
+        ]
+        for row, reason in too_long(lengths, self._limit).items():
+            samples[row] = FailedSample(ValueError(reason))
         return Outputs(samples, lengths)
 
 
@@ -231,7 +241,7 @@ class _MeasuringNode(BlockOwner):
 class _Ruler:
     """Takes a sample's length, from a column or with a user's function."""
 
-    _length_of: str | Callable[[Any], int]
+    _length_of: str | Callable[[Any], float]
 
     @property
     def is_function(self) -> bool:
@@ -265,16 +275,18 @@ class _Ruler:
         )
         raise mark_final(name(error, row))
 
-    def _length(self, sample: Any) -> int | FailedSample:
+    def _length(self, sample: Any) -> float | FailedSample:
         how = self._length_of
         try:
             length = _length_in(sample[how]) if isinstance(how, str) else how(sample)
-            if (length := operator.index(length)) < 0:
+            if not hasattr(length, "__float__") or isinstance(length, str | bytes):
+                raise TypeError(f"A length must be a number, not a {type(length).__name__}.")
+            if not 0 <= float(length) < math.inf:
                 raise ValueError(f"A length cannot be {length}.")
         except Exception as error:
             error.add_note(f"Raised while BucketSampler measured a sample by {how!r}.")
             return FailedSample(error)
-        return length
+        return float(length)
 
 
 def _unmeasurable(values: list[Any]) -> tuple[int, str] | None:
@@ -319,5 +331,9 @@ def _measure_block(
     values = node.ruler.lengths(read(), lambda error, row: blame(error, node, int(keys[row])))
     values = with_skips(values, node, keys, reading)
     failures = {at: one.reason for at, one in enumerate(values) if isinstance(one, Skipped)}
-    lengths = [-1 if at in failures else one for at, one in enumerate(values)]
-    return Measured(np.array(lengths, np.int64), failures)
+    return Measured(_encoded(values), failures)
+
+
+def _encoded(lengths: list[Any]) -> Indices:
+    """Return what a ruler has measured as a cursor holds it, with -1 for each failure."""
+    return encode_lengths(np.array([one if isinstance(one, float) else -1 for one in lengths]))

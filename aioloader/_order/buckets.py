@@ -1,5 +1,6 @@
 """``BucketSampler``, whose batches hold samples of like lengths."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Array, Indices
-from aioloader._order.fitting import Buckets
+from aioloader._order.fitting import Buckets, decode_lengths, encode_lengths
 from aioloader._order.modes import epoch_key, in_order, shuffled
 from aioloader._order.permutation import derive_seed
 from aioloader._order.samplers import SAMPLER_EPOCH, Sampler
@@ -24,7 +25,7 @@ class BucketSampler(Sampler[list[int]]):
     Args:
         lengths: Each sample's length, a function of a sample, or the name of a column that holds
             either the sequence or its length. A column of records, or of arrays that grow along
-            another axis than their first, is refused.
+            another axis than their first, is refused. Lengths may be floats, such as seconds.
         max_tokens: The most that a batch's rows times its longest length may be.
         max_samples: The most samples in a batch.
         shuffle: Whether each epoch has a new order.
@@ -32,20 +33,26 @@ class BucketSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        lengths: Sequence[int] | Array | str | Callable[[Any], int],
-        max_tokens: int,
+        lengths: Sequence[float] | Array | str | Callable[[Any], float],
+        max_tokens: float,
         *,
         max_samples: int | None = None,
         shuffle: bool = True,
     ) -> None:
-        for name, value in (("max_tokens", max_tokens), ("max_samples", max_samples)):
-            whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            if not (whole and int(value or 0) > 0) and (value is not None or name == "max_tokens"):
-                raise ValueError(f"{name} must be an integer from 1 up, not {value!r}.")
+        is_number = isinstance(max_tokens, numbers.Real) and not isinstance(max_tokens, bool)
+        if not (is_number and 0 < float(max_tokens) < math.inf):
+            raise ValueError(f"max_tokens must be a number above 0, not {max_tokens!r}.")
+        if max_samples is not None:
+            is_whole = isinstance(max_samples, numbers.Integral) and not isinstance(
+                max_samples, bool
+            )
+            if not (is_whole and max_samples > 0):
+                raise ValueError(f"max_samples must be an integer from 1 up, not {max_samples!r}.")
+            max_samples = int(max_samples)
         self._lengths = (
             lengths if isinstance(lengths, str) or callable(lengths) else _array(lengths)
         )
-        self._buckets = Buckets(int(max_tokens), max_samples and int(max_samples), bool(shuffle))
+        self._buckets = Buckets(_plain(max_tokens), max_samples, bool(shuffle))
 
     def __iter__(self) -> Iterator[list[int]]:
         """Yield the batches of epoch 0 of seed 0, or of the loader that draws from a wrapper."""
@@ -55,13 +62,14 @@ class BucketSampler(Sampler[list[int]]):
                 "A BucketSampler that measures samples works only as the batch_sampler of "
                 "aioloader.DataLoader. Elsewhere, give it a sequence of lengths."
             )
-        if len(over := np.flatnonzero(lengths > buckets.length)):
-            raise ValueError(f"Sample {over[0]}: {too_long(lengths[over[0]], buckets.length)}")
+        for index, reason in too_long(lengths, buckets.max_tokens).items():
+            raise ValueError(f"Sample {index}: {reason}")
         size = len(lengths)
         order = shuffled(size, size, epoch_key(seed, epoch)) if buckets.shuffle else in_order(size)
         keys, formed, seen = order.at(np.arange(size)), 0, _PIECE
         while len(keys):
-            if (count := buckets.group_size(lengths[keys[:seen]])) is None and seen < len(keys):
+            count = buckets.group_size(lengths[keys[:seen]])
+            if count is None and seen < len(keys):
                 seen *= 2
                 continue
             group, keys = keys[:count], keys[count or len(keys) :]
@@ -70,17 +78,32 @@ class BucketSampler(Sampler[list[int]]):
                 yield group[places].tolist()
 
 
-def too_long(length: int, max_tokens: int) -> str:
-    return (
-        f"A sample of length {length} does not fit max_tokens={max_tokens}. Raise that, or cut it."
-    )
+def too_long(encoded: Indices, max_tokens: float) -> dict[int, str]:
+    """Return the places of the lengths that fit no batch, each with the message for its sample."""
+    lengths = decode_lengths(encoded)
+    return {
+        at: f"A sample of length {_plain(lengths[at])} does not fit max_tokens={max_tokens}. "
+        "Raise that, or cut it."
+        for at in np.flatnonzero(lengths > max_tokens).tolist()
+    }
+
+
+def _plain(number: float) -> float:
+    """Return a number as an ``int`` if it is whole, so that 10 and 10.0 make the same state."""
+    return int(number) if int(number) == number else float(number)
 
 
 def _array(lengths: Any) -> Indices:
     array = np.asarray(lengths)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+    is_numeric = array.dtype.kind in "iuf" or not array.size
+    if array.ndim != 1 or not is_numeric:
         raise ValueError(
-            "lengths must be a sequence of integers from 0 up, a column's name or a function of a "
+            "lengths must be a sequence of numbers from 0 up, a column's name or a function of a "
             f"sample, but it has {array.dtype} values of shape {array.shape}."
         )
-    return array.astype(np.int64)
+    array = array.astype(np.float64)
+    for index in np.flatnonzero(~np.isfinite(array) | (array < 0)).tolist():
+        raise ValueError(
+            f"lengths must be numbers from 0 up, but that of sample {index} is {array[index]:g}."
+        )
+    return encode_lengths(array)

@@ -4,16 +4,19 @@ A length of -1 marks a sample that is skipped. Checkpoints depend on every const
 """
 
 import bisect
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Array, Indices
 from aioloader._order.permutation import permute
 
 _GROUP_SAMPLES = 1024
 _LEAST_GROUP_ROWS = 4
 _GROUP_BUCKETS = 128
+_LEAST_FLOAT = 1 << 52
+"""The bits of the smallest normal float, read as an integer."""
 
 
 class Fitting(Protocol):
@@ -64,17 +67,43 @@ class BestFit(NamedTuple):
         return [sorted(row) for row in sorted(rows)]
 
 
-class Buckets(NamedTuple):
-    """Batches of like lengths, in which rows times the longest is at most ``length``."""
+def encode_lengths(lengths: Array) -> Indices:
+    """Return lengths that may be floats as integers, which is all that a cursor's table holds.
 
-    length: int
+    A whole length stands for itself. Any other is given by its bits, which are far above every
+    whole length, so nothing is rounded and a skipped sample keeps its -1.
+    """
+    floats = np.array(lengths, np.float64)
+    bits = floats.view(np.int64)
+    is_whole = (bits < _LEAST_FLOAT) | ((floats == np.floor(floats)) & (floats < _LEAST_FLOAT))
+    return np.where(is_whole, np.minimum(floats, _LEAST_FLOAT).astype(np.int64), bits)
+
+
+def decode_lengths(encoded: Indices) -> Array:
+    """Return the lengths that ``encode_lengths`` was given, as floats."""
+    floats = np.maximum(encoded, 0).view(np.float64)
+    return np.where(encoded < _LEAST_FLOAT, encoded, floats)
+
+
+class Buckets(NamedTuple):
+    """Batches of like lengths, in which rows times the longest is at most ``max_tokens``.
+
+    It is given lengths from ``encode_lengths``. Floats meet only comparisons, products, floor
+    division and sums from left to right, which give the same on every machine.
+    """
+
+    max_tokens: float
     max_samples: int | None
     shuffle: bool
 
+    @property
+    def length(self) -> int:
+        return math.ceil(self.max_tokens)
+
     def group_size(self, lengths: Indices) -> int | None:
-        usable = lengths >= 0
-        ends = np.cumsum(np.maximum(lengths, usable))
-        size = int(np.searchsorted(ends, _GROUP_BUCKETS * self.length)) + 1
+        usable, sizes = lengths >= 0, decode_lengths(lengths)
+        ends = np.cumsum(np.where(sizes > 0, sizes, usable * min(1, self.max_tokens)))
+        size = int(np.searchsorted(ends, _GROUP_BUCKETS * self.max_tokens)) + 1
         if self.max_samples is not None:
             counts = np.cumsum(usable)
             size = min(size, int(np.searchsorted(counts, _GROUP_BUCKETS * self.max_samples)) + 1)
@@ -82,13 +111,15 @@ class Buckets(NamedTuple):
         return size if usable[size:].any() else None
 
     def fit(self, lengths: Indices, key: int) -> list[list[int]]:
-        order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths >= 0)]
-        ordered, buckets, start = np.maximum(lengths[order], 1), [], 0
+        sizes = decode_lengths(lengths)
+        order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= 0)]
+        # An empty sample counts as a short one, or a batch could have any number of them.
+        shortest = sizes[sizes > 0].min(initial=min(1, self.max_tokens))
+        ordered, buckets, start = np.maximum(sizes[order], shortest), [], 0
         while start < len(order):
-            longest = int(ordered[start])
-            fitting = ordered[
-                start : start + min(self.length // longest, self.max_samples or len(order))
-            ]
+            longest = float(ordered[start])
+            rows = int(min(self.max_tokens // longest, self.max_samples or len(order)))
+            fitting = ordered[start : start + rows]
             # A bucket ends early where lengths fall so fast that a sixth of it would be padding.
             full = 6 * np.cumsum(fitting) >= 5 * longest * np.arange(1, len(fitting) + 1)
             stop = start + int(np.count_nonzero(full))

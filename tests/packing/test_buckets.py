@@ -1,6 +1,8 @@
 """``BucketSampler``: its batches, its ranks and its resume."""
 
 import itertools
+import json
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -84,7 +86,12 @@ def test_a_long_sample_is_named_or_skipped():
     [
         (lambda: al.BucketSampler([1], 0), "max_tokens"),
         (lambda: al.BucketSampler([1], 4, max_samples=0), "max_samples"),
-        (lambda: al.BucketSampler([1.5], 4), "lengths"),
+        (lambda: al.BucketSampler(["1"], 4), "lengths"),
+        (lambda: al.BucketSampler([1, float("nan")], 4), "sample 1 is nan"),
+        (lambda: al.BucketSampler([1], float("inf")), "max_tokens"),
+        (lambda: run(al.BucketSampler(lambda _: float("nan"), 4)), "cannot be nan"),
+        (lambda: run(al.BucketSampler(lambda _: "2", 4)), "not a str"),
+        (lambda: run(al.BucketSampler(lambda _: 0.31, 0.3)), "0.31 does not fit max_tokens=0.3"),
         (lambda: run(al.BucketSampler([1], 4)), "1 lengths, but the dataset has 2500"),
         (lambda: list(al.BucketSampler("ids", 4)), "sequence of lengths"),
         (lambda: local(DATA, sampler=al.BucketSampler("ids", 4)), "as batch_sampler"),
@@ -132,3 +139,44 @@ def test_frames_of_features_are_measured_along_their_first_axis():
     shapes = [batch["frames"].shape[:2] for batch in loader]
     assert sum(rows for rows, _ in shapes) == 5
     assert all(rows * longest <= 4 for rows, longest in shapes)
+
+
+@pytest.mark.parametrize("unit", [1 / 64, 2.0**-40, 0.1])
+def test_float_lengths_fit_exactly_in_any_unit(unit):
+    whole = LENGTHS + 1
+    seconds, limit = whole * unit, 401 * unit
+    batches, _ = run(al.BucketSampler(seconds, limit))
+    assert sorted(flat(batches)) == list(range(2500))
+    assert all(len(one) * Fraction(seconds[one].max()) <= Fraction(limit) for one in batches)
+    assert batches == run(al.BucketSampler(lambda sample: seconds[sample["id"]], limit))[0]
+    assert batches == list(al.BucketSampler(seconds, limit))
+    if unit != 0.1:  # Scaling by a power of two rounds nothing.
+        assert batches == run(al.BucketSampler(whole, 401))[0]
+
+
+def test_a_float_as_long_as_the_limit_fits_and_so_do_empty_samples():
+    batches = list(al.BucketSampler([0.3, 0.0, 0.1, 0.1, 0.0], 0.3, shuffle=False))
+    assert batches == [[0], [1, 4], [2, 3]]
+
+
+def test_whole_floats_make_the_state_that_integers_make():
+    assert run(al.BucketSampler(LENGTHS * 1.0, 400.0), 3) == run(al.BucketSampler(LENGTHS, 400), 3)
+
+
+@pytest.mark.parametrize("kind", ["mix", "files", "iterable"])
+def test_seconds_over_mixes_and_streams_come_once_across_a_resume(kind, tmp_path):
+    clips = [{"id": at, "seconds": size / 7} for at, size in enumerate(LENGTHS[:1500].tolist())]
+    if kind == "mix":
+        halves = {"a": clips[:900], "b": clips[900:]}
+        data = al.mix(halves, {"a": 1, "b": 1}, max_epochs={"a": 1, "b": 1})
+    elif kind == "files":
+        (tmp_path / "a.jsonl").write_text("".join(f"{json.dumps(clip)}\n" for clip in clips))
+        data = al.read_jsonl(tmp_path / "a.jsonl", stream=True)
+    else:
+        data = type("Clips", (), {"__iter__": lambda self: iter(clips)})()
+    sampler = al.BucketSampler("seconds", 30.5, shuffle=kind != "iterable")
+    whole, _ = run(sampler, data=data)
+    assert sorted(flat(whole)) == list(range(1500))
+    assert all(len(one) * max(clips[at]["seconds"] for at in one) <= 30.5 for one in whole)
+    first, state = run(sampler, 150, data=data)
+    assert first + run(sampler, state=state, data=data)[0] == whole
