@@ -1,5 +1,6 @@
 """``mix``, which checks its arguments and returns the dataset."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 from aioloader._data.mix import MixNode, sources_of
 from aioloader._data.node import Node
 from aioloader._data.pack import packs_in
+from aioloader._data.source_column import SourceColumn, column_is_taken, source_columns
 from aioloader._data.stream import OLDER_NODE, tree_before_version_4, tree_of
 from aioloader._dataset import IterableDataset, dataset_over
 from aioloader._order.mixing import weighted
@@ -21,6 +23,7 @@ def mix(
     weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]],
     *,
     max_epochs: Mapping[str, int] | None = None,
+    source_column: str | None = None,
 ) -> IterableDataset:
     """Interleave datasets, so that each has its weight's share of any first rows.
 
@@ -33,6 +36,8 @@ def mix(
             0. The rows are those that this mix has given on all ranks together.
         max_epochs: By name, the epochs after which a source leaves, so that the others share its
             weight. If every source has a limit, the mix ends when all have left.
+        source_column: The name of a column to add, with the source's place in ``datasets``.
+            Where the mix is packed afterwards, it has a value for each token.
     """
     if not (isinstance(datasets, Mapping) and isinstance(weights, Mapping | list | tuple)):
         raise TypeError('mix() takes two mappings, as in mix({"web": web}, {"web": 1.0}).')
@@ -42,8 +47,22 @@ def mix(
     stages = _stages(weights, names)
     sources = {name: _source(name, datasets[name]) for name in names}
     recipe = Recipe(stages, _limits({} if max_epochs is None else max_epochs, sources, stages))
+    if source_column is not None:
+        _check_column(source_column, sources)
+    places = {name: place for place, name in enumerate(datasets)}
 
-    node = MixNode(sources, recipe)
+    def mixed(sources: dict[str, Node]) -> MixNode:
+        if source_column is None:
+            return MixNode(sources, recipe)
+        marked = {
+            name: node.then(
+                functools.partial(SourceColumn, column=source_column, place=places[name])
+            )
+            for name, node in sources.items()
+        }
+        return MixNode(marked, recipe)
+
+    node = mixed(sources)
     leaves = list(sources_of(node))
     if len(dict(leaves)) < len(leaves):
         raise ValueError("Two sources have one name, since a nested one is named outer/inner.")
@@ -55,7 +74,7 @@ def mix(
     older = {name: tree_before_version_4(datasets[name]) for name in names}
     if any(one is not None for one in older.values()):
         sources |= {name: one for name, one in older.items() if one is not None}
-        vars(mixture)[OLDER_NODE] = MixNode(sources, recipe)
+        vars(mixture)[OLDER_NODE] = mixed(sources)
     return mixture
 
 
@@ -127,6 +146,14 @@ def _limits(
             f"sources need a limit. Give {min(unlimited)!r} one too."
         )
     return tuple((name, int(epochs)) for name, epochs in sorted(max_epochs.items()))
+
+
+def _check_column(column: Any, sources: Mapping[str, Node]) -> None:
+    if not (isinstance(column, str) and column):
+        raise TypeError(f'source_column must be a name, such as "source", not {column!r}.')
+    for source in sources.values():
+        if any(column in columns for columns in source_columns(source).values()):
+            raise column_is_taken(column)
 
 
 def _is_whole(number: Any) -> bool:
