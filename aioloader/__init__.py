@@ -46,6 +46,7 @@ _ON_USE = {
     "Batcher": "aioloader._batcher",
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
+    "merge_states": "aioloader._merging",
     "mix": "aioloader._mix",
     "read_image_folder": "aioloader._formats.images.node",
     "read_jsonl": "aioloader._formats.jsonl",
@@ -60,6 +61,7 @@ if _TYPE_CHECKING:
     from aioloader._batcher import Batcher
     from aioloader._collate.padding import PadCollate
     from aioloader._formats.mindrecord import MindRecordWriter
+    from aioloader._merging import merge_states
     from aioloader._mix import mix
 else:
 
@@ -96,6 +98,7 @@ __all__ = [
     "dataset",
     "default_collate",
     "get_worker_info",
+    "merge_states",
     "mix",
     "random_split",
     "read_image_folder",

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from aioloader._base.settings import Settings, whole_number
 from aioloader._data.stream import tree_before_version_4, tree_of
-from aioloader._engine.arguments import check_against_dataset
+from aioloader._engine.arguments import check_against_dataset, reads_own_share
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.own_states import (
     for_this_rank,
@@ -101,7 +101,8 @@ class Controls:
         self.settings = settings
         order = self._shuffle, self._sampler, self._batch_sampler
         check_against_dataset(self._node, settings, *order)
-        if self._node.traits.is_packed and settings.world_size > 1:
+        is_read_whole = settings.world_size > 1 and not reads_own_share(self._node, settings)
+        if self._node.traits.is_packed and is_read_whole:
             from aioloader._data.pack import warn_if_each_rank_maps_all
 
             warn_if_each_rank_maps_all(self._node, stacklevel=4)

@@ -33,7 +33,7 @@ from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.reading import blame, reason_for
 from aioloader._data.sequences import varies
-from aioloader._data.source import Measuring, SourceCursor
+from aioloader._data.source import Measuring, source_cursor
 from aioloader._order import BucketSampler
 from aioloader._order.buckets import too_long
 from aioloader._order.fitting import encode_lengths
@@ -93,11 +93,12 @@ class BucketNode(Transform):
         if not isinstance(saved, GroupState | None):
             raise changed(f"The state was not saved with {grouping}", scope.name)
         scope.shared.row_tokens = buckets.length
-        place = saved.documents if saved else None
-        if inner.traits.is_indexed:
-            samples: Cursor = SourceCursor(inner, scope.below(), place, self._measuring(scope))
-        else:
-            samples = inner.cursor(scope.below(), place)
+
+        def samples(scope: Scope, place: CursorState | None) -> Cursor:
+            if inner.traits.is_indexed:
+                return source_cursor(inner, scope, place, self._measuring(scope))
+            return inner.cursor(scope, place)
+
         make_key = _batch_of_indices if inner.traits.is_indexed else _batch_of_samples
         cursor = GroupCursor(
             buckets, samples, make_key, scope, saved, grouping=grouping, seed=scope.settings.seed

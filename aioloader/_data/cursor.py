@@ -206,6 +206,8 @@ class Cursor(abc.ABC):
     """Whether the entries are this rank's alone. If not, every rank walks the same ones."""
     is_live = False
     """Whether a user's iterable may keep it waiting, so that nobody should ask far ahead."""
+    has_lanes = False
+    """Whether it still has entries to give that a saved state had in hand."""
     raises_again = False
     """Whether a ``take`` that raises has lost nothing, and the next one raises the same."""
     layout: Layout | None = None
@@ -255,6 +257,9 @@ class Background:
     def inner(self) -> "Background":
         """Return one whose tasks can also be cancelled apart from the others."""
         return Background(self._group, self)
+
+    def outermost(self) -> "Background":
+        return self if self._outer is None else self._outer.outermost()
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
         """Start work, and return a function that waits for its result or raises its error."""
@@ -310,6 +315,8 @@ class Shared:
     sources: dict[str, "SourceCursor"] = field(default_factory=dict)
     on_planned: dict[str, Callable[[Any], Callable[[], None]]] = field(default_factory=dict)
     """By a stream's name: takes its state after a batch, and returns what to call on delivery."""
+    kept: dict[object, Any] = field(default_factory=dict)
+    """What the cursors of one source keep for each other, such as its open files."""
     row_tokens: int = 0
     """The most tokens in a packed row or a bucket, if there are any."""
 
@@ -327,6 +334,8 @@ class Scope:
     """The state that finite data starts from, for its modes and what outlasts an epoch."""
     shares: bool = False
     """Whether each rank reads, mixes and packs its own share, and so has a state of its own."""
+    interleaves: bool = False
+    """Whether streamed files are read in the order of a state from before version 4."""
     is_lane: bool = False
     """Whether the cursor only reads again what a saved one had in hand, exactly as that did."""
     name: str = ""
@@ -335,8 +344,6 @@ class Scope:
     """Whether a mix or ``repeat`` above starts this data again when it runs out."""
     is_top: bool = True
     """Whether the plan takes straight from this cursor, a whole step at a time."""
-    may_share: bool = True
-    """Whether the cursor may give this rank's entries alone. No step above then needs them all."""
     reads_to_the_end: bool = True
     """Whether the pass uses up all of the cursor's epoch, as it need not under ``take``."""
     is_judged: bool = False
@@ -349,7 +356,7 @@ class Scope:
 
     def below(self, **changes: Any) -> Self:
         """Return the scope of a cursor whose entries another one regroups."""
-        inner: dict[str, Any] = {"is_top": False, "may_share": False, "is_judged": False}
+        inner: dict[str, Any] = {"is_top": False, "is_judged": False}
         return replace(self, **inner | changes)
 
     def source(self, name: str) -> Self:

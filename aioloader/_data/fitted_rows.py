@@ -9,22 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Indices, ranges
 from aioloader._data.cursor import LENGTH, START, Cursor, Entries, Run, Scope, Skip, new_table
+from aioloader._data.lanes import MakeInput, input_cursor
 from aioloader._data.source import SourceCursor
 from aioloader._order import State, derive_seed
 from aioloader._order.fitting import Fitting
 from aioloader._order.permutation import digest
+from aioloader._order.shares import in_hand
 from aioloader._order.state import (
-    BlockState,
     CursorState,
     Document,
     GroupState,
-    MixState,
+    Lane,
     SplitState,
     changed,
+    weights_in,
 )
 
 STOP = 5
@@ -73,14 +76,18 @@ class SplitCursor(Cursor):
     def __init__(
         self,
         length: int,
-        documents: Cursor,
+        make_documents: MakeInput,
         sources: Mapping[str, SourceCursor],
         make_key: MakeKey,
         scope: Scope,
         saved: SplitState | None,
     ) -> None:
         self.length, self.sources, self.make_key = length, sources, make_key
-        self._documents, self._scope, self.is_live = documents, scope, documents.is_live
+        documents = input_cursor(make_documents, scope.below(), saved.documents if saved else None)
+        self._documents, self._scope = documents, scope
+        self.is_live, self.is_share = documents.is_live, scope.shares
+        if saved is not None and saved.begun and not sources:
+            _refuse_other_weights(documents, saved.documents, scope)
         for name, _, key, tokens, start in (saved.begun + saved.finished) if saved else ():
             if start > tokens or (name in sources and key >= sources[name].whole_layout.rows):
                 raise changed(
@@ -227,6 +234,11 @@ class _SplitRows:
         cursor, (done, used, finished) = self.cursor, self.progress(rows)
         if done == len(self.buffer):
             return SplitState(cursor.length, self.buffer.state(done), self.first + rows)
+        if cursor.is_share and not cursor.sources:
+            before, after = self.buffer.state(done), self.buffer.state(done + 1)
+            length, start = self.buffer.table[done, [LENGTH, START]].tolist()
+            documents = in_hand(before, after, start + used, length)
+            return SplitState(cursor.length, documents, self.first + rows)
         stop = max(done + 1, self.begun)
         begun = self.buffer.table[done:stop].copy()
         begun[0, START] += used
@@ -281,7 +293,7 @@ class GroupCursor(Cursor):
     def __init__(
         self,
         fitting: Fitting,
-        documents: Cursor,
+        make_documents: MakeInput,
         make_key: MakeKey,
         scope: Scope,
         saved: GroupState | None,
@@ -289,12 +301,13 @@ class GroupCursor(Cursor):
         grouping: str,
         seed: int = 0,
     ) -> None:
-        self._fitting, self._documents, self._make_key = fitting, documents, make_key
+        self._fitting, self._make_key = fitting, make_key
         self._scope, self._grouping, self._seed = scope, grouping, seed
-        self.is_live = documents.is_live
-        if saved is not None and _mixture(documents.state()) != _mixture(saved.documents):
-            what = "The mixture differs, and under pack(split=False) or in buckets it cannot change"
-            raise changed(f"{what} on resume", scope.name)
+        place = saved.documents if saved else None
+        self._documents = input_cursor(make_documents, scope.below(), place, self._mark_delivered)
+        self.is_live, self.is_share = self._documents.is_live, scope.shares
+        if saved is not None and saved.taken:
+            _refuse_other_weights(self._documents, saved.documents, scope)
         self._begin(saved)
 
     def _begin(self, saved: GroupState | None) -> None:
@@ -302,7 +315,7 @@ class GroupCursor(Cursor):
         assert place is not None
         start = GroupState(self._fitting.length, place)
         if saved is not None:
-            start = GroupState(start.length, place, saved.row, saved.taken, saved.lengths)
+            start = msgspec.structs.replace(saved, documents=place)
         self.epoch, self.ended = self._documents.epoch, False
         self._row, self._buffer = start.row, Run.empty(place)
         self._start = start
@@ -353,18 +366,25 @@ class GroupCursor(Cursor):
         if delivered and (self._start.lengths != start.lengths or delivered > len(rows)):
             what = "The samples had other lengths when the state was saved"
             raise changed(f"{what}, so the tokenizer or the data differs", self._scope.name)
+        if self.is_share:
+            start = msgspec.structs.replace(start, size=len(samples), after=self._buffer.state(0))
         end = self._buffer.state(0) if size is None else None
         return _Group(samples, rows, start, end, self._make_key)
 
+    def _mark_delivered(self, table: Indices, lane: Lane, epoch: int) -> None:
+        """Fit an old rank's group again, and leave out the samples of its delivered rows."""
+        if digest(table[:, LENGTH]) != lane.lengths:
+            what = "The samples had other lengths when the state was saved"
+            raise changed(f"{what}, so the tokenizer or the data differs", self._scope.name)
+        rows = self._fitting.fit(table[:, LENGTH], derive_seed(self._seed, epoch, lane.first_row))
+        table[[place for row in rows[: lane.used] for place in row], LENGTH] = -1
 
-def _mixture(state: CursorState | None) -> object:
-    """Return the weights in a state, those of nested mixes included, or ``None`` for no mix."""
-    if isinstance(state, BlockState):
-        return _mixture(state.inner)
-    if not isinstance(state, MixState):
-        return None
-    names = sorted(state.weights.keys() & state.sources)
-    return state.weights, [_mixture(state.sources[name]) for name in names]
+
+def _refuse_other_weights(documents: Cursor, saved: CursorState, scope: Scope) -> None:
+    """Raise ``StateError`` if samples that must be read again would now be others."""
+    if weights_in(documents.state()) != weights_in(saved):
+        what = "The mixture differs, and under this pack() or in buckets it cannot change on resume"
+        raise changed(what, scope.name)
 
 
 @dataclass
@@ -387,7 +407,7 @@ class _Group:
         start, row = self.start, first + taken
         if row == self.stop and self.end is not None:
             return GroupState(start.length, self.end, row)
-        return GroupState(start.length, start.documents, row, row - start.row, start.lengths)
+        return msgspec.structs.replace(start, row=row, taken=row - start.row)
 
     def entries(self, first: int, places: Indices) -> Entries:
         table = self.samples.table

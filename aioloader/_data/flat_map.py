@@ -11,6 +11,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -32,18 +33,22 @@ from aioloader._data.blocks import (
     run_block,
     with_skips,
 )
-from aioloader._data.cursor import KEY, LENGTH, Cursor, Entries, Run, Scope, new_table
+from aioloader._data.cursor import EPOCH, KEY, LENGTH, START, Cursor, Entries, Run, Scope, new_table
 from aioloader._data.iterables import InputQueue
 from aioloader._data.keys import Keys, SampleContext, as_list, key_at
+from aioloader._data.lanes import input_cursor
 from aioloader._data.maps import mapped, require_callable
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, describe, read_in_process
 from aioloader._data.source import cursor_of
 from aioloader._data.user import is_async
 from aioloader._order import State
-from aioloader._order.state import BlockState, CursorState
+from aioloader._order.shares import in_hand
+from aioloader._order.state import BlockState, CursorState, changed, weights_in
 
 _LEAST_BLOCK_ROWS = 16
+_TURNS = 1021
+"""Sets apart the numbers of the samples that one input gives from those of the next."""
 _ROW = "aioloader.row"
 
 
@@ -167,9 +172,18 @@ class BlockCursor(Cursor):
         self._step, self._scope = step, scope
         # Before version 4, all the filters of a stream shared one state. The outermost has it.
         own = saved if isinstance(saved, BlockState) else None
-        inner_scope = scope.below(may_share=scope.may_share, is_judged=step.keeps_samples)
-        self._inner = cursor_of(step.inner, inner_scope, own.inner if own else saved)
+        self._inner = input_cursor(
+            functools.partial(cursor_of, step.inner),
+            scope.below(is_judged=step.keeps_samples),
+            own.inner if own else saved,
+        )
         self.is_share, self.is_live = self._inner.is_share, self._inner.is_live
+        if (
+            own is not None
+            and own.used
+            and weights_in(own.inner) != weights_in(self._inner.state())
+        ):
+            raise changed("The mixture differs, and under flat_map() it cannot change", scope.name)
         # The draws of a random_map between two filters follow the number of the first's input.
         self._keeps_numbers = scope.is_judged and step.keeps_samples
         self._begin(own.count if own else 0, own.used if own else 0)
@@ -203,6 +217,8 @@ class BlockCursor(Cursor):
             self._inner.discard(keys)
 
     async def take(self, count: int, least: int | None = None) -> Run:
+        if self._scope.is_lane:
+            return await self._take_no_more_than_needed(count)
         if not self._is_producing:
             self._is_producing = True
             self._scope.background.start(functools.partial(self._produce, self._queue))
@@ -213,6 +229,27 @@ class BlockCursor(Cursor):
         run, self._ready = self._ready.first(taken), self._ready.after(taken)
         return run
 
+    async def _take_no_more_than_needed(self, count: int) -> Run:
+        """Read nothing ahead, since a predicate that remembers must not see a sample twice."""
+        step, inner = self._step, self._inner
+        while len(self._ready) < count and not inner.ended:
+            inputs = await inner.take(
+                min(step.block_rows(self._scope), count - len(self._ready)), 1
+            )
+            if len(inputs):
+                entries = inputs.entries(np.arange(len(inputs)))
+                result = await self._compute(entries, self._epoch_of(inputs))
+                self._add(inputs, entries, await step.outputs(result, entries.keys))
+        run = self._ready.first(count)
+        self._ready = self._ready.after(len(run))
+        self.ended = inner.ended and not len(self._ready)
+        return run
+
+    def _epoch_of(self, inputs: Run) -> int:
+        """Return the epoch of a block. After a resize, a lane's may differ from the cursor's."""
+        is_own = self._scope.shares and not self._step.traits.is_mixed
+        return int(inputs.table[0, EPOCH]) if is_own else self.epoch
+
     async def _produce(self, queue: InputQueue) -> None:
         step, inner, stage = self._step, self._inner, block_stage()
         rows, blocks_at_once = step.block_rows(self._scope), 1 + step.inner.traits.is_async
@@ -222,7 +259,7 @@ class BlockCursor(Cursor):
 
         async def run_one(inputs: Run, before: asyncio.Event, done: asyncio.Event) -> None:
             entries = inputs.entries(np.arange(len(inputs)))
-            result = await _in_turn(self._compute(entries), before)
+            result = await _in_turn(self._compute(entries, self._epoch_of(inputs)), before)
             self._add(inputs, entries, await step.outputs(result, entries.keys))
             done.set()
             places.release()
@@ -235,7 +272,9 @@ class BlockCursor(Cursor):
                     await places.acquire()
                     await queue.room.until(queue.has_room)
                     try:
-                        inputs = await inner.take(rows, 1 if inner.is_live else rows)
+                        inputs = await inner.take(
+                            rows, 1 if inner.is_live or inner.has_lanes else rows
+                        )
                     except Exception:
                         await last.wait()
                         raise
@@ -249,13 +288,14 @@ class BlockCursor(Cursor):
         else:
             queue.end()
 
-    def _reading(self) -> Reading:
+    def _reading(self, epoch: int = 0) -> Reading:
         settings = self._scope.settings
         tolerance = settings.tolerance(is_share=self.is_share)
-        return Reading(settings.seed, self._scope.epoch, self._scope.salt(self.epoch), tolerance)
+        return Reading(settings.seed, self._scope.epoch, self._scope.salt(epoch), tolerance)
 
-    async def _compute(self, entries: Entries) -> Any:
-        step, keys, values, reading = self._step, entries.keys, entries.values, self._reading()
+    async def _compute(self, entries: Entries, epoch: int) -> Any:
+        step, keys, values = self._step, entries.keys, entries.values
+        reading = self._reading(epoch)
         try:
             # Under max_wait the stream is a service's, whose requests must stay in this process.
             if step.uses_workers and self._scope.settings.max_wait is None:
@@ -306,34 +346,47 @@ class BlockCursor(Cursor):
         values: list[Any],
         lengths: Indices | None,
     ) -> None:
-        # A resumed pass reads its first input again, and has already given some of its samples.
-        used, self._used = min(self._used, int(counts[0])), 0
-        first, edges = self._queue.produced - used, edges_of(counts)
+        # A resumed pass reads an input again that has already given some of its samples.
+        used = inputs.table[:, START].copy()
+        used[0], self._used = used[0] + self._used, 0
         rows = np.repeat(np.arange(len(counts)), counts)
-        table = new_table(len(rows), self.epoch, first)
-        if self._keeps_numbers:
+        turns = np.arange(len(rows)) - edges_of(counts)[rows]
+        if used.any():
+            is_new = turns >= used[rows]
+            rows, turns = rows[is_new], turns[is_new]
+            values = list(itertools.compress(values, is_new))
+        if not len(rows):
+            return
+
+        first, shares = self._queue.produced, self._scope.shares
+        table = new_table(len(rows), self._epoch_of(inputs), first)
+        if self._keeps_numbers or shares:
+            # Under shares all ranks count alike, so a count would give them the same draws.
             table[:, KEY] = inputs.table[rows, KEY]
+            if lengths is None and not self._step.keeps_samples:
+                table[:, KEY] = (table[:, KEY] * _TURNS + turns) % (1 << 62)
         if lengths is not None:
             table[:, LENGTH] = lengths[rows]
         input_states, sources = inputs.state, entries.sources
 
         def state_after(taken: int) -> BlockState:
-            if not taken:
-                return BlockState(input_states(0), first)
-            row = int(rows[taken - 1])
-            if taken == edges[row + 1]:
-                return BlockState(input_states(row + 1), first + taken)
-            return BlockState(input_states(row), first + taken, taken - int(edges[row]))
+            row, given = 0, int(used[0])
+            if taken:
+                row, given = int(rows[taken - 1]), int(turns[taken - 1]) + 1
+                if given == counts[row]:
+                    return BlockState(input_states(row + 1), first + taken)
+            if shares:
+                inner = in_hand(input_states(row), input_states(row + 1), given)
+                return BlockState(inner, first + taken)
+            return BlockState(input_states(row), first + taken, given)
 
         def entries_at(places: Indices) -> Entries:
             picked = [values[at] for at in places.tolist()]
             names = sources and [sources[row] for row in rows[places].tolist()]
             return Entries(table[places, KEY], picked, {}, names)
 
-        if len(rows) > used:
-            run = Run.of(table, state_after, entries_at).after(used)
-            self._ready = Run.joined([self._ready, run])
-            self._queue.extend([None] * len(run))
+        self._ready = Run.joined([self._ready, Run.of(table, state_after, entries_at)])
+        self._queue.extend([None] * len(rows))
 
 
 async def _in_turn(work: Awaitable[Any], before: asyncio.Event) -> Any:

@@ -40,7 +40,7 @@ from aioloader._data.keys import Keys, SampleContext, as_list, source_salt
 from aioloader._data.mix import cursor_by_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
 from aioloader._data.reading import describe
-from aioloader._data.source import Measuring, SourceCursor
+from aioloader._data.source import Measuring, SourceCursor, source_cursor
 from aioloader._order.fitting import BestFit
 from aioloader._order.state import CursorState, GroupState, SplitState, changed, full_name
 
@@ -244,22 +244,24 @@ class PackNode(Node):
         reading = Reading(scope.settings.seed, scope.epoch, scope.salt(0), tolerance)
 
         sources: dict[str, SourceCursor] = {}
-        place = saved.documents if saved else None
-        if self.carries_tokens:
-            documents = self.parts[0].cursor(scope.below(), place)
-            make_key = functools.partial(_key_with_tokens, reading)
-        else:
-            make = functools.partial(self._source_cursor, sources, reading)
-            documents = cursor_by_source(self.documents, scope.below(), place, make)
+
+        def make_documents(scope: Scope, place: CursorState | None) -> Cursor:
+            if self.carries_tokens:
+                return self.parts[0].cursor(scope, place)
+            made = {} if scope.is_lane and sources else sources
+            make = functools.partial(self._source_cursor, made, reading)
+            return cursor_by_source(self.documents, scope, place, make)
+
+        make_key = functools.partial(_key_with_tokens, reading)
+        if not self.carries_tokens:
             names = [full_name(scope.name, name) for name in self.names if name]
             make_key = functools.partial(_key_of_pieces, reading, names)
-
         if split:
             assert not isinstance(saved, GroupState)
-            return SplitCursor(length, documents, sources, make_key, scope, saved)
+            return SplitCursor(length, make_documents, sources, make_key, scope, saved)
         assert not isinstance(saved, SplitState)
-        grouping = f"pack({length}, split=False)"
-        return GroupCursor(BestFit(length), documents, make_key, scope, saved, grouping=grouping)
+        grouping, fitting = f"pack({length}, split=False)", BestFit(length)
+        return GroupCursor(fitting, make_documents, make_key, scope, saved, grouping=grouping)
 
     def _source_cursor(
         self,
@@ -279,7 +281,7 @@ class PackNode(Node):
 
         limit = None if options.split else options.length
         measuring = Measuring(measure, sequences.varies(node), limit, _too_long, for_pack=True)
-        made[self.names[part]] = cursor = SourceCursor(node, scope, saved, measuring, part)
+        made[self.names[part]] = cursor = source_cursor(node, scope, saved, measuring, part)
         return cursor
 
     def _reading_of(self, reading: Reading, part: int, epoch: int) -> Reading:

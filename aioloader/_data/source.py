@@ -17,10 +17,11 @@ from aioloader._data.cursor import KEY, LENGTH, PART, Batch, Cursor, Entries, Ru
 from aioloader._data.keys import source_salt
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, reason_for
-from aioloader._order import Sampler, Schedule, State, derive_seed, start_state
+from aioloader._order import Sampler, Schedule, Shuffle, State, derive_seed, shares, start_state
 from aioloader._order.modes import Order
 from aioloader._order.schedule import epoch_order
-from aioloader._order.state import CursorState, SourceState, changed
+from aioloader._order.sharding import run_edges
+from aioloader._order.state import CursorState, RanksState, ShareState, SourceState, Span, changed
 
 _MOST_AT_A_TIME = 1 << 18
 _MOST_KEYS_ON_THE_LOOP = 8192
@@ -31,7 +32,7 @@ _UNKNOWN = -2
 def cursor_of(node: Node, scope: Scope, saved: CursorState | None) -> Cursor:
     """Return the cursor of any open node, for a step that takes from it."""
     if node.traits.is_indexed:
-        return SourceCursor(node, scope, saved)
+        return source_cursor(node, scope, saved)
     return node.cursor(scope, saved)
 
 
@@ -40,9 +41,13 @@ def _epoch_start(
 ) -> State:
     """Return the start of the scope's epoch. A loaded state decides the modes."""
     settings, loaded = scope.settings, scope.start
+    shuffle = scope.shared.mode_of(layout, packed=packed)
+    is_split = scope.shares and settings.world_size > 1
+    if is_split and scope.shuffle is Shuffle.ADAPTIVE and (packed or layout.costly):
+        shuffle = Shuffle.PARTIAL  # Shuffled by row, each rank would need every block.
     fresh = start_state(
         layout,
-        shuffle=scope.shared.mode_of(layout, packed=packed),
+        shuffle=shuffle,
         epoch=scope.epoch,
         world_size=settings.world_size,
         window_bytes=settings.shuffle_window,
@@ -167,8 +172,12 @@ class SourceCursor(Cursor):
         # A small source goes round many times, and should not open its blocks for each.
         remembers = measuring and not measuring.varies and layout.rows <= _REMEMBERED_ROWS
         self._known = np.full(layout.rows, _UNKNOWN, np.int64) if remembers else None
+        self._begin(saved)
+        if not scope.is_lane:
+            scope.shared.sources[scope.name] = self
+
+    def _begin(self, saved: CursorState | None) -> None:
         self._go_to(self._header if saved is None else self._checked(saved))
-        scope.shared.sources[scope.name] = self
 
     def _checked(self, saved: CursorState) -> State:
         if not isinstance(saved, SourceState):
@@ -182,11 +191,13 @@ class SourceCursor(Cursor):
             raise changed(str(error).partition(". ")[0], self._scope.name) from None
         return replace(state, identity=self._header.identity)
 
-    def _go_to(self, start: State) -> None:
+    def _go_to(self, start: State, stop: int | None = None) -> None:
+        """Walk the positions of an epoch's order from a state on, up to ``stop`` or its end."""
+        self._stop = self.whole_layout.rows if stop is None else stop
         self.start, self.epoch = start, start.epoch
-        self._saved = SourceState(*(getattr(start, name) for name in SourceState.__struct_fields__))
+        self._saved = _saved_form(start)
         self._position = self._measured = start.position
-        self.ended = start.position >= self.whole_layout.rows
+        self.ended = start.position >= self._stop
         self._order: Order | None = None
         self._chunk, self._used = new_table(0), 0
         self._next: Callable[[], Awaitable[Indices]] | None = None
@@ -194,7 +205,7 @@ class SourceCursor(Cursor):
     def header(self) -> State:
         return self._header
 
-    def state(self) -> SourceState:
+    def state(self) -> CursorState:
         return msgspec.structs.replace(self._saved, position=self._position)
 
     def next_epoch(self) -> None:
@@ -203,7 +214,7 @@ class SourceCursor(Cursor):
         self._go_to(start.in_modes_of(self.start, self.whole_layout, window_bytes))
 
     async def take(self, count: int, least: int | None = None) -> Run:
-        first, rows, tables = self._position, self.whole_layout.rows, [new_table(0)]
+        first, rows, tables = self._position, self._stop, [new_table(0)]
         while self._position < min(first + count, rows):
             if self._used == len(self._chunk):
                 self._chunk, self._used = await (self._next or self._next_chunk)(), 0
@@ -214,7 +225,7 @@ class SourceCursor(Cursor):
         self.ended = self._position >= rows
 
         # A source that is read rarely should not compute its second window with its first.
-        is_due = self.reads_ahead and 4 * self._used >= len(self._chunk)
+        is_due = self.reads_ahead and not self._scope.is_lane and 4 * self._used >= len(self._chunk)
         if is_due and self._measuring and not self._next and self._measured < rows:
             self._next = self._scope.background.start(self._next_chunk)
 
@@ -239,7 +250,7 @@ class SourceCursor(Cursor):
         stop = start + self.chunk_rows
         if order.windows is not None and self._measuring is not None:
             stop = int(order.windows[np.searchsorted(order.windows, start, side="right")])
-        stop = self._measured = min(stop, start + _MOST_AT_A_TIME, order.size)
+        stop = self._measured = min(stop, start + _MOST_AT_A_TIME, self._stop)
 
         positions = np.arange(start, stop)
         if len(positions) > _MOST_KEYS_ON_THE_LOOP:
@@ -277,3 +288,82 @@ class SourceCursor(Cursor):
         if known is not None:
             known[keys] = lengths
         return lengths
+
+
+class _ShareCursor(SourceCursor):
+    """Gives this rank's share of an indexed dataset: one run of each epoch's order.
+
+    After a resize it has several spans, which it walks in turn. All epochs keep the state's window,
+    since ranks reach an epoch at different times and must agree on its order.
+    """
+
+    is_share = True
+
+    def _begin(self, saved: CursorState | None) -> None:
+        scope, self._modes = self._scope, self._header
+        first = saved.states[0] if isinstance(saved, RanksState) else saved
+        if first is not None:
+            self._modes = self._checked(first.data if isinstance(first, ShareState) else first)
+        if isinstance(saved, RanksState):
+            saved = shares.settled(saved, self._deal)
+        if not isinstance(saved, ShareState):
+            data = _saved_form(replace(self._header, epoch=0))
+            rank, ranks = scope.settings.rank, scope.settings.world_size
+            saved = shares.begun(data, scope.epoch, rank, ranks, self._deal)
+        self._go_on_with(saved)
+
+    def _deal(self, epoch: int, rank: int, ranks: int) -> tuple[list[Span], list[Any]]:
+        if self._scope.goes_round:
+            rank = (rank + epoch) % ranks  # A rank must not be stuck with a small or empty share.
+        start, stop = run_edges(self.whole_layout.rows, ranks)[rank : rank + 2].tolist()
+        return [Span(epoch, start, stop, ranks)] if start < stop else [], []
+
+    def _go_on_with(self, share: ShareState) -> None:
+        """Stand at the start of the first span of a state's epoch."""
+        span = next((one for one in share.spans if one.epoch == share.epoch), None)
+        self._span = span or Span(share.epoch, 0, 0)
+        if self._span.stop > self.whole_layout.rows:
+            raise changed("The state is damaged: it names rows that are not there", self.name)
+        others = tuple(one for one in share.spans if one is not span)
+        self._rest = msgspec.structs.replace(share, spans=others)
+        start = replace(self._modes, epoch=share.epoch, position=self._span.start)
+        self._go_to(replace(start, shard_by="block", world_size=self._span.runs), self._span.stop)
+
+    def state(self) -> ShareState:
+        return _share_at(self._span, self._rest, self._position, 0)
+
+    def next_epoch(self) -> None:
+        self._go_on_with(shares.following(self.state(), self._deal))
+
+    async def take(self, count: int, least: int | None = None) -> Run:
+        runs = [Run.empty(self.state())]
+        while count and not self.ended:
+            state_after = functools.partial(_share_at, self._span, self._rest, self._position)
+            run = await super().take(count)
+            runs.append(Run.of(run.table, state_after, run.entries))
+            count -= len(run)
+            if self.ended and shares.has_work(self._rest):
+                self._go_on_with(self._rest)
+        return Run.joined(runs)
+
+
+def _share_at(span: Span, rest: ShareState, position: int, taken: int) -> ShareState:
+    if position + taken >= span.stop:
+        return rest
+    left = msgspec.structs.replace(span, start=position + taken)
+    return msgspec.structs.replace(rest, spans=(left, *rest.spans))
+
+
+def _saved_form(start: State) -> SourceState:
+    return SourceState(*(getattr(start, name) for name in SourceState.__struct_fields__))
+
+
+def source_cursor(
+    node: Node,
+    scope: Scope,
+    saved: CursorState | None,
+    measuring: Measuring | None = None,
+    part: int = 0,
+) -> SourceCursor:
+    """Return the cursor of an indexed dataset's samples: all, or this rank's share of them."""
+    return (_ShareCursor if scope.shares else SourceCursor)(node, scope, saved, measuring, part)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from aioloader._base.arrays import Allocate
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._data.cursor import Cursor, Run, Scope
@@ -67,6 +69,19 @@ class TakeNode(Transform):
         return self.inner.dtypes()
 
 
+def takes_only_from_endless_data(root: Node) -> bool:
+    """Return whether each rank can take its part of the first rows from a share of its own.
+
+    A finite share may be too short, and a step above that regroups needs the rows themselves.
+    """
+    node = root
+    while type(node).cursor is Transform.cursor:  # It is a map.
+        (node,) = node.parts
+    if isinstance(node, TakeNode) and node.inner.traits.is_endless:
+        node = node.inner
+    return not any(isinstance(one, TakeNode) for one in node.walk())
+
+
 class TakeCursor(Cursor):
     """Ends the epoch after a number of entries, and stops the work that was ahead of them."""
 
@@ -105,11 +120,28 @@ class TakeCursor(Cursor):
             return Run.empty(self.state())
         epoch, first = self.epoch, self._taken
         count = min(count, self._node.count - first)
-        run = await self._inner.take(count, min(count, least or count))
+        if self._scope.shares:
+            run = await self._turns_of_all_ranks(count)
+        else:
+            run = await self._inner.take(count, min(count, least or count))
         self._taken += len(run)
         self.ended = self._inner.ended or self._taken == self._node.count
         if self.ended:
             self._inner_scope.background.cancel()
         return Run.of(
             run.table, lambda taken: TakeState(run.state(taken), epoch, first + taken), run.entries
+        )
+
+    async def _turns_of_all_ranks(self, count: int) -> Run:
+        """Return entries of the whole job, of which only this rank's are ever asked for.
+
+        The ranks' own rows take turns in it. The plan then deals them back as it deals any rows,
+        and so makes the ranks' steps equal. It always asks for whole turns, but at the end.
+        """
+        ranks = self._scope.settings.world_size
+        own = await self._inner.take(-(-count // ranks))
+        return Run.of(
+            np.repeat(own.table, ranks, axis=0)[:count],
+            lambda taken: own.state(-(-taken // ranks)),
+            lambda places: own.entries(places // ranks),
         )

@@ -74,9 +74,12 @@ def check_against_dataset(
             f"Shuffle.{shuffle.name} needs an index of the rows, which stream=True does not "
             "make. Leave stream=True out, or pass shuffle=True or Shuffle.FILES."
         )
-    if settings.shuffle_window is not None and not has_index:
+    has_windows = has_index or (traits.streams_files and shuffle is not Shuffle.FILES)
+    is_unshuffled_stream = not has_index and shuffle is Shuffle.FALSE and not has_buckets
+    if settings.shuffle_window is not None and (not has_windows or is_unshuffled_stream):
         raise ValueError(
-            "shuffle_window is for indexed data. A stream has a buffer of its own, so leave it out."
+            "shuffle_window would do nothing here. A stream of files has windows only under "
+            "shuffle=True, and a stream of your own has none."
         )
 
     # A plain stream gives each sample as it comes. All else regroups them, or never has to wait.
@@ -86,22 +89,46 @@ def check_against_dataset(
             "max_wait is for streams, with maps and filters at most. An indexed dataset never "
             "has to wait, and a pack, a mix or a bucket cannot be cut short."
         )
-    splits_files = is_plain_stream and traits.streams_files
-    if has_users_order:
-        strategies: tuple[str, ...] = ()
-    elif traits.is_indexed and not has_buckets:
-        strategies = ("row", "block")
-    else:
-        strategies = ("block",) if splits_files else ("row",)
-    if settings.shard_by is not None and settings.shard_by not in strategies:
-        how = f"is dealt to the ranks by {strategies[0]}" if strategies else "has your own sampler"
-        raise ValueError(f'This data {how}, so it takes no shard_by="{settings.shard_by}".')
-    never_fills = has_users_order or splits_files
+    if has_users_order and settings.shard_by is not None:
+        raise ValueError("A sampler of your own decides each rank's share, so leave shard_by out.")
+    if settings.shard_by == "block" and not can_share(node):
+        raise ValueError(
+            "Every rank must read all of a stream of your own, or of the rows before this take(), "
+            'so this data takes no shard_by="block".'
+        )
+    is_cut_short = traits.regroups and not traits.is_endless and _has_known_length(node)
+    never_fills = has_users_order or (
+        reads_own_share(node, settings) and not is_cut_short and not traits.is_indexed
+    )
     if settings.padded_sample is not None and never_fills and not settings.pad_last:
         raise ValueError(
             "padded_sample fills short ranks, but this data is never evened out between "
             "ranks. Leave it out, or pass pad_last=True to fill the last batch."
         )
+
+
+def _has_known_length(node: Node) -> bool:
+    try:
+        node.rows_in_a_pass()
+    except TypeError:
+        return False
+    return True
+
+
+def can_share(node: Node) -> bool:
+    """Return whether each rank could read a share of this data, and nothing else."""
+    if node.traits.is_indexed:
+        return True
+    from aioloader._data.take import takes_only_from_endless_data
+
+    return not node.traits.reads_users_iterable and takes_only_from_endless_data(node)
+
+
+def reads_own_share(node: Node, settings: Settings) -> bool:
+    """Return whether each rank reads, mixes and packs its own share of data with no index."""
+    if settings.shard_by is not None:
+        return settings.shard_by == "block"
+    return node.traits.streams_files and can_share(node)
 
 
 def check_callables(**functions: object) -> None:

@@ -71,7 +71,9 @@ class EpochTracker:
             self._pass.stop("a state was loaded")
         self._pass, self._chosen_epoch, self.is_new = None, state.epoch, False
         self._resume_from = self._last_loaded = state
-        self._rolls_over = state.position > 0 or state.done
+        # A rank whose own share is used up must wait for the epoch to end on the others.
+        is_one_of_several = state.rank is not None and state.world_size > 1
+        self._rolls_over = state.done or (state.position > 0 and not is_one_of_several)
 
     def next_start(self) -> EpochStart:
         """Return where the next pass is to begin."""

@@ -46,10 +46,16 @@ class Plan:
         lookahead: Lookahead,
         *,
         is_mixed: bool,
+        shares: bool,
     ) -> None:
         self.lookahead = lookahead
         self._cursor, self._start, self._settings, self._shared = cursor, start, settings, shared
-        self._is_mixed = is_mixed
+        self._is_mixed, self._shares = is_mixed and not shares, shares
+        self._weight = settings.world_size if shares and cursor.is_share else 1
+        """How much each entry adds to the position, which counts for the whole job."""
+        self._to_replay = 0
+        if shares and start.cursor is None and not start.done:
+            self._to_replay = start.position // self._weight
         self._rank, self._ranks = (
             (0, 1) if cursor.is_share else (settings.rank, settings.world_size)
         )
@@ -88,13 +94,14 @@ class Plan:
         """Return at most ``count`` more batches, and none only at the end."""
         if self._ended:
             return []
+        await self._replay()
         if self.lookahead.grows:
             count = min(count, 1 + 2 * self._steps)
         run = await self._entries_for(count)
         stops = self._step_ends(run, count)
         batches = self._batches(run, stops) if stops else []
         taken = stops[-1] if stops else 0
-        self._position, self._steps = self._position + taken, self._steps + len(stops)
+        self._position, self._steps = self._after(taken), self._steps + len(stops)
         self._ahead = run.after(taken)
         if self._ended:
             for on_planned in self._shared.on_planned.values():
@@ -107,7 +114,17 @@ class Plan:
             return self._start
         saved = self._cursor.state()
         state = self._cursor.checkpoint(self._start, self._position, saved)
-        return replace(state, done=True, cursor=what_outlasts(saved))
+        # Other ranks may have steps left, and merging then needs to know what this one has read.
+        return replace(state, done=True, cursor=saved if self._shares else what_outlasts(saved))
+
+    async def _replay(self) -> None:
+        """Find this rank's place after a state of another's, by passing as many of its entries."""
+        while self._to_replay and not self._cursor.ended:
+            at_a_time = max(1, 2048 // self._ranks) * self._ranks
+            self._to_replay -= len(await self._cursor.take(min(self._to_replay, at_a_time)))
+
+    def _after(self, entries: int) -> int:
+        return self._position + entries * self._weight
 
     def _steps_in(self, entries: int) -> int:
         return entries // self._size if self._drops else -(-entries // self._size)
@@ -156,15 +173,15 @@ class Plan:
         entries, batches, at = run.entries(places), [], 0
         for first, stop, count, repeated in zip(firsts, stops, counts, repeats, strict=True):
             after: Callable[[], State] = functools.partial(
-                self._state, run, stop, self._position + stop
+                self._state, run, stop, self._after(stop)
             )
             if self._ended and stop == stops[-1]:
                 after = self.final
             if self._shortens and stop - first < self._ranks and self._cursor.gives_batches:
                 own, repeated = self._piece_of_buckets(run, first, stop)
-                batch = self._batch(own, 0, 1, repeated, self._position + first, after)
+                batch = self._batch(own, 0, 1, repeated, self._after(first), after)
             else:
-                batch = self._batch(entries, at, count, repeated, self._position + first, after)
+                batch = self._batch(entries, at, count, repeated, self._after(first), after)
             if self._shared.on_planned:
                 batch = batch._replace(on_delivered=self._release(run.state(stop)))
             batches.append(batch)
@@ -223,7 +240,7 @@ class Plan:
         else:
             keys, values = entries.keys[first:stop], entries.values and entries.values[first:stop]
             padding, pads, draws, number = repeats, repeats, None, None
-            if self._ranks < settings.world_size:
+            if self._ranks < settings.world_size or (self._shares and self._ranks > 1):
                 # Ranks that read their own files count the same positions, for other samples.
                 draws = [settings.rank] * count
         if settings.padded_sample is None:

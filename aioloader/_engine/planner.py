@@ -25,11 +25,13 @@ from aioloader._data.source import ScheduleCursor
 from aioloader._data.stream import feeds_of
 from aioloader._data.user import user_objects
 from aioloader._engine.adaptive import Shuffling, caches_among
+from aioloader._engine.arguments import can_share, reads_own_share
 from aioloader._engine.plan import Lookahead, Plan
 from aioloader._engine.room import fit_schedule, fit_sources
 from aioloader._engine.stats import StatsCollector
 from aioloader._order import BucketSampler, Shuffle, State, is_ours
-from aioloader._order.state import StreamState, damaged, streams_in, what_outlasts
+from aioloader._order.shares import redealt
+from aioloader._order.state import RanksState, StreamState, damaged, streams_in, what_outlasts
 
 _MOST_TOGETHER = 256
 _TOKENS_AT_A_TIME = 1 << 20
@@ -105,6 +107,11 @@ class Planner:
             return True
         return False
 
+    @property
+    def shares_by_default(self) -> bool:
+        """Whether each rank reads, mixes and packs a share of its own, unless a state differs."""
+        return reads_own_share(self.node, self._settings)
+
     def epoch_of(self, asked: int) -> int:
         """Return the epoch of a pass that is asked for this one. Endless data has only one."""
         return 0 if self.node.traits.is_endless else asked
@@ -122,10 +129,11 @@ class Planner:
 
     # States.
 
-    def start(self, epoch: int) -> State:
-        """Return the state at the start of an epoch."""
-        cursor = self._cursor(self._scope(None, epoch), None)
-        header, saved = cursor.header(), cursor.state()
+    def start(self, epoch: int, like: State | None = None) -> State:
+        """Return the state at the start of an epoch, shared out as ``like`` is if that is given."""
+        scope = replace(self._scope(like, epoch), start=None)
+        cursor = self._cursor(scope, None)
+        header, saved = self._header(cursor, scope), cursor.state()
         if not header.is_endless:
             # Finite data starts afresh, unless a user's iterable has a place of its own.
             stream = streams_in(saved).get("")
@@ -134,25 +142,75 @@ class Planner:
 
     def accept(self, state: State) -> State:
         """Return the state to go on from once this one is loaded, or raise ``StateError``."""
+        is_resized = state.world_size != self._settings.world_size
+        if state.interleaves_files and is_resized and not state.is_in_mid_epoch:
+            # That order is bound to its ranks, so between epochs the job changes to today's.
+            state = replace(self.start(state.epoch), seed=state.seed, done=state.done)
         try:
-            state.check(self.start(state.epoch))
+            state.check(self.start(state.epoch, state))
         except StateError:
             # The length of a user's dataset may depend on its epoch.
             if not tell_datasets(self.node, state.epoch):
                 raise
             self.forget_length()
-            state.check(self.start(state.epoch))
+            state.check(self.start(state.epoch, state))
         for feed in self._feeds.values():
             feed.opening_state = None
         if self._sampler_feed is not None:
             return accept_sampler(self._sampler_feed.iterable, state)
-        if self.node.traits.is_indexed or not state.is_in_mid_epoch:
+        if self.node.traits.is_indexed:
             return state
-        if state.cursor is None and state.position:
-            raise damaged("source", None)
+        if not state.is_in_mid_epoch:
+            if state.shard_by != "block":
+                return state
+            settings = self._settings
+            return replace(state, rank=settings.rank, world_size=settings.world_size, cursor=None)
         scope = self._scope(state, state.epoch)
         scope.shared.is_loading = True
+        if scope.shares:
+            return self._own_share(state, scope)
+        if state.cursor is None and state.position:
+            raise damaged("source", None)
         return replace(state, cursor=self._cursor(scope, state).state())
+
+    def _own_share(self, state: State, scope: Scope) -> State:
+        """Return this rank's place, given its own state, another rank's, or all ranks' merged."""
+        rank, ranks = self._settings.rank, self._settings.world_size
+        saved, whose = state.cursor, state.rank
+        own = replace(state, rank=rank, world_size=ranks)
+        if not state.position:
+            return replace(own, cursor=None)
+        if state.world_size == 1 and saved is not None and not isinstance(saved, RanksState):
+            saved = RanksState((saved,))  # A lone rank's state is that of all ranks.
+        if isinstance(saved, RanksState):
+            if len(saved.states) != state.world_size:
+                raise damaged("world_size", state.world_size)
+            whose = rank
+            if state.world_size == ranks:
+                saved = saved.states[rank]
+            else:
+                saved, own = redealt(saved.states, rank, ranks), replace(own, can_replay=False)
+        elif state.world_size != ranks:
+            raise StateError(
+                f"The state is that of one of {state.world_size} ranks, which each read their own "
+                f"share, and this job has {ranks}. Load aioloader.merge_states() of all the ranks' "
+                "states."
+            )
+
+        if whose is not None and whose != rank:
+            scope = replace(scope, settings=replace(self._settings, rank=whose))
+        place = None if saved is None else self._cursor(scope, replace(own, cursor=saved)).state()
+        # Steps under other weights, sources or lengths would not lead to the same place.
+        own = replace(own, cursor=place, can_replay=own.can_replay and place == saved)
+        if whose == rank:
+            return own
+        if not own.can_replay:
+            raise StateError(
+                f"The state is that of rank {whose}, and the job has changed since it began, so "
+                f"rank {rank} cannot find its place by replay. Load each rank's own state, or "
+                "aioloader.merge_states() of them all."
+            )
+        return replace(own, cursor=None)
 
     def carried_over(self, stopped_at: Callable[[], State | None], epoch: int) -> State | None:
         """Return how an epoch starts after a pass that was stopped, if not afresh."""
@@ -220,10 +278,11 @@ class Planner:
 
     def _plan(self, scope: Scope, state: State | None, workers: int) -> Plan:
         settings, cursor = self._settings, self._cursor(scope, state)
-        start = cursor.header()
+        start = self._header(cursor, scope)
         if state is not None and (state.is_in_mid_epoch or state.done):
             state.check(start)
             start = replace(state, identity=start.identity, world_size=settings.world_size)
+            start = replace(start, rank=settings.rank if scope.shares else None)
         elif state is not None:
             start = replace(start, fills=state.fills)
 
@@ -234,7 +293,9 @@ class Planner:
             fit_sources(list(scope.shared.sources.values()), settings, workers)
         lookahead = self._lookahead(cursor, scope.shared)
         is_mixed = self.node.traits.is_mixed
-        return Plan(cursor, start, settings, scope.shared, lookahead, is_mixed=is_mixed)
+        return Plan(
+            cursor, start, settings, scope.shared, lookahead, is_mixed=is_mixed, shares=scope.shares
+        )
 
     def _record_skips_at_open(self, stats: StatsCollector) -> None:
         """Record what an eager filter has left out for failing, or raise if that is not allowed."""
@@ -259,8 +320,21 @@ class Planner:
         mode_of = Shuffling(self._shuffle, self.node).mode_of
         shared = Shared(mode_of, self._identities.of, self._feeds)
         start = None if self.node.traits.is_endless else state
-        return Scope(
+        scope = Scope(
             self._settings, self._shuffle, epoch, shared, background or Background(), start
+        )
+        if self.node.traits.is_indexed:
+            return scope
+        if state is None:
+            return replace(scope, shares=self.shares_by_default)
+        # A state goes on as it began, whatever the loader was asked for.
+        shares = state.shard_by == "block" and can_share(self.node)
+        return replace(scope, shares=shares, interleaves=state.interleaves_files)
+
+    def _header(self, cursor: Cursor, scope: Scope) -> State:
+        header = cursor.header()
+        return (
+            replace(header, shard_by="block", rank=self._settings.rank) if scope.shares else header
         )
 
     def _cursor(self, scope: Scope, state: State | None) -> Cursor:
@@ -300,14 +374,15 @@ class Planner:
             # What is planned is also pinned, so it must be a small part of any cache.
             sizes = [node.cache.max_bytes // 64 for node in caches_among(self.node.walk())]
             rows = min(rows, min([_TOKENS_AT_A_TIME, *sizes]) // tokens)
-        steps = min(max(1, rows // (settings.rows * settings.world_size)), _MOST_STEPS_AT_A_TIME)
+        ranks = 1 if cursor.is_share else settings.world_size
+        steps = min(max(1, rows // (settings.rows * ranks)), _MOST_STEPS_AT_A_TIME)
         if traits.is_async and not traits.is_packed:
             return replace(self._to_keep_busy(None), grows=True)
         batches = 2 * steps
         # Unpacked rows of remote sources need their next windows in sight.
         for source in () if tokens else shared.sources.values():
             blocks = source.start.blocks_to_shuffle(source.whole_layout)
-            batches = max(batches, self._for_windows(blocks).batches // settings.world_size)
+            batches = max(batches, self._for_windows(blocks).batches // ranks)
         return Lookahead(batches, steps, grows=True)
 
     def _to_keep_busy(self, layout: Layout | None) -> Lookahead:

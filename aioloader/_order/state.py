@@ -129,6 +129,9 @@ class GroupState(_Saved, frozen=True, tag="groups"):
     """How many rows of the group are delivered."""
     lengths: str = ""
     """A digest of the lengths in the group."""
+    size: Count = 0
+    after: "CursorState | None" = None
+    """In a rank's own state, the group's samples and the place after them, for a resize."""
 
 
 Weight: TypeAlias = Annotated[float, msgspec.Meta(ge=0)]
@@ -176,19 +179,120 @@ class TakeState(_Saved, frozen=True, tag="take"):
     taken: Count = 0
 
 
+Cut: TypeAlias = tuple[Count, Positive, Count, Count]
+"""Picks some rows: skip so many, deal the rest into so many parts, and keep a range of those."""
+
+
+class Span(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Work that is not begun: a run of an epoch's order of files, or of samples."""
+
+    epoch: Count
+    start: Count
+    stop: Count
+    runs: WorldSize = 1
+    """For samples, the ranks that the epoch was first dealt to, which its windows follow."""
+
+
+class OpenFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rest of a streamed file, of which ranks that share it have different ``cuts``."""
+
+    epoch: Count
+    file: Count
+    mark: tuple[Count, ...] = ()
+    cuts: tuple[Cut, ...] = ()
+
+
+class Window(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Rows of streamed files that are permuted together."""
+
+    epoch: Count
+    stretches: Annotated[tuple[tuple[OpenFile, Positive], ...], msgspec.Meta(min_length=1)]
+    """Where each file's rows start, and how many pieces they are."""
+    taken: Count = 0
+    cuts: tuple[Cut, ...] = ()
+
+
+class ShareState(_Saved, frozen=True, tag="share"):
+    """The work that one rank has left of one source."""
+
+    data: SourceState | StreamState
+    """The order and the identity of the source. Its own epoch and position mean nothing."""
+    epoch: Count
+    dealt: Count
+    """The last epoch whose work is listed here. Later ones are dealt when they come."""
+    rank: Count
+    ranks: WorldSize
+    spans: tuple[Span, ...] = ()
+    files: tuple[OpenFile, ...] = ()
+    windows: tuple[Window, ...] = ()
+    formed: Count = 0
+    """How many windows came before, since the first ones are smaller."""
+
+
+class RanksState(_Saved, frozen=True, tag="ranks"):
+    """The states of all the ranks of a job, in order."""
+
+    states: "Annotated[tuple[CursorState, ...], msgspec.Meta(min_length=1)]"
+    rank: Count | None = None
+    ranks: WorldSize = 1
+    """Who is to get a share of them, once that is known."""
+
+
+class Lane(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Entries that a step had in hand, and had partly used, when a rank's own state was saved."""
+
+    state: "CursorState"
+    count: Positive
+    used: Count
+    """The tokens or samples used of the one entry, or else the rows delivered of a group."""
+    length: Count = 0
+    """The tokens of that one entry, if it was measured."""
+    lengths: str = ""
+    first_row: Count = 0
+    """For a group: a digest of its lengths, and the number of its first row."""
+    taken: Count = 0
+    """How many of the entries were given again since."""
+
+
+class ChainState(_Saved, frozen=True, tag="chain"):
+    """A place from which some lanes are read first."""
+
+    lanes: Annotated[tuple[Lane, ...], msgspec.Meta(min_length=1)]
+    main: "CursorState"
+
+
 CursorState: TypeAlias = (
-    SourceState | StreamState | BlockState | SplitState | GroupState | MixState | TakeState
+    SourceState
+    | StreamState
+    | ShareState
+    | BlockState
+    | SplitState
+    | GroupState
+    | MixState
+    | TakeState
+    | ChainState
+    | RanksState
 )
+
+
+def weights_in(state: CursorState | None) -> object:
+    """Return the weights in a state, those of nested mixes included, or ``None`` for no mix."""
+    if isinstance(state, BlockState):
+        return weights_in(state.inner)
+    if not isinstance(state, MixState):
+        return None
+    names = sorted(state.weights.keys() & state.sources)
+    return state.weights, [weights_in(state.sources[name]) for name in names]
 
 
 def leaves_of(
     saved: CursorState | None, name: str = ""
-) -> Iterator[tuple[str, SourceState | StreamState]]:
+) -> Iterator[tuple[str, SourceState | StreamState | ShareState]]:
     """Yield the states at the bottom of a tree, each with the full name that mixes give it."""
     match saved:
-        case SourceState() | StreamState():
+        case SourceState() | StreamState() | ShareState():
             yield name, saved
-        case BlockState(inner=inner) | TakeState(inner=inner):
+        case BlockState(inner=inner) | TakeState(inner=inner) | ChainState(main=inner):
             yield from leaves_of(inner, name)
         case SplitState(documents=documents) | GroupState(documents=documents):
             yield from leaves_of(documents, name)
@@ -217,7 +321,7 @@ def full_name(outer: str, inner: str) -> str:
 
 @dataclass(frozen=True)
 class State:
-    """A loader's position, which is the same on every rank."""
+    """A loader's position. It is the same on every rank, unless it has a ``rank``."""
 
     seed: int
     epoch: Count
@@ -248,6 +352,10 @@ class State:
     """Whether short ranks repeat a sample even when unshuffled, as they did before version 3."""
     filters_at_open: bool = False
     """Whether a filter after a ``random_map`` or a coroutine runs at open, as before version 4."""
+    rank: Count | None = None
+    """Whose share ``cursor`` is a place in, if each rank has its own."""
+    can_replay: bool = True
+    """Whether another rank can find its own place by taking as many steps from the start."""
     owner: tuple[int, int | None] | None = None
     """The rank and the number of ranks, if the state holds for that rank alone."""
 
@@ -259,6 +367,11 @@ class State:
     def is_in_mid_epoch(self) -> bool:
         """Whether the cursors go on from ``cursor``, and not from the start of an epoch."""
         return self.is_endless or (self.position > 0 and not self.done)
+
+    @property
+    def interleaves_files(self) -> bool:
+        """Whether streamed files are read as before version 4: in turns, through a buffer."""
+        return self.fingerprint.startswith("files split")
 
     @property
     def avoids_repeats(self) -> bool:
@@ -278,6 +391,8 @@ class State:
             raise damaged("rows", self.rows)
         if self.order in _MODES and self.grouping is None and self.position > self.rows:
             raise damaged("position", self.position)
+        if self.grouping is not None:
+            return
         began = 0
         for world_size, ended in self.resizes:
             if self.shard_by == "row" or ended <= began or (ended - began) % world_size:
@@ -358,7 +473,7 @@ class State:
 
     def at_epoch(self, epoch: int, world_size: int) -> Self:
         """Return the start of an epoch, in the same modes."""
-        start = replace(self, position=0, resizes=(), done=False, cursor=None)
+        start = replace(self, position=0, resizes=(), done=False, cursor=None, can_replay=True)
         return replace(start, epoch=epoch, world_size=world_size)
 
     def resized(self, world_size: int) -> Self:
