@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import anyio
 from anyio import to_thread
 
+from aioloader._base.calls import CallPolicy
+from aioloader._base.read_ahead import GROUP
 from aioloader._base.waiting import post, running_loop, settle
 from aioloader._base.work import READ, STEP_TIMES, StepTimes
 
@@ -17,6 +21,10 @@ T = TypeVar("T")
 
 _Timer: TypeAlias = contextlib.AbstractContextManager[StepTimes]
 
+_TASKS_A_PLACE = 4
+"""A call leaves its place while it waits to retry. Only so many may, to spare a service that is
+down."""
+_WEIGHED_EVERY = 16
 _TICKS = 8
 _USUAL_LAG_SECONDS = 0.02
 
@@ -81,10 +89,22 @@ class CallerLoop:
             await asyncio.wait(self._tasks)
 
 
+class _Lane:
+    """Bounds the calls of one step, or of all the steps that have no ``CallPolicy``."""
+
+    def __init__(self, places: asyncio.Semaphore, tasks: asyncio.Semaphore) -> None:
+        self.places = places
+        """One is held by each call in flight."""
+        self.tasks = tasks
+        """One is held from a sample's first attempt to its last."""
+        self.launching, self.pacing = asyncio.Lock(), asyncio.Lock()
+
+
 class CoroutineRunner:
     """Keeps at most ``concurrency`` of a user's coroutines in flight, first come first served.
 
-    One pass of a loader owns it, and calls it from the loader's loop.
+    One pass of a loader owns it, and calls it from the loader's loop. A step that has limits of its
+    own runs through ``under``.
     """
 
     def __init__(
@@ -99,9 +119,34 @@ class CoroutineRunner:
         self._timeout = timeout
         self._thread_timer = thread_timer or contextlib.nullcontext(StepTimes())
         self._coroutine_timer = coroutine_timer or contextlib.nullcontext(StepTimes())
-        self._in_flight = asyncio.Semaphore(concurrency)
-        self._launching = asyncio.Lock()
         self._one_thread = asyncio.Lock()
+        self._concurrency = concurrency
+        self._policy: CallPolicy | None = None
+        places = asyncio.Semaphore(concurrency)
+        self._lane = _Lane(places, places)
+        self._runners: dict[CallPolicy, Self] = {}
+
+    def under(self, policy: CallPolicy | None, *, on_threads: bool) -> Self:
+        """Return the runner of one step's calls, which keeps to that step's policy.
+
+        Calls that only wait ``on_threads`` are started from this loop, and so go on while the
+        caller's is blocked.
+        """
+        if policy is None:
+            return self
+        if policy not in self._runners:
+            if policy.concurrency is None and not on_threads:
+                size, places = self._concurrency, self._lane.places
+            else:
+                # A plain function may not be thread-safe, unless its user says so.
+                size = policy.concurrency or 1
+                places = asyncio.Semaphore(size)
+            tasks = asyncio.Semaphore(size * _TASKS_A_PLACE if policy.retries else size)
+            runner = self._runners[policy] = copy.copy(self)
+            runner._policy, runner._lane, runner._runners = policy, _Lane(places, tasks), {}
+            if on_threads:
+                runner.caller = CallerLoop()
+        return self._runners[policy]
 
     async def run_each(
         self, call: Callable[[int], Awaitable[Any]], count: int, step: str
@@ -112,25 +157,48 @@ class CoroutineRunner:
         Their time is charged to ``step``.
         """
         results: list[Any] = [None] * count
+        policy, lane, group = self._policy, self._lane, GROUP.get()
 
-        async def run_one(number: int) -> None:
+        async def timed(number: int) -> Any:
             began = perf_counter()
             try:
-                results[number] = await self._within_timeout(call(number))
+                return await self._within_timeout(call(number))
+            finally:
+                if step != READ:  # Samples are counted once, as their batch is built.
+                    total.calls += 1
+                total.seconds += perf_counter() - began
+
+        async def attempt(policy: CallPolicy, number: int) -> Any:
+            # The rate comes second, or calls that had waited for places could start all at once.
+            async with lane.places:
+                async with lane.pacing:
+                    await policy.until_due()
+                return await timed(number)
+
+        async def run_one(number: int) -> None:
+            GROUP.set(None)  # The user's code may read other datasets.
+            try:
+                if policy is None:
+                    results[number] = await timed(number)
+                else:
+                    results[number] = await policy.retried_async(
+                        functools.partial(attempt, policy, number)
+                    )
             except Exception as error:
                 results[number] = FailedSample(error)
-            if step != READ:  # Samples are counted once, as their batch is built.
-                total.calls += 1
-            total.seconds += perf_counter() - began
+            if group is not None and number % _WEIGHED_EVERY == 0:
+                group.weigh(results[number], count)
 
         async def run_all() -> None:
             tasks = []
             # Tasks are made only as there is room, or a large batch would hold up the loop.
-            async with asyncio.TaskGroup() as group, self._launching:
+            async with asyncio.TaskGroup() as running, lane.launching:
                 for number in range(count):
-                    await self._in_flight.acquire()
-                    tasks.append(group.create_task(run_one(number)))
-                    tasks[-1].add_done_callback(lambda _: self._in_flight.release())
+                    await lane.tasks.acquire()
+                    tasks.append(running.create_task(run_one(number)))
+                    tasks[-1].add_done_callback(lambda _: lane.tasks.release())
+                if group is not None:
+                    group.all_calls_begun()
             for number, task in enumerate(tasks):
                 if task.cancelled():  # The user's code let a cancellation of its own escape.
                     results[number] = FailedSample(RuntimeError("The read was cancelled."))
@@ -138,6 +206,8 @@ class CoroutineRunner:
         with self._coroutine_timer as times:
             total = times.totals[step]
             await self.caller.run(run_all)
+        if group is not None:
+            group.approach()  # Another step may follow.
         return results
 
     async def run_on_thread(self, function: Callable[[], T]) -> T:
@@ -160,6 +230,13 @@ class CoroutineRunner:
         ):
             return await call
         raise TimeoutError(f"A read took longer than timeout={self._timeout} seconds.")
+
+
+async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
+    """Call a function on an idle thread or a new one. A timeout leaves it to finish alone."""
+    # The step's places bound the threads, and anyio's shared limit would cut them to 40.
+    own_limit = anyio.CapacityLimiter(1)
+    return await to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=own_limit)
 
 
 class _PausableTimeout:

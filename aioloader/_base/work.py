@@ -139,7 +139,7 @@ def yielding(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
-JOB, TASK, SAMPLE, ABANDONED = range(4)
+JOB, TASK, SAMPLE, ABANDONED, NAPS = range(5)
 """The places of the integers in ``Progress.cells``."""
 CELL_BYTES = 64
 
@@ -167,6 +167,7 @@ class Progress:
 
     The backend can read it even after the worker's death, which is how a crash or a hang gets the
     name of a sample. The backend writes only ``ABANDONED``: jobs up to that number are dropped.
+    ``NAPS`` keeps rising while the worker waits on purpose, which is no hang.
     """
 
     __slots__ = ("cells", "yielder")
@@ -207,6 +208,20 @@ def maybe_yield() -> None:
     progress = PROGRESS.get(None)
     if progress is not None:
         progress.yielder.maybe_yield()
+
+
+_NAP_SECONDS = 0.01
+
+
+def pause(seconds: float) -> None:
+    """Sleep outside the current worker's ``timeout``, and stop early if its job is abandoned."""
+    cells = PROGRESS.get(Progress()).cells
+    end = perf_counter() + seconds
+    while perf_counter() < end:
+        if cells[ABANDONED] >= (cells[JOB] or 1):
+            raise JobAbandoned
+        time.sleep(min(seconds, _NAP_SECONDS))
+        cells[NAPS] += 1
 
 
 READ, COLLATE, BATCH_MAP = "read", "collate", "batch_map"

@@ -1,9 +1,11 @@
 """The nodes behind ``map``, ``random_map`` and ``map_many``.
 
 A plain function runs in the workers, in ``read``. A coroutine runs in the loader's process, in
-``prefetch``, and its results travel to the workers with the task.
+``prefetch``, and its results travel to the workers with the task. So does a plain function whose
+``CallPolicy`` limits all of a rank's calls together: there it is awaited on threads.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -12,7 +14,8 @@ from zlib import crc32
 
 import numpy as np
 
-from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.calls import CallPolicy
+from aioloader._base.coroutines import CoroutineRunner, FailedSample, on_a_thread
 from aioloader._base.errors import function_name, mark_final
 from aioloader._base.work import STEP_TIMES, step_name
 from aioloader._collate.nulls import joined_rules
@@ -29,7 +32,12 @@ def require_callable(fn: object, method: str) -> None:
 
 
 def mapped(
-    inner: Node, fn: Callable[..., Any], *, random: bool = False, named_for: Any = None
+    inner: Node,
+    fn: Callable[..., Any],
+    *,
+    random: bool = False,
+    named_for: Any = None,
+    policy: CallPolicy | None = None,
 ) -> Node:
     """Return the node that applies ``fn`` to each sample, with a generator if ``random``.
 
@@ -37,21 +45,57 @@ def mapped(
     """
     require_callable(fn, "random_map" if random else "map")
     step = step_name(fn if named_for is None else named_for, inner.traits.steps)
-    kind = AsyncMapNode if is_async(fn) else MapNode
-    return kind(inner, fn, random, step)
+    kind = AsyncMapNode if _is_awaited(fn, policy) else MapNode
+    return kind(inner, fn, random, step, policy)
 
 
-def mapped_many(inner: Node, fn: Callable[[list[Any]], Any]) -> Node:
+def mapped_many(
+    inner: Node, fn: Callable[[list[Any]], Any], policy: CallPolicy | None = None
+) -> Node:
     """Return the node that applies ``fn`` to a list of samples at a time."""
     require_callable(fn, "map_many")
-    kind = AsyncMapManyNode if is_async(fn) else MapManyNode
-    return kind(inner, fn)
+    kind = AsyncMapManyNode if _is_awaited(fn, policy) else MapManyNode
+    return kind(inner, fn, policy)
+
+
+def has_coroutines(node: Node) -> bool:
+    """Tell whether a node runs an ``async def`` of the user's, and not only calls on threads."""
+    if not node.traits.is_async:
+        return False
+    if isinstance(node, AsyncMapNode | AsyncMapManyNode):
+        return is_async(node.fn) or has_coroutines(node.inner)
+    awaited = [part for part in node.parts if part.traits.is_async]
+    # With no such part, the node is a user's own async dataset.
+    return not awaited or any(map(has_coroutines, awaited))
+
+
+def _is_awaited(fn: Callable[..., Any], policy: CallPolicy | None) -> bool:
+    return is_async(fn) or (policy is not None and policy.is_shared)
+
+
+def _retrying(fn: Callable[..., Any], policy: CallPolicy | None) -> Callable[..., Any]:
+    """Return a plain function of one argument, with the retries that a policy asks for."""
+    if policy is None:
+        return fn
+    # A call that fails may have changed what it was given.
+    return lambda given: policy.retried(lambda: fn(copied(given)))
+
+
+def _awaitable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn if is_async(fn) else functools.partial(on_a_thread, fn)
 
 
 class MapNode(Transform):
     """Applies a plain function to each sample, in the workers."""
 
-    def __init__(self, inner: Node, fn: Callable[..., Any], random: bool, step: str) -> None:
+    def __init__(
+        self,
+        inner: Node,
+        fn: Callable[..., Any],
+        random: bool,
+        step: str,
+        policy: CallPolicy | None,
+    ) -> None:
         super().__init__(
             inner,
             gathers=False,
@@ -62,6 +106,7 @@ class MapNode(Transform):
         )
         self.fn = fn
         self.random = random
+        self.policy = policy
         self._depth = inner.traits.random_maps
         """How many random maps lie below, which gives each of them other draws."""
 
@@ -73,7 +118,7 @@ class MapNode(Transform):
         return Identity(step=("MapNode", self.fn))
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        fn, batch = self.fn, context.batch
+        fn, batch = _retrying(self.fn, self.policy), context.batch
         samples = self.inner.read(keys, context)
         rows = zip(samples, as_list(keys), context.positions, context.salts, strict=True)
         times = STEP_TIMES.get()
@@ -92,7 +137,9 @@ class MapNode(Transform):
             yield sample
 
     def apply_to(self, sample: Any) -> Any:
-        return self.fn(sample, np.random.default_rng(0)) if self.random else self.fn(sample)
+        if self.random:
+            return self.fn(sample, np.random.default_rng(0))
+        return _retrying(self.fn, self.policy)(sample)
 
     def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:
         # A sampler's key may be any object, and `hash` of text differs from process to process.
@@ -103,10 +150,17 @@ class MapNode(Transform):
 
 
 class AsyncMapNode(MapNode):
-    """Awaits a coroutine for each sample. It and all below it run in the loader's process."""
+    """Awaits a call for each sample. It and all below it run in the loader's process."""
 
-    def __init__(self, inner: Node, fn: Callable[..., Any], random: bool, step: str) -> None:
-        super().__init__(inner, fn, random, step)
+    def __init__(
+        self,
+        inner: Node,
+        fn: Callable[..., Any],
+        random: bool,
+        step: str,
+        policy: CallPolicy | None,
+    ) -> None:
+        super().__init__(inner, fn, random, step, policy)
         self.traits = replace(self.traits, is_async=True, needs_workers=False)
 
     def identity(self) -> Identity:
@@ -116,18 +170,22 @@ class AsyncMapNode(MapNode):
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
     ) -> list[Any]:
         samples = await read_in_process(self.inner, keys, context, runner)
-        all_keys = as_list(keys)
+        good_rows = [row for row, one in enumerate(samples) if not isinstance(one, FailedSample)]
+        all_keys, fn = as_list(keys), _awaitable(self.fn)
+        may_retry = self.policy is not None and self.policy.retries > 0
 
-        async def apply(row: int) -> Any:
-            sample = samples[row]
-            if isinstance(sample, FailedSample):
-                return sample
+        async def apply(number: int) -> Any:
+            row = good_rows[number]
             batch = context.enter_task(row)
             if self.random:
-                return await self._apply_randomly(sample, all_keys[row], batch)
-            return await self.fn(sample)
+                return await self._apply_randomly(samples[row], all_keys[row], batch)
+            return await fn(copied(samples[row]) if may_retry else samples[row])
 
-        return await runner.run_each(apply, len(keys), self.traits.steps[-1])
+        runner = runner.under(self.policy, on_threads=fn is not self.fn)
+        results = await runner.run_each(apply, len(good_rows), self.traits.steps[-1])
+        for row, result in zip(good_rows, results, strict=True):
+            samples[row] = result
+        return samples
 
     def worker_part(self) -> Node:
         return _results_of(self)
@@ -136,7 +194,9 @@ class AsyncMapNode(MapNode):
 class MapManyNode(Transform):
     """Applies a plain function to a whole batch's or block's samples at once, in the workers."""
 
-    def __init__(self, inner: Node, fn: Callable[[list[Any]], Any]) -> None:
+    def __init__(
+        self, inner: Node, fn: Callable[[list[Any]], Any], policy: CallPolicy | None
+    ) -> None:
         super().__init__(
             inner,
             gathers=False,
@@ -147,6 +207,7 @@ class MapManyNode(Transform):
             steps=(*inner.traits.steps, step_name(fn, inner.traits.steps)),
         )
         self.fn = fn
+        self.policy = policy
 
     def describe(self) -> str:
         return f"{self.inner.describe()}.map_many({function_name(self.fn)})"
@@ -160,21 +221,31 @@ class MapManyNode(Transform):
             samples = list(self.inner.read(keys, context))
             began = times.begin()
             try:
-                results = _as_samples(self.fn(samples))
+                results = self._apply(samples)
             finally:
                 times.end(self.traits.steps[-1], began)
         _check_count(results, len(keys))
         yield from results
 
     def apply_to(self, sample: Any) -> Any:
-        return _as_samples(self.fn([sample]))[0]
+        return self._apply([sample])[0]
+
+    def _apply(self, samples: list[Any]) -> list[Any]:
+        if self.policy is None:
+            return self._call(samples)
+        return self.policy.retried(lambda: self._call([copied(sample) for sample in samples]))
+
+    def _call(self, samples: list[Any]) -> list[Any]:
+        return _as_samples(self.fn(samples))
 
 
 class AsyncMapManyNode(MapManyNode):
-    """Awaits one coroutine for a whole batch. It and all below it run in the loader's process."""
+    """Awaits one call for a whole batch. It and all below it run in the loader's process."""
 
-    def __init__(self, inner: Node, fn: Callable[[list[Any]], Any]) -> None:
-        super().__init__(inner, fn)
+    def __init__(
+        self, inner: Node, fn: Callable[[list[Any]], Any], policy: CallPolicy | None
+    ) -> None:
+        super().__init__(inner, fn, policy)
         self.traits = replace(self.traits, is_async=True, awaits_in_bulk=True, needs_workers=False)
 
     def identity(self) -> Identity:
@@ -185,18 +256,23 @@ class AsyncMapManyNode(MapManyNode):
     ) -> list[Any]:
         samples = await read_in_process(self.inner, keys, context, runner)
         good_rows = [row for row, one in enumerate(samples) if not isinstance(one, FailedSample)]
+        on_threads = not is_async(self.fn)
+        may_retry = self.policy is not None and self.policy.retries > 0
 
         async def apply(rows: Sequence[int]) -> list[Any]:
             context.enter_task(rows[0])
             given = [samples[row] for row in rows]
-            if len(rows) > 1:
-                # If this call fails, it may have changed samples that are then tried singly.
+            if len(rows) > 1 or may_retry:
+                # If this call fails, it may have changed samples that are then tried again.
                 given = [copied(sample) for sample in given]
-            results = _as_samples(await self.fn(given))
+            if on_threads:
+                results = await on_a_thread(self._call, given)
+            else:
+                results = _as_samples(await self.fn(given))
             _check_count(results, len(rows))
             return results
 
-        step = self.traits.steps[-1]
+        step, runner = self.traits.steps[-1], runner.under(self.policy, on_threads=on_threads)
         results = await await_in_bulk(apply, good_rows, runner, step=step, name=step)
         for row, result in zip(good_rows, results, strict=True):
             samples[row] = result

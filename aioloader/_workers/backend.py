@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from aioloader._base.arrays import Allocate
 from aioloader._base.context import IOStats, restore_io_context, update_io_context
 from aioloader._base.work import (
+    NAPS,
     STEP_TIMES,
     JobAbandoned,
     Progress,
@@ -42,6 +43,8 @@ class Failure:
     """Stands in place of the result of a task that raised ``error``."""
 
     error: BaseException
+    detail: Any = None
+    """Plain data that the program adds. It arrives whole, even where the error cannot."""
 
 
 class JobResult(NamedTuple):
@@ -162,17 +165,18 @@ def perform(
 
 
 class StallTimer:
-    """Measures how long a worker has been at the same sample."""
+    """Measures how long a worker has been at the same sample, since it last waited to retry."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._place: WorkPosition | None = None
+        self._naps = 0
         self._since = 0.0
 
     def stalled_for(self) -> float:
         """Return the seconds since a call first saw the worker where it is now."""
-        place = self._progress.place
+        place, naps = self._progress.place, self._progress.cells[NAPS]
         now = time.monotonic()
-        if place is None or place != self._place:
-            self._place, self._since = place, now
+        if place is None or place != self._place or naps != self._naps:
+            self._place, self._naps, self._since = place, naps, now
         return now - self._since

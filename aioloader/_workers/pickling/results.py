@@ -75,7 +75,7 @@ class SlotPacker:
 
     def pack(self, result: Any) -> tuple[PackedResult, int]:
         if isinstance(result, Failure):
-            result = RemoteException(result.error, _dumps)
+            result = RemoteException(result, _dumps)
         self._shared = 0
         pieces = self._dump(result)
         length = sum(map(len, pieces))
@@ -224,12 +224,13 @@ def _met_a_dead_socket(error: BaseException | None) -> bool:
 class RemoteException:
     """An exception, pickled part by part. It unpickles as a ``Failure`` with the parts that can."""
 
-    def __init__(self, error: BaseException, dumps: Callable[[Any], bytes]) -> None:
+    def __init__(self, failure: Failure, dumps: Callable[[Any], bytes]) -> None:
         def attempt(value: Any) -> bytes | None:
             with logged_fallback("Part of a worker's error cannot be pickled, and is left out."):
                 return dumps(value)
             return None
 
+        error = failure.error
         trace = "".join(traceback.format_exception(error)).rstrip()
         notes = list(getattr(error, "__notes__", ()))
         if is_fork() and _met_a_dead_socket(error):
@@ -246,6 +247,7 @@ class RemoteException:
             fields,
             str(error),
             notes,
+            failure.detail,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -259,6 +261,7 @@ def _rebuild(
     fields: dict[str, bytes | None],
     text: str,
     notes: list[str],
+    detail: Any,
 ) -> Failure:
     """Return the most faithful copy of a worker's error that still prints as the original did.
 
@@ -292,4 +295,4 @@ def _rebuild(
 
     error = next(filter(has_same_text, candidates()), RuntimeError(text))
     error.__notes__ = notes
-    return Failure(error)
+    return Failure(error, detail)
