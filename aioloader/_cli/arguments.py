@@ -13,7 +13,7 @@ from aioloader._base.native import CORE
 from aioloader._cli.bench import bench
 from aioloader._cli.converting import convert
 from aioloader._cli.index import index
-from aioloader._cli.inputs import CONVERTIBLE, READABLE
+from aioloader._cli.inputs import READABLE
 from aioloader._cli.inspection import inspect
 from aioloader._cli.terminal import KEY_VARIABLE, note
 from aioloader._cli.verify import verify
@@ -57,16 +57,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = _command(commands, index, "write sidecars or MindRecord .db files, and a manifest")
     add("--manifest", metavar="NAME.aiomanifest", help="also list the whole set in this file")
 
-    add = _command(commands, convert, "write any format, CSV or images by class as MindRecord")
+    add = _command(commands, convert, "write any format as MindRecord")
     add("output", metavar="OUTPUT", help="the local MindRecord file to write")
     _columns(add)
     add("--shards", type=_whole(1), default=1, metavar="N", help="files to write (1)")
     add("--overwrite", action="store_true", help="replace output files that exist")
     add("--decrypt", action="store_true", help="write an encrypted set's rows as plain text")
-    add("--classes", type=_names, metavar="A,B", help="images: the classes, from label 0")
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="CSV: a character, or 'tab'")
-    add("--decimal", choices=(".", ","), metavar="CHAR", help="CSV: the decimal mark, '.' or ','")
-    add("--encoding", type=_encoding, metavar="NAME", help="CSV: such as cp1252 (UTF-8)")
 
     add = _command(commands, bench, "measure the shuffled loading rate, and name the bottleneck")
     _columns(add)
@@ -98,8 +94,7 @@ def _command(
         "files", nargs="+", metavar="FILE", help="a path, URL, folder, glob or range ('a-{0..7}')"
     )
     add = command.add_argument_group("finding the input").add_argument
-    formats = CONVERTIBLE if run is convert else READABLE
-    add("--format", choices=formats, help="if the name and the content do not show it")
+    add("--format", choices=READABLE, help="if the name and the content do not show it")
     add(
         "--storage-option",
         type=_option,
@@ -110,6 +105,18 @@ def _command(
     )
     add("--cache", metavar="FOLDER", help="keep downloaded and decompressed blocks here")
     add("--cache-size", type=_size, metavar="SIZE", help="the most that --cache holds (10G)")
+    add = command.add_argument_group("images and CSV").add_argument
+    add("--classes", type=_names, metavar="A,B", help="images: the classes, from label 0")
+    add("--encoding", type=_encoding, metavar="NAME", help="CSV: such as cp1252 (UTF-8)")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="CSV: a character, or 'tab'")
+    add("--decimal", choices=(".", ","), metavar="CHAR", help="CSV: the decimal mark, '.' or ','")
+    add(
+        "--no-quotes",
+        dest="quotes",
+        action="store_const",
+        const=False,
+        help="CSV: quotes are plain text",
+    )
     return command.add_argument
 
 

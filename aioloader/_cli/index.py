@@ -11,12 +11,12 @@ from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs, base_name
 from aioloader._cli.terminal import explain, note, progress, say
 from aioloader._data.files import FileNode
+from aioloader._formats.catalog import SidecarNode
 from aioloader._formats.manifest.stored import relative_paths, write_manifest
 from aioloader._formats.mindrecord import rebuild_index
 from aioloader._formats.mindrecord.database import write_index
 from aioloader._formats.mindrecord.discovery import read_shard
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.sequential.node import SequentialNode
 from aioloader._storage.patterns import is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import publish
@@ -28,10 +28,12 @@ def index(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{inputs.manifest.file.name} is a manifest. Name its shards instead.")
     source, kind = inputs.source(), FORMATS[inputs.format].index
     if arguments.manifest is not None and not FORMATS[inputs.format].has_manifests:
-        raise ValueError(f"A manifest cannot list {inputs.format} files. Name them with a pattern.")
+        raise ValueError(
+            f"A manifest cannot list {_files_of(inputs.format)}. Name them with a pattern."
+        )
     if kind is None and arguments.manifest is None:
         run_blocking(source.open)
-        say(f"Nothing to write: {inputs.format} files need no index.")
+        say(f"Nothing to write: {_files_of(inputs.format)} need no index.")
         return 0
     if any(map(is_web, inputs.named)):
         raise ValueError(
@@ -43,7 +45,7 @@ def index(arguments: argparse.Namespace) -> int:
         relative_paths(inputs.storage.name_of(arguments.manifest), inputs.files)
     status = 0
     if kind == "sidecar":
-        status = _report(run_blocking(cast(SequentialNode, source).write_sidecars))
+        status = _report(run_blocking(cast(SidecarNode, source).write_sidecars))
     elif kind == "database":
         status = _report(_rebuild_all(inputs))
     if arguments.manifest is not None:
@@ -52,6 +54,10 @@ def index(arguments: argparse.Namespace) -> int:
         else:
             _write_manifest(inputs, source, arguments.manifest)
     return status
+
+
+def _files_of(format: str) -> str:
+    return {"images": "images", "files": "whole files"}.get(format, f"{format} files")
 
 
 def _write_manifest(inputs: Inputs, source: FileNode, location: str) -> None:

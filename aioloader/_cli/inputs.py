@@ -9,6 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any
 from urllib.parse import unquote
 
 from aioloader._base.errors import DataError
@@ -18,7 +19,8 @@ from aioloader._data.files import FileNode
 from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.finding import find_data_files, has_suffix
-from aioloader._formats.images.listing import IMAGE_PATH
+from aioloader._formats.images.listing import IMAGE_PATH, checked_classes
+from aioloader._formats.images.node import ImageFolderNode
 from aioloader._formats.manifest.stored import ShardList
 from aioloader._formats.mindrecord.discovery import member_names, read_shard
 from aioloader._formats.registry import (
@@ -33,11 +35,17 @@ from aioloader._storage.patterns import expand_braces, is_literal, is_web
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
-READABLE = tuple(format.name for format in all_formats() if format.suffixes)
-"""The formats that every command reads. A folder of images is not among them."""
-CONVERTIBLE = (*READABLE, "csv", "images")
+READABLE = tuple(format.name for format in all_formats())
 
-_SUFFIXES = {format.name: format.suffixes for format in recognisable_formats()} | {"csv": "csv|tsv"}
+_SUFFIXES = {format.name: format.suffixes for format in recognisable_formats()}
+_FORMAT_OF_FLAG = {
+    "classes": "images",
+    "encoding": "csv",
+    "delimiter": "csv",
+    "decimal": "csv",
+    "quotes": "csv",
+}
+"""The flags that are passed on to one format's node."""
 _CACHE_BYTES = 10 << 30
 _NEIGHBOURS = 10
 _INDEX_SUFFIXES = (".db", ".idx", SIDECAR_SUFFIX, MANIFEST_SUFFIX)
@@ -56,6 +64,7 @@ def _format_by_content(file: File) -> str | None:
     for format in recognisable_formats():
         if format.recognises is not None and format.recognises(head):
             return format.name
+    # A CSV file that starts with a title or with long rows is not recognised.
     text = as_text(head)
     # Binary data may pass for UTF-16, but then it seldom starts with a line of printable text.
     first_line = text.partition("\n")[0].replace("\t", " ").rstrip("\r")
@@ -66,11 +75,20 @@ def _format_by_content(file: File) -> str | None:
 class Inputs:
     """The files that a command was given, which mean what they do to the readers.
 
-    Unless ``one_dataset``, a folder may hold files that could not be read together.
+    Unless ``one_dataset``, a folder may hold files that could not be read together. Under
+    ``prefers_images``, a folder with images in it stands for those, whatever else it holds.
     """
 
-    def __init__(self, arguments: argparse.Namespace, *, one_dataset: bool = True) -> None:
-        self._one_dataset = one_dataset
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        *,
+        one_dataset: bool = True,
+        prefers_images: bool = False,
+    ) -> None:
+        self._one_dataset, self._prefers_images = one_dataset, prefers_images
+        flags = {name: getattr(arguments, name) for name in _FORMAT_OF_FLAG}
+        self._flags = {name: value for name, value in flags.items() if value is not None}
         named: list[str] = arguments.files
         # A pattern that the shell has expanded matches the indexes too.
         self.named = [name for name in named if not name.endswith(_INDEX_SUFFIXES)] or named
@@ -107,6 +125,9 @@ class Inputs:
         files = self.find(self.named)
         # A folder may hold a table of labels, say, beside its shards.
         by_name = Counter(filter(None, (format_by_name(file.name) for file in files)))
+        only_labels = by_name.keys() <= {"csv"}
+        if (only_labels or self._prefers_images) and self._is_folder_with_images(files):
+            return "images"
         if by_name:
             return by_name.most_common(1)[0][0]
         for file in files:
@@ -115,16 +136,19 @@ class Inputs:
                 return by_content
         if files[0].name.lower().endswith(_WORKBOOK_SUFFIXES):
             raise ValueError(f"{files[0].name} is a workbook. Save it as CSV, and convert that.")
-        image = next((file.name for file in files if IMAGE_PATH.search(file.name)), None)
-        if image is not None:
-            raise ValueError(
-                f"{image} is an image. Only `aioloader convert FOLDER OUTPUT --format images` "
-                "reads images, from a folder that has a folder for each class."
-            )
+        if self._prefers_images and os.path.isdir(self.named[0]):
+            return "images"  # Their names may have no suffix.
         raise ValueError(
             f"Neither the name nor the content of {files[0].name} shows a format that can be "
-            f"read: {', '.join(READABLE)}. If it is of one, pass --format."
+            "read. If it is of one, pass --format. To take each file whole as a sample, pass "
+            "--format files."
         )
+
+    def _is_folder_with_images(self, files: Sequence[File]) -> bool:
+        first, *others = self.named
+        if others or not is_literal(first) or files[0].name == self.storage.name_of(first):
+            return False
+        return any(IMAGE_PATH.search(file.name) for file in files)
 
     @cached_property
     def files(self) -> list[File]:
@@ -134,8 +158,8 @@ class Inputs:
     def find(self, named: Sequence[str], format: str = "") -> list[File]:
         # While the format is still unknown, so is which of a folder's files will be read.
         checks = self._one_dataset and bool(format)
-        find = partial(find_data_files, suffixes=_SUFFIXES.get(format, ""), checks_folders=checks)
-        files = run_blocking(find, self.storage, list(named), format if format in FORMATS else "")
+        find = partial(find_data_files, checks_folders=checks)
+        files = run_blocking(find, self.storage, list(named), format)
         data = [file for file in files if not file.name.endswith(_INDEX_SUFFIXES)]
         if data:
             return data
@@ -143,12 +167,29 @@ class Inputs:
 
     def source(self, files: Sequence[File] | None = None) -> FileNode:
         """Return a node, not yet open, over these files or else of all that were named."""
-        if self.format not in READABLE:
-            raise ValueError("CSV cannot be loaded as it is. Run `aioloader convert` on it first.")
+        if self.format == "images":
+            return self.image_folder(self.columns)
         named: object = list(files) if files else self._whole
-        format = FORMATS[self.format]
-        options = {"key": self.key} if format.takes_key else {}
-        return format.new_node(named, self.columns, self.storage, **options)
+        return FORMATS[self.format].new_node(named, self.columns, self.storage, **self._options())
+
+    def image_folder(self, columns: Sequence[str] | None) -> ImageFolderNode:
+        """Return a node, not yet open, over the folder of images that was named."""
+        if len(self.named) > 1:
+            raise ValueError("Images are read from one folder, which has a folder for each class.")
+        root, classes = self.named[0].rstrip("/") or "/", self._options().get("classes")
+        given = None if classes is None else checked_classes(classes)
+        return ImageFolderNode(root, columns, self.storage, classes=given)
+
+    def _options(self) -> dict[str, Any]:
+        """Return the arguments of the format's node, and refuse a flag that it would ignore."""
+        for name in self._flags:
+            if _FORMAT_OF_FLAG[name] != self.format:
+                flag = "no-quotes" if name == "quotes" else name
+                raise ValueError(
+                    f"--{flag} is for {_FORMAT_OF_FLAG[name]}, and the input's format is "
+                    f"{self.format}."
+                )
+        return {"key": self.key} if FORMATS[self.format].takes_key else self._flags
 
     def open(self, files: Sequence[File] | None = None) -> FileNode:
         source = self.source(files)

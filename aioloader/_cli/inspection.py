@@ -3,7 +3,7 @@
 import argparse
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from aioloader._base.errors import counted
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.terminal import say, say_table
 from aioloader._data.files import FileNode
+from aioloader._formats.images.node import ImageFolderNode
 
 _SHARDS_SHOWN = 10
 _ITEMS_SHOWN = 8
@@ -39,13 +40,19 @@ def _sample(source: FileNode, index: int) -> dict[str, Any]:
     return sample if isinstance(sample, dict) else {"row": sample}
 
 
-def _shards(source: FileNode) -> list[tuple[str, int]]:
+def _shards(kind: str, source: FileNode) -> list[tuple[str, int]]:
+    """Return each file's name and rows, or for a folder of images each class's."""
+    if kind == "images":
+        return list(cast(ImageFolderNode, source).class_sizes().items())
     return list(zip(source.names, source.layout().file_rows.tolist(), strict=True))
 
 
 def _say_summary(kind: str, source: FileNode) -> None:
-    shards = _shards(source)
-    say(f"{kind}: {counted(len(source), 'row')} in {counted(len(shards), 'shard')}")
+    shards = _shards(kind, source)
+    parts = counted(len(shards), "file" if kind == "files" else "shard")
+    if kind == "images":
+        parts = "1 class" if len(shards) == 1 else f"{len(shards):,} classes"
+    say(f"{kind}: {counted(len(source), 'row')} in {parts}")
     say_table([(name, counted(rows, "row")) for name, rows in shards[:_SHARDS_SHOWN]])
     if len(shards) > _SHARDS_SHOWN:
         say(f"  and {len(shards) - _SHARDS_SHOWN:,} more, which --json lists")
@@ -68,11 +75,12 @@ def _preview(value: object) -> str:
 
 def _report(kind: str, source: FileNode, samples: int) -> dict[str, Any]:
     rows = len(source)
+    shards = [{"name": name, "rows": count} for name, count in _shards(kind, source)]
     return {
         "format": kind,
         "rows": rows,
         "schema": dict(source.schema),
-        "shards": [{"name": name, "rows": count} for name, count in _shards(source)],
+        "classes" if kind == "images" else "shards": shards,
         "samples": [_plain(_sample(source, index)) for index in range(min(samples, rows))],
     }
 

@@ -1,19 +1,21 @@
 """``aioloader verify``: reading every row, and listing the damage."""
 
 import argparse
+import io
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from aioloader._base.errors import DataError, StorageFailure, counted, printable
+from aioloader._base.libraries import require
 from aioloader._base.waiting import run_blocking
 from aioloader._cli.inputs import Inputs
 from aioloader._cli.rows import SourceReader
 from aioloader._cli.terminal import Bar, explain, note, progress, say
 from aioloader._data.files import FileNode
+from aioloader._formats.catalog import SidecarNode
 from aioloader._formats.registry import FORMATS
-from aioloader._formats.sequential.node import SequentialNode
 from aioloader._storage.protocol import File
 
 
@@ -40,6 +42,37 @@ class _Check:
         self._absences = _Absences()
 
     def problems(self) -> Iterator[str]:
+        if self._inputs.format in ("images", "files"):
+            return self._of_whole_files()
+        return self._of_shards()
+
+    def _of_whole_files(self) -> Iterator[str]:
+        """Read a set whose samples are files. There may be millions, so only bad ones are named."""
+        source = self._inputs.open()
+        reader = SourceReader(source)
+        with progress("Reading", len(source), "files") as bar:
+            for run in reader.runs(range(len(source))):
+                yield from self._of_samples(reader, run)
+                self.files += len(run)
+                bar.update(len(run))
+
+    def _of_samples(self, reader: SourceReader, rows: range) -> Iterator[str]:
+        try:
+            samples = reader.read(rows)
+        except (DataError, OSError) as error:
+            if len(rows) == 1:
+                yield explain(error)
+                return
+            for row in rows:
+                yield from self._of_samples(reader, range(row, row + 1))
+            return
+        self.rows += len(samples)
+        for sample in samples:
+            fault = _fault_of_image(sample["image"]) if "image" in sample else None
+            if fault:
+                yield f"{sample['path']} {fault}."
+
+    def _of_shards(self) -> Iterator[str]:
         try:
             files = list(self._inputs.each_file())
         except DataError as error:
@@ -75,7 +108,7 @@ class _Check:
         if self.rows - before == len(source):
             if FORMATS[self._inputs.format].index == "sidecar":
                 # An older index may cut samples in halves, each of which reads well.
-                run_blocking(cast(SequentialNode, source).check_indexes)
+                run_blocking(cast(SidecarNode, source).check_indexes)
             say(f"ok   {file.name}: {counted(len(source), 'row')}")
 
     def _of_block(
@@ -117,6 +150,19 @@ class _Check:
                 self._inputs.open(None if len(self._opened) == self.files else self._opened)
             except (DataError, OSError) as error:
                 yield explain(error)
+
+
+def _fault_of_image(data: bytes) -> str | None:
+    """Say why an image does not decode, or return ``None`` if it does."""
+    pillow = require("PIL.Image", extra="vision", purpose="Verifying images", install="pillow")
+    try:
+        with pillow.open(io.BytesIO(data)) as image:
+            image.load()
+    except pillow.UnidentifiedImageError:
+        return "is no image that Pillow knows" if data else "is empty"
+    except Exception as error:  # Each of Pillow's decoders has its own types.
+        return f"cannot be decoded: {explain(error).rstrip('.')}"
+    return None
 
 
 _MAX_COLUMNS = 1000

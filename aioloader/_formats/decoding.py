@@ -206,12 +206,15 @@ class _Decompress(_Stage):
 
 
 class _Transcode(_Stage):
-    """Turns UTF-16 and UTF-32 into UTF-8."""
+    """Turns text into UTF-8: from ``named``, or else from UTF-16 or UTF-32."""
 
-    _line = 1
+    def __init__(self, name: str, named: str | None) -> None:
+        super().__init__(name)
+        self._named = named
+        self._line = 1
 
     def begin(self, head: bytes) -> bool:
-        encoding = _wide_encoding(head)
+        encoding = self._named or _wide_encoding(head)
         if encoding:
             self._encoding, self._decoder = encoding, codecs.getincrementaldecoder(encoding)()
         return bool(encoding)
@@ -225,6 +228,8 @@ class _Transcode(_Stage):
             raise DataError(
                 f"Cannot read line {line} of {self.name} as {self._encoding}: {error.reason}."
             ) from None
+        except UnicodeError as error:
+            raise DataError(f"Cannot read {self.name} as {self._encoding}: {error}.") from None
         self._line += text.count("\n")
         yield text.encode()
 
@@ -232,10 +237,13 @@ class _Transcode(_Stage):
 class Decoder:
     """Turns one file's stored bytes into plain ones: uncompressed, and UTF-8 if they are text."""
 
-    def __init__(self, name: str, stored_bytes: int, *, text: bool) -> None:
+    def __init__(
+        self, name: str, stored_bytes: int, *, text: bool, encoding: str | None = None
+    ) -> None:
+        """``encoding`` is that of text which is known to be in another than UTF-8."""
         self._name, self._stored_bytes = name, stored_bytes
         self._decompress = _Decompress(name)
-        self._transcode = _Transcode(name) if text else None
+        self._transcode = _Transcode(name, encoding) if text else None
         self.size = 0
 
     @property

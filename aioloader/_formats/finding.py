@@ -19,9 +19,12 @@ from aioloader._base.errors import DataError, StorageFailure, printable
 from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.registry import FORMATS, recognisable_formats
-from aioloader._storage.patterns import expand_braces, glob_matches
+from aioloader._storage.patterns import expand_braces, glob_matches, is_data_file
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
+
+MACOS_LITTER = "__MACOSX"
+"""The folder that an archive from macOS leaves when it is unpacked."""
 
 _COMPRESSION_SUFFIXES = "gz|bz2|xz|zstd?"
 _MARKER = re.compile(
@@ -42,7 +45,7 @@ _DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 """Names such as ``dataset_info.json`` and ``labels.csv``, of files that describe the data."""
-_OTHER_DATA_SUFFIXES = "csv|tsv|arrow|npz"
+_OTHER_DATA_SUFFIXES = "npz"
 """Files with these suffixes hold rows too, though no reader takes them."""
 _COMPRESSED = re.compile(rf"\.(?:{_COMPRESSION_SUFFIXES})$", re.IGNORECASE)
 _BRACKETED_TEXT = re.compile(r"\s*\[(?!\s*\{)")
@@ -57,18 +60,17 @@ async def find_data_files(
     files: Files | Sequence[File],
     format: str = "",
     *,
-    suffixes: str = "",
     checks_folders: bool = True,
 ) -> list[File]:
     """Return the files that hold samples, in order, without indexes and marker files.
 
-    A folder stands for the files below it that have the format's suffixes, or else ``suffixes``.
+    A folder stands for the files below it that have the format's suffixes, if one is given.
     Under ``checks_folders``, one whose files are not plainly one dataset raises ``ValueError``.
     """
-    recognises = None
+    rule = DataFolders("", checks_folders)
     if format:
-        suffixes, recognises = FORMATS[format].suffixes, FORMATS[format].recognises
-    rule = DataFolders(suffixes, recognises, checks_folders)
+        known = FORMATS[format]
+        rule = DataFolders(known.suffixes, checks_folders, known.recognises, known.narrows)
     found = await storage.find(files, in_folder=rule)
     data = [file for file in found if not is_auxiliary(file.name)]
     if data:
@@ -104,11 +106,14 @@ class DataFolders:
     """
 
     suffixes: str
-    recognises: Callable[[bytes], bool] | None
-    """It is ``None`` for files that their content does not identify, such as raw tokens."""
     checks: bool
+    recognises: Callable[[bytes], bool] | None = None
+    """It is ``None`` for files that their content does not identify, such as raw tokens."""
+    narrows: Callable[[str, Mapping[str, File]], Mapping[str, File]] | None = None
 
     def considers(self, path: str) -> bool:
+        if not is_data_file(path):
+            return False
         if not self.suffixes:
             return not _is_companion(path)
         return has_suffix(path, self.suffixes) or not (
@@ -116,6 +121,8 @@ class DataFolders:
         )
 
     def choose(self, folder: str, files: Mapping[str, File]) -> list[File]:
+        if self.narrows is not None:
+            files = self.narrows(folder, files)
         chosen = [path for path in files if self.suffixes and has_suffix(path, self.suffixes)]
         left_out = self._data_left_out(chosen, files) if chosen and self.checks else []
         if not chosen:

@@ -15,7 +15,7 @@ from aioloader._data.files import FileNode, ReaderCall
 from aioloader._dataset import Dataset, IterableDataset, dataset_over
 from aioloader._formats import MANIFEST_SUFFIX
 from aioloader._storage.cache.api import CacheLike
-from aioloader._storage.protocol import Files
+from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
 Columns: TypeAlias = Sequence[str] | None
@@ -40,6 +40,8 @@ class Format:
 
     Without it nothing is ever taken for this format, and the commands need ``--format``.
     """
+    narrows: Callable[[str, Mapping[str, File]], Mapping[str, File]] | None = None
+    """Takes a folder and its files by path, and leaves out those that the folder disowns."""
     stream: Any = None
     """Its subclass of ``SequentialStream``, if it can be read with no index."""
     index: Literal["sidecar", "database"] | None = None

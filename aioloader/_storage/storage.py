@@ -21,7 +21,6 @@ from aioloader._storage.patterns import (
     as_path,
     as_texts,
     expand_braces,
-    is_data_file,
     is_hidden,
     is_literal,
     is_remote,
@@ -280,7 +279,7 @@ class Storage:
         except FolderError:
             if in_folder is None or search.is_web:
                 raise
-        considered = await self._remote.list_folder(search, _considered_by(in_folder))
+        considered = await self._remote.list_folder(search, in_folder.considers)
         return await to_thread.run_sync(_chosen_by, in_folder, search.name, considered)
 
     def _search_disk(self, texts: list[str], in_folder: FolderRule | None) -> list[File]:
@@ -292,7 +291,7 @@ class Storage:
                 except FolderError:
                     if in_folder is None:
                         raise
-                    considered = local.list_folder(path, _considered_by(in_folder))
+                    considered = local.list_folder(path, in_folder.considers)
                     files += _chosen_by(in_folder, path, considered)
         return files
 
@@ -326,10 +325,6 @@ async def _write(place: Address | str, data: bytes) -> None:
 
 async def _read_if_small(file: File) -> bytes | None:
     return await file.aread(0, file.size) if file.size <= BLOCK_BYTES else None
-
-
-def _considered_by(rule: FolderRule) -> Callable[[str], bool]:
-    return lambda path: is_data_file(path) and rule.considers(path)
 
 
 def _chosen_by(rule: FolderRule, folder: str, files: Mapping[str, File]) -> list[File]:

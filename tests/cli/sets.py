@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from aioloader._formats.mindrecord import SetWriter
 
-FORMATS = ["mindrecord", "tar", "jsonl", "parquet", "npy"]
+FORMATS = ["mindrecord", "tar", "jsonl", "parquet", "npy", "csv", "arrow"]
 
 
 def write_set(kind):
@@ -25,6 +25,12 @@ def write_set(kind):
             write_jsonl(name, [{"id": n} for n in ids])
         elif kind == "parquet":
             pq.write_table(pa.table({"id": list(ids)}), name)
+        elif kind == "csv":
+            Path(name).write_text("id,name\n" + "".join(f"{n},x\n" for n in ids))
+        elif kind == "arrow":
+            table = pa.table({"id": list(ids)})
+            with pa.ipc.new_stream(name, table.schema) as writer:
+                writer.write_table(table)
         else:
             np.save(name, np.array(ids))
     return names

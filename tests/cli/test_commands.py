@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import aioloader as al
 from aioloader._cli.terminal import explain
@@ -39,7 +40,7 @@ def test_every_command_reads_every_format(run, converted, tmp_path, kind, remote
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_file_with_no_suffix_is_known_by_its_content(run, kind):
     data = Path(write_set(kind)[0]).read_bytes()
-    Path("part-0").write_bytes(gzip.compress(data) if kind in ("tar", "jsonl") else data)
+    Path("part-0").write_bytes(gzip.compress(data) if kind in ("tar", "jsonl", "csv") else data)
     assert run("inspect", "part-*").out.startswith(f"{kind}: 6 rows in 1 shard")
 
 
@@ -222,11 +223,11 @@ def test_bench_measures_samples_that_cannot_be_stacked(run):
         ("inspect noise", 1, "--format"),
         ("inspect a.jsonl b.tar", 1, "several formats"),
         ("inspect a.jsonl --columns z", 1, "'z'"),
-        ("verify a.csv", 1, "aioloader convert"),
+        ("inspect a.csv --classes a,b", 1, "is for images"),
         ("inspect a.jsonl --storage-option hush", 2, "KEY=VALUE"),
         ("inspect a.jsonl --cache-size 1G", 1, "needs --cache"),
         ("bench a.jsonl --batch-size 0", 2, "from 1 up"),
-        ("convert a.jsonl o --delimiter ;", 1, "is for CSV"),
+        ("convert a.jsonl o --delimiter ;", 1, "is for csv"),
         ("convert a.csv o --encoding hex", 2, "encoding"),
         ("convert a.jsonl nowhere/o", 1, "folder does not exist"),
     ],
@@ -275,11 +276,46 @@ def test_verify_does_not_warn_of_the_download_that_it_was_asked_for(run, tmp_pat
     assert (result.status, result.err) == (0, "")
 
 
-def test_a_folder_of_images_is_sent_to_convert(run):
-    Path("pets/cat").mkdir(parents=True)
-    Path("pets/cat/1.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
-    assert "--format images" in run("inspect", "pets").error
-    assert run("convert", "pets", "out.mindrecord", "--format", "images").status == 0
+def test_every_command_reads_a_folder_of_images(run):
+    for name in ("cat/1.png", "cat/2.png", "dog/1.png"):
+        Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((64, 64), 50).save(f"pets/{name}")
+    Path("pets/labels.csv").write_text("a,b\n1,2\n")
+    assert run("inspect", "pets").out.startswith("images: 3 rows in 2 classes\n  cat  2 rows\n")
+    report = json.loads(run("inspect", "pets", "--json", "--classes", "dog,cat").out)
+    assert report["classes"] == [{"name": "dog", "rows": 1}, {"name": "cat", "rows": 2}]
+    assert "Nothing to write" in run("index", "pets").out
+    assert "Opened 3 rows" in run("bench", "pets", "--workers", 0, "--seconds", 0.01).out
+    assert run("verify", "pets").out == "Read 3 rows of 3 files: no damage.\n"
+
+    os.truncate("pets/cat/1.png", 500)
+    Path("pets/dog/1.png").write_text("<html>Not found</html>")
+    verified = run("verify", "pets")
+    assert verified.status == 1
+    assert "cat/1.png cannot be decoded" in verified.out
+    assert "dog/1.png is no image" in verified.out
+
+
+def test_every_command_reads_whole_files_when_it_is_told_to(run, converted):
+    Path("clips").mkdir()
+    for name in ("a.wav", "b.wav"):
+        Path("clips", name).write_bytes(b"RIFF\0\0\0\xff" + name.encode())
+    assert "--format files" in run("inspect", "clips").error
+    clips = "clips", "--format", "files"
+    assert run("inspect", *clips).out.startswith("files: 2 rows in 2 files")
+    assert run("verify", *clips).out == "Read 2 rows of 2 files: no damage.\n"
+    assert "Nothing to write" in run("index", *clips).out
+    assert "Opened 2 rows" in run("bench", *clips, "--workers", 0, "--seconds", 0.01).out
+    assert [data[8:] for data in converted(*clips)[0]["data"]] == [b"a.wav", b"b.wav"]
+
+
+def test_a_saved_dataset_is_known_by_its_arrow_files(run, converted):
+    Path("saved").mkdir()
+    os.rename(write_set("arrow")[0], "saved/data-00000-of-00001.arrow")
+    for name in ("dataset_info.json", "state.json"):
+        Path("saved", name).write_text('{\n  "split": null\n}')
+    assert run("inspect", "saved").out.startswith("arrow: 6 rows in 1 shard")
+    assert converted("saved")[0] == {"id": list(range(6))}
 
 
 def test_a_workbook_is_called_one(run):

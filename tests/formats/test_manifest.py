@@ -35,6 +35,15 @@ def write_shard(path, format, ids):
         numbers = pa.array(ids, pa.int32() if len(ids) == 5 else pa.int64())
         table = pa.table({"id": numbers, "text": pa.array(map(str, ids), pa.string())})
         pq.write_table(table, path, row_group_size=3)
+    elif format == "csv":
+        # Only the last shard shows that the ids are floats, and that some are missing.
+        lines = [f"{ {11: '', 12: 0.5}.get(n, n) },t{n}\n" for n in ids]
+        write(path, "".join(["id,text\n", *lines]).encode())
+    elif format == "arrow":
+        numbers = pa.array(ids, pa.int32() if len(ids) == 5 else pa.int64())
+        table = pa.table({"id": numbers, "text": pa.array(map(str, ids), pa.string())})
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table, 3)
     elif ids:
         with al.MindRecordWriter(path, {"id": {"type": "int32"}, "text": {"type": "string"}}) as w:
             for n in ids:
@@ -62,7 +71,7 @@ def layout(data):
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
-@pytest.mark.parametrize("format", ["tar", "jsonl", "npy", "parquet", "mindrecord"])
+@pytest.mark.parametrize("format", ["tar", "jsonl", "npy", "parquet", "mindrecord", "csv", "arrow"])
 def test_a_manifest_gives_what_the_pattern_gives(server, format, remote):
     names, read = publish(server.root, format), getattr(al, f"read_{format}")
     files = [server.url(name) for name in names] if remote else server.root / "a b" / "*"

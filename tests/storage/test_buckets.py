@@ -16,6 +16,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import aioloader as al
+from aioloader._formats.finding import DataFolders
 from aioloader._storage.storage import Storage
 from tests.storage.rules import Taking
 from tests.support.stores import Bucket, no_cloud  # noqa: F401
@@ -139,7 +140,7 @@ async def test_markers_and_empty_odd_keys_do_not_break_a_listing(bucket, odd):
     assert await keys_of("set/*") == ["set/_SUCCESS", data[0], data[2]]
     assert await keys_of("set/**") == ["set/_SUCCESS", *data]
     for folder in ("set", "set/"):
-        assert await keys_of(folder, in_folder=Taking()) == data
+        assert await keys_of(folder, in_folder=DataFolders("", checks=False)) == data
 
 
 async def test_data_under_a_key_that_cannot_be_read_is_never_left_out(bucket):

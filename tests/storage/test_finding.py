@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 from aioloader._base.errors import DataError, StorageFailure
+from aioloader._formats.finding import DataFolders
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.patterns import expand_braces, glob_matches, is_literal
 from aioloader._storage.storage import Storage, publish
@@ -85,7 +86,7 @@ async def test_a_folder_stands_for_its_data_files(tmp_path):
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         put(tmp_path, key, 1)
     (tmp_path / "deep/circle").symlink_to(tmp_path)
-    found = await Storage().find(tmp_path, in_folder=Taking(lambda path: path[-3:] != ".md"))
+    found = await Storage().find(tmp_path, in_folder=DataFolders("", checks=False))
     assert [os.path.relpath(file.name, tmp_path) for file in found] == data
     assert list(await Storage().list_folder(tmp_path)) == sorted(data + others)
     with pytest.raises(FileNotFoundError, match="holds no data file"):

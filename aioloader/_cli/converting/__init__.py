@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from aioloader._base.errors import DataError, counted
-from aioloader._cli.converting.csv_table import CsvTable
 from aioloader._cli.converting.images import ImageTable
 from aioloader._cli.converting.source_table import SourceTable
 from aioloader._cli.converting.table import InputTable, Survey
@@ -25,7 +24,7 @@ _VALID_NAME = re.compile(r"\w+", re.ASCII)
 
 
 def convert(arguments: argparse.Namespace) -> int:
-    inputs = Inputs(arguments)
+    inputs = Inputs(arguments, prefers_images=True)
     output = os.path.expanduser(arguments.output)
     named_like = format_by_name(output)
     if named_like not in (None, "mindrecord"):
@@ -37,7 +36,7 @@ def convert(arguments: argparse.Namespace) -> int:
         SetWriter.create, output, shards=arguments.shards, overwrite=arguments.overwrite
     )
     create(None).abort()  # A name that is taken is refused before any input is read.
-    table = _table(inputs, arguments)
+    table = ImageTable(inputs) if inputs.format == "images" else SourceTable(inputs.open())
     _check_apart(table, output, arguments.shards)
     key = _output_key(table, arguments)
     survey = table.survey()
@@ -58,22 +57,6 @@ def convert(arguments: argparse.Namespace) -> int:
     elif inputs.key:
         note("The output is not encrypted.")
     return 0
-
-
-def _table(inputs: Inputs, arguments: argparse.Namespace) -> InputTable:
-    folder = arguments.format is None and os.path.isdir(inputs.named[0])
-    kind = "images" if folder else inputs.format
-    csv_options = {name: getattr(arguments, name) for name in ("delimiter", "decimal", "encoding")}
-    if arguments.classes and kind != "images":
-        raise ValueError(f"--classes is for images, and the input's format is {kind}.")
-    if kind == "csv":
-        return CsvTable(inputs.files, inputs.columns, **csv_options)
-    for name, value in csv_options.items():
-        if value:
-            raise ValueError(f"--{name} is for CSV, and the input's format is {kind}.")
-    if kind == "images":
-        return ImageTable(inputs, arguments.classes)
-    return SourceTable(inputs.open())
 
 
 def _output_key(table: InputTable, arguments: argparse.Namespace) -> bytes | None:

@@ -12,7 +12,7 @@ from aioloader._base.waiting import run_blocking
 from aioloader._cli.converting.table import Survey
 from aioloader._cli.inputs import Inputs
 from aioloader._data.files import check_columns
-from aioloader._formats.images.listing import NoImagesError, checked_classes
+from aioloader._formats.images.listing import NoImagesError
 from aioloader._formats.images.node import ImageFolderNode
 from aioloader._formats.mindrecord import Field
 from aioloader._order import permute
@@ -31,13 +31,10 @@ class ImageTable:
     folder's own order a batch would hold only a few classes.
     """
 
-    def __init__(self, inputs: Inputs, classes: Sequence[str] | None) -> None:
-        if len(inputs.named) > 1:
-            raise ValueError("Images are converted from one folder, which has a folder a class.")
-        self._storage, self._root = inputs.storage, inputs.named[0].rstrip("/") or "/"
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
         self._columns = inputs.columns or list(_TYPES)
         check_columns(self._columns, _TYPES, "A folder of images")
-        self._classes = None if classes is None else checked_classes(classes)
         self._latest = ""
 
     @property
@@ -46,8 +43,8 @@ class ImageTable:
 
     def survey(self) -> Survey:
         source = self._source
-        if not source.sizes.all():
-            empty = source.locate(int(source.sizes.argmin()))
+        if not source.files.sizes.all():
+            empty = source.locate(int(source.files.sizes.argmin()))
             raise ValueError(f"{empty} is empty, so it is no image. Remove it.")
         classes, (others, example) = source.classes, source.left_out
         shown = ", ".join(map(repr, classes[:_CLASSES_SHOWN]))
@@ -74,7 +71,8 @@ class ImageTable:
 
     @cached_property
     def _source(self) -> ImageFolderNode:
-        source = ImageFolderNode(self._root, None, self._storage, classes=self._classes)
+        # The columns that are written are not the reader's own.
+        source = self._inputs.image_folder(None)
         try:
             run_blocking(source.open)
         except NoImagesError as error:
@@ -87,7 +85,7 @@ class ImageTable:
         run, size = [], 0
         for index in permute(np.arange(count), count, _SEED).tolist():
             run.append(index)
-            size += int(self._source.sizes[index])
+            size += int(self._source.files.sizes[index])
             if len(run) == _RUN_IMAGES or size >= _RUN_BYTES:
                 yield run
                 run, size = [], 0

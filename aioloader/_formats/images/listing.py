@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from aioloader._base.errors import printable
-from aioloader._formats.finding import are_sibling_splits, split_in
+from aioloader._formats.finding import MACOS_LITTER, are_sibling_splits, split_in
 from aioloader._storage.bulk import map_concurrently, map_in_threads
 from aioloader._storage.patterns import is_remote
 from aioloader._storage.protocol import File
@@ -46,8 +46,6 @@ _IMAGE_START = re.compile(
     re.DOTALL,
 )
 _HEAD_BYTES = 132
-_MACOS_LITTER = "__MACOSX"
-"""The folder that an archive from macOS leaves when it is unpacked."""
 
 
 class NoImagesError(ValueError):
@@ -113,7 +111,7 @@ async def _files(storage: Storage, root: str) -> tuple[dict[str, File], list[str
     folder = storage.absolute(root)
 
     def may_be_image(path: str) -> bool:
-        if _MACOS_LITTER in path.split("/"):
+        if MACOS_LITTER in path.split("/"):
             return False
         if IMAGE_PATH.search(path):
             return True
@@ -147,7 +145,7 @@ async def _heads(files: Sequence[File]) -> list[bytes]:
 
 
 async def _class_folders(storage: Storage, root: str, relative: str = "") -> list[str]:
-    return [name for name in await storage.subfolders(root, relative) if name != _MACOS_LITTER]
+    return [name for name in await storage.subfolders(root, relative) if name != MACOS_LITTER]
 
 
 def _check_not_splits(root: str, classes: Sequence[str], images: Collection[str]) -> None:

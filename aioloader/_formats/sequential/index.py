@@ -1,4 +1,4 @@
-"""A file's index: making it by a scan, and keeping it in a cache or in a sidecar.
+"""A file's index: making it by a scan, and the form in which it is stored.
 
 Version 2, little-endian: ``AIOIDX``, a 16-bit version, the CRC-32 of all that follows it, the
 32-bit length of the header, the header as JSON, each row's length in 32 bits and then, for text,
@@ -6,17 +6,12 @@ how many lines further on each row is, in 32 bits. Last comes each link, as thre
 bits. Version 1 has no links.
 """
 
-import contextlib
 import dataclasses
-import posixpath
 import struct
-import sys
-import warnings
 import zlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, BinaryIO, Self
-from urllib.parse import unquote
 
 import anyio
 import msgspec
@@ -24,23 +19,18 @@ import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Indices, edges_of
-from aioloader._base.bars import progress_bar
-from aioloader._base.errors import DataError, logged_fallback, printable
-from aioloader._base.layout import BLOCK_BYTES
-from aioloader._formats import SIDECAR_SUFFIX
+from aioloader._base.errors import DataError
+from aioloader._formats.catalog import Advance, BadIndex, check_size
 from aioloader._formats.decoding import (
     PIECE_BYTES,
     SNIFF_BYTES,
     Decoder,
     decode,
     is_encoded,
-    threads,
 )
 from aioloader._formats.sequential.record_format import RecordFormat
-from aioloader._storage.bulk import fingerprint, map_concurrently
 from aioloader._storage.protocol import File
-from aioloader._storage.scheduler import current_scheduler, run_cancellable
-from aioloader._storage.storage import Storage, publish
+from aioloader._storage.scheduler import run_cancellable
 
 VERSION = 2
 
@@ -49,10 +39,6 @@ _HEAD = struct.Struct("<6sHI")
 _WORD = np.dtype("<u4")
 _LINK = np.dtype(("<i8", 3))
 _SMALL_BYTES = 64 << 10
-
-
-class BadIndex(Exception):
-    """Says why a stored index cannot be used."""
 
 
 class IndexHeader(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -83,6 +69,18 @@ class Index:
     """Each row's line number. Empty unless the file is text."""
     links: Indices
     """For each link, in order: its row, and the start and length of the bytes that it means."""
+
+    @property
+    def rows(self) -> int:
+        return self.header.rows
+
+    @property
+    def fingerprint(self) -> str:
+        return self.header.fingerprint
+
+    def with_fingerprint(self, fingerprint: str) -> Self:
+        header = msgspec.structs.replace(self.header, fingerprint=fingerprint)
+        return dataclasses.replace(self, header=header)
 
     def to_bytes(self) -> bytes:
         header = msgspec.json.encode(self.header)
@@ -158,11 +156,7 @@ def parse_header(
         raise BadIndex("it is damaged") from None
     if header.kind != record_format.kind:
         raise BadIndex(f"it is not an index of {record_format.kind}")
-    if header.stored_bytes != stored_bytes:
-        raise BadIndex(
-            f"it is out of date: the shard had {header.stored_bytes:,} bytes "
-            f"and now has {stored_bytes:,}"
-        )
+    check_size(header.stored_bytes, stored_bytes)
     if header.skipped_links:
         raise BadIndex("it leaves out the shard's links, which an earlier aioloader did not read")
     table_bytes = header.rows * _WORD.itemsize * (1 + record_format.text)
@@ -179,21 +173,11 @@ _READS_PER_STEP = 32
 _PIECES_PER_STEP = 8
 
 
-@contextlib.contextmanager
-def _progress(total_bytes: int) -> Iterator[Callable[[int], object]]:
-    """Lend a function that advances a bar, which is drawn on a terminal only."""
-    if not (total_bytes and sys.stderr and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    with progress_bar(total=total_bytes, desc="Indexing", unit="B", unit_scale=True) as bar:
-        yield bar.update
-
-
 async def scan(
     file: File,
     record_format: type[RecordFormat],
     limiter: anyio.CapacityLimiter,
-    advance: Callable[[int], object],
+    advance: Advance,
 ) -> Index:
     """Index one file. What is downloaded stays in the cache for the first epoch."""
     finder = record_format(file.name)
@@ -277,152 +261,23 @@ def write_plain(file: File, text: bool, plain_bytes: int, output: BinaryIO) -> N
         )
 
 
-# Sidecars, which keep an index in a file beside its shard.
+class RecordIndexer:
+    """The ``Indexer`` of one ``RecordFormat``."""
 
+    way_to_spare_downloads = (
+        "Run `aioloader index` on them once, or pass stream=True to start at once."
+    )
 
-async def _load_sidecar(
-    storage: Storage, file: File, record_format: type[RecordFormat]
-) -> Index | None:
-    """Return the file's sidecar index if there is one. Raise ``BadIndex`` if it does not fit.
-
-    A remote shard is compared by size alone, because a look at its bytes would cost each rank
-    a download from every shard. Any other change that moves a row is found when it is read.
-    """
-    try:
-        data = await storage.read_small_beside(file, _sidecar_name(file))
-        if data is None:
-            data = await _read_large_sidecar(file, record_format)
-    except (FileNotFoundError, PermissionError):
-        # A presigned URL opens one object, and S3 answers 403 for a key that one may not list.
-        return None
-    except (OSError, DataError) as error:
-        raise BadIndex(f"it cannot be read ({str(error).rstrip('.')})") from None
-    index = await Index.load(data, record_format, file.size)
-    # With no row to read, nothing would show a change later.
-    compare = not file.remote or not index.header.rows
-    if compare and index.header.fingerprint != await fingerprint(file):
-        raise BadIndex("it is out of date: the shard has other content")
-    return index
-
-
-async def _save_sidecar(file: File, index: Index) -> str:
-    """Write the file's sidecar, and return its path or URL."""
-    header = msgspec.structs.replace(index.header, fingerprint=await fingerprint(file))
-    data = await to_thread.run_sync(dataclasses.replace(index, header=header).to_bytes)
-    await publish(file, _sidecar_name(file), data)
-    return file.name + SIDECAR_SUFFIX
-
-
-async def _read_large_sidecar(file: File, record_format: type[RecordFormat]) -> bytes:
-    """Read a large sidecar, but only once its header has accounted for its size."""
-    sidecar = await file.sibling(_sidecar_name(file))
-    head = await sidecar.aread(0, min(sidecar.size, BLOCK_BYTES))
-    parse_header(head, sidecar.size, record_format, file.size)
-    return head + await sidecar.aread(len(head), sidecar.size - len(head))
-
-
-def _sidecar_name(file: File) -> str:
-    name = posixpath.basename(file.name) + SIDECAR_SUFFIX
-    return unquote(name) if file.name.startswith(("http://", "https://")) else name
-
-
-_FILES_AT_ONCE = 16
-"""Each file's scan reads ahead, so this bounds a scan's memory."""
-
-
-class Catalog:
-    """Gets each file's index from the cache, from a sidecar or, failing those, by a scan.
-
-    It serves one dataset, and warns once of what went wrong on the way.
-    """
-
-    def __init__(self, record_format: type[RecordFormat], storage: Storage) -> None:
-        self._record_format, self._storage = record_format, storage
+    def __init__(self, record_format: type[RecordFormat]) -> None:
+        self._format = record_format
         # An index states its own version. Another tag would make users scan all their files again.
-        self._tag = f"{record_format.kind} index 1"
-        self._refused: list[str] = []
-        self.scanned: set[int] = set()
-        """The numbers of the files for which ``indexes`` found no stored index."""
+        self.tag = f"{record_format.kind} index 1"
 
-    async def indexes(self, files: Sequence[File]) -> list[Index]:
-        """Return each file's index, with one warning at most about those that need a scan."""
-        stored = await map_concurrently(self._stored, files)
-        self.scanned = {number for number, index in enumerate(stored) if index is None}
-        missing = [files[number] for number in sorted(self.scanned)]
-        self._warn(missing)
-        with self._scanner(missing) as scan_one:
-            scanned = iter(await map_concurrently(scan_one, missing, most=_FILES_AT_ONCE))
-        return [index or next(scanned) for index in stored]
+    async def scan(self, file: File, limiter: anyio.CapacityLimiter, advance: Advance) -> Index:
+        return await scan(file, self._format, limiter, advance)
 
-    async def rescan(self, file: File) -> Index:
-        """Scan a file whatever index is stored for it."""
-        with self._scanner([file]) as scan_one:
-            return await scan_one(file)
+    async def load(self, data: bytes, file: File) -> Index:
+        return await Index.load(data, self._format, file.size)
 
-    async def write_sidecars(self, files: Sequence[File]) -> list[str | DataError]:
-        """Scan each file afresh, and return its sidecar's name, or else its damage."""
-
-        async def write(file: File) -> str | DataError:
-            try:
-                return await _save_sidecar(file, await scan_one(file))
-            except DataError as error:
-                return error
-
-        with self._scanner(files) as scan_one:
-            return await map_concurrently(write, files, most=_FILES_AT_ONCE)
-
-    @contextlib.contextmanager
-    def _scanner(self, files: Sequence[File]) -> Iterator[Callable[[File], Awaitable[Index]]]:
-        limiter = threads()
-
-        async def scan_one(file: File) -> Index:
-            index = await scan(file, self._record_format, limiter, advance)
-            await self._remember(file, index)
-            return index
-
-        with (
-            current_scheduler() as scheduler,
-            scheduler.scanning() if files else contextlib.nullcontext(),
-            _progress(sum(file.size for file in files)) as advance,
-        ):
-            yield scan_one
-
-    async def _stored(self, file: File) -> Index | None:
-        data = await self._storage.recall(file, self._tag)
-        if data:
-            with logged_fallback("A cached index is unusable, so it is made again.", BadIndex):
-                return await Index.load(data, self._record_format, file.size)
-        try:
-            index = await _load_sidecar(self._storage, file, self._record_format)
-        except BadIndex as reason:
-            self._refused.append(f"{file.name}{SIDECAR_SUFFIX} is ignored, because {reason}.")
-            return None
-        if index is not None and self._storage.shares_notes:
-            await self._remember(file, index)
-        return index
-
-    async def _remember(self, file: File, index: Index) -> None:
-        await self._storage.remember(file, self._tag, await to_thread.run_sync(index.to_bytes))
-
-    def _warn(self, missing: Sequence[File]) -> None:
-        parts = sorted(self._refused)[:1]
-        if len(self._refused) > 1:
-            parts.append(f"So are {len(self._refused) - 1} more.")
-        remote = [file for file in missing if file.remote]
-        if missing and self._storage.shares_notes:
-            # The text names no shard, so that Python shows it once however many there are.
-            parts = [
-                "Shards that a manifest lists have no sidecar index that fits, so each is "
-                "downloaded whole when it is first needed. Copy the sidecars with the shards."
-            ]
-        elif remote:
-            size = sum(file.size for file in remote) / 1e6
-            parts.append(
-                f"{len(remote)} remote file(s), starting with {remote[0].name}, have no sidecar "
-                f"index, so all their {size:,.1f} MB are downloaded before the first batch. "
-                "Run `aioloader index` on them once, or pass stream=True to start at once."
-            )
-        elif parts:
-            parts.append("Run `aioloader index` again to spare the scan.")
-        if parts:
-            warnings.warn(printable(" ".join(parts)), stacklevel=1)
+    def check_head(self, head: bytes, index_bytes: int, file: File) -> None:
+        parse_header(head, index_bytes, self._format, file.size)

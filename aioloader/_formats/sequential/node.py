@@ -16,8 +16,9 @@ from aioloader._base.waiting import hold_all
 from aioloader._base.work import maybe_yield
 from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys
+from aioloader._formats.catalog import Catalog, mismatch
 from aioloader._formats.finding import find_data_files
-from aioloader._formats.sequential.index import Catalog, Index, write_plain
+from aioloader._formats.sequential.index import Index, RecordIndexer, write_plain
 from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sample, place
 from aioloader._storage.bulk import cut_at
 from aioloader._storage.cache.decoded import DecodedEntry
@@ -35,7 +36,7 @@ class SequentialNode(FileNode):
 
     async def open_files(self) -> Layout:
         files = await find_data_files(self.storage, self.pattern, self.record_format.format)
-        catalog = Catalog(self.record_format, self.storage)
+        catalog = Catalog(RecordIndexer(self.record_format), self.storage)
         indexes = await catalog.indexes(files)
         self._scanned = catalog.scanned
         return await to_thread.run_sync(self._adopt, files, indexes)
@@ -43,11 +44,11 @@ class SequentialNode(FileNode):
     async def write_sidecars(self) -> list[str | DataError]:
         """Write an index beside each sound file. Return its name, or else the file's damage."""
         files = await find_data_files(self.storage, self.pattern, self.record_format.format)
-        return await Catalog(self.record_format, self.storage).write_sidecars(files)
+        return await Catalog(RecordIndexer(self.record_format), self.storage).write_sidecars(files)
 
     async def check_indexes(self) -> None:
         """Scan the open files afresh, and raise ``DataError`` if a stored index says otherwise."""
-        catalog = Catalog(self.record_format, self.storage)
+        catalog = Catalog(RecordIndexer(self.record_format), self.storage)
         for number, file in enumerate(self.files):
             first, end = self.first_rows[number : number + 2] + number
             if number in self._scanned:
@@ -56,9 +57,7 @@ class SequentialNode(FileNode):
             low, high = self._links[0].searchsorted(self.first_rows[number : number + 2])
             same_links = np.array_equal(fresh.links[:, 1:].T, self._links[1:, low:high])
             if not (same_links and np.array_equal(fresh.edges, self._edges[first : end + 1])):
-                raise DataError(
-                    f"{file.name} does not match its index. Run `aioloader index` again."
-                )
+                raise mismatch(file)
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         spans, _ = self._spans_with_links(self.indices(keys))
