@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 # A program that has asyncio already may first call a reader on its loop, which importing the
 # format would stall for 10 to 20 ms. Any other program, and a worker, imports only what it uses.
 if _TYPE_CHECKING or "asyncio" in _sys.modules:
+    from aioloader._formats.arrow import read_arrow
+    from aioloader._formats.csv.node import read_csv
+    from aioloader._formats.files import read_files
     from aioloader._formats.images.node import read_image_folder
     from aioloader._formats.jsonl import read_jsonl
     from aioloader._formats.mindrecord.node import read_mindrecord
@@ -48,6 +51,9 @@ _ON_USE = {
     "PadCollate": "aioloader._collate.padding",
     "merge_states": "aioloader._merging",
     "mix": "aioloader._mix",
+    "read_arrow": "aioloader._formats.arrow",
+    "read_csv": "aioloader._formats.csv.node",
+    "read_files": "aioloader._formats.files",
     "read_image_folder": "aioloader._formats.images.node",
     "read_jsonl": "aioloader._formats.jsonl",
     "read_mindrecord": "aioloader._formats.mindrecord.node",
@@ -101,6 +107,9 @@ __all__ = [
     "merge_states",
     "mix",
     "random_split",
+    "read_arrow",
+    "read_csv",
+    "read_files",
     "read_image_folder",
     "read_jsonl",
     "read_mindrecord",

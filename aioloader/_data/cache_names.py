@@ -395,7 +395,7 @@ def _identity(file: File, probe: str) -> str:
 def _of_images(source: Any, name: list[Any]) -> _Origin:
     origin = _Origin([*name, list(source.classes)], 0)
     origin.edges = np.arange(len(source.paths) + 1, dtype=np.int64)
-    versions = (source.file(row).version for row in range(len(source.paths)))
+    versions = (file.version for file in source.files)
     origin.files = _digests([ascii(pair) for pair in zip(source.paths, versions, strict=True)])
     return origin
 
