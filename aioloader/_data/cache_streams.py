@@ -46,7 +46,7 @@ from aioloader._data.files import encryption_keys
 from aioloader._data.keys import Keys, SampleContext, in_bulk, key_at, pick
 from aioloader._data.node import Node, Prefetched
 from aioloader._data.reading import blame, read_in_process
-from aioloader._data.stream_source import Row
+from aioloader._data.stream_source import Piece, Row
 from aioloader._order import Shuffle
 from aioloader._order.state import CursorState
 from aioloader._storage.cache.api import Cache
@@ -244,14 +244,14 @@ class FileRowsCache(_MapsCache):
     async def _open(self) -> None:
         files, rows = file_stream_under(self), []
 
-        async def take_first(run: list[Row]) -> None:
-            rows.extend(run)
+        async def take_first(piece: Piece) -> None:
+            rows.extend(piece.rows)
             reading.cancel()
 
         if self.shared and not self.options.awaited and len(files.source.names):
             # A damaged file is reported when the stream comes to it.
             with anyio.CancelScope() as reading, contextlib.suppress(DataError):
-                await files.source.stream([0], take_first)
+                await files.source.pieces(0, (), take_first)
         call = files.call
         await self._open_for(rows[:FIRST_SAMPLES], [call.name, sorted(call.arguments.items())])
 

@@ -135,6 +135,9 @@ class MixNode(_GoesRound):
         sources = self.sources
         return sum(max_epochs[name] * sources[name].rows_in_a_pass() for name in names)
 
+    def around(self, step: Callable[[Node], Node]) -> Node:
+        return self.then(step)
+
     def then(self, step: Callable[[Node], Node]) -> Node:
         """Add the step to each source, so that a sample's draws do not depend on the mixture."""
         sources = {name: source.then(step) for name, source in self.sources.items()}

@@ -198,9 +198,12 @@ class Node(abc.ABC):
     def around(self, step: "Callable[[Node], Node]") -> "Node | None":
         """Return this node, which has no index, over ``step(data)`` for all the data that it reads.
 
-        That is how ``cache`` gets below the steps that regroup samples. A map returns ``None``.
+        That is how ``cache`` gets below the steps that regroup samples. A map returns ``None``,
+        since it is what gets cached.
         """
-        return None if self.parts else self
+        if self.parts:
+            raise TypeError(f"cache() cannot follow {self.describe()}. Put it before that step.")
+        return self
 
     def skipped_at_open(self) -> Mapping[int, str]:
         """Return the keys of its part that this node has left out for failing, and the reasons."""

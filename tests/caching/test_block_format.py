@@ -17,6 +17,7 @@ LEAVES = (
     | st.integers()
     | st.floats()
     | st.complex_numbers()
+    | st.decimals()
     | st.text(st.characters(), max_size=4)
     | st.just("\ud83d")
     | st.binary(max_size=4)

@@ -59,6 +59,7 @@ WAYS = {
     "pack": lambda rows, folder: rows.map(tokens),
     "temporary": lambda rows, folder: rows.map(tokens).cache(),
     "folder": lambda rows, folder: rows.map(tokens).cache(folder),
+    "no index": lambda rows, folder: rows.flat_map(lambda row: [row]).map(tokens).cache(folder),
     "awaited": lambda rows, folder: rows.map(later).map(tokens).cache(folder, key="v1"),
     "twice": lambda rows, folder: rows.cache(folder).map(tokens),
     "wrapped": lambda rows, folder: Wrapper(rows).map(tokens),
