@@ -276,9 +276,11 @@ CursorState: TypeAlias = (
 
 
 def weights_in(state: CursorState | None) -> object:
-    """Return the weights in a state, those of nested mixes included, or ``None`` for no mix."""
-    if isinstance(state, BlockState):
+    """Return what may change on a resume and makes the next entries others: weights and lengths."""
+    if isinstance(state, BlockState | TakeState):
         return weights_in(state.inner)
+    if isinstance(state, SplitState):
+        return state.length, weights_in(state.documents)
     if not isinstance(state, MixState):
         return None
     names = sorted(state.weights.keys() & state.sources)
@@ -401,6 +403,19 @@ class State:
         in_step = self.shard_by == "row" or (self.position - began) % self.world_size == 0
         if self.position < began or not (in_step or self.done):
             raise damaged("position", self.position)
+
+    def renamed_as(self, expected: "State") -> Self:
+        """Return this state under a loader's own names, if they differ in ways that may change.
+
+        Those are the length of rows that are cut from joined samples, and whether a mix ends.
+        """
+        state = self
+        if all(str(one.grouping).endswith("split=True)") for one in (self, expected)):
+            state = replace(state, grouping=expected.grouping)
+        are_mixes = {self.order, expected.order} == {"mix", "finite mix"}
+        if are_mixes and self.is_in_mid_epoch and not self.epoch:
+            state = replace(state, order=expected.order)
+        return state
 
     def check(self, expected: "State") -> None:
         """Raise ``StateError`` unless a loader that starts at ``expected`` can go on from here.
