@@ -312,19 +312,24 @@ class MixCursor(Cursor):
         # A source that has left comes back if its limit has been raised.
         left = {name: stop for name, stop in saved.left if self._stops.get(name, stop + 1) <= stop}
         last_row = max(0, mixing.rows_given(saved) - saved.ranks)
-        is_in_others_hands = self._scope.shares and not self._scope.is_top
         state = msgspec.structs.replace(
             saved,
             sources=dict(sorted(places.items())),
             left=tuple(left.items()),
-            recipe=mixing.stages_from(self._recipe, last_row) if is_in_others_hands else None,
         )
         self._state = self._reweighted(state, last_row)
         self._note_the_end()
 
     def _reweighted(self, state: MixState, row: int) -> MixState:
         shares = mixing.shares_at(self._recipe, row, dict(state.left))
-        return mixing.reweighted(state, shares, self._rank, self._ranks)
+        state = mixing.reweighted(state, shares, self._rank, self._ranks)
+        if not self._scope.shares:
+            return state
+        recipe = mixing.stages_from(self._recipe, row)
+        if self._scope.is_top:
+            # No step above has rows in hand, and a long schedule would swell every rank's state.
+            recipe = msgspec.structs.replace(recipe, stages=recipe.stages[:1])
+        return msgspec.structs.replace(state, recipe=recipe)
 
     def _note_the_end(self) -> None:
         if not self._stops:

@@ -41,6 +41,7 @@ from aioloader._data.mix import cursor_by_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
 from aioloader._data.reading import describe
 from aioloader._data.source import Measuring, SourceCursor, source_cursor
+from aioloader._data.source_column import source_columns, without_source_columns
 from aioloader._order.fitting import BestFit
 from aioloader._order.state import CursorState, GroupState, SplitState, changed, full_name
 
@@ -177,7 +178,15 @@ class PackNode(Node):
     """Rows of one length, cut from the samples of one dataset, or of each source of a mix."""
 
     def __init__(self, documents: Node, options: PackOptions) -> None:
-        self.documents, self.options = documents, options
+        self.documents = documents
+        self._marks = source_columns(documents)
+        """By source, the columns that its mix adds. A packed row has them for each token."""
+        self._marked = frozenset(name for columns in self._marks.values() for name in columns)
+        if self._marked:
+            documents = documents.then(lambda one: without_source_columns(one, self._marked))
+            names = tuple(name for name in options.columns.names or () if name not in self._marked)
+            options = replace(options, columns=Columns(names or None))
+        self.options = options
         sources = dict(sources_of(documents))
         self.carries_tokens = not all(source.traits.is_indexed for source in sources.values())
         if self.carries_tokens:
@@ -235,6 +244,8 @@ class PackNode(Node):
     def cursor(self, scope: Scope, saved: CursorState | None) -> Cursor:
         length, split = self.options.length, self.options.split
         fits = isinstance(saved, SplitState if split else GroupState) and saved.length == length
+        # A place among joined tokens holds for any length, unless a step above had a row in hand.
+        fits |= split and isinstance(saved, SplitState) and not scope.is_lane
         if saved is not None and not fits:
             call = f"pack({length})" if split else f"pack({length}, split=False)"
             raise changed(f"The state was not saved with {call}", scope.name)
@@ -252,7 +263,8 @@ class PackNode(Node):
             make = functools.partial(self._source_cursor, made, reading)
             return cursor_by_source(self.documents, scope, place, make)
 
-        make_key = functools.partial(_key_with_tokens, reading)
+        marks = {full_name(scope.name, name): one for name, one in self._marks.items()}
+        make_key = functools.partial(_key_with_tokens, reading, marks)
         if not self.carries_tokens:
             names = [full_name(scope.name, name) for name in self.names if name]
             make_key = functools.partial(_key_of_pieces, reading, names)
@@ -394,6 +406,8 @@ class PackNode(Node):
         for places, part, pieces, own in () if carried else self._groups(table, reading):
             for one in sequences.cut(part, pieces, self.options.columns, own):
                 columns[one.column].append(one._replace(places=places[one.places]))
+        for one in () if carried else self._cuts_of_marks(table):
+            columns[one.column].append(one)
         for name, cuts in columns.items():
             shape = cuts[0].tokens.shape[1:]
             alike = np.zeros(len(table), bool)
@@ -405,7 +419,16 @@ class PackNode(Node):
                     f"but not in {lacks}. Give every sample the same per-token columns, with the "
                     "tokens on the first axis, or name the common ones in columns=."
                 )
-        return {name: columns[name] for name in self.options.columns.names or sorted(columns)}
+        names = self.options.columns.names
+        wanted = [*names, *sorted(self._marked)] if names else sorted(columns)
+        return {name: columns[name] for name in wanted}
+
+    def _cuts_of_marks(self, table: Indices) -> Iterator[Cut]:
+        """Yield the columns that mixes add to indexed samples, with a value for each token."""
+        for part, places in grouped(table[:, PART]) if self._marks else ():
+            size = int((table[places, STOP] - table[places, START]).sum())
+            for column, value in self._marks.get(self.names[part], {}).items():
+                yield Cut(column, places, np.full(size, value, _INT64), _INT64)
 
 
 def _in_order(cuts: Sequence[Cut], sizes: Indices) -> Array:
@@ -432,7 +455,7 @@ def _key_of_pieces(
 
 
 def _key_with_tokens(
-    reading: Reading, row: Row, documents: Run
+    reading: Reading, marks: Mapping[str, Mapping[str, int]], row: Row, documents: Run
 ) -> tuple[PackedRowKey, Sequence[str]]:
     """Like ``_key_of_pieces``, but each piece becomes a range of the tokens that go with it."""
     entries, pieces = documents.entries(row.places), row.pieces.copy()
@@ -449,5 +472,9 @@ def _key_with_tokens(
         (block, place), _ = value
         tokens.append(block.cut(place, first, last))
     pieces[:, LENGTH] = lasts - firsts
+    for at, sources in enumerate(entries.sources or ()) if marks else ():
+        for source in sources:
+            for column, value in marks.get(source, {}).items():
+                tokens[at][column] = np.full(pieces[at, LENGTH], value, _INT64)
     pieces[:, START:] -= firsts[:, None]
     return PackedRowKey(row.number, pieces.tobytes(), reading, tokens), names

@@ -78,6 +78,7 @@ def source_columns(node: Node, name: str = "") -> dict[str, dict[str, int]]:
 
 def without_source_columns(node: Node, columns: frozenset[str]) -> Node:
     """Return a source without these columns, for ``pack``, which adds them for each token."""
+    # Where nothing has come between, token files and caches can still be cut without being read.
     while isinstance(node, SourceColumn):
         node = node.inner
     return _WithoutColumns(node, columns) if source_columns(node) else node

@@ -146,8 +146,10 @@ class Planner:
         if state.interleaves_files and is_resized and not state.is_in_mid_epoch:
             # That order is bound to its ranks, so between epochs the job changes to today's.
             state = replace(self.start(state.epoch), seed=state.seed, done=state.done)
+        expected = self.start(state.epoch, state)
+        state = state.renamed_as(expected)
         try:
-            state.check(self.start(state.epoch, state))
+            state.check(expected)
         except StateError:
             # The length of a user's dataset may depend on its epoch.
             if not tell_datasets(self.node, state.epoch):

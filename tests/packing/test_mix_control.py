@@ -1,6 +1,7 @@
 """Stages of weights, ``max_epochs`` and ``source_column``."""
 
 import itertools
+import json
 from collections import Counter
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
-from tests.packing.kit import SOURCE, documents, indexed, job, tokens_in, tokens_of
+from tests.packing.kit import SOURCE, documents, indexed, job, rows_of, tokens_in, tokens_of
 from tests.promises.kit import epoch, flat, local, plain, saved
 
 SOURCES = {"a": range(10), "b": range(100, 107), "c": range(200, 203)}
@@ -198,3 +199,101 @@ def test_a_packed_row_has_one_source():
 def test_a_misuse_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rows(al.mix(**{"datasets": SOURCES, "weights": EVEN, **options}), 1, on_error="skip")
+
+
+def streamed(folder, name, samples):
+    """Return dicts as three streamed files."""
+    for file in range(3):
+        lines = "".join(f"{json.dumps(sample)}\n" for sample in samples[file::3])
+        (folder / f"{name}-{file}.jsonl").write_text(lines)
+    return al.read_jsonl(folder / f"{name}-*.jsonl", stream=True)
+
+
+def corpus(kind, folder, source, count=24):
+    samples = [{"input_ids": ids} for ids in tokens_of([1 + at % 9 for at in range(count)], source)]
+    data = streamed(folder, source, samples) if kind == "streamed" else indexed(samples)
+    return data, flat(sample["input_ids"] for sample in samples)
+
+
+@pytest.mark.parametrize("between", ["nothing", "map", "filter"])
+@pytest.mark.parametrize("kind", ["indexed", "streamed"])
+def test_a_packed_mix_has_the_source_of_each_token(kind, between, tmp_path):
+    sources = {"z": corpus(kind, tmp_path, 0)[0], "a": corpus(kind, tmp_path, 1)[0]}
+    data = al.mix(sources, {"a": 1, "z": 1}, max_epochs={"a": 1, "z": 1}, source_column="corpus")
+    if between != "nothing":
+        data = getattr(data, between)(dict)
+    columns = ["input_ids"] if between == "map" else None
+    data = data.pack(16, weigh="samples", columns=columns, pad={"corpus": -1})
+    with local(data, 100, True) as loader:
+        (batch,) = loader
+    expected = np.where(batch["segment_ids"] > 0, batch["input_ids"] // SOURCE, -1)
+    assert batch["corpus"].tolist() == expected.tolist()
+    assert set(expected.ravel()) == {-1, 0, 1}
+
+
+def leg(data, ranks, steps, state):
+    """Return the tokens that some ranks give in so many steps, and their merged state."""
+    tokens, states = [], []
+    for rank in range(ranks):
+        options = {"rank": rank, "world_size": ranks, "shard_by": "block" if ranks > 1 else None}
+        with local(data, 1, True, **options) as loader:
+            if state is not None:
+                loader.load_state_dict(state)
+            tokens += flat(flat(map(rows_of, itertools.islice(loader, steps))))
+            states.append(saved(loader))
+    return tokens, al.merge_states(states)
+
+
+@pytest.mark.parametrize("shape", ["pack", "mix of packs", "packed mix"])
+@pytest.mark.parametrize(("kind", "ranks"), [("indexed", (1, 1, 1)), ("streamed", (2, 3, 2))])
+def test_every_token_comes_once_through_changes_of_length(kind, ranks, shape, tmp_path):
+    (a, tokens), (b, more) = corpus(kind, tmp_path, 0), corpus(kind, tmp_path, 1, 9)
+    recipe = {"weights": [(0, {"a": 9, "b": 1}), (5, {"a": 1, "b": 1})]}
+    recipe["max_epochs"] = {"a": 1, "b": 2}
+    packed = {
+        "pack": a.pack,
+        "mix of packs": lambda n: al.mix({"a": a.pack(n), "b": b.pack(n)}, **recipe),
+        "packed mix": lambda n: al.mix({"a": a, "b": b}, **recipe).pack(n, weigh="samples"),
+    }[shape]
+    delivered, state = [], None
+    for world, length, steps in zip(ranks, (4, 7, 3), (3, 2, None), strict=True):
+        some, state = leg(packed(length), world, steps, state)
+        delivered += some
+    assert sorted(delivered) == sorted(tokens if shape == "pack" else tokens + more * 2)
+    if shape != "mix of packs" and kind == "indexed":
+        assert delivered == leg(packed(5), 1, None, None)[0]
+
+
+def test_a_row_that_a_flat_map_has_in_hand_keeps_its_length():
+    def twice(length):
+        return documents([9] * 9).pack(length).flat_map(lambda row: [row, row])
+
+    _, state = job(twice(4), 1, steps=1)
+    with pytest.raises(al.StateError, match="flat_map"):
+        job(twice(8), 1, state=state)
+
+
+def test_a_mix_that_had_no_end_can_be_given_one_on_resume():
+    before, state = rows(al.mix(SOURCES, EVEN), 6)
+    after, _ = rows(al.mix(SOURCES, EVEN, max_epochs=EVEN), state=state)
+    assert sorted(before + after) == flat(SOURCES.values())
+
+
+def test_ranks_that_mix_their_own_rows_take_a_rare_source_at_different_steps():
+    data = al.mix({"a": range(64), "b": range(100, 164)}, {"a": 7, "b": 1})
+    ranks = [rows(data, 16, rank=rank, world_size=8, shard_by="block")[0] for rank in range(8)]
+    assert all(counts(own)[1] == 2 for own in ranks)
+    assert max(counts(step)[1] for step in zip(*ranks, strict=True)) <= 2
+
+
+def test_stages_count_the_jobs_rows_under_shares_by_replay_and_after_a_resize():
+    sources = {"a": range(64), "b": range(100, 164)}
+    data = al.mix(sources, [(0, {"a": 1, "b": 0}), (4, {"a": 0, "b": 1}), (12, {"a": 1, "b": 0})])
+    shares = {"shard_by": "block", "world_size": 2}
+    before = [rows(data, 3, rank=rank, **shares) for rank in range(2)]
+    assert [counts(own) for own, _ in before] == [[2, 1, 0]] * 2
+    by_replay = rows(data, 5, state=before[0][1], rank=1, **shares)[0]
+    assert by_replay == rows(data, 8, rank=1, **shares)[0][3:]
+    merged = al.merge_states([state for _, state in before])
+    after, _ = rows(data, 4, state=merged, rank=2, world_size=3)
+    assert [row // 100 for row in after] == [1, 1, 0, 0]
