@@ -1,5 +1,6 @@
 """Files with ``stream=True`` as a node."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ class RowsNode(Node):
     traits = Traits(is_indexed=False, is_prefetched=True, streams_files=True)
 
     def __init__(self, parser: StreamParser, call: ReaderCall) -> None:
+        self.traits = dataclasses.replace(self.traits, types_come_with_rows=parser.knows_types)
         self._parser, self._call_text = parser, call_text(*call)
 
     def describe(self) -> str:

@@ -38,6 +38,8 @@ class Traits:
     """A step counts or regroups the rows of the whole job, as ``pack``, ``mix`` and ``take`` do."""
     reads_users_iterable: bool = False
     streams_files: bool = False
+    types_come_with_rows: bool = False
+    """Some files are opened only as they are streamed, so ``locate_value`` gives their types."""
     has_block_work: bool = False
     """Workers have samples to compute before batches can be planned."""
     filters_at_open: bool = False

@@ -207,7 +207,7 @@ class BatchBuilder:
             return describe(self.node, *task.sample_at(kept[row]))
 
         if self._collates or self._collation.padding is not None:
-            return self._collation.collate(samples, allocate, name, stacks)
+            return self._collation.collate(samples, allocate, name, stacks, task)
         batched = self.settings.batch_size is not None
         value = samples if batched else samples[0]
         try:

@@ -1,7 +1,7 @@
 """Collating a loader's batches, with what its dataset knows and a batch's samples do not."""
 
 import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from aioloader._collate.collate import Collator, EarlyStacks
 from aioloader._collate.padding import PadCollate, PaddingCollator
 from aioloader._collate.tree import cast_columns
 from aioloader._data.node import Node
+from aioloader._data.stream_source import ColumnTypes, TypedPlace
+from aioloader._engine.tasks import Task
 
 
 class Collation:
@@ -29,20 +31,33 @@ class Collation:
         allocate: Allocate,
         name: Callable[[int], str],
         stacks: EarlyStacks | None,
+        task: Task,
     ) -> Any:
         """Collate as ``default_collate`` or the loader's ``PadCollate`` does."""
-        samples = nulls.prepare_samples(samples, self._rules, pads=self.padding is not None)
-        # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
-        dtypes = self._node.dtypes() if self._node.traits.gathers else {}
+        dtypes, rules = self._types_for(task)
+        samples = nulls.prepare_samples(samples, rules, pads=self.padding is not None)
         if self.padding is not None:
-            return self.finish(PaddingCollator(self.padding, name).in_dtypes(samples, dtypes))
-        return self.finish(cast_columns(Collator(allocate, name, stacks)(samples), dtypes))
+            batch = PaddingCollator(self.padding, name).in_dtypes(samples, dtypes)
+        else:
+            batch = cast_columns(Collator(allocate, name, stacks)(samples), dtypes)
+        return self._finish(batch, rules)
 
     def finish(self, batch: Any) -> Any:
-        """Complete a batch that was collated here or gathered."""
-        if self._rules:
-            batch = nulls.list_columns(batch, self._rules, pads=self.padding is not None)
+        """Complete a batch that was gathered."""
+        return self._finish(batch, self._rules)
+
+    def _finish(self, batch: Any, rules: Rules) -> Any:
+        if rules:
+            batch = nulls.list_columns(batch, rules, pads=self.padding is not None)
         return self.keep_documents_apart(batch)
+
+    def _types_for(self, task: Task) -> ColumnTypes:
+        node = self._node
+        if node.traits.types_come_with_rows and not node.traits.is_packed:
+            places = (node.locate_value(*task.sample_at(at)) for at in range(len(task.keys)))
+            return _types_at(places, self._rules, mapped=node.traits.runs_users_code)
+        # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
+        return ColumnTypes(node.dtypes() if node.traits.gathers else {}, self._rules)
 
     def keep_documents_apart(self, batch: Any) -> Any:
         """Add a false ``use_cache`` to a batch of packed rows that a model could be called with.
@@ -97,3 +112,20 @@ def _passes_nulls(step: Node, name: str) -> bool:
     except Exception:  # A null that the map cannot take reaches no batch.
         return False
     return isinstance(result, Mapping) and name in result and result[name] is None
+
+
+def _types_at(places: Iterable[str | None], rules: Rules, *, mapped: bool) -> ColumnTypes:
+    """Return the types that hold the samples of a stream, from the files that they came from."""
+    files = [place.types if isinstance(place, TypedPlace) else None for place in places]
+    distinct = list({id(types): types for types in files}.values())
+    for types in filter(None, distinct):
+        rules = nulls.joined_rules(rules, types.rules)
+    if mapped:
+        # A stream has no sample at hand on which to try whether the map passes nulls on.
+        kept = {name: rule for name, rule in rules.items() if not nulls.changes_whole_batches(rule)}
+        return ColumnTypes({}, kept)
+    each = [types.dtypes if types else {} for types in distinct]
+    shared = [name for name in each[0] if all(name in one for one in each)] if each else []
+    return ColumnTypes(
+        {name: np.result_type(*(one[name] for one in each)) for name in shared}, rules
+    )

@@ -15,7 +15,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyio import to_thread
+
 from aioloader._base.errors import DataError, StorageFailure, printable
+from aioloader._base.work import yielding
 from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.registry import FORMATS, recognisable_formats
@@ -61,18 +64,22 @@ async def find_data_files(
     format: str = "",
     *,
     checks_folders: bool = True,
+    lazily: bool = False,
 ) -> list[File]:
     """Return the files that hold samples, in order, without indexes and marker files.
 
     A folder stands for the files below it that have the format's suffixes, if one is given.
     Under ``checks_folders``, one whose files are not plainly one dataset raises ``ValueError``.
+    For ``lazily``, see ``Storage.find``.
     """
     rule = DataFolders("", checks_folders)
     if format:
         known = FORMATS[format]
         rule = DataFolders(known.suffixes, checks_folders, known.recognises, known.narrows)
-    found = await storage.find(files, in_folder=rule)
-    data = [file for file in found if not is_auxiliary(file.name)]
+    found = await storage.find(files, in_folder=rule, lazily=lazily)
+    data = await to_thread.run_sync(
+        lambda: [file for file in yielding(found) if not is_auxiliary(file.name)]
+    )
     if data:
         return data
     name = printable(found[0].name)

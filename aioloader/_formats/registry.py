@@ -43,7 +43,7 @@ class Format:
     narrows: Callable[[str, Mapping[str, File]], Mapping[str, File]] | None = None
     """Takes a folder and its files by path, and leaves out those that the folder disowns."""
     stream: Any = None
-    """Its subclass of ``SequentialStream``, if it can be read with no index."""
+    """Makes its ``StreamSource``, as ``node`` makes a node, if it can be read with no index."""
     index: Literal["sidecar", "database"] | None = None
     """What ``aioloader index`` writes beside each file."""
     has_schema: bool = True
@@ -75,12 +75,19 @@ class Format:
         return cast(Dataset, dataset_over(node))
 
     def streamed_dataset(
-        self, files: Files, columns: Columns, cache: CacheLike, storage_options: Options
+        self,
+        files: Files,
+        columns: Columns,
+        cache: CacheLike,
+        storage_options: Options,
+        **arguments: Any,
     ) -> IterableDataset:
         """Return the dataset for a reader's arguments under ``stream=True``. Nothing is read."""
         files, columns, storage = check_arguments(files, columns, cache, storage_options)
-        call = ReaderCall(f"read_{self.name}", files, {"columns": columns, "stream": True})
-        source = self.stream(files, columns, storage)
+        call = ReaderCall(
+            f"read_{self.name}", files, {"columns": columns, **arguments, "stream": True}
+        )
+        source = self.stream(files, columns, storage, **arguments)
         return cast(
             IterableDataset, dataset_over(FileStreamNode(source, source.parser(columns), call))
         )

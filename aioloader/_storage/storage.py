@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, BinaryIO, Protocol, Self, TypeAlias, cast
 
@@ -10,6 +10,7 @@ from anyio import to_thread
 
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.waiting import task_group
+from aioloader._base.work import yielding
 from aioloader._storage.cache.api import CacheLike, as_cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess, entry_name
 from aioloader._storage.cache.pins import read_note, write_note
@@ -83,27 +84,36 @@ class Storage:
     # Finding files
 
     async def find(
-        self, files: Files | Sequence[File], *, in_folder: FolderRule | None = None
+        self,
+        files: Files | Sequence[File],
+        *,
+        in_folder: FolderRule | None = None,
+        lazily: bool = False,
     ) -> list[File]:
         """Return the files that these paths, URLs and patterns name, in the order given.
 
         A folder stands for those of its data files, at any depth, that ``in_folder`` chooses.
         Without ``in_folder``, a folder is an error. If several names are wrong, the error is about
         the first. Files that are already found are returned as they are.
+
+        With ``lazily``, no request is made about an object that is plainly a file. Its size is -1
+        unless a listing gave it, and it must pass through ``confirm`` before it is read.
         """
         if isinstance(files, list) and files and hasattr(files[0], "version"):
             return list(files)
         searches = await to_thread.run_sync(self._searches_for, cast(Files, files))
         found: list[Sequence[File]] = [()] * len(searches)
         errors: dict[int, Exception] = {}
-        queue = enumerate(searches)
+        queue: Iterator[tuple[int, _Search]] = enumerate(searches)
+        if lazily:
+            queue = iter(await to_thread.run_sync(self._assume_files, searches, found))
 
         async def work() -> None:
             for number, search in queue:
                 if errors:
                     return
                 try:
-                    found[number] = await self._search(search, in_folder)
+                    found[number] = await self._search(search, in_folder, lazily)
                 except Exception as error:
                     errors[number] = error
 
@@ -114,6 +124,13 @@ class Storage:
         if errors:
             raise errors.pop(min(errors))
         return [file for files_of_one in found for file in files_of_one]
+
+    async def confirm(self, file: File) -> File | None:
+        """Ask what ``find`` lazily left open about a file. ``None`` means a folder's marker."""
+        if isinstance(file, RemoteFile):
+            with current_scheduler():
+                return await self._remote.confirm(file)
+        return file
 
     async def list_folder(
         self, folder: Location, wanted: Callable[[str], bool] = lambda _: True
@@ -264,22 +281,37 @@ class Storage:
         for text in as_texts(files, self._cwd):
             last = searches[-1] if searches else None
             if is_remote(text):
-                searches += map(self._remote.address, expand_braces(text))
+                searches += map(self._remote.address, yielding(expand_braces(text)))
             elif isinstance(last, list) and len(last) < _PATHS_PER_THREAD:
                 last.append(text)
             else:
                 searches.append([text])
         return searches
 
-    async def _search(self, search: _Search, in_folder: FolderRule | None) -> Sequence[File]:
+    def _assume_files(
+        self, searches: list[_Search], found: list[Sequence[File]]
+    ) -> list[tuple[int, _Search]]:
+        """Put the plain names of objects into ``found`` with no request, and return the rest."""
+        left = []
+        for number, search in yielding(enumerate(searches)):
+            file = None if isinstance(search, list) else self._remote.assume(search, len(searches))
+            if file is None:
+                left.append((number, search))
+            else:
+                found[number] = (file,)
+        return left
+
+    async def _search(
+        self, search: _Search, in_folder: FolderRule | None, lazily: bool
+    ) -> Sequence[File]:
         if isinstance(search, list):
             return await to_thread.run_sync(self._search_disk, search, in_folder)
         try:
-            return await self._remote.find(search)
+            return await self._remote.find(search, lazily=lazily)
         except FolderError:
             if in_folder is None or search.is_web:
                 raise
-        considered = await self._remote.list_folder(search, in_folder.considers)
+        considered = await self._remote.list_folder(search, in_folder.considers, lazily=lazily)
         return await to_thread.run_sync(_chosen_by, in_folder, search.name, considered)
 
     def _search_disk(self, texts: list[str], in_folder: FolderRule | None) -> list[File]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from anyio import to_thread
@@ -14,7 +14,7 @@ from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
 from aioloader._base.native import run_of
 from aioloader._data.files import check_columns, mean_bytes
-from aioloader._dataset import Dataset
+from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.decoding import check_expansion
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.parquet.footer import (
@@ -79,8 +79,7 @@ class ParquetNode(TableNode):
         await to_thread.run_sync(arrow)  # Importing pyarrow would stall the loop.
         await to_thread.run_sync(usual_form)  # Or each footer's thread would compile it.
         self.files = await find_data_files(self.storage, self.pattern, "parquet")
-        wanted = None if self.columns is None else frozenset(self.columns)
-        read = functools.partial(read_footer, wanted=wanted)
+        read = functools.partial(read_footer, wanted=self._columns_in_footers())
         self._footers: Sequence[Footer] = await map_concurrently(read, self.files)
         await to_thread.run_sync(self._settle_columns)
         layout = await to_thread.run_sync(self._lay_out)
@@ -170,7 +169,7 @@ class ParquetNode(TableNode):
         if self._summary is not None:
             keys = self._summary["partitions"]
         else:
-            keys = partition_types([n for n, _ in schemas], self._spelled(), self.columns)
+            keys = self._keys_in([name for name, _ in schemas])
             keys = {key: kind for key, kind in keys.items() if key not in in_files}
         self._check_fill({*keys, *in_files})
         stored = None if self.columns is None else [n for n in self.columns if n not in keys]
@@ -190,14 +189,13 @@ class ParquetNode(TableNode):
                 f"fill names {unknown}, but {self.names[0]} has the columns {sorted(columns)}."
             )
 
-    def _spelled(self) -> list[str]:
-        """Return the paths and patterns that the user wrote, made absolute."""
-        given: Any = self.pattern
-        items = [given] if isinstance(given, str | bytes | os.PathLike) else given
-        texts = [
-            os.fsdecode(x) if isinstance(x, str | bytes | os.PathLike) else x.name for x in items
-        ]
-        return list(map(self.storage.absolute, texts))
+    def _columns_in_footers(self) -> frozenset[str] | None:
+        """Return the columns whose chunks are kept of each footer, or ``None`` for all."""
+        return None if self.columns is None else frozenset(self.columns)
+
+    def _keys_in(self, names: Sequence[str]) -> Mapping[str, str]:
+        """Return the type of each partition key in these files' folders."""
+        return partition_types(names, spelled_paths(self.pattern, self.storage), self.columns)
 
     def _adopt(self, types: Mapping[str, ColumnType], keys: Mapping[str, str]) -> None:
         """Read the wanted ones of these stored columns and partition keys, or else all."""
@@ -229,6 +227,13 @@ class ParquetNode(TableNode):
         return {key: partition.description for key, partition in self._partitions.items()}
 
 
+def spelled_paths(given: Any, storage: Storage) -> list[str]:
+    """Return the paths and patterns that the user wrote, made absolute."""
+    items = [given] if isinstance(given, str | bytes | os.PathLike) else given
+    texts = [os.fsdecode(x) if isinstance(x, str | bytes | os.PathLike) else x.name for x in items]
+    return list(map(storage.absolute, texts))
+
+
 def _distinct_columns(schemas: Sequence[tuple[str, Schema]]) -> list[FileColumns]:
     """Return the columns of the first file that has each schema."""
     first_with: dict[Schema, str] = {}
@@ -251,11 +256,24 @@ def _is_parquet(head: bytes) -> bool:
     return head.startswith(MAGIC)
 
 
+def _new_stream(*arguments: Any, **options: Any) -> Any:
+    from aioloader._formats.parquet.stream import ParquetStream  # It builds on this module.
+
+    return ParquetStream(*arguments, **options)
+
+
 PARQUET = register(
-    Format("parquet", ParquetNode, suffixes="parquet|parq|pq", recognises=_is_parquet)
+    Format(
+        "parquet",
+        ParquetNode,
+        suffixes="parquet|parq|pq",
+        recognises=_is_parquet,
+        stream=_new_stream,
+    )
 )
 
 
+@overload
 def read_parquet(
     files: Files,
     *,
@@ -263,12 +281,37 @@ def read_parquet(
     cache: CacheLike = None,
     storage_options: Options = None,
     fill: Mapping[str, Any] | None = None,
-) -> Dataset:
+    stream: Literal[False] = False,
+) -> Dataset: ...
+@overload
+def read_parquet(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: CacheLike = None,
+    storage_options: Options = None,
+    fill: Mapping[str, Any] | None = None,
+    stream: Literal[True],
+) -> IterableDataset: ...
+def read_parquet(
+    files: Files,
+    *,
+    columns: Columns = None,
+    cache: CacheLike = None,
+    storage_options: Options = None,
+    fill: Mapping[str, Any] | None = None,
+    stream: bool = False,
+) -> Dataset | IterableDataset:
     """Read Parquet files, a row to a sample. It needs the ``parquet`` extra.
 
     ``fill`` maps columns to the value of a null. Without it a sample has ``None``, and a column
     with nulls is in every batch an array with NaN if it holds floats, and otherwise a list.
+
+    With ``stream=True`` a file's footer is read only when its turn comes: it starts at once, but
+    has no length, and each file decides the types of its own columns.
     """
-    if fill is None:  # The arguments name cached samples, so an absent one must stay absent.
-        return PARQUET.dataset(files, columns, cache, storage_options)
-    return PARQUET.dataset(files, columns, cache, storage_options, fill=plain_fill(fill))
+    # The arguments name cached samples, so an absent one must stay absent.
+    arguments: dict[str, Any] = {} if fill is None else {"fill": plain_fill(fill)}
+    if stream:
+        return PARQUET.streamed_dataset(files, columns, cache, storage_options, **arguments)
+    return PARQUET.dataset(files, columns, cache, storage_options, **arguments)

@@ -27,6 +27,7 @@ from aioloader._formats.tables.records import (
     Buffer,
     RecordWriter,
     ValueSpans,
+    as_values,
     fill_nulls,
     store,
     store_categorical,
@@ -78,6 +79,26 @@ class RowGroup(Group):
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
             yield from (part for _, part in self._parts(_ArrowFile(*self.restricted()), fields))
+
+    def read_values(self, skip: int) -> Iterator[tuple[int, dict[str, list[Any]]]]:
+        """Yield the rows in each part and its samples' values, after ``skip`` rows. It blocks."""
+        fields = [self.footer.schema.fields[name] for name in self.columns]
+        with blaming(self.where):
+            source, done = _ArrowFile(*self.restricted()), 0
+            self._check_int96(source, fields)
+            for rows, part in self._parts(source, fields):
+                unwanted = min(max(skip - done, 0), rows)
+                done += rows
+                if done > self.rows:
+                    break
+                if unwanted < rows:
+                    values = {
+                        name: as_values(self._converted(name, column[unwanted:]))
+                        for name, column in part.items()
+                    }
+                    yield rows - unwanted, values
+            if done != self.rows:
+                raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
 
     @property
     def tag(self) -> str:

@@ -92,6 +92,7 @@ class RowParser:
 
     record_format: type[RecordFormat]
     columns: Sequence[str] | None
+    knows_types = False
 
     def parse(self, row: Row) -> Sample:
         content = row[0]

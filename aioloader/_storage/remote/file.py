@@ -52,8 +52,6 @@ class RemoteFile:
     served: ObjectVersion
     """The version as the server's replies show it."""
     version: str
-    key: str = field(repr=False)
-    """What its entries in the cache are named for."""
     cache: Cache = field(repr=False, compare=False)
     edges: tuple[int, ...] | None = field(default=None, repr=False)
     """Offsets that no block crosses, as set by ``restricted``."""
@@ -66,13 +64,18 @@ class RemoteFile:
         else:
             # With no way to tell whether it has changed, no earlier run's blocks may be trusted.
             version = f"{served.size}?{uuid.uuid4().hex}"
-        return cls(address, served, version, entries.digest(address.identity, version), cache)
+        return cls(address, served, version, cache)
 
     @classmethod
     async def at(cls, address: Address, cache: Cache) -> Self:
         with current_scheduler() as scheduler:
             async with scheduler.requests:
                 return cls.found(address, await objects.describe(address), cache)
+
+    @cached_property
+    def key(self) -> str:
+        """What its entries in the cache are named for. Most files of a listing never need it."""
+        return entries.digest(self.address.identity, self.version)
 
     @property
     def name(self) -> str:
@@ -135,8 +138,7 @@ class RemoteFile:
             return RemoteFile.found(address, ObjectVersion(size, tag), self.cache)
         # Its entries are trusted for as long as the file that records it is unchanged.
         version = version or f"{size}?{self.key}"
-        key = entries.digest(address.identity, version)
-        return RemoteFile(address, ObjectVersion(size, ""), version, key, self.cache)
+        return RemoteFile(address, ObjectVersion(size, ""), version, self.cache)
 
     def block(self, start: int, length: int) -> Block:
         return Block(f"{self.key}-{start:x}-{length:x}", self.address, self.served, start, length)

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from anyio import to_thread
+
+from aioloader._base.work import yielding
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.errors import FolderError, NotFoundError, StorageError
 from aioloader._storage.patterns import glob_matches, has_wildcard, is_hidden
@@ -24,6 +27,13 @@ from aioloader._storage.remote.stores import ObjectVersion, list_with
 
 _UNREADABLE_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 """obstore refuses a key with a part that is empty, ``.`` or ``..``, or with a control character."""
+
+_UNKNOWN = ObjectVersion(-1, "unknown")
+_NAMED_AS_A_FILE = re.compile(r"\.[A-Za-z]\w*$")
+_NEVER_A_FOLDER = re.compile(r"\.(jsonl|ndjson|tar|tgz|gz|zstd?|bz2|xz)$")
+_MOST_FOLDERS = 16
+"""Spark names a folder as it would a file, such as ``a.parquet``. So in a list as short as this, a
+name with such a suffix is looked up."""
 
 
 class RemoteFinder:
@@ -51,7 +61,25 @@ class RemoteFinder:
             self._services.setdefault(key, self._new_service(address))
         return replace(address, service=self._services[key])
 
-    async def find(self, address: Address) -> list[RemoteFile]:
+    def assume(self, address: Address, names: int) -> RemoteFile | None:
+        """Return a file of unknown size, if an address among this many is plainly an object's."""
+        if has_wildcard(address.name) or address.path.endswith("/"):
+            return None
+        if not address.is_web:
+            is_numerous = names > _MOST_FOLDERS
+            if not (_NAMED_AS_A_FILE if is_numerous else _NEVER_A_FOLDER).search(address.path):
+                return None
+        return RemoteFile.found(address, _UNKNOWN, self._cache)
+
+    async def confirm(self, file: RemoteFile) -> RemoteFile | None:
+        """Make the request that was put off for a file. ``None`` means that it marks a folder."""
+        if file.size < 0:
+            return await RemoteFile.at(file.address, self._cache)
+        if not file.size and await _is_marker(file.address):
+            return None
+        return file
+
+    async def find(self, address: Address, *, lazily: bool = False) -> list[RemoteFile]:
         """Return the object that an address names, or those that its glob matches."""
         # Brackets are a glob only if no object has them in its name.
         if not has_wildcard(address.name.replace("[", "")):
@@ -60,10 +88,10 @@ class RemoteFinder:
             except NotFoundError:
                 if not has_wildcard(address.name):
                     raise
-        return await self._match(address)
+        return await self._match(address, lazily)
 
     async def list_folder(
-        self, folder: Address, wanted: Callable[[str], bool]
+        self, folder: Address, wanted: Callable[[str], bool], *, lazily: bool = False
     ) -> dict[str, RemoteFile]:
         """Return the wanted objects at any depth, sorted by relative path, without hidden ones."""
         _check_listable(folder)
@@ -71,8 +99,11 @@ class RemoteFinder:
         listed = await _list(folder, deep=True)
         if not listed:
             raise NotFoundError(f"There is no folder at {folder.name}.")
-        visible = (path for path in listed if not any(map(is_hidden, path.split("/"))))
-        return await self._files(folder, listed, list(filter(wanted, visible)))
+
+        def is_wanted(path: str) -> bool:
+            return not any(map(is_hidden, path.split("/"))) and wanted(path)
+
+        return await self._files(folder, listed, is_wanted, lazily)
 
     async def subfolders(self, folder: Address, relative: str) -> list[str]:
         """Return the names of the folders at a path from this one, without listing their files."""
@@ -102,7 +133,7 @@ class RemoteFinder:
             return S3Bucket(self.options, address.host)
         return address.service
 
-    async def _match(self, pattern: Address) -> list[RemoteFile]:
+    async def _match(self, pattern: Address, lazily: bool) -> list[RemoteFile]:
         """Return the objects that a glob matches.
 
         A folder or an object that exists is taken by its name, even if that holds brackets. So
@@ -119,30 +150,47 @@ class RemoteFinder:
             if listed or "[" not in path:
                 break
             path = path.rpartition("/")[0]
-        matches = [glob] if glob in listed else [one for one in listed if glob_matches(glob, one)]
-        files = await self._files(folder, listed, matches)
+        matches = glob.__eq__ if glob in listed else functools.partial(glob_matches, glob)
+        files = await self._files(folder, listed, matches, lazily)
         if not files:
             raise NotFoundError(f"No object matches the pattern {pattern.name}")
         return list(files.values())
 
     async def _files(
-        self, folder: Address, listed: dict[str, ObjectVersion], paths: list[str]
+        self,
+        folder: Address,
+        listed: dict[str, ObjectVersion],
+        wanted: Callable[[str], bool],
+        lazily: bool,
     ) -> dict[str, RemoteFile]:
-        """Return the objects at these paths, without the empty ones that only mark a folder."""
-        parents = {path.rpartition("/")[0] for path in listed}
-        files = {}
-        for path in sorted(paths):
-            address, version = folder.at(_prefix_of(folder) + path), listed[path]
+        """Return the wanted objects, without the empty ones that only mark a folder."""
+        files, empty = await to_thread.run_sync(self._listed_files, folder, listed, wanted)
+        for path in empty:
+            is_put_off = lazily and _NAMED_AS_A_FILE.search(path)
+            if not is_put_off and await _is_marker(files[path].address):
+                del files[path]
+        return files
+
+    def _listed_files(
+        self, folder: Address, listed: dict[str, ObjectVersion], wanted: Callable[[str], bool]
+    ) -> tuple[dict[str, RemoteFile], list[str]]:
+        """Return the wanted objects that may be files, and the paths of the empty ones."""
+        parents = {path.rpartition("/")[0] for path in yielding(listed)}
+        prefix, files, empty = _prefix_of(folder), {}, []
+        for path in yielding(sorted(filter(wanted, yielding(listed)))):
+            address, version = folder.at(prefix + path), listed[path]
             is_unreadable = _UNREADABLE_KEY.search(path)
-            if not version.size and (is_unreadable or path in parents or await _is_marker(address)):
-                continue
+            if not version.size:
+                if is_unreadable or path in parents:
+                    continue
+                empty.append(path)
             if is_unreadable:
                 raise StorageError(
                     f"Cannot read {address.name}: obstore refuses a key with //, a part that is . "
                     "or .., or a control character. Rename it, or leave it out with a pattern."
                 )
             files[path] = RemoteFile.found(address, version, self._cache)
-        return files
+        return files, empty
 
 
 def _check_listable(address: Address) -> None:
@@ -162,8 +210,12 @@ async def _list(folder: Address, *, deep: bool) -> dict[str, ObjectVersion]:
     found = await folder.service.list_folder(folder, deep=deep)
     if found is None:
         found = await request(folder, functools.partial(list_with, deep=deep))
-    prefix = _prefix_of(folder)
-    return {key.removeprefix(prefix): one for key, one in found.items() if key.startswith(prefix)}
+    return await to_thread.run_sync(_within, _prefix_of(folder), found)
+
+
+def _within(prefix: str, found: dict[str, ObjectVersion]) -> dict[str, ObjectVersion]:
+    pairs = yielding(found.items())
+    return {key.removeprefix(prefix): one for key, one in pairs if key.startswith(prefix)}
 
 
 async def _subfolders_by_obstore(store: Any, key: str) -> list[str] | None:

@@ -96,6 +96,12 @@ async def list_with(store: Any, folder: str, *, deep: bool) -> dict[str, ObjectV
         listed = await store.list(folder or None).collect_async()
     else:
         listed = (await store.list_with_delimiter_async(folder or None))["objects"]
+    import asyncio  # The download process starts sooner without it.
+
+    return await asyncio.to_thread(_versions_by_path, listed)  # There may be a million.
+
+
+def _versions_by_path(listed: list[Any]) -> dict[str, ObjectVersion]:
     # obstore drops the final slash of a folder marker. Where an object has that name too, it wins.
     listed.sort(key=lambda meta: meta["size"] > 0)
     return {meta["path"]: ObjectVersion.of(meta) for meta in listed}
