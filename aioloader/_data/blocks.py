@@ -20,6 +20,7 @@ from aioloader._base.context import current_workers, io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import is_final, log_fallback
 from aioloader._base.layout import Layout
+from aioloader._base.read_ahead import ReadAhead
 from aioloader._base.work import PROGRESS, GilYielder, Progress
 from aioloader._blocks import Measured as Measured
 from aioloader._blocks import Skipped as Skipped
@@ -134,6 +135,11 @@ class BlockStage(abc.ABC):
     def reaches(self, owner: BlockOwner) -> bool:
         """Tell whether the workers have a copy of this node. Below a coroutine they have none."""
 
+    @property
+    @abc.abstractmethod
+    def read_ahead(self) -> ReadAhead:
+        """What bounds the blocks whose coroutines are under way, in place of ``slots``."""
+
     @abc.abstractmethod
     def slots(self, owner: BlockOwner) -> asyncio.Semaphore:
         """Return what bounds the blocks of this node whose bytes are held at one time."""
@@ -167,6 +173,7 @@ async def run_block(
     *,
     values: Sequence[Any] | None = None,
     writes_here: bool = False,
+    is_admitted: bool = False,
 ) -> BlockResult[T]:
     """Have a worker call ``work(its copy of owner, read)``, and return the result.
 
@@ -177,14 +184,17 @@ async def run_block(
 
     With no loader, or where the workers lack the node, ``work`` runs on a thread of this process.
     So does work that ``writes_here``, to this machine's disk, if the workers are on another.
+    A block with coroutines ``is_admitted`` if its caller has a ``ReadAhead`` of its own.
     """
     node, stage = owner.inner, block_stage()
     if stage is not None and (not stage.reaches(owner) or (writes_here and not stage.local)):
         stage = None
     coroutines = io_context().coroutines or CoroutineRunner()
     async with contextlib.AsyncExitStack() as stack:
-        if stage is not None:
+        if stage is not None and not node.traits.is_async:
             await stack.enter_async_context(stage.slots(owner))
+        elif stage is not None and not is_admitted:
+            await stack.enter_async_context(stage.read_ahead.admitted(len(keys), usual=2))
         # Workers on other machines fetch for themselves, but a coroutine's input is read here.
         is_read_here = stage is None or stage.local or node.traits.is_async
         if node.traits.is_stored and is_read_here:

@@ -374,6 +374,8 @@ class CacheNode(CacheStep):
             reading = _WITHOUT_DRAWS[reading.tolerance]
         if strict:
             name += f"-{reading.tolerance}"
+            if reading.tolerance == "any":  # A failure that may pass must not reach a later run.
+                name += f"-{self.token[:16]}"
         return CachedBlock(self, Place(name, number, 2 * number + strict), reading)
 
     def accept(self, block: "CachedBlock", samples: list[Any], read: Read, *, drew: bool) -> None:

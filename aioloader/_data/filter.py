@@ -34,10 +34,11 @@ from aioloader._base.work import step_name
 from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
 from aioloader._data.flat_map import BlockStep, Outputs
 from aioloader._data.keys import BatchContext, Keys, SampleContext, as_indices, as_list, in_bulk
-from aioloader._data.maps import mapped, require_callable
+from aioloader._data.maps import has_coroutines, mapped, require_callable
 from aioloader._data.node import Identity, Node, Prefetched, Transform
 from aioloader._data.reading import read_in_process
 from aioloader._data.routing import SliceNode, SubsetNode
+from aioloader._data.skips import FailureRun
 from aioloader._data.user import is_async
 
 
@@ -95,7 +96,7 @@ def filtered(
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
     predicate, traits = Predicate(fn, columns), inner.traits
-    is_repeatable = not (traits.random_maps or traits.is_async)
+    is_repeatable = not (traits.random_maps or has_coroutines(inner))
     if traits.is_indexed and (is_repeatable or always_at_open):
         return EagerFilterNode(inner, predicate, loader_over)
     return LazyFilterNode(inner, predicate)
@@ -229,6 +230,7 @@ class _Judging:
         self._node, self._predicate = node, predicate
         opening = OPENING.get(None)
         self._reading = Reading(tolerance=opening.tolerance if opening else "none")
+        self._failures = FailureRun(node)
         self.position = 0
         self.is_waiting_for_workers = False
         self.kept: list[int] = []
@@ -257,7 +259,10 @@ class _Judging:
             self.position = key + 1
             if isinstance(verdict, Skipped):
                 self.skips[key] = verdict.reason
-            elif verdict:
+                self._failures.add(verdict.reason, key)
+                continue
+            self._failures.length = 0
+            if verdict:
                 self.kept.append(key)
                 if digest is not None:
                     self.digests.append(digest)

@@ -31,7 +31,7 @@ from aioloader._blocks.documents import (
 )
 from aioloader._collate.padding import check_fill_values, fill_value, holding
 from aioloader._data import sequences
-from aioloader._data.blocks import Reading, Tolerance
+from aioloader._data.blocks import Reading
 from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Run, Scope
 from aioloader._data.display import keywords_text
 from aioloader._data.fitted_rows import STOP, GroupCursor, Row, SplitCursor
@@ -251,7 +251,7 @@ class PackNode(Node):
             raise changed(f"The state was not saved with {call}", scope.name)
         assert isinstance(saved, SplitState | GroupState | None)
         scope.shared.row_tokens = max(scope.shared.row_tokens, length)
-        tolerance: Tolerance = "repeatable" if scope.settings.skips else "none"
+        tolerance = scope.settings.tolerance(is_share=False)
         reading = Reading(scope.settings.seed, scope.epoch, scope.salt(0), tolerance)
 
         sources: dict[str, SourceCursor] = {}

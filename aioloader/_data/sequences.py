@@ -223,7 +223,7 @@ class CachedTokens(NamedTuple):
 
     def _view(self, number: int, reading: Reading) -> SampleBlock:
         stored = self.node.block(number, reading).view()
-        if stored.header.failures and not _may_skip_failures(stored, reading):
+        if stored.header.failures and not _may_skip_failures(stored, reading, not self.node.shared):
             return self.node.block(number, reading, strict=True).view()
         return stored
 
@@ -248,14 +248,16 @@ def _measure_entry(
     """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
     block = node.block(number, reading, strict=strict)
     with node.store.opened(block.place, block, read) as stored:
-        if not _may_skip_failures(stored, reading):
+        if not _may_skip_failures(stored, reading, strict or not node.shared):
             return None
         if columns.names is None and node.options.keeps is None:
             check_nothing_stored_is_lost(stored, block.blame)
         return measure_block(stored, columns)
 
 
-def _may_skip_failures(block: SampleBlock, reading: Reading) -> bool:
+def _may_skip_failures(block: SampleBlock, reading: Reading, is_this_runs: bool) -> bool:
+    if reading.tolerance == "any" and is_this_runs:
+        return True
     failures = block.header.failures.values()
     return all(reading.tolerance != "none" and one.repeatable for one in failures)
 

@@ -17,6 +17,7 @@ from aioloader._data.cursor import KEY, LENGTH, PART, Batch, Cursor, Entries, Ru
 from aioloader._data.keys import source_salt
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, reason_for
+from aioloader._data.skips import FailureRun, with_place
 from aioloader._order import Sampler, Schedule, Shuffle, State, derive_seed, shares, start_state
 from aioloader._order.modes import Order
 from aioloader._order.schedule import epoch_order
@@ -169,6 +170,7 @@ class SourceCursor(Cursor):
         self.reads_ahead = True
         self.reasons: dict[int, str] = {}
         """Why each sample that was skipped has no length."""
+        self._failures = FailureRun(node)
         # A small source goes round many times, and should not open its blocks for each.
         remembers = measuring and not measuring.varies and layout.rows <= _REMEMBERED_ROWS
         self._known = np.full(layout.rows, _UNKNOWN, np.int64) if remembers else None
@@ -217,8 +219,7 @@ class SourceCursor(Cursor):
         first, rows, tables = self._position, self._stop, [new_table(0)]
         while self._position < min(first + count, rows):
             if self._used == len(self._chunk):
-                self._chunk, self._used = await (self._next or self._next_chunk)(), 0
-                self._next = None
+                self._chunk, self._used = await self._chunk_that_is_due(), 0
             tables.append(self._chunk[self._used : self._used + first + count - self._position])
             self._used += len(tables[-1])
             self._position += len(tables[-1])
@@ -235,6 +236,24 @@ class SourceCursor(Cursor):
             lambda taken: msgspec.structs.replace(saved, position=first + taken),
             functools.partial(self._entries, table),
         )
+
+    async def _chunk_that_is_due(self) -> Indices:
+        due, self._next = self._next or self._next_chunk, None
+        # A shuffle's windows are long, and a mix may read this source rarely.
+        is_read_through = self._scope.shuffle is Shuffle.FALSE and not self._scope.goes_round
+        if self._measuring and self.node.traits.is_async and self.reads_ahead and is_read_through:
+            # The slowest coroutine of this chunk must not leave the other places idle.
+            self._next = self._scope.background.start(self._chunk_after)
+        chunk = await due()
+        if self._measuring:
+            self._count_failures(chunk)
+        return chunk
+
+    async def _chunk_after(self) -> Indices:
+        """Measure one more chunk, if the one that has just been begun is not the last."""
+        if self._measured >= self._stop:
+            return new_table(0)
+        return await self._next_chunk()
 
     def _entries(self, table: Indices, places: Indices) -> Entries:
         keys, skips = table[places, KEY], {}
@@ -267,6 +286,16 @@ class SourceCursor(Cursor):
                 raise
         return table
 
+    def _count_failures(self, table: Indices) -> None:
+        before = -1
+        for at in np.flatnonzero(table[:, LENGTH] < 0).tolist():
+            if at > before + 1:
+                self._failures.length = 0
+            key, before = int(table[at, KEY]), at
+            self._failures.add(self.reasons[key], key)
+        if before + 1 < len(table):
+            self._failures.length = 0
+
     async def length_of(self, key: int, epoch: int) -> int:
         """Measure one sample, as a resume does to check that the maps have not changed."""
         assert self._measuring is not None
@@ -284,7 +313,9 @@ class SourceCursor(Cursor):
                 if not self._scope.settings.skips:
                     raise blame(error, self.node, int(keys[at]))
                 lengths[at], failures[at] = -1, reason_for(error)
-        self.reasons |= {int(keys[at]): reason for at, reason in failures.items()}
+        for at, reason in failures.items():
+            key = int(keys[at])
+            self.reasons[key] = with_place(reason, self.node, key)
         if known is not None:
             known[keys] = lengths
         return lengths

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from aioloader._base.bars import progress_bar
+from aioloader._base.read_ahead import ReadAhead
 from aioloader._base.settings import Settings
 from aioloader._base.waiting import Notifier
 from aioloader._base.work import Progress
@@ -56,6 +57,10 @@ class BlockJobs(BlockStage):
 
     def reaches(self, owner: BlockOwner) -> bool:
         return owner.token in self._tokens
+
+    @functools.cached_property
+    def read_ahead(self) -> ReadAhead:
+        return ReadAhead(self._settings.max_buffer_bytes, self._dispatcher.output.room)
 
     def slots(self, owner: BlockOwner) -> asyncio.Semaphore:
         return self._slots[owner.token]

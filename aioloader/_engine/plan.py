@@ -77,6 +77,11 @@ class Plan:
         self._ahead = Run.empty(None)
 
     @property
+    def position(self) -> int:
+        """How many entries of the epoch are planned, those before a resume included."""
+        return self._position
+
+    @property
     def is_empty(self) -> bool:
         """Whether the epoch has ended without a single step."""
         return self._ended and not self._position

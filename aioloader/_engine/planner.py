@@ -21,6 +21,7 @@ from aioloader._data.node import Node
 from aioloader._data.reading import describe
 from aioloader._data.sampler import SamplerCursor, accept_sampler, sampler_feed
 from aioloader._data.script_epochs import tell_datasets
+from aioloader._data.skips import with_place
 from aioloader._data.source import ScheduleCursor
 from aioloader._data.stream import feeds_of
 from aioloader._data.user import user_objects
@@ -310,7 +311,8 @@ class Planner:
                         'on_error="skip".'
                     )
                 if self._settings.rank == 0:
-                    stats.skip_once(node.parts[0].name_of(key), reason)
+                    part = node.parts[0]
+                    stats.skip_once(part.name_of(key), with_place(reason, part, key))
 
     # Cursors.
 

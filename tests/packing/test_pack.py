@@ -169,7 +169,8 @@ def test_a_column_is_widened_to_hold_its_fill_value():
 @pytest.mark.parametrize("split", [True, False])
 def test_skips_are_on_record_when_they_leave_no_row(split):
     with local(indexed(["not", "tokens"]).pack(4, split=split), on_error="skip") as loader:
-        assert not list(loader)
+        with pytest.raises(al.DataError, match="no array or list of numbers"):
+            list(loader)
         assert loader.stats().skipped == [0, 1]
 
 
@@ -225,10 +226,11 @@ def test_a_bad_sample_is_named_or_skipped_on_record(tmp_path, spoil, message):
     assert all(part in told(raised.value) for part in (message, "'web'", "row 2 of", "1.parquet"))
 
 
+@pytest.mark.filterwarnings("ignore:Every rank runs the maps")
 def test_a_failure_that_another_rank_may_not_meet_is_never_skipped():
     data = documents(LENGTHS).map(lambda ids: os.stat("/absent") if len(ids) == 3 else ids)
     with pytest.raises(FileNotFoundError) as raised:
-        job(data.pack(8), 1, on_error="skip")
+        list(local(data.pack(8), 1, on_error="skip", rank=0, world_size=2))
     assert "sample 3" in told(raised.value)
 
 
