@@ -353,7 +353,10 @@ class _Origin(Node):
 async def _of_reader(node: FileNode, name: list[Any]) -> _Origin:
     if labelled_nodes(node):
         return await to_thread.run_sync(_of_images, node, name)
-    if "read_parquet" in name:  # A column's type depends on all the files together.
+    if "read_files" in name:
+        return await to_thread.run_sync(_of_whole_files, node, name)
+    # A column's type depends on all the files together.
+    if any(reader in name for reader in ("read_parquet", "read_arrow", "read_csv")):
         name.append(dict(node.schema))
     files = await to_thread.run_sync(lambda: node.files)
     probes = await bulk.map_concurrently(_probe, files)
@@ -397,6 +400,14 @@ def _of_images(source: Any, name: list[Any]) -> _Origin:
     origin.edges = np.arange(len(source.paths) + 1, dtype=np.int64)
     versions = (file.version for file in source.files)
     origin.files = _digests([ascii(pair) for pair in zip(source.paths, versions, strict=True)])
+    return origin
+
+
+def _of_whole_files(source: FileNode, name: list[Any]) -> _Origin:
+    """Know each file by its full path, which its sample holds, and without reading it."""
+    origin = _Origin(name, 0)
+    origin.edges = np.arange(len(source) + 1, dtype=np.int64)
+    origin.files = _digests([ascii(identity_of(file)) for file in source.files])
     return origin
 
 
