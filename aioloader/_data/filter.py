@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from aioloader._base.context import io_context
-from aioloader._base.coroutines import CoroutineRunner, FailedSample
+from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import (
     DataError,
     WorkerError,
@@ -32,7 +32,7 @@ from aioloader._base.settings import OPENING
 from aioloader._base.waiting import Once
 from aioloader._base.work import step_name
 from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
-from aioloader._data.flat_map import BlockStep, Outputs
+from aioloader._data.flat_map import BlockStep, Outputs, has_failed
 from aioloader._data.keys import BatchContext, Keys, SampleContext, as_indices, as_list, in_bulk
 from aioloader._data.maps import has_coroutines, mapped, require_callable
 from aioloader._data.node import Identity, Node, Prefetched, Transform
@@ -60,7 +60,7 @@ class Predicate(NamedTuple):
     async def judge(self, samples: list[Any], after: Node) -> list[Any]:
         """Return a verdict for each sample of a node. One that has failed stays as it is."""
         results = list(samples)
-        rows = [row for row, one in enumerate(samples) if not isinstance(one, _FAILURES)]
+        rows = [row for row, one in enumerate(samples) if not has_failed(one)]
         keeps = self.keeps_awaited if is_async(self.fn) else self.keeps
         verdicts = mapped(Prefetched(after=after.traits), keeps, named_for=self.fn)
         context = SampleContext.of(BatchContext(prefetched=[samples[at] for at in rows]), len(rows))
@@ -70,9 +70,6 @@ class Predicate(NamedTuple):
             for row, verdict in zip(rows, judged, strict=True):
                 results[row] = verdict
         return results
-
-
-_FAILURES = (Skipped, FailedSample)
 
 
 class LoaderOver(Protocol):

@@ -61,6 +61,11 @@ class Outputs(NamedTuple):
     """For each input, its length, if the step measures."""
 
 
+def has_failed(sample: Any) -> bool:
+    """Return whether something that a step is given stands for a sample that failed."""
+    return isinstance(sample, Skipped | FailedSample)
+
+
 def about_row(error: Exception, row: int) -> Exception:
     """Mark an error of ``BlockStep.work`` as this row's. The cursor then names the sample."""
     vars(error)[_ROW] = row

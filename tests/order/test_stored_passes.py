@@ -17,6 +17,11 @@ GOLDEN = Path(__file__).parent.parent / "golden" / "passes"
 LATEST = "v3"
 
 
+def streams_files(runs):
+    states = [run["where"]["state"] for run in runs]
+    return any(state and state["fingerprint"].startswith("files") for state in states)
+
+
 def stored_runs(name, records):
     """Return a job's different runs by label. Only the latest version has a say on fresh starts."""
     runs = {}
@@ -25,6 +30,8 @@ def stored_runs(name, records):
             where = run["where"]
             if run in runs.values() or (where["state"] is None and version != LATEST):
                 continue
+            if where["state"] is None and streams_files(jobs[name]):
+                continue  # Version 4 starts those in another order, which jobs-v4.json has.
             if version == "v1" and not run["passes"][0]:
                 # That release gave an empty pass, and so lost an epoch, after an iterable's own
                 # state from its very end. Later ones go on to the next epoch.

@@ -260,7 +260,7 @@ def test_ranks_are_warned_once_if_any_source_has_no_shared_cache(tmp_path):
         (lambda data: data.pack(4, pad={"input_ids": "<pad>"}), "must be a number"),
         (lambda data: data.pack(4)[0], "no index"),
         (lambda data: data.pack(4).pack(4), "packed already"),
-        (lambda data: local(data.pack(4), shard_by="block"), "by row"),
+        (lambda data: local(data.pack(4).take(1), shard_by="block"), "take"),
         (lambda data: local(data.pack(4), sampler=[0]), "no sampler"),
         (lambda data: data.pack(4, weigh="samples"), "no weights"),
         (lambda data: whole(data.pack(4, columns=["ids"])), "named 'ids'"),

@@ -99,18 +99,18 @@ def test_a_stream_takes_no_order(options):
 
 def test_streamed_files_are_split_between_ranks_and_get_no_index(files, tmp_path):
     shares = [flat(epoch(files, 2, rank=rank, world_size=2)) for rank in range(2)]
-    assert list(map(sorted, shares)) == [[*range(9), 14, 15], [*range(9, 14)]]
+    assert list(map(sorted, shares)) == [[*range(9)], [*range(9, 16)]]
     assert len(list(tmp_path.iterdir())) == 3
     with pytest.raises(TypeError, match="no len"):
         len(local(files))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_streamed_files_resume_on_the_same_ranks_only(files, shuffle):
+def test_one_ranks_state_of_streamed_files_resumes_on_the_same_ranks_only(files, shuffle):
     state = state_after(2, local(files, 2, shuffle, world_size=2))
     whole = epoch(files, 2, shuffle, world_size=2)
     assert epoch(files, 2, shuffle, world_size=2, state=state) == whole[2:]
-    with pytest.raises(al.StateError, match="split 2 ways"):
+    with pytest.raises(al.StateError, match="merge_states"):
         epoch(files, 2, shuffle, world_size=3, state=state)
 
 
