@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, cast
 import numpy as np
 
 from aioloader._base.arrays import Array
+from aioloader._base.calls import call_policy
 from aioloader._base.errors import counted
 from aioloader._base.settings import OPENING, whole_number
+from aioloader._base.waiting import run_blocking
 from aioloader._data.display import table_of
 from aioloader._data.files import file_nodes
 from aioloader._data.keys import seed_under_torch
 from aioloader._data.lazy_arrays import is_lazy
-from aioloader._data.maps import mapped, mapped_many
+from aioloader._data.maps import has_coroutines, mapped, mapped_many
 from aioloader._data.node import Node
 from aioloader._data.reading import read_one, read_one_async
 from aioloader._data.routing import ConcatNode, SliceNode, SubsetNode
@@ -82,31 +84,65 @@ class _Steps(Generic[Kind]):
     The modules of the rarer steps are imported on use, so that a plain loader starts sooner.
     """
 
-    def map(self, fn: Callable[[Any], Any]) -> Kind:
-        """Apply ``fn(sample)`` in the workers, or on the caller's loop if it is ``async def``."""
-        return _with_step(self, lambda node: node.then(functools.partial(mapped, fn=fn)))
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        concurrency: int | None = None,
+        retries: int = 0,
+        rate: float | None = None,
+    ) -> Kind:
+        """Apply ``fn(sample)`` in the workers, or on the caller's loop if it is ``async def``.
+
+        Args:
+            fn: Maps a sample to a sample.
+            concurrency: This step's calls in flight: coroutines, or threads in this process for a
+                plain function that blocks.
+            retries: How often to repeat a call that raised, after waits that double from 0.1 s.
+            rate: The most calls a second on this rank, retries included. A plain function then
+                runs in this process, on one thread unless ``concurrency`` allows more.
+        """
+        step = functools.partial(mapped, fn=fn, policy=call_policy(concurrency, retries, rate))
+        return _with_step(self, lambda node: node.then(step))
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> Kind:
         """Apply ``fn(sample, rng)``, with a generator keyed on the seed, epoch and sample."""
         step = functools.partial(mapped, fn=fn, random=True)
         return _with_step(self, lambda node: node.then(step))
 
-    def map_many(self, fn: Callable[[list[Any]], Any]) -> Kind:
+    def map_many(
+        self,
+        fn: Callable[[list[Any]], Any],
+        *,
+        concurrency: int | None = None,
+        retries: int = 0,
+        rate: float | None = None,
+    ) -> Kind:
         """Apply ``fn`` to a list of samples at a time, in the workers. It returns as many.
 
         If it is ``async def``, one coroutine is awaited for each batch, on the caller's loop.
         After a failure the samples are tried singly, so that the error names one of them.
+        The other arguments are those of ``map``, and count the calls of ``fn``.
         """
-        return _with_step(self, lambda node: mapped_many(node, fn))
+        policy = call_policy(concurrency, retries, rate)
+        return _with_step(self, lambda node: mapped_many(node, fn, policy))
 
-    def flat_map(self, fn: Callable[[Any], Any]) -> "IterableDataset":
+    def flat_map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        concurrency: int | None = None,
+        retries: int = 0,
+        rate: float | None = None,
+    ) -> "IterableDataset":
         """Give any number of samples for each: ``fn(sample)`` returns a list, or is a generator.
 
-        It runs in the workers, or on the caller's loop if it is ``async def``.
+        It runs in the workers, or on the caller's loop if it is ``async def``. The other
+        arguments are those of ``map``. A generator is one call, and a retry starts it again.
         """
         from aioloader._data.flat_map import FlatMapNode
 
-        return _Chain(FlatMapNode(tree_of(self), fn))
+        return _Chain(FlatMapNode(tree_of(self), fn, call_policy(concurrency, retries, rate)))
 
     def filter(self, fn: Callable[[Any], Any], *, columns: Sequence[str] | None = None) -> Kind:
         """Keep the samples where ``fn(sample)`` is true. It runs in order, in this process.
@@ -267,7 +303,11 @@ class Dataset(_Steps["Dataset"], Generic[T_co]):
         node = _own_node(self)
         if isinstance(index, slice) and is_own(type(self)) and node.is_sized:
             return cast(T_co, dataset_over(SliceNode(node, index), Subset, [self]))
-        return cast(T_co, (read_one_async if node.traits.is_async else read_one)(node, index))
+        if not node.traits.is_async:
+            return cast(T_co, read_one(node, index))
+        if has_coroutines(node):
+            return cast(T_co, read_one_async(node, index))
+        return cast(T_co, run_blocking(read_one_async, node, index))
 
     @own_property
     def schema(self) -> dict[str, str]:

@@ -105,6 +105,7 @@ class DataLoader:
         max_wait: Seconds after its first sample at which a stream's short batch leaves.
         max_buffer_bytes: The most bytes of batches that wait for the consumer.
         on_error: ``"skip"`` leaves a failing sample out, and lists it in ``stats().skipped``.
+            ``"replace"`` also puts another in its place, chosen by the seed.
         executor: Builds the batches in place of our pool. It stays yours to close.
         start_method: ``"fork"`` copies this process, so the workers see all that it has set.
             ``"thread"`` makes them threads. ``"spawn"`` sends the pickled dataset, and nothing
@@ -145,7 +146,7 @@ class DataLoader:
         concurrency: int = 64,
         max_wait: float | None = None,
         max_buffer_bytes: int = 1 << 30,
-        on_error: Literal["raise", "skip"] = "raise",
+        on_error: Literal["raise", "skip", "replace"] = "raise",
         executor: Executor | None = None,
         start_method: StartMethod | None = None,
         persistent_workers: bool = False,
@@ -184,6 +185,7 @@ class DataLoader:
             on_error=on_error,
             pad_last=pad_last,
             shuffle_window=shuffle_window,
+            has_sampler=sampler is not None or batch_sampler is not None,
         )
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         check_start_method(start_method, self._workers, executor)

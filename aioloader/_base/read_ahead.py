@@ -66,6 +66,8 @@ class ReadAhead:
         finally:
             self._admitted -= 1
             self._samples_admitted -= samples
+            if self._admitted and not self.approaching:  # The others wait for their last calls.
+                self.samples_wanted = 2 * samples
             self.changed.notify()
 
 

@@ -27,6 +27,7 @@ class Settings:
     on_error: str = "raise"
     pad_last: bool = False
     shuffle_window: int | None = None
+    has_sampler: bool = False
     fills_ranks: bool = False
     """Whether short ranks are filled even if unshuffled, for a trainer that gathers batches."""
 
@@ -49,8 +50,10 @@ class Settings:
             raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}.")
         if self.shard_by not in (None, "row", "block"):
             raise ValueError(f'shard_by must be "row", "block" or None, not {self.shard_by!r}.')
-        if self.on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
+        if self.on_error not in ("raise", "skip", "replace"):
+            raise ValueError(
+                f'on_error must be "raise", "skip" or "replace", not {self.on_error!r}.'
+            )
         if self.batch_size is None and self.drop_last:
             raise ValueError("batch_size=None makes no batches, so it excludes drop_last.")
         if self.pad_last and (self.padded_sample is None or self.batch_size is None):
@@ -83,7 +86,17 @@ class Settings:
 
     @property
     def skips(self) -> bool:
-        return self.on_error == "skip"
+        """Whether a failing sample is left out, be it replaced or not."""
+        return self.on_error != "raise"
+
+    @property
+    def replaces(self) -> bool:
+        return self.on_error == "replace"
+
+    @property
+    def may_fill_steps(self) -> bool:
+        """Whether a step whose samples all fail may have to borrow from another."""
+        return self.replaces or (self.skips and (self.world_size > 1 or self.has_sampler))
 
 
 class Opening(NamedTuple):

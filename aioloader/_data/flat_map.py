@@ -20,9 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._base.arrays import Indices, edges_of
+from aioloader._base.calls import CallPolicy
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import function_name
+from aioloader._base.read_ahead import Group, ReadAhead
 from aioloader._base.waiting import task_group
 from aioloader._data.blocks import (
     BlockOwner,
@@ -40,6 +42,7 @@ from aioloader._data.lanes import input_cursor
 from aioloader._data.maps import mapped, require_callable
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, describe, read_in_process
+from aioloader._data.skips import FailureRun, with_place
 from aioloader._data.source import cursor_of
 from aioloader._data.user import is_async
 from aioloader._order import State
@@ -168,7 +171,7 @@ class BlockCursor(Cursor):
 
     From the first ``take`` on, a task in the background keeps a few blocks with the workers. Their
     samples join ``_ready`` in order. The queue only counts them, to hold that task back and to
-    let ``take`` wait.
+    let ``take`` wait. While a slow coroutine keeps that queue short, more blocks are begun.
     """
 
     raises_again = True
@@ -191,6 +194,7 @@ class BlockCursor(Cursor):
             raise changed("The mixture differs, and under flat_map() it cannot change", scope.name)
         # The draws of a random_map between two filters follow the number of the first's input.
         self._keeps_numbers = scope.is_judged and step.keeps_samples
+        self._failures = FailureRun(step.inner)
         self._begin(own.count if own else 0, own.used if own else 0)
 
     def _begin(self, count: int, used: int) -> None:
@@ -260,22 +264,35 @@ class BlockCursor(Cursor):
         rows, blocks_at_once = step.block_rows(self._scope), 1 + step.inner.traits.is_async
         if step.uses_workers and stage is not None:
             blocks_at_once = stage.size + 1
-        places = asyncio.Semaphore(blocks_at_once)
+        settings, under_way = self._scope.settings, 0
+        read_ahead = ReadAhead(settings.max_buffer_bytes, queue.room)
+        may_go_past = step.inner.traits.is_async and settings.max_wait is None
 
-        async def run_one(inputs: Run, before: asyncio.Event, done: asyncio.Event) -> None:
+        def may_begin() -> bool:
+            if not queue.has_room():
+                return False
+            if under_way < blocks_at_once:
+                return True
+            return may_go_past and read_ahead.has_use_for((under_way + 1) * rows)
+
+        async def run_one(
+            inputs: Run, reading: Group, before: asyncio.Event, done: asyncio.Event
+        ) -> None:
+            nonlocal under_way
             entries = inputs.entries(np.arange(len(inputs)))
-            result = await _in_turn(self._compute(entries, self._epoch_of(inputs)), before)
+            work = self._compute(entries, self._epoch_of(inputs))
+            result = await _in_turn(_as_group(reading, work), before)
             self._add(inputs, entries, await step.outputs(result, entries.keys))
             done.set()
-            places.release()
+            under_way -= 1
+            queue.room.notify()
 
         last = asyncio.Event()
         last.set()
         try:
             async with task_group() as group:
                 while not inner.ended:
-                    await places.acquire()
-                    await queue.room.until(queue.has_room)
+                    await queue.room.until(may_begin)
                     try:
                         inputs = await inner.take(
                             rows, 1 if inner.is_live or inner.has_lanes else rows
@@ -285,9 +302,9 @@ class BlockCursor(Cursor):
                         raise
                     if len(inputs):
                         before, last = last, asyncio.Event()
-                        group.start_soon(run_one, inputs, before, last)
-                    else:
-                        places.release()
+                        under_way += 1
+                        reading = Group(read_ahead, len(inputs))
+                        group.start_soon(run_one, inputs, reading, before, last)
         except Exception as error:
             queue.end(error=self._scope.noted(error))
         else:
@@ -304,7 +321,10 @@ class BlockCursor(Cursor):
         try:
             # Under max_wait the stream is a service's, whose requests must stay in this process.
             if step.uses_workers and self._scope.settings.max_wait is None:
-                return (await run_block(step, keys, reading, _work_on, values=values)).value
+                result = await run_block(
+                    step, keys, reading, _work_on, values=values, is_admitted=True
+                )
+                return result.value
             runner = io_context().coroutines or CoroutineRunner()
             context = reading.context(len(keys), values)
             samples = await read_in_process(step.inner, keys, context, runner)
@@ -333,8 +353,12 @@ class BlockCursor(Cursor):
                 if isinstance(samples, FailedSample):
                     (samples,) = with_skips([samples], inner, [keys[row]], self._reading(), [value])
                 if isinstance(samples, Skipped):
-                    scope.shared.record_skip(scope.named(inner.name_of(keys[row])), samples.reason)
-                elif samples:
+                    self._failures.add(samples.reason, keys[row], value)
+                    reason = with_place(samples.reason, inner, keys[row], value)
+                    scope.shared.record_skip(scope.named(inner.name_of(keys[row])), reason)
+                    continue
+                self._failures.length = 0
+                if samples:
                     place = None if value is None else inner.locate_value(keys[row], value)
                     values += [(sample, place or keys[row]) for sample in samples]
                     counts[row] = len(samples)
@@ -394,6 +418,11 @@ class BlockCursor(Cursor):
         self._queue.extend([None] * len(rows))
 
 
+async def _as_group(group: Group, work: Awaitable[Any]) -> Any:
+    with group:
+        return await work
+
+
 async def _in_turn(work: Awaitable[Any], before: asyncio.Event) -> Any:
     """Await work at once, but give its result or its error only after the block before it."""
     try:
@@ -408,10 +437,10 @@ async def _in_turn(work: Awaitable[Any], before: asyncio.Event) -> Any:
 class FlatMapNode(BlockStep):
     """Any number of samples for each. Its part is a map that gives a list of them."""
 
-    def __init__(self, inner: Node, fn: Callable[[Any], Any]) -> None:
+    def __init__(self, inner: Node, fn: Callable[[Any], Any], policy: CallPolicy | None) -> None:
         require_callable(fn, "flat_map")
         self._name = function_name(fn)
-        super().__init__(mapped(inner, _listing(fn), named_for=fn))
+        super().__init__(mapped(inner, _listing(fn), named_for=fn, policy=policy))
 
     def describe(self) -> str:
         return f"{self.inner.describe().rpartition('.map(')[0]}.flat_map({self._name})"

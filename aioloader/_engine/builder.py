@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,31 +14,37 @@ from aioloader._base.work import (
     BATCH_MAP,
     COLLATE,
     READ,
+    SAMPLE,
     STEP_TIMES,
+    WHOLE_BATCH,
     Progress,
     WorkerInfo,
     set_worker_info,
 )
 from aioloader._collate.collate import EarlyStacks, default_collate
-from aioloader._collate.tree import split
-from aioloader._data.cursor import Skip
+from aioloader._collate.tree import copied, split
 from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
+from aioloader._engine.stand_ins import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
 from aioloader._engine.tasks import Task
 from aioloader._order import derive_seed
+from aioloader._workers import Failure
 from aioloader._workers.seeding import Generators
 
 _GATHERED_TOGETHER = 8
+
+Built: TypeAlias = tuple[Any, Mapping[int, str]]
 
 
 @dataclass
 class BatchBuilder:
     """The ``Program`` of a ``DataLoader``, which reads, maps and collates.
 
-    A task's result is a pair: the batch, and a ``Skip`` for each sample that was left out.
+    A task's result is a pair: the batch, and by position the reason for each sample that failed.
+    If all did, it is a ``Failure`` with those reasons as its detail.
     """
 
     node: Node
@@ -57,6 +63,7 @@ class BatchBuilder:
         self._generators: Generators | None = None
         """Those of a worker process. A thread seeds none, since they are the script's own."""
         self._epoch: int | None = None
+        self._stand_ins: StandIns | None = None
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
         self._collation = Collation(self.node, self.collate_fn if batched else None)
@@ -100,7 +107,7 @@ class BatchBuilder:
         batches = split(together, [len(task.keys) for task in tasks])
         self._splits = batches is not None
         times.end(READ, began, len(keys) if batches else 0)
-        return [(self._collation.finish(batch), ()) for batch in batches or ()]
+        return [(self._collation.finish(batch), {}) for batch in batches or ()]
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
         if self._in_own_process and task.epoch != self._epoch and len(task.keys):
@@ -112,10 +119,11 @@ class BatchBuilder:
             return task.block(self.node, task, progress)
         if self._generators is not None:
             self._generators.begin_job(self._seed_for(task))
-        batch, skips = self._build(task, allocate, progress)
-        if self.batch_map is not None:
-            batch = self._map(batch, task)
-        return batch, skips
+        built = self._build(task, allocate, progress)
+        if self.batch_map is None or isinstance(built, Failure):
+            return built
+        batch, reasons = built
+        return self._map(batch, task), reasons
 
     def _seed_for(self, task: Task) -> int:
         return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)
@@ -132,16 +140,14 @@ class BatchBuilder:
         finally:
             times.end(BATCH_MAP, began)
 
-    def _build(
-        self, task: Task, allocate: Allocate, progress: Progress
-    ) -> tuple[Any, Sequence[Skip]]:
+    def _build(self, task: Task, allocate: Allocate, progress: Progress) -> Built | Failure:
         times = STEP_TIMES.get()
         times.totals[READ].calls += len(task.keys)
         if self._gathers and task.is_plain():
             began = times.begin()
             try:
                 if (batch := self.node.gather(task.keys, allocate)) is not None:
-                    return self._collation.finish(batch), ()
+                    return self._collation.finish(batch), {}
             except StorageFailure:
                 raise
             except Exception:
@@ -149,48 +155,80 @@ class BatchBuilder:
             finally:
                 times.end(READ, began, calls=0)
         stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
-        samples, reasons = self._read(task, allocate, progress, stacks)
-        skips = [(self.node.name_of(key_at(task.keys, at)), reasons[at]) for at in sorted(reasons)]
+        settings = self.settings
+        samples, errors = self._read(task, allocate, progress, stacks)
+        reasons = dict(task.omit or ()) | {at: reason_for(error) for at, error in errors.items()}
+        omitted: Mapping[int, str] = reasons
+        if reasons and settings.replaces:
+            samples = self._with_stand_ins(samples, reasons, task, progress)
+            omitted, stacks = {}, None  # The early stacks have no rows for the stand-ins.
+        if reasons and not samples:
+            first = min(errors or reasons)
+            error = errors.get(first) or DataError(reasons[first])
+            return Failure(blame(error, self.node, *task.sample_at(first)), reasons)
+        # Under pad_last a batch keeps its size even if samples were skipped.
+        samples += [settings.padded_sample] * (task.pads + settings.pad_last * len(omitted))
         began = times.begin()
-        batch = self._collate(samples, task, reasons, allocate, stacks)
+        batch = self._collate(samples, task, omitted, allocate, stacks)
         times.end(COLLATE, began)
-        return batch, skips
+        return batch, reasons
 
     def _read(
         self, task: Task, allocate: Allocate, progress: Progress, stacks: EarlyStacks | None
-    ) -> tuple[list[Any], dict[int, str]]:
-        """Return a task's samples and pads, and the reason for each position left out."""
-        settings, reasons = self.settings, dict(task.omit or ())
-        batch = BatchContext(settings.seed, task.epoch, task.draws, task.prefetched)
+    ) -> tuple[list[Any], dict[int, Exception]]:
+        """Return a task's samples, and by position the errors that ``on_error`` covers."""
+        settings, values = self.settings, task.prefetched
+        if values and settings.may_fill_steps and not self._in_own_process:
+            # A map may change its sample in place, and a later step may have to borrow this one.
+            values = [copied(value) for value in values]
+        batch = BatchContext(settings.seed, task.epoch, task.draws, values)
         batch.allocate = allocate
-        samples, failures = read_samples(
+        samples, errors = read_samples(
             self.node,
             task.keys,
             SampleContext.of(batch, len(task.keys)),
             progress,
             keep_going=settings.skips,
-            omit=reasons,
+            omit=task.omit or (),
             one_by_one=task.one_by_one,
             stacks=stacks,
         )
-        for position, error in failures.items():
+        for position, error in errors.items():
             if not settings.skips or is_final(error):
                 raise blame(error, self.node, *task.sample_at(position))
-            reasons[position] = reason_for(error)
-        if reasons and not samples:
-            raise self._all_failed(task, failures, reasons)
-        # Under pad_last a batch keeps its size even if samples were skipped.
-        samples += [settings.padded_sample] * (task.pads + settings.pad_last * len(reasons))
-        return samples, reasons
+        return samples, errors
 
-    def _all_failed(
-        self, task: Task, failures: dict[int, Exception], reasons: dict[int, str]
-    ) -> Exception:
-        position = min(failures or reasons)
-        error = failures.get(position) or DataError(reasons[position])
-        blame(error, self.node, *task.sample_at(position))
-        error.add_note('Every sample of the batch failed, which on_error="skip" does not cover.')
-        return error
+    def _with_stand_ins(
+        self, samples: list[Any], failed: Mapping[int, str], task: Task, progress: Progress
+    ) -> list[Any]:
+        """Return a sample for each position of a task, or none if there is no good one to copy."""
+        positions = range(len(task.keys))
+        found = dict(zip([at for at in positions if at not in failed], samples, strict=True))
+        if StandIns.can_be_drawn(self.node, self.settings) and not self.node.traits.is_prefetched:
+            # A position that the task omits has killed workers, and its stand-in may be the cause.
+            for position in sorted(failed.keys() - (task.omit or {}).keys()):
+                found.update(self._draw_stand_in(task, position, progress))
+        if not found:
+            return []
+        missing = [at for at in positions if at not in found]
+        if missing:
+            picks = seeded_picks(self.settings.seed, task, list(found), len(missing))
+            found |= {at: copied(found[pick]) for at, pick in zip(missing, picks, strict=True)}
+        return [found[at] for at in positions]
+
+    def _draw_stand_in(self, task: Task, position: int, progress: Progress) -> dict[int, Any]:
+        """Return a good stand-in under its position, or nothing if the first few are bad too."""
+        if self._stand_ins is None or self._stand_ins.epoch != task.epoch:
+            self._stand_ins = StandIns(self.node, self.settings.seed, task.epoch)
+        progress.cells[SAMPLE] = position
+        samples: list[Any] = []
+        for attempt in range(DRAWS_FOR_A_PLACE):
+            stand_in = self._stand_ins.task(task, [(position, attempt)])
+            samples, _ = self._read(stand_in, np.empty, Progress(), None)
+            if samples:
+                break
+        progress.cells[SAMPLE] = WHOLE_BATCH
+        return {position: samples[0]} if samples else {}
 
     def _collate(
         self,

@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from anyio import to_thread
 
@@ -20,7 +20,7 @@ from aioloader._base.waiting import Notifier, task_group
 from aioloader._data.keys import Keys
 from aioloader._engine.recovery import Recovery, RetryPolicy
 from aioloader._engine.stats import StatsCollector
-from aioloader._engine.tasks import BuiltBatch, PlannedBatch, Task
+from aioloader._engine.tasks import BuiltBatch, Dropped, PlannedBatch, Task
 from aioloader._storage.cache.decoded import LostEntryError, read_after_loss
 from aioloader._workers import Backend, Failure, JobResult
 
@@ -57,6 +57,7 @@ class PrefetchTuner:
         self._build_seconds = self._step_seconds = 0.0
         self._taken, self._stepped = stats.batches, stats.seconds - stats.waited
         self._job_batches = 1
+        self.most_job_batches = _JOB_BATCHES
 
     def job_size(self, sent: int) -> int:
         """Return the most batches for one job, once ``sent`` batches of this pass are under way."""
@@ -92,7 +93,7 @@ class PrefetchTuner:
             _JOB_SECONDS / max(self._build_seconds, 1e-9),
             _CONSUMER_SECONDS / max(self._step_seconds, 1e-9),
             _JOB_BYTES / self._batch_bytes,
-            _JOB_BATCHES,
+            self.most_job_batches,
             self._batches_that_fit(1) / self._jobs_ahead,
             taken / 8,  # A consumer that wants only a few batches has few more read.
         )
@@ -176,6 +177,16 @@ class OutputQueue:
         await self.room.until(reached)
 
 
+class Reviewer(Protocol):
+    """Sees each result in its turn, where failing samples do not simply end the pass."""
+
+    async def __call__(self, built: BuiltBatch) -> BuiltBatch:
+        """Return what to deliver in place of a result."""
+
+    def check_end(self) -> None:
+        """Raise if the pass may not end as it has."""
+
+
 class _Submitted(NamedTuple):
     """A batch in the dispatcher's care, with the arguments that ``submit`` was given for it."""
 
@@ -210,11 +221,12 @@ class Dispatcher:
     ) -> None:
         self.output = OutputQueue()
         self.tuner, self.stats = tuner, stats
+        self.review: Reviewer | None = None
         self._backend, self._policy = backend, policy
         self._in_order, self._finish = in_order, finish
         self._waiting: deque[_Submitted] = deque()
         self._numbers = itertools.count()
-        self._changed = Notifier()
+        self._changed, self._next_turn = Notifier(), Notifier()
         self._closed = False
         self._last_error: BaseException | None = None
         self._sent = self._delivered = 0
@@ -244,7 +256,7 @@ class Dispatcher:
     def take(self) -> BuiltBatch | None:
         """Return the next result, or ``None`` if it is not ready. It never waits."""
         built = self.output.take()
-        if built is not None:
+        if built is not None and type(built.result) is not Dropped:
             self.stats.batch_taken()
         return built
 
@@ -256,6 +268,24 @@ class Dispatcher:
                     group.start_soon(self._build, job)
         if self._last_error is not None:
             raise self._last_error
+        if self.review is not None:
+            self.review.check_end()
+
+    async def build(self, task: Task, hold: Hold | None = None) -> Any:
+        """Build one batch outside the order, and return its result or a ``Failure``."""
+
+        async def run() -> Any:
+            (result,) = await Recovery([task], self._policy).run(self._backend, None, self._count)
+            if _lost_its_entry(result):
+                raise result.error
+            return result
+
+        try:
+            if hold is None:
+                return await run()
+            return await read_after_loss(functools.partial(hold, task.keys), run)
+        except Exception as error:
+            return Failure(error)
 
     async def run_block(self, task: Task, policy: RetryPolicy | None = None) -> Any:
         """Have a worker do ``task.block``, outside the order of the batches, and return the result.
@@ -296,40 +326,38 @@ class Dispatcher:
         first = job[0].planned
         self.stats.job_sent(len(job))
         if first.error is not None:
-            results = [Failure(first.error)]
+            results = [first.failure()]
         else:
             recovery = Recovery([one.planned.task for one in job], self._policy)
             results = await recovery.run(self._backend, first.worker_id, self._learn)
             for at, result in enumerate(results):
                 if _lost_its_entry(result) and job[at].hold is not None:
-                    results[at] = await self._fetch_and_build_again(job[at])
+                    results[at] = await self.build(job[at].planned.task, job[at].hold)
         self.stats.build.queued -= len(job)
         for one in job:
             if one.on_built is not None:
                 one.on_built()
+        built = [BuiltBatch(one.planned, result) for one, result in zip(job, results, strict=True)]
+        if self.review is None:
+            await self._finish_and_deliver(job, built)
+            return
+        for one, batch in zip(job, built, strict=True):
+            await self._next_turn.until(functools.partial(self._is_due, one))
+            await self._finish_and_deliver([one], [await self.review(batch)])
+            self._next_turn.notify()
+
+    def _is_due(self, batch: _Submitted) -> bool:
+        return not self._in_order or batch.number == self._delivered
+
+    async def _finish_and_deliver(self, job: list[_Submitted], built: list[BuiltBatch]) -> None:
         if self._finish is not None:
             async with self._finishing:
                 with self.stats.deliver:
-                    results = await to_thread.run_sync(_finish_all, self._finish, results)
+                    built = await to_thread.run_sync(_finish_all, self._finish, built)
         with self.stats.deliver:
-            for one, result in zip(job, results, strict=True):
-                self._deliver(one.number, BuiltBatch(one.planned, result))
+            for one, batch in zip(job, built, strict=True):
+                self._deliver(one.number, batch)
         self.output.arrivals.notify()
-
-    async def _fetch_and_build_again(self, batch: _Submitted) -> Any:
-        async def build() -> Any:
-            recovery = Recovery([task], self._policy)
-            (result,) = await recovery.run(self._backend, batch.planned.worker_id, self._count)
-            if _lost_its_entry(result):
-                raise result.error
-            return result
-
-        assert batch.hold is not None
-        task = batch.planned.task
-        try:
-            return await read_after_loss(functools.partial(batch.hold, task.keys), build)
-        except Exception as error:
-            return Failure(error)
 
     def _deliver(self, number: int, built: BuiltBatch) -> None:
         self._early[number if self._in_order else self._delivered] = built
@@ -379,11 +407,13 @@ def _group_into_jobs(batches: Sequence[_Submitted], size: int) -> list[list[_Sub
     return jobs
 
 
-def _finish_all(finish: Callable[[Any], Any], results: list[Any]) -> list[Any]:
+def _finish_all(finish: Callable[[Any], Any], built: list[BuiltBatch]) -> list[BuiltBatch]:
     finished = []
-    for result in results:
-        try:
-            finished.append(result if isinstance(result, Failure) else finish(result))
-        except Exception as error:
-            finished.append(Failure(error))
+    for planned, result in built:
+        if not isinstance(result, Failure | Dropped):
+            try:
+                result = finish(result)
+            except Exception as error:
+                result = Failure(error)
+        finished.append(BuiltBatch(planned, result))
     return finished

@@ -5,20 +5,29 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import FailedSample
 from aioloader._base.errors import StorageFailure, is_final, log_fallback
+from aioloader._base.read_ahead import Group, ReadAhead
 from aioloader._base.settings import Settings
 from aioloader._base.waiting import task_group
+from aioloader._data.blocks import block_stage
 from aioloader._data.keys import BatchContext, Keys, SampleContext, joined
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, reason_for
+from aioloader._data.skips import with_place
 from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.failures import Review
 from aioloader._engine.plan import Plan
+from aioloader._engine.stand_ins import DRAWS_FOR_A_PLACE, StandIns
 from aioloader._engine.tasks import PlannedBatch
 from aioloader._storage.scheduler import one_place_in_line
 
@@ -32,6 +41,9 @@ class Stages:
     bounded number of batches ahead of the consumer, which is the pipeline's backpressure. Each
     group of batches is then fetched by a task of its own, which goes through three states:
     fetching, waiting for the group before it to be submitted, and holding the bytes until built.
+
+    One slow coroutine holds back all the batches after it. While that leaves the workers short of
+    batches, planning goes past its usual bound, for as long as places are idle and memory lasts.
     """
 
     def __init__(
@@ -48,7 +60,27 @@ class Stages:
         self._dispatcher, self._stats = dispatcher, dispatcher.stats
         # What a coroutine is given is read here, wherever the workers are.
         self._fetches = (node.traits.is_stored and holds) or node.traits.is_async
-        self.planned = 0
+        self._fetcher = AsyncFetcher(node, settings) if node.traits.is_async else None
+        self._read_ahead = None
+        self._awaits_blocks = node.traits.is_async and _caches_coroutines(node)
+        """Whether the calls are made for whole blocks of a cache, for which batches only wait."""
+        if self._awaits_blocks:
+            stage = block_stage()
+            assert stage is not None
+            self._read_ahead = stage.read_ahead
+        elif node.traits.is_async:
+            self._read_ahead = ReadAhead(settings.max_buffer_bytes, dispatcher.output.room)
+        self._review = None
+        if settings.skips:
+            fetch = self._fetcher.fetch_alone if self._fetcher else None
+            is_resumed = plan.position > 0
+            self._review = Review(node, settings, dispatcher, fetch, is_resumed=is_resumed)
+        dispatcher.review = self._review
+        if settings.max_wait is not None:
+            # What has left a service's queue no longer pushes back on its producers.
+            dispatcher.tuner.most_job_batches = 1
+        self.planned = self._submitted = 0
+        self._batch_samples = settings.rows
         self.last_planned: PlannedBatch | None = None
         self.error: Exception | None = None
         """What ended the plan early. It is to be raised after the batches planned before it."""
@@ -61,22 +93,63 @@ class Stages:
             while batches := await self._plan_more():
                 if self._fetches:
                     earlier, submitted = submitted, asyncio.Event()
-                    group.start_soon(self._fetch_and_hold, batches, earlier, submitted)
+                    reading = self._reading(batches)
+                    group.start_soon(self._fetch_and_hold, batches, reading, earlier, submitted)
                 else:
-                    self._dispatcher.submit(batches)
+                    self._submit(batches)
                 await asyncio.sleep(0)  # The first batches start before the rest are planned.
+            if self._review is not None:
+                self._review.expect_in_all(self.planned)
+
+    def _reading(self, batches: list[PlannedBatch]) -> AbstractContextManager[None]:
+        """Tell the read-ahead of some batches, and return what to enter while fetching them."""
+        if self._read_ahead is None:
+            return nullcontext()
+        samples = sum(len(one.task.keys) for one in batches)
+        self._batch_samples = max(1, samples // len(batches))
+        if self._awaits_blocks:
+            self._read_ahead.samples_wanted -= samples
+            return nullcontext()
+        return Group(self._read_ahead, samples)
+
+    def _submit(
+        self, batches: list[PlannedBatch], on_built: Callable[[], None] | None = None
+    ) -> None:
+        self._submitted += len(batches)
+        if self._review is not None:
+            self._review.expect(batches)
+        self._dispatcher.submit(batches, on_built, self._node.hold if self._fetches else None)
 
     def _group_size(self) -> int:
         return self._plan.lookahead.together or self._dispatcher.tuner.job_size(self.planned)
 
-    async def _plan_more(self) -> list[PlannedBatch]:
-        def must_be_taken() -> int:
-            size, in_memory = self._group_size(), self._node.traits.is_async
-            fetch_ahead = min(self._plan.lookahead.batches, _MOST_FETCHES * size)
-            ahead = self._dispatcher.tuner.plan_ahead(fetch_ahead, in_memory=in_memory)
+    def _must_be_taken(self) -> int:
+        """Return how many batches the consumer must have taken before another group is planned."""
+        is_wanted_now = self._review is not None and self._review.looks_ahead
+        if is_wanted_now and self._submitted == self.planned:
+            return 0
+        tuner, size = self._dispatcher.tuner, self._group_size()
+        fetch_ahead = min(self._plan.lookahead.batches, _MOST_FETCHES * size)
+        ahead = tuner.plan_ahead(fetch_ahead, in_memory=self._fetcher is not None)
+        read_ahead = self._read_ahead
+        if read_ahead is None:
             return self.planned - max(0, ahead - size)
 
-        await self._dispatcher.output.until_taken(must_be_taken)
+        that_fit = int(min(read_ahead.samples_that_fit / self._batch_samples, sys.maxsize))
+        usual = self.planned - max(0, min(ahead, that_fit) - size)
+        if self._awaits_blocks:
+            has_idle_places = read_ahead.samples_wanted > 0 and not read_ahead.approaching
+        else:
+            # Enough groups should be on their way to refill all the places once.
+            has_idle_places = len(read_ahead.approaching) < max(2, fetch_ahead // size)
+        if not has_idle_places or self._settings.max_wait is not None:
+            return usual
+        until_workers_run_short = self._submitted - tuner.build_ahead + 1
+        until_it_fits = self.planned + size - that_fit
+        return min(usual, max(until_workers_run_short, until_it_fits))
+
+    async def _plan_more(self) -> list[PlannedBatch]:
+        await self._dispatcher.output.until_taken(self._must_be_taken)
         try:
             with self._stats.plan:
                 batches = list(await self._plan.take(self._group_size()))
@@ -90,7 +163,11 @@ class Stages:
         return batches
 
     async def _fetch_and_hold(
-        self, batches: list[PlannedBatch], earlier: asyncio.Event, submitted: asyncio.Event
+        self,
+        batches: list[PlannedBatch],
+        reading: AbstractContextManager[None],
+        earlier: asyncio.Event,
+        submitted: asyncio.Event,
     ) -> None:
         unbuilt, built = len(batches), asyncio.Event()
 
@@ -102,11 +179,11 @@ class Stages:
 
         async with contextlib.AsyncExitStack() as holds:
             holds.enter_context(one_place_in_line())
-            with self._stats.fetch:
+            with self._stats.fetch, reading:
                 batches = await self._fetch(batches, holds)
             if self._settings.in_order:
                 await earlier.wait()
-            self._dispatcher.submit(batches, count_built, self._node.hold)
+            self._submit(batches, count_built)
             submitted.set()
             await built.wait()
 
@@ -120,9 +197,19 @@ class Stages:
             if is_final(error):
                 return [one._replace(error=error) for one in batches]
             log_fallback("Fetching failed, so the workers will read the samples and name the one.")
-        if self._node.traits.is_async:
-            return await AsyncFetcher(self._node, self._settings).fetch(batches)
+        if self._fetcher is not None:
+            return await self._fetcher.fetch(batches)
         return batches
+
+
+def _caches_coroutines(root: Node) -> bool:
+    """Tell whether a coroutine lies below a cache. The lowest cached node is a cache itself."""
+    return any(
+        node.traits.is_cached
+        and node.traits.is_async
+        and not any(part.traits.is_cached for part in node.parts)
+        for node in root.walk()
+    )
 
 
 @dataclass
@@ -135,9 +222,16 @@ class AsyncFetcher:
 
     node: Node
     settings: Settings
+    _stand_ins: StandIns | None = None
 
     async def fetch(self, batches: Sequence[PlannedBatch]) -> list[PlannedBatch]:
         """Return each batch with its samples, or with the error that it is to raise."""
+        fetched = await self._await_all(batches)
+        if self.settings.replaces and StandIns.can_be_drawn(self.node, self.settings):
+            return await _for_each(self._with_stand_ins, fetched)
+        return fetched
+
+    async def _await_all(self, batches: Sequence[PlannedBatch]) -> list[PlannedBatch]:
         # A trip to the consumer's loop costs more than a small batch, so the batches share one.
         # A __getitems__, though, is promised one batch a call.
         if len(batches) > 1 and not self.node.traits.reads_in_bulk:
@@ -147,18 +241,34 @@ class AsyncFetcher:
                 return [one._replace(error=error) for one in batches]
             except Exception:
                 log_fallback("Awaiting several batches failed, so each is awaited by itself.")
-        fetched = list(batches)
+        return await _for_each(self.fetch_alone, batches)
 
-        async def fetch_one(at: int) -> None:
-            try:
-                fetched[at] = await self._alone(batches[at])
-            except Exception as error:
-                fetched[at] = batches[at]._replace(error=error)
-
-        async with task_group() as group:
-            for at in range(len(batches)):
-                group.start_soon(fetch_one, at)
-        return fetched
+    async def _with_stand_ins(self, batch: PlannedBatch) -> PlannedBatch:
+        """Await other samples in the places of those that failed. Workers could not."""
+        task = batch.task
+        if batch.error is not None or not task.omit:
+            return batch
+        if self._stand_ins is None:
+            self._stand_ins = StandIns(self.node, self.settings.seed, task.epoch)
+        keys, values = np.array(task.keys), list(task.prefetched or ())
+        draws, omit, skips = [0] * len(keys), dict(task.omit), list(batch.skips)
+        for attempt in range(DRAWS_FOR_A_PLACE):
+            places = sorted(omit)
+            drawn = self._stand_ins.task(task, [(place, attempt) for place in places])
+            tried = await self.fetch_alone(PlannedBatch(drawn))
+            if tried.error is not None and not tried.task.omit:
+                raise tried.error
+            assert tried.task.draws is not None
+            for at, place in enumerate(places):
+                if at not in (tried.task.omit or ()):
+                    key, _ = task.sample_at(place)
+                    skips.append((key, with_place(omit.pop(place), self.node, key)))
+                    keys[place], values[place] = tried.task.sample_at(at)
+                    draws[place] = tried.task.draws[at]
+            if not omit:
+                break
+        task = task._replace(keys=keys, prefetched=values, draws=draws, omit=omit)
+        return batch._replace(task=task, skips=skips)
 
     async def _together(self, batches: Sequence[PlannedBatch]) -> list[PlannedBatch]:
         keys = joined([one.task.keys for one in batches])
@@ -168,7 +278,8 @@ class AsyncFetcher:
             for one in batches
         ]
 
-    async def _alone(self, batch: PlannedBatch) -> PlannedBatch:
+    async def fetch_alone(self, batch: PlannedBatch) -> PlannedBatch:
+        """Return one batch with its samples, and with no stand-ins."""
         try:
             return (await self._together([batch]))[0]
         except (StorageFailure, RuntimeError):
@@ -199,13 +310,34 @@ class AsyncFetcher:
 
     def _with_values(self, batch: PlannedBatch, values: list[Any]) -> PlannedBatch:
         errors = {row: one.error for row, one in enumerate(values) if isinstance(one, FailedSample)}
-        skips = self.settings.skips and len(errors) < len(values)
         for row, error in errors.items():
-            if not skips or is_final(error):
-                return batch._replace(error=blame(error, self.node, *batch.task.sample_at(row)))
+            if not self.settings.skips or is_final(error):
+                return batch._replace(error=blame(error, self.node, *batch.input_at(row)))
             values[row] = None
+        if errors and len(errors) == len(values):
+            batch = batch._replace(error=blame(errors[0], self.node, *batch.input_at(0)))
         task = batch.task.omitting({row: reason_for(error) for row, error in errors.items()})
-        return batch._replace(task=task._replace(prefetched=values))
+        inputs = task.prefetched if self.settings.skips else None
+        return batch._replace(task=task._replace(prefetched=values), inputs=inputs)
+
+
+async def _for_each(
+    fetch: Callable[[PlannedBatch], Awaitable[PlannedBatch]], batches: Sequence[PlannedBatch]
+) -> list[PlannedBatch]:
+    """Fetch batches at the same time. An error goes to its own batch, and ends the pass there."""
+    fetched = list(batches)
+
+    async def fetch_one(at: int) -> None:
+        try:
+            fetched[at] = await fetch(batches[at])
+        except Exception as error:
+            task = batches[at].task._replace(omit=None)
+            fetched[at] = batches[at]._replace(task=task, error=error)
+
+    async with task_group() as group:
+        for at in range(len(batches)):
+            group.start_soon(fetch_one, at)
+    return fetched
 
 
 def _chained(fields: Sequence[Iterable[Any] | None]) -> list[Any] | None:

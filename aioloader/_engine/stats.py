@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from aioloader._base.context import IOStats
+from aioloader._base.errors import printable
 from aioloader._base.work import StepFigures, StepTimes
 from aioloader._engine.report import (
     MOSTLY,
@@ -109,6 +110,8 @@ class StatsCollector:
         """The seconds in which nothing could be built, because it was still being fetched."""
         self.source_rows: Counter[str] = Counter()
         self._skips: list[tuple[Any, str]] = []
+        self.last_skip: tuple[Any, str] | None = None
+        """The latest skip of this pass."""
         self._skipped_keys: set[str] = set()
         """The ``repr`` of each key that this pass has on record, since a key need not hash."""
         self._jobs = 0
@@ -126,6 +129,7 @@ class StatsCollector:
     def pass_begins(self, asked_at: float) -> None:
         """Note, on the loader's loop, when a pass's first batch was asked for."""
         self._lap_began, self._fetched_before_lap = asked_at, self.io.bytes_fetched
+        self.last_skip = None
         if not self.source_rows:  # Each pass over a mix goes on with the one before.
             self._skipped_keys = set()
 
@@ -175,8 +179,9 @@ class StatsCollector:
         self._building_blocks.add(now - job.seconds, now)
 
     def skip(self, key: Any, reason: str) -> None:
-        self._skips.append((key, reason))
-        logger.warning("Skipped sample %r: %s", key, reason)
+        self.last_skip = key, reason
+        self._skips.append(self.last_skip)
+        logger.warning("Skipped sample %r: %s", key, printable(reason))
 
     def skip_once(self, key: Any, reason: str) -> None:
         """Record a skip unless this pass has already, since an endless one meets it for ever."""

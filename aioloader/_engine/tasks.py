@@ -7,10 +7,12 @@ import numpy as np
 
 from aioloader._base.arrays import Indices
 from aioloader._base.work import Progress
+from aioloader._collate.tree import copied
 from aioloader._data.cursor import Skip
 from aioloader._data.keys import Keys, key_at
 from aioloader._data.node import Node
 from aioloader._order import State
+from aioloader._workers import Failure
 
 
 class Task(NamedTuple):
@@ -53,6 +55,17 @@ class Task(NamedTuple):
         """Tell whether the result is a batch of exactly these keys, read in any way."""
         return not (self.pads or self.omit or self.one_by_one or self.block)
 
+    def picked(self, positions: Sequence[int]) -> "Task":
+        """Return a task of the samples at these positions, of which some may repeat."""
+        keys, draws, values = self.keys, self.draws, self.prefetched
+        return Task(
+            [keys[at] for at in positions] if isinstance(keys, list) else keys[list(positions)],
+            self.epoch,
+            self.number,
+            draws=None if draws is None else [draws[at] for at in positions],
+            prefetched=None if values is None else [copied(values[at]) for at in positions],
+        )
+
     def omitting(self, reasons: Mapping[int, str]) -> "Task":
         return self._replace(omit={**(self.omit or {}), **reasons})
 
@@ -83,14 +96,32 @@ class PlannedBatch(NamedTuple):
     """In a mix, how many of the rows each source gave."""
     on_delivered: Callable[[], object] | None = None
     """Is called on the consumer's thread when it is given this batch, or this batch's error."""
+    inputs: Sequence[Any] | None = None
+    """What a stream gave for each key, once coroutines' results have replaced it in the task."""
+    size: int | None = None
+    """How many samples were built, if failures made that other than the task says."""
+
+    def input_at(self, position: int) -> tuple[Any, Any]:
+        """Return the key at a position, and the value that knows where it is stored, if any."""
+        key, value = self.task.sample_at(position)
+        return key, value if self.inputs is None else self.inputs[position]
+
+    def failure(self) -> Failure | None:
+        """Return what stands for the result if fetching has left nothing to build."""
+        return None if self.error is None else Failure(self.error, self.task.omit)
 
     def padded_to(self, size: int) -> "PlannedBatch":
         """Return this batch with as many more copies of ``padded_sample`` as make it full."""
         task = self.task
-        if (missing := size - len(task.keys) - task.pads) <= 0:
+        missing = size - len(task.keys) - task.pads
+        if missing <= 0:
             return self
         task = task._replace(pads=task.pads + missing)
         return self._replace(task=task, padding=self.padding + missing)
+
+
+class Dropped:
+    """The result of a step whose samples were all skipped. It only moves the state on."""
 
 
 class BuiltBatch(NamedTuple):

@@ -10,6 +10,7 @@ import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from aioloader._base.settings import whole_number
+from aioloader._data.maps import has_coroutines
 from aioloader._data.node import Traits
 from aioloader._data.user import node_of
 from aioloader._dataset import Dataset
@@ -154,7 +155,8 @@ def _check_dataset(loader: DataLoader[Any]) -> None:
     dataset: Any = loader.dataset
     traits = node_of(dataset).traits if isinstance(dataset, Dataset) else Traits()
     awaits = inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))
-    if loader.collate_fn is default_collate and (awaits or traits.is_async):
+    awaits |= traits.is_async and has_coroutines(node_of(dataset))
+    if loader.collate_fn is default_collate and awaits:
         raise TypeError(
             f"Reading this {type(dataset).__name__} runs an async def, and a torch loader does "
             "not await samples. Use aioloader.DataLoader, which does."

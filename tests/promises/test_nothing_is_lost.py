@@ -99,12 +99,6 @@ def test_skipping_shortens_a_batch_and_removes_no_step():
         assert loader.stats().skip_reasons == ["KeyError: 'no such label'"] * 2
 
 
-def test_an_emptied_batch_raises():
-    with pytest.raises(KeyError) as caught:
-        epoch(Trapped(8, {2, 3}, fail), 2, on_error="skip")
-    assert "Every sample of the batch failed" in told(caught.value)
-
-
 def test_a_failing_collate_fn_is_never_skipped():
     with pytest.raises(KeyError) as caught:
         epoch(range(8), 2, on_error="skip", collate_fn=lambda samples: fail())

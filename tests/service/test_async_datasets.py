@@ -217,9 +217,8 @@ async def test_a_key_outside_joined_async_data_is_named_or_skipped():
         assert loader.stats().skipped == [99]
 
 
-async def test_a_batch_of_failed_reads_raises_despite_skip():
-    with pytest.raises(KeyError):
-        await values(al.DataLoader(Numbers(4, bad=[2, 3]), 2, on_error="skip"))
+async def test_a_batch_of_failed_reads_is_dropped():
+    assert await values(al.DataLoader(Numbers(4, bad=[2, 3]), 2, on_error="skip")) == [0, 1]
 
 
 async def test_a_stuck_read_times_out_by_name_or_is_skipped():

@@ -1,0 +1,219 @@
+"""What ``on_error="skip"`` and ``on_error="replace"`` make of batches in which samples failed.
+
+A worker leaves failing samples out, and under ``"replace"`` fills their places if it can. The rest
+depends on the batches before and after, so ``Review`` does it on the loader's loop, in order.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from aioloader._base.errors import DataError
+from aioloader._base.settings import Settings
+from aioloader._base.waiting import Notifier
+from aioloader._data.node import Node
+from aioloader._data.skips import MOST_FAILURES_IN_A_ROW, FailureRun, with_place
+from aioloader._engine.dispatcher import Dispatcher
+from aioloader._engine.ranks import sign_of_several_ranks
+from aioloader._engine.stand_ins import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
+from aioloader._engine.tasks import BuiltBatch, Dropped, PlannedBatch, Task
+from aioloader._workers import Failure
+
+_Lender: TypeAlias = tuple[Task, Mapping[int, str]]
+"""A task that has some good samples, and the positions of the others."""
+
+
+class Review:
+    """Sees each result of an epoch before it is delivered, and deals with its failed samples.
+
+    It names them for the record, and ends the pass if too many come in a row. A step that has no
+    sample left is dropped. If that would put ranks out of step, or under ``"replace"``, it is
+    filled instead, from the first of these that applies:
+
+    1. ``padded_sample``, under ``"skip"``.
+    2. Stand-ins that are drawn from the whole dataset.
+    3. The ``lender``, which is the latest batch that had a good sample.
+    4. The next batch that has one. The stages plan on for as long as it ``looks_ahead``.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        fetch: Callable[[PlannedBatch], Awaitable[PlannedBatch]] | None,
+        *,
+        is_resumed: bool,
+    ) -> None:
+        self._node, self._settings, self._dispatcher = node, settings, dispatcher
+        self._fetch = fetch
+        """Awaits the coroutines of a batch, if the dataset has any."""
+        # With a sampler of the user's, the ranks may be that sampler's affair.
+        has_peers = settings.world_size > 1 or (settings.has_sampler and sign_of_several_ranks())
+        self._fills = settings.replaces or bool(has_peers)
+        self._can_draw = StandIns.can_be_drawn(node, settings)
+        self._stand_ins: StandIns | None = None
+        self._run = FailureRun(node)
+        self._may_end = is_resumed
+        """Whether the epoch has had a batch, in this pass or before its checkpoint."""
+        self._last_error: BaseException | None = None
+        self._lender: _Lender | None = None
+        self._later: deque[PlannedBatch] = deque()
+        self._seen = 0
+        self._in_all: int | None = None
+        self._submitted = Notifier()
+        self.looks_ahead = False
+
+    def expect(self, batches: Sequence[PlannedBatch]) -> None:
+        """Note the batches that are being submitted."""
+        if self._fills and not self._can_draw and self._lender is None:
+            self._later += batches
+        self._seen += len(batches)
+        self.looks_ahead = False
+        self._submitted.notify()
+
+    def expect_in_all(self, count: int) -> None:
+        """Note how many batches the epoch has, once all are planned."""
+        self._in_all = count
+        self._submitted.notify()
+
+    async def __call__(self, built: BuiltBatch) -> BuiltBatch:
+        """Return what to deliver in place of a result."""
+        try:
+            return await self._review(*built)
+        except Exception as error:
+            return BuiltBatch(built.planned, Failure(error))
+
+    def check_end(self) -> None:
+        """Raise if failures have left the pass with nothing to deliver."""
+        error, last_skip = self._last_error, self._dispatcher.stats.last_skip
+        if error is None and last_skip is not None:  # A step before the batches left it out.
+            error = DataError("Sample {!r} failed with {}".format(*last_skip))
+        if error is None or self._may_end:
+            return
+        error.add_note("Failures left this pass with no batch, which on_error does not cover.")
+        raise error
+
+    async def _review(self, planned: PlannedBatch, result: Any) -> BuiltBatch:
+        task, reasons = planned.task, _reasons_in(result)
+        if reasons is None:
+            return BuiltBatch(planned, result)
+        is_emptied = isinstance(result, Failure)
+        if reasons:
+            planned = self._record(planned, reasons, result.error if is_emptied else None)
+        elif len(task.keys):
+            self._run.length = 0
+
+        if not is_emptied:
+            if self._fills and not self._can_draw and len(reasons) < len(task.keys):
+                self._lender = task, reasons
+                self._later.clear()
+            size = len(task.keys) + task.pads
+            if not self._settings.replaces:
+                size -= len(reasons)
+        elif self._fills:
+            result, size = await self._fill(planned, result.error)
+            if not self._settings.replaces:
+                planned = planned._replace(padding=max(planned.padding, size))
+        else:
+            self._last_error = result.error
+            return BuiltBatch(planned._replace(size=0, padding=0), Dropped())
+        self._may_end = True
+        return BuiltBatch(planned._replace(size=size), result)
+
+    def _record(
+        self, planned: PlannedBatch, reasons: Mapping[int, str], error: Exception | None
+    ) -> PlannedBatch:
+        """Return the batch with its failures among its skips, or raise if they are too many."""
+        skips, before = list(planned.skips), -1
+        for position in sorted(reasons):
+            key, value = planned.input_at(position)
+            if position > before + 1:
+                self._run.length = 0
+            self._run.add(reasons[position], key, value, error)
+            reason = with_place(reasons[position], self._node, key, value)
+            skips.append((self._node.name_of(key), reason))
+            before = position
+        if before + 1 < len(planned.task.keys):
+            self._run.length = 0
+        return planned._replace(skips=skips)
+
+    async def _fill(self, planned: PlannedBatch, error: Exception) -> tuple[Any, int]:
+        """Return a result for a step whose samples have all failed, and how many it has."""
+        settings, task = self._settings, planned.task
+        if settings.padded_sample is not None and not settings.replaces:
+            pads = settings.rows if settings.pad_last else max(task.pads, 1)
+            return await self._dispatcher.build(Task([], task.epoch, task.number, pads)), pads
+        wanted = len(task.keys) if settings.replaces else 1
+        lenders = self._drawn(task) if self._can_draw else self._neighbours()
+        async with contextlib.aclosing(lenders):
+            async for lender, failed in lenders:
+                good = [at for at in range(len(lender.keys)) if at not in failed]
+                # A bucket of long samples has fewer of them, and more would be over its budget.
+                count = wanted if self._can_draw else min(wanted, len(lender.keys))
+                filler = lender.picked(seeded_picks(settings.seed, task, good, count))
+                filler = filler._replace(number=task.number, pads=task.pads)
+                result = await self._dispatcher.build(filler)
+                if not isinstance(result, Failure) or _reasons_in(result) is None:
+                    return result, count + task.pads
+        advice = "" if settings.replaces else " Pass padded_sample to keep the ranks in step."
+        error.add_note(f"Every sample of this step failed, and no other could fill it.{advice}")
+        raise error
+
+    async def _drawn(self, task: Task) -> AsyncGenerator[_Lender, None]:
+        """Yield tasks of stand-ins of which some are good, and give up after too many bad ones."""
+        if self._stand_ins is None:
+            self._stand_ins = StandIns(self._node, self._settings.seed, task.epoch)
+        places = len(task.keys)
+        count, tried = places if self._settings.replaces else 1, 0
+        while tried < MOST_FAILURES_IN_A_ROW:
+            draws = [(at % places, at // places) for at in range(tried, tried + count)]
+            candidate = PlannedBatch(self._stand_ins.task(task, draws))
+            if self._fetch is not None:
+                candidate = await self._fetch(candidate)
+            failed = await self._try(candidate)
+            if len(failed) < count:
+                yield candidate.task, failed
+            tried += count
+            count = min(2 * count, MOST_FAILURES_IN_A_ROW - tried)  # Each try may be slow.
+
+    async def _neighbours(self) -> AsyncGenerator[_Lender, None]:
+        """Yield the lender, after finding one among the later batches if there is none yet."""
+        tried = 0
+        while self._lender is None and tried < MOST_FAILURES_IN_A_ROW:
+            candidate = await self._next_submitted()
+            if candidate is None:
+                break
+            failed = await self._try(candidate)
+            if len(failed) < len(candidate.task.keys):
+                self._lender = candidate.task, failed
+            tried += len(failed)
+        if self._lender is not None:
+            # Its samples were read before, so if they fail now it is by chance.
+            for _ in range(DRAWS_FOR_A_PLACE):
+                yield self._lender
+
+    async def _next_submitted(self) -> PlannedBatch | None:
+        def can_answer() -> bool:
+            return bool(self._later or self._lender) or self._seen == self._in_all
+
+        if not can_answer():
+            self.looks_ahead = True
+            self._dispatcher.output.room.notify()
+            await self._submitted.until(can_answer)
+        return self._later.popleft() if self._later else None
+
+    async def _try(self, candidate: PlannedBatch) -> Mapping[int, str]:
+        """Build a batch only to learn which of its samples fail."""
+        result = candidate.failure() or await self._dispatcher.build(candidate.task)
+        reasons = _reasons_in(result)
+        if reasons is None:
+            raise result.error
+        return reasons
+
+
+def _reasons_in(result: Any) -> Mapping[int, str] | None:
+    """Return why each failed sample of a result failed, or ``None`` for an error of the pass."""
+    reasons: Mapping[int, str] | None = result.detail if isinstance(result, Failure) else result[1]
+    return reasons
