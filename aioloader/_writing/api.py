@@ -97,7 +97,7 @@ def write(
     with contextlib.closing(run.output), run.loader:
         with contextlib.suppress(_NothingToDo):
             for batch in run.loader:
-                step = run.delivered()
+                step = run.agenda.delivered
                 with run.blaming_fn(step):
                     result = batch if fn is None else fn(batch)
                 run.store(step, result)
@@ -135,7 +135,7 @@ async def awrite(
         async with run.loader:
             with contextlib.suppress(_NothingToDo):
                 async for batch in run.loader:
-                    step = run.delivered()
+                    step = run.agenda.delivered
                     with run.blaming_fn(step):
                         result = batch if fn is None else await fn(batch)
                     await off_loop(run.store, step, result)
@@ -171,19 +171,18 @@ class _Run:
         self._format.prepare()
         rank, world_size = _take_ranks(options)
         self._ledger = Ledger(folder_at(folder, storage_options), self._format, rank, world_size)
-        self._agenda, self._overwrite = Agenda(self._ledger), overwrite
+        self.agenda, self._overwrite = Agenda(self._ledger), overwrite
         self._seed = options.get("seed", 0)
         functions = [options.get("collate_fn"), options.get("batch_map"), fn]
         self._functions = [function for function in functions if function is not None]
-        self._steps_seen = 0
 
         if not self._functions:
             options["collate_fn"] = self._format.encode_or_refuse
-        root = _Root(with_cut(node, self._agenda), self._agenda, self._begin)
+        root = _Root(with_cut(node, self.agenda), self.agenda, self._begin)
         size = whole_number("batch_size", batch_size, 1)
         self.loader = DataLoader(dataset_over(root), size, world_size=1, **options)
         self.loader._dataset = data  # It is what the workers' ``get_worker_info`` shows.
-        self.output = Output(self._agenda, self._format)
+        self.output = Output(self.agenda, self._format)
 
     async def _begin(self) -> None:
         """Find out what is left to do. It runs on the loader's loop, once the data is open."""
@@ -207,14 +206,6 @@ class _Run:
         # Only reading a user's iterable can tell that it is the one that the folder was made of.
         if self._ledger.is_complete and not node.traits.reads_users_iterable:
             raise _NothingToDo
-
-    def delivered(self) -> Step:
-        """Return the step of the batch just taken. The loader drops those with no good sample."""
-        position = self.loader._controls.position()._state.position
-        for _ in range(position - self._steps_seen):
-            step = self._agenda.steps.popleft()
-        self._steps_seen = position
-        return step
 
     @contextlib.contextmanager
     def blaming_fn(self, step: Step) -> Iterator[None]:

@@ -16,7 +16,7 @@ import copy
 import functools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -32,7 +32,7 @@ from aioloader._data.keys import Keys, as_list, joined
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.stream_source import ROW_OVERHEAD_BYTES, Piece, StreamSource
 from aioloader._data.windows import FILE_SHIFT
-from aioloader._order import State
+from aioloader._order import State, derive_seed
 from aioloader._order.state import CursorState, StreamState, streams_in
 from aioloader._writing.identity import plain_bytes, stream_sources
 from aioloader._writing.ledger import Ledger, Place
@@ -75,7 +75,8 @@ class Agenda:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.units: deque[Unit | LaneEnd] = deque()
-        self.steps: deque[Step] = deque()
+        self.delivered: Step
+        """The step of the batch that the consumer took last."""
         self.inputs: int | None = None
         """The rows that this rank has to read, if that is known."""
 
@@ -317,7 +318,7 @@ class _FilesCursor(_CutCursor):
             piece = await pieces.receive()
             if isinstance(piece, Exception):
                 raise piece
-            self._cut(file, piece)
+            await self._cut(file, piece)
             if piece.next is None:
                 self._agenda.units.append(LaneEnd(file, self._units))
                 self._units = self._room = 0
@@ -341,11 +342,11 @@ class _FilesCursor(_CutCursor):
             except Exception as error:
                 await send.send(error)
 
-    def _cut(self, file: int, piece: Piece) -> None:
+    async def _cut(self, file: int, piece: Piece) -> None:
         rows = piece.rows
         edges = edges_of([row[1] + ROW_OVERHEAD_BYTES for row in rows])
         keys = np.arange(len(rows)) + piece.first_row + (file << FILE_SHIFT)
-        start = 0
+        start, own = 0, []
         while start < len(rows):
             if self._room <= 0:
                 self._unit = self._agenda.begin(Place(file, self._units))
@@ -353,8 +354,11 @@ class _FilesCursor(_CutCursor):
             stop = min(int(np.searchsorted(edges, edges[start] + self._room)), len(rows))
             self._room -= int(edges[stop] - edges[start])
             if self._unit is not None:
-                self._ready.append(_Rows(self._unit, keys[start:stop], rows[start:stop]))
+                own.append((self._unit, slice(start, stop)))
             start = stop
+        if own and self._scope.on_rows is not None:
+            rows = await self._scope.on_rows(rows)
+        self._ready += (_Rows(unit, keys[span], rows[span]) for unit, span in own)
 
 
 class _WalkCursor(_CutCursor):
@@ -371,7 +375,7 @@ class _WalkCursor(_CutCursor):
         self._node = node
         # As on several ranks, only failures that every walk meets may be left out of the order.
         settings = replace(scope.settings, world_size=2)
-        self._inner = node.cursor(scope.below(settings=settings, shares=False), None)
+        self._inner = node.cursor(scope.below(settings=settings), None)
         # No row is ever asked for twice, so a generator need not keep those that were read ahead.
         self._releases = dict(scope.shared.on_planned)
         scope.shared.on_planned.clear()
@@ -456,22 +460,32 @@ class StepCursor(_StatelessCursor):
 
     def __init__(self, node: Node, agenda: Agenda, scope: Scope) -> None:
         super().__init__(agenda, scope)
-        self._inner = node.cursor(scope.below(), None)
+        self._inner = node.cursor(scope.below(shares=False), None)
         self.layout = self._inner.layout
         self._held: deque[_Rows] = deque()
         """The rows that are in no batch yet, with one item for each unit."""
         self._error: Exception | None = None
-        self._steps = 0
+        self._planned: dict[int, Step] = {}
+        """By the position after it, each step that the plan has not yet made a batch of."""
+        self._position = self._in_unit = 0
+        scope.shared.on_planned[""] = self._on_planned
 
     def header(self) -> State:
         # Past the start, a pass counts as resumed, and may be left with nothing but bad samples.
-        return replace(super().header(), position=int(self._agenda.ledger.has_parts))
+        position = int(self._agenda.ledger.has_parts)
+        return replace(super().header(), position=position, cursor=_ANYWHERE)
 
-    def checkpoint(self, start: State, position: int, saved: CursorState | None) -> State:
-        return replace(start, position=position - start.position)
+    def _on_planned(self, state: StreamState | None) -> Callable[[], None]:
+        """Return what the loader calls as it hands over the next batch, or drops it as all bad."""
+        if state is None:  # The pass has ended.
+            return lambda: None
+        return functools.partial(
+            setattr, self._agenda, "delivered", self._planned.pop(state.position)
+        )
 
     async def take(self, count: int, least: int | None = None) -> Run:
         batches: list[Batch] = []
+        first = self._position
         while len(batches) < count and self._error is None and not self.ended:
             try:
                 step = await self._next_step()
@@ -481,17 +495,19 @@ class StepCursor(_StatelessCursor):
             if step is None:
                 self.ended = True
                 break
-            self._agenda.steps.append(step)
-            number = hash(step.unit.place) % (1 << 40) + self._steps
+            self._position += 1
+            self._planned[self._position] = step
+            # The workers seed the global generators by it, so it is the same on any rank.
+            number = derive_seed(*step.unit.place, self._in_unit) >> 1
             batches.append(Batch(step.keys, number=number, values=step.values))
-            self._steps = 0 if step.is_last else self._steps + 1
+            self._in_unit = 0 if step.is_last else self._in_unit + 1
         if self._error is not None and not batches:
             raise self._error
 
         def entries(places: Indices) -> Entries:
             return Entries([batches[at] for at in places.tolist()])
 
-        return Run.of(new_table(len(batches)), lambda _: None, entries)
+        return Run.of(new_table(len(batches)), lambda taken: StreamState(0, first + taken), entries)
 
     async def _next_step(self) -> Step | None:
         held, size = self._held, self._scope.settings.rows

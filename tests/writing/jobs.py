@@ -66,6 +66,10 @@ def table(rows, folder, **options):
     return al.read_parquet(path, **options)
 
 
+def cached(data, folder):
+    return data.cache(folder / "cache")
+
+
 def mixed():
     return al.mix({"small": indexed(9), "large": indexed(50)}, {"small": 1, "large": 2})
 
@@ -84,6 +88,8 @@ KINDS = {
     "stream": streamed,
     "stream with draws": lambda *given: streamed(*given).random_map(drawn),
     "stream with steps": lambda *given: streamed(*given).filter(is_kept).flat_map(repeated),
+    "cached stream": lambda rows, folder: cached(streamed(rows, folder).map(only_tokens), folder),
+    "cached flat map": lambda rows, folder: cached(table(rows, folder).flat_map(repeated), folder),
     "packed stream": lambda *given: streamed(*given).map(only_tokens).pack(4),
     "take": lambda rows, folder: streamed(rows, folder).filter(is_kept).take(rows // 3),
     "take of a mix": lambda rows, _: mixed().take(rows),
