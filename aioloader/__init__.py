@@ -50,6 +50,7 @@ _ON_USE = {
     "MindRecordWriter": "aioloader._formats.mindrecord",
     "PadCollate": "aioloader._collate.padding",
     "merge_states": "aioloader._merging",
+    "awrite": "aioloader._writing",
     "mix": "aioloader._mix",
     "read_arrow": "aioloader._formats.arrow",
     "read_csv": "aioloader._formats.csv.node",
@@ -61,6 +62,7 @@ _ON_USE = {
     "read_parquet": "aioloader._formats.parquet.node",
     "read_tar": "aioloader._formats.tar.archive",
     "read_tokens": "aioloader._formats.tokens.node",
+    "write": "aioloader._writing",
 }
 
 if _TYPE_CHECKING:
@@ -69,6 +71,7 @@ if _TYPE_CHECKING:
     from aioloader._formats.mindrecord import MindRecordWriter
     from aioloader._merging import merge_states
     from aioloader._mix import mix
+    from aioloader._writing import awrite, write
 else:
 
     def __getattr__(name: str) -> object:
@@ -101,6 +104,7 @@ __all__ = [
     "SubsetRandomSampler",
     "WeightedRandomSampler",
     "WorkerError",
+    "awrite",
     "dataset",
     "default_collate",
     "get_worker_info",
@@ -117,4 +121,5 @@ __all__ = [
     "read_parquet",
     "read_tar",
     "read_tokens",
+    "write",
 ]

@@ -18,9 +18,9 @@ from aioloader._storage.protocol import File
 
 HEADER = struct.Struct("<9sQBQQ")
 
-_MAGIC = b"MMIDIDX\0\0"
+MAGIC = b"MMIDIDX\0\0"
 _OLD_MAGIC = b"TNTIDX\0\0"
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 """The codes on which Megatron's forks agree. The others are floats, or differ from fork to fork."""
 
 
@@ -73,16 +73,16 @@ def parse_header(data: bytes, name: str) -> IndexHeader:
             f"{name} is in Megatron's old 'lazy' or 'cached' format. Write the set again with "
             "--dataset-impl mmap, or pass dtype= and length= to read it without its index."
         )
-    if not _MAGIC.startswith(data[: len(_MAGIC)]):
+    if not MAGIC.startswith(data[: len(MAGIC)]):
         raise _unknown(name, "it does not start as a Megatron index does")
     if len(data) < HEADER.size:
         raise _unknown(name, "it ends inside its header")
     _, version, code, sequences, boundaries = HEADER.unpack_from(data)
     if version != 1:
         raise _unknown(name, f"its version is {version}, not 1")
-    if code not in _DTYPES:
+    if code not in DTYPES:
         raise _unknown(name, f"its dtype code is {code}, which is not a known type of integer")
-    return IndexHeader(np.dtype(_DTYPES[code]), sequences, boundaries)
+    return IndexHeader(np.dtype(DTYPES[code]), sequences, boundaries)
 
 
 def document_edges(data: bytes, name: str) -> Indices:
