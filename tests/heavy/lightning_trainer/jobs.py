@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import aioloader as al
-from tests.heavy.numbered import rows
+from tests.heavy.numbered import Stream, rows
 
 
 class Counter(torch.utils.data.IterableDataset):
@@ -27,7 +27,7 @@ class Counter(torch.utils.data.IterableDataset):
 
 
 def loader_of(data, batch_size=8, **options):
-    shuffle = not hasattr(data, "__iter__") and "batch_sampler" not in options
+    shuffle = not isinstance(data, Stream | Counter) and "batch_sampler" not in options
     return al.DataLoader(data, batch_size, shuffle, num_workers=0, to_device="cpu", **options)
 
 
