@@ -9,7 +9,7 @@ fields, so those can change without them.
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from aioloader._base.settings import Settings, whole_number
 from aioloader._data.stream import tree_before_version_4, tree_of
@@ -26,6 +26,19 @@ from aioloader._engine.planner import Planner
 from aioloader._engine.ranks import GivenRanks
 from aioloader._order import Shuffle, State
 from aioloader._order.stored_states import from_stored, to_stored
+
+_WAYS_TO_EQUAL_STEPS = (
+    "Make the data endless, with repeat() or a mix that has no max_epochs, and stop after a number "
+    'of steps. Or add take(rows) to that, for epochs of one length. Or pass shard_by="row", under '
+    "which every rank reads all the data and keeps its rows."
+)
+
+
+class Share(NamedTuple):
+    """One data-parallel rank of a job."""
+
+    rank: int
+    world_size: int
 
 
 class Position:
@@ -63,9 +76,22 @@ class Position:
         return self._state.is_endless
 
     @property
+    def share(self) -> Share | None:
+        """Whose position this is, if each of several ranks reads a share and has its own."""
+        state = self._state
+        if state.rank is None or state.world_size == 1:
+            return None
+        return Share(state.rank, state.world_size)
+
+    @property
     def outlasts_its_epoch(self) -> bool:
         """Whether the next pass depends on more of this position than the number of its epoch."""
         return self.is_endless or holds_own_state(self._state)
+
+    def is_in_step_with(self, other: "Position") -> bool:
+        """Return whether two ranks' positions are from the same step of the same job."""
+        own: dict[str, Any] = {"rank": None, "cursor": None, "can_replay": True}
+        return dataclasses.replace(self._state, **own) == dataclasses.replace(other._state, **own)
 
 
 class Controls:
@@ -93,6 +119,8 @@ class Controls:
         self._worker_options = worker_options
         self._shuffle, self._sampler, self._batch_sampler = shuffle, sampler, batch_sampler
         self._ranks_share_one_model = False
+        self._loaded: tuple[State, State | None] | None = None
+        """The latest state that was loaded, and what this rank's next pass then started from."""
         self._plan(settings)
         self.given_ranks = None if self.planner.has_users_sampler else given_ranks
         """The ranks that the user passed, or ``None`` where the loader needs no share."""
@@ -125,6 +153,23 @@ class Controls:
         return self.planner.is_iterated
 
     @property
+    def knows_last_batch(self) -> bool:
+        """Whether the position is ``done`` on all ranks as soon as the last batch is delivered."""
+        if not self.is_iterated:
+            return self.in_order
+        return self.in_order and self._known_rows() is not None
+
+    def _known_rows(self) -> int | None:
+        """Return the rows in an epoch of data with no index, if its own steps decide that."""
+        node = self.planner.node
+        if node.traits.is_indexed or node.traits.reads_users_iterable:
+            return None
+        try:
+            return node.rows_in_a_pass()
+        except TypeError:
+            return None
+
+    @property
     def has_uneven_epochs(self) -> bool:
         """Whether epochs end, but only ``count_steps`` can tell after how many steps."""
         return self.planner.must_count_steps and not self.planner.is_iterated
@@ -145,20 +190,60 @@ class Controls:
     def world_size(self) -> int:
         return self.settings.world_size
 
+    @property
+    def share(self) -> Share:
+        return Share(self.settings.rank, self.settings.world_size)
+
     def take_share(self, rank: int, world_size: int, close: Callable[[], None]) -> None:
         """Plan for these ranks, from the epoch or the state at which the next pass would start.
 
         ``close`` is the loader's. It is called if the share changes, since workers know the old.
         """
-        if (rank, world_size) == (self.settings.rank, self.settings.world_size):
+        if (rank, world_size) != self.share:
+            self._plan_again(close, rank=rank, world_size=world_size)
+
+    def even_out_steps(self, close: Callable[[], None]) -> None:
+        """Share out by row where steps would be unequal, or refuse if the user chose otherwise."""
+        if self.settings.shard_by is None and self._may_end_at_different_steps():
+            self._plan_again(close, shard_by="row")
+        self.refuse_unequal_steps()
+
+    def refuse_unequal_steps(self) -> None:
+        """Raise ``ValueError`` if one rank's data may end while others wait for it in a step."""
+        if not self._may_end_at_different_steps():
             return
-        was_new, start = self.epochs.is_new, self.epochs.next_start()
+        ways_out = _WAYS_TO_EQUAL_STEPS
+        if self.epochs.next_start().state is not None:
+            ways_out += " A checkpoint goes on as it was shared out, so resume this on one rank."
+        raise ValueError(
+            f"Each of the {self.world_size} ranks reads its own share of this finite data, so "
+            f"they may take different numbers of steps, and the job would hang. {ways_out}"
+        )
+
+    def _may_end_at_different_steps(self) -> bool:
+        from aioloader._data.take import TakeNode
+
+        node = self.planner.node
+        if self.world_size == 1 or node.traits.is_indexed or node.traits.is_endless:
+            return False
+        if any(isinstance(one, TakeNode) for one in node.walk()):
+            return False  # It counts the rows of the whole job.
+        state = self.epochs.next_start().state
+        if state is None:
+            return self.planner.shares_by_default
+        # A job from before version 4 cannot change its ranks, so a refusal would strand it.
+        return state.rank is not None and not state.interleaves_files
+
+    def _plan_again(self, close: Callable[[], None], **changes: Any) -> None:
+        was_new, (epoch, state, _) = self.epochs.is_new, self.epochs.next_start()
+        if self._loaded is not None and state is self._loaded[1]:
+            state = self._loaded[0]  # A merged state was dealt for ranks that were not the job's.
         close()
-        self._plan(dataclasses.replace(self.settings, rank=rank, world_size=world_size))
-        if start.state is not None:
-            self.epochs.load(start.state)
+        self._plan(dataclasses.replace(self.settings, **changes))
+        if state is not None:
+            self._load(state)
         elif not was_new:
-            self.epochs.set_epoch(start.epoch)
+            self.epochs.set_epoch(epoch)
 
     def fit_to_job(self, *, even_batches: bool, ranks_share_one_model: bool) -> None:
         """Tell a new loader what its trainer knows about the job.
@@ -222,9 +307,12 @@ class Controls:
         which decides how long the epoch is, it may be one too few.
         """
         state, step_size = position._state, self.settings.rows * self.settings.world_size
-        if length is None or state.rows is None or state.order not in set(Shuffle):
+        rows = self._known_rows()
+        if rows is None and state.order in set(Shuffle):
+            rows = state.rows
+        if length is None or rows is None:
             return state.position // step_size
-        steps_left, rest = divmod(state.rows - state.position, step_size)
+        steps_left, rest = divmod(rows - state.position, step_size)
         if rest and not self.settings.drop_last:
             steps_left += 1
         return length - steps_left
@@ -254,4 +342,8 @@ class Controls:
             self._plan(self.settings)
         names_its_rank = saved["version"] >= 3  # Earlier versions do not say which rank saved them.
         needs_rank = names_its_rank and self.is_this_ranks_own(Position(state))
-        self.epochs.load(without_rank(state, needs_one=needs_rank))
+        self._load(without_rank(state, needs_one=needs_rank))
+
+    def _load(self, state: State) -> None:
+        self.epochs.load(state)
+        self._loaded = state, self.epochs.next_start().state

@@ -17,10 +17,9 @@ def _traits_of(dataset: Any) -> Traits:
     return Traits() if node is None else node.traits
 
 
-def is_packed_or_mixed(dataset: Any) -> bool:
-    """Return whether a dataset's rows come from ``pack``, or go on without end."""
-    traits = _traits_of(dataset)
-    return traits.is_packed or traits.is_mixed or traits.is_endless
+def is_ours_with_no_index(dataset: Any) -> bool:
+    """Return whether one of our readers or steps made a dataset that has no index or ``len``."""
+    return not _traits_of(dataset).is_indexed
 
 
 def is_packed(dataset: Any) -> bool:

@@ -44,6 +44,13 @@ def receiving_trainer(loader: object) -> Any:
     return None
 
 
+def is_evaluating() -> bool:
+    """Return whether the nearest calling loop validates or tests."""
+    modules = (frame.f_globals["__name__"] for frame in _frames())
+    nearest = next((name for name in modules if ".loops." in name), "")
+    return bool(nearest.endswith(".evaluation_loop"))
+
+
 def training_on(loader: object) -> tuple[Any, int] | None:
     """Return the calling fit loop and the loader's place among its training loaders, if any."""
     for frame in _frames():

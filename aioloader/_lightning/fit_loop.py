@@ -83,15 +83,17 @@ def failing(error: Exception) -> Iterator[Any]:
     yield
 
 
-def for_checkpoint(own_state: dict[str, Any]) -> dict[str, Any]:
-    """Return a state that holds only for this rank, joined with the others' if Lightning saves it.
+def all_ranks_are_saving() -> bool:
+    """Return whether Lightning is asking every rank for its state, to write the first one's.
 
-    Lightning asks every rank for its state, and writes only the first one's. After an exception
-    it may ask one rank alone, which must not wait for the others.
+    After an exception it may ask one rank alone, which must not wait for the others.
     """
-    if is_called_from("_state_dicts") and not getattr(calling_trainer(), "interrupted", True):
-        return with_other_ranks(own_state)
-    return own_state
+    return is_called_from("_state_dicts") and not getattr(calling_trainer(), "interrupted", True)
+
+
+def for_checkpoint(own_state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state that holds only for this rank, joined with the others' for a checkpoint."""
+    return with_other_ranks(own_state) if all_ranks_are_saving() else own_state
 
 
 def unloaded_state(loader: object, fit_loop: Any, *, is_needed: bool) -> Any:

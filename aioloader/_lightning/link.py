@@ -10,6 +10,7 @@ from aioloader._base.errors import StateError
 from aioloader._controls import Controls, Position
 from aioloader._dataset_parts import users_iterable
 from aioloader._engine.ranks import WAYS_TO_SHARE, GivenRanks
+from aioloader._gathering import merged_with_other_ranks
 from aioloader._lightning import callers
 from aioloader._lightning.estimate import (
     ESTIMATE,
@@ -20,6 +21,7 @@ from aioloader._lightning.estimate import (
 )
 from aioloader._lightning.fit_loop import (
     FollowedPass,
+    all_ranks_are_saving,
     failing,
     for_checkpoint,
     is_in_mid_epoch,
@@ -95,7 +97,11 @@ class LightningLink:
     def state_dict(self) -> dict[str, Any]:
         position = self._position()
         state = self._controls.state_dict(position)
-        return for_checkpoint(state) if self._controls.is_this_ranks_own(position) else state
+        if self._controls.is_this_ranks_own(position):
+            return for_checkpoint(state)
+        if position.share is not None and all_ranks_are_saving():
+            return merged_with_other_ranks(state)
+        return state
 
     @property
     def has_running_trainer(self) -> bool:
@@ -116,9 +122,13 @@ class LightningLink:
         """Take a trainer's ranks, as it sets up the data of one of its stages."""
         callers.refuse_old_version()
         controls = self._controls
+        close = functools.partial(self._drop_pass, loader)
         if controls.given_ranks is not None:
             rank, world_size = _share_under(trainer, controls.given_ranks, loader.dataset)
-            controls.take_share(rank, world_size, close=lambda: self._drop_pass(loader))
+            controls.take_share(rank, world_size, close)
+        if callers.is_evaluating():
+            # Ranks meet in a step that logs with sync_dist. In a prediction they never do.
+            controls.even_out_steps(close)
         self._trainer = weakref.ref(trainer)
         if not controls.is_new:
             epochs_ended = trainer.fit_loop.epoch_progress.current.processed
@@ -159,6 +169,7 @@ class LightningLink:
             self._catch_up(loader, fit_loop, index)
         elif self._pass is None and is_in_mid_epoch(fit_loop):
             self._recount(loader, fit_loop)
+        controls.refuse_unequal_steps()
         _latest.setdefault(fit_loop, {})[index] = self
         self._pass = FollowedPass(fit_loop)
         if not controls.in_order:  # It has no positions in mid-epoch to remember.

@@ -128,7 +128,10 @@ class EvalLoader(PreparedLoader):
             options["collate_fn"] = functools.partial(share.collate, collate_fn)
             super().__init__(dataset, share.global_size, world_size=1, **options)
         if self._controls.is_endless:
-            raise ValueError("A mix is endless, so it cannot be evaluated. Evaluate each source.")
+            raise ValueError(
+                "A mix or repeated data is endless, so it cannot be evaluated. Evaluate each "
+                "source, or its first rows with take(rows)."
+            )
         self._attach(accelerator, even_batches=False)  # Its steps are even already.
 
     @property

@@ -10,6 +10,7 @@ from aioloader.accelerate._prepared import (
     picked,
     with_defaults,
 )
+from aioloader.accelerate._saved_shares import SavedShares
 
 
 def train_loader(
@@ -33,7 +34,8 @@ def train_loader(
         batch_size = batch_size_per_rank(accelerator, batch_size, options["world_size"])
     loader = _TrainLoader(dataset, batch_size, shuffle, **options)
     loader._attach(accelerator, even_batches=accelerator.even_batches)
-    accelerator.register_for_checkpointing(loader)
+    loader._controls.refuse_unequal_steps()
+    SavedShares(accelerator, loader)
     return loader
 
 
@@ -76,6 +78,7 @@ class _TrainLoader(PreparedLoader):
         return steps
 
     def __iter__(self) -> Any:
+        self._controls.refuse_unequal_steps()  # A loaded state may have changed how ranks share.
         if not self._has_started:
             self._refuse_unprepared_scheduler()
         self._has_started = True
@@ -84,7 +87,7 @@ class _TrainLoader(PreparedLoader):
 
     def _batches(self) -> Iterator[Any]:
         # All ranks must agree on the last batch, and a stream's end is found by reading ahead.
-        knows_end = self._controls.in_order and not self._controls.is_iterated
+        knows_end = self._controls.knows_last_batch
         has_peers = self.accelerator.num_processes > 1
         with self._reporting():
             samples_before, repeats_before = self._delivered()

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_utils import has_length
 
 from aioloader._dataset import Subset
-from aioloader._dataset_parts import can_shuffle, has_index, is_packed, is_packed_or_mixed
+from aioloader._dataset_parts import can_shuffle, has_index, is_ours_with_no_index, is_packed
 from aioloader._loader import DataLoader
 from aioloader.accelerate._evaluation import EvalLoader
 from aioloader.transformers._evaluating import EvaluatingMixin
@@ -57,9 +57,9 @@ class TrainerMixin(TrlMixin, ResumingMixin, EvaluatingMixin, PackedRowsMixin):
             raise TypeError(f"Put TrainerMixin before Trainer in the bases of {cls.__name__}.")
 
     def _validate_args(self) -> None:
-        # The trainer wants max_steps of any data with no length, but packed rows can be counted.
+        # The trainer wants max_steps of any data with no length, but the loader may count it.
         dataset = self._own_dataset(self.train_dataset)
-        self.train_dataset = None if is_packed_or_mixed(dataset) else dataset
+        self.train_dataset = None if is_ours_with_no_index(dataset) else dataset
         try:
             super()._validate_args()
         finally:

@@ -20,6 +20,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 from aioloader._base.errors import StateError
 from aioloader._controls import Position
 from aioloader._engine.devices import as_tensors
+from aioloader._gathering import merged_with_other_ranks
 from aioloader._loader import DataLoader
 from aioloader.transformers._base import BeforeTrainer
 
@@ -188,6 +189,7 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
             position = saved.position
             epoch = position.epoch + 1 if position.done else position.epoch
             self._resume_at = epoch, 0
+        dataloader._controls.refuse_unequal_steps()
         if args.max_steps <= 0 and dataloader._controls.has_uneven_epochs:
             return self._counted_size(args, dataloader)
         size = _RunSize(*super().set_initial_training_values(args, dataloader))
@@ -289,17 +291,20 @@ class ResumingMixin(BeforeTrainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # It is written first, so that any checkpoint with a trainer's state has it.
-        if self._train_loader is not None and self.args.should_save:
-            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            folder = Path(self._get_output_dir(trial=trial), name)
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(self._state_to_save(self._train_loader)))
+        if self._train_loader is not None:
+            state = self._state_to_save(self._train_loader)  # All ranks take part in this.
+            if self.args.should_save:
+                name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+                folder = Path(self._get_output_dir(trial=trial), name)
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
 
     def _state_to_save(self, loader: TrainLoader) -> dict[str, Any]:
         if self._parallel_steps is None:
-            return loader.state_dict()
+            return merged_with_other_ranks(loader.state_dict())
         state, skip = self._parallel_steps.position()
+        state = merged_with_other_ranks(state)
         if not skip:
             return state
         return state | {_PART_OF_A_BATCH: {"steps": skip, "sizes": self._batch_sizes(loader)}}

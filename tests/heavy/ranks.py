@@ -1,4 +1,4 @@
-"""Runs a script as the two CPU ranks of one job, which meet on the loopback interface."""
+"""Runs a script as the CPU ranks of one job, which meet on the loopback interface."""
 
 import contextlib
 import json
@@ -11,14 +11,21 @@ import torch.distributed
 
 
 def run_two_ranks(module, folder, *arguments):
+    return run_ranks(2, module, folder, *arguments)
+
+
+def run_ranks(count, module, folder, *arguments):
     """Return what each rank wrote with ``report``."""
+    (folder / "store").unlink(missing_ok=True)
+    names = [str(rank) for rank in range(count)]
     command = [sys.executable, "-m", module, folder, *arguments]
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0", "OMP_NUM_THREADS": "1"}
+    shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GROUP_RANK": "0"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1"}
+    shared |= {"OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         ranks = []
-        for rank in "01":
+        for rank in names:
             env = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
             log = stack.enter_context(open(folder / f"{rank}.log", "w"))
             ranks.append(subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log))
@@ -26,15 +33,18 @@ def run_two_ranks(module, folder, *arguments):
             stack.callback(ranks[-1].kill)
         for rank, process in enumerate(ranks):
             assert process.wait(280) == 0, (folder / f"{rank}.log").read_text()
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in "01"]
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in names]
 
 
 @contextlib.contextmanager
 def report():
     """Join the job as one rank, and yield its folder and a dict to fill for the test."""
     folder, rank, values = Path(sys.argv[1]), int(os.environ["RANK"]), {}
+    size = int(os.environ["WORLD_SIZE"])
     # A file in place of the TCP store, which would listen on every interface.
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=rank, world_size=size
+    )
     yield folder, values
     (folder / f"rank{rank}.json").write_text(json.dumps(values))
     torch.distributed.barrier()
