@@ -32,6 +32,7 @@ def _fraction(mark: str, other: str) -> str:
 _FORMS = {
     # More digits after a plus sign make a telephone number.
     "whole": rf"{_MINUS}?(0|[1-9]\d{{0,14}})|\+(0|[1-9]\d{{0,5}})",
+    "long with a mark": r"-?[1-9]\d{15,18}[.,]0*",
     "point or thousands": rf"{_LEADING}\.\d{{3}}",
     "point": _fraction(".", ","),
     "missing": r"|(?i:na|n/a|#n/a|<na>|null)|\\N",
@@ -43,7 +44,7 @@ _FORMS = {
     "thousands by spaces": rf"{_LEADING}([{_SPACES}]\d{{3}}){{1,4}}",
     "bool": "(?i:true|false)",
     "long": r"-?[1-9]\d{15,18}",
-    "code": r"[-+]?\d+",
+    "code": r"[-+]?\d+|\d+(\.\d+){2,}",  # Dates, versions and addresses have several points.
     "odd number": r"[-+($€£¥ ]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-%$€£¥) ]*",
 }
 """A cell has the first form whose pattern it matches, or else the form "text"."""
@@ -105,6 +106,10 @@ class ColumnSurvey:
             matches = compute.match_substring_regex(left, f"^(?:{pattern})$")
             if not matches.true_count:
                 continue
+            if form == "long with a mark":  # These go on, to be sorted by their mark.
+                for cell in _rounded(left.filter(matches))[:1]:
+                    note("long", cell)
+                continue
             matching, left = left.filter(matches), left.filter(compute.invert(matches))
             if form == "long":
                 note(*_form_of_long(matching))
@@ -125,7 +130,7 @@ class ColumnSurvey:
             return FileColumn(self._position, "null", has_nulls=has_nulls)
         if forms == {"bool"}:
             return FileColumn(self._position, "bool", has_nulls=has_nulls)
-        if "code" in forms or 2 * self._texts > self._filled:
+        if "code" in forms or forms <= {"bool", "text"} or 2 * self._texts > self._filled:
             return FileColumn(self._position, "string")
         if forms & {*_NEVER_NUMBERS, "bool"}:
             why = "which is not a plain number. For numbers, correct or empty such cells"
@@ -162,6 +167,12 @@ def _form_of_long(cells: Any) -> tuple[str, Any]:
     except pa.ArrowInvalid:
         return "code", largest
     return "long" if abs(int(largest.as_py())) > _EXACT_IN_FLOAT else "whole", largest
+
+
+def _rounded(cells: Any) -> Any:
+    """Return those of some whole numbers, written as in ``12.0``, that a float would change."""
+    digits = arrow_for_csv().compute.replace_substring_regex(cells, "[.,]0*", "")
+    return cells.filter([float(whole) != whole for whole in map(int, digits.to_pylist())])
 
 
 def agreed_kind(columns: Sequence[tuple[str, FileColumn]]) -> tuple[Kind, str]:
