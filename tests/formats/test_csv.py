@@ -199,6 +199,7 @@ def test_a_bad_argument_is_refused_at_once(bad):
         ("text\nhello, world\nso, long\n", 1, "title"),
         (f"Who,,What,\n{CLEAN}", 1, "no name"),
         (CLEAN + CLEAN, 4, "repeats the header"),
+        ('a,"b\n1,2\n3,4\n', 1, "closing quote"),
         ("a,a\n1,2\n", 1, "named 'a'"),
         ("5,6\n1,2\n", 1, "column names"),
         ("a;b,c\n1;2,5\n", None, "delimiter="),

@@ -171,8 +171,9 @@ def _form_of_long(cells: Any) -> tuple[str, Any]:
 
 def _rounded(cells: Any) -> Any:
     """Return those of some whole numbers, written as in ``12.0``, that a float would change."""
-    digits = arrow_for_csv().compute.replace_substring_regex(cells, "[.,]0*", "")
-    return cells.filter([float(whole) != whole for whole in map(int, digits.to_pylist())])
+    pa = arrow_for_csv()
+    digits = pa.compute.replace_substring_regex(cells, "[.,]0*", "")
+    return cells.filter(pa.array([float(whole) != whole for whole in map(int, digits.to_pylist())]))
 
 
 def agreed_kind(columns: Sequence[tuple[str, FileColumn]]) -> tuple[Kind, str]:

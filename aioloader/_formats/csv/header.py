@@ -20,6 +20,10 @@ from aioloader._formats.decoding import as_text
 HEAD_BYTES = 1 << 20
 BLANK = " \t\xa0\ufeff\x1a"
 """What an empty cell may hold. The last two are left where files have been joined."""
+BAD_QUOTE = (
+    "a quoted cell does not end with its closing quote. Close it, and write each quote inside a "
+    'cell twice (""). If quotes are plain text in this file, pass quotes=False (--no-quotes)'
+)
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
@@ -103,6 +107,8 @@ def read_header(name: str, start: bytes, delimiter: str | None, quotes: bool) ->
     header, *below = rows[titles:]
     head = b"".join(lines[: header.last_line])
     check_text(name, head, 1)
+    if quotes:
+        _check_quotes(name, header, texts, delimiter)
     _check_names(name, header)
     names = header.cells
     # Some writers end only the rows with a delimiter, or only the header.
@@ -207,6 +213,15 @@ def _count_titles(name: str, rows: Sequence[_Row]) -> int:
         "the column names, or name every column. If there is one column, of text or of numbers "
         "with decimal commas, pass a delimiter= (--delimiter) that it does not hold, such as ';'",
     )
+
+
+def _check_quotes(name: str, header: _Row, texts: Sequence[str], delimiter: str) -> None:
+    """Refuse a header with an unclosed quote, which would take the rows for part of a name."""
+    lines = texts[header.line - 1 : header.last_line]
+    try:
+        next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise line_error(name, header.line, BAD_QUOTE) from None
 
 
 def _check_names(name: str, header: _Row) -> None:

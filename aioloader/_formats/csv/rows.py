@@ -13,7 +13,14 @@ import numpy as np
 
 from aioloader._base.errors import DataError
 from aioloader._base.libraries import require
-from aioloader._formats.csv.header import BLANK, Header, check_text, count_lines, line_error
+from aioloader._formats.csv.header import (
+    BAD_QUOTE,
+    BLANK,
+    Header,
+    check_text,
+    count_lines,
+    line_error,
+)
 from aioloader._formats.tables.columns import arrow
 
 _PART_BYTES = 512 << 10
@@ -64,7 +71,7 @@ class RowCutter:
             if end:
                 yield self._take(end + (self._buffer[end - 1 : end + 1] == b"\r\n"))
             elif self._has_quotes(window) and not self._start_of_row.fullmatch(window):
-                raise self._bad_quote()
+                raise self._error(0, BAD_QUOTE)
             elif self._window >= _LONGEST_ROW:
                 raise self._error(0, "its row has over 256 MiB. It may lack a closing quote")
             else:
@@ -74,7 +81,7 @@ class RowCutter:
         while self._buffer:
             end = self._end_of_rows(bytes(self._buffer) + b"\n")
             if not end:
-                raise self._bad_quote()
+                raise self._error(0, BAD_QUOTE)
             yield self._take(min(end, len(self._buffer)))
 
     def _has_quotes(self, data: bytes) -> bool:
@@ -156,14 +163,6 @@ class RowCutter:
             reason += ", such as ';' for numbers with decimal commas"
         return self._error(count_lines(data[: found.start()]) if found else 0, reason)
 
-    def _bad_quote(self) -> DataError:
-        return self._error(
-            0,
-            "a quoted cell does not end with its closing quote. Close it, and write each quote "
-            'inside a cell twice (""). If quotes are plain text in this file, pass quotes=False '
-            "(--no-quotes)",
-        )
-
     def _error(self, lines_before: int, reason: str) -> DataError:
         return line_error(self._name, self._line + lines_before, reason)
 
@@ -190,4 +189,5 @@ def _without_empty_rows(columns: list[Any]) -> list[Any]:
     if len(columns) == 1:
         # pyarrow has left out the empty lines. A lone column's missing value is written as "".
         is_kept |= arrow_for_csv().compute.equal(columns[0], "").to_numpy(zero_copy_only=False)
-    return [column.filter(is_kept) for column in columns]
+    mask = arrow().array(is_kept)
+    return [column.filter(mask) for column in columns]
