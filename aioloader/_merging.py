@@ -6,7 +6,8 @@ from typing import Any
 
 from aioloader._base.errors import StateError
 from aioloader._order import State
-from aioloader._order.state import RanksState
+from aioloader._order.shares import data_in
+from aioloader._order.state import CursorState, MixState, RanksState
 from aioloader._order.stored_states import from_stored, to_stored
 
 _ADVICE = "Pass the state_dict() of every rank, each taken after the same step."
@@ -72,4 +73,15 @@ def _merged(states: list[State]) -> State:
             "A rank has loaded another's state and has not yet found its own place. Take a batch "
             "on every rank before saving again."
         )
+    if not _are_of_one_dataset(cursors, is_endless=merged.is_endless):
+        raise StateError(f"The states were saved on different files, steps or weights. {_ADVICE}")
     return replace(merged, cursor=RanksState(tuple(cursors)))
+
+
+def _are_of_one_dataset(cursors: list[CursorState], *, is_endless: bool) -> bool:
+    data = data_in(cursors[0])
+    if any(data_in(cursor) != data for cursor in cursors):
+        return False
+    # The ranks reach a stage of weights at one step, but each has its own time for a source to end.
+    weights = [one.weights for one in cursors if isinstance(one, MixState) and not one.left]
+    return not is_endless or all(one == weights[0] for one in weights)

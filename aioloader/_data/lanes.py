@@ -43,6 +43,10 @@ class LanesCursor(Cursor):
         self._lanes, self.has_lanes = list(saved.lanes), True
         self._first_lane: Run | None = None
         self.epoch = self._main.epoch
+        if scope.shared.is_loading:
+            # A lane that no longer fits the data is refused now, and not in the middle of a step.
+            for lane in saved.lanes:
+                input_cursor(make, replace(scope, is_lane=True), lane.state, mark_used)
 
     def header(self) -> State:
         return self._main.header()

@@ -189,6 +189,24 @@ def chained(lanes: Sequence[Lane], main: CursorState) -> CursorState:
     return ChainState(tuple(lanes), main) if lanes else main
 
 
+def data_in(state: CursorState) -> object:
+    """Return what a rank's state says of the files and the steps. All ranks must say the same."""
+    match state:
+        case ShareState():
+            return state.data
+        case RanksState():
+            return data_in(state.states[0])
+        case ChainState():
+            return data_in(state.main)
+        case BlockState() | TakeState():
+            return type(state), data_in(state.inner)
+        case SplitState() | GroupState():
+            return type(state), state.length, data_in(state.documents)
+        case MixState():
+            return {name: data_in(source) for name, source in state.sources.items()}
+    return state
+
+
 def redealt(states: Sequence[CursorState], rank: int, ranks: int) -> CursorState:
     """Return one new rank's tree of states, given the trees of all the old ranks."""
     lanes = [lane for state in states if isinstance(state, ChainState) for lane in state.lanes]
@@ -217,7 +235,7 @@ def _redealt_alike(states: Sequence[Any], rank: int, ranks: int) -> CursorState:
         case GroupState():
             documents = deal([_rest_of_group(state) for state in states])
             return GroupState(first.length, documents, max(state.row for state in states))
-        case MixState():
+        case MixState() if all(state.sources.keys() == first.sources.keys() for state in states):
             sources = {name: deal([one.sources[name] for one in states]) for name in first.sources}
             return merged_mix(states, sources)
     raise damaged("source", first)
