@@ -1,23 +1,26 @@
-"""Pretrain a tiny language model on three corpora, get killed on 2 ranks, and finish on 3.
+"""Pretrain a tiny language model on streamed shards, get killed on 2 ranks, and finish on 3.
 
-pip install torch transformers pyarrow
+pip install ".[transformers,remote,zstd]"
 python examples/pretrain.py
 
-The text is Python's standard library, and the tokenizer is GPT-2's, which is downloaded once.
-It starts torchrun twice, on this machine alone. Copy ``make_loader`` and ``train``.
+The corpora are packages of Python's standard library, served as ``.jsonl.zst`` shards with no
+index. The tokenizer is GPT-2's, which is downloaded once. It starts torchrun twice, on this machine
+alone. Copy ``make_loader`` and ``train``.
 """
 
-import hashlib
+import functools
+import json
 import os
 import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
+from collections import Counter
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer
@@ -25,24 +28,41 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aioloader as al
 
-WEIGHTS = {"asyncio": 0.6, "email": 0.3, "json": 0.1}
-LENGTH, GLOBAL_BATCH = 64, 6
-STEPS, SAVE_EVERY, KILL_AT = 20, 5, 12
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+WEIGHTS = {"asyncio": 0.7, "email": 0.3}
+DOCUMENTS = {"asyncio": 120, "email": 48}
+SHARDS = 6
+LENGTH, GLOBAL_BATCH = 32, 6
+SAVE_EVERY, KILL_AT = 5, 12
 END_OF_TEXT = 50256
 
 
-def make_loader(folder: Path, rank: int = 0, world_size: int = 1) -> al.DataLoader:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+def is_good(sample: dict) -> bool:
+    """Be the quality filter: keep documents of a useful length."""
+    return 40 <= len(sample["text"]) <= 400
 
-    def tokenize(sample: dict) -> dict:
-        ids = [*tokenizer.encode(sample["text"]).ids, END_OF_TEXT]
-        return {"input_ids": ids, "labels": ids}
+
+def tokenize(tokenizer: Tokenizer, sample: dict) -> dict:
+    ids = [*tokenizer.encode(sample["text"]).ids, END_OF_TEXT]
+    # Only this example needs "places", which numbers every token so that it can be counted.
+    places = [1000 * sample["id"] + place for place in range(len(ids))]
+    return {"input_ids": ids, "labels": ids, "places": places}
+
+
+def make_loader(folder: Path, url: str, rank: int, world_size: int) -> al.DataLoader:
+    to_tokens = functools.partial(tokenize, Tokenizer.from_file(str(folder / "tokenizer.json")))
 
     def corpus(name: str):
-        texts = al.read_parquet(folder / f"{name}.parquet", columns=["text"])
-        return texts.map(tokenize).cache(folder / "tokens").pack(LENGTH)
+        texts = al.read_jsonl(f"{url}/{name}-{{0..{SHARDS - 1}}}.jsonl.zst", stream=True)
+        return texts.filter(is_good).map(to_tokens).pack(LENGTH)
 
-    data = al.mix({name: corpus(name) for name in WEIGHTS}, WEIGHTS)
+    # Without max_epochs the mix is endless, and the job stops after a number of steps.
+    corpora = {name: corpus(name) for name in WEIGHTS}
+    data = al.mix(corpora, WEIGHTS, max_epochs=dict.fromkeys(WEIGHTS, 1))
     return al.DataLoader(
         data,
         batch_size=GLOBAL_BATCH // world_size,
@@ -62,61 +82,85 @@ def make_model() -> torch.nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=END_OF_TEXT + 1, num_hidden_layers=1, **sizes))
 
 
-def digests(batch: dict) -> list[str]:
-    """Return a short name for each row, to compare runs by."""
-    rows = torch.cat([batch[name] for name in ("input_ids", "labels", "position_ids")], dim=1)
-    return [hashlib.sha256(row.numpy().tobytes()).hexdigest()[:16] for row in rows]
+def all_gather(own: object) -> list:
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    return everyones
 
 
-def train(folder: Path, kill_at: int) -> None:
-    """Be one rank: go on from the checkpoint if there is one, up to the last step."""
+def train(folder: Path, url: str, kill_at: int) -> None:
+    """Be one rank: go on from the checkpoint if there is one, up to the end of the data."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     meeting = (folder / f"meeting-of-{ranks}").as_uri()
     dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
-    model, loader = make_model(), make_loader(folder, rank, ranks)
+    model, loader = make_model(), make_loader(folder, url, rank, ranks)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
-    parts = {"model": model, "optimizer": optimizer, "loader": loader}
     path, log = folder / "checkpoint.pt", []
     if path.exists():
         checkpoint = torch.load(path)
+        model.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
+        loader.load_state_dict(checkpoint["loader"])
         log = checkpoint["log"]
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
+
+    def save() -> None:
+        # Each rank knows only its own place. Merged, the places load on any number of ranks.
+        merged = al.merge_states(all_gather(loader.state_dict()))
+        if rank == 0:
+            states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save({**states, "loader": merged, "log": log}, path.with_suffix(".new"))
+            path.with_suffix(".new").replace(path)
 
     parallel = DistributedDataParallel(model)
+    stand_in = torch.zeros((1, 2), dtype=torch.int64)
     with loader:
-        for step, batch in enumerate(loader, len(log) + 1):  # A mix never ends by itself.
-            # The batch's position_ids and use_cache keep the documents of a row apart.
-            loss = parallel(**batch).loss
+        batches = iter(loader)
+        while True:
+            batch = next(batches, None)
+            if not any(all_gather(batch is not None)):
+                break
+            if batch is None:
+                # Shares of finite data differ in length. A rank that has run out adds no gradient.
+                loss, report = 0 * parallel(input_ids=stand_in, labels=stand_in).loss, None
+            else:
+                places = batch.pop("places")[batch["segment_ids"] > 0].tolist()
+                # The batch's position_ids and use_cache keep the documents of a row apart.
+                loss = parallel(**batch).loss
+                report = {"loss": loss.item(), "places": places}
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
-            shares = [None] * ranks
-            dist.all_gather_object(shares, digests(batch))
-            log.append({"loss": loss.item(), "rows": sorted(row for one in shares for row in one)})
-            if step % SAVE_EVERY == 0 and rank == 0:  # The loader's state is alike on all ranks.
-                states = {name: part.state_dict() for name, part in parts.items()}
-                torch.save({**states, "log": log}, path.with_suffix(".new"))
-                path.with_suffix(".new").replace(path)
-            if (step, rank) == (kill_at, 1):
+            log.append([one for one in all_gather(report) if one])
+            if len(log) % SAVE_EVERY == 0:
+                save()
+            if (len(log), rank) == (kill_at, 1):
                 os.kill(os.getpid(), signal.SIGKILL)
-            if step == STEPS:
-                break
+        save()
     dist.barrier()
     dist.destroy_process_group()
 
 
-def write_data(folder: Path) -> None:
-    """Write each package of the standard library as a corpus, a paragraph to a document."""
-    Tokenizer.from_pretrained("openai-community/gpt2").save(str(folder / "tokenizer.json"))
-    for name in WEIGHTS:
+def write_shards(folder: Path) -> list[dict]:
+    """Write the first paragraphs of each package as a corpus, and return all those documents."""
+    documents: list[dict] = []
+    for name, count in DOCUMENTS.items():
         paths = sorted(Path(sysconfig.get_path("stdlib"), name).glob("*.py"))
         texts = [text for path in paths for text in path.read_text("utf-8").split("\n\n")]
-        pq.write_table(pa.table({"text": texts}), folder / f"{name}.parquet")
+        own = [{"id": n, "text": text} for n, text in enumerate(texts[:count], len(documents))]
+        for shard in range(SHARDS):
+            lines = "".join(f"{json.dumps(document)}\n" for document in own[shard::SHARDS])
+            (folder / f"{name}-{shard}.jsonl.zst").write_bytes(zstd.compress(lines.encode()))
+        documents += own
+    return documents
 
 
-def torchrun(folder: Path, ranks: int, kill_at: int = 0) -> list[dict]:
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def torchrun(folder: Path, url: str, ranks: int, kill_at: int = 0) -> list[list[dict]]:
     """Run one job, and return the log of steps in the checkpoint that it leaves."""
     # The ranks meet through files and talk over 127.0.0.1, so no port faces the network.
     loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -125,7 +169,7 @@ def torchrun(folder: Path, ranks: int, kill_at: int = 0) -> list[dict]:
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
         *(f"--rdzv-endpoint={folder}/job-of-{ranks}", f"--log-dir={folder}/logs"),
-        *(__file__, str(folder), str(kill_at)),
+        *(__file__, str(folder), url, str(kill_at)),
     ]
     job = subprocess.run(command, env=os.environ | settings, stderr=subprocess.PIPE, text=True)
     if not ("SIGKILL" in job.stderr if kill_at else job.returncode == 0):
@@ -134,24 +178,32 @@ def torchrun(folder: Path, ranks: int, kill_at: int = 0) -> list[dict]:
 
 
 def main(folder: Path) -> None:
-    write_data(folder)
-    log = torchrun(folder, ranks=2, kill_at=KILL_AT)
-    print(f"2 ranks: killed at step {KILL_AT}. The last checkpoint is of step {len(log)}.")
-    log = torchrun(folder, ranks=3)
-    print(f"3 ranks: resumed, and finished at step {len(log)}.")
-    print(f"The loss went from {log[0]['loss']:.1f} to {log[-1]['loss']:.1f}.")
+    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    documents = write_shards(folder)
+    handler = functools.partial(QuietHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        log = torchrun(folder, url, ranks=2, kill_at=KILL_AT)
+        print(f"2 ranks: killed at step {KILL_AT}. The last checkpoint is of step {len(log)}.")
+        log = torchrun(folder, url, ranks=3)
+        print(f"3 ranks: resumed, and finished at step {len(log)}.")
+        server.shutdown()
+    print(f"The loss went from {log[0][0]['loss']:.1f} to {log[-1][0]['loss']:.1f}.")
 
-    with make_loader(folder) as loader:
-        pairs = zip(log, loader, strict=False)
-        same = sum(step["rows"] == sorted(digests(batch)) for step, batch in pairs)
-        print("Rows by corpus:", {name: one.rows for name, one in loader.stats().sources.items()})
-    print(f"{same} of {STEPS} steps had the rows of one process that was never killed.")
-    sys.exit(0 if same == STEPS else "The resume was not exact.")
+    good = list(filter(is_good, documents))
+    expected = Counter(place for one in good for place in tokenize(tokenizer, one)["places"])
+    trained = Counter(place for step in log for report in step for place in report["places"])
+    once = sum(trained[place] == 1 for place in expected)
+    print(f"The filter kept {len(good)} of {len(documents)} documents.")
+    print(f"{once} of their {len(expected)} tokens were trained on exactly once.")
+    sys.exit(0 if trained == expected else "The resume was not exact.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        train(Path(sys.argv[1]), kill_at=int(sys.argv[2]))
+    if len(sys.argv) == 4:
+        train(Path(sys.argv[1]), url=sys.argv[2], kill_at=int(sys.argv[3]))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(scratch))

@@ -58,10 +58,12 @@ def test_a_job_killed_on_two_ranks_finishes_on_three_with_each_sample_used_once(
 
 
 @pytest.mark.timeout(600)
-def test_pretraining_killed_on_two_ranks_finishes_on_three_with_the_same_batches(tmp_path):
+def test_pretraining_killed_on_two_ranks_finishes_on_three_with_every_token_once(tmp_path):
     output = run("pretrain.py", tmp_path)
     assert "killed at step 12. The last checkpoint is of step 10." in output
-    assert "20 of 20 steps had the rows of one process that was never killed." in output
-    assert "{'asyncio': 72, 'email': 36, 'json': 12}" in output
+    kept, documents = map(int, re.search(r"kept (\d+) of (\d+) documents", output).groups())
+    assert 0 < kept < documents
+    once, tokens = map(int, re.search(r"(\d+) of their (\d+) tokens were", output).groups())
+    assert once == tokens > 3000
     first, last = map(float, re.search(r"loss went from (\S+) to (\S+)\.", output).groups())
     assert last < first - 1
