@@ -150,7 +150,7 @@ class WindowCursor(Cursor):
         self, source: StreamSource, identity: str | None, scope: Scope, saved: CursorState | None
     ) -> None:
         self._source, self._scope, self.is_share = source, scope, scope.shares
-        self._sizes, settings = source.sizes(), scope.settings
+        self._sizes, settings = _sizes_for_dealing(source), scope.settings
         self._seed = settings.seed
         if scope.name:
             self._seed = derive_seed(settings.seed, source_salt(scope.name, 0))
@@ -292,7 +292,7 @@ class WindowCursor(Cursor):
             self._scope.noted(error)
             raise
         files.latest = (window.stretches, (rows, keys)) if self._scope.is_lane else None
-        order = await to_thread.run_sync(self._order_in, window, len(rows))
+        order = await to_thread.run_sync(self._order_in, window, keys)
         if window.taken > len(order):
             raise changed("The state was saved on files with more rows", self._scope.name)
         return _Loaded(window, rows, keys, order, rest)
@@ -389,14 +389,22 @@ class WindowCursor(Cursor):
             keys.append(numbers + (file.file << FILE_SHIFT))
         return rows, np.concatenate(keys)
 
-    def _order_in(self, window: Window, rows: int) -> Indices:
+    def _order_in(self, window: Window, keys: Indices) -> Indices:
+        rows = len(keys)
         order = np.arange(rows)
         if self._mode is Shuffle.PARTIAL and rows:
             first, _ = window.stretches[0]
             parts = [part for cut in first.cuts for part in cut]
-            key = derive_seed(self._seed, window.epoch, first.file, *first.mark, *parts)
+            # Unlike a mark, a row's key is the same however its file is compressed.
+            key = derive_seed(self._seed, window.epoch, int(keys[0]), *parts)
             order = permute(order, rows, key)
         return order[shares.selected(np.arange(rows), window.cuts)] if window.cuts else order
+
+
+def _sizes_for_dealing(source: StreamSource) -> Indices:
+    """Return the files' sizes. If any is unknown they all count alike, and are dealt by number."""
+    sizes = source.sizes()
+    return sizes if (sizes >= 0).all() else np.ones_like(sizes)
 
 
 def _cost_of(piece: Piece, file: OpenFile) -> int:
