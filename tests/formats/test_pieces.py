@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+import aioloader as al
 from aioloader._formats.jsonl import JsonlStream
 from aioloader._formats.tar.archive import TarStream
 from tests.formats.shards import opened_stream, write
@@ -79,3 +80,21 @@ async def test_only_an_empty_file_has_an_empty_piece(tmp_path, rows, expected):
     assert [len(piece.rows) for piece in pieces] == expected
     assert pieces[-1].next is None
     assert source.sizes().tolist() == [924 * rows]
+
+
+async def test_a_plain_file_is_entered_with_no_byte_read_before_the_mark(server):
+    content = archive()
+    write(server.root / "a.tar", content)
+    pieces = await pieces_of(await opened_stream(TarStream, server.url("a.tar")))
+    server.requests.clear()
+    source = await opened_stream(TarStream, server.url("a.tar"))
+    assert await pieces_of(source, pieces[1].next) == pieces[2:]
+    assert server.bytes_sent == sum(row[1] for piece in pieces[2:] for row in piece.rows)
+
+
+async def test_a_mark_is_refused_in_a_file_that_was_edited(tmp_path):
+    path = write(tmp_path / "a.jsonl", untidy_lines())
+    mark = (await pieces_of(await opened_stream(JsonlStream, path)))[0].next
+    write(path, b"{}\n" + untidy_lines())
+    with pytest.raises(al.DataError, match=r"a\.jsonl had .* bytes when a position inside it"):
+        await pieces_of(await opened_stream(JsonlStream, path), mark)

@@ -31,6 +31,7 @@ from aioloader._formats.stream_files import StreamFiles
 from aioloader._formats.tables.groups import Group
 from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.protocol import File, Files
+from aioloader._storage.scheduler import ThreadCancelScope
 from aioloader._storage.storage import Storage
 
 
@@ -96,7 +97,8 @@ class ParquetStream(StreamFiles):
             end = edges.end_of_piece(first)
             if found.remote:
                 await node.download_small_groups(first, end)
-            taken = await to_thread.run_sync(_take, rows, end - first)
+            with ThreadCancelScope():  # The thread may be waiting for a download.
+                taken = await to_thread.run_sync(_take, rows, end - first, abandon_on_cancel=True)
             if end == len(node):
                 await emit(Piece(taken, first, None))
                 return

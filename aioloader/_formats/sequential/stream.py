@@ -7,21 +7,15 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Ite
 from typing import ClassVar, NamedTuple
 
 import anyio
-import numpy as np
 from anyio import to_thread
 from anyio.lowlevel import RunVar
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
 from aioloader._base.waiting import task_group
 from aioloader._base.work import GilYielder
-from aioloader._data.files import Listing
 from aioloader._data.stream_source import PIECE_BYTES, ROW_OVERHEAD_BYTES, Mark, Piece, Row
 from aioloader._formats import decoding
-from aioloader._formats.finding import find_data_files
-from aioloader._formats.manifest.stored import ShardList
-from aioloader._formats.registry import manifest_among
 from aioloader._formats.sequential.index import max_lines
 from aioloader._formats.sequential.record_format import (
     HOW_TO_DEREFERENCE,
@@ -29,8 +23,8 @@ from aioloader._formats.sequential.record_format import (
     RecordFormat,
     RowParser,
 )
-from aioloader._storage.protocol import Chunk, File, Files
-from aioloader._storage.storage import Storage
+from aioloader._formats.stream_files import StreamFiles
+from aioloader._storage.protocol import Chunk, File
 
 
 class _Limits(NamedTuple):
@@ -42,7 +36,7 @@ class _Limits(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """What the numbers of a ``Mark`` mean here. States hold them, so their order is fixed."""
+    """The numbers of a ``Mark`` after the file's size. States hold them in this order."""
 
     offset: int = 0
     """Where the piece starts in the decoded file."""
@@ -67,42 +61,27 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 _limiters = RunVar[dict[bool, anyio.CapacityLimiter]]("aioloader's threads for streams")
 
 
-class SequentialStream:
+class SequentialStream(StreamFiles):
     """A ``StreamSource`` over files of one ``RecordFormat``."""
 
     record_format: ClassVar[type[RecordFormat]]
-    names: Sequence[str]
 
-    def __init__(self, files: Files, columns: Sequence[str] | None, storage: Storage) -> None:
-        self._pattern, self._columns, self._storage = files, columns, storage
-        self._shards: ShardList | None = None
+    def __init_subclass__(cls) -> None:
+        cls.format = cls.record_format.format
 
     @classmethod
     def parser(cls, columns: Sequence[str] | None) -> RowParser:
         return RowParser(cls.record_format, columns)
 
-    async def open(self) -> None:
-        format = self.record_format.format
-        manifest = manifest_among(self._pattern)
-        if manifest is not None:
-            self._shards = await ShardList.load(self._storage, manifest, format)
-            self.names = await to_thread.run_sync(lambda shards: shards.names, self._shards)
-        else:
-            self._files = await find_data_files(self._storage, self._pattern, format)
-            self.names = [file.name for file in self._files]
-
-    def listing(self) -> Listing:
-        return Listing.of(self._files) if self._shards is None else self._shards.listing()
-
-    def sizes(self) -> Indices:
-        return np.array(self.listing().sizes, np.int64)
-
     async def pieces(
         self, file: int, start: Mark, emit: Callable[[Piece], Awaitable[None]]
     ) -> None:
-        found, place = await self._find(file), _Place(*start)
-        chunks = found.chunks(start=place.stored_offset, sparing=True)
-        await self._read(found, chunks, place, _PIECES, emit)
+        found, place = await self.find(file, start), _Place(*start[1:])
+        if found is None:
+            await emit(Piece([], 0, None))
+        else:
+            chunks = found.chunks(start=place.stored_offset, sparing=True)
+            await self._read(found, chunks, place, _PIECES, emit)
 
     async def stream(
         self, files: Sequence[int], emit: Callable[[list[Row]], Awaitable[None]]
@@ -134,14 +113,12 @@ class SequentialStream:
         with substream:
             try:
                 for number in files:
-                    file = await self._find(number)
-                    await self._read(file, file.chunks(), _Place(), _RUNS, substream.send)
+                    file = await self.find(number)
+                    if file is not None:
+                        await self._read(file, file.chunks(), _Place(), _RUNS, substream.send)
             except Exception as error:
                 # The error waits for its substream's turn, as the samples before it do.
                 await substream.send(error)
-
-    async def _find(self, number: int) -> File:
-        return await self._shards.find(number) if self._shards else self._files[number]
 
     async def _read(
         self,
@@ -151,7 +128,7 @@ class SequentialStream:
         limits: _Limits,
         emit: Callable[[Piece], Awaitable[None]],
     ) -> None:
-        cutter = _Cutter(self.record_format(file.name), file.size, self._columns, start, limits)
+        cutter = _Cutter(self.record_format(file.name), file.size, self.columns, start, limits)
 
         async def run(steps: Iterator[bool]) -> None:
             more = True
@@ -202,7 +179,7 @@ class _Cutter:
         self.pieces: collections.deque[Piece] = collections.deque()
         self._finder, self._columns, self._limits = finder, columns, limits
         self._decoder = decoding.Decoder(finder.name, stored_bytes, text=finder.text)
-        self._most_blank = max_lines(stored_bytes)
+        self._stored_bytes, self._most_blank = stored_bytes, max_lines(stored_bytes)
         self._is_entered = start.stored_offset > 0
         """Whether the bytes come from the middle of the file, which is then known to be plain."""
         self._to_skip = start.offset - start.stored_offset
@@ -268,7 +245,8 @@ class _Cutter:
             self._add(data[starts[at] - offset : end - offset], at)
             if len(self._piece) == most_rows or self._piece_bytes >= most_bytes:
                 lines_before = lines[at + 1] - 1 if lines else 0
-                self._close((end, self._row, lines_before, 0 if self.decodes else end))
+                following = _Place(end, self._row, lines_before, 0 if self.decodes else end)
+                self._close((self._stored_bytes, *following))
             if not at % 64:
                 self._yielder.maybe_yield()
         self._offset = starts[-1]
