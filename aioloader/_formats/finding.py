@@ -22,6 +22,7 @@ from aioloader._base.work import yielding
 from aioloader._formats import MANIFEST_SUFFIX, SIDECAR_SUFFIX
 from aioloader._formats.decoding import as_text, plain_head
 from aioloader._formats.registry import FORMATS, recognisable_formats
+from aioloader._formats.written import check_written
 from aioloader._storage.patterns import expand_braces, glob_matches, is_data_file
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
@@ -136,6 +137,7 @@ class DataFolders:
             descriptions = filter(_is_named_like_a_description, files)
             skipped = {path for path in descriptions if _is_one_document(path, files[path])}
             chosen = [path for path in files if path not in skipped]
+        check_written(folder, chosen, files)
         if self.checks and chosen:
             listing = _Listing(folder, list(files))
             _check_splits(listing, chosen)
