@@ -167,7 +167,10 @@ class Planner:
             if state.shard_by != "block":
                 return state
             settings = self._settings
-            return replace(state, rank=settings.rank, world_size=settings.world_size, cursor=None)
+            # Other ranks may have steps left, and merging then needs to know what this one read.
+            is_own = state.done and state.rank == settings.rank and not is_resized
+            own = replace(state, rank=settings.rank, world_size=settings.world_size)
+            return own if is_own else replace(own, cursor=None)
         scope = self._scope(state, state.epoch)
         scope.shared.is_loading = True
         if scope.shares:
@@ -387,6 +390,11 @@ class Planner:
         for source in () if tokens else shared.sources.values():
             blocks = source.start.blocks_to_shuffle(source.whole_layout)
             batches = max(batches, self._for_windows(blocks).batches // ranks)
+        if cursor.is_share and not tokens and traits.is_stored and settings.world_size > 1:
+            # A rank has other blocks in each epoch, so to look far into the next is to fetch all.
+            samples = sum(source.whole_layout.rows for source in shared.sources.values())
+            batches = min(batches, max(2, samples // (4 * settings.rows * settings.world_size)))
+            steps = min(steps, batches // 2)
         return Lookahead(batches, steps, grows=True)
 
     def _to_keep_busy(self, layout: Layout | None) -> Lookahead:
