@@ -46,11 +46,12 @@ async def test_a_consumer_that_waits_stops_the_reading(tmp_path, monkeypatch):
     assert 64_000 <= sum(fed) < 2_000_000
 
 
-def test_a_shuffled_stream_keeps_its_order(tmp_path):
-    data = al.read_jsonl(write_set(tmp_path / "set", [6000, 6000]), stream=True)
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_shuffled_stream_keeps_its_order(tmp_path, compress):
+    data = al.read_jsonl(write_set(tmp_path / "set", [6000, 6000], compress), stream=True)
     with al.DataLoader(data, 6000, shuffle=True, seed=1) as loader:
         starts = [(batch["file"] * 6000 + batch["row"])[:4].tolist() for batch in loader]
-    assert starts == [[6870, 7139, 9160, 4143], [4724, 8375, 1187, 4255]]
+    assert starts == [[2495, 215, 1978, 11664], [4046, 4154, 8104, 7404]]
 
 
 async def test_unwanted_columns_of_wide_rows_are_not_held(tmp_path):
