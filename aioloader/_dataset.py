@@ -52,7 +52,6 @@ Kind = TypeVar("Kind")
 """The kind of dataset that a step returns, where that is the kind that it was called on."""
 
 _INPUTS = "aioloader.inputs"
-_ROWS_FOR_WORKERS, _ROWS_FOR_A_THREAD = 16, 256
 
 
 def is_own(kind: type) -> bool:
@@ -436,7 +435,7 @@ def _loader_of_samples(data: Any) -> DataLoader:
     return DataLoader(data, None, num_workers=0, seed=seed, world_size=1)
 
 
-def _loader_at_open(node: Node, *, in_workers: bool) -> DataLoader:
+def _loader_at_open(node: Node, rows: int, *, in_workers: bool) -> DataLoader:
     """Return the loader through which an eager filter reads, with the opening loader's workers."""
     opening = OPENING.get(None)
     options: dict[str, Any] = {"num_workers": 0}
@@ -444,7 +443,6 @@ def _loader_at_open(node: Node, *, in_workers: bool) -> DataLoader:
         options = dict(opening.options) if opening else {}
     if opening and opening.tolerance == "any":
         options["on_error"] = "skip"  # The filter itself covers all but crashes and timeouts.
-    rows = _ROWS_FOR_WORKERS if in_workers else _ROWS_FOR_A_THREAD
     return DataLoader(dataset_over(node), rows, collate_fn=list, world_size=1, **options)
 
 

@@ -1,8 +1,9 @@
 """The array types that cross layers, and small operations on them."""
 
+import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,15 +55,25 @@ def rough_size(value: Any, depth: int = 8) -> int:
     """Estimate the bytes of a value. A long list is judged by a few items from all over it."""
     if isinstance(value, np.ndarray):
         return value.nbytes
-    if isinstance(value, dict):
+    if type(value) in (int, float, str, bytes):
+        return sys.getsizeof(value)
+    if not isinstance(value, (list, tuple)) and isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple) and value and depth:
-        some = value[:: max(1, len(value) // _ITEMS_SIZED)]
-        return sum(rough_size(item, depth - 1) for item in some) * len(value) // len(some)
+    if isinstance(value, (list, tuple)):
+        if not (value and depth):
+            return sys.getsizeof(value)
+        some, size = value[:: len(value) // _ITEMS_SIZED or 1], 0
+        for item in some:
+            size += item.nbytes if type(item) is np.ndarray else rough_size(item, depth - 1)
+        return size * len(value) // len(some)
     if hasattr(type(value), "getbands"):  # A Pillow image.
         return int(value.width * value.height * len(value.getbands()))
-    if hasattr(type(value), "nbytes"):  # A tensor, or a class that knows its size.
-        return int(value.nbytes)
+    known = getattr(value, "nbytes", None)  # A tensor, or a class that knows its size.
+    if isinstance(known, int):
+        return known
+    if depth and dataclasses.is_dataclass(value):
+        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return rough_size(fields, depth - 1)
     if depth and hasattr(value, "__dict__"):
         return sys.getsizeof(value) + rough_size(vars(value), depth - 1)
     return sys.getsizeof(value)

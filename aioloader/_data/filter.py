@@ -6,6 +6,7 @@ come out differently a second time, or that has no index, is judged as it passes
 """
 
 import contextlib
+import itertools
 import pickle
 import types
 from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 import xxhash
 
 from aioloader._base.context import io_context
-from aioloader._base.coroutines import CoroutineRunner
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import (
     DataError,
     WorkerError,
@@ -30,16 +31,18 @@ from aioloader._base.errors import (
 from aioloader._base.layout import Layout
 from aioloader._base.settings import OPENING
 from aioloader._base.waiting import Once
-from aioloader._base.work import step_name
+from aioloader._base.work import STEP_TIMES, GilYielder, step_name
 from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
 from aioloader._data.flat_map import BlockStep, Outputs, has_failed
-from aioloader._data.keys import BatchContext, Keys, SampleContext, as_indices, as_list, in_bulk
-from aioloader._data.maps import has_coroutines, mapped, require_callable
-from aioloader._data.node import Identity, Node, Prefetched, Transform
-from aioloader._data.reading import read_in_process
+from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk
+from aioloader._data.maps import has_coroutines, require_callable
+from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.routing import SliceNode, SubsetNode
 from aioloader._data.skips import FailureRun
 from aioloader._data.user import is_async
+
+_MOST_ROWS = {True: 128, False: 256}
+"""The samples that are judged at a time, by whether workers have to send them."""
 
 
 class Predicate(NamedTuple):
@@ -54,29 +57,41 @@ class Predicate(NamedTuple):
     def keeps(self, sample: Any) -> bool:
         return bool(self.fn(self.shown(sample)))
 
-    async def keeps_awaited(self, sample: Any) -> bool:
-        return bool(await self.fn(self.shown(sample)))
+    async def judge(self, samples: list[Any], step: str) -> list[Any]:
+        """Return a verdict or a ``FailedSample`` for each sample. A failure stays as it is.
 
-    async def judge(self, samples: list[Any], after: Node) -> list[Any]:
-        """Return a verdict for each sample of a node. One that has failed stays as it is."""
-        results = list(samples)
-        rows = [row for row, one in enumerate(samples) if not has_failed(one)]
-        keeps = self.keeps_awaited if is_async(self.fn) else self.keeps
-        verdicts = mapped(Prefetched(after=after.traits), keeps, named_for=self.fn)
-        context = SampleContext.of(BatchContext(prefetched=[samples[at] for at in rows]), len(rows))
+        The time is charged to ``step`` in the statistics.
+        """
         runner = io_context().coroutines or CoroutineRunner()
-        if rows:
-            judged = await read_in_process(verdicts, rows, context, runner)
-            for row, verdict in zip(rows, judged, strict=True):
-                results[row] = verdict
-        return results
+        if not is_async(self.fn):
+            return await runner.run_on_thread(lambda: self._judge_in_turn(samples, step))
+
+        async def judge_one(row: int) -> Any:
+            sample = samples[row]
+            return sample if has_failed(sample) else bool(await self.fn(self.shown(sample)))
+
+        return await runner.run_each(judge_one, len(samples), step)
+
+    def _judge_in_turn(self, samples: list[Any], step: str) -> list[Any]:
+        keeps = self.fn if self.columns is None else self.keeps
+        times, yielder = STEP_TIMES.get(), GilYielder()
+        began = times.begin()
+        verdicts: list[Any] = []
+        for sample in samples:
+            try:
+                verdicts.append(sample if has_failed(sample) else bool(keeps(sample)))
+            except Exception as error:
+                verdicts.append(FailedSample(error))
+            yielder.maybe_yield()
+        times.end(step, began, len(samples))
+        return verdicts
 
 
 class LoaderOver(Protocol):
     """Returns a loader of a node's samples, in order and in lists. The engine is a layer above."""
 
     def __call__(
-        self, node: Node, *, in_workers: bool
+        self, node: Node, rows: int, *, in_workers: bool
     ) -> AbstractAsyncContextManager[AsyncIterable[list[Any]]]: ...
 
 
@@ -118,7 +133,7 @@ class LazyFilterNode(BlockStep):
 
     async def outputs(self, result: list[Any], keys: Keys) -> Outputs:
         assert self.predicate is not None
-        outputs = await self.predicate.judge(result, self.inner)
+        outputs = await self.predicate.judge(result, self.traits.steps[-1])
         for row, verdict in enumerate(outputs):
             if isinstance(verdict, bool):
                 outputs[row] = [result[row]] if verdict else []
@@ -239,7 +254,9 @@ class _Judging:
         rest = SliceNode(shown, slice(self.position, None)) if self.position else shown
         rest.is_read_at_open = True
         self.is_waiting_for_workers = in_workers
-        async with loader_over(rest, in_workers=in_workers) as batches:
+        # Small data still gives each worker many batches, and large data few messages.
+        rows = min(max(len(self._node) // 64, 4), _MOST_ROWS[in_workers])
+        async with loader_over(rest, rows, in_workers=in_workers) as batches:
             async for batch in batches:
                 self.is_waiting_for_workers = False
                 await self._judge(batch)
@@ -248,7 +265,7 @@ class _Judging:
 
     async def _judge(self, batch: list[tuple[int, Any, int | None]]) -> None:
         keys, samples, digests = map(list, zip(*batch, strict=True))
-        verdicts = await self._predicate.judge(samples, self._node)
+        verdicts = await self._predicate.judge(samples, function_name(self._predicate.fn))
         verdicts = with_skips(verdicts, self._node, keys, self._reading)
         for key, verdict, digest in zip(keys, verdicts, digests, strict=True):
             if key > self.position:
@@ -288,12 +305,16 @@ class _ShownSamples(Transform):
         may_vary = self.traits.runs_users_code
         values = list(context.values()) if self.traits.is_prefetched else None
         samples = read_block(self.inner, keys, self._reading, prefetched=values)
+        if not may_vary:
+            yield from zip(as_list(keys), samples, itertools.repeat(None))
+            return
         for key, sample in zip(as_list(keys), samples, strict=True):
-            if isinstance(sample, Skipped) or not may_vary:
+            if isinstance(sample, Skipped):
                 yield key, sample, None
                 continue
-            with contextlib.suppress(Exception):  # The predicate meets the error, and reports it.
-                sample = self._predicate.shown(sample)
+            if self._predicate.columns is not None:
+                with contextlib.suppress(Exception):  # The predicate meets the error too.
+                    sample = self._predicate.shown(sample)
             yield key, sample, _digest(sample)
 
 

@@ -50,8 +50,11 @@ from aioloader._order.shares import in_hand
 from aioloader._order.state import BlockState, CursorState, changed, weights_in
 
 _LEAST_BLOCK_ROWS = 16
+_PARSED_ROWS = 256
+"""Rows that are only parsed are quick, and are in memory already, so more make a block."""
 _TURNS = 1021
 """Sets apart the numbers of the samples that one input gives from those of the next."""
+_FAILURES = (Skipped, FailedSample)
 _ROW = "aioloader.row"
 
 
@@ -66,7 +69,7 @@ class Outputs(NamedTuple):
 
 def has_failed(sample: Any) -> bool:
     """Return whether something that a step is given stands for a sample that failed."""
-    return isinstance(sample, Skipped | FailedSample)
+    return isinstance(sample, _FAILURES)
 
 
 def about_row(error: Exception, row: int) -> Exception:
@@ -120,6 +123,8 @@ class BlockStep(BlockOwner):
         the global generators for each block.
         """
         settings = scope.settings
+        if self.traits.streams_files and not self.inner.traits.runs_users_code:
+            return max(settings.rows, _PARSED_ROWS)
         if self.inner.traits.is_async or not self.uses_workers:
             return max(settings.rows, settings.concurrency)
         return max(settings.rows, _LEAST_BLOCK_ROWS)

@@ -253,6 +253,8 @@ def copy_sample(sample: Any) -> Any:
     Other objects are kept as they are. So is all of a request, whose producer may be waiting
     to find the answer in that very object.
     """
+    if type(sample) in SCALARS:
+        return sample
     # Most samples are flat, and a generator's are copied twice, so they skip the general walk.
     if type(sample) is dict and _PLAIN.issuperset(map(type, sample.values())):
         return {name: _copy_leaf(value) for name, value in sample.items()}

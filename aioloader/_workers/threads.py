@@ -9,41 +9,22 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Array
+from aioloader._base.arrays import Array, rough_size
 from aioloader._base.context import IOStats, io_context
 from aioloader._base.current_device import on_current_device
 from aioloader._base.processes import delaying_exit
 from aioloader._base.waiting import post, settle
 from aioloader._base.work import PROGRESS, GilYielder, JobAbandoned, Progress
-from aioloader._collate.tree import leaves
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
 _GRACE_SECONDS = 0.3
 _EXIT_SECONDS = 1.0
 """How long Python's exit waits for a sample that nobody wants any more."""
-
-
-def size_of(batch: Any, depth: int = 2) -> int:
-    """Estimate the bytes that a batch holds, looking ``depth`` objects deep into other classes."""
-    total = 0
-    for leaf in leaves(batch):
-        size = getattr(leaf, "nbytes", None)
-        if isinstance(size, int):
-            total += size
-        elif isinstance(leaf, list | tuple):
-            total += sum(map(sys.getsizeof, leaf))
-        elif depth and isinstance(leaf, Mapping):
-            total += size_of(dict(leaf), depth - 1)
-        elif depth and type(getattr(leaf, "__dict__", None)) is dict:
-            total += size_of(leaf.__dict__, depth - 1)
-        else:
-            total += sys.getsizeof(leaf)
-    return total
 
 
 class InPlace:
@@ -53,7 +34,7 @@ class InPlace:
         return np.empty(shape, dtype)
 
     def pack(self, result: Any) -> tuple[Any, int]:
-        return result, size_of(result)
+        return result, rough_size(result)
 
 
 class _WorkerThread:
