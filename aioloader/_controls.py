@@ -235,15 +235,16 @@ class Controls:
         return state.rank is not None and not state.interleaves_files
 
     def _plan_again(self, close: Callable[[], None], **changes: Any) -> None:
-        was_new, (epoch, state, _) = self.epochs.is_new, self.epochs.next_start()
+        was_new, (epoch, state, _, to_skip) = self.epochs.is_new, self.epochs.next_start()
         if self._loaded is not None and state is self._loaded[1]:
             state = self._loaded[0]  # A merged state was dealt for ranks that were not the job's.
         close()
         self._plan(dataclasses.replace(self.settings, **changes))
         if state is not None:
-            self._load(state)
+            self._load(dataclasses.replace(state, skip=0))
         elif not was_new:
             self.epochs.set_epoch(epoch)
+        self.epochs.skip(to_skip)
 
     def fit_to_job(self, *, even_batches: bool, ranks_share_one_model: bool) -> None:
         """Tell a new loader what its trainer knows about the job.

@@ -1,17 +1,19 @@
 """The ``DataLoader``, which checks its arguments and puts the pipeline together."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from aioloader._base.coroutines import CallerLoop
 from aioloader._base.settings import Settings, whole_number
+from aioloader._base.waiting import running_loop
 from aioloader._controls import Controls
 from aioloader._data.reading import describe
 from aioloader._engine.arguments import (
@@ -24,7 +26,7 @@ from aioloader._engine.builder import BatchBuilder
 from aioloader._engine.devices import check_device, result_mover
 from aioloader._engine.dispatcher import Dispatcher, PrefetchTuner
 from aioloader._engine.engine import Engine
-from aioloader._engine.epoch_pass import EpochPass
+from aioloader._engine.epoch_pass import EpochPass, EpochStart, cannot_wait
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.iterator import Batches
 from aioloader._engine.planner import Planner
@@ -212,6 +214,8 @@ class DataLoader:
         self._stats = StatsCollector()
         self._engine: Engine | None = None
         self._engine_node = self._planner.node
+        self._async_loop: asyncio.AbstractEventLoop | None = None
+        """The loop on which the loader was last entered or iterated, if any."""
         self._lightning_link: LightningLink | None = None
 
     @property
@@ -247,7 +251,7 @@ class DataLoader:
         """
         if not self._planner.must_count_steps:
             return len(self)
-        epoch, state, rolls_over = self._epochs.next_start()
+        epoch, state, rolls_over, _ = self._epochs.next_start()
         if rolls_over and state is not None and state.done:
             epoch += 1
         # A copy has workers of its own, so a pass that is running goes on undisturbed.
@@ -276,6 +280,7 @@ class DataLoader:
 
         It is alike on all ranks, unless it holds the own state of data that may shard itself.
         """
+        self._find_place_after_skips()
         if (lightning := self._lightning()) is not None:
             return lightning.state_dict()
         return self._controls.state_dict(self._controls.position())
@@ -287,6 +292,35 @@ class DataLoader:
         """
         self._forget_length_between_passes()
         self._controls.load_state_dict(state)
+
+    def skip(self, steps: int) -> None:
+        """Move past the next steps without building them, as after a loss spike.
+
+        Call it on every rank, between loops or inside one, which then goes on after those steps.
+        Steps that an epoch has no room for are skipped in the next. It returns at once, and the
+        next batch or ``state_dict`` waits while data that must be measured or filtered is read.
+        """
+        self._epochs.skip(whole_number("steps", steps, 0))
+
+    def explain(self) -> list[list[dict[str, Any]]]:
+        """Say what this rank's next batch is made of, without moving on.
+
+        Each row has a list of dicts with ``source``, ``file`` and ``row``. Those of a packed row
+        also have the ``start`` and ``stop`` of its tokens in that document. The list of rows is
+        empty if no batch is to come. It blocks until the batch is planned, but builds nothing.
+        """
+        if not self._settings.in_order:
+            raise ValueError("With in_order=False any batch may come next, so none is explained.")
+        while (running := self._running_pass()) is not None:
+            rows = running.explain()
+            if rows is not None:
+                return rows
+            if not running.failed_on_a_skipped_batch:
+                break
+        with self._preview() as preview:
+            if preview is None:
+                raise cannot_wait()
+            return preview.explain() or []
 
     def stats(self) -> Stats:
         """Return rates, waits and counts so far. Printed, it names the bottleneck."""
@@ -303,8 +337,8 @@ class DataLoader:
             is_stream=traits.streams_files or traits.reads_users_iterable,
             maps=traits.steps,
         )
-        mixes = traits.is_mixed and traits.is_endless and self._stats.batches
-        return self._stats.report(restarts, setup, self._epochs.state().cursor if mixes else None)
+        mixes = traits.is_mixed and self._stats.batches and self._settings.in_order
+        return self._stats.report(restarts, setup, self._epochs.cursor() if mixes else None)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of the stages' latest work, which Perfetto opens."""
@@ -327,6 +361,7 @@ class DataLoader:
         self.close()
 
     async def __aenter__(self) -> Self:
+        self._async_loop = asyncio.get_running_loop()
         try:
             await self._usable_engine().enter_contexts(CallerLoop(asyncio.get_running_loop()))
         except BaseException:  # Python calls no __aexit__ after this.
@@ -339,6 +374,7 @@ class DataLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         running = {"_engine": None, "_on_drop": None, "_tuner": None, "_lightning_link": None}
+        running["_async_loop"] = None
         own = {"_stats": StatsCollector(), "_controls": copy.copy(self._controls)}
         return {**vars(self), **running, **own}
 
@@ -397,43 +433,115 @@ class DataLoader:
         # A share that a trainer handed out is no longer due once that trainer has stopped.
         self._controls.take_share(given.rank or 0, given.world_size or 1, self.close)
 
-    def _begin(self, caller: CallerLoop, *, only_counts: bool = False) -> tuple[Engine, EpochPass]:
-        """Start a pass, on the consumer's thread."""
+    def _running_pass(self) -> EpochPass | None:
+        """Return the pass that gives the next batch. One that a skipped batch ended is replaced."""
+        running = self._epochs.running_pass
+        if running is not None and running.failed_on_a_skipped_batch:
+            return self._begin(running.caller, after=running)[1]
+        return running
+
+    def _find_place_after_skips(self) -> None:
+        """Plan the steps that are still to be skipped, so that a state can stand after them."""
+        while (running := self._running_pass()) is not None:
+            running.finish_skipping()
+            if not running.failed_on_a_skipped_batch:
+                break
+        if self._epochs.has_steps_to_skip and self._epochs.next_state().skip:
+            with self._preview() as preview:
+                if preview is not None:
+                    preview.finish_skipping()
+
+    @contextlib.contextmanager
+    def _preview(self) -> Iterator[EpochPass | None]:
+        """Plan the start of the next pass, or give ``None`` if waiting for that would hang.
+
+        A user's iterable or sampler may not give the same again, so that preview is kept, and
+        becomes the next pass. Any other is stopped, and the next pass sees later changes.
+        """
+        planner, caller = self._planner, CallerLoop()
+        if planner.awaits_to_plan:
+            if running_loop() is not None:
+                yield None
+                return
+            if self._async_loop is not None and self._async_loop.is_running():
+                caller = CallerLoop(self._async_loop)
         self._check_ranks()
-        settings, node, stats = self._settings, self._planner.node, self._stats
-        stats.consumer_begins()
-        with stats.consumer_waiting():
-            engine = self._usable_engine()
-            if not engine.persistent:
-                self._forget_length()
+        start, is_kept = self._epochs.next_start(), planner.reads_users_iterable
+        preview = self._epochs.preview(start)
+        if preview is None or not preview.can_go_on:
+            stats = self._stats if is_kept else StatsCollector()
+            begin = functools.partial(self._start_pass, caller, stats, start, is_held=True)
+            preview = self._epochs.begin_preview(start, begin)
+        try:
+            yield preview
+        finally:
+            if not is_kept:
+                preview.stop()
+
+    def _begin(
+        self, caller: CallerLoop, *, only_counts: bool = False, after: EpochPass | None = None
+    ) -> tuple[Engine, EpochPass]:
+        """Start a pass, on the consumer's thread. With ``after``, it is that pass's successor."""
+        if after is not None and after.successor is not None:
+            assert self._engine is not None
+            return self._engine, after.successor
+        self._check_ranks()
+        self._async_loop = caller.loop
+        self._stats.consumer_begins()
+        with self._stats.consumer_waiting():
+            if after is not None:
+                self._epochs.go_on_from(after)
             start = self._epochs.next_start()
-            engine.make_program = self._program_maker(start.epoch)
-            name = functools.partial(describe, node)
-            policy = RetryPolicy(name, node.traits, settings.timeout, settings.skips)
-            dispatcher = Dispatcher(
-                engine.backend,
-                self._tuner,
-                stats,
-                policy,
-                in_order=settings.in_order,
-                finish=None if self._to_device is None else result_mover(self._to_device),
-            )
-            reads_files = node.traits.streams_files or any(
-                one.traits.is_stored for one in node.walk()
-            )
-            starts_processes = self._workers != 0 and self._executor is None and pool_can_run()
-            pass_ = EpochPass(
-                start,
-                self._planner,
-                settings,
-                dispatcher,
-                caller,
-                downloader=reads_files and starts_processes,
-                only_counts=only_counts,
-            )
+            pass_ = self._released_preview(start, caller)
+            if pass_ is None:
+                pass_ = self._start_pass(caller, self._stats, start, only_counts=only_counts)
             self._epochs.follow(pass_)
-            engine.start(pass_)
-        return engine, pass_
+        if after is not None:
+            after.successor = pass_
+        assert self._engine is not None
+        return self._engine, pass_
+
+    def _released_preview(self, start: EpochStart, caller: CallerLoop) -> EpochPass | None:
+        preview = self._epochs.preview(start)
+        if preview is None or not preview.can_go_on:
+            return None
+        if self._planner.awaits_to_plan and preview.caller.loop is not caller.loop:
+            return None
+        preview.caller.loop = caller.loop
+        preview.steps.release()
+        return preview
+
+    def _start_pass(
+        self, caller: CallerLoop, stats: StatsCollector, start: EpochStart, **kind: bool
+    ) -> EpochPass:
+        settings, node = self._settings, self._planner.node
+        engine = self._usable_engine()
+        if not engine.persistent:
+            self._forget_length()
+        engine.make_program = self._program_maker(start.epoch)
+        name = functools.partial(describe, node)
+        policy = RetryPolicy(name, node.traits, settings.timeout, settings.skips)
+        dispatcher = Dispatcher(
+            engine.backend,
+            self._tuner,
+            stats,
+            policy,
+            in_order=settings.in_order,
+            finish=None if self._to_device is None else result_mover(self._to_device),
+        )
+        reads_files = node.traits.streams_files or any(one.traits.is_stored for one in node.walk())
+        starts_processes = self._workers != 0 and self._executor is None and pool_can_run()
+        pass_ = EpochPass(
+            start,
+            self._planner,
+            settings,
+            dispatcher,
+            caller,
+            downloader=reads_files and starts_processes,
+            **kind,
+        )
+        engine.start(pass_)
+        return pass_
 
     def _forget_length_between_passes(self) -> None:
         engine = self._engine

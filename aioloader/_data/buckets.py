@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ from aioloader._data.blocks import (
 )
 from aioloader._data.cache_names import users_code
 from aioloader._data.cursor import KEY, Batch, Cursor, Run, Scope
-from aioloader._data.fitted_rows import GroupCursor, Row
+from aioloader._data.fitted_rows import GroupCursor, Row, RowEntry
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
@@ -133,14 +133,14 @@ class BucketNode(Transform):
         return Measuring(measure, varies(inner), None, lambda length, limit: "")
 
 
-def _batch_of_indices(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
-    return Batch(row.pieces[:, KEY].copy()), ()
+def _batch_of_indices(row: Row, samples: Run) -> RowEntry:
+    return RowEntry(Batch(row.pieces[:, KEY].copy()))
 
 
-def _batch_of_samples(row: Row, samples: Run) -> tuple[Batch, Sequence[str]]:
+def _batch_of_samples(row: Row, samples: Run) -> RowEntry:
     entries = samples.entries(row.places)
     sources = [name for names in entries.sources or () for name in names]
-    return Batch(entries.keys, values=entries.values), sources
+    return RowEntry(Batch(entries.keys, values=entries.values), sources, entries.traces)
 
 
 class _MeasuredSamples(BlockStep):

@@ -412,6 +412,9 @@ class SamplesCache(_MapsCache):
     def locate(self, key: Any) -> str | None:
         return self.source.locate(key)
 
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        return self.source.origins(key, trace)
+
     def locate_value(self, key: Any, value: Any) -> str | None:
         # In a worker, the sample has taken the place of the source's value.
         return self.source.locate_value(key, value) if self.traits.is_async else None

@@ -67,6 +67,8 @@ class Entries(NamedTuple):
     """By place, the samples that were left out on the way through an entry."""
     sources: list[Sequence[str]] | None = None
     """For each entry of a mix, the names of the sources that it counts for."""
+    traces: list[Any] | None = None
+    """For each entry whose key does not say what it was made of, what ``Node.origins`` needs."""
 
     @staticmethod
     def merged(parts: Sequence[tuple[Indices, "Entries"]]) -> "Entries":
@@ -94,7 +96,9 @@ class Entries(NamedTuple):
             for places, entries in parts
             for at, skipped in entries.skips.items()
         }
-        return Entries(keys, column("values", None), skips, column("sources", ()))
+        return Entries(
+            keys, column("values", None), skips, column("sources", ()), column("traces", None)
+        )
 
 
 class _Stretch(NamedTuple):

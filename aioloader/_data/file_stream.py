@@ -77,6 +77,12 @@ class FileStreamNode(RowsNode):
     def is_open(self) -> bool:
         return self.files_identity is not None
 
+    def origins(self, key: int, trace: str | None) -> list[dict[str, Any]]:
+        if trace is not None:  # In the order of older states, a key only counts the rows.
+            return [{"source": None, "file": trace, "row": None}]
+        file, row = divmod(key, 1 << FILE_SHIFT)
+        return [{"source": None, "file": self.source.names[file], "row": row}]
+
     def rows_in_a_pass(self) -> int:
         raise TypeError("This loader reads a stream of unknown length, so it has no len().")
 

@@ -197,6 +197,10 @@ class FileNode(Node):
         number, row = self.file_and_row(key)
         return f"row {row} of {self.files[number].name}"
 
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        number, row = self.file_and_row(key)
+        return [{"source": None, "file": self.files[number].name, "row": row}]
+
     # What the loader, the cache and the commands ask of open files.
 
     @property

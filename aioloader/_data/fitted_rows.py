@@ -51,18 +51,26 @@ class Row(NamedTuple):
     """The places of the samples that were skipped on the way to the next row."""
 
 
-MakeKey = Callable[[Row, Run], tuple[Any, Sequence[str]]]
-"""Is given a row and its run of samples. Returns its key, and the sources that it counts for."""
+class RowEntry(NamedTuple):
+    """One row's part in ``Entries``."""
+
+    key: Any
+    sources: Sequence[str] = ()
+    trace: Any = None
+
+
+MakeKey = Callable[[Row, Run], RowEntry]
+"""Is given a row and its run of samples."""
 
 
 def _entries_of(rows: Sequence[Row], documents: Run, make_key: MakeKey) -> Entries:
-    keys, sources = zip(*(make_key(row, documents) for row in rows), strict=True)
+    keys, sources, traces = zip(*(make_key(row, documents) for row in rows), strict=True)
     skips: dict[int, list[Skip]] = {}
     for at, row in enumerate(rows):
         if len(row.skipped):
             found = documents.entries(row.skipped).skips
             skips[at] = [skip for place in sorted(found) for skip in found[place]]
-    return Entries(list(keys), None, skips, list(sources) if any(sources) else None)
+    return Entries(list(keys), None, skips, list(sources) if any(sources) else None, list(traces))
 
 
 class SplitCursor(Cursor):

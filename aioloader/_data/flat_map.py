@@ -162,6 +162,10 @@ class BlockStep(BlockOwner):
     def locate(self, key: Any) -> str | None:
         return None
 
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        """A sample's trace is the key and the trace of the input that it was made from."""
+        return self.inner.origins(*trace)
+
     def locate_value(self, key: Any, value: Any) -> str | None:
         _, origin = value
         return origin if isinstance(origin, str) else f"from {describe(self.inner, origin)}"
@@ -402,6 +406,9 @@ class BlockCursor(Cursor):
         if lengths is not None:
             table[:, LENGTH] = lengths[rows]
         input_states, sources = inputs.state, entries.sources
+        traces = list(
+            zip(as_list(entries.keys), entries.traces or itertools.repeat(None), strict=False)
+        )
 
         def state_after(taken: int) -> BlockState:
             row, given = 0, int(used[0])
@@ -416,8 +423,11 @@ class BlockCursor(Cursor):
 
         def entries_at(places: Indices) -> Entries:
             picked = [values[at] for at in places.tolist()]
-            names = sources and [sources[row] for row in rows[places].tolist()]
-            return Entries(table[places, KEY], picked, {}, names)
+            made_from = rows[places].tolist()
+            names = sources and [sources[row] for row in made_from]
+            return Entries(
+                table[places, KEY], picked, {}, names, [traces[row] for row in made_from]
+            )
 
         self._ready = Run.joined([self._ready, Run.of(table, state_after, entries_at)])
         self._queue.extend([None] * len(rows))

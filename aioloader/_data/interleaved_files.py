@@ -82,7 +82,8 @@ class InterleavedCursor(Cursor):
         table = new_table(len(rows), self.epoch, first)
 
         def entries(places: Indices) -> Entries:
-            return Entries(table[places, KEY], [rows[at] for at in places.tolist()])
+            picked = [rows[at] for at in places.tolist()]
+            return Entries(table[places, KEY], picked, traces=[row[2] for row in picked])
 
         return Run.of(
             table, lambda taken: msgspec.structs.replace(start, position=first + taken), entries

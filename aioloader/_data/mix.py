@@ -86,6 +86,11 @@ class _GoesRound(Router):
     def locate_value(self, key: Pick, value: Any) -> str | None:
         return self.parts[key.part].locate_value(key.key, value)
 
+    def origins(self, key: Pick, trace: Any) -> list[dict[str, Any]]:
+        source, name = self.parts[key.part], self.names[key.part]
+        origins = source.origins(key.key, trace)
+        return origins if isinstance(source, MixNode) else from_source(name, origins)
+
     def rows_in_a_pass(self) -> int:
         what = "A mix is" if self.traits.is_mixed else "Repeated data is"
         raise TypeError(f"{what} endless, so it has no len(). Stop after a number of steps.")
@@ -148,6 +153,11 @@ class MixNode(_GoesRound):
     ) -> Cursor:
         """``make`` gives the cursor of each source that is no mix itself."""
         return MixCursor(self, scope, saved, make)
+
+
+def from_source(name: str, origins: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return what ``Node.origins`` gave for a source, with the name that its mix has for it."""
+    return [{**one, "source": full_name(name, one["source"] or "") or None} for one in origins]
 
 
 def _numbers_text(numbers: Mapping[str, float]) -> str:

@@ -15,7 +15,7 @@ from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import open_blocking, task_group
-from aioloader._data.keys import BatchContext, Keys, SampleContext
+from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 
 if TYPE_CHECKING:
     from aioloader._data.cursor import Cursor, Scope
@@ -273,6 +273,16 @@ class Node(abc.ABC):
     def locate_value(self, key: Any, value: Any) -> str | None:
         """Like ``locate``, for a sample whose place is in the value that came with the task."""
         return None
+
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        """Say what a sample is made of, as ``DataLoader.explain`` does.
+
+        ``trace`` is what the cursor gave for this key in ``Entries.traces``, if anything.
+        """
+        if not self.parts:
+            return [{"source": None, "file": None, "row": key}]
+        (route,) = self.route([key])
+        return self.parts[route.part].origins(key_at(route.keys, 0), trace)
 
     def worker_part(self) -> "Node":
         """Return what is left to do after ``prefetch``, which is all that workers are sent."""

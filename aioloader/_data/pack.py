@@ -34,10 +34,10 @@ from aioloader._data import sequences
 from aioloader._data.blocks import Reading
 from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Run, Scope
 from aioloader._data.display import keywords_text
-from aioloader._data.fitted_rows import STOP, GroupCursor, Row, SplitCursor
+from aioloader._data.fitted_rows import STOP, GroupCursor, Row, RowEntry, SplitCursor
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext, as_list, source_salt
-from aioloader._data.mix import cursor_by_source, sources_of
+from aioloader._data.mix import cursor_by_source, from_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
 from aioloader._data.reading import describe
 from aioloader._data.source import Measuring, SourceCursor, source_cursor
@@ -315,6 +315,17 @@ class PackNode(Node):
     def locate(self, key: PackedRowKey) -> str | None:
         return f"a packed row that starts with {self._name_piece(_table_of([key])[0])}"
 
+    def origins(self, key: PackedRowKey, trace: Any) -> list[dict[str, Any]]:
+        """A row that carries its tokens has a trace: its pieces, and the trace of each."""
+        pieces = _table_of([key])
+        pieces, traces = trace or (pieces, [None] * len(pieces))
+        origins = []
+        for piece, own in zip(pieces.tolist(), traces, strict=True):
+            part = 0 if self.carries_tokens else piece[PART]
+            for one in from_source(self.names[part], self.parts[part].origins(piece[KEY], own)):
+                origins.append({**one, "start": piece[START], "stop": piece[STOP]})
+        return origins
+
     def _name_piece(self, piece: Indices) -> str:
         part = 0 if self.carries_tokens else int(piece[PART])
         source = f" of the source {self.names[part]!r}" if self.names[part] else ""
@@ -445,18 +456,17 @@ def _table_of(rows: Sequence[PackedRowKey]) -> Indices:
     return np.frombuffer(b"".join([row.pieces for row in rows]), np.int64).reshape(-1, 6)
 
 
-def _key_of_pieces(
-    reading: Reading, names: Sequence[str], row: Row, documents: Run
-) -> tuple[PackedRowKey, Sequence[str]]:
+def _key_of_pieces(reading: Reading, names: Sequence[str], row: Row, documents: Run) -> RowEntry:
     """Return a row's key, and if a mix is packed, the source of each document that starts in it."""
     pieces = row.pieces
     parts = pieces[pieces[:, START] == 0, PART].tolist() if names else ()
-    return PackedRowKey(row.number, pieces.tobytes(), reading), [names[part] for part in parts]
+    key = PackedRowKey(row.number, pieces.tobytes(), reading)
+    return RowEntry(key, [names[part] for part in parts])
 
 
 def _key_with_tokens(
     reading: Reading, marks: Mapping[str, Mapping[str, int]], row: Row, documents: Run
-) -> tuple[PackedRowKey, Sequence[str]]:
+) -> RowEntry:
     """Like ``_key_of_pieces``, but each piece becomes a range of the tokens that go with it."""
     entries, pieces = documents.entries(row.places), row.pieces.copy()
     assert entries.values is not None
@@ -477,4 +487,5 @@ def _key_with_tokens(
             for column, value in marks.get(source, {}).items():
                 tokens[at][column] = np.full(pieces[at, LENGTH], value, _INT64)
     pieces[:, START:] -= firsts[:, None]
-    return PackedRowKey(row.number, pieces.tobytes(), reading, tokens), names
+    key = PackedRowKey(row.number, pieces.tobytes(), reading, tokens)
+    return RowEntry(key, names, (row.pieces, entries.traces))

@@ -113,6 +113,8 @@ class OutputQueue:
     def __init__(self) -> None:
         self.ready: deque[BuiltBatch] = deque()
         self.taken = 0
+        self.skip_until = 0
+        """The batches before this number are skipped, so ``take`` counts and drops them."""
         self.last_taken: PlannedBatch | None = None
         self.ended = False
         """Whether no more batches will come. Some may still be ready."""
@@ -127,6 +129,11 @@ class OutputQueue:
     def can_answer(self) -> bool:
         """Tell whether a consumer would get a batch, or learn that there is none, at once."""
         return bool(self.ready) or self.ended
+
+    @property
+    def passed(self) -> int:
+        """How many batches the consumer has taken or skipped."""
+        return max(self.taken, self.skip_until)
 
     @property
     def exhausted(self) -> bool:
@@ -144,6 +151,12 @@ class OutputQueue:
 
     def take(self) -> BuiltBatch | None:
         """Return the next batch, or ``None`` if none is ready."""
+        while self.taken < self.skip_until:
+            if self._take() is None:
+                return None
+        return self._take()
+
+    def _take(self) -> BuiltBatch | None:
         with self._taking:
             try:
                 built = self.ready.popleft()
@@ -170,9 +183,9 @@ class OutputQueue:
 
         def reached() -> bool:
             needed = count()
-            if self.taken < needed:
+            if self.passed < needed:
                 self._wake_at = min(self._wake_at, needed)
-            return self.taken >= needed
+            return self.passed >= needed
 
         await self.room.until(reached)
 
@@ -268,7 +281,7 @@ class Dispatcher:
                     group.start_soon(self._build, job)
         if self._last_error is not None:
             raise self._last_error
-        if self.review is not None:
+        if self.review is not None and not self.output.skip_until:
             self.review.check_end()
 
     async def build(self, task: Task, hold: Hold | None = None) -> Any:
@@ -325,7 +338,10 @@ class Dispatcher:
     async def _build(self, job: list[_Submitted]) -> None:
         first = job[0].planned
         self.stats.job_sent(len(job))
-        if first.error is not None:
+        results: list[Any]
+        if self._is_skipped(job[-1].number):
+            results = [Dropped() for _ in job]
+        elif first.error is not None:
             results = [first.failure()]
         else:
             recovery = Recovery([one.planned.task for one in job], self._policy)
@@ -343,8 +359,12 @@ class Dispatcher:
             return
         for one, batch in zip(job, built, strict=True):
             await self._next_turn.until(functools.partial(self._is_due, one))
-            await self._finish_and_deliver([one], [await self.review(batch)])
+            reviewed = batch if self._is_skipped(one.number) else await self.review(batch)
+            await self._finish_and_deliver([one], [reviewed])
             self._next_turn.notify()
+
+    def _is_skipped(self, number: int) -> bool:
+        return self._in_order and number < self.output.skip_until
 
     def _is_due(self, batch: _Submitted) -> bool:
         return not self._in_order or batch.number == self._delivered
@@ -363,7 +383,7 @@ class Dispatcher:
         self._early[number if self._in_order else self._delivered] = built
         while self._delivered in self._early:
             built = self._early.pop(self._delivered)
-            if isinstance(built.result, Failure):
+            if isinstance(built.result, Failure) and not self._is_skipped(self._delivered):
                 self.output.failed = built.planned
                 if isinstance(built.result.error, asyncio.CancelledError):
                     self.output.end(built.result.error)  # A task group would swallow it.

@@ -1,6 +1,8 @@
 """Which epoch comes next, and where the current one stands."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 from aioloader._base.settings import Settings
 from aioloader._data.script_epochs import epoch_of_script, note_pass
@@ -9,6 +11,14 @@ from aioloader._engine.own_states import holds_own_state
 from aioloader._engine.planner import Planner
 from aioloader._order import State
 from aioloader._order.state import CursorState
+
+
+class _Preview(NamedTuple):
+    """A held pass that was started where the next one is to begin."""
+
+    pass_: EpochPass
+    start: State
+    """The state before it, since it has read ahead in any iterable that has a state of its own."""
 
 
 class EpochTracker:
@@ -24,6 +34,9 @@ class EpochTracker:
 
     Unless the loader was given an epoch or a state, an epoch that the script has set on its own
     dataset or sampler is the next one.
+
+    Steps that are skipped between passes are only counted, and the next pass skips them. To say
+    where that leads, or what its first batch is, the loader starts a held pass: a *preview*.
     """
 
     def __init__(self, planner: Planner, settings: Settings) -> None:
@@ -38,6 +51,10 @@ class EpochTracker:
         """The own state in which the pass before the latest left its iterable."""
         self._rolls_over = False
         self._last_loaded: State | None = None
+        self._to_skip = 0
+        self._is_epoch_set = False
+        """Whether ``set_epoch`` chose the next pass, which then never rolls over."""
+        self._preview: _Preview | None = None
         self.is_new = True
         """Whether no pass has begun, and nobody has chosen an epoch or loaded a state."""
 
@@ -47,9 +64,16 @@ class EpochTracker:
         return self._pass is not None
 
     def __getstate__(self) -> dict[str, object]:
-        start = self.next_start().state
-        resumes = {"_resume_from": start} if start is not None and start.is_endless else {}
-        return {**vars(self), **resumes, "_pass": None, "_chosen_epoch": self._next_epoch()}
+        start = self.next_start()
+        own = {
+            "_pass": None,
+            "_preview": None,
+            "_chosen_epoch": start.epoch,
+            "_to_skip": start.skip,
+        }
+        if start.state is not None and start.state.is_endless:
+            own["_resume_from"] = start.state
+        return {**vars(self), **own}
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self._planner.epoch_of(epoch)
@@ -61,12 +85,14 @@ class EpochTracker:
             self._resume_from = (
                 dataclasses.replace(start, cursor=resume.cursor) if follows else None
             )
-        self._chosen_epoch, self._rolls_over = epoch, False
-        self._taken_when_chosen = 0 if self._pass is None else self._pass.output.taken
+        self._chosen_epoch, self._rolls_over, self._is_epoch_set = epoch, False, True
+        self._taken_when_chosen = 0 if self._pass is None else self._pass.output.passed
 
     def load(self, state: State) -> None:
         """Go on from a state, or raise ``StateError`` and change nothing."""
-        state = self._planner.accept(state)
+        to_skip, state = state.skip, self._planner.accept(dataclasses.replace(state, skip=0))
+        self._end_preview()
+        self._to_skip, self._is_epoch_set = to_skip, False
         if self._pass is not None:
             self._pass.stop("a state was loaded")
         self._pass, self._chosen_epoch, self.is_new = None, state.epoch, False
@@ -78,15 +104,88 @@ class EpochTracker:
     def next_start(self) -> EpochStart:
         """Return where the next pass is to begin."""
         epoch = self._next_epoch()
-        return EpochStart(epoch, self._state_to_start(epoch), self._rolls_over)
+        state, to_skip = self._state_to_start(epoch), self._steps_to_skip()
+        rolls_over = self._rolls_over or (to_skip > 0 and not self._is_epoch_set)
+        return EpochStart(epoch, state, rolls_over, to_skip)
+
+    def _steps_to_skip(self) -> int:
+        """Return the steps skipped between passes, and those that the last had no room for."""
+        last = self._pass
+        if last is None or self._resume_from is not None or not last.steps.to_skip:
+            return self._to_skip
+        goes_on = last.complete or self._planner.goes_on_after_a_stop
+        return self._to_skip + (last.steps.to_skip if goes_on else 0)
 
     def next_state(self) -> State:
         """Return the state that the next pass starts from. It may open the dataset."""
-        epoch, state, _ = self.next_start()
-        return state or self._planner.start(epoch)
+        start = self.next_start()
+        state, to_skip = start.state, start.skip
+        preview = self.preview(start) if to_skip else None
+        if preview is not None:
+            preview.finish_skipping()
+            reached, to_skip = preview.place()
+            state = reached or state
+        return dataclasses.replace(state or self._planner.start(start.epoch), skip=to_skip)
+
+    # Skipping and looking ahead.
+
+    @property
+    def running_pass(self) -> EpochPass | None:
+        """The pass that gives the next batch, unless that is one which has not begun."""
+        current = self._pass
+        if current is None or not current.is_running:
+            return None
+        return None if self._is_chosen() and not self._planner.node.traits.is_endless else current
+
+    @property
+    def has_steps_to_skip(self) -> bool:
+        """Whether a pass that has not begun is to skip some steps."""
+        return self.running_pass is None and self._steps_to_skip() > 0
+
+    def skip(self, steps: int) -> None:
+        """Move past steps of the running pass, or else of the next."""
+        if self.running_pass is not None:
+            self.running_pass.steps.skip(steps)
+            return
+        self._to_skip += steps
+        if self._preview is not None:
+            self._preview.pass_.steps.skip(steps)
+
+    def begin_preview(self, start: EpochStart, begin: Callable[[], EpochPass]) -> EpochPass:
+        """Return a new preview, which ``begin`` starts at ``next_start()``."""
+        before = start.state or self._planner.start(start.epoch)
+        self._end_preview()
+        self._preview = _Preview(begin(), before)
+        return self._preview.pass_
+
+    def preview(self, start: EpochStart) -> EpochPass | None:
+        """Return the preview, if it is still that of this ``next_start()``. It may have stopped."""
+        if self._preview is None or self._preview.start.epoch != start.epoch:
+            return None
+        pass_ = self._preview.pass_
+        if pass_.rolls_over != start.rolls_over:
+            if pass_.start.epoch != start.epoch or pass_.complete:
+                return None
+            pass_.rolls_over = start.rolls_over
+        return pass_
+
+    def _end_preview(self) -> None:
+        if self._preview is not None:
+            self._preview.pass_.stop("the loader has moved")
+            self._preview = None
+
+    def go_on_from(self, failed: EpochPass) -> None:
+        """Make the next pass go on from where this one was skipped to, within the same epoch."""
+        state, self._to_skip = failed.place()
+        assert state is not None
+        self._resume_from, self._chosen_epoch = state, state.epoch
+        self._rolls_over, self._is_epoch_set = False, True
+
+    # Passes.
 
     def follow(self, pass_: EpochPass) -> None:
         """Note that this pass has begun at ``next_start()``."""
+        self._preview, self._to_skip, self._is_epoch_set = None, 0, False
         note_pass(self._planner.epoch_holders, pass_.start.epoch)
         last = self._pass.state() if self._pass is not None and self._pass.complete else None
         self._cursor_at_start = None if last is None else last.cursor
@@ -96,16 +195,30 @@ class EpochTracker:
     def state(self) -> State:
         """Return the state after the batches delivered. It may open the dataset."""
         current = self._pass
-        chosen = self._chosen_epoch is not None
-        if current is None or (chosen and current.output.taken == self._taken_when_chosen):
+        if current is None or self._to_skip or self._is_chosen():
             return self.next_state()
-        if (state := current.state()) is not None:
-            return state
-        start = self._planner.start(current.start.epoch)
-        # An iterable has been read ahead by now, so its own state is no longer that of the start.
-        if start.is_endless and not holds_own_state(start):
-            return start
-        return dataclasses.replace(start, cursor=self._cursor_at_start)
+        current.finish_skipping()
+        if current.complete and current.steps.to_skip:
+            return self.next_state()
+        state, to_skip = current.place()
+        if state is None:
+            state = self._planner.start(current.start.epoch)
+            # An iterable has been read ahead by now, so its own state is no longer the start's.
+            if not state.is_endless or holds_own_state(state):
+                state = dataclasses.replace(state, cursor=self._cursor_at_start)
+        return dataclasses.replace(state, skip=to_skip) if to_skip else state
+
+    def cursor(self) -> CursorState | None:
+        """Return the sources' places, which a state no longer has at the end of an epoch."""
+        saved = self.state().cursor
+        return saved if saved is not None or self._pass is None else self._pass.cursor_at_end
+
+    def _is_chosen(self) -> bool:
+        """Tell whether an epoch was chosen after the latest batch."""
+        assert self._pass is not None
+        return (
+            self._chosen_epoch is not None and self._pass.output.passed == self._taken_when_chosen
+        )
 
     def _next_epoch(self) -> int:
         if self._chosen_epoch is not None and not self.is_new:
@@ -123,6 +236,12 @@ class EpochTracker:
     def _state_to_start(self, epoch: int) -> State | None:
         if self._resume_from is not None:
             return self._resume_from
+        if self._preview is not None and self._planner.reads_users_iterable:
+            before = self._preview.start
+            if before.epoch == epoch:
+                return before
+            start = before.at_epoch(epoch, self._settings.world_size)
+            return dataclasses.replace(start, cursor=before.cursor)
         last, loaded = self._pass, self._last_loaded
         interrupted = last is not None and not last.complete and self._settings.in_order
         if last and interrupted and (start := self._planner.carried_over(last.state, epoch)):

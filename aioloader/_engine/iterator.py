@@ -25,7 +25,7 @@ class Batches:
 
     _engine: Engine
 
-    def __init__(self, begin: Callable[[CallerLoop], tuple[Engine, EpochPass]]) -> None:
+    def __init__(self, begin: Callable[..., tuple[Engine, EpochPass]]) -> None:
         self._begin = begin
         self._beginning = threading.Lock()
         self._pass: EpochPass | None = None
@@ -45,6 +45,8 @@ class Batches:
         try:
             while (built := _take(dispatcher)) is None:
                 if output.exhausted:
+                    if self._goes_on_after(pass_):
+                        return next(self)
                     raise self._error_at_end(pass_) or StopIteration
                 with dispatcher.stats.consumer_waiting():
                     output.arrivals.block_until(pass_.needs_consumer)
@@ -66,6 +68,8 @@ class Batches:
             self._yield_due = perf_counter() + _YIELD_SECONDS
         while (built := _take(dispatcher)) is None:
             if output.exhausted:
+                if self._goes_on_after(pass_):
+                    return await anext(self)
                 if output.error is not None and not pass_.stopped:
                     await self._engine.aclose()
                 raise self._error_at_end(pass_) or StopAsyncIteration
@@ -100,6 +104,13 @@ class Batches:
                 self._engine, self._pass = self._begin(caller)
                 weakref.finalize(self, self._pass.stop).atexit = False
             return self._pass
+
+    def _goes_on_after(self, pass_: EpochPass) -> bool:
+        """Change to another pass, if this one was ended by a batch that has since been skipped."""
+        with self._beginning:
+            if self._pass is pass_ and (pass_.successor or pass_.failed_on_a_skipped_batch):
+                self._engine, self._pass = self._begin(pass_.caller, after=pass_)
+            return self._pass is not pass_
 
     def _error_at_end(self, pass_: EpochPass) -> BaseException | None:
         """Return what to raise, or ``None`` at the true end. An epoch never ends short quietly."""

@@ -12,10 +12,13 @@ from aioloader._base.arrays import Indices
 from aioloader._base.settings import Settings
 from aioloader._data.cursor import Batch, Cursor, Entries, Run, Shared, Skip
 from aioloader._data.keys import pick
+from aioloader._engine.steps import Steps
 from aioloader._engine.tasks import PlannedBatch, Task
 from aioloader._order import State
 from aioloader._order.sharding import buckets_kept_back, deal, kept_back, split_buckets
-from aioloader._order.state import streams_in, what_outlasts
+from aioloader._order.state import CursorState, streams_in, what_outlasts
+
+_ROWS_SKIPPED_AT_A_TIME = 8192
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,12 @@ class Plan:
         settings: Settings,
         shared: Shared,
         lookahead: Lookahead,
+        steps: Steps,
         *,
         is_mixed: bool,
         shares: bool,
     ) -> None:
-        self.lookahead = lookahead
+        self.lookahead, self._upcoming = lookahead, steps
         self._cursor, self._start, self._settings, self._shared = cursor, start, settings, shared
         self._is_mixed, self._shares = is_mixed and not shares, shares
         self._weight = settings.world_size if shares and cursor.is_share else 1
@@ -96,7 +100,13 @@ class Plan:
         return self._steps_in(self._position)
 
     async def take(self, count: int) -> Sequence[PlannedBatch]:
-        """Return at most ``count`` more batches, and none only at the end."""
+        """Return at most ``count`` more batches that are not skipped, and none only at the end."""
+        at_a_time = _ROWS_SKIPPED_AT_A_TIME // self._settings.rows
+        if self._shared.row_tokens or self._cursor.is_live:
+            at_a_time = count  # Their steps may hold much memory.
+        return await self._upcoming.next_to_send(self._plan_steps, count, at_a_time)
+
+    async def _plan_steps(self, count: int) -> Sequence[PlannedBatch]:
         if self._ended:
             return []
         await self._replay()
@@ -112,6 +122,9 @@ class Plan:
             for on_planned in self._shared.on_planned.values():
                 on_planned(None)
         return batches
+
+    def cursor_state(self) -> CursorState | None:
+        return self._cursor.state()
 
     def final(self) -> State:
         """Return the state once every batch is delivered."""
@@ -224,7 +237,10 @@ class Plan:
         piece = Batch(pick(bucket.keys, rows), values=values)
         is_first_piece = not place or pieces[place - 1][0] != at
         skips = buckets.skips.get(at, ()) if is_first_piece else ()
-        return Entries([piece], None, {0: skips}), repeats
+        traces = buckets.traces and buckets.traces[at]
+        return Entries(
+            [piece], None, {0: skips}, None, [traces and [traces[row] for row in rows]]
+        ), repeats
 
     def _batch(
         self,
@@ -239,12 +255,13 @@ class Plan:
         settings, stop = self._settings, first + count
         if self._cursor.gives_batches:
             keys, padding, draws, number, values = entries.keys[first]
-            pads = padding
+            pads, traces = padding, entries.traces and entries.traces[first]
             if repeats:  # One padded_sample stands for the whole bucket.
                 padding, pads = len(keys), 1
         else:
             keys, values = entries.keys[first:stop], entries.values and entries.values[first:stop]
             padding, pads, draws, number = repeats, repeats, None, None
+            traces = entries.traces and entries.traces[first:stop]
             if self._ranks < settings.world_size or (self._shares and self._ranks > 1):
                 # Ranks that read their own files count the same positions, for other samples.
                 draws = [settings.rank] * count
@@ -257,12 +274,12 @@ class Plan:
             keys, self._start.epoch, position if number is None else number, pads, draws, values
         )
         if not entries.skips and entries.sources is None:
-            return PlannedBatch(task, after, padding)
+            return PlannedBatch(task, after, padding, traces=traces)
         real = range(first, stop - repeats)
         skips: list[Skip] = [skip for at in real for skip in entries.skips.get(at, ())]
         names = entries.sources or [()] * stop
         sources = Counter(name for at in real for name in names[at])
-        return PlannedBatch(task, after, padding, skips=skips, sources=sources)
+        return PlannedBatch(task, after, padding, skips=skips, sources=sources, traces=traces)
 
     def _state(self, run: Run, taken: int, position: int) -> State:
         return self._cursor.checkpoint(self._start, position, run.state(taken))

@@ -30,6 +30,7 @@ from aioloader._engine.arguments import can_share, reads_own_share
 from aioloader._engine.plan import Lookahead, Plan
 from aioloader._engine.room import fit_schedule, fit_sources
 from aioloader._engine.stats import StatsCollector
+from aioloader._engine.steps import Steps
 from aioloader._order import BucketSampler, Shuffle, State, is_ours
 from aioloader._order.shares import redealt
 from aioloader._order.state import RanksState, StreamState, damaged, streams_in, what_outlasts
@@ -56,7 +57,8 @@ class Planner:
         batch_sampler: Any,
         worker_options: Mapping[str, Any],
     ) -> None:
-        if type(batch_sampler) is BucketSampler:
+        self._has_buckets = type(batch_sampler) is BucketSampler
+        if self._has_buckets:
             from aioloader._data.buckets import BucketNode  # Most loaders never measure a sample.
 
             shuffle = Shuffle.ADAPTIVE if batch_sampler._buckets.shuffle else Shuffle.FALSE
@@ -95,6 +97,32 @@ class Planner:
         """Whether the order comes from a stream or a user's sampler, and can only be iterated."""
         traits = self.node.traits
         return self.has_users_sampler or traits.reads_users_iterable or traits.streams_files
+
+    @property
+    def reads_users_iterable(self) -> bool:
+        """Whether planning reads a user's stream or sampler, which may not give the same twice."""
+        return self.has_users_sampler or self.node.traits.reads_users_iterable
+
+    @property
+    def goes_on_after_a_stop(self) -> bool:
+        """Whether the next pass goes on where one that was stopped in the middle stood."""
+        feeds = [self._sampler_feed] if self._sampler_feed else self._feeds.values()
+        return self.node.traits.is_endless or any(feed.backlog is not None for feed in feeds)
+
+    @property
+    def awaits_to_plan(self) -> bool:
+        """Whether planning may await a user's coroutine, which needs the consumer's loop."""
+        if any(hasattr(one, "__aiter__") for one in self.epoch_holders):
+            return True
+        traits = self.node.traits
+        if not any(node.traits.is_async for node in self.node.walk()):
+            return False
+        hides_one = any(
+            part.traits.is_async and not node.traits.is_async
+            for node in self.node.walk()
+            for part in node.parts
+        )
+        return hides_one or self._has_buckets or traits.is_packed or traits.has_block_work
 
     @property
     def must_count_steps(self) -> bool:
@@ -262,7 +290,7 @@ class Planner:
 
     @contextlib.asynccontextmanager
     async def plan(
-        self, state: State | None, epoch: int, stats: StatsCollector
+        self, state: State | None, epoch: int, stats: StatsCollector, steps: Steps
     ) -> AsyncIterator[Plan]:
         """Plan from ``state`` on, or else from the start of ``epoch``."""
         stage = block_stage()
@@ -272,7 +300,7 @@ class Planner:
             scope = self._scope(state, epoch, Background(group))
             scope.shared.record_skip = stats.skip_once
             scope.shared.read_time = stats.plan.steps.totals[READ]
-            make = functools.partial(self._plan, scope, state, stage.size)
+            make = functools.partial(self._plan, scope, state, stage.size, steps)
             plan = await to_thread.run_sync(make, abandon_on_cancel=True)
             yield plan
             # A skip goes on record with a row, so an epoch that has none records its own.
@@ -282,7 +310,7 @@ class Planner:
                         stats.skip((name, key) if name else key, reason)
             group.cancel_scope.cancel()
 
-    def _plan(self, scope: Scope, state: State | None, workers: int) -> Plan:
+    def _plan(self, scope: Scope, state: State | None, workers: int, steps: Steps) -> Plan:
         settings, cursor = self._settings, self._cursor(scope, state)
         start = self._header(cursor, scope)
         if state is not None and (state.is_in_mid_epoch or state.done):
@@ -300,7 +328,14 @@ class Planner:
         lookahead = self._lookahead(cursor, scope.shared)
         is_mixed = self.node.traits.is_mixed
         return Plan(
-            cursor, start, settings, scope.shared, lookahead, is_mixed=is_mixed, shares=scope.shares
+            cursor,
+            start,
+            settings,
+            scope.shared,
+            lookahead,
+            steps,
+            is_mixed=is_mixed,
+            shares=scope.shares,
         )
 
     def _record_skips_at_open(self, stats: StatsCollector) -> None:

@@ -100,6 +100,8 @@ class PlannedBatch(NamedTuple):
     """What a stream gave for each key, once coroutines' results have replaced it in the task."""
     size: int | None = None
     """How many samples were built, if failures made that other than the task says."""
+    traces: Sequence[Any] | None = None
+    """For each key, what ``Node.origins`` needs besides it, if anything."""
 
     def input_at(self, position: int) -> tuple[Any, Any]:
         """Return the key at a position, and the value that knows where it is stored, if any."""

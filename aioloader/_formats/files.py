@@ -108,6 +108,9 @@ class WholeFileNode(FileNode):
     def locate(self, key: Any) -> str:
         return self.files.names[int(self.indices([key])[0])]
 
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        return [{"source": None, "file": self.locate(key), "row": 0}]
+
     def other_columns(self, indices: Indices) -> dict[str, list[Any]]:
         """Return the columns that a subclass adds to the bytes and the path."""
         return {}

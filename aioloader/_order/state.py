@@ -358,6 +358,8 @@ class State:
     """Whose share ``cursor`` is a place in, if each rank has its own."""
     can_replay: bool = True
     """Whether another rank can find its own place by taking as many steps from the start."""
+    skip: Count = 0
+    """Steps that were skipped from here, if the place after them was not known yet."""
     owner: tuple[int, int | None] | None = None
     """The rank and the number of ranks, if the state holds for that rank alone."""
 

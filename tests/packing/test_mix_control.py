@@ -83,6 +83,8 @@ def test_a_mix_whose_sources_all_have_limits_has_epochs():
         assert len(loader) == 7
         first, second = (flat(map(plain, loader)) for _ in range(2))
         assert saved(loader)["done"]
+        b = loader.stats().sources["b"]
+        assert (b.rows, b.epochs) == (28, 4)
     assert sorted(first) == sorted(second) == expected
     assert first != second
     with local(data, 4, True) as loader:

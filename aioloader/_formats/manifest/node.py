@@ -154,6 +154,10 @@ class ManifestNode(FileNode):
             return f"row {row} of {self._shards.name(number)}"
         return shard.locate(row)
 
+    def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
+        number, row = self.file_and_row(key)
+        return [{"source": None, "file": self._shards.name(number), "row": row}]
+
     def _new_node(self, files: list[File]) -> FileNode:
         return self._format.node(files, self.columns, self.storage, **self._options)
 
