@@ -184,7 +184,7 @@ def test_a_record_that_cannot_be_understood_is_refused(text, message, tmp_path):
 
 
 def golden_job(format, folder, inputs, **options):
-    """Each format has another way to cut the input. One rank of several wrote each golden folder."""
+    """Each format has another way to cut the input. One rank of several wrote its folder."""
     kind = {"parquet": "indexed", "jsonl": "stream", "tar": "generator", "tokens": "pack"}[format]
     data = jobs.KINDS[kind](67 if format == "tar" else 160, inputs)
     data = data.map({"tar": jobs.for_tar}.get(format, jobs.only_tokens))
