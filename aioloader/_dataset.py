@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, cast
 import numpy as np
 
 from aioloader._base.arrays import Array
-from aioloader._base.calls import call_policy
 from aioloader._base.errors import counted
 from aioloader._base.settings import OPENING, whole_number
 from aioloader._base.waiting import run_blocking
@@ -22,7 +21,7 @@ from aioloader._data.display import table_of
 from aioloader._data.files import file_nodes
 from aioloader._data.keys import seed_under_torch
 from aioloader._data.lazy_arrays import is_lazy
-from aioloader._data.maps import has_coroutines, mapped, mapped_many
+from aioloader._data.maps import call_policy, has_coroutines, mapped, mapped_many
 from aioloader._data.node import Node
 from aioloader._data.reading import read_one, read_one_async
 from aioloader._data.routing import ConcatNode, SliceNode, SubsetNode

@@ -31,13 +31,6 @@ _PADDED_SECOND_MS = 1010
 _bucket_lock = fork_safe(threading.Lock())
 
 
-def call_policy(concurrency: int | None, retries: int, rate: float | None) -> "CallPolicy | None":
-    """Check a step's arguments, and return their policy, or ``None`` if they ask for nothing."""
-    if concurrency is None and rate is None and retries == 0:
-        return None
-    return CallPolicy(concurrency, retries, rate)
-
-
 class CallPolicy:
     """Says how a step's function is to be called, and keeps to the step's rate.
 

@@ -232,13 +232,6 @@ class CoroutineRunner:
         raise TimeoutError(f"A read took longer than timeout={self._timeout} seconds.")
 
 
-async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
-    """Call a function on an idle thread or a new one. A timeout leaves it to finish alone."""
-    # The step's places bound the threads, and anyio's shared limit would cut them to 40.
-    own_limit = anyio.CapacityLimiter(1)
-    return await to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=own_limit)
-
-
 class _PausableTimeout:
     """Calls ``expire`` after some seconds, leaving out those in which the loop was blocked.
 

@@ -14,8 +14,9 @@ from zlib import crc32
 
 import numpy as np
 
+from aioloader._base.call_threads import on_a_thread
 from aioloader._base.calls import CallPolicy
-from aioloader._base.coroutines import CoroutineRunner, FailedSample, on_a_thread
+from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import function_name, mark_final
 from aioloader._base.work import STEP_TIMES, step_name
 from aioloader._collate.nulls import joined_rules
@@ -29,6 +30,13 @@ from aioloader._data.user import is_async
 def require_callable(fn: object, method: str) -> None:
     if not callable(fn):
         raise TypeError(f"{method}() takes a function, not {fn!r}.")
+
+
+def call_policy(concurrency: int | None, retries: int, rate: float | None) -> CallPolicy | None:
+    """Check a step's arguments, and return their policy, or ``None`` if they ask for nothing."""
+    if concurrency is None and rate is None and retries == 0:
+        return None
+    return CallPolicy(concurrency, retries, rate)
 
 
 def mapped(

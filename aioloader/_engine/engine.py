@@ -20,6 +20,7 @@ from concurrent.futures import Future
 
 import anyio
 
+from aioloader._base.call_threads import PASS_THREADS, PassThreads
 from aioloader._base.context import update_io_context
 from aioloader._base.coroutines import CallerLoop
 from aioloader._base.processes import wait_for_libraries
@@ -272,6 +273,8 @@ class Engine:
             await pass_.stopping.until(lambda: pass_.stopped)
             scope.cancel()
 
+        threads = PassThreads(asyncio.get_running_loop(), [])
+        PASS_THREADS.set(threads)
         error = None
         try:
             async with task_group() as group:
@@ -280,6 +283,8 @@ class Engine:
                 group.cancel_scope.cancel()
         except BaseException as raised:
             error = raised
+        for pool in threads.made:
+            pool.close()
         pass_.output.end(error)
 
 

@@ -85,6 +85,32 @@ def test_each_step_has_places_of_its_own():
     assert (wide.most, narrow.most) == (100, 2)
 
 
+def test_the_threads_end_with_the_loader():
+    threads = set()
+
+    def call(number):
+        threads.add(threading.current_thread())
+        return number
+
+    assert loaded(numbers(100).map(call, concurrency=8)) == list(range(100))
+    assert 1 <= len(threads) <= 8
+    assert not any(thread.is_alive() for thread in threads)
+
+
+def test_a_call_that_hangs_on_its_thread_times_out_and_frees_its_place():
+    gate, threads = threading.Event(), []
+
+    def call(number):
+        if number == 1:
+            threads.append(threading.current_thread())
+            gate.wait(30)
+        return number
+
+    assert loaded(numbers(4).map(call, concurrency=1), timeout=0.3, on_error="skip") == [0, 2, 3]
+    gate.set()
+    threads[0].join()
+
+
 def test_a_plain_function_on_threads_is_still_indexed_without_await():
     data = numbers(10).map(lambda number: -number, concurrency=3)
     assert (data[4], list(data)[-1]) == (-4, -9)
