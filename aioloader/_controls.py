@@ -231,8 +231,9 @@ class Controls:
         state = self.epochs.next_start().state
         if state is None:
             return self.planner.shares_by_default
-        # A job from before version 4 cannot change its ranks, so a refusal would strand it.
-        return state.rank is not None and not state.interleaves_files
+        # A state from before version 4 has no rank. Its job goes on as it always has, since it
+        # cannot change its ranks, and a refusal would strand it.
+        return state.rank is not None
 
     def _plan_again(self, close: Callable[[], None], **changes: Any) -> None:
         was_new, (epoch, state, _, to_skip) = self.epochs.is_new, self.epochs.next_start()

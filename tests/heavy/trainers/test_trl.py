@@ -184,6 +184,18 @@ def test_each_source_of_a_mix_keeps_its_own_format_and_mask(packing, tmp_path):
     assert {WORDS[token][0] for token in trained} == {"a", "x", "<"}
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_the_first_rows_of_a_mix_of_streams_are_an_epoch(packing, tmp_path):
+    sources = {}
+    for name, samples in {"texts": TEXTS, "pairs": PAIRS}.items():
+        (path := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, samples)))
+        sources[name] = al.read_jsonl(path, stream=True)
+    data = al.mix(sources, {"texts": 1, "pairs": 1}).take(8)
+    seen = train(tmp_path, data, packing=packing, max_length=12)
+    assert len(seen) == 4
+    assert {WORDS[token][0] for token in trained_on(seen)} == {"a", "x", "<"}
+
+
 def test_a_mask_counts_though_the_first_sample_has_none(tmp_path):
     trained = trained_on(train(tmp_path, [{"input_ids": [20, 21]}, *MASKED]))
     assert trained == {21: 1, **dict.fromkeys(range(12, 20), 2)}
@@ -204,7 +216,12 @@ def test_a_mask_counts_in_one_of_hugging_faces_datasets(packing, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ([*MASKED, {"input_ids": [4, 12], "completion_mask": None}], "trained on its prompt"),
+        pytest.param(
+            [*MASKED, {"input_ids": [4, 12], "completion_mask": None}],
+            "trained on its prompt",
+            # The error arises before TRL's filter, which tries again without the workers.
+            marks=pytest.mark.falls_back("trained on its prompt"),
+        ),
         (datasets.Dataset.from_list([{"input_ids": [4, 12], **PAIRS[0]}]), "trained on its prompt"),
         ([pair | {"labels": 1} for pair in PAIRS], "labels of shape"),
     ],
