@@ -30,6 +30,11 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             "These states hold each rank's own state of a stream or sampler of yours, which only "
             "that can share out again. Load each on the rank that saved it."
         )
+    if loaded[0].interleaves_files and any(state != loaded[0] for state in loaded):
+        raise StateError(
+            "These states go on with a job from before version 4, whose streamed files are bound "
+            "to its ranks. Load each on the rank that saved it."
+        )
     if all(state.rank is None for state in loaded):
         _check_equal(loaded)
         return dict(given[0])

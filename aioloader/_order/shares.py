@@ -42,6 +42,18 @@ Deal = Callable[[int, int, int], tuple[Sequence[Span], Sequence[OpenFile]]]
 """Is given an epoch, a rank and a number of ranks, and returns that rank's work in the epoch."""
 
 
+def turn_of(rank: int, epoch: int, ranks: int) -> int:
+    """Return whose share a rank takes in an epoch of data that goes round.
+
+    No rank must be stuck with a small share. Of a source with fewer rows than ranks only the first
+    shares have any, and a stride near the golden section spreads a rank's turns at those evenly.
+    """
+    stride = max(1, ranks * 382 // 1000)
+    while math.gcd(stride, ranks) > 1:
+        stride += 1
+    return (rank + epoch * stride) % ranks
+
+
 def even_edges(sizes: Indices, ranks: int) -> Indices:
     """Cut a sequence of files into one run a rank, of bytes as equal as whole files allow.
 
