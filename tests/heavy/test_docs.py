@@ -1,11 +1,10 @@
 import argparse
 import inspect
+import json
 import subprocess
 import sys
 import textwrap
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tests.support import docs
@@ -20,7 +19,8 @@ def test_the_readmes_language_model_job_runs(tmp_path):
     for name, module in {"web": argparse, "code": textwrap}.items():
         (tmp_path / name).mkdir()
         texts = inspect.getsource(module).split("\n\n")
-        pq.write_table(pa.table({"text": texts}), tmp_path / name / "0.parquet")
+        lines = [json.dumps({"text": text}) for text in texts]
+        (tmp_path / name / "0.jsonl").write_text("\n".join(lines))
     (code,) = docs.blocks_of(docs.PAGES[0], run=False)
     (tmp_path / "job.py").write_text(code)
     done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
