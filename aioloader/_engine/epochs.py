@@ -65,7 +65,7 @@ class EpochTracker:
 
     def __getstate__(self) -> dict[str, object]:
         start = self.next_start()
-        own = {
+        own: dict[str, object] = {
             "_pass": None,
             "_preview": None,
             "_chosen_epoch": start.epoch,
@@ -240,8 +240,8 @@ class EpochTracker:
             before = self._preview.start
             if before.epoch == epoch:
                 return before
-            start = before.at_epoch(epoch, self._settings.world_size)
-            return dataclasses.replace(start, cursor=before.cursor)
+            moved = before.at_epoch(epoch, self._settings.world_size)
+            return dataclasses.replace(moved, cursor=before.cursor)
         last, loaded = self._pass, self._last_loaded
         interrupted = last is not None and not last.complete and self._settings.in_order
         if last and interrupted and (start := self._planner.carried_over(last.state, epoch)):
