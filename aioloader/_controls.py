@@ -221,12 +221,10 @@ class Controls:
         )
 
     def _may_end_at_different_steps(self) -> bool:
-        from aioloader._data.take import TakeNode
-
         node = self.planner.node
         if self.world_size == 1 or node.traits.is_indexed or node.traits.is_endless:
             return False
-        if any(isinstance(one, TakeNode) for one in node.walk()):
+        if node.traits.picks_by_place:
             return False  # It counts the rows of the whole job.
         state = self.epochs.next_start().state
         if state is None:

@@ -144,9 +144,6 @@ class MapNode(Transform):
                 times.counted += seconds
             yield sample
 
-    def around(self, step: Callable[[Node], Node]) -> None:
-        return None
-
     def apply_to(self, sample: Any) -> Any:
         if self.random:
             return self.fn(sample, np.random.default_rng(0))
@@ -237,9 +234,6 @@ class MapManyNode(Transform):
                 times.end(self.traits.steps[-1], began)
         _check_count(results, len(keys))
         yield from results
-
-    def around(self, step: Callable[[Node], Node]) -> None:
-        return None
 
     def apply_to(self, sample: Any) -> Any:
         return self._apply([sample])[0]

@@ -36,6 +36,8 @@ class Traits:
     """The samples come from a ``mix``."""
     regroups: bool = False
     """A step counts or regroups the rows of the whole job, as ``pack``, ``mix`` and ``take`` do."""
+    picks_by_place: bool = False
+    """A step picks rows by their place in the whole job, so no rank can read only its own share."""
     reads_users_iterable: bool = False
     streams_files: bool = False
     types_come_with_rows: bool = False
@@ -301,7 +303,11 @@ class Node(abc.ABC):
 
 
 class Transform(Node):
-    """A node with one sample for each sample of its only part, under the same key."""
+    """A node with one sample for each sample of its only part, under the same key.
+
+    A subclass defines ``read``. One with a ``cursor`` of its own also defines ``around`` and
+    ``rows_in_a_pass``.
+    """
 
     def __init__(self, inner: Node, **traits: Any) -> None:
         self.parts = (inner,)
@@ -323,6 +329,10 @@ class Transform(Node):
 
     def rows_in_a_pass(self) -> int:
         return self.inner.rows_in_a_pass()
+
+    def around(self, step: Callable[[Node], Node]) -> Node | None:
+        keeps_the_order = type(self).cursor is Transform.cursor
+        return None if keeps_the_order else super().around(step)
 
     def layout(self) -> Layout:
         return self.inner.layout()

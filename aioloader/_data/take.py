@@ -19,7 +19,7 @@ class TakeNode(Transform):
     """The first ``count`` rows of each epoch. Of endless data, they are the same in every pass."""
 
     def __init__(self, inner: Node, count: int) -> None:
-        super().__init__(inner, is_endless=False, regroups=True)
+        super().__init__(inner, is_endless=False, regroups=True, picks_by_place=True)
         self.count = count
 
     def describe(self) -> str:
@@ -79,7 +79,7 @@ def takes_only_from_endless_data(root: Node) -> bool:
         (node,) = node.parts
     if isinstance(node, TakeNode) and node.inner.traits.is_endless:
         node = node.inner
-    return not any(isinstance(one, TakeNode) for one in node.walk())
+    return not node.traits.picks_by_place
 
 
 class TakeCursor(Cursor):

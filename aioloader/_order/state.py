@@ -88,7 +88,13 @@ class StreamState(_Saved, frozen=True, tag="stream"):
     identity: DataIdentity | None = None
 
 
-class BlockState(_Saved, frozen=True, tag="blocks"):
+class StepState(_Saved, frozen=True):
+    """The base of a step's state that holds one state below it. List each in ``CursorState``."""
+
+    inner: "CursorState"
+
+
+class BlockState(StepState, frozen=True, tag="blocks"):
     """A place among the samples that a lazy filter, a flat map or a measuring step gives."""
 
     inner: "CursorState"
@@ -171,10 +177,9 @@ class MixState(_Saved, frozen=True, tag="mix"):
     """What the cursor went by, if another rank may have to pick the next rows again."""
 
 
-class TakeState(_Saved, frozen=True, tag="take"):
+class TakeState(StepState, frozen=True, tag="take"):
     """A place among the first rows of other data."""
 
-    inner: "CursorState"
     epoch: Count
     taken: Count = 0
 
@@ -277,7 +282,7 @@ CursorState: TypeAlias = (
 
 def weights_in(state: CursorState | None) -> object:
     """Return what may change on a resume and makes the next entries others: weights and lengths."""
-    if isinstance(state, BlockState | TakeState):
+    if isinstance(state, StepState):
         return weights_in(state.inner)
     if isinstance(state, SplitState):
         return state.length, weights_in(state.documents)
@@ -294,7 +299,7 @@ def leaves_of(
     match saved:
         case SourceState() | StreamState() | ShareState():
             yield name, saved
-        case BlockState(inner=inner) | TakeState(inner=inner) | ChainState(main=inner):
+        case StepState(inner=inner) | ChainState(main=inner):
             yield from leaves_of(inner, name)
         case SplitState(documents=documents) | GroupState(documents=documents):
             yield from leaves_of(documents, name)
