@@ -36,6 +36,7 @@ class StorageFailure(Exception):
     """Mixed into errors that are the storage's fault, which ``on_error="skip"`` never skips."""
 
 
+_UNSENDABLE = "aioloader.unsendable"
 _FINAL = "aioloader.final"
 """The attribute that marks an error as final. It is no identifier, so it hides none."""
 
@@ -49,6 +50,15 @@ def mark_final(error: Exception) -> Exception:
 def is_final(error: Exception) -> bool:
     """Tell whether an error ends the pass, even under ``on_error="skip"``."""
     return isinstance(error, StorageFailure) or _FINAL in vars(error)
+
+
+def mark_unsendable(error: Exception) -> None:
+    """Mark an error as that of pickling a task or its result, which a thread would not meet."""
+    vars(error)[_UNSENDABLE] = True
+
+
+def is_unsendable(error: Exception) -> bool:
+    return _UNSENDABLE in vars(error)
 
 
 logger = logging.getLogger("aioloader.fallback")

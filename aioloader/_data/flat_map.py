@@ -23,7 +23,7 @@ from aioloader._base.arrays import Indices, edges_of
 from aioloader._base.calls import CallPolicy
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
-from aioloader._base.errors import function_name
+from aioloader._base.errors import function_name, is_unsendable, log_fallback
 from aioloader._base.read_ahead import Group, ReadAhead
 from aioloader._base.waiting import task_group
 from aioloader._data.blocks import (
@@ -203,6 +203,8 @@ class BlockCursor(Cursor):
             raise changed("The mixture differs, and under flat_map() it cannot change", scope.name)
         # The draws of a random_map between two filters follow the number of the first's input.
         self._keeps_numbers = scope.is_judged and step.keeps_samples
+        # Under max_wait the stream is a service's, whose requests must stay in this process.
+        self._uses_workers = step.uses_workers and scope.settings.max_wait is None
         self._failures = FailureRun(step.inner)
         self._begin(own.count if own else 0, own.used if own else 0)
 
@@ -328,12 +330,17 @@ class BlockCursor(Cursor):
         step, keys, values = self._step, entries.keys, entries.values
         reading = self._reading(epoch)
         try:
-            # Under max_wait the stream is a service's, whose requests must stay in this process.
-            if step.uses_workers and self._scope.settings.max_wait is None:
-                result = await run_block(
-                    step, keys, reading, _work_on, values=values, is_admitted=True
-                )
-                return result.value
+            if self._uses_workers:
+                try:
+                    result = await run_block(
+                        step, keys, reading, _work_on, values=values, is_admitted=True
+                    )
+                    return result.value
+                except Exception as error:
+                    if not (step.keeps_samples and is_unsendable(error)):
+                        raise
+                    log_fallback("A filter's samples do not pickle, so this process reads them.")
+                    self._uses_workers = False
             runner = io_context().coroutines or CoroutineRunner()
             context = reading.context(len(keys), values)
             samples = await read_in_process(step.inner, keys, context, runner)

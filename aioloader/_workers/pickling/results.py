@@ -18,7 +18,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes
 from aioloader._base.context import io_context
-from aioloader._base.errors import log_fallback, logged_fallback
+from aioloader._base.errors import log_fallback, logged_fallback, mark_unsendable
 from aioloader._base.work import GilYielder
 from aioloader._workers.backend import Failure
 from aioloader._workers.pickling.tasks import (
@@ -114,6 +114,7 @@ class SlotPacker:
             return self._dump_with(self._new_pickler(_CloudPickler), result)
         except Exception as error:
             error.add_note("The batch cannot be pickled, so it cannot leave the worker.")
+            mark_unsendable(error)
             raise
 
     def _dump_with(self, pickler: pickle.Pickler, result: Any) -> list[Any]:

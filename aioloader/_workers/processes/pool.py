@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from aioloader._base.errors import WorkerError
+from aioloader._base.errors import WorkerError, mark_unsendable
 from aioloader._base.waiting import settle
 from aioloader._base.work import Progress, WorkPosition
 from aioloader._workers.backend import JobResult, Program, StallTimer, WorkerLost
@@ -220,6 +220,7 @@ class ProcessPool:
         except Exception as error:
             job.free_slot()
             error.add_note("Keys and samples must be picklable to reach the workers.")
+            mark_unsendable(error)
             raise
         number = next(self._numbers)
         worker.jobs[number] = job
