@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import pickle
 import types
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -304,7 +304,12 @@ class _ShownSamples(Transform):
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         may_vary = self.traits.runs_users_code
         values = list(context.values()) if self.traits.is_prefetched else None
-        samples = read_block(self.inner, keys, self._reading, prefetched=values)
+        samples: Iterable[Any]
+        if self._reading.tolerance == "none":
+            # They are read as they are asked for, so that the loader blames the right one.
+            samples = self.inner.read(keys, self._reading.context(len(keys), values))
+        else:
+            samples = read_block(self.inner, keys, self._reading, prefetched=values)
         if not may_vary:
             yield from zip(as_list(keys), samples, itertools.repeat(None))
             return
@@ -339,10 +344,18 @@ class _Digester(pickle.Pickler):
         self.fast = True  # A memo would tell one string that is used twice from two equal ones.
 
     def reducer_override(self, value: Any) -> Any:
-        # A tensor's own pickle holds its address.
-        if hasattr(type(value), "data_ptr"):
-            return tuple, ([value.numpy(force=True)],)
-        return NotImplemented
+        """Let a name stand for what may not pickle, so that the rest of a sample still counts."""
+        if value is str:
+            return NotImplemented
+        if isinstance(value, type | types.FunctionType):
+            return str, (value.__name__,)
+        try:
+            # A tensor's own pickle holds its address.
+            if hasattr(type(value), "data_ptr"):
+                return tuple, ([value.numpy(force=True)],)
+            return value.__reduce_ex__(5)
+        except Exception:
+            return str, (type(value).__name__,)
 
 
 def _digest(value: Any) -> int:
