@@ -204,14 +204,14 @@ class _Steps(Generic[Kind]):
         rows = _with_step(self, lambda node: packed(node, length, columns, split, pad, weigh))
         return cast(IterableDataset, rows)
 
-    def take(self, count: int) -> Kind:
-        """Keep the first ``count`` rows of the whole job, which for a ``Dataset`` is a slice.
+    def take(self, n: int) -> Kind:
+        """Keep the first ``n`` rows of the whole job, which for a ``Dataset`` is a slice.
 
         Of a mix or other endless data they are the same rows in every pass, for validation.
         """
         from aioloader._data.take import TakeNode
 
-        node, count = tree_of(self), whole_number("count", count, 0)
+        node, count = tree_of(self), whole_number("n", n, 0)
         if node.traits.is_indexed:
             return _of_kind(self, SliceNode(_sized(node, "take"), slice(count)), Subset, [self])
         return _of_kind(self, TakeNode(node, count))
@@ -256,6 +256,9 @@ class _Chain(IterableDataset):
         return f"<IterableDataset: {_own_node(self).describe()}>"
 
 
+_Chain.__name__ = "IterableDataset"  # Python's own errors, such as that of len(), show this name.
+
+
 class Dataset(_Steps["Dataset"], Generic[T_co]):
     """Samples that can be read by index, in any order and by any worker.
 
@@ -265,6 +268,10 @@ class Dataset(_Steps["Dataset"], Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         if NODE in vars(self) and node_of(self).traits.is_async:
             yield from _loader_of_samples(self)
+            return
+        if is_own(type(self)) and NODE in vars(self) and _own_node(self).is_sized:
+            # A map's own IndexError must not pass for the end.
+            yield from (self[index] for index in range(len(self)))
             return
         # As for any sequence, the end is where indexing fails, so a subclass needs no length.
         for index in itertools.count():
@@ -392,14 +399,14 @@ class ConcatDataset(Dataset):
         return list(_own_node(self).cumulative_sizes())
 
 
-def dataset(data: Any) -> Any:
+def dataset(obj: Any) -> Any:
     """Give anything that can be loaded the steps of a ``Dataset`` or an ``IterableDataset``.
 
     That is a sequence or an iterable, a Hugging Face dataset, a pyarrow table or a DataFrame, or
     an HDF5 or Zarr array. ``DataLoader`` and ``mix`` do the same to what they are given.
     """
-    is_ours = isinstance(data, _Steps) and is_own(type(data))
-    return data if is_ours else dataset_over(tree_of(data))
+    is_ours = isinstance(obj, _Steps) and is_own(type(obj))
+    return obj if is_ours else dataset_over(tree_of(obj))
 
 
 def dataset_over(node: Node, kind: type[Dataset] = Dataset, inputs: Sequence[Any] = ()) -> Any:

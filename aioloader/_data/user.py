@@ -441,6 +441,12 @@ def is_our_dataset(target: Any) -> bool:
 def node_of(dataset: Any) -> Node:
     """Return the node that reads one of our datasets, or any object with ``__getitem__``."""
     kind, ours = type(dataset), is_our_dataset(dataset)
+    own: Node | None = getattr(dataset, "__dict__", {}).get(NODE)
+    if own is not None and not own.traits.is_indexed:
+        raise TypeError(
+            f"{own.describe()} has no index, and this needs one. Take subsets and sums before a "
+            "lazy filter, a flat map or a pack, or join the data with mix()."
+        )
     reads_itself = hasattr(kind, "__getitems__") or not ours or _overrides(kind, "__getitem__")
     if not reads_itself and NODE in vars(dataset):
         node: Node = vars(dataset)[NODE]
