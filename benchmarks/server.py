@@ -31,7 +31,7 @@ def served(workload):
         yield replace(workload, url=server.stdout.readline().strip())
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -87,17 +87,17 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
 
-class _Server(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         paths = filter(Path.is_file, root.rglob("*"))
         self.files = {f"/{path.relative_to(root)}": path for path in paths}
 
 
 if __name__ == "__main__":
-    server = _Server(Path(sys.argv[1]))
+    server = Server(Path(sys.argv[1]))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"http://127.0.0.1:{server.server_port}", flush=True)
     sys.stdin.read()

@@ -1,9 +1,10 @@
 import json
+import re
 
 import numpy as np
 import pytest
 
-from benchmarks import corpus, planning, text
+from benchmarks import corpus, planning, shares, text
 
 
 def test_the_text_workload_runs_and_stores_its_figures(tmp_path, capsys):
@@ -29,3 +30,12 @@ def test_the_planning_benchmark_takes_full_steps_as_one_rank_of_many(tmp_path):
     planning.write_documents(tmp_path / "web.bin", 100_000, 0)
     (seconds,) = planning.trial("read_tokens().pack()", tmp_path, 5)
     assert seconds > 0
+
+
+def test_the_shares_benchmark_counts_an_eighth_for_each_rank(tmp_path, capsys):
+    shares.main(["--only", "aioloader", "--scale", "0.02", "--data", str(tmp_path)])
+    output = capsys.readouterr().out
+    downloaded, mapped = map(float, re.findall(r"\(([\d.]+)x\)", output))
+    assert 1 <= downloaded < 1.3
+    assert 1 <= mapped < 1.5
+    assert "| 4,096 | " in output
