@@ -1,11 +1,12 @@
 """Kill workers, cancel waits and resume at random, and count the samples lost or repeated.
 
-python -m benchmarks.soak [--only local|remote|packed] [--faults 1000] [--seed 0] [--small-disk DIR]
+python -m benchmarks.soak [--only PART] [--faults 1000] [--seed 0] [--small-disk DIR]
 
 In the local part, the ranks of a job are loaders in this one process. The remote part adds server
 faults, a damaged cache and killed ranks. The packed part runs a mix of packed sources through tight
-caches. It exits with 1 if a sample or a token is lost, repeated or changed, if a rank of the packed
-part hangs, or if memory, descriptors or processes pile up. For Linux.
+caches. The streamed part resizes a job whose ranks read their own shares of files with no index.
+It exits with 1 if a sample or a token is lost, repeated or changed, if a rank of the last two parts
+hangs, or if memory, descriptors or processes pile up. For Linux.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import numpy as np
 import psutil
 
 import aioloader as al
-from benchmarks import soak_packed, soak_remote
+from benchmarks import soak_packed, soak_remote, soak_streamed
 
 SAMPLES = 3001
 WORDS = 8192
@@ -239,7 +240,7 @@ async def soak(data: al.Dataset, faults: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--only", choices=["local", "remote", "packed"])
+    parser.add_argument("--only", choices=["local", "remote", "packed", "streamed"])
     parser.add_argument("--faults", type=int, default=1000, help="in each part")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -257,6 +258,8 @@ def main() -> None:
         passed &= soak_remote.soak(options.faults, options.seed)
     if options.only in (None, "packed"):
         passed &= soak_packed.soak(options.faults, options.seed, options.small_disk)
+    if options.only in (None, "streamed"):
+        passed &= soak_streamed.soak(options.faults, options.seed)
     sys.exit(0 if passed else "The soak failed: see the figures above.")
 
 

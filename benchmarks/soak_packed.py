@@ -5,8 +5,8 @@ disk fills up. Every step is checked by the model in ``soak_corpus``.
 """
 
 import contextlib
+import fcntl
 import os
-import random
 import shutil
 import signal
 import sys
@@ -14,11 +14,20 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-
-from benchmarks.soak_corpus import Model, WrongTokens, write_corpus
-from benchmarks.soak_rank import DISK_IS_FULL, Rank, Shape, send_signal
+import aioloader as al
+from aioloader._storage.cache import index
+from benchmarks.soak_corpus import (
+    ROW_TOKENS,
+    SOURCES,
+    Model,
+    WrongTokens,
+    ask_for_tokens,
+    tokenize,
+    write_corpus,
+)
+from benchmarks.soak_rank import DISK_IS_FULL, Rank, Ranks, SoakFailed, send_signal
 from benchmarks.soak_remote import survivors
 from tests.support.server import Server
 
@@ -32,28 +41,62 @@ FAULTS = {
     "full disks": 8,
 }
 LARGEST_DISK = 1 << 30
-
-_POLL_SECONDS = 0.5
-_MOST_IDLE_SECONDS = 15
-_MOST_CPU_SECONDS = 60
-_SECONDS_TO_PRINT = 1
+WINDOW_BYTES = 256 << 10
 
 
-class SoakFailed(Exception):
-    """A rank has hung, crashed or raised."""
+class Shape(NamedTuple):
+    """What all the ranks of one job have in common."""
+
+    corpus: str
+    """A folder or a URL, which ends in a slash."""
+    disk: str
+    log: str
+    world_size: int
+    batch_size: int
+    workers: int
+    cache_bytes: int
+    on_own_machines: bool
+    """Whether no process sees another's locks."""
+
+    def loader(self, rank: int) -> al.DataLoader:
+        tempfile.tempdir = f"{self.disk}/temporary"
+        index.STALL_SECONDS = 0.25  # A stopped rank would otherwise cost seconds each time.
+        if self.on_own_machines:
+            fcntl.lockf = lambda *_: None
+        share = {"rank": rank, "world_size": self.world_size}
+        options = {"num_workers": self.workers, "shuffle_window": WINDOW_BYTES, **share}
+        return al.DataLoader(mixture(self), self.batch_size, True, **options)
 
 
-class Job:
+def mixture(shape: Shape) -> object:
+    """Return a mix with each kind of cache: bounded, temporary, unbounded, and over coroutines."""
+    tight, roomy = al.Cache(f"{shape.disk}/tight", shape.cache_bytes), f"{shape.disk}/roomy"
+    files = {
+        name: f"{shape.corpus}{name}-{{0..{source.files - 1}}}.{source.suffix}"
+        for name, source in SOURCES.items()
+    }
+    documents = {
+        "web": al.read_parquet(files["web"], cache=tight).map(tokenize).cache(tight),
+        "code": al.read_jsonl(files["code"]).map(tokenize),
+        "chat": al.read_jsonl(files["chat"]).map(tokenize).cache(roomy, key="v1"),
+        "answers": al.read_jsonl(files["answers"]).map(ask_for_tokens).cache(tight, key="v1"),
+    }
+    rows = {
+        name: documents[name].pack(ROW_TOKENS, split=not source.keeps_whole)
+        for name, source in SOURCES.items()
+    }
+    return al.mix(rows, {name: source.weight for name, source in SOURCES.items()})
+
+
+class Job(Ranks):
     """The ranks, and what has come of their steps."""
 
     def __init__(self, corpora: list[str], disk: Path, log: Path, seed: int) -> None:
+        super().__init__(seed)
         self.corpora, self.disk, self.log = corpora, disk, log
-        self.random, self.model = random.Random(seed), Model()
+        self.model = Model()
         self.tally: Counter[str] = Counter()
-        self.ranks: list[Rank] = []
-        self.orphans: list[psutil.Process] = []
         self.state: dict | None = None
-        self.longest_idle = self.cpu_seconds = 0.0
         self._ballast = disk / "ballast"
 
     def start(self) -> None:
@@ -71,14 +114,6 @@ class Job:
             on_own_machines=self.random.random() < 0.2,
         )
         self.ranks = [Rank(self.shape, rank, self.state) for rank in range(self.shape.world_size)]
-
-    def stop(self) -> None:
-        while self.ranks:
-            self.kill(self.ranks.pop())
-
-    def kill(self, rank: Rank) -> None:
-        self.cpu_seconds += sum(map(_cpu_seconds, rank.family()))
-        self.orphans += rank.kill()
 
     def step(self) -> None:
         for rank in self.ranks:
@@ -105,29 +140,6 @@ class Job:
             raise SoakFailed(f"A rank has raised this:\n{answer}")
         return answer
 
-    def receive(self, rank: Rank) -> tuple[dict, dict] | str:
-        """Wait for an answer, for as long as the job waits for a CPU or makes fair use of one.
-
-        So load on the machine is never taken for a hang: that is time in which every thread of
-        the job sleeps, or CPU time that leads to nothing.
-        """
-        idle, cpu_before = 0.0, None
-        while not rank.channel.poll(_POLL_SECONDS):
-            family = [process for one in self.ranks for process in one.family()]
-            idle += _POLL_SECONDS * (not any(map(_wants_to_run, family)))
-            self.longest_idle = max(self.longest_idle, idle)
-            cpu = sum(map(_cpu_seconds, family))
-            cpu_before = cpu if cpu_before is None else cpu_before
-            if idle > _MOST_IDLE_SECONDS or cpu - cpu_before > _MOST_CPU_SECONDS:
-                for process in rank.family():
-                    send_signal([process], signal.SIGURG)
-                    time.sleep(_SECONDS_TO_PRINT)
-                raise SoakFailed("A rank hangs, at the lines above.")
-        try:
-            return rank.channel.recv()
-        except (EOFError, ConnectionError):
-            raise SoakFailed(f"A rank has ended with the status {rank.exit_code()}.") from None
-
     def suffer(self, fault: str) -> bool:
         """Bring about one fault, and tell whether it struck."""
         number = self.random.randrange(len(self.ranks))
@@ -137,9 +149,7 @@ class Job:
             case "deleted folders":
                 return self.delete_a_folder()
             case "worker kills":
-                helpers = self.ranks[number].family()[1:] if self.shape.workers else []
-                send_signal(self.random.sample(helpers, min(1, len(helpers))), signal.SIGKILL)
-                return bool(helpers)
+                return self.kill_a_worker(self.ranks[number])
             case "rank stops":
                 self.run_without(self.ranks[number])
             case "rank kills":
@@ -222,22 +232,6 @@ class Job:
         """Return the folders of entries, with the tight cache's as often as all the others."""
         others = [*self.disk.glob("roomy/*"), *self.disk.glob("temporary/*/*")]
         return sorted(others + [*self.disk.glob("tight/*")] * max(len(others), 1))
-
-
-def _wants_to_run(process: psutil.Process) -> bool:
-    """Tell whether a thread of a process runs, or waits for a CPU or a disk."""
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{process.pid}/task"):
-            status = Path(f"/proc/{process.pid}/task/{thread}/stat").read_bytes()
-            if status.rpartition(b") ")[2][:1] in (b"R", b"D"):
-                return True
-    return False
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return sum(process.cpu_times()[:4])
-    return 0.0
 
 
 def _run(job: Job, faults: int, weights: dict[str, int], struck: Counter[str]) -> None:

@@ -1,85 +1,60 @@
-"""One rank of the soak's packed part, in a process of its own, and the job's handle on it."""
+"""The ranks of the soak's packed and streamed parts, each in a process of its own."""
 
 import asyncio
 import contextlib
 import errno
 import faulthandler
-import fcntl
 import gc
 import logging
 import math
 import multiprocessing
 import os
+import random
 import signal
 import sys
-import tempfile
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from pathlib import Path
+from typing import Protocol
 
 import psutil
 
 import aioloader as al
 from aioloader._storage import scheduler
-from aioloader._storage.cache import index
-from benchmarks.soak_corpus import ROW_TOKENS, SOURCES, ask_for_tokens, tokenize
 
-WINDOW_BYTES = 256 << 10
 DISK_IS_FULL = "The disk is full."
+
+_POLL_SECONDS = 0.5
+_MOST_IDLE_SECONDS = 15
+_MOST_CPU_SECONDS = 60
+_SECONDS_TO_PRINT = 1
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(  # A rank then spends no time on imports.
-    [
-        __name__,
-        "pyarrow.parquet",
-        "aioloader._mix",
-        "aioloader._engine.planning.walked",
-    ]
+    [__name__, "pyarrow.parquet", "aioloader._loader", "aioloader._mix", "aioloader._data.pack"]
 )
 
 
-class Shape(NamedTuple):
-    """What all the ranks of one job have in common."""
+class SoakFailed(Exception):
+    """A rank has hung, crashed or raised."""
 
-    corpus: str
-    """A folder or a URL, which ends in a slash."""
-    disk: str
+
+class Shape(Protocol):
+    """What all the ranks of one job have in common. It is sent to their processes."""
+
     log: str
-    world_size: int
-    batch_size: int
     workers: int
-    cache_bytes: int
-    on_own_machines: bool
-    """Whether no process sees another's locks."""
 
-
-def mixture(shape: Shape) -> object:
-    """Return a mix with each kind of cache: bounded, temporary, unbounded, and over coroutines."""
-    tight, roomy = al.Cache(f"{shape.disk}/tight", shape.cache_bytes), f"{shape.disk}/roomy"
-    files = {
-        name: f"{shape.corpus}{name}-{{0..{source.files - 1}}}.{source.suffix}"
-        for name, source in SOURCES.items()
-    }
-    documents = {
-        "web": al.read_parquet(files["web"], cache=tight).map(tokenize).cache(tight),
-        "code": al.read_jsonl(files["code"]).map(tokenize),
-        "chat": al.read_jsonl(files["chat"]).map(tokenize).cache(roomy, key="v1"),
-        "answers": al.read_jsonl(files["answers"]).map(ask_for_tokens).cache(tight, key="v1"),
-    }
-    rows = {
-        name: documents[name].pack(ROW_TOKENS, split=not source.keeps_whole)
-        for name, source in SOURCES.items()
-    }
-    return al.mix(rows, {name: source.weight for name, source in SOURCES.items()})
+    def loader(self, rank: int) -> al.DataLoader:
+        """Return a rank's loader. It is called once, in that rank's process."""
 
 
 def run_rank(job: Connection, shape: Shape, rank: int, state: dict | None) -> None:
     """Answer each message with a batch and the state after it, or with what went wrong."""
     _prepare_process(shape)
-    share = {"rank": rank, "world_size": shape.world_size}
-    options = {"num_workers": shape.workers, "shuffle_window": WINDOW_BYTES, **share}
-    with al.DataLoader(mixture(shape), shape.batch_size, True, **options) as loader:
+    with shape.loader(rank) as loader:
         batches = None
         while job.recv():
             try:
@@ -99,11 +74,7 @@ def _prepare_process(shape: Shape) -> None:
     logging.basicConfig(filename=shape.log, format="%(message)s")
     warnings.filterwarnings("ignore", ".*(sidecar|cache)")
     os.environ["TQDM_DISABLE"] = "1"
-    tempfile.tempdir = f"{shape.disk}/temporary"
-    index.STALL_SECONDS = 0.25  # A stopped rank would otherwise cost seconds each time.
     scheduler.PATIENCE_SECONDS = math.inf  # So that a deadlock stays one.
-    if shape.on_own_machines:
-        fcntl.lockf = lambda *_: None
     signal.signal(signal.SIGURG, _print_tasks)
     faulthandler.register(signal.SIGURG, chain=True)
 
@@ -155,6 +126,71 @@ class Rank:
         self._child.close()
         self.channel.close()
         return orphans
+
+
+class Ranks:
+    """The processes of a job."""
+
+    shape: Shape
+
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+        self.ranks: list[Rank] = []
+        self.orphans: list[psutil.Process] = []
+        self.longest_idle = self.cpu_seconds = 0.0
+
+    def stop(self) -> None:
+        while self.ranks:
+            self.kill(self.ranks.pop())
+
+    def kill(self, rank: Rank) -> None:
+        self.cpu_seconds += sum(map(_cpu_seconds, rank.family()))
+        self.orphans += rank.kill()
+
+    def kill_a_worker(self, rank: Rank) -> bool:
+        """Kill one of the processes under a rank, and tell whether there was any."""
+        helpers = rank.family()[1:] if self.shape.workers else []
+        send_signal(self.random.sample(helpers, min(1, len(helpers))), signal.SIGKILL)
+        return bool(helpers)
+
+    def receive(self, rank: Rank) -> tuple[dict, dict] | str:
+        """Wait for an answer, for as long as the job waits for a CPU or makes fair use of one.
+
+        So load on the machine is never taken for a hang: that is time in which every thread of
+        the job sleeps, or CPU time that leads to nothing.
+        """
+        idle, cpu_before = 0.0, None
+        while not rank.channel.poll(_POLL_SECONDS):
+            family = [process for one in self.ranks for process in one.family()]
+            idle += _POLL_SECONDS * (not any(map(_wants_to_run, family)))
+            self.longest_idle = max(self.longest_idle, idle)
+            cpu = sum(map(_cpu_seconds, family))
+            cpu_before = cpu if cpu_before is None else cpu_before
+            if idle > _MOST_IDLE_SECONDS or cpu - cpu_before > _MOST_CPU_SECONDS:
+                for process in rank.family():
+                    send_signal([process], signal.SIGURG)
+                    time.sleep(_SECONDS_TO_PRINT)
+                raise SoakFailed("A rank hangs, at the lines above.")
+        try:
+            return rank.channel.recv()
+        except (EOFError, ConnectionError):
+            raise SoakFailed(f"A rank has ended with the status {rank.exit_code()}.") from None
+
+
+def _wants_to_run(process: psutil.Process) -> bool:
+    """Tell whether a thread of a process runs, or waits for a CPU or a disk."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            status = Path(f"/proc/{process.pid}/task/{thread}/stat").read_bytes()
+            if status.rpartition(b") ")[2][:1] in (b"R", b"D"):
+                return True
+    return False
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.cpu_times()[:4])
+    return 0.0
 
 
 def send_signal(processes: list[psutil.Process], number: int) -> None:

@@ -1,4 +1,4 @@
-"""The soak's packed part passes a short run, and would notice a hang."""
+"""The soak's packed and streamed parts pass a short run, and would notice a hang."""
 
 import subprocess
 import sys
@@ -26,11 +26,18 @@ def test_a_short_run_loses_no_token(tmp_path):
     assert result.stdout.startswith("80 faults")
 
 
+@pytest.mark.timeout(600)
+def test_a_short_run_of_streamed_shares_loses_no_token():
+    result = run(sys.executable, "-m", "benchmarks.soak", "--only", "streamed", "--faults", "25")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("25 faults")
+
+
 def test_a_rank_that_never_answers_is_reported_as_hung(tmp_path):
     code = f"""
 from pathlib import Path
-from benchmarks import soak_packed as soak
-soak._MOST_IDLE_SECONDS, soak._SECONDS_TO_PRINT = 0.2, 0
+from benchmarks import soak_packed as soak, soak_rank
+soak_rank._MOST_IDLE_SECONDS, soak_rank._SECONDS_TO_PRINT = 0.2, 0
 folder = Path({str(tmp_path)!r})
 job = soak.Job([str(folder)], folder, folder / "log", 0)
 job.start()
