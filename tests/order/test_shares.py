@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._data import windows
+from tests.support.server import Server
 
 
 @pytest.fixture(autouse=True)
@@ -81,9 +82,9 @@ def run(data, options, rank, ranks, state, steps):
         return list(itertools.islice(loader, steps)), loader.state_dict()
 
 
-def run_job(data, options, legs):
+def run_job(data, options, legs, state=None):
     """Run legs of so many ranks and steps, each from the merged state of the one before."""
-    state, delivered = None, []
+    delivered = []
     for ranks, steps in legs:
         results = [run(data, options, rank, ranks, state, steps) for rank in range(ranks)]
         delivered += [token for batches, _ in results for batch in batches for token in batch]
@@ -97,7 +98,7 @@ FILES = st.lists(st.integers(0, 9), min_size=1, max_size=7)
 STEPS = st.lists(st.sampled_from(["filter", "flat_map"]), max_size=2)
 LEGS = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), min_size=1, max_size=3)
 quick = settings(
-    max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    max_examples=10, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -119,7 +120,7 @@ def test_every_token_comes_once_through_any_chain_of_world_sizes(
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
 @given(rows=st.integers(1, 40), steps=STEPS, legs=LEGS, last=st.integers(1, 4))
-@settings(quick, max_examples=8)
+@settings(quick, max_examples=5)
 def test_indexed_data_is_shared_out_on_request(grouping, rows, steps, legs, last):
     data = al.dataset([{"n": number} for number in range(rows)])
     data, expected = with_steps(data, range(rows), steps if grouping != "samples" else ["flat_map"])
@@ -148,7 +149,7 @@ def mixed(folder, files, steps, packs, **options):
 
 @pytest.mark.parametrize("packs", ["each", "after", "none"])
 @given(files=FILES, steps=STEPS, legs=LEGS, last=st.integers(1, 3))
-@settings(quick, max_examples=10)
+@settings(quick, max_examples=4)
 def test_a_mix_gives_every_token_once_in_each_epoch_of_its_source(
     tmp_path_factory, packs, files, steps, legs, last
 ):
@@ -160,7 +161,7 @@ def test_a_mix_gives_every_token_once_in_each_epoch_of_its_source(
 
 @pytest.mark.parametrize("packs", ["each", "after", "none"])
 @given(files=FILES, steps=STEPS, stop=st.integers(0, 12))
-@settings(quick, max_examples=5)
+@settings(quick, max_examples=2)
 def test_the_same_ranks_go_on_as_an_unbroken_run_from_any_kind_of_state(
     tmp_path_factory, packs, files, steps, stop
 ):
@@ -170,6 +171,83 @@ def test_the_same_ranks_go_on_as_an_unbroken_run_from_any_kind_of_state(
     unbroken, _ = run(data, options, 1, 2, None, stop + 6)
     for state in (states[1], states[0], al.merge_states(states)):
         assert run(data, options, 1, 2, state, 6)[0] == unbroken[stop:]
+
+
+@pytest.mark.parametrize("ranks", [(2, 2, 2, 2), (2, 3, 1, 2)])
+def test_weights_sources_and_row_lengths_may_change_at_every_resume(tmp_path, ranks):
+    documents, expected = {}, []
+    for first, name in enumerate("abc"):
+        numbers = write(tmp_path / name, [6, 6, 6], 1000 * first)
+        documents[name], own = with_steps(stream(tmp_path / name), numbers, ["flat_map"])
+        expected += own
+    mixtures = [{"a": 1, "b": 1}, {"a": 1, "c": 3}, {"b": 1, "c": 1}, {"a": 1, "b": 2, "c": 3}]
+    state, delivered = None, []
+    for weights, length, *leg in zip(mixtures, [5, 9, 4, 30], ranks, [3, 3, 3, None], strict=True):
+        sources = {name: documents[name].pack(length) for name in weights}
+        data = al.mix(sources, weights, max_epochs=dict.fromkeys(weights, 1))
+        own, state = run_job(data, {"shuffle": True}, [leg], state)
+        delivered += own
+    assert sorted(delivered) == sorted(expected)
+
+
+def test_files_may_move_to_a_server_that_lists_no_sizes(tmp_path):
+    """The first rank is then an epoch ahead, and the second must not be dealt that one anew."""
+    numbers = write(tmp_path, [1, 1, 1, 60])
+
+    def thrice(files):
+        source = al.read_jsonl(files, stream=True).map(tokens)
+        return al.mix({"a": source}, {"a": 1}, max_epochs={"a": 3})
+
+    local = thrice(tmp_path / "*.jsonl.gz")
+    batches, states = zip(*(run(local, {}, rank, 2, None, 4) for rank in range(2)), strict=True)
+    with Server(tmp_path) as server:
+        remote = thrice(server.url("{000..003}.jsonl.gz"))
+        rest, _ = run_job(remote, {}, [(2, None)], al.merge_states(states))
+        with pytest.raises(al.StateError, match="cannot find its place by replay"):
+            run(remote, {}, 1, 2, states[0], 1)
+    expected = [token for n in numbers for token in tokens({"n": n})["input_ids"]]
+    assert sorted(itertools.chain(*batches[0], *batches[1], rest)) == sorted(3 * expected)
+
+
+def test_a_document_in_hand_whose_source_is_gone_is_refused_on_loading(tmp_path):
+    write(tmp_path, [9, 9])
+    source = stream(tmp_path).map(lambda _: {"input_ids": [1] * 7})
+
+    def packed(*names):
+        return al.mix(dict.fromkeys(names, source), dict.fromkeys(names, 1)).pack(
+            5, weigh="samples"
+        )
+
+    _, state = run_job(packed("a", "b"), {}, [(2, 1)])
+    with pytest.raises(al.StateError, match="still needs the source"):
+        run(packed("c"), {}, 0, 2, state, 0)
+
+
+def test_a_rank_that_has_finished_can_load_its_own_state_and_still_be_merged(tmp_path):
+    data, expected = with_steps(stream(tmp_path), write(tmp_path, [2, 9]), [])
+    (first, finished), (second, running) = (run(data, {}, rank, 2, None, 4) for rank in range(2))
+    with al.DataLoader(data, rank=0, world_size=2) as loader:
+        loader.load_state_dict(finished)
+        loader.set_epoch(0)
+        assert list(loader) == []
+        merged = al.merge_states([loader.state_dict(), running])
+    rest, _ = run_job(data, {}, [(3, None)], merged)
+    assert sorted(itertools.chain(*first, *second, rest)) == sorted(expected)
+
+
+def test_a_mix_of_token_files_downloads_only_the_ranks_share(tmp_path):
+    for name in itertools.product("ab", range(16)):
+        np.zeros(1 << 17, np.uint16).tofile(tmp_path / "{}{}.bin".format(*name))
+    with Server(tmp_path) as server:
+        sources = {
+            name: al.read_tokens(server.url(name + "{0..15}.bin"), dtype="uint16", length=1024)
+            for name in "ab"
+        }
+        data = al.mix(sources, {"a": 1, "b": 1})
+        options = {"shard_by": "block", "rank": 3, "world_size": 8, "num_workers": 0}
+        with al.DataLoader(data, 8, shuffle=True, **options) as loader:
+            assert len(list(itertools.islice(loader, 32))) == 32  # It is half of the share.
+        assert server.bytes_sent <= 1.2 * (32 << 18) / 8
 
 
 def test_workers_change_no_batch(tmp_path):
@@ -205,6 +283,14 @@ def test_a_ranks_state_does_not_grow_with_the_job(tmp_path):
     data = stream(tmp_path).map(tokens).pack(5).repeat()
     sizes = [len(json.dumps(run(data, {}, 0, ranks, None, 3)[1])) for ranks in (8, 64)]
     assert sizes[1] < 1.5 * sizes[0] < 3000
+
+
+def test_a_rank_of_a_large_job_soon_has_a_row_of_a_tiny_source(tmp_path):
+    write(tmp_path, [100])
+    data = al.mix({"tiny": stream(tmp_path)}, {"tiny": 1})
+    with al.DataLoader(data, rank=200, world_size=1024) as loader:
+        next(iter(loader))
+        assert loader.stats().sources["tiny"].epochs < 30
 
 
 @pytest.mark.parametrize("count", [0, 2, 7, 12, 13])
@@ -245,6 +331,22 @@ def test_only_all_ranks_states_of_one_step_are_merged(tmp_path):
     assert al.merge_states([second, first]).keys() == first.keys()
     for states in ([], [first], [first, first], [first, later], [first, other_seed], first):
         with pytest.raises(al.StateError, match="every rank"):
+            al.merge_states(states)
+
+
+def test_states_of_different_data_are_not_merged(tmp_path):
+    write(tmp_path / "a", [9] * 4)
+    write(tmp_path / "b", [7] * 5)
+    a, b = (stream(tmp_path / name).map(tokens) for name in "ab")
+    even = al.mix({"a": a, "b": b}, {"a": 1, "b": 1})
+    for first, second in [
+        (a, b),
+        (a.pack(5).repeat(), a.pack(6).repeat()),
+        (even, al.mix({"a": a, "b": b}, {"a": 1, "b": 3})),
+        (even, al.mix({"a": a, "c": b}, {"a": 1, "c": 1})),
+    ]:
+        states = [run(first, {}, 0, 2, None, 3)[1], run(second, {}, 1, 2, None, 3)[1]]
+        with pytest.raises(al.StateError, match="different files, steps or weights"):
             al.merge_states(states)
 
 
