@@ -345,7 +345,7 @@ class _ShareCursor(SourceCursor):
 
     def _deal(self, epoch: int, rank: int, ranks: int) -> tuple[list[Span], list[Any]]:
         if self._scope.goes_round:
-            rank = (rank + epoch) % ranks  # A rank must not be stuck with a small or empty share.
+            rank = shares.turn_of(rank, epoch, ranks)
         start, stop = run_edges(self.whole_layout.rows, ranks)[rank : rank + 2].tolist()
         return [Span(epoch, start, stop, ranks)] if start < stop else [], []
 

@@ -172,11 +172,12 @@ class WindowCursor(Cursor):
             self._mode = facts.order
         if isinstance(saved, RanksState):
             saved = shares.settled(saved, self._deal, self._files_in)
+        facts = StreamState(0, order=self._mode, identity=identity)
         if not isinstance(saved, ShareState):
             rank, ranks = (settings.rank, settings.world_size) if scope.shares else (0, 1)
-            facts = StreamState(0, order=self._mode, identity=identity)
             saved = shares.begun(facts, scope.epoch, rank, ranks, self._deal)
-        self._go_to(saved)
+        # Files of other sizes are dealt otherwise, and the changed state then rules out a replay.
+        self._go_to(replace(saved, data=facts))
 
     def _go_to(self, state: ShareState) -> None:
         self.epoch, self.ended = state.epoch, not shares.has_work(state)
@@ -247,11 +248,15 @@ class WindowCursor(Cursor):
     def _deal(self, epoch: int, rank: int, ranks: int) -> tuple[list[Span], list[OpenFile]]:
         order = self._order_of(epoch)
         if self._scope.goes_round:
-            rank = (rank + epoch) % ranks  # A rank must not be stuck with a small or empty share.
+            rank = shares.turn_of(rank, epoch, ranks)
         if len(order) < ranks:
             return [], shares.shared_out(self._files_in(Span(epoch, 0, len(order))), rank, ranks)
         if (epoch, ranks) not in self._edges:
-            self._edges[epoch, ranks] = shares.even_edges(self._sizes[order], ranks)
+            sizes = self._sizes[order]
+            if self._scope.goes_round and epoch:
+                # Ranks reach this epoch before and after a resume, where the sizes may be others.
+                sizes = np.ones_like(sizes)
+            self._edges[epoch, ranks] = shares.even_edges(sizes, ranks)
         start, stop = self._edges[epoch, ranks][rank : rank + 2].tolist()
         return [Span(epoch, start, stop)], []
 
