@@ -352,8 +352,11 @@ class Tokens(Format):
 
     def encode(self, samples: Sequence[Any]) -> Chunk:
         documents = for_each_row(_tokens_of, samples)
+        lengths = np.fromiter(map(len, documents), np.int32)
+        if all(np.can_cast(dtype, self.dtype) for dtype in {one.dtype for one in documents}):
+            return Chunk(len(documents), (np.concatenate(documents, dtype=self.dtype), lengths))
         wide = np.concatenate(documents, dtype=np.int64, casting="unsafe")
-        lengths, tokens = np.fromiter(map(len, documents), np.int32), wide.astype(self.dtype)
+        tokens = wide.astype(self.dtype)
         changed = tokens != wide
         if changed.any():
             at = int(changed.argmax())

@@ -119,7 +119,9 @@ class _ParquetWriter(PartWriter):
 
 
 def _new_writer(draft: IO[bytes], schema: Any) -> Any:
-    return _arrow().parquet.ParquetWriter(draft, schema)
+    # For the items of lists, such as embeddings and tokens, these two cost much and serve little.
+    flat = [field.name for field in schema if field.type.num_fields == 0]
+    return _arrow().parquet.ParquetWriter(draft, schema, use_dictionary=flat, write_statistics=flat)
 
 
 def _copy(stored: IO[bytes], writer: Any) -> None:
