@@ -67,6 +67,8 @@ class LightningLink:
         """The latest pass, if it feeds a fit loop."""
         self._set_aside: tuple[Any, Any] | None = None
         """The dataset and a checkpoint's own state for it, while a reload may yet replace it."""
+        self._refusal: Exception | None = None
+        """Why the fit loop cannot have a pass, which holds until it sets its data up again."""
 
     # What the loader calls.
 
@@ -84,6 +86,10 @@ class LightningLink:
         if not (callers.is_fetching(fit_loop) or self._controls.is_iterated):
             # A hook is reading the training data, and the fit loop's pass must stay where it is.
             return begin(loader._copy_at(self._position().epoch))
+        if self._refusal is not None:
+            # Lightning may drop an iterator unread, set an epoch, and ask again. The loader would
+            # then no longer be new, and would start afresh where it should have resumed.
+            return cast(BatchesT, failing(self._refusal))
         try:
             if not has_length(loader):
                 correct_the_estimate(fit_loop.trainer)
@@ -91,6 +97,7 @@ class LightningLink:
                 optimizer_steps(fit_loop.trainer)  # It is counted best before a pass is reading.
             batches = self._follow(loader, begin(loader), fit_loop, index)
         except Exception as error:
+            self._refusal = error
             batches = failing(error)
         return cast(BatchesT, batches)  # Lightning only calls next() on it.
 
@@ -129,6 +136,8 @@ class LightningLink:
         if callers.is_evaluating():
             # Ranks meet in a step that logs with sync_dist. In a prediction they never do.
             controls.even_out_steps(close)
+        else:
+            self._refusal = None
         self._trainer = weakref.ref(trainer)
         if not controls.is_new:
             epochs_ended = trainer.fit_loop.epoch_progress.current.processed
