@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from aioloader._base.settings import Settings, whole_number
-from aioloader._data.stream import tree_before_version_4, tree_of
+from aioloader._data.stream import feeds_of, tree_before_version_4, tree_of
 from aioloader._engine.arguments import check_against_dataset, reads_own_share
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.own_states import (
@@ -32,6 +32,14 @@ _WAYS_TO_EQUAL_STEPS = (
     'of steps. Or add take(rows) to that, for epochs of one length. Or pass shard_by="row", under '
     "which every rank reads all the data and keeps its rows."
 )
+
+
+def users_iterable(dataset: Any) -> Any:
+    """Return the user's iterable that a stream reads, or ``None`` for any other data."""
+    node = tree_of(dataset)
+    if node.traits.is_indexed or node.traits.is_mixed:
+        return None
+    return next((feed.iterable for feed in feeds_of(node).values()), None)
 
 
 class Share(NamedTuple):

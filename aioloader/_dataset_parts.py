@@ -6,7 +6,7 @@ from typing import Any
 from aioloader._data.mix import RepeatNode, sources_of
 from aioloader._data.node import Node, Traits
 from aioloader._data.pack import packs_in as packs_under
-from aioloader._data.stream import feeds_of, tree_of
+from aioloader._data.stream import tree_of
 from aioloader._data.take import TakeNode
 from aioloader._data.user import NODE, is_indexed
 from aioloader._dataset import dataset_over
@@ -36,13 +36,6 @@ def has_index(dataset: Any) -> bool:
 def can_shuffle(dataset: Any) -> bool:
     leaves = [node for node in tree_of(dataset).walk() if not node.parts]
     return not all(leaf.traits.reads_users_iterable for leaf in leaves)
-
-
-def users_iterable(dataset: Any) -> Any:
-    """Return the user's iterable that a stream reads, or ``None`` for any other data."""
-    if is_indexed(dataset) or _traits_of(dataset).is_mixed:
-        return None
-    return next((feed.iterable for feed in feeds_of(tree_of(dataset)).values()), None)
 
 
 def with_sources(dataset: Any, change: Callable[[Any], Any]) -> Any:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aioloader._base.errors import StateError
-from aioloader._controls import Controls, Position
-from aioloader._dataset_parts import users_iterable
+from aioloader._controls import Controls, Position, users_iterable
 from aioloader._engine.ranks import WAYS_TO_SHARE, GivenRanks
 from aioloader._gathering import merged_with_other_ranks
 from aioloader._lightning import callers

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import datasets
 
+from aioloader._controls import users_iterable
 from aioloader._data.stream import tree_of
 from aioloader._dataset import dataset_over
-from aioloader._dataset_parts import users_iterable
 from aioloader._loader import DataLoader
 from aioloader.transformers._labels import Labeller
 
