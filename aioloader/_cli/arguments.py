@@ -117,6 +117,7 @@ def _command(
         const=False,
         help="CSV: quotes are plain text",
     )
+    add("--header", action=argparse.BooleanOptionalAction, help="CSV: the first row has the names")
     return command.add_argument
 
 

@@ -44,6 +44,7 @@ _FORMAT_OF_FLAG = {
     "delimiter": "csv",
     "decimal": "csv",
     "quotes": "csv",
+    "header": "csv",
 }
 """The flags that are passed on to one format's node."""
 _CACHE_BYTES = 10 << 30
@@ -182,9 +183,9 @@ class Inputs:
 
     def _options(self) -> dict[str, Any]:
         """Return the arguments of the format's node, and refuse a flag that it would ignore."""
-        for name in self._flags:
+        for name, value in self._flags.items():
             if _FORMAT_OF_FLAG[name] != self.format:
-                flag = "no-quotes" if name == "quotes" else name
+                flag = f"no-{name}" if value is False else name
                 raise ValueError(
                     f"--{flag} is for {_FORMAT_OF_FLAG[name]}, and the input's format is "
                     f"{self.format}."

@@ -28,3 +28,9 @@ def test_every_command_takes_the_flags_of_csv(run, converted):
         result = run(command, "a.csv", *flags)
         assert (result.status, result.err) == (0, "")
     assert converted("a.csv", *flags)[0] == {"a": ['"é'], "b": [2]}
+
+
+def test_a_file_with_no_header_is_converted_whole(run, converted):
+    Path("a.csv").write_text("1,x\n2,y\n")
+    assert "--no-header" in run("inspect", "a.csv").err
+    assert converted("a.csv", "--no-header")[0] == {"column_1": [1, 2], "column_2": ["x", "y"]}

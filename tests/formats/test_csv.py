@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -182,7 +183,9 @@ def test_arguments_read_what_the_file_does_not_show():
     assert columns_of(write('a\tb\n"Hi\t1\nno"\t2\n'), quotes=False)["a"] == ['"Hi', 'no"']
 
 
-@pytest.mark.parametrize("bad", [{"encoding": "hex"}, {"delimiter": ", "}, {"decimal": ";"}])
+@pytest.mark.parametrize(
+    "bad", [{"encoding": "hex"}, {"delimiter": ", "}, {"decimal": ";"}, {"header": 0}]
+)
 def test_a_bad_argument_is_refused_at_once(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         al.read_csv("nothing.csv", **bad)
@@ -215,6 +218,62 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(text, line, word
         len(al.read_csv(write(text)))
     assert words in str(caught.value)
     assert line is None or f"line {line}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,hello\n2,so long\n",
+        "5.1,3.5,setosa\n4.9,NA,virginica\n",
+        "NA,-1e-3,x\n2,0.5,y\n",
+        "0,1\n0,2\n1,2\n",
+        "0,1,2\n3,4,5\n",
+        "Ann,1990,1995\nBob,1971,2004\n",
+        "x,1,1\ny,2,3\n",
+        "cat.jpg,cat\ndog.jpg,dog\n",
+        "https://a.example/x\nhttps://b.example/y\n",
+        "2024-01-02;rain\n2024-01-03;sun\n",
+        "LJ001-0001|Printing\nLJ001-0002|in being\n",
+        "ham\tGo on\nspam\tWin\nham\tOk\n",
+        "yes,true\nno,false\n",
+        "7,alone\n",
+    ],
+)
+def test_a_file_with_no_header_keeps_its_first_row(text):
+    with pytest.raises(al.DataError, match=r"line 1 of .*header=False"):
+        len(al.read_csv(write(text)))
+    assert len(al.read_csv("a.csv", header=False)) == text.count("\n")
+
+
+@pytest.mark.parametrize("form", [form for form in SAVED if "title" not in form])
+def test_a_spreadsheets_csv_with_no_header_reads_like_the_clean_file(form):
+    data = SAVED[form]
+    if form == "gzip":
+        data = gzip.compress(CLEAN.partition("\n")[2].encode())
+    else:
+        encoding = "utf-16-le" if b"\0" in data else "utf-8"
+        data = re.sub(r"id.*?zip,*\r?\n?", "", data.decode(encoding)).encode(encoding)
+    columns = columns_of(write(data), header=False)
+    assert [columns[f"column_{number}"] for number in (1, 2, 3, 4)] == list(COLUMNS.values())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "country,2019,2020\nChad,15,16\n",
+        "id,2019\n1,15\n",
+        "0,1\n0.5,0.25\n",
+        "word,tag\nword,noun\nrun,verb\ngo,verb\nred,adjective\n",
+        "sentence1,sentence2\nHi,Bye\n",
+        "user.name,top5\nann,7\n",
+    ],
+)
+def test_names_that_resemble_data_are_still_names(text):
+    assert list(columns_of(write(text))) == text.partition("\n")[0].split(",")
+
+
+def test_the_user_can_vouch_for_a_header():
+    assert columns_of(write("town,2019\nUlm,7\n"), header=True) == {"town": ["Ulm"], "2019": [7]}
 
 
 @pytest.fixture

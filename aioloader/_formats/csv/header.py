@@ -8,6 +8,7 @@ import contextlib
 import csv
 import io
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from aioloader._base.errors import DataError
+from aioloader._formats.csv.first_row import sign_of_data
 from aioloader._formats.decoding import as_text
 
 HEAD_BYTES = 1 << 20
@@ -43,7 +45,7 @@ class Header(msgspec.Struct, frozen=True):
     names: list[str]
     """A name for each cell of a row. Some may be empty."""
     line: int
-    """The line that has the names."""
+    """The line that has the names, or the first row of a file that has none."""
     end: int
     """The offset of the first row in the plain bytes."""
     title: str = ""
@@ -87,8 +89,13 @@ def check_text(name: str, data: bytes, first_line: int) -> None:
         raise line_error(name, first_line + count_lines(data[: data.index(b"\0")]), reason)
 
 
-def read_header(name: str, start: bytes, delimiter: str | None, quotes: bool) -> Header:
-    """Return the header of a file, given all its plain bytes or more than ``HEAD_BYTES``."""
+def read_header(
+    name: str, start: bytes, delimiter: str | None, quotes: bool, has_names: bool | None
+) -> Header:
+    """Return the header of a file, given all its plain bytes or more than ``HEAD_BYTES``.
+
+    ``has_names`` is the user's word on whether a line names the columns.
+    """
     _refuse_foreign(name, start)
     lines = start[:HEAD_BYTES].splitlines(keepends=True)
     texts = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace") for line in lines]
@@ -103,19 +110,28 @@ def read_header(name: str, start: bytes, delimiter: str | None, quotes: bool) ->
         if not is_whole or "".join(texts).strip(BLANK + _DELIMITERS + '"\r\n'):
             raise DataError(f"{name} does not start with a line of column names of under 1 MiB.")
         return Header(delimiter, False, quotes, [], 0, len(start))
+    if has_names is False:
+        first = rows[0]
+        end = len(b"".join(lines[: first.line - 1]))
+        if start.startswith(codecs.BOM_UTF8, end):
+            end += len(codecs.BOM_UTF8)
+        names = [f"column_{number + 1}" for number in range(len(first.cells))]
+        spaced = _is_spaced(texts[first.line - 1], delimiter)
+        return Header(delimiter, spaced, quotes, names, first.line, end)
     titles = _count_titles(name, rows)
     header, *below = rows[titles:]
     head = b"".join(lines[: header.last_line])
     check_text(name, head, 1)
     if quotes:
         _check_quotes(name, header, texts, delimiter)
-    _check_names(name, header)
+    if has_names is None:
+        _refuse_data_as_names(name, header, below)
+    _refuse_repeated_name(name, header)
     names = header.cells
     # Some writers end only the rows with a delimiter, or only the header.
     if below and header.filled <= len(below[0].cells) and below[0].filled <= len(names):
         names = (names + [""] * len(below[0].cells))[: len(below[0].cells)]
-    text = texts[header.line - 1]
-    spaced = 0 < text.count(delimiter) == text.count(f"{delimiter} ")
+    spaced = _is_spaced(texts[header.line - 1], delimiter)
     title = texts[rows[0].line - 1].rstrip(f"{delimiter}\r\n") if titles else ""
     return Header(delimiter, spaced, quotes, names, header.line, len(head), title)
 
@@ -224,12 +240,23 @@ def _check_quotes(name: str, header: _Row, texts: Sequence[str], delimiter: str)
         raise line_error(name, header.line, BAD_QUOTE) from None
 
 
-def _check_names(name: str, header: _Row) -> None:
+def _is_spaced(line: str, delimiter: str) -> bool:
+    return 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+
+
+def _refuse_data_as_names(name: str, header: _Row, below: Sequence[_Row]) -> None:
+    sign = sign_of_data(header.cells, [row.cells for row in below])
+    if sign is not None:
+        reason = (
+            f"it looks like data and not like column names, since it has {reprlib.repr(sign)}. "
+            "If the file has no header, pass header=False (--no-header). If these are the names, "
+            "pass header=True (--header)"
+        )
+        raise line_error(name, header.line, reason)
+
+
+def _refuse_repeated_name(name: str, header: _Row) -> None:
     names = [cell for cell in header.cells if cell]
-    # Pandas numbers the columns of a frame that has no names.
-    is_numbered = len(header.cells) > 1 and names == list(map(str, range(len(names))))
-    if all(map(_NUMBER.fullmatch, names)) and not is_numbered:
-        raise line_error(name, header.line, "it holds only numbers. Add a line of column names")
     [(commonest, count)] = Counter(names).most_common(1)
     if count > 1:
         raise line_error(name, header.line, f"{count} columns are named {commonest!r}. Rename one")

@@ -56,6 +56,7 @@ class Arguments(msgspec.Struct, frozen=True, omit_defaults=True):
     delimiter: str | None = None
     decimal: str | None = None
     quotes: bool = True
+    header: bool | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -67,6 +68,8 @@ class Arguments(msgspec.Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"delimiter must be one ASCII character, such as ';', not {mark!r}.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if not isinstance(self.header, bool | None):  # To pandas, 0 means that there is one.
+            raise ValueError(f"header must be True, False or None, not {self.header!r}.")
 
     def decoder(self, file: File) -> Decoder:
         is_utf8 = codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
@@ -125,7 +128,9 @@ class _Scan:
 
     def _begin(self) -> RowCutter:
         name, arguments = self._file.name, self._arguments
-        header = read_header(name, self._start, arguments.delimiter, arguments.quotes)
+        header = read_header(
+            name, self._start, arguments.delimiter, arguments.quotes, arguments.header
+        )
         self._header = header
         self._surveys = [ColumnSurvey(position) for position in range(len(header.names))]
         self._position = self._group_start = header.end
@@ -189,7 +194,7 @@ class _CsvIndexer(TableIndexer[CsvIndex]):
     async def load(self, data: bytes, file: File) -> CsvIndex:
         index = await super().load(data, file)
         if index.arguments != self._arguments:
-            raise BadIndex("it was written with another encoding, delimiter, decimal or quotes")
+            raise BadIndex("it was written with other arguments, such as encoding or delimiter")
         return index
 
 
@@ -281,6 +286,7 @@ def read_csv(
     delimiter: str | None = None,
     decimal: str | None = None,
     quotes: bool = True,
+    header: bool | None = None,
     cache: CacheLike = None,
     storage_options: Options = None,
 ) -> Dataset:
@@ -295,7 +301,9 @@ def read_csv(
             semicolon, tab and bar it is.
         decimal: The decimal mark, ``"."`` or ``","``, for numbers such as ``1,234``.
         quotes: Whether a cell may be enclosed in ``"``. If not, that is a character as any other.
+        header: Whether a first row names the columns. If not, they are ``column_1`` and so on. By
+            default it does, but a file whose first row looks like data is refused.
     """
     # Only the arguments that differ from their defaults are printed, and name cached samples.
-    given = msgspec.to_builtins(Arguments(encoding, delimiter, decimal, bool(quotes)))
+    given = msgspec.to_builtins(Arguments(encoding, delimiter, decimal, bool(quotes), header))
     return CSV.dataset(files, columns, cache, storage_options, **given)

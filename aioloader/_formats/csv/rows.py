@@ -155,7 +155,7 @@ class RowCutter:
         header = self._header
         found = re.search(rb"(?<![^\r\n])%s(?![^\r\n])" % re.escape(row.text.encode()), data)
         reason = (
-            f"it has {row.actual_columns} cell(s), and the header on line {header.line} has "
+            f"it has {row.actual_columns} cell(s), and line {header.line} has "
             f"{len(header.names)}. Quote cells that hold {header.delimiter!r}, delete any title or "
             "footer, or pass another delimiter= (--delimiter)"
         )
