@@ -1,6 +1,7 @@
 """The nodes at the bottom of a tree that read files. Each format in ``_formats`` is a subclass."""
 
 import copy
+import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -47,6 +48,19 @@ class Listing(NamedTuple):
         return cls(names, sizes, any(file.remote for file in files))
 
 
+class DependsOn(enum.Enum):
+    """What decides a format's samples besides the reader's arguments, and so names cached ones."""
+
+    WHOLE_SET = enum.auto()
+    """Anything about any of the files. It is always safe, but one new file renames every entry."""
+    OWN_FILE = enum.auto()
+    """Only what the sample's own file holds."""
+    OWN_FILE_AND_TYPES = enum.auto()
+    """That, and the types of the columns, on which all the files agree."""
+    OWN_FILE_AND_PATH = enum.auto()
+    """The file that is the whole sample, and its full path."""
+
+
 class FileNode(Node):
     """The numbered samples in some files of one format.
 
@@ -61,6 +75,8 @@ class FileNode(Node):
     traits = Traits(is_stored=True, gathers=True, needs_workers=True, reads_in_bulk=True)
     call: ReaderCall | None = None
     """How the user asked for this node. One that a command or ``select`` made has no call."""
+    depends_on = DependsOn.WHOLE_SET
+    """A format that narrows this keeps its cached samples when other files come, go or change."""
 
     # `open_files` sets the first two of these, and those of the others that its format has.
     files: Sequence[File]
