@@ -33,6 +33,8 @@ SAMPLES = 3001
 WORDS = 8192
 """In a sample: 64 KiB, so that every batch travels through shared memory."""
 MOST_GROWTH = 16 << 20
+MOST_MORE_DESCRIPTORS = 16
+"""Ranks start at once, so how many of one's descriptors the other's forks inherit varies."""
 FAULTS = {
     "worker kills": 45,
     "fork server kills": 2,
@@ -81,7 +83,7 @@ class Footprint(NamedTuple):
         )
 
     def exceeds(self, start: "Footprint") -> bool:
-        allowances = (MOST_GROWTH, MOST_GROWTH, 0, 0, 0)
+        allowances = (MOST_GROWTH, MOST_GROWTH, MOST_MORE_DESCRIPTORS, 0, 0)
         return any(
             now > then + more for now, then, more in zip(self, start, allowances, strict=True)
         )
