@@ -7,7 +7,7 @@ It needs ``tokenizers`` 1.x, which transformers does not allow yet, so give it a
 its own: ``pip install -e '.[parquet]' 'tokenizers>=1' datasets aiohttp``.
 
 Each trial is a new process. Its clock starts after the imports and after loading the tokenizer,
-and stops once the files are whole. Every trial's output is then checked against the others'.
+and stops once the files are whole. The count and the sum of what it wrote must match the others'.
 """
 
 import argparse
@@ -24,7 +24,6 @@ import sys
 import tarfile
 import tempfile
 import time
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +68,7 @@ def encoder(source):
 
 
 def tokenise_with_aioloader(source, out, format, stream=False):
-    import pyarrow.parquet  # noqa: F401 - datasets has imported it by now, too.
+    import pyarrow.parquet as pq
 
     import aioloader as al
 
@@ -82,7 +81,13 @@ def tokenise_with_aioloader(source, out, format, stream=False):
         data = al.read_parquet(f"{source}/*.parquet", stream=stream).map_many(tokenize)
         write(data, out, format=format, batch_size=BATCH)
 
-    return job, lambda: (one["input_ids"] for one in getattr(al, f"read_{format}")(out))
+    if format == "tokens":
+        return job, lambda: (np.fromfile(path, np.int32) for path in Path(out).glob("*.bin"))
+    return job, lambda: tokens_in(pq.read_table(out))
+
+
+def tokens_in(table):
+    return (chunk.flatten().to_numpy() for chunk in table["input_ids"].chunks)
 
 
 def tokenise_with_datasets(source, out, processes, is_loaded=False):
@@ -102,7 +107,7 @@ def tokenise_with_datasets(source, out, processes, is_loaded=False):
         options = {"batched": True, "remove_columns": ["text"], "new_fingerprint": "tokens"}
         results.append((loaded or load()).map(tokenize, num_proc=processes, **options))
 
-    return job, lambda: (one["input_ids"] for one in results[0].with_format("numpy"))
+    return job, lambda: tokens_in(results[0].data)
 
 
 # Downloading.
@@ -186,6 +191,7 @@ def download_with_aiohttp(source, out):
 
 
 CORES = len(os.sched_getaffinity(0))
+UNITS = {"tokenise": "tokens", "download": "bytes"}
 CONTENDERS = {
     "tokenise": {
         "aioloader, tokens": lambda *given: tokenise_with_aioloader(*given, "tokens"),
@@ -210,8 +216,8 @@ def trial(workload, name, source):
         began, cpu = time.perf_counter(), cpu_seconds()
         job()
         seconds, cpu = time.perf_counter() - began, cpu_seconds() - cpu
-        checksums = [zlib.crc32(row.astype(np.int32)) for row in results()]
-    print(json.dumps({"seconds": seconds, "cpu": cpu, "output": [len(checksums), sum(checksums)]}))
+        sums = [(len(values), int(values.sum(dtype=np.int64))) for values in results()]
+    print(json.dumps({"seconds": seconds, "cpu": cpu, "output": np.sum(sums, 0).tolist()}))
 
 
 def start(*arguments, **options):
@@ -226,12 +232,12 @@ def race(workload, source, rounds):
             trials[name].append(json.loads(process.stdout.read()))
     outputs = {tuple(one["output"]) for some in trials.values() for one in some}
     if len(outputs) > 1:
-        raise SystemExit(f"The contenders of {workload} wrote different rows: {outputs}")
-    rows = outputs.pop()[0]
+        raise SystemExit(f"The contenders of {workload} wrote different values: {outputs}")
+    size = f"{outputs.pop()[0] / 1e6:,.0f} million {UNITS[workload]}"
     seconds = {name: statistics.median(one["seconds"] for one in trials[name]) for name in trials}
     peers = [name for name in trials if "aioloader" not in name and "loaded before" not in name]
     best_peer = min(seconds[name] for name in peers)  # These start from the same files as we do.
-    print(f"\n| {workload}, {rows:,} rows | Seconds | CPU seconds | Against the best peer |")
+    print(f"\n| {workload}, {size} | Seconds | CPU seconds | Against the best peer |")
     print("|---|---|---|---|")
     for name, some in trials.items():
         cpu = statistics.median(one["cpu"] for one in some)

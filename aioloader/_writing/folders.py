@@ -87,7 +87,7 @@ def folder_at(location: Any, storage_options: Mapping[str, Any] | None) -> Folde
     """Return the folder at a path or URL. It does no I/O."""
     if not isinstance(location, str | bytes | os.PathLike) or not os.fspath(location):
         raise TypeError(f"folder must be a path or a URL, not {location!r}.")
-    (text,) = as_texts(location, os.curdir)
+    (text,) = as_texts(os.fsdecode(location), os.curdir)
     if not is_remote(text):
         return LocalFolder(as_path(text))
     if split_url(text).scheme in ("http", "https", "hf"):

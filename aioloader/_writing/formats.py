@@ -180,7 +180,7 @@ def rows_of(batch: Any) -> list[Any]:
         batch = fields_of(batch)
     if not isinstance(batch, Mapping):
         values = as_numpy(batch)
-        if isinstance(values, list) or getattr(values, "ndim", 0):
+        if isinstance(values, list) or getattr(values, "ndim", 0) > 0:
             return list(values)
         raise TypeError(
             "A batch must be a dict of columns, each a list or an array with one value for each "
@@ -302,7 +302,7 @@ def _member_bytes(column: str, value: Any) -> bytes:
         return file.getvalue()
     if ending != "json" and isinstance(value, str | numbers.Real):
         return str(value).encode()
-    if ending != "json" and getattr(value, "ndim", 0):
+    if ending != "json" and getattr(value, "ndim", 0) > 0:
         raise TypeError(
             f"its column {column!r} is an array. Name it {column + '.npy'!r}, or encode it to bytes"
         )
@@ -360,7 +360,7 @@ class Tokens(Format):
         changed = tokens != wide
         if changed.any():
             at = int(changed.argmax())
-            row = int(np.searchsorted(edges_of(lengths), at, side="right")) - 1
+            row = int(np.count_nonzero(lengths.cumsum(dtype=np.int64) <= at))
             raise BadRow(
                 row, f"its token {wide[at]} does not fit {self.dtype.name}. Pass a wider dtype"
             )
