@@ -32,7 +32,7 @@ from aioloader._blocks import Skipped, codec
 from aioloader._blocks.entry import BLOCK_MAGIC, SampleBlock, encoded, secret_from
 from aioloader._blocks.store import KIND, Notes, names_in
 from aioloader._data.blocks import TOLERANT, RowBlocks, read_block, with_skips
-from aioloader._data.files import FileNode, labelled_nodes
+from aioloader._data.files import DependsOn, FileNode, labelled_nodes
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, read_in_process
@@ -353,10 +353,9 @@ class _Origin(Node):
 async def _of_reader(node: FileNode, name: list[Any]) -> _Origin:
     if labelled_nodes(node):
         return await to_thread.run_sync(_of_images, node, name)
-    if "read_files" in name:
+    if node.depends_on is DependsOn.OWN_FILE_AND_PATH:
         return await to_thread.run_sync(_of_whole_files, node, name)
-    # A column's type depends on all the files together.
-    if any(reader in name for reader in ("read_parquet", "read_arrow", "read_csv")):
+    if node.depends_on is DependsOn.OWN_FILE_AND_TYPES:
         name.append(dict(node.schema))
     files = await to_thread.run_sync(lambda: node.files)
     probes = await bulk.map_concurrently(_probe, files)
@@ -380,6 +379,8 @@ def _of_files(
         identity + os.path.realpath(file.name) if counts[identity] > 1 else identity
         for identity, file in zip(identities, files, strict=True)
     ]
+    if source.depends_on is DependsOn.WHOLE_SET:
+        name = [name, [identity_of(file) for file in files], identities]
     rows = source.layout().file_rows
     origin = _Origin(name, 0)
     origin.edges, origin.files = edges_of(rows), _digests(identities)

@@ -18,6 +18,7 @@ from anyio import to_thread
 
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES
+from aioloader._data.files import DependsOn
 from aioloader._dataset import Dataset
 from aioloader._formats.catalog import Advance
 from aioloader._formats.decoding import check_expansion, is_encoded
@@ -297,6 +298,7 @@ class ArrowGroup(ScannedGroup[ArrowIndex]):
 class ArrowNode(ScannedNode[ArrowIndex]):
     """The rows of Arrow's files. A row group is a run of record batches of 4 MiB or more."""
 
+    depends_on = DependsOn.OWN_FILE_AND_TYPES
     format = "arrow"
     group_type = ArrowGroup
     indexer = _ArrowIndexer()

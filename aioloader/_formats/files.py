@@ -15,7 +15,7 @@ from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.errors import printable
 from aioloader._base.layout import Layout
 from aioloader._base.work import yielding
-from aioloader._data.files import FileNode, Listing, check_columns, mean_bytes
+from aioloader._data.files import DependsOn, FileNode, Listing, check_columns, mean_bytes
 from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
 from aioloader._dataset import Dataset
@@ -168,6 +168,7 @@ def _is_litter(path: str) -> bool:
 class FilesNode(WholeFileNode):
     """Any files, in the order in which they were named. Each is a block of one row."""
 
+    depends_on = DependsOn.OWN_FILE_AND_PATH
     kind = "A set of whole files"
     content_column = "data"
     column_types: Mapping[str, str] = {"data": "bytes", "path": "string"}

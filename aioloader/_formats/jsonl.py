@@ -11,6 +11,7 @@ import numpy as np
 
 from aioloader._base.errors import DataError
 from aioloader._base.work import yielding
+from aioloader._data.files import DependsOn
 from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.decoding import as_text
 from aioloader._formats.registry import HEAD_BYTES, Columns, Format, Options, register
@@ -163,6 +164,7 @@ def _parse_leniently(row: bytes) -> Any:
 class JsonlNode(SequentialNode):
     """Random access to the lines of JSON Lines files."""
 
+    depends_on = DependsOn.OWN_FILE
     record_format = Jsonl
 
 

@@ -12,7 +12,7 @@ from aioloader._base.arrays import Allocate, Array, Indices, edges_of
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout
 from aioloader._base.native import run_of
-from aioloader._data.files import FileNode
+from aioloader._data.files import DependsOn, FileNode
 from aioloader._data.keys import Keys
 from aioloader._dataset import Dataset
 from aioloader._formats.finding import find_data_files
@@ -102,6 +102,8 @@ def _check(file: File, header: _Header, fortran: bool) -> None:
 
 class NpyNode(FileNode):
     """The rows of files that have one shape of row and one dtype. They come in native order."""
+
+    depends_on = DependsOn.OWN_FILE
 
     def __init__(self, pattern: Files, columns: Columns, storage: Storage) -> None:
         if columns is not None:

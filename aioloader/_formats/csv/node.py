@@ -18,6 +18,7 @@ from anyio import to_thread
 from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES
 from aioloader._base.work import yielding
+from aioloader._data.files import DependsOn
 from aioloader._dataset import Dataset
 from aioloader._formats.catalog import Advance, BadIndex
 from aioloader._formats.csv.cells import ColumnSurvey, FileColumn, agreed_kind, converted
@@ -232,6 +233,7 @@ class CsvGroup(ScannedGroup[CsvIndex]):
 class CsvNode(ScannedNode[CsvIndex]):
     """The rows of CSV files, which may differ in their delimiters and their order of columns."""
 
+    depends_on = DependsOn.OWN_FILE_AND_TYPES
     format = "csv"
     group_type = CsvGroup
 

@@ -68,7 +68,8 @@ class ManifestNode(FileNode):
         self._whole: FileNode | None = None
         """The node over all the files of a local set."""
         self._open_shards = _OpenShards()
-        self._new_node([])  # The format's constructor checks the arguments.
+        # Making a node also has the format's constructor check the arguments.
+        self.depends_on = self._new_node([]).depends_on
 
     @property
     def files(self) -> Sequence[File]:  # type: ignore[override]

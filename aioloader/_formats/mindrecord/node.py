@@ -12,7 +12,7 @@ from aioloader._base.arrays import Allocate, Array, Indices, distinct
 from aioloader._base.context import note_decryption
 from aioloader._base.errors import DataError, log_fallback, logged_fallback
 from aioloader._base.layout import Layout
-from aioloader._data.files import FileNode, check_columns, mean_bytes
+from aioloader._data.files import DependsOn, FileNode, check_columns, mean_bytes
 from aioloader._data.keys import Keys
 from aioloader._dataset import Dataset
 from aioloader._formats.mindrecord.discovery import find_shards
@@ -55,6 +55,7 @@ class MindRecordNode(FileNode):
     are read, and a row group is indexed by the process that first reads from it.
     """
 
+    depends_on = DependsOn.OWN_FILE
     fields: Mapping[str, Field]
     """Every field of the files, selected or not, in ASCII order. Valid once open."""
     index_fields: Sequence[str]

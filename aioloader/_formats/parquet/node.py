@@ -13,7 +13,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.column_rules import Holds, Rules
 from aioloader._base.layout import Layout, window_for
 from aioloader._base.native import run_of
-from aioloader._data.files import check_columns, mean_bytes
+from aioloader._data.files import DependsOn, check_columns, mean_bytes
 from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.decoding import check_expansion
 from aioloader._formats.finding import find_data_files
@@ -60,6 +60,7 @@ class ParquetNode(TableNode):
     that they have in that set.
     """
 
+    depends_on = DependsOn.OWN_FILE_AND_TYPES
     _groups: ParquetGroups
 
     def __init__(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, overload
 
 from aioloader._base.errors import DataError
+from aioloader._data.files import DependsOn
 from aioloader._dataset import Dataset, IterableDataset
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._formats.sequential.node import SequentialNode
@@ -234,6 +235,7 @@ def _linked_data(targets: Sequence[bytes], number: int) -> bytes:
 class TarNode(SequentialNode):
     """Random access to the samples of tar shards."""
 
+    depends_on = DependsOn.OWN_FILE
     record_format = Tar
 
 

@@ -15,7 +15,7 @@ from aioloader._base.errors import DataError, printable
 from aioloader._base.layout import BLOCK_BYTES, Layout
 from aioloader._base.native import run_of
 from aioloader._base.settings import whole_number
-from aioloader._data.files import FileNode, ReaderCall, check_columns
+from aioloader._data.files import DependsOn, FileNode, ReaderCall, check_columns
 from aioloader._data.keys import Keys
 from aioloader._dataset import Dataset, dataset_over
 from aioloader._formats.finding import find_data_files
@@ -43,6 +43,8 @@ class TokenNode(FileNode):
     Rows need no memory of their own. Documents take 8 bytes each, which the workers share.
     ``pack`` measures and cuts the samples in place, through ``lengths`` and ``read_slices``.
     """
+
+    depends_on = DependsOn.OWN_FILE
 
     def __init__(
         self,
