@@ -33,8 +33,9 @@ class Review:
 
     1. ``padded_sample``, under ``"skip"``.
     2. Stand-ins that are drawn from the whole dataset.
-    3. The ``lender``, which is the latest batch that had a good sample.
-    4. The next batch that has one. The stages plan on for as long as it ``looks_ahead``.
+    3. The next batch that has a good sample, which a resumed loader would find too. The stages
+       plan on for as long as it ``looks_ahead``.
+    4. The latest batch that had one. It comes first under ``max_wait``, which bounds the wait.
     """
 
     def __init__(
@@ -58,8 +59,12 @@ class Review:
         self._may_end = is_resumed
         """Whether the epoch has had a batch, in this pass or before its checkpoint."""
         self._last_error: BaseException | None = None
-        self._lender: _Lender | None = None
+        self._borrows = self._fills and not self._can_draw
+        self._latest_lender: _Lender | None = None
+        self._next_lender: _Lender | None = None
         self._later: deque[PlannedBatch] = deque()
+        """The submitted batches that have been neither reviewed nor tried."""
+        self._failures_ahead = 0
         self._seen = 0
         self._in_all: int | None = None
         self._submitted = Notifier()
@@ -67,7 +72,7 @@ class Review:
 
     def expect(self, batches: Sequence[PlannedBatch]) -> None:
         """Note the batches that are being submitted."""
-        if self._fills and not self._can_draw and self._lender is None:
+        if self._borrows:
             self._later += batches
         self._seen += len(batches)
         self.looks_ahead = False
@@ -97,6 +102,8 @@ class Review:
 
     async def _review(self, planned: PlannedBatch, result: Any) -> BuiltBatch:
         task, reasons = planned.task, _reasons_in(result)
+        while self._later and self._later[0].task.number <= task.number:
+            self._later.popleft()
         if reasons is None:
             return BuiltBatch(planned, result)
         is_emptied = isinstance(result, Failure)
@@ -106,9 +113,9 @@ class Review:
             self._run.length = 0
 
         if not is_emptied:
-            if self._fills and not self._can_draw and len(reasons) < len(task.keys):
-                self._lender = task, reasons
-                self._later.clear()
+            if self._borrows and len(reasons) < len(task.keys):
+                self._latest_lender, self._next_lender = (task, reasons), None
+                self._failures_ahead = 0
             size = len(task.keys) + task.pads
             if not self._settings.replaces:
                 size -= len(reasons)
@@ -179,24 +186,28 @@ class Review:
             count = min(2 * count, MOST_FAILURES_IN_A_ROW - tried)  # Each try may be slow.
 
     async def _neighbours(self) -> AsyncGenerator[_Lender, None]:
-        """Yield the lender, after finding one among the later batches if there is none yet."""
-        tried = 0
-        while self._lender is None and tried < MOST_FAILURES_IN_A_ROW:
-            candidate = await self._next_submitted()
-            if candidate is None:
-                break
-            failed = await self._try(candidate)
-            if len(failed) < len(candidate.task.keys):
-                self._lender = candidate.task, failed
-            tried += len(failed)
-        if self._lender is not None:
+        """Yield the next batch that has a good sample, or else the latest."""
+        if self._settings.max_wait is None or self._latest_lender is None:
+            await self._find_next_lender()
+        lender = self._next_lender or self._latest_lender
+        if lender is not None:
             # Its samples were read before, so if they fail now it is by chance.
             for _ in range(DRAWS_FOR_A_PLACE):
-                yield self._lender
+                yield lender
+
+    async def _find_next_lender(self) -> None:
+        while self._next_lender is None and self._failures_ahead < MOST_FAILURES_IN_A_ROW:
+            candidate = await self._next_submitted()
+            if candidate is None:
+                return
+            failed = await self._try(candidate)
+            if len(failed) < len(candidate.task.keys):
+                self._next_lender = candidate.task, failed
+            self._failures_ahead += len(failed)
 
     async def _next_submitted(self) -> PlannedBatch | None:
         def can_answer() -> bool:
-            return bool(self._later or self._lender) or self._seen == self._in_all
+            return bool(self._later) or self._seen == self._in_all
 
         if not can_answer():
             self.looks_ahead = True

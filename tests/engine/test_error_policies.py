@@ -156,7 +156,7 @@ def test_a_sampler_in_a_job_of_several_ranks_keeps_its_steps_and_its_samples(mon
     monkeypatch.setitem(os.environ, "WORLD_SIZE", "2")
     batches, _ = run(KINDS["indexed"](1000, Check(range(4, 8))), sampler=range(12))
     assert len(batches) == 3
-    assert set(batches[1]) <= {0, 1, 2, 3}
+    assert set(batches[1]) <= {8, 9, 10, 11}
 
 
 @every_kind
@@ -185,6 +185,18 @@ def test_stand_ins_come_from_the_whole_dataset_and_survive_a_resume(kind):
     with loader_for(data, 8, **options) as loader:
         loader.load_state_dict(states[20])
         assert tuple(ids(batch) for batch in loader) == batches[21:]
+
+
+@every_kind
+@pytest.mark.parametrize(("on_error", "ranks"), [("replace", 1), ("skip", 2)])
+def test_an_emptied_step_is_filled_alike_after_a_resume(kind, on_error, ranks):
+    data = KINDS[kind](48, Check([*range(8, 24), *range(32, 40)]))
+    with loader_for(data, 4, on_error, rank=0, world_size=ranks) as loader:
+        batches, states = zip(*[(ids(one), loader.state_dict()) for one in loader], strict=True)
+    for done, state in enumerate(states[:-1], 1):
+        with loader_for(data, 4, on_error, rank=0, world_size=ranks) as loader:
+            loader.load_state_dict(state)
+            assert tuple(ids(batch) for batch in loader) == batches[done:]
 
 
 def crash_on_three(number):
