@@ -51,6 +51,12 @@ class CallPolicy:
         """Whether it limits all of a rank's calls together, which one process must then make."""
         return self.concurrency is not None or self._bucket is not None
 
+    def own_places(self, *, on_threads: bool) -> int | None:
+        """Return how many calls may be in flight, or ``None`` if they share the loader's places."""
+        if self.concurrency is None and on_threads:
+            return 1  # A plain function may not be thread-safe, unless its user says so.
+        return self.concurrency
+
     def retried(self, function: Callable[[], T]) -> T:
         """Call a function until it returns or no retry is left, in a worker."""
         import tenacity

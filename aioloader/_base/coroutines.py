@@ -135,11 +135,10 @@ class CoroutineRunner:
         if policy is None:
             return self
         if policy not in self._runners:
-            if policy.concurrency is None and not on_threads:
+            size = policy.own_places(on_threads=on_threads)
+            if size is None:
                 size, places = self._concurrency, self._lane.places
             else:
-                # A plain function may not be thread-safe, unless its user says so.
-                size = policy.concurrency or 1
                 places = asyncio.Semaphore(size)
             tasks = asyncio.Semaphore(size * _TASKS_A_PLACE if policy.retries else size)
             runner = self._runners[policy] = copy.copy(self)

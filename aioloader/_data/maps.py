@@ -77,6 +77,27 @@ def has_coroutines(node: Node) -> bool:
     return not awaited or any(map(has_coroutines, awaited))
 
 
+def batches_to_fill_places(node: Node, rows: int, concurrency: int) -> int:
+    """Return how many batches of ``rows`` samples give a call to every place of a tree's steps.
+
+    The steps that have no places of their own share the loader's ``concurrency``.
+    """
+    own = shared = 0
+    for step in node.walk():
+        if isinstance(step, AsyncMapNode | AsyncMapManyNode):
+            rows_a_call = rows if isinstance(step, AsyncMapManyNode) else 1
+            places = step.policy and step.policy.own_places(on_threads=not is_async(step.fn))
+        elif step.traits.is_async and not any(part.traits.is_async for part in step.parts):
+            rows_a_call, places = rows if step.traits.awaits_in_bulk else 1, None
+        else:
+            continue
+        if places:
+            own += places * rows_a_call
+        else:
+            shared = max(shared, concurrency * rows_a_call)
+    return -(-(own + shared) // rows)
+
+
 def _is_awaited(fn: Callable[..., Any], policy: CallPolicy | None) -> bool:
     return is_async(fn) or (policy is not None and policy.is_shared)
 
