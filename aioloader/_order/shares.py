@@ -36,6 +36,9 @@ from aioloader._order.state import (
     damaged,
 )
 
+_UNEVEN_BYTES = 1.09
+"""How far above an equal share of the bytes a rank may be, for the sake of equal rows."""
+
 Cuttable = TypeVar("Cuttable", OpenFile, Window)
 
 Deal = Callable[[int, int, int], tuple[Sequence[Span], Sequence[OpenFile]]]
@@ -64,8 +67,11 @@ def even_edges(sizes: Indices, ranks: int) -> Indices:
     middles = (ends[:-1] + ends[1:]) / 2
     edges = np.searchsorted(middles, ends[-1] / ranks * turns)
     edges = np.maximum.accumulate(edges - turns) + turns
-    bounded: Indices = np.minimum(edges, len(sizes) - ranks + turns)
-    return bounded
+    by_bytes: Indices = np.minimum(edges, len(sizes) - ranks + turns)
+    # Files often hold equal numbers of rows, so equal numbers of them are better if bytes allow.
+    by_count = turns * len(sizes) // ranks
+    allowed = max(np.diff(ends[by_bytes]).max(), _UNEVEN_BYTES * ends[-1] / ranks)
+    return by_count if np.diff(ends[by_count]).max() <= allowed else by_bytes
 
 
 def shared_out(items: Sequence[Cuttable], rank: int, ranks: int) -> list[Cuttable]:
