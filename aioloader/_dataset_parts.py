@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aioloader._data.mix import RepeatNode, sources_of
+from aioloader._data.mix import sources_of
 from aioloader._data.node import Node, Traits
 from aioloader._data.pack import packs_in as packs_under
 from aioloader._data.stream import tree_of
-from aioloader._data.take import TakeNode
+from aioloader._data.take import below_takes
 from aioloader._data.user import NODE, is_indexed
 from aioloader._dataset import dataset_over
 from aioloader._engine.collation import Collation
@@ -41,18 +41,16 @@ def can_shuffle(dataset: Any) -> bool:
 def with_sources(dataset: Any, change: Callable[[Any], Any]) -> Any:
     """Return a mix with ``change(source)`` for each source, or else ``change(dataset)``.
 
-    A source may be packed, and so may the result of ``change``. A ``take`` or a ``repeat`` of the
-    mix stays on top, and so counts the changed rows.
+    A source may be packed, and so may the result of ``change``. A ``take`` of the mix stays on
+    top, and so counts the changed rows.
     """
     if not _traits_of(dataset).is_mixed:
         return change(dataset)
 
-    def changed(node: Node) -> Node:
-        if isinstance(node, TakeNode | RepeatNode) and node.traits.is_mixed:
-            return node.around(lambda inner: inner.then(changed))
-        return tree_of(change(dataset_over(node)))
+    def changed(source: Node) -> Node:
+        return tree_of(change(dataset_over(source)))
 
-    return dataset_over(tree_of(dataset).then(changed))
+    return dataset_over(below_takes(tree_of(dataset), lambda mix: mix.then(changed)))
 
 
 def packs_in(dataset: Any) -> Iterator[tuple[Any, list[Any]]]:

@@ -9,11 +9,6 @@ ROOT = Path(aioloader.__file__).parent
 TREES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_bytes()) for path in ROOT.rglob("*.py")
 }
-NOT_YET = (
-    "_engine/planning/walked.py",
-    "_engine/planning/walks.py",
-)
-"""The files that still tell nodes apart by their types. None may be added."""
 
 
 def names_in(expressions):
@@ -55,9 +50,5 @@ def test_no_file_asks_for_the_type_of_another_files_node():
         if name in homes
     ]
     assert any(homes[name] == file for file, _, name in uses)  # The search does find them.
-    foreign = [
-        f"{file}:{line} {name}"
-        for file, line, name in uses
-        if homes[name] != file and not file.startswith(NOT_YET)
-    ]
+    foreign = [f"{file}:{line} {name}" for file, line, name in uses if homes[name] != file]
     assert not foreign, "Give Node a member or a trait instead."

@@ -69,6 +69,13 @@ class TakeNode(Transform):
         return self.inner.dtypes()
 
 
+def below_takes(node: Node, step: Callable[[Node], Node]) -> Node:
+    """Return ``step(node)``, but leave each ``take`` at the top of the node above the step."""
+    if isinstance(node, TakeNode):
+        return node.around(lambda inner: below_takes(inner, step))
+    return step(node)
+
+
 def takes_only_from_endless_data(root: Node) -> bool:
     """Return whether each rank can take its part of the first rows from a share of its own.
 
