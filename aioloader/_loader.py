@@ -226,16 +226,18 @@ class DataLoader:
     def batch_size(self) -> int | None:
         return self._settings.batch_size
 
-    @property
+    # A subclass may use these three names for attributes of its own.
+
+    @functools.cached_property
     def num_workers(self) -> int | None:
         """The argument as it was given. ``stats().workers`` has the number that run."""
         return self._workers
 
-    @property
+    @functools.cached_property
     def drop_last(self) -> bool:
         return self._given_drop_last
 
-    @property
+    @functools.cached_property
     def collate_fn(self) -> Callable[[Any], Any] | None:
         return self._functions[0]
 

@@ -39,7 +39,8 @@ def describe(name, value):
             if member == "__init__" or not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:
-        yield name + (signature(value) if inspect.isroutine(value) else "")
+        is_function = inspect.isroutine(value) and callable(value)  # A cached property is not.
+        yield name + (signature(value) if is_function else "")
 
 
 def public_api():

@@ -24,9 +24,14 @@ def test_arguments_are_read_back_as_they_were_given():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_assignment_that_would_have_no_effect_is_refused(name):
-    with pytest.raises(AttributeError, match=name):
-        setattr(al.DataLoader(range(5)), name, 1)
+def test_a_subclass_may_keep_a_value_of_its_own_under_the_name(name):
+    class Subclass(al.DataLoader):
+        def __init__(self):
+            setattr(self, name, "mine")
+            super().__init__(range(5), 2, num_workers=0)
+
+    with Subclass() as loader:
+        assert (getattr(loader, name), len(list(loader))) == ("mine", 3)
 
 
 @pytest.mark.parametrize("name", ["sampler", "batch_sampler"])
