@@ -39,6 +39,7 @@ from aioloader._data.maps import has_coroutines, require_callable
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.routing import SliceNode, SubsetNode
 from aioloader._data.skips import FailureRun
+from aioloader._data.stream import copy_sample
 from aioloader._data.user import is_async
 
 _MOST_ROWS = {True: 128, False: 256}
@@ -292,8 +293,10 @@ class _ShownSamples(Transform):
     """Gives each key, what a predicate sees of its sample, and a digest if that may change."""
 
     def __init__(self, inner: Node, columns: Sequence[str] | None, reading: Reading) -> None:
+        if inner.traits.runs_users_code:
+            inner = _Digested(inner, columns)
         super().__init__(inner, gathers=False, reads_in_bulk=True)
-        self._predicate, self._reading = Predicate(_refuse, columns), reading
+        self._reading = reading
 
     def describe(self) -> str:
         return self.inner.describe()
@@ -314,13 +317,32 @@ class _ShownSamples(Transform):
             yield from zip(as_list(keys), samples, itertools.repeat(None))
             return
         for key, sample in zip(as_list(keys), samples, strict=True):
-            if isinstance(sample, Skipped):
-                yield key, sample, None
-                continue
+            shown, digest = (sample, None) if isinstance(sample, Skipped) else sample
+            yield key, shown, digest
+
+
+class _Digested(Transform):
+    """Gives a copy of what a predicate sees of each sample, and its digest.
+
+    Both are made before the next sample is read, since a user's code may refill one buffer.
+    """
+
+    def __init__(self, inner: Node, columns: Sequence[str] | None) -> None:
+        super().__init__(inner, gathers=False)
+        self._predicate = Predicate(_refuse, columns)
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
+        for sample in self.inner.read(keys, context):
             if self._predicate.columns is not None:
                 with contextlib.suppress(Exception):  # The predicate meets the error too.
                     sample = self._predicate.shown(sample)
-            yield key, sample, _digest(sample)
+            yield copy_sample(sample), _digest(sample)
 
 
 def _refuse(sample: Any) -> bool:
