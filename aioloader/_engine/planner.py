@@ -17,6 +17,7 @@ from aioloader._base.work import READ
 from aioloader._data.blocks import block_stage
 from aioloader._data.cursor import Background, Cursor, Scope, Shared
 from aioloader._data.identity import Identities
+from aioloader._data.maps import batches_to_fill_places
 from aioloader._data.node import Node
 from aioloader._data.reading import describe
 from aioloader._data.sampler import SamplerCursor, accept_sampler, sampler_feed
@@ -438,6 +439,8 @@ class Planner:
             return Lookahead() if layout is None else self._for_windows(layout)
         in_bulk = traits.awaits_in_bulk
         batches = -(-settings.concurrency // (1 if in_bulk else settings.rows))
+        if settings.max_wait is not None:  # Otherwise idle places make the stages read further.
+            batches = batches_to_fill_places(self.node, settings.rows, settings.concurrency)
         # Batches that are fetched together wait for the slowest of them.
         return Lookahead(batches, 1 if in_bulk or not settings.in_order else None)
 

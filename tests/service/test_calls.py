@@ -369,3 +369,26 @@ async def test_under_max_wait_few_batches_leave_the_queue_ahead(later):
         delivered = sum([len(await anext(batches)) for _ in range(200)])
         await asyncio.sleep(0.2)
     assert 20_000 - delivered - queue.qsize() <= 10 * 32
+
+
+@pytest.mark.parametrize(("step", "places"), [("map", 2), ("map", 300), ("map_many", 2)])
+async def test_under_max_wait_a_steps_own_places_say_how_much_leaves_the_queue(step, places):
+    taken, calls, all_busy = [], [], asyncio.Event()
+
+    async def messages():
+        while True:
+            taken.append(len(taken))
+            yield taken[-1]
+
+    async def call(given):
+        calls.append(given)
+        if len(calls) == places:
+            all_busy.set()
+        await all_busy.wait()
+        return given
+
+    data = getattr(al.dataset(messages()), step)(call, concurrency=places)
+    async with asyncio.timeout(20), al.DataLoader(data, 4, max_wait=5, num_workers=0) as loader:
+        await anext(aiter(loader))
+        await asyncio.sleep(0.1)
+        assert len(taken) <= places + 10 * 4
