@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import numpy as np
 import pytest
 
 import aioloader as al
@@ -54,6 +55,18 @@ def test_a_map_that_fails_before_a_filter_names_that_sample_alone(num_workers):
     assert [note for note in caught.value.__notes__ if "Raised by" in note] == [
         "Raised by sample 3."
     ]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_filter_at_open_sees_each_filling_of_a_reused_buffer(on_error):
+    buffer = np.zeros(2, int)
+
+    def fill(number):
+        buffer[:] = number
+        return buffer
+
+    odd = al.dataset(range(12)).map(fill).filter(lambda row: row[0] % 2).map(lambda row: row[0])
+    assert loaded(odd, num_workers=0, on_error=on_error) == [1, 3, 5, 7, 9, 11]
 
 
 def test_a_maps_index_error_is_not_taken_for_the_end_of_a_dataset():
