@@ -36,7 +36,7 @@ def sign_of_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> str | 
         shape, shapes = _shape(cell), set(map(_shape, values))
         if shape not in _KINDS and len(shapes) == 1 and shapes <= _KINDS.keys():
             return None  # A word above a column of numbers, or the like, is its name.
-        is_category = cell in values and 2 * len(set(values)) <= len(values) + 2
+        is_category = cell in values and 2 * len(set(values)) <= len(values)
         is_among_numbers = shape == "number" and (not values or "number" in shapes)
         if is_category or is_among_numbers or (shape is not None and shapes == {shape}):
             signs.append(cell)
