@@ -102,8 +102,9 @@ class Review:
 
     async def _review(self, planned: PlannedBatch, result: Any) -> BuiltBatch:
         task, reasons = planned.task, _reasons_in(result)
-        while self._later and self._later[0].task.number <= task.number:
-            self._later.popleft()
+        if any(one.task is task for one in self._later):
+            while self._later.popleft().task is not task:
+                pass  # That one was skipped, or is late under in_order=False.
         if reasons is None:
             return BuiltBatch(planned, result)
         is_emptied = isinstance(result, Failure)

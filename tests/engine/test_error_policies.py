@@ -188,9 +188,12 @@ def test_stand_ins_come_from_the_whole_dataset_and_survive_a_resume(kind):
 
 
 @every_kind
+@pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize(("on_error", "ranks"), [("replace", 1), ("skip", 2)])
-def test_an_emptied_step_is_filled_alike_after_a_resume(kind, on_error, ranks):
-    data = KINDS[kind](48, Check([*range(8, 24), *range(32, 40)]))
+def test_an_emptied_step_is_filled_alike_after_a_resume(kind, cached, on_error, ranks, tmp_path):
+    data = KINDS[kind](48, Check([*range(8), *range(16, 40)]))
+    if cached:
+        data = data.cache(tmp_path, key="test")
     with loader_for(data, 4, on_error, rank=0, world_size=ranks) as loader:
         batches, states = zip(*[(ids(one), loader.state_dict()) for one in loader], strict=True)
     for done, state in enumerate(states[:-1], 1):
