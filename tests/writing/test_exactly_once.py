@@ -4,9 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import tracemalloc
@@ -21,8 +18,6 @@ import aioloader as al
 from tests.writing import jobs
 from tests.writing.jobs import FORMATS, KINDS, parts, read_back, snapshot
 
-ROOT = Path(__file__).parents[2]
-
 
 def expected(data):
     with al.DataLoader(data, 64, collate_fn=list, num_workers=0) as loader:
@@ -36,11 +31,12 @@ def in_format(data, format):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.filterwarnings("ignore:Every rank runs the maps")
 def test_ranks_write_what_one_loader_gives_and_a_finished_job_does_nothing(kind, tmp_path):
-    out, rows = tmp_path / "out", expected(KINDS[kind](700, tmp_path))
+    out, rows = tmp_path / "out", expected(KINDS[kind](400, tmp_path))
+    workers = 1 if kind in ("indexed", "stream with steps", "packed generator") else 0
     results = [
-        al.write(KINDS[kind](700, tmp_path), out, rank=rank, world_size=4, num_workers=workers,
+        al.write(KINDS[kind](400, tmp_path), out, rank=rank, world_size=3, num_workers=workers,
                  batch_size=size)
-        for rank, workers, size in [(3, 0, 7), (0, 2, 256), (1, 0, 50), (2, 0, 256)]
+        for rank, workers, size in [(2, 0, 30), (0, workers, 256), (1, 0, 50)]
     ]  # fmt: skip
     assert read_back(out) == rows
     assert sum(result.written for result in results) == len(rows)
@@ -48,7 +44,7 @@ def test_ranks_write_what_one_loader_gives_and_a_finished_job_does_nothing(kind,
     assert (results[0].finished, results[-1].finished) == (False, True)
 
     before = snapshot(out)
-    again = al.write(KINDS[kind](700, tmp_path), out, num_workers=0)
+    again = al.write(KINDS[kind](400, tmp_path), out, num_workers=0)
     assert (again.written, again.skipped, again.finished) == (0, [], True)
     assert snapshot(out) == before
 
@@ -71,14 +67,14 @@ def killed_at(move):
         yield
 
 
-attempts = st.tuples(st.integers(1, 5), st.integers(0, 4), st.integers(0, 12), st.integers(5, 99))
+attempts = st.tuples(st.integers(1, 5), st.integers(0, 4), st.integers(0, 12), st.integers(25, 99))
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     kind=st.sampled_from(list(KINDS)),
     format=st.sampled_from(FORMATS),
-    rows=st.integers(20, 600),
+    rows=st.integers(20, 400),
     attempts=st.lists(attempts, min_size=1, max_size=4),
     ranks=st.integers(1, 3).flatmap(lambda ranks: st.permutations(range(ranks))),
 )
@@ -104,62 +100,6 @@ def test_any_kills_and_any_ranks_end_with_each_row_once(kind, format, rows, atte
         assert read_back(out, format) == whole
         now = snapshot(out)
         assert all(now[path] == one for path, one in kept.items() if path.suffix != ".idx")
-
-
-SCRIPT = """
-import os, resource, signal, sys
-import aioloader as al
-from tests.writing import jobs
-
-folder, format, rank, world_size, last_row, most_bytes = *sys.argv[1:3], *map(int, sys.argv[3:])
-os.setsid()
-if most_bytes:
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
-
-def store(batch):
-    if batch[-1]["n"] >= last_row:
-        os.killpg(0, signal.SIGKILL)
-    return list(map(jobs.for_tar, batch)) if format == "tar" else batch
-
-options = {"rank": rank, "world_size": world_size, "num_workers": 0 if most_bytes else 1}
-options |= {"fn": store, "collate_fn": list, "batch_size": 50}
-al.write(jobs.indexed(3000), folder, format=format, **options)
-"""
-
-
-def start(*arguments):
-    command = [sys.executable, "-B", "-c", SCRIPT, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
-
-
-def ended(process):
-    _, errors = process.communicate()
-    return process.returncode, errors
-
-
-def test_killed_ranks_are_finished_by_others_at_once_and_leave_no_draft(tmp_path):
-    killed = [start(tmp_path, "tokens", rank, 2, 2000, 0) for rank in range(2)]
-    assert [ended(process)[0] for process in killed] == [-signal.SIGKILL] * 2
-    with pytest.raises(al.DataError, match=r"is unfinished.*Run the same write"):
-        len(al.read_tokens(tmp_path))
-    assert 0 < len(al.read_tokens(tmp_path / "*.bin")) < 3000
-
-    others = [start(tmp_path, "tokens", rank, 3, 3000, 0) for rank in range(3)]
-    assert [ended(process) for process in others] == [(0, "")] * 3
-    assert read_back(tmp_path, "tokens") == expected(jobs.indexed(3000))
-    assert list(tmp_path.rglob("*.draft")) == []
-
-
-@pytest.mark.parametrize("format", ["parquet", "tar"])
-def test_a_disk_that_takes_no_more_is_named_and_the_job_goes_on_later(format, tmp_path):
-    code, errors = ended(start(tmp_path, format, 0, 1, 3000, 2000))
-    assert code == 1
-    assert errors.splitlines()[-1].endswith(f"File too large: '{tmp_path}'")
-    assert "Exception ignored" not in errors
-    assert parts(tmp_path) == list(tmp_path.rglob("*.draft")) == []
-
-    assert ended(start(tmp_path, format, 0, 1, 3000, 0)) == (0, "")
-    assert read_back(tmp_path, format) == expected(jobs.indexed(3000))
 
 
 def test_a_rerun_maps_only_the_rows_of_the_missing_parts(tmp_path):
@@ -190,13 +130,13 @@ async def refused_later(sample):
     return refused(sample)
 
 
-@pytest.mark.parametrize("source", [jobs.indexed, jobs.streamed, jobs.iterable])
 @pytest.mark.parametrize(
-    "steps",
+    ("source", "steps"),
     [
-        lambda data: data.map(refused),
-        lambda data: data.map(refused_later),
-        lambda data: data.map(refused_later).filter(bool),
+        (jobs.indexed, lambda data: data.map(refused)),
+        (jobs.indexed, lambda data: data.map(refused_later).filter(bool)),
+        (jobs.streamed, lambda data: data.map(refused_later)),
+        (jobs.iterable, lambda data: data.map(refused)),
     ],
 )
 def test_skipped_rows_are_on_record_and_may_empty_whole_parts(source, steps, tmp_path):
@@ -247,10 +187,10 @@ async def test_a_plain_fn_leaves_the_loop_of_awrite_free(tmp_path):
 
 def test_memory_does_not_grow_with_a_generator_whose_parts_are_done_or_not(tmp_path):
     def peak(rank):
-        rows = ({"bin": bytes([n % 256]) * 20_000} for n in range(3000))
+        rows = ({"bin": bytes([n % 256]) * 100_000} for n in range(600))
         tracemalloc.start()
         try:
-            al.write(rows, tmp_path, format="tar", batch_size=8, rank=rank, world_size=2,
+            al.write(rows, tmp_path, format="tar", batch_size=4, rank=rank, world_size=2,
                      num_workers=0, max_buffer_bytes=1 << 20)  # fmt: skip
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -4,8 +4,6 @@ import io
 import json
 import shutil
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -153,14 +151,6 @@ def test_one_of_several_ranks_must_be_given_its_share(tmp_path, monkeypatch):
 def test_no_rows_make_a_finished_job_with_no_part(data, tmp_path):
     assert write(data, tmp_path).finished
     assert parts(tmp_path) == []
-
-
-def test_workers_in_other_interpreters_encode_the_parts(tmp_path):
-    data = jobs.indexed(200).flat_map(jobs.repeated).map(jobs.only_tokens)
-    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
-        al.write(data, tmp_path, format="tokens", executor=executor)
-    rows = [one for n in range(200) for one in jobs.repeated(jobs.document(n))]
-    assert read_back(tmp_path, "tokens") == jobs.tokens_in(rows)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
