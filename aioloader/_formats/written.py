@@ -34,6 +34,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """For each of the user's functions, its name and a digest of its bytecode."""
     python: str
     """The Python whose bytecode that is."""
+    settings: dict[str, str] = {}
+    """A digest of each plain value that those functions compute with, by its name."""
+    switches: dict[str, str] = {}
+    """The same for the values that only choose a branch, which may change until the job ends."""
     lanes: int
     """How many sequences of units the input has: one for each streamed file, or else one."""
     unit_size: int

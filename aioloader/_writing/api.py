@@ -191,6 +191,7 @@ class _Run:
 
     def _begin_job(self, data: str) -> None:
         node = self._node
+        switches = identity.settings_identity(node, self._functions, switches=True)
         job = Job(
             version=VERSION,
             format=self._format.name,
@@ -198,6 +199,8 @@ class _Run:
             steps=identity.step_names(node, self._functions),
             code=identity.code_identity(node, self._functions),
             python=identity.PYTHON,
+            settings=identity.settings_identity(node, self._functions, switches=False),
+            switches=switches if self._ledger.world_size == 1 else {},  # Ranks branch apart.
             **cutting_of(node)._asdict(),
         )
         inputs = [name for reader in file_nodes(node) for name in reader.names]

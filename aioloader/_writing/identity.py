@@ -1,14 +1,14 @@
 """Telling one job from another, so that a folder never holds the results of two.
 
 A job must look the same on every rank and in every run, though its functions refer to a device,
-a session or a counter that does not. So functions count by their names and their own code, and
-not by the values that they use, as they do for ``cache``.
+a session or a counter that does not. So functions count by their names, their own code and their
+plain settings, and not by the objects that they use.
 """
 
 import functools
-import inspect
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -26,6 +26,7 @@ from aioloader._data.node import Node
 from aioloader._data.stream_source import Piece, Row, StreamSource
 from aioloader._formats.written import Job
 from aioloader._storage import bulk
+from aioloader._writing.settings import function_in, settings_of
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -127,21 +128,40 @@ def step_names(node: Node, functions: list[Any]) -> list[str]:
 
 def code_identity(node: Node, functions: list[Any]) -> list[tuple[str, str]]:
     """Return the name and a digest of each of the user's functions in a tree, and of these."""
+    found = [function_in(step) for step in _users_steps(node, functions)]
+    return [(function_name(one), _digest_of_code(one.__code__)) for one in found if one is not None]
+
+
+def settings_identity(node: Node, functions: list[Any], *, switches: bool) -> dict[str, str]:
+    """Return a digest of each setting of the same functions, or else of each switch, by name."""
+    digests: dict[str, str] = {}
+    counts = Counter[str]()
+    for step in _users_steps(node, functions):
+        name = function_name(step)
+        counts[name] += 1
+        owner = name if counts[name] == 1 else f"{name} (use {counts[name]})"
+        for setting in settings_of(step):
+            if setting.is_switch == switches:
+                digest = xxhash.xxh3_64_hexdigest(setting.text.encode())
+                digests[f"{setting.name} in {owner}"] = digest
+    return digests
+
+
+def _users_steps(node: Node, functions: list[Any]) -> Iterator[Any]:
     steps = [one.identity().step for one in node.walk()]
-    found = _functions_in([*(step[1] for step in steps if step is not None), *functions])
-    return [(function_name(one), _digest_of_code(one.__code__)) for one in found]
+    return _callables_in([*(step[1] for step in steps if step is not None), *functions])
 
 
-def _functions_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, functools.partial):
-        yield from _functions_in([value.func, *filter(callable, value.args)])
-    elif isinstance(value, list | tuple):
+def _callables_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
         for item in value:
-            yield from _functions_in(item)
+            yield from _callables_in(item)
     elif callable(value):
-        function = inspect.unwrap(value if inspect.isroutine(value) else type(value).__call__)
-        if hasattr(function, "__code__") and not str(function.__module__).startswith("aioloader."):
-            yield function
+        function = function_in(value)
+        if function is None or not str(function.__module__).startswith("aioloader."):
+            yield value
+        if isinstance(value, functools.partial):
+            yield from _callables_in([*filter(callable, value.args)])
 
 
 def _digest_of_code(code: CodeType) -> str:
@@ -159,7 +179,7 @@ def difference(stored: Job, job: Job) -> str | None:
     """Say how the job in a folder differs from this one, if it is another.
 
     A function that has failed may be mended, so an unfinished job goes on under new code. That
-    does not hold for a lambda, which has no name to be known by.
+    does not hold for a lambda, which has no name to be known by. Its switches may change too.
     """
     if stored.format != job.format:
         return f"its format is {stored.format}, not {job.format}"
@@ -172,4 +192,9 @@ def difference(stored: Job, job: Job) -> str | None:
             is_fixed = stored.parts is not None or name == "<lambda>"
             if is_fixed and (name, digest) not in stored.code:
                 return f"the code of {name} has changed"
+    before = stored.settings | stored.switches
+    fixed = job.settings if stored.parts is None else job.settings | job.switches
+    for name, digest in fixed.items():
+        if before.get(name, digest) != digest:
+            return f"the value of {name} has changed"
     return None

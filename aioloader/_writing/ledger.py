@@ -77,6 +77,7 @@ class Ledger:
         other = None if stored is None else difference(stored, job)
         if stored is not None and other is None and (not overwrite or self._is_due(stored, names)):
             self.job = replace(stored, code=job.code, python=job.python)
+            self.job = replace(self.job, settings=job.settings, switches=job.switches)
         elif stored is not None and not overwrite:
             raise self._refusal(f"holds another job: {other}. {_START_ANEW}")
         else:
