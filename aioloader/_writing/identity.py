@@ -24,6 +24,7 @@ from aioloader._data.files import file_nodes
 from aioloader._data.identity import Identities, files_identity
 from aioloader._data.node import Node
 from aioloader._data.stream_source import Piece, Row, StreamSource
+from aioloader._data.user import user_objects
 from aioloader._formats.written import Job
 from aioloader._storage import bulk
 from aioloader._writing.settings import function_in, settings_of
@@ -149,7 +150,8 @@ def settings_identity(node: Node, functions: list[Any], *, switches: bool) -> di
 
 def _users_steps(node: Node, functions: list[Any]) -> Iterator[Any]:
     steps = [one.identity().step for one in node.walk()]
-    return _callables_in([*(step[1] for step in steps if step is not None), *functions])
+    readers = [getattr(dataset, "__getitem__", None) for dataset in user_objects(node)]
+    return _callables_in([*(step[1] for step in steps if step is not None), *readers, *functions])
 
 
 def _callables_in(value: Any) -> Iterator[Any]:

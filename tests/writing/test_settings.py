@@ -121,3 +121,19 @@ def test_a_value_that_is_only_tested_may_change_until_the_job_is_finished(tmp_pa
     assert run(partial(step, limit=200), tmp_path).written == 2
     with pytest.raises(ValueError, match="the value of limit in step has changed"):
         run(partial(step, limit=128), tmp_path)
+
+
+def test_the_settings_of_a_dataset_class_count(tmp_path):
+    class Multiples:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            return {"n": row * self.factor}
+
+    assert [al.write(Multiples(2), tmp_path, num_workers=0).written for _ in range(2)] == [3, 0]
+    with pytest.raises(ValueError, match=r"the value of self\.factor in __getitem__ has changed"):
+        al.write(Multiples(3), tmp_path, num_workers=0)
