@@ -129,7 +129,8 @@ class Output:
 
     def _show_progress(self, rows: int) -> None:
         if self._bar is None:
-            is_shown = self._ledger.rank == 0 and bool(sys.stderr and sys.stderr.isatty())
+            if self._ledger.rank != 0 or not (sys.stderr and sys.stderr.isatty()):
+                return  # Even a hidden bar would cost the import of tqdm.
             options = {"desc": "Writing", "unit": " rows", "unit_scale": True}
-            self._bar = progress_bar(total=self._agenda.inputs, disable=not is_shown, **options)
+            self._bar = progress_bar(total=self._agenda.inputs, **options)
         self._bar.update(rows)
