@@ -8,7 +8,7 @@ import pytest
 
 import aioloader as al
 from aioloader._cli import main
-from aioloader._formats.parquet.stream import ParquetStream
+from aioloader._formats.parquet.node import ParquetStream
 from tests.formats.shards import opened_stream, write
 from tests.formats.test_parquet import CASES, parquet_of
 from tests.formats.test_parquet_batches import BATCHES, TABLE, assert_same, by_column
