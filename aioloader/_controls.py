@@ -221,8 +221,9 @@ class Controls:
         if not self._may_end_at_different_steps():
             return
         ways_out = _WAYS_TO_EQUAL_STEPS
-        if self.epochs.next_start().state is not None:
-            ways_out += " A checkpoint goes on as it was shared out, so resume this on one rank."
+        state = self.epochs.next_start().state
+        if state is not None and state.is_in_mid_epoch:
+            ways_out += " An epoch goes on as it was shared out, so finish this one on one rank."
         raise ValueError(
             f"Each of the {self.world_size} ranks reads its own share of this finite data, so "
             f"they may take different numbers of steps, and the job would hang. {ways_out}"

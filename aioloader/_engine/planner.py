@@ -176,6 +176,9 @@ class Planner:
         if state.interleaves_files and is_resized and not state.is_in_mid_epoch:
             # That order is bound to its ranks, so between epochs the job changes to today's.
             state = replace(self.start(state.epoch), seed=state.seed, done=state.done)
+        asked = self._settings.shard_by
+        if asked not in (None, state.shard_by) and self._may_share_anew(state):
+            state = replace(state, shard_by=asked, rank=None, cursor=None)
         expected = self.start(state.epoch, state)
         state = state.renamed_as(expected)
         try:
@@ -207,6 +210,15 @@ class Planner:
         if state.cursor is None and state.position:
             raise damaged("source", None)
         return replace(state, cursor=self._cursor(scope, state).state())
+
+    def _may_share_anew(self, state: State) -> bool:
+        """Return whether a state of finite data with no index has all its ranks between epochs."""
+        traits = self.node.traits
+        if traits.is_indexed or traits.is_endless or state.interleaves_files:
+            return False
+        # One rank's data may be done while the others' goes on.
+        is_of_all_ranks = state.rank is None or state.world_size == 1 or not state.done
+        return is_of_all_ranks and not state.is_in_mid_epoch and not streams_in(state.cursor)
 
     def _own_share(self, state: State, scope: Scope) -> State:
         """Return this rank's place, given its own state, another rank's, or all ranks' merged."""

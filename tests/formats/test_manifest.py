@@ -113,8 +113,8 @@ def test_a_stream_asks_only_for_its_own_shards(server):
     publish(server.root, "jsonl")
     data = al.read_jsonl(server.url("set.aiomanifest"), stream=True)
     with al.DataLoader(data, 20, rank=0, world_size=2) as loader:
-        assert [batch["id"].tolist() for batch in loader] == [[0, 1, 2, 3, 4, 5]]
-    assert {Path(request.path).stem for request in server.requests} == {"set", "0", "2"}
+        assert [batch["id"].tolist() for batch in loader] == [[0, 1, 2, 3, 4]]
+    assert {Path(request.path).stem for request in server.requests} == {"set", "0", "1"}
 
 
 @pytest.mark.usefixtures("no_cloud")

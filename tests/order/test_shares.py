@@ -131,6 +131,15 @@ def test_indexed_data_is_shared_out_on_request(grouping, rows, steps, legs, last
     assert sorted(delivered) == sorted(expected)
 
 
+def test_between_epochs_a_job_may_change_how_it_is_shared_out(tmp_path):
+    data, expected = with_steps(stream(tmp_path), write(tmp_path, [9, 1, 2]), [])
+    _, state = run_job(data, {"batch_size": 2}, [(2, None)])
+    results = [run(data, {"batch_size": 2, "shard_by": "row"}, r, 2, state, None) for r in (0, 1)]
+    assert [len(batches) for batches, _ in results] == [3, 3]
+    tokens = [token for batches, _ in results for batch in batches for token in batch]
+    assert sorted(tokens) == sorted(expected)
+
+
 def mixed(folder, files, steps, packs, **options):
     """Return a mix of two streams and a list, and the tokens of one epoch of each."""
     sources, expected = {}, []
