@@ -172,7 +172,7 @@ class _Steps(Generic[Kind]):
                 reuse the samples there. ``None`` keeps them for this dataset's life.
             key: Stands for the maps in place of their code. Change it when their results change.
         """
-        from aioloader._data.cache import cached
+        from aioloader._data.cache_placing import cached
 
         return _with_step(self, lambda node: cached(node, cache, key))
 

@@ -6,15 +6,14 @@ import contextlib
 import copy
 import functools
 import hashlib
-import itertools
-import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import msgspec
+import numpy as np
 from anyio import to_thread
 
 from aioloader._base.arrays import Indices
@@ -22,8 +21,17 @@ from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import DataError, is_final, log_fallback, mark_final
 from aioloader._base.layout import Layout
-from aioloader._base.waiting import Once, hold_together
+from aioloader._base.waiting import Once, hold_together, task_group
 from aioloader._blocks import Measured, Skipped, codec
+from aioloader._blocks.documents import (
+    BlockRows,
+    Columns,
+    Cut,
+    Pieces,
+    check_nothing_stored_is_lost,
+    cut_blocks,
+    measure_block,
+)
 from aioloader._blocks.entry import SampleBlock
 from aioloader._blocks.store import (
     BlockStore,
@@ -53,67 +61,17 @@ from aioloader._data.files import encryption_keys
 from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick
 from aioloader._data.node import Identity, Node, Prefetched
 from aioloader._data.reading import blame, read_in_process
-from aioloader._storage.cache.api import Cache, TemporaryCache, as_cache
+from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import LostEntryError, read_held
 from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 
-if TYPE_CHECKING:
-    from aioloader._data.sequences import TokenSource
-
 _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
+_MOST_BLOCKS_REMEMBERED = 1024
 _ALWAYS_KEPT_INPUT_BYTES = 64 << 10
 _WITHOUT_DRAWS = {one: Reading(tolerance=one) for one in get_args(Tolerance)}
 NOT_STORED = Skipped("", repeatable=False)
 """Stands for a sample that must be read from the node below."""
-
-
-def cached(root: Node, cache: Cache | str | os.PathLike[str] | None, key: str | None) -> Node:
-    """Return the tree behind ``cache``.
-
-    Over indexed data that is one node. In data with no index, each chain of maps gets a cache of
-    its own, and the steps that regroup samples run between them as before.
-    """
-    if root.traits.random_maps:
-        raise ValueError("cache() would freeze the draws of the random_map before it. Swap them.")
-    if key is not None and not isinstance(key, str):
-        raise TypeError(f"key must be text, not {key!r}.")
-    folder = None if cache is None else as_cache(cache)
-    numbers = itertools.count()
-
-    def new(kind: Callable[..., Node], *parts: Any) -> Node:
-        if folder is None:
-            temporary = TemporaryCache()
-            temporary.max_bytes = sys.maxsize  # It keeps to half of the free disk.
-            return kind(*parts, temporary, None, shared=False)
-        # Two chains may read the same rows, and a key alone would not tell their maps apart.
-        number = next(numbers)
-        own_key = key if key is None or number == 0 else f"{key}/{number}"
-        return kind(*parts, folder, own_key, shared=True)
-
-    def over(node: Node) -> Node:
-        if node.traits.is_indexed:
-            if not node.is_sized:
-                raise TypeError("cache() needs a dataset with __len__.")
-            is_worth_it = node is root or (
-                node.traits.runs_users_code and not isinstance(node, CacheStep)
-            )
-            return new(CacheNode, node) if is_worth_it else node
-        from aioloader._data import cache_streams  # It imports this module.
-
-        maps, bottom = [], node
-        source = bottom.around(over)
-        while source is None:
-            maps.append(bottom)
-            (bottom,) = bottom.parts
-            source = bottom.around(over)
-        if not maps:
-            return source
-        if source.traits.streams_files and not source.parts:
-            return new(cache_streams.FileRowsCache, node)
-        return new(cache_streams.SamplesCache, maps, source)
-
-    return over(root)
 
 
 def cache_nodes(nodes: Iterable[Node]) -> "list[CacheNode]":
@@ -225,9 +183,7 @@ class CacheNode(CacheStep):
         """The lengths that ``pack`` has lately taken from its blocks."""
         self._was_indexed = False
 
-    def token_source(self) -> "TokenSource":
-        from aioloader._data.sequences import CachedTokens  # Only pack needs it.
-
+    def token_source(self) -> "CachedTokens":
         return CachedTokens(self)
 
     # Opening.
@@ -575,3 +531,111 @@ async def _checked(
             mark_final(error)  # A worker that read the block itself would only meet it again.
             raise
         yield
+
+
+class CachedTokens(NamedTuple):
+    """The tokens in the columns of a cache's blocks."""
+
+    node: CacheNode
+
+    async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
+        node = self.node
+        result = Measured(np.empty(len(keys), np.int64), {})
+
+        async def of_block(number: int, places: Indices, rows: Indices) -> None:
+            lengths, failures = await self._lengths_in(number, columns, reading)
+            result.lengths[places] = lengths[rows]
+            for at in np.flatnonzero(lengths[rows] < 0).tolist():
+                place, reason = int(places[at]), failures[int(rows[at])]
+                if reading.tolerance == "none":
+                    raise blame(ValueError(reason), node, int(keys[place]))
+                result.failures[place] = reason
+
+        async with task_group() as group:
+            for division in node.blocks.divide(keys):
+                group.start_soon(of_block, *division)
+        return result
+
+    async def _lengths_in(self, number: int, columns: Columns, reading: Reading) -> Measured:
+        """Measure a block, unless that was just done: a shuffle comes back to it many times."""
+        known = self.node.measured_in_pass
+        key = (number, columns, reading, self.node.store.has_dropped)
+        if key in known:
+            return known[key]
+        measured = known[key] = await self._measure_block(number, columns, reading)
+        if len(known) > _MOST_BLOCKS_REMEMBERED:
+            del known[next(iter(known))]
+        return measured
+
+    async def _measure_block(self, number: int, columns: Columns, reading: Reading) -> Measured:
+        node, stage = self.node, block_stage()
+        # Workers on other machines have caches of their own, from which they will cut the rows.
+        is_elsewhere = stage is not None and not stage.local and not node.traits.is_async
+        for strict in (False, True):
+            work = functools.partial(_measure_entry, number, columns, reading, strict)
+            if is_elsewhere:
+                measured = (await run_block(node, node.blocks.keys(number), reading, work)).value
+            else:
+                measured = await read_held(
+                    node.block(number, reading, strict=strict).hold,
+                    functools.partial(to_thread.run_sync, work, node, None, abandon_on_cancel=True),
+                )
+            if measured is not None:
+                return measured
+        raise AssertionError("A strict entry has only failures that its reading skips.")
+
+    def holds(self, pieces: Pieces, reading: Reading) -> list[AbstractAsyncContextManager[object]]:
+        divisions = self.node.blocks.divide(pieces.keys)
+        return [self.node.block(number, reading).hold() for number, _, _ in divisions]
+
+    def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
+        blocks = [
+            BlockRows(self._view(number, reading), places, rows)
+            for number, places, rows in self.node.blocks.divide(pieces.keys)
+        ]
+        found = np.zeros(len(pieces.keys), bool)
+        for one in cut_blocks(blocks, pieces, columns):
+            found[one.places] = True
+            yield one
+        if not found.all():
+            raise blame(self._changed_length(), self.node, int(pieces.keys[found.argmin()]))
+
+    def _view(self, number: int, reading: Reading) -> SampleBlock:
+        stored = self.node.block(number, reading).view()
+        if stored.header.failures and not _may_skip_failures(stored, reading, not self.node.shared):
+            return self.node.block(number, reading, strict=True).view()
+        return stored
+
+    def _changed_length(self) -> DataError:
+        advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
+        if self.node.shared:
+            advice += (
+                " If the cache was logged as out of date, that was found after this pass had "
+                "used some of it. Its old samples are gone now, so start the job again."
+            )
+        return DataError(f"A sample had another length when it was computed again. {advice}")
+
+
+def _measure_entry(
+    number: int,
+    columns: Columns,
+    reading: Reading,
+    strict: bool,
+    node: CacheNode,
+    read: Read | None,
+) -> Measured | None:
+    """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
+    block = node.block(number, reading, strict=strict)
+    with node.store.opened(block.place, block, read) as stored:
+        if not _may_skip_failures(stored, reading, strict or not node.shared):
+            return None
+        if columns.names is None and node.options.keeps is None:
+            check_nothing_stored_is_lost(stored, block.blame)
+        return measure_block(stored, columns)
+
+
+def _may_skip_failures(block: SampleBlock, reading: Reading, is_this_runs: bool) -> bool:
+    if reading.tolerance == "any" and is_this_runs:
+        return True
+    failures = block.header.failures.values()
+    return all(reading.tolerance != "none" and one.repeatable for one in failures)

@@ -5,43 +5,35 @@ puts a private cache of the per-token columns.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from anyio import to_thread
 
 from aioloader._base.arrays import Array, Indices
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
-from aioloader._base.errors import DataError, is_final, log_fallback
+from aioloader._base.errors import is_final, log_fallback
 from aioloader._base.waiting import hold_together, task_group
 from aioloader._blocks import Measured, Skipped
 from aioloader._blocks.documents import (
-    BlockRows,
     Columns,
     Cut,
     Pieces,
     check_nothing_is_lost,
-    check_nothing_stored_is_lost,
-    cut_blocks,
-    measure_block,
 )
-from aioloader._blocks.entry import BARE, SampleBlock, encoded
+from aioloader._blocks.entry import BARE, encoded
 from aioloader._blocks.store import Read, SharedCells
-from aioloader._data.blocks import TOLERANT, Reading, block_stage, run_block, with_skips
+from aioloader._data.blocks import TOLERANT, Reading, with_skips
 from aioloader._data.cache import CachedBlock, CacheNode, cache_nodes
 from aioloader._data.cache_names import label_of
 from aioloader._data.keys import Keys, as_indices
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, read_in_process
+from aioloader._data.reading import read_in_process
 from aioloader._data.user import user_objects
 from aioloader._storage.cache.api import TemporaryCache
-from aioloader._storage.cache.decoded import read_held
 
-_MOST_BLOCKS_REMEMBERED = 1024
 _SAMPLES_TESTED = 4
 _AWAITED_SAMPLES_TESTED = 16
 _BLOCKS_TESTED = 4
@@ -152,114 +144,6 @@ class FileTokens(NamedTuple):
     def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
         tokens = self.files.read_slices(pieces.keys, pieces.starts, pieces.stops)[BARE]
         yield Cut(BARE, np.arange(len(pieces.keys)), tokens, tokens.dtype)
-
-
-class CachedTokens(NamedTuple):
-    """The tokens in the columns of a cache's blocks."""
-
-    node: CacheNode
-
-    async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
-        node = self.node
-        result = Measured(np.empty(len(keys), np.int64), {})
-
-        async def of_block(number: int, places: Indices, rows: Indices) -> None:
-            lengths, failures = await self._lengths_in(number, columns, reading)
-            result.lengths[places] = lengths[rows]
-            for at in np.flatnonzero(lengths[rows] < 0).tolist():
-                place, reason = int(places[at]), failures[int(rows[at])]
-                if reading.tolerance == "none":
-                    raise blame(ValueError(reason), node, int(keys[place]))
-                result.failures[place] = reason
-
-        async with task_group() as group:
-            for division in node.blocks.divide(keys):
-                group.start_soon(of_block, *division)
-        return result
-
-    async def _lengths_in(self, number: int, columns: Columns, reading: Reading) -> Measured:
-        """Measure a block, unless that was just done: a shuffle comes back to it many times."""
-        known = self.node.measured_in_pass
-        key = (number, columns, reading, self.node.store.has_dropped)
-        if key in known:
-            return known[key]
-        measured = known[key] = await self._measure_block(number, columns, reading)
-        if len(known) > _MOST_BLOCKS_REMEMBERED:
-            del known[next(iter(known))]
-        return measured
-
-    async def _measure_block(self, number: int, columns: Columns, reading: Reading) -> Measured:
-        node, stage = self.node, block_stage()
-        # Workers on other machines have caches of their own, from which they will cut the rows.
-        is_elsewhere = stage is not None and not stage.local and not node.traits.is_async
-        for strict in (False, True):
-            work = functools.partial(_measure_entry, number, columns, reading, strict)
-            if is_elsewhere:
-                measured = (await run_block(node, node.blocks.keys(number), reading, work)).value
-            else:
-                measured = await read_held(
-                    node.block(number, reading, strict=strict).hold,
-                    functools.partial(to_thread.run_sync, work, node, None, abandon_on_cancel=True),
-                )
-            if measured is not None:
-                return measured
-        raise AssertionError("A strict entry has only failures that its reading skips.")
-
-    def holds(self, pieces: Pieces, reading: Reading) -> list[_Hold]:
-        divisions = self.node.blocks.divide(pieces.keys)
-        return [self.node.block(number, reading).hold() for number, _, _ in divisions]
-
-    def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
-        blocks = [
-            BlockRows(self._view(number, reading), places, rows)
-            for number, places, rows in self.node.blocks.divide(pieces.keys)
-        ]
-        found = np.zeros(len(pieces.keys), bool)
-        for one in cut_blocks(blocks, pieces, columns):
-            found[one.places] = True
-            yield one
-        if not found.all():
-            raise blame(self._changed_length(), self.node, int(pieces.keys[found.argmin()]))
-
-    def _view(self, number: int, reading: Reading) -> SampleBlock:
-        stored = self.node.block(number, reading).view()
-        if stored.header.failures and not _may_skip_failures(stored, reading, not self.node.shared):
-            return self.node.block(number, reading, strict=True).view()
-        return stored
-
-    def _changed_length(self) -> DataError:
-        advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
-        if self.node.shared:
-            advice += (
-                " If the cache was logged as out of date, that was found after this pass had "
-                "used some of it. Its old samples are gone now, so start the job again."
-            )
-        return DataError(f"A sample had another length when it was computed again. {advice}")
-
-
-def _measure_entry(
-    number: int,
-    columns: Columns,
-    reading: Reading,
-    strict: bool,
-    node: CacheNode,
-    read: Read | None,
-) -> Measured | None:
-    """Return the lengths in an entry, or ``None`` if it has failures that may not be skipped."""
-    block = node.block(number, reading, strict=strict)
-    with node.store.opened(block.place, block, read) as stored:
-        if not _may_skip_failures(stored, reading, strict or not node.shared):
-            return None
-        if columns.names is None and node.options.keeps is None:
-            check_nothing_stored_is_lost(stored, block.blame)
-        return measure_block(stored, columns)
-
-
-def _may_skip_failures(block: SampleBlock, reading: Reading, is_this_runs: bool) -> bool:
-    if reading.tolerance == "any" and is_this_runs:
-        return True
-    failures = block.header.failures.values()
-    return all(reading.tolerance != "none" and one.repeatable for one in failures)
 
 
 class _TokenCache(CacheNode):

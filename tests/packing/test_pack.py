@@ -198,8 +198,12 @@ def test_another_tokenizer_is_a_state_error(split):
     other = documents(LENGTHS).map(lambda ids: [*ids, 0]).pack(64, split=split)
     with pytest.raises(al.StateError, match="tokenizer"):
         job(other, 1, state=state)
+
+
+def test_whole_samples_do_not_resume_under_another_length():
+    _, state = job(documents(LENGTHS).pack(64, split=False), 1, steps=2)
     with pytest.raises(al.StateError, match=r"pack\(64"):
-        job(documents(LENGTHS).pack(32, split=split), 1, state=state)
+        job(documents(LENGTHS).pack(32, split=False), 1, state=state)
 
 
 @pytest.mark.parametrize(
