@@ -8,7 +8,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-MODULE = "aioloader/_base/_core.abi3.so"
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+"""Whether one build serves later versions too. Free-threaded Python has no stable ABI."""
+_SUFFIX = ".abi3.so" if STABLE_ABI else sysconfig.get_config_var("EXT_SUFFIX")
+MODULE = f"aioloader/_base/_core{_SUFFIX}"
 _HERE = Path(__file__).resolve().parent
 _SOURCES = ("gather.c", "integers.c", "module.c", "order.c")
 

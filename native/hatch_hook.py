@@ -20,10 +20,15 @@ class CoreHook(BuildHookInterface):
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"The core was not built, so NumPy will do its work: {error}")
             return
-        if not editable:
+        if editable:
+            return
+        build_data["force_include"][str(built)] = script["MODULE"]
+        build_data["pure_python"] = False
+        if script["STABLE_ABI"]:
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data["force_include"][str(built)] = script["MODULE"]
-            build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
+            build_data["tag"] = f"cp311-abi3-{platform}"
+        else:
+            build_data["infer_tag"] = True
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -3,7 +3,12 @@
  * Each function takes contiguous buffers, releases the GIL, and returns what its loop does.
  * A Status that means wrong arguments raises instead.
  */
+#include <pyconfig.h>
+
+/* Free-threaded Python has no stable ABI, so there the module is built for one version. */
+#ifndef Py_GIL_DISABLED
 #define Py_LIMITED_API 0x030B0000
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -127,7 +132,14 @@ static int prepare(PyObject *module) {
     return PyModule_AddObjectRef(module, "VECTOR", prepare_integers() ? Py_True : Py_False);
 }
 
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, prepare}, {0}};
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, prepare},
+#ifdef Py_GIL_DISABLED
+    /* The only shared state is the tables that `prepare` fills, before any function can run. */
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0},
+};
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,

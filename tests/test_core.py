@@ -1,6 +1,8 @@
 """The compiled core and its NumPy twin give the same results, and refuse the same inputs."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -235,3 +237,22 @@ def test_a_file_cut_short_under_the_workers_is_a_data_error(tmp_path):
         os.truncate(path, 4096)
         with pytest.raises(al.DataError, match=r"tokens\.mindrecord"):
             list(loader)
+
+
+@pytest.mark.skipif("t" not in sys.abiflags, reason="This Python always has the GIL.")
+def test_nothing_that_the_tests_imported_switched_the_gil_on():
+    assert not sys._is_gil_enabled()
+
+
+@needs_core
+def test_threads_may_share_the_cores_inputs():
+    values = np.arange(-50_000, 50_000) ** 3
+    stored, positions = compress(values), np.arange(20_000)
+    expected = permute(positions, 1 << 40, 7)
+
+    def work(_):
+        assert np.array_equal(expanded([stored], "i8"), values)
+        assert np.array_equal(permute(positions, 1 << 40, 7), expected)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(16)))

@@ -13,6 +13,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import sys
 from typing import Any, Literal
 
 import numpy as np
@@ -25,9 +26,15 @@ _INTERFACE = 2
 
 
 def _load() -> Any:
-    if os.environ.get("AIOLOADER_CORE") == "numpy" or not importlib.util.find_spec(_MODULE):
+    if os.environ.get("AIOLOADER_CORE") == "numpy":
+        return None
+    spec = importlib.util.find_spec(_MODULE)
+    if spec is None:
         return None
     try:
+        # Free-threaded Python finds what another Python built in the same clone, and would crash.
+        if "t" in getattr(sys, "abiflags", "") and str(spec.origin).endswith(".abi3.so"):
+            raise ImportError("it was built for a Python with the GIL")
         module = importlib.import_module(_MODULE)
         if getattr(module, "INTERFACE", None) != _INTERFACE:
             raise ImportError("it was built from other sources")
