@@ -30,15 +30,19 @@ from aioloader._engine.epoch_pass import EpochPass, EpochStart, cannot_wait
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.iterator import Batches
 from aioloader._engine.planner import Planner
-from aioloader._engine.pool_use import depends_on_script, only_reads_files, pool_pays
+from aioloader._engine.pool_use import depends_on_script, pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.report import Setup, Stats, write_trace
 from aioloader._engine.stats import StatsCollector
-from aioloader._engine.tasks import Task
 from aioloader._order import BatchSampler, Shuffle, is_ours
-from aioloader._workers import pool_can_run
-from aioloader._workers.choice import StartMethod, check_start_method, choose_backend
+from aioloader._workers import Backend, pool_can_run
+from aioloader._workers.choice import (
+    StartMethod,
+    check_start_method,
+    choose_backend,
+    reading_threads,
+)
 
 if TYPE_CHECKING:
     from aioloader._lightning.link import LightningLink
@@ -87,7 +91,8 @@ class DataLoader:
         shuffle: A ``Shuffle`` mode. ``True`` is ``Shuffle.ADAPTIVE``.
         sampler: One of ours, or any iterable of keys, sync or async.
         batch_sampler: A ``BucketSampler``, or any iterable of lists of keys, sync or async.
-        num_workers: ``None`` fits this rank's CPUs, and ``0`` builds on one thread of this process.
+        num_workers: ``0`` builds on one thread of this process. ``None`` fits this rank's CPUs,
+            and starts no process for data that only has to be copied.
         collate_fn: Turns a list of samples into a batch, in the workers.
         drop_last: Drop the last global batch if it is incomplete.
         timeout: Seconds that one sample may take before a ``TimeoutError`` names it.
@@ -572,15 +577,7 @@ class DataLoader:
             self._stats.restarts += self._engine.backend.restarts
             self._on_drop.detach()
         node, settings, functions = self._planner.node, self._settings, self._functions
-        workers = self._worker_count()
-        inline = Task.is_plain if not any(functions) and only_reads_files(node) else None
-        backend = choose_backend(
-            workers,
-            self._executor,
-            settings.timeout,
-            start_method=self._start_method,
-            start_inline=inline,
-        )
+        backend, self._stats.workers = self._new_backend()
         self._engine = Engine(
             backend,
             self._program_maker(0),
@@ -590,13 +587,18 @@ class DataLoader:
         self._tuner = PrefetchTuner(
             backend.size, settings.prefetch_factor, settings.max_buffer_bytes, self._stats
         )
-        self._stats.workers = 0 if workers == 0 and not self._executor else backend.size
         self._on_drop: weakref.finalize[[], Any] = weakref.finalize(self, self._engine.begin_close)
         self._on_drop.atexit = False
         return self._engine
 
-    def _worker_count(self) -> int | None:
-        """Return ``num_workers``, with 0 in place of ``None`` where a pool would not pay."""
-        if self._workers is not None or self._executor is not None or any(self._functions):
-            return self._workers
-        return None if pool_pays(self._planner.node) else 0
+    def _new_backend(self) -> tuple[Backend, int]:
+        """Return what builds the batches, and how many workers it has in the user's eyes."""
+        node, timeout, workers = self._planner.node, self._settings.timeout, self._workers
+        is_left_to_us = workers is None and self._executor is None and not any(self._functions)
+        if is_left_to_us and not pool_pays(node):
+            if not node.traits.is_stored or node.traits.runs_users_code:
+                workers = 0
+            elif timeout is None and self._start_method is None:  # A thread cannot be killed.
+                return reading_threads(), 0
+        backend = choose_backend(workers, self._executor, timeout, start_method=self._start_method)
+        return backend, 0 if workers == 0 and not self._executor else backend.size

@@ -37,6 +37,8 @@ class Workers(Protocol):
     local: bool
     """Whether they are on this machine, and so share its caches."""
     size: int
+    in_process: bool
+    """Whether they are threads of this process, and so see what it has in memory."""
 
     async def call(self, function: Callable[[], T]) -> T:
         """Have a worker call a function that pickles and needs no dataset."""

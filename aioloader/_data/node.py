@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, fields, replace
@@ -15,6 +16,7 @@ from aioloader._base.column_rules import Rules
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import open_blocking, task_group
+from aioloader._collate.tree import split
 from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class Traits:
     gathers: bool = False
     """``gather`` is worth trying."""
     needs_workers: bool = False
-    """More than collation is left to do once the coroutines have run."""
+    """Reading runs so much Python that processes beat threads, despite the pickling."""
     runs_users_code: bool = False
     """A map or one of the user's own datasets is somewhere below."""
     reads_in_bulk: bool = False
@@ -245,6 +247,18 @@ class Node(abc.ABC):
     def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         """Return these samples already collated, or ``None`` if they must be read one by one."""
         return None
+
+    def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any] | None:
+        """Return what ``gather`` would for the keys between each two edges, or else ``None``.
+
+        Most of a small gather's cost is fixed, so by default one gather is cut into views. A node
+        whose batches take their form from their own rows, as ragged ones do, defines its own.
+        """
+        if self.only_routes and len(self.parts) == 1:
+            (route,) = self.route(keys)
+            return self.parts[0].gather_many(route.keys, edges, allocate)
+        sizes = [stop - start for start, stop in itertools.pairwise(edges)]
+        return split(self.gather(keys, allocate), sizes)
 
     def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
         """Return the dtypes that ``gather`` gives its columns."""

@@ -23,6 +23,7 @@ from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.tasks import Task
 from aioloader._workers import Backend
+from aioloader._workers.threads import ThreadBackend
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class BlockJobs(BlockStage):
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.local, self.size = not backend.elsewhere, backend.size
+        self.in_process = isinstance(backend, ThreadBackend)
         self._root, self._dispatcher = root, dispatcher
         self._settings, self._epoch = settings, epoch
         # Each block that waits for a worker keeps its stored bytes pinned.

@@ -1,6 +1,8 @@
 """Building one batch from its task, in whichever worker is free."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -22,7 +24,7 @@ from aioloader._base.work import (
     set_worker_info,
 )
 from aioloader._collate.collate import EarlyStacks, default_collate
-from aioloader._collate.tree import copied, split
+from aioloader._collate.tree import copied
 from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, read_samples, reason_for
@@ -37,6 +39,9 @@ from aioloader._workers.seeding import Generators
 _GATHERED_TOGETHER = 8
 
 Built: TypeAlias = tuple[Any, Mapping[int, str]]
+
+
+_is_finished = functools.partial(operator.is_not, None)
 
 
 @dataclass
@@ -92,22 +97,25 @@ class BatchBuilder:
 
     def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
         """Gather several small batches in one go, since a gather's cost is mostly fixed."""
-        if not (self._in_own_process and self._splits):
+        if not self._splits:
             return []
         tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
         if len(tasks) < 2:
             return []
         keys, times = joined([task.keys for task in tasks]), STEP_TIMES.get()
+        edges = list(itertools.accumulate((len(task.keys) for task in tasks), initial=0))
         began = times.begin()
         try:
-            together = self.node.gather(keys, allocate)
+            batches = self.node.gather_many(keys, edges, allocate)
+            finished = [self._collation.finish(batch) for batch in batches or ()]
         except Exception:
             log_fallback("Gathering several batches failed, so each is built by itself.")
-            together = None
-        batches = split(together, [len(task.keys) for task in tasks])
+            batches, finished = None, []
         self._splits = batches is not None
-        times.end(READ, began, len(keys) if batches else 0)
-        return [(self._collation.finish(batch), {}) for batch in batches or ()]
+        # A batch that cannot be finished is read one by one, which names the sample at fault.
+        results = [(batch, {}) for batch in itertools.takewhile(_is_finished, finished)]
+        times.end(READ, began, edges[len(results)])
+        return results
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
         if self._in_own_process and task.epoch != self._epoch and len(task.keys):
@@ -146,8 +154,11 @@ class BatchBuilder:
         if self._gathers and task.is_plain():
             began = times.begin()
             try:
-                if (batch := self.node.gather(task.keys, allocate)) is not None:
-                    return self._collation.finish(batch), {}
+                batch = self.node.gather(task.keys, allocate)
+                if batch is not None:
+                    batch = self._collation.finish(batch)
+                if batch is not None:
+                    return batch, {}
             except StorageFailure:
                 raise
             except Exception:

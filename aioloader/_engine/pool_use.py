@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from aioloader._collate.collate import default_collate
 from aioloader._collate.padding import PadCollate
-from aioloader._data.files import file_nodes
 from aioloader._data.node import Node
 
 _FEW_ROWS = 4096
@@ -14,16 +13,7 @@ _FEW_ROWS = 4096
 def pool_pays(node: Node) -> bool:
     """Tell whether workers would build this node's batches sooner than a thread would."""
     few = node.traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
-    # Samples that are in this process already cost more to send out than to collate here.
     return (node.traits.needs_workers or node.traits.has_block_work) and not few
-
-
-def only_reads_files(node: Node) -> bool:
-    """Tell whether samples come straight from a reader, through no code of the user's."""
-    traits = node.traits
-    if traits.runs_users_code or traits.is_cached or traits.is_packed or traits.is_prefetched:
-        return False
-    return len(file_nodes(node)) == len(_leaves(node))
 
 
 def depends_on_script(node: Node, functions: Iterable[object]) -> bool:

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -103,6 +104,7 @@ def _check(file: File, header: _Header, fortran: bool) -> None:
 class NpyNode(FileNode):
     """The rows of files that have one shape of row and one dtype. They come in native order."""
 
+    traits = replace(FileNode.traits, needs_workers=False)
     depends_on = DependsOn.OWN_FILE
 
     def __init__(self, pattern: Files, columns: Columns, storage: Storage) -> None:

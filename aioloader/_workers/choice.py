@@ -7,13 +7,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import PurePosixPath
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from aioloader._base.mapping import memfd_create
-from aioloader._workers.backend import Backend, JobResult, Program
+from aioloader._workers.backend import Backend
 from aioloader._workers.executor import ExecutorBackend
 from aioloader._workers.processes.arena import Arena
 from aioloader._workers.processes.pipes import Pipes, SubprocessLauncher
@@ -25,6 +25,9 @@ if sys.platform == "linux":
     from aioloader._workers.processes.spawning import SpawnLauncher
 
 StartMethod: TypeAlias = Literal["fork", "spawn", "thread"]
+
+_MOST_READING_THREADS = 4
+"""A few threads fill the memory's bandwidth, and more would only queue for the GIL."""
 
 
 def check_start_method(start_method: object, workers: int | None, executor: object = None) -> None:
@@ -50,15 +53,8 @@ def choose_backend(
     timeout: float | None,
     *,
     start_method: StartMethod | None = None,
-    start_inline: Callable[[Any], bool] | None = None,
 ) -> Backend:
-    """Return a backend that has not started yet. Call it on the consumer's thread.
-
-    ``start_inline`` is given where no code of the user's runs, and picks the tasks that a thread
-    may build while the pool starts. It is ignored under a ``timeout``, since a thread cannot be
-    killed. Nothing of the script's matters to such workers, so by default they are not forked:
-    that spares the caller a pause, and the memory of a copy that would outlive many passes.
-    """
+    """Return a backend that has not started yet. Call it on the consumer's thread."""
     if executor is not None:
         size = workers or getattr(executor, "_max_workers", None) or default_size()
         return ExecutorBackend(executor, size, timeout=timeout)
@@ -72,55 +68,13 @@ def choose_backend(
         if start_method is None:
             return ThreadBackend(size, timeout=timeout)
         return ProcessPool(size, SubprocessLauncher(), Pipes(), timeout=timeout)
-    if start_method == "fork" or (start_method is None and start_inline is None):
-        return ProcessPool(size, ForkLauncher(), Arena(), timeout=timeout)
-    pool = ProcessPool(size, SpawnLauncher(), Arena(), timeout=timeout)
-    if start_inline is None or timeout is not None:
-        return pool
-    return InlineStart(pool, start_inline)
+    launcher = SpawnLauncher() if start_method == "spawn" else ForkLauncher()
+    return ProcessPool(size, launcher, Arena(), timeout=timeout)
 
 
-class InlineStart:
-    """A ``Backend`` that is a thread until its pool is ready, and that pool from then on.
-
-    ``may_run_inline`` picks the tasks that run none of the user's code, and so cannot tell where
-    they are built. The others wait for the pool. The thread maps no files, since a file that is
-    cut short would then end the caller's process.
-    """
-
-    elsewhere = False
-    fork = None
-
-    def __init__(self, pool: ProcessPool, may_run_inline: Callable[[Any], bool]) -> None:
-        self.size = pool.size
-        self._pool = pool
-        self._may_run_inline = may_run_inline
-        self._thread = ThreadBackend(timeout=None)
-
-    @property
-    def restarts(self) -> int:
-        return self._pool.restarts
-
-    def warm(self) -> None:
-        self._pool.warm()
-
-    async def load(self, program: Program) -> None:
-        await self._pool.load(program)  # It pickles the program, which must lie still for that.
-        await self._thread.load(program)
-
-    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        if self._pool.starting and worker_id is None and all(map(self._may_run_inline, tasks)):
-            return await self._thread.run(tasks, worker_id=None, retry=retry)
-        return await self._pool.run(tasks, worker_id=worker_id, retry=retry)
-
-    def unload(self) -> None:
-        self._pool.unload()
-
-    def close(self) -> None:
-        try:
-            self._thread.close()
-        finally:
-            self._pool.close()
+def reading_threads() -> Backend:
+    """Return the backend for files that are read mostly with the GIL released."""
+    return ThreadBackend(min(default_size(), _MOST_READING_THREADS), timeout=None)
 
 
 # Whether this machine can run the pool with shared memory.

@@ -182,8 +182,6 @@ class ProcessPool:
         self.size = size
         self.restarts = 0
         self.fork = launcher.fork
-        self.starting = True
-        """Whether nothing has been heard from the workers yet, good or bad."""
         self._launcher = launcher
         self._transport = transport
         self._keeps_transport = keeps_transport
@@ -251,7 +249,6 @@ class ProcessPool:
         self._workers.clear()
         self._watchdog = None
         self._error = None
-        self.starting = True
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -330,7 +327,6 @@ class ProcessPool:
             worker.has_finalizers = False
         elif kind == STARTED:
             worker.started = True
-            self.starting = False
             if body:
                 self._give_up(unpack(pickle.loads(body)).error)
 
@@ -400,7 +396,6 @@ class ProcessPool:
     def _bury(self, worker_id: int, cause: str, *, blameless: bool = False) -> None:
         """Fail a dead worker's jobs, and give up if workers keep dying as they start."""
         worker = self._workers[worker_id]
-        self.starting = False
         worker.connection.poll()  # Its last log records may tell why it died.
         if worker.progress.place is not None:
             worker.started = True  # The news of its death has overtaken that of its start.

@@ -1,0 +1,50 @@
+"""Data that needs none of the user's code is gathered in the loader's own process."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import aioloader as al
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs the pool.")
+
+ROWS = np.arange(64 * 4096, dtype=np.int32).reshape(-1, 64)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    return al.read_npy(tmp_path / "rows.npy")
+
+
+def test_a_plain_reader_starts_no_worker_and_gives_the_batches_of_the_pool(rows):
+    with al.DataLoader(rows, 7, True) as here, al.DataLoader(rows, 7, True, num_workers=1) as pool:
+        for _ in range(2):
+            np.testing.assert_equal(list(here), list(pool))
+        assert (here.stats().workers, pool.stats().workers) == (0, 1)
+
+
+@pytest.mark.parametrize("options", [{"timeout": 60}, {"start_method": "fork"}])
+def test_options_that_need_a_process_get_one(rows, options):
+    with al.DataLoader(rows, 128, **options) as loader:
+        next(iter(loader))
+        assert loader.stats().workers > 0
+
+
+def test_a_users_function_never_runs_in_the_callers_process(rows):
+    here = os.getpid()
+    mapped = al.DataLoader(rows.map(lambda _: os.getpid()), None)
+    collated = al.DataLoader(rows, 2, collate_fn=lambda _: os.getpid())
+    with mapped, collated:
+        assert here not in (next(iter(mapped)), next(iter(collated)))
+
+
+@pytest.mark.falls_back("ChangedError|OSError")
+def test_a_file_that_is_cut_short_between_epochs_is_a_data_error(rows, tmp_path):
+    with al.DataLoader(rows, 16, True) as loader:
+        list(loader)
+        os.truncate(tmp_path / "rows.npy", 4096)
+        with pytest.raises(al.DataError, match=r"rows\.npy"):
+            list(loader)
