@@ -13,7 +13,7 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 _SUFFIX = ".abi3.so" if STABLE_ABI else sysconfig.get_config_var("EXT_SUFFIX")
 MODULE = f"aioloader/_base/_core{_SUFFIX}"
 _HERE = Path(__file__).resolve().parent
-_SOURCES = ("gather.c", "integers.c", "module.c", "order.c")
+_SOURCES = ("gather.c", "guard.c", "integers.c", "module.c", "order.c")
 
 
 def build(root: Path) -> Path:

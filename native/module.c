@@ -3,24 +3,16 @@
  * Each function takes contiguous buffers, releases the GIL, and returns what its loop does.
  * A Status that means wrong arguments raises instead.
  */
-#include <pyconfig.h>
+#include "extension.h"
 
-/* Free-threaded Python has no stable ABI, so there the module is built for one version. */
-#ifndef Py_GIL_DISABLED
-#define Py_LIMITED_API 0x030B0000
-#endif
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "guard.h"
 
-#include "loops.h"
-
-/* Raise this, and its twin in native.py, whenever a function is added or its meaning changes. */
-enum { INTERFACE = 2 };
-
-static Buffer bytes_of(const Py_buffer *view) { return (Buffer){view->buf, (size_t)view->len}; }
+static void release(Py_buffer *views, size_t count) {
+    for (size_t view = 0; view < count; view++) PyBuffer_Release(&views[view]);
+}
 
 static PyObject *finish(Status status, Py_buffer *views, size_t count) {
-    for (size_t view = 0; view < count; view++) PyBuffer_Release(&views[view]);
+    release(views, count);
     if (status == OUTSIDE_SOURCE) {
         return PyErr_Format(PyExc_IndexError, "A range lies outside its source.");
     }
@@ -40,8 +32,37 @@ static PyObject *call_with_three(PyObject *args, Status (*loop)(Buffer, Buffer, 
     return finish(status, views, 3);
 }
 
+/* Runs a loop whose source may be a mapped file. One that was cut short raises OSError. */
+static PyObject *call_guarded(Status (*loop)(const Buffer *), Py_buffer *views, size_t count) {
+    Buffer buffers[4];
+    Status status;
+    for (size_t view = 0; view < count; view++) buffers[view] = bytes_of(&views[view]);
+    Py_BEGIN_ALLOW_THREADS
+    status = guarded(loop, buffers);
+    Py_END_ALLOW_THREADS
+    if (status != UNREAD) return finish(status, views, count);
+    release(views, count);
+    return PyErr_Format(PyExc_OSError, "A mapped file was cut short, or cannot be read.");
+}
+
+static Status gather_rows_of(const Buffer *buffers) {
+    return gather_rows(buffers[0], buffers[1], buffers[2]);
+}
+
 static PyObject *py_gather_rows(PyObject *module, PyObject *args) {
-    return call_with_three(args, gather_rows);
+    Py_buffer views[3];
+    if (!PyArg_ParseTuple(args, "y*y*w*", views, views + 1, views + 2)) return NULL;
+    return call_guarded(gather_rows_of, views, 3);
+}
+
+static Status gather_ranges_of(const Buffer *buffers) {
+    return gather_ranges(buffers[0], buffers[1], buffers[2], buffers[3]);
+}
+
+static PyObject *py_gather_ranges(PyObject *module, PyObject *args) {
+    Py_buffer views[4];
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", views, views + 1, views + 2, views + 3)) return NULL;
+    return call_guarded(gather_ranges_of, views, 4);
 }
 
 static PyObject *py_count_integers(PyObject *module, PyObject *args) {
@@ -61,18 +82,6 @@ static PyObject *py_permute(PyObject *module, PyObject *args) {
     status = permute(bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), size);
     Py_END_ALLOW_THREADS
     return finish(status, views, 3);
-}
-
-static PyObject *py_gather_ranges(PyObject *module, PyObject *args) {
-    Py_buffer views[4];
-    Status status;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", views, views + 1, views + 2, views + 3)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    status = gather_ranges(
-        bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), bytes_of(views + 3)
-    );
-    Py_END_ALLOW_THREADS
-    return finish(status, views, 4);
 }
 
 static PyObject *py_read_ranges(PyObject *module, PyObject *args) {
@@ -132,14 +141,7 @@ static int prepare(PyObject *module) {
     return PyModule_AddObjectRef(module, "VECTOR", prepare_integers() ? Py_True : Py_False);
 }
 
-static PyModuleDef_Slot slots[] = {
-    {Py_mod_exec, prepare},
-#ifdef Py_GIL_DISABLED
-    /* The only shared state is the tables that `prepare` fills, before any function can run. */
-    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
-#endif
-    {0},
-};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, prepare}, LAST_SLOTS};
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,

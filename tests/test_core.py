@@ -1,6 +1,8 @@
 """The compiled core and its NumPy twin give the same results, and refuse the same inputs."""
 
 import os
+import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._base import native
+from aioloader._base.context import restore_io_context, update_io_context
 from aioloader._base.native import find_runs, gather_ranges, gather_rows
 from aioloader._formats.mindrecord.header import Malformed
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
@@ -237,6 +240,66 @@ def test_a_file_cut_short_under_the_workers_is_a_data_error(tmp_path):
         os.truncate(path, 4096)
         with pytest.raises(al.DataError, match=r"tokens\.mindrecord"):
             list(loader)
+
+
+CUT_UNDER_A_MAP = """
+import faulthandler, mmap, os, sys
+import numpy as np
+from aioloader._base.native import gather_ranges, gather_rows
+
+with open(sys.argv[1], "w+b") as file:
+    file.truncate(1 << 20)
+    source = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+    file.truncate(0)
+
+def survive():
+    starts = np.array([5000, 90_000])
+    rows = np.empty((4, 8), np.uint8)
+    calls = [(gather_ranges, starts), (gather_rows, rows[:2]), (gather_rows, rows[::2])]
+    for gather, last in calls:
+        try:
+            gather(source, starts, last)
+        except OSError:
+            continue
+        sys.exit("A page that is not there was read.")
+
+for step in sys.argv[2].split():
+    {"gather": survive, "enable": faulthandler.enable, "disable": faulthandler.disable}[step]()
+print("survived", flush=True)
+source.sum()
+"""
+
+
+@needs_core
+@pytest.mark.parametrize(
+    "steps", ["gather", "enable gather", "gather enable gather", "gather enable gather disable"]
+)
+def test_the_core_survives_a_cut_map_and_passes_on_the_faults_of_others(steps, tmp_path):
+    command = [sys.executable, "-c", CUT_UNDER_A_MAP, tmp_path / "bytes", steps]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.stdout, done.returncode) == ("survived\n", -signal.SIGBUS), done.stderr
+    assert done.stderr.count("Bus error") == steps.endswith("enable gather")
+
+
+@needs_core
+@pytest.mark.falls_back("A mapped file lost a page")
+def test_a_loaders_thread_names_a_file_that_is_cut_under_its_map(tmp_path):
+    paths = [tmp_path / f"{number}.bin" for number in range(20)]  # Each read checks only a few.
+    token = update_io_context(loader=object())
+    for read in (
+        lambda files, spans: files.read(spans),
+        lambda files, spans: files.join(spans),
+        lambda files, spans: files.gather(spans.file, spans.start, np.empty((20, 8), np.uint8)),
+    ):
+        for path in paths:
+            path.write_bytes(CONTENTS[0])
+        files = LocalSet([LocalFile.at(str(path)) for path in paths])
+        spans = Spans(np.arange(20), np.full(20, 90_000), np.full(20, 8))
+        assert files.read(spans) == [CONTENTS[0][90_000:90_008]] * 20
+        os.truncate(paths[15], 0)
+        with pytest.raises(al.DataError, match=r"15\.bin"):
+            read(files, spans)
+    restore_io_context(token)
 
 
 @pytest.mark.skipif("t" not in sys.abiflags, reason="This Python always has the GIL.")

@@ -21,8 +21,8 @@ import numpy as np
 from aioloader._base.arrays import Array, Bytes, Indices
 
 _MODULE = "aioloader._base._core"
-_INTERFACE = 2
-"""As in ``native/module.c``. An editable install keeps its old core after ``git pull``."""
+_INTERFACE = 3
+"""As in ``native/extension.h``. An editable install keeps its old core after ``git pull``."""
 
 
 def _load() -> Any:
@@ -53,6 +53,12 @@ compiled: Any = _load()
 
 CORE: Literal["compiled", "numpy"] = "numpy" if compiled is None else "compiled"
 """Which of the two is in use."""
+
+SURVIVES_SIGBUS = compiled is not None
+"""Whether the functions that gather raise ``OSError`` for a mapped file that was cut short.
+
+NumPy's reads of such a file kill the process.
+"""
 
 
 def int64s(values: Array) -> Indices:
@@ -87,12 +93,16 @@ def gather_rows(source: Bytes, starts: Indices, out: Bytes) -> None:
     starts = int64s(starts)
     if len(out) != len(starts):
         raise ValueError(_MISMATCH)
-    if compiled is not None and out.flags.c_contiguous:
+    if compiled is None:
+        _check(source, starts, out.shape[1])
+        if out.size:
+            out[...] = _rows(source, starts, out.shape[1])
+    elif out.flags.c_contiguous:
         compiled.gather_rows(source, starts, out)
-        return
-    _check(source, starts, out.shape[1])
-    if out.size:
-        out[...] = _rows(source, starts, out.shape[1])
+    else:
+        rows = np.empty(out.shape, np.uint8)
+        compiled.gather_rows(source, starts, rows)
+        out[...] = rows
 
 
 def gather_ranges(

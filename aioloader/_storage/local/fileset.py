@@ -1,8 +1,8 @@
 """Reads batches of ranges from local files.
 
-Small ranges are copied from memory maps, where that is allowed: a mapped file that is cut short
-kills its reader, so only a worker whose job can be run again may map. Otherwise, and for large
-ranges, they are read with ``pread``, by the compiled core if there is one.
+Small ranges are copied from memory maps, where that is safe. A mapped file that is cut short kills
+a reader other than the compiled core, so without the core only a worker whose job can be run again
+may map. Otherwise, and for large ranges, they are read with ``pread``.
 """
 
 import contextlib
@@ -46,6 +46,8 @@ MAX_MAPS = 16384
 _CHECKS_PER_CALL = 4
 """How many mapped files each batch checks for a change, in turn. Each check is a stat."""
 
+_CUT_SHORT = "A mapped file lost a page, so it is read with system calls, which say why."
+
 _live: WeakSet[Mapping] = WeakSet()
 
 
@@ -68,14 +70,25 @@ class LocalSet:
 
     def read(self, spans: Spans) -> list[bytes]:
         found = self._locate_small(spans)
-        if found:
+        if found and io_context().mmap_allowed:
             return list(map(bytes, slices(*found, spans.length)))
+        if found:
+            try:
+                joined = gather_ranges(*found, spans.length)  # Only the core may touch the map.
+            except OSError:
+                log_fallback(_CUT_SHORT)
+            else:
+                places = spans.length.cumsum() - spans.length
+                return list(map(bytes, slices(joined, places, spans.length)))
         return self._pread(spans)
 
     def join(self, spans: Spans) -> Bytes:
         found = self._locate_small(spans)
         if found:
-            return gather_ranges(*found, spans.length)
+            try:
+                return gather_ranges(*found, spans.length)
+            except OSError:
+                log_fallback(_CUT_SHORT)
         joined = self._pread_with_core(spans)
         if joined is not None:
             return joined
@@ -88,8 +101,11 @@ class LocalSet:
         maybe_yield()
         found = self._locate(file, start, width) if width <= _SMALL_ROW_BYTES else None
         if found:
-            gather_rows(*found, out)
-            return
+            try:
+                gather_rows(*found, out)
+                return
+            except OSError:
+                log_fallback(_CUT_SHORT)
         spans = Spans(file, start, np.full(rows, width))
         if out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
             return
@@ -101,7 +117,10 @@ class LocalSet:
     def _locate(
         self, file: Indices, start: Indices, length: Indices | int
     ) -> tuple[Bytes, Indices] | None:
-        if not (CAN_MAP and io_context().mmap_allowed):
+        context = io_context()
+        # Outside a loader, rows are read one at a time, and a map would not pay for itself.
+        guarded = native.SURVIVES_SIGBUS and context.loader is not None
+        if not (CAN_MAP and (context.mmap_allowed or guarded)):
             return None
         if self._mapped is None:
             self._mapped = MappedFiles(self.files)
