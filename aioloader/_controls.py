@@ -15,15 +15,15 @@ from aioloader._base.settings import Settings, whole_number
 from aioloader._data.stream import feeds_of, tree_before_version_4, tree_of
 from aioloader._engine.arguments import check_against_dataset, reads_own_share
 from aioloader._engine.epochs import EpochTracker
-from aioloader._engine.own_states import (
+from aioloader._engine.planner import Planner
+from aioloader._engine.ranks import (
+    GivenRanks,
     for_this_rank,
     holds_own_state,
     is_one_ranks,
     with_rank,
     without_rank,
 )
-from aioloader._engine.planner import Planner
-from aioloader._engine.ranks import GivenRanks
 from aioloader._order import Shuffle, State
 from aioloader._order.stored_states import from_stored, to_stored
 

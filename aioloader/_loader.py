@@ -20,6 +20,8 @@ from aioloader._engine.arguments import (
     check_callables,
     check_conflicts,
     check_executor,
+    depends_on_script,
+    pool_pays,
     shuffle_mode,
 )
 from aioloader._engine.builder import BatchBuilder
@@ -30,7 +32,6 @@ from aioloader._engine.epoch_pass import EpochPass, EpochStart, cannot_wait
 from aioloader._engine.epochs import EpochTracker
 from aioloader._engine.iterator import Batches
 from aioloader._engine.planner import Planner
-from aioloader._engine.pool_use import depends_on_script, pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.report import Setup, Stats, write_trace

@@ -30,7 +30,7 @@ from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
-from aioloader._engine.stand_ins import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
+from aioloader._engine.failures import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
 from aioloader._engine.tasks import Task
 from aioloader._order import derive_seed
 from aioloader._workers import Failure

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from aioloader._base.settings import Settings
 from aioloader._data.script_epochs import epoch_of_script, note_pass
 from aioloader._engine.epoch_pass import EpochPass, EpochStart
-from aioloader._engine.own_states import holds_own_state
 from aioloader._engine.planner import Planner
+from aioloader._engine.ranks import holds_own_state
 from aioloader._order import State
 from aioloader._order.state import CursorState
 

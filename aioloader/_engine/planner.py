@@ -26,10 +26,9 @@ from aioloader._data.skips import with_place
 from aioloader._data.source import ScheduleCursor
 from aioloader._data.stream import feeds_of
 from aioloader._data.user import user_objects
-from aioloader._engine.adaptive import Shuffling, caches_among
 from aioloader._engine.arguments import can_share, reads_own_share
 from aioloader._engine.plan import Lookahead, Plan
-from aioloader._engine.room import fit_schedule, fit_sources
+from aioloader._engine.room import Shuffling, caches_among, fit_schedule, fit_sources
 from aioloader._engine.stats import StatsCollector
 from aioloader._engine.steps import Steps
 from aioloader._order import BucketSampler, Shuffle, State, is_ours

@@ -25,9 +25,8 @@ from aioloader._data.node import Node
 from aioloader._data.reading import blame, reason_for
 from aioloader._data.skips import with_place
 from aioloader._engine.dispatcher import Dispatcher
-from aioloader._engine.failures import Review
+from aioloader._engine.failures import DRAWS_FOR_A_PLACE, Review, StandIns
 from aioloader._engine.plan import Plan
-from aioloader._engine.stand_ins import DRAWS_FOR_A_PLACE, StandIns
 from aioloader._engine.tasks import PlannedBatch
 from aioloader._storage.scheduler import one_place_in_line
 

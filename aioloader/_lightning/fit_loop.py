@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from aioloader._base.errors import StateError
-from aioloader._engine.own_states import for_this_rank, with_other_ranks
+from aioloader._engine.ranks import for_this_rank, with_other_ranks
 from aioloader._lightning.callers import calling_trainer, is_called_from
 
 StateT = TypeVar("StateT")

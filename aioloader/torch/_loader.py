@@ -14,7 +14,7 @@ from aioloader._data.maps import has_coroutines
 from aioloader._data.node import Traits
 from aioloader._data.user import node_of
 from aioloader._dataset import Dataset
-from aioloader._engine.own_states import for_this_rank
+from aioloader._engine.ranks import for_this_rank
 from aioloader._lightning.fit_loop import for_checkpoint
 from aioloader.torch._backend import Arenas
 from aioloader.torch._checkpointer import Checkpointer

@@ -10,8 +10,7 @@ import msgspec
 from torch.utils.data import DataLoader, IterableDataset
 
 from aioloader._base.errors import StateError
-from aioloader._engine.own_states import check_same_rank, takes_any_ranks_state
-from aioloader._engine.ranks import job_rank, process_group
+from aioloader._engine.ranks import check_same_rank, job_rank, process_group, takes_any_ranks_state
 from aioloader._order.stored_states import survives_json
 from aioloader.torch._epoch import EpochPosition
 from aioloader.torch._fetcher import Snapshot, after_epoch
