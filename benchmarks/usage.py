@@ -1,6 +1,7 @@
 """CPU time and memory of this process and its descendants. Linux only."""
 
 import contextlib
+import resource
 import threading
 import time
 from collections import Counter
@@ -15,11 +16,18 @@ def _tree():
 
 def cpu_seconds():
     """Return the CPU time so far, that of descendants which have ended included."""
-    total = 0.0
-    for process in _tree():
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
-    return total
+    return time.process_time() + descendants_cpu_seconds()
+
+
+def descendants_cpu_seconds():
+    # A process that ends hands its time to its parent, so the count starts again if one did.
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            tree = _tree()
+            ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+            running = sum(sum(process.cpu_times()[:4]) for process in tree[1:])
+            if all(process.is_running() for process in tree):
+                return running + ended.ru_utime + ended.ru_stime
 
 
 def memory():
