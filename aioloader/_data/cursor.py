@@ -232,6 +232,13 @@ class Cursor(abc.ABC):
         With ``least``, a cursor may return as few as that, if it would have to wait for more.
         """
 
+    def joined_batches(self, run: Run, count: int) -> Batch | None:
+        """Return a run's first batches end to end, if they are full and that is quick.
+
+        The result has the number of the first, and each later one's is one less.
+        """
+        return None
+
     def next_epoch(self) -> None:
         """Go to the start of the next epoch, from anywhere in this one."""
         raise NotImplementedError(f"A {type(self).__name__} is never repeated.")

@@ -106,17 +106,24 @@ class ScheduleCursor(Cursor):
         return None
 
     async def take(self, count: int, least: int | None = None) -> Run:
-        left = len(self.schedule) - self._taken
-        steps = self.schedule.take(self._taken, count)
-        self._taken += len(steps)
-        self.ended = len(steps) == left
-        # Counted from the end, a batch keeps its number when the epoch is resumed.
-        batches = [Batch(*step, left - at) for at, step in enumerate(steps)]
+        first, steps = self._taken, len(self.schedule)
+        self._taken = min(first + count, steps)
+        self.ended = self._taken == steps
 
         def entries(places: Indices) -> Entries:
-            return Entries([batches[at] for at in places.tolist()])
+            batches = self.schedule.take(first + int(places[0]), len(places))
+            # Counted from the end, a batch keeps its number when the epoch is resumed.
+            numbers = (steps - first - places).tolist()
+            return Entries([Batch(*one, n) for one, n in zip(batches, numbers, strict=True)])
 
-        return Run.of(new_table(len(steps)), lambda _: None, entries)
+        return Run.of(new_table(self._taken - first, first_key=first), lambda _: None, entries)
+
+    def joined_batches(self, run: Run, count: int) -> Batch | None:
+        first = int(run.table[0, KEY])
+        steps = self.schedule.joined(first, first + count)
+        if steps.padding or len(steps.keys) != count * self._settings.rows:
+            return None
+        return Batch(*steps, len(self.schedule) - first)
 
     def checkpoint(self, start: State, position: int, saved: CursorState | None) -> State:
         return self.schedule.state_after(position - start.position)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate
+from aioloader._base.arrays import Allocate, rough_size
 from aioloader._base.errors import DataError, StorageFailure, is_final, log_fallback
 from aioloader._base.settings import Settings
 from aioloader._base.work import (
@@ -25,18 +25,20 @@ from aioloader._base.work import (
 )
 from aioloader._collate.collate import EarlyStacks, default_collate
 from aioloader._collate.tree import copied
-from aioloader._data.keys import BatchContext, SampleContext, joined, key_at
+from aioloader._data.keys import BatchContext, SampleContext, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.collation import Collation
 from aioloader._engine.failures import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
-from aioloader._engine.tasks import Task
+from aioloader._engine.tasks import Task, TaskRange, joined_keys
 from aioloader._order import derive_seed
 from aioloader._workers import Failure
 from aioloader._workers.seeding import Generators
 
-_GATHERED_TOGETHER = 8
+# A batch that is kept keeps all that was gathered with it: this many batches, or else these bytes.
+_GATHERED_BATCHES = 16
+_GATHERED_BYTES = 256 << 10
 
 Built: TypeAlias = tuple[Any, Mapping[int, str]]
 
@@ -74,6 +76,7 @@ class BatchBuilder:
         self._collation = Collation(self.node, self.collate_fn if batched else None)
         self._gathers = self._collates and self.node.traits.gathers
         self._splits = self._gathers and self.batch_map is None
+        self._together = _GATHERED_BATCHES
         self._runs_users_code = not self._splits or self.worker_init_fn is not None
 
     def prepare(self) -> None:
@@ -99,11 +102,12 @@ class BatchBuilder:
         """Gather several small batches in one go, since a gather's cost is mostly fixed."""
         if not self._splits:
             return []
-        tasks = list(itertools.takewhile(Task.is_plain, tasks[:_GATHERED_TOGETHER]))
+        tasks = tasks[: self._together]
+        if not isinstance(tasks, TaskRange):
+            tasks = list(itertools.takewhile(Task.is_plain, tasks))
         if len(tasks) < 2:
             return []
-        keys, times = joined([task.keys for task in tasks]), STEP_TIMES.get()
-        edges = list(itertools.accumulate((len(task.keys) for task in tasks), initial=0))
+        (keys, edges), times = joined_keys(tasks), STEP_TIMES.get()
         began = times.begin()
         try:
             batches = self.node.gather_many(keys, edges, allocate)
@@ -115,6 +119,9 @@ class BatchBuilder:
         # A batch that cannot be finished is read one by one, which names the sample at fault.
         results = [(batch, {}) for batch in itertools.takewhile(_is_finished, finished)]
         times.end(READ, began, edges[len(results)])
+        if results:
+            size = max(1, rough_size(results[0][0]))
+            self._together = max(_GATHERED_BATCHES, _GATHERED_BYTES // size)
         return results
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:

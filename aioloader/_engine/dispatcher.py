@@ -20,7 +20,7 @@ from aioloader._base.waiting import Notifier, task_group
 from aioloader._data.keys import Keys
 from aioloader._engine.recovery import Recovery, RetryPolicy
 from aioloader._engine.stats import StatsCollector
-from aioloader._engine.tasks import BuiltBatch, Dropped, PlannedBatch, Task
+from aioloader._engine.tasks import BuiltBatch, Dropped, PlannedBatch, PlannedRange, Task, tasks_of
 from aioloader._storage.cache.decoded import LostEntryError, read_after_loss
 from aioloader._workers import Backend, Failure, JobResult
 
@@ -29,9 +29,9 @@ Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]
 # A message costs the loader about 0.3 ms, so small batches travel together, up to these limits.
 _JOB_SECONDS = 0.012
 _JOB_BYTES = 2 << 20
-_JOB_BATCHES = 64
-_CONSUMER_SECONDS = 0.004
-"""A consumer that spends this long on a batch gets jobs of one, and so little read-ahead."""
+_JOB_BATCHES = 512
+_CONSUMER_SECONDS = 0.1
+"""A job lasts the consumer no longer than this, so one with slow steps has little read ahead."""
 _FIRST_JOB_BATCHES = 8
 """A pass starts with jobs no larger than this, so that no worker waits for a long plan."""
 _GUESSED_BYTES = 64 << 20
@@ -103,6 +103,10 @@ class PrefetchTuner:
         return max(1, int(self._max_bytes // (self._batch_bytes or guessed_bytes)))
 
 
+_Ready: TypeAlias = tuple[PlannedBatch | PlannedRange, int, Any]
+"""A result, after its batch or else the range that has its batch and the place in that range."""
+
+
 class OutputQueue:
     """The last queue of one pass. The loader's loop fills it, and any thread may take from it.
 
@@ -111,11 +115,11 @@ class OutputQueue:
     """
 
     def __init__(self) -> None:
-        self.ready: deque[BuiltBatch] = deque()
+        self.ready: deque[_Ready] = deque()
         self.taken = 0
         self.skip_until = 0
         """The batches before this number are skipped, so ``take`` counts and drops them."""
-        self.last_taken: PlannedBatch | None = None
+        self._last: tuple[PlannedBatch | PlannedRange | None, int] = None, 0
         self.ended = False
         """Whether no more batches will come. Some may still be ready."""
         self.error: BaseException | None = None
@@ -136,6 +140,11 @@ class OutputQueue:
         return max(self.taken, self.skip_until)
 
     @property
+    def last_taken(self) -> PlannedBatch | None:
+        planned, at = self._last
+        return planned[at] if isinstance(planned, PlannedRange) else planned
+
+    @property
     def exhausted(self) -> bool:
         return self.ended and not self.ready
 
@@ -149,27 +158,23 @@ class OutputQueue:
         dropped, self.ready = self.ready, deque(maxlen=0)
         dropped.clear()
 
-    def take(self) -> BuiltBatch | None:
+    def take(self) -> _Ready | None:
         """Return the next batch, or ``None`` if none is ready."""
-        while self.taken < self.skip_until:
-            if self._take() is None:
-                return None
-        return self._take()
-
-    def _take(self) -> BuiltBatch | None:
-        with self._taking:
-            try:
-                built = self.ready.popleft()
-            except IndexError:
-                return None
-            self.last_taken = built.planned
-            self.taken += 1
-            if built.planned.on_delivered is not None:
-                built.planned.on_delivered()
-        if self.taken >= self._wake_at:
-            self._wake_at = sys.maxsize
-            self.room.notify()
-        return built
+        while True:
+            with self._taking:
+                try:
+                    planned, at, _ = ready = self.ready.popleft()
+                except IndexError:
+                    return None
+                self._last = planned, at
+                self.taken = taken = self.taken + 1
+                if type(planned) is PlannedBatch and planned.on_delivered is not None:
+                    planned.on_delivered()
+            if taken >= self._wake_at:
+                self._wake_at = sys.maxsize
+                self.room.notify()
+            if taken > self.skip_until:
+                return ready
 
     def take_error(self) -> BaseException | None:
         """Return the error that ended the pass, once."""
@@ -201,12 +206,12 @@ class Reviewer(Protocol):
 
 
 class _Submitted(NamedTuple):
-    """A batch in the dispatcher's care, with the arguments that ``submit`` was given for it."""
+    """One batch or a range in the dispatcher's care, with what ``submit`` was given for it."""
 
     number: int
-    """Its place in the order of delivery."""
-    planned: PlannedBatch
-    on_built: Callable[[], object] | None
+    """The place of its first batch in the order of delivery."""
+    batches: Sequence[PlannedBatch]
+    on_built: Callable[[int], object] | None
     hold: Hold | None
 
 
@@ -238,12 +243,11 @@ class Dispatcher:
         self._backend, self._policy = backend, policy
         self._in_order, self._finish = in_order, finish
         self._waiting: deque[_Submitted] = deque()
-        self._numbers = itertools.count()
         self._changed, self._next_turn = Notifier(), Notifier()
         self._closed = False
         self._last_error: BaseException | None = None
-        self._sent = self._delivered = 0
-        self._early: dict[int, BuiltBatch] = {}
+        self._submitted = self._sent = self._delivered = 0
+        self._early: dict[int, tuple[Sequence[PlannedBatch], list[Any]]] = {}
         """The results that wait for an earlier one, by their number."""
         self._finishing = asyncio.Lock()
         self._block_jobs = asyncio.Semaphore(backend.size)
@@ -251,14 +255,17 @@ class Dispatcher:
     def submit(
         self,
         batches: Sequence[PlannedBatch],
-        on_built: Callable[[], object] | None = None,
+        on_built: Callable[[int], object] | None = None,
         hold: Hold | None = None,
     ) -> None:
-        """Queue batches to be built. ``on_built`` is called on the loop as each one is.
+        """Queue batches to be built. ``on_built`` is told on the loop how many more have been.
 
         ``hold`` fetches a batch again, if a cache has lost something that no worker can make.
         """
-        self._waiting += [_Submitted(next(self._numbers), one, on_built, hold) for one in batches]
+        groups = [batches] if isinstance(batches, PlannedRange) else zip(batches)
+        numbered = enumerate(groups, self._submitted)
+        self._waiting += [_Submitted(number, one, on_built, hold) for number, one in numbered]
+        self._submitted += len(batches)
         self._changed.notify()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -266,12 +273,22 @@ class Dispatcher:
         self._last_error, self._closed = error, True
         self._changed.notify()
 
-    def take(self) -> BuiltBatch | None:
-        """Return the next result, or ``None`` if it is not ready. It never waits."""
-        built = self.output.take()
-        if built is not None and type(built.result) is not Dropped:
-            self.stats.batch_taken()
-        return built
+    def take(self) -> Any:
+        """Return the next result, or ``None`` if it is not ready. It never waits.
+
+        It counts that batch in the statistics, and the dropped steps before it.
+        """
+        stats = self.stats
+        while (ready := self.output.take()) is not None:
+            planned, _, result = ready
+            if type(planned) is PlannedRange:
+                stats.samples += planned.tasks.size
+            elif type(planned) is PlannedBatch:
+                stats.count_samples(planned)
+            if type(result) is not Dropped:
+                stats.batch_taken()
+                return result
+        return None
 
     async def run(self) -> None:
         async with task_group() as group:
@@ -320,48 +337,64 @@ class Dispatcher:
             fetching_before = fetch.busy
             await self._changed.until(lambda: waiting or self._closed)
             self.stats.fetch_stall += fetch.busy - fetching_before
-        size = self.tuner.job_size(self._sent)
+        if not waiting:
+            return []
+        size, first = self.tuner.job_size(self._sent), waiting[0]
+        if isinstance(first.batches, PlannedRange):
+            if len(first.batches) < 2 * size:  # A short rest is not worth a job of its own.
+                return [[waiting.popleft()]]
+            waiting[0] = first._replace(number=first.number + size, batches=first.batches[size:])
+            return [[first._replace(batches=first.batches[:size])]]
         wanted = size
-        if waiting and waiting[0].planned.worker_id is not None:
+        if first.batches[0].worker_id is not None:
             # Batches that name their workers name them in turn, so this makes a job for each.
             wanted = size * self._backend.size
-        count = min(len(waiting), wanted)
-        return _group_into_jobs([waiting.popleft() for _ in range(count)], size)
+        singles: list[_Submitted] = []
+        while waiting and len(singles) < wanted and type(waiting[0].batches) is not PlannedRange:
+            singles.append(waiting.popleft())
+        return _group_into_jobs(singles, size)
 
     async def _until_admitted(self, job: list[_Submitted]) -> None:
         # The job that has the next batch due is admitted whatever its size.
         due = job[0].number if self._in_order else self._sent
-        self._sent += len(job)
+        self._sent += len(job) * len(job[0].batches)
         sent = self._sent
         await self.output.until_taken(lambda: min(sent - self.tuner.build_ahead, due))
 
     async def _build(self, job: list[_Submitted]) -> None:
-        first = job[0].planned
-        self.stats.job_sent(len(job))
-        results: list[Any]
-        if self._is_skipped(job[-1].number):
-            results = [Dropped() for _ in job]
-        elif first.error is not None:
-            results = [first.failure()]
-        else:
-            recovery = Recovery([one.planned.task for one in job], self._policy)
-            results = await recovery.run(self._backend, first.worker_id, self._learn)
-            for at, result in enumerate(results):
-                if _lost_its_entry(result) and job[at].hold is not None:
-                    results[at] = await self.build(job[at].planned.task, job[at].hold)
-        self.stats.build.queued -= len(job)
+        """Build and deliver a job, which is one range or some single batches."""
+        batches = job[0].batches if len(job) == 1 else [one.batches[0] for one in job]
+        self.stats.job_sent(len(batches))
+        results = await self._results_of(job, batches)
+        self.stats.build.queued -= len(batches)
         for one in job:
             if one.on_built is not None:
-                one.on_built()
-        built = [BuiltBatch(one.planned, result) for one, result in zip(job, results, strict=True)]
+                one.on_built(len(one.batches))
         if self.review is None:
-            await self._finish_and_deliver(job, built)
+            await self._finish_and_deliver(job, results)
             return
-        for one, batch in zip(job, built, strict=True):
+        for one, planned, result in zip(job, batches, results, strict=True):
             await self._next_turn.until(functools.partial(self._is_due, one))
-            reviewed = batch if self._is_skipped(one.number) else await self.review(batch)
-            await self._finish_and_deliver([one], [reviewed])
+            if not self._is_skipped(one.number):
+                planned, result = await self.review(BuiltBatch(planned, result))
+            await self._finish_and_deliver([one._replace(batches=[planned])], [result])
             self._next_turn.notify()
+
+    async def _results_of(
+        self, job: list[_Submitted], batches: Sequence[PlannedBatch]
+    ) -> list[Any]:
+        if self._is_skipped(job[-1].number + len(job[-1].batches) - 1):
+            return [Dropped()] * len(batches)
+        first, tasks = batches[0], tasks_of(batches)
+        if first.error is not None:
+            return [first.failure()]
+        recovery = Recovery(tasks, self._policy)
+        results = await recovery.run(self._backend, first.worker_id, self._learn)
+        if job[0].hold is not None:
+            for at in _failures_among(results):
+                if _lost_its_entry(results[at]):
+                    results[at] = await self.build(tasks[at], job[0].hold)
+        return results
 
     def _is_skipped(self, number: int) -> bool:
         return self._in_order and number < self.output.skip_until
@@ -369,27 +402,34 @@ class Dispatcher:
     def _is_due(self, batch: _Submitted) -> bool:
         return not self._in_order or batch.number == self._delivered
 
-    async def _finish_and_deliver(self, job: list[_Submitted], built: list[BuiltBatch]) -> None:
+    async def _finish_and_deliver(self, job: list[_Submitted], results: list[Any]) -> None:
         if self._finish is not None:
             async with self._finishing:
                 with self.stats.deliver:
-                    built = await to_thread.run_sync(_finish_all, self._finish, built)
+                    results = await to_thread.run_sync(_finish_all, self._finish, results)
         with self.stats.deliver:
-            for one, batch in zip(job, built, strict=True):
-                self._deliver(one.number, batch)
+            for at, one in enumerate(job):
+                number = one.number if self._in_order else self._delivered
+                self._early[number] = one.batches, results[at : at + len(one.batches)]
+                while self._delivered in self._early:
+                    self._deliver(*self._early.pop(self._delivered))
         self.output.arrivals.notify()
 
-    def _deliver(self, number: int, built: BuiltBatch) -> None:
-        self._early[number if self._in_order else self._delivered] = built
-        while self._delivered in self._early:
-            built = self._early.pop(self._delivered)
-            if isinstance(built.result, Failure) and not self._is_skipped(self._delivered):
-                self.output.failed = built.planned
-                if isinstance(built.result.error, asyncio.CancelledError):
-                    self.output.end(built.result.error)  # A task group would swallow it.
-                raise built.result.error  # Its place stays empty, so no later batch passes it.
-            self.output.ready.append(built)
-            self._delivered += 1
+    def _deliver(self, batches: Sequence[PlannedBatch], results: list[Any]) -> None:
+        """Queue the results that are due, up to the first error, which is raised."""
+        failed = [
+            at for at in _failures_among(results) if not self._is_skipped(self._delivered + at)
+        ]
+        count = failed[0] if failed else len(results)
+        planned = itertools.repeat(batches) if type(batches) is PlannedRange else batches
+        # As a list they are queued in one step, during which no other thread takes or discards.
+        self.output.ready.extend(list(zip(planned, range(count), results, strict=False)))
+        self._delivered += count
+        if failed:
+            error, self.output.failed = results[count].error, batches[count]
+            if isinstance(error, asyncio.CancelledError):
+                self.output.end(error)  # A task group would swallow it.
+            raise error  # Its place stays empty, so no later batch passes it.
 
     def _learn(self, job: JobResult) -> None:
         before = self.tuner.build_ahead
@@ -405,6 +445,12 @@ class Dispatcher:
         self.stats.block_built(job, len(self.output.ready))
 
 
+def _failures_among(results: list[Any]) -> list[int]:
+    if Failure not in map(type, results):
+        return []
+    return [at for at, result in enumerate(results) if type(result) is Failure]
+
+
 def _lost_its_entry(result: Any) -> bool:
     """Tell whether a batch failed because a cache dropped what had been fetched for it."""
     return isinstance(result, Failure) and isinstance(result.error, LostEntryError)
@@ -415,25 +461,26 @@ def _group_into_jobs(batches: Sequence[_Submitted], size: int) -> list[list[_Sub
     jobs: list[list[_Submitted]] = []
     filling: dict[int | None, list[_Submitted]] = {}
     for one in batches:
-        job = filling.get(one.planned.worker_id)
-        if one.planned.error is not None:
+        (planned,) = one.batches
+        job = filling.get(planned.worker_id)
+        if planned.error is not None:
             jobs.append([one])
         elif job is None or len(job) >= size:
             job = [one]
-            filling[one.planned.worker_id] = job
+            filling[planned.worker_id] = job
             jobs.append(job)
         else:
             job.append(one)
     return jobs
 
 
-def _finish_all(finish: Callable[[Any], Any], built: list[BuiltBatch]) -> list[BuiltBatch]:
+def _finish_all(finish: Callable[[Any], Any], results: list[Any]) -> list[Any]:
     finished = []
-    for planned, result in built:
+    for result in results:
         if not isinstance(result, Failure | Dropped):
             try:
                 result = finish(result)
             except Exception as error:
                 result = Failure(error)
-        finished.append(BuiltBatch(planned, result))
+        finished.append(result)
     return finished

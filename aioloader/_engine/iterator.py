@@ -8,10 +8,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from aioloader._base.coroutines import CallerLoop
-from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.engine import Engine
 from aioloader._engine.epoch_pass import EpochPass
-from aioloader._engine.tasks import BuiltBatch, Dropped
 
 _YIELD_SECONDS = 0.001
 """Even if batches are always ready, other tasks get the consumer's loop this often."""
@@ -43,7 +41,7 @@ class Batches:
         self._engine.refuse_if_inherited()
         dispatcher, output = pass_.dispatcher, pass_.output
         try:
-            while (built := _take(dispatcher)) is None:
+            while (result := dispatcher.take()) is None:
                 if output.exhausted:
                     if self._goes_on_after(pass_):
                         return next(self)
@@ -57,7 +55,7 @@ class Batches:
             if not pass_.stopped:  # It is an error of the pass, or Ctrl-C.
                 self._engine.close()
             raise
-        return built.result[0]
+        return result[0]
 
     async def __anext__(self) -> Any:
         pass_ = self._pass or self._start(CallerLoop(asyncio.get_running_loop()))
@@ -66,7 +64,7 @@ class Batches:
         if output.ready and perf_counter() > self._yield_due:
             await asyncio.sleep(0)
             self._yield_due = perf_counter() + _YIELD_SECONDS
-        while (built := _take(dispatcher)) is None:
+        while (result := dispatcher.take()) is None:
             if output.exhausted:
                 if self._goes_on_after(pass_):
                     return await anext(self)
@@ -78,7 +76,7 @@ class Batches:
                 pass_.calls.make()
             self._yield_due = perf_counter() + _YIELD_SECONDS
         dispatcher.stats.async_step_begins()
-        return built.result[0]
+        return result[0]
 
     def steps_counted(self) -> int:
         """Run a pass that only counts its steps, and return their number."""
@@ -126,22 +124,3 @@ class Batches:
             return None
         why = "it raised an error" if self._failed else pass_.stopped
         return RuntimeError(f"This pass is over, because {why}. Iterate the loader again.")
-
-
-def _take(dispatcher: Dispatcher) -> BuiltBatch | None:
-    """Take the next batch if one is ready, and count it and the dropped steps before it."""
-    stats = dispatcher.stats
-    while (built := dispatcher.take()) is not None:
-        planned = built.planned
-        if planned.size is None:
-            stats.samples += len(planned.task.keys) + planned.task.pads
-        else:
-            stats.samples += planned.size
-        stats.padded += planned.padding
-        for skip in planned.skips:
-            stats.skip_once(*skip)
-        if planned.sources is not None:
-            stats.source_rows.update(planned.sources)
-        if type(built.result) is not Dropped:
-            break
-    return built

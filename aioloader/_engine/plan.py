@@ -13,12 +13,14 @@ from aioloader._base.settings import Settings
 from aioloader._data.cursor import Batch, Cursor, Entries, Run, Shared, Skip
 from aioloader._data.keys import pick
 from aioloader._engine.steps import Steps
-from aioloader._engine.tasks import PlannedBatch, Task
+from aioloader._engine.tasks import PlannedBatch, PlannedRange, Task, TaskRange
 from aioloader._order import State
 from aioloader._order.sharding import buckets_kept_back, deal, kept_back, split_buckets
 from aioloader._order.state import CursorState, streams_in, what_outlasts
 
 _ROWS_SKIPPED_AT_A_TIME = 8192
+_UNEVEN_STEPS = 2
+"""The last steps of an epoch may be short. They are planned apart, so that the rest are a range."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Plan:
         if self.lookahead.grows:
             count = min(count, 1 + 2 * self._steps)
         run = await self._entries_for(count)
+        if self._cursor.ended and self._steps_in(len(run)) > 4 * _UNEVEN_STEPS:
+            count = min(count, self._steps_in(len(run)) - _UNEVEN_STEPS)
         stops = self._step_ends(run, count)
         batches = self._batches(run, stops) if stops else []
         taken = stops[-1] if stops else 0
@@ -165,14 +169,16 @@ class Plan:
                 break  # The clock has cut this batch.
         return run
 
-    def _step_ends(self, run: Run, most: int) -> list[int]:
+    def _step_ends(self, run: Run, most: int) -> Sequence[int]:
         """Return where each step that can be planned now ends in the run, and note the last."""
         size = self._size
-        if not self._cursor.ended:
-            steps = min(most, max(1, (len(run) - self._in_sight) // size))
-            return [min(size * (step + 1), len(run)) for step in range(steps)]
-        left = self._steps_in(len(run))
-        steps, self._ended = min(most, left), left <= most
+        if self._cursor.ended:
+            left = self._steps_in(len(run))
+            steps, self._ended = min(most, left), left <= most
+        else:
+            left, steps = 0, min(most, max(1, (len(run) - self._in_sight) // size))
+        if steps * size <= len(run) and not 0 < left < steps + _UNEVEN_STEPS:
+            return range(size, steps * size + 1, size)
         stops = [min(size * (step + 1), len(run)) for step in range(steps)]
         if self._shortens and 2 <= left <= steps + 1:
             stops[left - 2] -= self._kept_back(run, size * (left - 2))
@@ -185,10 +191,22 @@ class Plan:
         buckets = run.entries(np.arange(first, len(run))).keys
         return buckets_kept_back([len(bucket.keys) for bucket in buckets], self._ranks)
 
-    def _batches(self, run: Run, stops: list[int]) -> list[PlannedBatch]:
+    def _batches(self, run: Run, stops: Sequence[int]) -> Sequence[PlannedBatch]:
+        is_even = isinstance(stops, range) and len(stops) > 1 and not self._shared.on_planned
+        if is_even and (whole := self._cursor.joined_batches(run, len(stops))) is not None:
+            assert whole.number is not None
+            task = Task(whole.keys, self._start.epoch, 0, draws=whole.draws)
+            return self._range(run, task, range(whole.number, whole.number - len(stops), -1))
+
         firsts = [0, *stops[:-1]]
         places, counts, repeats = self._own_places(firsts, stops)
         entries, batches, at = run.entries(places), [], 0
+        has_notes = entries.skips or entries.sources is not None
+        if is_even and not (has_notes or self._cursor.gives_batches):
+            joined = self._batch(entries, 0, len(places), 0, 0, self.final)
+            numbers = range(self._position, self._after(stops[-1]), self._size * self._weight)
+            return self._range(run, joined.task, numbers, joined.traces)
+
         for first, stop, count, repeated in zip(firsts, stops, counts, repeats, strict=True):
             after: Callable[[], State] = functools.partial(
                 self._state, run, stop, self._after(stop)
@@ -206,8 +224,20 @@ class Plan:
             at += count
         return batches
 
+    def _range(
+        self, run: Run, whole: Task, numbers: range, traces: Sequence[Any] | None = None
+    ) -> PlannedRange:
+        """Return the run's first steps, which are all full, given their tasks end to end."""
+        position, weight = self._position, self._weight
+
+        def state_at(stop: int) -> State:
+            return self._state(run, stop, position + stop * weight)
+
+        stops = range(self._size, len(numbers) * self._size + 1, self._size)
+        return PlannedRange(TaskRange(whole, self._settings.rows, numbers), state_at, stops, traces)
+
     def _own_places(
-        self, firsts: list[int], stops: list[int]
+        self, firsts: Sequence[int], stops: Sequence[int]
     ) -> tuple[Indices, list[int], list[int]]:
         """Return this rank's places in some steps, how many each step has, and how many repeat."""
         if self._ranks == 1:

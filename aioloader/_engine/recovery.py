@@ -36,7 +36,8 @@ class Recovery:
     """Runs one job's tasks again after each lost worker, until it has results or a culprit."""
 
     def __init__(self, tasks: Sequence[Task], policy: RetryPolicy) -> None:
-        self._unfinished = dict(enumerate(tasks))
+        self._tasks = tasks
+        self._unfinished: dict[int, Task] = {}
         self._failed: dict[int, Failure] = {}
         self._deaths: Counter[tuple[int, int]] = Counter()
         self._policy = policy
@@ -45,25 +46,34 @@ class Recovery:
         self, backend: Backend, worker_id: int | None, report: Callable[[JobResult], None]
     ) -> list[Any]:
         """Return a result or a ``Failure`` for each task."""
-        results: dict[int, Any] = {}
-        retry = False
+        try:
+            job = await backend.run(self._tasks, worker_id=worker_id, retry=False)
+        except WorkerLost as lost:
+            self._unfinished = dict(enumerate(self._tasks))
+            self._count_loss(lost)
+        except Exception as error:
+            return [Failure(error)] * len(self._tasks)
+        else:
+            report(job)
+            return job.results
+        results = await self._retry(backend, worker_id, report)
+        return [result for _, result in sorted((results | self._failed).items())]
+
+    async def _retry(
+        self, backend: Backend, worker_id: int | None, report: Callable[[JobResult], None]
+    ) -> dict[int, Any]:
         while self._unfinished:
             tasks = list(self._unfinished.values())
             try:
-                job = await backend.run(tasks, worker_id=worker_id, retry=retry)
+                job = await backend.run(tasks, worker_id=worker_id, retry=True)
             except WorkerLost as lost:
                 self._count_loss(lost)
-                retry = True
             except Exception as error:
-                results = dict.fromkeys(self._unfinished, Failure(error))
-                break
+                return dict.fromkeys(self._unfinished, Failure(error))
             else:
                 report(job)
-                if not self._failed:
-                    return job.results
-                results = dict(zip(self._unfinished, job.results, strict=True))
-                break
-        return [result for _, result in sorted((results | self._failed).items())]
+                return dict(zip(self._unfinished, job.results, strict=True))
+        return {}
 
     def _count_loss(self, lost: WorkerLost) -> None:
         if lost.place is None:

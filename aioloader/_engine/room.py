@@ -21,7 +21,7 @@ from aioloader._data.files import FileNode, file_nodes
 from aioloader._data.node import Node
 from aioloader._data.source import SourceCursor
 from aioloader._order import Shuffle, State
-from aioloader._order.modes import Shuffle, resolve
+from aioloader._order.modes import resolve
 from aioloader._storage.cache.api import Cache
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ from aioloader._data.skips import with_place
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.failures import DRAWS_FOR_A_PLACE, Review, StandIns
 from aioloader._engine.plan import Plan
-from aioloader._engine.tasks import PlannedBatch
+from aioloader._engine.tasks import PlannedBatch, PlannedRange, joined_keys, tasks_of
 from aioloader._storage.scheduler import one_place_in_line
 
 _MOST_FETCHES = 512
@@ -100,7 +100,7 @@ class Stages:
             if self._review is not None:
                 self._review.expect_in_all(self.planned)
 
-    def _reading(self, batches: list[PlannedBatch]) -> AbstractContextManager[None]:
+    def _reading(self, batches: Sequence[PlannedBatch]) -> AbstractContextManager[None]:
         """Tell the read-ahead of some batches, and return what to enter while fetching them."""
         if self._read_ahead is None:
             return nullcontext()
@@ -112,7 +112,7 @@ class Stages:
         return Group(self._read_ahead, samples)
 
     def _submit(
-        self, batches: list[PlannedBatch], on_built: Callable[[], None] | None = None
+        self, batches: Sequence[PlannedBatch], on_built: Callable[[int], None] | None = None
     ) -> None:
         self._submitted += len(batches)
         if self._review is not None:
@@ -147,14 +147,16 @@ class Stages:
         until_it_fits = self.planned + size - that_fit
         return min(usual, max(until_workers_run_short, until_it_fits))
 
-    async def _plan_more(self) -> list[PlannedBatch]:
+    async def _plan_more(self) -> Sequence[PlannedBatch]:
         await self._dispatcher.output.until_taken(self._must_be_taken)
         try:
             with self._stats.plan:
-                batches = list(await self._plan.take(self._group_size()))
+                batches = await self._plan.take(self._group_size())
         except Exception as error:
             self.error, batches = error, []
-        if self._settings.pad_last:
+        if self._review is not None or self._fetcher is not None:
+            batches = list(batches)  # These two work on each batch by itself.
+        if self._settings.pad_last and not isinstance(batches, PlannedRange):
             batches = [one.padded_to(self._settings.rows) for one in batches]
         if batches:
             self.planned, self.last_planned = self.planned + len(batches), batches[-1]
@@ -163,16 +165,16 @@ class Stages:
 
     async def _fetch_and_hold(
         self,
-        batches: list[PlannedBatch],
+        batches: Sequence[PlannedBatch],
         reading: AbstractContextManager[None],
         earlier: asyncio.Event,
         submitted: asyncio.Event,
     ) -> None:
         unbuilt, built = len(batches), asyncio.Event()
 
-        def count_built() -> None:
+        def count_built(count: int) -> None:
             nonlocal unbuilt
-            unbuilt -= 1
+            unbuilt -= count
             if not unbuilt:
                 built.set()
 
@@ -187,10 +189,10 @@ class Stages:
             await built.wait()
 
     async def _fetch(
-        self, batches: list[PlannedBatch], holds: contextlib.AsyncExitStack
-    ) -> list[PlannedBatch]:
+        self, batches: Sequence[PlannedBatch], holds: contextlib.AsyncExitStack
+    ) -> Sequence[PlannedBatch]:
         try:
-            keys = joined([one.task.keys for one in batches])
+            keys, _ = joined_keys(tasks_of(batches))
             await holds.enter_async_context(self._node.hold(keys))
         except Exception as error:
             if is_final(error):

@@ -22,6 +22,7 @@ from aioloader._engine.report import (
     source_stats,
     step_stats,
 )
+from aioloader._engine.tasks import PlannedBatch
 from aioloader._workers import JobResult
 
 logger = logging.getLogger("aioloader")
@@ -204,6 +205,18 @@ class StatsCollector:
             self._waited_until = self._advance_clock()
             self.waited += self._waited_until - since
             self.spans.append(("consumer waiting", since, self._waited_until - since, ()))
+
+    def count_samples(self, planned: PlannedBatch) -> None:
+        """Count the samples, padding, skips and sources of a step that the consumer has taken."""
+        if planned.size is None:
+            self.samples += len(planned.task.keys) + planned.task.pads
+        else:
+            self.samples += planned.size
+        self.padded += planned.padding
+        for skip in planned.skips:
+            self.skip_once(*skip)
+        if planned.sources is not None:
+            self.source_rows.update(planned.sources)
 
     def batch_taken(self) -> None:
         self.batches += 1

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from aioloader._base.waiting import Notifier
 from aioloader._engine.dispatcher import OutputQueue
-from aioloader._engine.tasks import PlannedBatch
+from aioloader._engine.tasks import PlannedBatch, PlannedRange
 
 
 class Steps:
@@ -38,9 +38,9 @@ class Steps:
         """What a held pass has put off until it sends its first step."""
         self.on_end: Callable[[int], None] | None = None
         """Is told how many steps were sent, when an epoch has no more."""
-        self._unsent: deque[PlannedBatch] = deque()
-        self._sent: deque[PlannedBatch] = deque()
-        """The latest steps that were sent, among them all that are still to be delivered."""
+        self._unsent: Sequence[PlannedBatch] = ()
+        self._sent: deque[tuple[int, Sequence[PlannedBatch]]] = deque()
+        """The groups that have steps still to be delivered, each with the number of its first."""
         self._sent_count = 0
         self._last_skipped: PlannedBatch | None = None
         self._deferred: list[Callable[[], object]] = []
@@ -79,7 +79,7 @@ class Steps:
     ) -> bool:
         planned = await plan(count)
         with self._lock:
-            self._unsent.extend(planned)
+            self._unsent = planned
             self._pass_over()
         if planned and (self.is_held or not self._unsent):
             self._tell_consumer()
@@ -90,47 +90,52 @@ class Steps:
         if self.is_watched:  # A consumer that only waits for a batch is spared the wake-up.
             self._output.arrivals.notify()
 
-    def _send(self) -> list[PlannedBatch]:
-        steps, self._unsent = list(self._unsent), deque()
+    def _send(self) -> Sequence[PlannedBatch]:
+        steps, self._unsent = self._unsent, ()
         sent = self._sent
-        while len(sent) > self._waiting():
+        while sent and sent[0][0] + len(sent[0][1]) <= self._output.passed:
             sent.popleft()
-        sent.extend(steps)
+        sent.append((self._sent_count, steps))
         self._sent_count += len(steps)
         return steps
 
-    def _waiting(self) -> int:
-        """Return how many sent steps are neither delivered nor skipped."""
-        return self._sent_count - self._output.passed
-
-    def _still_to_come(self) -> list[PlannedBatch]:
-        sent = list(self._sent)
-        return sent[len(sent) - self._waiting() :] if sent else []
+    def _still_to_come(self, most: int) -> list[Sequence[PlannedBatch]]:
+        """Return the next steps that are sent, and neither delivered nor skipped, in groups."""
+        start = self._output.passed
+        groups = (
+            steps[max(0, start - first) : start + most - first]
+            for first, steps in self._sent
+            if first < start + most
+        )
+        return [steps for steps in groups if steps]
 
     def _pass_over(self) -> None:
+        count = min(self.to_skip, len(self._unsent))
         # Once a pass is stopped its place must stand, since the next pass may go on from there.
-        while self.to_skip and self._unsent and not self._output.ended:
-            self._note_skipped(self._unsent.popleft())
+        if count and not self._output.ended:
+            self._note_skipped(self._unsent[:count])
+            self._unsent = self._unsent[count:]
             self._output.skip_until = self._sent_count
-            self.to_skip, self.passed_over = self.to_skip - 1, self.passed_over + 1
+            self.to_skip, self.passed_over = self.to_skip - count, self.passed_over + count
 
-    def _note_skipped(self, step: PlannedBatch) -> None:
-        self._last_skipped = step
-        if step.on_delivered is None:
+    def _note_skipped(self, steps: Sequence[PlannedBatch]) -> None:
+        self._last_skipped = steps[-1]
+        if isinstance(steps, PlannedRange):
             return
-        # A held pass may never be used, and the one that replaces it needs a generator's items.
-        if self.is_held:
-            self._deferred.append(step.on_delivered)
-        else:
-            step.on_delivered()
+        for on_delivered in filter(None, [step.on_delivered for step in steps]):
+            # A held pass may never be used, and the one that replaces it needs a generator's items.
+            if self.is_held:
+                self._deferred.append(on_delivered)
+            else:
+                on_delivered()
 
     def skip(self, count: int) -> None:
         """Move past the next steps. It does not wait for those that are not planned yet."""
         with self._lock:
-            waiting = self._still_to_come()
-            dropped = min(count, len(waiting))
-            for step in waiting[:dropped] if self._in_order else ():
-                self._note_skipped(step)
+            waiting = self._still_to_come(count)
+            dropped = sum(map(len, waiting))
+            for steps in waiting if self._in_order else ():
+                self._note_skipped(steps)
             if dropped:
                 self._output.skip_until = self._output.passed + dropped
             self.to_skip += count - dropped
@@ -154,9 +159,9 @@ class Steps:
     def upcoming(self) -> PlannedBatch | None:
         """Return the step that is delivered next, if it is planned."""
         with self._lock:
-            waiting = self._still_to_come()
+            waiting = self._still_to_come(1)
             if waiting:
-                return waiting[0]
+                return waiting[0][0]
             return self._unsent[0] if self._unsent and not self.to_skip else None
 
     def place(self) -> tuple[PlannedBatch | None, int]:

@@ -1,6 +1,9 @@
 """One batch on its way through the pipeline: as it is planned, sent to a worker, and built."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,7 @@ from aioloader._base.arrays import Indices
 from aioloader._base.work import Progress
 from aioloader._collate.tree import copied
 from aioloader._data.cursor import Skip
-from aioloader._data.keys import Keys, key_at
+from aioloader._data.keys import Keys, joined, key_at
 from aioloader._data.node import Node
 from aioloader._order import State
 from aioloader._workers import Failure
@@ -78,6 +81,45 @@ def _task_of_columns(kind: Any, columns: list[Any], epoch: int, number: int) -> 
     return Task(list(map(kind._make, zip(*columns, strict=True))), epoch, number)
 
 
+@dataclass(slots=True)
+class TaskRange(Sequence[Task]):
+    """Consecutive plain tasks of one size, kept end to end. Each is made only if it is asked for.
+
+    Making and pickling a task costs more than gathering a small batch does.
+    """
+
+    whole: Task
+    """Has the keys, draws and values of them all."""
+    size: int
+    numbers: range
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskRange, (self.whole, self.size, self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        places = range(len(self.numbers))[at]
+        if type(places) is int:
+            return self._joined(places, places + 1, self.numbers[at])
+        return TaskRange(self._joined(places.start, places.stop, 0), self.size, self.numbers[at])
+
+    def _joined(self, first: int, stop: int, number: int) -> Task:
+        whole, rows = self.whole, slice(first * self.size, stop * self.size)
+        draws = None if whole.draws is None else whole.draws[rows]
+        values = None if whole.prefetched is None else whole.prefetched[rows]
+        return Task(whole.keys[rows], whole.epoch, number, 0, draws, values)
+
+
+def joined_keys(tasks: Sequence[Task]) -> tuple[Keys, Sequence[int]]:
+    """Return the keys of some tasks end to end, and where each task's begin and the last's end."""
+    if isinstance(tasks, TaskRange):
+        return tasks.whole.keys, range(0, len(tasks.whole.keys) + 1, tasks.size)
+    keys = [task.keys for task in tasks]
+    return joined(keys), list(itertools.accumulate(map(len, keys), initial=0))
+
+
 class PlannedBatch(NamedTuple):
     """One planned batch: the task that builds it, and what the loader notes on delivering it."""
 
@@ -120,6 +162,37 @@ class PlannedBatch(NamedTuple):
             return self
         task = task._replace(pads=task.pads + missing)
         return self._replace(task=task, padding=self.padding + missing)
+
+
+@dataclass(slots=True)
+class PlannedRange(Sequence[PlannedBatch]):
+    """Consecutive full batches of which there is nothing to note but the states after them.
+
+    Most of an epoch goes through the pipeline in this form, at the cost of one batch for each job.
+    A ``PlannedBatch`` is made only for a state, a skip, an explanation or an error.
+    """
+
+    tasks: TaskRange
+    state_at: Callable[[int], State]
+    """Returns the loader's state, given one of the ``stops``."""
+    stops: range
+    traces: Sequence[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.stops)
+
+    def __getitem__(self, at: Any) -> Any:
+        places, size, traces = range(len(self.stops))[at], self.tasks.size, self.traces
+        if type(places) is int:
+            after = functools.partial(self.state_at, self.stops[at])
+            traces = traces and traces[places * size : (places + 1) * size]
+            return PlannedBatch(self.tasks[at], after, traces=traces)
+        traces = traces and traces[places.start * size : places.stop * size]
+        return PlannedRange(self.tasks[at], self.state_at, self.stops[at], traces)
+
+
+def tasks_of(batches: Sequence[PlannedBatch]) -> Sequence[Task]:
+    return batches.tasks if isinstance(batches, PlannedRange) else [one.task for one in batches]
 
 
 class Dropped:

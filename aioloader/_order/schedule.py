@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import StateError
 from aioloader._base.layout import Layout
@@ -75,8 +77,9 @@ class Schedule:
         self._shard = shard_of(self._order.size, state, rank)
         fills = equal_batches or not state.avoids_repeats
         self._batches = FixedBatches.over(self._shard, batch_size, drop_last=drop_last, fills=fills)
-        self._ready_from = 0
-        self._ready: list[BatchIndices] = []
+        self._ready = range(0)
+        """The offsets in the rank's share whose keys have been computed ahead."""
+        self._keys = self._positions = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         """Return the steps left, which are the same on every rank."""
@@ -87,10 +90,28 @@ class Schedule:
         stop = min(first + count, len(self))
         if stop <= first:
             return []
-        if first < self._ready_from or stop > self._ready_from + len(self._ready):
-            ahead = first + _KEYS_AT_A_TIME // self._batches.batch_size
-            self._ready, self._ready_from = self._compute(first, max(stop, ahead)), first
-        return self._ready[first - self._ready_from : stop - self._ready_from]
+        keys, padding, draws = self.joined(first, stop)
+        starts = self._batches.starts(first, stop)
+        steps = [
+            BatchIndices(keys[start:end], 0, None if draws is None else draws[start:end])
+            for start, end in zip(starts, [*starts[1:], len(keys)], strict=True)
+        ]
+        steps[-1] = steps[-1]._replace(padding=padding)
+        return steps
+
+    def joined(self, first: int, stop: int) -> BatchIndices:
+        """Return the steps from ``first`` up to ``stop`` end to end, as if they were one."""
+        batches = self._batches
+        start, end = batches.samples_before(first), batches.samples_before(stop)
+        if start < self._ready.start or end > self._ready.stop:
+            ahead = max(stop, first + _KEYS_AT_A_TIME // batches.batch_size)
+            self._positions = self._shard.positions(batches.offsets(first, ahead))
+            self._keys = self._order.at(self._positions)
+            self._ready = range(start, start + len(self._keys))
+        rows = slice(start - self._ready.start, end - self._ready.start)
+        draws = self._positions[rows] + 1 if self._order.repeats else None
+        # Shares differ by one row at most, so only the epoch's last step can have padding.
+        return BatchIndices(self._keys[rows], batches.padding(stop - 1), draws)
 
     def state_after(self, steps: int) -> State:
         """Return the state once every rank has delivered this many of these steps."""
@@ -98,19 +119,6 @@ class Schedule:
         delivered = self._batches.samples_before(steps) * state.world_size
         position = min(state.position + delivered, self._order.size)
         return replace(state, position=position, done=steps >= len(self))
-
-    def _compute(self, first: int, stop: int) -> list[BatchIndices]:
-        starts = self._batches.starts(first, stop)
-        positions = self._shard.positions(self._batches.offsets(first, stop))
-        keys = self._order.at(positions)
-        draws = positions + 1 if self._order.repeats else None
-        steps = [
-            BatchIndices(keys[start:end], 0, None if draws is None else draws[start:end])
-            for start, end in zip(starts, [*starts[1:], len(keys)], strict=True)
-        ]
-        # Shares differ by one row at most, so only the epoch's last step can have padding.
-        steps[-1] = steps[-1]._replace(padding=self._batches.padding(first + len(steps) - 1))
-        return steps
 
 
 def _with_sampler(state: State, sampler: Sampler[Any] | None) -> State:

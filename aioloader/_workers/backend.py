@@ -126,6 +126,9 @@ class Packer(Protocol):
     def pack(self, result: Any) -> tuple[Any, int]:
         """Return the result as it travels, and its bytes."""
 
+    def pack_alike(self, results: list[Any]) -> tuple[list[Any], int]:
+        """Pack what ``run_together`` gave, and return the bytes of a large one among them."""
+
 
 def perform(
     program: Program, job: int, tasks: Sequence[Any], packer: Packer, progress: Progress
@@ -136,21 +139,25 @@ def perform(
     times = StepTimes()
     token = update_io_context(stats=io)
     times_token = STEP_TIMES.set(times)
-    results = []
+    results: list[Any] = []
     largest = 0
     allocate = packer.allocate
-    ready: list[Any] = []  # What ``run_together`` has built ahead, with the next result last.
     try:
-        for number, task in enumerate(tasks):
+        while len(results) < len(tasks):
+            progress.begin(job, len(results))
+            together = program.run_together(tasks[len(results) :], allocate)
+            if not together:
+                break
+            packed, size = packer.pack_alike(together)
+            results += packed
+            largest = max(largest, size)
+        for number in range(len(results), len(tasks)):
             progress.begin(job, number)
-            if not ready:
-                ready = program.run_together(tasks[number:], allocate)[::-1]
             try:
-                result = ready.pop() if ready else program.run(task, allocate, progress)
-                packed, size = packer.pack(result)
+                result, size = packer.pack(program.run(tasks[number], allocate, progress))
             except Exception as error:
-                packed, size = packer.pack(Failure(error))
-            results.append(packed)
+                result, size = packer.pack(Failure(error))
+            results.append(result)
             largest = max(largest, size)
     except JobAbandoned:
         progress.rest()

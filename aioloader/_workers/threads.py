@@ -36,6 +36,9 @@ class InPlace:
     def pack(self, result: Any) -> tuple[Any, int]:
         return result, rough_size(result)
 
+    def pack_alike(self, results: list[Any]) -> tuple[list[Any], int]:
+        return results, rough_size(results[0])
+
 
 class _WorkerThread:
     """A thread that runs jobs. It cannot be killed, so a stuck one is left to end by itself.

@@ -81,6 +81,10 @@ class SlotPacker:
         length = sum(map(len, pieces))
         return self._store(pieces, length), length + self._shared
 
+    def pack_alike(self, results: list[Any]) -> tuple[list[PackedResult], int]:
+        packed, sizes = zip(*map(self.pack, results), strict=True)
+        return list(packed), max(sizes)
+
     def close(self) -> None:
         """Break the cycles that would keep the slot mapped until the next collection."""
         self.__dict__.clear()
