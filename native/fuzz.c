@@ -4,48 +4,11 @@
  * Usage: fuzz [rounds] [seed]
  */
 #define _POSIX_C_SOURCE 200809L
-#include <stdio.h>
-#include <stdlib.h>
-
-#include "loops.h"
+#include "fuzz.h"
 
 enum { MOST_ROWS = 12, MOST_ELEMENTS = 40, ROW_BYTES = 4 + MOST_ELEMENTS * 9 };
 
-static uint64_t state;
-static unsigned long long round_, outcomes[UNREAD + 1];
-
-#define REQUIRE(condition)                                                                   \
-    do {                                                                                     \
-        if (!(condition)) {                                                                  \
-            fprintf(stderr, "Round %llu, line %d: not %s\n", round_, __LINE__, #condition);  \
-            abort();                                                                         \
-        }                                                                                    \
-    } while (0)
-
-static uint64_t draw(void) {
-    state = state * 6364136223846793005u + 1442695040888963407u;
-    return state ^ state >> 32;
-}
-
-static size_t below(size_t limit) { return draw() % limit; }
-
-/* Mostly returns the value, and sometimes one that is near it, negative or huge. */
-static uint64_t disturbed(uint64_t value) {
-    switch (below(48)) {
-    case 0: return value + below(17) - 8;
-    case 1: return -value;
-    case 2: return draw() >> below(64);
-    default: return value;
-    }
-}
-
-static Buffer allocated(size_t size) { return (Buffer){malloc(size), size}; }
-
-static Buffer copied(const void *bytes, size_t size) {
-    Buffer buffer = allocated(size);
-    memcpy(buffer.data, bytes, size);
-    return buffer;
-}
+static unsigned long long outcomes[UNREAD + 1];
 
 /* Writes a random compressed array and its values, and returns its size in bytes. */
 static size_t write_array(uint8_t *stored, int64_t *values, size_t count, unsigned kinds) {
@@ -194,6 +157,54 @@ static void fuzz_order(void) {
     free(values.data), free(ends.data), free(keys.data), free(out.data);
 }
 
+static void fuzz_mixing(void) {
+    uint64_t given[MOST_ROWS];
+    double reals[MOST_ROWS];
+    size_t sources = below(MOST_ROWS);
+    Buffer floats[3];
+    for (size_t array = 0; array < 3; array++) {
+        for (size_t source = 0; source < sources; source++) {
+            given[source] = disturbed(below(20));
+            reals[source] = below(9) / 8.0;
+            /* Any bits at all, so also infinities and NaNs. */
+            if (below(20) == 0) memcpy(&reals[source], &(uint64_t){draw() | draw()}, 8);
+        }
+        floats[array] = copied(reals, below(40) ? sources * 8 : below(sizeof reals));
+    }
+    Buffer counts = copied(given, sources * 8), out = allocated(disturbed(below(30) * 8) % 256);
+    if (pick_sources(counts, floats[0], floats[1], floats[2], out) == OK) {
+        for (size_t row = 0; row < out.size / 8; row++) {
+            REQUIRE(element(out, row) < sources);
+            given[element(out, row)]++;
+        }
+        REQUIRE(!memcmp(counts.data, given, counts.size));
+    }
+    for (size_t array = 0; array < 3; array++) free(floats[array].data);
+    free(counts.data), free(out.data);
+}
+
+static void fuzz_packing(void) {
+    uint64_t sizes[MOST_ROWS], used[MOST_ROWS] = {0}, total = 0, capacity = disturbed(below(30));
+    size_t samples = below(MOST_ROWS);
+    for (size_t sample = 0; sample < samples; sample++) {
+        total += sizes[sample] = disturbed(below(20));
+    }
+    Buffer lengths = copied(sizes, samples * 8), rows = allocated(disturbed(samples * 8) % 256);
+    Status status = best_fit(lengths, capacity, rows);
+    for (size_t sample = 0; status == OK && sample < samples; sample++) {
+        uint64_t row = element(rows, sample);
+        REQUIRE(row <= sample);
+        REQUIRE(!used[row] || sizes[sample] <= capacity - used[row]);
+        used[row] += sizes[sample];
+    }
+    Buffer out = allocated(disturbed(total * 8) % 2048);
+    status = fill_runs(lengths, lengths, out);
+    for (size_t run = 0, at = 0; status == OK && run < samples; run++) {
+        for (size_t left = sizes[run]; left; left--) REQUIRE(element(out, at++) == sizes[run]);
+    }
+    free(lengths.data), free(rows.data), free(out.data);
+}
+
 int main(int argc, char **argv) {
     unsigned long long rounds = argc > 1 ? strtoull(argv[1], NULL, 10) : 200000;
     state = argc > 2 ? strtoull(argv[2], NULL, 10) : 0;
@@ -208,6 +219,8 @@ int main(int argc, char **argv) {
         fuzz_reading(fileno(file), content);
         fuzz_rows();
         fuzz_order();
+        fuzz_mixing();
+        fuzz_packing();
     }
     free(content.data), fclose(file);
     for (int status = OK; status <= UNREAD; status++) {

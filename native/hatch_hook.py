@@ -15,14 +15,16 @@ class CoreHook(BuildHookInterface):
         script = runpy.run_path(f"{self.root}/native/build.py")
         self._scratch = tempfile.TemporaryDirectory()
         editable = version == "editable"
+        root = Path(self.root if editable else self._scratch.name)
         try:
-            built = script["build"](Path(self.root if editable else self._scratch.name))
+            built = script["build"](root)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"The core was not built, so NumPy will do its work: {error}")
             return
         if editable:
             return
-        build_data["force_include"][str(built)] = script["MODULE"]
+        for module in built:
+            build_data["force_include"][str(module)] = str(module.relative_to(root))
         build_data["pure_python"] = False
         if script["STABLE_ABI"]:
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

@@ -34,6 +34,7 @@ typedef enum {
     WRONG_SIZE,
     /* A file ended early, or the system refused to read it. */
     UNREAD,
+    NO_MEMORY,
 } Status;
 
 /* Returns one element of an int64 array. A negative one becomes too large for any buffer. */
@@ -64,6 +65,17 @@ Status find_runs(Buffer ends, Buffer values, Buffer out);
 /* Fills `out` with what stands at the `positions` once the numbers below `size` are shuffled by
  * the six `keys`. All three are of 64-bit integers. */
 Status permute(Buffer positions, Buffer keys, Buffer out, int64_t size);
+
+/* Fills the int64 `out` with the sources of a mix's next rows, and adds them to the int64 `counts`.
+ * The other three hold a double for each source. */
+Status pick_sources(Buffer counts, Buffer shares, Buffer credits, Buffer patience, Buffer out);
+
+/* Puts each of the int64 `lengths` in turn into the fullest row that has room for it, or else into
+ * a new one. Fills the int64 `out` with the numbers of those rows. */
+Status best_fit(Buffer lengths, uint64_t capacity, Buffer out);
+
+/* Fills `out` with each of the `values`, as often as its length says. All three are int64. */
+Status fill_runs(Buffer values, Buffer lengths, Buffer out);
 
 /* Builds the tables of `expand_integers`. Call it first. Returns whether the processor has the
  * vector instructions. */

@@ -19,6 +19,7 @@ static PyObject *finish(Status status, Py_buffer *views, size_t count) {
     if (status == WRONG_SIZE) {
         return PyErr_Format(PyExc_ValueError, "The sizes of the arrays do not match.");
     }
+    if (status == NO_MEMORY) return PyErr_NoMemory();
     return PyLong_FromLong(status);
 }
 
@@ -71,6 +72,36 @@ static PyObject *py_count_integers(PyObject *module, PyObject *args) {
 
 static PyObject *py_find_runs(PyObject *module, PyObject *args) {
     return call_with_three(args, find_runs);
+}
+
+static PyObject *py_fill_runs(PyObject *module, PyObject *args) {
+    return call_with_three(args, fill_runs);
+}
+
+static PyObject *py_pick_sources(PyObject *module, PyObject *args) {
+    Py_buffer views[5];
+    Status status;
+    if (!PyArg_ParseTuple(args, "w*y*y*y*w*", views, views + 1, views + 2, views + 3, views + 4)) {
+        return NULL;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    status = pick_sources(
+        bytes_of(views), bytes_of(views + 1), bytes_of(views + 2), bytes_of(views + 3),
+        bytes_of(views + 4)
+    );
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 5);
+}
+
+static PyObject *py_best_fit(PyObject *module, PyObject *args) {
+    Py_buffer views[2];
+    Status status;
+    long long capacity;
+    if (!PyArg_ParseTuple(args, "y*Lw*", views, &capacity, views + 1)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = best_fit(bytes_of(views), capacity, bytes_of(views + 1));
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 2);
 }
 
 static PyObject *py_permute(PyObject *module, PyObject *args) {
@@ -130,6 +161,10 @@ static PyMethodDef methods[] = {
     {"find_rows", py_find_rows, METH_VARARGS, "find_rows(chunk, starts)"},
     {"find_runs", py_find_runs, METH_VARARGS, "find_runs(ends, values, out)"},
     {"permute", py_permute, METH_VARARGS, "permute(positions, keys, out, size)"},
+    {"pick_sources", py_pick_sources, METH_VARARGS,
+     "pick_sources(counts, shares, credits, patience, out)"},
+    {"best_fit", py_best_fit, METH_VARARGS, "best_fit(lengths, capacity, out)"},
+    {"fill_runs", py_fill_runs, METH_VARARGS, "fill_runs(values, lengths, out)"},
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},

@@ -20,24 +20,29 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
 
-_MODULE = "aioloader._base._core"
-_INTERFACE = 3
+_INTERFACE = 4
 """As in ``native/extension.h``. An editable install keeps its old core after ``git pull``."""
 
 
-def _load() -> Any:
+def _import(name: str) -> Any:
+    """Return an extension module, or None if it was not built or is switched off."""
     if os.environ.get("AIOLOADER_CORE") == "numpy":
         return None
-    spec = importlib.util.find_spec(_MODULE)
+    spec = importlib.util.find_spec(f"aioloader._base.{name}")
     if spec is None:
         return None
+    # Free-threaded Python finds what another Python built in the same clone, and would crash.
+    if "t" in getattr(sys, "abiflags", "") and str(spec.origin).endswith(".abi3.so"):
+        raise ImportError("it was built for a Python with the GIL")
+    module = importlib.import_module(spec.name)
+    if getattr(module, "INTERFACE", None) != _INTERFACE:
+        raise ImportError("it was built from other sources")
+    return module
+
+
+def _load() -> Any:
     try:
-        # Free-threaded Python finds what another Python built in the same clone, and would crash.
-        if "t" in getattr(sys, "abiflags", "") and str(spec.origin).endswith(".abi3.so"):
-            raise ImportError("it was built for a Python with the GIL")
-        module = importlib.import_module(_MODULE)
-        if getattr(module, "INTERFACE", None) != _INTERFACE:
-            raise ImportError("it was built from other sources")
+        return _import("_core")
     except ImportError as error:
         logging.getLogger("aioloader").warning(
             "The compiled core cannot be used, so NumPy does its work: %s. Install aioloader "
@@ -45,7 +50,16 @@ def _load() -> Any:
             error,
         )
         return None
-    return module
+
+
+def load_jpeg_decoder() -> Any:
+    """Return the module that decodes a part of a JPEG, or None without libjpeg-turbo."""
+    try:
+        return _import("_jpeg")
+    except ImportError as error:
+        # This is no fault: a wheel may have been built on a machine that had the library.
+        logging.getLogger("aioloader").info("A crop will decode its whole JPEG: %s.", error)
+        return None
 
 
 compiled: Any = _load()

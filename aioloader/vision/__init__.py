@@ -12,8 +12,15 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes
 from aioloader.vision._decoding import Data, Decoded, Jpeg, open_image
-from aioloader.vision._geometry import Box, Shape, random_box, reduction_for, with_shorter_side
-from aioloader.vision._resizing import resized
+from aioloader.vision._geometry import (
+    Box,
+    Shape,
+    margin_for,
+    random_box,
+    reduction_for,
+    with_shorter_side,
+)
+from aioloader.vision._resizing import as_array, resized
 
 __all__ = ["center_crop", "decode", "random_resized_crop"]
 
@@ -23,7 +30,7 @@ _Size: TypeAlias = int | tuple[int, int]
 def decode(data: Data, *, upright: bool = True) -> Bytes:
     """Return the whole image."""
     image = open_image(data, upright)
-    return _turned(image, image.pixels(1)[0])
+    return _turned(image, image.whole())
 
 
 def random_resized_crop(
@@ -53,9 +60,7 @@ def random_resized_crop(
         raise TypeError(f"rng must be a NumPy Generator, as random_map gives one, not {rng!r}.")
     image = open_image(data, upright)
     box, shape = _as_stored(image, random_box(_upright_shape(image), rng, scale, ratio), shape)
-    pixels, reduction = image.pixels(reduction_for(box, shape))
-    (rows, columns), box = box.divided(reduction).in_whole_pixels()
-    return _turned(image, resized(pixels[rows, columns], box, shape))
+    return _turned(image, resized(image.part(box, reduction_for(box, shape)), shape))
 
 
 def center_crop(
@@ -80,10 +85,10 @@ def center_crop(
     box = Box(top * down, left * across, height * down, width * across)
     box, stored = _as_stored(image, box, Shape(height, width))
     if whole == original:
-        middle = image.pixels(1)[0][box.in_whole_pixels()[0]].copy()
+        middle = as_array(image.part(box, 1).rgb, stored)
     else:
-        pixels, reduction = image.pixels(reduction_for(box, stored))
-        middle = resized(pixels, box.divided(reduction), stored)
+        part = image.part(box, reduction_for(box, stored), margin_for(box, stored))
+        middle = resized(part, stored)
     middle = _turned(image, middle)
     if (height, width) == shape:
         return middle

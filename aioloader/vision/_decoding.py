@@ -1,6 +1,11 @@
-"""Decoding: common JPEGs with simplejpeg, at a reduced scale if asked, and the rest with Pillow."""
+"""Decoding: common JPEGs with simplejpeg, and the rest with Pillow.
+
+For a crop, a JPEG is decoded at a reduced scale, and the compiled core decodes only the part that
+is needed. It gives the same pixels as simplejpeg, to which it leaves every file that it doubts.
+"""
 
 import io
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -9,7 +14,8 @@ import numpy as np
 
 from aioloader._base.arrays import Bytes
 from aioloader._base.errors import DataError, log_fallback
-from aioloader.vision._geometry import Shape
+from aioloader._base.native import load_jpeg_decoder
+from aioloader.vision._geometry import Box, Part, Shape
 from aioloader.vision._libraries import Image, simplejpeg
 from aioloader.vision._orientation import Turn, turn_in_exif, turn_in_jpeg
 
@@ -18,6 +24,8 @@ Data: TypeAlias = bytes | bytearray | memoryview | Bytes | Mapping[str, Any]
 _JPEG_START = b"\xff\xd8\xff"
 _LOST_PIXELS = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.I)
 """The complaints of libjpeg after which it fills in pixels. Pillow lets most of them pass."""
+
+_compiled = load_jpeg_decoder()
 
 
 class Decoded:
@@ -28,8 +36,12 @@ class Decoded:
         self.turn = turn
         self.shape = Shape(*pixels.shape[:2])
 
-    def pixels(self, reduction: int) -> tuple[Bytes, int]:
-        return self._pixels, 1
+    def whole(self) -> Bytes:
+        return self._pixels
+
+    def part(self, box: Box, reduction: int, margin: int = 0) -> Part:
+        """Return the pixels that a box touches, and a margin. Only a JPEG can be reduced."""
+        return _cut(self._pixels, box, margin)
 
 
 class Jpeg:
@@ -40,25 +52,58 @@ class Jpeg:
         self.turn = turn
         self.shape = shape
 
-    def pixels(self, reduction: int) -> tuple[Bytes, int]:
-        """Return the pixels, shrunk by this factor if possible, and the factor that was used."""
-        height, width = (-(-side // reduction) for side in self.shape)
-        # Below 8 pixels, several of the decoder's scales give the same shape.
-        if reduction == 1 or max(self.shape) < 8:
-            reduction, height, width = 1, 0, 0
+    def whole(self) -> Bytes:
+        return self._decode(1)[0]
+
+    def part(self, box: Box, reduction: int, margin: int = 0) -> Part:
+        """Return the pixels that a box touches, and a margin, shrunk by a factor if possible."""
+        if max(self.shape) < 8:  # Several of the decoder's scales would give the same shape.
+            reduction = 1
+        part = self._decode_part(box.divided(reduction), reduction, margin)
+        if part is not None:
+            return part
+        pixels, reduction = self._decode(reduction)
+        return _cut(pixels, box.divided(reduction), margin)
+
+    def _decode_part(self, box: Box, reduction: int, margin: int) -> Part | None:
+        if _compiled is None:
+            return None
+        rows, columns = box.touched(self._reduced(reduction), margin)
+        top, left = rows.start, columns.start
+        try:
+            rgb = _compiled.decode_part(
+                self._data, reduction, top, left, rows.stop - top, columns.stop - left
+            )
+        except ValueError:
+            log_fallback("simplejpeg decodes all of a JPEG that the core refused.")
+            return None
+        return None if rgb is None else Part.of(rgb, rows, columns, box)
+
+    def _decode(self, reduction: int) -> tuple[Bytes, int]:
+        """Return all the pixels, shrunk by this factor if possible, and the factor used."""
+        height, width = self._reduced(reduction) if reduction > 1 else (0, 0)
         try:
             return simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width), reduction
         except ValueError as error:
             if _LOST_PIXELS.search(str(error)):
                 raise _damaged(self._data, error) from None
             log_fallback("Pillow decodes a JPEG that simplejpeg refused.")
-        return _decode_with_pillow(self._data, upright=False).pixels(1)
+        return _decode_with_pillow(self._data, upright=False).whole(), 1
+
+    def _reduced(self, reduction: int) -> Shape:
+        height, width = self.shape
+        return Shape(math.ceil(height / reduction), math.ceil(width / reduction))
+
+
+def _cut(pixels: Bytes, box: Box, margin: int) -> Part:
+    rows, columns = box.touched(Shape(*pixels.shape[:2]), margin)
+    return Part.of(pixels[rows, columns].tobytes(), rows, columns, box)
 
 
 def open_image(data: Data, upright: bool) -> Jpeg | Decoded:
     """Return an image whose size is known and allowed.
 
-    Its ``shape`` and ``pixels`` are as stored. Its ``turn``, if any, makes them upright.
+    Its shape and pixels are as stored. Its ``turn``, if any, makes them upright.
     """
     view = _as_view(data)
     if view[: len(_JPEG_START)] == _JPEG_START:

@@ -26,12 +26,28 @@ class Box(NamedTuple):
     def divided(self, reduction: int) -> "Box":
         return Box(*(value / reduction for value in self))
 
-    def in_whole_pixels(self) -> tuple[tuple[slice, slice], "Box"]:
-        """Return the rows and columns that this box touches, and the box within those."""
+    def touched(self, image: Shape, margin: int) -> tuple[slice, slice]:
+        """Return the image's rows and columns that this box touches, and some more around them."""
         top, left, height, width = self
-        rows = slice(int(top), math.ceil(top + height))
-        columns = slice(int(left), math.ceil(left + width))
-        return (rows, columns), Box(top % 1, left % 1, height, width)
+        bottom, right = math.ceil(top + height) + margin, math.ceil(left + width) + margin
+        rows = slice(max(int(top) - margin, 0), min(bottom, image.height))
+        return rows, slice(max(int(left) - margin, 0), min(right, image.width))
+
+
+class Part(NamedTuple):
+    """Some rows and columns of an image, and where a box lies among them."""
+
+    rgb: bytes
+    """The resizer takes no other kind of buffer."""
+    shape: Shape
+    box: Box
+
+    @classmethod
+    def of(cls, rgb: bytes, rows: slice, columns: slice, box: Box) -> "Part":
+        """Make a part from its place, and the box's, in the whole image."""
+        shape = Shape(rows.stop - rows.start, columns.stop - columns.start)
+        inside = Box(box.top - rows.start, box.left - columns.start, box.height, box.width)
+        return cls(rgb, shape, inside)
 
 
 def random_box(
@@ -61,3 +77,8 @@ def reduction_for(box: Box, result: Shape) -> int:
     """Return the largest factor by which a decoder may shrink, with no need to enlarge after."""
     most = min(box.height / result.height, box.width / result.width)
     return next((reduction for reduction in _REDUCTIONS if reduction <= most), 1)
+
+
+def margin_for(box: Box, result: Shape) -> int:
+    """Return how many pixels around a box are enough for all that blend into its resized edge."""
+    return math.ceil(max(box.height / result.height, box.width / result.width)) + 1

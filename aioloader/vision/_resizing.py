@@ -3,7 +3,7 @@
 import numpy as np
 
 from aioloader._base.arrays import Bytes
-from aioloader.vision._geometry import Box, Shape
+from aioloader.vision._geometry import Part, Shape
 from aioloader.vision._libraries import resizer
 
 _RGB = resizer.PixelType.U8x3
@@ -12,16 +12,21 @@ _ROUNDING = 1e-9
 """Taken off a box that reaches the image's edge, which the library refuses to pass."""
 
 
-def resized(pixels: Bytes, box: Box, shape: Shape) -> Bytes:
-    """Return this box of an RGB image in a new shape. Pixels around the box blend into its edge."""
-    height, width, _ = pixels.shape
+def resized(part: Part, shape: Shape) -> Bytes:
+    """Return the part's box in a new shape. Pixels around the box blend into its edge."""
+    rgb, (height, width), box = part
     crop = resizer.CropBox(
         box.left,
         box.top,
         box.width if box.left + box.width <= width else width - box.left - _ROUNDING,
         box.height if box.top + box.height <= height else height - box.top - _ROUNDING,
     )
-    source = resizer.ImageData(width, height, _RGB, pixels.tobytes())
+    source = resizer.ImageData(width, height, _RGB, rgb)
     result = resizer.ImageData(shape.width, shape.height, _RGB)
     resizer.Resizer().resize(source, result, resizer.ResizeOptions(_BILINEAR, crop_box=crop))
-    return np.frombuffer(bytearray(result.get_buffer()), np.uint8).reshape(*shape, 3)
+    return as_array(result.get_buffer(), shape)
+
+
+def as_array(rgb: bytes, shape: Shape) -> Bytes:
+    """Return a copy of the pixels that may be written to."""
+    return np.frombuffer(bytearray(rgb), np.uint8).reshape(*shape, 3)

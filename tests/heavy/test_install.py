@@ -34,6 +34,8 @@ def test_an_installed_copy_runs_the_main_job(source, compiler, tmp_path, monkeyp
             names = [name for name in wheel.namelist() if ".dist-info/" not in name]
         assert all(name.startswith("aioloader/") for name in names)
         others = sorted(name for name in names if not name.endswith(".py"))
+        if "aioloader/_base/_jpeg.abi3.so" in others:  # It depends on the machine's libraries.
+            others.remove("aioloader/_base/_jpeg.abi3.so")
         assert others == ["aioloader/_base/_core.abi3.so", "aioloader/py.typed"]
     elif (ROOT / ".git").exists():
         package = f"git+{ROOT.as_uri()}"

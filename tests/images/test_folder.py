@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import aioloader as al
-from aioloader import vision
 from tests.images.pictures import encoded, picture
+from tests.support.wheels import needs_vision
 
 JPEG = encoded(picture(40, 30))
 
@@ -21,6 +21,8 @@ def write(root, contents):
 
 
 def crop(sample, rng):
+    from aioloader import vision
+
     return {"image": vision.random_resized_crop(sample["image"], 8, rng), "label": sample["label"]}
 
 
@@ -52,6 +54,7 @@ def test_a_filter_on_labels_reads_no_image(tmp_path):
     assert (len(kept), kept[0]["image"]) == (1, JPEG)
 
 
+@needs_vision
 async def test_crops_are_the_same_with_and_without_workers(tmp_path):
     data = al.read_image_folder(write(tmp_path, {f"{n % 3}/{n}.jpg": JPEG for n in range(12)}))
     epochs = []
@@ -62,6 +65,8 @@ async def test_crops_are_the_same_with_and_without_workers(tmp_path):
     assert len(np.unique(epochs[0], axis=0)) == 12
 
 
+@needs_vision
+@pytest.mark.falls_back("Premature end")
 def test_a_cut_image_is_named_or_skipped(tmp_path):
     write(tmp_path, {"a/1.jpg": JPEG, "a/cut.jpg": JPEG[:-50], "a/empty.jpg": b"", "b/1.jpg": JPEG})
     data = al.read_image_folder(tmp_path).random_map(crop)

@@ -1,7 +1,9 @@
+import os
 import struct
 import subprocess
 import sys
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +12,15 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import aioloader as al
+from tests.images.pictures import by_pillow, encoded, picture
+from tests.support.wheels import HAS_VISION, NO_VISION
+
+if not HAS_VISION:
+    pytest.skip(NO_VISION, allow_module_level=True)
+
 from aioloader import vision
 from aioloader.vision import _decoding
 from aioloader.vision._geometry import Shape, random_box
-from tests.images.pictures import by_pillow, encoded, picture
 
 BILINEAR = Image.Resampling.BILINEAR
 SMALL = picture()
@@ -30,11 +37,12 @@ FILES = {
     "webp": encoded(SMALL, "WEBP"),
 }
 each_file = pytest.mark.parametrize("data", FILES.values(), ids=FILES)
-FUNCTIONS = [
-    vision.decode,
+CROPS = [
     lambda data: vision.random_resized_crop(data, 8, np.random.default_rng(0)),
     lambda data: vision.center_crop(data, 8, resize=10),
+    lambda data: vision.center_crop(data, 8),
 ]
+FUNCTIONS = [vision.decode, *CROPS]
 
 
 def difference(pixels, image):
@@ -74,12 +82,71 @@ def test_a_large_jpeg_is_decoded_small_and_stays_close_to_pillow(monkeypatch):
         return pixels
 
     monkeypatch.setattr(_decoding.simplejpeg, "decode_jpeg", noting)
+    monkeypatch.setattr(_decoding, "_compiled", None)
     for seed, side in enumerate([32, 64, 100, 150, 200]):
         cropped = vision.random_resized_crop(data, side, np.random.default_rng(seed))
         assert difference(cropped, pillows_random_crop(data, (side, side), seed)) < 3
     middle = by_pillow(data).resize((212, 160), BILINEAR).crop((36, 10, 176, 150))
     assert difference(vision.center_crop(data, 140, resize=160), middle) < 3
     assert shapes >= {(95, 126), (189, 251), (378, 501)}
+
+
+needs_libjpeg = pytest.mark.skipif(not _decoding._compiled, reason="libjpeg-turbo was not found.")
+
+
+@pytest.mark.skipif(os.environ.get("EXPECTED_CORE") != "compiled", reason="CI sets EXPECTED_CORE.")
+def test_a_crop_does_not_decode_the_whole_image(monkeypatch):
+    monkeypatch.delattr(_decoding.simplejpeg, "decode_jpeg")
+    for name in ("baseline", "full chroma", "progressive", "grey"):
+        for function in CROPS:
+            assert function(FILES[name]).shape == (8, 8, 3)
+
+
+@needs_libjpeg
+@given(
+    st.tuples(st.integers(1, 150), st.integers(1, 150)),
+    st.sampled_from([{"subsampling": kind} for kind in range(3)] + [{"progressive": True}]),
+    st.integers(1, 70),
+    st.integers(0, 1000),
+)
+def test_decoding_a_part_changes_no_pixel(sides, options, size, seed):
+    noise = np.random.default_rng(seed).integers(0, 256, (*sides, 3), np.uint8)
+    data = encoded(Image.fromarray(noise), quality=95, **options)
+
+    def crops():
+        rng = np.random.default_rng(seed)
+        found = [vision.random_resized_crop(data, size, rng, scale=(0.001, 1)) for _ in range(4)]
+        found += [vision.center_crop(data, size, resize=side) for side in (None, size + seed % 9)]
+        return np.stack(found)
+
+    with mock.patch.object(_decoding, "_compiled", None):
+        expected = crops()
+    assert np.array_equal(crops(), expected)
+
+
+@given(st.integers(20, 300), st.integers(4, 20))
+def test_a_middle_is_resized_as_if_the_whole_image_were_there(resize, size):
+    middle = vision.center_crop(FILES["png"], size, resize=resize)
+    with mock.patch.object(vision, "margin_for", return_value=1000):
+        assert np.array_equal(vision.center_crop(FILES["png"], size, resize=resize), middle)
+
+
+@needs_libjpeg
+def test_a_core_that_lacks_its_library_still_loads_and_crops(tmp_path):
+    # The linker takes the first file with the library's name, and fails on an empty one.
+    for name in ("libjpeg.so.62", "libjpeg.so.8"):
+        (tmp_path / name).touch()
+    code = """
+import sys
+from aioloader import vision
+from aioloader._base import native
+assert native.compiled and not native.load_jpeg_decoder()
+sys.stdout.buffer.write(vision.center_crop(sys.stdin.buffer.read(), 8))
+"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, input=JPEG, capture_output=True, env=environment)
+    assert (done.stderr, done.stdout) == (b"", vision.center_crop(JPEG, 8).tobytes())
 
 
 @given(*[st.integers(1, 40)] * 5)
@@ -210,14 +277,14 @@ def test_an_image_in_hugging_faces_layout_is_taken_but_its_path_is_never_opened(
     [JPEG + b"a trailer", JPEG[:-2] + bytes(40) + JPEG[-2:], JPEG[:20] + b"junk" + JPEG[20:]],
     ids=["after the end", "before the end", "between segments"],
 )
-@pytest.mark.falls_back("simplejpeg refused")
+@pytest.mark.falls_back("simplejpeg refused", "the core refused")
 def test_stray_bytes_do_no_harm(data):
     assert difference(vision.decode(data), by_pillow(JPEG)) < 0.1
     assert vision.center_crop(data, 8, resize=8).shape == (8, 8, 3)
 
 
 @each_file
-@pytest.mark.falls_back("simplejpeg refused")
+@pytest.mark.falls_back("simplejpeg refused", "the core refused")
 def test_a_cut_file_is_an_error(data):
     for size in (0, 2, 30, len(data) // 2, len(data) - 40):
         for function in FUNCTIONS:
@@ -225,9 +292,12 @@ def test_a_cut_file_is_an_error(data):
                 function(data[:size])
 
 
-def test_a_cut_jpeg_that_was_given_an_end_is_an_error():
-    with pytest.raises(al.DataError, match="cut short"):
-        vision.decode(JPEG[: len(JPEG) // 2] + JPEG[-2:])
+@pytest.mark.parametrize("lost", [len(JPEG) // 2, 40])
+@pytest.mark.falls_back("the core refused")
+def test_a_cut_jpeg_that_was_given_an_end_is_an_error_even_below_the_crop(lost):
+    for function in FUNCTIONS:
+        with pytest.raises(al.DataError, match="cut short"):
+            function(JPEG[:-lost] + JPEG[-2:])
 
 
 def test_postscript_is_not_run():
