@@ -21,7 +21,9 @@ from aioloader._engine.arguments import (
     check_conflicts,
     check_executor,
     depends_on_script,
+    only_copies,
     pool_pays,
+    runs_users_functions,
     shuffle_mode,
 )
 from aioloader._engine.builder import BatchBuilder
@@ -39,10 +41,11 @@ from aioloader._engine.stats import StatsCollector
 from aioloader._order import BatchSampler, Shuffle, is_ours
 from aioloader._workers import Backend, pool_can_run
 from aioloader._workers.choice import (
+    PoolForBlocks,
     StartMethod,
     check_start_method,
     choose_backend,
-    reading_threads,
+    copying_threads,
 )
 
 if TYPE_CHECKING:
@@ -586,7 +589,11 @@ class DataLoader:
             persistent=self._persistent_workers or not depends_on_script(node, functions),
         )
         self._tuner = PrefetchTuner(
-            backend.size, settings.prefetch_factor, settings.max_buffer_bytes, self._stats
+            backend.size,
+            settings.prefetch_factor,
+            settings.max_buffer_bytes,
+            self._stats,
+            only_copies=only_copies(node) and not any(functions),
         )
         self._on_drop: weakref.finalize[[], Any] = weakref.finalize(self, self._engine.begin_close)
         self._on_drop.atexit = False
@@ -595,11 +602,23 @@ class DataLoader:
     def _new_backend(self) -> tuple[Backend, int]:
         """Return what builds the batches, and how many workers it has in the user's eyes."""
         node, timeout, workers = self._planner.node, self._settings.timeout, self._workers
-        is_left_to_us = workers is None and self._executor is None and not any(self._functions)
-        if is_left_to_us and not pool_pays(node):
-            if not node.traits.is_stored or node.traits.runs_users_code:
+        if workers is None and self._executor is None and not runs_users_functions(self._functions):
+            # A thread cannot be killed when its time is up.
+            if timeout is None and self._start_method is None and not node.traits.needs_workers:
+                return self._backend_with_threads()
+            if not pool_pays(node):
                 workers = 0
-            elif timeout is None and self._start_method is None:  # A thread cannot be killed.
-                return reading_threads(), 0
         backend = choose_backend(workers, self._executor, timeout, start_method=self._start_method)
         return backend, 0 if workers == 0 and not self._executor else backend.size
+
+    def _backend_with_threads(self) -> tuple[Backend, int]:
+        """Choose for data whose batches would cost more to send than to build in this process."""
+        node = self._planner.node
+        threads = copying_threads() if only_copies(node) else choose_backend(0, None, None)
+        if not node.traits.has_block_work:
+            return threads, 0
+        if pool_can_run():
+            backend: Backend = PoolForBlocks(threads, node.has_block_work_left)
+        else:
+            backend = choose_backend(None, None, None)
+        return backend, backend.size

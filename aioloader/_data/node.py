@@ -211,6 +211,10 @@ class Node(abc.ABC):
             raise TypeError(f"cache() cannot follow {self.describe()}. Put it before that step.")
         return self
 
+    def has_block_work_left(self) -> bool:
+        """Tell, without blocking, whether the coming pass is expected to compute any block."""
+        return self.traits.has_block_work
+
     def skipped_at_open(self) -> Mapping[int, str]:
         """Return the keys of its part that this node has left out for failing, and the reasons."""
         return {}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from anyio import to_thread
 
+from aioloader._base import native
 from aioloader._base.arrays import Allocate, Array, Indices, arrow_dtype
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
@@ -334,6 +335,11 @@ def _gathered(array: Array | LazyArray, indices: Indices, allocate: Allocate) ->
     rows = allocate((len(indices), *array.shape[1:]), _native(array.dtype))
     if isinstance(array, LazyArray):
         rows[...] = array.read_by_block(indices)
+    elif array.flags.c_contiguous and array.dtype.isnative and array.size and native.compiled:
+        # Unlike NumPy, the core asks the memory for later rows while it copies one.
+        width = array.nbytes // len(array)
+        out = rows.reshape(-1).view(np.uint8).reshape(len(rows), width)
+        native.gather_rows(array.reshape(-1).view(np.uint8), indices * width, out)
     elif array.flags.c_contiguous:
         # The indices are in range, and under the default mode NumPy would copy twice.
         np.take(array, indices, axis=0, out=rows, mode="clip")

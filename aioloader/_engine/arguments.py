@@ -155,14 +155,29 @@ _FEW_ROWS = 4096
 
 
 def pool_pays(node: Node) -> bool:
-    """Tell whether workers would build this node's batches sooner than a thread would."""
-    few = node.traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
-    return (node.traits.needs_workers or node.traits.has_block_work) and not few
+    """Tell whether there is enough work on this node's batches to start a pool for."""
+    traits = node.traits
+    few = traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
+    reads_files = traits.is_stored and not traits.is_async
+    return (traits.needs_workers or traits.has_block_work or reads_files) and not few
+
+
+def only_copies(node: Node) -> bool:
+    """Tell whether a batch is made by copying from files or arrays, which threads do at once."""
+    traits = node.traits
+    if traits.needs_workers:
+        return False
+    return traits.gathers or (traits.is_stored and not traits.runs_users_code)
+
+
+def runs_users_functions(functions: Iterable[object]) -> bool:
+    """Tell whether any of a loader's functions is not just our own collation."""
+    return not all(map(_is_our_collation, functions))
 
 
 def depends_on_script(node: Node, functions: Iterable[object]) -> bool:
     """Tell whether workers run the user's code or read the user's objects, which may change."""
-    if node.traits.runs_users_code or not all(map(_is_our_collation, functions)):
+    if node.traits.runs_users_code or runs_users_functions(functions):
         return True
     return any(leaf.identity().contents is not None for leaf in _leaves(node))
 

@@ -29,6 +29,7 @@ from aioloader._data.keys import BatchContext, SampleContext, key_at
 from aioloader._data.node import Node
 from aioloader._data.reading import blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
+from aioloader._engine.arguments import runs_users_functions
 from aioloader._engine.collation import Collation
 from aioloader._engine.failures import DRAWS_FOR_A_PLACE, StandIns, seeded_picks
 from aioloader._engine.tasks import Task, TaskRange, joined_keys
@@ -38,7 +39,7 @@ from aioloader._workers.seeding import Generators
 
 # A batch that is kept keeps all that was gathered with it: this many batches, or else these bytes.
 _GATHERED_BATCHES = 16
-_GATHERED_BYTES = 256 << 10
+_GATHERED_BYTES = 512 << 10
 
 Built: TypeAlias = tuple[Any, Mapping[int, str]]
 
@@ -77,13 +78,13 @@ class BatchBuilder:
         self._gathers = self._collates and self.node.traits.gathers
         self._splits = self._gathers and self.batch_map is None
         self._together = _GATHERED_BATCHES
-        self._runs_users_code = not self._splits or self.worker_init_fn is not None
 
     def prepare(self) -> None:
         self._in_own_process = True
-        if self._runs_users_code:
+        traits, functions = self.node.traits, (self.collate_fn, self.worker_init_fn, self.batch_map)
+        # Seeding costs more than a small batch, so it is left out where nobody could draw.
+        if traits.runs_users_code or traits.has_block_work or runs_users_functions(functions):
             # Given the builder itself, a cycle would keep a finished dataset in a worker.
-            functions = self.collate_fn, self.worker_init_fn, self.batch_map
             self._generators = Generators((self.node, self.dataset, *functions))
 
     def start(self, worker: int, workers: int) -> None:

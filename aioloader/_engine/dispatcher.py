@@ -28,7 +28,7 @@ Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]
 
 # A message costs the loader about 0.3 ms, so small batches travel together, up to these limits.
 _JOB_SECONDS = 0.012
-_JOB_BYTES = 2 << 20
+_JOB_BYTES = 4 << 20
 _JOB_BATCHES = 512
 _CONSUMER_SECONDS = 0.1
 """A job lasts the consumer no longer than this, so one with slow steps has little read ahead."""
@@ -48,8 +48,16 @@ class PrefetchTuner:
     """
 
     def __init__(
-        self, workers: int, prefetch_factor: int, max_buffer_bytes: int, stats: StatsCollector
+        self,
+        workers: int,
+        prefetch_factor: int,
+        max_buffer_bytes: int,
+        stats: StatsCollector,
+        *,
+        only_copies: bool = False,
     ) -> None:
+        """Jobs grow quickly if building ``only_copies``, since nobody minds a copy too many."""
+        self._growth = 2 if only_copies else 1 / 8
         self._jobs_ahead = workers * prefetch_factor
         self._max_bytes = max_buffer_bytes
         self._stats = stats
@@ -61,7 +69,9 @@ class PrefetchTuner:
 
     def job_size(self, sent: int) -> int:
         """Return the most batches for one job, once ``sent`` batches of this pass are under way."""
-        return min(self._job_batches, _FIRST_JOB_BATCHES + sent // 2)
+        return min(
+            self._job_batches, int((_FIRST_JOB_BATCHES + sent / 2) * max(1, 2 * self._growth))
+        )
 
     @property
     def build_ahead(self) -> int:
@@ -95,7 +105,8 @@ class PrefetchTuner:
             _JOB_BYTES / self._batch_bytes,
             self.most_job_batches,
             self._batches_that_fit(1) / self._jobs_ahead,
-            taken / 8,  # A consumer that wants only a few batches has few more read.
+            max(taken, 1)
+            * self._growth,  # A consumer that wants only a few batches has few more read.
         )
         self._job_batches = max(1, int(min(limits)))
 

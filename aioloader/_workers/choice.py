@@ -7,13 +7,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from pathlib import PurePosixPath
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from aioloader._base.mapping import memfd_create
-from aioloader._workers.backend import Backend
+from aioloader._workers.backend import Backend, JobResult, Program
 from aioloader._workers.executor import ExecutorBackend
 from aioloader._workers.processes.arena import Arena
 from aioloader._workers.processes.pipes import Pipes, SubprocessLauncher
@@ -26,7 +26,7 @@ if sys.platform == "linux":
 
 StartMethod: TypeAlias = Literal["fork", "spawn", "thread"]
 
-_MOST_READING_THREADS = 4
+_MOST_COPYING_THREADS = 4
 """A few threads fill the memory's bandwidth, and more would only queue for the GIL."""
 
 
@@ -72,9 +72,60 @@ def choose_backend(
     return ProcessPool(size, launcher, Arena(), timeout=timeout)
 
 
-def reading_threads() -> Backend:
-    """Return the backend for files that are read mostly with the GIL released."""
-    return ThreadBackend(min(default_size(), _MOST_READING_THREADS), timeout=None)
+def copying_threads() -> ThreadBackend:
+    """Return the backend for batches that are built mostly with the GIL released."""
+    return ThreadBackend(min(default_size(), _MOST_COPYING_THREADS), timeout=None)
+
+
+class PoolForBlocks:
+    """A ``Backend`` that builds batches on threads, and leaves only work on blocks to a pool.
+
+    It is for data whose maps all run before its batches are planned. In a pass for which nothing
+    ``is_left`` to compute, no process starts. If a block is asked for all the same, as when a cache
+    has lost it, the engine's thread forks the workers then.
+    """
+
+    elsewhere = False
+    _program: Program
+
+    def __init__(self, threads: Backend, is_left: Callable[[], bool]) -> None:
+        self._threads, self._is_left = threads, is_left
+        self._pool = ProcessPool(default_size(), ForkLauncher(), Arena(), timeout=None)
+        self._pool_is_loaded = False
+        self.size = self._pool.size
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts
+
+    @property
+    def fork(self) -> Callable[[Program], None] | None:
+        return self._pool.fork if self._is_left() else None
+
+    def warm(self) -> None:
+        self._threads.warm()
+
+    async def load(self, program: Program) -> None:
+        self._program = program
+        await self._threads.load(program)
+
+    async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
+        if tasks[0].block is None:
+            return await self._threads.run(tasks, worker_id=worker_id, retry=retry)
+        if not self._pool_is_loaded:
+            await self._pool.load(self._program)
+            self._pool_is_loaded = True
+        return await self._pool.run(tasks, worker_id=worker_id, retry=retry)
+
+    def unload(self) -> None:
+        self._pool_is_loaded = False
+        self._pool.unload()
+
+    def close(self) -> None:
+        try:
+            self._threads.close()
+        finally:
+            self._pool.close()
 
 
 # Whether this machine can run the pool with shared memory.

@@ -22,6 +22,7 @@ from aioloader._base.waiting import post, settle
 from aioloader._base.work import PROGRESS, GilYielder, JobAbandoned, Progress
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
+_KEPT_HEAP_BYTES = 30 << 20
 _GRACE_SECONDS = 0.3
 _EXIT_SECONDS = 1.0
 """How long Python's exit waits for a sample that nobody wants any more."""
@@ -109,7 +110,11 @@ class ThreadBackend:
         self._numbers = itertools.count(1)
 
     def warm(self) -> None:
-        """Do nothing, since a thread starts at once."""
+        """Keep glibc from returning each job's memory, only to fault it in again for the next.
+
+        Once it has freed a block this large, it serves smaller ones from a heap that it keeps.
+        """
+        np.empty(_KEPT_HEAP_BYTES, np.uint8)
 
     async def load(self, program: Program) -> None:
         self._program = program
