@@ -130,6 +130,13 @@ class Backlog:
 
     def _iterate(self, start: int, first: int, kept_from: int) -> Iterator[Any]:
         for number in itertools.count(start):
+            if number >= kept_from:
+                with self._reading:
+                    is_next = number == self._count and not self._ended
+                    item = self._read_one() if is_next else _END
+                if item is not _END:  # As a rule, an item is passed on as soon as it is read.
+                    yield item
+                    continue
             if not (self._has(number) or self._has_after_all(number, first)):
                 return
             item = self._item(number, kept_from)
@@ -142,12 +149,16 @@ class Backlog:
             # The reader of a stopped pass may still be waiting for the very item.
             with self._reading:
                 while number >= self._count and not self._ended:
-                    try:
-                        self._add(next(self._started(iter), _END))
-                    except Exception as error:
-                        self._note(error)
-                        raise
+                    self._read_one()
         return number < self._count
+
+    def _read_one(self) -> Any:
+        """Read and keep the next item, and return it or ``_END``."""
+        try:
+            return self._add(next(self._started(iter), _END))
+        except Exception as error:
+            self._note(error)
+            raise
 
     def _has_after_all(self, number: int, first: int) -> bool:
         if not self._start_again(number, first):
@@ -174,15 +185,17 @@ class Backlog:
                 self.release(number, number + 1)
         return item
 
-    def _add(self, item: Any) -> None:
+    def _add(self, item: Any) -> Any:
+        """Keep an item or note the end, and return what is kept."""
         if item is _END:
             self._ended = True
-            return
+            return item
         kept = self._copy(item) if self._copy else item
         with self._changing:
             self._items.append(kept)
             self._count += 1
         self._has_given = True
+        return kept
 
     def _started(self, start: Callable[[Any], Any]) -> Any:
         """Return the iterator, which ``start`` makes of the iterable when it is first needed."""
@@ -266,7 +279,7 @@ class AsyncBacklog(Backlog):
     async def _wait_for(self, number: int, room: Callable[[], int]) -> bool:
         """Wait for an item, and tell whether there is one."""
         if self._kind == "queue" and not self._ended:
-            await self._read_one()
+            await self._await_one()
             return number < self._count
         self._wanted = number + max(1, room())
         self._changed.notify()
@@ -276,9 +289,11 @@ class AsyncBacklog(Backlog):
             raise error
         return number < self._count
 
-    async def _read_one(self) -> None:
+    async def _await_one(self) -> None:
         try:
-            self._add(await anext(self._started(aiter), _END))
+            self._add(await anext(self._started(aiter)))
+        except StopAsyncIteration:
+            self._add(_END)
         except Exception as error:
             self._note(error)
             raise
@@ -290,9 +305,10 @@ class AsyncBacklog(Backlog):
         yield_due = 0.0
         try:
             while True:
-                await self._changed.until(is_due)
+                if not is_due():
+                    await self._changed.until(is_due)
                 try:
-                    await self._read_one()
+                    await self._await_one()
                 except Exception as error:
                     self._raised = error
                 self._changed.notify()

@@ -5,10 +5,12 @@ import contextlib
 import contextvars
 import copy
 import inspect
+import itertools
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import anyio
@@ -24,7 +26,6 @@ from aioloader._order.state import StreamState
 
 _GRACE_SECONDS = 0.3
 _YIELD_SECONDS = 0.001
-_END = object()
 
 _active_readers: "set[IterableReader]" = set()
 _reader_ended = Notifier()
@@ -55,11 +56,12 @@ class InputQueue:
         """Whether the consumer wants no more."""
         self.final_source_state: Any = None
         self.room = Notifier()
-        self._items: deque[Any] = deque()
+        self._items: list[Any] = []
         self._arrival_times: deque[float] | None = deque() if timed else None
         self._source_states: deque[tuple[int, Any]] = deque()
         self._capacity = 0
         self._needed = 1
+        """The consumer is woken once this many items wait."""
         self._ended = False
         self._error: BaseException | None = None
         self._filled = Notifier()
@@ -70,10 +72,17 @@ class InputQueue:
     def free_places(self) -> int:
         return self._capacity - len(self._items)
 
-    def put(self, item: Any, source_state: Any = None) -> None:
-        if source_state is not None:
-            self._source_states.append((self.produced + 1, source_state))
-        self.extend([item])
+    def put(self, item: Any) -> None:
+        self.produced += 1
+        if self._arrival_times is not None:
+            self._arrival_times.append(time.monotonic())
+        self._items.append(item)
+        if len(self._items) >= self._needed:
+            self._wake_consumer()
+
+    def put_with_state(self, item: Any, source_state: Any) -> None:
+        self._source_states.append((self.produced + 1, source_state))
+        self.put(item)
 
     def extend(self, items: list[Any]) -> None:
         """Put a few items at once. They need room for the first alone."""
@@ -82,7 +91,11 @@ class InputQueue:
             self._arrival_times += [time.monotonic()] * len(items)
         self._items += items
         if len(self._items) >= self._needed:
-            self._filled.notify()
+            self._wake_consumer()
+
+    def _wake_consumer(self) -> None:
+        self._needed = sys.maxsize  # Once is enough, until it asks again.
+        self._filled.notify()
 
     def end(self, source_state: Any = None, error: BaseException | None = None) -> None:
         """Say that no more items come, because the source has ended or has raised ``error``."""
@@ -115,7 +128,8 @@ class InputQueue:
         count = min(most, waiting)
         if count > least and not (ended and self._error is None):
             count -= count % least
-        items = [self._items.popleft() for _ in range(count)]
+        items = self._items[:count]
+        del self._items[:count]
         if self._arrival_times is not None:
             for _ in range(count):
                 self._arrival_times.popleft()
@@ -140,8 +154,11 @@ class InputQueue:
         return self._ended and self._error is None and not self._items
 
     async def _until_filled(self, count: int) -> None:
-        self._needed = count
-        await self._filled.until(lambda: len(self._items) >= count or self._ended)
+        def is_filled() -> bool:
+            self._needed = count
+            return len(self._items) >= count or self._ended
+
+        await self._filled.until(is_filled)
 
 
 class IterableReader:
@@ -151,7 +168,7 @@ class IterableReader:
     the earlier items again. The iterable's state is saved after every ``save_every`` items.
     """
 
-    convert: Callable[[Any], Any] | None = None
+    convert: Callable[[Any], Any] = staticmethod(lambda item: item)
     """Is applied to each item before the next is read."""
     on_replayed: Callable[[Any], object] | None = None
     """Is called with each item that is read again only to reach the position."""
@@ -182,6 +199,7 @@ class IterableReader:
         self._to_replay = 0 if self._loads else self._first
         self._loop: object = None
         self._has_ended = False
+        self._yield_due = 0.0
         self._earlier_readers: set[IterableReader] = set()
 
     async def run(self) -> None:
@@ -237,36 +255,73 @@ class IterableReader:
     def _iterate(self) -> None:
         queue, items = self._queue, iter(self._iterable)
         try:
-            while not queue.closed:
-                if not self._to_replay and not queue.has_room():
-                    queue.room.block_until(queue.has_room)
+            has_more = True
+            while has_more and not queue.closed:
+                if self._to_replay or queue.has_room():
+                    has_more = self._read_some(items)
                 else:
-                    began = time.perf_counter()
-                    if (item := next(items, _END)) is _END:
-                        return
-                    self.read_time.seconds += time.perf_counter() - began
-                    self._accept(item)
+                    queue.room.block_until(queue.has_room)
         finally:
             if inspect.isgenerator(items) and items is not self._iterable:
                 items.close()
 
-    async def _iterate_async(self) -> None:
-        queue, items, yield_due = self._queue, aiter(self._iterable), 0.0
+    def _read_some(self, items: Iterator[Any]) -> bool:
+        """Read as many items as there is room for, and return whether there may be more.
+
+        Each joins the queue before the next is asked for, since the iterable may block on that.
+        """
+        queue, convert = self._queue, self.convert
+        left, accept = self._next_stretch()
+        began = time.perf_counter()
         try:
-            while not queue.closed:
-                if not self._to_replay and not queue.has_room():
+            # islice would call iter() again, which rewinds some iterators.
+            for item in map(next, itertools.repeat(items, left)):
+                accept(convert(item))
+                left -= 1
+                if queue.closed:
+                    break
+        finally:
+            self.read_time.seconds += time.perf_counter() - began
+        return not left
+
+    async def _iterate_async(self) -> None:
+        queue, items = self._queue, aiter(self._iterable)
+        try:
+            has_more = True
+            while has_more and not queue.closed:
+                if not (self._to_replay or queue.has_room()):
                     await queue.room.until(queue.has_room)
-                elif (began := time.perf_counter()) > yield_due:  # It may never truly wait.
+                elif time.perf_counter() > self._yield_due:  # The iterable may never truly wait.
                     await asyncio.sleep(0)
-                    yield_due = time.perf_counter() + _YIELD_SECONDS
-                elif (item := await anext(items, _END)) is _END:
-                    return
+                    self._yield_due = time.perf_counter() + _YIELD_SECONDS
                 else:
-                    self.read_time.seconds += time.perf_counter() - began
-                    self._accept(item)
+                    has_more = await self._read_some_async(items)
         finally:
             if inspect.isasyncgen(items):
                 await items.aclose()
+
+    async def _read_some_async(self, items: AsyncIterator[Any]) -> bool:
+        """Work as ``_read_some`` does, but return as soon as the loop's other tasks are due."""
+        queue, convert = self._queue, self.convert
+        count, accept = self._next_stretch()
+        began = time.perf_counter()
+        try:
+            for _ in range(count):
+                accept(convert(await anext(items)))
+                if queue.closed or time.perf_counter() > self._yield_due:
+                    break
+        except StopAsyncIteration:
+            return False
+        finally:
+            self.read_time.seconds += time.perf_counter() - began
+        return True
+
+    def _next_stretch(self) -> tuple[int, Callable[[Any], None]]:
+        """Return how many items to read in one go, and what to do with each."""
+        if self._to_replay:
+            return self._to_replay, self._replay
+        put = self._put_and_save if self._stateful else self._queue.put
+        return max(1, self._queue.free_places()), put
 
     @contextlib.contextmanager
     def _registered(self) -> Iterator[None]:
@@ -308,14 +363,14 @@ class IterableReader:
         assert self._start.own is not None
         self._iterable.load_state_dict(copy.deepcopy(self._start.own["state"]))
 
-    def _accept(self, item: Any) -> None:
-        if self.convert:
-            item = self.convert(item)
-        if not self._to_replay:
-            read = self._queue.produced + 1 - self._first
-            saves = self._stateful and -read % self._save_every in (0, self.also_saves_before)
-            self._queue.put(item, source_state(self._iterable) if saves else None)
-            return
+    def _put_and_save(self, item: Any) -> None:
+        read = self._queue.produced + 1 - self._first
+        if -read % self._save_every in (0, self.also_saves_before):
+            self._queue.put_with_state(item, source_state(self._iterable))
+        else:
+            self._queue.put(item)
+
+    def _replay(self, item: Any) -> None:
         self._to_replay -= 1
         if self.on_replayed:
             self.on_replayed(item)

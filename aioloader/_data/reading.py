@@ -4,6 +4,7 @@
 and ``read_in_process`` calls it for the steps that lie below a coroutine.
 """
 
+import itertools
 from collections.abc import Awaitable, Callable, Container, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ from aioloader._base.work import (
 from aioloader._collate.collate import EarlyStacks
 from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
 from aioloader._data.node import Node
+
+
+_SAMPLES_AT_ONCE = 256
 
 
 class ReadResult(NamedTuple):
@@ -67,6 +71,7 @@ def read_samples(
     # These are looked up once, since the inner loop runs for every sample.
     yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
+    stride = _SAMPLES_AT_ONCE if _hands_over(node) else 1
     token = CURRENT_BATCH.set(context.batch)
     times = STEP_TIMES.get()
     began = times.begin()
@@ -74,34 +79,50 @@ def read_samples(
         # An error ends a node's generator, so a new one is started for the rest of the keys.
         while rest:
             positions = rest[:1] if one_by_one else rest
-            position = positions[0]
+            read_before = len(result.samples)
             try:
                 samples = node.read(pick(keys, positions), context.pick(positions))
                 if stacks is not None:
                     samples = stacks.filling(samples)
-                for position in positions:
+                for position in positions[::stride]:
                     cells[SAMPLE] = position
                     if cells[ABANDONED] >= job:
                         raise JobAbandoned
                     if perf_counter() > yielder.due:
                         yielder.yield_now()
-                    append(next(samples))
+                    if stride == 1:
+                        append(next(samples))
+                    else:  # If this raises, the list keeps the samples before the error.
+                        result.samples.extend(itertools.islice(samples, stride))
             except BulkFailure:
                 log_fallback("Reading samples in bulk failed, so they are read one by one.")
                 context.batch.calls.clear()  # The second reading draws as the first did.
                 one_by_one = True
-                rest = rest[rest.index(position) :]
-                continue
+                rest = rest[len(result.samples) - read_before :]
             except Exception as error:
-                result.failures[position] = error
+                failed = len(result.samples) - read_before
+                result.failures[rest[failed]] = error
                 if not keep_going or is_final(error):
                     break
-            rest = rest[rest.index(position) + 1 :]
+                rest = rest[failed + 1 :]
+            else:
+                rest = rest[len(positions) :]
     finally:
         times.end(READ, began, calls=0)
         CURRENT_BATCH.reset(token)
     cells[SAMPLE] = WHOLE_BATCH
     return result
+
+
+def _hands_over(node: Node) -> bool:
+    """Return whether a node's samples are at hand, or are all read before the first is given.
+
+    No single one can then be slow or crash the worker, so they need not be watched singly.
+    """
+    traits = node.traits
+    if node.values_are_samples or (traits.reads_in_bulk and not traits.runs_users_code):
+        return True
+    return traits.is_prefetched and not (traits.needs_workers or traits.streams_files)
 
 
 async def read_in_process(

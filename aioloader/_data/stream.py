@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Array, Indices
 from aioloader._base.work import StepTotal
 from aioloader._collate.tree import SCALARS, map_leaves
 from aioloader._data.backlog import Backlog, backlog_for
@@ -213,7 +213,9 @@ class StreamCursor(Cursor):
         )
         if settings.world_size > 1 and not settings.drop_last:
             reader.also_saves_before = settings.world_size
-        reader.convert, reader.on_positioned = feed.copy_item, self._on_positioned
+        if feed.copy_item is not None:
+            reader.convert = feed.copy_item
+        reader.on_positioned = self._on_positioned
         reader.read_time = self._read_time()
         return reader
 
@@ -240,7 +242,7 @@ class StreamCursor(Cursor):
 
 
 _REPLY_METHODS = ("set_result", "wait", "put_nowait")
-_PLAIN = frozenset({*SCALARS, np.ndarray})
+_IMMUTABLE = SCALARS | {np.dtype(code).type for code in np.typecodes["All"] if code not in "OV"}
 
 
 class _IsRequest(Exception):
@@ -253,31 +255,55 @@ def copy_sample(sample: Any) -> Any:
     Other objects are kept as they are. So is all of a request, whose producer may be waiting
     to find the answer in that very object.
     """
-    if type(sample) in SCALARS:
+    kind = type(sample)
+    if kind in _IMMUTABLE:
         return sample
-    # Most samples are flat, and a generator's are copied twice, so they skip the general walk.
-    if type(sample) is dict and _PLAIN.issuperset(map(type, sample.values())):
-        return {name: _copy_leaf(value) for name, value in sample.items()}
-    if type(sample) is tuple and _PLAIN.issuperset(map(type, sample)):
-        return tuple(map(_copy_leaf, sample))
+    if kind is np.ndarray:
+        return _copy_array(sample)
     try:
-        return map_leaves(_copy_leaf, sample)
+        # This runs for every sample, so the top of a dict or a tuple skips the general walk.
+        if kind is dict:
+            twin = sample.copy()
+            for name, value in sample.items():
+                if type(value) not in _IMMUTABLE:
+                    twin[name] = _COPIERS.get(type(value), _copy_tree)(value)
+            return twin
+        if kind is tuple:
+            fields = list(sample)
+            for place, value in enumerate(sample):
+                if type(value) not in _IMMUTABLE:
+                    fields[place] = _COPIERS.get(type(value), _copy_tree)(value)
+            return tuple(fields)
+        return _COPIERS.get(kind, _copy_tree)(sample)
     except _IsRequest:
         return sample
 
 
+def _copy_array(array: Array) -> Array:
+    return array.copy("K") if array.flags.writeable else array
+
+
+_COPIERS: dict[type, Callable[[Any], Any]] = {np.ndarray: _copy_array}
+"""How to copy the commonest leaves. torch's tensor is added when the first one is met."""
+
+
+def _copy_tree(value: Any) -> Any:
+    return map_leaves(_copy_leaf, value)
+
+
 def _copy_leaf(value: Any) -> Any:
     kind = type(value)
-    if kind in SCALARS:
+    if kind in _IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
-        refillable = value.flags.writeable and not isinstance(value, np.memmap)
-        return value.copy("K") if refillable else value
+        return value if isinstance(value, np.memmap) else _copy_array(value)
     if kind in (list, bytearray, np.void):
         return value.copy()
     if kind is memoryview:
         return np.array(value).data
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if issubclass(kind, tensor):
+        _COPIERS[tensor] = tensor.clone
         return value.clone()
     if any(hasattr(kind, method) for method in _REPLY_METHODS):
         raise _IsRequest
