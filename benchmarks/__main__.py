@@ -26,11 +26,12 @@ def main(arguments=None):
                 report.merge(given.results, workload, results)
                 failed |= any("error" in result for result in results.values())
     stored = report.load(given.results)
-    if shown := {name: stored[name] for name in given.parts if name in stored}:
+    # benchmarks.text stores its results in the same file.
+    names = ["text", "text-0.23", *WORKLOADS] if len(given.parts) == len(WORKLOADS) else given.parts
+    if shown := {name: stored[name] for name in names if name in stored}:
         print(f"\n{report.markdown(shown)}")
-    if given.chart and stored:
-        names = ["text", *WORKLOADS]  # benchmarks.text stores its results in the same file.
-        _draw({name: stored[name] for name in names if name in stored}, given.chart)
+        if given.chart:
+            _draw(shown, given.chart)
     return int(failed)
 
 

@@ -1,6 +1,6 @@
 """Who runs in each race, and the settings among which each one's best is sought."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
@@ -23,16 +23,12 @@ class Contender:
     module: str
     """Its module in ``benchmarks.loaders``."""
     candidates: tuple[dict[str, Any], ...]
-    copies: int = 1
-    """Independent processes at once. Their rates add up."""
-    share: float = 1.0
-    """The part of the samples that each loads."""
 
     @property
     def kind(self) -> str:
-        if self.module.endswith("_peer"):
-            return "gathering peer" if self.candidates[0].get("gather") else "peer"
-        return "reference" if self.module == "bare" else "ours"
+        if not self.module.endswith("_peer"):
+            return "ours"
+        return "gathering peer" if self.candidates[0].get("gather") else "peer"
 
     @property
     def missing(self) -> list[str]:
@@ -41,35 +37,23 @@ class Contender:
         return list(islice(absent, 1))
 
 
-def _one(name, module, *candidates, **fields):
-    return Contender(name, module, candidates or ({},), **fields)
+def _one(name, module, *candidates):
+    return Contender(name, module, candidates or ({},))
 
 
-OURS = _one("aioloader", "ours", {"workers": 2, "persistent": True})
-_BARE = _one("no-loader", "bare")
-_TORCH_0 = _one("torch-0", "torch_peer", {"workers": 0})
-_TORCH_2 = _one("torch-2", "torch_peer", {"workers": 2, "persistent": True})
-_INLINE = (_TORCH_0, _one("aioloader.torch-0", "torch_door", {"workers": 0}), _BARE)
-_SPDL = _one(
-    "SPDL", "spdl_peer", {"threads": 1}, {"threads": 2}, {"threads": 1, "thread_queue": True}
-)
-
-# "fresh" workers are started again for each epoch, which is torch's default and ours.
-_POOLED = (
-    _one("aioloader-fresh", "ours", {"workers": 2, "persistent": False}),
-    _TORCH_2,
-    _one("torch-2-fresh", "torch_peer", {"workers": 2}),
-    _one("aioloader.torch-2-fresh", "torch_door", {"workers": 2}),
-)
+OURS = _one("aioloader", "ours")
+_NO_WORKERS, _KEPT_WORKERS = {"workers": 0}, {"workers": 2, "persistent": True}
+_TORCH = _one("torch", "torch_peer", _NO_WORKERS, _KEPT_WORKERS)
+_POOLED_TORCH = _one("torch", "torch_peer", _KEPT_WORKERS)
+_TORCH_DOOR = _one("aioloader.torch", "torch_door", _NO_WORKERS, _KEPT_WORKERS)
+_SPDL = _one("SPDL", "spdl_peer", {"threads": 1, "thread_queue": True}, {"threads": 2})
 _ON_ARRAYS = (
-    _one("MindDataset", "mindspore_peer", {"readers": 2}, {"readers": 1}),
-    _one("torch", "torch_peer", *_TORCH_0.candidates, *_TORCH_2.candidates),
+    _one("MindDataset", "mindspore_peer", {"readers": 2}),
+    _TORCH,
     _SPDL,
     _one("Grain", "grain_peer", {"threads": 0}, {"processes": 2}),
-    # Here the user's own code takes a whole batch from the .npy at once, as the bare loop does.
+    # Here the user's own code takes a whole batch from the .npy at once.
     _one("torch-gather", "torch_peer", {"workers": 0, "gather": True}),
-    _one("SPDL-gather", "spdl_peer", {"threads": 1, "gather": True}),
-    _BARE,
 )
 
 CONTENDERS = {
@@ -78,44 +62,26 @@ CONTENDERS = {
     "table": (OURS, _one("pyarrow", "pyarrow_peer", {"threads": False}, {"threads": True})),
     "jpeg": (
         OURS,
-        _one("no-loader-2-cores", "bare", copies=2, share=0.5),
-        _one("MindDataset", "mindspore_peer", {"readers": 1}, {"readers": 1, "processes": True}),
-        *_POOLED,
-        _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
-        _one("Grain", "grain_peer", {"threads": 2}, {"processes": 2}),
-        # A loop on one thread has no start-up to spread, and is slow here, so it runs for less.
-        *(replace(one, share=0.25) for one in _INLINE),
+        _one("MindDataset", "mindspore_peer", {"readers": 1}),
+        _POOLED_TORCH,
+        _one("SPDL", "spdl_peer", {"threads": 2}),
+        _one("Grain", "grain_peer", {"threads": 2}),
     ),
-    "photos": (
-        OURS,
-        _one("aioloader-Pillow", "ours", {"workers": 2, "persistent": True, "pillow": True}),
-        _TORCH_2,
-        _one("DALI", "dali_peer", {"threads": 2}, {"threads": 3}),
-    ),
+    "photos": (OURS, _POOLED_TORCH, _one("DALI", "dali_peer", {"threads": 2}, {"threads": 3})),
     "big": (
         OURS,
-        *_POOLED,
+        _TORCH_DOOR,
+        _TORCH,
         _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
-        _one("Grain", "grain_peer", {"threads": 0}, {"threads": 2}),
-        *_INLINE,
+        _one("Grain", "grain_peer", {"threads": 2}),
     ),
-    "python": (
-        OURS,
-        *_POOLED,
-        _SPDL,
-        _one("Grain", "grain_peer", {"threads": 0}),
-        *_INLINE,
-    ),
+    "python": (OURS, _TORCH_DOOR, _TORCH, _SPDL, _one("Grain", "grain_peer", {"threads": 0})),
     "remote": (
         OURS,
-        _one("aioloader-no-sidecars", "ours", {"workers": 2, "sidecars": False}),
-        _one("aioloader-stream", "ours", {"workers": 0, "sidecars": False, "stream": True}),
-        _one("WebDataset-2", "webdataset_peer", {"workers": 2}),
-        _one("WebDataset-16", "webdataset_peer", {"workers": 16}),
-        # These return labels from the workers, which spares WebDataset the pipe for every JPEG.
-        _one("aioloader-labels", "ours", {"workers": 2, "labels": True}),
-        _one("aioloader-no-sidecars-labels", "ours", {"sidecars": False, "labels": True}),
-        _one("WebDataset-2-labels", "webdataset_peer", {"workers": 2, "labels": True}),
-        _one("WebDataset-16-labels", "webdataset_peer", {"workers": 16, "labels": True}),
+        _one("aioloader-no-sidecars", "ours", {"sidecars": False}),
+        _one("aioloader-stream", "ours", {"sidecars": False, "stream": True}),
+        _one("WebDataset", "webdataset_peer", {"workers": 16}),
+        # Its workers return only the labels, which spares it the pipe for every JPEG.
+        _one("WebDataset-labels", "webdataset_peer", {"workers": 16, "labels": True}),
     ),
 }

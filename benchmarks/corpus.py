@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ def write_files(root, tokens):
     texts, counts, source = [], np.zeros(PAD, np.int64), documents()
     while counts.sum() < tokens:
         texts += (more := list(itertools.islice(source, 8 * FILES)))
-        samples = tokenize_many(folder, [{"text": text} for text in more])
+        samples = [tokenize(folder, {"text": text}) for text in more]
         counts += np.bincount(np.concatenate([one["input_ids"] for one in samples]), minlength=PAD)
     for number in range(FILES):
         rows = pa.table({"text": texts[number::FILES]})
@@ -49,20 +50,26 @@ def write_files(root, tokens):
     return folder
 
 
+def has_new_tokenizers():
+    """Tell whether ``tokenizers`` is 1.x, which gives the same ids many times as fast."""
+    return not metadata.version("tokenizers").startswith("0.")
+
+
 @functools.cache
-def _tokenizer(folder):
+def encoder(folder):
+    """Return the quickest function from a text to its ids that the installed release offers."""
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-
-def tokenize_many(folder, samples):
-    encoded = _tokenizer(folder).encode_batch_fast([sample["text"] for sample in samples])
-    return [{"input_ids": np.array([*one.ids, END_OF_TEXT], np.int32)} for one in encoded]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if has_new_tokenizers():
+        compiled = tokenizer.compile()
+        return lambda text: np.from_dlpack(compiled.encode(text).ids_dlpack)
+    return lambda text: np.array(tokenizer.encode_batch_fast([text])[0].ids, np.int32)
 
 
 def tokenize(folder, sample):
-    return tokenize_many(folder, [sample])[0]
+    ids = encoder(folder)(sample["text"])
+    return {"input_ids": np.concatenate([ids, [END_OF_TEXT]], dtype=np.int32)}
 
 
 class InMemory:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.server import served
@@ -30,10 +30,7 @@ def race(workload, contenders, rounds, *, memory=True):
     The first round tries every candidate setting and the others keep the fastest. The last also
     measures memory.
     """
-    results = {
-        one.name: {"kind": one.kind, "share": one.share * one.copies, "trials": []}
-        for one in contenders
-    }
+    results = {one.name: {"kind": one.kind, "trials": []} for one in contenders}
     with served(workload) as workload:
         for round_ in range(1, rounds + 1):
             for contender in contenders:
@@ -70,19 +67,10 @@ def _take_turn(workload, contender, result, memory):
 
 
 def _trial(workload, contender, setting, memory):
-    count = max(round(workload.count * contender.share), workload.batch_size)
-    share = replace(workload, count=count)
-    order = {"workload": asdict(share), "module": contender.module, "setting": setting}
+    order = {"workload": asdict(workload), "module": contender.module, "setting": setting}
     started = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        running = [
-            stack.enter_context(_started({**order, "memory": memory}))
-            for _ in range(contender.copies)
-        ]
-        parts = [_figures(*one) for one in running]
-    figures = {name: sum(part[name] for part in parts) for name in parts[0]}
-    for name in ("first_batch", "own_cpu_a_batch"):
-        figures[name] /= len(parts)
+    with _started({**order, "memory": memory}) as (process, output):
+        figures = _figures(process, output)
     print(
         f"{workload.name:<7}{contender.name:<25}{figures['rate']:>12,.0f}/s"
         f"  first epoch {figures['first_rate']:>10,.0f}/s"

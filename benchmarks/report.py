@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.race import describe, median
-from benchmarks.workloads import COMPARISONS, FASTEST, FASTEST_GATHERING, TORCH_2
 
 _LIBRARIES = {
     "numpy",
@@ -49,7 +48,8 @@ def merge(path, workload, contenders):
 
 def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    installed = {one.name.lower(): one.version for one in metadata.distributions()}
+    # Of two copies of a library, the one that comes first on the path is the one in use.
+    installed = {one.name.lower(): one.version for one in reversed([*metadata.distributions()])}
     return ", ".join(
         [
             f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}",
@@ -65,66 +65,54 @@ def table(header, rows):
 
 
 def markdown(results):
-    sections = [_workload_section(name, result) for name, result in results.items()]
-    if rows := [row for name, result in results.items() for row in _ratios(name, result)]:
-        header = ["Workload", "Contender", "Against", "Second epoch", "First epoch"]
-        sections.append(f"### Ratios\n\n{table(header, rows)}")
+    """Return a table of aioloader against the fastest peer, and one of every contender."""
+    header = ["Workload", "Fastest peer", "First epoch", "Second epoch"]
+    ratios = [row for name, result in results.items() if (row := _ratios(name, result))]
+    sections = [table(header, ratios)] if ratios else []
+    header = ["Workload", "Contender", "Setting", "First epoch", "Second epoch", "Spread", "CPU, s"]
+    rows = [row for name, result in results.items() for row in _rows(name, result)]
+    if any(row[-1] for row in rows):
+        header.append("Peak PSS, MB")
+    sections.append(table(header, [row[: len(header)] for row in rows]))
     return "\n\n".join([*sections, *sorted({result["machine"] for result in results.values()})])
 
 
-def _workload_section(name, result):
-    header = ["Contender", "Setting", "Second epoch, samples/s", "Spread", "First epoch, samples/s"]
-    header += ["First batch, ms", "CPU, s", "Peak PSS, MB", "Less files, MB"]
+def _rows(name, result):
     ranked = sorted(result["contenders"].items(), key=lambda item: -(median(item[1]) or 0))
-    rows = [[contender, *_cells(one)] for contender, one in ranked]
-    if name == "remote":  # It has one epoch.
-        header[2] = header[4]
-        for row in (header, *rows):
-            del row[4]
-    title = f"### {name}: {result['samples']:,} samples in batches of {result['batch_size']}"
-    return f"{title}\n\n{table(header, rows)}"
+    for place, (contender, one) in enumerate(ranked):
+        yield [f"`{name}`" if place == 0 else "", contender, *_cells(name, one)]
 
 
-def _cells(result):
+def _cells(name, result):
     if "error" in result:
-        return [f"FAILED: {result['error']}", *[""] * 7]
+        return [f"FAILED: {result['error']}", *[""] * 5]
 
     def cell(figure, unit=1.0, digits=0):
         value = median(result, figure)
         return "" if value is None else f"{value / unit:,.{digits}f}"
 
-    share = result.get("share", 1)
     rates = [trial["rate"] for trial in result["trials"]]
     return [
-        describe(result["setting"]) + (f" ({share:.0%} of the samples)" if share < 1 else ""),
-        cell("rate"),
-        f"{(max(rates) - min(rates)) / median(result):.0%}" if len(rates) > 1 else "",
+        describe(result["setting"]),
         cell("first_rate"),
-        cell("first_batch", 1e-3),
-        cell("cpu", digits=2),
+        "" if name == "remote" else cell("rate"),
+        f"{(max(rates) - min(rates)) / median(result):.0%}" if len(rates) > 1 else "",
+        cell("cpu", digits=1),
         cell("pss", 1e6),
-        cell("pss_without_files", 1e6),
     ]
 
 
 def _ratios(name, result):
-    """Yield a row for each comparison. In each epoch, the rival that was fastest there counts."""
+    """Compare aioloader with the peer that was fastest in each epoch, if both have figures."""
     finished = {who: one for who, one in result["contenders"].items() if median(one)}
-    for rival, ours in COMPARISONS[name]:
-        members = _members(rival, finished)
-        if ours not in finished or not members:
-            continue
-        best = max(members, key=lambda who: median(finished[who]))
-        against = best if best == rival else f"{rival} ({best})"
-        against += ", from another run" * (finished[ours]["run"] != finished[best]["run"])
-        second, first = (
-            median(finished[ours], rate) / max(median(finished[who], rate) for who in members)
-            for rate in ("rate", "first_rate")
-        )
-        yield [name, ours, against, "" if name == "remote" else f"{second:.2f}x", f"{first:.2f}x"]
-
-
-def _members(rival, contenders):
-    kinds = {FASTEST: ["peer"], FASTEST_GATHERING: ["gathering peer"]}.get(rival, [])
-    names = ["torch-2", "torch-2-fresh"] if rival == TORCH_2 else [rival]
-    return [name for name, one in contenders.items() if name in names or one["kind"] in kinds]
+    peers = [who for who, one in finished.items() if one["kind"] == "peer"]
+    if "aioloader" not in finished or not peers:
+        return None
+    ours, rivals, ratios = finished["aioloader"], [], []
+    for figure in ["first_rate"] if name == "remote" else ["first_rate", "rate"]:
+        rate, rival = max((median(finished[who], figure), who) for who in peers)
+        if finished[rival]["run"] != ours["run"]:
+            rival += " (from another run)"
+        rivals.append(rival)
+        ratios.append(f"{median(ours, figure) / rate:.2f}x")
+    return [f"`{name}`", ", then ".join(dict.fromkeys(rivals)), *ratios, ""][:4]

@@ -133,11 +133,11 @@ def ticker(given):
 
     yield from rows("an idle loop", {}, _idle_lags)
     for workload in _prepared(given, *WORKLOADS):
-        settings = [{"workers": 2}]
+        settings = [{}]
         if workload.name in ("python", "remote"):
             settings.append({"workers": 0})
         if workload.remote:
-            settings.append({"workers": None, "sidecars": False, "stream": True})
+            settings.append({"sidecars": False, "stream": True})
         for setting in settings:
             yield from rows(workload.name, setting, _workload_lags, workload, setting)
     with tempfile.TemporaryDirectory() as folder:
@@ -219,32 +219,6 @@ def request(given):
             arguments = workload, workers, max(round(requests * given.scale), 1)
             times = medians(given.rounds, _run, "asyncio", _request_cost, *arguments)
             yield [workload.name, workers, *(f"{one:.1f}" for one in times)]
-
-
-async def _counting_cost(workload, setting):
-    from benchmarks.meter_cost import instrument
-
-    read = instrument()
-    async with open_loader(workload, **setting) as loader:
-        await _consume(loader, workload)
-        read()
-        cpu, seconds, epochs = usage.cpu_seconds(), 0.0, 0
-        while seconds < 1:  # Other processes' times come in ticks of 10 ms.
-            seconds += (await _consume(loader, workload))[1]
-            epochs += 1
-        counting, cpu = read(), usage.cpu_seconds() - cpu
-    return counting / epochs / workload.batches, counting / seconds, counting / cpu
-
-
-def stats(given):
-    """The CPU time of the statistics, after the first epoch. Without workers, the steps' too"""
-    yield ["Workload", "Setting", "µs a batch", "Over wall time", "Over CPU time"]
-    for workload in _prepared(given, "rows", "tokens", "python", "big"):
-        for setting in [{}, {"workers": 0}] if workload.name == "python" else [{}]:
-            measure = _counting_cost, workload, setting
-            each, wall, share = medians(given.rounds, _run, "asyncio", *measure)
-            figures = f"{each * 1e6:.1f}", f"{wall:.1%}", f"{share:.1%}"
-            yield [workload.name, describe(setting), *figures]
 
 
 @contextlib.asynccontextmanager
@@ -344,9 +318,7 @@ def pause(given):
 
 
 def main(arguments=None):
-    options.print_tables(
-        __doc__, [awaited, ticker, pause, overlap, request, stats, latency], arguments
-    )
+    options.print_tables(__doc__, [awaited, ticker, pause, overlap, request, latency], arguments)
 
 
 if __name__ == "__main__":

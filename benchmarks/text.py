@@ -1,9 +1,13 @@
 """Race loaders that tokenise real text with GPT-2's tokenizer and pack it into rows of 1,024.
 
 Each trial is two shuffled epochs in a fresh process, and the contenders take turns. The clock
-starts after the imports and before the files are opened, and our cache starts empty. All call the
-same function to tokenise, and none has a step beforehand. Grain and LitData get the text as a list
-in memory. The first round tries each contender's settings, and the others keep its fastest.
+starts after the imports and the tokenizer's loading, and before the files are opened. Our cache
+starts empty. All call the same function to tokenise, and none has a step beforehand. Grain and
+LitData get the text as a list in memory. The first round tries each contender's settings, and the
+others keep its fastest.
+
+With ``tokenizers`` 1.x the race is ``text``, on 24 million tokens. With 0.23, which transformers
+needs and which is much slower, it is ``text-0.23``, on 6 million.
 
 The tokenizer releases the GIL, so the peers' threads use every core. The processes that they spawn
 for each epoch take longer to start than the epoch takes, and are tried only with --spawn.
@@ -14,7 +18,6 @@ import functools
 import importlib
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -32,20 +35,19 @@ from benchmarks.fresh import fresh
 from benchmarks.race import describe
 from benchmarks.workloads import DATA
 
-TOKENS = 6_000_000
+TOKENS = {"text": 24_000_000, "text-0.23": 6_000_000}
 _MOST_DROPPED = 0.01
 """The share of an epoch's tokens that a peer may leave out, as Zephon does with a row's rest."""
 
 
-def ours(folder, workers, start_method, persistent):
+def ours(folder, start_method):
     import aioloader as al
 
     data = al.read_parquet(folder / "files" / "*.parquet")
     data = data.map(functools.partial(corpus.tokenize, folder))
     with tempfile.TemporaryDirectory() as cache:
         rows = data.cache(cache).pack(LENGTH, pad={"input_ids": PAD})
-        options = {"num_workers": workers, "start_method": start_method}
-        options["persistent_workers"] = persistent
+        options = {"start_method": start_method, "persistent_workers": True}
         with al.DataLoader(rows, BATCH, shuffle=True, **options) as loader:
             for _ in range(2):
                 yield (batch["input_ids"] for batch in loader)
@@ -121,27 +123,32 @@ CONTENDERS = {
     "aioloader": Contender(
         ours,
         ["aioloader"],
-        _settings("workers start_method persistent", (2, "fork", True), (2, "spawn", True)),
+        _settings("start_method", ("fork",), ("thread",)),
         [],
     ),
     "Grain": Contender(
         grain,
         ["grain"],
-        _settings("threads processes", (2, 0), (4, 0)),
+        _settings("threads processes", (0, 0), (2, 0), (4, 0)),
         _settings("threads processes", (0, 2)),
     ),
     "LitData": Contender(
         litdata,
         ["litdata", "litdata.pipeline"],
         _settings(
-            "runner workers parallelism", ("thread", 2, 1), ("thread", 4, 1), ("thread", 1, 2)
+            "runner workers parallelism", ("thread", 1, 1), ("thread", 2, 1), ("thread", 1, 2)
         ),
         _settings("runner workers parallelism", ("process", 1, 2)),
     ),
     "Zephon": Contender(
         zephon,
         ["zephon", "zephon.io", "zephon.work", "zephon.pipeline"],
-        _settings("runner parallelism start_method", ("threads", 2, None), ("process", 2, "fork")),
+        _settings(
+            "runner parallelism start_method",
+            ("inline", 1, None),
+            ("threads", 2, None),
+            ("process", 2, "fork"),
+        ),
         _settings("runner parallelism start_method", ("process", 2, "spawn")),
     ),
 }
@@ -154,6 +161,7 @@ def trial(name, folder, setting):
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for module in [*modules, "pyarrow.parquet", "tokenizers"]:
         importlib.import_module(module)
+    corpus.encoder(folder)
     usage.settle()
     kept, marks = [], [(time.perf_counter(), usage.cpu_seconds())]
     for epoch in function(folder, **setting):
@@ -194,7 +202,7 @@ def race(names, folder, rounds, spawn):
     return {name: (settings[name][0], trials[name]) for name in names}
 
 
-def store(path, folder, results):
+def store(path, race_name, folder, results):
     """Merge the results into the other workloads' file. A sample there is a token."""
     contenders = {
         name: {
@@ -206,7 +214,7 @@ def store(path, folder, results):
     }
     tokens = int(np.load(folder / "counts.npy").sum())
     workload = SimpleNamespace(
-        name="text", count=tokens, batch_size=BATCH * LENGTH, mindrecord=False
+        name=race_name, count=tokens, batch_size=BATCH * LENGTH, mindrecord=False
     )
     report.merge(path, workload, contenders)
 
@@ -223,26 +231,11 @@ def main(arguments=None):
     names = [name for name in given.only if find_spec(CONTENDERS[name].modules[0])]
     for name in sorted({*given.only} - {*names}):
         print(f"{name} is skipped, since it is not installed.")
-    folder = corpus.write_files(given.data.resolve(), round(TOKENS * given.scale))
-    results = race(names, folder, given.rounds, given.spawn)
-    medians = {
-        name: [statistics.median(figures) for figures in zip(*trials, strict=True)]
-        for name, (_, trials) in results.items()
-    }
-    peers = [figures for name, figures in medians.items() if name != "aioloader"]
-    best = [max(figures[epoch] for figures in peers or medians.values()) for epoch in (0, 1)]
-    header = ["First epoch, tokens/s", "Second epoch, tokens/s", "CPU seconds in each"]
-    lines = [
-        [
-            name,
-            *(f"{figures[n]:,.0f} ({figures[n] / best[n]:.2f}x)" for n in (0, 1)),
-            f"{figures[2]:.2f}, {figures[3]:.2f}",
-            describe(results[name][0]),
-        ]
-        for name, figures in medians.items()
-    ]
-    store(given.data / f"results-{given.scale:g}.json", folder, results)
-    print(report.table(["Contender", *header, "Setting"], lines))
+    race_name = "text" if corpus.has_new_tokenizers() else "text-0.23"
+    folder = corpus.write_files(given.data.resolve(), round(TOKENS[race_name] * given.scale))
+    path = given.data / f"results-{given.scale:g}.json"
+    store(path, race_name, folder, race(names, folder, given.rounds, given.spawn))
+    print(report.markdown({race_name: report.load(path)[race_name]}))
 
 
 if __name__ == "__main__":

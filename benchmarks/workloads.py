@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 DATA = Path(__file__).parent / "data"
 WRITER = "mindspore" if find_spec("mindspore") else "aioloader"
@@ -63,44 +63,4 @@ WORKLOADS = {
         Workload("python", 100_000, 32),
         Workload("remote", 4_096, 64, shards=16),
     )
-}
-
-FASTEST = "the fastest peer"
-FASTEST_GATHERING = "the fastest peer, given a hand-written gather"
-TORCH_2 = "torch with 2 workers"
-
-
-class Comparison(NamedTuple):
-    rival: str
-    """A contender, or one of the groups above, whose fastest member then counts."""
-    ours: str = "aioloader"
-
-
-_ARRAYS = (Comparison("MindDataset"), Comparison(FASTEST), Comparison(FASTEST_GATHERING))
-_LIKE_TORCH = (
-    Comparison("torch-2-fresh", "aioloader-fresh"),
-    Comparison("torch-2-fresh", "aioloader.torch-2-fresh"),
-    Comparison("torch-0", "aioloader.torch-0"),
-)
-
-COMPARISONS = {
-    "rows": (*_ARRAYS, Comparison("MindDataset", "aioloader.mindspore")),
-    "tokens": _ARRAYS,
-    "table": (Comparison("pyarrow"),),
-    "jpeg": (
-        Comparison("MindDataset"),
-        Comparison(FASTEST),
-        Comparison("no-loader-2-cores"),
-        *_LIKE_TORCH,
-    ),
-    "photos": (Comparison(TORCH_2), Comparison("DALI")),
-    "big": (Comparison(TORCH_2), Comparison(FASTEST), *_LIKE_TORCH),
-    "python": (Comparison(TORCH_2), Comparison(FASTEST), *_LIKE_TORCH),
-    "remote": (
-        Comparison("WebDataset-2"),
-        Comparison("WebDataset-16"),
-        Comparison("WebDataset-2", "aioloader-no-sidecars"),
-        Comparison("WebDataset-16-labels", "aioloader-labels"),
-        Comparison("WebDataset-16-labels", "aioloader-no-sidecars-labels"),
-    ),
 }

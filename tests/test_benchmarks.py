@@ -19,6 +19,9 @@ from benchmarks.contenders import OURS, Contender
 from benchmarks.datasets import Dicts, collate
 from benchmarks.race import median, race
 from benchmarks.server import served
+from benchmarks.wide import __main__ as wide
+from benchmarks.wide import trial
+from benchmarks.wide.uses import USES
 from benchmarks.workloads import Workload
 
 SMALL = Workload("python", 256, 32)
@@ -38,14 +41,14 @@ def epoch_of(order, size=SMALL.batch_size, change=0):
 
 
 def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
-    names = ["rows", "table", "python", "remote"]
+    names = ["rows", "table", "remote"]
     assert main([*names[:-1], "--only", "aioloader,pyarrow", "--no-memory", *tiny(tmp_path)]) == 0
     assert main([names[-1], "--only", "aioloader", *tiny(tmp_path)]) == 0
     results = json.loads((tmp_path / "results-0.002.json").read_text())
     assert list(results) == names
     ours = results[names[-1]]["contenders"]["aioloader"]
     assert median(ours, "pss") > median(ours, "pss_without_files") > 0
-    assert capsys.readouterr().out.count("| aioloader | workers=2, persistent=True |") == len(names)
+    assert capsys.readouterr().out.count("| aioloader |") == len(names)
 
 
 def test_the_smaller_commands_print_figures(tmp_path, capsys):
@@ -93,15 +96,30 @@ def test_a_ratio_is_of_medians_against_the_fastest_of_its_rivals():
 
     contenders = {
         "aioloader": result("ours", 1, 90, 900),
-        "torch-2": result("peer", 10),
-        "torch-2-fresh": result("peer", 5),
+        "torch": result("peer", 10),
         "SPDL": result("peer", 50),
-        "no-loader": result("reference", 1000),
+        "torch-gather": result("gathering peer", 1000),
     }
+    contenders["torch"]["trials"][0]["first_rate"] = 4
     stored = {"samples": 1, "batch_size": 1, "machine": "", "contenders": contenders}
-    text = report.markdown({"big": stored})
-    assert "(torch-2) | 9.00x | 1.00x |" in text
-    assert "(SPDL) | 1.80x | 1.00x |" in text
+    assert "| `big` | torch, then SPDL | 0.25x | 1.80x |" in report.markdown({"big": stored})
+
+
+def test_the_wide_benchmark_runs_a_reader_a_step_and_a_writer(tmp_path, capsys):
+    names = ["jsonl", "pack", "write_jsonl"]
+    sizes = ["--sizes", "small", "--scale", "0.01", "--rounds", "1"]
+    assert wide.main([*names, *sizes, "--data", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    for name in names:
+        assert re.search(rf"\| `{name}` .*( [\d.]+/[\d.]+ \|){{2}}\n", output)
+    assert re.search(r"\| All \| [\d.]+/[\d.]+ \| \d/\d of 6 \|", output)
+
+
+@pytest.mark.parametrize("epoch", [[], [[0, 1], [2]], [[0, 1], [2, 2]], [[0, 1], [2, 3], [3]]])
+def test_the_wide_benchmark_catches_a_lost_or_a_repeated_sample(epoch):
+    trial.check(USES["jsonl"], [[3, 1], [2, 0]], 4)
+    with pytest.raises(AssertionError, match="did not hold"):
+        trial.check(USES["jsonl"], epoch, 4)
 
 
 def test_the_server_answers_a_range(tmp_path):

@@ -68,7 +68,7 @@ def ratios(results, size, loop, start=0):
 
 
 def _pair(values, form=".2f"):
-    return " / ".join(f"{value:{form}}" for value in values)
+    return "/".join(f"{value:{form}}" for value in values)
 
 
 def report(results, sizes, loops):
@@ -87,7 +87,7 @@ def report(results, sizes, loops):
     everything = [pair for column in columns.values() for pair in column.items()]
     summary = [[title, *_summary(column.items())] for title, column in columns.items()]
     summary.append(["All", *_summary(everything)])
-    header = ["First / second epoch", "Median", "Faster in", "Worst first", "Worst second"]
+    header = ["First/second epoch", "Median", "Faster in", "Worst first", "Worst second"]
     return "\n\n".join(
         [table(header, summary), table(["Use", "Against", "Large rows", *columns], rows)]
     )

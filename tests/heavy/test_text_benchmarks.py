@@ -10,8 +10,8 @@ from benchmarks import corpus, planning, shares, text
 def test_the_text_workload_runs_and_stores_its_figures(tmp_path, capsys):
     text.main(["--only", "aioloader", "--rounds", "1", "--scale", "0.01", "--data", str(tmp_path)])
     assert "| aioloader | " in capsys.readouterr().out
-    stored = json.loads((tmp_path / "results-0.01.json").read_text())["text"]
-    assert stored["samples"] >= text.TOKENS * 0.01
+    stored = json.loads((tmp_path / "results-0.01.json").read_text())["text-0.23"]
+    assert stored["samples"] >= text.TOKENS["text-0.23"] * 0.01
     assert len(stored["contenders"]["aioloader"]["trials"]) == 1
 
 
