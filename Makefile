@@ -4,6 +4,8 @@ LIGHT := .venv
 FULL := .venv-all
 NEWEST := .venv-314
 LOWEST := .venv-lowest
+# transformers does not allow tokenizers 1.x yet, so the benchmarks keep that in a folder of its own.
+NEW_TOKENIZERS := $(FULL)/tokenizers-1
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/*.py)
 FUZZ_ROUNDS ?= 200000
@@ -62,8 +64,12 @@ lint: $(FULL)/.test-all
 
 bench: $(FULL)/.bench
 	$(FULL)/bin/python -m pip install -q --no-deps litdata
+	$(FULL)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TOKENIZERS) "tokenizers>=1"
+	PYTHONPATH=$(NEW_TOKENIZERS) $(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks
+	$(FULL)/bin/python -m benchmarks.wide
+	PYTHONPATH=$(NEW_TOKENIZERS) $(FULL)/bin/python -m benchmarks.bulk
 
 clean:
 	rm -rf $(LIGHT) $(FULL) $(NEWEST) $(LOWEST) benchmarks/data build aioloader/_base/*.so
