@@ -82,6 +82,7 @@ class _Program:
     reducers: Mapping[type, Callable[[Any], Any]] = field(default_factory=dict)
     generators: Generators | None = None
     """The random generators of a process that is not the caller's."""
+    packs_late = False
 
     def prepare(self) -> None:
         self.generators = Generators(self.function)

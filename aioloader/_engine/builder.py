@@ -40,10 +40,13 @@ from aioloader._workers.seeding import Generators
 # A batch that is kept keeps all that was gathered with it: this many batches, or else these bytes.
 _GATHERED_BATCHES = 16
 _GATHERED_BYTES = 512 << 10
+_SMALL_SAMPLE_BYTES = 4 << 10
+"""If the first sample is this small, no later one is searched for large arrays to copy early."""
 
 Built: TypeAlias = tuple[Any, Mapping[int, str]]
 
 
+_epoch_seed = functools.lru_cache(8)(derive_seed)
 _is_finished = functools.partial(operator.is_not, None)
 
 
@@ -78,6 +81,8 @@ class BatchBuilder:
         self._gathers = self._collates and self.node.traits.gathers
         self._splits = self._gathers and self.batch_map is None
         self._together = _GATHERED_BATCHES
+        self._has_small_samples = self._is_measured = False
+        self.packs_late = self._collates and self.batch_map is None
 
     def prepare(self) -> None:
         self._in_own_process = True
@@ -142,7 +147,8 @@ class BatchBuilder:
         return self._map(batch, task), reasons
 
     def _seed_for(self, task: Task) -> int:
-        return derive_seed(self.settings.seed, task.epoch, self.settings.rank, task.number)
+        settings = self.settings
+        return derive_seed(task.number, after=_epoch_seed(settings.seed, task.epoch, settings.rank))
 
     def _map(self, batch: Any, task: Task) -> Any:
         assert self.batch_map is not None
@@ -173,10 +179,17 @@ class BatchBuilder:
                 log_fallback("Gathering a batch failed, so its samples are read one by one.")
             finally:
                 times.end(READ, began, calls=0)
-        stacks = EarlyStacks(allocate, len(task.keys)) if self._collates else None
+        stacks = None
+        if self._collates and not self._has_small_samples:
+            stacks = EarlyStacks(allocate, len(task.keys))
         settings = self.settings
         samples, errors = self._read(task, allocate, progress, stacks)
-        reasons = dict(task.omit or ()) | {at: reason_for(error) for at, error in errors.items()}
+        if stacks is not None and samples and not self._is_measured:
+            self._has_small_samples = rough_size(samples[0]) < _SMALL_SAMPLE_BYTES
+            self._is_measured = True
+        reasons = dict(task.omit or ())
+        for position, error in errors.items():
+            reasons[position] = reason_for(error)
         omitted: Mapping[int, str] = reasons
         if reasons and settings.replaces:
             samples = self._with_stand_ins(samples, reasons, task, progress)

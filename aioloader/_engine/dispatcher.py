@@ -179,8 +179,10 @@ class OutputQueue:
                     return None
                 self._last = planned, at
                 self.taken = taken = self.taken + 1
-                if type(planned) is PlannedBatch and planned.on_delivered is not None:
-                    planned.on_delivered()
+                call: Any = planned.on_delivered
+                if call is not None:
+                    call = call[at] if type(planned) is PlannedRange else call
+                    call()
             if taken >= self._wake_at:
                 self._wake_at = sys.maxsize
                 self.room.notify()
@@ -211,6 +213,9 @@ class Reviewer(Protocol):
 
     async def __call__(self, built: BuiltBatch) -> BuiltBatch:
         """Return what to deliver in place of a result."""
+
+    def passes_whole(self, results: list[Any]) -> bool:
+        """Take note of a range's results and return true, if no sample of them has failed."""
 
     def check_end(self) -> None:
         """Raise if the pass may not end as it has."""
@@ -291,9 +296,13 @@ class Dispatcher:
         """
         stats = self.stats
         while (ready := self.output.take()) is not None:
-            planned, _, result = ready
+            planned, at, result = ready
             if type(planned) is PlannedRange:
-                stats.samples += planned.tasks.size
+                size = planned.tasks.size
+                stats.samples += size
+                if planned.sources is not None:
+                    rows = planned.sources[at * size : (at + 1) * size]
+                    stats.source_rows.update(itertools.chain.from_iterable(rows))
             elif type(planned) is PlannedBatch:
                 stats.count_samples(planned)
             if type(result) is not Dropped:
@@ -384,6 +393,14 @@ class Dispatcher:
         if self.review is None:
             await self._finish_and_deliver(job, results)
             return
+        if isinstance(batches, PlannedRange):
+            (whole,) = job
+            await self._next_turn.until(functools.partial(self._is_due, whole))
+            if not self._is_skipped(whole.number) and self.review.passes_whole(results):
+                await self._finish_and_deliver(job, results)
+                self._next_turn.notify()
+                return
+            job = [whole._replace(number=whole.number + at) for at in range(len(batches))]
         for one, planned, result in zip(job, batches, results, strict=True):
             await self._next_turn.until(functools.partial(self._is_due, one))
             if not self._is_skipped(one.number):

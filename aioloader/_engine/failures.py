@@ -64,7 +64,8 @@ class Review:
         self._may_end = is_resumed
         """Whether the epoch has had a batch, in this pass or before its checkpoint."""
         self._last_error: BaseException | None = None
-        self._borrows = self._fills and not self._can_draw
+        self.borrows = self._fills and not self._can_draw
+        """Whether a step is filled from its neighbours, which must then be single batches."""
         self._latest_lender: _Lender | None = None
         self._next_lender: _Lender | None = None
         self._later: deque[PlannedBatch] = deque()
@@ -77,7 +78,7 @@ class Review:
 
     def expect(self, batches: Sequence[PlannedBatch]) -> None:
         """Note the batches that are being submitted."""
-        if self._borrows:
+        if self.borrows:
             self._later += batches
         self._seen += len(batches)
         self.looks_ahead = False
@@ -94,6 +95,12 @@ class Review:
             return await self._review(*built)
         except Exception as error:
             return BuiltBatch(built.planned, Failure(error))
+
+    def passes_whole(self, results: list[Any]) -> bool:
+        if any(type(result) is Failure or result[1] for result in results):
+            return False
+        self._run.length, self._may_end = 0, True
+        return True
 
     def check_end(self) -> None:
         """Raise if failures have left the pass with nothing to deliver."""
@@ -119,7 +126,7 @@ class Review:
             self._run.length = 0
 
         if not is_emptied:
-            if self._borrows and len(reasons) < len(task.keys):
+            if self.borrows and len(reasons) < len(task.keys):
                 self._latest_lender, self._next_lender = (task, reasons), None
                 self._failures_ahead = 0
             size = len(task.keys) + task.pads

@@ -1,6 +1,7 @@
 """The plan of one epoch: it takes from the topmost cursor, and makes this rank's tasks."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -192,7 +193,7 @@ class Plan:
         return buckets_kept_back([len(bucket.keys) for bucket in buckets], self._ranks)
 
     def _batches(self, run: Run, stops: Sequence[int]) -> Sequence[PlannedBatch]:
-        is_even = isinstance(stops, range) and len(stops) > 1 and not self._shared.on_planned
+        is_even = isinstance(stops, range) and len(stops) > 1
         if is_even and (whole := self._cursor.joined_batches(run, len(stops))) is not None:
             assert whole.number is not None
             task = Task(whole.keys, self._start.epoch, 0, draws=whole.draws)
@@ -201,11 +202,14 @@ class Plan:
         firsts = [0, *stops[:-1]]
         places, counts, repeats = self._own_places(firsts, stops)
         entries, batches, at = run.entries(places), [], 0
-        has_notes = entries.skips or entries.sources is not None
-        if is_even and not (has_notes or self._cursor.gives_batches):
-            joined = self._batch(entries, 0, len(places), 0, 0, self.final)
+        if is_even and not (entries.skips or self._cursor.gives_batches):
+            task = self._batch(
+                entries._replace(sources=None), 0, len(places), 0, 0, self.final
+            ).task
             numbers = range(self._position, self._after(stops[-1]), self._size * self._weight)
-            return self._range(run, joined.task, numbers, joined.traces)
+            return replace(
+                self._range(run, task, numbers), traces=entries.traces, sources=entries.sources
+            )
 
         for first, stop, count, repeated in zip(firsts, stops, counts, repeats, strict=True):
             after: Callable[[], State] = functools.partial(
@@ -224,9 +228,7 @@ class Plan:
             at += count
         return batches
 
-    def _range(
-        self, run: Run, whole: Task, numbers: range, traces: Sequence[Any] | None = None
-    ) -> PlannedRange:
+    def _range(self, run: Run, whole: Task, numbers: range) -> PlannedRange:
         """Return the run's first steps, which are all full, given their tasks end to end."""
         position, weight = self._position, self._weight
 
@@ -234,7 +236,10 @@ class Plan:
             return self._state(run, stop, position + stop * weight)
 
         stops = range(self._size, len(numbers) * self._size + 1, self._size)
-        return PlannedRange(TaskRange(whole, self._settings.rows, numbers), state_at, stops, traces)
+        steps = PlannedRange(TaskRange(whole, self._settings.rows, numbers), state_at, stops)
+        if self._shared.on_planned:
+            steps.on_delivered = [self._release(run.state(stop)) for stop in stops]
+        return steps
 
     def _own_places(
         self, firsts: Sequence[int], stops: Sequence[int]
@@ -308,7 +313,7 @@ class Plan:
         real = range(first, stop - repeats)
         skips: list[Skip] = [skip for at in real for skip in entries.skips.get(at, ())]
         names = entries.sources or [()] * stop
-        sources = Counter(name for at in real for name in names[at])
+        sources = Counter(itertools.chain.from_iterable(names[first : stop - repeats]))
         return PlannedBatch(task, after, padding, skips=skips, sources=sources, traces=traces)
 
     def _state(self, run: Run, taken: int, position: int) -> State:
@@ -318,6 +323,9 @@ class Plan:
         """Return what lets generators and queues forget a batch's items once it is delivered."""
         streams = streams_in(saved)
         calls = [planned(streams[name]) for name, planned in self._shared.on_planned.items()]
+
+        if len(calls) == 1:
+            return calls[0]
 
         def release() -> None:
             for call in calls:

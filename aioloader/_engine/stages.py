@@ -154,7 +154,7 @@ class Stages:
                 batches = await self._plan.take(self._group_size())
         except Exception as error:
             self.error, batches = error, []
-        if self._review is not None or self._fetcher is not None:
+        if self._fetcher is not None or (self._review is not None and self._review.borrows):
             batches = list(batches)  # These two work on each batch by itself.
         if self._settings.pad_last and not isinstance(batches, PlannedRange):
             batches = [one.padded_to(self._settings.rows) for one in batches]

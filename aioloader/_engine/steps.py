@@ -121,8 +121,10 @@ class Steps:
     def _note_skipped(self, steps: Sequence[PlannedBatch]) -> None:
         self._last_skipped = steps[-1]
         if isinstance(steps, PlannedRange):
-            return
-        for on_delivered in filter(None, [step.on_delivered for step in steps]):
+            calls = steps.on_delivered or ()
+        else:
+            calls = [step.on_delivered for step in steps if step.on_delivered is not None]
+        for on_delivered in calls:
             # A held pass may never be used, and the one that replaces it needs a generator's items.
             if self.is_held:
                 self._deferred.append(on_delivered)

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,6 +106,10 @@ class TaskRange(Sequence[Task]):
             return self._joined(places, places + 1, self.numbers[at])
         return TaskRange(self._joined(places.start, places.stop, 0), self.size, self.numbers[at])
 
+    def __iter__(self) -> Iterator[Task]:
+        joined = self._joined
+        return iter([joined(at, at + 1, number) for at, number in enumerate(self.numbers)])
+
     def _joined(self, first: int, stop: int, number: int) -> Task:
         whole, rows = self.whole, slice(first * self.size, stop * self.size)
         draws = None if whole.draws is None else whole.draws[rows]
@@ -166,7 +171,7 @@ class PlannedBatch(NamedTuple):
 
 @dataclass(slots=True)
 class PlannedRange(Sequence[PlannedBatch]):
-    """Consecutive full batches of which there is nothing to note but the states after them.
+    """Consecutive full batches with no padding, no skipped sample and no error.
 
     Most of an epoch goes through the pipeline in this form, at the cost of one batch for each job.
     A ``PlannedBatch`` is made only for a state, a skip, an explanation or an error.
@@ -177,18 +182,31 @@ class PlannedRange(Sequence[PlannedBatch]):
     """Returns the loader's state, given one of the ``stops``."""
     stops: range
     traces: Sequence[Any] | None = None
+    sources: Sequence[Sequence[str]] | None = None
+    """In a mix, for each row, the names of the sources that it counts for."""
+    on_delivered: Sequence[Callable[[], object]] | None = None
 
     def __len__(self) -> int:
         return len(self.stops)
 
     def __getitem__(self, at: Any) -> Any:
-        places, size, traces = range(len(self.stops))[at], self.tasks.size, self.traces
-        if type(places) is int:
-            after = functools.partial(self.state_at, self.stops[at])
-            traces = traces and traces[places * size : (places + 1) * size]
-            return PlannedBatch(self.tasks[at], after, traces=traces)
-        traces = traces and traces[places.start * size : places.stop * size]
-        return PlannedRange(self.tasks[at], self.state_at, self.stops[at], traces)
+        places, size = range(len(self.stops))[at], self.tasks.size
+        is_one = type(places) is int
+        first, stop = (places, places + 1) if is_one else (places.start, places.stop)
+        traces = self.traces and self.traces[first * size : stop * size]
+        sources = self.sources and self.sources[first * size : stop * size]
+        calls: Any = self.on_delivered[at] if self.on_delivered else None
+        if not is_one:
+            return PlannedRange(
+                self.tasks[at], self.state_at, self.stops[at], traces, sources, calls
+            )
+        return PlannedBatch(
+            self.tasks[at],
+            functools.partial(self.state_at, self.stops[at]),
+            sources=Counter(itertools.chain.from_iterable(sources)) if sources else None,
+            on_delivered=calls,
+            traces=traces,
+        )
 
 
 def tasks_of(batches: Sequence[PlannedBatch]) -> Sequence[Task]:

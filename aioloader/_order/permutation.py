@@ -30,9 +30,12 @@ _ROUNDS = 6
 _PIECE = 8192
 
 
-def derive_seed(*numbers: int) -> int:
-    """Return a 64-bit key that depends on each of these integers, of any size, and their order."""
-    key = 0
+def derive_seed(*numbers: int, after: int = 0) -> int:
+    """Return a 64-bit key that depends on each of these integers, of any size, and their order.
+
+    ``after`` is the key of some earlier integers, which these then follow.
+    """
+    key = after
     for number in map(operator.index, numbers):
         rest = 2 * number if number >= 0 else -2 * number - 1
         # The top bit of a word says that more follow, so (2**64,) and (0, 1) differ.

@@ -1,7 +1,7 @@
 """What every backend offers, and the loop that each of its workers runs."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,13 @@ class Program(Protocol):
     @property
     def reducers(self) -> Mapping[type, Callable[[Any], Any]]:
         """How to pickle results of these exact types, as in ``copyreg``."""
+
+    @property
+    def packs_late(self) -> bool:
+        """Whether no task can change an earlier one's result, so that all may be packed at the end.
+
+        One kind of work at a time keeps its code in the processor's caches.
+        """
 
     def prepare(self) -> None:
         """Run once in a process that is not the caller's: a worker, or the one that forks them."""
@@ -151,13 +158,15 @@ def perform(
             packed, size = packer.pack_alike(together)
             results += packed
             largest = max(largest, size)
-        for number in range(len(results), len(tasks)):
-            progress.begin(job, number)
+        finished = _run_each(program, job, tasks, len(results), allocate, progress)
+        if program.packs_late:
+            finished = list(finished)
+        for result in finished:
             try:
-                result, size = packer.pack(program.run(tasks[number], allocate, progress))
+                travelling, size = packer.pack(result)
             except Exception as error:
-                result, size = packer.pack(Failure(error))
-            results.append(result)
+                travelling, size = packer.pack(Failure(error))
+            results.append(travelling)
             largest = max(largest, size)
     except JobAbandoned:
         progress.rest()
@@ -169,6 +178,23 @@ def perform(
     progress.rest()
     seconds = time.perf_counter() - started
     return JobResult(results, largest, seconds, io, 0, times.figures())
+
+
+def _run_each(
+    program: Program,
+    job: int,
+    tasks: Sequence[Any],
+    first: int,
+    allocate: Allocate,
+    progress: Progress,
+) -> Iterable[Any]:
+    for number, task in enumerate(tasks[first:], first):
+        progress.begin(job, number)
+        try:
+            result = program.run(task, allocate, progress)
+        except Exception as error:
+            result = Failure(error)
+        yield result
 
 
 class StallTimer:

@@ -55,6 +55,7 @@ class TorchProgram:
     """How many of its own batches a worker builds for each snapshot that it takes."""
     script: dict[str, str] = field(default_factory=dict)
     """The script whose top level each worker runs first, if any."""
+    packs_late = False
 
     @functools.cached_property
     def _stacker(self) -> Stacker:

@@ -18,6 +18,8 @@ THREADS = {"num_workers": 3, "start_method": "thread"}
 class Calls:
     """A program whose tasks are functions."""
 
+    packs_late = False
+
     def run_together(self, tasks, allocate):
         return []
 

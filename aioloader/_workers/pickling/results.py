@@ -162,6 +162,8 @@ def _reduce(pickler: Any, value: Any) -> Any:
     reducer = pickler.reducers.get(type(value))
     if reducer is not None:
         return reducer(value)
+    if value is np.ndarray:  # Each batch has it.
+        return NotImplemented
     if id(value) in COPIES:
         code_id, _ = COPIES[id(value)]
         return original, (code_id,)
