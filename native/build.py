@@ -23,9 +23,9 @@ def build(root: Path) -> list[Path]:
     folder = root / "aioloader" / "_base"
     folder.mkdir(parents=True, exist_ok=True)
     core, jpeg = folder / f"_core{_SUFFIX}", folder / f"_jpeg{_SUFFIX}"
-    _compile(core, ["gather.c", "guard.c", "integers.c", "module.c", "order.c", "packing.c"], [])
+    _compile(core, _HERE, [])
     try:
-        _compile(jpeg, ["jpeg/module.c", "jpeg/part.c"], ["-ljpeg"])
+        _compile(jpeg, _HERE / "jpeg", ["-ljpeg"])
     except subprocess.CalledProcessError:
         print("Without libjpeg-turbo, a crop will decode its whole JPEG.", file=sys.stderr)
         jpeg.unlink(missing_ok=True)
@@ -33,14 +33,15 @@ def build(root: Path) -> list[Path]:
     return [core, jpeg]
 
 
-def _compile(target: Path, sources: list[str], libraries: list[str]) -> None:
+def _compile(target: Path, sources: Path, libraries: list[str]) -> None:
+    """Compile one module from the C files in a folder."""
     command = [
         *shlex.split(os.environ.get("CC") or "cc"),
         *("-std=c11", "-O3", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden"),
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
         *shlex.split(os.environ.get("CFLAGS", "")),
         f"-I{sysconfig.get_path('include')}",
-        *(str(_HERE / source) for source in sources),
+        *(str(file) for file in sorted(sources.glob("*.c")) if file.name != "fuzz.c"),
         *libraries,
     ]
     # A running program may have the old file mapped, so it is replaced and not written over.

@@ -4,6 +4,8 @@
  * Usage: fuzz [rounds] [seed]
  */
 #define _POSIX_C_SOURCE 200809L
+#include <unistd.h>
+
 #include "fuzz.h"
 
 enum { MOST_ROWS = 12, MOST_ELEMENTS = 40, ROW_BYTES = 4 + MOST_ELEMENTS * 9 };
@@ -111,6 +113,33 @@ static void fuzz_reading(int fd, Buffer content) {
     free(ranges.data), free(out.data);
 }
 
+/* `name` is a file of 100 bytes. Paths are damaged by cutting, so that they name nothing else. */
+static void fuzz_files(const char *name, Buffer content) {
+    enum { MOST_FILES = 70, FILE_BYTES = 100 };
+    char joined[MOST_FILES * 64];
+    size_t files = below(MOST_FILES), size = 0;
+    bool intact = below(2);
+    for (size_t file = 0; file < files; file++) {
+        size_t length = intact || below(40) ? strlen(name) : below(strlen(name));
+        memcpy(joined + size, name, length);
+        joined[size + length] = 0;
+        size += length + 1;
+    }
+    Buffer paths = copied(joined, intact || below(8) ? size : below(size + 1));
+    Buffer versions = allocated(intact || below(8) ? files * 16 : below(files * 16 + 20));
+    Buffer out = allocated(intact || below(8) ? files * FILE_BYTES : below(files * FILE_BYTES + 9));
+    memset(versions.data, 0, versions.size);
+    Status status = stat_files(paths, versions);
+    REQUIRE(!intact || status == OK);
+    if (!intact && versions.size && below(2)) versions.data[below(versions.size)] = (uint8_t)draw();
+    status = read_files(paths, versions, out);
+    REQUIRE(!intact || status == OK);
+    for (size_t at = 0; status == OK && at < out.size; at += FILE_BYTES) {
+        REQUIRE(!memcmp(out.data + at, content.data, FILE_BYTES));
+    }
+    free(paths.data), free(versions.data), free(out.data);
+}
+
 static void fuzz_rows(void) {
     Buffer chunk = allocated(below(200)), starts = allocated(below(200));
     memset(chunk.data, 0, chunk.size);
@@ -213,7 +242,11 @@ int main(int argc, char **argv) {
     for (size_t at = 0; at < content.size; at++) content.data[at] = (uint8_t)draw();
     FILE *file = tmpfile();
     REQUIRE(file && fwrite(content.data, content.size, 1, file) == 1 && !fflush(file));
+    char name[] = "/tmp/aioloader-fuzz-XXXXXX";
+    int small = mkstemp(name);
+    REQUIRE(small >= 0 && write(small, content.data, 100) == 100 && !close(small));
     for (; round_ < rounds; round_++) {
+        if (round_ % 100 == 0) fuzz_files(name, content); /* It makes many system calls. */
         fuzz_integers();
         fuzz_gather();
         fuzz_reading(fileno(file), content);
@@ -222,7 +255,8 @@ int main(int argc, char **argv) {
         fuzz_mixing();
         fuzz_packing();
     }
-    free(content.data), fclose(file);
+    REQUIRE(dup(fileno(file)) == small); /* Or a descriptor was left open. */
+    free(content.data), fclose(file), unlink(name);
     for (int status = OK; status <= UNREAD; status++) {
         printf("Status %d: %llu times\n", status, outcomes[status]);
         REQUIRE(outcomes[status] > 0); /* Or the input no longer reaches every check. */

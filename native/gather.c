@@ -69,7 +69,7 @@ static inline Range range_at(Buffer ranges, size_t index) {
     return range;
 }
 
-static bool read_exactly(int fd, uint64_t start, uint64_t length, uint8_t *out) {
+bool read_exactly(int fd, uint64_t start, uint64_t length, uint8_t *out) {
     while (length) {
         ssize_t got = pread(fd, out, length, (off_t)start);
         if (got < 0 && errno == EINTR) continue;

@@ -54,6 +54,16 @@ Status gather_ranges(Buffer source, Buffer starts, Buffer lengths, Buffer out);
  * length, and its place in `out`. Neighbours in ascending order share a system call. */
 Status read_ranges(int fd, Buffer ranges, Buffer out);
 
+/* Reads a range of a file, and returns whether all of it was there. */
+bool read_exactly(int fd, uint64_t start, uint64_t length, uint8_t *out);
+
+/* `paths` are back to back, each with a final zero. Fills `versions` with two int64 for each: the
+ * file's size, and the time of its last change in nanoseconds. The size is -1 for no plain file. */
+Status stat_files(Buffer paths, Buffer versions);
+
+/* Fills `out` with these files, back to back. One that is not of its version any more is UNREAD. */
+Status read_files(Buffer paths, Buffer versions, Buffer out);
+
 /* `chunk` starts with a MindRecord row, which is a 64-bit length and that many bytes. Fills the
  * int64 `starts` with the place of each row whose length is in `chunk`, and returns how many. */
 size_t find_rows(Buffer chunk, Buffer starts);

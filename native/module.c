@@ -126,6 +126,20 @@ static PyObject *py_read_ranges(PyObject *module, PyObject *args) {
     return finish(status, views, 2);
 }
 
+static PyObject *py_stat_files(PyObject *module, PyObject *args) {
+    Py_buffer views[2];
+    Status status;
+    if (!PyArg_ParseTuple(args, "y*w*", views, views + 1)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    status = stat_files(bytes_of(views), bytes_of(views + 1));
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 2);
+}
+
+static PyObject *py_read_files(PyObject *module, PyObject *args) {
+    return call_with_three(args, read_files);
+}
+
 static PyObject *py_find_rows(PyObject *module, PyObject *args) {
     Py_buffer chunk, starts;
     size_t found;
@@ -158,6 +172,8 @@ static PyMethodDef methods[] = {
     {"gather_ranges", py_gather_ranges, METH_VARARGS,
      "gather_ranges(source, starts, lengths, out)"},
     {"read_ranges", py_read_ranges, METH_VARARGS, "read_ranges(fd, ranges, out)"},
+    {"stat_files", py_stat_files, METH_VARARGS, "stat_files(paths, versions)"},
+    {"read_files", py_read_files, METH_VARARGS, "read_files(paths, versions, out)"},
     {"find_rows", py_find_rows, METH_VARARGS, "find_rows(chunk, starts)"},
     {"find_runs", py_find_runs, METH_VARARGS, "find_runs(ends, values, out)"},
     {"permute", py_permute, METH_VARARGS, "permute(positions, keys, out, size)"},

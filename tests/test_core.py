@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,6 +26,7 @@ from aioloader._order.permutation import permute
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import Spans
+from tests.support import fallbacks
 
 CORES = [None]
 if core := native.compiled:
@@ -181,6 +183,35 @@ def test_ranges_of_files_are_read_in_the_order_asked_for(files, ranges):
     spans = Spans(*np.array(ranges, np.int64).reshape(-1, 3).T)
     expected = b"".join(CONTENTS[file][start : start + length] for file, start, length in ranges)
     assert list(map(bytes, outcomes(files.join, spans))) == [expected] * len(CORES)
+
+
+def test_many_small_files_are_listed_and_read_alike(tmp_path):
+    names = [f"{'ab'[number % 2] * (1 + number % 3)}/{number}.bin" for number in range(70)]
+    for number, name in enumerate([*names, os.fsdecode(b"a/\xff.bin")]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(CONTENTS[0][:number])
+    (tmp_path / "a" / "folder.bin").mkdir()
+    (tmp_path / "a" / "link.bin").symlink_to(tmp_path / names[5])
+    os.utime(tmp_path / names[1], ns=(0, -1))
+    paths = sorted(str(path) for path in tmp_path.glob("*/*") if path.is_file())
+    expected = [{"data": Path(path).read_bytes(), "path": path} for path in paths]
+
+    def read(named, change=lambda: None):
+        data = al.read_files(named)
+        len(data)
+        change()
+        with al.DataLoader(data, 100, collate_fn=np.array, num_workers=0) as loader:
+            return np.concatenate(list(loader))
+
+    def touch():
+        os.utime(paths[40], ns=(0, os.stat(paths[40]).st_mtime_ns + 10**9))
+
+    for named in (tmp_path, tmp_path / "*" / "*.bin"):
+        assert outcomes(read, named) == [expected] * len(CORES)
+        with fallbacks.expecting("written again"):
+            for kind, message in outcomes(read, named, touch):
+                assert issubclass(kind, al.DataError)
+                assert paths[40] in message
 
 
 def test_a_read_of_a_file_that_was_cut_short_is_a_data_error(tmp_path):

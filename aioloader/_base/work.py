@@ -6,6 +6,7 @@ context variables, so that it passes through users' datasets and maps.
 """
 
 import inspect
+import itertools
 import math
 import os
 import select
@@ -137,6 +138,12 @@ def yielding(items: Iterable[T]) -> Iterator[T]:
     for item in items:
         maybe_yield()
         yield item
+
+
+def in_lists(items: Iterable[T], size: int = 512) -> Iterator[list[T]]:
+    """Yield the items a list at a time, letting go of the GIL between the lists."""
+    rest = iter(items)
+    return yielding(iter(lambda: list(itertools.islice(rest, size)), []))
 
 
 JOB, TASK, SAMPLE, ABANDONED, NAPS = range(5)

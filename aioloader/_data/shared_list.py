@@ -1,5 +1,6 @@
 """A list of Python objects that all workers share."""
 
+import itertools
 import pickle
 from array import array
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,12 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from aioloader._base.arrays import Indices
+from aioloader._base.work import in_lists
+
 T = TypeVar("T")
+
+_TEXT = ord("s")
 
 
 class SharedList(Sequence[T]):
@@ -19,12 +25,10 @@ class SharedList(Sequence[T]):
 
     def __init__(self, items: Iterable[T]) -> None:
         packed, ends = bytearray(), array("q", [0])
-        for item in items:
-            if isinstance(item, str) and type(item) is str:
-                packed += b"s" + item.encode(errors="surrogatepass")
-            else:
-                packed += b"p" + pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-            ends.append(len(packed))
+        for some in in_lists(items):
+            parts = list(map(_packed, some))
+            ends.extend(itertools.accumulate(map(len, parts), initial=ends.pop()))
+            packed += b"".join(parts)
         self._packed = np.frombuffer(packed, np.uint8)
         self._edges = np.frombuffer(ends, np.int64)
 
@@ -42,10 +46,25 @@ class SharedList(Sequence[T]):
             at = range(len(self))[index]
         except IndexError:
             raise IndexError(f"Index {index} is out of range for {len(self)} items.") from None
-        item = self._packed.data[self._edges.item(at) : self._edges.item(at + 1)]
-        if item[0] == ord("s"):
-            return str(item[1:], errors="surrogatepass")
-        return pickle.loads(item[1:])
+        return _unpacked(self._packed.data[self._edges.item(at) : self._edges.item(at + 1)])
+
+    def _take(self, indices: Indices) -> list[T]:
+        """Return several items. The indices must be in range, and not negative."""
+        packed = self._packed.data
+        starts, ends = self._edges[indices].tolist(), self._edges[indices + 1].tolist()
+        return [_unpacked(packed[start:end]) for start, end in zip(starts, ends, strict=True)]
 
     def __repr__(self) -> str:
         return f"<SharedList of {len(self)} items>"
+
+
+def _packed(item: object) -> bytes:
+    if type(item) is str:
+        return b"s" + item.encode("utf-8", "surrogatepass")
+    return b"p" + pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+
+
+def _unpacked(item: memoryview) -> Any:
+    if item[0] == _TEXT:
+        return str(item[1:], "utf-8", "surrogatepass")
+    return pickle.loads(item[1:])

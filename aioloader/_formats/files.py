@@ -6,6 +6,8 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any, ClassVar, Self, overload
 
 import numpy as np
@@ -14,7 +16,7 @@ from anyio import to_thread
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.errors import printable
 from aioloader._base.layout import Layout
-from aioloader._base.work import yielding
+from aioloader._base.work import in_lists, yielding
 from aioloader._data.files import DependsOn, FileNode, Listing, check_columns, mean_bytes
 from aioloader._data.keys import Keys
 from aioloader._data.shared_list import SharedList
@@ -22,6 +24,7 @@ from aioloader._dataset import Dataset
 from aioloader._formats.finding import MACOS_LITTER, are_sibling_splits, is_auxiliary, split_in
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._storage.cache.api import CacheLike
+from aioloader._storage.local.file import LocalFile, read_small_files
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.patterns import is_web
 from aioloader._storage.protocol import File, Files, Spans
@@ -33,10 +36,15 @@ class FileList(Sequence[File]):
 
     def __init__(self, files: Sequence[File], storage: Storage) -> None:
         self._storage = storage
-        self.names = SharedList(file.name for file in yielding(files))
-        self.sizes = np.array([file.size for file in yielding(files)], np.int64)
-        self.remote = np.array([file.remote for file in yielding(files)], bool)
-        self._versions = SharedList(file.version for file in yielding(files))
+        self.names = SharedList(map(attrgetter("name"), files))
+        self.sizes = _column(files, "size")
+        self.remote = np.array([not isinstance(file, LocalFile) for file in files], bool)
+        self._modified: Indices | None = None
+        if not self.remote.any():
+            with contextlib.suppress(OverflowError):  # A file's date may be centuries away.
+                self._modified = _column(files, "modified")
+                return
+        self._versions = SharedList(file.version for file in files)
         self._one_in_folder = {posixpath.dirname(file.name): file for file in yielding(files)}
         # The name of a web URL lacks its query, which may be a signature for that file alone.
         self._on_the_web = {n: file for n, file in enumerate(yielding(files)) if is_web(file.name)}
@@ -53,11 +61,25 @@ class FileList(Sequence[File]):
         if isinstance(index, slice):
             return [self[at] for at in range(len(self))[index]]
         at = range(len(self))[index]
+        if self._modified is not None:
+            return LocalFile(self.names[at], self.sizes.item(at), self._modified.item(at))
         if at in self._on_the_web:
             return self._on_the_web[at]
         folder, name = posixpath.split(self.names[at])
         neighbour = self._one_in_folder[folder]
         return self._storage.known(neighbour, name, int(self.sizes[at]), self._versions[at])
+
+    def take(self, indices: Indices) -> Sequence[File]:
+        """Return a batch's files. The indices must be in range, and not negative."""
+        if self._modified is None:
+            return [self[index] for index in indices.tolist()]
+        sizes, modified = self.sizes[indices].tolist(), self._modified[indices].tolist()
+        return list(map(LocalFile, self.names._take(indices), sizes, modified))
+
+
+def _column(files: Sequence[File], name: str) -> Indices:
+    parts = [np.fromiter(map(attrgetter(name), some), np.int64) for some in in_lists(files)]
+    return np.concatenate([np.empty(0, np.int64), *parts])
 
 
 class WholeFileNode(FileNode):
@@ -67,6 +89,7 @@ class WholeFileNode(FileNode):
     window would only fill batches from a few folders.
     """
 
+    traits = replace(FileNode.traits, needs_workers=False)
     kind: ClassVar[str]
     """What the data is called in a message."""
     content_column: ClassVar[str]
@@ -89,7 +112,7 @@ class WholeFileNode(FileNode):
         remote = indices[self.files.remote[indices]]
         if self.content_column not in self.schema or not len(remote):
             return contextlib.nullcontext()
-        files = [self.files[index] for index in remote.tolist()]
+        files = self.files.take(remote)
         return self.storage.fileset(files).hold(_whole(files))
 
     def read_rows(self, indices: Indices) -> list[Any]:
@@ -116,7 +139,7 @@ class WholeFileNode(FileNode):
         return {}
 
     def _read_columns(self, indices: Indices) -> dict[str, list[Any]]:
-        files = [self.files[index] for index in indices.tolist()]
+        files = self.files.take(indices)
         columns = {"path": [file.name for file in files], **self.other_columns(indices)}
         if self.content_column in self.schema:
             columns[self.content_column] = self._contents(files) if files else []
@@ -126,6 +149,9 @@ class WholeFileNode(FileNode):
         fileset = self.storage.fileset(files)
         if not isinstance(fileset, LocalSet):
             return fileset.read(_whole(files))
+        contents = read_small_files(fileset.files)
+        if contents is not None:
+            return contents
         # A cold disk gets all the requests at once. In `hold`, this would cost the trainer's time.
         if hasattr(os, "posix_fadvise"):
             fileset.advise(_whole(files))
@@ -157,12 +183,12 @@ class _EveryFile:
                     )
                 )
         # An object store may list a folder as an empty object of its own.
-        folders = set(map(posixpath.dirname, files)) | tops
+        folders = {path.rpartition("/")[0] for path in files} | tops
         return [file for path, file in files.items() if path not in folders]
 
 
 def _is_litter(path: str) -> bool:
-    return is_auxiliary(path) or MACOS_LITTER in path.split("/")
+    return is_auxiliary(path) or (MACOS_LITTER in path and MACOS_LITTER in path.split("/"))
 
 
 class FilesNode(WholeFileNode):

@@ -102,7 +102,7 @@ def has_suffix(name: str, suffixes: str) -> bool:
 
 def is_auxiliary(path: str) -> bool:
     """Return whether a file is one of our indexes or a marker, which a pattern may also match."""
-    name = posixpath.basename(path)
+    name = path.rpartition("/")[2]
     return name.endswith((SIDECAR_SUFFIX, MANIFEST_SUFFIX)) or bool(_MARKER.fullmatch(name))
 
 

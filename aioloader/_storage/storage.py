@@ -317,14 +317,14 @@ class Storage:
     def _search_disk(self, texts: list[str], in_folder: FolderRule | None) -> list[File]:
         files: list[File] = []
         for text in texts:
-            for path in local.find_paths(text, self._cwd):
-                try:
-                    files.append(LocalFile.at(path))
-                except FolderError:
-                    if in_folder is None:
-                        raise
-                    considered = local.list_folder(path, in_folder.considers)
-                    files += _chosen_by(in_folder, path, considered)
+            for found in local.find_files(text, self._cwd):
+                if isinstance(found, LocalFile):
+                    files.append(found)
+                elif in_folder is None:
+                    files.append(LocalFile.at(found))  # It raises, and says what to do.
+                else:
+                    considered = local.list_folder(found, in_folder.considers)
+                    files += _chosen_by(in_folder, found, considered)
         return files
 
     async def _remote_file(self, address: Address) -> RemoteFile:

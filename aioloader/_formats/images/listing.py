@@ -75,7 +75,8 @@ async def list_images(
             "Move images into a folder for each class."
         )
     folders = await _class_folders(storage, root)
-    filled = {path.partition("/")[0] for path in images}
+    parents = {path.rpartition("/")[0] for path in images}
+    filled = {path.partition("/")[0] for path in parents}
     if classes is None:
         classes = sorted({*folders, *filled})
         _check_not_splits(name, classes, images)
@@ -87,7 +88,7 @@ async def list_images(
             "Add it to the list. To leave it out of a dataset, filter by label afterwards."
         )
     # An object store may list a folder as an empty object of its own.
-    markers = {*folders, *map(posixpath.dirname, images)}
+    markers = {*folders, *parents}
     return ImageListing(images, list(classes), [path for path in others if path not in markers])
 
 
@@ -111,7 +112,7 @@ async def _files(storage: Storage, root: str) -> tuple[dict[str, File], list[str
     folder = storage.absolute(root)
 
     def may_be_image(path: str) -> bool:
-        if MACOS_LITTER in path.split("/"):
+        if MACOS_LITTER in path and MACOS_LITTER in path.split("/"):
             return False
         if IMAGE_PATH.search(path):
             return True

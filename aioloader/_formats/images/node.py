@@ -1,5 +1,6 @@
 """The dataset over a folder that has a folder of images for each class."""
 
+import bisect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -9,7 +10,6 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Indices
 from aioloader._base.layout import Layout
-from aioloader._base.work import yielding
 from aioloader._data.files import LabelledNode, Listing, ReaderCall, mean_bytes
 from aioloader._data.shared_list import SharedList
 from aioloader._dataset import Dataset, dataset_over
@@ -113,15 +113,15 @@ class ImageFolderNode(WholeFileNode, LabelledNode):
     def _index(self, listing: ImageListing) -> Layout:
         images, self.classes, others = listing
         paths = sorted(images, key=_by_folder)
-        self.paths = SharedList(yielding(paths))
-        self.files = FileList([images[path] for path in yielding(paths)], self.storage)
-        labels = {name: label for label, name in enumerate(self.classes)}
-        self._labels = np.array([labels[path.partition("/")[0]] for path in yielding(paths)])
+        self.paths = SharedList(paths)
+        self.files = FileList([images[path] for path in paths], self.storage)
         self.left_out = len(others), min(others, key=_by_folder, default="")
 
         # Counted in the order of the paths, so that the order of the classes changes no shuffle.
-        firsts = np.flatnonzero(np.diff(self._labels, prepend=-1))
-        counts = np.diff(firsts, append=len(paths))
+        sizes = _class_sizes(paths)
+        counts = np.array(list(sizes.values()))
+        labels = {name: label for label, name in enumerate(self.classes)}
+        self._labels = np.repeat([labels[name] for name in sizes], counts)
         edges = [np.append(np.arange(0, count, _BLOCK_IMAGES), count) for count in counts]
         blocks = np.concatenate([np.diff(one) for one in edges])
         block_bytes = mean_bytes(int(self.files.sizes.sum()), len(blocks))
@@ -135,3 +135,14 @@ register(Format("images", ImageFolderNode, has_manifests=False))
 def _by_folder(path: str) -> str:
     """Return a sort key that puts ``cat/`` before ``cat-2/``, as sorting the classes does."""
     return path.replace("/", "\0")
+
+
+def _class_sizes(paths: list[str]) -> dict[str, int]:
+    """Count the images in each top folder, given paths that are sorted by folder."""
+    sizes, first = {}, 0
+    while first < len(paths):
+        name = paths[first].partition("/")[0]
+        end = bisect.bisect(paths, name, first, key=lambda path: path.partition("/")[0])
+        sizes[name] = end - first
+        first = end
+    return sizes

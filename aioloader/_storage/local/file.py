@@ -5,17 +5,21 @@ A file is opened for each read, so that no descriptor outlives a call. The funct
 
 import contextlib
 import glob
+import itertools
 import os
 import stat
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO, Self
 
 import aiofiles
 import anyio
+import msgspec
+import numpy as np
 from anyio import to_thread
 
+from aioloader._base import native
 from aioloader._base.errors import DataError
+from aioloader._base.work import in_lists
 from aioloader._storage.errors import (
     FolderError,
     NotFoundError,
@@ -27,10 +31,15 @@ from aioloader._storage.patterns import as_path, expand_braces, has_wildcard, is
 
 CHUNK_BYTES = 2 << 20
 
+_SMALL_FILE_BYTES = 256 << 10
+"""Up to this mean size, reading files together saves more than the copy that parts them costs."""
 
-@dataclass(frozen=True, slots=True)
-class LocalFile:
-    """One version of a file, known by its size and the time of its last change."""
+
+class LocalFile(msgspec.Struct, frozen=True, gc=False):
+    """One version of a file, known by its size and the time of its last change.
+
+    A listing may make a million, and a struct is several times cheaper than a dataclass.
+    """
 
     name: str
     size: int
@@ -164,10 +173,22 @@ def write_whole(path: str, data: bytes) -> None:
         raise from_os_error(error, path) from None
 
 
-def find_paths(text: str, cwd: str) -> list[str]:
-    """Return the absolute paths that a path or a pattern names."""
+def find_files(text: str, cwd: str) -> Iterator[LocalFile | str]:
+    """Yield the files that a path or a pattern names, and the paths of folders that it names."""
     root, rest = _split_at_existing(as_path(text), cwd)
-    return [path for name in expand_braces(rest) for path in _matches(name, root)]
+    for name in expand_braces(rest):
+        path = absolute(name, root)
+        folder, pattern = _split_at_existing(name, root)
+        if has_wildcard(pattern):
+            files = _matches(pattern, folder)
+            if not files:
+                raise NotFoundError(f"No file matches the pattern {path}")
+            yield from files
+            continue
+        try:
+            yield LocalFile.at(path)
+        except FolderError:
+            yield path
 
 
 def list_folder(folder: str, wanted: Callable[[str], bool]) -> dict[str, LocalFile]:
@@ -176,7 +197,52 @@ def list_folder(folder: str, wanted: Callable[[str], bool]) -> dict[str, LocalFi
         paths = sorted(filter(wanted, _walk(folder, "", frozenset())))
     except OSError as error:
         raise from_os_error(error, error.filename or folder) from None
-    return {path: LocalFile.at(os.path.join(folder, path)) for path in paths}
+    start = os.path.join(folder, "")
+    files = _files_at([start + path for path in paths], skip_folders=False)
+    return dict(zip(paths, files, strict=True))
+
+
+def _files_at(paths: list[str], *, skip_folders: bool) -> list[LocalFile]:
+    """Do ``LocalFile.at`` for each path, with the compiled core if there is one."""
+    files: list[LocalFile] = []
+    for some in in_lists(paths):
+        versions = np.full((len(some), 2), -1, np.int64)
+        if native.compiled is not None:
+            native.compiled.stat_files(_joined(some), versions)
+        found = map(LocalFile, some, *versions.T.tolist())
+        if versions[:, 0].min() >= 0:
+            files += found
+            continue
+        for file in found:
+            try:
+                files.append(file if file.size >= 0 else LocalFile.at(file.name))
+            except FolderError:
+                if not skip_folders:
+                    raise
+    return files
+
+
+def read_small_files(files: Sequence[LocalFile]) -> list[bytes] | None:
+    """Return these files' contents, read by the compiled core with the GIL released once.
+
+    ``None`` means that there is no core, that the files are large, or that a read failed, which
+    ``LocalFile.read`` explains.
+    """
+    edges = [0, *itertools.accumulate(file.size for file in files)]
+    if native.compiled is None or edges[-1] > _SMALL_FILE_BYTES * len(files):
+        return None
+    try:
+        versions = np.array([(file.size, file.modified) for file in files], np.int64)
+    except OverflowError:  # A file's date is centuries away.
+        return None
+    contents = np.empty(edges[-1], np.uint8).data
+    if native.compiled.read_files(_joined([file.name for file in files]), versions, contents):
+        return None
+    return [bytes(contents[start:end]) for start, end in itertools.pairwise(edges)]
+
+
+def _joined(paths: list[str]) -> bytes:
+    return os.fsencode("\0".join([*paths, ""]))
 
 
 def subfolders(folder: str, relative: str) -> list[str]:
@@ -189,18 +255,23 @@ def subfolders(folder: str, relative: str) -> list[str]:
         raise from_os_error(error, path) from None
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
+def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> list[str]:
     status = os.stat(folder)
     identity = status.st_dev, status.st_ino
     if identity in ancestors:  # A link leads in a circle.
-        return
+        return []
+    paths, folders = [], []
     with os.scandir(folder) as listing:
-        children = [child for child in listing if not is_hidden(child.name)]
-    for child in children:
-        if child.is_dir():
-            yield from _walk(child.path, f"{prefix}{child.name}/", ancestors | {identity})
-        else:
-            yield prefix + child.name
+        for child in listing:
+            if is_hidden(child.name):
+                continue
+            if child.is_dir():
+                folders.append(child)
+            else:
+                paths.append(prefix + child.name)
+    for child in folders:
+        paths += _walk(child.path, f"{prefix}{child.name}/", ancestors | {identity})
+    return paths
 
 
 def _split_at_existing(pattern: str, cwd: str) -> tuple[str, str]:
@@ -213,19 +284,14 @@ def _split_at_existing(pattern: str, cwd: str) -> tuple[str, str]:
     return os.path.join(cwd, head) if head else cwd, rest
 
 
-def _matches(pattern: str, root: str) -> list[str]:
-    path = absolute(pattern, root)
-    root, pattern = _split_at_existing(pattern, root)
-    if not has_wildcard(pattern):
-        return [path]
-    matches = (absolute(name, root) for name in glob.iglob(pattern, root_dir=root, recursive=True))
-    files = sorted({match for match in matches if not os.path.isdir(match)})
-    if not files:
-        raise NotFoundError(f"No file matches the pattern {path}")
-    return files
+def _matches(pattern: str, root: str) -> list[LocalFile]:
+    names = glob.iglob(pattern, root_dir=root, recursive=True)
+    return _files_at(sorted({absolute(name, root) for name in names}), skip_folders=True)
 
 
 def absolute(path: str, cwd: str) -> str:
     joined = os.path.join(cwd, path) if path else cwd
     # Folding ".." away would change the meaning of a path through a symbolic link.
-    return joined if os.pardir in joined.split(os.sep) else os.path.normpath(joined)
+    if os.pardir in joined and os.pardir in joined.split(os.sep):
+        return joined
+    return os.path.normpath(joined)
