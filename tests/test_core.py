@@ -261,6 +261,7 @@ def test_the_core_refuses_an_output_of_the_wrong_size(size):
         assert (memory[size:] == 255).all()
 
 
+@pytest.mark.falls_back("has changed since")
 def test_a_file_cut_short_under_the_workers_is_a_data_error(tmp_path):
     path = tmp_path / "tokens.mindrecord"
     with al.MindRecordWriter(path, {"ids": {"type": "int32", "shape": [512]}}) as writer:
