@@ -77,6 +77,7 @@ class EpochTracker:
 
     def set_epoch(self, epoch: int) -> None:
         epoch = self._planner.epoch_of(epoch)
+        self._keep_skip_into(epoch)
         resume, self.is_new = self._resume_from, False
         if resume is not None and resume.epoch != epoch:
             # A sampler's own generator carries on from the end of the epoch before.
@@ -169,14 +170,31 @@ class EpochTracker:
             pass_.rolls_over = start.rolls_over
         return pass_
 
+    def _keep_skip_into(self, epoch: int) -> None:
+        """If the preview has skipped on into this later epoch, make the next pass start there.
+
+        A script chooses the epoch that ``state_dict`` gave it. Without this, the steps that led
+        there would be skipped once more, from that epoch's start.
+        """
+        if self._preview is None or self._preview.start.epoch == epoch:
+            return
+        start = self.next_start()
+        preview = self.preview(start) if start.skip else None
+        if preview is None:
+            return
+        reached, _ = preview.place()
+        if reached is not None and reached.epoch == epoch:
+            self.go_on_from(preview)
+            self._preview = _Preview(preview, reached)
+
     def _end_preview(self) -> None:
         if self._preview is not None:
             self._preview.pass_.stop("the loader has moved")
             self._preview = None
 
-    def go_on_from(self, failed: EpochPass) -> None:
+    def go_on_from(self, skipped: EpochPass) -> None:
         """Make the next pass go on from where this one was skipped to, within the same epoch."""
-        state, self._to_skip = failed.place()
+        state, self._to_skip = skipped.place()
         assert state is not None
         self._resume_from, self._chosen_epoch = state, state.epoch
         self._rolls_over, self._is_epoch_set = False, True

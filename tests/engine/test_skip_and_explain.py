@@ -321,6 +321,23 @@ def test_steps_that_an_epoch_has_no_room_for_are_skipped_in_the_next(kind, folde
             assert list(loader) == expected
 
 
+@pytest.mark.parametrize("kind", ["files", "pack", "stream", "sampler", "stateful"])
+@pytest.mark.parametrize("steps_left", [0, 3])
+def test_a_loop_from_the_states_epoch_goes_on_after_a_skip_into_that_epoch(
+    kind, steps_left, folder
+):
+    with loader_of(kind, folder) as loader:
+        epochs = [list(loader) for _ in range(3)]
+    skipped = len(epochs[0]) + len(epochs[1]) - steps_left
+    with loader_of(kind, folder) as loader:
+        loader.skip(skipped)
+        seen = []
+        for epoch in range(loader.state_dict()["epoch"], 3):
+            loader.set_epoch(epoch)
+            seen += loader
+    assert seen == list(itertools.chain(*epochs))[skipped:]
+
+
 def test_a_skip_outlasts_a_break_a_copy_and_set_epoch_but_not_a_loaded_state(folder):
     batches, states = unbroken("mix", folder)
     with loader_of("mix", folder) as loader:
