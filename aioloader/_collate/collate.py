@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import struct
 from collections.abc import (
     Callable,
     Coroutine,
@@ -19,7 +20,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Array
-from aioloader._collate.tree import copied
+from aioloader._collate.tree import SCALARS, cast_columns, copied
 
 _DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(bool),
@@ -72,14 +73,19 @@ class Collator:
         if len(samples) == 0:
             raise ValueError("Cannot collate an empty batch.")
         try:
-            return self._collate(samples, ())
+            return self.column(samples, ())
         except RecursionError:  # All the samples are as deep as the first, or they would differ.
             raise ValueError(
                 f"Cannot collate {self.name(0)}: it is nested too deeply, or it holds itself. "
                 "Pick its fields in a map, or pass a collate_fn."
             ) from None
 
-    def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+    def cast(self, batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
+        """Give the columns of a batch that this has collated the dtypes that their files have."""
+        return cast_columns(batch, dtypes)
+
+    def column(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        """Collate the values that the samples have in one field."""
         first, kinds = values[0], set(map(type, values))
         kind = type(first)
         if len(kinds) == 1:
@@ -191,7 +197,7 @@ class Collator:
         except KeyError:
             self._differ(values, path, "keys", set)
         fields = {
-            key: self._collate(column, (*path, key))
+            key: self.column(column, (*path, key))
             for key, column in zip(first, columns, strict=True)
         }
         if type(first) is dict or not isinstance(first, MutableMapping):
@@ -202,11 +208,18 @@ class Collator:
 
     def _lists(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         """Collate a field whose values are lists, by what the whole batch has in them."""
+        lengths = set(map(len, values))
+        are_plain = set(map(type, values)) == {list}
+        joined = joined_numbers(values) if are_plain and len(lengths) == 1 else None
+        if joined is not None:
+            return joined.reshape(len(values), -1)
         kinds = _kinds_within(values)
         if not kinds or not all(issubclass(kind, _NUMBERS) for kind in kinds):
             if any(_family(kind) == "array" and not issubclass(kind, _NUMBERS) for kind in kinds):
                 return self._sequences(values, path)
             # The batch would otherwise share its lists with a dataset in memory.
+            if are_plain and SCALARS.issuperset(map(type, itertools.chain.from_iterable(values))):
+                return list(map(list.copy, values))
             return [copied(value) for value in values]
         dtype = _DTYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
         try:
@@ -241,7 +254,7 @@ class Collator:
             self._differ(values, path, "length", len, advice=_PAD_THEM)
         names = getattr(first, "_fields", range(len(first)))
         fields = [
-            self._collate(column, (*path, name))
+            self.column(column, (*path, name))
             for name, column in zip(names, zip(*values, strict=True), strict=True)
         ]
         if hasattr(first, "_fields"):
@@ -253,7 +266,7 @@ class Collator:
         twin = copy.copy(values[0])
         for field in dataclasses.fields(twin):
             column = [getattr(value, field.name) for value in values]
-            object.__setattr__(twin, field.name, self._collate(column, (*path, field.name)))
+            object.__setattr__(twin, field.name, self.column(column, (*path, field.name)))
         return twin
 
     def _differ(
@@ -273,6 +286,22 @@ class Collator:
             f"Cannot collate {field_name(path)}: {self.name(0)} has {what} {seen[0]}, but "
             f"{self.name(odd)} has {what} {seen[odd]}. {advice}"
         ) from None
+
+
+def joined_numbers(lists: Sequence[list[Any]]) -> Array | None:
+    """Return the items of lists as one array, if all are ints of 64 bits or all are floats."""
+    kind = type(next(itertools.chain.from_iterable(lists), None))
+    if kind is not int and kind is not float:
+        return None
+    items = functools.reduce(operator.iadd, lists, [])
+    if operator.countOf(map(type, items), kind) != len(items):
+        return None
+    joined = np.empty(len(items), _DTYPES[kind])
+    try:  # This is several times as quick as NumPy's own conversion.
+        struct.Struct(f"={len(items)}{'q' if kind is int else 'd'}").pack_into(joined, 0, *items)
+    except struct.error:
+        return None
+    return joined
 
 
 def _kinds_within(values: Sequence[Any]) -> set[type]:

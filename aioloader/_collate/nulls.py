@@ -46,19 +46,26 @@ def prepare_samples(
         if rule is None or not all(type(one) is dict and name in one for one in samples):
             continue
         values = [sample[name] for sample in samples]
-        if isinstance(rule, Mapping):
-            if not all(_is_record(value, rule) for value in values):
-                continue  # A map has made something else of the struct.
-            # Parquet itself stores a null struct as a null in each of its fields.
-            records = [dict.fromkeys(rule) if value is None else value for value in values]
-            prepared = prepare_samples(records, rule, pads=pads, path=(*path, name))
-        elif isinstance(rule, np.dtype):
-            prepared = _with_nan(values, rule)
-        else:
-            prepared = _as_arrays(values, rule, pads, (*path, name))
+        prepared = prepare_values(values, rule, pads=pads, path=(*path, name))
         if prepared is not values:
             samples = [{**one, name: value} for one, value in zip(samples, prepared, strict=True)]
     return samples
+
+
+def prepare_values(
+    values: list[Any], rule: Rule, *, pads: bool, path: tuple[str, ...]
+) -> Sequence[Any]:
+    """Do as ``prepare_samples`` does, for the values of one column."""
+    if isinstance(rule, np.dtype):
+        return _with_nan(values, rule)
+    if isinstance(rule, Holds):
+        return _as_arrays(values, rule, pads, path)
+    # A map may have made something else of a struct.
+    if rule is None or not all(_is_record(value, rule) for value in values):
+        return values
+    # Parquet itself stores a null struct as a null in each of its fields.
+    records = [dict.fromkeys(rule) if value is None else value for value in values]
+    return prepare_samples(records, rule, pads=pads, path=path)
 
 
 def list_columns(batch: Any, rules: Rules, *, pads: bool) -> Any:

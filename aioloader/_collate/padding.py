@@ -1,17 +1,21 @@
 """Collating sequences of unequal length, by padding them to the batch's longest."""
 
+import itertools
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Array
-from aioloader._collate.collate import Collator, field_name
-from aioloader._collate.tree import cast_columns
+from aioloader._base.arrays import Array, edges_of
+from aioloader._collate.collate import Collator, field_name, joined_numbers
+from aioloader._collate.tree import Ragged, cast_columns
 
 _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
+_LONG_ROW = 256
+"""From this mean length on, copying each row is quicker than copying them all through a mask."""
 
 
 def fill_value(name: Any, values: Mapping[Any, Any] | None) -> Any:
@@ -64,30 +68,65 @@ class PaddingCollator(Collator):
         self._fill_values, self._multiple_of = options._values, options._multiple_of
         self._fills_used: dict[tuple[Any, ...], Any] = {}
 
-    def in_dtypes(self, samples: Sequence[Any], dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
-        """Collate, and give the columns these dtypes, or wider ones where padding needs them."""
-        batch = self(samples)
+    def cast(self, batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
+        """Give a batch's columns these dtypes, or wider ones where padding needs them."""
         wide_enough = dict(dtypes)
         for key, dtype in dtypes.items():
             if (key,) in self._fills_used:
                 wide_enough[key] = holding(self._fills_used[key,], dtype)
         return cast_columns(batch, wide_enough)
 
-    def _collate(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+    def padded(self, column: Ragged | Array, path: tuple[Any, ...]) -> Array | None:
+        """Pad a whole column at once, or return ``None`` if its values must be looked at."""
+        items = column.items if isinstance(column, Ragged) else column
+        if items.dtype.kind not in "biufc" or not items.size:
+            return None
+        fill = self._fill_for(path)
+        dtype = holding(fill, items.dtype)
+        if dtype.kind == "f" and items.dtype.kind != "f":  # An integer may be rounded.
+            return None
+        if isinstance(column, np.ndarray):
+            rows, length, *shape = column.shape
+            if dtype == column.dtype and not length % self._multiple_of:
+                return column
+            padded = np.full((rows, self._rounded(length), *shape), fill, dtype)
+            padded[:, :length] = column
+            return padded
+        edges = column.edges
+        lengths = edges[1:] - edges[:-1]
+        longest = self._rounded(int(lengths.max()))
+        padded = np.full((len(lengths), longest, *items.shape[1:]), fill, dtype)
+        if items.size < _LONG_ROW * len(lengths):
+            padded[np.arange(longest, dtype=np.int32) < lengths.astype(np.int32)[:, None]] = items
+        else:
+            for row, (start, end) in enumerate(itertools.pairwise(edges.tolist())):
+                padded[row, : end - start] = items[start:end]
+        return padded
+
+    def _fill_for(self, path: tuple[Any, ...]) -> Any:
+        fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
+        self._fills_used[path] = fill
+        return fill
+
+    def _rounded(self, length: int) -> int:
+        return length + -length % self._multiple_of
+
+    def column(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+        ragged = _as_ragged(values)
+        padded = None if ragged is None else self.padded(ragged, path)
+        if padded is not None:
+            return padded
         if not all(_has_length(value, nested=bool(path)) for value in values):
-            return super()._collate(values, path)
+            return super().column(values, path)
         arrays = [self._as_array(value, row, path) for row, value in enumerate(values)]
         if any(array.dtype.kind not in "biufc" for array in arrays):
-            return super()._collate(values, path)
+            return super().column(values, path)
         # Empty values decide the dtype only if all are empty, and an empty list never does.
         typed = [one for one, value in zip(arrays, values, strict=True) if type(value) is not list]
         deciding = [array for array in arrays if len(array)] or typed
         like = deciding[0] if deciding else np.empty(0, np.int64)
         dtype = np.result_type(like.dtype, *{array.dtype for array in deciding})
-        fill = fill_value(path[-1] if path else "input_ids", self._fill_values)
-        self._fills_used[path] = fill
-        longest = max(map(len, arrays))
-        longest += -longest % self._multiple_of
+        fill, longest = self._fill_for(path), self._rounded(max(map(len, arrays)))
         padded = np.full((len(arrays), longest, *like.shape[1:]), fill, holding(fill, dtype))
         for row, array in enumerate(arrays):
             if not len(array):
@@ -110,6 +149,23 @@ class PaddingCollator(Collator):
                 f"Cannot pad {field_name(path)}: in {self.name(row)} it does not convert to a "
                 f"NumPy array ({error}). Convert it in a map, or pass a collate_fn of your own."
             ) from error
+
+
+def _as_ragged(values: Sequence[Any]) -> Ragged | None:
+    """Join lists of one type of number, or short arrays that differ only in their first axis."""
+    kind = type(values[0])
+    if kind not in (list, np.ndarray) or len(set(map(type, values))) > 1:
+        return None
+    if kind is list:
+        items = joined_numbers(values)
+    elif values[0].size >= _LONG_ROW or len(set(map(operator.attrgetter("dtype"), values))) > 1:
+        return None
+    else:
+        try:
+            items = np.concatenate(values)
+        except ValueError:  # They have no axis, or differ in another.
+            return None
+    return None if items is None else Ragged(items, edges_of(list(map(len, values))))
 
 
 def _has_length(value: Any, *, nested: bool) -> bool:

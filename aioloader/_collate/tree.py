@@ -4,7 +4,8 @@ The containers are dicts, lists, tuples, named tuples, dataclasses and mutable m
 be copied. A list or tuple of nothing but numbers and text is a column, and so a leaf.
 
 The second half works on gathered batches, which a node builds without making each sample. Such a
-batch is one column, or a dict or tuple of columns, and a column has one entry for each row.
+batch is one column, or a dict or tuple of columns, and a column has one entry for each row. It is
+an array or a list of text, or else ``Values`` or ``Ragged``, which the loader's collation finishes.
 """
 
 import copy
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Indices
+from aioloader._base.arrays import Allocate, Array, Indices
 
 SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
@@ -91,12 +92,84 @@ def _copied_leaf(leaf: Any) -> Any:
 # Gathered batches.
 
 
+@dataclasses.dataclass(slots=True)
+class Values:
+    """A gathered column that is still the values of its samples."""
+
+    values: list[Any]
+    is_final: bool
+    """Whether the column is this very list in any batch, as one of text is."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, run: slice) -> "Values":
+        return Values(self.values[run], self.is_final)
+
+    def rows(self) -> list[Any]:
+        return self.values
+
+
+@dataclasses.dataclass(slots=True)
+class Ragged:
+    """A gathered column of arrays that may differ in their first axis, or be null."""
+
+    items: Array
+    """The arrays, joined along that axis."""
+    edges: Indices
+    """Where each row starts among the items, and where the last ends. A null has none."""
+    nulls: Array | None = None
+    """Which rows are null, if any may be."""
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, run: slice) -> "Ragged":
+        edges = self.edges[run.start : run.stop + 1]
+        nulls = None if self.nulls is None else self.nulls[run]
+        return Ragged(self.items[edges[0] : edges[-1]], edges - edges[0], nulls)
+
+    @property
+    def has_nulls(self) -> bool:
+        return self.nulls is not None and bool(self.nulls.any())
+
+    def stacked(self) -> Array | None:
+        """Return the rows as one array, if they have one shape and none is null."""
+        length = int(self.edges[1])
+        if len(self.items) != length * len(self) or self.has_nulls:
+            return None
+        if len(self) > 2 and (np.diff(self.edges) != length).any():
+            return None
+        return self.items.reshape(len(self), length, *self.items.shape[1:])
+
+    def rows(self) -> list[Any]:
+        stacked, items = self.stacked(), self.items
+        if stacked is not None:
+            return list(stacked)
+        rows: list[Any] = [items[a:b] for a, b in itertools.pairwise(self.edges.tolist())]
+        if self.nulls is not None:
+            for row in np.flatnonzero(self.nulls).tolist():
+                rows[row] = None
+        return rows
+
+
+def rows_of(column: Array | list[Any] | Values | Ragged) -> list[Any]:
+    """Return a column's value for each row. Numbers become Python's, and times keep their units."""
+    if isinstance(column, Values | Ragged):
+        return column.rows()
+    if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biuf":
+        return column.tolist()  # type: ignore[no-any-return]
+    return list(column)
+
+
 def interleave(batches: Sequence[Any], rows: Sequence[Indices], allocate: Allocate) -> Any | None:
     """Merge batches into one, in which ``batches[i]`` fills ``rows[i]``.
 
     Return ``None`` if they differ in structure, shape or dtype.
     """
     first = batches[0]
+    if any(isinstance(batch, Values | Ragged) for batch in batches):
+        return _interleave_unfinished(batches, rows)
     if any(type(batch) is not type(first) for batch in batches):
         return None
     if isinstance(first, np.ndarray):
@@ -118,6 +191,22 @@ def interleave(batches: Sequence[Any], rows: Sequence[Indices], allocate: Alloca
     if any(column is None for column in columns.values()):
         return None
     return with_fields(first, columns)
+
+
+def _interleave_unfinished(columns: Sequence[Any], rows: Sequence[Indices]) -> Any | None:
+    kinds = set(map(type, columns))
+    if not kinds <= {Values, Ragged, np.ndarray, list}:
+        return None
+    # An array no longer shows the types of its samples' values, nor which of them were None.
+    arrays = (column for column in columns if type(column) is np.ndarray)
+    if any(array.ndim == 1 and array.dtype.kind not in "biu" for array in arrays):
+        return None
+    lists = (column for column in columns if type(column) is list)
+    if not all({str, bytes}.issuperset(map(type, column)) for column in lists):
+        return None
+    values = list(itertools.chain(*map(rows_of, columns)))
+    order = np.argsort(np.concatenate(rows)).tolist()
+    return Values([values[at] for at in order], is_final=False)
 
 
 def cast_columns(batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
@@ -147,7 +236,7 @@ def _split(value: Any, runs: list[slice], rows: int) -> list[Any] | None:
     kind = type(value)
     # Any other list may be a list of fields, or a column that is an array in some batches.
     is_text = kind is list and set(map(type, value)) <= {str, bytes}
-    if kind is np.ndarray or is_text:
+    if kind in (np.ndarray, Values, Ragged) or is_text:
         return [value[run] for run in runs] if len(value) == rows else None
     if kind not in (dict, tuple) or not value:
         return None

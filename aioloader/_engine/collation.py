@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Allocate
-from aioloader._base.column_rules import Rules
-from aioloader._base.errors import StorageFailure
+from aioloader._base.column_rules import Holds, Rule, Rules
+from aioloader._base.errors import DataError, StorageFailure
 from aioloader._collate import nulls
-from aioloader._collate.collate import Collator, EarlyStacks
+from aioloader._collate.collate import Collator, EarlyStacks, default_collate
 from aioloader._collate.padding import PadCollate, PaddingCollator
-from aioloader._collate.tree import cast_columns
+from aioloader._collate.tree import Ragged, Values, rows_of
 from aioloader._data.node import Node
 from aioloader._data.stream_source import ColumnTypes, TypedPlace
 from aioloader._engine.tasks import Task
+
+_FINISHED = frozenset({np.ndarray, list})
 
 
 class Collation:
@@ -24,6 +26,9 @@ class Collation:
     def __init__(self, node: Node, collate_fn: Callable[[Any], Any] | None) -> None:
         self._node = node
         self.padding = collate_fn if type(collate_fn) is PadCollate else None
+        is_ours = collate_fn in (None, default_collate) or self.padding is not None
+        self.gathers = is_ours and node.traits.gathers
+        """Whether ``finish`` makes the same batches of what the node gathers."""
 
     def collate(
         self,
@@ -36,15 +41,64 @@ class Collation:
         """Collate as ``default_collate`` or the loader's ``PadCollate`` does."""
         dtypes, rules = self._types_for(task)
         samples = nulls.prepare_samples(samples, rules, pads=self.padding is not None)
-        if self.padding is not None:
-            batch = PaddingCollator(self.padding, name).in_dtypes(samples, dtypes)
+        if self.padding is None:
+            collator = Collator(allocate, name, stacks)
         else:
-            batch = cast_columns(Collator(allocate, name, stacks)(samples), dtypes)
-        return self._finish(batch, rules)
+            collator = PaddingCollator(self.padding, name)
+        return self._finish(collator.cast(collator(samples), dtypes), rules)
 
-    def finish(self, batch: Any) -> Any:
-        """Complete a batch that was gathered."""
+    def finish(self, batch: Any) -> Any | None:
+        """Complete a gathered batch, or return ``None`` to have its samples read and collated."""
+        columns = batch.values() if type(batch) is dict else ()
+        if self.padding is not None or not _FINISHED.issuperset(map(type, columns)):
+            try:
+                batch = self._finish_column(batch, self._rules, ())
+            except (ValueError, DataError):  # Only collating the samples can name the odd one.
+                return None
         return self._finish(batch, self._rules)
+
+    def _finish_column(self, column: Any, rule: Rule, path: tuple[Any, ...]) -> Any:
+        kind = type(column)
+        if kind is Values and column.is_final:
+            return column.values
+        if kind is dict:
+            rules = rule if isinstance(rule, Mapping) else {}
+            return {
+                name: self._finish_column(one, rules.get(name), (*path, name))
+                for name, one in column.items()
+            }
+        if self.padding is None:
+            stacked = column.stacked() if kind is Ragged else None
+            if stacked is not None:
+                return stacked
+            if kind not in (Values, Ragged):
+                return column
+            return self._collate_column(Collator(), column, rule, path)
+        if kind is tuple:
+            return tuple(self._finish_column(one, None, (*path, n)) for n, one in enumerate(column))
+        if kind is np.ndarray and (column.ndim == 1 or column.dtype.kind not in "biufc"):
+            return column
+        if kind is list and {str, bytes}.issuperset(map(type, column)):
+            return column
+        if kind not in (np.ndarray, Ragged, Values):
+            raise ValueError("Such a column does not show what its samples would be padded to.")
+        collator = PaddingCollator(self.padding)
+        has_odd_nulls = kind is Ragged and rule is not Holds.NULL_LISTS and column.has_nulls
+        padded = None if kind is Values or has_odd_nulls else collator.padded(column, path)
+        return self._collate_column(collator, column, rule, path) if padded is None else padded
+
+    def _collate_column(
+        self, collator: Collator, column: Any, rule: Rule, path: tuple[Any, ...]
+    ) -> Any:
+        """Collate one gathered column from its values, as if it were part of whole samples."""
+        pads = self.padding is not None
+        values = nulls.prepare_values(rows_of(column), rule, pads=pads, path=path)
+        collated = collator.column(values, path)
+        dtypes = self._dtypes
+        if len(path) != 1 or path[0] not in dtypes:
+            return collated
+        (name,) = path
+        return collator.cast({name: collated}, {name: dtypes[name]})[name]
 
     def _finish(self, batch: Any, rules: Rules) -> Any:
         if rules:
@@ -57,7 +111,7 @@ class Collation:
             places = (node.locate_value(*task.sample_at(at)) for at in range(len(task.keys)))
             return _types_at(places, self._rules, mapped=node.traits.runs_users_code)
         # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
-        return ColumnTypes(node.dtypes() if node.traits.gathers else {}, self._rules)
+        return ColumnTypes(self._dtypes, self._rules)
 
     def keep_documents_apart(self, batch: Any) -> Any:
         """Add a false ``use_cache`` to a batch of packed rows that a model could be called with.
@@ -72,6 +126,10 @@ class Collation:
             is_tensor = hasattr(positions, "new_zeros")  # A collate_fn may have made tensors.
             batch["use_cache"] = positions.new_zeros(()).bool() if is_tensor else np.zeros((), bool)
         return batch
+
+    @functools.cached_property
+    def _dtypes(self) -> Mapping[Any, np.dtype[Any]]:
+        return self._node.dtypes() if self._node.traits.gathers else {}
 
     @functools.cached_property
     def _rules(self) -> Rules:

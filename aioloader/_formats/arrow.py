@@ -32,9 +32,9 @@ from aioloader._formats.tables.columns import (
     describe,
     plain,
 )
-from aioloader._formats.tables.groups import Extent, merged
+from aioloader._formats.tables.groups import Extent, merged, part_bytes
 from aioloader._formats.tables.nulls import Nulls, Path
-from aioloader._formats.tables.records import unwrap, widened
+from aioloader._formats.tables.values import unwrap, widened
 from aioloader._formats.tables.scanned import (
     GroupPlace,
     ScannedGroup,
@@ -55,7 +55,6 @@ _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 
 _PEEK_BYTES = 8 << 10
 _READ_AHEAD_BYTES = 256 << 10
-_PART_BYTES = 2 << 20
 _MOST_STATE_BYTES = 16 << 20
 
 
@@ -270,7 +269,7 @@ class _ArrowIndexer(TableIndexer[ArrowIndex]):
 
 @dataclass(frozen=True)
 class ArrowGroup(ScannedGroup[ArrowIndex]):
-    def tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    def scanned_tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         pa, stream = arrow(), bytearray(self.index.schema)
         for piece in self.stored_pieces():
             stream += piece
@@ -279,7 +278,7 @@ class ArrowGroup(ScannedGroup[ArrowIndex]):
         for batch in pa.ipc.open_stream(pa.py_buffer(stream), options=options):
             check_expansion(self.file.name, self.file.size, batch.get_total_buffer_size())
             batch.validate(full=True)
-            step = max(1, len(batch) * _PART_BYTES // (batch.get_total_buffer_size() + 1))
+            step = max(1, len(batch) * part_bytes(len(wanted)) // (batch.get_total_buffer_size() + 1))
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
                 yield len(part), {name: self._column(name, part[name]) for name in self.types}

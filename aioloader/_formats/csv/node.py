@@ -206,7 +206,7 @@ class CsvGroup(ScannedGroup[CsvIndex]):
             return super().restricted()
         return self.file, self.extents()  # The scan has left the file's own blocks in the cache.
 
-    def tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    def scanned_tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         for _, cells in self._parts():
             table = {}
             for name, kind in self.types.items():

@@ -16,6 +16,7 @@ from aioloader._base.layout import Layout, window_for
 from aioloader._base.native import run_of
 from aioloader._base.work import yielding
 from aioloader._blocks.codec import pack_plain, unpack_plain
+from aioloader._collate.tree import Values
 from aioloader._data.files import DependsOn, check_columns, mean_bytes
 from aioloader._data.stream_source import (
     PIECE_BYTES,
@@ -119,6 +120,8 @@ class ParquetNode(TableNode):
         for key, partition in self._partitions.items():
             if partition.description != "string" and None not in columns[key]:
                 columns[key] = np.array(columns[key], PARTITION_INTEGERS)
+            else:
+                columns[key] = Values(columns[key], is_final=True)
         return columns
 
     def summary(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from aioloader._formats.parquet.footer import NULLS, Footer, Schema
 from aioloader._formats.parquet.row_groups import ParquetGroups, RowGroup
 from aioloader._formats.tables.columns import ColumnType, arrow
 from aioloader._formats.tables.nulls import Nulls, Path
-from aioloader._formats.tables.records import unwrap
+from aioloader._formats.tables.values import unwrap
 from aioloader._storage.bulk import map_concurrently
 
 _MOST_SCANNED_BYTES = 32 << 20

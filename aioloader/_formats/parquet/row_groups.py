@@ -22,26 +22,13 @@ from aioloader._formats.parquet.footer import (
     Footer,
 )
 from aioloader._formats.tables.columns import ColumnType, arrow, blaming
-from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest, merged
-from aioloader._formats.tables.records import (
-    Buffer,
-    RecordWriter,
-    ValueSpans,
-    as_values,
-    fill_nulls,
-    store,
-    store_categorical,
-    unwrap,
-    widened,
-)
+from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest, merged, part_bytes
+from aioloader._formats.tables.values import as_values, fill_nulls, unwrap, widened
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage
 
-_PART_BYTES = 2 << 20
 _MAX_TEXT_ROWS = 1024
 """The most rows in a part that has text, whose size a dictionary hides from the footer."""
-_WHOLE_BYTES = 4 << 20
-"""Chunks that add up to less than this are read at once, and larger ones a page at a time."""
 _BUFFER_BYTES = 64 << 10
 
 _INT96, _BYTE_ARRAY = 3, 6
@@ -78,13 +65,13 @@ class RowGroup(Group):
         """Yield the columns as the file has them, some rows at a time. It blocks."""
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
-            yield from (part for _, part in self._parts(_ArrowFile(*self.restricted()), fields))
+            yield from (part for _, part in self._parts(self._source(), fields))
 
     def read_values(self, skip: int) -> Iterator[tuple[int, dict[str, list[Any]]]]:
         """Yield the rows in each part and its samples' values, after ``skip`` rows. It blocks."""
         fields = [self.footer.schema.fields[name] for name in self.columns]
         with blaming(self.where):
-            source, done = _ArrowFile(*self.restricted()), 0
+            source, done = self._source(), 0
             self._check_int96(source, fields)
             for rows, part in self._parts(source, fields):
                 unwanted = min(max(skip - done, 0), rows)
@@ -113,41 +100,25 @@ class RowGroup(Group):
         places = self._chunks(self.columns)[:, [START, STORED_BYTES]]
         return merged(places.tolist())
 
-    def encode(self) -> Iterator[Buffer]:
-        source, writer = _ArrowFile(*self.restricted()), RecordWriter()
+    def tables(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        source = self._source()
         fields = [self.footer.schema.fields[name] for name in self.columns]
-        with blaming(self.where):
-            self._check_int96(source, fields)
-            yield from self._segments(source, fields, writer)
-        writer.finish()
-        yield from writer.take()
-
-    def _segments(
-        self, source: "_ArrowFile", fields: list[Field], writer: RecordWriter
-    ) -> Iterator[Buffer]:
+        self._check_int96(source, fields)
         # Each part of a categorical would carry its whole dictionary, so those are read whole.
         changed = {*self.casts, *self.fill}
-        whole = [field for field in fields if field.categorical and field.name not in changed]
-        categorical = {
-            field.name: store_categorical(field.name, self._read_whole(source, field), writer)
-            for field in whole
+        whole = {
+            field.name: self._read_whole(source, field)
+            for field in fields
+            if field.categorical and field.name not in changed
         }
-        parted = [field for field in fields if field.name not in categorical]
-        done, yielder = 0, GilYielder()
-        for rows, part in self._parts(source, parted):
-            columns: dict[Any, Any] = {}
-            for name in self.columns:
-                yielder.maybe_yield()
-                if name in categorical:
-                    column, spans, codes = categorical[name]
-                    columns[column] = ValueSpans(*(one[codes[done : done + rows]] for one in spans))
-                else:
-                    column, values = store(name, self._converted(name, part[name]), writer)
-                    columns[column] = values
-            writer.add_segment(rows, columns)
-            check_expansion(self.file.name, self.file.size, writer.size)
-            yield from writer.take()
+        done = 0
+        for rows, part in self._parts(source, [one for one in fields if one.name not in whole]):
+            part |= {name: column[done : done + rows] for name, column in whole.items()}
+            part |= {name: self._converted(name, part[name]) for name in changed & part.keys()}
             done += rows
+            if done > self.rows:
+                break
+            yield rows, part
         if done != self.rows:
             raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
 
@@ -167,7 +138,7 @@ class RowGroup(Group):
 
     def _part_rows(self, names: Sequence[str]) -> int:
         table = self._chunks(names)
-        rows = self.rows * _PART_BYTES // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
+        rows = self.rows * part_bytes(len(table)) // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
         text_bytes = int(table[table[:, TYPE] >= _BYTE_ARRAY, PAGE_BYTES].sum())
         if text_bytes:
             # Through a dictionary, every row may repeat one value as large as all the pages.
@@ -180,6 +151,9 @@ class RowGroup(Group):
         if len(column) != self.rows:
             raise ValueError(f"it holds {len(column)} rows, but the footer says {self.rows}")
         return column
+
+    def _source(self) -> "_ArrowFile":
+        return _ArrowFile(*self.restricted(), len(self.columns))
 
     def _open(self, source: "_ArrowFile", fields: Sequence[Field], **options: Any) -> Any:
         return arrow().parquet.ParquetFile(
@@ -236,10 +210,10 @@ def _check_nanoseconds(name: str, times: Any) -> None:
 
 
 class _ArrowFile(io.RawIOBase):
-    """A file for pyarrow to read. Small extents are loaded in one read each."""
+    """A file for pyarrow to read. Small extents are loaded at once, and others a page at a time."""
 
-    def __init__(self, file: File, extents: Sequence[tuple[int, int]]) -> None:
-        self.is_loaded = sum(length for _, length in extents) <= _WHOLE_BYTES
+    def __init__(self, file: File, extents: Sequence[Extent], columns: int) -> None:
+        self.is_loaded = sum(length for _, length in extents) <= 2 * part_bytes(columns)
         self._file, self._position = file, 0
         loaded = extents if self.is_loaded else []
         self._starts = [start for start, _ in loaded]
@@ -277,11 +251,10 @@ class ParquetGroups(RowGroups):
         storage: Storage,
         fill: Mapping[str, Any],
     ) -> None:
-        self._files, self._footers, self._types = files, footers, types
-        self._columns = tuple(types)
+        self._footers, self._columns = footers, tuple(types)
         self._fill = {name: value for name, value in fill.items() if name in types}
         sizes = [footer.decoded_bytes(self._columns) for footer in footers]
-        super().__init__([footer.rows for footer in footers], sizes, storage)
+        super().__init__(files, types, [footer.rows for footer in footers], sizes, storage)
 
     def describe(self, group: int) -> RowGroup:
         which, number = self.place_of(group)
@@ -294,7 +267,7 @@ class ParquetGroups(RowGroups):
             and (fields[name].type.description != "null" or name in self._fill)
         }
         own = footer.of_group(number)
-        return RowGroup(self._files[which], number, own, self._columns, casts, self._fill)
+        return RowGroup(self._files[which], self.plan, number, own, self._columns, casts, self._fill)
 
     def smallest_columns(self, names: Iterable[str], max_bytes: int) -> list[str]:
         """Return as many of these columns as fit, once decoded, in this many bytes."""

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeAlias
@@ -21,10 +21,9 @@ from aioloader._base.arrays import Indices, distinct, edges_of
 from aioloader._base.context import current_workers
 from aioloader._base.native import run_of
 from aioloader._base.waiting import hold_all
-from aioloader._formats.tables.records import (
-    VERSION,
-    Buffer,
-)
+from aioloader._formats.decoding import check_expansion
+from aioloader._formats.tables.columns import ColumnType, blaming
+from aioloader._formats.tables.records import VERSION, Buffer, Plan, RecordWriter
 from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File
@@ -34,6 +33,9 @@ from aioloader._storage.storage import Storage
 Extent: TypeAlias = tuple[int, int]
 """The start and the length of some bytes of a file."""
 
+_PART_BYTES = 2 << 20
+_COLUMN_PART_BYTES = 16 << 10
+_MAX_PART_BYTES = 32 << 20
 _DOWNLOAD_BYTES = 8 << 20
 _DOWNLOADS = 8
 _MAX_PINS = 64
@@ -52,6 +54,7 @@ class Group(ABC):
     """All that a worker needs to decode one row group."""
 
     file: File
+    plan: Plan
     downloaded: bool = dataclasses.field(default=False, kw_only=True)
     """Whether ``download`` has been awaited."""
 
@@ -63,15 +66,28 @@ class Group(ABC):
     @property
     @abstractmethod
     def tag(self) -> str:
-        """Text that, with the file's version, decides what its records hold."""
+        """Text that, with the file's version and the plan, decides what its records hold."""
 
     @abstractmethod
     def extents(self) -> list[Extent]:
         """Return the parts of the file that are read, in order."""
 
     @abstractmethod
+    def tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        """Yield some rows at a time: how many, and the plan's columns as Arrow's arrays.
+
+        It blocks, and raises an error unless there are as many rows as were promised.
+        """
+
     def encode(self) -> Iterator[Buffer]:
         """Yield the bytes of the records, with little in memory at a time. It blocks."""
+        writer = RecordWriter(self.plan)
+        with blaming(self.where):
+            for rows, columns in self.tables():
+                pieces = writer.add_segment(rows, columns)
+                check_expansion(self.file.name, self.file.size, writer.size)
+                yield from pieces
+        yield writer.finish()
 
     def restricted(self) -> tuple[File, list[Extent]]:
         """Return the file, set to download the extents alone, and the extents."""
@@ -125,9 +141,19 @@ def merged(extents: Iterable[Extent]) -> list[Extent]:
 class RowGroups(ABC):
     """Numbers the row groups of all files, and has each decoded once, in a worker if it can."""
 
-    def __init__(self, rows: Sequence[Indices], sizes: Sequence[Indices], storage: Storage) -> None:
+    def __init__(
+        self,
+        files: Sequence[File],
+        types: Mapping[str, ColumnType],
+        rows: Sequence[Indices],
+        sizes: Sequence[Indices],
+        storage: Storage,
+    ) -> None:
         """``rows`` and ``sizes`` have an array for each file, with a number for each row group."""
-        self._storage = storage
+        self._files, self._types, self._storage = files, types, storage
+        self.plan = Plan(types)
+        self.is_local = not any(file.remote for file in files)
+        self.cache_bytes = storage.cache_bytes
         self.rows = np.concatenate(rows)
         self.sizes = np.concatenate(sizes)
         """An estimate of each row group's bytes once decoded."""
@@ -146,6 +172,10 @@ class RowGroups(ABC):
 
     def group_of(self, indices: Indices) -> Indices:
         return run_of(self.first_rows, indices)
+
+    def groups_of(self, indices: Indices) -> Indices:
+        """Return the row groups that these rows are in, in ascending order."""
+        return _distinct(self.group_of(indices))
 
     def place_of(self, group: int) -> tuple[int, int]:
         """Return the number of a row group's file, and its own number in that file."""
@@ -193,21 +223,23 @@ class RowGroups(ABC):
         if self._cached_at is None:
             self._cached_at = np.full(len(self.rows), -1)
         cached_at = self._cached_at
-        room = (self._storage.cache_bytes or _TEMPORARY_CACHE_BYTES) // 2
+        room = (self.cache_bytes or _TEMPORARY_CACHE_BYTES) // 2
         due = groups[cached_at[groups] < max(0, self._cached_bytes - room)]
         if len(due):
             self._cached_bytes += int(self.sizes[due].sum())
             cached_at[due] = self._cached_bytes
             try:
-                await map_concurrently(self._decode_absent, self._jobs(due), most=_JOBS)
+                await map_concurrently(self._decode_absent, self.in_jobs(due.tolist()), most=_JOBS)
             except BaseException:
                 cached_at[due] = -1
                 raise
         yield
 
-    def _jobs(self, groups: Indices) -> list[list[int]]:
-        size = max(1, min(_JOB_GROUPS, _JOB_BYTES // int(self.sizes[groups].mean() + 1)))
-        return [groups[at : at + size].tolist() for at in range(0, len(groups), size)]
+    def in_jobs(self, groups: list[int]) -> list[list[int]]:
+        """Divide row groups into runs that are each worth handing to a worker or a thread."""
+        mean_bytes = int(self.sizes[groups].sum()) // max(len(groups), 1)
+        size = max(1, min(_JOB_GROUPS, _JOB_BYTES // (mean_bytes + 1)))
+        return [groups[at : at + size] for at in range(0, len(groups), size)]
 
     async def _decode_absent(self, groups: list[int]) -> None:
         absent = await to_thread.run_sync(lambda: [n for n in groups if not self.entry(n).exists()])
@@ -234,7 +266,13 @@ def _fill(storage: Storage, groups: Sequence[Group]) -> bool:
 
 def _entry_of(storage: Storage, group: Group) -> DecodedEntry:
     # With the version in its name, an entry that another release wrote is never misread.
-    return storage.decoded_entry(group.file, f"records {VERSION} of {group.tag}", group.write)
+    tag = f"records {VERSION} of {group.tag}, as {group.plan.digest}"
+    return storage.decoded_entry(group.file, tag, group.write)
+
+
+def part_bytes(columns: int) -> int:
+    """Return how much to decode at a time. Each column has a fixed cost in each part."""
+    return min(max(_PART_BYTES, columns * _COLUMN_PART_BYTES), _MAX_PART_BYTES)
 
 
 @functools.lru_cache(16)

@@ -1,124 +1,193 @@
-"""The form in which a decoded row group is cached, so that any row can be read by itself.
+"""The form in which a decoded row group is kept, so that any row can be read by itself.
 
 Taking rows from Arrow's own tables costs three times the CPU.
 
-Version 3, little-endian. A row group is written in segments of consecutive rows, each with its
-own plan of the columns. A segment is its values of varying size, and then a table with one record
-a row. A record holds the columns whose rows all have one shape and dtype. Then it holds spans,
-which are pairs of 64-bit numbers: an offset in the entry and a length, or -1 for a null. There is
-one span for each column of text or of ragged lists of numbers, and one for all the remaining
-columns together, which are packed as a MessagePack array.
+Version 4, little-endian. A row group is written in segments of consecutive rows. A segment is its
+values of varying size, and then a table with one record a row. The columns' types alone decide
+what a record holds, so rows from all over a set can be gathered together:
 
-The entry ends with a JSON directory of the plans and segments, the directory's 32-bit length, and
-the magic number with the version. Entries of other versions are not read, but made again.
+- A span for each column of text, of lists of numbers, or of anything else, which is packed as
+  MessagePack. A span is a pair of 64-bit numbers: an offset in the entry, and a length.
+- The numbers and times, with those of one dtype side by side. A null is NaN, NaT or 0.
+- Flags of one bit. Each column has one for a null. A list of numbers has a second, which says
+  that this row is packed, as it must be if one of the numbers is null.
+
+Each field of a struct is stored as a column of its own. The entry ends with a JSON directory, the
+directory's 32-bit length, and the magic number with the version. Entries of other versions are not
+read, but made again.
 """
 
-import functools
+import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, arrow_dtype, edges_of
-from aioloader._blocks.codec import pack_plain, plain_decimal, unpack_plain
+from aioloader._base.arrays import Allocate, Array, Bytes, Indices, arrow_dtype, edges_of
+from aioloader._base.column_rules import Holds, Rule, Rules
+from aioloader._base.native import gather_ranges
+from aioloader._base.work import GilYielder
+from aioloader._blocks.codec import pack_plain, unpack_plain
+from aioloader._collate.tree import Ragged, Values, rows_of
 from aioloader._formats.tables.columns import (
     ColumnType,
     arrow,
-    column_of,
     describe,
     is_list,
     is_text,
     plain,
     tensor_shape,
 )
+from aioloader._formats.tables.values import (
+    as_array,
+    as_values,
+    edges_in,
+    items_of,
+    nulls_of,
+    numbers_of,
+    unwrap,
+)
 
-VERSION = 3
+VERSION = 4
 _TRAILER = struct.Struct("<I6sH")
 _MAGIC = b"AIOREC"
 
+_BLOCK_COLUMNS = 16
+"""A batch's numbers are copied this many columns at a time, into one array that they all view."""
+_LONG_VALUE_BYTES = 512
+"""From this mean length on, it is quicker to make each value than to copy them all once more."""
+_HEADER = np.dtype([("tag", "u1"), ("length", ">u4")])
+"""What starts a value in MessagePack, in its longest form."""
+_TAGS = {"string": 0xDB, "bytes": 0xC6, "list": 0xDD}
+
 Buffer: TypeAlias = bytes | memoryview
+Form: TypeAlias = Literal["number", "string", "bytes", "array", "packed", "struct"]
 
 
 class Column(NamedTuple):
-    """How one column of a segment is stored."""
+    """How a column, or a field of a struct, is stored."""
 
     name: str
-    dtype: str | None = None
-    """The dtype of a column that is in the table."""
+    form: Form
+    flag: int
+    """The number of its flag for a null. That of an array for a packed row is the next."""
+    place: int = 0
+    """The number of its span, or its place in its block of numbers."""
+    block: str = ""
+    """The field of the record that holds its number."""
+    dtype: str = ""
     shape: tuple[int, ...] = ()
-    """The shape of a row in the table, or of one item of a ragged list."""
-    text: bool = False
-    """Whether it holds nothing but strings, or nothing but bytes, and perhaps nulls."""
-    span: str | None = None
-    """For a column with a span of its own: ``string``, ``bytes``, or its numbers' dtype."""
+    """The shape of one item of an array."""
+    fields: "tuple[Column, ...]" = ()
 
 
-class ValueSpans(NamedTuple):
-    """Where each row of a column is in the entry. A null has the length -1."""
+class Plan:
+    """How the columns of a set are stored. Making one needs pyarrow, and unpickling it does not."""
 
-    starts: Indices
-    lengths: Indices
+    def __init__(self, types: Mapping[str, ColumnType]) -> None:
+        self.spans = self._flags = 0
+        self._counts: dict[str, int] = {}
+        """How many columns of numbers have each dtype."""
+        self._blocks: dict[str, tuple[str, int]] = {}
+        """The dtype of each block of numbers, and how many columns it has."""
+        self.columns = tuple(self._add(name, kind.to_arrow()) for name, kind in types.items())
+        self.blocks = list(self._blocks)
+        numbers = [(name, dtype, (count,)) for name, (dtype, count) in self._blocks.items()]
+        flags = ("flags", "u1", (-(-self._flags // 8),))
+        self.record = np.dtype([("spans", "<i8", (self.spans, 2)), *numbers, flags])
+        self.overhead = self.record["spans"].itemsize + self.record["flags"].itemsize
+        """The bytes of a record that are not values."""
+        self.digest = hashlib.sha256(msgspec.json.encode(self.columns)).hexdigest()
+
+    def _add(self, name: str, kind: Any) -> Column:
+        flag, stored = self._flags, plain(kind)
+        self._flags += 1
+        dtype = arrow_dtype(stored)
+        if dtype is not None:
+            count = self._counts.get(dtype.str, 0)
+            self._counts[dtype.str] = count + 1
+            number, place = divmod(count, _BLOCK_COLUMNS)
+            block = f"{dtype.str} {number}"
+            self._blocks[block] = dtype.str, place + 1
+            return Column(name, "number", flag, place, block, dtype.str)
+        if arrow().types.is_struct(stored) and stored.num_fields:
+            fields = tuple(self._add(one.name, one.type) for one in stored)
+            return Column(name, "struct", flag, fields=fields)
+        span = self.spans
+        self.spans += 1
+        if is_text(stored) and not stored.num_fields:
+            return Column(name, "string" if describe(stored) == "string" else "bytes", flag, span)
+        item = _item_of(kind)
+        if item is None:
+            return Column(name, "packed", flag, span)
+        self._flags += 1
+        return Column(name, "array", flag, span, dtype=item.base.str, shape=item.shape)
 
 
-class ColumnPlan:
-    """How the columns of a segment are stored. Equal plans are mostly the same object."""
-
-    def __init__(self, columns: tuple[Column, ...]) -> None:
-        self.columns = columns
-        self.has_packed = not all(column.dtype or column.span for column in columns)
-        self.spans = sum(bool(column.span) for column in columns) + self.has_packed
-        self.gathers = all(column.dtype or column.text for column in columns)
-        """Whether rows become a batch without being collated."""
-        fields = [(f"f{n}", c.dtype, c.shape) for n, c in enumerate(columns) if c.dtype]
-        self.record = np.dtype([*fields, ("spans", "<i8", (self.spans, 2))])
-        if not self.record.itemsize:  # NumPy cannot read records of no size, as of empty lists.
-            self.record = np.dtype([*fields, ("filler", "u1", ())])
-
-    def decode(self, table: Array, spans: list[list[Buffer | None]]) -> list[Array | list[Any]]:
-        """Return each column of some rows, given their records and the bytes of each span.
-
-        A column in the table is a view of it, and any other is a list.
-        """
-        own = iter(spans)
-        # The packed columns share the last span, which is never null.
-        packed_rows: list[Any] = spans[-1] if self.has_packed else []
-        packed = zip(*map(unpack_plain, packed_rows), strict=True)
-        columns: list[Array | list[Any]] = []
-        for number, column in enumerate(self.columns):
-            if column.dtype:
-                columns.append(table[f"f{number}"])
-            elif column.span:
-                columns.append(_values(column, next(own)))
-            else:
-                columns.append(list(next(packed)))
-        return columns
+def _item_of(kind: Any) -> np.dtype[Any] | None:
+    """Return the dtype and shape of a list's items, if they are numbers or arrays of one shape."""
+    if not is_list(plain(kind)) or not hasattr(plain(kind), "value_type"):
+        return None
+    inner, shape = plain(kind).value_type, _fixed_shape(kind)[1:]
+    while hasattr(plain(inner), "list_size"):
+        inner, shape = plain(inner).value_type, shape + _fixed_shape(inner)
+    dtype = arrow_dtype(plain(inner))
+    return None if dtype is None or 0 in shape else np.dtype((dtype, shape))
 
 
-plan_of = functools.lru_cache(256)(ColumnPlan)
+def _fixed_shape(kind: Any) -> tuple[int, ...]:
+    shape = tensor_shape(kind)
+    if shape is None:
+        return (getattr(plain(kind), "list_size", -1),)
+    return tuple(shape[axis] for axis in kind.permutation or range(len(shape)))
 
 
-class Segment(NamedTuple):
-    rows: int
-    table: int
-    """The offset of its first record."""
-    plan: ColumnPlan
+# Writing.
+
+
+class Directory(msgspec.Struct):
+    """What an entry says of itself."""
+
+    segments: list[tuple[int, int]]
+    """The rows of each segment, and the offset of its first record."""
+    flags: list[int]
+    """The flags that are set in any row."""
 
 
 class RecordWriter:
     """Encodes one row group, a segment at a time. The caller takes the bytes as they come."""
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.size = 0
+        self._plan = plan
         self._pending: list[Buffer] = []
-        self._plans: dict[tuple[Column, ...], int] = {}
-        self._segments: list[tuple[int, int, int]] = []
+        self._segments: list[tuple[int, int]] = []
+        self._flags: set[int] = set()
+        self._dictionaries: dict[int, tuple[Any, Indices, Indices]] = {}
+        """For each span, the dictionary that was written last, and where its values are."""
+        self._yielder = GilYielder()
 
-    def append(self, data: Buffer | Array) -> int:
-        """Write bytes that spans will point to, and return their offset."""
+    def add_segment(self, rows: int, columns: Mapping[str, Any]) -> list[Buffer]:
+        """Return the bytes of some rows, given as Arrow's arrays of the plan's types."""
+        table = np.zeros(rows, self._plan.record)
+        for column in self._plan.columns if rows else ():
+            self._yielder.maybe_yield()
+            self._store(column, columns[column.name], table)
+        self._segments.append((rows, self._append(table)))
+        pending, self._pending = self._pending, []
+        return pending
+
+    def finish(self) -> bytes:
+        """Return the entry's last bytes."""
+        directory = msgspec.json.encode(Directory(self._segments, sorted(self._flags)))
+        return directory + _TRAILER.pack(len(directory), _MAGIC, VERSION)
+
+    def _append(self, data: Buffer | Array) -> int:
         start = self.size
         if isinstance(data, np.ndarray):
             data = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
@@ -126,43 +195,107 @@ class RecordWriter:
         self.size += len(data)
         return start
 
-    def take(self) -> list[Buffer]:
-        """Return what has been written since the last call."""
-        pending, self._pending = self._pending, []
-        return pending
+    def _store(self, column: Column, values: Any, table: Array) -> None:
+        is_coded_text = column.form in ("string", "bytes") and hasattr(values, "dictionary")
+        if is_coded_text and not values.dictionary.null_count:
+            stored = values.indices
+        else:
+            is_coded_text, stored = False, unwrap(values)
+        nulls = nulls_of(stored) if stored.null_count and column.form != "packed" else None
+        if nulls is not None:
+            self._set_flag(table, column.flag, nulls)
+        # A file whose column has nothing but nulls may give it no type.
+        is_blank = stored.null_count == len(stored)
+        if column.form == "number":
+            numbers, dtype = table[column.block][:, column.place], np.dtype(column.dtype)
+            if not is_blank:
+                numbers[...] = numbers_of(stored, dtype)
+            if nulls is not None:
+                numbers[nulls] = {"f": "nan", "m": "NaT", "M": "NaT"}.get(dtype.kind, 0)
+        elif column.form == "struct":
+            children = [arrow().nulls(len(table))] * len(column.fields)
+            for own, child in zip(
+                column.fields, children if is_blank else stored.flatten(), strict=True
+            ):
+                self._store(own, child, table)
+        elif column.form == "packed":
+            self._set_span(table, column, *self._write_packed(values))
+        elif is_blank:
+            return
+        elif column.form == "array":
+            self._set_span(table, column, *self._write_arrays(column, values, table))
+        elif is_coded_text:
+            self._set_span(table, column, *self._write_coded(column, values, nulls))
+        else:
+            self._set_span(table, column, *self._write_text(stored))
 
-    def add_segment(self, rows: int, columns: dict[Column, Array | ValueSpans | list[Any]]) -> None:
-        """Write rows. A column is an array for the table, its spans, or values to be packed."""
-        plan = plan_of(tuple(columns))
-        table = np.zeros(rows, plan.record)
-        spans = [values for values in columns.values() if isinstance(values, ValueSpans)]
-        for number, (column, values) in enumerate(columns.items()):
-            if column.dtype:
-                table[f"f{number}"] = values
-        if plan.has_packed:
-            packed = [values for values in columns.values() if isinstance(values, list)]
-            encoded = list(map(pack_plain, zip(*packed, strict=True)))
-            lengths = np.fromiter(map(len, encoded), np.int64, rows)
-            first = self.append(b"".join(encoded))
-            spans.append(ValueSpans(first + lengths.cumsum() - lengths, lengths))
-        for number, (starts, lengths) in enumerate(spans):
-            table["spans"][:, number, 0], table["spans"][:, number, 1] = starts, lengths
-        number = self._plans.setdefault(plan.columns, len(self._plans))
-        self._segments.append((rows, self.append(table), number))
+    def _set_flag(self, table: Array, flag: int, rows: Array | slice) -> None:
+        self._flags.add(flag)
+        table["flags"][rows, flag // 8] |= 1 << flag % 8
 
-    def finish(self) -> None:
-        directory = msgspec.json.encode({"plans": list(self._plans), "segments": self._segments})
-        self.append(directory + _TRAILER.pack(len(directory), _MAGIC, VERSION))
+    def _set_span(self, table: Array, column: Column, starts: Indices, lengths: Indices) -> None:
+        span = table["spans"][:, column.place]
+        span[:, 0], span[:, 1] = starts, lengths
+
+    def _write(self, data: Buffer | Array, lengths: Indices) -> tuple[Indices, Indices]:
+        """Write values that lie back to back, and return their starts and lengths."""
+        return self._append(data) + edges_of(lengths)[:-1], lengths
+
+    def _write_each(self, values: Sequence[bytes]) -> tuple[Indices, Indices]:
+        return self._write(b"".join(values), np.fromiter(map(len, values), np.int64, len(values)))
+
+    def _write_packed(self, values: Any) -> tuple[Indices, Indices]:
+        return self._write_each(list(map(pack_plain, as_values(values))))
+
+    def _write_text(self, values: Any) -> tuple[Indices, Indices]:
+        kind = str(values.type)
+        if kind.removeprefix("large_") not in ("string", "binary"):
+            each = [one or b"" for one in values.to_pylist()]
+            return self._write_each([one.encode() if type(one) is str else one for one in each])
+        edges = edges_in(values, is_large=kind.startswith("large_"))
+        data = memoryview(values.buffers()[2] or b"").cast("B")[edges[0] : edges[-1]]
+        starts, lengths = self._write(data, np.diff(edges))
+        if values.null_count:  # A writer may leave any bytes behind a null.
+            lengths[nulls_of(values)] = 0
+        return starts, lengths
+
+    def _write_coded(
+        self, column: Column, values: Any, nulls: Array | None
+    ) -> tuple[Indices, Indices]:
+        """Write a dictionary's values, unless an earlier segment has them."""
+        dictionary, known = values.dictionary, self._dictionaries.get(column.place)
+        if known is None or not known[0].equals(dictionary):
+            known = self._dictionaries[column.place] = dictionary, *self._write_text(dictionary)
+        _, starts, lengths = known
+        dtype = arrow_dtype(values.indices.type)
+        assert dtype is not None
+        codes = numbers_of(values.indices, dtype)
+        if nulls is not None:
+            codes = np.where(nulls, 0, codes)
+        return starts[codes], lengths[codes]
+
+    def _write_arrays(self, column: Column, values: Any, table: Array) -> tuple[Indices, Indices]:
+        if tensor_shape(values.type) is None:
+            counts, flat = items_of(unwrap(values))
+            items = as_array(flat)
+        else:
+            counts = np.full(len(values), _fixed_shape(values.type)[0])
+            if values.null_count:
+                counts[nulls_of(values.storage)] = 0
+            items = as_array(values.drop_null() if values.null_count else values)
+            if items is not None:
+                items = items.reshape(counts.sum(), *items.shape[2:])
+        if items is None or items.shape[1:] != column.shape:
+            self._set_flag(table, column.flag + 1, slice(None))
+            return self._write_packed(values)
+        return self._write(items, counts * items.itemsize * math.prod(column.shape))
 
 
-class _Directory(msgspec.Struct):
-    plans: list[msgspec.Raw]
-    segments: list[tuple[int, int, int]]
-    """The rows, the table's offset and the plan's number."""
+# Reading.
 
 
-def read_segments(read: Callable[[int, int], bytes], size: int, rows: int) -> list[Segment]:
-    """Return the segments of an entry of this size, or raise ``ValueError`` if it is damaged.
+def read_directory(read: Callable[[int, int], bytes], size: int, rows: int, plan: Plan) -> Directory:
+    """Return the directory of an entry of this size, or raise ``ValueError`` if it is damaged.
 
     ``read`` takes an offset and a length.
     """
@@ -173,258 +306,176 @@ def read_segments(read: Callable[[int, int], bytes], size: int, rows: int) -> li
     if magic != _MAGIC or version != VERSION or length > end:
         raise ValueError("its trailer is unknown")
     end -= length
-    directory = msgspec.json.decode(read(end, length), type=_Directory)
-    plans = [_parse_plan(bytes(one)) for one in directory.plans]
-    segments = [Segment(count, at, plans[number]) for count, at, number in directory.segments]
-    inside = all(0 <= at <= at + n * plan.record.itemsize <= end for n, at, plan in segments)
-    if not inside or sum(segment.rows for segment in segments) != rows:
+    directory = msgspec.json.decode(read(end, length), type=Directory)
+    width = plan.record.itemsize
+    inside = all(0 <= at <= at + count * width <= end for count, at in directory.segments)
+    if not inside or sum(count for count, _ in directory.segments) != rows:
         raise ValueError("its rows are not where it says")
-    return segments
+    return directory
 
 
-@functools.lru_cache(256)
-def _parse_plan(encoded: bytes) -> ColumnPlan:
-    return plan_of(msgspec.json.decode(encoded, type=tuple[Column, ...]))
+class Ranges(NamedTuple):
+    """The bytes of one span in some rows, where they lie in memory."""
+
+    memory: Bytes
+    starts: Indices
+    lengths: Indices
 
 
-def _values(column: Column, spans: list[Buffer | None]) -> list[Any]:
-    """Return the rows of a column that has a span of its own."""
-    if column.span == "string":
-        return [None if data is None else str(data, "utf-8") for data in spans]
-    if column.span == "bytes":
-        return [None if data is None else bytes(data) for data in spans]
-    present = [data for data in spans if data is not None]
-    items = np.frombuffer(bytearray().join(present), column.span).reshape(-1, *column.shape)
-    width = items.itemsize * math.prod(column.shape)
-    edges = itertools.accumulate([len(data) // width for data in present], initial=0)
-    rows = [items[start:end] for start, end in itertools.pairwise(edges)]
-    if len(rows) == len(spans):
-        return rows
-    remaining = iter(rows)
-    return [None if data is None else next(remaining) for data in spans]
+Span: TypeAlias = Ranges | list[bytes]
+"""The bytes of one span in some rows. They are a list if they were read from a file."""
 
 
-# From Arrow's columns to what records hold: arrays, spans, or values to be packed.
-
-_OFFSETS = {"string": "<i4", "binary": "<i4", "large_string": "<i8", "large_binary": "<i8"}
-"""The types of text that Arrow stores back to back, and the dtype of their offsets."""
-
-
-def store(
-    name: str, column: Any, writer: RecordWriter
-) -> tuple[Column, Array | ValueSpans | list[Any]]:
-    """Choose how to store one segment of a column, and write the bytes of its spans, if any."""
-    array = as_array(column)
-    if array is not None:
-        return Column(name, array.dtype.str, array.shape[1:]), array
-    kind = column.type
-    if str(kind) in _OFFSETS:
-        return Column(name, text=True, span=describe(kind)), _store_text(column, writer)
-    if is_list(kind) and not hasattr(kind, "list_size"):
-        items = as_array(column.flatten(), by_type=True)
-        if items is not None and items.size:
-            lengths = list_lengths(column)
-            sizes = np.maximum(lengths, 0) * (items.nbytes // len(items))
-            spans = ValueSpans(
-                writer.append(items) + edges_of(sizes)[:-1], np.where(lengths < 0, -1, sizes)
-            )
-            return Column(name, shape=items.shape[1:], span=items.dtype.str), spans
-    return Column(name, text=is_text(kind)), as_values(column)
+def pieces_of(span: Span) -> list[bytes]:
+    """Return the bytes of each row."""
+    if isinstance(span, list):
+        return span
+    return list(map(bytes, _views(span)))
 
 
-def store_categorical(
-    name: str, column: Any, writer: RecordWriter
-) -> tuple[Column, ValueSpans, Array]:
-    """Write a dictionary's values once. Return their spans, and the one that each row has."""
-    starts, lengths = _store_text(column.dictionary.cast(arrow().large_binary()), writer)
-    codes = column.indices
-    if codes.null_count:  # They take the span that is added last.
-        codes = codes.cast(arrow().int32()).fill_null(-1)
-    spans = ValueSpans(np.append(starts, 0), np.append(lengths, -1))
-    return Column(name, text=True, span=describe(column.type)), spans, codes.to_numpy()
+def _views(span: Span) -> Iterable[Buffer]:
+    if isinstance(span, list):
+        return span
+    view, ends = span.memory.data, span.starts + span.lengths
+    return [view[a:b] for a, b in zip(span.starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _store_text(column: Any, writer: RecordWriter) -> ValueSpans:
-    if not len(column):
-        return ValueSpans(np.zeros(0, np.int64), np.zeros(0, np.int64))
-    _, offsets, data = column.buffers()
-    every = np.frombuffer(offsets, _OFFSETS[str(column.type)], column.offset + len(column) + 1)
-    edges = every[column.offset :].astype(np.int64)
-    start = writer.append(memoryview(data or b"").cast("B")[edges[0] : edges[-1]])
-    lengths = np.diff(edges)
-    if column.null_count:
-        lengths[_nulls(column)] = -1
-    return ValueSpans(start + edges[:-1] - edges[0], lengths)
-
-
-def as_array(column: Any, *, by_type: bool = False) -> Array | None:
-    """Return the column as one array, if it has no null and each row has the same shape.
-
-    With ``by_type``, the type must promise that shape.
-    """
-    tensor, order = tensor_shape(column.type), getattr(column.type, "permutation", None)
-    column = unwrap(column)
-    kind = column.type
-    if column.null_count:
-        return None
-    dtype = arrow_dtype(kind)
-    if dtype is not None:
-        return _numbers(column, dtype)
-    if not is_list(kind) or (by_type and not hasattr(kind, "list_size")):
-        return None
-    lengths = list_lengths(column)
-    length = getattr(kind, "list_size", int(lengths.max(initial=0)))
-    if (lengths != length).any():
-        return None
-    items = as_array(column.flatten(), by_type=True)
-    if items is None:
-        return None
-    rows = items.reshape(len(column), *(tensor or (length,)), *items.shape[1:])
-    return rows.transpose(0, *(axis + 1 for axis in order)) if order else rows
-
-
-def as_values(column: Any) -> list[Any]:
-    """Return each row's value. A list of numbers is an array, unless one of them is null."""
-    array = as_array(column, by_type=True)
-    if array is not None:
-        return split(array)
-    if column.null_count and _is_converted(column):
-        present = iter(as_values(column.drop_null()))
-        valid = column.is_valid().to_pylist()
-        return [next(present) if is_valid else None for is_valid in valid]
-    column = unwrap(column)
-    kind, types = column.type, arrow().types
-    if types.is_struct(kind):
-        names = [field.name for field in kind]
-        fields = zip(*map(as_values, column.flatten()), strict=True)
-        return [dict(zip(names, values, strict=True)) for values in fields]
-    if types.is_map(kind):
-        pair = arrow().struct([kind.key_field, kind.item_field])
-        maps = _lists(column.cast(arrow().list_(pair)))
-        return [[list(entry.values()) for entry in entries] for entries in maps]
-    if types.is_decimal(kind):
-        return [None if value is None else plain_decimal(value) for value in column.to_pylist()]
-    values: list[Any] = _lists(column) if is_list(kind) else column.to_pylist()
+def _decoded(span: Span, form: Form) -> list[Any]:
+    """Return the values of a span of text, or of packed values."""
+    count = 0 if isinstance(span, list) else len(span.starts)
+    if isinstance(span, list) or count < 32 or span.lengths.sum() > _LONG_VALUE_BYTES * count:
+        if form == "bytes":
+            return pieces_of(span)
+        if form == "string":
+            return list(map(str, _views(span), itertools.repeat("utf-8")))
+        return list(map(unpack_plain, _views(span)))
+    # Short values are made into one MessagePack list, which is then decoded in a single call.
+    memory, starts, lengths = span
+    size = 0 if form == "packed" else _HEADER.itemsize
+    # A header overwrites bytes that are copied from after the value before. Each value has enough
+    # of those, since an entry's directory comes last.
+    edges = edges_of(lengths + size)
+    message = np.empty(_HEADER.itemsize + size + edges[-1], np.uint8)
+    gather_ranges(memory, starts, lengths + size, message[_HEADER.itemsize + size :])
+    headers = np.ndarray(len(message) - _HEADER.itemsize + 1, _HEADER, message, strides=(1,))
+    headers[0] = _TAGS["list"], count
+    if size:
+        places = edges[:-1] + size
+        headers["tag"][places], headers["length"][places] = _TAGS[form], lengths
+    values: list[Any] = unpack_plain(message[: len(message) - size].data)
     return values
 
 
-def split(array: Array) -> list[Any]:
-    """Return the rows. Numbers become Python's, but times keep NumPy's units."""
-    rows: list[Any] = array.tolist() if array.ndim == 1 and array.dtype.kind in "biuf" else [*array]
-    return rows
+def records_of(names: Sequence[str], columns: Iterable[list[Any]], rows: int) -> list[Any]:
+    """Return a dict for each row. Filling copies by column takes under half as long as ``zip``."""
+    blank = dict.fromkeys(names)
+    records = [blank.copy() for _ in range(rows)]
+    for name, values in zip(names, columns, strict=True):
+        for record, value in zip(records, values):  # noqa: B905 (The keyword is slow.)
+            record[name] = value
+    return records
 
 
-def _is_converted(column: Any) -> bool:
-    """Tell whether a column's values differ from those that pyarrow would give for it."""
-    kind = unwrap(column).type
-    return bool(kind.num_fields) or arrow_dtype(kind) is not None
+@dataclass(slots=True)
+class StoredRows:
+    """Some rows as they are stored, which become either samples or a batch."""
+
+    plan: Plan
+    table: Array
+    spans: Sequence[Span]
+    flags: frozenset[int]
+    """The flags that may be set. The others are never looked at."""
+    _blocks: dict[str, list[Any]] = field(default_factory=dict)
+
+    def values(self) -> Iterator[list[Any]]:
+        """Yield each column as the values that samples have."""
+        return map(self._values, self.plan.columns)
+
+    def batch(self, rules: Rules, allocate: Allocate) -> dict[str, Any]:
+        """Return the columns as a gathered batch has them, given the rules for their nulls."""
+        for name in self.plan.blocks:
+            numbers = self.table[name].T
+            block = allocate(numbers.shape, numbers.dtype)
+            block[...] = numbers
+            self._blocks[name] = list(block)
+        return {
+            column.name: self._gathered(column, rules.get(column.name), allocate, is_field=False)
+            for column in self.plan.columns
+        }
+
+    def _flagged(self, flag: int) -> Array | None:
+        """Return which rows have a flag, or ``None`` if none has."""
+        if flag not in self.flags:
+            return None
+        rows: Array = self.table["flags"][:, flag // 8] & (1 << flag % 8) != 0
+        return rows if rows.any() else None
+
+    def _values(self, column: Column) -> list[Any]:
+        if column.form == "number":
+            values = rows_of(self.table[column.block][:, column.place])
+        elif column.form == "struct":
+            names = [one.name for one in column.fields]
+            values = records_of(names, map(self._values, column.fields), len(self.table))
+        elif column.form == "array":
+            values = self._arrays(column)
+        else:
+            values = _decoded(self.spans[column.place], column.form)
+        nulls = self._flagged(column.flag)
+        if nulls is not None:
+            for row in np.flatnonzero(nulls).tolist():
+                values[row] = None
+        return values
+
+    def _arrays(self, column: Column) -> list[Any]:
+        span, is_packed = self.spans[column.place], self._flagged(column.flag + 1)
+        if is_packed is None:
+            return _ragged(column, span, np.empty).rows()
+        pieces = pieces_of(span)
+        arrays = [b"" if packed else one for one, packed in zip(pieces, is_packed, strict=True)]
+        values = _ragged(column, arrays, np.empty).rows()
+        for row in np.flatnonzero(is_packed).tolist():
+            values[row] = unpack_plain(pieces[row])
+        return values
+
+    def _gathered(self, column: Column, rule: Rule, allocate: Allocate, *, is_field: bool) -> Any:
+        """Return a column as collating its values would, or else in a form that leads there."""
+        nulls = self._flagged(column.flag)
+        if column.form == "number":
+            numbers = self._blocks[column.block][column.place]
+            if nulls is None or isinstance(rule, np.dtype):
+                if not is_field:
+                    return numbers
+                # A struct's numbers are collated as Python's are, and so have 64 bits.
+                if column.dtype != "<u8":
+                    wide = {"i": "i8", "u": "i8", "f": "f8"}.get(numbers.dtype.kind, numbers.dtype)
+                    return numbers.astype(wide, copy=False)
+            return Values(self._values(column), is_final=rule is Holds.NULL_SCALARS)
+        if column.form in ("string", "bytes"):
+            return Values(self._values(column), is_final=True)
+        if column.form == "struct" and (nulls is None or isinstance(rule, Mapping)):
+            rules = rule if isinstance(rule, Mapping) else {}
+            return {
+                one.name: self._gathered(one, rules.get(one.name), allocate, is_field=True)
+                for one in column.fields
+            }
+        if column.form == "array" and self._flagged(column.flag + 1) is None:
+            ragged = _ragged(column, self.spans[column.place], allocate, nulls)
+            stacked = ragged.stacked()
+            return ragged if stacked is None else stacked
+        return Values(self._values(column), is_final=False)
 
 
-def _lists(column: Any) -> list[Any]:
-    bounds = itertools.pairwise(edges_of(list_lengths(column)).tolist())
-    items = column.flatten()
-    array = as_array(items, by_type=True)
-    if array is not None:
-        return [array[start:end] for start, end in bounds]
-    values = as_values(items)
-    rows = [values[start:end] for start, end in bounds]
-    dtype = arrow_dtype(items.type)
-    if dtype is None:
-        return rows
-    return [row if any(item is None for item in row) else np.array(row, dtype) for row in rows]
-
-
-def list_lengths(column: Any) -> Indices:
-    """Return the length of each list, or -1 for a null."""
-    lengths = column.value_lengths()
-    return np.asarray(lengths.fill_null(-1) if lengths.null_count else lengths, np.int64)
-
-
-def _nulls(column: Any) -> Array:
-    """Return which rows are null, without the time that importing ``pyarrow.compute`` takes."""
-    valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
-    nulls: Array = valid[column.offset : column.offset + len(column)] == 0
-    return nulls
-
-
-def _numbers(column: Any, dtype: np.dtype[Any]) -> Array:
-    if dtype.kind in "mM":
-        column = column.view(arrow().int32() if column.type.bit_width == 32 else arrow().int64())
-    numbers: Array = column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
-    return numbers
-
-
-def unwrap(column: Any) -> Any:
-    """Return the values behind an extension or a dictionary."""
-    if hasattr(column, "storage"):
-        return unwrap(column.storage)
-    return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
-
-
-# Changing a column before it is stored.
-
-
-def widened(name: str, column: Any, kind: ColumnType) -> Any:
-    """Return a file's column in the type that it has in the whole set."""
-    try:
-        return conform(column, kind.to_arrow())
-    except ValueError as error:
-        raise ValueError(
-            f"other files make column {name!r} {kind.description}, which cannot hold its values "
-            f"without rounding or overflow ({error}). Write it with one type, or leave it out of "
-            "columns=."
-        ) from None
-
-
-def conform(column: Any, kind: Any) -> Any:
-    """Return a column's values in a wider type, or raise ``ValueError`` if one would change."""
-    pa = arrow()
-    if describe(column.type) == describe(kind):
-        return column
-    column = unwrap(column)
-    if pa.types.is_null(column.type):
-        return pa.nulls(len(column), kind)
-    # pyarrow's own cast cannot reorder or add a struct's fields in all versions.
-    if pa.types.is_struct(kind):
-        present = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
-        absent = pa.nulls(len(column))
-        fields = [conform(present.get(field.name, absent), field.type) for field in kind]
-        names = [field.name for field in kind]
-        return pa.StructArray.from_arrays(fields, names, mask=column.is_null())
-    if is_list(kind) and not hasattr(kind, "list_size"):
-        offsets = pa.array(edges_of(np.maximum(list_lengths(column), 0)))
-        items = conform(column.flatten(), kind.value_type)
-        return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
-    if _rounds_decimals(column.type, kind):
-        raise ValueError("decimals would be rounded")
-    if pa.types.is_integer(column.type) and pa.types.is_decimal(kind):
-        # From integers pyarrow wants room for the type's largest value, not for those there are.
-        column = column.cast(pa.decimal256(20, 0))
-    return column.cast(kind, safe=True)
-
-
-def _rounds_decimals(old: Any, new: Any) -> bool:
-    """Tell whether a cast makes floats of decimals at any depth, which pyarrow calls safe."""
-    types, old, new = arrow().types, plain(old), plain(new)
-    if types.is_struct(old):
-        return any(_rounds_decimals(field.type, new.field(field.name).type) for field in old)
-    if types.is_map(old):
-        pairs = (old.key_type, new.key_type), (old.item_type, new.item_type)
-        return any(_rounds_decimals(*pair) for pair in pairs)
-    if is_list(old):
-        return _rounds_decimals(old.value_type, new.value_type)
-    return bool(types.is_decimal(old) and types.is_floating(new))
-
-
-def fill_nulls(column: Any, value: Any) -> Any:
-    """Return a column with this value in place of its nulls."""
-    if not column.null_count:
-        return column
-    pa, values = arrow(), unwrap(column)
-    # Unlike fill_null, take works on every type in every version of pyarrow.
-    is_valid = values.is_valid().to_numpy(zero_copy_only=False)
-    places = np.where(is_valid, np.arange(len(values)), len(values))
-    filled = pa.concat_arrays([values, column_of(value, column.type)]).take(places)
-    if tensor_shape(column.type) is not None:
-        return pa.ExtensionArray.from_storage(column.type, filled)
-    return filled
+def _ragged(column: Column, span: Span, allocate: Allocate, nulls: Array | None = None) -> Ragged:
+    dtype = np.dtype(column.dtype)
+    if isinstance(span, list):
+        lengths = np.fromiter(map(len, span), np.int64, len(span))
+    else:
+        lengths = span.lengths
+    edges = edges_of(lengths // (dtype.itemsize * math.prod(column.shape)))
+    items = allocate((int(edges[-1]), *column.shape), dtype)
+    flat = items.reshape(-1).view(np.uint8)
+    if isinstance(span, list):
+        flat[...] = np.frombuffer(b"".join(span), np.uint8)
+    else:
+        gather_ranges(*span, flat)
+    return Ragged(items, edges, nulls)

@@ -31,7 +31,6 @@ from aioloader._formats.tables.columns import ColumnType, agreed_names, arrow, b
 from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest
 from aioloader._formats.tables.node import Summary, TableNode
 from aioloader._formats.tables.nulls import Nulls
-from aioloader._formats.tables.records import Buffer, RecordWriter, store
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
 
@@ -113,7 +112,7 @@ class TableIndexer(ABC, Generic[IndexT]):
 
 @dataclass(frozen=True)
 class ScannedGroup(Group, Generic[IndexT]):
-    """A row group that an index has placed. A format defines only ``tables``."""
+    """A row group that an index has placed. A format defines only ``scanned_tables``."""
 
     index: IndexT
     """The file's index, with this row group alone."""
@@ -122,7 +121,7 @@ class ScannedGroup(Group, Generic[IndexT]):
     """The columns that are read, with the types that they have in the whole set."""
 
     @abstractmethod
-    def tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    def scanned_tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         """Yield some rows at a time: how many, and the columns of ``types`` as Arrow's arrays."""
 
     @property
@@ -139,23 +138,13 @@ class ScannedGroup(Group, Generic[IndexT]):
     def extents(self) -> list[Extent]:
         return self.index.groups[0].extents
 
-    def encode(self) -> Iterator[Buffer]:
-        writer, yielder, done = RecordWriter(), GilYielder(), 0
-        with blaming(self.where):
-            for rows, table in self.tables():
-                columns = {}
-                for name in self.types:
-                    yielder.maybe_yield()
-                    column, values = store(name, table[name], writer)
-                    columns[column] = values
-                writer.add_segment(rows, columns)
-                check_expansion(self.file.name, self.file.size, writer.size)
-                yield from writer.take()
-                done += rows
+    def tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        done = 0
+        for rows, columns in self.scanned_tables():
+            yield rows, columns
+            done += rows
         if done != self.index.rows:
             raise mismatch(self.file)
-        writer.finish()
-        yield from writer.take()
 
 
 class _IndexedGroups(RowGroups, Generic[IndexT]):
@@ -167,18 +156,17 @@ class _IndexedGroups(RowGroups, Generic[IndexT]):
         types: Mapping[str, ColumnType],
         storage: Storage,
     ) -> None:
-        self._group_type, self._files = group_type, files
-        self._indexes, self._types = indexes, types
+        self._group_type, self._indexes = group_type, indexes
         rows = [np.array([one.rows for one in index.groups], np.int64) for index in indexes]
         sizes = [np.array([one.size for one in index.groups], np.int64) for index in indexes]
-        super().__init__(rows, sizes, storage)
+        super().__init__(files, types, rows, sizes, storage)
 
     def describe(self, group: int) -> Group:
         which, number = self.place_of(group)
         index = self._indexes[which]
         alone = msgspec.structs.replace(index, groups=[index.groups[number]])
         first_row = int(self.first_rows[group] - self.first_rows[self.first_of_file[which]])
-        return self._group_type(self._files[which], alone, first_row, self._types)
+        return self._group_type(self._files[which], self.plan, alone, first_row, self._types)
 
 
 class ScannedNode(TableNode, Generic[IndexT]):
