@@ -34,7 +34,6 @@ from aioloader._formats.tables.columns import (
 )
 from aioloader._formats.tables.groups import Extent, merged, part_bytes
 from aioloader._formats.tables.nulls import Nulls, Path
-from aioloader._formats.tables.values import unwrap, widened
 from aioloader._formats.tables.scanned import (
     GroupPlace,
     ScannedGroup,
@@ -42,6 +41,7 @@ from aioloader._formats.tables.scanned import (
     TableIndex,
     TableIndexer,
 )
+from aioloader._formats.tables.values import unwrap, widened
 from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files
@@ -278,7 +278,9 @@ class ArrowGroup(ScannedGroup[ArrowIndex]):
         for batch in pa.ipc.open_stream(pa.py_buffer(stream), options=options):
             check_expansion(self.file.name, self.file.size, batch.get_total_buffer_size())
             batch.validate(full=True)
-            step = max(1, len(batch) * part_bytes(len(wanted)) // (batch.get_total_buffer_size() + 1))
+            step = max(
+                1, len(batch) * part_bytes(len(wanted)) // (batch.get_total_buffer_size() + 1)
+            )
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
                 yield len(part), {name: self._column(name, part[name]) for name in self.types}

@@ -12,6 +12,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.errors import DataError
+from aioloader._engine.collation import Collation
 from aioloader._formats.parquet.row_groups import RowGroup
 from tests.formats.shards import mutants, opened, read_all, rows, write
 
@@ -116,7 +117,7 @@ async def test_a_batch_is_gathered_across_files_and_row_groups(tmp_path):
     write(tmp_path / "2.parquet", parquet_of(dict(reversed(table(range(25, 3000)).items()))))
     source, ids = await opened(al.read_parquet, tmp_path / "*"), [2999, 3, 24, 25, 3, 1500]
     async with source.hold(rows(*ids)):
-        batch = source.gather(rows(*ids), np.empty)
+        batch = Collation(source, None).finish(source.gather(rows(*ids), np.empty))
     assert exactly(batch) == exactly(
         table(ids) | {"id": np.array(ids, "i4"), "x": np.array([[n, n / 2] for n in ids], "f4")}
     )
@@ -129,17 +130,10 @@ async def test_a_batch_is_gathered_across_files_and_row_groups(tmp_path):
     assert source.select(["name"]).read_rows(rows(7)) == [{"name": "n7"}]
 
 
-@pytest.mark.parametrize("column", [[[1], [2, 3]], [1, None], [{"a": 1}] * 2])
-@pytest.mark.parametrize("group", [1, 2])
-async def test_rows_that_are_not_alike_go_one_by_one(tmp_path, column, group):
-    path = write(tmp_path / "a.parquet", parquet_of({"a": column}, row_group_size=group))
-    assert (await opened(al.read_parquet, path)).gather(rows(0, 1), np.empty) is None
-
-
 async def test_a_row_group_is_decoded_once(tmp_path, monkeypatch):
-    decoded, decode = [], RowGroup.write
+    decoded, decode = [], RowGroup.tables
     monkeypatch.setattr(
-        RowGroup, "write", lambda self, to: decoded.append(self.number) or decode(self, to)
+        RowGroup, "tables", lambda self: decoded.append(self.number) or decode(self)
     )
     path = write(tmp_path / "a.parquet", parquet_of(table(range(30)), row_group_size=10))
     source = await opened(al.read_parquet, path)

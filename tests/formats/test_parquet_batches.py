@@ -14,6 +14,11 @@ import pytest
 
 import aioloader as al
 from aioloader._cli import main
+from aioloader._data.keys import BatchContext, SampleContext
+from aioloader._data.stream import tree_of
+from aioloader._dataset import dataset_over
+from aioloader._engine.collation import Collation
+from aioloader._formats.tables.node import TableNode
 from tests.formats.shards import write
 from tests.formats.test_parquet import exactly, parquet_of
 from tests.promises.kit import local
@@ -295,3 +300,79 @@ def test_no_cache_serves_the_samples_of_another_fill(tmp_path):
 def test_a_fill_that_does_not_fit_is_refused_at_open(tmp_path, fill, message):
     with pytest.raises((TypeError, ValueError), match=message):
         len(read(tmp_path, TABLE, fill=fill))
+
+
+def awkward_columns(count=96):
+    """Return columns of each kind: whole, with a few nulls, and with nulls in most rows."""
+    floats, numbers = pa.list_(pa.float32(), 2), pa.list_(pa.int16())
+    image = pa.struct([("bytes", pa.binary()), ("size", pa.struct([("width", pa.uint8())]))])
+    mixed = [("x", pa.float32()), ("big", pa.uint64()), ("at", pa.date32()), ("ids", numbers)]
+    kinds = {
+        "int8": (pa.int8(), lambda n: n % 100),
+        "uint64": (pa.uint64(), lambda n: n << 57),
+        "float32": (pa.float32(), lambda n: n / 4),
+        "bool": (pa.bool_(), lambda n: n % 3 == 0),
+        "time": (pa.timestamp("us", "UTC"), lambda n: n),
+        "clock": (pa.time32("ms"), lambda n: n),
+        "text": (pa.string(), lambda n: "é\0" * (n % 5)),
+        "long text": (pa.large_string(), lambda n: "é" * (400 + n)),
+        "bytes": (pa.binary(3), lambda n: b"%3d" % n),
+        "category": (pa.dictionary(pa.int32(), pa.string()), lambda n: f"kind {n % 3}"),
+        "decimal": (pa.decimal128(5, 0), lambda n: n),
+        "labels": (pa.list_(pa.uint8()), lambda n: [n % 7] * (n % 4)),
+        "even": (numbers, lambda n: [n, 1]),
+        "even by batch": (numbers, lambda n: [n] * (n // 8 % 3)),
+        "long lists": (numbers, lambda n: [n] * (300 * (n < 8) + n % 2)),
+        "holes": (numbers, lambda n: [n, None if n == 17 else 1]),
+        "days": (pa.list_(pa.date32()), lambda n: [DAY]),
+        "points": (pa.list_(floats), lambda n: [[n, 0.5]] * (n % 3)),
+        "grid": (pa.list_(numbers), lambda n: [[n, 1], [2, 3]]),
+        "tags": (pa.list_(pa.string()), lambda n: ["a", "b"][: n % 3]),
+        "map": (pa.map_(pa.string(), pa.int8()), lambda n: [("a", n % 9)]),
+        "image": (image, lambda n: {"bytes": b"x" * n, "size": {"width": n} if n % 50 else None}),
+        "struct": (pa.struct(mixed), lambda n: {"x": 0.5, "big": n, "at": DAY, "ids": [n]}),
+    }
+    return {
+        f"{name}, {how}": pa.array([None if is_null(n) else make(n) for n in range(count)], kind)
+        for name, (kind, make) in kinds.items()
+        for how, is_null in {
+            "whole": lambda n: False,
+            "a few nulls": lambda n: n % 41 == 9,
+            "mostly null": lambda n: n % 20 > 1,
+        }.items()
+    }
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_gathered_batches_are_those_that_samples_give(tmp_path, is_joined):
+    columns = awkward_columns()
+    whole = tree_of(read(tmp_path, columns, row_group_size=36))
+    edges = range(0, len(whole) + 1, 8)
+    keys = np.arange(192).reshape(2, -1).T.ravel()[:96] if is_joined else np.arange(96)
+    fills = {"even, whole": 0.5, "ids": 1 << 20}
+    for name in columns:
+        data = dataset_over(whole.select([name]))
+        data = data + data[::-1] if is_joined else data
+        node = tree_of(data)
+        samples = list(node.read(keys, SampleContext.of(BatchContext(), len(keys))))
+        for collate_fn in (None, al.PadCollate(), al.PadCollate(fills, multiple_of=4)):
+            collation = Collation(node, collate_fn)
+            for start, gathered in zip(
+                edges, node.gather_many(keys, edges, np.empty), strict=False
+            ):
+                try:
+                    expected = collation.collate(
+                        samples[start : start + 8], np.empty, str, None, ()
+                    )
+                except ValueError:
+                    expected = None
+                assert_same(collation.finish(gathered), expected)
+
+
+def test_no_kind_of_column_has_the_samples_read(tmp_path, monkeypatch):
+    columns = awkward_columns()
+    usable = {name: one for name, one in columns.items() if not name.startswith(("holes", "days"))}
+    data = read(tmp_path, usable)
+    monkeypatch.delattr(TableNode, "read_rows")
+    with local(data, 64, shuffle=True, collate_fn=al.PadCollate()) as loader:
+        assert sum(len(batch["int8, a few nulls"]) for batch in loader) == 96

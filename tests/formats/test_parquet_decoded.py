@@ -1,4 +1,4 @@
-"""How row groups are decoded into the cache, and read from it."""
+"""How row groups are decoded into memory or into the cache, and read from there."""
 
 import hashlib
 import io
@@ -13,6 +13,7 @@ import pytest
 
 import aioloader as al
 from aioloader._base.context import update_io_context
+from aioloader._data.stream import tree_of
 from aioloader._formats.parquet import footer, thrift
 from aioloader._formats.parquet.row_groups import RowGroup
 from aioloader._formats.tables import reader
@@ -27,7 +28,7 @@ GOLDEN_COLUMNS = table([1, 2]) | {"ragged": [[1], None], "price": [Decimal("1.5"
 
 
 def varied(count):
-    """Return rows of every kind of storage, whose plans differ from one segment to the next."""
+    """Return rows of every kind of storage, with nulls in some segments alone."""
     return [
         {
             "id": n,
@@ -58,6 +59,11 @@ def entries_in(folder):
     return list(folder.rglob("*-decoded"))
 
 
+@pytest.fixture
+def through_the_cache(monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_KEPT_BYTES", 0)
+
+
 MAPS = pytest.mark.parametrize("maps", [False, True], ids=["copied", "mapped"])
 
 
@@ -68,16 +74,16 @@ async def test_rows_are_the_same_from_the_disk_and_from_memory(tmp_path, monkeyp
         monkeypatch.setattr(f"aioloader._formats.tables.reader.{limit}", budget)
     monkeypatch.setattr("aioloader._formats.tables.reader._MIN_MAP_BYTES", 50_000)
     samples, rng = varied(7_050), np.random.default_rng(0)
-    source = await opened(
-        al.read_parquet, save(tmp_path / "a.parquet", samples, row_group_size=1_750)
-    )
+    path = save(tmp_path / "a.parquet", samples, row_group_size=1_750)
+    source = await opened(al.read_parquet, path, cache=al.Cache(tmp_path / "cache", 1 << 30))
     update_io_context(mmap_allowed=maps)
     for size in (1, 3, 200, 200, 40, 2, 200):
         indices = rng.integers(0, len(samples), size)
         assert exactly(source.read_rows(indices)) == exactly([samples[n] for n in indices])
-        assert sum(len(one.content) for one in source._reader._resident.groups.values()) <= budget
+        assert sum(len(one.content) for one in source._reader._loaded.values()) <= budget
 
 
+@pytest.mark.usefixtures("through_the_cache")
 async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of(table(range(4_000)), row_group_size=1_000))
     source = await opened(al.read_parquet, path)
@@ -85,19 +91,20 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     source.gather(first, np.empty)
     reads = recording(monkeypatch, DecodedReader, "read")
     for batch in others:
-        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
+        assert source.gather(batch, np.empty)["name"].rows() == [f"n{n}" for n in batch]
     assert not reads
 
 
+@pytest.mark.usefixtures("through_the_cache")
 async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(reader, "_MAX_COPIED_BYTES", 1)
     path = write(tmp_path / "a.parquet", parquet_of(table(range(3_000))))
     source = await opened(al.read_parquet, path)
-    parsed = recording(monkeypatch, reader, "read_segments")
+    parsed = recording(monkeypatch, reader, "read_directory")
     for batch in np.random.default_rng(0).integers(0, 3_000, (5, 8)):
-        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
+        assert source.gather(batch, np.empty)["name"].rows() == [f"n{n}" for n in batch]
     assert len(parsed) == 1
 
 
@@ -114,6 +121,55 @@ async def test_damage_to_an_entry_in_use_is_not_served(tmp_path, monkeypatch, ma
         file.write(b"\xff" * 800)
     os.utime(entry, (1, 1))
     assert source.gather(indices, np.empty)["id"].tolist() == indices.tolist()
+
+
+def ids_in_an_epoch(data, **options):
+    with al.DataLoader(data, 500, **options) as loader:
+        return np.concatenate([batch["id"] for batch in loader])
+
+
+def test_a_small_set_is_decoded_once_and_never_written(tmp_path, monkeypatch):
+    data = al.read_parquet(
+        save(tmp_path / "a.parquet", varied(3_000), row_group_size=300), columns=["id", "text"]
+    )
+    decoded, written = (recording(monkeypatch, RowGroup, name) for name in ("tables", "write"))
+    for _ in range(2):
+        assert sorted(ids_in_an_epoch(data, shuffle=True)) == list(range(3_000))
+    assert data[1_234]["id"] == 1_234
+    assert (len(decoded), len(written)) == (10, 0)
+
+
+@pytest.mark.usefixtures("through_the_cache")
+def test_a_large_set_in_order_is_never_written_and_takes_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_COPIED_BYTES", 400_000)
+    columns = {"id": np.arange(200_000)}
+    data = al.read_parquet(write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=2_000)))
+    decoded, written = (recording(monkeypatch, RowGroup, name) for name in ("tables", "write"))
+    assert np.array_equal(ids_in_an_epoch(data), columns["id"])
+    assert (len(decoded), len(written)) == (100, 0)
+    assert sum(len(one.content) for one in tree_of(data)._reader._loaded.values()) <= 400_000
+
+
+def test_a_set_that_outgrows_its_footer_goes_to_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_BUDGET", reader._Budget())
+    monkeypatch.setattr(reader, "_MAX_KEPT_BYTES", 2_000_000)
+    columns = {"id": range(4_000), "text": ["x" * 1_000] * 4_000}
+    data = al.read_parquet(write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=500)))
+    written = recording(monkeypatch, RowGroup, "write")
+    assert data[0] == {"id": 0, "text": "x" * 1_000}
+    assert not written
+    assert sorted(ids_in_an_epoch(data, shuffle=True)) == list(range(4_000))
+    assert len(written) >= 4
+
+
+def test_all_sets_share_the_memory_of_a_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_BUDGET", reader._Budget())
+    monkeypatch.setattr(reader, "_MAX_KEPT_BYTES", 120_000)
+    path = write(tmp_path / "a.parquet", parquet_of({"id": range(7_000)}, use_dictionary=False))
+    written = recording(monkeypatch, RowGroup, "write")
+    first, second = al.read_parquet(path), al.read_parquet(path)
+    assert (first[5], len(written)) == ({"id": 5}, 0)
+    assert (second[5], len(written)) == ({"id": 5}, 1)
 
 
 async def test_the_footer_is_read_once(tmp_path, monkeypatch):
@@ -187,20 +243,21 @@ async def test_workers_decode_the_row_groups(tmp_path, monkeypatch, groups):
 
 async def test_a_hold_of_many_row_groups_decodes_each_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", parquet_of({"id": range(200)}, row_group_size=2))
-    source, decoded = await opened(al.read_parquet, path), recording(monkeypatch, RowGroup, "write")
+    source = await opened(al.read_parquet, path, cache=al.Cache(tmp_path / "cache", 1 << 24))
+    decoded = recording(monkeypatch, RowGroup, "write")
     async with source.hold(np.arange(150)), source.hold(np.arange(200)):
         assert sorted(group.number for group, _ in decoded) == list(range(100))
         assert source.read_rows(np.arange(200)) == [{"id": n} for n in range(200)]
     assert len(decoded) == 100
 
 
-async def test_the_records_are_written_as_version_3(tmp_path):
+async def test_the_records_are_written_as_version_4(tmp_path):
     path = write(tmp_path / "a.parquet", parquet_of(GOLDEN_COLUMNS))
     (await opened(al.read_parquet, path))._groups.describe(0).write(output := io.BytesIO())
-    assert output.getvalue() == (GOLDEN / "v3.records").read_bytes()
+    assert output.getvalue() == (GOLDEN / "v4.records").read_bytes()
 
 
-@pytest.mark.parametrize(("version", "in_name"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize(("version", "in_name"), [(1, 1), (2, 1), (2, 2), (3, 3)])
 async def test_records_of_earlier_versions_are_made_again(tmp_path, version, in_name):
     # The old entry holds other values than the file, so that serving it would show.
     columns = GOLDEN_COLUMNS | {"id": [7, 8]}

@@ -105,7 +105,7 @@ def test_a_sidecar_that_does_not_fit_is_ignored(tmp_path, format, fault):
 def test_a_sidecar_is_ignored_under_other_arguments(tmp_path):
     (tmp_path / "a.csv").write_text("a;b\n1,234;x\n")
     assert main(["index", str(tmp_path), "--decimal", "."]) == 0
-    with pytest.warns(UserWarning, match="another encoding, delimiter, decimal"):
+    with pytest.warns(UserWarning, match="written with other arguments"):
         assert al.read_csv(tmp_path, decimal=",")[0]["a"] == 1.234
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from aioloader._base.arrays import Indices
-from aioloader._base.work import GilYielder
 from aioloader._formats.decoding import check_expansion, expansion_limit
 from aioloader._formats.parquet.footer import (
     PAGE_BYTES,
@@ -138,7 +137,11 @@ class RowGroup(Group):
 
     def _part_rows(self, names: Sequence[str]) -> int:
         table = self._chunks(names)
-        rows = self.rows * part_bytes(len(table)) // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
+        rows = (
+            self.rows
+            * part_bytes(len(table))
+            // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
+        )
         text_bytes = int(table[table[:, TYPE] >= _BYTE_ARRAY, PAGE_BYTES].sum())
         if text_bytes:
             # Through a dictionary, every row may repeat one value as large as all the pages.
@@ -267,7 +270,9 @@ class ParquetGroups(RowGroups):
             and (fields[name].type.description != "null" or name in self._fill)
         }
         own = footer.of_group(number)
-        return RowGroup(self._files[which], self.plan, number, own, self._columns, casts, self._fill)
+        return RowGroup(
+            self._files[which], self.plan, number, own, self._columns, casts, self._fill
+        )
 
     def smallest_columns(self, names: Iterable[str], max_bytes: int) -> list[str]:
         """Return as many of these columns as fit, once decoded, in this many bytes."""

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-import numpy as np
-
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys

@@ -377,7 +377,9 @@ class RowReader:
     def _gather(self, resident: ResidentGroups, indices: Indices, segments: Indices) -> StoredRows:
         known, plan = resident.segments, self._plan
         records = np.empty((len(indices), plan.record.itemsize), np.uint8)
-        gather_rows(resident.memory, indices * plan.record.itemsize + known.origin[segments], records)
+        gather_rows(
+            resident.memory, indices * plan.record.itemsize + known.origin[segments], records
+        )
         table = np.frombuffer(records, plan.record)
         spans: list[Span] = []
         if plan.spans:

@@ -294,7 +294,9 @@ class RecordWriter:
 # Reading.
 
 
-def read_directory(read: Callable[[int, int], bytes], size: int, rows: int, plan: Plan) -> Directory:
+def read_directory(
+    read: Callable[[int, int], bytes], size: int, rows: int, plan: Plan
+) -> Directory:
     """Return the directory of an entry of this size, or raise ``ValueError`` if it is damaged.
 
     ``read`` takes an offset and a length.

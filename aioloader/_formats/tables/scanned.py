@@ -21,13 +21,12 @@ from aioloader._base.arrays import Indices
 from aioloader._base.column_rules import Rules
 from aioloader._base.errors import DataError
 from aioloader._base.layout import Layout, window_for
-from aioloader._base.work import GilYielder
 from aioloader._data.files import check_columns, mean_bytes
 from aioloader._formats.catalog import Advance, BadIndex, Catalog, check_size, mismatch
-from aioloader._formats.decoding import check_expansion, expansion_limit
+from aioloader._formats.decoding import expansion_limit
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns
-from aioloader._formats.tables.columns import ColumnType, agreed_names, arrow, blaming
+from aioloader._formats.tables.columns import ColumnType, agreed_names, arrow
 from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest
 from aioloader._formats.tables.node import Summary, TableNode
 from aioloader._formats.tables.nulls import Nulls
