@@ -78,7 +78,7 @@ class BatchBuilder:
         batched = self.settings.batch_size is not None
         self._collates = batched and self.collate_fn in (None, default_collate)
         self._collation = Collation(self.node, self.collate_fn if batched else None)
-        self._gathers = self._collates and self.node.traits.gathers
+        self._gathers = batched and self._collation.gathers
         self._splits = self._gathers and self.batch_map is None
         self._together = _GATHERED_BATCHES
         self._has_small_samples = self._is_measured = False
