@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from aioloader._formats.mindrecord.header import Malformed
 from aioloader._formats.mindrecord.integers import compress, element_counts, expand
 from aioloader._formats.mindrecord.offsets import row_edges
 from aioloader._order.permutation import permute
+from aioloader._storage.bulk import map_in_threads
 from aioloader._storage.local.file import LocalFile
 from aioloader._storage.local.fileset import LocalSet
 from aioloader._storage.protocol import Spans
@@ -351,3 +353,13 @@ def test_threads_may_share_the_cores_inputs():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(16)))
+
+
+async def test_threads_that_share_out_work_keep_each_result_in_its_place():
+    def slow_at_first(number):
+        if number == 0:
+            time.sleep(0.05)  # One thread does it all, unless it has to wait.
+        return number
+
+    numbers = list(range(20_000))
+    assert await map_in_threads(slow_at_first, numbers) == numbers

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aioloader as al
 from aioloader.mindspore._iterators import RowIterator
+from tests.support.wheels import needs_vision
 
 PINNED = Path(__file__).parent / "golden" / "public-api.txt"
 MODULES = ["aioloader", "aioloader.mindspore", "aioloader.vision"]
@@ -53,6 +54,7 @@ def public_api():
     return [line for line in lines if not re.match(r"iter\(.*__init__", line)]
 
 
+@needs_vision
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     assert public_api() == PINNED.read_text().splitlines()
 

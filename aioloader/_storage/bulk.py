@@ -1,5 +1,6 @@
 """What the readers do with many files: working on them at once, hashing them and cutting them."""
 
+import collections
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -45,11 +46,17 @@ async def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list
 
     One thread does it all, unless it turns out to be waiting most of the time.
     """
-    pending, results = enumerate(items), {}
+    results = {}
+    # Without the GIL, threads that shared an iterator could each get the same item, or none.
+    pending = collections.deque(enumerate(items))
 
     def work(alone: bool) -> None:
         began, cpu = time.perf_counter(), time.thread_time()
-        for place, item in pending:
+        while True:
+            try:
+                place, item = pending.popleft()
+            except IndexError:
+                return
             from_thread.check_cancelled()
             results[place] = function(item)
             busy = time.thread_time() - cpu

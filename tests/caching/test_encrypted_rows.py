@@ -1,5 +1,6 @@
 """Rows of an encrypted set are cached encrypted, or not at all."""
 
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,9 +99,16 @@ def test_the_remote_rows_that_checks_need_are_encrypted_too(notes, tmp_path):
     assert SECRET not in entry.read_bytes()
 
 
-def test_a_set_that_a_worker_reads_on_a_thread_is_refused(notes, tmp_path):
-    with pytest.raises(ValueError, match="encrypted set"):
-        samples(OnThreads(notes).cache(tmp_path / "cache", key="v1"), num_workers=1)
+def test_a_set_that_a_worker_reads_on_a_thread_is_never_stored_as_it_is(notes, tmp_path):
+    data = OnThreads(notes).cache(tmp_path / "cache", key="v1")
+    # In free-threaded Python a thread inherits its context, so the key is noticed in time.
+    if getattr(sys.flags, "thread_inherit_context", False):
+        assert len(samples(data, num_workers=1)) == 8
+        assert entries(tmp_path)
+    else:
+        with pytest.raises(ValueError, match="encrypted set"):
+            samples(data, num_workers=1)
+    assert not [path for path in tmp_path.rglob("*-samples-*") if SECRET in path.read_bytes()]
 
 
 def test_a_set_that_turns_up_after_open_is_refused(notes, tmp_path):

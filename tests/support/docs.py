@@ -7,6 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.support.wheels import HAS_VISION, NO_VISION
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,6 +43,8 @@ def write_training_set(folder):
 
 
 def run_page(page, folder):
+    if not HAS_VISION and any("import vision" in code for code in blocks_of(page)):
+        pytest.skip(NO_VISION)
     write_training_set(folder)
     script = _RUNNER.format(blocks=blocks_of(page), name=page.name)
     done = subprocess.run(
