@@ -593,7 +593,12 @@ class DataLoader:
             settings.prefetch_factor,
             settings.max_buffer_bytes,
             self._stats,
-            only_copies=only_copies(node) and not any(functions),
+            is_harmless=not (
+                node.traits.needs_workers
+                or node.traits.is_async
+                or node.traits.reads_users_iterable
+                or runs_users_functions(functions)
+            ),
         )
         self._on_drop: weakref.finalize[[], Any] = weakref.finalize(self, self._engine.begin_close)
         self._on_drop.atexit = False

@@ -6,15 +6,15 @@ a script that has such an object has imported the library already.
 
 import inspect
 import numbers
-import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anyio import to_thread
 
 from aioloader._base import native
-from aioloader._base.arrays import Allocate, Array, Indices, arrow_dtype
+from aioloader._base.arrays import Allocate, Array, Indices
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.layout import Layout
 from aioloader._base.work import READ
@@ -23,6 +23,7 @@ from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices,
 from aioloader._data.lazy_arrays import LazyArray, is_lazy, layout_by_chunks, lazily
 from aioloader._data.node import Identity, Node, Prefetched, Traits, Transform
 from aioloader._data.reading import await_in_bulk
+from aioloader._data.table_rows import TableRows, by_row, is_instance
 
 _PLAIN_SEQUENCES = (list, tuple, range, np.ndarray)
 _HUGGING_FACE_SPLITS = ("DatasetDict", "IterableDatasetDict")
@@ -60,15 +61,11 @@ def node_for_object(target: Any, *, sized: bool, opens: bool) -> Node:
     """
     if is_lazy(target):
         return LazyArrayNode(target)
-    if any(_is_instance(target, "datasets", name) for name in _HUGGING_FACE_SPLITS):
+    if any(is_instance(target, "datasets", name) for name in _HUGGING_FACE_SPLITS):
         raise TypeError(f"This holds the splits {list(target)}. Pass one, as in data['train'].")
-    return UserDatasetAdapter(_by_row(target), sized=sized, opens=opens)
-
-
-def _is_instance(target: Any, module: str, name: str) -> bool:
-    """Tell whether an object is of a library's class, without importing the library."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and isinstance(target, kind)
+    target = by_row(target)
+    kind = TableRowsNode if isinstance(target, TableRows) else UserDatasetAdapter
+    return kind(target, sized=sized, opens=opens)
 
 
 def user_objects(node: Node) -> list[Any]:
@@ -123,7 +120,7 @@ class UserDatasetAdapter(Node):
         target = self.target
         if type(target) in _PLAIN_SEQUENCES:
             return Identity(contents=lambda keys: [target[key] for key in as_list(keys)])
-        if _is_instance(target, "datasets", "Dataset") and hasattr(target, "_fingerprint"):
+        if is_instance(target, "datasets", "Dataset") and hasattr(target, "_fingerprint"):
             # Hugging Face changes it with every map, selection and format.
             version = target._fingerprint
             return Identity(contents=lambda keys: version, version=version)
@@ -188,6 +185,20 @@ class UserDatasetAdapter(Node):
         if len(results) != len(keys):
             raise ValueError(f"{name} returned {len(results)} samples for {len(keys)} keys.")
         return results
+
+
+class TableRowsNode(UserDatasetAdapter):
+    """Reads a table in memory, a column at a time."""
+
+    def __init__(self, target: TableRows, *, sized: bool, opens: bool) -> None:
+        super().__init__(target, sized=sized, opens=opens)
+        self.traits = replace(self.traits, gathers=True, needs_workers=False)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self.target.batch(keys)
+
+    def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any] | None:
+        return self.target.batches(keys, edges) or None
 
 
 class SubclassAdapter(Transform):
@@ -350,93 +361,6 @@ def _gathered(array: Array | LazyArray, indices: Indices, allocate: Allocate) ->
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
-# Tables in memory are read by row, though their own `[]` gives a column.
-
-
-def _by_row(target: Any) -> Any:
-    """Return the rows of a pyarrow table or of a DataFrame as dicts, and anything else as it is."""
-    for module, name, rows in (
-        ("pyarrow", "Table", ArrowRows),
-        ("pyarrow", "RecordBatch", ArrowRows),
-        ("pandas", "DataFrame", PandasRows),
-        ("polars", "DataFrame", PolarsRows),
-    ):
-        if _is_instance(target, module, name):
-            kind = getattr(sys.modules[module], name)
-            return target if _reads_itself(target, kind) else rows(target)
-    return target
-
-
-def _reads_itself(target: Any, kind: Any) -> bool:
-    """Tell whether a user's subclass of a table has made a dataset of it."""
-    own = type(target)
-    if own.__module__.startswith("geopandas"):  # Its own [] still gives a column.
-        return False
-    return own.__getitem__ is not kind.__getitem__ or hasattr(own, "__getitems__")
-
-
-class _Rows:
-    """A dataset of a table's rows, by position. A subclass reads some rows of each column."""
-
-    def __init__(self, table: Any) -> None:
-        self.table = table
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
-        named = self.columns(rows)
-        columns = dict(named)
-        if len(columns) < len(named):
-            names = [name for name, _ in named]
-            raise ValueError(f"A table's columns need distinct names, but they are {names}.")
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-    def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        """Return each column's name, and its values in these rows."""
-        raise NotImplementedError
-
-
-class ArrowRows(_Rows):
-    def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        # Table.take would join a column's chunks, all of them, for each batch.
-        return [
-            (name, _typed([column[row].as_py() for row in rows], arrow_dtype(column.type)))
-            for name, column in zip(self.table.column_names, self.table.columns, strict=True)
-        ]
-
-
-class PandasRows(_Rows):
-    def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        missing = sys.modules["pandas"].NA
-        # A whole row, as iloc[row] gives it, would have one dtype for all its columns.
-        return [
-            (name, [None if value is missing else value for value in column.array])
-            for name, column in self.table.iloc[list(rows)].items()
-        ]
-
-
-class PolarsRows(_Rows):
-    def columns(self, rows: Sequence[int]) -> list[tuple[Any, list[Any]]]:
-        # Single values are read without polars' thread pool, which does not survive a fork.
-        return [
-            (column.name, [_plain(column.item(row)) for row in rows])
-            for column in self.table.get_columns()
-        ]
-
-
-def _plain(value: Any) -> Any:
-    return value.to_list() if hasattr(value, "to_list") else value
-
-
-def _typed(values: list[Any], dtype: np.dtype[Any] | None) -> list[Any]:
-    """Give numbers their column's dtype, so that a batch has it too. A null float becomes NaN."""
-    if dtype is None or dtype.kind not in "iuf":
-        return values
-    null = dtype.type("nan") if dtype.kind == "f" else None
-    return [null if value is None else dtype.type(value) for value in values]
 
 
 def is_our_dataset(target: Any) -> bool:

@@ -167,7 +167,8 @@ def only_copies(node: Node) -> bool:
     traits = node.traits
     if traits.needs_workers:
         return False
-    return traits.gathers or (traits.is_stored and not traits.runs_users_code)
+    # The maps below a pack have all run by the time that its rows are cut.
+    return (traits.gathers or traits.is_stored) and (traits.is_packed or not traits.runs_users_code)
 
 
 def runs_users_functions(functions: Iterable[object]) -> bool:

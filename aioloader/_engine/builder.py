@@ -1,5 +1,6 @@
 """Building one batch from its task, in whichever worker is free."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -40,6 +41,7 @@ from aioloader._workers.seeding import Generators
 # A batch that is kept keeps all that was gathered with it: this many batches, or else these bytes.
 _GATHERED_BATCHES = 16
 _GATHERED_BYTES = 512 << 10
+_TINY_BATCH = 16
 _SMALL_SAMPLE_BYTES = 4 << 10
 """If the first sample is this small, no later one is searched for large arrays to copy early."""
 
@@ -81,11 +83,20 @@ class BatchBuilder:
         self._gathers = batched and self._collation.gathers
         self._splits = self._gathers and self.batch_map is None
         self._together = _GATHERED_BATCHES
+        traits = self.node.traits
+        # Samples that lie ready in memory can be read again if one fails, and nobody can tell.
+        self._reads_together = not (
+            traits.needs_workers
+            or traits.is_stored
+            or traits.steps
+            or self.collate_fn
+            or self.batch_map
+        )
         self._has_small_samples = self._is_measured = False
         self.packs_late = self._collates and self.batch_map is None
 
     def prepare(self) -> None:
-        self._in_own_process = True
+        self._in_own_process, self._reads_together = True, False
         traits, functions = self.node.traits, (self.collate_fn, self.worker_init_fn, self.batch_map)
         # Seeding costs more than a small batch, so it is left out where nobody could draw.
         if traits.runs_users_code or traits.has_block_work or runs_users_functions(functions):
@@ -107,7 +118,7 @@ class BatchBuilder:
     def run_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
         """Gather several small batches in one go, since a gather's cost is mostly fixed."""
         if not self._splits:
-            return []
+            return self._read_together(tasks, allocate) if self._reads_together else []
         tasks = tasks[: self._together]
         if not isinstance(tasks, TaskRange):
             tasks = list(itertools.takewhile(Task.is_plain, tasks))
@@ -129,6 +140,26 @@ class BatchBuilder:
             size = max(1, rough_size(results[0][0]))
             self._together = max(_GATHERED_BATCHES, _GATHERED_BYTES // size)
         return results
+
+    def _read_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
+        """Read the samples of some tiny batches in one go, and collate each by itself."""
+        if not isinstance(tasks, TaskRange) or tasks.size > _TINY_BATCH:
+            return []
+        size, times = tasks.size, STEP_TIMES.get()
+        batches: list[Any] = []
+        # The batch that fails is next built by itself, with the same code, and reports its error.
+        with contextlib.suppress(Exception):
+            samples, errors = self._read(tasks.whole, np.empty, Progress(), None)
+            began = times.begin()
+            if self.settings.batch_size is None:
+                batches = samples[: min(errors, default=None)]
+            else:
+                for at, task in enumerate(tasks[: min(errors, default=len(samples)) // size]):
+                    own = samples[at * size : (at + 1) * size]
+                    batches.append(self._collate(own, task, {}, allocate, None))
+            times.end(COLLATE, began, len(batches))
+        times.totals[READ].calls += len(batches) * size
+        return [(batch, {}) for batch in batches]
 
     def run(self, task: Task, allocate: Allocate, progress: Progress) -> Any:
         if self._in_own_process and task.epoch != self._epoch and len(task.keys):

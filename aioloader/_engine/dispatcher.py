@@ -34,6 +34,8 @@ _CONSUMER_SECONDS = 0.1
 """A job lasts the consumer no longer than this, so one with slow steps has little read ahead."""
 _FIRST_JOB_BATCHES = 8
 """A pass starts with jobs no larger than this, so that no worker waits for a long plan."""
+_HARMLESS_BYTES = 1 << 20
+"""Jobs that only copy start at this size. Larger ones pay only once their memory is reused."""
 _GUESSED_BYTES = 64 << 20
 """The size that a batch is taken to have before one has been seen."""
 
@@ -54,24 +56,24 @@ class PrefetchTuner:
         max_buffer_bytes: int,
         stats: StatsCollector,
         *,
-        only_copies: bool = False,
+        is_harmless: bool = False,
     ) -> None:
-        """Jobs grow quickly if building ``only_copies``, since nobody minds a copy too many."""
-        self._growth = 2 if only_copies else 1 / 8
+        """Jobs start large if reading ``is_harmless``: it only copies, and runs no user's code."""
+        self._is_harmless = is_harmless
         self._jobs_ahead = workers * prefetch_factor
         self._max_bytes = max_buffer_bytes
         self._stats = stats
         self._batch_bytes: float | None = None
         self._build_seconds = self._step_seconds = 0.0
         self._taken, self._stepped = stats.batches, stats.seconds - stats.waited
-        self._job_batches = 1
+        self._job_batches, self._built = 1, 0
         self.most_job_batches = _JOB_BATCHES
 
     def job_size(self, sent: int) -> int:
         """Return the most batches for one job, once ``sent`` batches of this pass are under way."""
-        return min(
-            self._job_batches, int((_FIRST_JOB_BATCHES + sent / 2) * max(1, 2 * self._growth))
-        )
+        if self._is_harmless:
+            return self._job_batches
+        return min(self._job_batches, _FIRST_JOB_BATCHES + sent // 2)
 
     @property
     def build_ahead(self) -> int:
@@ -93,7 +95,10 @@ class PrefetchTuner:
         """Learn from a finished job, and from how long the consumer's own steps have taken."""
         # One large batch counts at once and is forgotten slowly, since memory is at stake.
         self._batch_bytes = max(job.largest, 0.98 * (self._batch_bytes or 0), 1)
-        self._build_seconds += (job.seconds / len(job.results) - self._build_seconds) / 4
+        # A small job's time is mostly its fixed cost, so a larger job has more say.
+        weight = max(len(job.results) / (self._built + len(job.results)), 1 / 4)
+        self._built += len(job.results)
+        self._build_seconds += (job.seconds / len(job.results) - self._build_seconds) * weight
         taken, stepped = self._stats.batches, self._stats.seconds - self._stats.waited
         if taken > self._taken:
             step = (stepped - self._stepped) / (taken - self._taken)
@@ -105,8 +110,8 @@ class PrefetchTuner:
             _JOB_BYTES / self._batch_bytes,
             self.most_job_batches,
             self._batches_that_fit(1) / self._jobs_ahead,
-            max(taken, 1)
-            * self._growth,  # A consumer that wants only a few batches has few more read.
+            # A consumer that wants only a few batches has few more read.
+            max(taken / 8, _HARMLESS_BYTES / self._batch_bytes if self._is_harmless else 0),
         )
         self._job_batches = max(1, int(min(limits)))
 

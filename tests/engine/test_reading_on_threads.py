@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import aioloader as al
+from aioloader._engine.plan import Plan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs the pool.")
 
@@ -48,3 +49,32 @@ def test_a_file_that_is_cut_short_between_epochs_is_a_data_error(rows, tmp_path)
         os.truncate(tmp_path / "rows.npy", 4096)
         with pytest.raises(al.DataError, match=r"rows\.npy"):
             list(loader)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "list", "generator", "mix"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_steps_that_travel_as_a_range_have_the_batches_and_states_of_single_ones(
+    kind, ranks, monkeypatch
+):
+    def run():
+        arrays = al.ArrayDataset(np.arange(1801))
+        data = {
+            "arrays": arrays,
+            "list": list(range(1801)),
+            "generator": (n for n in range(1801)),
+            "mix": al.mix({"a": arrays, "b": arrays}, {"a": 2, "b": 1}).take(1801),
+        }[kind]
+        seen = []
+        options = {"rank": ranks - 1, "world_size": ranks}
+        with al.DataLoader(data, 2, kind != "generator", **options) as loader:
+            for step, batch in enumerate(loader):
+                seen.append((np.asarray(batch).tolist(), loader.state_dict()))
+                if step % 50 == 49:
+                    seen.append(loader.explain())
+                    loader.skip(7)
+            stats = loader.stats()
+        return seen, stats.samples, {name: one.rows for name, one in stats.sources.items()}
+
+    in_ranges, batches = run(), Plan._batches
+    monkeypatch.setattr(Plan, "_batches", lambda plan, run, stops: batches(plan, run, list(stops)))
+    assert run() == in_ranges

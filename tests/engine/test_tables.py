@@ -35,3 +35,28 @@ def test_every_step_takes_a_table_by_row():
 def test_columns_of_one_name_are_refused():
     with pytest.raises(ValueError, match="distinct names"):
         al.Subset(pa.table([[1], [2]], names=["a", "a"]), [0])[0]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 20])
+def test_a_table_is_gathered_into_the_batches_that_its_rows_collate_to(batch_size):
+    rows = range(300)
+    table = pa.table(
+        {
+            "id": pa.array(rows, pa.int16()),
+            "half": np.float16(rows),
+            "flag": [n % 2 == 0 for n in rows],
+            "rare_null": [None if n % 50 == 0 else n for n in rows],
+            "nan": [None if n % 7 == 0 else n / 2 for n in rows],
+            "name": [None if n % 90 == 0 else str(n) for n in rows],
+            "pair": [[n, n] for n in rows],
+            "record": [{"a": n} for n in rows],
+        }
+    )
+    table = pa.concat_tables([table[:7], table[7:7], table[7:100], table[100:]])
+    data = al.dataset(table)
+    with al.DataLoader(data, batch_size, True) as loader:
+        for batch in loader:
+            expected = al.default_collate([data[int(row)] for row in batch["id"]])
+            assert repr(batch) == repr(expected)
+            assert batch["id"].flags.writeable
+        assert (loader.stats().samples, loader.stats().workers) == (300, 0)
