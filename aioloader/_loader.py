@@ -588,17 +588,18 @@ class DataLoader:
             self._planner.user_objects,
             persistent=self._persistent_workers or not depends_on_script(node, functions),
         )
+        is_noticed = (
+            node.traits.needs_workers
+            or node.traits.is_async
+            or self._planner.reads_users_iterable
+            or runs_users_functions(functions)
+        )
         self._tuner = PrefetchTuner(
             backend.size,
             settings.prefetch_factor,
             settings.max_buffer_bytes,
             self._stats,
-            is_harmless=not (
-                node.traits.needs_workers
-                or node.traits.is_async
-                or node.traits.reads_users_iterable
-                or runs_users_functions(functions)
-            ),
+            is_harmless=not is_noticed,
         )
         self._on_drop: weakref.finalize[[], Any] = weakref.finalize(self, self._engine.begin_close)
         self._on_drop.atexit = False
