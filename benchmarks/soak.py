@@ -7,6 +7,11 @@ faults, a damaged cache and killed ranks. The packed part runs a mix of packed s
 caches. The streamed part resizes a job whose ranks read their own shares of files with no index.
 It exits with 1 if a sample or a token is lost, repeated or changed, if a rank of the last two parts
 hangs, or if memory, descriptors or processes pile up. For Linux.
+
+With ``--small-disk``, the packed part also fills its caches' disk. This mounts one for the run:
+
+    unshare -rm sh -c 'mount -t tmpfs -o size=64m tmpfs /mnt &&
+        python -m benchmarks.soak --only packed --faults 2000 --small-disk /mnt'
 """
 
 import argparse
