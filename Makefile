@@ -3,17 +3,22 @@ OLDEST_PYTHON ?= python3.11
 LIGHT := .venv
 FULL := .venv-all
 NEWEST := .venv-314
+FREE := .venv-314t
 LOWEST := .venv-lowest
 # transformers does not allow tokenizers 1.x yet, so the benchmarks keep that in a folder of its own.
 NEW_TOKENIZERS := $(FULL)/tokenizers-1
 # An editable install builds the core inside the checkout, so it is redone when these change.
-PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/*.py)
+PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/jpeg/* native/*.py)
 FUZZ_ROUNDS ?= 200000
+FUZZ_JPEGS ?= 5000
+# Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
+SANITIZED := $(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=address,undefined \
+	-fno-sanitize-recover=all $(CFLAGS)
 
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-lowest test-all test-heavy test-gpu fuzz lint bench clean
+.PHONY: demo test test-newest test-free-threaded test-lowest test-all test-heavy test-gpu fuzz lint bench clean
 
 demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
@@ -21,9 +26,16 @@ demo: $(LIGHT)/.core
 test: $(LIGHT)/.test
 	$(LIGHT)/bin/python -m pytest -q -n 2
 
-# The same tests on conda-forge's Python 3.14, which lacks calls such as os.memfd_create.
+# The same tests on conda-forge's free-threaded Python 3.14, which lacks calls such as
+# os.memfd_create. Those that need aioloader.vision are skipped.
+test-free-threaded: $(FREE)/.test
+	$(FREE)/bin/python -m pytest -q -n 2
+
+# What that run cannot show, on the ordinary 3.14: images, and the core through the stable ABI.
+# `make test-newest NEWEST_TESTS=tests` runs them all.
+NEWEST_TESTS ?= tests/images tests/test_core.py tests/test_public_api.py tests/workers
 test-newest: $(NEWEST)/.test
-	$(NEWEST)/bin/python -m pytest -q -n 2
+	$(NEWEST)/bin/python -m pytest -q -n 2 $(NEWEST_TESTS)
 
 # The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states and
 # no compiler. They run in an unpacked sdist, since the checkout holds the others' compiled core.
@@ -49,12 +61,12 @@ test-gpu:
 	$(PYTHON) -m benchmarks.gpu_step
 
 # Runs the core's loops on random input under AddressSanitizer and UndefinedBehaviorSanitizer.
-# Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
 fuzz:
 	@mkdir -p build
-	$(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=address,undefined \
-		-fno-sanitize-recover=all $(filter-out %/module.c,$(wildcard native/*.c)) -o build/fuzz
+	$(SANITIZED) $(filter-out %/module.c,$(wildcard native/*.c)) -o build/fuzz
 	build/fuzz $(FUZZ_ROUNDS)
+	$(SANITIZED) native/jpeg/fuzz.c native/jpeg/part.c -ljpeg -o build/fuzz-jpeg
+	build/fuzz-jpeg $(FUZZ_JPEGS)
 
 lint: $(FULL)/.test-all
 	$(FULL)/bin/ruff check .
@@ -72,14 +84,17 @@ bench: $(FULL)/.bench
 	PYTHONPATH=$(NEW_TOKENIZERS) $(FULL)/bin/python -m benchmarks.bulk
 
 clean:
-	rm -rf $(LIGHT) $(FULL) $(NEWEST) $(LOWEST) benchmarks/data build aioloader/_base/*.so
+	rm -rf $(LIGHT) $(FULL) $(NEWEST) $(FREE) $(LOWEST) benchmarks/data build aioloader/_base/*.so
 
 $(LIGHT)/bin/python $(FULL)/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
 
-$(NEWEST)/bin/python:
+$(NEWEST)/bin/python: INTERPRETER := python=3.14
+$(FREE)/bin/python: INTERPRETER := python-freethreading=3.14
+$(NEWEST)/bin/python $(FREE)/bin/python:
 	@command -v micromamba >/dev/null || { echo "Python 3.14 needs micromamba on PATH." >&2; exit 1; }
-	micromamba create -q -y -p "$(CURDIR)/$(NEWEST)" --override-channels -c conda-forge python=3.14 pip
+	micromamba create -q -y -p "$(CURDIR)/$(@:/bin/python=)" --override-channels -c conda-forge \
+		$(INTERPRETER) pip
 
 $(LOWEST)/bin/python:
 	$(OLDEST_PYTHON) -m venv $(LOWEST)
@@ -94,6 +109,10 @@ $(LIGHT)/.test: $(PACKAGING) | $(LIGHT)/bin/python
 
 $(NEWEST)/.test: $(PACKAGING) | $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -m pip install -q -e ".[test]"
+	@touch $@
+
+$(FREE)/.test: $(PACKAGING) | $(FREE)/bin/python
+	$(FREE)/bin/python -m pip install -q -e ".[test-free-threaded]"
 	@touch $@
 
 $(LOWEST)/.tools: | $(LOWEST)/bin/python
