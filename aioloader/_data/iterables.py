@@ -59,7 +59,7 @@ class InputQueue:
         self._items: list[Any] = []
         self._arrival_times: deque[float] | None = deque() if timed else None
         self._source_states: deque[tuple[int, Any]] = deque()
-        self._capacity = 0
+        self.capacity = 0
         self._needed = 1
         """The consumer is woken once this many items wait."""
         self._ended = False
@@ -67,10 +67,10 @@ class InputQueue:
         self._filled = Notifier()
 
     def has_room(self) -> bool:
-        return len(self._items) < self._capacity or self.closed
+        return len(self._items) < self.capacity or self.closed
 
     def free_places(self) -> int:
-        return self._capacity - len(self._items)
+        return self.capacity - len(self._items)
 
     def put(self, item: Any) -> None:
         self.produced += 1
@@ -114,7 +114,7 @@ class InputQueue:
         Other numbers come only at the end, or once the first has waited ``max_wait`` seconds.
         The producer's error is raised when too few items are left before it.
         """
-        self._capacity = most
+        self.capacity = most
         self.room.notify()
         needed = least if max_wait is None else 1
         await self._until_filled(needed)

@@ -5,7 +5,10 @@ and ``read_in_process`` calls it for the steps that lie below a coroutine.
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Container, Sequence
+import operator
+import zlib
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -27,8 +30,12 @@ from aioloader._collate.collate import EarlyStacks
 from aioloader._data.keys import CURRENT_BATCH, BulkFailure, Keys, SampleContext, pick
 from aioloader._data.node import Node
 
-
 _SAMPLES_AT_ONCE = 256
+
+SEED_BLOCK: ContextVar[Callable[[int], None] | None] = ContextVar("aioloader.seed", default=None)
+"""In a worker process, seeds the global generators for the block with this ``block_number``."""
+READ_BEFORE = "aioloader.read_before"
+"""The attribute in which an error of several blocks brings back the samples before it."""
 
 
 class ReadResult(NamedTuple):
@@ -50,6 +57,7 @@ def read_samples(
     omit: Container[int] = (),
     one_by_one: bool = False,
     stacks: EarlyStacks | None = None,
+    block_rows: int | None = None,
 ) -> ReadResult:
     """Read a batch's samples in order, and record which of them fail.
 
@@ -63,6 +71,7 @@ def read_samples(
         omit: Positions that are not to be read.
         one_by_one: Whether to give the tree one key at a time, as after a ``BulkFailure``.
         stacks: Takes each sample's large arrays as soon as it is read.
+        block_rows: The size of a block, if the keys are those of several.
     """
     result = ReadResult([], {})
     rest: Sequence[int] = range(len(keys))
@@ -72,6 +81,8 @@ def read_samples(
     yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
     stride = _SAMPLES_AT_ONCE if _hands_over(node) else 1
+    seed = SEED_BLOCK.get()
+    seeding = _BlockSeeding(keys, block_rows, seed) if block_rows and seed else None
     token = CURRENT_BATCH.set(context.batch)
     times = STEP_TIMES.get()
     began = times.begin()
@@ -82,6 +93,8 @@ def read_samples(
             read_before = len(result.samples)
             try:
                 samples = node.read(pick(keys, positions), context.pick(positions))
+                if seeding is not None:
+                    samples = seeding.applied_to(samples, positions)
                 if stacks is not None:
                     samples = stacks.filling(samples)
                 for position in positions[::stride]:
@@ -114,6 +127,32 @@ def read_samples(
     return result
 
 
+def block_number(keys: Keys) -> int:
+    """Return what seeds the global generators for a block. It is the same on every rank."""
+    if not len(keys):
+        return 0
+    try:
+        return operator.index(keys[0])
+    except TypeError:
+        return zlib.crc32(ascii(keys[0]).encode())
+
+
+class _BlockSeeding:
+    """Seeds the global generators for each block after the first, as its own job would have."""
+
+    def __init__(self, keys: Keys, block_rows: int, seed: Callable[[int], None]) -> None:
+        self._keys, self._rows, self._seed = keys, block_rows, seed
+        self._next_block = block_rows
+
+    def applied_to(self, samples: Iterator[Any], positions: Sequence[int]) -> Iterator[Any]:
+        for position in positions:
+            if position >= self._next_block:
+                first = position - position % self._rows
+                self._next_block = first + self._rows
+                self._seed(block_number(self._keys[first : first + 1]))
+            yield next(samples)
+
+
 def _hands_over(node: Node) -> bool:
     """Return whether a node's samples are at hand, or are all read before the first is given.
 
@@ -136,7 +175,9 @@ async def read_in_process(
     rest = node.worker_part()
     if rest.values_are_samples:
         return list(prefetched)
-    failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
+    failed = {}
+    if FailedSample in set(map(type, prefetched)):
+        failed = {at: one for at, one in enumerate(prefetched) if isinstance(one, FailedSample)}
 
     def read_rest() -> ReadResult:
         progress = Progress()
@@ -145,6 +186,8 @@ async def read_in_process(
         return read_samples(rest, keys, context, progress, keep_going=True, omit=failed)
 
     result = await runner.run_on_thread(read_rest)
+    if not (failed or result.failures):
+        return result.samples
     failed |= {at: FailedSample(error) for at, error in result.failures.items()}
     if len(failed) + len(result.samples) < len(keys):
         raise result.failures[max(result.failures)]  # A final error ended the reading.
