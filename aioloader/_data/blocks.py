@@ -26,13 +26,13 @@ from aioloader._blocks import Measured as Measured
 from aioloader._blocks import Skipped as Skipped
 from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 from aioloader._data.node import Node, Transform
-from aioloader._data.reading import blame, read_samples, reason_for
+from aioloader._data.reading import READ_BEFORE, blame, read_samples, reason_for
 from aioloader._storage.scheduler import one_place_in_line
 
 T = TypeVar("T")
 
-Read: TypeAlias = Callable[[], list[Any]]
-"""Reads a block, and returns each of its samples or a ``Skipped``."""
+Read: TypeAlias = Callable[..., list[Any]]
+"""Returns each sample of a block or a ``Skipped``. For several blocks, pass ``block_rows``."""
 Tolerance: TypeAlias = Literal["none", "repeatable", "any"]
 """Which failures are skipped: none, those that every rank would meet alike, or any."""
 
@@ -240,8 +240,12 @@ def read_block(
     prefetched: Sequence[Any] | None = None,
     known: Mapping[int, Skipped] | None = None,
     one_by_one: bool = False,
+    block_rows: int | None = None,
 ) -> list[Any]:
-    """Return each sample or a ``Skipped``, blocking. ``known`` has those that failed before."""
+    """Return each sample or a ``Skipped``, blocking. ``known`` has those that failed before.
+
+    With ``block_rows`` the keys may be those of several blocks, and an error has ``READ_BEFORE``.
+    """
     samples, errors = read_samples(
         node,
         keys,
@@ -250,14 +254,24 @@ def read_block(
         keep_going=reading.tolerance != "none",
         omit=known or (),
         one_by_one=one_by_one,
+        block_rows=block_rows,
     )
     if not errors and not known:
         return samples
     failed = dict(known or {})
+
+    def first(count: int) -> list[Any]:
+        rest = iter(samples)
+        return [failed[at] if at in failed else next(rest) for at in range(count)]
+
     for at, error in errors.items():
-        failed[at] = _skipped(error, node, keys, prefetched, at, reading)
-    rest = iter(samples)
-    return [failed[at] if at in failed else next(rest) for at in range(len(keys))]
+        try:
+            failed[at] = _skipped(error, node, keys, prefetched, at, reading)
+        except Exception:
+            if block_rows:
+                vars(error)[READ_BEFORE] = first(at)
+            raise
+    return first(len(keys))
 
 
 def with_skips(

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import functools
-import operator
 import sys
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,7 +16,7 @@ from aioloader._base.work import Progress
 from aioloader._data.blocks import BlockJob, BlockOwner, BlockResult, BlockStage, owners_in
 from aioloader._data.keys import Keys, as_list
 from aioloader._data.node import Node
-from aioloader._data.reading import describe
+from aioloader._data.reading import block_number, describe
 from aioloader._engine.dispatcher import Dispatcher
 from aioloader._engine.recovery import RetryPolicy
 from aioloader._engine.tasks import Task
@@ -87,7 +85,7 @@ class BlockJobs(BlockStage):
         self, job: BlockJob[T], node: Node, keys: Keys, values: Sequence[Any] | None
     ) -> BlockResult[T]:
         block = functools.partial(_run_in_worker, job)
-        task = Task(keys, self._epoch, _number_of(keys), prefetched=values, block=block)
+        task = Task(keys, self._epoch, block_number(keys), prefetched=values, block=block)
         policy = self._retry_policy(job, node, task)
         async with self._queue:
             await self._finished.until(self._has_room)
@@ -131,16 +129,6 @@ class BlockJobs(BlockStage):
                     bar.total = total
                     bar.update(self._done - bar.n)
                 await asyncio.sleep(0.2 if bar is None else pause)
-
-
-def _number_of(keys: Keys) -> int:
-    """Return what seeds the global generators for a block. It is the same on every rank."""
-    if not len(keys):
-        return 0
-    try:
-        return operator.index(keys[0])
-    except TypeError:
-        return zlib.crc32(ascii(keys[0]).encode())
 
 
 def _call(function: Callable[[], T], *_: object) -> T:

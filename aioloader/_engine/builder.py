@@ -28,7 +28,7 @@ from aioloader._collate.collate import EarlyStacks, default_collate
 from aioloader._collate.tree import copied
 from aioloader._data.keys import BatchContext, SampleContext, key_at
 from aioloader._data.node import Node
-from aioloader._data.reading import blame, describe, read_samples, reason_for
+from aioloader._data.reading import SEED_BLOCK, blame, describe, read_samples, reason_for
 from aioloader._data.user import forward_epoch
 from aioloader._engine.arguments import runs_users_functions
 from aioloader._engine.collation import Collation
@@ -166,8 +166,10 @@ class BatchBuilder:
             forward_epoch(self.node, task.epoch)
             self._epoch = task.epoch
         if task.block is not None:
-            if len(task.keys) and self._generators is not None:  # Any rank must get the same block.
-                self._generators.begin_job(derive_seed(self.settings.seed, task.epoch, task.number))
+            seed_block = functools.partial(self._seed_block, task.epoch)
+            SEED_BLOCK.set(None if self._generators is None else seed_block)
+            if len(task.keys):
+                seed_block(task.number)
             return task.block(self.node, task, progress)
         if self._generators is not None:
             self._generators.begin_job(self._seed_for(task))
@@ -176,6 +178,10 @@ class BatchBuilder:
             return built
         batch, reasons = built
         return self._map(batch, task), reasons
+
+    def _seed_block(self, epoch: int, number: int) -> None:
+        if self._generators is not None:  # Any rank must get the same block.
+            self._generators.begin_job(derive_seed(self.settings.seed, epoch, number))
 
     def _seed_for(self, task: Task) -> int:
         settings = self.settings
