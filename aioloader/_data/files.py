@@ -192,8 +192,12 @@ class FileNode(Node):
         return self._layout
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        with in_bulk(keys):
-            samples = self.read_rows(self.indices(keys))
+        if len(keys) == 1 and type(keys[0]) is int and 0 <= keys[0] < self._length:
+            # This is dataset[i], for which checking an array would cost a fifth of the time.
+            samples = self.read_rows(np.array(keys, np.int64))
+        else:
+            with in_bulk(keys):
+                samples = self.read_rows(self.indices(keys))
         yield from samples
 
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:

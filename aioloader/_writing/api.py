@@ -23,6 +23,7 @@ from aioloader._data.reading import describe
 from aioloader._data.stream import tree_of
 from aioloader._data.user import is_async
 from aioloader._dataset import dataset_over
+from aioloader._engine.arguments import pool_pays
 from aioloader._engine.ranks import GivenRanks
 from aioloader._formats.written import VERSION, Job
 from aioloader._loader import DataLoader
@@ -44,6 +45,9 @@ _ORDER_OPTIONS = (
     *("padded_sample", "pad_last", "max_wait", "shuffle_window"),
 )
 """The loader's arguments that would reorder, drop or add rows."""
+
+_NO_POOL_OPTIONS = {"collate_fn", "seed", "on_error", "concurrency"}
+"""The loader's arguments that say nothing about workers."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,11 @@ class _Run:
 
         if not self._functions:
             options["collate_fn"] = self._format.encode_or_refuse
+            # Rows that are at hand take less time to encode than to send to a worker and back.
+            # That does not hold for a tar's, which may be images to compress.
+            is_at_hand = not (pool_pays(node) or node.traits.streams_files or node.traits.is_async)
+            if is_at_hand and format != "tar" and options.keys() <= _NO_POOL_OPTIONS:
+                options["num_workers"] = 0
         root = _Root(with_cut(node, self.agenda), self.agenda, self._begin)
         size = whole_number("batch_size", batch_size, 1)
         self.loader = DataLoader(dataset_over(root), size, world_size=1, **options)

@@ -163,6 +163,15 @@ def fields_of(sample: Any) -> Mapping[str, Any]:
     )
 
 
+def fields_of_each(samples: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
+    """Return the columns of each sample, or raise ``BadRow``. Plain dicts are checked together."""
+    if set(map(type, samples)) == {dict} and all(samples):
+        names = set().union(*samples)
+        if set(map(type, names)) == {str}:
+            return samples
+    return for_each_row(fields_of, samples)
+
+
 def as_numpy(value: Any) -> Any:
     """Return a tensor, on any device, as an array. Any other value is returned as it is."""
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
@@ -228,13 +237,20 @@ class Jsonl(Format):
     name, suffixes = "jsonl", (".jsonl",)
 
     def encode(self, samples: Sequence[Any]) -> Chunk:
-        rows = for_each_row(fields_of, samples)
+        rows = fields_of_each(samples)
         lines = for_each_row(lambda row: _to_json(row).encode() + b"\n", rows)
         first_rows: dict[tuple[str, str], int] = {}
+        known: set[tuple[Any, ...]] = set()
         for at, row in enumerate(rows):
+            shape = (*row, *map(type, row.values()))
+            if shape in known:
+                continue
             for name, value in row.items():
                 if value is not None:
                     first_rows.setdefault((name, _json_type(value)), at)
+            # Other classes, such as an array's, do not say whether it is a list or a number.
+            if all(value is None or type(value) in _JSON_TYPES for value in row.values()):
+                known.add(shape)
         return Chunk(len(rows), b"".join(lines), [(*key, at) for key, at in first_rows.items()])
 
     def writer(self, stem: str, new_draft: NewDraft) -> PartWriter:
@@ -371,6 +387,9 @@ class Tokens(Format):
 
 
 def _tokens_of(sample: Any) -> Array:
+    usual = sample.get("input_ids") if type(sample) is dict else None
+    if type(usual) is np.ndarray and usual.ndim == 1 and usual.dtype.kind == "i":
+        return usual
     if isinstance(sample, Mapping):
         if "input_ids" not in sample and len(sample) != 1:
             raise ValueError(f"it has no column 'input_ids', but {list(sample)}")

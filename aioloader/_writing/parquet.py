@@ -7,6 +7,7 @@ So types only ever widen, and a part that was written with narrower ones is writ
 import base64
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
@@ -21,7 +22,7 @@ from aioloader._writing.formats import (
     NewDraft,
     PartWriter,
     as_numpy,
-    fields_of,
+    fields_of_each,
     for_each_row,
 )
 
@@ -42,9 +43,9 @@ class Parquet(Format):
         _arrow()
 
     def encode(self, samples: Sequence[Any]) -> Chunk:
-        rows = for_each_row(fields_of, samples)
+        rows = fields_of_each(samples)
         arrays, types = {}, []
-        for name in dict.fromkeys(name for row in rows for name in row):
+        for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
             values = [row.get(name) for row in rows]
             arrays[name] = array = _array_of(name, values)
             types.append((name, _as_text(array.type), _first_row_of_type(array.type, values)))

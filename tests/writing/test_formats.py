@@ -7,6 +7,7 @@ import io
 import json
 import math
 import struct
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -177,3 +178,24 @@ def test_a_packed_batch_is_stored_without_its_flag(tmp_path):
     rows = list(map(json.loads, parts(tmp_path)[0].read_text().splitlines()))
     assert [row["input_ids"] for row in rows] == [[1, 2, 3, 1], [2, 3, 1, 2], [3, 1, 2, 3]]
     assert "use_cache" not in rows[0]
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl", "tokens"])
+def test_plain_dicts_are_stored_as_other_mappings_are(tmp_path, format):
+    rows = [
+        {"input_ids": np.arange(n % 4), "score": None if n % 3 else n / 2, f"extra{n % 2}": True}
+        for n in range(100)
+    ]
+    al.write(rows, tmp_path / "dicts", format=format)
+    al.write([types.MappingProxyType(row) for row in rows], tmp_path / "others", format=format)
+    stored = [
+        [path.read_bytes() for path in sorted((tmp_path / name).glob("part-*"))]
+        for name in ("dicts", "others")
+    ]
+    assert stored[0] == stored[1] != []
+
+
+def test_jsonl_refuses_a_type_that_changes_after_rows_that_are_alike(tmp_path):
+    for alike, other in [(1, "one"), (np.zeros(2), np.zeros(()))]:
+        with pytest.raises(al.DataError, match=r"'x' is .* in sample 5, but .* in sample 0"):
+            write([{"x": alike}] * 5 + [{"x": other}], tmp_path, format="jsonl", overwrite=True)
