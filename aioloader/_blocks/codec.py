@@ -92,7 +92,7 @@ def decode(data: Any, column: Callable[[int], Array] | None = None) -> Any:
     if tag == DECIMAL:
         return decimal.Decimal(data[1])
     if tag == COLUMN and column is not None:
-        return _FROM_COLUMN[data[2]](column(data[1]))
+        return FROM_COLUMN[data[2]](column(data[1]))
     return _FROM_ITEMS[tag]([decode(item, column) for item in data[1:]])
 
 
@@ -134,7 +134,7 @@ _FROM_ITEMS: dict[int, Callable[[list[Any]], Any]] = {
     BYTEARRAY: lambda items: bytearray(items[0]),
     SURROGATES: lambda items: items[0].decode(errors="surrogatepass"),
 }
-_FROM_COLUMN: dict[int, Callable[[Array], Any]] = {
+FROM_COLUMN: dict[int, Callable[[Array], Any]] = {
     ARRAY: lambda array: array,
     LIST: lambda array: array.tolist(),
     TUPLE: lambda array: tuple(array.tolist()),

@@ -6,17 +6,28 @@ cache's stored blocks and for a stream's, which are never stored.
 """
 
 import functools
+import math
+import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, edges_of, ranges
+from aioloader._base.arrays import Array, Indices, edges_of
+from aioloader._base.native import gather_ranges
 from aioloader._blocks import Measured
-from aioloader._blocks.entry import BARE, Column, SampleBlock, as_numbers, encoded
+from aioloader._blocks.entry import (
+    BARE,
+    Column,
+    SampleBlock,
+    as_numbers,
+    encoded,
+    have_the_same_names,
+)
+from aioloader._blocks.rows import StoredRows, stored_rows
 
 Blame: TypeAlias = Callable[[Exception, int], Exception]
 """Adds to an error the name of the sample in this row of a block, and returns the error."""
@@ -93,7 +104,7 @@ class Cut(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """The tokens of a block's samples, in narrow types and without those that a mask hides."""
+    """The tokens of some samples, in narrow types and without those that a mask hides."""
 
     columns: list[tuple[str, Indices, Array]]
     """For each column: its name, where each sample starts in it or else -1, and its tokens.
@@ -101,14 +112,43 @@ class Tokens(NamedTuple):
     A name comes once for each dtype and shape that the samples give it.
     """
 
-    def cut(self, row: int, start: int, stop: int) -> dict[str, Array]:
-        """Return views of a range of one sample's tokens."""
-        found = {}
+    @classmethod
+    def of(cls, cuts: Iterable[Cut], sizes: Indices) -> Self:
+        """Return the tokens of pieces that have these sizes, each as a sample."""
+        kinds: dict[object, list[Cut]] = defaultdict(list)
+        for one in cuts:
+            kinds[one.column, one.tokens.dtype, one.tokens.shape[1:]].append(one)
+        columns = []
+        for alike in kinds.values():
+            places, tokens = joined_cuts(alike)
+            firsts = np.full(len(sizes), -1, np.int64)
+            firsts[places] = edges_of(sizes[places])[:-1]
+            columns.append((alike[0].column, firsts, tokens))
+        return cls(columns)
+
+    def cut(self, pieces: Pieces) -> Iterator[Cut]:
+        """Yield the tokens of each column. The pieces' keys are the places of the samples."""
         for name, firsts, tokens in self.columns:
-            first = firsts.item(row)
-            if first >= 0:
-                found[name] = tokens[first + start : first + stop]
-        return found
+            places = np.flatnonzero(firsts[pieces.keys] >= 0)
+            if len(places):
+                keys, _, starts, stops = pieces.pick(places)
+                cut = token_ranges(tokens, firsts[keys] + starts, stops - starts)
+                yield Cut(name, places, cut, tokens.dtype)
+
+
+def joined_cuts(cuts: Sequence[Cut]) -> tuple[Indices, Array]:
+    """Return the places and the tokens of several cuts of one column, end to end."""
+    if len(cuts) == 1:
+        return cuts[0].places, cuts[0].tokens
+    places = np.concatenate([one.places for one in cuts])
+    return places, np.concatenate([one.tokens for one in cuts])
+
+
+def token_ranges(tokens: Array, starts: Indices, sizes: Indices) -> Array:
+    """Join ranges along the first axis of an array."""
+    width = tokens.itemsize * math.prod(tokens.shape[1:])
+    data = gather_ranges(tokens.reshape(-1).view(np.uint8), starts * width, sizes * width)
+    return data.view(tokens.dtype).reshape(-1, *tokens.shape[1:])
 
 
 class Documents(NamedTuple):
@@ -130,22 +170,11 @@ def documents_of(samples: Sequence[Any], columns: Columns, blame: Blame) -> Docu
         check_nothing_is_lost(samples, blame)
     block = SampleBlock.in_memory(encoded(samples, columns.are_read, blame))
     lengths, failures = measure_block(block, columns)
-    kept = [one for one in block.header.columns if one.dtype and columns(one.name)]
-    return Documents(lengths, failures, Tokens([_shown(block, one, lengths) for one in kept]))
-
-
-def _shown(block: SampleBlock, column: Column, lengths: Indices) -> tuple[str, Indices, Array]:
-    """Return one column of ``Tokens``, for samples that have these lengths without padding."""
-    starts, stored = block.table(column).T
-    rows = np.flatnonzero((stored > 0) & (lengths > 0))
-    firsts = np.full(len(lengths), -1, np.int64)
-    if (stored[rows] == lengths[rows]).all():
-        firsts[rows] = starts[rows]
-        return column.name, firsts, block.read_tokens(column, 0, int(stored[stored > 0].sum()))
-    whole = Pieces(rows, lengths[rows], np.zeros_like(rows), lengths[rows])
-    has, tokens = _cut_column([(block, column, rows)], whole)
-    firsts[rows[has]] = edges_of(lengths[rows[has]])[:-1]
-    return column.name, firsts, tokens
+    rows = np.flatnonzero(lengths > 0)
+    zeros = np.zeros_like(rows)
+    cuts = cut_blocks([block], zeros, Pieces(rows, lengths[rows], zeros, lengths[rows]), columns)
+    by_row = (one._replace(places=rows[one.places]) for one in cuts)
+    return Documents(lengths, failures, Tokens.of(by_row, lengths))
 
 
 # Measuring.
@@ -154,7 +183,7 @@ def _shown(block: SampleBlock, column: Column, lengths: Indices) -> tuple[str, I
 def measure_block(block: SampleBlock, columns: Columns) -> Measured:
     """Return each sample's length in tokens, or -1 and the reason if it cannot be packed."""
     measured = _stored_lengths(block, columns)
-    for mask in _masks_of(block):
+    for mask in filter(_is_a_mask, block.header.columns):
         _subtract_padding(measured, block, mask)
     return measured
 
@@ -201,10 +230,9 @@ def _why(sizes: dict[str, int], columns: Columns) -> str:
     )
 
 
-def _masks_of(block: SampleBlock) -> list[Column]:
-    """Return the columns of a block's masks, of which there is one for each dtype."""
-    columns = block.header.columns
-    return [one for one in columns if one.name == _MASK and one.dtype and not one.shape]
+def _is_a_mask(column: Column) -> bool:
+    """Tell whether a column holds masks. A block has one such for each of their dtypes."""
+    return column.name == _MASK and bool(column.dtype) and not column.shape
 
 
 def _subtract_padding(measured: Measured, block: SampleBlock, column: Column) -> None:
@@ -230,76 +258,45 @@ def _subtract_padding(measured: Measured, block: SampleBlock, column: Column) ->
 # Cutting.
 
 
-class BlockRows(NamedTuple):
-    """The pieces that are cut from one block."""
+def cut_blocks(
+    blocks: Sequence[SampleBlock], owners: Indices, pieces: Pieces, columns: Columns
+) -> Iterator[Cut]:
+    """Yield the tokens of each column. A piece whose sample has another length is left out.
 
-    block: SampleBlock
-    places: Indices
-    """Their places among all the pieces."""
-    rows: Indices
-    """Their samples' rows in the block."""
-
-
-def cut_blocks(blocks: Sequence[BlockRows], pieces: Pieces, columns: Columns) -> Iterator[Cut]:
-    """Yield the tokens of each column. A piece whose sample has another length is left out."""
-    holders: dict[tuple[str, str, tuple[int, ...]], list[tuple[BlockRows, Column]]]
-    holders = defaultdict(list)
-    for one in blocks:
-        for column in one.block.header.columns:
-            holders[column.name, column.dtype, column.shape].append((one, column))
-    for (name, dtype, _), held in holders.items():
-        if not dtype or not columns(name):
-            continue
-        places = np.concatenate([one.places for one, _ in held])
-        stored = [(one.block, column, one.rows) for one, column in held]
-        has, tokens = _cut_column(stored, pieces.pick(places))
-        if len(tokens):
-            yield Cut(name, places[has], tokens, np.dtype(dtype))
+    ``owners`` gives each piece's place in ``blocks``, and its key is its row in that block.
+    """
+    for places, stored in stored_rows(blocks, owners, pieces.keys):
+        own = pieces if len(places) == len(owners) else pieces.pick(places)
+        for number, column in enumerate(stored.columns):
+            if column.dtype and columns(column.name):
+                for found, tokens in _cut_column(stored, number, own):
+                    if len(tokens):
+                        yield Cut(column.name, places[found], tokens, np.dtype(column.dtype))
 
 
 def _cut_column(
-    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces
-) -> tuple[Array, Array]:
-    """Return which pieces have this column, and their tokens. They are the given rows, in order.
-
-    A shuffled batch touches many blocks, so each costs only a look at its table and one copy.
-    """
-    tables = [block.table(column).take(rows, axis=0) for block, column, rows in stored]
-    firsts, lengths = np.concatenate(tables).T
-    has = lengths == pieces.lengths
-    unmasked: dict[int, Indices] = {}
-    if not has.all():
-        unmasked = _unmasked(stored, pieces, lengths)
-        has[list(unmasked)] = True
-    sizes = (pieces.stops - pieces.starts) * has
-    wanted = ranges(firsts + pieces.starts, sizes)
-    if unmasked:
-        edges = edges_of(sizes)
-        for piece, places in unmasked.items():
-            wanted[edges[piece] : edges[piece + 1]] = firsts[piece] + places
-    ends = np.cumsum(sizes)[np.cumsum([len(table) for table in tables]) - 1].tolist()
-    parts = [
-        block.tokens(column).take(wanted[start:end], axis=0)
-        for (block, column, _), start, end in zip(stored, [0, *ends], ends, strict=False)
-    ]
-    return has, np.concatenate(parts)
-
-
-def _unmasked(
-    stored: list[tuple[SampleBlock, Column, Indices]], pieces: Pieces, stored_lengths: Indices
-) -> dict[int, Indices]:
-    """Return, for each piece of a padded sample, where its tokens are among those stored."""
-    found = {}
-    samples = [(block, row) for block, _, rows in stored for row in rows.tolist()]
-    for piece in np.flatnonzero(stored_lengths > pieces.lengths).tolist():
-        block, row = samples[piece]
-        for column in _masks_of(block):
-            start, size = block.table(column)[row].tolist()
-            if size == stored_lengths[piece]:
-                shown = np.flatnonzero(block.read_tokens(column, start, size))
-                if len(shown) == pieces.lengths[piece]:
-                    found[piece] = shown[pieces.starts[piece] : pieces.stops[piece]]
-    return found
+    stored: StoredRows, column: int, pieces: Pieces
+) -> Iterator[tuple[Indices | slice, Array]]:
+    """Yield the places and the tokens of the pieces that have this column, in parts."""
+    firsts, lengths = stored.table(column)
+    starts, sizes = pieces.starts, pieces.stops - pieces.starts
+    is_plain = lengths == pieces.lengths
+    if is_plain.all():
+        yield slice(None), stored.tokens(column, slice(None), firsts + starts, sizes)
+        return
+    plain = np.flatnonzero(is_plain)
+    yield plain, stored.tokens(column, plain, (firsts + starts)[plain], sizes[plain])
+    for mask in (at for at, one in enumerate(stored.columns) if _is_a_mask(one)):
+        mask_firsts, mask_lengths = stored.table(mask)
+        padded = np.flatnonzero((lengths > pieces.lengths) & (lengths == mask_lengths))
+        if len(padded):
+            is_shown = stored.tokens(mask, padded, mask_firsts[padded], lengths[padded]) != 0
+            shown = stored.tokens(column, padded, firsts[padded], lengths[padded])[is_shown]
+            counts = np.add.reduceat(is_shown, edges_of(lengths[padded])[:-1], dtype=np.int64)
+            fits = counts == pieces.lengths[padded]
+            places = padded[fits]
+            origins = edges_of(counts)[:-1][fits]
+            yield places, token_ranges(shown, origins + starts[places], sizes[places])
 
 
 # Refusing to drop what a model is meant to train on.
@@ -307,11 +304,21 @@ def _unmasked(
 
 def check_nothing_is_lost(samples: Sequence[Any], blame: Blame) -> None:
     """Raise if a sample has a class label or an image, which a packed row has no place for."""
+    if have_the_same_names(samples) and all(_is_harmless(samples, name) for name in samples[0]):
+        return
     for row, sample in enumerate(samples):
         if isinstance(sample, Mapping):
             for name, value in sample.items():
                 if _is_lost(name, value, has_targets="labels" in sample):
                     raise blame(_would_drop(name), row)
+
+
+def _is_harmless(samples: Sequence[Any], name: str) -> bool:
+    """Tell whether the types in a field show that ``_is_lost`` is false for all its values."""
+    role, types = _role_of(name), set(map(type, map(operator.itemgetter(name), samples)))
+    if role == "bookkeeping":
+        return types <= {np.ndarray, str, int, float, bool}
+    return role == "text" or (role is None and types <= {np.ndarray, str, float, bool})
 
 
 def check_nothing_stored_is_lost(block: SampleBlock, blame: Blame) -> None:

@@ -13,15 +13,17 @@ MessagePack, and then the block, at a multiple of 8. If they are encrypted, each
 AES-GCM ciphertext.
 """
 
+import functools
 import hashlib
 import itertools
 import math
+import operator
 import os
 import secrets
 import struct
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
 import msgspec
@@ -133,19 +135,45 @@ class BlockWriter:
         self._failures: dict[int, Skipped] = {}
 
     def add(self, sample: Any) -> None:
-        record = None
+        record, row = None, len(self._records)
         if isinstance(sample, Skipped):
             reason = sample.reason.encode(errors="backslashreplace").decode()
-            self._failures[len(self._records)] = sample._replace(reason=reason)
+            self._failures[row] = sample._replace(reason=reason)
         elif isinstance(sample, Mapping):
             record = [codec.DICT]
             for name, value in sample.items():
-                record += self._encode(name), self._field(name, value)
+                record += self._encode(name), self._field(row, name, value)
             if not sample:  # To pack, it is an empty document, and not one that lacks its tokens.
-                self._field(BARE, [])
+                self._field(row, BARE, [])
         else:
-            record = self._field(BARE, sample)
+            record = self._field(row, BARE, sample)
         self._records.append(b"" if self._keeps else msgspec.msgpack.encode(record))
+
+    def add_by_field(self, samples: Sequence[dict[str, Any]]) -> None:
+        """Fill an empty writer with dicts that have the same names, one field of all at a time."""
+        items: list[Iterable[Any]] = [[codec.DICT] * len(samples)]
+        for name in samples[0]:
+            values = list(map(operator.itemgetter(name), samples))
+            items += itertools.repeat(self._encode(name)), self._fields(name, values)
+        if self._keeps:
+            self._records = [b""] * len(samples)
+        else:
+            self._records = list(map(msgspec.msgpack.encode, zip(*items, strict=False)))
+
+    def _fields(self, name: str, values: list[Any]) -> list[Any]:
+        """Do as ``_field`` for one value of each row."""
+        types = set(map(type, values))
+        if self._keeps and (types <= _SCALARS or not self._may_be_a_column(name)):
+            return values  # No record is written.
+        if types == {np.ndarray} and self._may_be_a_column(name) and _share_a_column(values):
+            kind = (name, values[0].dtype.str, values[0].shape[1:])
+            if values[0].ndim == 1 or len(self._columns) < _MOST_WIDE_COLUMNS:
+                number, arrays = self._columns.setdefault(kind, (len(self._columns), {}))
+                arrays.update(enumerate(values))
+                return [[codec.COLUMN, number, codec.ARRAY]] * len(values)
+        if types <= _SCALARS:
+            return list(map(codec.encode, values))
+        return [self._field(row, name, value) for row, value in enumerate(values)]
 
     def _encode(self, value: Any) -> Any:
         if self._keeps:
@@ -159,7 +187,7 @@ class BlockWriter:
                 "in one after."
             ) from None
 
-    def _field(self, name: Any, value: Any) -> Any:
+    def _field(self, row: int, name: Any, value: Any) -> Any:
         """Put a value into its column if it has one, and return what the record says of it."""
         if type(value) in _SCALARS or not self._may_be_a_column(name):
             return self._encode(value)
@@ -168,13 +196,13 @@ class BlockWriter:
             return self._encode(value)
         array, tag = numbers
         if not array.size:
-            self._store((name, "", ()), np.empty(0, np.uint8))
+            self._store(row, (name, "", ()), np.empty(0, np.uint8))
             return self._encode(value)
         kind = (name, array.dtype.str, array.shape[1:])
         is_new_and_wide = array.ndim > 1 and kind not in self._columns
         if is_new_and_wide and len(self._columns) >= _MOST_WIDE_COLUMNS:
             return self._encode(value)
-        number = self._store(kind, array)
+        number = self._store(row, kind, array)
         return self._encode(value) if tag is None else [codec.COLUMN, number, tag]
 
     def _may_be_a_column(self, name: Any) -> bool:
@@ -183,10 +211,10 @@ class BlockWriter:
         # An empty sample is stored as an empty bare one, whichever columns are kept.
         return self._keeps is None or name == BARE or self._keeps(name)
 
-    def _store(self, kind: tuple[str, str, tuple[int, ...]], array: Array) -> int:
-        """Give the row in hand its value in a column, and return that column's number."""
+    def _store(self, row: int, kind: tuple[str, str, tuple[int, ...]], array: Array) -> int:
+        """Give a row its value in a column, and return that column's number."""
         number, arrays = self._columns.setdefault(kind, (len(self._columns), {}))
-        arrays[len(self._records)] = array
+        arrays[row] = array
         return number
 
     def content(self) -> bytes:
@@ -226,6 +254,14 @@ def encoded(
     blame: Callable[[Exception, int], Exception] | None = None,
 ) -> bytes:
     """Return the block of these samples. ``blame(error, row)`` names one that cannot be stored."""
+    if len(samples) > 1 and have_the_same_names(samples):
+        writer = BlockWriter(keeps)
+        try:
+            writer.add_by_field(samples)
+        except TypeError:
+            pass  # A value has no stored form, and the loop below names its sample.
+        else:
+            return writer.content()
     writer = BlockWriter(keeps)
     for row, sample in enumerate(samples):
         try:
@@ -235,6 +271,24 @@ def encoded(
                 raise
             raise blame(error, row) from None
     return writer.content()
+
+
+def have_the_same_names(samples: Sequence[Any]) -> bool:
+    """Tell whether these are all plain dicts, with the same names in the same order."""
+    if set(map(type, samples)) != {dict} or len(set(map(tuple, samples))) > 1:
+        return False
+    return set(map(type, samples[0])) == {str}
+
+
+def _share_a_column(arrays: list[Array]) -> bool:
+    """Tell whether arrays hold numbers of one type, in tokens of one shape, and none is empty."""
+    kinds = set(map(operator.attrgetter("dtype", "ndim"), arrays))
+    dtype, axes = kinds.pop()
+    if kinds or not axes or dtype.kind not in "biuf":
+        return False
+    if axes > 1 and len({array.shape[1:] for array in arrays}) > 1:
+        return False
+    return all(map(operator.attrgetter("size"), arrays))
 
 
 def fields_of(sample: Any, keeps: Keeps) -> Fields:
@@ -275,7 +329,6 @@ class SampleBlock:
         self.header = _HEADERS.decode(read(16, size))
         self._origin = 16 + _aligned(size)
         self._tables: dict[int, Indices] = {}
-        self._tokens: dict[int, Array] = {}
 
     @classmethod
     def in_memory(cls, content: Bytes | bytes) -> Self:
@@ -289,6 +342,23 @@ class SampleBlock:
         assert self._content is not None
         return len(self._content)
 
+    @functools.cached_property
+    def form(self) -> bytes:
+        """What is equal for two blocks exactly if they have the same columns, stored alike."""
+        columns = [(one.name, one.dtype, one.shape, one.stored) for one in self.header.columns]
+        return msgspec.msgpack.encode(columns)
+
+    @functools.cached_property
+    def addresses(self) -> bytes:
+        """Where a block in memory starts and ends, and where its sections are, as ``int64``."""
+        assert self._content is not None
+        header, start = self.header, self._content.__array_interface__["data"][0]
+        sections = [header.edges_at, header.records_at]
+        for column in header.columns:
+            sections += column.table_at, column.values_at
+        places = [0, self.nbytes, *(self._origin + at for at in sections)]
+        return (start + np.array(places, np.int64)).tobytes()
+
     def table(self, column: Column) -> Indices:
         """Return the start and the length of each row's value in a column."""
         if column.table_at not in self._tables:
@@ -300,20 +370,12 @@ class SampleBlock:
         """Return the bytes that each row takes."""
         sizes = np.diff(self._record_edges())
         for column in self.header.columns:
-            sizes += np.maximum(self.table(column)[:, 1], 0) * _token_bytes(column)
+            sizes += np.maximum(self.table(column)[:, 1], 0) * token_bytes(column)
         return sizes
-
-    def tokens(self, column: Column) -> Array:
-        """Return a view that starts with a column's first token. The block must be in memory."""
-        if column.table_at not in self._tokens:
-            start = self._origin + column.values_at
-            shape = ((self.nbytes - start) // _token_bytes(column), *column.shape)
-            self._tokens[column.table_at] = np.ndarray(shape, column.stored, self._content, start)
-        return self._tokens[column.table_at]
 
     def read_tokens(self, column: Column, start: int, count: int) -> Array:
         """Read some of a column's tokens, in the type in which they are stored."""
-        width = _token_bytes(column)
+        width = token_bytes(column)
         data = self._read(self._origin + column.values_at + start * width, count * width)
         return np.ndarray((count, *column.shape), column.stored, data)
 
@@ -321,6 +383,9 @@ class SampleBlock:
         """Yield the row, name and value of each field that is in no column, once for equal rows."""
         edges = self._record_edges().tolist()
         data = bytes(self._read(self._origin + self.header.records_at, edges[-1]))
+        rows = len(edges) - 1
+        if data == data[: edges[1]] * rows:
+            edges = edges[:2]
         first_rows: dict[bytes, int] = {}
         for row, (start, stop) in enumerate(itertools.pairwise(edges)):
             first_rows.setdefault(data[start:stop], row)
@@ -332,7 +397,7 @@ class SampleBlock:
                         yield row, name, codec.decode(value)
 
     def samples(self, rows: Sequence[int]) -> list[Any]:
-        """Return these samples, with a ``Skipped`` for each that failed."""
+        """Return a few samples, with a ``Skipped`` for each that failed. ``rows.py`` reads many."""
         header, edges = self.header, self._record_edges()
         tables = [self.table(column) for column in header.columns]
 
@@ -353,7 +418,7 @@ class SampleBlock:
         return np.frombuffer(data, "<i8")
 
 
-def _token_bytes(column: Column) -> int:
+def token_bytes(column: Column) -> int:
     return np.dtype(column.stored).itemsize * math.prod(column.shape)
 
 
@@ -434,9 +499,7 @@ class DecryptedBlocks:
         return DecryptedBlocks, ()
 
     def block_of(self, head: Head, content: Bytes, secret: bytes) -> Bytes:
-        """Return the block in an entry's content, which is decrypted in memory if need be."""
-        if not head.is_encrypted:
-            return content[head.block_at :]
+        """Return the block in an encrypted entry's content, decrypted in memory."""
         if self._owner != os.getpid():  # A thread that the fork left behind may hold the lock.
             self._lock, self._owner = threading.Lock(), os.getpid()
         with self._lock:

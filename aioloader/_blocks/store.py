@@ -16,7 +16,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -62,6 +62,8 @@ Verdict: TypeAlias = Literal["same", "changed", "fails", "unreachable"]
 
 _FIRST_GUESS_BYTES = 1 << 20
 _MOST_CHECKS = 20
+_RECENT_SECONDS = 0.1
+"""How long a block that was found in order is used without another look at its file."""
 _BLOCKS_PROBED_PER_PEER = 2
 _REPLACEMENTS_IN_A_CONTEST = 2
 """A peer may replace an entry once for a good reason, such as a file that was edited."""
@@ -193,11 +195,30 @@ class _MappedBlocks:
     lets go of its entry's content.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recent_seconds: float = _RECENT_SECONDS) -> None:
         self._blocks: dict[str, _MappedBlock] = {}
+        self._recent: dict[object, dict[int, SampleBlock]] = {}
+        self._recent_until, self._recent_at = 0.0, 0
+        self._recent_seconds = recent_seconds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _MappedBlocks, ()
+        return _MappedBlocks, (0,)  # A pickled copy is not told of the run's changes.
+
+    def recent(self, way: object, changes: int) -> dict[int, SampleBlock]:
+        """Return the blocks that were noted just now, since the run's last change, to add to."""
+        now = time.monotonic()
+        if now >= self._recent_until or changes != self._recent_at:
+            self._recent, self._recent_at = {}, changes
+            self._recent_until = now + self._recent_seconds
+        return self._recent.setdefault(way, {})
+
+    def has(self, name: str, block: SampleBlock) -> bool:
+        kept = self._blocks.get(name)
+        return kept is not None and kept.block is block
+
+    def forget(self, name: str) -> None:
+        self._blocks.pop(name, None)
+        self._recent = {}
 
     def find(self, name: str) -> _MappedBlock | None:
         """Return what was kept of an entry, if that writing of it is still in the cache."""
@@ -210,17 +231,18 @@ class _MappedBlocks:
             return None  # The usual way of reading reports it.
         return kept if content is not None and content is kept.content() else None
 
-    def keep(self, name: str, path: str, content: Bytes, head: Head) -> None:
+    def keep(self, name: str, path: str, content: Bytes, head: Head) -> SampleBlock:
         # This is another array over the same map, so that the block does not keep ``content``.
         block = SampleBlock.in_memory(np.asarray(content.base)[head.block_at :])
         forget = functools.partial(_forget, weakref.ref(self), name)
         self._blocks[name] = _MappedBlock(path, weakref.ref(content, forget), head.stamp, block)
+        return block
 
 
 def _forget(owner: "weakref.ref[_MappedBlocks]", name: str, _: object) -> None:
     mapped = owner()
     if mapped is not None:
-        mapped._blocks.pop(name, None)
+        mapped.forget(name)
 
 
 class _Flag(enum.IntEnum):
@@ -236,6 +258,8 @@ class _Flag(enum.IntEnum):
     """Another job keeps replacing this run's entries, so this run has names of its own."""
     UNREACHABLE = 4
     """The storage has failed to give a check its input in this run."""
+    CHANGES = 5
+    """Counts the passes, doubts and removals, after each of which blocks are looked at anew."""
 
 
 class BlockStore:
@@ -293,18 +317,29 @@ class BlockStore:
         """Whether entries need checking at all. A private cache's do only after a change."""
         return (self.options.shared or self.is_doubted) and not self.options.varies
 
+    @property
+    def changes(self) -> int:
+        """A number that moves whenever what was known of the entries may no longer hold."""
+        return self._flags.cells[_Flag.CHANGES]
+
+    def note_a_change(self) -> None:
+        self._flags.cells[_Flag.CHANGES] += 1
+
     def begin_pass(self) -> None:
+        self.note_a_change()
         self._set(_Flag.DROPPED, False)
 
     def note_new_names(self) -> None:
         """Note that the entries are now named for the maps as they are, so nothing is in doubt."""
         self._set(_Flag.DOUBTED, False)
+        self.note_a_change()
 
     def doubt_all(self) -> None:
         """Have every entry checked again, even those that this run wrote."""
         np.frombuffer(self._stamps.cells, np.uint64)[:] = 0
         self._run, self._began = os.urandom(8).hex(), time.time_ns()
         self._passed.clear()
+        self.note_a_change()
         self._set(_Flag.DOUBTED)
         self._set(_Flag.DROPPED, False)
 
@@ -347,6 +382,30 @@ class BlockStore:
             f"Another job keeps putting other samples into the cache entry {place.name}. Give "
             "each job a folder or a key of its own."
         )
+
+    def views(
+        self, numbers: list[int], way: object, view: Callable[[int], tuple[Place, SampleBlock]]
+    ) -> list[SampleBlock]:
+        """Return the blocks that ``view`` gives, which is not asked again for a moment.
+
+        ``way`` stands for all but a block's number that decides which entry that function views.
+        """
+        # A later cache that reads this one must be told each time what the blocks came from.
+        recent = {} if Recording.current() else self._mapped.recent(way, self.changes)
+        blocks = list(map(recent.get, numbers))
+        for at in [at for at, block in enumerate(blocks) if block is None]:
+            place, block = view(numbers[at])
+            blocks[at] = block
+            if self._mapped.has(place.name, block):
+                recent[numbers[at]] = block
+        return cast(list[SampleBlock], blocks)
+
+    def is_sound(self, place: Place, source: BlockSource) -> bool:
+        """Tell whether an entry is there and needs no map to be served. It counts as just used."""
+        with entries.disk_errors(self.cache.path):
+            if not entries.is_whole(self._path(place.name)):
+                return False
+        return not self.checks or self.look(place, source) is True
 
     @contextlib.contextmanager
     def opened(
@@ -421,14 +480,14 @@ class BlockStore:
         """Return an entry's block, and tell a later cache that reads it what it came from."""
         if head.is_encrypted:
             note_decryption(*self._keys or [self._secret])
-        else:
-            self._mapped.keep(name, self._path(name), content, head)
         recording = Recording.current()
         if recording is not None:
             record = head.record(reader_of(content), self._secret)
             if record is not None:
                 recording.inherited |= {file.path: file for file in record.files}
-        return SampleBlock.in_memory(self._decrypted.block_of(head, content, self._secret))
+        if head.is_encrypted:
+            return SampleBlock.in_memory(self._decrypted.block_of(head, content, self._secret))
+        return self._mapped.keep(name, self._path(name), content, head)
 
     # Writing.
 
@@ -629,6 +688,7 @@ class BlockStore:
             is_contest = self._replaced[place.name] >= _REPLACEMENTS_IN_A_CONTEST
             if is_contest and not self.options.awaited:
                 self._set(_Flag.CONTESTED)
+        self.note_a_change()
         return _unlink(self._path(place.name))
 
     def _drop(self, place: Place, stamp: int, why: str) -> None:
@@ -653,6 +713,7 @@ class BlockStore:
         for name in names_in(self.cache._folder()):
             if name.startswith(digest) and entries.is_whole(self._path(name)):
                 _unlink(self._path(name))
+        self.note_a_change()
 
     def _path(self, name: str) -> str:
         return f"{self.cache._folder()}/{name}"

@@ -15,11 +15,12 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Indices, grouped, rough_size
+from aioloader._base.arrays import Indices, distinct, grouped, rough_size
 from aioloader._base.context import current_workers, io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import is_final, log_fallback
 from aioloader._base.layout import Layout
+from aioloader._base.native import find_runs, run_of
 from aioloader._base.read_ahead import ReadAhead
 from aioloader._base.work import PROGRESS, GilYielder, Progress
 from aioloader._blocks import Measured as Measured
@@ -344,7 +345,16 @@ class RowBlocks:
 
     def divide(self, keys: Indices) -> list[tuple[int, Indices, Indices]]:
         """Return each block that has some of these keys, their places, and their rows in it."""
-        stored = keys if self._places is None else self._places[keys]
-        blocks = np.searchsorted(self.edges, stored, side="right") - 1
-        rows = stored - self.edges[blocks]
+        blocks, rows = self._blocks_and_rows(keys)
         return [(block, places, rows[places]) for block, places in grouped(blocks)]
+
+    def locate(self, keys: Indices) -> tuple[list[int], Indices, Indices]:
+        """Return the blocks that have these keys, and each key's place among those and its row."""
+        blocks, rows = self._blocks_and_rows(keys)
+        numbers = distinct(blocks)
+        return numbers.tolist(), find_runs(numbers, blocks) - 1, rows
+
+    def _blocks_and_rows(self, keys: Indices) -> tuple[Indices, Indices]:
+        stored = keys if self._places is None else self._places[keys]
+        blocks = run_of(self.edges, stored)
+        return blocks, stored - self.edges[blocks]

@@ -1,6 +1,7 @@
 """A ``BucketSampler`` as a step. The workers measure the samples, and a cursor fits them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ from aioloader._data.blocks import (
     with_skips,
 )
 from aioloader._data.cache_names import users_code
-from aioloader._data.cursor import KEY, Batch, Cursor, Run, Scope
-from aioloader._data.fitted_rows import GroupCursor, Row, RowEntry
+from aioloader._data.cursor import KEY, Batch, Cursor, Entries, Run, Scope
+from aioloader._data.fitted_rows import GroupCursor, Rows
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
@@ -99,9 +100,15 @@ class BucketNode(Transform):
                 return source_cursor(inner, scope, place, self._measuring(scope))
             return inner.cursor(scope, place)
 
-        make_key = _batch_of_indices if inner.traits.is_indexed else _batch_of_samples
+        make_entries = _batches_of_indices if inner.traits.is_indexed else _batches_of_samples
         cursor = GroupCursor(
-            buckets, samples, make_key, scope, saved, grouping=grouping, seed=scope.settings.seed
+            buckets,
+            samples,
+            make_entries,
+            scope,
+            saved,
+            grouping=grouping,
+            seed=scope.settings.seed,
         )
         cursor.gives_batches = True
         return cursor
@@ -133,14 +140,19 @@ class BucketNode(Transform):
         return Measuring(measure, varies(inner), None, lambda length, limit: "")
 
 
-def _batch_of_indices(row: Row, samples: Run) -> RowEntry:
-    return RowEntry(Batch(row.pieces[:, KEY].copy()))
+def _batches_of_indices(rows: Rows, samples: Run) -> Entries:
+    keys = rows.pieces[:, KEY].copy()
+    return Entries([Batch(keys[start:stop]) for start, stop in rows.spans()])
 
 
-def _batch_of_samples(row: Row, samples: Run) -> RowEntry:
-    entries = samples.entries(row.places)
-    sources = [name for names in entries.sources or () for name in names]
-    return RowEntry(Batch(entries.keys, values=entries.values), sources, entries.traces)
+def _batches_of_samples(rows: Rows, samples: Run) -> Entries:
+    keys, values, _, names, traces = samples.entries(rows.places)
+    spans = [slice(*span) for span in rows.spans()]
+    return Entries(
+        [Batch(keys[span], values=values and values[span]) for span in spans],
+        sources=names and [list(itertools.chain.from_iterable(names[span])) for span in spans],
+        traces=[traces and traces[span] for span in spans],
+    )
 
 
 class _MeasuredSamples(BlockStep):

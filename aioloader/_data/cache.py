@@ -6,25 +6,26 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import msgspec
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Indices
-from aioloader._base.context import io_context
+from aioloader._base.arrays import Allocate, Array, Indices, edges_of, grouped
+from aioloader._base.context import io_context, io_stats
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import DataError, is_final, log_fallback, mark_final
 from aioloader._base.layout import Layout
 from aioloader._base.waiting import Once, hold_together, task_group
 from aioloader._blocks import Measured, Skipped, codec
 from aioloader._blocks.documents import (
-    BlockRows,
     Columns,
     Cut,
     Pieces,
@@ -33,6 +34,7 @@ from aioloader._blocks.documents import (
     measure_block,
 )
 from aioloader._blocks.entry import SampleBlock
+from aioloader._blocks.rows import Ragged, StoredRows, samples_in, stored_rows
 from aioloader._blocks.store import (
     BlockStore,
     Doubt,
@@ -44,6 +46,7 @@ from aioloader._blocks.store import (
     verdict_after,
 )
 from aioloader._blocks.watching import MapWatch
+from aioloader._collate.tree import interleave
 from aioloader._data.blocks import (
     TOLERANT,
     UNSTORED_BLOCK_ROWS,
@@ -68,6 +71,14 @@ from aioloader._storage.scheduler import current_scheduler, filling_an_entry
 _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
 _MOST_BLOCKS_REMEMBERED = 1024
+_MOST_READINGS_REMEMBERED = 4
+_ROOMY_BYTES = 256 << 20
+"""In a cache of this size, a block that has just been used is safe for a while without a pin."""
+_MOST_BYTES_A_SECOND = 2 << 30
+"""Nothing fills a cache faster than this, which says for how long."""
+_FEW_ROWS = 4
+"""So few rows are read quicker one by one."""
+_STACKED = {bool: np.bool_, int: np.int64, float: np.float64}
 _ALWAYS_KEPT_INPUT_BYTES = 64 << 10
 _WITHOUT_DRAWS = {one: Reading(tolerance=one) for one in get_args(Tolerance)}
 NOT_STORED = Skipped("", repeatable=False)
@@ -87,7 +98,7 @@ class CacheStep(BlockOwner):
     ) -> None:
         traits |= {"needs_workers": True, "reads_in_bulk": True}
         traits["shares_cache"] = shared or inner.traits.shares_cache
-        super().__init__(inner, gathers=False, is_cached=True, **traits)
+        super().__init__(inner, is_cached=True, **{"gathers": False} | traits)
         self.cache, self.key = cache, key
         self.shared = shared
         """Whether the user gave a folder, in which other runs and ranks find the samples."""
@@ -168,7 +179,9 @@ class CacheNode(CacheStep):
     """
 
     def __init__(self, inner: Node, cache: Cache, key: str | None = None, *, shared: bool) -> None:
-        super().__init__(inner, cache, key, shared=shared, is_stored=True)
+        gathers = not inner.traits.is_async
+        super().__init__(inner, cache, key, shared=shared, is_stored=True, gathers=gathers)
+        self._gathers = gathers
         self.row_bytes: Sequence[int] = ()
         """The stored sizes of the samples that were computed at open."""
         self.quota: int | None = None
@@ -179,8 +192,11 @@ class CacheNode(CacheStep):
         self._blocks_in_quota: int | None = None
         self._failing: set[int] = set()
         self._checked_in_pass: set[Place] = set()
-        self.measured_in_pass: dict[object, Measured] = {}
+        self.measured_in_pass: dict[object, dict[int, Measured]] = {}
         """The lengths that ``pack`` has lately taken from its blocks."""
+        self._safe: dict[object, set[int]] = {}
+        """The blocks that were found stored and right since ``_safe_since``, by their draws."""
+        self._safe_since = 0.0
         self._was_indexed = False
 
     def token_source(self) -> "CachedTokens":
@@ -218,7 +234,7 @@ class CacheNode(CacheStep):
         await self._open_store(self._name.maps, notes, slots)
 
     def _begin_pass(self) -> None:
-        self._checked_in_pass, self.measured_in_pass = set(), {}
+        self._checked_in_pass, self.measured_in_pass, self._safe = set(), {}, {}
 
     # Reading samples.
 
@@ -226,15 +242,51 @@ class CacheNode(CacheStep):
         if self.quota is not None and self._blocks_in_quota is None:
             return self._measure_and_hold(keys)
         reading = TOLERANT if io_context().skips else Reading()
-        holds, uncached = [], []
-        for number, places, _ in self.blocks.divide(as_indices(keys, len(self))):
-            if self._is_over_quota(number):
-                uncached += places.tolist()
-            else:
-                holds.append(self.block(number, reading).hold())
-        if uncached and self.inner.traits.is_stored:
+        numbers, owners, _ = self.blocks.locate(as_indices(keys, len(self)))
+        stored = self._within_quota(numbers)
+        holds = self.holds(stored, reading)
+        if len(stored) < len(numbers) and self.inner.traits.is_stored:
+            uncached = np.flatnonzero(owners >= len(stored)).tolist()
             holds.append(self.inner.hold(pick(keys, uncached)))
         return hold_together(holds)
+
+    @property
+    def needs_pins(self) -> bool:
+        """Whether blocks might be evicted while they are in use, or no reader could make them."""
+        return self.options.awaited or self.cache.max_bytes < _ROOMY_BYTES
+
+    def holds(
+        self, numbers: list[int], reading: Reading
+    ) -> list[AbstractAsyncContextManager[object]]:
+        """Return what has these blocks computed where need be, and keeps them until exit."""
+        if self.needs_pins:
+            return [self.block(number, reading).hold() for number in numbers]
+        return [_checked(contextlib.nullcontext(), lambda: self.store_all(numbers, reading))]
+
+    async def store_all(self, numbers: list[int], reading: Reading) -> None:
+        """Have these blocks computed if they are absent or stale, and leave them unpinned.
+
+        A pin for each block of each batch would cost far more than building the batch. A roomy
+        cache evicts what was used longest ago. If a block goes all the same, its reader makes it.
+        """
+        now = time.monotonic()
+        if now - self._safe_since > self.cache.max_bytes / _MOST_BYTES_A_SECOND:
+            self._safe, self._safe_since = {}, now
+        draws = reading[:3] if self.options.varies else None
+        safe = self._safe.setdefault((draws, self.store.has_dropped), set())
+        if safe.issuperset(numbers):
+            return
+        due = [self.block(number, reading) for number in numbers if number not in safe]
+
+        def find_unsound() -> list[CachedBlock]:
+            return [block for block in due if not self.store.is_sound(block.place, block)]
+
+        unsound = await to_thread.run_sync(find_unsound)
+        io_stats().cache_hits += len(due) - len(unsound)
+        async with task_group() as group:
+            for block in unsound:
+                group.start_soon(block.settle)
+        safe.update(numbers)
 
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
@@ -271,21 +323,60 @@ class CacheNode(CacheStep):
 
     def _stored(self, keys: Indices) -> list[Any]:
         """Return these samples, with a ``Skipped`` for each that must be read from below."""
+        numbers, owners, rows = self.blocks.locate(keys)
+        blocks = self._views(numbers)
+        if len(blocks) == len(numbers) and len(keys) > _FEW_ROWS:
+            return samples_in(list(blocks.values()), owners, rows)
         samples: list[Any] = [NOT_STORED] * len(keys)
-        for number, places, rows in self.blocks.divide(keys):
+        for owner, places in grouped(owners):
+            if numbers[owner] in blocks:
+                found = blocks[numbers[owner]].samples(rows[places].tolist())
+                for place, sample in zip(places.tolist(), found, strict=True):
+                    samples[place] = sample
+        return samples
+
+    def _views(self, numbers: list[int]) -> dict[int, SampleBlock]:
+        """Return those of these blocks that are stored or can be."""
+
+        def view(number: int) -> tuple[Place, SampleBlock]:
+            block = self.block(number, Reading())
             try:
-                if number in self._failing or self._is_over_quota(number):
-                    continue
-                stored = self.block(number, Reading()).view()
+                return block.place, block.view()
+            except Exception as error:
+                if not is_final(error):
+                    self._failing.add(number)
+                raise
+
+        while True:
+            try:
+                stored = self._within_quota(numbers)
             except Exception as error:
                 if is_final(error):
                     raise
+                log_fallback("Measuring blocks failed, so the samples are read uncached.")
+                return {}
+            stored = [number for number in stored if number not in self._failing]
+            try:
+                return dict(zip(stored, self.store.views(stored, None, view), strict=True))
+            except Exception as error:
+                if is_final(error) or self._failing.isdisjoint(stored):
+                    raise
                 log_fallback("Computing a block failed, so its samples are read uncached.")
-                self._failing.add(number)
-                continue
-            for place, sample in zip(places.tolist(), stored.samples(rows.tolist()), strict=True):
-                samples[place] = sample
-        return samples
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        if not self._gathers:
+            return None
+        numbers, owners, rows = self.blocks.locate(as_indices(keys, len(self)))
+        blocks = list(self._views(numbers).values())
+        if len(blocks) < len(numbers) or any(block.header.failures for block in blocks):
+            return None
+        places, alike = zip(*stored_rows(blocks, owners, rows), strict=True)
+        if len(alike) == 1:
+            batch = _batch_of(alike[0], allocate)
+        else:
+            batch = interleave([_batch_of(one, np.empty) for one in alike], places, allocate)
+        self._gathers = batch is not None  # A failed try costs as much as reading the samples.
+        return batch
 
     # The quota.
 
@@ -294,7 +385,7 @@ class CacheNode(CacheStep):
         def hold_measured() -> AbstractAsyncContextManager[object]:
             return hold_together([block.hold() for block in self._blocks_to_measure()])
 
-        measure = functools.partial(to_thread.run_sync, self._is_over_quota, 0)
+        measure = functools.partial(to_thread.run_sync, self._within_quota, [])
         await read_held(hold_measured, measure)
         async with self.hold(keys):
             yield
@@ -304,14 +395,14 @@ class CacheNode(CacheStep):
         numbers = {0, len(self.blocks) // 2, len(self.blocks) - 1}
         return [self.block(number, TOLERANT) for number in numbers]
 
-    def _is_over_quota(self, number: int) -> bool:
+    def _within_quota(self, numbers: list[int]) -> list[int]:
         """Judge by the sizes of a few fixed blocks, so that all processes agree. It blocks once."""
         if self.quota is None:
-            return False
+            return numbers
         if self._blocks_in_quota is None:
             row_bytes = max(one.view().nbytes / one.rows for one in self._blocks_to_measure())
             self._blocks_in_quota = int((self.blocks.edges[1:] * row_bytes <= self.quota).sum())
-        return number >= self._blocks_in_quota
+        return [number for number in numbers if number < self._blocks_in_quota]
 
     # Single blocks, and what the cache that ``pack`` adds does differently with them.
 
@@ -346,7 +437,32 @@ def _digest_of_draws(seed: int, epoch: int, salt: int) -> str:
     return hashlib.sha256(repr((seed, epoch, salt)).encode()).hexdigest()[:16]
 
 
+def _batch_of(stored: StoredRows, allocate: Allocate) -> dict[str, Any] | None:
+    """Return what collating some rows would, if they are dicts of like arrays, numbers and text."""
+    fields = stored.fields(stored.records()) or {}
+    batch = {name: _stacked(values, allocate) for name, values in fields.items()}
+    return batch if batch and all(one is not None for one in batch.values()) else None
+
+
+def _stacked(values: Ragged | Sequence[Any], allocate: Allocate) -> Array | list[Any] | None:
+    if isinstance(values, Ragged):
+        joined, lengths, tag = values
+        if tag != codec.ARRAY or (lengths != lengths[0]).any() or not joined.dtype.isnative:
+            return None
+        column = allocate((len(lengths), int(lengths[0]), *joined.shape[1:]), joined.dtype)
+        column[...] = joined.reshape(column.shape)
+        return column
+    kind, *others = set(map(type, values))
+    if others or (kind is int and not -(1 << 63) <= min(values) <= max(values) < 1 << 63):
+        return None
+    if kind in _STACKED or issubclass(kind, np.integer | np.floating | np.bool_):
+        return np.array(values, _STACKED.get(kind))
+    return list(values) if kind in (str, bytes) else None
+
+
 def places_of_skipped(samples: list[Any]) -> list[int]:
+    if Skipped not in set(map(type, samples)):
+        return []
     return [at for at, sample in enumerate(samples) if isinstance(sample, Skipped)]
 
 
@@ -389,6 +505,11 @@ class CachedBlock:
         delegate = fill if has_workers or node.options.awaited else None
         held = node.store.entry(self.place, self).hold(delegate)
         return _checked(held, functools.partial(self._check, delegate, has_workers))
+
+    async def settle(self) -> None:
+        """Have the block computed if it is absent or stale."""
+        async with self.hold():
+            pass
 
     async def _fill(self) -> bool:
         """Have the block computed and stored. Return false if another process is at it."""
@@ -539,33 +660,47 @@ class CachedTokens(NamedTuple):
     node: CacheNode
 
     async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
-        node = self.node
-        result = Measured(np.empty(len(keys), np.int64), {})
+        numbers, owners, rows = self.node.blocks.locate(keys)
+        blocks = await self._lengths_in(numbers, columns, reading)
+        firsts = edges_of([len(block.lengths) for block in blocks])
+        lengths = np.concatenate([block.lengths for block in blocks])[firsts[owners] + rows]
+        failures = {}
+        for place in np.flatnonzero(lengths < 0).tolist():
+            failures[place] = blocks[owners[place]].failures[int(rows[place])]
+            if reading.tolerance == "none":
+                raise blame(ValueError(failures[place]), self.node, int(keys[place]))
+        return Measured(lengths, failures)
 
-        async def of_block(number: int, places: Indices, rows: Indices) -> None:
-            lengths, failures = await self._lengths_in(number, columns, reading)
-            result.lengths[places] = lengths[rows]
-            for at in np.flatnonzero(lengths[rows] < 0).tolist():
-                place, reason = int(places[at]), failures[int(rows[at])]
-                if reading.tolerance == "none":
-                    raise blame(ValueError(reason), node, int(keys[place]))
-                result.failures[place] = reason
+    async def _lengths_in(
+        self, numbers: list[int], columns: Columns, reading: Reading
+    ) -> list[Measured]:
+        """Measure blocks, unless that was just done: a shuffle comes back to each many times."""
+        node, stage = self.node, block_stage()
+        remembered = node.measured_in_pass
+        way = (columns, reading, node.store.has_dropped)
+        known = remembered.setdefault(way, {})
+        found = dict(zip(numbers, map(known.get, numbers), strict=True))
+        new = [number for number, measured in found.items() if measured is None]
 
+        def measure_stored() -> None:
+            for number in new:
+                found[number] = _measure_entry(number, columns, reading, False, node, None)
+
+        async def measure_alone(number: int) -> None:
+            found[number] = await self._measure_block(number, columns, reading)
+
+        if new and not node.needs_pins and (stage is None or stage.local):
+            await node.store_all(new, reading)
+            await to_thread.run_sync(measure_stored, abandon_on_cancel=True)
         async with task_group() as group:
-            for division in node.blocks.divide(keys):
-                group.start_soon(of_block, *division)
-        return result
-
-    async def _lengths_in(self, number: int, columns: Columns, reading: Reading) -> Measured:
-        """Measure a block, unless that was just done: a shuffle comes back to it many times."""
-        known = self.node.measured_in_pass
-        key = (number, columns, reading, self.node.store.has_dropped)
-        if key in known:
-            return known[key]
-        measured = known[key] = await self._measure_block(number, columns, reading)
-        if len(known) > _MOST_BLOCKS_REMEMBERED:
-            del known[next(iter(known))]
-        return measured
+            for number in new:
+                if found[number] is None:
+                    group.start_soon(measure_alone, number)
+        measured = cast(dict[int, Measured], found)
+        known.update(measured)
+        _drop_oldest(known, _MOST_BLOCKS_REMEMBERED)
+        _drop_oldest(remembered, _MOST_READINGS_REMEMBERED)
+        return list(measured.values())
 
     async def _measure_block(self, number: int, columns: Columns, reading: Reading) -> Measured:
         node, stage = self.node, block_stage()
@@ -585,26 +720,26 @@ class CachedTokens(NamedTuple):
         raise AssertionError("A strict entry has only failures that its reading skips.")
 
     def holds(self, pieces: Pieces, reading: Reading) -> list[AbstractAsyncContextManager[object]]:
-        divisions = self.node.blocks.divide(pieces.keys)
-        return [self.node.block(number, reading).hold() for number, _, _ in divisions]
+        return self.node.holds(self.node.blocks.locate(pieces.keys)[0], reading)
 
     def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
-        blocks = [
-            BlockRows(self._view(number, reading), places, rows)
-            for number, places, rows in self.node.blocks.divide(pieces.keys)
-        ]
+        numbers, owners, rows = self.node.blocks.locate(pieces.keys)
+        way = reading if self.node.options.varies else reading.tolerance
+        blocks = self.node.store.views(numbers, way, functools.partial(self._view, reading))
         found = np.zeros(len(pieces.keys), bool)
-        for one in cut_blocks(blocks, pieces, columns):
+        for one in cut_blocks(blocks, owners, pieces._replace(keys=rows), columns):
             found[one.places] = True
             yield one
         if not found.all():
             raise blame(self._changed_length(), self.node, int(pieces.keys[found.argmin()]))
 
-    def _view(self, number: int, reading: Reading) -> SampleBlock:
-        stored = self.node.block(number, reading).view()
+    def _view(self, reading: Reading, number: int) -> tuple[Place, SampleBlock]:
+        block = self.node.block(number, reading)
+        stored = block.view()
         if stored.header.failures and not _may_skip_failures(stored, reading, not self.node.shared):
-            return self.node.block(number, reading, strict=True).view()
-        return stored
+            block = self.node.block(number, reading, strict=True)
+            stored = block.view()
+        return block.place, stored
 
     def _changed_length(self) -> DataError:
         advice = "Maps before pack() must be deterministic: draw random numbers in random_map."
@@ -614,6 +749,11 @@ class CachedTokens(NamedTuple):
                 "used some of it. Its old samples are gone now, so start the job again."
             )
         return DataError(f"A sample had another length when it was computed again. {advice}")
+
+
+def _drop_oldest(items: dict[Any, Any], most: int) -> None:
+    for key in list(itertools.islice(items, max(0, len(items) - most))):
+        del items[key]
 
 
 def _measure_entry(

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 import pickle
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -28,6 +28,7 @@ from aioloader._base.errors import DataError, mark_final
 from aioloader._base.waiting import task_group
 from aioloader._blocks import Skipped, codec
 from aioloader._blocks.entry import secret_from
+from aioloader._blocks.rows import samples_in
 from aioloader._blocks.store import FIRST_THINNED, KIND, Notes, Place, Read, names_in
 from aioloader._collate.tree import copied
 from aioloader._data.blocks import TOLERANT, read_block, run_block
@@ -124,16 +125,18 @@ class _MapsCache(CacheStep):
 
     def _stored(self, tickets: Sequence[tuple[_Ticket, int]]) -> list[Any]:
         """Return the sample in each entry and row, or a ``Skipped`` for one that must be mapped."""
+        entries, rows = zip(*tickets, strict=True) if tickets else ((), ())
+        views = {ticket: ticket and self.store.view_checked(*ticket) for ticket in set(entries)}
+        blocks = {ticket: block for ticket, block in views.items() if block is not None}
+        numbers = dict.fromkeys(views, -1) | {ticket: at for at, ticket in enumerate(blocks)}
+        owners = np.fromiter(map(numbers.__getitem__, entries), np.int64)
+        places = np.flatnonzero(owners >= 0)
+        found = samples_in(list(blocks.values()), owners[places], np.array(rows, np.int64)[places])
+        if len(found) == len(tickets):
+            return found
         samples: list[Any] = [NOT_STORED] * len(tickets)
-        places_by_ticket: dict[_Ticket, list[int]] = defaultdict(list)
-        for at, (ticket, _) in enumerate(tickets):
-            places_by_ticket[ticket].append(at)
-        for ticket, places in places_by_ticket.items():
-            block = None if ticket is None else self.store.view_checked(*ticket)
-            if block is not None:
-                found = block.samples([tickets[at][1] for at in places])
-                for at, sample in zip(places, found, strict=True):
-                    samples[at] = sample
+        for place, sample in zip(places.tolist(), found, strict=True):
+            samples[place] = sample
         return samples
 
     async def _map_absent(

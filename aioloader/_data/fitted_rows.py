@@ -5,19 +5,20 @@ computed at a position. They are walked, using only keys and lengths.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Indices, ranges
+from aioloader._base.arrays import Indices, edges_of, ranges
 from aioloader._data.cursor import LENGTH, START, Cursor, Entries, Run, Scope, Skip, new_table
 from aioloader._data.lanes import MakeInput, input_cursor
 from aioloader._data.source import SourceCursor
 from aioloader._order import State, derive_seed
-from aioloader._order.fitting import Fitting
+from aioloader._order.fitting import Fitted, Fitting
 from aioloader._order.permutation import digest
 from aioloader._order.shares import in_hand
 from aioloader._order.state import (
@@ -39,38 +40,35 @@ _FEW_DOCUMENTS = 16
 _FIRST_DOCUMENTS = 1100
 
 
-class Row(NamedTuple):
-    """What one packed row or bucket holds."""
+class Rows(NamedTuple):
+    """What some packed rows or buckets hold."""
 
-    number: int
+    numbers: Indices
+    edges: Indices
+    """Where each row's samples start in the two arrays below, and where the last row's end."""
     places: Indices
-    """Where its samples are in the run that they were taken from."""
+    """Where the samples are in the run that they were taken from."""
     pieces: Indices
-    """For each of them, its line of that run's table, and then ``STOP``."""
-    skipped: Indices
-    """The places of the samples that were skipped on the way to the next row."""
+    """For each sample, its line of that run's table, and then ``STOP``."""
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise(self.edges.tolist())
 
 
-class RowEntry(NamedTuple):
-    """One row's part in ``Entries``."""
-
-    key: Any
-    sources: Sequence[str] = ()
-    trace: Any = None
+MakeEntries = Callable[[Rows, Run], Entries]
+"""Is given some rows and their run of samples."""
 
 
-MakeKey = Callable[[Row, Run], RowEntry]
-"""Is given a row and its run of samples."""
-
-
-def _entries_of(rows: Sequence[Row], documents: Run, make_key: MakeKey) -> Entries:
-    keys, sources, traces = zip(*(make_key(row, documents) for row in rows), strict=True)
+def _with_skips(
+    entries: Entries, rows: Rows, samples: Run, skipped: Mapping[int, Indices]
+) -> Entries:
+    """Add to rows' entries their ``skipped`` samples, whose places are given by row number."""
     skips: dict[int, list[Skip]] = {}
-    for at, row in enumerate(rows):
-        if len(row.skipped):
-            found = documents.entries(row.skipped).skips
+    for at, number in enumerate(rows.numbers.tolist()) if skipped else ():
+        if number in skipped:
+            found = samples.entries(skipped[number]).skips
             skips[at] = [skip for place in sorted(found) for skip in found[place]]
-    return Entries(list(keys), None, skips, list(sources) if any(sources) else None, list(traces))
+    return entries._replace(skips=skips)
 
 
 class SplitCursor(Cursor):
@@ -86,11 +84,11 @@ class SplitCursor(Cursor):
         length: int,
         make_documents: MakeInput,
         sources: Mapping[str, SourceCursor],
-        make_key: MakeKey,
+        make_entries: MakeEntries,
         scope: Scope,
         saved: SplitState | None,
     ) -> None:
-        self.length, self.sources, self.make_key = length, sources, make_key
+        self.length, self.sources, self.make_entries = length, sources, make_entries
         documents = input_cursor(make_documents, scope.below(), saved.documents if saved else None)
         self._documents, self._scope = documents, scope
         self.is_live, self.is_share = documents.is_live, scope.shares
@@ -275,20 +273,17 @@ class _SplitRows:
         pieces[:, START] = np.maximum(starts[row] - origins, pieces[:, START])
         pieces[:, STOP] = np.minimum(stops[row] - origins, pieces[:, LENGTH])
 
-        edges = np.searchsorted(row, np.arange(len(places) + 1)).tolist()
-        skipped, none = self._skipped, samples[:0]
-        rows = [
-            Row(self.first + at, samples[start:stop], pieces[start:stop], skipped.get(at, none))
-            for at, start, stop in zip(places.tolist(), edges, edges[1:], strict=False)
-        ]
-        return _entries_of(rows, self.buffer, self.cursor.make_key)
+        edges = np.searchsorted(row, np.arange(len(places) + 1))
+        rows = Rows(self.first + places, edges, samples, pieces)
+        entries = self.cursor.make_entries(rows, self.buffer)
+        return _with_skips(entries, rows, self.buffer, self._skipped)
 
     @functools.cached_property
     def _skipped(self) -> dict[int, Indices]:
         """The places of the skipped samples, by the row that has the last token before them."""
         places = np.flatnonzero(self.buffer.table[:, LENGTH] < 0)
         rows = np.maximum(self._ends[places] - 1, 0) // self.cursor.length
-        return {row: places[rows == row] for row in set(rows.tolist())}
+        return {self.first + row: places[rows == row] for row in set(rows.tolist())}
 
 
 class GroupCursor(Cursor):
@@ -302,14 +297,14 @@ class GroupCursor(Cursor):
         self,
         fitting: Fitting,
         make_documents: MakeInput,
-        make_key: MakeKey,
+        make_entries: MakeEntries,
         scope: Scope,
         saved: GroupState | None,
         *,
         grouping: str,
         seed: int = 0,
     ) -> None:
-        self._fitting, self._make_key = fitting, make_key
+        self._fitting, self._make_entries = fitting, make_entries
         self._scope, self._grouping, self._seed = scope, grouping, seed
         place = saved.documents if saved else None
         self._documents = input_cursor(make_documents, scope.below(), place, self._mark_delivered)
@@ -369,23 +364,23 @@ class GroupCursor(Cursor):
         # Only the first group after a resume has rows that were delivered already.
         delivered = self._start.taken if self._group is None else 0
         first, lengths = self._row - delivered, samples.table[:, LENGTH]
-        rows = fitting.fit(lengths, derive_seed(self._seed, self.epoch, first))
+        fitted = fitting.fit(lengths, derive_seed(self._seed, self.epoch, first))
         start = GroupState(fitting.length, samples.state(0), first, 0, digest(lengths))
-        if delivered and (self._start.lengths != start.lengths or delivered > len(rows)):
+        if delivered and (self._start.lengths != start.lengths or delivered > fitted.rows):
             what = "The samples had other lengths when the state was saved"
             raise changed(f"{what}, so the tokenizer or the data differs", self._scope.name)
         if self.is_share:
             start = msgspec.structs.replace(start, size=len(samples), after=self._buffer.state(0))
         end = self._buffer.state(0) if size is None else None
-        return _Group(samples, rows, start, end, self._make_key)
+        return _Group(samples, fitted, start, end, self._make_entries)
 
     def _mark_delivered(self, table: Indices, lane: Lane, epoch: int) -> None:
         """Fit an old rank's group again, and leave out the samples of its delivered rows."""
         if digest(table[:, LENGTH]) != lane.lengths:
             what = "The samples had other lengths when the state was saved"
             raise changed(f"{what}, so the tokenizer or the data differs", self._scope.name)
-        rows = self._fitting.fit(table[:, LENGTH], derive_seed(self._seed, epoch, lane.first_row))
-        table[[place for row in rows[: lane.used] for place in row], LENGTH] = -1
+        fitted = self._fitting.fit(table[:, LENGTH], derive_seed(self._seed, epoch, lane.first_row))
+        table[fitted.places[: fitted.edges[min(lane.used, fitted.rows)]], LENGTH] = -1
 
 
 def _refuse_other_weights(documents: Cursor, saved: CursorState, scope: Scope) -> None:
@@ -400,16 +395,15 @@ class _Group:
     """The rows that one group of samples was fitted into."""
 
     samples: Run
-    rows: list[list[int]]
-    """The places of each row's samples."""
+    fitted: Fitted
     start: GroupState
     end: CursorState | None
     """In an epoch's last group, the state after its samples."""
-    make_key: MakeKey
+    make_entries: MakeEntries
 
     @property
     def stop(self) -> int:
-        return self.start.row + len(self.rows)
+        return self.start.row + self.fitted.rows
 
     def state_after(self, first: int, taken: int) -> GroupState:
         start, row = self.start, first + taken
@@ -418,12 +412,13 @@ class _Group:
         return msgspec.structs.replace(start, row=row, taken=row - start.row)
 
     def entries(self, first: int, places: Indices) -> Entries:
-        table = self.samples.table
-        pieces = np.concatenate([table, table[:, LENGTH, None]], axis=1)
-        skipped, rows = np.flatnonzero(table[:, LENGTH] < 0), []
-        for number in (places + first).tolist():
-            own = np.array(self.rows[number - self.start.row], np.int64)
-            # A group's skips go on record with its first row.
-            is_first = number == self.start.row
-            rows.append(Row(number, own, pieces[own], skipped if is_first else skipped[:0]))
-        return _entries_of(rows, self.samples, self.make_key)
+        table, edges, numbers = self.samples.table, self.fitted.edges, places + first
+        starts = edges[numbers - self.start.row]
+        counts = edges[numbers - self.start.row + 1] - starts
+        own = self.fitted.places[ranges(starts, counts)]
+        pieces = np.concatenate([table[own], table[own, LENGTH, None]], axis=1)
+        rows = Rows(numbers, edges_of(counts), own, pieces)
+        # A group's skips go on record with its first row.
+        failed = np.flatnonzero(table[:, LENGTH] < 0)
+        skipped = {self.start.row: failed} if len(failed) else {}
+        return _with_skips(self.make_entries(rows, self.samples), rows, self.samples, skipped)

@@ -4,28 +4,76 @@ A batch is a function of these alone. The keys say which samples to read, and th
 seed and epoch of their random draws, and the values that were fetched ahead of the workers.
 """
 
+import abc
 import contextlib
 import functools
 import hashlib
+import itertools
 import operator
 import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from aioloader._base.arrays import Allocate, Indices
 from aioloader._base.errors import StorageFailure
 
-Keys: TypeAlias = Indices | list[Any]
-"""An array of indices, or a list of any keys, such as those that a user's sampler gave."""
-
 _WORD = (1 << 64) - 1
 _TORCH_FETCHERS = "torch.utils.data._utils.fetch"
 """The module through which torch's and torchdata's loaders read a dataset."""
+
+
+class KeyTable(abc.ABC):
+    """Keys that are more than an index, as those of packed or mixed rows are, kept in arrays.
+
+    It is indexed as an array is. ``table`` has a line for each key, and refers to ``shared``, which
+    all the slices have in common. The object for a single key is made only on demand.
+    """
+
+    def __init__(self, table: Indices, shared: Any) -> None:
+        self.table, self.shared = table, shared
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = self.compacted()
+        return type(self), (own.table, own.shared)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist())
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, int | np.integer):
+            return self[[at]].tolist()[0]
+        return type(self)(self.table[at], self.shared)
+
+    @abc.abstractmethod
+    def tolist(self) -> list[Any]:
+        """Return an object for each key."""
+
+    @abc.abstractmethod
+    def compacted(self) -> Self:
+        """Return the same keys, with nothing in ``shared`` that they do not need."""
+
+    @classmethod
+    @abc.abstractmethod
+    def merged(cls, tables: Sequence[Self]) -> Self:
+        """Join tables that share nothing."""
+
+    @classmethod
+    def joined(cls, tables: Sequence[Self]) -> Self:
+        runs = [list(run) for _, run in itertools.groupby(tables, lambda one: id(one.shared))]
+        joined = [cls(np.concatenate([one.table for one in run]), run[0].shared) for run in runs]
+        return joined[0] if len(joined) == 1 else cls.merged(joined)
+
+
+Keys: TypeAlias = Indices | list[Any] | KeyTable
+"""An array of indices, a table, or a list of any keys, such as those that a user's sampler gave."""
 
 
 class BulkFailure(Exception):
@@ -49,9 +97,17 @@ def as_list(keys: Keys) -> list[Any]:
 
 def joined(batches: Sequence[Keys]) -> Keys:
     """Return the keys of several batches, end to end."""
-    if all(isinstance(keys, np.ndarray) for keys in batches):
+    kinds = set(map(type, batches))
+    if kinds <= {np.ndarray}:
         return np.concatenate(batches)
+    if len(kinds) == 1 and isinstance(batches[0], KeyTable):
+        return batches[0].joined(batches)  # type: ignore[arg-type]
     return [key for keys in batches for key in as_list(keys)]
+
+
+def keys_at(keys: Keys, places: Indices) -> Keys:
+    """Return the keys at any places."""
+    return list(map(keys.__getitem__, places.tolist())) if isinstance(keys, list) else keys[places]
 
 
 def pick(keys: Keys, positions: Sequence[int]) -> Keys:
@@ -63,12 +119,12 @@ def pick(keys: Keys, positions: Sequence[int]) -> Keys:
 
 def key_at(keys: Keys, position: int) -> Any:
     """Return one key as a user would write it, which for an index is a plain ``int``."""
-    return keys[position] if isinstance(keys, list) else int(keys[position])
+    return int(keys[position]) if isinstance(keys, np.ndarray) else keys[position]
 
 
 def as_indices(keys: Keys, size: int) -> Indices:
     """Return keys as indices from 0 to ``size``. Negative ones count from the end."""
-    if isinstance(keys, list):
+    if not isinstance(keys, np.ndarray):
         keys = np.fromiter(map(operator.index, keys), np.int64, len(keys))
     # Viewed as unsigned, a negative index is too large, so one pass checks both ends.
     if len(keys) == 0 or keys.view(np.uint64).max() < size:

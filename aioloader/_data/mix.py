@@ -3,19 +3,20 @@
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Indices, grouped
+from aioloader._base.arrays import Indices, distinct, grouped
 from aioloader._base.waiting import hold_together, task_group
 from aioloader._data.cursor import EPOCH, LENGTH, Cursor, Entries, Run, Scope, new_table
 from aioloader._data.display import listed
-from aioloader._data.keys import Keys, as_list, source_salt
+from aioloader._data.keys import Keys, KeyTable, joined, key_at, keys_at, source_salt
 from aioloader._data.node import Identity, Node
 from aioloader._data.routing import Route, Router
 from aioloader._data.source import cursor_of
@@ -45,6 +46,65 @@ class Pick(NamedTuple):
         return (source_salt(str(self.part), self.epoch) + operator.index(self.key)) % (1 << 63)
 
 
+class Picks(KeyTable):
+    """The keys of several such rows.
+
+    A line of the table has a row's part, that part's epoch, and the row's place among that part's
+    own keys, which ``shared`` has by part.
+    """
+
+    shared: dict[int, Keys]
+
+    @classmethod
+    def of_part(cls, part: int, epochs: Indices, keys: Keys) -> Self:
+        table = np.empty((len(keys), 3), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = part, epochs, np.arange(len(keys))
+        return cls(table, {part: keys})
+
+    @classmethod
+    def of(cls, keys: Keys) -> Self:
+        """Return a table of keys that may be single ones."""
+        if isinstance(keys, cls):
+            return keys
+        table = np.empty((len(keys), 3), np.int64)
+        by_part: dict[int, list[Any]] = defaultdict(list)
+        for row, (part, epoch, key) in enumerate(keys):
+            table[row] = part, epoch, len(by_part[part])
+            by_part[part].append(key)
+        shared = {
+            part: np.array(own, np.int64) if isinstance(own[0], int) else own
+            for part, own in by_part.items()
+        }
+        return cls(table, shared)
+
+    def by_part(self) -> Iterator[tuple[int, Indices, Keys]]:
+        """Yield each part that has some of the rows, their places, and that part's own keys."""
+        for part, rows in grouped(self.table[:, 0]):
+            yield part, rows, keys_at(self.shared[part], self.table[rows, 2])
+
+    def tolist(self) -> list[Pick]:
+        return [
+            Pick(part, epoch, key_at(self.shared[part], place))
+            for part, epoch, place in self.table.tolist()
+        ]
+
+    def compacted(self) -> Self:
+        return self.merged([self])
+
+    @classmethod
+    def merged(cls, tables: Sequence[Self]) -> Self:
+        table, first = np.concatenate([one.table for one in tables]), 0
+        keys: dict[int, list[Keys]] = defaultdict(list)
+        counts: Counter[int] = Counter()
+        for one in tables:
+            for part, rows, own in one.by_part():
+                table[first + rows, 2] = np.arange(counts[part], counts[part] + len(rows))
+                keys[part].append(own)
+                counts[part] += len(rows)
+            first += len(one)
+        return cls(table, {part: joined(own) for part, own in keys.items()})
+
+
 class _GoesRound(Router):
     """Routes each ``Pick`` to its source, with other random draws in each of that one's epochs."""
 
@@ -60,14 +120,14 @@ class _GoesRound(Router):
         return Identity()
 
     def route(self, keys: Keys) -> list[Route]:
-        picks, routes = as_list(keys), []
-        for part, rows in grouped(np.array([pick.part for pick in picks], np.int64)):
-            _, epochs, own = zip(*(picks[row] for row in rows.tolist()), strict=True)
-            inner = np.array(own, np.int64) if isinstance(own[0], int) else list(own)
+        picks, routes = Picks.of(keys), []
+        for part, rows, inner in picks.by_part():
             branches = None
             if not isinstance(self.parts[part], MixNode):  # That tells its sources apart itself.
-                salts = {epoch: source_salt(self.names[part], epoch) for epoch in set(epochs)}
-                branches = np.array([salts[epoch] for epoch in epochs])
+                epochs = picks.table[rows, 1]
+                few = distinct(epochs)
+                salts = [source_salt(self.names[part], epoch) for epoch in few.tolist()]
+                branches = np.array(salts)[few.searchsorted(epochs)]
             routes.append(Route(part, inner, rows, branches))
         return routes
 
@@ -253,9 +313,9 @@ class RepeatCursor(Cursor):
         return Run.of(run.table, run.state, functools.partial(self._entries, run))
 
     def _entries(self, run: Run, places: Indices) -> Entries:
-        entries, part = run.entries(places), self._part
-        pairs = zip(run.table[places, EPOCH].tolist(), as_list(entries.keys), strict=True)
-        return entries._replace(keys=[Pick(part, epoch, key) for epoch, key in pairs])
+        entries = run.entries(places)
+        picks = Picks.of_part(self._part, run.table[places, EPOCH], entries.keys)
+        return entries._replace(keys=picks)
 
 
 class MixCursor(Cursor):
@@ -435,7 +495,7 @@ class MixCursor(Cursor):
         count, own = len(entries.keys), (full_name(self._scope.name, name),)
         sources: list[Any] = [own] * count
         if entries.sources is not None:
-            sources = [(*own, *inner) for inner in entries.sources]
+            sources = list(map(own.__add__, map(tuple, entries.sources)))
         # The fetch stage joins tasks, which must all have values if any has.
         values = entries.values or ([None] * count if self._carries else None)
         return entries._replace(sources=sources, values=values)

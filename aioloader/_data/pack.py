@@ -5,19 +5,20 @@ its pieces. Other samples are measured once, as they pass, and a row's key carri
 """
 
 import functools
+import itertools
 import numbers
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from aioloader._base.arrays import Allocate, Array, Indices, grouped, ranges
+from aioloader._base import native
+from aioloader._base.arrays import Allocate, Array, Indices, edges_of, grouped, ranges
 from aioloader._base.coroutines import FailedSample
-from aioloader._base.native import gather_ranges
 from aioloader._base.waiting import hold_together
 from aioloader._blocks import Measured, Skipped
 from aioloader._blocks.documents import (
@@ -26,17 +27,20 @@ from aioloader._blocks.documents import (
     Cut,
     Documents,
     Pieces,
+    Tokens,
     copy_margins,
     documents_of,
+    joined_cuts,
+    token_ranges,
 )
 from aioloader._collate.padding import check_fill_values, fill_value, holding
 from aioloader._data import sequences
 from aioloader._data.blocks import Reading
-from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Run, Scope
+from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Entries, Run, Scope
 from aioloader._data.display import keywords_text
-from aioloader._data.fitted_rows import STOP, GroupCursor, Row, RowEntry, SplitCursor
-from aioloader._data.flat_map import BlockStep, Outputs, about_row
-from aioloader._data.keys import Keys, SampleContext, as_list, source_salt
+from aioloader._data.fitted_rows import STOP, GroupCursor, Rows, SplitCursor
+from aioloader._data.flat_map import BlockStep, Outputs, about_row, has_failed
+from aioloader._data.keys import Keys, KeyTable, SampleContext, source_salt
 from aioloader._data.mix import cursor_by_source, from_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
 from aioloader._data.reading import describe
@@ -50,9 +54,6 @@ _NEIGHBOURS = 256
 """The tokens on each side of a carried piece that travel too, to show if labels are shifted."""
 _LEAST_BLOCK_ROWS = 128
 
-Tokens = Sequence[Mapping[str, Array]]
-"""For each piece, its columns."""
-
 
 @dataclass(frozen=True)
 class PackOptions:
@@ -64,17 +65,78 @@ class PackOptions:
     pad: Mapping[str, Any] | None
 
 
-class PackedRowKey(NamedTuple):
+class _RowContents(NamedTuple):
+    """What the keys of some packed rows refer to."""
+
+    pieces: Indices
+    """For each piece: its part, that part's epoch, and the fields of ``Pieces``."""
+    reading: Reading
+    """The loader's own. In a mix, ``salt`` stands for the name of the packed source."""
+    tokens: Tokens | None = None
+    """Where the samples have no index, the tokens that the pieces are ranges of, piece by piece."""
+
+
+class PackedRows(KeyTable):
+    """The keys of packed rows.
+
+    A line of the table has a row's place in its epoch, its first piece, and its number of pieces.
+    """
+
+    shared: _RowContents
+
+    @classmethod
+    def new(cls, numbers: Indices, edges: Indices, contents: _RowContents) -> Self:
+        return cls(np.stack([numbers, edges[:-1], edges[1:] - edges[:-1]], axis=1), contents)
+
+    @classmethod
+    def of(cls, keys: Keys) -> "PackedRows":
+        """Return a table of keys that may be single ones."""
+        return keys if isinstance(keys, PackedRows) else cls.joined([key.row for key in keys])
+
+    @property
+    def counts(self) -> Indices:
+        return self.table[:, 2]
+
+    def places(self) -> Indices:
+        """Return where the rows' pieces are in ``shared``."""
+        return ranges(self.table[:, 1], self.counts)
+
+    def pieces(self) -> Indices:
+        return self.shared.pieces.take(self.places(), axis=0)
+
+    def tolist(self) -> list["PackedRowKey"]:
+        numbers = self.table[:, 0].tolist()
+        return [PackedRowKey(number, self[at : at + 1]) for at, number in enumerate(numbers)]
+
+    def compacted(self) -> Self:
+        return self.merged([self])
+
+    @classmethod
+    def merged(cls, tables: Sequence[Self]) -> Self:
+        numbers, _, counts = np.concatenate([one.table for one in tables]).T
+        pieces = np.concatenate([one.pieces() for one in tables])
+        contents = tables[0].shared._replace(pieces=pieces)
+        if contents.tokens is not None:
+            cuts, first = [], 0
+            for one in tables:
+                assert one.shared.tokens is not None
+                places = one.places()
+                lengths = one.shared.pieces[places, LENGTH]
+                whole = Pieces(places, lengths, np.zeros_like(places), lengths)
+                for cut in one.shared.tokens.cut(whole):
+                    cuts.append(cut._replace(places=first + cut.places))
+                first += len(places)
+            contents = contents._replace(tokens=Tokens.of(cuts, pieces[:, LENGTH]))
+        return cls.new(numbers, edges_of(counts), contents)
+
+
+@dataclass(frozen=True)
+class PackedRowKey:
     """The key of one packed row."""
 
     number: int
     """Its place among the rows of its epoch."""
-    pieces: bytes
-    """For each piece, as ``int64``: its part, that part's epoch, and the fields of ``Pieces``."""
-    reading: Reading
-    """The loader's own. In a mix, ``salt`` stands for the name of the packed source."""
-    tokens: Tokens = ()
-    """Where the samples have no index, the tokens that the pieces are ranges of."""
+    row: PackedRows = field(compare=False, repr=False)
 
     def __index__(self) -> int:
         return self.number
@@ -145,25 +207,28 @@ class _MeasuredDocuments(BlockStep):
         return max(super().block_rows(scope), _LEAST_BLOCK_ROWS)
 
     def work(self, samples: list[Any]) -> tuple[Documents, dict[int, Any]]:
-        failed = {
-            row: one for row, one in enumerate(samples) if isinstance(one, Skipped | FailedSample)
-        }
-        usable = [Skipped("", True) if row in failed else one for row, one in enumerate(samples)]
+        failed = {row: one for row, one in enumerate(samples) if has_failed(one)}
+        usable = samples.copy()
+        for row in failed:
+            usable[row] = Skipped("", True)
         return documents_of(usable, self._options.columns, about_row), failed
 
     async def outputs(self, result: tuple[Documents, dict[int, Any]], keys: Keys) -> Outputs:
         (lengths, failures, tokens), failed = result
         options = self._options
-        samples: list[Any] = []
-        for row, length in enumerate(lengths.tolist()):
+        samples: list[Any] = [[(tokens, row)] for row in range(len(lengths))]
+        is_unusual = lengths <= 0
+        if not options.split:
+            is_unusual |= lengths > options.length
+        for row in np.flatnonzero(is_unusual).tolist():
+            length = int(lengths[row])
             if row in failed:
-                samples.append(failed[row])
-            elif length < 0:
-                samples.append(FailedSample(ValueError(failures[row])))
-            elif length > options.length and not options.split:
-                samples.append(FailedSample(ValueError(_too_long(length, options.length))))
+                samples[row] = failed[row]
+            elif length:
+                reason = failures[row] if length < 0 else _too_long(length, options.length)
+                samples[row] = FailedSample(ValueError(reason))
             else:
-                samples.append([(tokens, row)] if length else [])
+                samples[row] = []
         return Outputs(samples, lengths)
 
 
@@ -264,16 +329,16 @@ class PackNode(Node):
             return cursor_by_source(self.documents, scope, place, make)
 
         marks = {full_name(scope.name, name): one for name, one in self._marks.items()}
-        make_key = functools.partial(_key_with_tokens, reading, marks)
+        make_entries = functools.partial(_entries_with_tokens, reading, marks)
         if not self.carries_tokens:
             names = [full_name(scope.name, name) for name in self.names if name]
-            make_key = functools.partial(_key_of_pieces, reading, names)
+            make_entries = functools.partial(_entries_of_pieces, reading, names)
         if split:
             assert not isinstance(saved, GroupState)
-            return SplitCursor(length, make_documents, sources, make_key, scope, saved)
+            return SplitCursor(length, make_documents, sources, make_entries, scope, saved)
         assert not isinstance(saved, SplitState)
         grouping, fitting = f"pack({length}, split=False)", BestFit(length)
-        return GroupCursor(fitting, make_documents, make_key, scope, saved, grouping=grouping)
+        return GroupCursor(fitting, make_documents, make_entries, scope, saved, grouping=grouping)
 
     def _source_cursor(
         self,
@@ -303,8 +368,10 @@ class PackNode(Node):
         return reading._replace(salt=source_salt(self.names[part], epoch, reading.salt))
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
-        rows = [] if self.carries_tokens else as_list(keys)
-        groups = self._groups(_table_of(rows), rows[0].reading) if rows else ()
+        if self.carries_tokens or not len(keys):
+            return hold_together([])
+        rows = PackedRows.of(keys)
+        groups = self._groups(rows.pieces(), rows.shared.reading)
         return hold_together([sequences.hold_pieces(*group[1:]) for group in groups])
 
     # Building, in a worker.
@@ -313,11 +380,11 @@ class PackNode(Node):
         return key.number
 
     def locate(self, key: PackedRowKey) -> str | None:
-        return f"a packed row that starts with {self._name_piece(_table_of([key])[0])}"
+        return f"a packed row that starts with {self._name_piece(key.row.pieces()[0])}"
 
     def origins(self, key: PackedRowKey, trace: Any) -> list[dict[str, Any]]:
         """A row that carries its tokens has a trace: its pieces, and the trace of each."""
-        pieces = _table_of([key])
+        pieces = key.row.pieces()
         pieces, traces = trace or (pieces, [None] * len(pieces))
         origins = []
         for piece, own in zip(pieces.tolist(), traces, strict=True):
@@ -332,49 +399,38 @@ class PackNode(Node):
         return describe(self.parts[part], int(piece[KEY])) + source
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        for row in as_list(keys):
-            yield {name: column[0] for name, column in self.gather([row], np.empty).items()}
+        rows = PackedRows.of(keys)
+        for at in range(len(rows)):
+            batch = self.gather(rows[at : at + 1], np.empty)
+            yield {name: column[0] for name, column in batch.items()}
 
     def gather(self, keys: Keys, allocate: Allocate) -> dict[str, Array]:
-        rows, length = as_list(keys), self.options.length
-        table, reading = _table_of(rows), rows[0].reading
-        carried = [tokens for row in rows for tokens in row.tokens]
-        if carried:
-            table = table.copy()
-            table[:, PART] = np.arange(len(table))  # Each piece is read from tokens of its own.
-        cut = functools.partial(self._cuts, reading, carried)
-        counts = np.array([len(row.pieces) for row in rows]) // table[0].nbytes
+        rows, length = PackedRows.of(keys), self.options.length
+        table = rows.pieces()
+        if self.carries_tokens:
+            table[:, PART] = rows.places()  # Each piece is read from tokens of its own.
+        cut = functools.partial(self._cuts, rows.shared)
         sizes = table[:, STOP] - table[:, START]
-        before, first = np.cumsum(sizes) - sizes, np.repeat(np.cumsum(counts) - counts, counts)
-        # Where each piece starts in the batch, with its rows laid end to end.
-        origins = np.repeat(np.arange(len(rows)) * length, counts) + before - before[first]
-        padded = int(sizes.sum()) < len(rows) * length
-        places = ranges(origins, sizes) if padded else slice(None)
-
-        def new_column(dtype: np.dtype[Any], shape: tuple[int, ...], fill: Any) -> Array:
-            column = allocate((len(rows), length, *shape), dtype)
-            if padded:
-                column[...] = fill
-            return column
+        layout = _BatchLayout(sizes, rows.counts, length)
 
         batch, joined = {}, {}
         for name, cuts in cut(table).items():
             dtypes = {_INT64 if one.dtype.kind in "iu" else one.dtype for one in cuts}
             shape, fill = cuts[0].tokens.shape[1:], fill_value(name, self.options.pad)
-            batch[name] = new_column(holding(fill, np.result_type(*dtypes)), shape, fill)
-            joined[name] = _in_order(cuts, sizes)
-            batch[name].reshape(-1, *shape)[places] = joined[name]
+            dtype = holding(fill, np.result_type(*dtypes))
+            batch[name], joined[name] = (
+                allocate((len(rows), length, *shape), dtype),
+                _in_order(cuts, sizes),
+            )
+            layout.fill(batch[name].reshape(-1, *shape), joined[name], fill)
         if "labels" in batch:
             # Nothing before it in the row may predict a piece's first token.
-            shifted_later = origins[self._labels_are_copies(joined, table, cut)]
+            shifted_later = layout.origins()[self._labels_are_copies(joined, table, cut)]
             labels = batch["labels"].reshape(-1, *batch["labels"].shape[2:])
             labels[shifted_later] = fill_value("labels", self.options.pad)
-        for name, values in (
-            ("position_ids", ranges(np.zeros_like(sizes), sizes)),
-            ("segment_ids", np.repeat(np.arange(len(sizes)) - first + 1, sizes)),
-        ):
-            batch[name] = new_column(_INT64, (), 0)
-            batch[name].reshape(-1)[places] = values
+        for name, fill_in in (("position_ids", layout.positions), ("segment_ids", layout.segments)):
+            batch[name] = allocate((len(rows), length), _INT64)
+            fill_in(batch[name].reshape(-1))
         return batch
 
     def _labels_are_copies(
@@ -408,18 +464,20 @@ class PackNode(Node):
             pieces = Pieces(*table[places, KEY:].T.copy())
             yield places, self.parts[part], pieces, self._reading_of(reading, part, epoch)
 
-    def _cuts(self, reading: Reading, carried: Tokens, table: Indices) -> dict[str, list[Cut]]:
+    def _cuts(self, contents: _RowContents, table: Indices) -> dict[str, list[Cut]]:
         """Return each column's tokens, or raise if the samples do not have the same columns."""
         columns: dict[str, list[Cut]] = defaultdict(list)
-        for place, (part, *_, start, stop) in enumerate(table.tolist() if carried else ()):
-            for name, tokens in carried[part].items():
-                columns[name].append(Cut(name, np.array([place]), tokens[start:stop], tokens.dtype))
-        for places, part, pieces, own in () if carried else self._groups(table, reading):
-            for one in sequences.cut(part, pieces, self.options.columns, own):
-                columns[one.column].append(one._replace(places=places[one.places]))
-        for one in () if carried else self._cuts_of_marks(table):
+        if contents.tokens is None:
+            found = self._stored_cuts(contents.reading, table)
+        else:
+            found = contents.tokens.cut(Pieces(table[:, PART], *table[:, LENGTH:].T))
+        for one in found:
             columns[one.column].append(one)
         for name, cuts in columns.items():
+            if len(cuts[0].places) == len(table):
+                continue
+            # The error speaks of the first piece that has the column.
+            cuts.sort(key=lambda one: one.places[0])
             shape = cuts[0].tokens.shape[1:]
             alike = np.zeros(len(table), bool)
             alike[np.concatenate([c.places for c in cuts if c.tokens.shape[1:] == shape])] = True
@@ -434,58 +492,133 @@ class PackNode(Node):
         wanted = [*names, *sorted(self._marked)] if names else sorted(columns)
         return {name: columns[name] for name in wanted}
 
-    def _cuts_of_marks(self, table: Indices) -> Iterator[Cut]:
-        """Yield the columns that mixes add to indexed samples, with a value for each token."""
+    def _stored_cuts(self, reading: Reading, table: Indices) -> Iterator[Cut]:
+        """Yield the columns of indexed samples, and those that mixes add, for each token."""
+        for places, node, pieces, own in self._groups(table, reading):
+            for one in sequences.cut(node, pieces, self.options.columns, own):
+                yield one._replace(places=places[one.places])
         for part, places in grouped(table[:, PART]) if self._marks else ():
             size = int((table[places, STOP] - table[places, START]).sum())
             for column, value in self._marks.get(self.names[part], {}).items():
                 yield Cut(column, places, np.full(size, value, _INT64), _INT64)
 
 
+class _BatchLayout:
+    """Says where the pieces lie in a batch, with its rows laid end to end.
+
+    The padding at the end of a row counts as one more run of tokens.
+    """
+
+    def __init__(self, sizes: Indices, counts: Indices, length: int) -> None:
+        """``sizes`` has the tokens of each piece, and ``counts`` the pieces of each row."""
+        self._length, row_edges = length, edges_of(counts)
+        self._starts = edges_of(sizes)
+        """Where each piece starts among the tokens of all, and their total."""
+        self._is_padded = self._starts[-1] < len(counts) * length
+        self._runs = sizes
+        self._segments = np.arange(1, len(sizes) + 1) - np.repeat(row_edges[:-1], counts)
+        if self._is_padded:
+            padding = length - np.diff(self._starts[row_edges])
+            self._runs = np.insert(sizes, row_edges[1:], padding)
+            self._segments = np.insert(self._segments, row_edges[1:], 0)
+            self._padding = ranges(np.arange(1, len(counts) + 1) * length - padding, padding)
+
+    def origins(self) -> Indices:
+        """Return where each piece starts."""
+        return edges_of(self._runs)[:-1][self._segments > 0]
+
+    def fill(self, column: Array, tokens: Array, fill: Any) -> None:
+        """Write the pieces' joined tokens into a flat column."""
+        if not self._is_padded:
+            column[...] = tokens
+            return
+        # Any tokens will do for the padding, since it is overwritten.
+        spare = np.zeros((self._length, *tokens.shape[1:]), tokens.dtype)
+        starts = np.full(len(self._runs), len(tokens))
+        starts[self._segments > 0] = self._starts[:-1]
+        column[...] = token_ranges(np.concatenate([tokens, spare]), starts, self._runs)
+        column[self._padding] = fill
+
+    def positions(self, column: Indices) -> None:
+        counting = np.arange(self._length, dtype=_INT64).view(np.uint8)
+        native.gather_ranges(
+            counting, np.zeros_like(self._runs), 8 * self._runs, column.view(np.uint8)
+        )
+        if self._is_padded:
+            column[self._padding] = 0
+
+    def segments(self, column: Indices) -> None:
+        if native.compiled is None:
+            column[...] = np.repeat(self._segments, self._runs)
+        else:
+            native.compiled.fill_runs(self._segments, self._runs, column)
+
+
 def _in_order(cuts: Sequence[Cut], sizes: Indices) -> Array:
     """Join the tokens of one column, with the pieces in the order of their places."""
-    tokens = np.concatenate([one.tokens for one in cuts])
-    order = np.concatenate([one.places for one in cuts])
-    starts, width = np.empty_like(sizes), tokens[0].nbytes
-    starts[order] = np.cumsum(sizes[order]) - sizes[order]
-    joined = gather_ranges(tokens.reshape(-1).view(np.uint8), starts * width, sizes * width)
-    return joined.view(tokens.dtype).reshape(tokens.shape)
+    order, tokens = joined_cuts(cuts)
+    if (order[1:] > order[:-1]).all():
+        return tokens
+    starts = np.empty_like(sizes)
+    starts[order] = edges_of(sizes[order])[:-1]
+    return token_ranges(tokens, starts, sizes)
 
 
-def _table_of(rows: Sequence[PackedRowKey]) -> Indices:
-    return np.frombuffer(b"".join([row.pieces for row in rows]), np.int64).reshape(-1, 6)
+def _entries_of_pieces(reading: Reading, names: Sequence[str], rows: Rows, _: Run) -> Entries:
+    """Return rows' keys, and if a mix is packed, the source of each document that starts there."""
+    keys = PackedRows.new(rows.numbers, rows.edges, _RowContents(rows.pieces, reading))
+    if not names:
+        return Entries(keys)
+    starts_here = rows.pieces[:, START] == 0
+    begun = np.array(names, object)[rows.pieces[starts_here, PART]].tolist()
+    spans = itertools.pairwise(edges_of(starts_here)[rows.edges].tolist())
+    return Entries(keys, sources=[begun[start:stop] for start, stop in spans])
 
 
-def _key_of_pieces(reading: Reading, names: Sequence[str], row: Row, documents: Run) -> RowEntry:
-    """Return a row's key, and if a mix is packed, the source of each document that starts in it."""
-    pieces = row.pieces
-    parts = pieces[pieces[:, START] == 0, PART].tolist() if names else ()
-    key = PackedRowKey(row.number, pieces.tobytes(), reading)
-    return RowEntry(key, [names[part] for part in parts])
-
-
-def _key_with_tokens(
-    reading: Reading, marks: Mapping[str, Mapping[str, int]], row: Row, documents: Run
-) -> RowEntry:
-    """Like ``_key_of_pieces``, but each piece becomes a range of the tokens that go with it."""
-    entries, pieces = documents.entries(row.places), row.pieces.copy()
-    assert entries.values is not None
-    names: list[str] = []
-    if entries.sources is not None:
-        for at in np.flatnonzero(pieces[:, START] == 0).tolist():
-            names += entries.sources[at]
-
+def _entries_with_tokens(
+    reading: Reading, marks: Mapping[str, Mapping[str, int]], rows: Rows, documents: Run
+) -> Entries:
+    """Like ``_entries_of_pieces``, but each piece becomes a range of tokens that go with it."""
+    _, values, _, sources, traces = documents.entries(rows.places)
+    assert values is not None
+    assert traces is not None
+    pieces = rows.pieces.copy()
     firsts = np.maximum(pieces[:, START] - _NEIGHBOURS, 0)
     lasts = np.minimum(pieces[:, STOP] + _NEIGHBOURS, pieces[:, LENGTH])
-    tokens = []
-    for value, first, last in zip(entries.values, firsts.tolist(), lasts.tolist(), strict=True):
-        (block, place), _ = value
-        tokens.append(block.cut(place, first, last))
+    blocks, in_block = zip(*[sample for sample, _ in values], strict=True)
+    wanted = Pieces(np.array(in_block), pieces[:, LENGTH], firsts, lasts)
+    cuts = [
+        one._replace(places=places[one.places])
+        for _, places in grouped(np.fromiter(map(id, blocks), np.int64))
+        for one in blocks[places[0]].cut(wanted.pick(places))
+    ]
+    if marks and sources:
+        cuts += _cuts_of_marks(marks, sources, lasts - firsts)
     pieces[:, LENGTH] = lasts - firsts
-    for at, sources in enumerate(entries.sources or ()) if marks else ():
-        for source in sources:
-            for column, value in marks.get(source, {}).items():
-                tokens[at][column] = np.full(pieces[at, LENGTH], value, _INT64)
     pieces[:, START:] -= firsts[:, None]
-    key = PackedRowKey(row.number, pieces.tobytes(), reading, tokens)
-    return RowEntry(key, names, (row.pieces, entries.traces))
+    contents = _RowContents(pieces, reading, Tokens.of(cuts, pieces[:, LENGTH]))
+
+    spans, begun = [slice(*span) for span in rows.spans()], None
+    if sources:
+        starts_here = (rows.pieces[:, START] == 0).tolist()
+        by_row = (itertools.compress(sources[span], starts_here[span]) for span in spans)
+        begun = [list(itertools.chain.from_iterable(names)) for names in by_row]
+    return Entries(
+        PackedRows.new(rows.numbers, rows.edges, contents),
+        sources=begun,
+        traces=[(rows.pieces[span], traces[span]) for span in spans],
+    )
+
+
+def _cuts_of_marks(
+    marks: Mapping[str, Mapping[str, int]], sources: Sequence[Sequence[str]], sizes: Indices
+) -> Iterator[Cut]:
+    """Yield the columns that mixes add to pieces of these sources, with a value for each token."""
+    numbers: dict[tuple[str, ...], int] = {}
+    labels = [numbers.setdefault(tuple(names), len(numbers)) for names in sources]
+    for _, places in grouped(np.array(labels, np.int64)):
+        added = {}
+        for source in sources[places[0]]:
+            added.update(marks.get(source, {}))
+        for column, value in added.items():
+            yield Cut(column, places, np.full(sizes[places].sum(), value, _INT64), _INT64)

@@ -123,9 +123,7 @@ class _TokenFiles(Protocol):
 
     def hold_slices(self, indices: Indices, starts: Indices, stops: Indices) -> _Hold: ...
 
-    def read_slices(
-        self, indices: Indices, starts: Indices, stops: Indices
-    ) -> dict[str, Array]: ...
+    def read_slices(self, indices: Indices, starts: Indices, stops: Indices) -> Array: ...
 
 
 class FileTokens(NamedTuple):
@@ -142,7 +140,7 @@ class FileTokens(NamedTuple):
         return [self.files.hold_slices(pieces.keys, pieces.starts, pieces.stops)]
 
     def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
-        tokens = self.files.read_slices(pieces.keys, pieces.starts, pieces.stops)[BARE]
+        tokens = self.files.read_slices(pieces.keys, pieces.starts, pieces.stops)
         yield Cut(BARE, np.arange(len(pieces.keys)), tokens, tokens.dtype)
 
 

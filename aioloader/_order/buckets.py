@@ -1,5 +1,6 @@
 """``BucketSampler``, whose batches hold samples of like lengths."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -73,9 +74,10 @@ class BucketSampler(Sampler[list[int]]):
                 seen *= 2
                 continue
             group, keys = keys[:count], keys[count or len(keys) :]
-            for places in buckets.fit(lengths[group], derive_seed(seed, epoch, formed)):
-                formed += 1
-                yield group[places].tolist()
+            places, edges = buckets.fit(lengths[group], derive_seed(seed, epoch, formed))
+            formed, indices = formed + len(edges) - 1, group[places].tolist()
+            for start, stop in itertools.pairwise(edges.tolist()):
+                yield indices[start:stop]
 
 
 def too_long(encoded: Indices, max_tokens: float) -> dict[int, str]:

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base import native
+from aioloader._base.arrays import Array, Indices, edges_of
 from aioloader._order.permutation import permute
 
 _GROUP_SAMPLES = 1024
@@ -17,6 +18,26 @@ _LEAST_GROUP_ROWS = 4
 _GROUP_BUCKETS = 128
 _LEAST_FLOAT = 1 << 52
 """The bits of the smallest normal float, read as an integer."""
+
+
+class Fitted(NamedTuple):
+    """The rows that one group of samples is placed into."""
+
+    places: Indices
+    """The places of the samples in the group, row after row, and ascending within each."""
+    edges: Indices
+    """Where each row starts among them, and where the last one ends."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.edges) - 1
+
+    @classmethod
+    def of(cls, places: Indices, rows: Indices, ranks: Indices) -> "Fitted":
+        """Return the rows, given the row of each sample, and each row's place in the result."""
+        rows = ranks[rows]
+        order = np.argsort(rows * (int(places.max(initial=0)) + 1) + places)
+        return cls(places[order], edges_of(np.bincount(rows, minlength=len(ranks))))
 
 
 class Fitting(Protocol):
@@ -32,8 +53,8 @@ class Fitting(Protocol):
         Seeing more never changes an answer, and a usable sample always follows the group.
         """
 
-    def fit(self, lengths: Indices, key: int) -> list[list[int]]:
-        """Return the places of the samples in each row of one group."""
+    def fit(self, lengths: Indices, key: int) -> Fitted:
+        """Place the samples of one group into rows."""
 
 
 class BestFit(NamedTuple):
@@ -50,21 +71,37 @@ class BestFit(NamedTuple):
         tokens = int(ends[size - 1]) // self.length * self.length
         return int(np.searchsorted(ends, tokens - tokens // 100, side="right"))
 
-    def fit(self, lengths: Indices, key: int) -> list[list[int]]:
-        rows: list[list[int]] = []
-        rooms: list[tuple[int, int]] = []
+    def fit(self, lengths: Indices, key: int) -> Fitted:
         order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths > 0)]
-        for place, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-            if (at := bisect.bisect_left(rooms, (length,))) < len(rooms):
-                room, row = rooms.pop(at)
-            else:
-                room, row = self.length, len(rows)
-                rows.append([])
-            rows[row].append(place)
-            if room > length:
-                bisect.insort(rooms, (room - length, row))
+        rows = _best_rows(lengths[order], self.length)
         # Rows follow their longest samples, so that long and short ones do not come in waves.
-        return [sorted(row) for row in sorted(rows)]
+        opens_a_row = np.diff(np.maximum.accumulate(rows), prepend=-1) > 0
+        return Fitted.of(order, rows, _ranks(order[opens_a_row]))
+
+
+def _best_rows(lengths: Indices, capacity: int) -> Indices:
+    """Return the row of each length in turn: the fullest that has room, or else a new one."""
+    if native.compiled is not None:
+        found = np.empty(len(lengths), np.int64)
+        native.compiled.best_fit(native.int64s(lengths), capacity, found)
+        return found
+    rows, count = [], 0
+    rooms: list[tuple[int, int]] = []
+    for length in lengths.tolist():
+        at = bisect.bisect_left(rooms, (length,))
+        if at < len(rooms):
+            room, row = rooms.pop(at)
+        else:
+            room, row, count = capacity, count, count + 1
+        rows.append(row)
+        if room > length:
+            bisect.insort(rooms, (room - length, row))
+    return np.array(rows, np.int64)
+
+
+def _ranks(values: Indices) -> Indices:
+    """Return the place that each of these distinct values has once they are sorted."""
+    return values.argsort().argsort()
 
 
 def encode_lengths(lengths: Array) -> Indices:
@@ -110,21 +147,24 @@ class Buckets(NamedTuple):
         size = max(size, _GROUP_SAMPLES)
         return size if usable[size:].any() else None
 
-    def fit(self, lengths: Indices, key: int) -> list[list[int]]:
+    def fit(self, lengths: Indices, key: int) -> Fitted:
         sizes = decode_lengths(lengths)
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= 0)]
         # An empty sample counts as a short one, or a batch could have any number of them.
         shortest = sizes[sizes > 0].min(initial=min(1, self.max_tokens))
-        ordered, buckets, start = np.maximum(sizes[order], shortest), [], 0
+        ordered, counts, start = np.maximum(sizes[order], shortest), [], 0
+        numbers = np.arange(1, len(order) + 1)
         while start < len(order):
-            longest = float(ordered[start])
+            longest = ordered.item(start)
             rows = int(min(self.max_tokens // longest, self.max_samples or len(order)))
             fitting = ordered[start : start + rows]
             # A bucket ends early where lengths fall so fast that a sixth of it would be padding.
-            full = 6 * np.cumsum(fitting) >= 5 * longest * np.arange(1, len(fitting) + 1)
-            stop = start + int(np.count_nonzero(full))
-            buckets.append(sorted(order[start:stop].tolist()))
-            start = stop
-        if not self.shuffle:
-            return sorted(buckets)
-        return [buckets[at] for at in permute(np.arange(len(buckets)), len(buckets), key).tolist()]
+            full = 6 * fitting.cumsum() >= 5 * longest * numbers[: len(fitting)]
+            counts.append(int(np.count_nonzero(full)))
+            start += counts[-1]
+        buckets = np.arange(len(counts))
+        if self.shuffle:
+            ranks = permute(buckets, len(buckets), key).argsort()
+        else:
+            ranks = _ranks(np.minimum.reduceat(order, edges_of(counts)[:-1]))
+        return Fitted.of(order, np.repeat(buckets, counts), ranks)

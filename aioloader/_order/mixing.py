@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from aioloader._base import native
 from aioloader._base.arrays import Indices
 from aioloader._order.state import CursorState, MixState, Recipe
 
@@ -118,6 +119,11 @@ def pick_sources(state: MixState, rows: int) -> Indices:
     shares = list(state.weights.values())
     counts = [state.counts[name] for name in state.weights]
     credits, patience = _credits(state), _patience(state)
+    if native.compiled is not None:
+        found = np.empty(rows, np.int64)
+        floats = np.array([shares, credits, patience], np.float64)
+        native.compiled.pick_sources(np.array(counts, np.int64), *floats, found)
+        return found
 
     def ready_at(source: int) -> tuple[float, int]:
         return (counts[source] - credits[source]) / shares[source], source

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aioloader._blocks import Skipped
-from aioloader._blocks.documents import Columns, documents_of
+from aioloader._blocks.documents import Columns, Pieces, documents_of
 from aioloader._data.blocks import BlockOwner, Reading, run_block
 from aioloader._data.maps import mapped
 from aioloader._data.node import Identity, Prefetched
@@ -61,10 +61,9 @@ def test_documents_keep_only_the_tokens_that_their_masks_show():
     assert lengths.tolist() == [3, -1, -1, 2, 0]
     assert failures[1] == "It failed."
     assert "Tokenise it" in failures[2]
-    assert {name: one.tolist() for name, one in tokens.cut(0, 1, 3).items()} == {
-        "input_ids": [6, 7]
-    }
-    assert tokens.cut(3, 0, 2)["input_ids"].tolist() == [8, 9]
+    cuts = tokens.cut(Pieces(*np.array([[0, 3], [3, 2], [1, 0], [3, 2]])))
+    found = [(one.column, one.places.tolist(), one.tokens.tolist()) for one in cuts]
+    assert found == [("input_ids", [0, 1], [6, 7, 8, 9])]
 
 
 def test_a_document_with_a_class_label_is_refused_by_name():

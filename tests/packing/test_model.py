@@ -131,5 +131,5 @@ def test_best_fit_fills_97_percent(mean):
     fit, rows, rest = fitting.BestFit(4096), 0, lengths
     while len(rest):
         size = fit.group_size(rest) or len(rest)
-        rows, rest = rows + len(fit.fit(rest[:size], 0)), rest[size:]
+        rows, rest = rows + fit.fit(rest[:size], 0).rows, rest[size:]
     assert lengths.sum() / (rows * 4096) > 0.97

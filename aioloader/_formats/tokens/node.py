@@ -114,9 +114,9 @@ class TokenNode(FileNode):
             return np.full(len(indices), self._width, np.int64)
         return self._documents[indices + 1] - self._documents[indices]
 
-    def read_slices(self, indices: Indices, starts: Indices, stops: Indices) -> dict[str, Array]:
-        """Return tokens ``starts`` to ``stops`` of these samples, joined in one flat array."""
-        return {_COLUMN: self._join(self._spans(indices, starts, stops)).astype(_DELIVERED)}
+    def read_slices(self, indices: Indices, starts: Indices, stops: Indices) -> Array:
+        """Return tokens ``starts`` to ``stops`` of these samples, joined in their stored type."""
+        return self._join(self._spans(indices, starts, stops))
 
     def hold_slices(
         self, indices: Indices, starts: Indices, stops: Indices
