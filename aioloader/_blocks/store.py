@@ -322,6 +322,14 @@ class BlockStore:
         """A number that moves whenever what was known of the entries may no longer hold."""
         return self._flags.cells[_Flag.CHANGES]
 
+    def knows(self, count: int) -> bool:
+        """Tell whether this run has written or checked so many entries."""
+        return np.count_nonzero(np.frombuffer(self._stamps.cells, np.uint64)) >= count
+
+    def stamp_of(self, place: Place) -> int:
+        """Return the stamp of the entry that this run has last written or checked there, or 0."""
+        return self._stamps.cells[place.slot]
+
     def note_a_change(self) -> None:
         self._flags.cells[_Flag.CHANGES] += 1
 
@@ -440,7 +448,7 @@ class BlockStore:
             entry.view()
             is_sound = self._check(place, source)  # Another run may have been the one to make it.
         # This also counts as a use, so the entry is not the next to be evicted.
-        return int(self._stamps.cells[place.slot]) if is_sound and entry.exists() else 0
+        return self.stamp_of(place) if is_sound and entry.exists() else 0
 
     def recorded_contents(self, place: Place) -> bytes:
         """Return what an entry's source gave as its ``contents``, or nothing if it is gone."""

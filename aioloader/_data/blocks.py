@@ -69,6 +69,9 @@ class BlockOwner(Transform):
         self.token = os.urandom(16).hex()
         """Finds this node in a worker's copy of the tree."""
 
+    def has_block_work_left(self) -> bool:
+        return self.traits.has_block_work
+
 
 def owners_in(root: Node) -> dict[str, BlockOwner]:
     """Return the nodes of a tree that work on blocks, by their tokens."""

@@ -192,11 +192,12 @@ class _MeasuringNode(BlockOwner):
 
     def __init__(self, inner: Node, ruler: "_Ruler") -> None:
         runs_users_code = inner.traits.runs_users_code or ruler.is_function
-        super().__init__(inner, needs_workers=True, runs_users_code=runs_users_code)
+        super().__init__(inner, has_block_work=True, runs_users_code=runs_users_code)
         self.ruler = ruler
         self._varies = varies(inner)
         self._known: dict[int, Measured] = {}
         self._known_for: object = None
+        self._rows: float = math.inf
         self._watch: MapWatch | None = None
 
     def describe(self) -> str:
@@ -207,6 +208,10 @@ class _MeasuringNode(BlockOwner):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_known": {}}
+
+    def has_block_work_left(self) -> bool:
+        measured = sum(len(block.lengths) for block in self._known.values())
+        return self._varies or measured < self._rows or self.inner.has_block_work_left()
 
     async def open(self) -> None:
         await super().open()
@@ -225,7 +230,8 @@ class _MeasuringNode(BlockOwner):
         return self.inner.dtypes()
 
     async def measure(self, blocks: RowBlocks, keys: Indices, reading: Reading) -> Measured:
-        draws = int(blocks.edges[-1]), reading if self._varies else None
+        self._rows = int(blocks.edges[-1])
+        draws = self._rows, reading if self._varies else None
         if draws != self._known_for:
             self._known, self._known_for = {}, draws
         result, known = Measured(np.empty(len(keys), np.int64), {}), self._known

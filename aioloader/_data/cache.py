@@ -72,6 +72,8 @@ _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
 _MOST_BLOCKS_REMEMBERED = 1024
 _MOST_READINGS_REMEMBERED = 4
+_MOST_CHECKED_AT_OPEN = 1024
+"""With more blocks than this, an epoch is long beside the start of the workers."""
 _ROOMY_BYTES = 256 << 20
 """In a cache of this size, a block that has just been used is safe for a while without a pin."""
 _MOST_BYTES_A_SECOND = 2 << 30
@@ -197,7 +199,7 @@ class CacheNode(CacheStep):
         self._safe: dict[object, set[int]] = {}
         """The blocks that were found stored and right since ``_safe_since``, by their draws."""
         self._safe_since = 0.0
-        self._was_indexed = False
+        self._was_indexed = self._is_whole = False
 
     def token_source(self) -> "CachedTokens":
         return CachedTokens(self)
@@ -232,6 +234,33 @@ class CacheNode(CacheStep):
         self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
         slots = 2 * len(self.blocks)  # Each block may also have a strict entry.
         await self._open_store(self._name.maps, notes, slots)
+
+    async def open(self) -> None:
+        await super().open()
+        if io_context().loader is not None:
+            self._is_whole = self._may_be_whole() and await to_thread.run_sync(self._check_all)
+
+    def has_block_work_left(self) -> bool:
+        return not self._is_whole
+
+    def _may_be_whole(self) -> bool:
+        """Tell whether this run has met every block, and has no reason to compute one again."""
+        if self.needs_pins or self.options.varies or self.quota is not None:
+            return False
+        return len(self.blocks) <= _MOST_CHECKED_AT_OPEN and self.store.knows(len(self.blocks))
+
+    def _check_all(self) -> bool:
+        """Tell whether every sample is stored, and may be served with no map run."""
+        began, numbers = time.monotonic(), range(len(self.blocks))
+        for number in numbers:
+            block = self.block(number, Reading())
+            if not self.store.is_sound(block.place, block):
+                return False
+            stored = self.store.view_checked(block.place.name, self.store.stamp_of(block.place))
+            if stored is None or stored.header.failures:
+                return False
+        self._safe, self._safe_since = {(None, False): set(numbers)}, began
+        return True
 
     def _begin_pass(self) -> None:
         self._checked_in_pass, self.measured_in_pass, self._safe = set(), {}, {}

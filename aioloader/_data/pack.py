@@ -262,8 +262,12 @@ class PackNode(Node):
             self.parts = tuple(
                 sequences.sliceable(one, options.columns) for one in sources.values()
             )
+        below = Traits.of(self.parts)
         self.traits = replace(
-            Traits.of(self.parts),
+            below,
+            # Rows are copied out of blocks, which the workers have computed by then.
+            needs_workers=False,
+            has_block_work=below.has_block_work or below.is_cached,
             is_indexed=False,
             is_endless=documents.traits.is_endless,
             is_mixed=documents.traits.is_mixed,

@@ -1,5 +1,6 @@
 """Reading token files, as rows of one length or as documents."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class TokenNode(FileNode):
     """
 
     depends_on = DependsOn.OWN_FILE
+    traits = dataclasses.replace(FileNode.traits, needs_workers=False)
 
     def __init__(
         self,
