@@ -8,6 +8,7 @@ them, depend on these forms: a tag may be added, but none may change.
 import decimal
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,7 +47,7 @@ def encode(value: Any) -> Any:
     if kind in _THEMSELVES:
         return value
     if kind is str:
-        if is_valid_text(value):
+        if value.isascii() or is_valid_text(value):
             return value
         return [SURROGATES, value.encode(errors="surrogatepass")]
     if kind is int:
@@ -57,14 +58,14 @@ def encode(value: Any) -> Any:
         return [LIST, *map(encode, value)]
     if kind is tuple:
         return [TUPLE, *map(encode, value)]
+    if kind is dict or isinstance(value, Mapping):
+        return [DICT, *map(encode, itertools.chain.from_iterable(value.items()))]
     if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
         if value.dtype.hasobject or value.dtype.names:
             raise UnstorableError(f"an array of {value.dtype}")
         array = np.asarray(value)
         tag = ARRAY if isinstance(value, np.ndarray) else SCALAR
         return [tag, array.dtype.str, array.shape, array.tobytes()]
-    if isinstance(value, Mapping):
-        return [DICT, *(encode(one) for item in value.items() for one in item)]
     if is_tensor(value):
         return [TENSOR, encode(value.numpy(force=True))]
     if kind is complex:

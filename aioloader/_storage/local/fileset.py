@@ -107,7 +107,7 @@ class LocalSet:
             except OSError:
                 log_fallback(_CUT_SHORT)
         spans = Spans(file, start, np.full(rows, width))
-        if out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
+        if rows > 1 and out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
             return
         if width > _SMALL_ROW_BYTES and out.strides[1] == 1 and hasattr(os, "preadv"):
             self._pread_into(spans, out)
@@ -136,6 +136,9 @@ class LocalSet:
         return self._locate(*spans)
 
     def _pread(self, spans: Spans) -> list[bytes]:
+        if len(spans.file) == 1:  # For dataset[i], sorting and grouping would cost the most.
+            number, start, length = (column.item() for column in spans)
+            return [self.files[number].read(start, length)]
         check_spans(self.files, self._sizes, spans)
         parts = [b""] * len(spans.file)
         for number, rows, starts, lengths in by_file(spans):
