@@ -22,6 +22,7 @@ from aioloader._engine.arguments import (
     check_executor,
     depends_on_script,
     only_copies,
+    only_reads_caches,
     pool_pays,
     runs_users_functions,
     shuffle_mode,
@@ -610,8 +611,13 @@ class DataLoader:
         node, timeout, workers = self._planner.node, self._settings.timeout, self._workers
         if workers is None and self._executor is None and not runs_users_functions(self._functions):
             # A thread cannot be killed when its time is up.
-            if timeout is None and self._start_method is None and not node.traits.needs_workers:
+            may_use_threads = timeout is None and self._start_method is None
+            if may_use_threads and not node.traits.needs_workers:
                 return self._backend_with_threads()
+            if may_use_threads and only_reads_caches(node) and pool_can_run():
+                threads, is_left = choose_backend(0, None, None), node.has_block_work_left
+                pool = PoolForBlocks(threads, is_left, takes_batches=True)
+                return pool, pool.size
             if not pool_pays(node):
                 workers = 0
         backend = choose_backend(workers, self._executor, timeout, start_method=self._start_method)

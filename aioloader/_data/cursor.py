@@ -21,7 +21,7 @@ from aioloader._base.arrays import Indices, grouped
 from aioloader._base.layout import Layout
 from aioloader._base.settings import Settings
 from aioloader._base.work import StepTotal
-from aioloader._data.keys import Keys, as_list, source_salt
+from aioloader._data.keys import Keys, joined, keys_at, source_salt
 from aioloader._order import Shuffle, State
 from aioloader._order.state import CursorState, full_name
 
@@ -75,7 +75,7 @@ class Entries(NamedTuple):
         """Join several sets of entries, each of which comes with its places among them all."""
         if len(parts) == 1:
             return parts[0][1]
-        order = np.argsort(np.concatenate([places for places, _ in parts])).tolist()
+        order = np.argsort(np.concatenate([places for places, _ in parts]))
 
         def column(name: str, absent: Any) -> list[Any] | None:
             if all(getattr(entries, name) is None for _, entries in parts):
@@ -83,14 +83,9 @@ class Entries(NamedTuple):
             items: list[Any] = []
             for places, entries in parts:
                 items += getattr(entries, name) or [absent] * len(places)
-            return [items[at] for at in order]
+            return list(map(items.__getitem__, order.tolist()))
 
-        keys: Keys
-        if all(isinstance(entries.keys, np.ndarray) for _, entries in parts):
-            keys = np.concatenate([entries.keys for _, entries in parts])[order]
-        else:
-            listed = [key for _, entries in parts for key in as_list(entries.keys)]
-            keys = [listed[at] for at in order]
+        keys = keys_at(joined([entries.keys for _, entries in parts]), order)
         skips = {
             int(places[at]): skipped
             for places, entries in parts

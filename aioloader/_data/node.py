@@ -213,7 +213,7 @@ class Node(abc.ABC):
 
     def has_block_work_left(self) -> bool:
         """Tell, without blocking, whether the coming pass is expected to compute any block."""
-        return self.traits.has_block_work
+        return any(part.has_block_work_left() for part in self.parts)
 
     def skipped_at_open(self) -> Mapping[int, str]:
         """Return the keys of its part that this node has left out for failing, and the reasons."""

@@ -157,7 +157,8 @@ _FEW_ROWS = 4096
 def pool_pays(node: Node) -> bool:
     """Tell whether there is enough work on this node's batches to start a pool for."""
     traits = node.traits
-    few = traits.gathers and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
+    is_copied = traits.gathers and not traits.is_cached
+    few = is_copied and node.is_sized and node.is_open and len(node) <= _FEW_ROWS
     reads_files = traits.is_stored and not traits.is_async
     return (traits.needs_workers or traits.has_block_work or reads_files) and not few
 
@@ -169,6 +170,13 @@ def only_copies(node: Node) -> bool:
         return False
     # The maps below a pack have all run by the time that its rows are cut.
     return (traits.gathers or traits.is_stored) and (traits.is_packed or not traits.runs_users_code)
+
+
+def only_reads_caches(node: Node) -> bool:
+    """Tell whether all samples come straight from caches, which once whole need no workers."""
+    if node.only_routes:
+        return all(map(only_reads_caches, node.parts))
+    return node.traits.is_cached and node.traits.gathers and node.token_source() is not None
 
 
 def runs_users_functions(functions: Iterable[object]) -> bool:

@@ -44,11 +44,6 @@ class Task(NamedTuple):
         simple = self.draws is None and self.prefetched is None and self.is_plain()
         if simple and isinstance(self.keys, np.ndarray):
             return _simple_task, (self.keys.tobytes(), self.epoch, self.number)
-        # Named tuples, such as the keys of packed or mixed rows, pickle quicker by column.
-        kinds = set(map(type, self.keys)) if simple else set()
-        if len(kinds) == 1 and getattr(kind := kinds.pop(), "_fields", None):
-            columns = list(zip(*self.keys, strict=True))
-            return _task_of_columns, (kind, columns, self.epoch, self.number)
         return Task, tuple(self)
 
     def sample_at(self, position: int) -> tuple[Any, Any]:
@@ -76,10 +71,6 @@ class Task(NamedTuple):
 
 def _simple_task(keys: bytes, epoch: int, number: int) -> Task:
     return Task(np.frombuffer(keys, np.int64), epoch, number)
-
-
-def _task_of_columns(kind: Any, columns: list[Any], epoch: int, number: int) -> Task:
-    return Task(list(map(kind._make, zip(*columns, strict=True))), epoch, number)
 
 
 @dataclass(slots=True)

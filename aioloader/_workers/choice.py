@@ -83,12 +83,17 @@ class PoolForBlocks:
     It is for data whose maps all run before its batches are planned. In a pass for which nothing
     ``is_left`` to compute, no process starts. If a block is asked for all the same, as when a cache
     has lost it, the engine's thread forks the workers then.
+
+    With ``takes_batches``, a pool that has blocks to compute builds that pass's batches too.
     """
 
     elsewhere = False
     _program: Program
 
-    def __init__(self, threads: Backend, is_left: Callable[[], bool]) -> None:
+    def __init__(
+        self, threads: Backend, is_left: Callable[[], bool], *, takes_batches: bool = False
+    ) -> None:
+        self._takes_batches = takes_batches
         self._threads, self._is_left = threads, is_left
         self._pool = ProcessPool(default_size(), ForkLauncher(), Arena(), timeout=None)
         self._pool_is_loaded = False
@@ -110,7 +115,7 @@ class PoolForBlocks:
         await self._threads.load(program)
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
-        if tasks[0].block is None:
+        if tasks[0].block is None and not (self._takes_batches and self._is_left()):
             return await self._threads.run(tasks, worker_id=worker_id, retry=retry)
         if not self._pool_is_loaded:
             await self._pool.load(self._program)
