@@ -1,6 +1,7 @@
 """Reading a set of any format through its manifest."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 from collections import OrderedDict
@@ -69,7 +70,9 @@ class ManifestNode(FileNode):
         """The node over all the files of a local set."""
         self._open_shards = _OpenShards()
         # Making a node also has the format's constructor check the arguments.
-        self.depends_on = self._new_node([]).depends_on
+        like = self._new_node([])
+        self.depends_on = like.depends_on
+        self.traits = dataclasses.replace(self.traits, needs_workers=like.traits.needs_workers)
 
     @property
     def files(self) -> Sequence[File]:  # type: ignore[override]

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -55,6 +56,7 @@ class MindRecordNode(FileNode):
     are read, and a row group is indexed by the process that first reads from it.
     """
 
+    traits = replace(FileNode.traits, needs_workers=False)
     depends_on = DependsOn.OWN_FILE
     fields: Mapping[str, Field]
     """Every field of the files, selected or not, in ASCII order. Valid once open."""
