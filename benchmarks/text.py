@@ -40,14 +40,13 @@ _MOST_DROPPED = 0.01
 """The share of an epoch's tokens that a peer may leave out, as Zephon does with a row's rest."""
 
 
-def ours(folder, start_method):
+def ours(folder, **options):
     import aioloader as al
 
     data = al.read_parquet(folder / "files" / "*.parquet")
     data = data.map(functools.partial(corpus.tokenize, folder))
     with tempfile.TemporaryDirectory() as cache:
         rows = data.cache(cache).pack(LENGTH, pad={"input_ids": PAD})
-        options = {"start_method": start_method, "persistent_workers": True}
         with al.DataLoader(rows, BATCH, shuffle=True, **options) as loader:
             for _ in range(2):
                 yield (batch["input_ids"] for batch in loader)
@@ -123,7 +122,7 @@ CONTENDERS = {
     "aioloader": Contender(
         ours,
         ["aioloader"],
-        _settings("start_method", ("fork",), ("thread",)),
+        [{}, {"persistent_workers": True}, {"start_method": "thread"}],
         [],
     ),
     "Grain": Contender(

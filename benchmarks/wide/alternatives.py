@@ -105,18 +105,9 @@ def torch_mix(parts, shares, draws):
 def _converted(column):
     import pyarrow as pa
 
-    kind = column.type
-    if pa.types.is_struct(kind):
-        return {field.name: _converted(column.field(field.name)) for field in kind}
-    if pa.types.is_fixed_size_list(kind):
+    if pa.types.is_fixed_size_list(column.type):
         return column.flatten().to_numpy().reshape(len(column), -1)
     return column.to_numpy(zero_copy_only=False)
-
-
-def _cut(column, rows):
-    if isinstance(column, dict):
-        return {name: _cut(one, rows) for name, one in column.items()}
-    return column[rows]
 
 
 def table_batches(tables, size=256, shuffle=True):
@@ -124,12 +115,14 @@ def table_batches(tables, size=256, shuffle=True):
     for table in tables:
         if shuffle:
             table = table.take(rng.permutation(len(table)))
+        table = table.flatten()  # Each field of a struct becomes a column.
         columns = {
             name: _converted(column.combine_chunks())
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         for start in range(0, len(table), size):
-            yield _cut(columns, slice(start, start + size))
+            rows = slice(start, start + size)
+            yield {name: column[rows] for name, column in columns.items()}
 
 
 def row_groups(files, columns=None):
