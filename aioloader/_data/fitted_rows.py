@@ -145,13 +145,14 @@ class SplitCursor(Cursor):
         if self._to_check is not None:
             await self._resume(self._to_check)
             self._to_check = None
-        if self.is_live and least:
-            count = least
-        await self._fill(count * self.length)
+        least = least if self.is_live and least else count
+        await self._fill(least * self.length)
         rows = _SplitRows(
             self, self._buffer, self._row, self._begun, self._finished, self._set_aside
         )
-        count = min(count, -(-rows.tokens // self.length))
+        at_hand = -(-rows.tokens // self.length)
+        # Until the end, the last row is held back, since the next row's start is not known yet.
+        count = min(count, at_hand if self._documents.ended else at_hand - 1)
         run = Run.of(new_table(count, self.epoch, self._row), rows.state_after, rows.entries)
 
         done, used, self._finished = rows.progress(count)
@@ -173,7 +174,10 @@ class SplitCursor(Cursor):
             # Asking for many more than are needed would wait for the next window too early.
             needed = (tokens - have) * count // have if have else count
             more = _FEW_DOCUMENTS + min(needed, 16 * count)
-            runs.append(await self._documents.take(more, 1 if self.is_live else more))
+            if self.is_live:  # Whatever is at hand is taken, and nothing more is waited for.
+                runs.append(await self._documents.take(max(more, _FIRST_DOCUMENTS), 1))
+            else:
+                runs.append(await self._documents.take(more, more))
             have, count = have + int(_sizes(runs[-1].table).sum()), count + len(runs[-1])
         self._buffer = Run.joined(runs)
 
