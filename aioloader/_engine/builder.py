@@ -16,6 +16,7 @@ from aioloader._base.settings import Settings
 from aioloader._base.work import (
     BATCH_MAP,
     COLLATE,
+    PROGRESS,
     READ,
     SAMPLE,
     STEP_TIMES,
@@ -41,7 +42,8 @@ from aioloader._workers.seeding import Generators
 # A batch that is kept keeps all that was gathered with it: this many batches, or else these bytes.
 _GATHERED_BATCHES = 16
 _GATHERED_BYTES = 512 << 10
-_TINY_BATCH = 16
+_MEASURED_EVERY = 8
+_ROWS_READ_TOGETHER = 1024
 _SMALL_SAMPLE_BYTES = 4 << 10
 """If the first sample is this small, no later one is searched for large arrays to copy early."""
 
@@ -82,11 +84,12 @@ class BatchBuilder:
         self._collation = Collation(self.node, self.collate_fn if batched else None)
         self._gathers = batched and self._collation.gathers
         self._splits = self._gathers and self.batch_map is None
-        self._together = _GATHERED_BATCHES
+        self._together, self._gathers_made = _GATHERED_BATCHES, 0
         traits = self.node.traits
         # Samples that lie ready in memory can be read again if one fails, and nobody can tell.
         self._reads_together = not (
-            traits.needs_workers
+            self._gathers
+            or traits.needs_workers
             or traits.is_stored
             or traits.steps
             or self.collate_fn
@@ -131,30 +134,37 @@ class BatchBuilder:
             finished = [self._collation.finish(batch) for batch in batches or ()]
         except Exception:
             log_fallback("Gathering several batches failed, so each is built by itself.")
-            batches, finished = None, []
+            batches, finished = [], []
         self._splits = batches is not None
         # A batch that cannot be finished is read one by one, which names the sample at fault.
-        results = [(batch, {}) for batch in itertools.takewhile(_is_finished, finished)]
+        results: list[Built] = [
+            (batch, {}) for batch in itertools.takewhile(_is_finished, finished)
+        ]
         times.end(READ, began, edges[len(results)])
-        if results:
+        self._gathers_made += 1
+        if results and self._gathers_made % _MEASURED_EVERY == 1:
             size = max(1, rough_size(results[0][0]))
             self._together = max(_GATHERED_BATCHES, _GATHERED_BYTES // size)
         return results
 
     def _read_together(self, tasks: Sequence[Task], allocate: Allocate) -> list[Any]:
-        """Read the samples of some tiny batches in one go, and collate each by itself."""
-        if not isinstance(tasks, TaskRange) or tasks.size > _TINY_BATCH:
+        """Read the samples of some small batches in one go, and collate each by itself."""
+        if not isinstance(tasks, TaskRange) or tasks.size > _ROWS_READ_TOGETHER:
             return []
+        tasks = tasks[: _ROWS_READ_TOGETHER // tasks.size]
+        progress = Progress()  # The worker's own counts the samples of one task.
+        progress.yielder = PROGRESS.get(progress).yielder
         size, times = tasks.size, STEP_TIMES.get()
         batches: list[Any] = []
         # The batch that fails is next built by itself, with the same code, and reports its error.
         with contextlib.suppress(Exception):
-            samples, errors = self._read(tasks.whole, np.empty, Progress(), None)
+            samples, errors = self._read(tasks.whole, np.empty, progress, None)
             began = times.begin()
             if self.settings.batch_size is None:
                 batches = samples[: min(errors, default=None)]
             else:
                 for at, task in enumerate(tasks[: min(errors, default=len(samples)) // size]):
+                    progress.yielder.maybe_yield()
                     own = samples[at * size : (at + 1) * size]
                     batches.append(self._collate(own, task, {}, allocate, None))
             times.end(COLLATE, began, len(batches))

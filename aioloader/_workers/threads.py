@@ -23,8 +23,8 @@ from aioloader._base.work import PROGRESS, GilYielder, JobAbandoned, Progress
 from aioloader._workers.backend import Failure, JobResult, Program, StallTimer, WorkerLost, perform
 
 _KEPT_HEAP_BYTES = 30 << 20
-_SIZED = 4
-"""How many of the results that were built together are measured."""
+_SIZED_EVERY = 64
+"""Of the results that were built together, one in this many is measured."""
 _GRACE_SECONDS = 0.3
 _EXIT_SECONDS = 1.0
 """How long Python's exit waits for a sample that nobody wants any more."""
@@ -40,7 +40,7 @@ class InPlace:
         return result, rough_size(result)
 
     def pack_alike(self, results: list[Any]) -> tuple[list[Any], int]:
-        return results, max(map(rough_size, results[:: len(results) // _SIZED + 1]))
+        return results, max(map(rough_size, results[::_SIZED_EVERY]))
 
 
 class _WorkerThread:

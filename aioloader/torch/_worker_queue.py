@@ -91,11 +91,11 @@ class WorkerQueue:
 
     def take(self) -> WorkerResult:
         """Return the next result, or close the engine and raise what ended it."""
-        result: WorkerResult | None
-        while (result := self._dispatcher.take()) is None:
+        while (taken := self._dispatcher.take()) is None:
             if self.failed:
                 raise self._close_with_error()
             self.wait(0)
+        result: WorkerResult = taken
         return result
 
     def _close_with_error(self) -> BaseException:

@@ -129,6 +129,9 @@ class Arena:
 
     def expect(self, size: int) -> None:
         """Make later slots hold a job of this many bytes, with room to spare."""
+        # To grow is to give up every slot's pages, so it waits until little room is left.
+        if self._capacity > 1.25 * size:
+            return
         while self._capacity < 2 * size:
             self._capacity *= 2
 
