@@ -65,6 +65,26 @@ static void fuzz_integers(void) {
     free(data.data), free(lengths.data), free(counts.data), free(out.data), free(scalar.data);
 }
 
+static void fuzz_compressing(void) {
+    bool wide = below(2);
+    size_t item = wide ? 8 : 4, count = below(MOST_ELEMENTS);
+    Buffer values = allocated(count * item), back = allocated(count * item);
+    for (size_t at = 0; at < count; at++) {
+        int64_t value = (int64_t)draw() >> below(64);
+        memcpy(values.data + at * item, &value, item);
+    }
+    size_t room = 4 + (count + 3) / 4 + values.size;
+    Buffer out = allocated(disturbed(room) % 1024);
+    uint64_t size = compress_integers(values, out, wide);
+    REQUIRE((size > 0) == (out.size >= room));
+    if (size) {
+        Buffer stored = {out.data, size}, lengths = {(uint8_t *)&size, sizeof size};
+        REQUIRE(expand_integers(stored, lengths, back, wide, true) == OK);
+        REQUIRE(!memcmp(back.data, values.data, values.size));
+    }
+    free(values.data), free(back.data), free(out.data);
+}
+
 static void fuzz_gather(void) {
     uint64_t places[MOST_ROWS], sizes[MOST_ROWS];
     size_t rows = below(MOST_ROWS), width = below(12), total = 0;
@@ -248,6 +268,7 @@ int main(int argc, char **argv) {
     for (; round_ < rounds; round_++) {
         if (round_ % 100 == 0) fuzz_files(name, content); /* It makes many system calls. */
         fuzz_integers();
+        fuzz_compressing();
         fuzz_gather();
         fuzz_reading(fileno(file), content);
         fuzz_rows();

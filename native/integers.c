@@ -154,3 +154,29 @@ Status expand_integers(Buffer data, Buffer lengths, Buffer out, bool wide, bool 
     }
     return room ? WRONG_SIZE : cursor.overflow ? BEYOND_INT32 : OK;
 }
+
+size_t compress_integers(Buffer values, Buffer out, bool wide) {
+    size_t item = wide ? 8 : 4, count = values.size / item, size = 4 + (count + 3) / 4;
+    if (count > UINT32_MAX || out.size < size + count * item) return 0;
+    uint32_t big_endian = __builtin_bswap32((uint32_t)count);
+    memcpy(out.data, &big_endian, 4);
+    memset(out.data + 4, 0, size - 4);
+    for (size_t index = 0; index < count; index++) {
+        int64_t value;
+        /* All of the element is stored, and the next one overwrites what it does not need. */
+        if (wide) {
+            memcpy(&value, values.data + index * 8, 8);
+            memcpy(out.data + size, &value, 8);
+        } else {
+            int32_t narrow;
+            memcpy(&narrow, values.data + index * 4, 4);
+            memcpy(out.data + size, &narrow, 4);
+            value = narrow;
+        }
+        uint64_t magnitude = value < 0 ? ~value : value;
+        unsigned code = (magnitude >> 7 != 0) + (magnitude >> 15 != 0) + (magnitude >> 31 != 0);
+        out.data[4 + index / 4] |= code << (6 - 2 * (index % 4));
+        size += 1u << code;
+    }
+    return size;
+}

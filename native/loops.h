@@ -99,4 +99,8 @@ Status count_integers(Buffer data, Buffer lengths, Buffer counts);
  * `vector` allows vector instructions where the processor has them. */
 Status expand_integers(Buffer data, Buffer lengths, Buffer out, bool wide, bool vector);
 
+/* Writes the compressed form of an int64 array if `wide`, and else of an int32 one. Returns its
+ * size, or 0 if `out` could not hold the count, the codes and every element at its full width. */
+size_t compress_integers(Buffer values, Buffer out, bool wide);
+
 #endif

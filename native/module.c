@@ -167,6 +167,19 @@ static PyObject *py_expand_integers(PyObject *module, PyObject *args) {
     return finish(status, views, 3);
 }
 
+static PyObject *py_compress_integers(PyObject *module, PyObject *args) {
+    Py_buffer views[2];
+    size_t size;
+    int wide;
+    if (!PyArg_ParseTuple(args, "y*w*p", views, views + 1, &wide)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    size = compress_integers(bytes_of(views), bytes_of(views + 1), wide);
+    Py_END_ALLOW_THREADS
+    if (!size) return finish(WRONG_SIZE, views, 2);
+    release(views, 2);
+    return PyLong_FromSize_t(size);
+}
+
 static PyMethodDef methods[] = {
     {"gather_rows", py_gather_rows, METH_VARARGS, "gather_rows(source, starts, out)"},
     {"gather_ranges", py_gather_ranges, METH_VARARGS,
@@ -184,6 +197,8 @@ static PyMethodDef methods[] = {
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},
+    {"compress_integers", py_compress_integers, METH_VARARGS,
+     "compress_integers(values, out, wide)"},
     {NULL},
 };
 

@@ -84,6 +84,8 @@ def arrays(*widths):
 def test_integers_come_back_as_they_were_written(dtype, widths, data):
     rows = data.draw(st.lists(arrays(*widths), min_size=1, max_size=3))
     stored = [compress(np.array(row, dtype)) for row in rows]
+    with mock.patch.object(native, "compiled", None):
+        assert stored == [compress(np.array(row, dtype)) for row in rows]
     for values in outcomes(expanded, stored, dtype):
         assert values == [value for row in rows for value in row]
 

@@ -11,6 +11,8 @@ from aioloader._data.files import FileNode
 
 _RUN_ROWS = 1024
 _RUN_BYTES = 16 << 20
+_WEIGHED_ROWS = 64
+"""Weighing every row of a run would take as long as reading it."""
 
 
 class SourceReader:
@@ -40,7 +42,8 @@ class SourceReader:
 
         costly = self._source.layout().costly
         samples = run_blocking(fetch_and_read) if costly else self._source.read_rows(indices)
-        fitting = _RUN_BYTES * len(samples) // _weight(samples)
+        weighed = samples[:: 1 + len(samples) // _WEIGHED_ROWS]
+        fitting = _RUN_BYTES * len(weighed) // _weight(weighed)
         self._size = max(1, min(fitting, 2 * self._size, _RUN_ROWS))
         return samples
 

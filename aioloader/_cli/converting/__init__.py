@@ -98,11 +98,14 @@ def _write(table: InputTable, survey: Survey, create: Callable[..., SetWriter]) 
         writer = create(schema)
         stack.callback(writer.abort)
         bar = stack.enter_context(progress("Writing", survey.rows))
-        for index, sample in enumerate(table.samples()):
+        samples = table.samples()
+        if list(names) != list(names.values()):
+            samples = ({names[name]: value for name, value in row.items()} for row in samples)
+        for index, sample in enumerate(samples):
             # Each shard takes one run, so that the set reads back in the input's order.
             shard = index * len(writer.paths) // survey.rows
             try:
-                writer.write({names[name]: value for name, value in sample.items()}, shard)
+                writer.write(sample, shard)
             except ValueError as error:
                 raise DataError(f"Cannot convert {table.locate(index)}. {explain(error)}") from None
             bar.update()

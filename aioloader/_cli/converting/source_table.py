@@ -41,17 +41,16 @@ class SourceTable:
         declared = getattr(source, "fields", None)  # MindRecord's own types need no survey.
         if declared is not None:
             return Survey(rows, {name: declared[name] for name in source.schema}, [])
-        columns = self._columns = {}
+        self._columns = columns = {}
         with progress("Reading", rows) as bar:
-            for index, sample in enumerate(self._rows()):
-                for name, value in sample.items():
-                    if name not in columns:
-                        columns[name] = self._new_column(name, index)
-                    try:
-                        columns[name].see(value, index)
-                    except _Unconvertible as misfit:
-                        raise self._refusal(name, misfit) from None
-                bar.update()
+            for first, run in self._runs():
+                if _is_plain(columns, run):
+                    for name, value in run[0].items():
+                        columns[name].see(value, first, times=len(run))
+                else:
+                    for index, sample in enumerate(run, first):
+                        self._see(columns, sample, index)
+                bar.update(len(run))
         fields, notes = {}, []
         for name, column in columns.items():
             try:
@@ -62,24 +61,32 @@ class SourceTable:
         return Survey(rows, fields, notes)
 
     def samples(self) -> Iterator[Mapping[str, Any]]:
-        if self._columns is None:
-            return self._rows()
-        columns = self._columns.items()
-        return ({name: c.stored(row.get(name)) for name, c in columns} for row in self._rows())
+        columns = self._columns
+        for _, run in self._runs():
+            if columns is None or _is_plain(columns, run):
+                yield from run
+                continue
+            for row in run:
+                yield {name: column.stored(row.get(name)) for name, column in columns.items()}
 
     def locate(self, index: int) -> str:
         return self.source.locate(index)
 
-    def _rows(self) -> Iterator[Mapping[str, Any]]:
-        for sample in SourceReader(self.source):
-            if isinstance(sample, dict):
-                yield sample
-                continue
-            names = np.asarray(sample).dtype.names  # A .npy row may be structured.
-            if names:
-                yield {name: sample[name] for name in names}
-            else:
-                yield {"row": sample}
+    def _runs(self) -> Iterator[tuple[int, list[Mapping[str, Any]]]]:
+        """Yield the rows some at a time, with the index of the first."""
+        reader = SourceReader(self.source)
+        for block in reader.blocks():
+            for run in reader.runs(block):
+                yield run.start, list(map(_as_row, reader.read(run)))
+
+    def _see(self, columns: dict[str, _Column], sample: Mapping[str, Any], index: int) -> None:
+        for name, value in sample.items():
+            if name not in columns:
+                columns[name] = self._new_column(name, index)
+            try:
+                columns[name].see(value, index)
+            except _Unconvertible as misfit:
+                raise self._refusal(name, misfit) from None
 
     def _new_column(self, name: str, index: int) -> _Column:
         if len(self._columns or ()) == _MAX_COLUMNS:
@@ -96,7 +103,24 @@ class SourceTable:
         )
 
 
+def _as_row(sample: Any) -> Mapping[str, Any]:
+    if isinstance(sample, dict):
+        return sample
+    names = np.asarray(sample).dtype.names  # A .npy row may be structured.
+    if names:
+        return {name: sample[name] for name in names}
+    return {"row": sample}
+
+
+def _is_plain(columns: Mapping[str, _Column], run: list[Mapping[str, Any]]) -> bool:
+    """Return whether each row of a run has just these columns, and all its values are plain."""
+    if set(map(len, run)) != {len(columns)}:
+        return False
+    return all(one.are_plain([row.get(name) for row in run]) for name, one in columns.items())
+
+
 _NUMBER, _ARRAY, _TEXT, _BYTES, _NESTED = "a number", "an array", "text", "bytes", "nested data"
+_PLAIN_KINDS = {int: _NUMBER, float: _NUMBER, str: _TEXT, bytes: _BYTES}
 
 
 @dataclass
@@ -127,10 +151,17 @@ class _Column:
         self._ragged: _Unconvertible | None = None
         self._gap: object = None
 
-    def see(self, value: object, index: int) -> None:
+    def are_plain(self, values: list[Any]) -> bool:
+        """Return whether these values are stored as they are, and any one stands for them all."""
+        kind, *others = set(map(type, values))
+        if others or kind not in _PLAIN_KINDS or _PLAIN_KINDS[kind] != self._kind:
+            return False
+        return kind is not int or max(max(values), -min(values)) <= EXACT_IN_FLOAT
+
+    def see(self, value: object, index: int, *, times: int = 1) -> None:
         if value is None:
             return
-        self._present += 1
+        self._present += times
         kind = self._observe(value, index)
         if {kind, self._kind} == {_ARRAY, _NESTED}:
             kind = _NESTED

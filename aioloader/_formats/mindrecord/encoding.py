@@ -1,10 +1,11 @@
 """Encoding a sample as its row's two payloads. A value is stored as it is, or refused."""
 
+import functools
 import math
 import reprlib
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,7 +21,7 @@ _LIMITS = {"int32": 1 << 31, "int64": 1 << 63}
 _SINGLE = struct.Struct("<f")
 
 
-class EncodedRow(NamedTuple):
+class EncodedRow(msgspec.Struct, gc=False):
     """A sample as the two payloads that are stored, with its scalars for the index."""
 
     fields: tuple[Field, ...]
@@ -30,40 +31,87 @@ class EncodedRow(NamedTuple):
     blob: bytes
 
 
-def encode_row(
-    fields: tuple[Field, ...], sample: Mapping[str, Any], *, compressed: bool
-) -> EncodedRow:
-    """Encode a sample, or raise a ``ValueError`` that names the field which does not fit."""
-    _check_keys(fields, sample)
-    scalars, blobs = {}, []
-    for field in fields:
-        value = sample[field.name]
-        if field.shape is not None:
-            flat = _array(field, value)
-            blobs.append(compress(flat) if compressed and field.integer else flat.tobytes())
-        elif field.type == "bytes":
-            blobs.append(_bytes(field, value))
-        else:
-            scalars[field.name] = _scalar(field, value)
-    if len(blobs) > 1:
-        blobs = [part for blob in blobs for part in (len(blob).to_bytes(PREFIX, "big"), blob)]
-    raw = msgspec.msgpack.encode(scalars or _RAW_FILLER)
-    return EncodedRow(fields, scalars, raw, b"".join(blobs) if blobs else _BLOB_FILLER)
+class RowEncoder:
+    """Encodes samples under one schema. It picks each field's conversion once, not for each row."""
+
+    def __init__(self, fields: tuple[Field, ...], *, compressed: bool) -> None:
+        self.fields = fields
+        self._names = {field.name for field in fields}
+        self._steps = [
+            (field.name, field.in_blob, _converter(field, compressed)) for field in fields
+        ]
+        self._fixed = [field for field in fields if field.shape and -1 not in field.shape]
+
+    def encode(self, sample: Mapping[str, Any]) -> EncodedRow:
+        """Encode a sample, or raise a ``ValueError`` that names the field which does not fit."""
+        self._check_keys(sample)
+        scalars, blobs = {}, []
+        for name, in_blob, convert in self._steps:
+            if in_blob:
+                blobs.append(convert(sample[name]))
+            else:
+                scalars[name] = convert(sample[name])
+        if len(blobs) > 1:
+            blobs = [part for blob in blobs for part in (len(blob).to_bytes(PREFIX, "big"), blob)]
+        raw = msgspec.msgpack.encode(scalars or _RAW_FILLER)
+        return EncodedRow(self.fields, scalars, raw, b"".join(blobs) if blobs else _BLOB_FILLER)
+
+    def widened(self, sample: Mapping[str, Any]) -> tuple[Field, ...]:
+        """Let an inferred array vary along the one axis where this sample differs.
+
+        Rows do not store their shape, so those already written stay valid. If nothing differs,
+        the result is ``fields`` itself.
+        """
+        if not self._fixed:
+            return self.fields
+        self._check_keys(sample)
+        if all(_widened(field, sample[field.name]) is field for field in self._fixed):
+            return self.fields
+        return tuple(_widened(field, sample[field.name]) for field in self.fields)
+
+    def _check_keys(self, sample: Mapping[str, Any]) -> None:
+        if type(sample) is dict and sample.keys() == self._names:
+            return
+        _check_mapping(sample)
+        for field in self.fields:
+            if field.name not in sample:
+                raise ValueError(f"The sample lacks field {field.name!r}.")
+        if len(sample) > len(self.fields):
+            extra = next(name for name in sample if name not in self._names)
+            names = ", ".join(field.name for field in self.fields)
+            raise ValueError(f"Field {extra!r} is not in the schema, which has: {names}.")
+
+
+def _converter(field: Field, compressed: bool) -> Callable[[Any], Any]:
+    """Return what turns a field's value into its stored form. A plain value passes as it is."""
+    limit = _LIMITS.get(field.type, 0)
+
+    def integer(value: object) -> object:
+        return value if type(value) is int and -limit <= value < limit else _scalar(field, value)
+
+    def double(value: object) -> object:
+        return value if type(value) is float else _scalar(field, value)
+
+    def text(value: object) -> object:
+        return value if type(value) is str and value.isascii() else _scalar(field, value)
+
+    def array(value: object) -> bytes:
+        flat = _array(field, value)
+        return compress(flat) if compressed and field.integer else flat.tobytes()
+
+    if field.shape is not None:
+        return array
+    if field.type == "bytes":
+        return functools.partial(_bytes, field)
+    if field.type == "float32":
+        return functools.partial(_scalar, field)
+    return {"string": text, "float64": double}.get(field.type, integer)
 
 
 def infer_fields(sample: Mapping[str, Any]) -> tuple[Field, ...]:
     """Return the narrowest schema that holds this sample's types without loss."""
     _check_mapping(sample)
     return parse_schema({name: _declare(name, value) for name, value in sample.items()})
-
-
-def widened(fields: tuple[Field, ...], sample: Mapping[str, Any]) -> tuple[Field, ...]:
-    """Let an inferred array vary along the one axis where this sample differs.
-
-    Rows do not store their shape, so those already written stay valid.
-    """
-    _check_keys(fields, sample)
-    return tuple(_widened(field, sample[field.name]) for field in fields)
 
 
 def _widened(field: Field, value: object) -> Field:
@@ -107,17 +155,6 @@ def _declare(name: str, value: object) -> dict[str, Any]:
 def _check_mapping(sample: object) -> None:
     if not isinstance(sample, Mapping):
         raise TypeError(f"A sample is a dict of fields, not {type(sample).__name__}.")
-
-
-def _check_keys(fields: Sequence[Field], sample: Mapping[str, Any]) -> None:
-    _check_mapping(sample)
-    for field in fields:
-        if field.name not in sample:
-            raise ValueError(f"The sample lacks field {field.name!r}.")
-    if len(sample) > len(fields):
-        names = [field.name for field in fields]
-        extra = next(name for name in sample if name not in names)
-        raise ValueError(f"Field {extra!r} is not in the schema, which has: {', '.join(names)}.")
 
 
 def _bytes(field: Field, value: object) -> bytes:

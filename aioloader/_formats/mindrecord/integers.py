@@ -153,7 +153,11 @@ def _expand_fours(ending_at: Array, codes: Indices, ends: Indices, out: Array) -
 
 
 def compress(values: Array) -> bytes:
-    """Return a flat little-endian array's stored form, each element at its narrowest."""
+    """Return a contiguous little-endian array's stored form, each element at its narrowest."""
+    if native.compiled is not None:
+        out = np.empty(_COUNT.itemsize + (len(values) + 3) // 4 + values.nbytes, np.uint8)
+        size = native.compiled.compress_integers(values, out, values.itemsize == 8)
+        return out[:size].tobytes()
     magnitudes = values ^ (values >> (8 * values.itemsize - 1))
     codes = np.zeros(-(-len(values) // 4) * 4, np.uint8)
     used = codes[: len(values)]

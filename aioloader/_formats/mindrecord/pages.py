@@ -129,13 +129,14 @@ class PageWriter:
         return raw, new[0]
 
     def _append(self, page: Page, payload: bytes) -> None:
-        if page.page_id not in self._pending:
+        pending = self._pending.get(page.page_id)
+        if pending is None:
             start = self.header.page_start(page.page_id) + page.page_size
-            self._pending[page.page_id] = start, bytearray()
-        buffer = self._pending[page.page_id][1]
-        buffer += len(payload).to_bytes(PREFIX, "little")
+            pending = self._pending[page.page_id] = start, bytearray()
+        buffer, size = pending[1], len(payload)
+        buffer += size.to_bytes(PREFIX, "little")
         buffer += payload
-        page.page_size += PREFIX + len(payload)
+        page.page_size += PREFIX + size
 
 
 def _open_group(raw: Page, blob: Page) -> tuple[Page, Page] | None:

@@ -45,7 +45,8 @@ class Blobs:
 
     def check_lengths(self, payloads: Spans) -> None:
         """Raise ``Malformed`` unless the length stored before each payload is its span's."""
-        if (self._lengths(payloads.file, payloads.start - PREFIX, "<i8") != payloads.length).any():
+        stored = self._lengths(payloads.file, payloads.start - PREFIX, "<i8")
+        if np.count_nonzero(stored != payloads.length):
             raise Malformed("its stored length is not the one that the schema gives")
 
     def split(self, payloads: Spans, wanted: Collection[str]) -> Iterator[tuple[Field, Spans]]:
@@ -61,7 +62,7 @@ class Blobs:
             length = self._lengths(file, start, ">i8").astype(np.int64)
             start, left = start + PREFIX, left - PREFIX
             wrong = length != left if field is self.fields[-1] else (length < 0) | (length > left)
-            if wrong.any():
+            if np.count_nonzero(wrong):
                 raise Malformed(f"the length of field {field.name!r} does not fit the row")
             if field.name in wanted:
                 yield field, Spans(file, start, length)
@@ -77,11 +78,13 @@ class Blobs:
         if self._is_compressed(field):
             data = self.files.join(spans)
             counts = element_counts(data, spans.length)
-            flat = np.empty(counts.sum(), field.dtype)
+            flat = np.empty(sum(counts.tolist()), field.dtype)
             expand(data, spans.length, counts, flat)
         else:
             counts = _counts(field, spans.length)
             flat = self.files.join(spans).view(field.dtype)
+        if len(counts) == 1:
+            return [flat.reshape(field.shape_of(len(flat)))]
         firsts = counts.cumsum() - counts
         shapes = {count: field.shape_of(count) for count in set(counts.tolist())}
         return [
@@ -158,7 +161,7 @@ def copied(values: Array, allocate: Allocate) -> Array:
 def _counts(field: Field, lengths: Indices) -> Indices:
     """Return the number of elements in uncompressed arrays of these sizes in bytes."""
     counts, spare = np.divmod(lengths, field.dtype.itemsize)
-    if spare.any():
+    if np.count_nonzero(spare):
         raise Malformed(f"field {field.name!r} is not a whole number of {field.type} elements")
     return counts
 
@@ -201,9 +204,11 @@ def decode_scalars(
     columns: dict[str, Array | list[str]] = {}
     for place, field in enumerate(fields):
         values = map(operator.attrgetter(f"f{place}"), records)
-        if field.numeric:
-            with np.errstate(over="ignore"):  # A float32 field may hold any double.
+        if field.type == "float32":
+            with np.errstate(over="ignore"):  # It may hold any double.
                 columns[field.name] = np.fromiter(values, field.dtype, rows)
+        elif field.numeric:
+            columns[field.name] = np.fromiter(values, field.dtype, rows)
         else:
             columns[field.name] = list(values)
     return columns

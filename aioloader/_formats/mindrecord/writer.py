@@ -23,7 +23,7 @@ from anyio import to_thread
 
 from aioloader._formats.mindrecord.database import MAX_INDEX_FIELDS, indexable, write_index
 from aioloader._formats.mindrecord.discovery import check_member, member_names, read_shard
-from aioloader._formats.mindrecord.encoding import EncodedRow, encode_row, infer_fields, widened
+from aioloader._formats.mindrecord.encoding import EncodedRow, RowEncoder, infer_fields
 from aioloader._formats.mindrecord.encryption import (
     CHUNK_BYTES,
     DecryptedFile,
@@ -165,6 +165,7 @@ class SetWriter:
         """The data files, in order."""
         self._staging, self._folder, self._key = staging, folder, key
         self._files: list[PageWriter] = []
+        self._encoder = RowEncoder((), compressed=True)
         self._index: list[str] = []
         self._inferred = self._automatic_index = self._appending = self._overwrite = False
         self._rows = self._buffered = 0
@@ -246,16 +247,16 @@ class SetWriter:
     def write(self, sample: Mapping[str, Any], shard: int | None = None) -> None:
         """Add a row to this shard, or by default to each shard in turn."""
         with self._lock:
-            if self.full:
+            if self._buffered >= _BUFFER_BYTES:
                 self.flush()
-            self.add(self.encode(sample), shard)
+            self._add(self.encode(sample), shard)
 
     def encode(self, sample: Mapping[str, Any]) -> EncodedRow:
         """Check a sample and encode it. With an inferred schema, ``add`` must come next."""
         fields, header = self.fields, self._files[0].header
         if self._inferred:
-            fields = widened(fields, sample) if fields else infer_fields(sample)
-        row = encode_row(fields, sample, compressed=header.version == "3.0")
+            fields = self._encoder_for(fields).widened(sample) if fields else infer_fields(sample)
+        row = self._encoder_for(fields).encode(sample)
         size = max(len(row.raw), len(row.blob))
         if size > header.page_size - PREFIX:
             part = (f.name for f in fields if f.in_blob == (size == len(row.blob)))
@@ -266,24 +267,14 @@ class SetWriter:
             )
         for name in self._index:
             value = row.scalars.get(name)
-            if isinstance(value, float) and not math.isfinite(value):
+            if type(value) is float and not math.isfinite(value):
                 raise ValueError(f"Field {name!r} is indexed, so it cannot hold {value}.")
         return row
 
     def add(self, row: EncodedRow, shard: int | None = None) -> None:
         """Buffer an encoded row, with no I/O."""
         with self._lock:
-            self._check_open()
-            if shard is not None and not 0 <= shard < len(self._files):
-                raise ValueError(f"There is no shard {shard} in a set of {len(self._files)}.")
-            pages = self._files[self._rows % len(self._files) if shard is None else shard]
-            pages.add(row.raw, row.blob)
-            if self._automatic_index:
-                names = self._index if self.fields else _default_index(row.fields)
-                self._index = [name for name in names if _survives_index(row.scalars[name])]
-            self.fields = row.fields
-            self._rows += 1
-            self._buffered += len(row.raw) + len(row.blob) + 2 * PREFIX
+            self._add(row, shard)
 
     def flush(self) -> None:
         """Write the buffered rows to the staged files. If the disk is full, they stay buffered."""
@@ -314,6 +305,31 @@ class SetWriter:
         with self._lock:
             self._closed = True
             self._staging.close()
+
+    def _encoder_for(self, fields: tuple[Field, ...]) -> RowEncoder:
+        encoder = self._encoder
+        if encoder.fields is not fields:
+            compressed = self._files[0].header.version == "3.0"
+            encoder = self._encoder = RowEncoder(fields, compressed=compressed)
+        return encoder
+
+    def _add(self, row: EncodedRow, shard: int | None) -> None:
+        self._check_open()
+        if shard is None:
+            shard = self._rows % len(self._files)
+        elif not 0 <= shard < len(self._files):
+            raise ValueError(f"There is no shard {shard} in a set of {len(self._files)}.")
+        self._files[shard].add(row.raw, row.blob)
+        if self._automatic_index:
+            if not self.fields:
+                self._index = _default_index(row.fields)
+            for name in self._index:
+                value = row.scalars[name]
+                if type(value) is str and (len(value) > _LONGEST_INDEXED or "\0" in value):
+                    self._index = [other for other in self._index if other != name]
+        self.fields = row.fields
+        self._rows += 1
+        self._buffered += len(row.raw) + len(row.blob) + 2 * PREFIX
 
     @contextlib.contextmanager
     def _aborting(self) -> Iterator[None]:
@@ -403,7 +419,3 @@ def _check_index(fields: Sequence[Field], names: Sequence[str]) -> None:
 
 def _default_index(fields: Sequence[Field]) -> list[str]:
     return indexable([field for field in fields if field.integer or field.type == "string"])
-
-
-def _survives_index(value: object) -> bool:
-    return not isinstance(value, str) or (len(value) <= _LONGEST_INDEXED and "\0" not in value)

@@ -106,8 +106,11 @@ class LocalSet:
                 return
             except OSError:
                 log_fallback(_CUT_SHORT)
+        if rows == 1 and width <= _SMALL_ROW_BYTES:
+            out[0] = np.frombuffer(self.files[file.item()].read(start.item(), width), np.uint8)
+            return
         spans = Spans(file, start, np.full(rows, width))
-        if rows > 1 and out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
+        if out.flags.c_contiguous and self._pread_with_core(spans, out) is not None:
             return
         if width > _SMALL_ROW_BYTES and out.strides[1] == 1 and hasattr(os, "preadv"):
             self._pread_into(spans, out)
@@ -117,10 +120,7 @@ class LocalSet:
     def _locate(
         self, file: Indices, start: Indices, length: Indices | int
     ) -> tuple[Bytes, Indices] | None:
-        context = io_context()
-        # Outside a loader, rows are read one at a time, and a map would not pay for itself.
-        guarded = native.SURVIVES_SIGBUS and context.loader is not None
-        if not (CAN_MAP and (context.mmap_allowed or guarded)):
+        if not _may_map():
             return None
         if self._mapped is None:
             self._mapped = MappedFiles(self.files)
@@ -129,7 +129,7 @@ class LocalSet:
     def _locate_small(self, spans: Spans) -> tuple[Bytes, Indices] | None:
         """Return the ranges' memory and places in it, if they are small and can be mapped."""
         length = spans.length
-        if not len(length) or length[length.argmin()] < 0:
+        if not _may_map() or not len(length) or length[length.argmin()] < 0:
             return None
         if length[length.argmax()] > _SMALL_ROW_BYTES and length.mean() > _SMALL_ROW_BYTES:
             return None
@@ -150,9 +150,12 @@ class LocalSet:
     def _pread_with_core(self, spans: Spans, out: Bytes | None = None) -> Bytes | None:
         """Read ranges back to back with the compiled core, which releases the GIL once a file.
 
-        ``None`` means that there is no core, or that a read failed, which ``_pread`` explains.
+        ``None`` means that there is no core, that there is only one small range, or that a read
+        failed, which ``_pread`` explains.
         """
         if native.compiled is None or not len(spans.file):
+            return None
+        if len(spans.file) == 1 and spans.length.item() <= _SMALL_ROW_BYTES:
             return None
         check_spans(self.files, self._sizes, spans)
         ends = spans.length.cumsum()
@@ -196,6 +199,13 @@ class LocalSet:
                             os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(fd)
+
+
+def _may_map() -> bool:
+    context = io_context()
+    # Outside a loader, rows are read one at a time, and a map would not pay for itself.
+    is_guarded = native.SURVIVES_SIGBUS and context.loader is not None
+    return CAN_MAP and (context.mmap_allowed or is_guarded)
 
 
 def read_sorted(fd: int, starts: list[int], lengths: list[int], name: str) -> list[bytes]:
