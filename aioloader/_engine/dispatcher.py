@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from anyio import to_thread
 
+from aioloader._base.arrays import rough_size
 from aioloader._base.waiting import Notifier, task_group
 from aioloader._data.keys import Keys
 from aioloader._engine.recovery import Recovery, RetryPolicy
@@ -422,7 +423,10 @@ class Dispatcher:
         if first.error is not None:
             return [first.failure()]
         recovery = Recovery(tasks, self._policy)
-        results = await recovery.run(self._backend, first.worker_id, self._learn)
+        # A stream's samples wait in their tasks, and may be far larger than their batch.
+        carried = 0 if first.task.prefetched is None else rough_size(first.task.prefetched)
+        learn = functools.partial(self._learn, carried)
+        results = await recovery.run(self._backend, first.worker_id, learn)
         if job[0].hold is not None:
             for at in _failures_among(results):
                 if _lost_its_entry(results[at]):
@@ -464,9 +468,9 @@ class Dispatcher:
                 self.output.end(error)  # A task group would swallow it.
             raise error  # Its place stays empty, so no later batch passes it.
 
-    def _learn(self, job: JobResult) -> None:
+    def _learn(self, carried: int, job: JobResult) -> None:
         before = self.tuner.build_ahead
-        self.tuner.observe(job)
+        self.tuner.observe(job._replace(largest=max(job.largest, carried)))
         self._count(job)
         if self.tuner.build_ahead > before:
             self.output.room.notify()
