@@ -1,6 +1,7 @@
 """Collating a loader's batches, with what its dataset knows and a batch's samples do not."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -108,7 +109,8 @@ class Collation:
     def _types_for(self, task: Task) -> ColumnTypes:
         node = self._node
         if node.traits.types_come_with_rows and not node.traits.is_packed:
-            places = (node.locate_value(*task.sample_at(at)) for at in range(len(task.keys)))
+            rows = _one_row_of_each_file(task.prefetched) or range(len(task.keys))
+            places = (node.locate_value(*task.sample_at(at)) for at in rows)
             return _types_at(places, self._rules, mapped=node.traits.runs_users_code)
         # A batch with a pad or a skip must have the dtypes of its gathered neighbours.
         return ColumnTypes(self._dtypes, self._rules)
@@ -170,6 +172,16 @@ def _passes_nulls(step: Node, name: str) -> bool:
     except Exception:  # A null that the map cannot take reaches no batch.
         return False
     return isinstance(result, Mapping) and name in result and result[name] is None
+
+
+def _one_row_of_each_file(values: Sequence[Any] | None) -> Iterable[int] | None:
+    """Return a position for each file, if a task's values are a stream's rows as it gave them."""
+    if not values or set(map(type, values)) != {tuple} or set(map(len, values)) != {4}:
+        return None
+    files = list(map(operator.itemgetter(2), values))
+    if set(map(type, files)) != {TypedPlace}:
+        return None
+    return dict(zip(files, range(len(files)), strict=True)).values()
 
 
 def _types_at(places: Iterable[str | None], rules: Rules, *, mapped: bool) -> ColumnTypes:

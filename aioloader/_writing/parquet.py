@@ -13,7 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from aioloader._base.arrays import edges_of
 from aioloader._base.libraries import require
+from aioloader._collate.collate import joined_numbers
+from aioloader._formats.tables.columns import from_numbers, from_texts
 from aioloader._writing.folders import Folder
 from aioloader._writing.formats import (
     BadRow,
@@ -47,9 +50,14 @@ class Parquet(Format):
         arrays, types = {}, []
         for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
             values = [row.get(name) for row in rows]
-            arrays[name] = array = _array_of(name, values)
-            types.append((name, _as_text(array.type), _first_row_of_type(array.type, values)))
-        return Chunk(len(rows), _arrow().table(arrays), types)
+            array, first_row = _plain_array(values), 0
+            if array is None:
+                array = _array_of(name, values)
+                first_row = _first_row_of_type(array.type, values)
+            arrays[name] = array
+            types.append((name, _as_text(array.type), first_row))
+        table = _arrow().Table.from_arrays(list(arrays.values()), list(arrays))
+        return Chunk(len(rows), table, types)
 
     def writer(self, stem: str, new_draft: NewDraft) -> PartWriter:
         return _ParquetWriter(new_draft)
@@ -198,6 +206,37 @@ def _joined(one: Any, other: Any, *, in_one_batch: bool = False) -> Any | None:
 
 
 # Values.
+
+
+def _plain_array(values: list[Any]) -> Any | None:
+    """Return the commonest columns as ``pyarrow.array`` would, but without importing pandas.
+
+    Their first row shows their type.
+    """
+    first, kinds = values[0], set(map(type, values))
+    if kinds in ({str}, {bytes}):
+        with contextlib.suppress(UnicodeError):
+            return from_texts(values)
+    if kinds in ({int}, {float}):
+        numbers = joined_numbers([values])
+        return None if numbers is None else from_numbers(numbers)
+    if kinds == {bool} or (len(kinds) == 1 and _is_numeric(first, np.generic)):
+        return from_numbers(np.array(values))
+    if kinds == {list} and first:
+        items = joined_numbers(values)
+    elif kinds == {np.ndarray} and _is_numeric(first, np.ndarray):
+        is_alike = all(one.ndim == 1 and one.dtype == first.dtype for one in values)
+        items = np.concatenate(values) if is_alike else None
+    else:
+        return None
+    if items is None or len(items) >= 1 << 31:
+        return None
+    edges = edges_of(list(map(len, values))).astype(np.int32)
+    return _arrow().ListArray.from_arrays(from_numbers(edges), from_numbers(items))
+
+
+def _is_numeric(value: Any, kind: type[Any]) -> bool:
+    return isinstance(value, kind) and value.dtype.char in "?bBhHiIlLfd" and value.dtype.isnative
 
 
 def _array_of(name: str, values: list[Any]) -> Any:

@@ -5,6 +5,7 @@ each cell is sorted into a form, and a column holds numbers only if its forms re
 """
 
 import contextlib
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -48,6 +49,12 @@ _FORMS = {
     "odd number": r"[-+($€£¥ ]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-%$€£¥) ]*",
 }
 """A cell has the first form whose pattern it matches, or else the form "text"."""
+
+_PLAIN_WHOLE = r"-?(0|[1-9][0-9]{0,14})"
+_PLAIN_POINT = re.compile(rf"{_PLAIN_WHOLE}\.([0-9]{{1,2}}|[0-9]{{4,30}})|0\.[0-9]{{3}}")
+"""Some of the cells whose form is "point"."""
+_NO_NEWS_AFTER = {"point": rf"^{_PLAIN_WHOLE}(\.[0-9]*)?$", "whole": f"^{_PLAIN_WHOLE}$"}
+"""Once a column has had one of these forms, such cells can no longer change what it holds."""
 
 _NEVER_NUMBERS = {"code", "odd number", "text"}
 _AMBIGUOUS = {form for form in _FORMS if "thousands" in form}
@@ -93,13 +100,16 @@ class ColumnSurvey:
         if "text" in self._first or not len(column):
             return
         compute = arrow_for_csv().compute
-        cells = left = compute.utf8_trim(column, BLANK)
-        self.is_blank &= not compute.max(compute.binary_length(cells)).as_py()
-        self._filled += len(cells)
+        self._filled += len(column)
+        left = compute.utf8_trim(self._unusual(column, first_row), BLANK)
+        self.is_blank &= len(left) == len(column)
+        if not len(left):
+            return
+        self.is_blank &= not compute.max(compute.binary_length(left)).as_py()
 
         def note(form: str, cell: Any) -> None:
             if form not in self._first:
-                row = first_row + compute.index(cells, cell).as_py()
+                row = first_row + compute.index(compute.utf8_trim(column, BLANK), cell).as_py()
                 self._first[form] = Cell(row, cell.as_py()[:100])
 
         for form, pattern in _FORMS.items():
@@ -121,6 +131,17 @@ class ColumnSurvey:
                 return
         note("text", left[0])
         self._texts = len(left)
+
+    def _unusual(self, column: Any, first_row: int) -> Any:
+        """Return the cells that may tell something new, which one pattern finds in most columns."""
+        first = column[0].as_py()
+        if _PLAIN_POINT.fullmatch(first):
+            self._first.setdefault("point", Cell(first_row, first))
+        compute = arrow_for_csv().compute
+        for form, pattern in _NO_NEWS_AFTER.items():
+            if form in self._first:
+                return column.filter(compute.invert(compute.match_substring_regex(column, pattern)))
+        return column
 
     def settle(self, decimal: str | None, delimiter: str) -> FileColumn:
         """Return what the column holds, given the decimal mark if the user has named one."""
@@ -212,7 +233,7 @@ def converted(cells: Any, kind: str, column: FileColumn) -> Any:
     cells = compute.utf8_trim(cells, BLANK)
     if column.has_nulls:
         is_missing = compute.match_substring_regex(cells, f"^(?:{_FORMS['missing']})$")
-        cells = compute.if_else(is_missing, pa.scalar(None, pa.string()), cells)
+        cells = compute.if_else(is_missing, pa.nulls(1, pa.string())[0], cells)
     thousands = "," if column.decimal == "." else "."
     cells = compute.replace_substring_regex(cells, rf"^\+|[{thousands}{_SPACES}]", "")
     cells = compute.replace_substring(cells, "\u2212", "-")

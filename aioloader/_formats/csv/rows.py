@@ -21,7 +21,8 @@ from aioloader._formats.csv.header import (
     count_lines,
     line_error,
 )
-from aioloader._formats.tables.columns import arrow
+from aioloader._formats.tables.columns import arrow, from_numbers, from_texts
+from aioloader._formats.tables.values import numbers_of
 
 _PART_BYTES = 512 << 10
 """Row groups are made of parts, so saved states depend on this size."""
@@ -138,7 +139,7 @@ class RowCutter:
         )
         if ragged:
             raise self._ragged(data, ragged[0])
-        return [column.combine_chunks() for column in table.columns]
+        return [_whole(column) for column in table.columns]
 
     def _refuse_second_header(self, data: bytes, columns: list[Any]) -> None:
         names = self._header.names
@@ -167,6 +168,10 @@ class RowCutter:
         return line_error(self._name, self._line + lines_before, reason)
 
 
+def _whole(column: Any) -> Any:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def _rows_equal_to(cells: list[str], columns: list[Any]) -> Any:
     """Return the numbers of the rows that hold these cells, but for blanks around them."""
     compute = arrow_for_csv().compute
@@ -174,10 +179,14 @@ def _rows_equal_to(cells: list[str], columns: list[Any]) -> Any:
     for cell, column in zip(cells, columns, strict=True):
         if not len(rows):
             break
-        candidates = column if len(rows) == len(column) else column.take(rows)
-        is_equal = compute.equal(compute.utf8_trim(candidates, BLANK), cell)
-        rows = rows[is_equal.to_numpy(zero_copy_only=False)]
+        candidates = column if len(rows) == len(column) else column.take(from_numbers(rows))
+        is_equal = compute.equal(compute.utf8_trim(candidates, BLANK), _scalar(cell))
+        rows = rows[numbers_of(is_equal, np.dtype(bool))]
     return rows
+
+
+def _scalar(text: str) -> Any:
+    return from_texts([text])[0]
 
 
 def _without_empty_rows(columns: list[Any]) -> list[Any]:
@@ -188,6 +197,7 @@ def _without_empty_rows(columns: list[Any]) -> list[Any]:
     is_kept[empty] = False
     if len(columns) == 1:
         # pyarrow has left out the empty lines. A lone column's missing value is written as "".
-        is_kept |= arrow_for_csv().compute.equal(columns[0], "").to_numpy(zero_copy_only=False)
-    mask = arrow().array(is_kept)
+        is_quoted = arrow_for_csv().compute.equal(columns[0], _scalar(""))
+        is_kept |= numbers_of(is_quoted, np.dtype(bool))
+    mask = from_numbers(is_kept)
     return [column.filter(mask) for column in columns]

@@ -6,6 +6,7 @@ that the cost does not grow with the file's other row groups and columns.
 
 import base64
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -170,8 +171,8 @@ TYPE, CODEC, VALUES, PAGE_BYTES, STORED_BYTES, START, NULLS = range(7)
 """
 
 # The numbers of fields in the format's ColumnChunk, ColumnMetaData and Statistics.
-_OFFSET, _METADATA, _ENCRYPTION = 2, 3, 8
-_ENCODINGS, _PATH, _DICTIONARY_START, _STATISTICS = 2, 3, 11, 12
+_METADATA, _ENCRYPTION = 3, 8
+_DICTIONARY_START, _STATISTICS = 11, 12
 _NULL_COUNT = 3
 _KEPT = (1, 4, 5, 6, 7, 9)
 """The fields that become the first columns of the table."""
@@ -225,15 +226,18 @@ def chunk_bytes(table: Indices) -> Indices:
     return sizes
 
 
-def _encode_chunk(numbers: Sequence[int]) -> bytes:
-    """Describe a row of the table again, with the fields that a reader needs and no others."""
-    kind, codec, *counts = numbers[:NULLS]
-    fields = dict(
-        zip(_KEPT, (*map(thrift.i32, (kind, codec)), *map(thrift.i64, counts)), strict=True)
-    )
-    fields[_ENCODINGS] = fields[_PATH] = thrift.structs([])
-    metadata = thrift.struct(dict(sorted(fields.items())))
-    return thrift.struct({_OFFSET: thrift.i64(0), _METADATA: metadata})[1]
+def _encode_chunks(table: Indices) -> list[bytes]:
+    """Describe the rows of a table again, with the fields that a reader needs and no others."""
+    kind, codec = thrift.padded_integers(table[:, :VALUES], 5)
+    values, page_bytes, stored_bytes, start = thrift.padded_integers(table[:, VALUES:NULLS], 7)
+    # As in `usual_form`, a field's first byte has the rise of its number and its type.
+    pieces = [
+        *(b"\x26\x00\x1c", b"\x15", kind),  # file_offset, the start of the ColumnMetaData, type
+        *(b"\x19\x0c", b"\x19\x0c", b"\x15", codec),  # No encodings and no path_in_schema
+        *(b"\x16", values, b"\x16", page_bytes, b"\x16", stored_bytes, b"\x26", start, b"\0\0"),
+    ]
+    columns = [itertools.repeat(one) if isinstance(one, bytes) else one for one in pieces]
+    return list(map(b"".join, zip(*columns, strict=False)))
 
 
 @functools.cache
@@ -318,8 +322,8 @@ class Footer:
         """Return pyarrow's metadata for a file with these columns alone."""
         leaves = self.leaves_of([field.name for field in fields])
         groups = []
-        for rows, table in zip(self.rows.tolist(), self.chunks[:, leaves].tolist(), strict=True):
-            described = thrift.structs(list(map(_encode_chunk, table)))
+        for rows, table in zip(self.rows.tolist(), self.chunks[:, leaves], strict=True):
+            described = thrift.structs(_encode_chunks(table))
             group = {_CHUNKS: described, _BYTES: thrift.i64(0), _GROUP_ROWS: thrift.i64(rows)}
             groups.append(thrift.struct(group)[1])
         types = _narrowed(tuple(fields), self.schema.has_arrow_types)

@@ -58,6 +58,7 @@ from aioloader._formats.tables.columns import (
 from aioloader._formats.tables.groups import Group
 from aioloader._formats.tables.node import Summary, TableNode
 from aioloader._formats.tables.nulls import Nulls
+from aioloader._formats.tables.records import records_of
 from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.api import CacheLike
 from aioloader._storage.protocol import File, Files
@@ -67,6 +68,8 @@ from aioloader._storage.storage import Storage
 # A shuffle window needs no more row groups than hold this many rows, but it has at least 8.
 _ENOUGH_GROUPS = 8
 _ENOUGH_ROWS = 32_768
+_PACKED_ROWS = 256
+"""The rows of a stream that are packed between two chances to let go of the GIL."""
 
 
 class ParquetNode(TableNode):
@@ -415,22 +418,28 @@ class _OneFile(ParquetNode):
         await map_concurrently(Group.download, groups)
 
     def rows_from(self, first: int) -> Iterator[Row]:
-        """Yield the file's rows from this one on. It blocks."""
+        """Return the file's rows from this one on. Taking them blocks."""
+        return itertools.chain.from_iterable(self._runs_from(first))
+
+    def _runs_from(self, first: int) -> Iterator[Iterator[Row]]:
         place = TypedPlace(self.names[0], ColumnTypes(self.dtypes(), self.column_rules))
         added = self.added_values(np.zeros(1, np.int64)) if len(self) else {}
-        constant = {name: itertools.repeat(values[0]) for name, values in added.items()}
         number = first
         edges = self._groups.first_rows.tolist()
         for group, (start, end) in enumerate(itertools.pairwise(edges)):
             if end <= number:
                 continue
             for count, stored in self._groups.describe(group).read_values(skip=number - start):
-                columns = {**constant, **stored}
-                ordered = [columns[name] for name in self._names]
-                for _, *values in yielding(zip(range(count), *ordered, strict=False)):
-                    content = pack_plain(dict(zip(self._names, values, strict=True)))
-                    yield content, len(content), place, number
-                    number += 1
+                for at in yielding(range(0, count, _PACKED_ROWS)):
+                    size = min(_PACKED_ROWS, count - at)
+                    columns = (
+                        added[name] * size if name in added else stored[name][at : at + size]
+                        for name in self._names
+                    )
+                    packed = list(map(pack_plain, records_of(self._names, columns, size)))
+                    numbers = range(number, number + size)
+                    yield zip(packed, map(len, packed), [place] * size, numbers, strict=True)
+                    number += size
 
 
 def _is_parquet(head: bytes) -> bool:

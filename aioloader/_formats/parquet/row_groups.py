@@ -111,7 +111,8 @@ class RowGroup(Group):
             if field.categorical and field.name not in changed
         }
         done = 0
-        for rows, part in self._parts(source, [one for one in fields if one.name not in whole]):
+        parted = [field for field in fields if field.name not in whole]
+        for rows, part in self._parts(source, parted, joins=True):
             part |= {name: column[done : done + rows] for name, column in whole.items()}
             part |= {name: self._converted(name, part[name]) for name in changed & part.keys()}
             done += rows
@@ -122,18 +123,29 @@ class RowGroup(Group):
             raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
 
     def _parts(
-        self, source: "_ArrowFile", fields: Sequence[Field], **options: Any
+        self, source: "_ArrowFile", fields: Sequence[Field], *, joins: bool = False, **options: Any
     ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield the rows in each part, and its columns."""
+        """Yield the rows in each part, and its columns.
+
+        Text is decoded a few rows at a time. With ``joins``, parts that prove small are made one.
+        """
         names = [field.name for field in fields]
         size = self._part_rows(names)
         if not fields:
             yield from ((min(size, self.rows - at), {}) for at in range(0, self.rows, size))
             return
+        enough = part_bytes(len(names)) // 4 if joins else 0
+        parts, held = [], 0
         for part in self._open(source, fields, **options).iter_batches(size, use_threads=False):
-            check_expansion(self.file.name, self.file.size, part.get_total_buffer_size())
+            parts.append(part)
+            held += part.get_total_buffer_size()
+            check_expansion(self.file.name, self.file.size, held)
             part.validate(full=True)
-            yield len(part), dict(zip(names, part.columns, strict=True))
+            if held >= enough:
+                yield _joined(parts, names)
+                parts, held = [], 0
+        if parts:
+            yield _joined(parts, names)
 
     def _part_rows(self, names: Sequence[str]) -> int:
         table = self._chunks(names)
@@ -192,6 +204,15 @@ class RowGroup(Group):
 
     def _chunks(self, names: Sequence[str]) -> Indices:
         return self.footer.chunks[0, self.footer.leaves_of(names)]
+
+
+def _joined(parts: Sequence[Any], names: Sequence[str]) -> tuple[int, dict[str, Any]]:
+    """Return the rows in some record batches, and their columns by name."""
+    columns = parts[0].columns
+    if len(parts) > 1:
+        each = zip(*(part.columns for part in parts), strict=True)
+        columns = list(map(arrow().concat_arrays, each))
+    return sum(map(len, parts)), dict(zip(names, columns, strict=True))
 
 
 def _leaves(column: Any) -> list[Any]:

@@ -112,6 +112,14 @@ def i64(value: int) -> Encoded:
     return _I64, _varint(2 * value if value >= 0 else -2 * value - 1)
 
 
+def padded_integers(table: Indices, width: int) -> list[list[bytes]]:
+    """Encode each column of a table of numbers from 0 up, each number in this many bytes."""
+    digits = ((2 * table.T[..., None] >> 7 * np.arange(width)) & 127).astype(np.uint8, order="C")
+    digits[..., :-1] |= 128
+    columns: list[list[bytes]] = digits.view(f"V{width}")[..., 0].tolist()
+    return columns
+
+
 def binary(value: bytes) -> Encoded:
     return _BINARY, _varint(len(value)) + value
 

@@ -8,11 +8,11 @@ import base64
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import arrow_dtype
+from aioloader._base.arrays import Array, arrow_dtype, edges_of
 from aioloader._base.errors import AioloaderError, DataError, StorageFailure
 from aioloader._base.libraries import link, require
 from aioloader._data.files import check_columns
@@ -114,14 +114,19 @@ class ColumnType(NamedTuple):
     serialized: bytes
 
     @classmethod
-    def of(cls, kind: Any) -> Self:
-        serialized = arrow().schema([("", kind)]).serialize().to_pybytes()
-        return cls(describe(kind), element_dtype(kind), serialized)
+    def of(cls, kind: Any) -> "ColumnType":
+        # A table of thousands of columns has few types. Only the simplest are sure to hash.
+        return _simple_type(kind) if type(kind) is arrow().DataType else _type_of(kind)
 
     @classmethod
-    def parse(cls, encoded: str) -> Self:
+    def parse(cls, encoded: str) -> "ColumnType":
         """Return the type whose ``serialized`` form this is, in Base64."""
         return cls.of(_deserialize(base64.b64decode(encoded)))
+
+    @property
+    def is_number(self) -> bool:
+        """Whether each value is a single number or time."""
+        return self.dtype is not None and self.description == _name_of(self.dtype)
 
     def encoded(self) -> str:
         """Return the text that ``parse`` takes."""
@@ -131,6 +136,16 @@ class ColumnType(NamedTuple):
         return _deserialize(self.serialized)
 
 
+def _type_of(kind: Any) -> ColumnType:
+    serialized = arrow().schema([("", kind)]).serialize().to_pybytes()
+    return ColumnType(describe(kind), element_dtype(kind), serialized)
+
+
+_name_of = functools.lru_cache(64)(str)
+_simple_type = functools.lru_cache(64)(_type_of)
+
+
+@functools.lru_cache(256)
 def _deserialize(serialized: bytes) -> Any:
     pa = arrow()
     return pa.ipc.read_schema(pa.py_buffer(serialized)).field(0).type
@@ -238,5 +253,33 @@ def column_of(value: Any, kind: Any) -> Any:
     kind = plain(kind)
     dtype = arrow_dtype(kind)
     if dtype is not None and dtype.kind == "f":
-        return pa.array(np.array([value + 0.0], dtype))  # Old versions take no other float16.
+        return from_numbers(np.array([value + 0.0], dtype))
+    is_integer = dtype is not None and dtype.kind in "iu" and type(value) is int
+    if is_integer and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        return from_numbers(np.array([value], dtype))
+    if kind == pa.string() and type(value) is str:
+        return from_texts([value])
     return pa.array([value], kind)
+
+
+# pyarrow's own `array` and `scalar` import pandas wherever that is installed, which takes a
+# quarter of a second in each process. These two do without.
+
+
+def from_numbers(numbers: Array) -> Any:
+    """Return a flat array of numbers or booleans as a column."""
+    pa = arrow()
+    data = np.packbits(numbers, bitorder="little") if numbers.dtype.kind == "b" else numbers
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(data))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+
+
+def from_texts(texts: Sequence[Any]) -> Any:
+    """Return strings, or else bytes, as a column. There must be one at least."""
+    pa, is_str = arrow(), type(texts[0]) is str
+    encoded = list(map(str.encode, texts)) if is_str else texts
+    edges = edges_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+    if edges[-1] >= 1 << 31:
+        return pa.array(texts)
+    buffers = [None, pa.py_buffer(edges.astype(np.int32)), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string() if is_str else pa.binary(), len(texts), buffers)

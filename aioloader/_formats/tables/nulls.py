@@ -47,7 +47,11 @@ class Nulls:
 
     def rules(self, types: Mapping[str, ColumnType]) -> dict[str, Rule]:
         """Return how to collate those columns that need a rule."""
-        rules = {name: self._rule((name,), kind.to_arrow()) for name, kind in types.items()}
+        rules = {
+            name: self._rule((name,), kind.to_arrow())
+            for name, kind in types.items()
+            if not kind.is_number or self._may_have((name,))
+        }
         return {name: rule for name, rule in rules.items() if rule is not None}
 
     def _rule(self, path: Path, kind: Any) -> Rule:

@@ -15,7 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from anyio import to_thread
@@ -105,13 +105,13 @@ class ResidentGroups:
         """From the lowest entry to the end of the highest. The gaps must never be touched."""
         segments.origin[...] -= address
         segments.entry[...] -= address
-        # The even runs are the rows before, between and after the segments.
-        self._ends = every[:, :2].reshape(-1)
+        self.ends = every[:, :2].reshape(-1)
+        """Where runs of rows end. The even runs lie before, between and after the segments."""
         self.rows = int((segments.end_row - segments.first_row).sum())
 
     def locate(self, indices: Indices) -> tuple[Indices, Array]:
         """Return the segment that each row is in, and which rows are in none."""
-        runs = find_runs(self._ends, indices)
+        runs = find_runs(self.ends, indices)
         return runs >> 1, runs & 1 == 0
 
 
@@ -304,11 +304,14 @@ class RowReader:
     def _describe(self, group: int, content: Bytes, *, is_mapped: bool) -> LoadedGroup:
         size, entry = len(content), content.ctypes.data
         directory = self._directory(group, lambda at, n: content[at : at + n].tobytes(), size)
-        row, segments = int(self._groups.first_rows[group]), []
+        row = int(self._groups.first_rows[group])
+        segments: list[tuple[int, ...]] = []
         for rows, table in directory.segments:
             origin = entry + table - row * self._plan.record.itemsize
-            segments.append((row, row + rows, origin, entry, size, is_mapped, group))
-            row += rows
+            first, row = row, row + rows
+            if segments and segments[-1][2] == origin:  # Nothing lies between the two tables.
+                first = segments.pop()[0]
+            segments.append((first, row, origin, entry, size, is_mapped, group))
         flags = frozenset(directory.flags)
         return LoadedGroup(content, is_mapped, flags, np.array(segments, np.int64))
 
@@ -353,6 +356,10 @@ class RowReader:
     def read(self, indices: Indices) -> StoredRows:
         """Return these rows, of which there must be one at least."""
         resident = self._residents()
+        if len(indices) == 1 and not resident.has_maps:
+            run = int(resident.ends.searchsorted(indices[0], "right"))
+            if run & 1:
+                return self._copy_row(resident, int(indices[0]), run >> 1)
         if resident.rows == self._total_rows and not resident.has_maps:
             return self._gather(resident, indices, find_runs(resident.segments.end_row, indices))
         segments, absent = resident.locate(indices)
@@ -389,6 +396,19 @@ class RowReader:
                 raise self._damaged(int(known.group[segments[outside.any(axis=0).argmax()]]))
             starts += known.entry[segments]
             spans = list(map(Ranges, itertools.repeat(resident.memory), starts, lengths))
+        return StoredRows(plan, table, spans, resident.flags)
+
+    def _copy_row(self, resident: ResidentGroups, index: int, segment: int) -> StoredRows:
+        """Do as ``_gather`` does for one row, for which array operations cost more than Python."""
+        known, plan, memory = resident.segments, self._plan, resident.memory.data
+        start = known.origin.item(segment) + index * plan.record.itemsize
+        table = np.frombuffer(bytes(memory[start : start + plan.record.itemsize]), plan.record)
+        entry, size = known.entry.item(segment), known.entry_bytes.item(segment)
+        spans = []
+        for start, length in table["spans"][0].tolist():
+            if _outside(start, length, size):
+                raise self._damaged(known.group.item(segment))
+            spans.append([bytes(memory[entry + start : entry + start + length])])
         return StoredRows(plan, table, spans, resident.flags)
 
     def _read_with_absent(
@@ -477,7 +497,7 @@ class RowReader:
         return DataError(f"The decoded copy of {where} is damaged. Empty the cache.")
 
 
-def _outside(starts: Indices, lengths: Indices, size: Indices | int) -> Array:
+def _outside(starts: Indices | int, lengths: Indices | int, size: Indices | int) -> Any:
     """Return which spans do not end some way before their entry does, as all sound ones do."""
     room = size - 8 - starts
     # One sign bit tells all four: a negative start or length, and too large a one of either.

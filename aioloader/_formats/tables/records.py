@@ -95,7 +95,10 @@ class Plan:
         """How many columns of numbers have each dtype."""
         self._blocks: dict[str, tuple[str, int]] = {}
         """The dtype of each block of numbers, and how many columns it has."""
-        self.columns = tuple(self._add(name, kind.to_arrow()) for name, kind in types.items())
+        self.columns = tuple(
+            self._add(name, kind.to_arrow(), kind.dtype if kind.is_number else None)
+            for name, kind in types.items()
+        )
         self.blocks = list(self._blocks)
         numbers = [(name, dtype, (count,)) for name, (dtype, count) in self._blocks.items()]
         flags = ("flags", "u1", (-(-self._flags // 8),))
@@ -104,10 +107,10 @@ class Plan:
         """The bytes of a record that are not values."""
         self.digest = hashlib.sha256(msgspec.json.encode(self.columns)).hexdigest()
 
-    def _add(self, name: str, kind: Any) -> Column:
-        flag, stored = self._flags, plain(kind)
+    def _add(self, name: str, kind: Any, dtype: np.dtype[Any] | None) -> Column:
+        """Place a column, given its dtype if each of its values is a single number."""
+        flag = self._flags
         self._flags += 1
-        dtype = arrow_dtype(stored)
         if dtype is not None:
             count = self._counts.get(dtype.str, 0)
             self._counts[dtype.str] = count + 1
@@ -115,8 +118,11 @@ class Plan:
             block = f"{dtype.str} {number}"
             self._blocks[block] = dtype.str, place + 1
             return Column(name, "number", flag, place, block, dtype.str)
+        stored = plain(kind)
         if arrow().types.is_struct(stored) and stored.num_fields:
-            fields = tuple(self._add(one.name, one.type) for one in stored)
+            fields = tuple(
+                self._add(one.name, one.type, arrow_dtype(plain(one.type))) for one in stored
+            )
             return Column(name, "struct", flag, fields=fields)
         span = self.spans
         self.spans += 1
@@ -370,6 +376,8 @@ def _decoded(span: Span, form: Form) -> list[Any]:
 
 def records_of(names: Sequence[str], columns: Iterable[list[Any]], rows: int) -> list[Any]:
     """Return a dict for each row. Filling copies by column takes under half as long as ``zip``."""
+    if rows == 1:
+        return [{name: value for name, (value,) in zip(names, columns, strict=True)}]
     blank = dict.fromkeys(names)
     records = [blank.copy() for _ in range(rows)]
     for name, values in zip(names, columns, strict=True):
@@ -388,9 +396,16 @@ class StoredRows:
     flags: frozenset[int]
     """The flags that may be set. The others are never looked at."""
     _blocks: dict[str, list[Any]] = field(default_factory=dict)
+    """The columns of each block as arrays, once a batch is made."""
+    _listed: dict[str, list[list[Any]]] = field(default_factory=dict)
+    """The columns of each block as lists, once samples are made."""
 
     def values(self) -> Iterator[list[Any]]:
-        """Yield each column as the values that samples have."""
+        """Return each column as the values that samples have."""
+        for name in self.plan.blocks:
+            numbers = self.table[name].T
+            if numbers.dtype.kind in "biuf":
+                self._listed[name] = numbers.tolist()
         return map(self._values, self.plan.columns)
 
     def batch(self, rules: Rules, allocate: Allocate) -> dict[str, Any]:
@@ -413,7 +428,9 @@ class StoredRows:
         return rows if rows.any() else None
 
     def _values(self, column: Column) -> list[Any]:
-        if column.form == "number":
+        if column.block in self._listed:
+            values = self._listed[column.block][column.place]
+        elif column.form == "number":
             values = rows_of(self.table[column.block][:, column.place])
         elif column.form == "struct":
             names = [one.name for one in column.fields]

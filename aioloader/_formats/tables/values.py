@@ -17,6 +17,7 @@ from aioloader._formats.tables.columns import (
     arrow,
     column_of,
     describe,
+    from_numbers,
     is_list,
     plain,
     tensor_shape,
@@ -179,7 +180,7 @@ def conform(column: Any, kind: Any) -> Any:
         return pa.StructArray.from_arrays(fields, names, mask=column.is_null())
     if is_list(kind) and not hasattr(kind, "list_size"):
         lengths, items = items_of(column)
-        offsets, items = pa.array(edges_of(lengths)), conform(items, kind.value_type)
+        offsets, items = from_numbers(edges_of(lengths)), conform(items, kind.value_type)
         return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
     if _rounds_decimals(column.type, kind):
         raise ValueError("decimals would be rounded")
@@ -210,7 +211,7 @@ def fill_nulls(column: Any, value: Any) -> Any:
     # Unlike fill_null, take works on every type in every version of pyarrow.
     is_valid = numbers_of(values.is_valid(), np.dtype(bool))
     places = np.where(is_valid, np.arange(len(values)), len(values))
-    filled = pa.concat_arrays([values, column_of(value, column.type)]).take(places)
+    filled = pa.concat_arrays([values, column_of(value, column.type)]).take(from_numbers(places))
     if tensor_shape(column.type) is not None:
         return pa.ExtensionArray.from_storage(column.type, filled)
     return filled
