@@ -16,6 +16,8 @@ _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
 _LONG_ROW = 256
 """From this mean length on, copying each row is quicker than copying them all through a mask."""
+_LARGE_BYTES = 16 << 10
+"""Smaller arrays are joined before they are padded, which spares a look at each."""
 
 
 def fill_value(name: Any, values: Mapping[Any, Any] | None) -> Any:
@@ -158,7 +160,9 @@ def _as_ragged(values: Sequence[Any]) -> Ragged | None:
         return None
     if kind is list:
         items = joined_numbers(values)
-    elif values[0].size >= _LONG_ROW or len(set(map(operator.attrgetter("dtype"), values))) > 1:
+    elif (
+        values[0].nbytes >= _LARGE_BYTES or len(set(map(operator.attrgetter("dtype"), values))) > 1
+    ):
         return None
     else:
         try:

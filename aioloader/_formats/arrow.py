@@ -32,7 +32,7 @@ from aioloader._formats.tables.columns import (
     describe,
     plain,
 )
-from aioloader._formats.tables.groups import Extent, merged, part_bytes
+from aioloader._formats.tables.node import Extent, merged, part_bytes
 from aioloader._formats.tables.nulls import Nulls, Path
 from aioloader._formats.tables.scanned import (
     GroupPlace,

@@ -5,6 +5,8 @@ import gzip
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -376,3 +378,24 @@ def test_no_kind_of_column_has_the_samples_read(tmp_path, monkeypatch):
     monkeypatch.delattr(TableNode, "read_rows")
     with local(data, 64, shuffle=True, collate_fn=al.PadCollate()) as loader:
         assert sum(len(batch["int8, a few nulls"]) for batch in loader) == 96
+
+
+def test_a_sample_is_the_same_alone_as_among_others(tmp_path):
+    data = read(tmp_path, awkward_columns(), row_group_size=36)
+    with local(data, 96, collate_fn=list) as loader:
+        (together,) = loader
+    assert_same([data[n] for n in range(96)], together)
+
+
+def test_common_tables_are_read_and_written_without_importing_pandas(tmp_path):
+    (tmp_path / "pandas.py").write_text("import os; os._exit(9)")
+    (tmp_path / "a.csv").write_text("n,x,name\n1,0.25,a\n,,\n2,NA,b\n")
+    read(tmp_path, TABLE.append_column("ids", pa.array([[1], [], None] * 2)))
+    script = """
+import aioloader as al
+for data in al.read_parquet("a.parquet", fill={"count": 0, "price": 1}), al.read_csv("a.csv"):
+    with al.DataLoader(data, 4, collate_fn=al.PadCollate()) as loader:
+        assert list(loader) and data[0]
+al.write([{"n": 1, "text": "a", "ids": [1, 2]}], "out", format="parquet", num_workers=0)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=60)

@@ -33,8 +33,7 @@ from aioloader._formats.csv.rows import Part, RowCutter, arrow_for_csv
 from aioloader._formats.decoding import Decoder, decode
 from aioloader._formats.registry import Columns, Format, Options, register
 from aioloader._formats.tables.columns import ColumnType, blaming
-from aioloader._formats.tables.groups import Extent
-from aioloader._formats.tables.node import Summary
+from aioloader._formats.tables.node import Extent, Summary
 from aioloader._formats.tables.nulls import Nulls
 from aioloader._formats.tables.scanned import (
     GroupPlace,

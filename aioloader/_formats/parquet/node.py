@@ -55,8 +55,7 @@ from aioloader._formats.tables.columns import (
     filled_type,
     plain_fill,
 )
-from aioloader._formats.tables.groups import Group
-from aioloader._formats.tables.node import Summary, TableNode
+from aioloader._formats.tables.node import Group, Summary, TableNode
 from aioloader._formats.tables.nulls import Nulls
 from aioloader._formats.tables.records import records_of
 from aioloader._storage.bulk import map_concurrently

@@ -21,7 +21,7 @@ from aioloader._formats.parquet.footer import (
     Footer,
 )
 from aioloader._formats.tables.columns import ColumnType, arrow, blaming
-from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest, merged, part_bytes
+from aioloader._formats.tables.node import Extent, Group, RowGroups, digest, merged, part_bytes
 from aioloader._formats.tables.values import as_values, fill_nulls, unwrap, widened
 from aioloader._storage.protocol import File
 from aioloader._storage.storage import Storage

@@ -15,7 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from anyio import to_thread
@@ -27,7 +27,6 @@ from aioloader._base.mapping import Window
 from aioloader._base.native import find_runs, gather_rows, run_of
 from aioloader._base.processes import fork_safe
 from aioloader._base.work import busy_threads, maybe_yield
-from aioloader._formats.tables.groups import RowGroups
 from aioloader._formats.tables.records import (
     Directory,
     Ranges,
@@ -40,6 +39,9 @@ from aioloader._storage.bulk import map_concurrently
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import fileset
 from aioloader._storage.scheduler import current_scheduler
+
+if TYPE_CHECKING:
+    from aioloader._formats.tables.node import RowGroups
 
 _MAX_KEPT_BYTES = 256 << 20
 """The memory that a process has, in all, for sets that it keeps whole."""
@@ -153,7 +155,7 @@ _BUDGET = _Budget()
 class RowReader:
     """Reads rows by their index in the dataset. Several threads and loops may use it at once."""
 
-    def __init__(self, groups: RowGroups) -> None:
+    def __init__(self, groups: "RowGroups") -> None:
         self._groups, self._plan = groups, groups.plan
         self._sizes = groups.sizes + groups.rows * self._plan.overhead
         self._total_rows = int(groups.first_rows[-1])

@@ -27,8 +27,7 @@ from aioloader._formats.decoding import expansion_limit
 from aioloader._formats.finding import find_data_files
 from aioloader._formats.registry import Columns
 from aioloader._formats.tables.columns import ColumnType, agreed_names, arrow
-from aioloader._formats.tables.groups import Extent, Group, RowGroups, digest
-from aioloader._formats.tables.node import Summary, TableNode
+from aioloader._formats.tables.node import Extent, Group, RowGroups, Summary, TableNode, digest
 from aioloader._formats.tables.nulls import Nulls
 from aioloader._storage.protocol import File, Files
 from aioloader._storage.storage import Storage
