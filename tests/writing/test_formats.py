@@ -199,3 +199,27 @@ def test_jsonl_refuses_a_type_that_changes_after_rows_that_are_alike(tmp_path):
     for alike, other in [(1, "one"), (np.zeros(2), np.zeros(()))]:
         with pytest.raises(al.DataError, match=r"'x' is .* in sample 5, but .* in sample 0"):
             write([{"x": alike}] * 5 + [{"x": other}], tmp_path, format="jsonl", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, -(1 << 63)],
+        [0.5, 2.0],
+        [True, False],
+        ["", "é"],
+        ["", ""],
+        [b"\0", b""],
+        [np.float32(1), np.float32(2)],
+        [[1], [], [2, 3]],
+        [[0.5], []],
+        [np.int16([]), np.int16([])],
+        [np.uint8([1, 2, 3])[::2], np.uint8([3])],
+        [np.array([True]), np.array([False, True])],
+    ],
+)
+def test_a_column_in_parquet_is_what_pyarrow_makes_of_its_values(tmp_path, values):
+    al.write([{"a": value} for value in values], tmp_path / "out", format="parquet", num_workers=0)
+    files = sorted((tmp_path / "out").glob("*.parquet"))
+    written = pa.concat_tables(map(pq.read_table, files))["a"]
+    assert written.combine_chunks().equals(pa.array(values))
