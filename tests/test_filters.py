@@ -1,6 +1,7 @@
 """What a filter promises about samples that fail, change or do not pickle."""
 
 import itertools
+import random
 import threading
 
 import numpy as np
@@ -83,3 +84,52 @@ def test_a_lazy_filter_says_that_it_has_no_index():
         al.Subset(lazy, [0])
     with pytest.raises(TypeError, match=r"filter\(bool\) has no index"):
         rows + lazy
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_blocks_that_travel_together_draw_as_each_would_alone(on_error):
+    def draws(fn):
+        data = al.dataset(range(3000)).flat_map(fn)
+        return loaded(data, num_workers=2, on_error=on_error)
+
+    def one(number):
+        return [(number, random.random())]
+
+    # So large a sample keeps every job to one block.
+    ballast = bytes(1 << 17)
+    alone = al.dataset(range(640)).flat_map(lambda n: [(*one(n)[0], np.frombuffer(ballast, "u1"))])
+    expected = loaded(alone.map(lambda sample: sample[:2]), num_workers=2, on_error=on_error)
+    assert draws(one)[:640] == expected
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_the_samples_before_a_failure_in_a_flat_map_are_delivered(num_workers):
+    data = al.dataset(range(3000)).flat_map(lambda n: [n + 0 // (n - 2005)])
+    seen = []
+    loader = al.DataLoader(data, 4, num_workers=num_workers)
+    with loader, pytest.raises(ZeroDivisionError) as caught:
+        seen.extend(itertools.chain.from_iterable(loader))
+    assert seen == list(range(2004))
+    assert [note for note in caught.value.__notes__ if note.startswith("Raised by")] == [
+        "Raised by sample 2005."
+    ]
+    assert set(vars(caught.value)) == {"__notes__"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [np.float32, lambda n: np.full(3, n), lambda n: {"a": [n]}, lambda n: (1 << 70) + n],
+    ids=["number", "array", "nested", "huge"],
+)
+def test_a_sample_of_any_kind_is_judged_again_only_if_it_has_changed(make):
+    def first_sight(sample):
+        is_new = repr(sample) not in seen
+        seen.add(repr(sample))
+        return is_new
+
+    seen = set()
+    assert len(loaded(al.dataset(range(8)).map(make).filter(first_sight), num_workers=0)) == 8
+    calls, seen = itertools.count(), set()
+    changing = al.dataset(range(8)).map(lambda _: make(next(calls) % 9)).filter(first_sight)
+    with pytest.raises(al.DataError, match="not repeatable"):
+        loaded(changing, num_workers=0)

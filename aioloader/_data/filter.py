@@ -7,17 +7,29 @@ come out differently a second time, or that has no index, is judged as it passes
 
 import contextlib
 import itertools
+import operator
 import pickle
+import time
 import types
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
+import msgspec
 import numpy as np
 import xxhash
 
+from aioloader._base.arrays import rough_size
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import (
@@ -31,9 +43,9 @@ from aioloader._base.errors import (
 from aioloader._base.layout import Layout
 from aioloader._base.settings import OPENING
 from aioloader._base.waiting import Once
-from aioloader._base.work import STEP_TIMES, GilYielder, step_name
-from aioloader._data.blocks import Reading, Skipped, read_block, with_skips
-from aioloader._data.flat_map import BlockStep, Outputs, has_failed
+from aioloader._base.work import STEP_TIMES, step_name, yielding
+from aioloader._data.blocks import UNSTORED_BLOCK_ROWS, Reading, Skipped, read_block, with_skips
+from aioloader._data.flat_map import BlockStep, Outputs, any_failed, has_failed
 from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk
 from aioloader._data.maps import has_coroutines, require_callable
 from aioloader._data.node import Identity, Node, Transform
@@ -42,8 +54,12 @@ from aioloader._data.skips import FailureRun
 from aioloader._data.stream import copy_sample
 from aioloader._data.user import is_async
 
-_MOST_ROWS = {True: 128, False: 256}
-"""The samples that are judged at a time, by whether workers have to send them."""
+_MOST_COMPUTED_ROWS = 128
+"""The most samples in a batch that is read at open, if a user's code makes them."""
+_STORED_BYTES, _MOST_STORED_ROWS = 1 << 20, 4096
+"""The most in such a batch if the samples come from files, whose size is known."""
+_JUDGED_SECONDS, _JUDGED_BYTES = 0.02, 2 << 20
+"""Batches that arrive within these limits are judged together, on one trip to a thread."""
 
 
 class Predicate(NamedTuple):
@@ -75,15 +91,18 @@ class Predicate(NamedTuple):
 
     def _judge_in_turn(self, samples: list[Any], step: str) -> list[Any]:
         keeps = self.fn if self.columns is None else self.keeps
-        times, yielder = STEP_TIMES.get(), GilYielder()
+        times = STEP_TIMES.get()
         began = times.begin()
+        has_failures = any_failed(samples)
         verdicts: list[Any] = []
-        for sample in samples:
+        for sample in yielding(samples) if io_context().async_consumer else samples:
             try:
-                verdicts.append(sample if has_failed(sample) else bool(keeps(sample)))
+                if has_failures and has_failed(sample):
+                    verdicts.append(sample)
+                else:
+                    verdicts.append(bool(keeps(sample)))
             except Exception as error:
                 verdicts.append(FailedSample(error))
-            yielder.maybe_yield()
         times.end(step, began, len(samples))
         return verdicts
 
@@ -118,7 +137,7 @@ def filtered(
 class LazyFilterNode(BlockStep):
     """The samples that a predicate keeps, judged as they pass."""
 
-    keeps_samples = True
+    keeps_samples = joins_blocks = True
 
     def __init__(self, inner: Node, predicate: Predicate) -> None:
         steps = inner.traits.steps
@@ -136,8 +155,10 @@ class LazyFilterNode(BlockStep):
         assert self.predicate is not None
         outputs = await self.predicate.judge(result, self.traits.steps[-1])
         for row, verdict in enumerate(outputs):
-            if isinstance(verdict, bool):
-                outputs[row] = [result[row]] if verdict else []
+            if verdict is True:
+                outputs[row] = (result[row],)
+            elif verdict is False:
+                outputs[row] = ()
         return Outputs(outputs)
 
     def worker_part(self) -> Node:
@@ -160,7 +181,7 @@ class EagerFilterNode(SubsetNode):
         self._name = function_name(predicate.fn)
         self._opened = Once()
         self._rows_judged = 0
-        self._digests: list[int] | np.ndarray = []
+        self._digests = np.empty(0, np.uint64)
         self._skips: dict[int, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,10 +223,10 @@ class EagerFilterNode(SubsetNode):
             yield from samples
             return
         with in_bulk(keys):
-            places = as_indices(keys, len(self.keys)).tolist()
+            digests = self._digests[as_indices(keys, len(self.keys))].tolist()
         predicate = self._predicate
-        for place, sample in zip(places, samples, strict=True):
-            is_same = _digest(predicate.shown(sample)) == self._digests[place]
+        for digest, sample in zip(digests, samples, strict=True):
+            is_same = _digest(predicate.shown(sample)) == digest
             if not is_same and (is_async(predicate.fn) or not predicate.keeps(sample)):
                 raise mark_final(
                     DataError(
@@ -220,9 +241,12 @@ class EagerFilterNode(SubsetNode):
         await super().open()
         inner, columns = self.parts[0], self._predicate.columns
         narrow = None if columns is None else inner.select(columns)
-        judging = _Judging(inner if narrow is None else narrow, self._predicate)
+        if narrow is None:
+            judging = _Judging(inner, self._predicate)
+        else:
+            judging = _Judging(narrow, self._predicate._replace(columns=None))
         try:
-            await judging.go_on(self._loader_over, in_workers=inner.traits.runs_users_code)
+            await judging.go_on(self._loader_over, in_workers=_is_computed(inner))
         except Exception as error:
             is_asked_for = OPENING.get(None) is not None
             is_the_workers = is_asked_for and isinstance(error, WorkerError | TimeoutError)
@@ -234,6 +258,12 @@ class EagerFilterNode(SubsetNode):
         self._rows_judged, self._skips = judging.position, judging.skips
         self._digests = np.array(judging.digests, np.uint64)
         self.set_keys(np.array(judging.kept, np.int64))
+
+
+def _is_computed(node: Node) -> bool:
+    """Return whether a user's code makes a node's samples. Indexing a plain list does not count."""
+    traits = node.traits
+    return traits.runs_users_code and bool(traits.needs_workers or traits.is_async or traits.steps)
 
 
 class _Judging:
@@ -255,32 +285,52 @@ class _Judging:
         rest = SliceNode(shown, slice(self.position, None)) if self.position else shown
         rest.is_read_at_open = True
         self.is_waiting_for_workers = in_workers
-        # Small data still gives each worker many batches, and large data few messages.
-        rows = min(max(len(self._node) // 64, 4), _MOST_ROWS[in_workers])
-        async with loader_over(rest, rows, in_workers=in_workers) as batches:
-            async for batch in batches:
+        batches_in_all = 64 if in_workers else 4  # Small data still gives each worker many.
+        rows = min(max(len(self._node) // batches_in_all, 4), self._most_rows())
+        async with (
+            loader_over(rest, rows, in_workers=in_workers) as batches,
+            contextlib.aclosing(_joined(batches)) as joined,
+        ):
+            async for batch in joined:
                 self.is_waiting_for_workers = False
                 await self._judge(batch)
                 self.is_waiting_for_workers = in_workers
         self._pass_over(len(self._node))
 
-    async def _judge(self, batch: list[tuple[int, Any, int | None]]) -> None:
-        keys, samples, digests = map(list, zip(*batch, strict=True))
+    def _most_rows(self) -> int:
+        if _is_computed(self._node):
+            return _MOST_COMPUTED_ROWS
+        layout = self._node.layout()
+        if not layout.block_bytes:
+            is_at_hand = self._node.traits.runs_users_code  # It is a list, and nothing is copied.
+            return _MOST_STORED_ROWS if is_at_hand else UNSTORED_BLOCK_ROWS
+        rows = _STORED_BYTES * layout.rows // (layout.block_bytes * max(layout.blocks, 1))
+        return min(max(rows, 4), _MOST_STORED_ROWS)
+
+    async def _judge(self, batch: list[Any]) -> None:
+        keys: Sequence[int] = range(self.position, self.position + len(batch))
+        samples, digests = batch, []
+        if _is_computed(self._node):
+            keys, samples, digests = (list(map(operator.itemgetter(at), batch)) for at in range(3))
         verdicts = await self._predicate.judge(samples, function_name(self._predicate.fn))
-        verdicts = with_skips(verdicts, self._node, keys, self._reading)
-        for key, verdict, digest in zip(keys, verdicts, digests, strict=True):
-            if key > self.position:
-                self._pass_over(key)
+        if keys[-1] - self.position >= len(keys) or any_failed(verdicts):
+            self._note_skips(list(keys), verdicts)
+        else:
+            self.position, self._failures.length = keys[-1] + 1, 0
+        self.kept += itertools.compress(keys, verdicts)
+        self.digests += itertools.compress(digests, verdicts)
+
+    def _note_skips(self, keys: list[int], verdicts: list[Any]) -> None:
+        """Record the samples that failed or are missing, and make each failure's verdict false."""
+        for row, verdict in enumerate(with_skips(verdicts, self._node, keys, self._reading)):
+            key = keys[row]
+            self._pass_over(key)
             self.position = key + 1
             if isinstance(verdict, Skipped):
-                self.skips[key] = verdict.reason
+                self.skips[key], verdicts[row] = verdict.reason, False
                 self._failures.add(verdict.reason, key)
-                continue
-            self._failures.length = 0
-            if verdict:
-                self.kept.append(key)
-                if digest is not None:
-                    self.digests.append(digest)
+            else:
+                self._failures.length = 0
 
     def _pass_over(self, stop: int) -> None:
         """Note the samples up to here that the loader has itself left out."""
@@ -289,11 +339,35 @@ class _Judging:
         self.position = stop
 
 
+async def _joined(batches: AsyncIterable[list[Any]]) -> AsyncGenerator[list[Any], None]:
+    """Yield the samples of several quick batches at a time, and an error after those before it."""
+    samples: list[Any] = []
+    size, due = 0, time.perf_counter()
+    try:
+        async for batch in batches:
+            samples += batch
+            size += rough_size(batch)
+            if size > _JUDGED_BYTES or time.perf_counter() > due:
+                yield samples
+                samples, size, due = [], 0, time.perf_counter() + _JUDGED_SECONDS
+    except Exception:
+        if samples:
+            yield samples
+        raise
+    if samples:
+        yield samples
+
+
 class _ShownSamples(Transform):
-    """Gives each key, what a predicate sees of its sample, and a digest if that may change."""
+    """Gives what a predicate sees of each sample.
+
+    A user's code may give another sample next time, or crash and leave a gap. So each sample of
+    such code comes between its key and its digest.
+    """
 
     def __init__(self, inner: Node, columns: Sequence[str] | None, reading: Reading) -> None:
-        if inner.traits.runs_users_code:
+        self._may_vary = _is_computed(inner)
+        if self._may_vary:
             inner = _Digested(inner, columns)
         super().__init__(inner, gathers=False, reads_in_bulk=True)
         self._reading = reading
@@ -305,7 +379,6 @@ class _ShownSamples(Transform):
         return Identity()
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        may_vary = self.traits.runs_users_code
         values = list(context.values()) if self.traits.is_prefetched else None
         samples: Iterable[Any]
         if self._reading.tolerance == "none":
@@ -313,8 +386,8 @@ class _ShownSamples(Transform):
             samples = self.inner.read(keys, self._reading.context(len(keys), values))
         else:
             samples = read_block(self.inner, keys, self._reading, prefetched=values)
-        if not may_vary:
-            yield from zip(as_list(keys), samples, itertools.repeat(None))
+        if not self._may_vary:
+            yield from samples
             return
         for key, sample in zip(as_list(keys), samples, strict=True):
             shown, digest = (sample, None) if isinstance(sample, Skipped) else sample
@@ -380,11 +453,25 @@ class _Digester(pickle.Pickler):
             return str, (type(value).__name__,)
 
 
-def _digest(value: Any) -> int:
-    """Return a number that changes with a value, or 0 for one that cannot be looked into."""
+def _pickled_digest(value: Any) -> int:
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return xxhash.xxh3_64_intdigest(value.tobytes(), _digest((value.dtype.num, value.shape)))
+    if isinstance(value, np.number):
+        return xxhash.xxh3_64_intdigest(value.tobytes(), value.dtype.num)
     digester = _Digester()
     try:
         digester.dump(value)
     except Exception:
         return 0
     return digester.hash.intdigest()
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_pickled_digest).encode
+
+
+def _digest(value: Any) -> int:
+    """Return a number that changes with a value, as far as that can be looked into."""
+    try:
+        return xxhash.xxh3_64_intdigest(_encode(value))  # This is many times quicker than pickle.
+    except Exception:  # It holds a huge integer, say.
+        return _pickled_digest(value)

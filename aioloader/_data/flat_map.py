@@ -12,6 +12,8 @@ import copy
 import functools
 import inspect
 import itertools
+import operator
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -19,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader._base.arrays import Indices, edges_of
+from aioloader._base.arrays import Indices, edges_of, rough_size
 from aioloader._base.calls import CallPolicy
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
@@ -41,7 +43,7 @@ from aioloader._data.keys import Keys, SampleContext, as_list, key_at
 from aioloader._data.lanes import input_cursor
 from aioloader._data.maps import mapped, require_callable
 from aioloader._data.node import Identity, Node
-from aioloader._data.reading import blame, describe, read_in_process
+from aioloader._data.reading import READ_BEFORE, blame, describe, read_in_process
 from aioloader._data.skips import FailureRun, with_place
 from aioloader._data.source import cursor_of
 from aioloader._data.user import is_async
@@ -52,6 +54,9 @@ from aioloader._order.state import BlockState, CursorState, changed, weights_in
 _LEAST_BLOCK_ROWS = 16
 _PARSED_ROWS = 256
 """Rows that are only parsed are quick, and are in memory already, so more make a block."""
+_JOB_SECONDS = 0.05
+_JOB_BYTES = 2 << 20
+"""Quick blocks are worked on several at a time, for as long as they keep within these limits."""
 _TURNS = 1021
 """Sets apart the numbers of the samples that one input gives from those of the next."""
 _FAILURES = (Skipped, FailedSample)
@@ -67,9 +72,18 @@ class Outputs(NamedTuple):
     """For each input, its length, if the step measures."""
 
 
+class _NamedFailure(FailedSample):
+    """A failure that no ``on_error`` covers, and whose error names its sample already."""
+
+
 def has_failed(sample: Any) -> bool:
     """Return whether something that a step is given stands for a sample that failed."""
     return isinstance(sample, _FAILURES)
+
+
+def any_failed(samples: Sequence[Any]) -> bool:
+    """Return whether ``has_failed`` holds for any sample, without a call for each."""
+    return any(issubclass(kind, _FAILURES) for kind in set(map(type, samples)))
 
 
 def about_row(error: Exception, row: int) -> Exception:
@@ -89,6 +103,8 @@ class BlockStep(BlockOwner):
     """What a loader's position counts, in the user's terms."""
     keeps_samples = False
     """Whether its samples are some of its inputs themselves, as a filter's are."""
+    joins_blocks = False
+    """Whether several blocks may be worked on as one. Such a step does not define ``work``."""
 
     def __init__(self, inner: Node, **traits: Any) -> None:
         self.uses_workers = inner.traits.needs_workers
@@ -154,7 +170,7 @@ class BlockStep(BlockOwner):
         return list(context.values())
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        return (sample for sample, _ in context.values())
+        return map(operator.itemgetter(0), context.values())
 
     def name_of(self, key: Any) -> Any:
         return key
@@ -171,8 +187,8 @@ class BlockStep(BlockOwner):
         return origin if isinstance(origin, str) else f"from {describe(self.inner, origin)}"
 
 
-def _work_on(step: BlockStep, read: Read) -> Any:
-    return step.work(read())
+def _work_on(block_rows: int, step: BlockStep, read: Read) -> Any:
+    return step.work(read(block_rows=block_rows) if step.joins_blocks else read())
 
 
 class BlockCursor(Cursor):
@@ -181,6 +197,9 @@ class BlockCursor(Cursor):
     From the first ``take`` on, a task in the background keeps a few blocks with the workers. Their
     samples join ``_ready`` in order. The queue only counts them, to hold that task back and to
     let ``take`` wait. While a slow coroutine keeps that queue short, more blocks are begun.
+
+    A trip to a worker costs more than a quick block does, so several may go as one job. That
+    changes no sample, since the workers still seed the global generators for each block.
     """
 
     raises_again = True
@@ -206,6 +225,11 @@ class BlockCursor(Cursor):
         # Under max_wait the stream is a service's, whose requests must stay in this process.
         self._uses_workers = step.uses_workers and scope.settings.max_wait is None
         self._failures = FailureRun(step.inner)
+        self._has_places = step.traits.streams_files or any(
+            isinstance(node, BlockStep) for node in step.inner.walk()
+        )
+        """Whether the values that come with the inputs say where those are from."""
+        self._blocks_in_a_job = 1
         self._begin(own.count if own else 0, own.used if own else 0)
 
     def _begin(self, count: int, used: int) -> None:
@@ -278,6 +302,9 @@ class BlockCursor(Cursor):
         settings, under_way = self._scope.settings, 0
         read_ahead = ReadAhead(settings.max_buffer_bytes, queue.room)
         may_go_past = step.inner.traits.is_async and settings.max_wait is None
+        # A function of many samples is given one block, and coroutines have their own read-ahead.
+        is_sample_by_sample = not (step.inner.traits.maps_in_bulk or step.inner.traits.is_async)
+        may_join = step.joins_blocks and is_sample_by_sample and settings.max_wait is None
 
         def may_begin() -> bool:
             if not queue.has_room():
@@ -292,8 +319,11 @@ class BlockCursor(Cursor):
             nonlocal under_way
             entries = inputs.entries(np.arange(len(inputs)))
             work = self._compute(entries, self._epoch_of(inputs))
+            began = time.perf_counter()
             result = await _in_turn(_as_group(reading, work), before)
             self._add(inputs, entries, await step.outputs(result, entries.keys))
+            if may_join:
+                self._size_jobs(len(inputs) / rows, time.perf_counter() - began, rough_size(result))
             done.set()
             under_way -= 1
             queue.room.notify()
@@ -304,9 +334,13 @@ class BlockCursor(Cursor):
             async with task_group() as group:
                 while not inner.ended:
                     await queue.room.until(may_begin)
+                    # A consumer that asks for little has little read ahead.
+                    count = rows * max(1, min(self._blocks_in_a_job, queue.capacity // rows))
+                    if inner.has_lanes:
+                        count = rows
                     try:
                         inputs = await inner.take(
-                            rows, 1 if inner.is_live or inner.has_lanes else rows
+                            count, 1 if inner.is_live or inner.has_lanes else count
                         )
                     except Exception:
                         await last.wait()
@@ -321,6 +355,14 @@ class BlockCursor(Cursor):
         else:
             queue.end()
 
+    def _size_jobs(self, blocks: float, seconds: float, size: int) -> None:
+        """Learn from a job how many blocks the next may have. They at most double each time."""
+        room = min(_JOB_SECONDS / max(seconds, 1e-9), _JOB_BYTES / max(size, 1))
+        if room < 1:
+            self._blocks_in_a_job = max(1, int(blocks * room))
+        else:
+            self._blocks_in_a_job = max(self._blocks_in_a_job, int(blocks * min(room, 2)))
+
     def _reading(self, epoch: int = 0) -> Reading:
         settings = self._scope.settings
         tolerance = settings.tolerance(is_share=self.is_share)
@@ -331,12 +373,15 @@ class BlockCursor(Cursor):
         reading = self._reading(epoch)
         try:
             if self._uses_workers:
+                work = functools.partial(_work_on, step.block_rows(self._scope))
                 try:
                     result = await run_block(
-                        step, keys, reading, _work_on, values=values, is_admitted=True
+                        step, keys, reading, work, values=values, is_admitted=True
                     )
                     return result.value
                 except Exception as error:
+                    if READ_BEFORE in vars(error):  # The samples before a failure are delivered.
+                        return [*vars(error).pop(READ_BEFORE), _NamedFailure(error)]
                     if not (step.keeps_samples and is_unsendable(error)):
                         raise
                     log_fallback("A filter's samples do not pickle, so this process reads them.")
@@ -355,40 +400,56 @@ class BlockCursor(Cursor):
 
     def _add(self, inputs: Run, entries: Entries, outputs: Outputs) -> None:
         """Queue a block's samples. If one has failed, queue those before it and then raise."""
-        inner, scope = self._step.inner, self._scope
-        keys, given = as_list(entries.keys), entries.values
         for skips in entries.skips.values():
             for skip in skips:
-                scope.shared.record_skip(*skip)
-
-        values: list[Any] = []
-        counts = np.zeros(len(keys), np.int64)
+                self._scope.shared.record_skip(*skip)
+        made: list[Sequence[Any]] = []
+        counts = np.zeros(len(inputs), np.int64)
         try:
-            for row, samples in enumerate(outputs.samples):
-                value = given[row] if given else None
-                if isinstance(samples, FailedSample):
-                    (samples,) = with_skips([samples], inner, [keys[row]], self._reading(), [value])
-                if isinstance(samples, Skipped):
-                    self._failures.add(samples.reason, keys[row], value)
-                    reason = with_place(samples.reason, inner, keys[row], value)
-                    scope.shared.record_skip(scope.named(inner.name_of(keys[row])), reason)
-                    continue
-                self._failures.length = 0
-                if samples:
-                    place = None if value is None else inner.locate_value(keys[row], value)
-                    values += [(sample, place or keys[row]) for sample in samples]
-                    counts[row] = len(samples)
-            if self._step.keeps_samples:
-                self._inner.discard(inputs.table[counts == 0, KEY].tolist())
+            if any_failed(outputs.samples):
+                made.extend(self._without_failures(outputs.samples, entries))
+            else:
+                made, self._failures.length = outputs.samples, 0
         finally:
-            self._queue_block(inputs, entries, counts, values, outputs.lengths)
+            counts[: len(made)] = np.fromiter(map(len, made), np.int64, len(made))
+            samples = list(itertools.chain.from_iterable(made))
+            self._queue_block(inputs, entries, counts, samples, outputs.lengths)
+        if self._step.keeps_samples:
+            self._inner.discard(inputs.table[counts == 0, KEY].tolist())
+
+    def _without_failures(self, outputs: list[Any], entries: Entries) -> Iterator[Sequence[Any]]:
+        """Yield each input's samples. Record a failure and yield none, or else raise its error."""
+        inner, scope = self._step.inner, self._scope
+        for row, samples in enumerate(outputs):
+            if not has_failed(samples):
+                self._failures.length = 0
+                yield samples
+                continue
+            if isinstance(samples, _NamedFailure):
+                raise samples.error
+            key, value = key_at(entries.keys, row), entries.values[row] if entries.values else None
+            (skipped,) = with_skips([samples], inner, [key], self._reading(), [value])
+            self._failures.add(skipped.reason, key, value)
+            reason = with_place(skipped.reason, inner, key, value)
+            scope.shared.record_skip(scope.named(inner.name_of(key)), reason)
+            yield ()
+
+    def _origins(self, entries: Entries, keys: list[Any], counts: Indices) -> list[Any]:
+        """Return the place of each input that gave samples, if it has one, or else its key."""
+        if not (self._has_places and entries.values):
+            return keys
+        origins, locate = list(keys), self._step.inner.locate_value
+        for row in np.flatnonzero(counts).tolist():
+            if entries.values[row] is not None:
+                origins[row] = locate(keys[row], entries.values[row]) or keys[row]
+        return origins
 
     def _queue_block(
         self,
         inputs: Run,
         entries: Entries,
         counts: Indices,
-        values: list[Any],
+        samples: list[Any],
         lengths: Indices | None,
     ) -> None:
         # A resumed pass reads an input again that has already given some of its samples.
@@ -399,7 +460,7 @@ class BlockCursor(Cursor):
         if used.any():
             is_new = turns >= used[rows]
             rows, turns = rows[is_new], turns[is_new]
-            values = list(itertools.compress(values, is_new))
+            samples = list(itertools.compress(samples, is_new))
         if not len(rows):
             return
 
@@ -413,9 +474,8 @@ class BlockCursor(Cursor):
         if lengths is not None:
             table[:, LENGTH] = lengths[rows]
         input_states, sources = inputs.state, entries.sources
-        traces = list(
-            zip(as_list(entries.keys), entries.traces or itertools.repeat(None), strict=False)
-        )
+        keys, traces = as_list(entries.keys), entries.traces or [None] * len(counts)
+        origins = self._origins(entries, keys, counts)
 
         def state_after(taken: int) -> BlockState:
             row, given = 0, int(used[0])
@@ -429,15 +489,20 @@ class BlockCursor(Cursor):
             return BlockState(input_states(row), first + taken, given)
 
         def entries_at(places: Indices) -> Entries:
-            picked = [values[at] for at in places.tolist()]
             made_from = rows[places].tolist()
-            names = sources and [sources[row] for row in made_from]
             return Entries(
-                table[places, KEY], picked, {}, names, [traces[row] for row in made_from]
+                table[places, KEY],
+                list(zip(_at(samples, places.tolist()), _at(origins, made_from), strict=True)),
+                sources=sources and list(_at(sources, made_from)),
+                traces=list(zip(_at(keys, made_from), _at(traces, made_from), strict=True)),
             )
 
         self._ready = Run.joined([self._ready, Run.of(table, state_after, entries_at)])
         self._queue.extend([None] * len(rows))
+
+
+def _at(items: list[Any], places: list[int]) -> Iterator[Any]:
+    return map(items.__getitem__, places)
 
 
 async def _as_group(group: Group, work: Awaitable[Any]) -> Any:
@@ -458,6 +523,8 @@ async def _in_turn(work: Awaitable[Any], before: asyncio.Event) -> Any:
 
 class FlatMapNode(BlockStep):
     """Any number of samples for each. Its part is a map that gives a list of them."""
+
+    joins_blocks = True
 
     def __init__(self, inner: Node, fn: Callable[[Any], Any], policy: CallPolicy | None) -> None:
         require_callable(fn, "flat_map")
@@ -494,6 +561,8 @@ async def _list_async_generator(fn: Callable[[Any], Any], sample: Any) -> list[A
 
 
 def _as_samples(result: Any) -> list[Any]:
+    if type(result) is list:
+        return result.copy()
     if hasattr(result, "__aiter__") and not hasattr(result, "__iter__"):
         raise TypeError(
             "The function of flat_map() returned an async iterator. Pass the async generator "
