@@ -1,6 +1,5 @@
 """Splitting a dataset at random, alike on every rank."""
 
-import itertools
 import math
 import operator
 import sys
@@ -10,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from aioloader._base.arrays import Array, Indices
 from aioloader._dataset import Subset
+from aioloader._order.draws import smallest
 
 
 def random_split(
@@ -25,9 +26,24 @@ def random_split(
     counts = _whole_lengths(lengths, size)
     seed = operator.index(seed) if generator is None else _seed_of(generator)
     # Unlike Generator.permutation, the raw stream is the same in every NumPy.
-    order = np.argsort(np.random.PCG64(seed % (1 << 64)).random_raw(size), kind="stable")
-    edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return [Subset(dataset, np.sort(order[start:end])) for start, end in edges]
+    words = np.random.PCG64(seed % (1 << 64)).random_raw(size)
+    return [Subset(dataset, part) for part in _parts(words, counts)]
+
+
+def _parts(words: Array, counts: Sequence[int]) -> list[Indices]:
+    """Return the rising places of the ``counts[0]`` smallest words, then of the next, and so on."""
+    if len(counts) < 2:
+        return [np.arange(count) for count in counts]
+    half = len(counts) // 2
+    is_early = smallest(words, sum(counts[:half]))
+    parts = []
+    for mask, own_counts in (is_early, counts[:half]), (~is_early, counts[half:]):
+        places = np.flatnonzero(mask)
+        if len(own_counts) == 1:
+            parts.append(places)
+        else:
+            parts += [places[part] for part in _parts(words[places], own_counts)]
+    return parts
 
 
 def _seed_of(generator: Any) -> int:

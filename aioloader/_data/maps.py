@@ -26,6 +26,9 @@ from aioloader._data.node import Identity, Node, Prefetched, Transform
 from aioloader._data.reading import await_in_bulk, read_in_process
 from aioloader._data.user import is_async
 
+_LEAST_SEEDED_TOGETHER = 6
+"""For fewer samples, seeding their generators together takes longer than seeding each."""
+
 
 def require_callable(fn: object, method: str) -> None:
     if not callable(fn):
@@ -152,12 +155,18 @@ class MapNode(Transform):
         rows = zip(samples, as_list(keys), context.positions, context.salts, strict=True)
         times = STEP_TIMES.get()
         total = times.totals[self.traits.steps[-1]]
+        ready = self._generators(keys, context) if self.random else None
         for sample, key, position, salt in rows:
             batch.position, batch.salt = position, salt
             # These lines are StepTimes.begin and end, whose calls would double the cost.
             began = perf_counter() - times.counted
             try:
-                sample = self._apply_randomly(sample, key, batch) if self.random else fn(sample)
+                if ready is not None:
+                    sample = self.fn(sample, next(ready))
+                elif self.random:
+                    sample = self._apply_randomly(sample, key, batch)
+                else:
+                    sample = fn(sample)
             finally:
                 seconds = perf_counter() - times.counted - began
                 total.calls += 1
@@ -171,11 +180,46 @@ class MapNode(Transform):
         return _retrying(self.fn, self.policy)(sample)
 
     def _apply_randomly(self, sample: Any, key: Any, batch: BatchContext) -> Any:
+        return self.fn(sample, batch.generator(self._index_of(key), self._depth))
+
+    def _index_of(self, key: Any) -> int:
         # A sampler's key may be any object, and `hash` of text differs from process to process.
         index = int(key) if hasattr(key, "__index__") else crc32(repr(key).encode())
-        if index < 0:
-            index %= len(self)
-        return self.fn(sample, batch.generator(index, self._depth))
+        return index % len(self) if index < 0 else index
+
+    def _generators(
+        self, keys: Keys, context: SampleContext
+    ) -> "Iterator[np.random.Generator] | None":
+        """Return what ``BatchContext.generator`` would for each key in turn, if that is quicker."""
+        if len(keys) < _LEAST_SEEDED_TOGETHER:
+            return None
+        from aioloader._order.generators import generators  # It imports numpy.random.
+
+        batch, depth = context.batch, self._depth
+        words = np.zeros((len(keys), 7), np.uint64)
+        try:
+            is_plain = isinstance(keys, np.ndarray) and keys.min() >= 0
+            indices = as_list(keys) if is_plain else list(map(self._index_of, as_list(keys)))
+            words[:, 2] = indices
+        except Exception:  # The key at fault meets the error again in its turn.
+            return None
+        words[:, 0], words[:, 1], words[:, 3] = batch.seed % (1 << 64), batch.epoch, depth
+        if batch.draws is not None:
+            words[:, 4] = [batch.draws[position] for position in context.positions]
+        words[:, 5] = context.salts
+
+        def in_turn() -> "Iterator[np.random.Generator]":
+            for position, index, generator in zip(
+                context.positions, indices, generators(words), strict=True
+            ):
+                call = (position, depth, index)
+                if call in batch.calls:
+                    yield batch.generator(index, depth)
+                else:
+                    batch.calls[call] = 0
+                    yield generator
+
+        return in_turn()
 
 
 class AsyncMapNode(MapNode):
@@ -203,12 +247,12 @@ class AsyncMapNode(MapNode):
         all_keys, fn = as_list(keys), _awaitable(self.fn)
         may_retry = self.policy is not None and self.policy.retries > 0
 
-        async def apply(number: int) -> Any:
+        def apply(number: int) -> Any:
             row = good_rows[number]
             batch = context.enter_task(row)
             if self.random:
-                return await self._apply_randomly(samples[row], all_keys[row], batch)
-            return await fn(copied(samples[row]) if may_retry else samples[row])
+                return self._apply_randomly(samples[row], all_keys[row], batch)
+            return fn(copied(samples[row]) if may_retry else samples[row])
 
         runner = runner.under(self.policy, on_threads=fn is not self.fn)
         results = await runner.run_each(apply, len(good_rows), self.traits.steps[-1])

@@ -8,13 +8,16 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from aioloader._base.arrays import Indices
+from aioloader._base.arrays import Array, Indices
+from aioloader._base.native import find_runs
 from aioloader._order.modes import Order
 from aioloader._order.permutation import random_words
 
 Floats: TypeAlias = npt.NDArray[np.float64]
 
 _LOG_2 = 0.6931471805599453
+_PIECE = 16384
+"""Few enough numbers for the temporaries to stay in the processor's cache."""
 
 
 def even_draws(rows: int, size: int, key: int) -> Order:
@@ -28,12 +31,14 @@ def even_draws(rows: int, size: int, key: int) -> Order:
 
 def weighted_draws(weights: Floats, size: int, key: int) -> Order:
     """Draw ``size`` indices in proportion to their weights, with replacement."""
-    bounds = np.cumsum(weights / weights.max())
+    bounds = weights / weights.max()
+    np.cumsum(bounds, out=bounds)
 
     def at(positions: Indices) -> Indices:
         # A target is above 0 and at most the total, so it never lands on a weight of 0.
         targets: Floats = _fractions(positions, key) * bounds[-1]
-        return np.searchsorted(bounds, targets, side="left")
+        # Floats above 0 are in the order of their bits, so the search for integers serves.
+        return find_runs(bounds.view(np.int64), targets.view(np.int64) - 1)
 
     return Order(size, at, repeats=True)
 
@@ -41,10 +46,35 @@ def weighted_draws(weights: Floats, size: int, key: int) -> Order:
 def weighted_race(weights: Floats, size: int, key: int) -> Order:
     """Draw without replacement: each index waits an exponential time at its weight's rate."""
     runners = np.flatnonzero(weights).astype(np.int64, copy=False)
+    times, heaviest = np.empty(len(runners)), weights.max()
     with np.errstate(over="ignore"):
-        times = -_log(_fractions(runners, key)) * (weights.max() / weights[runners])
-    winners = runners[np.argsort(times, kind="stable")[:size]]
+        for start in range(0, len(runners), _PIECE):
+            some = runners[start : start + _PIECE]
+            times[start : start + _PIECE] = -_log(_fractions(some, key)) * (
+                heaviest / weights[some]
+            )
+    finishers = np.flatnonzero(smallest(times, size))
+    winners = runners[finishers[_stable_order(times[finishers])]]
     return Order(size, lambda positions: winners[positions])
+
+
+def smallest(values: Array, count: int) -> npt.NDArray[np.bool_]:
+    """Return a mask of the values that a stable sort would put in the first ``count`` places."""
+    if count >= len(values):
+        return np.ones(len(values), bool)
+    limit = np.partition(values, count)[count]
+    mask: npt.NDArray[np.bool_] = values < limit
+    tied = count - np.count_nonzero(mask)
+    if tied:
+        mask[np.flatnonzero(values == limit)[:tied]] = True
+    return mask
+
+
+def _stable_order(values: Floats) -> Indices:
+    """Return a stable sort's order. Without ties, the much quicker unstable sort gives it too."""
+    order = values.argsort()
+    ordered = values[order]
+    return values.argsort(kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
 
 
 def _fractions(positions: Indices, key: int) -> Floats:

@@ -174,14 +174,18 @@ class WeightedRandomSampler(KeyedSampler):
             raise ValueError(
                 f"weights should be a 1d sequence but given weights have shape {weights.shape}"
             )
-        if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        least, most = weights.min(initial=0), weights.max(initial=0)
+        if not 0 <= least <= most < np.inf:  # A NaN fails this too.
+            bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))[0]
             raise ValueError(
-                f"weights should be finite and not negative, but weights[{bad[0]}] is "
-                f"{weights[bad[0]]}"
+                f"weights should be finite and not negative, but weights[{bad}] is {weights[bad]}"
             )
-        if not (positive := np.count_nonzero(weights)):
+        if not most:
             raise ValueError("weights should hold at least one value above 0")
-        if not self.replacement and self.num_samples > positive:
+        if self.replacement:
+            return weights
+        positive = np.count_nonzero(weights)
+        if self.num_samples > positive:
             raise ValueError(
                 f"Cannot draw {self.num_samples} samples without replacement from {positive} "
                 "weights above 0. Lower num_samples, or pass replacement=True."
