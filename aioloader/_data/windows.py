@@ -6,6 +6,7 @@ open files, so a state names the window in hand and needs no buffer of samples.
 
 import asyncio
 import functools
+import operator
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -414,7 +415,7 @@ def _sizes_for_dealing(source: StreamSource) -> Indices:
 
 def _cost_of(piece: Piece, file: OpenFile) -> int:
     """Return the bytes that a piece counts for in a window."""
-    size = sum(row[1] for row in piece.rows) + _ROW_BYTES * len(piece.rows)
+    size = sum(map(operator.itemgetter(1), piece.rows)) + _ROW_BYTES * len(piece.rows)
     kept = size
     for _, parts, first, stop in file.cuts:
         kept = kept * (stop - first) // parts

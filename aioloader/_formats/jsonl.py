@@ -3,12 +3,13 @@
 import codecs
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, overload
 
 import msgspec
 import numpy as np
 
+from aioloader._base.arrays import Bytes, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.work import yielding
 from aioloader._data.files import DependsOn
@@ -25,8 +26,9 @@ _BOM = codecs.BOM_UTF8
 _END_OF_FILE = b"\x1a"
 """Windows' ``copy`` leaves this after the files that it joins."""
 _INCOMPLETE_ENDINGS = (b"\r", _BOM[:1], _BOM[:2])
-_STEP_BYTES = 128 << 10
-"""Splitting this many bytes into lines holds the GIL for about half a millisecond."""
+_LF, _CR = b"\n\r"
+_MAY_BE_BLANK = np.array([byte in b" \t\v\f" + _END_OF_FILE + _BOM[:1] for byte in range(256)])
+"""By a line's first byte, whether it takes a closer look to tell if the line is a row."""
 _FOREIGN_STARTS = {b"PAR1": "Parquet", b"\x93NUMPY": "NumPy", b"PK\3\4": "zip"}
 _TYPE_NAMES = {
     bool: "bool",
@@ -64,10 +66,6 @@ class Jsonl(RecordFormat):
         self._line_start, self._first, self._empty = position, None, False
 
     def feed(self, data: bytes) -> None:
-        for at in yielding(range(0, len(data), _STEP_BYTES)):
-            self._take(data[at : at + _STEP_BYTES])
-
-    def _take(self, data: bytes) -> None:
         self.position += len(data)
         data = self._withheld + data
         # The next piece may complete a CRLF or a byte-order mark.
@@ -85,10 +83,17 @@ class Jsonl(RecordFormat):
             return
         if not offset:
             self._refuse_foreign(data)
-        lines = data.replace(_BOM, b"   ").replace(_END_OF_FILE, b" ").splitlines(keepends=True)
-        lengths = np.fromiter(map(len, lines), np.int64, len(lines))
-        is_row = ~np.fromiter(map(bytes.isspace, lines), bool, len(lines))
-        starts = offset + lengths.cumsum() - lengths
+        content = np.frombuffer(data, np.uint8)
+        edges = _line_edges(content, has_returns=b"\r" in data)
+        firsts = content[edges[:-1]]
+        is_row = (firsts != _LF) & (firsts != _CR)
+
+        def line(number: int) -> bytes:
+            return _blanked(data[edges[number] : edges[number + 1]])
+
+        for number in yielding(np.flatnonzero(_MAY_BE_BLANK[firsts]).tolist()):
+            is_row[number] = not line(number).isspace()
+        starts = offset + edges[:-1]
         # The first line may have begun in the piece before, and may have been counted there.
         starts[0] = self._line_start
         is_row[0] |= self._counted
@@ -99,13 +104,14 @@ class Jsonl(RecordFormat):
             self.starts[0] = 0  # Rows tile the file, so blank lines at its start join the first.
             self._empty = False
         whole = data.endswith((b"\n", b"\r"))
-        self.lines_seen += len(lines) - (not whole)
+        self.lines_seen += len(starts) - (not whole)
         self._line_start = offset + len(data) if whole else int(starts[-1])
         self._counted = not whole and bool(is_row[-1])
         self.check_length(offset + len(data) - self._line_start)
-        self._describe(lines)
+        if self._first is not None and is_row.any():
+            self._describe(map(line, range(int(is_row.argmax()), len(starts))))
 
-    def _describe(self, lines: Sequence[bytes]) -> None:
+    def _describe(self, lines: Iterable[bytes]) -> None:
         for line in lines:
             if self._first is None:
                 return
@@ -138,6 +144,32 @@ class Jsonl(RecordFormat):
                 "Write one object a line, as `jq -c '.[]'` does from a list"
             )
         return sample if columns is None else project(sample, columns)
+
+    @staticmethod
+    def parse_together(rows: Sequence[bytes], columns: Sequence[str] | None) -> list[Sample] | None:
+        try:
+            samples = list(map(_decode, rows))
+            if set(map(type, samples)) != {dict}:
+                return None
+            if columns is None:
+                return samples
+            return [{column: sample[column] for column in columns} for sample in samples]
+        except (msgspec.DecodeError, ValueError, RecursionError, KeyError):
+            return None
+
+
+def _line_edges(content: Bytes, *, has_returns: bool) -> Indices:
+    """Return where each line starts in some text, and where the text ends."""
+    is_end = content == _LF
+    if has_returns:
+        is_end[:-1] |= (content[:-1] == _CR) & ~is_end[1:]
+    is_end[-1] = True
+    return np.concatenate([[0], np.flatnonzero(is_end) + 1])
+
+
+def _blanked(line: bytes) -> bytes:
+    """Return a line with spaces in place of the marks that joining files leaves in them."""
+    return line.replace(_BOM, b"   ").replace(_END_OF_FILE, b" ")
 
 
 def _parse_leniently(row: bytes) -> Any:

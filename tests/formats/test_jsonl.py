@@ -154,3 +154,21 @@ def test_mutated_lines_are_refused_or_read_as_the_standard_library_reads_them():
             assert sample == json.loads(data.splitlines()[number - 1].strip(b" \v\f\x1a"))
             accepted += 1
     assert accepted > 1000
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("columns", [None, ["x"]])
+def test_batches_that_are_read_together_are_those_of_single_rows(tmp_path, suffix, columns):
+    unusual = {7: float("inf"), 1500: None, 2900: 0.5}
+    for part in range(2):
+        rows = [{"n": n, "x": unusual.get(n, n)} for n in range(part, 3000, 2)]
+        text = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        (tmp_path / f"{part}.jsonl{suffix}").write_bytes(gzip.compress(text) if suffix else text)
+    data = al.read_jsonl(tmp_path, columns=columns)
+    singly = [data[index] for index in range(len(data))]
+
+    def batches(rows):
+        with al.DataLoader(rows, 8, sampler=al.RandomSampler(rows), num_workers=0) as loader:
+            return [repr(batch) for batch in loader]
+
+    assert batches(data) == batches(singly)

@@ -1,19 +1,21 @@
 """Random access to the rows of scanned files."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar
 
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Indices, distinct, edges_of, grouped
+from aioloader._base.arrays import Allocate, Bytes, Indices, distinct, edges_of, grouped
 from aioloader._base.errors import DataError
 from aioloader._base.layout import BLOCK_BYTES, Layout
-from aioloader._base.native import run_of
+from aioloader._base.native import gather_ranges, run_of
 from aioloader._base.waiting import hold_all
 from aioloader._base.work import maybe_yield
+from aioloader._collate.collate import Collator
 from aioloader._data.files import FileNode
 from aioloader._data.keys import Keys
 from aioloader._formats.catalog import Catalog, mismatch
@@ -23,6 +25,12 @@ from aioloader._formats.sequential.record_format import BadRow, RecordFormat, Sa
 from aioloader._storage.bulk import cut_at
 from aioloader._storage.cache.decoded import DecodedEntry
 from aioloader._storage.protocol import File, Spans
+
+_SMALL_ROW_BYTES = 4096
+"""Rows that are smaller than this on average are copied and parsed many at a time."""
+_PARSED_TOGETHER = 128
+_MOST_MAPPED_BYTES = 256 << 20
+"""A decoded file is checked whole when it is mapped, so a larger one is read by the page."""
 
 
 class SequentialNode(FileNode):
@@ -72,21 +80,46 @@ class SequentialNode(FileNode):
         return hold_all(holds)
 
     def read_rows(self, indices: Indices) -> list[Sample]:
-        parse, columns = self.record_format.parse, self.columns
-        samples: list[Sample] = []
+        if len(indices) == 1 and self._are_plain_and_local:
+            return self._parse_each(indices, [self._read_one(int(indices[0]))], {})
         spans, linking = self._spans_with_links(indices)
-        pieces = self._read_spans(spans)
-        targets: dict[int, list[bytes]] = {}
-        for position, target in zip(linking, pieces[len(indices) :], strict=True):
-            targets.setdefault(position, []).append(target)
+        are_small = spans.length.sum() < _SMALL_ROW_BYTES * len(spans.length)
+        rows = self._read_spans(spans, are_small)
+        if linking or not are_small:
+            targets: dict[int, list[bytes]] = {}
+            for position, target in zip(linking, rows[len(indices) :], strict=True):
+                targets.setdefault(position, []).append(target)
+            return self._parse_each(indices, rows[: len(indices)], targets)
+        samples: list[Sample] = []
+        for first in range(0, len(rows), _PARSED_TOGETHER):
+            maybe_yield()
+            some = slice(first, first + _PARSED_TOGETHER)
+            parsed = self.record_format.parse_together(rows[some], self.columns)
+            samples += parsed or self._parse_each(indices[some], rows[some], {})
+        return samples
+
+    def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any]:
+        """Read several batches' rows in one go. Each is collated alone, since rows may differ."""
+        samples, collate = self.read_rows(self.indices(keys)), Collator(allocate)
+        batches = []
+        for start, stop in itertools.pairwise(edges):
+            maybe_yield()
+            batches.append(collate(samples[start:stop]))
+        return batches
+
+    def _parse_each(
+        self, indices: Indices, rows: list[bytes], targets: Mapping[int, list[bytes]]
+    ) -> list[Sample]:
+        """Parse rows singly. ``targets`` has the bytes that their links mean, by position."""
+        record_format, columns = self.record_format, self.columns
+        samples: list[Sample] = []
         try:
-            for row in pieces[: len(indices)]:
+            for position, row in enumerate(rows):
                 maybe_yield()
-                if len(samples) in targets:
-                    linked = targets[len(samples)]
-                    samples.append(self.record_format.parse_linked(row, columns, linked))
+                if position in targets:
+                    samples.append(record_format.parse_linked(row, columns, targets[position]))
                 else:
-                    samples.append(parse(row, columns))
+                    samples.append(record_format.parse(row, columns))
         except BadRow as reason:
             raise self._bad_row(int(indices[len(samples)]), reason) from None
         return samples
@@ -127,6 +160,8 @@ class SequentialNode(FileNode):
             for number, header in enumerate(headers)
             if header.encoded
         }
+        is_remote = any(file.remote for file in files)
+        self._are_plain_and_local = not (is_remote or self._decoded or self._links.size)
         return self.block_layout(
             np.diff(first_rows),
             np.concatenate([np.diff(rows) for rows in blocks]),
@@ -157,22 +192,38 @@ class SequentialNode(FileNode):
         more = spans.file[linking], starts[links], lengths[links]
         return Spans(*map(np.concatenate, zip(spans, more, strict=True))), linking.tolist()
 
-    def _read_spans(self, spans: Spans) -> list[bytes]:
-        if not self._decoded:
-            return self._fileset.read(spans)
-        rows = [b""] * len(spans.file)
+    def _read_one(self, index: int) -> bytes:
+        """Read a row as ``dataset[index]`` needs it, with none of the fixed costs of arrays."""
+        number = int(self.first_rows.searchsorted(index, "right")) - 1
+        start, end = self._edges[index + number : index + number + 2].tolist()
+        return self.files[number].read(start, end - start)
+
+    def _read_spans(self, spans: Spans, are_small: bool) -> list[bytes]:
+        if not (self._decoded and len(spans.file)):
+            return self._read_plain(spans, are_small)
+        found: list[bytes] = []
+        order = []
         rising = spans.start.argsort()
         for number, places in grouped(np.where(self._encoded[spans.file], spans.file, -1)[rising]):
-            positions = rising[places]
-            some = Spans(*(part[positions] for part in spans))
+            order.append(rising[places])
+            some = Spans(*(part[order[-1]] for part in spans))
             if number < 0:  # This stands for all the plain files.
-                found = self._fileset.read(some)
+                found += self._read_plain(some, are_small)
             else:
-                with self._decoded[number].opened() as plain:
-                    found = plain.read(some.start.tolist(), some.length.tolist())
-            for position, row in zip(positions.tolist(), found, strict=True):
-                rows[position] = row
-        return rows
+                found += self._read_decoded(number, some, are_small)
+        return [found[at] for at in np.concatenate(order).argsort().tolist()]
+
+    def _read_plain(self, spans: Spans, are_small: bool) -> list[bytes]:
+        if are_small:
+            return _cut(self._fileset.join(spans), spans.length)
+        return self._fileset.read(spans)
+
+    def _read_decoded(self, number: int, spans: Spans, are_small: bool) -> list[bytes]:
+        entry, size = self._decoded[number], self._edges[self.first_rows[number + 1] + number]
+        if are_small and size <= _MOST_MAPPED_BYTES and len(spans.start) > 1:
+            return _cut(gather_ranges(entry.view(), spans.start, spans.length), spans.length)
+        with entry.opened() as plain:
+            return plain.read(spans.start.tolist(), spans.length.tolist())
 
     def _bad_row(self, index: int, reason: BadRow) -> DataError:
         message = f"Cannot read {self.locate(index)}: {reason}."
@@ -180,6 +231,11 @@ class SequentialNode(FileNode):
         if self._from_sidecar[number]:
             message += " If the file has changed since it was indexed, run `aioloader index` again."
         return DataError(message)
+
+
+def _cut(joined: Bytes, lengths: Indices) -> list[bytes]:
+    data = joined.tobytes()
+    return [data[start:end] for start, end in itertools.pairwise(edges_of(lengths).tolist())]
 
 
 def _block_edges(index: Index) -> Indices:

@@ -74,6 +74,11 @@ class RecordFormat(ABC):
         """Return one row's sample, or raise ``BadRow``."""
 
     @staticmethod
+    def parse_together(rows: Sequence[bytes], columns: Sequence[str] | None) -> list[Sample] | None:
+        """Return what ``parse`` would for each row, or ``None`` to have them parsed singly."""
+        return None
+
+    @staticmethod
     def parse_linked(row: bytes, columns: Sequence[str] | None, targets: Sequence[bytes]) -> Sample:
         """Like ``parse``, for a row with links. ``targets`` are the bytes that they mean."""
         raise BadRow("its index lists links, which this format does not have")

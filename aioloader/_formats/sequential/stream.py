@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import itertools
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import anyio
+import numpy as np
 from anyio import to_thread
 from anyio.lowlevel import RunVar
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
@@ -55,6 +57,9 @@ _RUNS = _Limits(rows=64, size=1 << 20, row_overhead=0)
 _WIDE_ROW_BYTES = 4096
 _DEEPEST = 100
 """A row that is nested deeper stays unparsed, since it might not pickle."""
+
+_ROWS_AT_ONCE = 2048
+"""Cutting out this many rows holds the GIL for about half a millisecond."""
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 
@@ -208,7 +213,7 @@ class _Cutter:
         self._finder.finish()
         self._cut()
         if self._finder.starts:  # The last row reaches to the end of the file.
-            self._add(bytes(self._buffer), 0)
+            self._add(bytes(self._buffer), [0, len(self._buffer)], 0)
         self._close(None)
 
     def _take(self, data: bytes) -> None:
@@ -239,30 +244,39 @@ class _Cutter:
         if done < 1:
             return
         data = bytes(memoryview(self._buffer)[: starts[-1] - offset])
-        most_rows, most_bytes, _ = self._limits
-        for at in range(done):
-            end = starts[at + 1]
-            self._add(data[starts[at] - offset : end - offset], at)
+        edges = np.array(starts, np.int64) - offset
+        most_rows, most_bytes, row_overhead = self._limits
+        totals = edges + row_overhead * np.arange(len(edges))
+        at = 0
+        while at < done:
+            filling = int(totals.searchsorted(totals[at] + most_bytes - self._piece_bytes))
+            stop = min(done, at + _ROWS_AT_ONCE, at + most_rows - len(self._piece), filling)
+            self._add(data, edges[at : stop + 1].tolist(), at)
+            at = stop
             if len(self._piece) == most_rows or self._piece_bytes >= most_bytes:
-                lines_before = lines[at + 1] - 1 if lines else 0
+                end, lines_before = starts[at], lines[at] - 1 if lines else 0
                 following = _Place(end, self._row, lines_before, 0 if self.decodes else end)
                 self._close((self._stored_bytes, *following))
-            if not at % 64:
-                self._yielder.maybe_yield()
+            self._yielder.maybe_yield()
         self._offset = starts[-1]
         del self._buffer[: len(data)], starts[:done], lines[:done]
 
-    def _add(self, data: bytes, at: int) -> None:
-        """Add the row that has this place among those which the finder holds."""
-        lines, size = self._finder.lines, len(data)
-        row = data, size, self._finder.name, lines[at] if lines else self._row
-        self._piece.append(self._narrowed(*row) if size > _WIDE_ROW_BYTES else row)
-        self._piece_bytes += size + self._limits.row_overhead
-        self._row += 1
+    def _add(self, data: bytes, edges: list[int], first: int) -> None:
+        """Add the rows between some edges, from this place on among those that the finder holds."""
+        contents = [data[start:end] for start, end in itertools.pairwise(edges)]
+        count, lines = len(contents), self._finder.lines
+        numbers = lines[first : first + count] if lines else range(self._row, self._row + count)
+        rows = zip(contents, map(len, contents), itertools.repeat(self._finder.name), numbers)
+        if self._columns is not None and max(map(len, contents)) > _WIDE_ROW_BYTES:
+            self._piece += itertools.starmap(self._narrowed, rows)
+        else:
+            self._piece += rows
+        self._piece_bytes += edges[-1] - edges[0] + count * self._limits.row_overhead
+        self._row += count
 
     def _narrowed(self, data: bytes, size: int, name: str, number: int) -> Row:
         """Drop a wide row's unwanted columns now. A bad row is left for its batch to report."""
-        if self._columns is not None:
+        if size > _WIDE_ROW_BYTES:
             self._yielder.maybe_yield()
             with contextlib.suppress(BadRow, RecursionError):
                 sample = self._finder.parse(data, self._columns)
