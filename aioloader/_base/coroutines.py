@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import copy
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self, TypeAlias, TypeVar
@@ -157,11 +158,16 @@ class CoroutineRunner:
         """
         results: list[Any] = [None] * count
         policy, lane, group = self._policy, self._lane, GROUP.get()
+        # Finished tasks are let go of at once, or the garbage collector would keep scanning them.
+        unfinished: dict[int, asyncio.Task[None]] = {}
+        escaped: list[BaseException] = []
 
         async def timed(number: int) -> Any:
             began = perf_counter()
             try:
-                return await self._within_timeout(call(number))
+                if self._timeout is None:
+                    return await call(number)
+                return await _within(self._timeout, call(number))
             finally:
                 if step != READ:  # Samples are counted once, as their batch is built.
                     total.calls += 1
@@ -175,7 +181,6 @@ class CoroutineRunner:
                 return await timed(number)
 
         async def run_one(number: int) -> None:
-            GROUP.set(None)  # The user's code may read other datasets.
             try:
                 if policy is None:
                     results[number] = await timed(number)
@@ -185,22 +190,45 @@ class CoroutineRunner:
                     )
             except Exception as error:
                 results[number] = FailedSample(error)
+            except asyncio.CancelledError:  # It may be one of the user's own.
+                results[number] = _cancelled()
+                raise
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # It is no sample's failure, and ends the pass.
+                escaped.append(error)
+            finally:
+                unfinished.pop(number, None)
+                lane.tasks.release()
             if group is not None and number % _WEIGHED_EVERY == 0:
                 group.weigh(results[number], count)
 
         async def run_all() -> None:
-            tasks = []
-            # Tasks are made only as there is room, or a large batch would hold up the loop.
-            async with asyncio.TaskGroup() as running, lane.launching:
-                for number in range(count):
-                    await lane.tasks.acquire()
-                    tasks.append(running.create_task(run_one(number)))
-                    tasks[-1].add_done_callback(lambda _: lane.tasks.release())
-                if group is not None:
-                    group.all_calls_begun()
-            for number, task in enumerate(tasks):
-                if task.cancelled():  # The user's code let a cancellation of its own escape.
-                    results[number] = FailedSample(RuntimeError("The read was cancelled."))
+            # A task group would add a callback to each task, which costs as much as a quick call.
+            start = asyncio.get_running_loop().create_task
+            context = contextvars.copy_context()
+            context.run(GROUP.set, None)  # The user's code may read other datasets.
+            try:
+                # Tasks are made only as there is room, or a large batch would hold up the loop.
+                async with lane.launching:
+                    for number in range(count):
+                        await lane.tasks.acquire()
+                        task = start(run_one(number), context=context.copy())
+                        if not task.done():  # An eager task may be.
+                            unfinished[number] = task
+                    if group is not None:
+                        group.all_calls_begun()
+                await asyncio.sleep(0)
+                await _until_done(unfinished.values())
+            except BaseException:
+                await _cancel(list(unfinished.values()))
+                raise
+            finally:
+                for number in unfinished:  # These were cancelled before they began.
+                    results[number] = _cancelled()
+                    lane.tasks.release()
+            if escaped:
+                raise escaped[0]
 
         with self._coroutine_timer as times:
             total = times.totals[step]
@@ -220,15 +248,31 @@ class CoroutineRunner:
             with self._thread_timer as times:
                 return await to_thread.run_sync(run, times, abandon_on_cancel=True)
 
-    async def _within_timeout(self, call: Awaitable[Any]) -> Any:
-        if self._timeout is None:
-            return await call
-        with (
-            anyio.CancelScope() as scope,
-            contextlib.closing(_PausableTimeout(self._timeout, scope.cancel)),
-        ):
-            return await call
-        raise TimeoutError(f"A read took longer than timeout={self._timeout} seconds.")
+
+def _cancelled() -> FailedSample:
+    return FailedSample(RuntimeError("The read was cancelled."))
+
+
+async def _until_done(tasks: Iterable[asyncio.Task[None]]) -> None:
+    running = [task for task in tasks if not task.done()]
+    if running:
+        await asyncio.wait(running)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    """Cancel tasks and wait until they have unwound, even if this task is cancelled again."""
+    for task in tasks:
+        task.cancel()
+    with anyio.CancelScope(shield=True):
+        while not all(task.done() for task in tasks):
+            with contextlib.suppress(asyncio.CancelledError):
+                await _until_done(tasks)
+
+
+async def _within(seconds: float, call: Awaitable[Any]) -> Any:
+    with anyio.CancelScope() as scope, contextlib.closing(_PausableTimeout(seconds, scope.cancel)):
+        return await call
+    raise TimeoutError(f"A read took longer than timeout={seconds} seconds.")
 
 
 class _PausableTimeout:
