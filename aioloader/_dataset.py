@@ -285,8 +285,11 @@ class Dataset(_Steps["Dataset"], Generic[T_co]):
         return aiter(_loader_of_samples(self))
 
     def __add__(self, other: Any) -> "Dataset":
+        if type(self) is not ConcatDataset:
+            return ConcatDataset([self, other])
         # Nested, a sum of some hundreds would overflow the stack.
-        return ConcatDataset([*(self.datasets if type(self) is ConcatDataset else [self]), other])
+        node = _own_node(self).plus(node_of(other))
+        return cast(Dataset, dataset_over(node, ConcatDataset, [*self.datasets, other]))
 
     async def open(self) -> None:
         """Find and index the files, after which ``len()`` does not block. Later calls are free."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Allocate, Array, Indices
+from aioloader._base.arrays import Allocate, Array, Indices, grouped
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import counted, printable
 from aioloader._base.layout import Layout
@@ -239,6 +239,12 @@ class ConcatNode(Router):
     def identity(self) -> Identity:
         return Identity()
 
+    def plus(self, part: Node) -> "ConcatNode":
+        """Return a sum with one more part, without looking at each of the others again."""
+        longer = ConcatNode([self, part])
+        longer.parts = (*self.parts, part)
+        return longer
+
     def name_of_part(self, part: int) -> str:
         return f"dataset {part}"
 
@@ -257,8 +263,7 @@ class ConcatNode(Router):
         indices = as_indices(keys, int(edges[-1]))
         owners = np.searchsorted(edges, indices, side="right") - 1
         routes = []
-        for part in sorted(set(owners.tolist())):
-            rows = np.flatnonzero(owners == part)
+        for part, rows in grouped(owners):
             branches = owners[rows] if self.traits.random_maps else None
             routes.append(Route(part, indices[rows] - edges[part], rows, branches))
         return routes
