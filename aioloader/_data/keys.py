@@ -243,8 +243,12 @@ class SampleContext(NamedTuple):
 
     def enter_task(self, row: int) -> BatchContext:
         """Make the key at this place the sample in hand, for the current task alone."""
-        batch = self.pick([row]).as_own_batch().batch
-        batch.salt = self.salts[row]
+        whole, position = self.batch, self.positions[row]
+        batch = BatchContext(whole.seed, whole.epoch, salt=self.salts[row])
+        if whole.draws is not None:
+            batch.draws = [whole.draws[position]]
+        if whole.prefetched is not None:
+            batch.prefetched = [whole.prefetched[position]]
         CURRENT_BATCH.set(batch)
         return batch
 
