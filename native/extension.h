@@ -14,7 +14,7 @@
 #include "loops.h"
 
 /* Raise this, and its twin in native.py, whenever a function is added or its meaning changes. */
-enum { INTERFACE = 6 };
+enum { INTERFACE = 7 };
 
 /* A module's last slots. It needs no GIL, since its functions share only constant tables. */
 #ifdef Py_GIL_DISABLED

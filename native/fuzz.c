@@ -10,7 +10,7 @@
 
 enum { MOST_ROWS = 12, MOST_ELEMENTS = 40, ROW_BYTES = 4 + MOST_ELEMENTS * 9 };
 
-static unsigned long long outcomes[UNREAD + 1];
+static unsigned long long outcomes[NO_MEMORY + 1];
 
 /* Writes a random compressed array and its values, and returns its size in bytes. */
 static size_t write_array(uint8_t *stored, int64_t *values, size_t count, unsigned kinds) {
@@ -254,10 +254,30 @@ static void fuzz_packing(void) {
     free(lengths.data), free(rows.data), free(out.data);
 }
 
+/* A flat image must stay flat, whatever the box. */
+static void fuzz_resizing(void) {
+    size_t height = 1 + below(below(8) ? 12 : 200), width = 1 + below(below(8) ? 40 : 200);
+    Image source = {allocated(height * width * 3), disturbed(height), disturbed(width)};
+    uint8_t colour[3] = {(uint8_t)draw(), 0, 255};
+    for (size_t at = 0; at < source.rgb.size; at++) source.rgb.data[at] = colour[at % 3];
+    double top = below(height * 4) / 4.0, left = below(width * 4) / 4.0;
+    Box box = {top, left, (height - top) / (1 + below(3)), (width - left) / (1 + below(3))};
+    if (below(8) == 0) memcpy((char *)&box + 8 * below(4), &(uint64_t){draw() >> below(3)}, 8);
+    height = 1 + below(12), width = 1 + below(12);
+    Image out = {allocated(height * width * 3), disturbed(height), disturbed(width)};
+    Status status = resize(source, box, out);
+    outcomes[status]++;
+    for (size_t at = 0; status == OK && at < out.rgb.size; at++) {
+        REQUIRE(out.rgb.data[at] == colour[at % 3]);
+    }
+    free(source.rgb.data), free(out.rgb.data);
+}
+
 int main(int argc, char **argv) {
     unsigned long long rounds = argc > 1 ? strtoull(argv[1], NULL, 10) : 200000;
     state = argc > 2 ? strtoull(argv[2], NULL, 10) : 0;
-    printf("Vector instructions: %s\n", prepare_integers() ? "yes" : "no");
+    bool has_vectors = prepare_integers();
+    printf("Vector instructions: %s\n", has_vectors ? "yes" : "no");
     Buffer content = allocated(200000);
     for (size_t at = 0; at < content.size; at++) content.data[at] = (uint8_t)draw();
     FILE *file = tmpfile();
@@ -275,6 +295,7 @@ int main(int argc, char **argv) {
         fuzz_order();
         fuzz_mixing();
         fuzz_packing();
+        if (has_vectors && round_ % 4 == 0) fuzz_resizing();
     }
     REQUIRE(dup(fileno(file)) == small); /* Or a descriptor was left open. */
     free(content.data), fclose(file), unlink(name);

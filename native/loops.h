@@ -87,6 +87,20 @@ Status best_fit(Buffer lengths, uint64_t capacity, Buffer out);
 /* Fills `out` with each of the `values`, as often as its length says. All three are int64. */
 Status fill_runs(Buffer values, Buffer lengths, Buffer out);
 
+typedef struct {
+    Buffer rgb;
+    size_t height, width;
+} Image;
+
+/* A part of an image, whose edges may lie inside pixels. */
+typedef struct {
+    double top, left, height, width;
+} Box;
+
+/* Fills `out` with a box of `source`, resized. Call it only if `prepare_integers` found the vector
+ * instructions. */
+Status resize(Image source, Box box, Image out);
+
 /* Builds the tables of `expand_integers`. Call it first. Returns whether the processor has the
  * vector instructions. */
 bool prepare_integers(void);

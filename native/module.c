@@ -180,6 +180,25 @@ static PyObject *py_compress_integers(PyObject *module, PyObject *args) {
     return PyLong_FromSize_t(size);
 }
 
+static PyObject *py_resize(PyObject *module, PyObject *args) {
+    Py_buffer views[2];
+    Status status;
+    Py_ssize_t sides[4];
+    Box box;
+    if (!PyArg_ParseTuple(
+            args, "y*(nn)(dddd)w*(nn)", views, sides, sides + 1, &box.top, &box.left, &box.height,
+            &box.width, views + 1, sides + 2, sides + 3
+        )) {
+        return NULL;
+    }
+    Image source = {bytes_of(views), sides[0], sides[1]};
+    Image out = {bytes_of(views + 1), sides[2], sides[3]};
+    Py_BEGIN_ALLOW_THREADS
+    status = resize(source, box, out);
+    Py_END_ALLOW_THREADS
+    return finish(status, views, 2);
+}
+
 static PyMethodDef methods[] = {
     {"gather_rows", py_gather_rows, METH_VARARGS, "gather_rows(source, starts, out)"},
     {"gather_ranges", py_gather_ranges, METH_VARARGS,
@@ -199,6 +218,7 @@ static PyMethodDef methods[] = {
      "expand_integers(data, lengths, out, wide, vector=True)"},
     {"compress_integers", py_compress_integers, METH_VARARGS,
      "compress_integers(values, out, wide)"},
+    {"resize", py_resize, METH_VARARGS, "resize(rgb, shape, box, out, out_shape), if VECTOR"},
     {NULL},
 };
 

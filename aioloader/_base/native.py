@@ -20,7 +20,7 @@ import numpy as np
 
 from aioloader._base.arrays import Array, Bytes, Indices
 
-_INTERFACE = 6
+_INTERFACE = 7
 """As in ``native/extension.h``. An editable install keeps its old core after ``git pull``."""
 
 

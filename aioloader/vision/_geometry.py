@@ -38,7 +38,7 @@ class Part(NamedTuple):
     """Some rows and columns of an image, and where a box lies among them."""
 
     rgb: bytes
-    """The resizer takes no other kind of buffer."""
+    """cykooz.resizer takes no other kind of buffer."""
     shape: Shape
     box: Box
 

@@ -6,7 +6,7 @@
 
 #include "part.h"
 
-/* The result is a new `bytes`, since the resizer takes no other buffer. */
+/* The result is a new `bytes`, since cykooz.resizer takes no other buffer. */
 static PyObject *py_decode_part(PyObject *module, PyObject *args) {
     Py_buffer data;
     unsigned short height, width; /* No JPEG is larger, and so their product cannot overflow. */

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import aioloader as al
+from aioloader._base import native
 from tests.images.pictures import by_pillow, encoded, picture
 from tests.support.wheels import HAS_VISION, NO_VISION
 
@@ -120,6 +121,26 @@ def test_decoding_a_part_changes_no_pixel(sides, options, size, seed):
         return np.stack(found)
 
     with mock.patch.object(_decoding, "_compiled", None):
+        expected = crops()
+    assert np.array_equal(crops(), expected)
+
+
+@pytest.mark.skipif(not native.compiled, reason="The core is not built.")
+@given(
+    st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    st.tuples(st.integers(1, 100), st.integers(1, 100)),
+    st.integers(1, 120),
+)
+def test_the_core_resizes_as_the_library_does(sides, size, seed):
+    noise = np.random.default_rng(seed).integers(0, 256, (*sides, 3), np.uint8)
+    files = [encoded(Image.fromarray(noise), kind) for kind in ("BMP", "JPEG")]
+
+    def crops():
+        rng = np.random.default_rng(seed)
+        found = [vision.random_resized_crop(data, size, rng) for data in files]
+        return np.stack(found + [vision.center_crop(data, size, resize=seed) for data in files])
+
+    with mock.patch.object(native, "compiled", None):
         expected = crops()
     assert np.array_equal(crops(), expected)
 
