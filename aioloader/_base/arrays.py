@@ -21,8 +21,8 @@ _ITEMS_SIZED = 8
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """Return ``range(start, start + length)`` for each pair, joined."""
-    ends = np.cumsum(lengths)
-    joined: Indices = np.repeat(starts + lengths - ends, lengths)
+    ends = lengths.cumsum()
+    joined: Indices = (starts + lengths - ends).repeat(lengths)
     joined += np.arange(len(joined))
     return joined
 
@@ -36,6 +36,8 @@ def edges_of(counts: Indices | Sequence[int]) -> Indices:
 
 def grouped(labels: Indices) -> list[tuple[int, Indices]]:
     """Return each distinct label, in ascending order, with the ascending places that have it."""
+    if len(labels) and not np.count_nonzero(labels != labels[0]):
+        return [(int(labels[0]), np.arange(len(labels)))]
     order = labels.argsort(kind="stable")
     ordered = labels[order]
     starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1)).tolist()

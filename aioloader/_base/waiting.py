@@ -233,6 +233,7 @@ async def hold_together(
     holds: Sequence[AbstractAsyncContextManager[object]],
 ) -> AsyncIterator[None]:
     """Enter these holds at the same time, for when entering one has work to wait for."""
+    holds = [hold for hold in holds if type(hold) is not contextlib.nullcontext]
     if len(holds) < 2:
         async with hold_all(holds):
             yield

@@ -32,7 +32,7 @@ import numpy as np
 from aioloader._base.arrays import Array, Bytes, Indices
 from aioloader._base.errors import DataError
 from aioloader._base.libraries import require
-from aioloader._blocks import Skipped, codec
+from aioloader._blocks import Measured, Skipped, codec
 from aioloader._blocks.watching import OpenedFile
 
 BLOCK_MAGIC = b"AIOBLK\0\1"
@@ -329,6 +329,8 @@ class SampleBlock:
         self.header = _HEADERS.decode(read(16, size))
         self._origin = 16 + _aligned(size)
         self._tables: dict[int, Indices] = {}
+        self.measured: dict[object, Measured] = {}
+        """The lengths that ``pack`` has found in it, by the columns that it looked at."""
 
     @classmethod
     def in_memory(cls, content: Bytes | bytes) -> Self:

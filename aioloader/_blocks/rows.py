@@ -25,7 +25,7 @@ _ARRAY_OF_32_BITS = b"\xdd"
 """MessagePack's mark for a list whose length follows in four bytes."""
 
 
-class Ragged(NamedTuple):
+class JoinedValues(NamedTuple):
     """The values that some rows have in one column, end to end and in their own type."""
 
     values: Array
@@ -74,14 +74,14 @@ class StoredRows:
         records: list[Any] = msgspec.msgpack.decode(b"".join([_ARRAY_OF_32_BITS, count, data.data]))
         return records
 
-    def fields(self, records: list[Any]) -> dict[str, Ragged | Sequence[Any]] | None:
+    def fields(self, records: list[Any]) -> dict[str, JoinedValues | Sequence[Any]] | None:
         """Return the samples by field, or ``None`` unless they are dicts with the same names."""
         if set(map(type, records)) != {list} or len(set(map(len, records))) > 1:
             return None
         tags, *items = zip(*records, strict=True)
         if tags.count(codec.DICT) < len(records):
             return None
-        fields: dict[str, Ragged | Sequence[Any]] = {}
+        fields: dict[str, JoinedValues | Sequence[Any]] = {}
         for names, values in zip(items[::2], items[1::2], strict=True):
             name = names[0]
             if type(name) is not str or names.count(name) < len(records):
@@ -89,7 +89,7 @@ class StoredRows:
             if list not in set(map(type, values)):
                 fields[name] = values
             elif _is_in_a_column(values[0]) and values.count(values[0]) == len(records):
-                fields[name] = self._ragged(*values[0][1:])
+                fields[name] = self._joined(*values[0][1:])
             else:
                 fields[name] = self._decoded(values)
         return fields
@@ -100,7 +100,7 @@ class StoredRows:
         fields = self.fields(records)
         if not fields:
             return self._decoded(records)
-        columns = [one.each() if isinstance(one, Ragged) else one for one in fields.values()]
+        columns = [one.each() if isinstance(one, JoinedValues) else one for one in fields.values()]
         items = map(zip, itertools.repeat(list(fields)), zip(*columns, strict=True))
         return list(map(dict, items))
 
@@ -111,17 +111,17 @@ class StoredRows:
 
         def array_in(column: int) -> Array:
             if column not in arrays:
-                arrays[column] = self._ragged(column, codec.ARRAY).each()
+                arrays[column] = self._joined(column, codec.ARRAY).each()
             return arrays[column][len(decoded)]
 
         for value in values:
             decoded.append(codec.decode(value, array_in))
         return decoded
 
-    def _ragged(self, column: int, tag: int) -> Ragged:
+    def _joined(self, column: int, tag: int) -> JoinedValues:
         starts, lengths = np.maximum(self.table(column), 0)
         values = self.tokens(column, slice(None), starts, lengths)
-        return Ragged(values.astype(self.columns[column].dtype, copy=False), lengths, tag)
+        return JoinedValues(values.astype(self.columns[column].dtype, copy=False), lengths, tag)
 
     def _pairs(self, starts: Indices) -> tuple[Indices, Indices]:
         pairs = np.empty((len(starts), 2), "<i8")

@@ -376,10 +376,9 @@ class BlockStore:
 
         Call it for each batch, and keep no part of the result: it maps a file that may be evicted.
         """
-        kept = self._mapped.find(place.name)
-        # A later cache that reads this one must be told each time what the block came from.
-        if kept and self._trusts(place, source, kept.stamp) and Recording.current() is None:
-            return kept.block
+        kept = self._kept(place, source)
+        if kept is not None:
+            return kept
         entry = self.entry(place, source, read)
         for _ in range(_MOST_CHECKS):
             content = entry.view()
@@ -408,11 +407,13 @@ class BlockStore:
                 recent[numbers[at]] = block
         return cast(list[SampleBlock], blocks)
 
-    def is_sound(self, place: Place, source: BlockSource) -> bool:
-        """Tell whether an entry is there and needs no map to be served. It counts as just used."""
+    def is_stored(self, place: Place) -> bool:
+        """Tell whether an entry is there. If so, it counts as just used."""
         with entries.disk_errors(self.cache.path):
-            if not entries.is_whole(self._path(place.name)):
-                return False
+            return entries.is_whole(self._path(place.name))
+
+    def is_sound(self, place: Place, source: BlockSource) -> bool:
+        """Tell whether a stored entry may be served with no map run."""
         return not self.checks or self.look(place, source) is True
 
     @contextlib.contextmanager
@@ -420,6 +421,10 @@ class BlockStore:
         self, place: Place, source: BlockSource, read: Read | None = None
     ) -> Iterator[SampleBlock]:
         """Lend a block, of which no more is read than is asked for, unless it is encrypted."""
+        kept = self._kept(place, source)
+        if kept is not None:
+            yield kept
+            return
         with self.entry(place, source, read).opened() as reader:
 
             def read_range(start: int, size: int) -> bytes:
@@ -466,6 +471,14 @@ class BlockStore:
             return None
         head = Head.of(reader_of(content))
         return self._block_in(name, head, content) if head.stamp == stamp else None
+
+    def _kept(self, place: Place, source: BlockSource) -> SampleBlock | None:
+        """Return a block that this process has in memory, if it may be served as it is."""
+        kept = self._mapped.find(place.name)
+        # A later cache that reads this one must be told each time what the block came from.
+        if kept and self._trusts(place, source, kept.stamp) and Recording.current() is None:
+            return kept.block
+        return None
 
     def _trusts(self, place: Place, source: BlockSource, stamp: int) -> bool:
         is_checked = self._stamps.cells[place.slot] == stamp

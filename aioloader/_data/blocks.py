@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from aioloader._base.arrays import Indices, distinct, grouped, rough_size
+from aioloader._base.arrays import Indices, distinct, rough_size
 from aioloader._base.context import current_workers, io_context
 from aioloader._base.coroutines import CoroutineRunner, FailedSample
 from aioloader._base.errors import is_final, log_fallback
@@ -346,18 +346,9 @@ class RowBlocks:
         places = np.arange(self.edges[block], self.edges[block + 1])
         return places if self._by_place is None else self._by_place[places]
 
-    def divide(self, keys: Indices) -> list[tuple[int, Indices, Indices]]:
-        """Return each block that has some of these keys, their places, and their rows in it."""
-        blocks, rows = self._blocks_and_rows(keys)
-        return [(block, places, rows[places]) for block, places in grouped(blocks)]
-
     def locate(self, keys: Indices) -> tuple[list[int], Indices, Indices]:
         """Return the blocks that have these keys, and each key's place among those and its row."""
-        blocks, rows = self._blocks_and_rows(keys)
-        numbers = distinct(blocks)
-        return numbers.tolist(), find_runs(numbers, blocks) - 1, rows
-
-    def _blocks_and_rows(self, keys: Indices) -> tuple[Indices, Indices]:
         stored = keys if self._places is None else self._places[keys]
         blocks = run_of(self.edges, stored)
-        return blocks, stored - self.edges[blocks]
+        numbers = distinct(blocks)
+        return numbers.tolist(), find_runs(numbers, blocks) - 1, stored - self.edges[blocks]

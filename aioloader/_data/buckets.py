@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.reading import blame, reason_for
-from aioloader._data.sequences import varies
+from aioloader._data.sequences import is_in_memory, varies
 from aioloader._data.source import Measuring, source_cursor
 from aioloader._order import BucketSampler
 from aioloader._order.buckets import too_long
@@ -121,7 +122,8 @@ class BucketNode(Transform):
                 "samples."
             )
         tolerance: Tolerance = "repeatable" if scope.settings.skips else "none"
-        reading, blocks = Reading(scope.settings.seed, scope.epoch, 0, tolerance), RowBlocks(layout)
+        reading = Reading(scope.settings.seed, scope.epoch, 0, tolerance)
+        blocks = RowBlocks(layout, None if inner.traits.has_block_work else _as_large_as_may_be)
 
         async def measure(keys: Indices, epoch: int) -> Measured:
             if isinstance(inner, _MeasuringNode):
@@ -138,6 +140,11 @@ class BucketNode(Transform):
 
         # The cursor cannot hold encoded lengths to a limit, so that is done above.
         return Measuring(measure, varies(inner), None, lambda length, limit: "")
+
+
+def _as_large_as_may_be(keys: Indices, size: int) -> Indices:
+    """Size the blocks of samples that lie in memory, where a job costs more than its work."""
+    return np.full_like(keys, sys.maxsize)
 
 
 def _batches_of_indices(rows: Rows, samples: Run) -> Entries:
@@ -192,7 +199,8 @@ class _MeasuringNode(BlockOwner):
 
     def __init__(self, inner: Node, ruler: "_Ruler") -> None:
         runs_users_code = inner.traits.runs_users_code or ruler.is_function
-        super().__init__(inner, has_block_work=True, runs_users_code=runs_users_code)
+        has_block_work = ruler.is_function or not is_in_memory(inner)
+        super().__init__(inner, has_block_work=has_block_work, runs_users_code=runs_users_code)
         self.ruler = ruler
         self._varies = varies(inner)
         self._known: dict[int, Measured] = {}
@@ -234,26 +242,22 @@ class _MeasuringNode(BlockOwner):
         draws = self._rows, reading if self._varies else None
         if draws != self._known_for:
             self._known, self._known_for = {}, draws
-        result, known = Measured(np.empty(len(keys), np.int64), {}), self._known
-        runner = block_stage()
+        known, runner = self._known, block_stage()
         assert runner is not None
 
-        async def of_block(block: int, places: Indices, rows: Indices) -> None:
-            if block not in known:
-                own = blocks.keys(block)
-                runner.count(wanted=len(own))
-                work = functools.partial(_measure_block, own, reading)
-                known[block] = (await run_block(self, own, reading, work)).value
-                runner.count(done=len(own))
-            lengths, failures = known[block]
-            result.lengths[places] = lengths[rows]
-            for at in np.flatnonzero(lengths[rows] < 0).tolist():
-                result.failures[int(places[at])] = failures[int(rows[at])]
+        async def measure_block(block: int) -> None:
+            own = blocks.keys(block)
+            runner.count(wanted=len(own))
+            work = functools.partial(_measure_block, own, reading)
+            known[block] = (await run_block(self, own, reading, work)).value
+            runner.count(done=len(own))
 
+        numbers, owners, rows = blocks.locate(keys)
         async with task_group() as group:
-            for division in blocks.divide(keys):
-                group.start_soon(of_block, *division)
-        return result
+            for number in numbers:
+                if number not in known:
+                    group.start_soon(measure_block, number)
+        return Measured.picked([known[number] for number in numbers], owners, rows)
 
 
 @dataclass(frozen=True)
@@ -268,10 +272,30 @@ class _Ruler:
 
     def lengths(self, samples: list[Any], name: Callable[[Exception, int], Exception]) -> list[Any]:
         """Return each sample's length or its failure. ``name`` notes the row of an error."""
+        plain = self._plain_lengths(samples)
+        if plain is not None:
+            return plain
         failed = Skipped | FailedSample
         values = [None if isinstance(one, failed) else self._sequence_in(one) for one in samples]
         self._check_measurable(values, name)
         return [one if isinstance(one, failed) else self._length(one) for one in samples]
+
+    def _plain_lengths(self, samples: list[Any]) -> list[float] | None:
+        """Measure a column at once, if it holds only flat sequences or only whole lengths."""
+        how = self._length_of
+        if not isinstance(how, str) or set(map(type, samples)) != {dict}:
+            return None
+        values: list[Any] = [sample.get(how) for sample in samples]
+        kinds = set(map(type, values))
+        is_flat = kinds == {np.ndarray} and {value.ndim for value in values} == {1}
+        if kinds == {list}:
+            ends = {type(value[at]) for value in values if value for at in (0, -1)}
+            is_flat = ends <= {int, float, str}
+        if is_flat or kinds == {str}:
+            return list(map(float, map(len, values)))
+        if kinds == {int} and 0 <= min(values) <= max(values) < sys.maxsize:
+            return list(map(float, values))
+        return None
 
     def _sequence_in(self, sample: Any) -> Any:
         """Return the value whose ``len`` is taken, or ``None`` if a user's function decides."""
@@ -348,6 +372,8 @@ def _measure_block(
     keys: Indices, reading: Reading, node: _MeasuringNode, read: Callable[[], list[Any]]
 ) -> Measured:
     values = node.ruler.lengths(read(), lambda error, row: blame(error, node, int(keys[row])))
+    if set(map(type, values)) == {float}:
+        return Measured(encode_lengths(np.array(values)), {})
     values = with_skips(values, node, keys, reading)
     failures = {at: one.reason for at, one in enumerate(values) if isinstance(one, Skipped)}
     return Measured(_encoded(values), failures)

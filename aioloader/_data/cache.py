@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 from anyio import to_thread
 
-from aioloader._base.arrays import Allocate, Array, Indices, edges_of, grouped
+from aioloader._base.arrays import Allocate, Indices, edges_of, grouped
 from aioloader._base.context import io_context, io_stats
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import DataError, is_final, log_fallback, mark_final
@@ -34,7 +34,7 @@ from aioloader._blocks.documents import (
     measure_block,
 )
 from aioloader._blocks.entry import SampleBlock
-from aioloader._blocks.rows import Ragged, StoredRows, samples_in, stored_rows
+from aioloader._blocks.rows import JoinedValues, StoredRows, samples_in, stored_rows
 from aioloader._blocks.store import (
     BlockStore,
     Doubt,
@@ -46,7 +46,7 @@ from aioloader._blocks.store import (
     verdict_after,
 )
 from aioloader._blocks.watching import MapWatch
-from aioloader._collate.tree import interleave
+from aioloader._collate.tree import Ragged, Values, interleave
 from aioloader._data.blocks import (
     TOLERANT,
     UNSTORED_BLOCK_ROWS,
@@ -66,7 +66,7 @@ from aioloader._data.node import Identity, Node, Prefetched
 from aioloader._data.reading import blame, read_in_process
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import LostEntryError, read_held
-from aioloader._storage.scheduler import current_scheduler, filling_an_entry
+from aioloader._storage.scheduler import count_fetch, current_scheduler, filling_an_entry
 
 _UNSTORED_WINDOW_BLOCKS = 128
 _PAUSE_SECONDS = 0.05
@@ -74,6 +74,7 @@ _MOST_BLOCKS_REMEMBERED = 1024
 _MOST_READINGS_REMEMBERED = 4
 _MOST_CHECKED_AT_OPEN = 1024
 """With more blocks than this, an epoch is long beside the start of the workers."""
+_UNBOUNDED_BYTES = 1 << 60
 _ROOMY_BYTES = 256 << 20
 """In a cache of this size, a block that has just been used is safe for a while without a pin."""
 _MOST_BYTES_A_SECOND = 2 << 30
@@ -199,6 +200,8 @@ class CacheNode(CacheStep):
         self._safe: dict[object, set[int]] = {}
         """The blocks that were found stored and right since ``_safe_since``, by their draws."""
         self._safe_since = 0.0
+        self._made_at: dict[str, float] = {}
+        """When this pass last had each entry made."""
         self._was_indexed = self._is_whole = False
 
     def token_source(self) -> "CachedTokens":
@@ -230,10 +233,14 @@ class CacheNode(CacheStep):
         if self.shared and layout.rows:
             self._name = await Naming.shared(self.inner, self._layout, self.cache, self.key, notes)
         else:
-            self._name = Naming(await to_thread.run_sync(RowBlocks, self._layout), MapsName())
+            self._name = Naming(await to_thread.run_sync(self._private_blocks), MapsName())
         self.blocks, self.row_bytes = self._name.blocks, self._name.row_bytes
         slots = 2 * len(self.blocks)  # Each block may also have a strict entry.
         await self._open_store(self._name.maps, notes, slots)
+
+    def _private_blocks(self) -> RowBlocks:
+        """Divide the rows into entries that no other run will look for. It blocks."""
+        return RowBlocks(self._layout)
 
     async def open(self) -> None:
         await super().open()
@@ -252,8 +259,12 @@ class CacheNode(CacheStep):
     def _check_all(self) -> bool:
         """Tell whether every sample is stored, and may be served with no map run."""
         began, numbers = time.monotonic(), range(len(self.blocks))
+        # Marking an entry as used makes its readers compare its checksums again.
+        may_be_evicted = self.shared and self.cache.max_bytes < _UNBOUNDED_BYTES
         for number in numbers:
             block = self.block(number, Reading())
+            if may_be_evicted and not self.store.is_stored(block.place):
+                return False
             if not self.store.is_sound(block.place, block):
                 return False
             stored = self.store.view_checked(block.place.name, self.store.stamp_of(block.place))
@@ -264,6 +275,7 @@ class CacheNode(CacheStep):
 
     def _begin_pass(self) -> None:
         self._checked_in_pass, self.measured_in_pass, self._safe = set(), {}, {}
+        self._made_at = {}
 
     # Reading samples.
 
@@ -290,6 +302,8 @@ class CacheNode(CacheStep):
         """Return what has these blocks computed where need be, and keeps them until exit."""
         if self.needs_pins:
             return [self.block(number, reading).hold() for number in numbers]
+        if self._known_as_safe(reading).issuperset(numbers):
+            return []
         return [_checked(contextlib.nullcontext(), lambda: self.store_all(numbers, reading))]
 
     async def store_all(self, numbers: list[int], reading: Reading) -> None:
@@ -298,24 +312,29 @@ class CacheNode(CacheStep):
         A pin for each block of each batch would cost far more than building the batch. A roomy
         cache evicts what was used longest ago. If a block goes all the same, its reader makes it.
         """
-        now = time.monotonic()
-        if now - self._safe_since > self.cache.max_bytes / _MOST_BYTES_A_SECOND:
-            self._safe, self._safe_since = {}, now
-        draws = reading[:3] if self.options.varies else None
-        safe = self._safe.setdefault((draws, self.store.has_dropped), set())
+        now, safe = time.monotonic(), self._known_as_safe(reading)
         if safe.issuperset(numbers):
             return
         due = [self.block(number, reading) for number in numbers if number not in safe]
-
-        def find_unsound() -> list[CachedBlock]:
-            return [block for block in due if not self.store.is_sound(block.place, block)]
-
-        unsound = await to_thread.run_sync(find_unsound)
-        io_stats().cache_hits += len(due) - len(unsound)
-        async with task_group() as group:
-            for block in unsound:
-                group.start_soon(block.settle)
+        stored = await to_thread.run_sync(lambda: [self.store.is_stored(one.place) for one in due])
+        io_stats().cache_hits += sum(stored)
+        absent = [block for block, found in zip(due, stored, strict=True) if not found]
+        await _for_all([functools.partial(block.make, now) for block in absent])
+        if self.store.checks:
+            sound = await to_thread.run_sync(
+                lambda: [self.store.is_sound(one.place, one) for one in due]
+            )
+            await _for_all([one.settle for one, good in zip(due, sound, strict=True) if not good])
         safe.update(numbers)
+
+    def _known_as_safe(self, reading: Reading) -> set[int]:
+        """Return the blocks that were found right too lately to have been evicted."""
+        now = time.monotonic()
+        is_written_to = self.shared or not self._is_whole
+        if is_written_to and now - self._safe_since > self.cache.max_bytes / _MOST_BYTES_A_SECOND:
+            self._safe, self._safe_since = {}, now
+        draws = (reading.seed, reading.epoch, reading.salt) if self.options.varies else None
+        return self._safe.setdefault((draws, self.store.has_dropped), set())
 
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
@@ -466,27 +485,33 @@ def _digest_of_draws(seed: int, epoch: int, salt: int) -> str:
     return hashlib.sha256(repr((seed, epoch, salt)).encode()).hexdigest()[:16]
 
 
+async def _for_all(calls: Sequence[Callable[[], Awaitable[None]]]) -> None:
+    async with task_group() as group:
+        for call in calls:
+            group.start_soon(call)
+
+
 def _batch_of(stored: StoredRows, allocate: Allocate) -> dict[str, Any] | None:
-    """Return what collating some rows would, if they are dicts of like arrays, numbers and text."""
+    """Return some rows as a gathered batch, if they are dicts that have the same names."""
     fields = stored.fields(stored.records()) or {}
-    batch = {name: _stacked(values, allocate) for name, values in fields.items()}
-    return batch if batch and all(one is not None for one in batch.values()) else None
+    return {name: _column_of(values, allocate) for name, values in fields.items()} or None
 
 
-def _stacked(values: Ragged | Sequence[Any], allocate: Allocate) -> Array | list[Any] | None:
-    if isinstance(values, Ragged):
+def _column_of(values: JoinedValues | Sequence[Any], allocate: Allocate) -> Any:
+    if isinstance(values, JoinedValues):
         joined, lengths, tag = values
-        if tag != codec.ARRAY or (lengths != lengths[0]).any() or not joined.dtype.isnative:
-            return None
+        if tag != codec.ARRAY or not joined.dtype.isnative:
+            return Values(values.each(), is_final=False)
+        if (lengths != lengths[0]).any():
+            return Ragged(joined, edges_of(lengths))
         column = allocate((len(lengths), int(lengths[0]), *joined.shape[1:]), joined.dtype)
         column[...] = joined.reshape(column.shape)
         return column
     kind, *others = set(map(type, values))
-    if others or (kind is int and not -(1 << 63) <= min(values) <= max(values) < 1 << 63):
-        return None
-    if kind in _STACKED or issubclass(kind, np.integer | np.floating | np.bool_):
-        return np.array(values, _STACKED.get(kind))
-    return list(values) if kind in (str, bytes) else None
+    if not others and kind in _STACKED:
+        with contextlib.suppress(OverflowError):
+            return np.array(values, _STACKED[kind])
+    return Values(list(values), is_final=not others and kind in (str, bytes))
 
 
 def places_of_skipped(samples: list[Any]) -> list[int]:
@@ -516,9 +541,36 @@ class CachedBlock:
 
     def hold(self) -> AbstractAsyncContextManager[object]:
         """Have the block computed if it is absent or stale, and keep it in the cache until exit."""
-        node, stage = self.node, block_stage()
-        has_workers = stage is not None and stage.local and stage.reaches(node)
-        is_counted = False
+        node, fill = self.node, self._counted_fill()
+        has_workers = self._has_workers()
+        # With no delegate, the cache makes the entry on a thread, which cannot await.
+        delegate = fill if has_workers or node.options.awaited else None
+        held = node.store.entry(self.place, self).hold(delegate)
+        return _checked(held, functools.partial(self._check, delegate, has_workers))
+
+    async def make(self, absent_at: float) -> None:
+        """Have a block computed that was absent at this time, with no pin of this process's."""
+        node, name = self.node, self.place.name
+        if not self._has_workers():
+            await self.settle()
+            return
+        with current_scheduler() as scheduler:
+            async with scheduler.single_flight(f"making {name} for {node.token}"):
+                if node._made_at.get(name, 0) > absent_at:  # Another hold has made it since.
+                    return
+                fill = self._counted_fill()
+                while not await fill():
+                    await asyncio.sleep(_PAUSE_SECONDS)  # Another process is writing it.
+                count_fetch(node.cache, name)
+                node._made_at[name] = time.monotonic()
+
+    def _has_workers(self) -> bool:
+        stage = block_stage()
+        return stage is not None and stage.local and stage.reaches(self.node)
+
+    def _counted_fill(self) -> Callable[[], Awaitable[bool]]:
+        """Return ``_fill``, with the block counted once in the progress bar."""
+        stage, is_counted = block_stage(), False
 
         async def fill() -> bool:
             nonlocal is_counted
@@ -530,10 +582,7 @@ class CachedBlock:
                 stage.count(done=self.rows)
             return filled
 
-        # With no delegate, the cache makes the entry on a thread, which cannot await.
-        delegate = fill if has_workers or node.options.awaited else None
-        held = node.store.entry(self.place, self).hold(delegate)
-        return _checked(held, functools.partial(self._check, delegate, has_workers))
+        return fill
 
     async def settle(self) -> None:
         """Have the block computed if it is absent or stale."""
@@ -690,15 +739,11 @@ class CachedTokens(NamedTuple):
 
     async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured:
         numbers, owners, rows = self.node.blocks.locate(keys)
-        blocks = await self._lengths_in(numbers, columns, reading)
-        firsts = edges_of([len(block.lengths) for block in blocks])
-        lengths = np.concatenate([block.lengths for block in blocks])[firsts[owners] + rows]
-        failures = {}
-        for place in np.flatnonzero(lengths < 0).tolist():
-            failures[place] = blocks[owners[place]].failures[int(rows[place])]
-            if reading.tolerance == "none":
-                raise blame(ValueError(failures[place]), self.node, int(keys[place]))
-        return Measured(lengths, failures)
+        measured = Measured.picked(await self._lengths_in(numbers, columns, reading), owners, rows)
+        if measured.failures and reading.tolerance == "none":
+            place = min(measured.failures)
+            raise blame(ValueError(measured.failures[place]), self.node, int(keys[place]))
+        return measured
 
     async def _lengths_in(
         self, numbers: list[int], columns: Columns, reading: Reading
@@ -798,9 +843,11 @@ def _measure_entry(
     with node.store.opened(block.place, block, read) as stored:
         if not _may_skip_failures(stored, reading, strict or not node.shared):
             return None
-        if columns.names is None and node.options.keeps is None:
-            check_nothing_stored_is_lost(stored, block.blame)
-        return measure_block(stored, columns)
+        if columns not in stored.measured:
+            if columns.names is None and node.options.keeps is None:
+                check_nothing_stored_is_lost(stored, block.blame)
+            stored.measured[columns] = measure_block(stored, columns)
+        return stored.measured[columns]
 
 
 def _may_skip_failures(block: SampleBlock, reading: Reading, is_this_runs: bool) -> bool:

@@ -4,6 +4,7 @@ Indexed samples are measured from a cache or from a token file's index, and a ro
 its pieces. Other samples are measured once, as they pass, and a row's key carries its tokens.
 """
 
+import contextlib
 import functools
 import itertools
 import numbers
@@ -267,7 +268,8 @@ class PackNode(Node):
             below,
             # Rows are copied out of blocks, which the workers have computed by then.
             needs_workers=False,
-            has_block_work=below.has_block_work or below.is_cached,
+            has_block_work=below.has_block_work
+            or (below.is_cached and not sequences.is_in_memory(documents)),
             is_indexed=False,
             is_endless=documents.traits.is_endless,
             is_mixed=documents.traits.is_mixed,
@@ -373,10 +375,11 @@ class PackNode(Node):
 
     def hold(self, keys: Keys) -> AbstractAsyncContextManager[object]:
         if self.carries_tokens or not len(keys):
-            return hold_together([])
+            return contextlib.nullcontext()
         rows = PackedRows.of(keys)
         groups = self._groups(rows.pieces(), rows.shared.reading)
-        return hold_together([sequences.hold_pieces(*group[1:]) for group in groups])
+        holds = [hold for group in groups for hold in sequences.holds(*group[1:])]
+        return hold_together(holds) if holds else contextlib.nullcontext()
 
     # Building, in a worker.
 
@@ -463,7 +466,8 @@ class PackNode(Node):
         self, table: Indices, reading: Reading
     ) -> Iterator[tuple[Indices, Node, Pieces, Reading]]:
         """Yield the pieces of each part and epoch, after their places in the table."""
-        for label, places in grouped(table[:, EPOCH] * len(self.parts) + table[:, PART]):
+        labels = table[:, EPOCH] * len(self.parts) + table[:, PART]
+        for label, places in grouped(labels):
             epoch, part = divmod(label, len(self.parts))
             pieces = Pieces(*table[places, KEY:].T.copy())
             yield places, self.parts[part], pieces, self._reading_of(reading, part, epoch)

@@ -4,18 +4,18 @@ Token files and caches can do so, and so can subsets and sums of those. Over any
 puts a private cache of the per-token columns.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices
+from aioloader._base.arrays import Array, Indices, rough_size
 from aioloader._base.context import io_context
 from aioloader._base.coroutines import CoroutineRunner
 from aioloader._base.errors import is_final, log_fallback
-from aioloader._base.waiting import hold_together, task_group
+from aioloader._base.layout import Layout
+from aioloader._base.waiting import task_group
 from aioloader._blocks import Measured, Skipped
 from aioloader._blocks.documents import (
     Columns,
@@ -25,7 +25,14 @@ from aioloader._blocks.documents import (
 )
 from aioloader._blocks.entry import BARE, encoded
 from aioloader._blocks.store import Read, SharedCells
-from aioloader._data.blocks import TOLERANT, Reading, with_skips
+from aioloader._data.blocks import (
+    TOLERANT,
+    UNSTORED_BLOCK_ROWS,
+    Reading,
+    RowBlocks,
+    read_block,
+    with_skips,
+)
 from aioloader._data.cache import CachedBlock, CacheNode, cache_nodes
 from aioloader._data.cache_names import label_of
 from aioloader._data.keys import Keys, as_indices
@@ -37,6 +44,10 @@ from aioloader._storage.cache.api import TemporaryCache
 _SAMPLES_TESTED = 4
 _AWAITED_SAMPLES_TESTED = 16
 _BLOCKS_TESTED = 4
+_SAMPLES_SIZED = 16
+_LARGE_BLOCK_BYTES = 2 << 20
+_MOST_ROWS_IN_LARGE_BLOCKS = 1 << 17
+"""With more rows, the first shuffle window would wait for many that it does not need."""
 
 _Hold: TypeAlias = AbstractAsyncContextManager[object]
 _Path: TypeAlias = tuple[int, ...]
@@ -52,6 +63,12 @@ def varies(node: Node) -> bool:
     """Tell whether a node's samples may differ from one epoch to the next."""
     listens = any(hasattr(type(one), "set_epoch") for one in user_objects(node))
     return bool(node.traits.random_maps) or listens
+
+
+def is_in_memory(node: Node) -> bool:
+    """Tell whether a node's samples lie ready, so that no worker could read them sooner."""
+    traits = node.traits
+    return not (traits.needs_workers or traits.is_stored or traits.is_async or traits.is_prefetched)
 
 
 async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading) -> Measured:
@@ -76,16 +93,18 @@ async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading)
     return result
 
 
-def hold_pieces(node: Node, pieces: Pieces, reading: Reading) -> _Hold:
-    """Keep local, until exit, all that ``cut`` reads for these pieces."""
-    holds: list[_Hold] = []
+def holds(node: Node, pieces: Pieces, reading: Reading) -> Iterator[_Hold]:
+    """Yield what keeps local, until exit, all that ``cut`` reads for these pieces."""
     for source, places, own in _sources(node, pieces.keys):
-        holds += source.holds(pieces.pick(places, own), reading)
-    return hold_together(holds) if holds else contextlib.nullcontext()
+        yield from source.holds(pieces.pick(places, own), reading)
 
 
 def cut(node: Node, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
     """Yield the tokens of these pieces, in parts. It blocks."""
+    only = node.token_source()
+    if only is not None:
+        yield from only.cut(pieces, columns, reading)
+        return
     for source, places, own in _sources(node, pieces.keys):
         for one in source.cut(pieces.pick(places, own), columns, reading):
             yield one._replace(places=places[one.places])
@@ -109,7 +128,7 @@ def _sources(node: Node, keys: Keys) -> Iterator[tuple["TokenSource", Indices, I
 
 
 class TokenSource(Protocol):
-    """What ``Node.token_source`` gives: ``measure``, ``hold_pieces`` and ``cut`` for one node."""
+    """What ``Node.token_source`` gives: ``measure``, ``holds`` and ``cut`` for one node."""
 
     async def measure(self, keys: Indices, columns: Columns, reading: Reading) -> Measured: ...
 
@@ -163,6 +182,18 @@ class _TokenCache(CacheNode):
 
     def describe(self) -> str:
         return self.inner.describe()
+
+    def _private_blocks(self) -> RowBlocks:
+        """Make large entries of small data that lies in memory, since each has a fixed cost."""
+        rows = self._layout.rows
+        if not is_in_memory(self.inner) or not 0 < rows <= _MOST_ROWS_IN_LARGE_BLOCKS:
+            return super()._private_blocks()
+        some = read_block(self.inner, np.arange(0, rows, -(-rows // _SAMPLES_SIZED)), TOLERANT)
+        row_bytes = max(1, sum(map(rough_size, some)) // len(some))
+        block_rows = max(_LARGE_BLOCK_BYTES // row_bytes, UNSTORED_BLOCK_ROWS)
+        return RowBlocks(
+            Layout.uniform(rows, block_rows), lambda keys, _: np.full_like(keys, block_rows)
+        )
 
     async def _open(self) -> None:
         await super()._open()

@@ -274,7 +274,7 @@ class StandIns:
         if self._blocks is None or attempt >= _NEAR_DRAWS:
             return number % self._rows
         # The failing sample's block has been fetched already, and any other may be a download.
-        ((block, _, _),) = self._blocks.divide(np.array([failed]))
+        (block,), _, _ = self._blocks.locate(np.array([failed]))
         near = self._blocks.keys(block)
         return int(near[number % len(near)])
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from aioloader._blocks import Skipped
-from aioloader._blocks.entry import SampleBlock, encoded
+from aioloader._blocks.entry import BlockWriter, SampleBlock, encoded
+from aioloader._blocks.rows import samples_in
 
 GOLDEN = Path(__file__).parent.parent / "golden" / "cached-samples-v1.bin"
 LEAVES = (
@@ -46,6 +47,34 @@ def loaded(content):
 @given(st.lists(SAMPLES, max_size=5))
 def test_a_block_gives_back_the_same_values_and_types(samples):
     assert repr(loaded(encoded(samples))) == repr(samples)
+
+
+TOKENS = arrays.arrays(st.sampled_from(["i8", "i4", "f4"]), st.integers(0, 3))
+ALIKE = st.fixed_dictionaries({"a": TOKENS, "b": st.integers() | TOKENS, "c": SAMPLES})
+BLOCK = st.lists(ALIKE, min_size=1, max_size=4) | st.lists(
+    SAMPLES | st.just(Skipped("It failed.", repeatable=True)), min_size=1, max_size=4
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(BLOCK, min_size=1, max_size=3), st.randoms())
+def test_rows_of_many_blocks_are_read_together_as_they_were_stored(blocks, random):
+    places = [(owner, row) for owner, block in enumerate(blocks) for row in range(len(block))]
+    places = random.sample(places * 2, 2 * len(places))
+    stored = [SampleBlock.in_memory(encoded(block)) for block in blocks]
+    found = samples_in(stored, *np.array(places).T)
+    assert repr(found) == repr([blocks[owner][row] for owner, row in places])
+
+
+def test_a_block_written_by_field_is_the_one_written_by_row():
+    samples = [
+        {"ids": np.arange(300 * n + 1), "n": n, "mask": [True] * n, "x": np.ones((n + 1, 2))}
+        for n in range(1, 5)
+    ]
+    by_row = BlockWriter()
+    for sample in samples:
+        by_row.add(sample)
+    assert encoded(samples) == by_row.content()
 
 
 GOLDEN_SAMPLES = [

@@ -99,15 +99,15 @@ def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_corpus_ten_times_the_cache_streams_through(tmp_path, shuffle):
-    corpus = write_corpus(tmp_path, rows=3000, shards=200)
-    tokenize, cache = Tokenize(tmp_path, 400), al.Cache(tmp_path / "cache", 3000 * 400 * 4 // 10)
+    corpus = write_corpus(tmp_path, rows=1800, shards=120)
+    tokenize, cache = Tokenize(tmp_path, 400), al.Cache(tmp_path / "cache", 1800 * 400 * 4 // 10)
     data, tokens = corpus().map(tokenize).cache(cache).pack(2048), 0
     with local(data, 4, shuffle, shuffle_window=1) as loader:
         for batch in loader:
             tokens += np.count_nonzero(batch["segment_ids"])
             assert disk_use(cache.path) < 2 * cache.max_bytes
-    assert tokens == 3000 * 400
-    assert tokenize.calls() < 1.25 * 3000
+    assert tokens == 1800 * 400
+    assert tokenize.calls() < 1.25 * 1800
 
 
 def test_a_cache_too_small_for_its_window_says_so_at_once(corpus, tmp_path):

@@ -76,6 +76,7 @@ def test_a_nested_mix_resumes_on_any_ranks_and_repeats_evenly(kind, a, b, c, leg
         patch.setattr(fitting, "_GROUP_SAMPLES", 2)
         # Looking less far ahead spares these tiny sources thousands of epochs.
         patch.setattr("aioloader._data.fitted_rows._FIRST_DOCUMENTS", 4)
+        patch.setattr("aioloader._engine.planner._ROWS_AT_A_TIME", 8)
         data = nested(kind, [a, b, c])
         steps = in_legs(data, legs, 6, shuffle=shuffle)
         assert steps == job(data, 4, steps=len(steps), shuffle=shuffle)[0]
