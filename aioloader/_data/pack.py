@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from anyio import to_thread
 
 from aioloader._base import native
 from aioloader._base.arrays import Allocate, Array, Indices, edges_of, grouped, ranges
@@ -40,7 +41,7 @@ from aioloader._data.blocks import Reading
 from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Entries, Run, Scope
 from aioloader._data.display import keywords_text
 from aioloader._data.fitted_rows import STOP, GroupCursor, Rows, SplitCursor
-from aioloader._data.flat_map import BlockStep, Outputs, about_row, has_failed
+from aioloader._data.flat_map import BlockStep, Outputs, about_row, any_failed, has_failed
 from aioloader._data.keys import Keys, KeyTable, SampleContext, source_salt
 from aioloader._data.mix import cursor_by_source, from_source, sources_of
 from aioloader._data.node import Identity, Node, Prefetched, Traits
@@ -194,6 +195,8 @@ def warn_if_each_rank_maps_all(root: Node, stacklevel: int) -> None:
 class _MeasuredDocuments(BlockStep):
     """The samples of data with no index, each as its block's tokens and its row among them."""
 
+    joins_blocks = True
+
     def __init__(self, inner: Node, options: PackOptions) -> None:
         super().__init__(inner)
         self._options = options
@@ -208,13 +211,19 @@ class _MeasuredDocuments(BlockStep):
         return max(super().block_rows(scope), _LEAST_BLOCK_ROWS)
 
     def work(self, samples: list[Any]) -> tuple[Documents, dict[int, Any]]:
-        failed = {row: one for row, one in enumerate(samples) if has_failed(one)}
+        failed = {}
+        if any_failed(samples):
+            failed = {row: one for row, one in enumerate(samples) if has_failed(one)}
         usable = samples.copy()
         for row in failed:
             usable[row] = Skipped("", True)
         return documents_of(usable, self._options.columns, about_row), failed
 
-    async def outputs(self, result: tuple[Documents, dict[int, Any]], keys: Keys) -> Outputs:
+    async def outputs(
+        self, result: tuple[Documents, dict[int, Any]] | list[Any], keys: Keys
+    ) -> Outputs:
+        if isinstance(result, list):  # These are the samples up to one whose error ends the pass.
+            result = await to_thread.run_sync(self.work, result)
         (lengths, failures, tokens), failed = result
         options = self._options
         samples: list[Any] = [[(tokens, row)] for row in range(len(lengths))]
