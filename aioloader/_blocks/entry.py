@@ -359,7 +359,7 @@ class SampleBlock:
         for column in header.columns:
             sections += column.table_at, column.values_at
         places = [0, self.nbytes, *(self._origin + at for at in sections)]
-        return (start + np.array(places, np.int64)).tobytes()
+        return np.array([start + place for place in places], np.int64).tobytes()
 
     def table(self, column: Column) -> Indices:
         """Return the start and the length of each row's value in a column."""

@@ -16,7 +16,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -49,6 +49,8 @@ from aioloader._storage.cache import entries, views
 from aioloader._storage.cache.api import Cache
 from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
 from aioloader._storage.errors import StorageError
+
+T = TypeVar("T")
 
 logger = logging.getLogger("aioloader")
 
@@ -406,6 +408,16 @@ class BlockStore:
             if self._mapped.has(place.name, block):
                 recent[numbers[at]] = block
         return cast(list[SampleBlock], blocks)
+
+    def reading(self, read: Callable[[], T]) -> T:
+        """Return what a function makes of ``views``, with a second try if a file was cut short."""
+        try:
+            return read()
+        except OSError as error:
+            if isinstance(error, StorageFailure):
+                raise
+            self.note_a_change()
+            return read()
 
     def is_stored(self, place: Place) -> bool:
         """Tell whether an entry is there. If so, it counts as just used."""

@@ -371,6 +371,9 @@ class CacheNode(CacheStep):
 
     def _stored(self, keys: Indices) -> list[Any]:
         """Return these samples, with a ``Skipped`` for each that must be read from below."""
+        return self.store.reading(functools.partial(self._read_stored, keys))
+
+    def _read_stored(self, keys: Indices) -> list[Any]:
         numbers, owners, rows = self.blocks.locate(keys)
         blocks = self._views(numbers)
         if len(blocks) == len(numbers) and len(keys) > _FEW_ROWS:
@@ -414,6 +417,9 @@ class CacheNode(CacheStep):
     def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         if not self._gathers:
             return None
+        return self.store.reading(functools.partial(self._gather, keys, allocate))
+
+    def _gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         numbers, owners, rows = self.blocks.locate(as_indices(keys, len(self)))
         blocks = list(self._views(numbers).values())
         if len(blocks) < len(numbers) or any(block.header.failures for block in blocks):
@@ -799,9 +805,14 @@ class CachedTokens(NamedTuple):
     def cut(self, pieces: Pieces, columns: Columns, reading: Reading) -> Iterator[Cut]:
         numbers, owners, rows = self.node.blocks.locate(pieces.keys)
         way = reading if self.node.options.varies else reading.tolerance
-        blocks = self.node.store.views(numbers, way, functools.partial(self._view, reading))
+        store, view = self.node.store, functools.partial(self._view, reading)
+
+        def read() -> list[Cut]:
+            blocks = store.views(numbers, way, view)
+            return list(cut_blocks(blocks, owners, pieces._replace(keys=rows), columns))
+
         found = np.zeros(len(pieces.keys), bool)
-        for one in cut_blocks(blocks, owners, pieces._replace(keys=rows), columns):
+        for one in store.reading(read):
             found[one.places] = True
             yield one
         if not found.all():

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -99,7 +99,7 @@ def joined(batches: Sequence[Keys]) -> Keys:
     """Return the keys of several batches, end to end."""
     kinds = set(map(type, batches))
     if kinds <= {np.ndarray}:
-        return np.concatenate(batches)
+        return np.concatenate(cast(Sequence[Indices], batches))
     if len(kinds) == 1 and isinstance(batches[0], KeyTable):
         return batches[0].joined(batches)  # type: ignore[arg-type]
     return [key for keys in batches for key in as_list(keys)]
@@ -220,10 +220,15 @@ class SampleContext(NamedTuple):
         if len(rows) == len(self.positions):
             return self
         positions, salts = self.positions, self.salts
-        return SampleContext(self.batch, [positions[r] for r in rows], [salts[r] for r in rows])
+        own_salts = [salts[row] for row in rows] if any(salts) else [0] * len(rows)
+        if positions == range(len(positions)):
+            return SampleContext(self.batch, rows, own_salts)
+        return SampleContext(self.batch, [positions[row] for row in rows], own_salts)
 
     def branched(self, branches: Sequence[int]) -> "SampleContext":
         """Return the context inside a combinator, in which each key has taken this branch."""
+        if not any(self.salts):
+            return self._replace(salts=branches)
         # Branch 0 keeps the salt, so adding a second part does not change the first one's draws.
         salts = [
             (salt * 0x9E3779B97F4A7C15 + branch) & _WORD if branch else salt

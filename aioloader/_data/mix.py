@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from aioloader._base.arrays import Indices, distinct, grouped
+from aioloader._base.arrays import Indices, grouped
 from aioloader._base.waiting import hold_together, task_group
 from aioloader._data.cursor import EPOCH, LENGTH, Cursor, Entries, Run, Scope, new_table
 from aioloader._data.display import listed
@@ -80,7 +80,7 @@ class Picks(KeyTable):
     def by_part(self) -> Iterator[tuple[int, Indices, Keys]]:
         """Yield each part that has some of the rows, their places, and that part's own keys."""
         for part, rows in grouped(self.table[:, 0]):
-            yield part, rows, keys_at(self.shared[part], self.table[rows, 2])
+            yield part, rows, keys_at(self.shared[part], self.table[:, 2][rows])
 
     def tolist(self) -> list[Pick]:
         return [
@@ -124,10 +124,9 @@ class _GoesRound(Router):
         for part, rows, inner in picks.by_part():
             branches = None
             if not isinstance(self.parts[part], MixNode):  # That tells its sources apart itself.
-                epochs = picks.table[rows, 1]
-                few = distinct(epochs)
-                salts = [source_salt(self.names[part], epoch) for epoch in few.tolist()]
-                branches = np.array(salts)[few.searchsorted(epochs)]
+                branches = np.empty(len(rows), np.int64)
+                for epoch, places in grouped(picks.table[:, 1][rows]):
+                    branches[places] = source_salt(self.names[part], epoch)
             routes.append(Route(part, inner, rows, branches))
         return routes
 

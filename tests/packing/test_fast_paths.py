@@ -1,5 +1,6 @@
 """The quick ways of packing, mixing and reading a cache give what the plain ones do."""
 
+import contextlib
 import os
 import pickle
 
@@ -8,12 +9,12 @@ import pytest
 
 import aioloader as al
 from aioloader._base import native
-from aioloader._blocks import store
 from aioloader._data.mix import Picks
 from tests.packing.kit import documents, indexed
 from tests.promises.kit import local
 
 LENGTHS = np.random.default_rng(0).integers(0, 40, 1500).tolist()
+HARMS = {"delete": os.unlink, "truncate": lambda path: os.truncate(path, 0)}
 
 
 def whole(loader):
@@ -81,17 +82,21 @@ def test_a_later_epoch_of_a_whole_cache_starts_no_worker(tmp_path, monkeypatch, 
         assert [batch["input_ids"].tolist() for batch in loader] == first
 
 
-def test_blocks_that_are_deleted_in_mid_epoch_are_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(store._MappedBlocks.__init__, "__defaults__", (0,))
+@pytest.mark.parametrize("harm", HARMS)
+def test_blocks_that_are_lost_in_mid_epoch_are_made_again(tmp_path, harm):
+    if harm == "truncate" and not native.SURVIVES_SIGBUS:
+        pytest.skip("Only the compiled core can read a map whose file was cut short.")
     data = indexed(range(3000)).map(tokenize)
-    expected = [batch["input_ids"].tolist() for batch in local(data.pack(16), 1)]
+    with local(data.pack(16), 1) as loader:
+        expected = [batch["input_ids"].tolist() for batch in loader]
     with local(data.cache(tmp_path, key="v1").pack(16), 1) as loader:
         found = []
         for batch in loader:
             found.append(batch["input_ids"].tolist())
             if len(found) == 100:
                 for entry in tmp_path.rglob("*-samples-*"):
-                    entry.unlink(missing_ok=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        HARMS[harm](entry)
     assert found == expected
 
 
