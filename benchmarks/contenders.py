@@ -43,7 +43,8 @@ def _one(name, module, *candidates):
 
 OURS = _one("aioloader", "ours")
 _NO_WORKERS, _KEPT_WORKERS = {"workers": 0}, {"workers": 2, "persistent": True}
-_TORCH = _one("torch", "torch_peer", _NO_WORKERS, _KEPT_WORKERS)
+# On small samples, torch's workers make it two to twelve times slower.
+_TORCH = _one("torch", "torch_peer", _NO_WORKERS)
 _POOLED_TORCH = _one("torch", "torch_peer", _KEPT_WORKERS)
 _TORCH_DOOR = _one("aioloader.torch", "torch_door", _NO_WORKERS, _KEPT_WORKERS)
 _SPDL = _one("SPDL", "spdl_peer", {"threads": 1, "thread_queue": True}, {"threads": 2})
@@ -71,7 +72,7 @@ CONTENDERS = {
     "big": (
         OURS,
         _TORCH_DOOR,
-        _TORCH,
+        _one("torch", "torch_peer", _NO_WORKERS, _KEPT_WORKERS),
         _one("SPDL", "spdl_peer", {"threads": 2}, {"threads": 3}),
         _one("Grain", "grain_peer", {"threads": 2}),
     ),

@@ -9,8 +9,8 @@ others keep its fastest.
 With ``tokenizers`` 1.x the race is ``text``, on 24 million tokens. With 0.23, which transformers
 needs and which is much slower, it is ``text-0.23``, on 6 million.
 
-The tokenizer releases the GIL, so the peers' threads use every core. The processes that they spawn
-for each epoch take longer to start than the epoch takes, and are tried only with --spawn.
+The tokenizer releases the GIL, so the peers' threads use every core. The processes that they start
+for each epoch are slower, and are tried only with --spawn.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def litdata(folder, runner, workers, parallelism):
         yield (np.asarray(batch["input_ids"]) for batch in pipeline)
 
 
-def zephon(folder, runner, parallelism, start_method):
+def zephon(folder, runner, parallelism, start_method=None):
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
@@ -115,6 +115,8 @@ class Contender(NamedTuple):
     modules: list[str]
     """What is imported before the clock starts."""
     settings: list[dict]
+    on_one_thread: list[dict]
+    """Settings that can win only if the tokenizer is quick."""
     spawning: list[dict]
 
 
@@ -124,31 +126,30 @@ CONTENDERS = {
         ["aioloader"],
         [{}, {"persistent_workers": True}, {"start_method": "thread"}],
         [],
+        [],
     ),
     "Grain": Contender(
         grain,
         ["grain"],
-        _settings("threads processes", (0, 0), (2, 0), (4, 0)),
+        _settings("threads processes", (2, 0), (4, 0)),
+        _settings("threads processes", (0, 0)),
         _settings("threads processes", (0, 2)),
     ),
     "LitData": Contender(
         litdata,
         ["litdata", "litdata.pipeline"],
-        _settings(
-            "runner workers parallelism", ("thread", 1, 1), ("thread", 2, 1), ("thread", 1, 2)
-        ),
+        _settings("runner workers parallelism", ("thread", 2, 1), ("thread", 1, 2)),
+        _settings("runner workers parallelism", ("thread", 1, 1)),
         _settings("runner workers parallelism", ("process", 1, 2)),
     ),
     "Zephon": Contender(
         zephon,
         ["zephon", "zephon.io", "zephon.work", "zephon.pipeline"],
+        _settings("runner parallelism", ("threads", 2)),
+        _settings("runner parallelism", ("inline", 1)),
         _settings(
-            "runner parallelism start_method",
-            ("inline", 1, None),
-            ("threads", 2, None),
-            ("process", 2, "fork"),
+            "runner parallelism start_method", ("process", 2, "fork"), ("process", 2, "spawn")
         ),
-        _settings("runner parallelism start_method", ("process", 2, "spawn")),
     ),
 }
 
@@ -184,9 +185,12 @@ def check(rows, counts, most_dropped):
 
 def race(names, folder, rounds, spawn):
     """Return each contender's best setting and trials. Only the first round tries several."""
-    settings = {
-        name: CONTENDERS[name].settings + CONTENDERS[name].spawning * spawn for name in names
-    }
+    settings = {name: [*CONTENDERS[name].settings] for name in names}
+    for name in names:
+        if corpus.has_new_tokenizers():
+            settings[name] += CONTENDERS[name].on_one_thread
+        if spawn:
+            settings[name] += CONTENDERS[name].spawning
     trials = {name: [] for name in names}
     for _ in range(rounds):
         for name in names:
@@ -223,7 +227,7 @@ def main(arguments=None):
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="the median counts (default: 3)")
     add("--scale", type=float, default=1.0, help="multiplies the number of tokens")
-    add("--spawn", action="store_true", help="also try the peers' spawned processes")
+    add("--spawn", action="store_true", help="also try the peers' processes")
     add("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the contenders to run")
     add("--data", type=Path, default=DATA, help="where the generated files are kept")
     given = parser.parse_args(arguments)

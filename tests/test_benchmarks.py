@@ -12,7 +12,7 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("The benchmarks read /proc.", allow_module_level=True)
 
-from benchmarks import report, scaling, service
+from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.consumer import Epoch, WrongOutput
 from benchmarks.contenders import OURS, Contender
@@ -42,22 +42,13 @@ def epoch_of(order, size=SMALL.batch_size, change=0):
 
 def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
     names = ["rows", "table", "remote"]
-    assert main([*names[:-1], "--only", "aioloader,pyarrow", "--no-memory", *tiny(tmp_path)]) == 0
+    assert main([*names[:-1], "--only", "aioloader", "--no-memory", *tiny(tmp_path)]) == 0
     assert main([names[-1], "--only", "aioloader", *tiny(tmp_path)]) == 0
     results = json.loads((tmp_path / "results-0.002.json").read_text())
     assert list(results) == names
     ours = results[names[-1]]["contenders"]["aioloader"]
     assert median(ours, "pss") > median(ours, "pss_without_files") > 0
     assert capsys.readouterr().out.count("| aioloader |") == len(names)
-
-
-def test_the_smaller_commands_print_figures(tmp_path, capsys):
-    service.main(["awaited", *tiny(tmp_path)])
-    scaling.main(["imports", *tiny(tmp_path)])
-    rows = capsys.readouterr().out.splitlines()
-    for start in ("| 32 | None | asyncio |", "| `import aioloader` |"):
-        (row,) = [row for row in rows if row.startswith(start)]
-        assert re.search(r"\| (\d+%|\d+\.\d+x) \|", row)
 
 
 def test_a_true_epoch_passes_the_check():

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import corpus, planning, shares, text
+from benchmarks import corpus, planning, scaling, service, shares, text
 
 
 def test_the_text_workload_runs_and_stores_its_figures(tmp_path, capsys):
@@ -39,3 +39,13 @@ def test_the_shares_benchmark_counts_an_eighth_for_each_rank(tmp_path, capsys):
     assert 1 <= downloaded < 1.3
     assert 1 <= mapped < 1.5
     assert "| 4,096 | " in output
+
+
+def test_the_smaller_commands_print_figures(tmp_path, capsys):
+    tiny = ["--scale", "0.002", "--rounds", "1", "--data", str(tmp_path), "--writer", "aioloader"]
+    service.main(["awaited", *tiny])
+    scaling.main(["imports", *tiny])
+    rows = capsys.readouterr().out.splitlines()
+    for start in ("| 32 | None | asyncio |", "| `import aioloader` |"):
+        (row,) = [row for row in rows if row.startswith(start)]
+        assert re.search(r"\| (\d+%|\d+\.\d+x) \|", row)
