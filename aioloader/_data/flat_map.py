@@ -104,7 +104,10 @@ class BlockStep(BlockOwner):
     keeps_samples = False
     """Whether its samples are some of its inputs themselves, as a filter's are."""
     joins_blocks = False
-    """Whether several blocks may be worked on as one. Such a step does not define ``work``."""
+    """Whether several blocks may be worked on as one.
+
+    After an error, ``outputs`` is then given the samples up to it, and not what ``work`` returns.
+    """
 
     def __init__(self, inner: Node, **traits: Any) -> None:
         self.uses_workers = inner.traits.needs_workers

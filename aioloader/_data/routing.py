@@ -75,8 +75,7 @@ class Router(Node):
         reader_of_row = np.empty(len(keys), np.int64)
         for number, route in enumerate(routes):
             reader_of_row[route.rows] = number
-        for number in reader_of_row.tolist():
-            yield next(readers[number])
+        yield from map(next, map(readers.__getitem__, reader_of_row.tolist()))
 
     def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
         routes = self.route(keys)
