@@ -26,7 +26,7 @@ class Interpreter(NamedTuple):
             path=[entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
             filters=[
                 (action, message, _names(category), module, line)
-                for action, message, category, module, line in list(warnings.filters)
+                for action, message, category, module, line in _filters_in_force()
             ],
             authkey=None if process is None else bytes(process.current_process().authkey),
             logs=LogSetup.current(),
@@ -58,6 +58,13 @@ class _ByName(type):
 def _names(category: type | tuple[type, ...]) -> frozenset[str]:
     categories = category if isinstance(category, tuple) else (category,)
     return frozenset(f"{one.__module__}.{one.__name__}" for one in categories)
+
+
+def _filters_in_force() -> list[Any]:
+    # In free-threaded Python, ``catch_warnings`` keeps its filters in a context variable.
+    if getattr(sys.flags, "context_aware_warnings", False):
+        return list(warnings._get_filters())  # type: ignore[attr-defined]
+    return list(warnings.filters)
 
 
 def _set_filters(filters: list[tuple[Any, ...]]) -> None:
