@@ -103,7 +103,7 @@ class DataLoader:
         timeout: Seconds that one sample may take before a ``TimeoutError`` names it.
         worker_init_fn: Called with its id in each worker as it starts.
         prefetch_factor: Jobs ahead of the consumer, for each worker. A job is one batch, or as
-            many small ones as the consumer takes in a few milliseconds.
+            many small ones as are built in a few milliseconds and taken in a tenth of a second.
         in_order: ``False`` delivers batches as they finish.
         seed: With the epoch, it decides the order and every random draw.
         rank: This process's place among ``world_size``, which all take the same steps.

@@ -23,6 +23,8 @@ def libc() -> ctypes.CDLL:
     library.mmap.argtypes = (pointer, size, number, number, number, ctypes.c_int64)
     library.munmap.argtypes = (pointer, size)
     library.madvise.argtypes = (pointer, size, number)
+    library.malloc.restype, library.malloc.argtypes = pointer, (size,)
+    library.free.restype, library.free.argtypes = None, (pointer,)
     return library
 
 

@@ -111,6 +111,7 @@ class ScheduleCursor(Cursor):
         self.ended = self._taken == steps
 
         def entries(places: Indices) -> Entries:
+            """The places follow each other, since this cursor gives only one rank's steps."""
             batches = self.schedule.take(first + int(places[0]), len(places))
             # Counted from the end, a batch keeps its number when the epoch is resumed.
             numbers = (steps - first - places).tolist()

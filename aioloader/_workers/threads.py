@@ -17,6 +17,7 @@ import numpy as np
 from aioloader._base.arrays import Array, rough_size
 from aioloader._base.context import IOStats, io_context
 from aioloader._base.current_device import on_current_device
+from aioloader._base.mapping import libc
 from aioloader._base.processes import delaying_exit
 from aioloader._base.waiting import post, settle
 from aioloader._base.work import PROGRESS, GilYielder, JobAbandoned, Progress
@@ -116,7 +117,8 @@ class ThreadBackend:
 
         Once it has freed a block this large, it serves smaller ones from a heap that it keeps.
         """
-        np.empty(_KEPT_HEAP_BYTES, np.uint8)
+        if sys.platform == "linux":  # Through NumPy, tracemalloc would report the block as a peak.
+            libc().free(libc().malloc(_KEPT_HEAP_BYTES))
 
     async def load(self, program: Program) -> None:
         self._program = program
