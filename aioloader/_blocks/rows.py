@@ -21,8 +21,8 @@ from aioloader._blocks.entry import SampleBlock, token_bytes
 
 _START, _END, _EDGES, _RECORDS, _FIRST_TABLE = range(5)
 """What ``SampleBlock.addresses`` begins with. Each column then has its table and its values."""
-_ARRAY_OF_32_BITS = b"\xdd"
-"""MessagePack's mark for a list whose length follows in four bytes."""
+# MessagePack's marks. That of a short list has its length in the low four bits.
+_SHORT_LIST, _LIST_16, _LIST_32, _INTEGER_16 = 0x90, 0xDC, 0xDD, 0xCD
 
 
 class JoinedValues(NamedTuple):
@@ -66,29 +66,19 @@ class StoredRows:
         data = self._ranges(addresses, starts, sizes * width)
         return data.view(about.stored).reshape(-1, *about.shape)
 
-    def records(self) -> list[Any]:
-        """Return each row in the tagged form of ``codec``. That of a failed row is ``None``."""
-        starts, stops = self._pairs(self._addresses[:, _EDGES] + 8 * self._rows)
-        data = self._ranges(self._addresses, self._addresses[:, _RECORDS] + starts, stops - starts)
-        count = len(starts).to_bytes(4, "big")
-        records: list[Any] = msgspec.msgpack.decode(b"".join([_ARRAY_OF_32_BITS, count, data.data]))
-        return records
-
-    def fields(self, records: list[Any]) -> dict[str, JoinedValues | Sequence[Any]] | None:
+    def fields(self) -> dict[str, JoinedValues | Sequence[Any]] | None:
         """Return the samples by field, or ``None`` unless they are dicts with the same names."""
-        if set(map(type, records)) != {list} or len(set(map(len, records))) > 1:
-            return None
-        tags, *items = zip(*records, strict=True)
-        if tags.count(codec.DICT) < len(records):
+        items, rows = _by_item(*self._records()), len(self._rows)
+        if not items or items[0].count(codec.DICT) < rows:
             return None
         fields: dict[str, JoinedValues | Sequence[Any]] = {}
-        for names, values in zip(items[::2], items[1::2], strict=True):
+        for names, values in zip(items[1::2], items[2::2], strict=True):
             name = names[0]
-            if type(name) is not str or names.count(name) < len(records):
+            if type(name) is not str or names.count(name) < rows:
                 return None
             if list not in set(map(type, values)):
                 fields[name] = values
-            elif _is_in_a_column(values[0]) and values.count(values[0]) == len(records):
+            elif _is_in_a_column(values[0]) and values.count(values[0]) == rows:
                 fields[name] = self._joined(*values[0][1:])
             else:
                 fields[name] = self._decoded(values)
@@ -96,13 +86,19 @@ class StoredRows:
 
     def samples(self) -> list[Any]:
         """Return the samples, with ``None`` for each that failed."""
-        records = self.records()
-        fields = self.fields(records)
+        fields = self.fields()
         if not fields:
-            return self._decoded(records)
+            data, starts = self._records()
+            return self._decoded(_as_a_list(data, len(starts)))
         columns = [one.each() if isinstance(one, JoinedValues) else one for one in fields.values()]
         items = map(zip, itertools.repeat(list(fields)), zip(*columns, strict=True))
         return list(map(dict, items))
+
+    def _records(self) -> tuple[Bytes, Indices]:
+        """Return the rows' records end to end, and where each starts."""
+        starts, stops = self._pairs(self._addresses[:, _EDGES] + 8 * self._rows)
+        data = self._ranges(self._addresses, self._addresses[:, _RECORDS] + starts, stops - starts)
+        return data, edges_of(stops - starts)[:-1]
 
     def _decoded(self, values: Sequence[Any]) -> list[Any]:
         """Decode one tagged value of each row."""
@@ -132,6 +128,33 @@ class StoredRows:
     def _ranges(self, addresses: Indices, starts: Indices, sizes: Indices) -> Bytes:
         _check_inside(addresses, starts, sizes)
         return gather_ranges(self._memory, starts, sizes)
+
+
+def _as_a_list(data: Bytes, count: int) -> list[Any]:
+    """Decode so many values that follow each other in MessagePack."""
+    head = bytes([_LIST_32]) + count.to_bytes(4, "big")
+    values: list[Any] = msgspec.msgpack.decode(b"".join([head, data.data]))
+    return values
+
+
+def _by_item(data: Bytes, starts: Indices) -> list[list[Any]] | None:
+    """Return the first item of every record, the second and so on, if all are lists of one length.
+
+    The mark of each list is overwritten with that of a number, so all decode as one flat list. A
+    list for each record would cost most of the time, much of it in the garbage collector.
+    """
+    mark = int(data[0])
+    if mark & 0xF0 == _SHORT_LIST:
+        length, head_bytes = mark & 0x0F, 1
+    elif mark == _LIST_16:
+        length, head_bytes = int.from_bytes(data[1:3].tobytes(), "big"), 3
+    else:
+        return None
+    if any((data[starts + at] != data[at]).any() for at in range(head_bytes)):
+        return None
+    data[starts] = _INTEGER_16 if mark == _LIST_16 else 0
+    flat = _as_a_list(data, len(starts) * (length + 1))
+    return [flat[at :: length + 1] for at in range(1, length + 1)]
 
 
 def _check_inside(addresses: Indices, starts: Indices, sizes: Indices | int) -> None:

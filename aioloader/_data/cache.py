@@ -499,7 +499,7 @@ async def _for_all(calls: Sequence[Callable[[], Awaitable[None]]]) -> None:
 
 def _batch_of(stored: StoredRows, allocate: Allocate) -> dict[str, Any] | None:
     """Return some rows as a gathered batch, if they are dicts that have the same names."""
-    fields = stored.fields(stored.records()) or {}
+    fields = stored.fields() or {}
     return {name: _column_of(values, allocate) for name, values in fields.items()} or None
 
 
