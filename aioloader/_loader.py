@@ -198,6 +198,7 @@ class DataLoader:
             pad_last=pad_last,
             shuffle_window=shuffle_window,
             has_sampler=sampler is not None or batch_sampler is not None,
+            only_collates=not (batch_size is None or runs_users_functions([collate_fn, batch_map])),
         )
         self._workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         check_start_method(start_method, self._workers, executor)

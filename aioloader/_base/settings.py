@@ -28,6 +28,8 @@ class Settings:
     pad_last: bool = False
     shuffle_window: int | None = None
     has_sampler: bool = False
+    only_collates: bool = False
+    """Whether samples are batched by our own collation, and no function of the user's gets them."""
     fills_ranks: bool = False
     """Whether short ranks are filled even if unshuffled, for a trainer that gathers batches."""
 

@@ -68,6 +68,8 @@ class Collator:
     allocate: Allocate = np.empty
     name: Callable[[int], str] = "sample {}".format
     stacks: "EarlyStacks | None" = None
+    owns_samples: bool = False
+    """Whether the samples were made for this batch alone, so that it may keep their lists."""
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
@@ -217,6 +219,8 @@ class Collator:
         if not kinds or not all(issubclass(kind, _NUMBERS) for kind in kinds):
             if any(_family(kind) == "array" and not issubclass(kind, _NUMBERS) for kind in kinds):
                 return self._sequences(values, path)
+            if self.owns_samples:
+                return list(values)
             # The batch would otherwise share its lists with a dataset in memory.
             if are_plain and SCALARS.issuperset(map(type, itertools.chain.from_iterable(values))):
                 return list(map(list.copy, values))
