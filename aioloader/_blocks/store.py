@@ -326,7 +326,7 @@ class BlockStore:
 
     def knows(self, count: int) -> bool:
         """Tell whether this run has written or checked so many entries."""
-        return np.count_nonzero(np.frombuffer(self._stamps.cells, np.uint64)) >= count
+        return int(np.count_nonzero(np.frombuffer(self._stamps.cells, np.uint64))) >= count
 
     def stamp_of(self, place: Place) -> int:
         """Return the stamp of the entry that this run has last written or checked there, or 0."""

@@ -9,7 +9,15 @@ import hashlib
 import itertools
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast, get_args
@@ -491,7 +499,7 @@ def _digest_of_draws(seed: int, epoch: int, salt: int) -> str:
     return hashlib.sha256(repr((seed, epoch, salt)).encode()).hexdigest()[:16]
 
 
-async def _for_all(calls: Sequence[Callable[[], Awaitable[None]]]) -> None:
+async def _for_all(calls: Sequence[Callable[[], Coroutine[Any, Any, None]]]) -> None:
     async with task_group() as group:
         for call in calls:
             group.start_soon(call)

@@ -497,7 +497,9 @@ class _SearchForVersion1:
             ]
             return call.name, sorted(call.arguments.items()), files
         if own.keys is not None:
-            keys = repr(own.keys).encode() if isinstance(own.keys, list) else own.keys.tobytes()
+            keys = (
+                own.keys.tobytes() if isinstance(own.keys, np.ndarray) else repr(own.keys).encode()
+            )
             return hashlib.sha256(keys).hexdigest(), parts
         if not parts:
             return len(node) if node.is_sized else None
