@@ -297,12 +297,14 @@ def joined_numbers(lists: Sequence[list[Any]]) -> Array | None:
     kind = type(next(itertools.chain.from_iterable(lists), None))
     if kind is not int and kind is not float:
         return None
-    items = functools.reduce(operator.iadd, lists, [])
+    items: list[Any] = functools.reduce(operator.iadd, lists, [])
     if operator.countOf(map(type, items), kind) != len(items):
         return None
     joined = np.empty(len(items), _DTYPES[kind])
     try:  # This is several times as quick as NumPy's own conversion.
-        struct.Struct(f"={len(items)}{'q' if kind is int else 'd'}").pack_into(joined, 0, *items)
+        struct.Struct(f"={len(items)}{'q' if kind is int else 'd'}").pack_into(
+            joined.data, 0, *items
+        )
     except struct.error:
         return None
     return joined

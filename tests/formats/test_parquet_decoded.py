@@ -146,7 +146,8 @@ def test_a_large_set_in_order_is_never_written_and_takes_little_memory(tmp_path,
     data = al.read_parquet(write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=2_000)))
     decoded, written = (recording(monkeypatch, RowGroup, name) for name in ("tables", "write"))
     assert np.array_equal(ids_in_an_epoch(data), columns["id"])
-    assert (len(decoded), len(written)) == (100, 0)
+    assert not written
+    assert 100 <= len(decoded) < 150, "The loader has begun the next epoch, and no more."
     assert sum(len(one.content) for one in tree_of(data)._reader._loaded.values()) <= 400_000
 
 
@@ -187,6 +188,7 @@ async def test_the_footer_is_read_once(tmp_path, monkeypatch):
 )
 async def test_matching_a_chunk_gives_what_parsing_it_does(tmp_path, monkeypatch, options):
     path = save(tmp_path / "a.parquet", varied(30), row_group_size=10, **options)
+    monkeypatch.setattr(footer, "_UNMATCHED_CHUNKS", 0)
     parsed = recording(monkeypatch, thrift, "i64")
     footer.read_chunk(bytes([0x3C, *[0x15, 0] * 11, 0, 0]), 0)
     assert parsed, "Only the slow way encodes the numbers again."

@@ -4,6 +4,7 @@ import asyncio
 import io
 import random
 import uuid
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 import aioloader as al
 from aioloader._formats.parquet import footer
-from aioloader._formats.parquet.footer import read_footer
+from aioloader._formats.parquet.footer import read_footers
 from tests.formats.test_parquet import parquet_of
 
 PHYSICAL_TYPES = [
@@ -82,6 +83,8 @@ def files_of_many_chunks(draw):
 
 
 class InMemory:
+    remote = True
+
     name = "a.parquet"
 
     def __init__(self, data):
@@ -109,7 +112,8 @@ def described_by_pyarrow(chunk):
 @settings(max_examples=100)
 @given(files() | files_of_many_chunks())
 def test_every_chunk_is_described_as_pyarrow_describes_it(data):
-    ours = asyncio.run(read_footer(InMemory(data), None))
+    with mock.patch.object(footer, "_UNMATCHED_CHUNKS", 0):
+        (ours,) = asyncio.run(read_footers([InMemory(data)], None))
     theirs = pq.read_metadata(io.BytesIO(data))
     groups = [theirs.row_group(number) for number in range(theirs.num_row_groups)]
     assert ours.rows.tolist() == [group.num_rows for group in groups]

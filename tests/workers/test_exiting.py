@@ -9,9 +9,9 @@ def test_ctrl_c_waits_for_a_decoder_and_ends_as_itself(tmp_path):
     source = """
         import os, signal, threading, time
         import pyarrow as pa, pyarrow.parquet as pq, aioloader as al
-        from aioloader._storage.cache import decoded
+        from aioloader._formats.parquet.row_groups import RowGroup
 
-        def slowly(*arguments, produce=decoded.try_to_produce):
+        def slowly(*arguments, produce=RowGroup.tables):
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(1.5)
             exec("")  # As an import does. It makes Python forget an interrupt that it has reported.
@@ -19,7 +19,7 @@ def test_ctrl_c_waits_for_a_decoder_and_ends_as_itself(tmp_path):
             return produce(*arguments)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        decoded.try_to_produce = slowly
+        RowGroup.tables = slowly
         pq.write_table(pa.table({"n": [1]}), "a.parquet")
         list(al.DataLoader(al.read_parquet("a.parquet"), num_workers=0))
     """

@@ -8,6 +8,7 @@ import base64
 import functools
 import itertools
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Indices
 from aioloader._base.errors import DataError
+from aioloader._base.processes import fork_safe
 from aioloader._base.work import GilYielder
 from aioloader._formats.parquet import thrift
 from aioloader._formats.tables.columns import (
@@ -26,6 +28,7 @@ from aioloader._formats.tables.columns import (
     is_text,
     simplified,
 )
+from aioloader._storage.bulk import map_concurrently, map_in_threads
 from aioloader._storage.protocol import File
 
 MAGIC = b"PAR1"
@@ -183,13 +186,18 @@ _MAX_COUNT = 1 << 44
 _VALUE_BYTES = np.array([1, 4, 8, 8, 4, 8, 8, 8])
 """The least that a value of each physical type is taken to need once decoded."""
 
+_UNMATCHED_CHUNKS = 300
+"""A process reads this many without ``usual_form``, which takes about as long to compile."""
+_chunks_read = itertools.count()
+_compiling = fork_safe(threading.Lock())
+
 
 def read_chunk(data: bytes, at: int) -> tuple[bytes | None, int]:
     """Return the numbers that ``_as_table`` takes of the description at this offset, and its end.
 
     The numbers are still encoded. They are ``None`` if the chunk is encrypted or not described.
     """
-    match = usual_form().match(data, at)
+    match = usual_form().match(data, at) if next(_chunks_read) >= _UNMATCHED_CHUNKS else None
     if match:
         return b"".join(match.groups(_ENCODED_ABSENT)), match.end()
     chunk, end = thrift.read_struct(data, at)
@@ -279,7 +287,8 @@ def usual_form() -> re.Pattern[bytes]:
         rf"{one_of(head(12) + statistics, head(9) + counts, number)}*\x00"
         rf"(?:{number})*\x00"  # The places of the page indexes
     )
-    return re.compile(pattern.encode(), re.DOTALL)
+    with _compiling:  # Threads that come at once then find it in the cache of `re`.
+        return re.compile(pattern.encode(), re.DOTALL)
 
 
 # The footer as a whole.
@@ -331,22 +340,54 @@ class Footer:
         return _parse_metadata(footer)
 
 
-async def read_footer(file: File, wanted: frozenset[str] | None) -> Footer:
-    """Read a footer, and keep what it says of the ``wanted`` columns, or of all."""
-    length = min(file.size, _TAIL_BYTES)
-    tail = await file.aread(file.size - length, length)
+async def read_footers(files: Sequence[File], wanted: frozenset[str] | None) -> list[Footer]:
+    """Read the footers of files, and keep what they say of the ``wanted`` columns, or of all."""
+    if any(file.remote for file in files):
+        return await map_concurrently(functools.partial(_download_footer, wanted=wanted), files)
+    return await map_in_threads(functools.partial(_read_footer, wanted=wanted), files)
+
+
+def _read_footer(file: File, wanted: frozenset[str] | None) -> Footer:
+    data = file.read(*_last(file, _TAIL_BYTES))
+    length = _footer_length(file, data)
+    if length is None:
+        raise _lacks_footer(file, file.read(0, min(file.size, len(MAGIC))))
+    if length > len(data):
+        data = file.read(*_last(file, length))
+    return _parse(file.name, file.size - length, data[-length:], wanted)
+
+
+async def _download_footer(file: File, wanted: frozenset[str] | None) -> Footer:
+    data = await file.aread(*_last(file, _TAIL_BYTES))
+    length = _footer_length(file, data)
+    if length is None:
+        raise _lacks_footer(file, await file.aread(0, min(file.size, len(MAGIC))))
+    if length > len(data):
+        data = await file.aread(*_last(file, length))
+    return await to_thread.run_sync(_parse, file.name, file.size - length, data[-length:], wanted)
+
+
+def _last(file: File, length: int) -> tuple[int, int]:
+    """Return the start and the length of a file's last bytes."""
+    length = min(file.size, length)
+    return file.size - length, length
+
+
+def _footer_length(file: File, tail: bytes) -> int | None:
+    """Return the length of the footer that ends with these bytes, or ``None`` if none does."""
     if tail.endswith(b"PARE"):
         raise DataError(f"{file.name} is an encrypted Parquet file, which cannot be read.")
-    if length < 12 or not tail.endswith(MAGIC):
-        began = await file.aread(0, min(file.size, 4)) == MAGIC
-        fault = "is cut short: it has no Parquet footer" if began else "is not a Parquet file"
-        raise DataError(f"{file.name} {fault}.")
+    if len(tail) < 12 or not tail.endswith(MAGIC):
+        return None
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if length > min(file.size - len(MAGIC), _MAX_FOOTER_BYTES):
         raise DataError(f"{file.name} is damaged: its footer claims {length:,} bytes.")
-    start = file.size - length
-    data = tail[-length:] if length <= len(tail) else await file.aread(start, length)
-    return await to_thread.run_sync(_parse, file.name, start, data, wanted)
+    return length
+
+
+def _lacks_footer(file: File, head: bytes) -> DataError:
+    fault = "is cut short: it has no Parquet footer" if head == MAGIC else "is not a Parquet file"
+    return DataError(f"{file.name} {fault}.")
 
 
 def _parse(name: str, start: int, data: bytes, wanted: frozenset[str] | None) -> Footer:

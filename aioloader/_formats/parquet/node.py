@@ -1,7 +1,6 @@
 """Parquet files as a dataset: with random access to their rows, or as a stream."""
 
 import dataclasses
-import functools
 import itertools
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
@@ -35,8 +34,7 @@ from aioloader._formats.parquet.footer import (
     Footer,
     Schema,
     chunk_bytes,
-    read_footer,
-    usual_form,
+    read_footers,
 )
 from aioloader._formats.parquet.nulls import count_nulls, nulls_in_footers
 from aioloader._formats.parquet.partitions import (
@@ -96,10 +94,8 @@ class ParquetNode(TableNode):
 
     async def open_files(self) -> Layout:
         await to_thread.run_sync(arrow)  # Importing pyarrow would stall the loop.
-        await to_thread.run_sync(usual_form)  # Or each footer's thread would compile it.
         self.files = await find_data_files(self.storage, self.pattern, "parquet")
-        read = functools.partial(read_footer, wanted=self._columns_in_footers())
-        self._footers: Sequence[Footer] = await map_concurrently(read, self.files)
+        self._footers = await read_footers(self.files, self._columns_in_footers())
         await to_thread.run_sync(self._settle_columns)
         layout = await to_thread.run_sync(self._lay_out)
         await self._find_nulls()

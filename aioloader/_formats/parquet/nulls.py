@@ -31,10 +31,10 @@ def nulls_in_footers(footers: Sequence[Footer], types: Mapping[str, ColumnType])
     nulls = Nulls()
     for schema, tables in counts.items():
         table = np.concatenate(tables)
-        may_have_nulls = table.any(axis=0).tolist()
+        doubtful = np.count_nonzero(table, axis=0).tolist()
         for name, agreed in types.items():
             own = schema.fields[name]
-            if own.type.is_number and not may_have_nulls[own.leaves[0]]:
+            if own.type.is_number and not doubtful[own.leaves[0]]:
                 continue
             nulls.add_column(name, own.type.to_arrow(), agreed.to_arrow(), table[:, own.leaves])
     nulls.uncounted -= nulls.found

@@ -241,7 +241,7 @@ class _ArrowFile(io.RawIOBase):
         self._file, self._position = file, 0
         loaded = extents if self.is_loaded else []
         self._starts = [start for start, _ in loaded]
-        self._data = [file.read(start, length) for start, length in loaded]
+        self._data = [memoryview(file.read(start, length)) for start, length in loaded]
 
     def readable(self) -> bool:
         return True
@@ -251,7 +251,7 @@ class _ArrowFile(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
-    def read(self, size: int = -1, /) -> bytes:
+    def read(self, size: int = -1, /) -> Any:
         left = self._file.size - self._position
         start = self._position
         size = left if size < 0 else min(size, left)

@@ -25,7 +25,7 @@ from aioloader._base.context import current_workers, io_context
 from aioloader._base.errors import DataError
 from aioloader._base.mapping import Window
 from aioloader._base.native import find_runs, gather_rows, run_of
-from aioloader._base.processes import fork_safe
+from aioloader._base.processes import delaying_exit, fork_safe
 from aioloader._base.work import busy_threads, maybe_yield
 from aioloader._formats.tables.records import (
     Directory,
@@ -61,6 +61,7 @@ _ROWS_IN_ORDER = 32
 _WIDEST_STEP = 256
 """The furthest apart that rows in order may lie on average. Each rank takes only some."""
 _DECODERS = 8
+_EXIT_SECONDS = 30.0
 
 
 class LoadedGroup(NamedTuple):
@@ -157,7 +158,12 @@ class RowReader:
 
     def __init__(self, groups: "RowGroups") -> None:
         self._groups, self._plan = groups, groups.plan
-        self._sizes = groups.sizes + groups.rows * self._plan.overhead
+        if self._plan.spans:
+            sizes = groups.sizes + groups.rows * self._plan.overhead
+        else:
+            sizes = groups.rows * self._plan.record.itemsize
+        self._sizes = sizes + sizes // 4096 + 256 + len(self._plan.columns) * 8
+        """The bytes that each row group is expected to take, with its directory."""
         self._total_rows = int(groups.first_rows[-1])
         self._may_decode = groups.is_local and groups.cache_bytes is None
         """Whether row groups may bypass the cache. One that the user gave is for later runs too."""
@@ -171,6 +177,10 @@ class RowReader:
         """Their sizes, by whether they are mapped."""
         self._resident: ResidentGroups | None = None
         """A view of ``_loaded``, or ``None`` if that has changed since one was made."""
+        self._rooms: list[Bytes] | None = None
+        """Each row group's part of the memory of a set that is kept whole."""
+        self._grown: dict[int, int] = {}
+        """The sizes of the row groups that have outgrown their parts."""
         self._decoding: dict[int, threading.Lock] = {}
         self._wanted: Counter[int] = Counter()
         """The holds on each row group that is read in order, with the next to be read first."""
@@ -234,6 +244,11 @@ class RowReader:
         finally:
             with self._lock:
                 self._wanted -= Counter(groups)
+                # The next hold may start in the last of these.
+                for group in (groups[0] - 1, *groups[:-1]):
+                    if group in self._loaded and group not in self._wanted:
+                        self._drop(group)
+                        self._resident = None
         with contextlib.suppress(DataError):  # It belongs to later rows, whose read reports it.
             await self._decode_all(self._next_wanted)
 
@@ -268,7 +283,9 @@ class RowReader:
         with self._decoding.setdefault(group, fork_safe(threading.Lock())):
             loaded = self._loaded.get(group)
             if loaded is None and self._may_decode:
-                content = self._encode(group)
+                # An interpreter that ends under a thread inside pyarrow may crash.
+                with delaying_exit(_EXIT_SECONDS):
+                    content = self._encode(group)
                 if content is None:
                     self._may_decode = self._keeps_all = False
                 else:
@@ -282,13 +299,10 @@ class RowReader:
 
         A footer does not show how much the dictionaries of a row group expand.
         """
-        content, size = np.empty(self._sizes[group] * 9 // 8 + 4096, np.uint8), 0
+        content, size = self._room_for(group), 0
         for piece in self._groups.describe(group).encode():
             end = size + len(piece)
-            if self._keeps_all:
-                if not _BUDGET.claim(self, self._loaded_bytes[False] + end):
-                    return None
-            elif end > _MAX_COPIED_BYTES // 3:
+            if end > self._sizes[group] and not self._may_grow(group, end):
                 return None
             if end > len(content):
                 content, written = np.empty(2 * end, np.uint8), content[:size]
@@ -296,6 +310,29 @@ class RowReader:
             content[size:end] = np.frombuffer(piece, np.uint8)
             size = end
         return content[:size]  # The pages after it were never touched, and take no memory.
+
+    def _room_for(self, group: int) -> Bytes:
+        """Return memory of the size that a row group is expected to have.
+
+        A set that is kept whole has one array for all. Separate ones would lie among the decoder's
+        own buffers, which would then be given back and faulted in again for each row group.
+        """
+        if not self._keeps_all:
+            return np.empty(self._sizes[group], np.uint8)
+        with self._lock:
+            if self._rooms is None:
+                edges = edges_of(self._sizes)
+                self._rooms = np.split(np.empty(edges[-1], np.uint8), edges[1:-1])
+        return self._rooms[group]
+
+    def _may_grow(self, group: int, size: int) -> bool:
+        """Tell whether a row group may take this much memory of its own."""
+        if not self._keeps_all:
+            return size <= _MAX_COPIED_BYTES // 3
+        with self._lock:
+            self._grown[group] = size
+            total = int(self._sizes.sum()) + sum(self._grown.values())
+        return _BUDGET.claim(self, total)
 
     def _load(self, group: int, file: DecodedReader) -> LoadedGroup:
         if file.size >= _MIN_MAP_BYTES and self._may_map():
