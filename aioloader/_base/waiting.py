@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -88,18 +89,20 @@ class Notifier:
         """Block this thread until ``ready()`` is true, or until ``timeout`` seconds are over."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not ready():
-            left = -1.0  # To a lock, this means no limit.
+            left = None
             if deadline is not None:
                 left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
                 if left <= 0:
                     return
-            woken = threading.Lock()
-            woken.acquire()
-            waiter = woken.release
+            # Without the GIL, a lock spins before it sleeps, and misses a Ctrl-C meanwhile.
+            woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+            waiter = functools.partial(woken.put, None)
             self._waiters.append(waiter)
             try:
                 if not ready():
-                    woken.acquire(timeout=left)
+                    woken.get(timeout=left)
+            except queue.Empty:
+                return
             finally:
                 self._withdraw(waiter)
 
