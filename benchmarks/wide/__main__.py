@@ -162,6 +162,11 @@ def main(arguments=None):
             except RuntimeError as error:
                 failures.append(f"`{name}` FAILED under {error}")
                 continue
+            except KeyboardInterrupt:
+                failures.append(
+                    f"INTERRUPTED at `{name}`, so the figures leave out the later uses."
+                )
+                break
             if given.quick:
                 print(*quick_lines(name, results[name]), sep="\n", flush=True)
             else:

@@ -382,7 +382,7 @@ USES = {use.name: use for use in [
          counted(lambda files: al.read_image_folder(files.folder)),
          "os.walk", counted(lambda files: alt.walk(files.folder))),
     Call("open_jsonl", inputs.jsonl, 400_000, counted(_jsonl), "a loop", counted(alt.line_offsets)),
-    Call("index_npy", inputs.npy, 50_000, indexed(lambda files: al.read_npy(files.named()), first),
+    Call("index_npy", inputs.npy, 20_000, indexed(lambda files: al.read_npy(files.named()), first),
          "NumPy", indexed(alt.mapped_rows, first)),
     Call("index_parquet", inputs.parquet_strings, 10_000, indexed(_parquet),
          "datasets", indexed(lambda files: alt.hugging_face(
