@@ -145,7 +145,7 @@ class SubsetNode(Router):
         if array.dtype == bool:
             raise TypeError("Subset takes indices, not a mask. Pass np.flatnonzero(mask).")
         are_indices = array.ndim == 1 and array.dtype.kind in "iu"
-        self.keys: Keys = array.astype(np.int64) if are_indices else list(keys)
+        self.keys: Indices | list[Any] = array.astype(np.int64) if are_indices else list(keys)
         self._repeats: Indices | None = None
         """For each key, how often it came before, so that each repeat has its own random draws."""
         if are_indices and self.traits.random_maps:
