@@ -89,6 +89,8 @@ class TypedPlace(str):
     """
 
     types: ColumnTypes
+    nbytes = 0
+    """What it counts for in the size of a row. All the rows of a file share one."""
 
     def __new__(cls, text: str, types: ColumnTypes) -> Self:
         place = super().__new__(cls, text)
