@@ -134,7 +134,7 @@ class RowGroup(Group):
         if not fields:
             yield from ((min(size, self.rows - at), {}) for at in range(0, self.rows, size))
             return
-        enough = part_bytes(len(names)) // 4 if joins else 0
+        enough = part_bytes(len(names)) // 2 if joins else 0
         parts, held = [], 0
         for part in self._open(source, fields, **options).iter_batches(size, use_threads=False):
             parts.append(part)
@@ -237,7 +237,7 @@ class _ArrowFile(io.RawIOBase):
     """A file for pyarrow to read. Small extents are loaded at once, and others a page at a time."""
 
     def __init__(self, file: File, extents: Sequence[Extent], columns: int) -> None:
-        self.is_loaded = sum(length for _, length in extents) <= 2 * part_bytes(columns)
+        self.is_loaded = sum(length for _, length in extents) <= 4 * part_bytes(columns)
         self._file, self._position = file, 0
         loaded = extents if self.is_loaded else []
         self._starts = [start for start, _ in loaded]

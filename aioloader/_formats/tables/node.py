@@ -36,7 +36,8 @@ from aioloader._storage.storage import Storage
 Extent: TypeAlias = tuple[int, int]
 """The start and the length of some bytes of a file."""
 
-_PART_BYTES = 2 << 20
+_PART_BYTES = 1 << 20
+"""So that a part's records stay in the processor's cache while each column is written to them."""
 _COLUMN_PART_BYTES = 16 << 10
 _MAX_PART_BYTES = 32 << 20
 _DOWNLOAD_BYTES = 8 << 20
