@@ -615,7 +615,8 @@ def _entries_with_tokens(
     pieces[:, START:] -= firsts[:, None]
     contents = _RowContents(pieces, reading, Tokens.of(cuts, pieces[:, LENGTH]))
 
-    spans, begun = [slice(*span) for span in rows.spans()], None
+    spans = [slice(*span) for span in rows.spans()]
+    begun: list[Sequence[str]] | None = None
     if sources:
         starts_here = (rows.pieces[:, START] == 0).tolist()
         by_row = (itertools.compress(sources[span], starts_here[span]) for span in spans)
@@ -634,7 +635,7 @@ def _cuts_of_marks(
     numbers: dict[tuple[str, ...], int] = {}
     labels = [numbers.setdefault(tuple(names), len(numbers)) for names in sources]
     for _, places in grouped(np.array(labels, np.int64)):
-        added = {}
+        added: dict[str, int] = {}
         for source in sources[places[0]]:
             added.update(marks.get(source, {}))
         for column, value in added.items():
