@@ -174,9 +174,9 @@ def only_copies(node: Node) -> bool:
 
 def only_reads_caches(node: Node) -> bool:
     """Tell whether all samples come straight from caches, which once whole need no workers."""
-    if node.only_routes:
-        return all(map(only_reads_caches, node.parts))
-    return node.traits.is_cached and node.traits.gathers and node.token_source() is not None
+    if not (node.traits.is_cached and node.traits.gathers):
+        return False
+    return node.token_source() is not None or all(map(only_reads_caches, node.parts))
 
 
 def runs_users_functions(functions: Iterable[object]) -> bool:
