@@ -72,11 +72,17 @@ def tokenize(n):
     return {"input_ids": np.arange(n % 9 + 1) + n}
 
 
-@pytest.mark.parametrize("packs", [False, True])
-def test_a_later_epoch_of_a_whole_cache_starts_no_worker(tmp_path, monkeypatch, packs):
+@pytest.mark.parametrize("kind", ["padded", "packed", "buckets"])
+def test_a_later_epoch_of_a_whole_cache_starts_no_worker(tmp_path, monkeypatch, kind):
     data = indexed(range(600)).map(tokenize).cache(tmp_path, key="v1")
-    data, collate_fn = (data.pack(16), None) if packs else (data, al.PadCollate())
-    with al.DataLoader(data, 8, collate_fn=collate_fn) as loader:
+    if kind == "packed":
+        loader = al.DataLoader(data.pack(16), 8)
+    elif kind == "padded":
+        loader = al.DataLoader(data, 8, collate_fn=al.PadCollate())
+    else:
+        buckets = al.BucketSampler("input_ids", 64, shuffle=False)
+        loader = al.DataLoader(data, batch_sampler=buckets, collate_fn=al.PadCollate())
+    with loader:
         first = [batch["input_ids"].tolist() for batch in loader]
         monkeypatch.setattr(os, "fork", None)
         assert [batch["input_ids"].tolist() for batch in loader] == first
