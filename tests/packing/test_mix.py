@@ -67,9 +67,11 @@ def test_no_rank_is_stuck_with_one_source():
         assert min(Counter(row < 100 for row in first(loader, 60)).values()) in range(15, 31)
 
 
-def test_a_hundred_small_cached_sources():
+def test_a_hundred_small_cached_sources(monkeypatch):
+    # Looking less far ahead spares these tiny sources thousands of epochs.
+    monkeypatch.setattr("aioloader._engine.planner._ROWS_AT_A_TIME", 50)
     names = {f"s{number}": number for number in range(100)}
-    sources = {name: documents([3, 400], number).pack(8) for name, number in names.items()}
+    sources = {name: documents([3, 4], number).pack(8) for name, number in names.items()}
     steps, state = job(al.mix(sources, dict.fromkeys(names, 1)), 50, steps=2)
     assert sorted(row[0] // 10**8 for row in flat(steps)) == list(range(100))
     assert len(json.dumps(state)) < 30_000
