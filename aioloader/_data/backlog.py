@@ -33,7 +33,7 @@ class Backlog:
 
     Items are numbered from the iterable's start. Each is kept from when it is read until its
     batch is delivered, and a pass begins with those that are left. They are copies, which the
-    reader copies again, so a map that works in place cannot change them.
+    reader copies again if a function of the user's could change them in place.
 
     A reader's thread adds items, even after its pass has stopped, if it was waiting for one. The
     consumer's thread releases them, and the loader's loop begins passes.
@@ -155,7 +155,8 @@ class Backlog:
     def _read_one(self) -> Any:
         """Read and keep the next item, and return it or ``_END``."""
         try:
-            return self._add(next(self._started(iter), _END))
+            iterator = self._started(iter) if self._iterator is None else self._iterator
+            return self._add(next(iterator, _END))
         except Exception as error:
             self._note(error)
             raise
@@ -261,20 +262,30 @@ class AsyncBacklog(Backlog):
     async def _iterate_async(
         self, start: int, first: int, kept_from: int, room: Callable[[], int]
     ) -> AsyncIterator[Any]:
+        number = start
         try:
-            for number in itertools.count(start):
+            while True:
                 if number >= self._count and not await self._wait_for(number, room):
                     if not self._start_again(number, first):
                         return
                     if not await self._wait_for(number, room):
                         raise self._nothing_left()
-                item = self._item(number, kept_from)
-                if number >= first:
-                    yield item
+                items = self._items_from(number) if number >= kept_from else []
+                for item in items or [self._item(number, kept_from)]:
+                    if number >= first:
+                        yield item
+                    number += 1
         finally:
             self._wanted = 0
             if self._kind == "queue":
                 await self._close_iterator()
+
+    def _items_from(self, number: int) -> list[Any]:
+        """Return the kept items from this one on, or none if it is gone."""
+        with self._changing:
+            if number < self._first:
+                return []
+            return list(itertools.islice(reversed(self._items), self._count - number))[::-1]
 
     async def _wait_for(self, number: int, room: Callable[[], int]) -> bool:
         """Wait for an item, and tell whether there is one."""
@@ -291,7 +302,8 @@ class AsyncBacklog(Backlog):
 
     async def _await_one(self) -> None:
         try:
-            self._add(await anext(self._started(aiter)))
+            iterator = self._started(aiter) if self._iterator is None else self._iterator
+            self._add(await anext(iterator))
         except StopAsyncIteration:
             self._add(_END)
         except Exception as error:

@@ -95,8 +95,12 @@ def tree_before_version_4(dataset: Any) -> Node | None:
 class Feed:
     """What a loader keeps of one user's iterable or sampler, from pass to pass."""
 
-    def __init__(self, iterable: Any, copy_item: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, iterable: Any, copy_item: Callable[[Any], Any] | None, *, is_mapped: bool = True
+    ) -> None:
         self.iterable, self.copy_item = iterable, copy_item
+        self.is_mapped = is_mapped
+        """Whether the dataset may give the items to a function of the user's."""
         self.backlog: Backlog | None = backlog_for(iterable, copy_item)
         """What was read ahead, if the iterable gives each item only once."""
         self.opening_state: dict[str, Any] | None = None
@@ -106,7 +110,8 @@ class Feed:
 def feeds_of(root: Node) -> dict[Node, Feed]:
     """Return a new ``Feed`` for each of the users' iterables in a tree."""
     streams = [node for node in root.walk() if isinstance(node, StreamNode)]
-    return {node: Feed(node.iterable, copy_sample) for node in streams}
+    is_mapped = root.traits.runs_users_code or bool(root.traits.steps)
+    return {node: Feed(node.iterable, copy_sample, is_mapped=is_mapped) for node in streams}
 
 
 class StreamCursor(Cursor):
@@ -213,7 +218,9 @@ class StreamCursor(Cursor):
         )
         if settings.world_size > 1 and not settings.drop_last:
             reader.also_saves_before = settings.world_size
-        if feed.copy_item is not None:
+        # A backlog gives copies already, which must stay as they are for a later pass.
+        may_change = feed.is_mapped or not settings.only_collates
+        if feed.copy_item is not None and (feed.backlog is None or may_change):
             reader.convert = feed.copy_item
         reader.on_positioned = self._on_positioned
         reader.read_time = self._read_time()

@@ -219,3 +219,25 @@ def test_a_sampler_may_change_between_epochs():
     with local(range(41), sampler=range(4)) as loader:
         list(loader)
         assert flat(epoch(range(41), sampler=[7, 8], state=saved(loader))) == [7, 8]
+
+
+@pytest.mark.parametrize("step", ["map", "filter", "collate_fn"])
+def test_work_in_place_does_not_reach_what_a_generator_keeps_for_the_next_pass(step):
+    touched = []
+
+    def spoil(sample):
+        sample["x"] += 100
+        touched.append(sample)
+        return sample
+
+    data, options = al.dataset({"x": np.array([n])} for n in range(40)), {}
+    if step == "collate_fn":
+        options["collate_fn"] = lambda samples: al.default_collate(list(map(spoil, samples)))
+    else:
+        data = getattr(data, step)(spoil)
+    with local(data, 4, **options) as loader:
+        steps = iter(loader)
+        seen = [next(steps)]
+        wait_for(lambda: len(touched) > 4)
+        seen += loader
+    assert np.concatenate([batch["x"] for batch in seen]).ravel().tolist() == list(range(100, 140))
