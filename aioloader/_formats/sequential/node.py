@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,6 +42,8 @@ class SequentialNode(FileNode):
     """
 
     record_format: ClassVar[type[RecordFormat]]
+    # Sending text and bytes from a worker costs about as much as parsing them does.
+    traits = replace(FileNode.traits, needs_workers=False)
 
     async def open_files(self) -> Layout:
         files = await find_data_files(self.storage, self.pattern, self.record_format.format)
@@ -100,7 +103,7 @@ class SequentialNode(FileNode):
 
     def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any]:
         """Read several batches' rows in one go. Each is collated alone, since rows may differ."""
-        samples, collate = self.read_rows(self.indices(keys)), Collator(allocate)
+        samples, collate = self.read_rows(self.indices(keys)), Collator(allocate, owns_samples=True)
         batches = []
         for start, stop in itertools.pairwise(edges):
             maybe_yield()
