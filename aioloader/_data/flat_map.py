@@ -182,7 +182,9 @@ class BlockStep(BlockOwner):
         return None
 
     def origins(self, key: Any, trace: Any) -> list[dict[str, Any]]:
-        """A sample's trace is the key and the trace of the input that it was made from."""
+        """A sample's trace is the key and the trace of its input, or only that one's index."""
+        if isinstance(trace, int):
+            return self.inner.origins(trace, None)
         return self.inner.origins(*trace)
 
     def locate_value(self, key: Any, value: Any) -> str | None:
@@ -190,8 +192,19 @@ class BlockStep(BlockOwner):
         return origin if isinstance(origin, str) else f"from {describe(self.inner, origin)}"
 
 
-def _work_on(block_rows: int, step: BlockStep, read: Read) -> Any:
-    return step.work(read(block_rows=block_rows) if step.joins_blocks else read())
+def _work_on(block_rows: int, step: BlockStep, read: Read) -> tuple[Any, float]:
+    """Return what a step makes of some samples, and the seconds that it took."""
+    began = time.perf_counter()
+    result = step.work(read(block_rows=block_rows) if step.joins_blocks else read())
+    return result, time.perf_counter() - began
+
+
+class _Computed(NamedTuple):
+    """The result of ``BlockStep.work``, with what it cost."""
+
+    result: Any
+    seconds: float = 0.0
+    size: int = 0
 
 
 class BlockCursor(Cursor):
@@ -285,8 +298,8 @@ class BlockCursor(Cursor):
             )
             if len(inputs):
                 entries = inputs.entries(np.arange(len(inputs)))
-                result = await self._compute(entries, self._epoch_of(inputs))
-                self._add(inputs, entries, await step.outputs(result, entries.keys))
+                computed = await self._compute(entries, self._epoch_of(inputs))
+                self._add(inputs, entries, await step.outputs(computed.result, entries.keys))
         run = self._ready.first(count)
         self._ready = self._ready.after(len(run))
         self.ended = inner.ended and not len(self._ready)
@@ -322,11 +335,11 @@ class BlockCursor(Cursor):
             nonlocal under_way
             entries = inputs.entries(np.arange(len(inputs)))
             work = self._compute(entries, self._epoch_of(inputs))
+            result, seconds, size = await _in_turn(_as_group(reading, work), before)
             began = time.perf_counter()
-            result = await _in_turn(_as_group(reading, work), before)
             self._add(inputs, entries, await step.outputs(result, entries.keys))
             if may_join:
-                self._size_jobs(len(inputs) / rows, time.perf_counter() - began, rough_size(result))
+                self._size_jobs(len(inputs) / rows, seconds + time.perf_counter() - began, size)
             done.set()
             under_way -= 1
             queue.room.notify()
@@ -371,7 +384,7 @@ class BlockCursor(Cursor):
         tolerance = settings.tolerance(is_share=self.is_share)
         return Reading(settings.seed, self._scope.epoch, self._scope.salt(epoch), tolerance)
 
-    async def _compute(self, entries: Entries, epoch: int) -> Any:
+    async def _compute(self, entries: Entries, epoch: int) -> _Computed:
         step, keys, values = self._step, entries.keys, entries.values
         reading = self._reading(epoch)
         try:
@@ -381,20 +394,21 @@ class BlockCursor(Cursor):
                     result = await run_block(
                         step, keys, reading, work, values=values, is_admitted=True
                     )
-                    return result.value
+                    return _Computed(*result.value, result.size)
                 except Exception as error:
                     if READ_BEFORE in vars(error):  # The samples before a failure are delivered.
-                        return [*vars(error).pop(READ_BEFORE), _NamedFailure(error)]
+                        return _Computed([*vars(error).pop(READ_BEFORE), _NamedFailure(error)])
                     if not (step.keeps_samples and is_unsendable(error)):
                         raise
                     log_fallback("A filter's samples do not pickle, so this process reads them.")
                     self._uses_workers = False
             runner = io_context().coroutines or CoroutineRunner()
             context = reading.context(len(keys), values)
+            began = time.perf_counter()
             samples = await read_in_process(step.inner, keys, context, runner)
             if type(step).work is BlockStep.work:
-                return samples
-            return await runner.run_on_thread(functools.partial(step.work, samples))
+                return _Computed(samples, time.perf_counter() - began, rough_size(samples))
+            return _Computed(await runner.run_on_thread(functools.partial(step.work, samples)))
         except Exception as error:
             row = vars(error).pop(_ROW, None)
             if row is not None:
@@ -477,7 +491,9 @@ class BlockCursor(Cursor):
         if lengths is not None:
             table[:, LENGTH] = lengths[rows]
         input_states, sources = inputs.state, entries.sources
-        keys, traces = as_list(entries.keys), entries.traces or [None] * len(counts)
+        keys = traces = as_list(entries.keys)
+        if entries.traces or not isinstance(entries.keys, np.ndarray):
+            traces = list(zip(keys, entries.traces or [None] * len(keys), strict=True))
         origins = self._origins(entries, keys, counts)
 
         def state_after(taken: int) -> BlockState:
@@ -497,7 +513,7 @@ class BlockCursor(Cursor):
                 table[places, KEY],
                 list(zip(_at(samples, places.tolist()), _at(origins, made_from), strict=True)),
                 sources=sources and list(_at(sources, made_from)),
-                traces=list(zip(_at(keys, made_from), _at(traces, made_from), strict=True)),
+                traces=list(_at(traces, made_from)),
             )
 
         self._ready = Run.joined([self._ready, Run.of(table, state_after, entries_at)])

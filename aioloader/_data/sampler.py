@@ -4,6 +4,7 @@ A position counts keys or batches, so it means the same only for a sampler that 
 ones. The state therefore records the sampler's length, its ranks and a checksum of its keys.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -21,7 +22,7 @@ from aioloader._base.work import StepTotal
 from aioloader._data.cursor import Batch, Entries, Run, Scope, new_table
 from aioloader._data.identity import checksum_of
 from aioloader._data.iterables import IterableReader, is_stateful
-from aioloader._data.keys import Keys
+from aioloader._data.keys import Keys, as_list
 from aioloader._data.node import Node
 from aioloader._data.script_epochs import changing_epochs
 from aioloader._data.stream import Feed, StreamCursor
@@ -29,6 +30,7 @@ from aioloader._order import State
 from aioloader._order.state import CursorState, SamplerFacts, StreamState
 
 _MOST_REMEMBERED = 1 << 32
+_LEAST_AS_ARRAY = 16
 _ADVICE = "Build the sampler as it was when the state was saved, or start without the state."
 _RANK_NAMES = ("rank", "shard_id", "process_index")
 _WORLD_SIZE_NAMES = ("num_replicas", "world_size", "num_shards", "num_processes")
@@ -123,6 +125,7 @@ class SamplerCursor(StreamCursor):
 
     def _note(self, keys: Keys, first_draw: int) -> list[int] | None:
         """Count a batch's keys into the checksum, and return their draws."""
+        keys = _as_array(keys)
         self._checksum = checksum_of(keys, self._checksum)
         if self._batched:
             self._checksum = checksum_of([len(keys)], self._checksum)
@@ -159,16 +162,33 @@ class _Draws:
     """
 
     def __init__(self, rows: int | None) -> None:
-        self._seen = np.zeros(rows if rows and rows < _MOST_REMEMBERED else 0, bool).data
+        self._seen = np.zeros(rows if rows and rows < _MOST_REMEMBERED else 0, bool)
 
     def of(self, keys: Keys, position: int) -> list[int]:
-        seen, draws = self._seen, []
-        for draw, key in enumerate(keys, position + 1):
+        if isinstance(keys, np.ndarray) and self._are_all_new(keys):  # With most samplers they are.
+            self._seen[keys] = True
+            return [0] * len(keys)
+        seen, draws = self._seen.data, []
+        for draw, key in enumerate(as_list(keys), position + 1):
             first = isinstance(key, int | np.integer) and 0 <= key < len(seen) and not seen[key]
             if first:
                 seen[key] = True
             draws.append(0 if first else draw)
         return draws
+
+    def _are_all_new(self, keys: Indices) -> bool:
+        # Viewed as unsigned, a negative index is too large.
+        if keys.view(np.uint64).max(initial=0) >= len(self._seen) or self._seen[keys].any():
+            return False
+        return len(set(keys.tolist())) == len(keys)
+
+
+def _as_array(keys: Keys) -> Keys:
+    """Return a long list of plain indices as an array, and any other keys as they are."""
+    if len(keys) >= _LEAST_AS_ARRAY and isinstance(keys, list) and set(map(type, keys)) == {int}:
+        with contextlib.suppress(OverflowError):
+            return np.array(keys, np.int64)
+    return keys
 
 
 def _copy_keys(batch: Any) -> Keys:

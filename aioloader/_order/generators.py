@@ -6,6 +6,7 @@ NumPy's ``SeedSequence`` takes several microseconds to hash one sample's words i
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,13 +36,13 @@ _LEFT, _RIGHT, _SHIFT = (np.array(one, np.uint32) for one in (0xCA01F9DD, 0x4973
 
 
 def generators(words: Words) -> Iterator[Generator]:
-    """Yield ``Generator(PCG64(SeedSequence(row)))`` for each row, read as 32-bit words.
+    """Give ``Generator(PCG64(SeedSequence(row)))`` for each row, read as 32-bit words.
 
     A row has seven 64-bit words, of which the first two are the same in all rows.
     """
     entropy = words.astype("<u8", copy=False).view("<u4")
-    for row, state in enumerate(_states(entropy)):
-        yield Generator(PCG64(_Seeded(state, entropy, row)))  # type: ignore[arg-type]
+    seeds: Any = map(_Seeded, _states(entropy), itertools.repeat(entropy), itertools.count())
+    return map(Generator, map(PCG64, seeds))
 
 
 def _states(entropy: npt.NDArray[np.uint32]) -> Words:

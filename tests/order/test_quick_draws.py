@@ -45,7 +45,7 @@ def drawn(data, batch_size, **options):
 
 
 @pytest.mark.parametrize("seed", [0, -7, (1 << 63) + 5])
-@pytest.mark.parametrize("sampler", [None, [-1, 3, 3, 39] * 5])
+@pytest.mark.parametrize("sampler", [None, [-1, 3, 3, 39] * 5, [*range(30), *range(10)]])
 def test_a_samples_generator_is_the_same_in_a_batch_and_alone(seed, sampler):
     data = al.dataset(range(20)).random_map(all_that_a_generator_offers)
     data = (data + data).random_map(lambda sample, rng: (sample, rng.random()))
