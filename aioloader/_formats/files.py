@@ -36,7 +36,7 @@ class FileList(Sequence[File]):
 
     def __init__(self, files: Sequence[File], storage: Storage) -> None:
         self._storage = storage
-        self.names = SharedList(map(attrgetter("name"), files))
+        self.names: SharedList[str] = SharedList(map(attrgetter("name"), files))
         self.sizes = _column(files, "size")
         self.remote = np.array([not isinstance(file, LocalFile) for file in files], bool)
         self._modified: Indices | None = None

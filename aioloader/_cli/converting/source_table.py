@@ -41,7 +41,8 @@ class SourceTable:
         declared = getattr(source, "fields", None)  # MindRecord's own types need no survey.
         if declared is not None:
             return Survey(rows, {name: declared[name] for name in source.schema}, [])
-        self._columns = columns = {}
+        columns: dict[str, _Column] = {}
+        self._columns = columns
         with progress("Reading", rows) as bar:
             for first, run in self._runs():
                 if _is_plain(columns, run):
