@@ -3,8 +3,8 @@
 - ``tokenise``: Parquet files of text become files of GPT-2 tokens, beside ``datasets.map``.
 - ``download``: images from a loopback server become tar shards, beside a plain aiohttp script.
 
-It needs ``tokenizers`` 1.x, which transformers does not allow yet, so give it an environment of
-its own: ``pip install -e '.[parquet]' 'tokenizers>=1' datasets aiohttp``.
+It needs ``tokenizers`` 1.x, which transformers does not allow yet. ``make bench`` installs that in
+a folder of its own, and puts the folder on ``PYTHONPATH``.
 
 Each trial is a new process. Its clock starts after the imports and after loading the tokenizer,
 and stops once the files are whole. The count and the sum of what it wrote must match the others'.
