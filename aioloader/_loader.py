@@ -594,6 +594,8 @@ class DataLoader:
             node.traits.needs_workers
             or node.traits.is_async
             or self._planner.reads_users_iterable
+            # A rank has other blocks in each epoch, so reading far ahead downloads more.
+            or (self._planner.shares_by_default and settings.world_size > 1)
             or runs_users_functions(functions)
         )
         self._tuner = PrefetchTuner(
