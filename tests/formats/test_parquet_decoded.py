@@ -151,6 +151,19 @@ def test_a_large_set_in_order_is_never_written_and_takes_little_memory(tmp_path,
     assert sum(len(one.content) for one in tree_of(data)._reader._loaded.values()) <= 400_000
 
 
+@pytest.mark.usefixtures("through_the_cache")
+@pytest.mark.falls_back("row group 6")
+def test_reading_ahead_into_damage_loses_no_batch_before_it(tmp_path):
+    data = parquet_of({"id": np.arange(20_000)}, row_group_size=2_000, use_dictionary=False)
+    start = pq.read_metadata(io.BytesIO(data)).row_group(6).column(0).data_page_offset
+    path = write(tmp_path / "a.parquet", data[:start] + b"\xff" * 8 + data[start + 8 :])
+    with al.DataLoader(al.read_parquet(path), 500) as loader:
+        batches = iter(loader)
+        assert [next(batches)["id"][0] for _ in range(24)] == list(range(0, 12_000, 500))
+        with pytest.raises(al.DataError, match="row group 6"):
+            next(batches)
+
+
 def test_a_set_that_outgrows_its_footer_goes_to_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "_BUDGET", reader._Budget())
     monkeypatch.setattr(reader, "_MAX_KEPT_BYTES", 2_000_000)

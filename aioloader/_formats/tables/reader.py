@@ -22,7 +22,7 @@ from anyio import to_thread
 
 from aioloader._base.arrays import Array, Bytes, Indices, edges_of, grouped
 from aioloader._base.context import current_workers, io_context
-from aioloader._base.errors import DataError
+from aioloader._base.errors import AioloaderError, DataError, StorageFailure
 from aioloader._base.mapping import Window
 from aioloader._base.native import find_runs, gather_rows, run_of
 from aioloader._base.processes import delaying_exit, fork_safe
@@ -238,8 +238,7 @@ class RowReader:
         with self._lock:
             self._wanted.update(groups)
         try:
-            if groups[0] in self._next_wanted():
-                await self._decode_all(self._next_wanted)
+            await self._decode_all(lambda: [one for one in self._next_wanted() if one in groups])
             yield
         finally:
             with self._lock:
@@ -249,7 +248,8 @@ class RowReader:
                     if group in self._loaded and group not in self._wanted:
                         self._drop(group)
                         self._resident = None
-        with contextlib.suppress(DataError):  # It belongs to later rows, whose read reports it.
+        # An error belongs to later rows, and is reported when they are read.
+        with contextlib.suppress(AioloaderError, StorageFailure):
             await self._decode_all(self._next_wanted)
 
     def _next_wanted(self) -> list[int]:
@@ -290,7 +290,7 @@ class RowReader:
                     self._may_decode = self._keeps_all = False
                 else:
                     loaded = self._describe(group, content, is_mapped=False)
-                    self._add({group: loaded})
+                    self._add({group: loaded}, has_claim=bool(self._keeps_all))
             self._decoding.pop(group, None)
             return loaded
 
@@ -354,15 +354,15 @@ class RowReader:
         flags = frozenset(directory.flags)
         return LoadedGroup(content, is_mapped, flags, np.array(segments, np.int64))
 
-    def _add(self, new: Mapping[int, LoadedGroup]) -> None:
-        """Make row groups resident, in place of the oldest if there is no room."""
+    def _add(self, new: Mapping[int, LoadedGroup], *, has_claim: bool) -> None:
+        """Make row groups resident. Unless their memory is claimed, the oldest make room."""
         sizes, max_bytes = self._loaded_bytes, self._max_bytes()
         with self._lock:
             for group, loaded in new.items():
                 self._drop(group)
                 self._loaded[group] = loaded
                 sizes[loaded.is_mapped] += len(loaded.content)
-            while not self._keeps_all and len(self._loaded) > len(new):
+            while not has_claim and len(self._loaded) > len(new):
                 if sizes[False] <= _MAX_COPIED_BYTES and sum(sizes.values()) <= max_bytes:
                     break
                 self._drop(next(iter(self._loaded)))
@@ -478,7 +478,7 @@ class RowReader:
                     inner = indices[own] - groups.first_rows[group]
                     parts.append(_Part(own, self._read_file(group, file, inner)))
         if loaded:
-            self._add(loaded)
+            self._add(loaded, has_claim=False)
         if loaded or decoded:
             resident = ResidentGroups(resident.groups | decoded | loaded)
         own = np.flatnonzero(in_memory)
