@@ -63,6 +63,8 @@ class IOContext:
     Touching a mapped file that was cut short is a SIGBUS, so this is true only in a worker
     whose job would be run again without maps.
     """
+    may_compute: bool = True
+    """Whether a missing block may be computed here. Threads that copy leave it to the pool."""
     coroutines: "CoroutineRunner | None" = None
     """Runs users' coroutines on the consumer's loop."""
     workers: Workers | None = None

@@ -12,8 +12,10 @@ from concurrent.futures import Executor
 from pathlib import PurePosixPath
 from typing import Any, Literal, TypeAlias, get_args
 
+from aioloader._base.context import restore_io_context, update_io_context
 from aioloader._base.mapping import memfd_create
-from aioloader._workers.backend import Backend, JobResult, Program
+from aioloader._storage.cache.decoded import LostEntryError
+from aioloader._workers.backend import Backend, Failure, JobResult, Program
 from aioloader._workers.executor import ExecutorBackend
 from aioloader._workers.processes.arena import Arena
 from aioloader._workers.processes.pipes import Pipes, SubprocessLauncher
@@ -82,7 +84,8 @@ class PoolForBlocks:
 
     It is for data whose maps all run before its batches are planned. In a pass for which nothing
     ``is_left`` to compute, no process starts. If a block is asked for all the same, as when a cache
-    has lost it, the engine's thread forks the workers then.
+    has lost it, the engine's thread forks the workers then. The threads never run a user's map, so
+    the pool also gets a job whose block is lost just before they read it.
 
     With ``takes_batches``, a pool that has blocks to compute builds that pass's batches too.
     """
@@ -112,11 +115,17 @@ class PoolForBlocks:
 
     async def load(self, program: Program) -> None:
         self._program = program
-        await self._threads.load(program)
+        token = update_io_context(may_compute=False)  # The threads start with this context.
+        try:
+            await self._threads.load(program)
+        finally:
+            restore_io_context(token)
 
     async def run(self, tasks: Sequence[Any], *, worker_id: int | None, retry: bool) -> JobResult:
         if tasks[0].block is None and not (self._takes_batches and self._is_left()):
-            return await self._threads.run(tasks, worker_id=worker_id, retry=retry)
+            job = await self._threads.run(tasks, worker_id=worker_id, retry=retry)
+            if not _lost_a_block(job.results):
+                return job
         if not self._pool_is_loaded:
             await self._pool.load(self._program)
             self._pool_is_loaded = True
@@ -131,6 +140,11 @@ class PoolForBlocks:
             self._threads.close()
         finally:
             self._pool.close()
+
+
+def _lost_a_block(results: list[Any]) -> bool:
+    errors = [result.error for result in results if type(result) is Failure]
+    return any(isinstance(error, LostEntryError) for error in errors)
 
 
 # Whether this machine can run the pool with shared memory.

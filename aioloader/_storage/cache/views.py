@@ -49,6 +49,12 @@ def view_of(path: str) -> Bytes | None:
     return _map_and_check(path)
 
 
+def checked_status(path: str) -> os.stat_result | None:
+    """Return the status that a mapped entry's file had when its content was last checked."""
+    view = _views.get(path)
+    return None if view is None else view.status
+
+
 def _map_and_check(path: str) -> Bytes | None:
     old = _views.pop(path, None)
     # If a check moved the time, processes would keep making each other check again.
