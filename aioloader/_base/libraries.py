@@ -22,9 +22,10 @@ def require(module: str, *, extra: str, purpose: str, install: str = "") -> Any:
         package = module.partition(".")[0]
         if (error.name or "").partition(".")[0] != package:
             raise
+        wanted = install or package
         raise ModuleNotFoundError(
-            f"{purpose} needs {package}. Install it with `pip install {install or package}`, "
-            f'or install aioloader with its extra: `pip install ".[{extra}]"` in a clone.',
+            f"{purpose} needs {wanted}. Install it with `pip install {wanted}`, or install "
+            f'aioloader with all of its extra: `pip install ".[{extra}]"` in a clone.',
             name=package,
         ) from None
 
