@@ -9,6 +9,7 @@ LOWEST := .venv-lowest
 NEW_TOKENIZERS := $(FULL)/tokenizers-1
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/jpeg/* native/*.py)
+QUICK := -q -n 2 -m "not slow"
 FUZZ_ROUNDS ?= 200000
 FUZZ_JPEGS ?= 5000
 # Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
@@ -18,24 +19,24 @@ SANITIZED := $(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=addr
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-free-threaded test-lowest test-all test-heavy test-gpu fuzz lint bench clean
+.PHONY: demo test test-newest test-free-threaded test-lowest test-all test-slow test-heavy test-gpu fuzz lint bench clean
 
 demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
 
 test: $(LIGHT)/.test
-	$(LIGHT)/bin/python -m pytest -q -n 2
+	$(LIGHT)/bin/python -m pytest $(QUICK)
 
 # The same tests on conda-forge's free-threaded Python 3.14, which lacks calls such as
 # os.memfd_create. Those that need aioloader.vision are skipped.
 test-free-threaded: $(FREE)/.test
-	$(FREE)/bin/python -m pytest -q -n 2
+	$(FREE)/bin/python -m pytest $(QUICK)
 
 # What that run cannot show, on the ordinary 3.14: images, and the core through the stable ABI.
 # `make test-newest NEWEST_TESTS=tests` runs them all.
 NEWEST_TESTS ?= tests/images tests/test_core.py tests/test_public_api.py tests/workers
 test-newest: $(NEWEST)/.test
-	$(NEWEST)/bin/python -m pytest -q -n 2 $(NEWEST_TESTS)
+	$(NEWEST)/bin/python -m pytest $(QUICK) $(NEWEST_TESTS)
 
 # The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states and
 # no compiler. They run in an unpacked sdist, since the checkout holds the others' compiled core.
@@ -47,10 +48,13 @@ test-lowest: $(LOWEST)/.tools
 	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/constraints.txt
 	cd $(LOWEST)/source && CC=no-such-compiler \
 		../bin/python -m pip install -q -c ../constraints.txt -e ".[test]"
-	cd $(LOWEST)/source && EXPECTED_CORE=numpy "$(CURDIR)/$(LOWEST)/bin/python" -m pytest -q -n 2
+	cd $(LOWEST)/source && EXPECTED_CORE=numpy "$(CURDIR)/$(LOWEST)/bin/python" -m pytest $(QUICK)
 
-# Adds the tests that need torch, MindSpore, an S3 server or a cluster.
-test-all: test test-heavy
+# Adds the slow tests, and those that need torch, MindSpore, an S3 server or a cluster.
+test-all: test test-slow test-heavy
+
+test-slow: $(LIGHT)/.test
+	$(LIGHT)/bin/python -m pytest -q -n 2 -m slow
 
 test-heavy: $(FULL)/.test-all
 	$(FULL)/bin/python -m pytest -q -n 2 --dist loadfile --heavy tests/heavy

@@ -40,6 +40,7 @@ def epoch_of(order, size=SMALL.batch_size, change=0):
     return epoch
 
 
+@pytest.mark.slow
 def test_each_kind_of_workload_runs_and_results_merge(tmp_path, capsys):
     names = ["rows", "table", "remote"]
     assert main([*names[:-1], "--only", "aioloader", "--no-memory", *tiny(tmp_path)]) == 0

@@ -490,7 +490,14 @@ def check_kind(case, data, model):
         assert len(data) == len(model.rows)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.slow] if case.backend == "spawn" else [])
+        for case in CASES
+    ],
+    ids=str,
+)
 def test_steps_match_plain_lists_on_any_backend_and_across_a_resume(case, folder, executor):
     data, model, passes = unbroken(case, folder)
     for batches in passes:

@@ -204,6 +204,7 @@ def test_forked_workers_are_fetched_for(tmp_path):
         np.testing.assert_array_equal(values(loader), rows)
 
 
+@pytest.mark.slow
 def test_a_broken_or_closed_executor_is_an_error_and_not_a_short_epoch():
     with processes() as pool, pytest.raises(BrokenExecutor):
         values(al.DataLoader(numbers(4).map(os._exit), executor=pool))
@@ -242,6 +243,7 @@ def no_pool(monkeypatch):
     monkeypatch.setattr(choice, "_warned_of_fallback", True)
 
 
+@pytest.mark.slow
 def test_the_fallback_restarts_workers_and_finds_the_sample_that_kills(no_pool, caplog):
     def fragile(value):
         print("This must stay out of the replies.")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -45,6 +46,7 @@ def loaded(content):
 
 @settings(max_examples=60)
 @given(st.lists(SAMPLES, max_size=5))
+@pytest.mark.slow
 def test_a_block_gives_back_the_same_values_and_types(samples):
     assert repr(loaded(encoded(samples))) == repr(samples)
 

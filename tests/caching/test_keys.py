@@ -116,6 +116,7 @@ def test_a_manifests_shard_that_was_written_again_is_not_served(tmp_path, awaite
             total()
 
 
+@pytest.mark.slow
 def test_a_library_on_the_path_counts_by_its_version_and_a_project_there_by_its_code(tmp_path):
     (library := tmp_path / "path" / "library-1.dist-info").mkdir(parents=True)
     (library / "RECORD").write_text("library.py,,\n")

@@ -145,6 +145,7 @@ def test_a_file_below_an_earlier_cache_counts_for_the_later_one(tmp_path):
 
 
 @pytest.mark.parametrize("statement", ["from cleaning import clean", "clean = load('cleaning')"])
+@pytest.mark.slow
 def test_an_edit_to_a_module_that_the_map_imports_is_noticed(tmp_path, statement):
     write_shards(tmp_path, [0])
     (tmp_path / "cleaning.py").write_text("from rules import ODD\ndef clean(n): return n == ODD")
@@ -235,6 +236,7 @@ def test_a_rare_answer_of_a_server_is_no_change(tmp_path):
     assert run() == run()
 
 
+@pytest.mark.slow
 def test_spawned_workers_check_a_block_in_one_pass_only(tmp_path, calls):
     rows = write_shards(tmp_path, range(2)).map(functools.partial(counted, calls))
     samples(rows.cache(tmp_path / "cache", key="v1"))
@@ -354,6 +356,7 @@ def test_a_coroutine_is_paid_for_only_where_its_input_changed(tmp_path, workers)
     assert (again[:256], again[300][-1], paid) == (answers[:256], "!", 600 - 256)
 
 
+@pytest.mark.slow
 def test_large_samples_are_not_all_computed_again(tmp_path, calls):
     rows = write_shards(tmp_path, range(96), rows=1)
     for _ in range(2):

@@ -35,6 +35,7 @@ def passes(data, count, **options):
         (True, {"num_workers": 2, "start_method": "spawn"}),
     ],
 )
+@pytest.mark.slow
 def test_later_epochs_and_runs_have_the_uncached_order_and_only_check(
     tmp_path, calls, shuffle, workers
 ):

@@ -18,6 +18,7 @@ def shards(folder, *rows):
     return al.read_npy([folder / f"part{shard}.npy" for shard in range(len(rows))])
 
 
+@pytest.mark.slow
 def test_workers_do_not_repeat_one_random_stream():
     data = al.ConcatDataset([range(32)]).random_map(with_draw).map(with_global_draws)
 

@@ -37,11 +37,13 @@ def batch_memory():
     raise AssertionError("No pool is running.")
 
 
+@pytest.mark.slow
 def test_workers_share_an_array_in_a_users_dataset():
     data = Sweep(np.ones(1024 * MIB, np.uint8), stride=4096)
     assert cost_of_a_worker(data) < data.items.nbytes / 10
 
 
+@pytest.mark.slow
 def test_workers_share_a_shared_list():
     data = Sweep(al.SharedList(f"{at:064}" for at in range(2_000_000)), stride=50)
     # A fork also copies some of this process's heap, which grows with the tests before it.

@@ -28,6 +28,7 @@ def start(*arguments, **streams):
     )
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_command_quietly():
     write_jsonl("a.jsonl", [{"text": "a" * 90}] * 5000)
     with start("inspect", "a.jsonl", "--samples", "5000") as process:
@@ -56,6 +57,7 @@ def test_a_terminal_gets_a_bar_and_stdout_stays_clean():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_conversion_leaves_the_folder_as_it_was(number):
     Path("a.csv").write_text("a b\n" + "1\n" * 50_000)
     Path("out").write_text("earlier")
@@ -69,6 +71,7 @@ def test_an_interrupted_conversion_leaves_the_folder_as_it_was(number):
     assert Path("out").read_text() == "earlier"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_with_no_extra():
     demo = Path(aioloader.__file__).parent.parent / "examples" / "demo.py"
     script = f"""

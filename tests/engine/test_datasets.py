@@ -240,6 +240,7 @@ def test_a_path_in_place_of_a_dataset_is_told_the_way_out(tmp_path):
             al.DataLoader(path)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_additions_loads():
     data = al.ConcatDataset([[0]])
     for number in range(1, 600):

@@ -37,6 +37,7 @@ def in_worker(fn):
         return next(iter(loader))
 
 
+@pytest.mark.slow
 def test_a_new_interpreter_gets_what_is_pickled_and_nothing_else(tmp_path):
     script = """
         import prep
@@ -47,6 +48,7 @@ def test_a_new_interpreter_gets_what_is_pickled_and_nothing_else(tmp_path):
     assert (done.stdout, done.stderr) == ("(224, 4)\n", "")
 
 
+@pytest.mark.slow
 def test_cached_and_decorated_functions_work_and_tracebacks_name_the_script(tmp_path):
     script = """
         import contextlib, functools

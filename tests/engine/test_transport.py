@@ -59,6 +59,7 @@ def test_every_kind_of_array_arrives_equal_and_writable():
         assert got.flags.writeable
 
 
+@pytest.mark.slow
 def test_a_batch_larger_than_any_slot_so_far_arrives_whole():
     first, *_, last = through_a_worker(lambda at: np.full(70 << 20, at + 1, np.uint8), 4)
     assert (first.min(), first.max(), last.min(), last.max()) == (1, 1, 4, 4)

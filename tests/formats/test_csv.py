@@ -288,6 +288,7 @@ CELLS = st.text('aé ,;"\r\n\u2028', max_size=8)
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=8), st.booleans())
+@pytest.mark.slow
 def test_a_cut_never_falls_inside_a_row(small_parts, tmp_path_factory, pairs, compressed):
     rows = [{"a": a, "n": n, "b": b} for n, (a, b) in enumerate(pairs)]
     text = io.StringIO()

@@ -128,6 +128,7 @@ def test_a_manifest_on_the_hub_finds_its_shards(server, tmp_path):
         assert list(data) == tar_samples(range(13), size=10)
 
 
+@pytest.mark.slow
 def test_a_set_larger_than_the_cache_is_read_whole(server, tmp_path):
     for number in range(24):
         np.save(server.root / f"{number:02}.npy", np.full((16, 4096), number, np.int32))

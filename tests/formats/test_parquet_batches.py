@@ -346,6 +346,7 @@ def awkward_columns(count=96):
 
 
 @pytest.mark.parametrize("is_joined", [False, True])
+@pytest.mark.slow
 def test_gathered_batches_are_those_that_samples_give(tmp_path, is_joined):
     columns = awkward_columns()
     whole = tree_of(read(tmp_path, columns, row_group_size=36))
@@ -387,6 +388,7 @@ def test_a_sample_is_the_same_alone_as_among_others(tmp_path):
     assert_same([data[n] for n in range(96)], together)
 
 
+@pytest.mark.slow
 def test_common_tables_are_read_and_written_without_importing_pandas(tmp_path):
     (tmp_path / "pandas.py").write_text("import os; os._exit(9)")
     (tmp_path / "a.csv").write_text("n,x,name\n1,0.25,a\n,,\n2,NA,b\n")

@@ -111,6 +111,7 @@ def described_by_pyarrow(chunk):
 
 @settings(max_examples=100)
 @given(files() | files_of_many_chunks())
+@pytest.mark.slow
 def test_every_chunk_is_described_as_pyarrow_describes_it(data):
     with mock.patch.object(footer, "_UNMATCHED_CHUNKS", 0):
         (ours,) = asyncio.run(read_footers([InMemory(data)], None))

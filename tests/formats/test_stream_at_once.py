@@ -108,6 +108,7 @@ def test_the_first_batch_of_very_many_files_takes_one_window_of_them(server):
 
 
 @pytest.mark.parametrize("compress", [lambda data: gzip.compress(data, 1), zstd.compress])
+@pytest.mark.slow
 def test_a_large_compressed_file_is_downloaded_once_in_flat_memory(server, tmp_path, compress):
     rng = np.random.default_rng(0)
     rows = ({"n": 1, "text": rng.bytes(5000).hex() + "x" * 20_000} for _ in range(200))

@@ -67,6 +67,7 @@ def test_a_row_drawn_twice_is_not_shared(ten):
     assert ids(dataset.map(lambda number: np.add(number, 1, out=number))) == [4, 4]
 
 
+@pytest.mark.slow
 def test_processes_share_rows_survive_a_kill_and_notice_edited_code(tmp_path):
     path = write_ids(tmp_path / "set", 100)
     (tmp_path / "script.py").write_text(SCRIPT)
@@ -88,6 +89,7 @@ def test_processes_share_rows_survive_a_kill_and_notice_edited_code(tmp_path):
     assert start().communicate() == ("5150\n", "." * 100)
 
 
+@pytest.mark.slow
 def test_worker_processes_fill_the_cache_too(plain):
     cache = ds.DatasetCache(1)
     dataset = plain.map(lambda _: os.urandom(8).hex(), python_multiprocessing=True, cache=cache)

@@ -107,6 +107,7 @@ def test_a_plain_batch_is_gathered_by_column(plain, monkeypatch):
     assert ids(plain.project(["id"]).rename("id", "n").batch(6), "n")[1] == [6, 7, 8, 9]
 
 
+@pytest.mark.slow
 def test_a_large_set_is_read_by_workers_in_the_same_order(ten, monkeypatch):
     ds.config.set_seed(42)
     dataset = ds.MindDataset(ten, ["id"])
@@ -117,6 +118,7 @@ def test_a_large_set_is_read_by_workers_in_the_same_order(ten, monkeypatch):
     assert ids(dataset.zip(dataset.rename("id", "twin")), "twin") == wanted[1]
 
 
+@pytest.mark.slow
 def test_workers_stay_up_until_their_map_changes(plain):
     state = SimpleNamespace(shift=0)
     dataset = plain.map(
@@ -143,6 +145,7 @@ def scaled(number):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
+@pytest.mark.slow
 def test_worker_processes_see_what_the_program_set_before_each_iterator(plain, monkeypatch):
     dataset = plain.map(scaled, "id", num_parallel_workers=1, python_multiprocessing=True)
     monkeypatch.setitem(SETTINGS, "scale", 10)

@@ -30,6 +30,7 @@ def test_only_a_rank_that_cannot_have_a_sample_for_each_step_is_filled(rows, ran
 
 @few
 @given(st.integers(1, 40), world_sizes, batch_sizes, strategies, world_sizes)
+@pytest.mark.slow
 def test_a_state_between_the_short_batches_is_exact_and_elastic(rows, ranks, size, shard_by, later):
     data = range(rows)
     first = shares_of(data, ranks, size, shard_by=shard_by)

@@ -58,6 +58,7 @@ def test_short_shuffled_ranks_wrap_round(rows, shard_by, positions):
 
 @few
 @given(st.integers(1, 9), st.integers())
+@pytest.mark.slow
 def test_under_block_a_rank_reads_its_share_a_window_at_a_time(world_size, seed):
     for share in shares_of(BLOCKS, world_size, 1000, seed=seed, **BY_BLOCK):
         # A short rank's fill repeats one of its own rows, and so needs no other block.

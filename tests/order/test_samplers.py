@@ -85,6 +85,7 @@ def test_weighted_draws_follow_the_weights(scale):
     assert fits(counts[[1, 3, 4]], [1, 2, 7])
 
 
+@pytest.mark.slow
 def test_weighted_draws_without_replacement_follow_the_weights_that_are_left():
     weights = [1, 2, 5, 0]
     sampler = WeightedRandomSampler(weights, 2, replacement=False)

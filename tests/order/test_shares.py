@@ -159,6 +159,7 @@ def mixed(folder, files, steps, packs, **options):
 @pytest.mark.parametrize("packs", ["each", "after", "none"])
 @given(files=FILES, steps=STEPS, legs=LEGS, last=st.integers(1, 3))
 @settings(quick, max_examples=4)
+@pytest.mark.slow
 def test_a_mix_gives_every_token_once_in_each_epoch_of_its_source(
     tmp_path_factory, packs, files, steps, legs, last
 ):
@@ -171,6 +172,7 @@ def test_a_mix_gives_every_token_once_in_each_epoch_of_its_source(
 @pytest.mark.parametrize("packs", ["each", "after", "none"])
 @given(files=FILES, steps=STEPS, stop=st.integers(0, 12))
 @settings(quick, max_examples=2)
+@pytest.mark.slow
 def test_the_same_ranks_go_on_as_an_unbroken_run_from_any_kind_of_state(
     tmp_path_factory, packs, files, steps, stop
 ):

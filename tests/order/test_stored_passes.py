@@ -110,6 +110,7 @@ def test_a_mix_resumes_after_a_trillion_rows_without_walking_them(folder):
     assert sum(row.count(":") == 2 for row in rows) in (9, 10)
 
 
+@pytest.mark.slow
 def test_an_old_streams_shuffle_buffer_is_bounded_in_bytes_as_it_was(tmp_path):
     """These rows of 1 MiB start to leave the buffer at 16 MiB, and fill it at 128 MiB."""
     path, text = tmp_path / "large.jsonl.gz", gzip.compress(b"x" * (1 << 20))

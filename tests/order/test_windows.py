@@ -65,6 +65,7 @@ def remote(tmp_path, server):  # noqa: F811
     return al.read_npy(server.url("{0..11}.npy"), cache=cache).map(lambda row: row[0])
 
 
+@pytest.mark.slow
 def test_an_unsorted_subset_keeps_the_blocks_and_resumes(remote):
     chosen = np.random.default_rng(0).permutation(120)[:100]
     parts = al.Subset(remote, chosen[:70]) + al.Subset(al.Subset(remote, chosen), range(70, 100))
@@ -78,6 +79,7 @@ def test_an_unsorted_subset_keeps_the_blocks_and_resumes(remote):
         assert epoch(subset, 1, True, state=state) == rest
 
 
+@pytest.mark.slow
 def test_an_order_that_thrashes_the_cache_warns_once(remote):
     with (
         local(

@@ -47,6 +47,7 @@ class Tokenize:
         return count
 
 
+@pytest.mark.slow
 def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, caplog):
     def run(tokenize, **options):
         data = corpus().map(tokenize).cache(tmp_path / "cache", **options)
@@ -65,6 +66,7 @@ def test_samples_are_computed_once_until_something_changes(corpus, tmp_path, cap
     assert run(Tokenize(tmp_path))[1] == CHECKED - 2 + 30
 
 
+@pytest.mark.slow
 def test_a_second_epoch_and_indexing_compute_nothing_again(corpus, tmp_path):
     tokenize = Tokenize(tmp_path)
     data = corpus().map(tokenize).cache()
@@ -98,6 +100,7 @@ def test_ranks_that_share_a_cache_share_the_work(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.slow
 def test_a_corpus_ten_times_the_cache_streams_through(tmp_path, shuffle):
     corpus = write_corpus(tmp_path, rows=1800, shards=120)
     tokenize, cache = Tokenize(tmp_path, 400), al.Cache(tmp_path / "cache", 1800 * 400 * 4 // 10)
@@ -152,6 +155,7 @@ def test_what_cannot_be_identified_warns_and_names_the_key(corpus, tmp_path):
         assert data.cache(tmp_path / "cache", key="one")[0] == 1
 
 
+@pytest.mark.slow
 def test_a_map_that_loads_its_tokenizer_on_first_use_is_no_miss(corpus, tmp_path):
     source = """
         import aioloader as al

@@ -76,6 +76,7 @@ TEXTS = st.lists(
 
 @settings(max_examples=25)
 @given(TEXTS, st.integers(1, 20))
+@pytest.mark.slow
 def test_only_labels_that_copy_the_tokens_lose_a_pieces_first_target(texts, length):
     def packed(samples):
         return columns_of(indexed(samples).pack(length))

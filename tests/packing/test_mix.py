@@ -67,6 +67,7 @@ def test_no_rank_is_stuck_with_one_source():
         assert min(Counter(row < 100 for row in first(loader, 60)).values()) in range(15, 31)
 
 
+@pytest.mark.slow
 def test_a_hundred_small_cached_sources(monkeypatch):
     # Looking less far ahead spares these tiny sources thousands of epochs.
     monkeypatch.setattr("aioloader._engine.planner._ROWS_AT_A_TIME", 50)

@@ -42,6 +42,7 @@ def test_a_stage_begins_at_its_row_of_the_whole_job():
     assert steps == [[4, 0, 0], [4, 0, 0], [0, 4, 0], [0, 1, 3]]
 
 
+@pytest.mark.slow
 def test_a_small_source_gets_its_share_of_an_anneal_by_stages_and_by_states():
     shares = [0.005 + 0.0005 * step for step in range(40)]
     weights = [{"a": 1 - share, "b": share, "c": 0} for share in shares]
@@ -121,6 +122,7 @@ WEIGHTS = st.fixed_dictionaries({name: st.sampled_from([0, 0.01, 1, 3]) for name
     stop=st.integers(1, 9),
     size=st.integers(1, 5),
 )
+@pytest.mark.slow
 def test_every_row_comes_its_number_of_times_across_a_resume(
     earlier, gap, limits, above, stop, size
 ):

@@ -46,6 +46,7 @@ def test_split_rows_are_the_joined_tokens_on_any_chain_of_ranks(lengths, size, l
 
 @settings(max_examples=15)
 @given(SHORT, LEGS, st.booleans())
+@pytest.mark.slow
 def test_whole_samples_come_once_on_any_chain_of_ranks(lengths, legs, shuffle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_GROUP_SAMPLES", 6)
@@ -71,6 +72,7 @@ def nested(kind, sources):
 @pytest.mark.parametrize("kind", ["packs", "split", "whole"])
 @settings(max_examples=4)
 @given(LENGTHS, SHORT, SHORT, LEGS, st.booleans())
+@pytest.mark.slow
 def test_a_nested_mix_resumes_on_any_ranks_and_repeats_evenly(kind, a, b, c, legs, shuffle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_GROUP_SAMPLES", 2)

@@ -59,6 +59,7 @@ def test_a_row_has_its_columns_positions_segments_and_fill():
         assert next(iter(loader))["labels"].dtype == np.int64
 
 
+@pytest.mark.slow
 def test_every_kind_of_worker_and_source_gives_the_same_rows(tmp_path, server):  # noqa: F811
     expected = job(documents(LENGTHS).pack(16), 4)[0]
     corpus = write_corpus(server.root)

@@ -38,6 +38,7 @@ async def test_a_wait_that_is_cancelled_during_tokenising_loses_nothing():
     assert steps == job(mixed(), 2, steps=3)[0] == job(mixed(), 2, steps=3, state=state)[0]
 
 
+@pytest.mark.slow
 def test_the_temporary_cache_goes_with_its_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with local(mixed(), 2) as loader:

@@ -32,6 +32,7 @@ RANK = """
 """
 
 
+@pytest.mark.slow
 def test_ranks_finish_the_blocks_of_a_killed_rank_and_of_a_stopped_one(tmp_path):
     write_corpus(tmp_path, ROWS, SHARDS)
 

@@ -32,6 +32,7 @@ def test_writing_to_a_batch_changes_nothing_else(workers):
     assert all(array.all() for array in data.arrays)
 
 
+@pytest.mark.slow
 def test_a_view_outlives_its_batch_its_pass_and_its_loader():
     with local(Blocks(40, 1 << 17), num_workers=2) as loader:
         views = [batch[0, -3:] for step, batch in enumerate(loader) if step % 8 == 0]
@@ -42,6 +43,7 @@ def test_a_view_outlives_its_batch_its_pass_and_its_loader():
     assert [view.tolist() for view in views] == [[step] * 3 for step in range(0, 40, 8)]
 
 
+@pytest.mark.slow
 def test_a_kept_label_pins_no_slot():
     gc.collect()
     before = mapped_batches()
@@ -55,6 +57,7 @@ def test_a_kept_label_pins_no_slot():
     assert np.concatenate(labels).tolist() == list(range(32))
 
 
+@pytest.mark.slow
 def test_thousands_of_batches_can_be_held_at_once():
     with local(Blocks(2000, 1 << 16), num_workers=2, max_buffer_bytes=1 << 18) as loader:
         steps = iter(loader)

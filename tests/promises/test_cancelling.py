@@ -75,6 +75,7 @@ def test_a_newer_pass_closes_the_older_one():
         assert flat([first, *batches(newer)]) == list(range(10))
 
 
+@pytest.mark.slow
 def test_a_stopped_pass_hands_over_no_batch_that_was_on_its_way(request):
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-6)  # The race lasts microseconds.

@@ -84,6 +84,7 @@ def test_the_killer_is_found_inside_a_bulk_read():
         epoch(Bulk(20, {7}, die), 10, num_workers=1)
 
 
+@pytest.mark.slow
 def test_skip_covers_samples_that_kill_workers():
     killers = set(range(0, 60, 2))
     with local(Trapped(60, killers, die), 4, num_workers=2, on_error="skip") as loader:
@@ -101,6 +102,7 @@ def test_a_fork_server_that_keeps_dying_ends_in_an_error():
         epoch(Trapped(4, {0}, kill_fork_server), num_workers=1)
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_say_why():
     with pytest.raises(KeyError, match="no such label"):
         epoch(range(4), num_workers=2, worker_init_fn=lambda _: fail())

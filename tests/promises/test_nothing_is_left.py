@@ -73,6 +73,7 @@ def busy_trainer(folder, loop):
                     process.kill()
 
 
+@pytest.mark.slow
 def test_with_ends_everything_before_the_next_line():
     held = Held()
     with local(Blocks(100, 1 << 17), num_workers=2) as loader:
@@ -81,6 +82,7 @@ def test_with_ends_everything_before_the_next_line():
     assert held() == []
 
 
+@pytest.mark.slow
 async def test_async_with_ends_everything_when_its_task_is_cancelled(tmp_path):
     async def train():
         async with local(Trapped(9, {0}, gate), num_workers=1) as loader:
@@ -104,6 +106,7 @@ async def test_closing_ends_the_datasets_coroutines():
     assert asyncio.all_tasks() == tasks
 
 
+@pytest.mark.slow
 def test_an_error_ends_everything_though_the_loader_is_kept():
     held, loader = Held(), local(Trapped(9, {3}, fail), num_workers=2)
     with pytest.raises(KeyError):
@@ -111,6 +114,7 @@ def test_an_error_ends_everything_though_the_loader_is_kept():
     assert held() == []
 
 
+@pytest.mark.slow
 def test_dropping_the_loader_ends_everything_without_the_garbage_collector():
     held = Held()
     gc.disable()

@@ -153,6 +153,7 @@ async def test_clients_that_disconnect_disturb_no_other_and_keep_no_place(exampl
     assert not caplog.records
 
 
+@pytest.mark.slow
 async def test_after_sigterm_each_accepted_request_is_answered_once():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()

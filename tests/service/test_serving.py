@@ -166,6 +166,7 @@ def test_async_data_never_blocks_the_callers_loop(run_unblocked):
     run_unblocked(main)
 
 
+@pytest.mark.slow
 def test_files_and_workers_never_block_the_callers_loop(run_unblocked, served):
     server, path = served
 

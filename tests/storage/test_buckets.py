@@ -41,6 +41,7 @@ async def keys_of(pattern, **arguments):
 
 
 @pytest.mark.parametrize("name", ["a.npy", "*.npy"])
+@pytest.mark.slow
 def test_the_region_is_found_once(server, bucket, name):
     bucket.region = "eu-west-1"
     data = al.read_npy(f"s3://b/{name}", storage_options=KEYS)

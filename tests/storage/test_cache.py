@@ -72,6 +72,7 @@ async def test_the_least_recently_used_block_goes_first(server, files, cache):
     assert downloaded(server) == [0, 1, 2, 3, 1]
 
 
+@pytest.mark.slow
 async def test_eviction_spares_pinned_blocks_and_files_of_the_users(server, files, cache):
     async with files.hold(blocks(0)):
         mine = [Path(cache.path, "notes.txt"), cached(cache)[0].with_name("notes.txt")]
@@ -134,6 +135,7 @@ async def test_a_hold_that_came_late_is_not_starved(files, monkeypatch):
 
 
 @pytest.mark.parametrize("max_bytes", [20 * BLOCK, 3 * BLOCK])
+@pytest.mark.slow
 def test_four_processes_share_one_cache(server, tmp_path, data, max_bytes):
     server.latency = 0.01
     children = [python(READ_ALL, server.url("a"), tmp_path / "c", max_bytes) for _ in range(4)]
@@ -225,6 +227,7 @@ async def test_the_unchecked_entries_of_the_first_format_are_made_again(server, 
     assert not any(b"golden" in path.read_bytes() for path in cached(cache))
 
 
+@pytest.mark.slow
 async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
     server, data, scratch, monkeypatch
 ):
@@ -240,6 +243,7 @@ async def test_the_default_cache_is_bounded_and_goes_with_its_last_user(
     leaks.wait_for(lambda: not os.listdir(scratch))
 
 
+@pytest.mark.slow
 def test_the_default_cache_goes_at_exit_and_a_killed_runs_is_swept(server, data, scratch):
     script = """
 (file,) = asyncio.run(Storage().find(sys.argv[1]))

@@ -42,6 +42,7 @@ async def test_it_is_produced_once_and_read_at_random(cache, origin):
     assert calls[0] is not threading.current_thread()
 
 
+@pytest.mark.slow
 def test_processes_produce_it_once_between_them(cache, tmp_path):
     put(tmp_path, "origin", 100)
     script = """

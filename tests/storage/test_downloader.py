@@ -93,6 +93,7 @@ def test_it_writes_the_blocks_without_numpy_and_ends_with_the_pass(server, data)
         assert len(server.requests) == requests
 
 
+@pytest.mark.slow
 def test_opening_through_it_keeps_obstore_out_of_the_caller(server):
     shards = [write(server.root / f"{n}.tar", pack(tar_samples([n]))) for n in range(2)]
     assert main(["index", *map(str, shards)]) == 0
@@ -156,12 +157,14 @@ def test_a_lasting_fault_names_the_object_and_no_secret(server, data, fault, kin
     assert not downloaders()
 
 
+@pytest.mark.slow
 def test_the_pass_goes_on_after_it_is_killed(server, data, caplog):
     with once_in_mid_download(server, psutil.Process.kill):
         assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
     assert "download process has ended" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_pass_goes_on_after_it_freezes(server, data, caplog, monkeypatch):
     def freeze(process):
         process.suspend()
@@ -175,6 +178,7 @@ def test_the_pass_goes_on_after_it_freezes(server, data, caplog, monkeypatch):
     assert not downloaders()
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_not_taken_for_a_frozen_downloader(server, data, caplog, monkeypatch):
     monkeypatch.setattr(parents_side, "_CALL_SECONDS", 0.25)
     server.latency = 1.6
@@ -193,6 +197,7 @@ def test_a_process_that_waits_for_a_cpu_is_not_taken_for_a_frozen_one():
             busy.kill()
 
 
+@pytest.mark.slow
 def test_with_no_descriptor_left_it_leaves_the_block_to_the_caller(server, data, caplog):
     def leave_it_one_descriptor(downloader):
         # The partial files' numbers come free once the replies are cut, and the sockets' too.
@@ -215,6 +220,7 @@ def test_the_pass_goes_on_if_it_cannot_start(server, data, caplog, monkeypatch, 
     assert "download process cannot start" in caplog.text
 
 
+@pytest.mark.slow
 def test_partial_files_that_are_deleted_under_it_are_downloaded_again(server, data, cache):
     with once_in_mid_download(server, lambda _: [path.unlink() for path in cached(cache)]):
         assert all_ids(al.DataLoader(data, 16, num_workers=1)) == list(range(ROWS))
@@ -234,6 +240,7 @@ async def test_closing_the_iterator_ends_its_downloads_and_leaves_no_half_block(
 
 
 @pytest.mark.parametrize("forked", [False, True])
+@pytest.mark.slow
 def test_it_does_not_outlive_a_killed_caller(server, data, cache, forked):
     script = """
 import aioloader as al, threading
@@ -265,6 +272,7 @@ def _runs(process):
     return False
 
 
+@pytest.mark.slow
 def test_a_credential_provider_is_called_in_the_callers_process_alone(server, tmp_path):
     def provider():
         (tmp_path / f"called-by-{os.getpid()}").touch()

@@ -74,6 +74,7 @@ async def test_a_revision_is_pinned_to_one_commit(hub, revision):
         await contents([storage.known(newer, "a", file.size, file.version)])
 
 
+@pytest.mark.slow
 def test_a_redirect_is_followed_once_a_file_and_again_when_it_expires(server, cdn, hub, tmp_path):
     (tmp_path / "rows").mkdir()
     write_rows(tmp_path / "rows", files=2, rows=192)

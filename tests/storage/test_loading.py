@@ -30,6 +30,7 @@ class Wrapper:
         return self.data[index]
 
 
+@pytest.mark.slow
 async def test_a_set_ten_times_the_cache_streams_through_it(server, tmp_path):
     total = write_rows(server.root, files=40, rows=32)
     cache = al.Cache(tmp_path / "cache", total // 10)
@@ -110,6 +111,7 @@ async def test_a_storage_failure_in_mid_epoch_is_never_skipped(server, monkeypat
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.slow
 def test_workers_download_each_block_once_and_nothing_is_left(server, scratch, wrapped):
     total = write_rows(server.root, files=4, rows=32)
     data = al.read_npy(server.url("0{0..3}.npy"))
@@ -122,6 +124,7 @@ def test_workers_download_each_block_once_and_nothing_is_left(server, scratch, w
     assert not os.listdir(scratch)
 
 
+@pytest.mark.slow
 def test_exiting_while_a_thread_fills_it_leaves_no_temporary_cache(server, scratch):
     put(server.root, "a", 1)
     script = """
@@ -142,6 +145,7 @@ started.wait()
     assert not os.listdir(scratch)
 
 
+@pytest.mark.slow
 def test_more_presigned_urls_than_descriptors_are_opened(server):
     np.save(server.root / "a.npy", np.arange(2))
     script = """

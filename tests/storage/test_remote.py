@@ -239,6 +239,7 @@ async def test_chunks_are_kept_only_on_request(server, keep):
     assert server.bytes_sent == len(data) * (1 if keep else 2)
 
 
+@pytest.mark.slow
 async def test_an_abandoned_stream_or_hold_leaves_no_task_and_no_claim(server, tmp_path):
     data = put(server.root, "a", 20 * BLOCK)
     storage = Storage(Cache(tmp_path / "cache", 50 * BLOCK))
@@ -304,6 +305,7 @@ async def test_http_cannot_take_a_sidecar(server):
         await publish(file, "a.index", b"")
 
 
+@pytest.mark.slow
 def test_a_forked_process_reads_the_cache_and_downloads_what_it_misses(server, scratch):
     put(server.root, "a", 3 * BLOCK)
     script = """
