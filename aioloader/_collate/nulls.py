@@ -16,6 +16,15 @@ from aioloader._collate.collate import field_name
 _LISTED = (Holds.NULL_SCALARS, Holds.NULL_LISTS)
 
 
+class _Unstacked:
+    """Hides a value from collation, which would refuse it for its shape, until ``list_columns``."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def joined_rules(first: Rules, second: Rules) -> Rules:
     """Return the rules for batches that draw on two sets of files."""
     joined = dict(first)
@@ -59,7 +68,10 @@ def prepare_values(
     if isinstance(rule, np.dtype):
         return _with_nan(values, rule)
     if isinstance(rule, Holds):
-        return _as_arrays(values, rule, pads, path)
+        values = _as_arrays(values, rule, pads, path)
+        if rule is Holds.NULL_LISTS and not pads and _are_ragged(values):
+            return list(map(_Unstacked, values))
+        return values
     # A map may have made something else of a struct.
     if rule is None or not all(_is_record(value, rule) for value in values):
         return values
@@ -80,11 +92,27 @@ def list_columns(batch: Any, rules: Rules, *, pads: bool) -> Any:
             batch[name] = column.tolist()
         elif rule is Holds.NULL_LISTS and isinstance(column, np.ndarray) and not pads:
             batch[name] = list(column)
+        elif type(column) is list and column and type(column[0]) is _Unstacked:
+            batch[name] = [one.value for one in column]
     return batch
 
 
 def _is_listed(rule: Rule) -> bool:
     return isinstance(rule, Holds) and rule in _LISTED
+
+
+def _are_ragged(values: list[Any]) -> bool:
+    """Tell whether the lists and arrays of a column would not stack."""
+    present = [value for value in values if value is not None]
+    kinds = set(map(type, present))
+    if kinds == {np.ndarray}:
+        return len({array.shape for array in present}) > 1
+    if kinds == {list}:
+        try:
+            np.shape(present)
+        except ValueError:
+            return True
+    return kinds == {np.ndarray, list}
 
 
 def _is_record(value: Any, fields: Rules) -> bool:

@@ -69,6 +69,8 @@ class Collation:
                 for name, one in column.items()
             }
         if self.padding is None:
+            if kind is Ragged and rule is Holds.NULL_LISTS:
+                return column.rows()
             stacked = column.stacked() if kind is Ragged else None
             if stacked is not None:
                 return stacked

@@ -146,6 +146,22 @@ def test_lists_with_nulls_stay_a_list_or_are_padded(tmp_path):
     assert_same(padded, [np.int8([[1], [2]]), np.int8([[3], [0]])])
 
 
+@pytest.mark.parametrize("way", ["gathered", "mapped", "streamed"])
+def test_ragged_lists_with_nulls_are_a_list_in_batches_with_no_null(tmp_path, way):
+    lists = [[1], [2, 3], [4, None], [5, 6], [7], None]
+    nested = [[[1]], [[2], [3]], [[1], [2, 3]], [[1], [2, 3, 4]], [[7]], None]
+    columns = {"v": lists, "s": [{"v": one} for one in lists], "n": nested}
+    data = read(tmp_path, columns, row_group_size=2)
+    if way == "streamed":
+        data = al.read_parquet(tmp_path, stream=True)
+    found = by_column(data.map(dict) if way == "mapped" else data)
+    array = np.array
+    expected = [[array([1]), array([2, 3])], [[4, None], array([5, 6])], [array([7]), None]]
+    assert_same(found["v"], expected)
+    assert_same(found["s"], [{"v": batch} for batch in expected])
+    assert_same(found["n"], [[array(x) for x in nested[:2]], nested[2:4], [array([[7]]), None]])
+
+
 def test_a_partition_key_with_nulls_is_a_list_unless_it_is_filled(tmp_path):
     pq.write_to_dataset(pa.table({"x": [1, 2], "year": [2020, None]}), tmp_path, ["year"])
     assert_same(by_column(al.read_parquet(tmp_path), 1)["year"], [[2020], [None]])
