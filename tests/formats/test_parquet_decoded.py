@@ -142,6 +142,7 @@ def test_a_small_set_is_decoded_once_and_never_written(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("through_the_cache")
 def test_a_large_set_in_order_is_never_written_and_takes_little_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "_MAX_COPIED_BYTES", 400_000)
+    monkeypatch.setattr(reader, "_MAX_CACHED_BYTES", 0)
     columns = {"id": np.arange(200_000)}
     data = al.read_parquet(write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=2_000)))
     decoded, written = (recording(monkeypatch, RowGroup, name) for name in ("tables", "write"))
@@ -152,8 +153,23 @@ def test_a_large_set_in_order_is_never_written_and_takes_little_memory(tmp_path,
 
 
 @pytest.mark.usefixtures("through_the_cache")
+@pytest.mark.parametrize(("count", "decodes"), [(40_000, 1), (200_000, 2)], ids=["all", "part"])
+def test_rows_in_order_that_fit_in_the_cache_are_not_decoded_in_each_epoch(
+    tmp_path, monkeypatch, count, decodes
+):
+    monkeypatch.setattr(reader, "_MAX_CACHED_BYTES", 1_000_000)
+    columns = {"id": np.arange(count)}
+    data = al.read_parquet(write(tmp_path / "a.parquet", parquet_of(columns, row_group_size=2_000)))
+    decoded = recording(monkeypatch, RowGroup, "tables")
+    for _ in range(5):
+        assert np.array_equal(ids_in_an_epoch(data[:40_000]), np.arange(40_000))
+    assert len(decoded) < 20 * (decodes + 1)
+
+
+@pytest.mark.usefixtures("through_the_cache")
 @pytest.mark.falls_back("row group 6")
-def test_reading_ahead_into_damage_loses_no_batch_before_it(tmp_path):
+def test_reading_ahead_into_damage_loses_no_batch_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_CACHED_BYTES", 0)
     data = parquet_of({"id": np.arange(20_000)}, row_group_size=2_000, use_dictionary=False)
     start = pq.read_metadata(io.BytesIO(data)).row_group(6).column(0).data_page_offset
     path = write(tmp_path / "a.parquet", data[:start] + b"\xff" * 8 + data[start + 8 :])

@@ -1,7 +1,8 @@
 """Reading rows out of decoded row groups.
 
 Local row groups are decoded straight into this process's memory where that is all they need: if
-the whole set fits there, or if they are read in order and so only once.
+the whole set fits there, or if they are read in order and the cache could not keep them for the
+next epoch.
 
 Any other is decoded into the cache, and first read from its file there, with a system call or two
 a row. Once that has cost about as much as loading it would, it is mapped or copied. Rows of all the
@@ -36,6 +37,7 @@ from aioloader._formats.tables.records import (
     read_directory,
 )
 from aioloader._storage.bulk import map_concurrently
+from aioloader._storage.cache.api import DEFAULT_BYTES
 from aioloader._storage.cache.decoded import DecodedReader
 from aioloader._storage.local import fileset
 from aioloader._storage.scheduler import current_scheduler
@@ -47,6 +49,8 @@ _MAX_KEPT_BYTES = 256 << 20
 """The memory that a process has, in all, for sets that it keeps whole."""
 _MAX_COPIED_BYTES = 160 << 20
 """The memory that any other set has for the row groups that it has used last."""
+_MAX_CACHED_BYTES = DEFAULT_BYTES
+"""Rows in order are worth caching only if the first are still there when the last are read."""
 _MAX_MAPPED_BYTES = 1 << 30
 _MIN_MAP_BYTES = 512 << 10
 """Smaller entries are copied. A map must be checked for each batch, and a process has few."""
@@ -169,6 +173,10 @@ class RowReader:
         """Whether row groups may bypass the cache. One that the user gave is for later runs too."""
         self._keeps_all: bool | None = None
         """Whether the set has claimed the memory for all its rows, once it has tried."""
+        self._may_pass = int(self._sizes.sum()) > _MAX_CACHED_BYTES
+        """Whether row groups that are read in order are decoded, read and dropped."""
+        self._passed: set[int] = set()
+        self._first_passed_row = -1
 
         self._lock = fork_safe(threading.Lock())
         self._loaded: dict[int, LoadedGroup] = {}
@@ -205,7 +213,10 @@ class RowReader:
                     return contextlib.nullcontext()
                 return self._keeping(self._groups.groups_of(indices).tolist())
             if self._are_in_order(indices):
-                return self._passing(self._groups.groups_of(indices).tolist())
+                groups = self._groups.groups_of(indices).tolist()
+                self._note_pass(int(indices[0]), groups)
+                if self._may_pass:
+                    return self._passing(groups)
         return self._groups.hold(indices)
 
     def _is_kept(self) -> bool:
@@ -215,13 +226,22 @@ class RowReader:
 
     def _are_in_order(self, indices: Indices) -> bool:
         """Tell whether these rows look like part of one sweep, over few enough row groups."""
-        if not self._may_decode or len(indices) < _ROWS_IN_ORDER:
+        if not (self._may_decode and self._may_pass) or len(indices) < _ROWS_IN_ORDER:
             return False
         if indices[-1] - indices[0] > _WIDEST_STEP * len(indices) or (np.diff(indices) < 0).any():
             return False
         first, last = self._groups.group_of(indices[[0, -1]]).tolist()
         sizes = self._sizes[first : last + 1]
         return bool(sizes.max() <= _MAX_COPIED_BYTES // 3 and sizes.sum() <= _MAX_COPIED_BYTES)
+
+    def _note_pass(self, first_row: int, groups: list[int]) -> None:
+        """Turn to the cache if an epoch proves to be a part of the set that fits there."""
+        with self._lock:
+            if not self._passed:
+                self._first_passed_row = first_row
+            elif first_row <= self._first_passed_row:
+                self._may_pass = int(self._sizes[list(self._passed)].sum()) > _MAX_CACHED_BYTES
+            self._passed.update(groups)
 
     @contextlib.asynccontextmanager
     async def _keeping(self, groups: list[int]) -> AsyncIterator[None]:
