@@ -287,7 +287,13 @@ def copy_sample(sample: Any) -> Any:
 
 
 def _copy_array(array: Array) -> Array:
-    return array.copy("K") if array.flags.writeable else array
+    """Return a copy, unless neither the array nor any that it is a view of can be written to."""
+    owner: Any = array
+    while owner is not None:
+        if isinstance(owner, np.ndarray) and owner.flags.writeable:
+            return array.copy("K")
+        owner = getattr(owner, "base", None)
+    return array
 
 
 _COPIERS: dict[type, Callable[[Any], Any]] = {np.ndarray: _copy_array}

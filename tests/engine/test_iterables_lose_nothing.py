@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import aioloader as al
 from tests.promises import datasets
@@ -241,3 +242,19 @@ def test_work_in_place_does_not_reach_what_a_generator_keeps_for_the_next_pass(s
         wait_for(lambda: len(touched) > 4)
         seen += loader
     assert np.concatenate([batch["x"] for batch in seen]).ravel().tolist() == list(range(100, 140))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda row: np.broadcast_to(row, 2), lambda row: sliding_window_view(row, 2)[0]],
+    ids=["broadcast", "window"],
+)
+def test_a_stream_may_refill_the_buffer_under_a_read_only_view(view):
+    def rows():
+        buffer = np.zeros(2, int)
+        for number in range(16):
+            buffer[:] = number
+            yield view(buffer)
+
+    with al.DataLoader(rows(), 4, num_workers=0) as loader:
+        assert np.concatenate(list(loader)).tolist() == [[n, n] for n in range(16)]
