@@ -70,6 +70,7 @@ class _Seeded(ISpawnableSeedSequence):
     """Hands a ``PCG64`` its state, and is the real ``SeedSequence`` for all that is asked later."""
 
     __slots__ = ("_entropy", "_real", "_row", "_state")
+    __class__: Any = SeedSequence  # This is for isinstance.
 
     def __init__(self, state: Words, entropy: npt.NDArray[np.uint32], row: int) -> None:
         self._state: Words | None = state
@@ -85,6 +86,9 @@ class _Seeded(ISpawnableSeedSequence):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sequence(), name)
+
+    def __repr__(self) -> str:
+        return repr(self._sequence())
 
     def __reduce__(self) -> Any:
         return copy.copy, (self._sequence(),)

@@ -22,6 +22,10 @@ def all_that_a_generator_offers(_, rng):
         sequence.generate_state(3).tolist(),
         sequence.entropy.tolist(),
         np.random.default_rng(sequence).random(),
+        np.random.Philox(sequence).random_raw(),
+        pickle.loads(pickle.dumps(sequence)).n_children_spawned,
+        isinstance(sequence, np.random.SeedSequence),
+        repr(sequence),
     )
 
 
