@@ -239,6 +239,9 @@ class MappedFiles:
         self._maps: dict[int, Mapping] = {}
         self._mapped: list[LocalFile] = []
         self._addresses = np.zeros(len(files), np.int64)
+        self._marks = np.zeros(len(files), np.int64)
+        """Where each file's last page has its last byte that is not 0, or else its first."""
+        self._marked_bytes = np.zeros(len(files), np.uint8)
         self._view = _View(np.empty(0, np.uint8), self._addresses, np.full(len(files), -1))
         self._checks = itertools.count()
         self._lock = threading.Lock()
@@ -261,7 +264,24 @@ class MappedFiles:
                 return None
         for _ in range(min(_CHECKS_PER_CALL, len(self._mapped))):
             self._mapped[next(self._checks) % len(self._mapped)].verify()
-        return view.memory, view.offsets[file] + start
+        offsets = view.offsets[file]
+        if len(self._mapped) > _CHECKS_PER_CALL and not self._are_whole(view, file, offsets):
+            log_fallback(_CUT_SHORT)
+            return None
+        return view.memory, offsets + start
+
+    def _are_whole(self, view: _View, file: Indices, offsets: Indices) -> bool:
+        """Return whether these files still have their ends, without a system call for each.
+
+        The page in which a file was cut raises no SIGBUS, and reads as zeros from there on. So
+        this looks at the last byte that such a cut would change.
+        """
+        found = np.empty((len(file), 1), np.uint8)
+        try:
+            gather_rows(view.memory, offsets + self._marks[file], found)
+        except OSError:
+            return False
+        return found.tobytes() == self._marked_bytes[file].tobytes()
 
     def _extend(self, wanted: Indices) -> _View:
         """Map these files too, and return a view that spans all the maps."""
@@ -284,7 +304,9 @@ class MappedFiles:
         file = self._files[number]
         if not file.size:
             return False
+        last_page = (file.size - 1) // mmap.PAGESIZE * mmap.PAGESIZE
         with file.opened() as fd:
+            end = read_exactly(fd, last_page, file.size - last_page, file.name)
             try:
                 mapping = Mapping(fd, file.size, writable=False)
             except OSError:
@@ -296,6 +318,8 @@ class MappedFiles:
         _live.add(mapping)
         self._maps[number] = mapping
         self._addresses[number] = mapping.address
+        mark = max(len(end.rstrip(b"\0")) - 1, 0)
+        self._marks[number], self._marked_bytes[number] = last_page + mark, end[mark]
         self._mapped.append(file)
         return True
 
