@@ -70,6 +70,19 @@ def test_a_filter_at_open_sees_each_filling_of_a_reused_buffer(on_error):
     assert loaded(odd, num_workers=0, on_error=on_error) == [1, 3, 5, 7, 9, 11]
 
 
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("edit", [list.reverse, lambda rows: rows[5].update(n=0)])
+def test_a_list_that_is_edited_delivers_no_sample_that_its_filter_would_drop(edit, num_workers):
+    rows = [{"n": number} for number in range(20)]
+    odd = al.dataset(rows).filter(lambda row: row["n"] % 2)
+    assert len(odd) == 10
+    rows[1]["n"] = 101
+    assert [row["n"] for row in loaded(odd, num_workers=num_workers)] == [101, *range(3, 20, 2)]
+    edit(rows)
+    with pytest.raises(al.DataError, match="has changed since the filter kept it"):
+        loaded(odd, num_workers=num_workers)
+
+
 def test_a_maps_index_error_is_not_taken_for_the_end_of_a_dataset():
     with pytest.raises(IndexError):
         list(al.dataset(range(8)).map(lambda n: "abc"[n]))

@@ -28,6 +28,7 @@ import cloudpickle
 import msgspec
 import numpy as np
 import xxhash
+from anyio import to_thread
 
 from aioloader._base.arrays import rough_size
 from aioloader._base.context import io_context
@@ -170,8 +171,8 @@ class LazyFilterNode(BlockStep):
 class EagerFilterNode(SubsetNode):
     """The subset that a predicate keeps, decided once at open.
 
-    A sample is computed again when it is delivered, and a map may then give another. So each
-    kept sample leaves a digest. One that no longer matches is judged again, and must pass.
+    A sample is read again when it is delivered, and a map or an edited list may then give another.
+    So each kept sample leaves a digest. One that no longer matches is judged again, and must pass.
     """
 
     def __init__(self, inner: Node, predicate: Predicate, loader_over: LoaderOver) -> None:
@@ -228,14 +229,21 @@ class EagerFilterNode(SubsetNode):
         for digest, sample in zip(digests, samples, strict=True):
             is_same = _digest(predicate.shown(sample)) == digest
             if not is_same and (is_async(predicate.fn) or not predicate.keeps(sample)):
-                raise mark_final(
-                    DataError(
-                        f"A map before filter({self._name}) is not repeatable: this sample is not "
-                        "the one that the filter kept. Draw random numbers in random_map(), after "
-                        "which a filter judges each sample as it is delivered."
-                    )
-                )
+                raise mark_final(self._not_the_one_kept())
             yield sample
+
+    def _not_the_one_kept(self) -> DataError:
+        if _is_computed(self.parts[0]):
+            return DataError(
+                f"A map before filter({self._name}) is not repeatable: this sample is not the one "
+                "that the filter kept. Draw random numbers in random_map(), after which a filter "
+                "judges each sample as it is delivered."
+            )
+        return DataError(
+            f"The data before filter({self._name}) is not repeatable: this sample has changed "
+            "since the filter kept it. Call filter again after you edit or reorder the samples, "
+            "and let a map return a new sample instead of changing the one that it is given."
+        )
 
     async def _judge_all(self) -> None:
         await super().open()
@@ -318,7 +326,14 @@ class _Judging:
         else:
             self.position, self._failures.length = keys[-1] + 1, 0
         self.kept += itertools.compress(keys, verdicts)
-        self.digests += itertools.compress(digests, verdicts)
+        if digests:
+            self.digests += itertools.compress(digests, verdicts)
+        elif self._node.traits.runs_users_code:  # It is a list, which its owner may yet edit.
+            kept = itertools.compress(samples, verdicts)
+            self.digests += await to_thread.run_sync(self._digests_of, list(kept))
+
+    def _digests_of(self, samples: list[Any]) -> list[int]:
+        return list(map(_digest, map(self._predicate.shown, yielding(samples))))
 
     def _note_skips(self, keys: list[int], verdicts: list[Any]) -> None:
         """Record the samples that failed or are missing, and make each failure's verdict false."""
