@@ -8,20 +8,24 @@ opened must be unchanged, and a few samples, the *probes*, must come out the sam
 import contextlib
 import enum
 import functools
+import itertools
 import logging
 import mmap
+import operator
 import os
+import struct
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from aioloader._base import native
 from aioloader._base.arrays import Bytes
-from aioloader._base.context import note_decryption, noting_decryption
+from aioloader._base.context import io_context, note_decryption, noting_decryption
 from aioloader._base.errors import StorageFailure, printable
 from aioloader._blocks import Skipped
 from aioloader._blocks.entry import (
@@ -47,7 +51,7 @@ from aioloader._blocks.watching import (
 )
 from aioloader._storage.cache import entries, views
 from aioloader._storage.cache.api import Cache
-from aioloader._storage.cache.decoded import DecodedEntry, SizeGuess
+from aioloader._storage.cache.decoded import DecodedEntry, LostEntryError, SizeGuess
 from aioloader._storage.errors import StorageError
 
 T = TypeVar("T")
@@ -64,8 +68,8 @@ Verdict: TypeAlias = Literal["same", "changed", "fails", "unreachable"]
 
 _FIRST_GUESS_BYTES = 1 << 20
 _MOST_CHECKS = 20
-_RECENT_SECONDS = 0.1
-"""How long a block that was found in order is used without another look at its file."""
+_VERSION = struct.Struct("=qq")
+"""A file's size and modification time, as the compiled core gives them."""
 _BLOCKS_PROBED_PER_PEER = 2
 _REPLACEMENTS_IN_A_CONTEST = 2
 """A peer may replace an entry once for a good reason, such as a file that was edited."""
@@ -190,6 +194,14 @@ class _MappedBlock(NamedTuple):
     block: SampleBlock
 
 
+class _TrustedBlock(NamedTuple):
+    """A block that may be served for as long as its file keeps this version."""
+
+    block: SampleBlock
+    path: bytes
+    version: bytes
+
+
 class _MappedBlocks:
     """The blocks that this process has parsed, since a shuffled batch reads a little of dozens.
 
@@ -197,30 +209,47 @@ class _MappedBlocks:
     lets go of its entry's content.
     """
 
-    def __init__(self, recent_seconds: float = _RECENT_SECONDS) -> None:
+    def __init__(self) -> None:
         self._blocks: dict[str, _MappedBlock] = {}
-        self._recent: dict[object, dict[int, SampleBlock]] = {}
-        self._recent_until, self._recent_at = 0.0, 0
-        self._recent_seconds = recent_seconds
+        self._trusted: dict[object, dict[int, _TrustedBlock]] = {}
+        self._changes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _MappedBlocks, (0,)  # A pickled copy is not told of the run's changes.
+        return _MappedBlocks, ()
 
-    def recent(self, way: object, changes: int) -> dict[int, SampleBlock]:
-        """Return the blocks that were noted just now, since the run's last change, to add to."""
-        now = time.monotonic()
-        if now >= self._recent_until or changes != self._recent_at:
-            self._recent, self._recent_at = {}, changes
-            self._recent_until = now + self._recent_seconds
-        return self._recent.setdefault(way, {})
+    def unchanged(self, numbers: list[int], way: object, changes: int) -> dict[int, SampleBlock]:
+        """Return those of these blocks that were trusted, and whose files are as they were then.
 
-    def has(self, name: str, block: SampleBlock) -> bool:
-        kept = self._blocks.get(name)
-        return kept is not None and kept.block is block
+        The compiled core looks at all the files in one call, without the GIL.
+        """
+        if changes != self._changes:
+            self._trusted, self._changes = {}, changes
+        trusted = self._trusted.get(way, {})
+        numbers = [number for number in numbers if number in trusted]
+        if not numbers or native.compiled is None:
+            return {}
+        blocks, paths, versions = zip(*map(trusted.__getitem__, numbers), strict=True)
+        now = np.empty((len(numbers), 2), np.int64)
+        native.compiled.stat_files(b"".join(paths), now)
+        found = zip(numbers, blocks, strict=True)
+        if now.tobytes() == b"".join(versions):
+            return dict(found)
+        return dict(itertools.compress(found, map(operator.eq, map(bytes, now), versions)))
+
+    def trust(self, number: int, way: object, changes: int, name: str, block: SampleBlock) -> None:
+        """Note a block for ``unchanged``, if it is mapped and the run has had no more changes."""
+        trusted, kept = self._trusted, self._blocks.get(name)
+        if kept is None or kept.block is not block or changes != self._changes:
+            return
+        status = views.checked_status(kept.path)
+        if status is not None:
+            path = os.fsencode(kept.path) + b"\0"
+            version = _VERSION.pack(status.st_size, status.st_mtime_ns)
+            trusted.setdefault(way, {})[number] = _TrustedBlock(block, path, version)
 
     def forget(self, name: str) -> None:
         self._blocks.pop(name, None)
-        self._recent = {}
+        self._trusted = {}
 
     def find(self, name: str) -> _MappedBlock | None:
         """Return what was kept of an entry, if that writing of it is still in the cache."""
@@ -261,7 +290,7 @@ class _Flag(enum.IntEnum):
     UNREACHABLE = 4
     """The storage has failed to give a check its input in this run."""
     CHANGES = 5
-    """Counts the passes, doubts and removals, after each of which blocks are looked at anew."""
+    """Counts the passes, doubts, removals and losses, after which blocks are looked at anew."""
 
 
 class BlockStore:
@@ -381,6 +410,8 @@ class BlockStore:
         kept = self._kept(place, source)
         if kept is not None:
             return kept
+        if not io_context().may_compute:
+            return self._view_without_maps(place, source)
         entry = self.entry(place, source, read)
         for _ in range(_MOST_CHECKS):
             content = entry.view()
@@ -392,22 +423,32 @@ class BlockStore:
             "each job a folder or a key of its own."
         )
 
+    def _view_without_maps(self, place: Place, source: BlockSource) -> SampleBlock:
+        """Return a block that needs no computing and no check, or raise ``LostEntryError``."""
+        with entries.disk_errors(self.cache.path):
+            content = views.view_of(self._path(place.name))
+        if content is not None:
+            head = Head.of(reader_of(content))
+            if self._trusts(place, source, head.stamp):
+                return self._block_in(place.name, head, content)
+        self.note_a_change()
+        raise LostEntryError(f"The cache entry {place.name} was lost before it was read.")
+
     def views(
         self, numbers: list[int], way: object, view: Callable[[int], tuple[Place, SampleBlock]]
     ) -> list[SampleBlock]:
-        """Return the blocks that ``view`` gives, which is not asked again for a moment.
+        """Return the blocks that ``view`` gives, which is asked again only after a change.
 
         ``way`` stands for all but a block's number that decides which entry that function views.
         """
+        changes = self.changes
         # A later cache that reads this one must be told each time what the blocks came from.
-        recent = {} if Recording.current() else self._mapped.recent(way, self.changes)
-        blocks = list(map(recent.get, numbers))
-        for at in [at for at, block in enumerate(blocks) if block is None]:
-            place, block = view(numbers[at])
-            blocks[at] = block
-            if self._mapped.has(place.name, block):
-                recent[numbers[at]] = block
-        return cast(list[SampleBlock], blocks)
+        found = {} if Recording.current() else self._mapped.unchanged(numbers, way, changes)
+        for number in numbers:
+            if number not in found:
+                place, found[number] = view(number)
+                self._mapped.trust(number, way, changes, place.name, found[number])
+        return [found[number] for number in numbers]
 
     def reading(self, read: Callable[[], T]) -> T:
         """Return what a function makes of ``views``, with a second try if a file was cut short."""
@@ -423,6 +464,13 @@ class BlockStore:
         """Tell whether an entry is there. If so, it counts as just used."""
         with entries.disk_errors(self.cache.path):
             return entries.is_whole(self._path(place.name))
+
+    def is_ready(self, place: Place, source: BlockSource) -> bool:
+        """Tell whether an entry is there and needs no more checks."""
+        if self._kept(place, source) is not None:
+            return True
+        found = self._read_record(place)
+        return found is not None and self._trusts(place, source, found[0])
 
     def is_sound(self, place: Place, source: BlockSource) -> bool:
         """Tell whether a stored entry may be served with no map run."""

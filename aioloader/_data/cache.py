@@ -101,6 +101,10 @@ def cache_nodes(nodes: Iterable[Node]) -> "list[CacheNode]":
     return [node for node in dict.fromkeys(nodes) if isinstance(node, CacheNode)]
 
 
+def is_a_cache(node: Node) -> bool:
+    return isinstance(node, CacheStep)
+
+
 class CacheStep(BlockOwner):
     """What ``cache`` is on any kind of data: a store, and a watch on the maps below it."""
 
@@ -208,6 +212,8 @@ class CacheNode(CacheStep):
         self._safe: dict[object, set[int]] = {}
         """The blocks that were found stored and right since ``_safe_since``, by their draws."""
         self._safe_since = 0.0
+        self._safe_changes = 0
+        """The store's ``changes`` at that time."""
         self._made_at: dict[str, float] = {}
         """When this pass last had each entry made."""
         self._was_indexed = self._is_whole = False
@@ -266,7 +272,7 @@ class CacheNode(CacheStep):
 
     def _check_all(self) -> bool:
         """Tell whether every sample is stored, and may be served with no map run."""
-        began, numbers = time.monotonic(), range(len(self.blocks))
+        began, changes, numbers = time.monotonic(), self.store.changes, range(len(self.blocks))
         # Marking an entry as used makes its readers compare its checksums again.
         may_be_evicted = self.shared and self.cache.max_bytes < _UNBOUNDED_BYTES
         for number in numbers:
@@ -278,12 +284,11 @@ class CacheNode(CacheStep):
             stored = self.store.view_checked(block.place.name, self.store.stamp_of(block.place))
             if stored is None or stored.header.failures:
                 return False
-        self._safe, self._safe_since = {(None, False): set(numbers)}, began
+        self._safe, self._safe_since, self._safe_changes = {None: set(numbers)}, began, changes
         return True
 
     def _begin_pass(self) -> None:
-        self._checked_in_pass, self.measured_in_pass, self._safe = set(), {}, {}
-        self._made_at = {}
+        self._checked_in_pass, self.measured_in_pass, self._made_at = set(), {}, {}
 
     # Reading samples.
 
@@ -318,7 +323,7 @@ class CacheNode(CacheStep):
         """Have these blocks computed if they are absent or stale, and leave them unpinned.
 
         A pin for each block of each batch would cost far more than building the batch. A roomy
-        cache evicts what was used longest ago. If a block goes all the same, its reader makes it.
+        cache evicts what was used longest ago. If a block goes all the same, a worker makes it.
         """
         now, safe = time.monotonic(), self._known_as_safe(reading)
         if safe.issuperset(numbers):
@@ -337,12 +342,13 @@ class CacheNode(CacheStep):
 
     def _known_as_safe(self, reading: Reading) -> set[int]:
         """Return the blocks that were found right too lately to have been evicted."""
-        now = time.monotonic()
+        now, changes = time.monotonic(), self.store.changes
         is_written_to = self.shared or not self._is_whole
-        if is_written_to and now - self._safe_since > self.cache.max_bytes / _MOST_BYTES_A_SECOND:
-            self._safe, self._safe_since = {}, now
+        is_old = now - self._safe_since > self.cache.max_bytes / _MOST_BYTES_A_SECOND
+        if changes != self._safe_changes or (is_written_to and is_old):
+            self._safe, self._safe_since, self._safe_changes = {}, now, changes
         draws = (reading.seed, reading.epoch, reading.salt) if self.options.varies else None
-        return self._safe.setdefault((draws, self.store.has_dropped), set())
+        return self._safe.setdefault(draws, set())
 
     async def prefetch(
         self, keys: Keys, context: SampleContext, runner: CoroutineRunner
@@ -772,7 +778,9 @@ class CachedTokens(NamedTuple):
 
         def measure_stored() -> None:
             for number in new:
-                found[number] = _measure_entry(number, columns, reading, False, node, None)
+                block = node.block(number, reading)
+                if node.store.is_ready(block.place, block):  # A lost one is for a worker.
+                    found[number] = _measure_entry(number, columns, reading, False, node, None)
 
         async def measure_alone(number: int) -> None:
             found[number] = await self._measure_block(number, columns, reading)

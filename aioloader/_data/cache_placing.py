@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aioloader._data.cache import CacheNode, CacheStep
+from aioloader._data.cache import CacheNode, is_a_cache
 from aioloader._data.node import Node
 from aioloader._storage.cache.api import Cache, TemporaryCache, as_cache
 
@@ -38,9 +38,7 @@ def cached(root: Node, cache: Cache | str | os.PathLike[str] | None, key: str | 
         if node.traits.is_indexed:
             if not node.is_sized:
                 raise TypeError("cache() needs a dataset with __len__.")
-            is_worth_it = node is root or (
-                node.traits.runs_users_code and not isinstance(node, CacheStep)
-            )
+            is_worth_it = node is root or (node.traits.runs_users_code and not is_a_cache(node))
             return new(CacheNode, node) if is_worth_it else node
         from aioloader._data import cache_streams  # Indexed data does without it.
 

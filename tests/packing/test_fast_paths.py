@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -10,11 +11,28 @@ import pytest
 import aioloader as al
 from aioloader._base import native
 from aioloader._data.mix import Picks
+from aioloader._storage.cache import views
 from tests.packing.kit import documents, indexed
 from tests.promises.kit import local
 
 LENGTHS = np.random.default_rng(0).integers(0, 40, 1500).tolist()
-HARMS = {"delete": os.unlink, "truncate": lambda path: os.truncate(path, 0)}
+
+
+def overwrite(path):
+    """Change the last tokens, which are in the second half of an entry, and keep its size."""
+    size = os.path.getsize(path)
+    with open(path, "r+b") as file:
+        file.seek(size - 1500)
+        file.write(b"\1" * 1000)
+
+
+HARMS = {
+    "delete": os.unlink,
+    "empty": lambda path: os.truncate(path, 0),
+    # The rest of a map's last page then reads as zeros, with no signal.
+    "shorten": lambda path: os.truncate(path, os.path.getsize(path) // 4096 * 4096 + 1),
+    "overwrite": overwrite,
+}
 
 
 def whole(loader):
@@ -88,22 +106,71 @@ def test_a_later_epoch_of_a_whole_cache_starts_no_worker(tmp_path, monkeypatch, 
         assert [batch["input_ids"].tolist() for batch in loader] == first
 
 
+def harm_entries(folder, harm):
+    for entry in folder.rglob("*-samples-*"):
+        with contextlib.suppress(FileNotFoundError):
+            HARMS[harm](entry)
+
+
 @pytest.mark.parametrize("harm", HARMS)
-def test_blocks_that_are_lost_in_mid_epoch_are_made_again(tmp_path, harm):
-    if harm == "truncate" and not native.SURVIVES_SIGBUS:
-        pytest.skip("Only the compiled core can read a map whose file was cut short.")
-    data = indexed(range(3000)).map(tokenize)
-    with local(data.pack(16), 1) as loader:
+def test_an_entry_that_was_just_read_is_not_trusted_after_damage(tmp_path, harm):
+    data = indexed(range(256)).map(tokenize).cache(tmp_path, key="v1")
+    assert data[0]["input_ids"].tolist() == [0]
+    # A write within the same tick of the clock would leave the file's time as it was.
+    for entry in tmp_path.rglob("*-samples-*"):
+        os.utime(entry, (1, 1))
+    views.release(str(tmp_path))
+    expected = [tokenize(n)["input_ids"].tolist() for n in range(256)]
+    assert data[0]["input_ids"].tolist() == [0]
+    time.sleep(0.03)  # A new time is ignored for a few times as long as a check takes.
+    harm_entries(tmp_path, harm)
+    assert [data[n]["input_ids"].tolist() for n in reversed(range(256))] == expected[::-1]
+
+
+class OnlyInWorkers:
+    """A map that records its calls in the process that made it."""
+
+    def __init__(self):
+        self.home, self.calls_at_home = os.getpid(), []
+
+    def __call__(self, n):
+        if os.getpid() == self.home:
+            self.calls_at_home.append(n)
+        return tokenize(n)
+
+
+@pytest.mark.falls_back("was lost before it was read")
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_blocks_that_are_lost_in_mid_epoch_are_made_again_by_workers(tmp_path, epoch, packed):
+    def loader_of(data):
+        data = data.pack(16) if packed else data
+        return al.DataLoader(data, 4, collate_fn=al.PadCollate(), max_buffer_bytes=4096)
+
+    with loader_of(indexed(range(1500)).map(tokenize)) as loader:
         expected = [batch["input_ids"].tolist() for batch in loader]
-    with local(data.cache(tmp_path, key="v1").pack(16), 1) as loader:
-        found = []
+    step, found = OnlyInWorkers(), []
+    with loader_of(indexed(range(1500)).map(step).cache(tmp_path, key="v1")) as loader:
+        for _ in range(epoch):
+            list(loader)
         for batch in loader:
             found.append(batch["input_ids"].tolist())
-            if len(found) == 100:
-                for entry in tmp_path.rglob("*-samples-*"):
-                    with contextlib.suppress(FileNotFoundError):
-                        HARMS[harm](entry)
+            if len(found) == 20:
+                step.calls_at_home.clear()
+                harm_entries(tmp_path, "delete")
     assert found == expected
+    assert not step.calls_at_home
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_setting_that_changes_after_an_epoch_without_workers_is_followed(cached):
+    setting = {"add": 0}
+    data = indexed(range(600)).map(lambda n: {"input_ids": np.array([n + setting["add"]])})
+    with al.DataLoader((data.cache() if cached else data).pack(6), 10) as loader:
+        for add in (0, 0, 1000, 1000):
+            setting["add"] = add
+            tokens = np.concatenate([batch["input_ids"].ravel() for batch in loader])
+            assert tokens.tolist() == list(range(add, add + 600))
 
 
 def test_the_keys_of_a_batch_do_not_carry_the_rows_that_were_planned_with_it():
