@@ -233,11 +233,9 @@ static void fuzz_mixing(void) {
 }
 
 static void fuzz_packing(void) {
-    uint64_t sizes[MOST_ROWS], used[MOST_ROWS] = {0}, total = 0, capacity = disturbed(below(30));
+    uint64_t sizes[MOST_ROWS], used[MOST_ROWS] = {0}, capacity = disturbed(below(30));
     size_t samples = below(MOST_ROWS);
-    for (size_t sample = 0; sample < samples; sample++) {
-        total += sizes[sample] = disturbed(below(20));
-    }
+    for (size_t sample = 0; sample < samples; sample++) sizes[sample] = disturbed(below(20));
     Buffer lengths = copied(sizes, samples * 8), rows = allocated(disturbed(samples * 8) % 256);
     Status status = best_fit(lengths, capacity, rows);
     for (size_t sample = 0; status == OK && sample < samples; sample++) {
@@ -246,12 +244,7 @@ static void fuzz_packing(void) {
         REQUIRE(!used[row] || sizes[sample] <= capacity - used[row]);
         used[row] += sizes[sample];
     }
-    Buffer out = allocated(disturbed(total * 8) % 2048);
-    status = fill_runs(lengths, lengths, out);
-    for (size_t run = 0, at = 0; status == OK && run < samples; run++) {
-        for (size_t left = sizes[run]; left; left--) REQUIRE(element(out, at++) == sizes[run]);
-    }
-    free(lengths.data), free(rows.data), free(out.data);
+    free(lengths.data), free(rows.data);
 }
 
 /* A flat image must stay flat, whatever the box. */

@@ -84,9 +84,6 @@ Status pick_sources(Buffer counts, Buffer shares, Buffer credits, Buffer patienc
  * a new one. Fills the int64 `out` with the numbers of those rows. */
 Status best_fit(Buffer lengths, uint64_t capacity, Buffer out);
 
-/* Fills `out` with each of the `values`, as often as its length says. All three are int64. */
-Status fill_runs(Buffer values, Buffer lengths, Buffer out);
-
 typedef struct {
     Buffer rgb;
     size_t height, width;

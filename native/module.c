@@ -74,10 +74,6 @@ static PyObject *py_find_runs(PyObject *module, PyObject *args) {
     return call_with_three(args, find_runs);
 }
 
-static PyObject *py_fill_runs(PyObject *module, PyObject *args) {
-    return call_with_three(args, fill_runs);
-}
-
 static PyObject *py_pick_sources(PyObject *module, PyObject *args) {
     Py_buffer views[5];
     Status status;
@@ -212,7 +208,6 @@ static PyMethodDef methods[] = {
     {"pick_sources", py_pick_sources, METH_VARARGS,
      "pick_sources(counts, shares, credits, patience, out)"},
     {"best_fit", py_best_fit, METH_VARARGS, "best_fit(lengths, capacity, out)"},
-    {"fill_runs", py_fill_runs, METH_VARARGS, "fill_runs(values, lengths, out)"},
     {"count_integers", py_count_integers, METH_VARARGS, "count_integers(data, lengths, counts)"},
     {"expand_integers", py_expand_integers, METH_VARARGS,
      "expand_integers(data, lengths, out, wide, vector=True)"},

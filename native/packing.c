@@ -134,14 +134,3 @@ Status best_fit(Buffer lengths, uint64_t capacity, Buffer out) {
     free(open);
     return OK;
 }
-
-Status fill_runs(Buffer values, Buffer lengths, Buffer out) {
-    if (values.size != lengths.size) return WRONG_SIZE;
-    size_t filled = 0;
-    for (size_t run = 0; run < values.size / 8; run++) {
-        uint64_t value = element(values, run), length = element(lengths, run);
-        if (length > out.size / 8 - filled) return WRONG_SIZE;
-        for (size_t end = filled + length; filled < end; filled++) store(out, filled, value);
-    }
-    return filled * 8 == out.size ? OK : WRONG_SIZE;
-}

@@ -565,10 +565,7 @@ class _BatchLayout:
             column[self._padding] = 0
 
     def segments(self, column: Indices) -> None:
-        if native.compiled is None:
-            column[...] = np.repeat(self._segments, self._runs)
-        else:
-            native.compiled.fill_runs(self._segments, self._runs, column)
+        column[...] = np.repeat(self._segments.astype(np.int32), self._runs)  # It halves the copy.
 
 
 def _in_order(cuts: Sequence[Cut], sizes: Indices) -> Array:
