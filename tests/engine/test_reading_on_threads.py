@@ -51,6 +51,20 @@ def test_a_file_that_is_cut_short_between_epochs_is_a_data_error(rows, tmp_path)
             list(loader)
 
 
+@pytest.mark.falls_back("ChangedError|lost a page")
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("cut", range(3))
+def test_one_of_many_files_that_is_cut_inside_a_page_gives_no_zeros(tmp_path, cut, num_workers):
+    for number in range(40):
+        np.save(tmp_path / f"{number:02}.npy", np.ones((4, 8), np.uint8))
+    path = tmp_path / f"{cut * 13:02}.npy"
+    with al.DataLoader(al.read_npy(tmp_path / "*.npy"), 160, num_workers=num_workers) as loader:
+        list(loader)
+        os.truncate(path, path.stat().st_size - 3)
+        with pytest.raises(al.DataError, match=path.name):
+            list(loader)
+
+
 @pytest.mark.parametrize("kind", ["arrays", "list", "generator", "mix"])
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_steps_that_travel_as_a_range_have_the_batches_and_states_of_single_ones(
