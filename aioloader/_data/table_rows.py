@@ -1,5 +1,6 @@
-"""The rows of tables in memory, whose own ``[]`` gives a column: pyarrow, pandas and polars."""
+"""The rows of tables in memory, read a column at a time: pyarrow, pandas, polars, Hugging Face."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -7,17 +8,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aioloader._base.arrays import Array, Indices, arrow_dtype, edges_of, grouped
+from aioloader._base.arrays import Array, Indices, arrow_dtype, distinct, edges_of, grouped
 from aioloader._base.errors import logged_fallback
 from aioloader._base.native import run_of
-from aioloader._collate.collate import default_collate
+from aioloader._collate.tree import Ragged, Values, rows_of, split
 from aioloader._data.keys import as_indices
 
-Column: TypeAlias = tuple[Any, Array | list[Any]]
-"""A column's name and some of its values. They are an array if each is a number of its dtype."""
+Cells: TypeAlias = Array | Ragged | list[Any]
+"""Some values of a column: numbers of one dtype, lists of Python's numbers, or anything else."""
+Column: TypeAlias = tuple[Any, Cells]
 
 _FEW_ROWS = 4
 """This many rows are read quicker cell by cell than by taking them from every column."""
+_MOST_HUGGING_FACE_BYTES = 1 << 30
+"""A larger dataset may well wait for the disk, which a pool's workers do side by side."""
 
 
 def is_instance(target: Any, module: str, name: str) -> bool:
@@ -59,33 +63,28 @@ class TableRows:
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
         columns = self._by_name(list(rows))
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        values = map(self._in_samples, columns.values())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
 
-    def batches(self, rows: Any, edges: Sequence[int]) -> list[dict[Any, Any]]:
-        """Return the collated rows between each two edges, without making a sample of any."""
-        spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        columns = self._by_name(rows)
-        parts = [
-            [values[span] for span in spans]
-            if isinstance(values, np.ndarray)
-            # In a tuple, a value that is a list is collated as a field of a sample is.
-            else [default_collate(list(zip(values[span])))[0] for span in spans]
-            for values in columns.values()
-        ]
-        return [dict(zip(columns, batch, strict=True)) for batch in zip(*parts, strict=True)]
+    def batches(self, rows: Any, edges: Sequence[int]) -> list[Any] | None:
+        """Return the gathered rows between each two edges, without making a sample of any."""
+        columns = {
+            name: Values(cells, is_final=_is_text(cells)) if isinstance(cells, list) else cells
+            for name, cells in self._by_name(rows).items()
+        }
+        return split(columns, [stop - start for start, stop in itertools.pairwise(edges)])
 
     def batch(self, rows: Any) -> dict[Any, Any] | None:
-        """Return the collated rows, unless a part of them might be collated in another way."""
+        """Return the gathered rows, unless joining them with others might change a dtype."""
         columns = self._by_name(rows)
-        listed = [values for values in columns.values() if isinstance(values, list)]
-        is_plain = all({str, bytes}.issuperset(map(type, values)) for values in listed)
+        is_plain = all(_is_text(cells) for cells in columns.values() if isinstance(cells, list))
         return columns if columns and is_plain else None
 
     def columns(self, rows: Indices) -> list[Column]:
         """Return each column's name, and its values in these rows."""
         raise NotImplementedError
 
-    def _by_name(self, rows: Any) -> dict[Any, Array | list[Any]]:
+    def _by_name(self, rows: Any) -> dict[Any, Cells]:
         named = self.columns(as_indices(rows, len(self)))
         columns = dict(named)
         if len(columns) < len(named):
@@ -93,40 +92,137 @@ class TableRows:
             raise ValueError(f"A table's columns need distinct names, but they are {names}.")
         return columns
 
+    def _in_samples(self, cells: Cells) -> Array | list[Any]:
+        return [row.tolist() for row in cells.rows()] if isinstance(cells, Ragged) else cells
+
+
+def _is_text(values: list[Any]) -> bool:
+    return {str, bytes}.issuperset(map(type, values))
+
 
 class ArrowRows(TableRows):
-    _chunks: tuple[list[Any], Indices] | None = None
     _can_take = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowRows, (self.table,)
 
     def columns(self, rows: Indices) -> list[Column]:
-        names = self.table.column_names
-        if len(rows) > _FEW_ROWS and self._can_take:
+        cells = self._taken(rows) if len(rows) > _FEW_ROWS else None
+        if cells is None:
+            places = rows.tolist()
+            cells = [
+                self._typed([column[row].as_py() for row in places], dtype)
+                for column, dtype in zip(self.table.columns, self._dtypes, strict=True)
+            ]
+        return list(zip(self.table.column_names, cells, strict=True))
+
+    @functools.cached_property
+    def _dtypes(self) -> list[np.dtype[Any] | None]:
+        return [_number_dtype(kind) for kind in self.table.schema.types]
+
+    @functools.cached_property
+    def _chunks(self) -> tuple[list[Any], Indices]:
+        is_chunked = is_instance(self.table, "pyarrow", "Table")
+        chunks = self.table.to_batches() if is_chunked else [self.table]
+        return chunks, edges_of([len(chunk) for chunk in chunks])
+
+    def _taken(self, rows: Indices) -> list[Cells] | None:
+        if self._can_take:
             with logged_fallback("pyarrow cannot take rows of a column.", NotImplementedError):
-                return list(zip(names, map(_values_of, self._take(rows).columns), strict=True))
+                return list(map(self._cells, self._take(rows).columns, self._dtypes))
             self._can_take = False
-        places = rows.tolist()
-        return [
-            (name, _typed([column[row].as_py() for row in places], arrow_dtype(column.type)))
-            for name, column in zip(names, self.table.columns, strict=True)
-        ]
+        return None
 
     def _take(self, rows: Indices) -> Any:
         """Take rows a chunk at a time. ``Table.take`` would first join all the chunks."""
-        table = sys.modules["pyarrow"].Table
-        if self._chunks is None:
-            chunks = self.table.to_batches() if isinstance(self.table, table) else [self.table]
-            self._chunks = chunks, edges_of([len(chunk) for chunk in chunks])
         chunks, edges = self._chunks
         if len(chunks) == 1:
             return chunks[0].take(_arrow_indices(rows))
-        groups = grouped(run_of(edges, rows))
-        taken = [chunks[at].take(_arrow_indices(rows[own] - edges[at])) for at, own in groups]
+        table, numbers = sys.modules["pyarrow"].Table, run_of(edges, rows)
+        inner = rows - edges[numbers]
+        if len(distinct(numbers)) * _FEW_ROWS > len(rows):
+            places = zip(numbers.tolist(), inner.tolist(), strict=True)
+            singles = [chunks[at].slice(row, 1) for at, row in places]
+            return table.from_batches(singles).combine_chunks()
+        groups = grouped(numbers)
+        taken = [chunks[at].take(_arrow_indices(inner[own])) for at, own in groups]
         order = np.empty_like(rows)
         order[np.concatenate([own for _, own in groups])] = np.arange(len(rows))
         return table.from_batches(taken).take(_arrow_indices(order))
+
+    def _cells(self, column: Any, dtype: np.dtype[Any] | None) -> Cells:
+        if getattr(column, "num_chunks", 0) == 1:
+            column = column.chunk(0)
+        if not (column.null_count or hasattr(column, "chunks")):
+            cells = _ragged(column) if dtype is None else self._numbers(column, dtype)
+            if cells is not None:
+                return cells
+        return self._typed(column.to_pylist(), dtype)
+
+    def _numbers(self, column: Any, dtype: np.dtype[Any]) -> Array | None:
+        return _viewed(column, dtype).copy()
+
+    def _typed(self, values: list[Any], dtype: np.dtype[Any] | None) -> list[Any]:
+        """Give numbers their column's dtype, so that a batch has it too. A null float is NaN."""
+        if dtype is None:
+            return values
+        null = dtype.type("nan") if dtype.kind == "f" else None
+        return [null if value is None else dtype.type(value) for value in values]
+
+
+class HuggingFaceRows(ArrowRows):
+    """The rows of a ``datasets.Dataset``, with the values of Python that its own ``[]`` gives."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset.data.table)
+        self._dataset = dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HuggingFaceRows, (self._dataset,)  # It pickles as the names of its files.
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @staticmethod
+    def can_read(target: Any) -> bool:
+        """Tell whether an object is a dataset that only turns its table into Python's values."""
+        if type(target) is not getattr(sys.modules.get("datasets"), "Dataset", None):
+            return False
+        features = [getattr(one, "feature", one) for one in target.features.values()]
+        return (
+            hasattr(target, "_indices")
+            and {type(one).__name__ for one in features} <= {"Value", "ClassLabel"}
+            and HuggingFaceRows(target).is_unformatted
+            and target.data.table.get_total_buffer_size() <= _MOST_HUGGING_FACE_BYTES
+        )
+
+    @property
+    def is_unformatted(self) -> bool:
+        """Whether there is no format or transform, which a script may set at any time."""
+        format = self._dataset.format
+        return format["type"] is None and format["columns"] == self.table.column_names
+
+    def columns(self, rows: Indices) -> list[Column]:
+        return super().columns(rows if self._places is None else self._places[rows])
+
+    @functools.cached_property
+    def _places(self) -> Indices | None:
+        """Where each row is in the table, after a ``shuffle``, a ``select`` or a ``filter``."""
+        indices = self._dataset._indices
+        if indices is None:
+            return None
+        chunks = [chunk for chunk in indices.column(0).chunks if len(chunk)]
+        places = [_viewed(chunk, arrow_dtype(chunk.type)) for chunk in chunks]
+        return np.concatenate(places, dtype=np.int64, casting="unsafe")
+
+    def _numbers(self, column: Any, dtype: np.dtype[Any]) -> Array | None:
+        return _as_python(column, dtype)
+
+    def _typed(self, values: list[Any], dtype: np.dtype[Any] | None) -> list[Any]:
+        return values
+
+    def _in_samples(self, cells: Cells) -> Array | list[Any]:
+        return rows_of(cells) if isinstance(cells, np.ndarray) else super()._in_samples(cells)
 
 
 def _arrow_indices(rows: Indices) -> Any:
@@ -136,17 +232,38 @@ def _arrow_indices(rows: Indices) -> Any:
     return pyarrow.Array.from_buffers(pyarrow.int64(), len(rows), buffers)
 
 
-def _values_of(column: Any) -> Array | list[Any]:
-    dtype = arrow_dtype(column.type)
-    if dtype is None or dtype.kind not in "iuf" or column.null_count:
-        return _typed(column.to_pylist(), dtype)
-    # ``to_numpy`` would import pandas, and give an array that cannot be written to.
-    return np.concatenate(
-        [
-            np.frombuffer(chunk.buffers()[1], dtype, len(chunk), chunk.offset * dtype.itemsize)
-            for chunk in getattr(column, "chunks", [column])
-        ]
-    )
+def _number_dtype(kind: Any) -> np.dtype[Any] | None:
+    dtype = arrow_dtype(kind)
+    return dtype if dtype is not None and dtype.kind in "iuf" else None
+
+
+def _viewed(column: Any, dtype: Any) -> Array:
+    """Return a column of numbers as an array. pyarrow's ``to_numpy`` would import pandas."""
+    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+
+
+def _as_python(column: Any, dtype: np.dtype[Any]) -> Array | None:
+    """Return numbers as they collate once they are Python's, if their dtype alone decides that."""
+    if dtype in (np.uint64, np.float16):
+        return None
+    return _viewed(column, dtype).astype(np.float64 if dtype.kind == "f" else np.int64)
+
+
+def _ragged(column: Any) -> Ragged | None:
+    """Return a column of lists of numbers, unless one is empty or has a null."""
+    pyarrow = sys.modules["pyarrow"]
+    if type(column) is pyarrow.FixedSizeListArray:
+        edges = (column.offset + np.arange(len(column) + 1)) * column.type.list_size
+    elif type(column) in (pyarrow.ListArray, pyarrow.LargeListArray):
+        edges = _viewed(column.offsets, arrow_dtype(column.offsets.type)).astype(np.int64)
+    else:
+        return None
+    values = column.values[edges[0] : edges[-1]]
+    dtype = _number_dtype(values.type)
+    if dtype is None or values.null_count or not np.diff(edges).all():
+        return None
+    items = _as_python(values, dtype)
+    return None if items is None else Ragged(items, edges - edges[0])
 
 
 class PandasRows(TableRows):
@@ -174,11 +291,3 @@ class PolarsRows(TableRows):
 
 def _plain(value: Any) -> Any:
     return value.to_list() if hasattr(value, "to_list") else value
-
-
-def _typed(values: list[Any], dtype: np.dtype[Any] | None) -> list[Any]:
-    """Give numbers their column's dtype, so that a batch has it too. A null float becomes NaN."""
-    if dtype is None or dtype.kind not in "iuf":
-        return values
-    null = dtype.type("nan") if dtype.kind == "f" else None
-    return [null if value is None else dtype.type(value) for value in values]

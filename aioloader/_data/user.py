@@ -23,7 +23,7 @@ from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices,
 from aioloader._data.lazy_arrays import LazyArray, is_lazy, layout_by_chunks, lazily
 from aioloader._data.node import Identity, Node, Prefetched, Traits, Transform
 from aioloader._data.reading import await_in_bulk
-from aioloader._data.table_rows import TableRows, by_row, is_instance
+from aioloader._data.table_rows import HuggingFaceRows, TableRows, by_row, is_instance
 
 _PLAIN_SEQUENCES = (list, tuple, range, np.ndarray)
 _HUGGING_FACE_SPLITS = ("DatasetDict", "IterableDatasetDict")
@@ -63,6 +63,8 @@ def node_for_object(target: Any, *, sized: bool, opens: bool) -> Node:
         return LazyArrayNode(target)
     if any(is_instance(target, "datasets", name) for name in _HUGGING_FACE_SPLITS):
         raise TypeError(f"This holds the splits {list(target)}. Pass one, as in data['train'].")
+    if HuggingFaceRows.can_read(target):
+        return HuggingFaceNode(target)
     target = by_row(target)
     kind = TableRowsNode if isinstance(target, TableRows) else UserDatasetAdapter
     return kind(target, sized=sized, opens=opens)
@@ -144,7 +146,7 @@ class UserDatasetAdapter(Node):
         if self.traits.reads_in_bulk:
             batch.position, batch.salt = context.positions[0], context.salts[0]
             with in_bulk(keys):
-                samples = self._one_for_each_key(target.__getitems__(as_list(keys)), keys)
+                samples = self._one_for_each_key(self._read_many(keys), keys)
             yield from samples
             return
         for key, position, salt in zip(
@@ -177,6 +179,9 @@ class UserDatasetAdapter(Node):
     def worker_part(self) -> Node:
         return Prefetched.replacing(self) if self.traits.is_async else self
 
+    def _read_many(self, keys: Keys) -> Any:
+        return self.target.__getitems__(as_list(keys))
+
     def _one_for_each_key(self, samples: Any, keys: Keys) -> list[Any]:
         name = f"{type(self.target).__name__}.__getitems__"
         if isinstance(samples, dict):
@@ -198,7 +203,28 @@ class TableRowsNode(UserDatasetAdapter):
         return self.target.batch(keys)
 
     def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any] | None:
-        return self.target.batches(keys, edges) or None
+        return self.target.batches(keys, edges)  # type: ignore[no-any-return]
+
+
+class HuggingFaceNode(UserDatasetAdapter):
+    """Reads a Hugging Face dataset from its table, for as long as it has no format."""
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target, sized=True, opens=False)
+        self.traits = replace(self.traits, gathers=True, needs_workers=False)
+        self._rows = HuggingFaceRows(target)
+
+    def gather(self, keys: Keys, allocate: Allocate) -> Any | None:
+        return self._rows.batch(keys) if self._can_read(keys) else None
+
+    def gather_many(self, keys: Keys, edges: Sequence[int], allocate: Allocate) -> list[Any] | None:
+        return self._rows.batches(keys, edges) if self._can_read(keys) else None
+
+    def _read_many(self, keys: Keys) -> Any:
+        return (self._rows if self._can_read(keys) else self.target).__getitems__(as_list(keys))
+
+    def _can_read(self, keys: Keys) -> bool:
+        return _are_indices(keys) and self._rows.is_unformatted
 
 
 class SubclassAdapter(Transform):

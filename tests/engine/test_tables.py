@@ -60,3 +60,14 @@ def test_a_table_is_gathered_into_the_batches_that_its_rows_collate_to(batch_siz
             assert repr(batch) == repr(expected)
             assert batch["id"].flags.writeable
         assert (loader.stats().samples, loader.stats().workers) == (300, 0)
+
+
+def test_a_tables_lists_are_padded_as_its_rows_are():
+    lists = [[n] * (n % 4 + 1) for n in range(100)]
+    gaps = [[] if n > 90 else one for n, one in enumerate(lists)]
+    table = pa.table({"id": range(100), "a": pa.array(lists, pa.list_(pa.int8())), "b": gaps})
+    rows, pad = table.to_pylist(), al.PadCollate()
+    with al.DataLoader(table, 5, collate_fn=pad) as loader:
+        assert repr(list(loader)) == repr([pad(rows[at : at + 5]) for at in range(0, 100, 5)])
+    with local(table, 10, collate_fn=list) as loader:
+        assert next(iter(loader)) == rows[:10]
