@@ -6,8 +6,6 @@ imports on first use is inside it. Each epoch is checked to hold every sample.
 """
 
 import argparse
-import contextlib
-import functools
 import statistics
 import sys
 from fnmatch import fnmatch
@@ -16,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.report import machine, table
 from benchmarks.wide import inputs
-from benchmarks.wide.trial import Server
+from benchmarks.wide.trial import run_in_turn
 from benchmarks.wide.uses import USES
 from benchmarks.workloads import DATA
 
@@ -40,7 +38,7 @@ def libraries(use, way):
     return tuple(modules)
 
 
-def race(use, given, server):
+def race(use, given):
     """Return the median figures by size and way, or raise if a trial failed."""
     ways = [loop for loop in given.loops if loop == "for" or use.awaited] + ["other"]
     results = {}
@@ -49,12 +47,10 @@ def race(use, given, server):
         if isinstance(use.data, inputs.Stored):
             use.data(rows, given.data)
         trials = {way: [] for way in ways}
+        arguments = {"name": use.name, "rows": rows, "root": str(given.data), "cpu": given.quick}
+        orders = [(libraries(use, way), {**arguments, "way": way}) for way in ways]
         for _ in range(given.rounds):
-            for way in ways:
-                order = {"name": use.name, "way": way, "rows": rows, "root": str(given.data)}
-                figures = server(libraries(use, way)).run(**order, cpu=given.quick)
-                if "error" in figures:
-                    raise RuntimeError(f"{way}, {rows} rows: {figures['error']}")
+            for way, figures in zip(ways, run_in_turn(orders), strict=True):
                 trials[way].append(figures["seconds"] + figures["cpu"])
         for way in ways if given.rounds else []:
             results[size, way] = [statistics.median(one) for one in zip(*trials[way], strict=True)]
@@ -146,31 +142,23 @@ def main(arguments=None):
     given = _parse(arguments)
     given.data.mkdir(parents=True, exist_ok=True)
     results, failures = {}, []
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def server(modules):
-            return stack.enter_context(contextlib.closing(Server(modules)))
-
-        for name in given.names:
-            needed = {module.split(".")[0] for module in libraries(USES[name], "other")}
-            if missing := [module for module in needed if not find_spec(module)]:
-                print(f"{name} is skipped, since {missing[0]} is not installed.")
-                continue
-            try:
-                results[name] = race(USES[name], given, server)
-            except RuntimeError as error:
-                failures.append(f"`{name}` FAILED under {error}")
-                continue
-            except KeyboardInterrupt:
-                failures.append(
-                    f"INTERRUPTED at `{name}`, so the figures leave out the later uses."
-                )
-                break
-            if given.quick:
-                print(*quick_lines(name, results[name]), sep="\n", flush=True)
-            else:
-                print(name, end=" ", file=sys.stderr, flush=True)
+    for name in given.names:
+        needed = {module.split(".")[0] for module in libraries(USES[name], "other")}
+        if missing := [module for module in needed if not find_spec(module)]:
+            print(f"{name} is skipped, since {missing[0]} is not installed.")
+            continue
+        try:
+            results[name] = race(USES[name], given)
+        except RuntimeError as error:
+            failures.append(f"`{name}` FAILED under {error}")
+            continue
+        except KeyboardInterrupt:
+            failures.append(f"INTERRUPTED at `{name}`, so the figures leave out the later uses.")
+            break
+        if given.quick:
+            print(*quick_lines(name, results[name]), sep="\n", flush=True)
+        else:
+            print(name, end=" ", file=sys.stderr, flush=True)
     if any(results.values()) and not given.quick:
         print(f"\n{machine()}\n\n{report(results, given.sizes, given.loops)}")
     for failure in failures:

@@ -1,19 +1,14 @@
-"""Two epochs of one use, in a process that has run nothing before.
-
-Importing torch takes longer than most trials. So a server makes the imports once and forks for
-each trial. There is a server for each set of libraries, so that none carries another's.
-"""
+"""Two epochs of one use, in a process that has run nothing before."""
 
 import asyncio
 import contextlib
+import io
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -26,51 +21,59 @@ _ROOT = Path(__file__).parents[2]
 _TRIAL_SECONDS = 120
 
 
-class Server:
-    def __init__(self, modules):
-        # The libraries come first, since aioloader imports more if asyncio is there before it.
-        code = f"import {', '.join(modules)}, {__name__}; {__name__}.serve()"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", code], cwd=_ROOT, text=True, **pipes
-        )
+def run_in_turn(orders):
+    """Return the figures of each trial. An order is its modules and the arguments of `trial`.
 
-    def run(self, **order):
-        """Return the figures of a trial, or a dict with its ``error``."""
-        print(json.dumps(order), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+    Importing torch takes longer than most trials, so all the processes import at once.
+    """
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(_started(modules)) for modules, _ in orders]
+        for process in processes:
+            process.stdout.readline()
+        return [
+            _figures(process, arguments)
+            for process, (_, arguments) in zip(processes, orders, strict=True)
+        ]
 
-    def close(self):
-        self._process.communicate()
+
+@contextlib.contextmanager
+def _started(modules):
+    # The libraries come first, since aioloader imports more if asyncio is there before it.
+    code = f"import {', '.join(modules)}, {__name__}; {__name__}.serve()"
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen(
+            [sys.executable, "-c", code],
+            cwd=_ROOT,
+            env={**os.environ, "TMPDIR": scratch},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _figures(process, arguments):
+    try:
+        output, _ = process.communicate(json.dumps(arguments), _TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        output = ""
+    if not output:
+        raise RuntimeError("{way}, {rows} rows".format(**arguments))
+    return json.loads(output)
 
 
 def serve():
     usage.settle()
-    for line in sys.stdin:
-        with tempfile.TemporaryDirectory() as scratch:
-            result = Path(scratch, "result.json")
-            result.write_text(json.dumps({"error": "The trial crashed or took too long."}))
-            child = os.fork()
-            if child == 0:
-                _be_the_trial(json.loads(line), scratch, result)
-            os.waitpid(child, 0)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child, signal.SIGKILL)
-            print(result.read_text(), flush=True)
-
-
-def _be_the_trial(order, scratch, result):
-    try:
-        os.setpgid(0, 0)
-        signal.alarm(_TRIAL_SECONDS)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        tempfile.tempdir = scratch
-        result.write_text(json.dumps(trial(**order)))
-    except Exception as error:
-        traceback.print_exc()
-        result.write_text(json.dumps({"error": f"{type(error).__name__}: {error}"}))
-    finally:
-        os._exit(0)
+    print("ready", flush=True)
+    arguments = json.load(sys.stdin)
+    with contextlib.redirect_stdout(io.StringIO()):
+        figures = trial(**arguments)
+    print(json.dumps(figures))
 
 
 class Clock:
