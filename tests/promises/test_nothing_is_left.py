@@ -56,7 +56,9 @@ class Held:
         return sorted(map(str, self._now() - self._before))
 
     def _now(self):
-        return Counter([*leaks.descriptors(), *leaks.children(), *threading.enumerate()])
+        # Newer anyio has one pool for the whole process, and ends its idle threads itself.
+        threads = [one for one in threading.enumerate() if not hasattr(one, "pool")]
+        return Counter([*leaks.descriptors(), *leaks.children(), *threads])
 
 
 @contextlib.contextmanager
