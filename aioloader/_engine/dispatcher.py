@@ -30,13 +30,18 @@ Hold: TypeAlias = Callable[[Keys], AbstractAsyncContextManager[object]]
 # A message costs the loader about 0.3 ms, so small batches travel together, up to these limits.
 _JOB_SECONDS = 0.012
 _JOB_BYTES = 4 << 20
-_JOB_BATCHES = 512
+_JOB_BATCHES = 64
+"""A user's code may turn slow or its samples large, which shows only once a job is done."""
+_HARMLESS_JOB_BATCHES = 512
 _CONSUMER_SECONDS = 0.1
 """A job lasts the consumer no longer than this, so one with slow steps has little read ahead."""
 _FIRST_JOB_BATCHES = 8
 """A pass starts with jobs no larger than this, so that no worker waits for a long plan."""
 _HARMLESS_BYTES = 1 << 20
 """Jobs that only copy start at this size. Larger ones pay only once their memory is reused."""
+_QUICK_STEP_SECONDS = 0.001
+"""A consumer whose steps are shorter waits for each message, unless jobs soon grow large."""
+_PEEKED_BATCHES = 4
 _GUESSED_BYTES = 64 << 20
 """The size that a batch is taken to have before one has been seen."""
 
@@ -68,7 +73,7 @@ class PrefetchTuner:
         self._build_seconds = self._step_seconds = 0.0
         self._taken, self._stepped = stats.batches, stats.seconds - stats.waited
         self._job_batches, self._built = 1, 0
-        self.most_job_batches = _JOB_BATCHES
+        self.most_job_batches = _HARMLESS_JOB_BATCHES if is_harmless else _JOB_BATCHES
 
     def job_size(self, sent: int) -> int:
         """Return the most batches for one job, once ``sent`` batches of this pass are under way."""
@@ -111,10 +116,15 @@ class PrefetchTuner:
             _JOB_BYTES / self._batch_bytes,
             self.most_job_batches,
             self._batches_that_fit(1) / self._jobs_ahead,
-            # A consumer that wants only a few batches has few more read.
-            max(taken / 8, _HARMLESS_BYTES / self._batch_bytes if self._is_harmless else 0),
+            max(self._earned(), _HARMLESS_BYTES / self._batch_bytes if self._is_harmless else 0),
         )
         self._job_batches = max(1, int(min(limits)))
+
+    def _earned(self) -> float:
+        """Return a job's size by the batches taken, so that a consumer of few has few more read."""
+        if self._step_seconds < _QUICK_STEP_SECONDS:
+            return self._taken - _PEEKED_BATCHES
+        return self._taken / 8
 
     def _batches_that_fit(self, guessed_bytes: int) -> int:
         return max(1, int(self._max_bytes // (self._batch_bytes or guessed_bytes)))

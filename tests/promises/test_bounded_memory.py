@@ -39,6 +39,14 @@ def test_prefetch_factor_bounds_the_batches_ahead(factor):
         assert most_ahead(loader, data.reads, factor) == factor
 
 
+def test_a_long_run_of_quick_samples_leaves_few_of_the_users_calls_ahead():
+    """Any of them could be the first that is slow or large."""
+    data = Logged(10**6)
+    with local(data, prefetch_factor=2) as loader:
+        for taken, _ in enumerate(itertools.islice(loader, 3000), 1):
+            assert len(data.reads) - taken <= 4 * 64
+
+
 def test_max_buffer_bytes_bounds_the_bytes_ahead():
     reads = []
     with local(counted_blocks(reads), prefetch_factor=100, max_buffer_bytes=4 * MIB) as loader:
