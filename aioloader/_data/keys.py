@@ -157,6 +157,8 @@ class BatchContext:
     """How often a generator was asked for before, by position, depth and index."""
     allocate: Allocate = np.empty
     """Gives arrays that reach the consumer with no further copy."""
+    only_looks_up: bool = False
+    """Whether the samples lie ready in memory, so that none is slow or makes a random draw."""
 
     def generator(self, index: int, depth: int) -> "np.random.Generator":
         """Return the generator that the ``random_map`` at this depth gives the sample in hand.

@@ -80,7 +80,7 @@ def read_samples(
     # These are looked up once, since the inner loop runs for every sample.
     yielder, cells, append = progress.yielder, progress.cells, result.samples.append
     job = cells[JOB] or 1
-    stride = _SAMPLES_AT_ONCE if _hands_over(node) else 1
+    stride = _SAMPLES_AT_ONCE if context.batch.only_looks_up or _hands_over(node) else 1
     seed = SEED_BLOCK.get()
     seeding = _BlockSeeding(keys, block_rows, seed) if block_rows and seed else None
     token = CURRENT_BATCH.set(context.batch)

@@ -49,7 +49,7 @@ class TakeNode(Transform):
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         samples, batch = self.inner.read(keys, context), context.batch
-        if not self.inner.traits.is_endless:
+        if batch.only_looks_up or not self.inner.traits.is_endless:
             yield from samples
             return
         # Endless data has only epoch 0, so the same rows have the same draws too.

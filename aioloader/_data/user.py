@@ -105,10 +105,10 @@ class UserDatasetAdapter(Node):
         # A coroutine for each sample is preferred to one blocking call for them all.
         bulk = read_many is not None and (is_async(read_many) or not is_async(read_one))
         awaits = is_async(read_many if bulk else read_one)
-        is_in_memory = type(target) in (*_PLAIN_SEQUENCES, dict)
+        self._is_in_memory = type(target) in (*_PLAIN_SEQUENCES, dict)
         self.traits = Traits(
             is_async=awaits,
-            needs_workers=not (awaits or is_in_memory),
+            needs_workers=not (awaits or self._is_in_memory),
             runs_users_code=True,
             reads_in_bulk=bulk,
             maps_in_bulk=bulk,
@@ -142,6 +142,9 @@ class UserDatasetAdapter(Node):
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         target, batch = self.target, context.batch
+        if self._is_in_memory and batch.only_looks_up:
+            yield from map(target.__getitem__, as_list(keys))
+            return
         # The target may index one of our datasets, whose draws depend on the sample in hand.
         if self.traits.reads_in_bulk:
             batch.position, batch.salt = context.positions[0], context.salts[0]

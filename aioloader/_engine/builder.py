@@ -261,7 +261,7 @@ class BatchBuilder:
             # A map may change its sample in place, and a later step may have to borrow this one.
             values = [copied(value) for value in values]
         batch = BatchContext(settings.seed, task.epoch, task.draws, values)
-        batch.allocate = allocate
+        batch.allocate, batch.only_looks_up = allocate, self._reads_together
         samples, errors = read_samples(
             self.node,
             task.keys,
