@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from benchmarks import corpus, report, server
+from benchmarks import corpus, report, server, zstd
 from benchmarks.fresh import fresh
 from benchmarks.workloads import DATA
 
@@ -45,8 +45,6 @@ _PAGE_KEYS = 1_000
 
 def write_files(root, documents_in_a_file):
     """Return a folder whose subfolder ``raw`` holds the corpus as it was published."""
-    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    zstd = importlib.import_module(module)
     folder = root / f"shares-{documents_in_a_file}"
     if not (folder / "raw").exists():
         (folder / "draft").mkdir(parents=True, exist_ok=True)

@@ -23,15 +23,11 @@ from typing import NamedTuple
 import numpy as np
 
 import aioloader as al
+from benchmarks import zstd
 from benchmarks.soak_corpus import SOURCE_STRIDE, WrongTokens
 from benchmarks.soak_rank import Rank, Ranks, SoakFailed
 from benchmarks.soak_remote import survivors
 from tests.support.server import Server
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 FAULTS = {"server faults": 35, "worker kills": 20, "rank kills": 20, "job kills": 25}
 EPOCHS = 2

@@ -25,7 +25,7 @@ _ARROW = ("pyarrow.parquet", "pyarrow.csv", "pyarrow.compute")
 
 def libraries(use, way):
     """Return what is imported before the clock starts."""
-    modules = ["aioloader", "zstandard", "PIL.JpegImagePlugin"]
+    modules = ["aioloader", "PIL.JpegImagePlugin"]
     if use.against in ("pyarrow", "datasets"):
         modules += _ARROW
         # pyarrow imports pandas when it first converts a column, which is not the loop's fault.

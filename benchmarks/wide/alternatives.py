@@ -15,6 +15,8 @@ import tarfile
 
 import numpy as np
 
+from benchmarks import zstd
+
 rng = np.random.default_rng(0)
 
 
@@ -188,12 +190,8 @@ def hugging_face(reader, paths, scratch):
 
 
 def _lines(path):
-    if path.endswith(".zst"):
-        import zstandard
-
-        with zstandard.open(path) as file:
-            return file.read().splitlines()
-    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+    opener = {".zst": zstd.open, ".gz": gzip.open}.get(os.path.splitext(path)[1], open)
+    with opener(path, "rb") as file:
         return file.read().splitlines()
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 import aioloader as al
+from benchmarks import zstd
 
 _FILES = 4
 _GROUP_ROWS = 20_000
@@ -241,9 +242,7 @@ def jsonl(folder, rows):
 
 @Stored
 def jsonl_zstd(folder, rows):
-    import zstandard
-
-    _write_jsonl(folder, sentences(rows), ".zst", zstandard.compress)
+    _write_jsonl(folder, sentences(rows), ".zst", zstd.compress)
 
 
 @Stored

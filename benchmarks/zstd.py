@@ -1,0 +1,10 @@
+"""zstd, which is in the standard library from Python 3.14."""
+
+import sys
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import compress, open
+else:
+    from backports.zstd import compress, open
+
+__all__ = ["compress", "open"]
