@@ -444,7 +444,9 @@ def _loader_of_samples(data: Any) -> DataLoader:
     return DataLoader(data, None, num_workers=0, seed=seed, world_size=1)
 
 
-def _loader_at_open(node: Node, rows: int, *, in_workers: bool) -> DataLoader:
+def _loader_at_open(
+    node: Node, rows: int, collate_fn: Callable[[list[Any]], Any], *, in_workers: bool
+) -> DataLoader:
     """Return the loader through which an eager filter reads, with the opening loader's workers."""
     opening = OPENING.get(None)
     options: dict[str, Any] = {"num_workers": 0}
@@ -452,7 +454,7 @@ def _loader_at_open(node: Node, rows: int, *, in_workers: bool) -> DataLoader:
         options = dict(opening.options) if opening else {}
     if opening and opening.tolerance == "any":
         options["on_error"] = "skip"  # The filter itself covers all but crashes and timeouts.
-    return DataLoader(dataset_over(node), rows, collate_fn=list, world_size=1, **options)
+    return DataLoader(dataset_over(node), rows, collate_fn=collate_fn, world_size=1, **options)
 
 
 def _own_node(dataset: object) -> Any:

@@ -146,3 +146,25 @@ def test_a_sample_of_any_kind_is_judged_again_only_if_it_has_changed(make):
     changing = al.dataset(range(8)).map(lambda _: make(next(calls) % 9)).filter(first_sight)
     with pytest.raises(al.DataError, match="not repeatable"):
         loaded(changing, num_workers=0)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_predicate_may_remember_samples_and_change_them(is_mapped, num_workers):
+    def first_sight(row):
+        text = row.pop("text")
+        is_new = text not in seen
+        seen.add(text)
+        return is_new
+
+    seen, data = set(), al.dataset([{"n": n, "text": n // 2} for n in range(5000)])
+    unique = (data.map(dict) if is_mapped else data).filter(first_sight)
+    assert [row["n"] for row in loaded(unique, num_workers=num_workers)] == [*range(0, 5000, 2)]
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 60}])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_predicate_may_open_another_filter(is_mapped, options):
+    odd, data = al.dataset(range(8)).filter(lambda n: n % 2), al.dataset(range(8))
+    few = (data.map(int) if is_mapped else data).filter(lambda n: n < len(odd))
+    assert loaded(few, num_workers=0, **options) == [0, 1, 2, 3]

@@ -14,6 +14,7 @@ import anyio
 from anyio import to_thread
 
 from aioloader._base.calls import CallPolicy
+from aioloader._base.context import update_io_context
 from aioloader._base.read_ahead import GROUP
 from aioloader._base.waiting import post, running_loop, settle
 from aioloader._base.work import READ, STEP_TIMES, StepTimes
@@ -242,6 +243,7 @@ class CoroutineRunner:
 
         def run(times: StepTimes) -> T:
             STEP_TIMES.set(times)
+            update_io_context(coroutines=None)  # A filter that this code opens would wait for it.
             return function()
 
         async with self._one_thread:

@@ -15,7 +15,6 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     Callable,
-    Iterable,
     Iterator,
     Mapping,
     Sequence,
@@ -28,7 +27,6 @@ import cloudpickle
 import msgspec
 import numpy as np
 import xxhash
-from anyio import to_thread
 
 from aioloader._base.arrays import rough_size
 from aioloader._base.context import io_context
@@ -44,11 +42,11 @@ from aioloader._base.errors import (
 from aioloader._base.layout import Layout
 from aioloader._base.settings import OPENING
 from aioloader._base.waiting import Once
-from aioloader._base.work import STEP_TIMES, step_name, yielding
+from aioloader._base.work import PROGRESS, STEP_TIMES, GilYielder, Progress, step_name, yielding
 from aioloader._data.blocks import UNSTORED_BLOCK_ROWS, Reading, Skipped, read_block, with_skips
 from aioloader._data.flat_map import BlockStep, Outputs, any_failed, has_failed
 from aioloader._data.keys import Keys, SampleContext, as_indices, as_list, in_bulk
-from aioloader._data.maps import has_coroutines, require_callable
+from aioloader._data.maps import MapNode, has_coroutines, require_callable
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.routing import SliceNode, SubsetNode
 from aioloader._data.skips import FailureRun
@@ -57,8 +55,8 @@ from aioloader._data.user import is_async
 
 _MOST_COMPUTED_ROWS = 128
 """The most samples in a batch that is read at open, if a user's code makes them."""
-_STORED_BYTES, _MOST_STORED_ROWS = 1 << 20, 4096
-"""The most in such a batch if the samples come from files, whose size is known."""
+_STORED_BYTES, _MOST_ROWS = 1 << 20, 4096
+"""The most in such a batch if the samples' size is known, as it is in files."""
 _JUDGED_SECONDS, _JUDGED_BYTES = 0.02, 2 << 20
 """Batches that arrive within these limits are judged together, on one trip to a thread."""
 
@@ -109,11 +107,11 @@ class Predicate(NamedTuple):
 
 
 class LoaderOver(Protocol):
-    """Returns a loader of a node's samples, in order and in lists. The engine is a layer above."""
+    """Returns a loader of a node's samples, in order. The engine is a layer above."""
 
     def __call__(
-        self, node: Node, rows: int, *, in_workers: bool
-    ) -> AbstractAsyncContextManager[AsyncIterable[list[Any]]]: ...
+        self, node: Node, rows: int, collate_fn: Callable[[list[Any]], Any], *, in_workers: bool
+    ) -> AbstractAsyncContextManager[AsyncIterable[Any]]: ...
 
 
 def filtered(
@@ -225,9 +223,9 @@ class EagerFilterNode(SubsetNode):
             return
         with in_bulk(keys):
             digests = self._digests[as_indices(keys, len(self.keys))].tolist()
-        predicate = self._predicate
+        predicate, is_shown_whole = self._predicate, self._predicate.columns is None
         for digest, sample in zip(digests, samples, strict=True):
-            is_same = _digest(predicate.shown(sample)) == digest
+            is_same = _digest(sample if is_shown_whole else predicate.shown(sample)) == digest
             if not is_same and (is_async(predicate.fn) or not predicate.keeps(sample)):
                 raise mark_final(self._not_the_one_kept())
             yield sample
@@ -254,7 +252,10 @@ class EagerFilterNode(SubsetNode):
         else:
             judging = _Judging(narrow, self._predicate._replace(columns=None))
         try:
-            await judging.go_on(self._loader_over, in_workers=_is_computed(inner))
+            if _needs_no_loader(inner) and not is_async(self._predicate.fn):
+                await judging.run_on_a_thread()
+            else:
+                await judging.go_on(self._loader_over, in_workers=_is_computed(inner))
         except Exception as error:
             is_asked_for = OPENING.get(None) is not None
             is_the_workers = is_asked_for and isinstance(error, WorkerError | TimeoutError)
@@ -274,6 +275,43 @@ def _is_computed(node: Node) -> bool:
     return traits.runs_users_code and bool(traits.needs_workers or traits.is_async or traits.steps)
 
 
+def _may_vary(node: Node) -> bool:
+    """Return whether a node's samples are checked on delivery: computed ones, and a list's."""
+    return _is_computed(node) or (node.traits.runs_users_code and not node.traits.gathers)
+
+
+def _needs_no_loader(node: Node) -> bool:
+    """Return whether a node's samples need no fetching, no worker and no time limit."""
+    traits, opening = node.traits, OPENING.get(None)
+    if traits.is_stored or traits.is_async or traits.has_block_work or traits.reads_in_bulk:
+        return False
+    if not _is_computed(node):
+        return _may_vary(node)
+    if opening is None or opening.options["num_workers"] != 0:
+        return False
+    return all(opening.options[name] is None for name in ("executor", "timeout", "worker_init_fn"))
+
+
+class _Shown(NamedTuple):
+    """What a predicate is shown of some samples in a row.
+
+    A user's code may give another sample next time, or crash and leave a gap. So its samples come
+    with their keys and digests. For other data those two lists are empty.
+    """
+
+    samples: list[Any]
+    keys: list[int]
+    digests: list[int]
+
+    @staticmethod
+    def of_samples(samples: list[Any]) -> "_Shown":
+        return _Shown(samples, [], [])
+
+    @staticmethod
+    def of_triples(triples: list[tuple[Any, int, int]]) -> "_Shown":
+        return _Shown(*(list(map(operator.itemgetter(at), triples)) for at in range(3)))
+
+
 class _Judging:
     """One run of a predicate over a node, which can go on after its workers have failed."""
 
@@ -288,15 +326,47 @@ class _Judging:
         self.digests: list[int] = []
         self.skips: dict[int, str] = {}
 
+    async def run_on_a_thread(self) -> None:
+        """Judge each sample as soon as it is read, so that none need be copied or kept."""
+        runner, progress = io_context().coroutines or CoroutineRunner(), Progress()
+        try:
+            await runner.run_on_thread(lambda: self._read_and_judge(progress))
+        finally:
+            progress.abandon(1)
+
+    def _read_and_judge(self, progress: Progress) -> None:
+        progress.yielder = GilYielder()
+        PROGRESS.set(progress)
+        fn, is_shown_whole = self._predicate.fn, self._predicate.columns is None
+        is_computed = _is_computed(self._node)
+
+        def keeps(sample: Any) -> bool:
+            shown = sample if is_shown_whole else self._predicate.shown(sample)
+            # What a predicate changes in a sample lasts only if that is a list's own.
+            digest = _digest(shown) if is_computed else None
+            if not fn(shown):
+                return False
+            self.digests.append(_digest(shown) if digest is None else digest)
+            return True
+
+        verdicts, rows = MapNode(self._node, keeps, False, function_name(fn), None), len(self._node)
+        while self.position < rows:
+            keys = np.arange(self.position, min(self.position + _MOST_ROWS, rows))
+            self._note(keys.tolist(), read_block(verdicts, keys, self._reading, progress))
+
     async def go_on(self, loader_over: LoaderOver, *, in_workers: bool) -> None:
-        shown = _ShownSamples(self._node, self._predicate.columns, self._reading)
+        """Judge the rest of the samples, as a loader brings them."""
+        node, collate = self._node, _Shown.of_samples
+        if _may_vary(node):
+            node, collate = _Digested(node, self._predicate.columns), _Shown.of_triples
+        shown = _ShownSamples(node, self._reading)
         rest = SliceNode(shown, slice(self.position, None)) if self.position else shown
         rest.is_read_at_open = True
         self.is_waiting_for_workers = in_workers
         batches_in_all = 64 if in_workers else 4  # Small data still gives each worker many.
         rows = min(max(len(self._node) // batches_in_all, 4), self._most_rows())
         async with (
-            loader_over(rest, rows, in_workers=in_workers) as batches,
+            loader_over(rest, rows, collate, in_workers=in_workers) as batches,
             contextlib.aclosing(_joined(batches)) as joined,
         ):
             async for batch in joined:
@@ -306,34 +376,26 @@ class _Judging:
         self._pass_over(len(self._node))
 
     def _most_rows(self) -> int:
-        if _is_computed(self._node):
+        if _may_vary(self._node):
             return _MOST_COMPUTED_ROWS
         layout = self._node.layout()
         if not layout.block_bytes:
-            is_at_hand = self._node.traits.runs_users_code  # It is a list, and nothing is copied.
-            return _MOST_STORED_ROWS if is_at_hand else UNSTORED_BLOCK_ROWS
+            is_at_hand = self._node.traits.runs_users_code  # It is a table in memory.
+            return _MOST_ROWS if is_at_hand else UNSTORED_BLOCK_ROWS
         rows = _STORED_BYTES * layout.rows // (layout.block_bytes * max(layout.blocks, 1))
-        return min(max(rows, 4), _MOST_STORED_ROWS)
+        return min(max(rows, 4), _MOST_ROWS)
 
-    async def _judge(self, batch: list[Any]) -> None:
-        keys: Sequence[int] = range(self.position, self.position + len(batch))
-        samples, digests = batch, []
-        if _is_computed(self._node):
-            keys, samples, digests = (list(map(operator.itemgetter(at), batch)) for at in range(3))
-        verdicts = await self._predicate.judge(samples, function_name(self._predicate.fn))
+    async def _judge(self, shown: _Shown) -> None:
+        verdicts = await self._predicate.judge(shown.samples, function_name(self._predicate.fn))
+        self._note(shown.keys or range(self.position, self.position + len(verdicts)), verdicts)
+        self.digests += itertools.compress(shown.digests, verdicts)
+
+    def _note(self, keys: Sequence[int], verdicts: list[Any]) -> None:
         if keys[-1] - self.position >= len(keys) or any_failed(verdicts):
             self._note_skips(list(keys), verdicts)
         else:
             self.position, self._failures.length = keys[-1] + 1, 0
         self.kept += itertools.compress(keys, verdicts)
-        if digests:
-            self.digests += itertools.compress(digests, verdicts)
-        elif self._node.traits.runs_users_code:  # It is a list, which its owner may yet edit.
-            kept = itertools.compress(samples, verdicts)
-            self.digests += await to_thread.run_sync(self._digests_of, list(kept))
-
-    def _digests_of(self, samples: list[Any]) -> list[int]:
-        return list(map(_digest, map(self._predicate.shown, yielding(samples))))
 
     def _note_skips(self, keys: list[int], verdicts: list[Any]) -> None:
         """Record the samples that failed or are missing, and make each failure's verdict false."""
@@ -354,36 +416,29 @@ class _Judging:
         self.position = stop
 
 
-async def _joined(batches: AsyncIterable[list[Any]]) -> AsyncGenerator[list[Any], None]:
+async def _joined(batches: AsyncIterable[_Shown]) -> AsyncGenerator[_Shown, None]:
     """Yield the samples of several quick batches at a time, and an error after those before it."""
-    samples: list[Any] = []
-    size, due = 0, time.perf_counter()
+    joined, size, due = _Shown([], [], []), 0, time.perf_counter()
     try:
         async for batch in batches:
-            samples += batch
-            size += rough_size(batch)
+            for column, more in zip(joined, batch, strict=True):
+                column.extend(more)
+            size += rough_size(batch.samples)
             if size > _JUDGED_BYTES or time.perf_counter() > due:
-                yield samples
-                samples, size, due = [], 0, time.perf_counter() + _JUDGED_SECONDS
+                yield joined
+                joined, size, due = _Shown([], [], []), 0, time.perf_counter() + _JUDGED_SECONDS
     except Exception:
-        if samples:
-            yield samples
+        if joined.samples:
+            yield joined
         raise
-    if samples:
-        yield samples
+    if joined.samples:
+        yield joined
 
 
 class _ShownSamples(Transform):
-    """Gives what a predicate sees of each sample.
+    """Gives a node's samples with the draws of no epoch, and a ``Skipped`` for a failure."""
 
-    A user's code may give another sample next time, or crash and leave a gap. So each sample of
-    such code comes between its key and its digest.
-    """
-
-    def __init__(self, inner: Node, columns: Sequence[str] | None, reading: Reading) -> None:
-        self._may_vary = _is_computed(inner)
-        if self._may_vary:
-            inner = _Digested(inner, columns)
+    def __init__(self, inner: Node, reading: Reading) -> None:
         super().__init__(inner, gathers=False, reads_in_bulk=True)
         self._reading = reading
 
@@ -395,24 +450,22 @@ class _ShownSamples(Transform):
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
         values = list(context.values()) if self.traits.is_prefetched else None
-        samples: Iterable[Any]
         if self._reading.tolerance == "none":
             # They are read as they are asked for, so that the loader blames the right one.
-            samples = self.inner.read(keys, self._reading.context(len(keys), values))
-        else:
-            samples = read_block(self.inner, keys, self._reading, prefetched=values)
-        if not self._may_vary:
-            yield from samples
-            return
-        for key, sample in zip(as_list(keys), samples, strict=True):
-            shown, digest = (sample, None) if isinstance(sample, Skipped) else sample
-            yield key, shown, digest
+            return self.inner.read(keys, self._reading.context(len(keys), values))
+        samples = read_block(self.inner, keys, self._reading, prefetched=values)
+        if not isinstance(self.inner, _Digested):
+            return iter(samples)
+        return (
+            (sample, key, 0) if isinstance(sample, Skipped) else sample
+            for sample, key in zip(samples, as_list(keys), strict=True)
+        )
 
 
 class _Digested(Transform):
-    """Gives a copy of what a predicate sees of each sample, and its digest.
+    """Gives a copy of what a predicate sees of each sample, its key and its digest.
 
-    Both are made before the next sample is read, since a user's code may refill one buffer.
+    Those are made before the next sample is read, since a user's code may refill one buffer.
     """
 
     def __init__(self, inner: Node, columns: Sequence[str] | None) -> None:
@@ -426,11 +479,12 @@ class _Digested(Transform):
         return Identity()
 
     def read(self, keys: Keys, context: SampleContext) -> Iterator[Any]:
-        for sample in self.inner.read(keys, context):
-            if self._predicate.columns is not None:
+        is_shown_whole = self._predicate.columns is None
+        for sample, key in zip(self.inner.read(keys, context), as_list(keys), strict=True):
+            if not is_shown_whole:
                 with contextlib.suppress(Exception):  # The predicate meets the error too.
                     sample = self._predicate.shown(sample)
-            yield copy_sample(sample), _digest(sample)
+            yield copy_sample(sample), key, _digest(sample)
 
 
 def _refuse(sample: Any) -> bool:
@@ -470,7 +524,8 @@ class _Digester(pickle.Pickler):
 
 def _pickled_digest(value: Any) -> int:
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
-        return xxhash.xxh3_64_intdigest(value.tobytes(), _digest((value.dtype.num, value.shape)))
+        seed = _digest((value.dtype.num, value.shape))
+        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(value), seed)
     if isinstance(value, np.number):
         return xxhash.xxh3_64_intdigest(value.tobytes(), value.dtype.num)
     digester = _Digester()
