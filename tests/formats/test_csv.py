@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aioloader as al
+from aioloader._formats.csv.header import Header
+from aioloader._formats.csv.rows import RowCutter
 
 CLEAN = 'id,name,price,zip\n1,"Zoë, ""Z""",1234.5,01234\n2,Bob,-2,90210\n'
 SEMICOLONS = 'id;name;price;zip\n1;"Zoë, ""Z""";1234,5;01234\n2;Bob;-2;90210\n'
@@ -299,6 +301,14 @@ def test_a_cut_never_falls_inside_a_row(small_parts, tmp_path_factory, pairs, co
     path = tmp_path_factory.mktemp("cut") / "a.csv"
     write(gzip.compress(data) if compressed else data, path)
     assert list(al.read_csv(path, delimiter=",")) == rows
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(['"', '"a"', '""', ',"\n",', *",\n\ra "])), st.booleans())
+def test_counting_quotes_ends_rows_where_the_pattern_alone_does(pieces, spaced):
+    data = "".join(pieces).encode()
+    cutter = RowCutter("a.csv", Header(",", spaced, True, ["a"], 1, 0), 1)
+    assert cutter._end_of_rows(data) == cutter._rows.match(data).end()
 
 
 def test_a_quote_inside_a_cell_is_plain_text(small_parts):

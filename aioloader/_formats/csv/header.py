@@ -60,7 +60,10 @@ class _Row(NamedTuple):
     @property
     def filled(self) -> int:
         """How many cells it has, less the empty ones at the end."""
-        return max((n for n, cell in enumerate(self.cells, 1) if cell), default=0)
+        count = len(self.cells)
+        while count and not self.cells[count - 1]:
+            count -= 1
+        return count
 
 
 def line_error(name: str, line: int, reason: str) -> DataError:
@@ -98,12 +101,16 @@ def read_header(
     """
     _refuse_foreign(name, start)
     lines = start[:HEAD_BYTES].splitlines(keepends=True)
-    texts = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace") for line in lines]
+    text = start[:HEAD_BYTES].decode(errors="replace")
+    texts = io.StringIO(text, newline="").readlines()
+    if "\ufeff" in text:
+        texts = [line.removeprefix("\ufeff") for line in texts]
     hint = _HINT.fullmatch(texts[0]) if texts else None
     if hint:  # Excel reads and writes the delimiter on a line of its own.
         delimiter, texts[0] = delimiter or hint[1], "\n"
     is_whole = len(start) <= HEAD_BYTES
-    samples = {mark: _sample(texts, mark, quotes, is_whole) for mark in delimiter or _DELIMITERS}
+    marks = delimiter or [mark for mark in _DELIMITERS if mark == "," or mark in text]
+    samples = {mark: _sample(texts, mark, quotes, is_whole) for mark in marks}
     delimiter = _choose_delimiter(name, samples)
     rows = samples[delimiter]
     if not rows:

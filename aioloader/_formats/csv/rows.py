@@ -92,7 +92,7 @@ class RowCutter:
         """Return where the whole and well-formed rows at the start of these bytes end."""
         if not self._has_quotes(data):
             return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        match = self._rows.match(data)
+        match = self._rows.match(data, _end_of_plain_rows(data, self._header.delimiter))
         assert match is not None  # It matches no rows too.
         return match.end()
 
@@ -166,6 +166,25 @@ class RowCutter:
 
     def _error(self, lines_before: int, reason: str) -> DataError:
         return line_error(self._name, self._line + lines_before, reason)
+
+
+def _end_of_plain_rows(data: bytes, delimiter: str) -> int:
+    """Return where the last whole row ends if every quote before it encloses a cell, and else 0.
+
+    Quotes then open and close in turn, which arrays show many times as fast as the pattern.
+    """
+    codes = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    end = data.rfind(b"\n")
+    count = int(quotes.searchsorted(end))
+    while count % 2:  # This line ends inside a cell.
+        end = data.rfind(b"\n", 0, int(quotes[count - 1]))
+        count = int(quotes.searchsorted(end))
+    opening, closing = quotes[0:count:2], quotes[1:count:2]
+    is_edge = np.zeros(256, bool)
+    is_edge[list(b'"\r\n' + delimiter.encode())] = True  # A doubled quote closes and opens.
+    neighbours = np.concatenate([opening[opening > 0] - 1, closing + 1])
+    return end + 1 if is_edge[codes[neighbours]].all() else 0
 
 
 def _whole(column: Any) -> Any:
