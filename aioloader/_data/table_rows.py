@@ -69,7 +69,7 @@ class TableRows:
     def batches(self, rows: Any, edges: Sequence[int]) -> list[Any] | None:
         """Return the gathered rows between each two edges, without making a sample of any."""
         columns = {
-            name: Values(cells, is_final=_is_text(cells)) if isinstance(cells, list) else cells
+            name: cells if _is_gathered(cells) else Values(rows_of(cells), is_final=False)
             for name, cells in self._by_name(rows).items()
         }
         return split(columns, [stop - start for start, stop in itertools.pairwise(edges)])
@@ -77,8 +77,7 @@ class TableRows:
     def batch(self, rows: Any) -> dict[Any, Any] | None:
         """Return the gathered rows, unless joining them with others might change a dtype."""
         columns = self._by_name(rows)
-        is_plain = all(_is_text(cells) for cells in columns.values() if isinstance(cells, list))
-        return columns if columns and is_plain else None
+        return columns if columns and all(map(_is_gathered, columns.values())) else None
 
     def columns(self, rows: Indices) -> list[Column]:
         """Return each column's name, and its values in these rows."""
@@ -96,8 +95,9 @@ class TableRows:
         return [row.tolist() for row in cells.rows()] if isinstance(cells, Ragged) else cells
 
 
-def _is_text(values: list[Any]) -> bool:
-    return {str, bytes}.issuperset(map(type, values))
+def _is_gathered(cells: Cells) -> bool:
+    """Tell whether cells are a column of a gathered batch as they are."""
+    return not isinstance(cells, list) or {str, bytes}.issuperset(map(type, cells))
 
 
 class ArrowRows(TableRows):

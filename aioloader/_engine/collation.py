@@ -197,6 +197,8 @@ def _types_at(places: Iterable[str | None], rules: Rules, *, mapped: bool) -> Co
         kept = {name: rule for name, rule in rules.items() if not nulls.changes_whole_batches(rule)}
         return ColumnTypes({}, kept)
     each = [types.dtypes if types else {} for types in distinct]
+    if each and each.count(each[0]) == len(each):
+        return ColumnTypes(each[0], rules)
     shared = [name for name in each[0] if all(name in one for one in each)] if each else []
     return ColumnTypes(
         {name: np.result_type(*(one[name] for one in each)) for name in shared}, rules

@@ -162,6 +162,20 @@ def test_ragged_lists_with_nulls_are_a_list_in_batches_with_no_null(tmp_path, wa
     assert_same(found["n"], [[array(x) for x in nested[:2]], nested[2:4], [array([[7]]), None]])
 
 
+def test_a_large_row_group_of_numbers_keeps_each_rows_values_together(tmp_path):
+    ids = np.arange(150_001)
+    columns = {
+        "id": ids,
+        "rare": pa.array(ids / 2, mask=ids % 1001 == 0),
+        "odd": ids % 2 == 1,
+        "pair": pa.FixedSizeListArray.from_arrays(pa.array(ids.repeat(2)), 2),
+    }
+    found = by_column(read(tmp_path, columns), len(ids))
+    np.testing.assert_equal(found["rare"][0], np.where(ids % 1001, ids / 2, np.nan))
+    np.testing.assert_equal(found["odd"][0], columns["odd"])
+    np.testing.assert_equal(found["pair"][0], np.stack([ids, ids], axis=1))
+
+
 def test_a_partition_key_with_nulls_is_a_list_unless_it_is_filled(tmp_path):
     pq.write_to_dataset(pa.table({"x": [1, 2], "year": [2020, None]}), tmp_path, ["year"])
     assert_same(by_column(al.read_parquet(tmp_path), 1)["year"], [[2020], [None]])

@@ -91,7 +91,7 @@ async def test_shuffled_batches_soon_take_no_read(tmp_path, monkeypatch):
     source.gather(first, np.empty)
     reads = recording(monkeypatch, DecodedReader, "read")
     for batch in others:
-        assert source.gather(batch, np.empty)["name"].rows() == [f"n{n}" for n in batch]
+        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
     assert not reads
 
 
@@ -104,7 +104,7 @@ async def test_a_row_group_that_stays_on_the_disk_has_its_directory_read_once(
     source = await opened(al.read_parquet, path)
     parsed = recording(monkeypatch, reader, "read_directory")
     for batch in np.random.default_rng(0).integers(0, 3_000, (5, 8)):
-        assert source.gather(batch, np.empty)["name"].rows() == [f"n{n}" for n in batch]
+        assert source.gather(batch, np.empty)["name"] == [f"n{n}" for n in batch]
     assert len(parsed) == 1
 
 

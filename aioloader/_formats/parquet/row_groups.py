@@ -28,6 +28,9 @@ from aioloader._storage.storage import Storage
 
 _MAX_TEXT_ROWS = 1024
 """The most rows in a part that has text, whose size a dictionary hides from the footer."""
+_COLUMN_BYTES = 1 << 20
+"""Numbers are decoded in long runs, while their dictionary stays in the processor's cache."""
+_MOST_NUMBERS_BYTES = 16 << 20
 _BUFFER_BYTES = 64 << 10
 
 _INT96, _BYTE_ARRAY = 3, 6
@@ -112,7 +115,7 @@ class RowGroup(Group):
         }
         done = 0
         parted = [field for field in fields if field.name not in whole]
-        for rows, part in self._parts(source, parted, joins=True):
+        for rows, part in self._even_parts(source, parted):
             part |= {name: column[done : done + rows] for name, column in whole.items()}
             part |= {name: self._converted(name, part[name]) for name in changed & part.keys()}
             done += rows
@@ -122,19 +125,38 @@ class RowGroup(Group):
         if done != self.rows:
             raise ValueError(f"it holds {done} rows, but the footer says {self.rows}")
 
+    def _even_parts(
+        self, source: "_ArrowFile", fields: Sequence[Field]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield parts of the size that records are best written in, whatever size is decoded."""
+        size = self._rows_in(part_bytes(len(self.footer.leaves_of(self.columns))))
+        for rows, part in self._parts(source, fields, in_bulk=True):
+            step = rows if rows < 2 * size else size
+            for at in range(0, rows, step):
+                yield (
+                    min(step, rows - at),
+                    {name: one[at : at + step] for name, one in part.items()},
+                )
+
     def _parts(
-        self, source: "_ArrowFile", fields: Sequence[Field], *, joins: bool = False, **options: Any
+        self,
+        source: "_ArrowFile",
+        fields: Sequence[Field],
+        *,
+        in_bulk: bool = False,
+        **options: Any,
     ) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield the rows in each part, and its columns.
 
-        Text is decoded a few rows at a time. With ``joins``, parts that prove small are made one.
+        Text is decoded a few rows at a time. ``in_bulk``, such parts are joined if they prove
+        small, and parts with no text are large.
         """
         names = [field.name for field in fields]
-        size = self._part_rows(names)
+        size = self._part_rows(names, in_bulk=in_bulk)
         if not fields:
             yield from ((min(size, self.rows - at), {}) for at in range(0, self.rows, size))
             return
-        enough = part_bytes(len(names)) // 2 if joins else 0
+        enough = part_bytes(len(names)) // 2 if in_bulk else 0
         parts, held = [], 0
         for part in self._open(source, fields, **options).iter_batches(size, use_threads=False):
             parts.append(part)
@@ -147,18 +169,20 @@ class RowGroup(Group):
         if parts:
             yield _joined(parts, names)
 
-    def _part_rows(self, names: Sequence[str]) -> int:
+    def _part_rows(self, names: Sequence[str], *, in_bulk: bool) -> int:
         table = self._chunks(names)
-        rows = (
-            self.rows
-            * part_bytes(len(table))
-            // (int(self.footer.decoded_bytes(self.columns)[0]) + 1)
-        )
+        size = part_bytes(len(table))
         text_bytes = int(table[table[:, TYPE] >= _BYTE_ARRAY, PAGE_BYTES].sum())
-        if text_bytes:
-            # Through a dictionary, every row may repeat one value as large as all the pages.
-            rows = min(rows, _MAX_TEXT_ROWS, expansion_limit(self.file.size) // text_bytes)
-        return max(1, rows)
+        if not text_bytes:
+            bulk = min(len(table) * _COLUMN_BYTES, _MOST_NUMBERS_BYTES) if in_bulk else 0
+            return self._rows_in(max(size, bulk))
+        # Through a dictionary, every row may repeat one value as large as all the pages.
+        most = min(_MAX_TEXT_ROWS, expansion_limit(self.file.size) // text_bytes)
+        return max(1, min(self._rows_in(size), most))
+
+    def _rows_in(self, size: int) -> int:
+        """Return about how many rows take this many bytes once decoded, and one at least."""
+        return max(1, self.rows * size // (int(self.footer.decoded_bytes(self.columns)[0]) + 1))
 
     def _read_whole(self, source: "_ArrowFile", field: Field) -> Any:
         column = self._open(source, [field]).read(use_threads=False).column(0).combine_chunks()

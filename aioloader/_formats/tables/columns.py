@@ -68,7 +68,7 @@ def describe(kind: Any) -> str:
     kind = plain(kind)
     dtype = arrow_dtype(kind)
     if dtype is not None:
-        return str(dtype)
+        return _name_of(dtype)
     if is_list(kind):
         shape = shape or (getattr(kind, "list_size", -1),)
         return f"{describe(kind.value_type)}{list(shape)}"

@@ -470,7 +470,8 @@ class StoredRows:
                     return numbers.astype(wide, copy=False)
             return Values(self._values(column), is_final=rule is Holds.NULL_SCALARS)
         if column.form in ("string", "bytes"):
-            return Values(self._values(column), is_final=True)
+            texts = self._values(column)
+            return texts if nulls is None else Values(texts, is_final=True)
         if column.form == "struct" and (nulls is None or isinstance(rule, Mapping)):
             rules = rule if isinstance(rule, Mapping) else {}
             return {

@@ -166,7 +166,7 @@ def widened(name: str, column: Any, kind: ColumnType) -> Any:
 def conform(column: Any, kind: Any) -> Any:
     """Return a column's values in a wider type, or raise ``ValueError`` if one would change."""
     pa = arrow()
-    if describe(column.type) == describe(kind):
+    if column.type == kind or describe(column.type) == describe(kind):
         return column
     column = unwrap(column)
     if pa.types.is_null(column.type):
