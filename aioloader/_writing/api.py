@@ -183,10 +183,10 @@ class _Run:
         if not self._functions:
             options["collate_fn"] = self._format.encode_or_refuse
             # Rows that are at hand take less time to encode than to send to a worker and back.
-            # That does not hold for a tar's, which may be images to compress.
             is_at_hand = not (pool_pays(node) or node.traits.streams_files or node.traits.is_async)
-            if is_at_hand and format != "tar" and options.keys() <= _NO_POOL_OPTIONS:
-                options["num_workers"] = 0
+            if is_at_hand and options.keys() <= _NO_POOL_OPTIONS:
+                # A tar's may be images, which Pillow compresses with the GIL released.
+                options |= {"start_method": "thread"} if format == "tar" else {"num_workers": 0}
         root = _Root(with_cut(node, self.agenda), self.agenda, self._begin)
         size = whole_number("batch_size", batch_size, 1)
         self.loader = DataLoader(dataset_over(root), size, world_size=1, **options)
@@ -201,16 +201,19 @@ class _Run:
     def _begin_job(self, data: str) -> None:
         node = self._node
         switches = identity.settings_identity(node, self._functions, switches=True)
+        steps = identity.step_names(node, self._functions)
+        code = identity.code_identity(node, self._functions)
+        only_copies = not steps and not code and self._ledger.world_size == 1
         job = Job(
             version=VERSION,
             format=self._format.name,
             data=data,
-            steps=identity.step_names(node, self._functions),
-            code=identity.code_identity(node, self._functions),
+            steps=steps,
+            code=code,
             python=identity.PYTHON,
             settings=identity.settings_identity(node, self._functions, switches=False),
             switches=switches if self._ledger.world_size == 1 else {},  # Ranks branch apart.
-            **cutting_of(node)._asdict(),
+            **cutting_of(node, only_copies=only_copies)._asdict(),
         )
         inputs = [name for reader in file_nodes(node) for name in reader.names]
         inputs += [name for source in identity.stream_sources(node) for name in source.names]

@@ -8,13 +8,15 @@ import abc
 import dataclasses
 import datetime
 import io
+import itertools
 import json
 import numbers
 import posixpath
 import tarfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from aioloader._base.arrays import Array, edges_of
@@ -172,9 +174,15 @@ def fields_of_each(samples: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
     return for_each_row(fields_of, samples)
 
 
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each column's name and values, with ``None`` where a row lacks it."""
+    for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
+        yield name, [row.get(name) for row in rows]
+
+
 def as_numpy(value: Any) -> Any:
     """Return a tensor, on any device, as an array. Any other value is returned as it is."""
-    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return value
     if "bfloat16" in str(getattr(value, "dtype", "")):  # NumPy lacks it, and float32 holds it.
         value = value.float() if hasattr(value, "detach") else value.astype("float32")
@@ -220,7 +228,18 @@ def _for_json(value: Any) -> Any:
     raise TypeError(f"JSON cannot hold a {type(value).__name__}. Convert it in a map")
 
 
-# Faster encoders turn NaN into null and bytes into text, without a word.
+def _exact_lines(rows: Sequence[Mapping[str, Any]]) -> bytes | None:
+    """Return the lines that msgspec makes of rows, if they read back the same.
+
+    It is many times as fast as ``json``, but turns NaN into null and bytes into text.
+    """
+    try:
+        lines = msgspec.json.Encoder().encode_lines(rows)
+        return lines if msgspec.json.Decoder().decode_lines(lines) == rows else None
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        return None
+
+
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_for_json).encode
 _JSON_TYPES = {str: "text", bool: "a boolean", int: "a number", float: "a number"}
 _JSON_TYPES |= {list: "a list", tuple: "a list", dict: "an object"}
@@ -238,20 +257,19 @@ class Jsonl(Format):
 
     def encode(self, samples: Sequence[Any]) -> Chunk:
         rows = fields_of_each(samples)
-        lines = for_each_row(lambda row: _to_json(row).encode() + b"\n", rows)
+        lines = _exact_lines(rows)
+        if lines is None:
+            lines = b"".join(for_each_row(lambda row: _to_json(row).encode() + b"\n", rows))
         first_rows: dict[tuple[str, str], int] = {}
-        known: set[tuple[Any, ...]] = set()
-        for at, row in enumerate(rows):
-            shape = (*row, *map(type, row.values()))
-            if shape in known:
-                continue
-            for name, value in row.items():
-                if value is not None:
-                    first_rows.setdefault((name, _json_type(value)), at)
+        for name, values in columns_of(rows):
+            kinds = list(map(type, values))
+            distinct = set(kinds) - {type(None)}
             # Other classes, such as an array's, do not say whether it is a list or a number.
-            if all(value is None or type(value) in _JSON_TYPES for value in row.values()):
-                known.add(shape)
-        return Chunk(len(rows), b"".join(lines), [(*key, at) for key, at in first_rows.items()])
+            is_told = distinct <= _JSON_TYPES.keys()
+            for at in sorted(map(kinds.index, distinct)) if is_told else range(len(values)):
+                if values[at] is not None:
+                    first_rows.setdefault((name, _json_type(values[at])), at)
+        return Chunk(len(rows), lines, [(*key, at) for key, at in first_rows.items()])
 
     def writer(self, stem: str, new_draft: NewDraft) -> PartWriter:
         return _JsonlWriter(new_draft())
@@ -325,6 +343,23 @@ def _member_bytes(column: str, value: Any) -> bytes:
     return _to_json(value).encode()
 
 
+_NAME_BYTES, _SIZE, _CHECKSUM = 100, slice(124, 135), slice(148, 154)
+_BLANK_HEADER = tarfile.TarInfo().tobuf()
+_BLANK_SUM = int(_BLANK_HEADER[_CHECKSUM], 8) - sum(_BLANK_HEADER[_SIZE])
+
+
+def _tar_header(name: str, size: int) -> bytes | bytearray:
+    """Return what ``tarfile`` would. The usual header is a blank one, filled in, which is quick."""
+    if not name.isascii() or len(name) > _NAME_BYTES or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        return member.tobuf()
+    header, text, digits = bytearray(_BLANK_HEADER), name.encode(), b"%011o" % size
+    header[: len(text)], header[_SIZE] = text, digits
+    header[_CHECKSUM] = b"%06o" % (_BLANK_SUM + sum(text) + sum(digits))
+    return header
+
+
 class _TarWriter(PartWriter):
     def __init__(self, stem: str, draft: IO[bytes]) -> None:
         self._draft, self._rows = draft, 0
@@ -339,9 +374,8 @@ class _TarWriter(PartWriter):
                 raise BadRow(at, f"the row before it has the same {KEY}, so the two would be one")
             self._last_key = key
             for column, content in members.items():
-                header = tarfile.TarInfo(f"{key}.{column}")
-                header.size = len(content)
-                pieces += [header.tobuf(), content, bytes(-len(content) % BLOCK)]
+                header = _tar_header(f"{key}.{column}", len(content))
+                pieces += [header, content, bytes(-len(content) % BLOCK)]
         self._draft.writelines(pieces)
         self._rows += chunk.rows
 

@@ -9,11 +9,12 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
 import anyio
+import msgspec
 import numpy as np
 import xxhash
 from anyio import to_thread
@@ -27,10 +28,12 @@ from aioloader._data.stream_source import Piece, Row, StreamSource
 from aioloader._data.user import user_objects
 from aioloader._formats.written import Job
 from aioloader._storage import bulk
+from aioloader._writing.formats import as_numpy
 from aioloader._writing.settings import function_in, settings_of
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+_ARRAYS = (np.ndarray, np.generic)
 _PROBED_FILES = 4
 _ROWS_AT_A_TIME = 64
 # Data in memory is compared up to these limits, since an array may be a map of a huge file.
@@ -112,13 +115,42 @@ def _digest_of_contents(leaf: Node) -> str:
 def plain_bytes(value: Any) -> bytes:
     """Serialise a value as far as it is plain data. Other objects differ from run to run."""
     try:
-        return codec.pack(value)
-    except TypeError:
-        if isinstance(value, dict):
+        return _encode(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        # It holds a key that is no text, half of an emoji, a huge integer or a cycle.
+        if isinstance(value, Mapping):
             return b"".join(map(plain_bytes, value.items()))
         if isinstance(value, list | tuple):
             return b"".join(map(plain_bytes, value))
-        return os.fsencode(value) if isinstance(value, os.PathLike) else b""
+        return codec.pack(value) if type(value) in (str, int) else b""
+
+
+def _as_plain(value: Any) -> Any:
+    """Return what stands for a value that MessagePack has no form for."""
+    value = as_numpy(value)
+    if isinstance(value, _ARRAYS):
+        kind = value.dtype.kind
+        return value.tolist() if kind in "OVT" else (kind, value.shape, value.tobytes())
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, complex):
+        return value.real, value.imag
+    return os.fsencode(value) if isinstance(value, os.PathLike) else None
+
+
+# The order of a set differs from process to process, unless it is sorted.
+_encode = msgspec.msgpack.Encoder(enc_hook=_as_plain, order="deterministic").encode
+
+
+def row_bytes_of(node: Node) -> float | None:
+    """Return about how large a row of open, indexed data is, if that is known with no map run."""
+    layout, own = node.layout(), node.identity()
+    if layout.block_bytes:
+        return layout.decoded_bytes / max(layout.rows, 1)
+    if own.contents is None or own.version is not None or not layout.rows:
+        return None
+    some = np.arange(0, layout.rows, -(-layout.rows // _ROWS_AT_A_TIME))
+    return len(plain_bytes(own.contents(some))) / len(some)
 
 
 def step_names(node: Node, functions: list[Any]) -> list[str]:

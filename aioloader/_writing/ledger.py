@@ -286,7 +286,7 @@ def _generation_of(name: str) -> int:
 
 
 def _key_of(job: Job) -> tuple[object, ...]:
-    return job.generation, job.format, job.data, job.steps
+    return job.generation, job.format, job.data, job.steps, job.unit_size
 
 
 def _is_draft(name: str) -> bool:

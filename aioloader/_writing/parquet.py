@@ -7,7 +7,6 @@ So types only ever widen, and a part that was written with narrower ones is writ
 import base64
 import contextlib
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
@@ -25,6 +24,7 @@ from aioloader._writing.formats import (
     NewDraft,
     PartWriter,
     as_numpy,
+    columns_of,
     fields_of_each,
     for_each_row,
 )
@@ -48,8 +48,7 @@ class Parquet(Format):
     def encode(self, samples: Sequence[Any]) -> Chunk:
         rows = fields_of_each(samples)
         arrays, types = {}, []
-        for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
-            values = [row.get(name) for row in rows]
+        for name, values in columns_of(rows):
             array, first_row = _plain_array(values), 0
             if array is None:
                 array = _array_of(name, values)

@@ -34,11 +34,14 @@ from aioloader._data.stream_source import ROW_OVERHEAD_BYTES, Piece, StreamSourc
 from aioloader._data.windows import FILE_SHIFT
 from aioloader._order import State, derive_seed
 from aioloader._order.state import CursorState, StreamState, streams_in
-from aioloader._writing.identity import plain_bytes, stream_sources
+from aioloader._writing.identity import plain_bytes, row_bytes_of, stream_sources
 from aioloader._writing.ledger import Ledger, Place
 
 _LEAST_ROWS, _MOST_ROWS = 64, 1 << 15
 _LEAST_BYTES, _MOST_BYTES = 32 << 10, 256 << 20
+_COPIED_BYTES = 8 << 20
+_MOST_GROWTH = 32
+"""Bounds a unit of copied rows, since objects such as images count for no bytes."""
 _OPEN_FILES = 4
 _ANYWHERE = StreamState(0)
 """Stands for the state of these cursors. The folder is their real state."""
@@ -123,24 +126,28 @@ def _node_to_cut(root: Node) -> Node:
     return node
 
 
-def cutting_of(root: Node) -> Cutting:
+def cutting_of(root: Node, *, only_copies: bool) -> Cutting:
     """Return the size of units for open data. It blocks.
 
     Both their size and their number grow with the input, so that a small job is still shared and
-    resumed, and a large one does not make millions of files.
+    resumed, and a large one does not make millions of files. Where one rank ``only_copies`` rows,
+    a small unit would take longer to commit than to make again.
     """
     node = _node_to_cut(root)
     if node.traits.is_indexed:
-        rows, layout = len(node), node.layout()
-        size = _power_of_two(4 * math.sqrt(rows))
-        if layout.block_bytes:
-            size = min(size, _power_of_two(_MOST_BYTES * rows / max(layout.decoded_bytes, 1)))
-        size = max(size, _LEAST_ROWS)
+        rows, row_bytes = len(node), row_bytes_of(node)
+        size = 4 * math.sqrt(rows)
+        if row_bytes and only_copies:
+            size = max(size, min(_COPIED_BYTES / row_bytes, _MOST_GROWTH * size))
+        if row_bytes:
+            size = min(size, _MOST_BYTES / row_bytes)
+        size = max(_power_of_two(size), _LEAST_ROWS)
         return Cutting(1, size, -(-rows // size))
     if node.traits.streams_files and not node.parts:
         sizes = stream_sources(node)[0].sizes()
         size = _power_of_two(4 * int(sizes.sum()) ** 0.75)
-        return Cutting(len(sizes), min(max(size, _LEAST_BYTES), _MOST_BYTES), None)
+        least = _COPIED_BYTES if only_copies else _LEAST_BYTES
+        return Cutting(len(sizes), min(max(size, least), _MOST_BYTES), None)
     return Cutting(1, 0, None)
 
 
@@ -415,8 +422,9 @@ class _WalkCursor(_CutCursor):
     def _pass(self, run: Run, entries: Entries) -> None:
         self._room -= len(run)
         values: Sequence[Any] = entries.values or [None] * len(run)
-        for key, value in zip(as_list(entries.keys), values, strict=True):
-            self._digest.update(self._mark_of(key, value))
+        traces: Sequence[Any] = entries.traces or [None] * len(run)
+        for key, value, trace in zip(as_list(entries.keys), values, traces, strict=True):
+            self._digest.update(self._mark_of(key, value, trace))
         if self._unit is not None:
             for skips in entries.skips.values():
                 for skip in skips:
@@ -426,10 +434,11 @@ class _WalkCursor(_CutCursor):
             for name, planned in self._releases.items():
                 planned(streams[name])()
 
-    def _mark_of(self, key: Any, value: Any) -> bytes:
+    def _mark_of(self, key: Any, value: Any, trace: Any) -> bytes:
         """Return what tells a row's input from others. Results are left out, as they may vary."""
         if self._node.traits.is_packed:
-            return bytes(getattr(key, "pieces", b""))
+            pieces = self._node.origins(key, trace)  # It is what ``explain`` tells of the row.
+            return plain_bytes([(one["row"], one.get("start"), one.get("stop")) for one in pieces])
         if self._node.traits.is_mixed:
             return b""
         place = None if value is None else self._node.locate_value(key, value)

@@ -157,7 +157,7 @@ async def test_slices_of_documents_come_joined(server, remote):
     slices = wanted, rows(1, 0, 0, 0, 4), rows(3, 2, 0, 2, 5)
     async with source.hold_slices(*slices):
         assert source.read_slices(*slices).tolist() == [2, 3, 4, 5, 60_000, 8, 11]
-    assert source.read_slices(rows(), rows(), rows())["input_ids"].tolist() == []
+    assert source.read_slices(rows(), rows(), rows()).tolist() == []
 
 
 def test_blocks_hold_whole_documents(tmp_path, monkeypatch):

@@ -153,7 +153,7 @@ def test_a_bucket_is_overwritten_and_takes_large_parts_and_wider_types(s3):
     write("jsonl", folder, **options)
     large = np.random.default_rng(0).bytes(33 << 20)
     rows = [{"content": large if number == 99 else None} for number in range(100)]
-    write("parquet", folder, al.dataset(rows), overwrite=True, **options)
+    write("parquet", folder, al.dataset(rows).map(dict), overwrite=True, **options)
 
     bucket = folder.split("/")[2]
     keys = [one["Key"] for one in s3.client.list_objects_v2(Bucket=bucket)["Contents"]]

@@ -1,11 +1,14 @@
 """Which folders and arguments ``write`` takes, and what it leaves there."""
 
+import dataclasses
+import datetime
 import io
 import json
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import aioloader as al
@@ -13,6 +16,12 @@ from tests.writing import jobs
 from tests.writing.jobs import FORMATS, parts, read_back, snapshot
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "written-v1"
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: int
 
 
 def write(data, folder, **options):
@@ -33,9 +42,14 @@ def lines(folder, start):
     [
         lambda n, _: (jobs.indexed(100 + n), {}),
         lambda n, _: (numbered(100, n), {}),
+        lambda n, _: ([Point(n, row) for row in range(9)], {}),
+        lambda n, _: ([{"day": datetime.date(2000, 1, 1 + n)}], {}),
+        lambda n, _: ([{"x": np.full(3, n)}], {}),
+        lambda n, _: ([{"x": {1: n}, "y": 1 << 70}], {"format": "jsonl"}),
         lambda n, _: (iter(numbered(100, n)), {}),
         lambda n, _: (iter(numbered(128 + n)), {}),
         lambda n, _: (iter(numbered(100 - n)), {}),
+        lambda n, _: (al.dataset(iter(numbered(99, n))).pack(4), {}),
         lambda n, _: (jobs.indexed(100)[n : 50 + n], {}),
         lambda n, _: (jobs.indexed(100).map([jobs.only_tokens, jobs.for_tar][n]), {}),
         lambda n, _: (jobs.indexed(100).map([lambda _: {"a": 1}, lambda _: {"a": 2}][n]), {}),
@@ -61,6 +75,18 @@ def test_another_job_is_refused_unless_it_overwrites(make, tmp_path):
     assert run(1, "out", overwrite=True) == run(1, "new")
     stored = [[path.read_bytes() for path in parts(tmp_path / name)] for name in ("out", "new")]
     assert stored[0] == stored[1]
+
+
+def test_rows_that_one_rank_only_copies_make_few_parts_and_any_ranks_go_on(tmp_path):
+    rows = numbered(5000)
+    write(rows, tmp_path / "alone")
+    write(rows, tmp_path / "shared", rank=0, world_size=2)
+    assert (len(parts(tmp_path / "alone")), len(parts(tmp_path / "shared"))) == (1, 10)
+    assert write(rows, tmp_path / "shared").finished
+    parts(tmp_path / "alone")[0].unlink()
+    assert write(rows, tmp_path / "alone", rank=0, world_size=2).finished
+    for name in ("alone", "shared"):
+        assert read_back(tmp_path / name) == jobs.tokens_in(rows)
 
 
 def test_a_function_may_be_mended_until_its_job_is_finished(tmp_path):

@@ -7,6 +7,7 @@ import io
 import json
 import math
 import struct
+import tarfile
 import types
 
 import numpy as np
@@ -77,7 +78,7 @@ def test_parts_that_saw_only_nulls_end_with_the_types_of_the_others(
 )
 @pytest.mark.parametrize("row", [128, 140, 144])
 def test_a_column_whose_type_changes_is_an_error_that_names_the_row(format, later, row, tmp_path):
-    rows = [{"value": n if n < row else later} for n in range(200)]
+    rows = al.dataset(range(200)).map(lambda n: {"value": n if n < row else later})
     with pytest.raises(al.DataError, match=rf"'value'.*sample {row}\b|sample {row}\b.*'value'"):
         write(rows, tmp_path, format=format, batch_size=16)
     assert len(parts(tmp_path)) == 2
@@ -140,6 +141,27 @@ def test_tar_has_a_member_for_each_column_and_never_merges_two_rows(tmp_path):
     assert stored == {f"000000-000000.{name}": text.encode() for name, text in texts.items()}
     with pytest.raises(al.DataError, match=r"sample 1: .*the same __key__"):
         write([{"__key__": "a", "txt": ""}] * 2, tmp_path, format="tar", overwrite=True)
+
+
+def test_a_tar_is_what_tarfile_makes_of_its_members(tmp_path):
+    keys = ["a", "é", "b" * 96, "c" * 97, "d/" * 200 + "e"]
+    rows = [{"__key__": key, "bin": bytes(511 * n)} for n, key in enumerate(keys)]
+    al.write(rows, tmp_path, format="tar")
+    with tarfile.open(fileobj=(expected := io.BytesIO()), mode="w") as archive:
+        for row in rows:
+            member = tarfile.TarInfo(row["__key__"] + ".bin")
+            member.size = len(row["bin"])
+            archive.addfile(member, io.BytesIO(row["bin"]))
+    assert parts(tmp_path)[0].read_bytes().rstrip(b"\0") == expected.getvalue().rstrip(b"\0")
+
+
+@pytest.mark.parametrize(
+    "value", [1e-7, -0.0, 1 << 70, "\u2028é\n\0", [1, 2.0, True], (1, 2), {1: None}, [math.inf]]
+)
+def test_a_line_reads_back_as_that_of_json_does(value, tmp_path):
+    al.write([{"x": value}], tmp_path, format="jsonl")
+    found = json.loads(parts(tmp_path)[0].read_bytes())
+    assert repr(found) == repr(json.loads(json.dumps({"x": value})))
 
 
 def test_tokens_have_the_layout_of_megatron(tmp_path):
