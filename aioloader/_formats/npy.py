@@ -1,5 +1,6 @@
 """NumPy's ``.npy`` files, whose samples are the rows along the first axis."""
 
+import bisect
 import io
 import math
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from aioloader._storage.storage import Storage
 
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
+_SMALL_ROW_BYTES = 16 << 10
 _NO_COLUMNS = "A .npy file has no columns: each sample is a row. Pick from it with .map()."
 
 
@@ -148,6 +150,8 @@ class NpyNode(FileNode):
         return self._fileset.hold(Spans(files, starts, np.full(len(keys), self._width)))
 
     def read_rows(self, indices: Indices) -> list[Any]:
+        if len(indices) == 1 and self._width <= _SMALL_ROW_BYTES:
+            return [self._one_row(indices.item())]
         return list(self._as_array(indices, np.empty))
 
     def gather(self, keys: Keys, allocate: Allocate) -> Array | None:
@@ -160,6 +164,14 @@ class NpyNode(FileNode):
         """Return the number of each row's file, and the row's offset in it."""
         files = run_of(self.first_rows, indices)
         return files, self._origins[files] + indices * self._width
+
+    def _one_row(self, index: int) -> Any:
+        """Read a row for ``dataset[i]``, where the arrays of a gather would cost the most."""
+        number = bisect.bisect_right(self.first_rows.data, index) - 1
+        start = self._origins.item(number) + index * self._width
+        stored = self.files[number].read(start, self._width)
+        rows = np.ndarray((1, *self._header.shape[1:]), self._header.dtype, stored)
+        return rows.astype(self._dtype)[0]
 
     def _as_array(self, indices: Indices, allocate: Allocate) -> Array:
         rows = allocate((len(indices), *self._header.shape[1:]), self._dtype)

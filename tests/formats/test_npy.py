@@ -45,6 +45,8 @@ async def test_rows_of_many_files_come_in_native_byte_order(tmp_path, array):
     assert batch.dtype == array.dtype.newbyteorder("=")
     assert np.array_equal(batch, array[wanted])
     assert np.array_equal(source.read_rows(wanted), array[wanted])
+    for index, row in zip(wanted, batch, strict=True):
+        np.testing.assert_array_equal(source.read_rows(rows(index))[0], row, strict=True)
     assert source.locate(3) == f"row 0 of {tmp_path / '2.npy'}"
     assert source.layout().block_rows.tolist() == [3, 7]
 
