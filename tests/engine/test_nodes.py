@@ -109,10 +109,10 @@ def test_a_filter_downloads_many_blocks_at_once_and_sees_the_rows_in_order(serve
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_fault_in_gathering_changes_no_batch_but_fails_a_test(monkeypatch, workers):
-    def take(*_, **__):
+    def gather(*_):
         raise ArithmeticError("a fault in the fast path")
 
-    monkeypatch.setattr(np, "take", take)
+    monkeypatch.setattr("aioloader._data.user.ArrayNode.gather", gather)
     data = al.ArrayDataset(np.arange(6))
     with pytest.raises(AssertionError, match="a fault in the fast path"), fallbacks.expecting():
         delivered = ids(data, num_workers=workers, start_method="fork")
