@@ -116,12 +116,14 @@ class PrefetchTuner:
             _JOB_BYTES / self._batch_bytes,
             self.most_job_batches,
             self._batches_that_fit(1) / self._jobs_ahead,
-            max(self._earned(), _HARMLESS_BYTES / self._batch_bytes if self._is_harmless else 0),
+            self._size_earned(self._batch_bytes),
         )
         self._job_batches = max(1, int(min(limits)))
 
-    def _earned(self) -> float:
+    def _size_earned(self, batch_bytes: float) -> float:
         """Return a job's size by the batches taken, so that a consumer of few has few more read."""
+        if self._is_harmless:
+            return max(self._taken / 8, _HARMLESS_BYTES / batch_bytes)
         if self._step_seconds < _QUICK_STEP_SECONDS:
             return self._taken - _PEEKED_BATCHES
         return self._taken / 8

@@ -227,12 +227,12 @@ def _local_ranks() -> int:
         count = os.environ.get(name, "")
         if count.isdecimal() and int(count) > 0:
             return int(count)
-    return _tasks_of_srun()
+    return _tasks_of_srun() if _SRUN_VARIABLE in os.environ else 1
 
 
 def _tasks_of_srun() -> int:
     """Return this node's entry in a list such as ``8(x2),4``, which stands for 8, 8 and 4."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(_SRUN_VARIABLE, ""))
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ[_SRUN_VARIABLE])
     counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
     node = os.environ.get("SLURM_NODEID", "")
     if node.isdecimal() and int(node) < len(counts):
