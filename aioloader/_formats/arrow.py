@@ -5,6 +5,7 @@ a batch to count its rows, so the scan reads the headers itself. To decode a row
 given a stream of the schema, the dictionaries that apply, and that group's batches.
 """
 
+import io
 import json
 import posixpath
 import struct
@@ -267,15 +268,38 @@ class _ArrowIndexer(TableIndexer[ArrowIndex]):
         return index
 
 
+class _Joined(io.RawIOBase):
+    """Some pieces as one stream for pyarrow. Only a read that spans several of them is a copy."""
+
+    def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
+        self._unread, self._rest = memoryview(first), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> Any:
+        if not self._unread:
+            self._unread = memoryview(next(self._rest, b""))
+        if len(self._unread) < size:
+            joined = bytearray(self._unread)
+            for piece in self._rest:
+                joined += piece
+                if len(joined) >= size:
+                    break
+            self._unread = memoryview(joined)
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data
+
+
 @dataclass(frozen=True)
 class ArrowGroup(ScannedGroup[ArrowIndex]):
     def scanned_tables(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
-        pa, stream = arrow(), bytearray(self.index.schema)
-        for piece in self.stored_pieces():
-            stream += piece
+        pa, stream = arrow(), _Joined(self.index.schema, self.stored_pieces())
         wanted = [n for n, name in enumerate(self.index.names) if name in self.types]
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
-        for batch in pa.ipc.open_stream(pa.py_buffer(stream), options=options):
+        reader = pa.ipc.open_stream(stream, options=options)
+        odd = [name for name in self.types if not self._is_ready(name, reader.schema)]
+        for batch in reader:
             check_expansion(self.file.name, self.file.size, batch.get_total_buffer_size())
             batch.validate(full=True)
             step = max(
@@ -283,7 +307,16 @@ class ArrowGroup(ScannedGroup[ArrowIndex]):
             )
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
-                yield len(part), {name: self._column(name, part[name]) for name in self.types}
+                columns = dict(zip(part.schema.names, part.columns, strict=True))
+                yield len(part), columns | {name: self._column(name, columns[name]) for name in odd}
+
+    def _is_ready(self, name: str, schema: Any) -> bool:
+        """Tell whether records can take a column as this file has it."""
+        kind, agreed = schema.field(name).type, self.types[name]
+        is_alike = describe(kind) == agreed.description
+        if agreed.description in ("string", "bytes"):
+            return str(kind).removeprefix("large_") in ("string", "binary") and is_alike
+        return is_alike
 
     def _column(self, name: str, column: Any) -> Any:
         description = describe(column.type)

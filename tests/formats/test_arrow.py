@@ -131,3 +131,12 @@ def test_opening_a_remote_file_downloads_little_of_it(server, layout):
     assert server.bytes_sent < path.stat().st_size / 20
     assert data[-1] == {"x": (1 << 20) - 1}
     assert server.bytes_sent < path.stat().st_size * 0.6
+
+
+def test_a_batch_may_lie_across_the_pieces_in_which_a_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("aioloader._formats.tables.node._DOWNLOAD_BYTES", 101)
+    rows = [{"id": n, "text": "a" * n} for n in range(60)]
+    table = pa.Table.from_pylist(rows)
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as file:
+        file.write_table(table, 7)
+    assert list(al.read_arrow(tmp_path / "a.arrow")) == rows
