@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from aioloader._data.mix import MixNode, sources_of
 from aioloader._data.node import Node
-from aioloader._data.pack import packs_in
 from aioloader._data.source_column import SourceColumn, column_is_taken, source_columns
 from aioloader._data.stream import OLDER_NODE, tree_before_version_4, tree_of
 from aioloader._dataset import IterableDataset, dataset_over
@@ -66,9 +65,14 @@ def mix(
     leaves = list(sources_of(node))
     if len(dict(leaves)) < len(leaves):
         raise ValueError("Two sources have one name, since a nested one is named outer/inner.")
-    lengths = {name: pack.options.length for name, leaf in leaves for pack in packs_in(leaf)}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The sources of a mix must be packed to one length, not to {lengths}.")
+    if any(leaf.traits.is_packed for _, leaf in leaves):
+        from aioloader._data.pack import packs_in  # A mix of plain samples does without it.
+
+        lengths = {name: pack.options.length for name, leaf in leaves for pack in packs_in(leaf)}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(
+                f"The sources of a mix must be packed to one length, not to {lengths}."
+            )
 
     mixture: IterableDataset = dataset_over(node)
     older = {name: tree_before_version_4(datasets[name]) for name in names}

@@ -11,6 +11,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from aioloader._blocks import Skipped as Skipped
 from aioloader._data.keys import BatchContext, Keys, SampleContext, key_at
 from aioloader._data.node import Node, Transform
 from aioloader._data.reading import READ_BEFORE, blame, read_samples, reason_for
+from aioloader._data.user import user_objects
 from aioloader._storage.scheduler import one_place_in_line
 
 T = TypeVar("T")
@@ -352,3 +354,35 @@ class RowBlocks:
         blocks = run_of(self.edges, stored)
         numbers = distinct(blocks)
         return numbers.tolist(), find_runs(numbers, blocks) - 1, stored - self.edges[blocks]
+
+
+# What a step that keeps its results must know of the tree below it.
+
+
+def varies(node: Node) -> bool:
+    """Tell whether a node's samples may differ from one epoch to the next."""
+    listens = any(hasattr(type(one), "set_epoch") for one in user_objects(node))
+    return bool(node.traits.random_maps) or listens
+
+
+def is_in_memory(node: Node) -> bool:
+    """Tell whether a node's samples lie ready, so that no worker could read them sooner."""
+    traits = node.traits
+    return not (traits.needs_workers or traits.is_stored or traits.is_async or traits.is_prefetched)
+
+
+def steps_in(node: Node) -> list[tuple[str, Any]]:
+    """Return a tree's steps, each once, so that one more part with the same maps changes none."""
+    steps = filter(None, (one.identity().step for one in node.walk()))
+    return list({label_of(step): step for step in steps}.values())
+
+
+def label_of(step: tuple[str, Any]) -> object:
+    """Return what equal steps share, without calling any ``__eq__`` of the user's."""
+    kind, value = step
+    return kind, value if isinstance(value, str | MethodType) else id(value)
+
+
+def users_code(node: Node) -> list[object]:
+    """Return the user's functions and datasets in an open tree, for a ``MapWatch``."""
+    return [*(function for _, function in steps_in(node)), *user_objects(node)]

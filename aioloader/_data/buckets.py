@@ -24,17 +24,18 @@ from aioloader._data.blocks import (
     Skipped,
     Tolerance,
     block_stage,
+    is_in_memory,
     run_block,
+    users_code,
+    varies,
     with_skips,
 )
-from aioloader._data.cache_names import users_code
 from aioloader._data.cursor import KEY, Batch, Cursor, Entries, Run, Scope
 from aioloader._data.fitted_rows import GroupCursor, Rows
 from aioloader._data.flat_map import BlockStep, Outputs, about_row
 from aioloader._data.keys import Keys, SampleContext
 from aioloader._data.node import Identity, Node, Transform
 from aioloader._data.reading import blame, reason_for
-from aioloader._data.sequences import is_in_memory, varies
 from aioloader._data.source import Measuring, source_cursor
 from aioloader._order import BucketSampler
 from aioloader._order.buckets import too_long

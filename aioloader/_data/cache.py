@@ -65,8 +65,9 @@ from aioloader._data.blocks import (
     block_stage,
     read_block,
     run_block,
+    users_code,
 )
-from aioloader._data.cache_names import MapsName, Naming, contents_of, leaves, users_code
+from aioloader._data.cache_names import MapsName, Naming, contents_of, leaves
 from aioloader._data.display import keywords_text, location_text
 from aioloader._data.files import encryption_keys
 from aioloader._data.keys import CURRENT_BATCH, Keys, SampleContext, as_indices, in_bulk, pick

@@ -15,7 +15,6 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,12 +30,11 @@ from aioloader._base.native import run_of
 from aioloader._blocks import Skipped, codec
 from aioloader._blocks.entry import BLOCK_MAGIC, SampleBlock, encoded, secret_from
 from aioloader._blocks.store import KIND, Notes, names_in
-from aioloader._data.blocks import TOLERANT, RowBlocks, read_block, with_skips
+from aioloader._data.blocks import TOLERANT, RowBlocks, label_of, read_block, steps_in, with_skips
 from aioloader._data.files import DependsOn, FileNode, labelled_nodes
 from aioloader._data.keys import Keys, as_indices, as_list
 from aioloader._data.node import Identity, Node
 from aioloader._data.reading import blame, read_in_process
-from aioloader._data.user import user_objects
 from aioloader._storage import bulk
 from aioloader._storage.cache import entries
 from aioloader._storage.cache.api import Cache
@@ -158,23 +156,6 @@ def _row_bytes(node: Node, keys: Indices, samples: list[Any]) -> list[int]:
 
 
 # The maps.
-
-
-def steps_in(node: Node) -> list[tuple[str, Any]]:
-    """Return a tree's steps, each once, so that one more part with the same maps changes none."""
-    steps = filter(None, (one.identity().step for one in node.walk()))
-    return list({label_of(step): step for step in steps}.values())
-
-
-def label_of(step: tuple[str, Any]) -> object:
-    """Return what equal steps share, without calling any ``__eq__`` of the user's."""
-    kind, value = step
-    return kind, value if isinstance(value, str | MethodType) else id(value)
-
-
-def users_code(node: Node) -> list[object]:
-    """Return the user's functions and datasets in an open tree, for a ``MapWatch``."""
-    return [*(function for _, function in steps_in(node)), *user_objects(node)]
 
 
 def identify_maps(node: Node, run_maps: Callable[[], T]) -> tuple[bytes | None, T]:

@@ -31,16 +31,9 @@ from aioloader._blocks.entry import secret_from
 from aioloader._blocks.rows import samples_in
 from aioloader._blocks.store import FIRST_THINNED, KIND, Notes, Place, Read, names_in
 from aioloader._collate.tree import copied
-from aioloader._data.blocks import TOLERANT, read_block, run_block
+from aioloader._data.blocks import TOLERANT, label_of, read_block, run_block, steps_in
 from aioloader._data.cache import NOT_STORED, CacheStep, places_of_skipped
-from aioloader._data.cache_names import (
-    FIRST_SAMPLES,
-    MapsName,
-    identify_maps,
-    label_of,
-    log_if_missed,
-    steps_in,
-)
+from aioloader._data.cache_names import FIRST_SAMPLES, MapsName, identify_maps, log_if_missed
 from aioloader._data.cursor import Cursor, Scope
 from aioloader._data.file_stream import file_stream_under
 from aioloader._data.files import encryption_keys

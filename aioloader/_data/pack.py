@@ -37,7 +37,7 @@ from aioloader._blocks.documents import (
 )
 from aioloader._collate.padding import check_fill_values, fill_value, holding
 from aioloader._data import sequences
-from aioloader._data.blocks import Reading
+from aioloader._data.blocks import Reading, is_in_memory, varies
 from aioloader._data.cursor import EPOCH, KEY, LENGTH, PART, START, Cursor, Entries, Run, Scope
 from aioloader._data.display import keywords_text
 from aioloader._data.fitted_rows import STOP, GroupCursor, Rows, SplitCursor
@@ -278,7 +278,7 @@ class PackNode(Node):
             # Rows are copied out of blocks, which the workers have computed by then.
             needs_workers=False,
             has_block_work=below.has_block_work
-            or (below.is_cached and not sequences.is_in_memory(documents)),
+            or (below.is_cached and not is_in_memory(documents)),
             is_indexed=False,
             is_endless=documents.traits.is_endless,
             is_mixed=documents.traits.is_mixed,
@@ -372,7 +372,7 @@ class PackNode(Node):
             return await sequences.measure(node, keys, options.columns, own)
 
         limit = None if options.split else options.length
-        measuring = Measuring(measure, sequences.varies(node), limit, _too_long, for_pack=True)
+        measuring = Measuring(measure, varies(node), limit, _too_long, for_pack=True)
         made[self.names[part]] = cursor = source_cursor(node, scope, saved, measuring, part)
         return cursor
 

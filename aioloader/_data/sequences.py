@@ -30,11 +30,13 @@ from aioloader._data.blocks import (
     UNSTORED_BLOCK_ROWS,
     Reading,
     RowBlocks,
+    is_in_memory,
+    label_of,
     read_block,
+    varies,
     with_skips,
 )
 from aioloader._data.cache import CachedBlock, CacheNode, cache_nodes
-from aioloader._data.cache_names import label_of
 from aioloader._data.keys import Keys, as_indices
 from aioloader._data.node import Node
 from aioloader._data.reading import read_in_process
@@ -57,18 +59,6 @@ _Path: TypeAlias = tuple[int, ...]
 def sliceable(node: Node, columns: Columns) -> Node:
     """Return the node if it can be cut as it is, and otherwise a private cache of its tokens."""
     return node if _can_be_cut(node) else _TokenCache(node, columns)
-
-
-def varies(node: Node) -> bool:
-    """Tell whether a node's samples may differ from one epoch to the next."""
-    listens = any(hasattr(type(one), "set_epoch") for one in user_objects(node))
-    return bool(node.traits.random_maps) or listens
-
-
-def is_in_memory(node: Node) -> bool:
-    """Tell whether a node's samples lie ready, so that no worker could read them sooner."""
-    traits = node.traits
-    return not (traits.needs_workers or traits.is_stored or traits.is_async or traits.is_prefetched)
 
 
 async def measure(node: Node, keys: Indices, columns: Columns, reading: Reading) -> Measured:
