@@ -92,7 +92,7 @@ class BatchBuilder:
             or traits.needs_workers
             or traits.is_stored
             or traits.steps
-            or self.collate_fn
+            or (self.collate_fn and self._collation.padding is None)
             or self.batch_map
         )
         self._has_small_samples = self._is_measured = False
