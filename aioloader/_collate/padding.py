@@ -16,8 +16,7 @@ _IGNORED_LABEL = -100
 """The target that torch's cross-entropy loss leaves out."""
 _LONG_ROW = 256
 """From this mean length on, copying each row is quicker than copying them all through a mask."""
-_LARGE_BYTES = 16 << 10
-"""Smaller arrays are joined before they are padded, which spares a look at each."""
+_DTYPE_AND_AXES = operator.attrgetter("dtype", "ndim")
 
 
 def fill_value(name: Any, values: Mapping[Any, Any] | None) -> Any:
@@ -114,8 +113,11 @@ class PaddingCollator(Collator):
         return length + -length % self._multiple_of
 
     def column(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any:
-        ragged = _as_ragged(values)
-        padded = None if ragged is None else self.padded(ragged, path)
+        kinds, padded = set(map(type, values)), None
+        if kinds == {list}:
+            padded = self._padded_lists(values, path)
+        elif kinds == {np.ndarray}:
+            padded = self._padded_vectors(values, path)
         if padded is not None:
             return padded
         if not all(_has_length(value, nested=bool(path)) for value in values):
@@ -143,6 +145,27 @@ class PaddingCollator(Collator):
         self._check_exact(values, padded, path)
         return padded
 
+    def _padded_lists(self, lists: Sequence[list[Any]], path: tuple[Any, ...]) -> Array | None:
+        """Pad lists of one type of number, which is the common case, with no look at each."""
+        items = joined_numbers(lists)
+        if items is None:
+            return None
+        return self.padded(Ragged(items, edges_of(list(map(len, lists)))), path)
+
+    def _padded_vectors(self, arrays: Sequence[Array], path: tuple[Any, ...]) -> Array | None:
+        """Do the same for arrays of one axis and one dtype that can hold the fill value."""
+        dtype = arrays[0].dtype
+        alike = operator.countOf(map(_DTYPE_AND_AXES, arrays), (dtype, 1))
+        if alike < len(arrays) or dtype.kind not in "biuf" or not dtype.isnative:
+            return None
+        fill, longest = self._fill_for(path), self._rounded(max(map(len, arrays)))
+        if holding(fill, dtype) != dtype:
+            return None
+        padded = np.full((len(arrays), longest), fill, dtype)
+        for row, array in enumerate(arrays):
+            padded[row, : len(array)] = array
+        return padded
+
     def _as_array(self, value: Any, row: int, path: tuple[Any, ...]) -> Array:
         try:
             return np.asarray(value)
@@ -151,25 +174,6 @@ class PaddingCollator(Collator):
                 f"Cannot pad {field_name(path)}: in {self.name(row)} it does not convert to a "
                 f"NumPy array ({error}). Convert it in a map, or pass a collate_fn of your own."
             ) from error
-
-
-def _as_ragged(values: Sequence[Any]) -> Ragged | None:
-    """Join lists of one type of number, or short arrays that differ only in their first axis."""
-    kind = type(values[0])
-    if kind not in (list, np.ndarray) or len(set(map(type, values))) > 1:
-        return None
-    if kind is list:
-        items = joined_numbers(values)
-    elif (
-        values[0].nbytes >= _LARGE_BYTES or len(set(map(operator.attrgetter("dtype"), values))) > 1
-    ):
-        return None
-    else:
-        try:
-            items = np.concatenate(values)
-        except ValueError:  # They have no axis, or differ in another.
-            return None
-    return None if items is None else Ragged(items, edges_of(list(map(len, values))))
 
 
 def _has_length(value: Any, *, nested: bool) -> bool:
@@ -188,7 +192,7 @@ def _has_length(value: Any, *, nested: bool) -> bool:
 
 def holding(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return ``dtype`` if it can hold ``fill``, and a wider one if not."""
-    if dtype.kind in "fc":
+    if dtype.kind in "fc" or fill == 0:
         return dtype
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not float(fill).is_integer():
