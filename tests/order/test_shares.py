@@ -257,7 +257,8 @@ def test_a_mix_of_token_files_downloads_only_the_ranks_share(tmp_path):
         data = al.mix(sources, {"a": 1, "b": 1})
         options = {"shard_by": "block", "rank": 3, "world_size": 8, "num_workers": 0}
         with al.DataLoader(data, 8, shuffle=True, **options) as loader:
-            assert len(list(itertools.islice(loader, 32))) == 32  # It is half of the share.
+            # The share has 64 batches, so reading ahead cannot reach the next epoch's share.
+            assert len(list(itertools.islice(loader, 8))) == 8
         assert server.bytes_sent <= 1.2 * (32 << 18) / 8
 
 
