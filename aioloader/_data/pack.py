@@ -478,7 +478,7 @@ class PackNode(Node):
         labels = table[:, EPOCH] * len(self.parts) + table[:, PART]
         for label, places in grouped(labels):
             epoch, part = divmod(label, len(self.parts))
-            pieces = Pieces(*table[places, KEY:].T.copy())
+            pieces = Pieces(*table.take(places, axis=0)[:, KEY:].T.copy())
             yield places, self.parts[part], pieces, self._reading_of(reading, part, epoch)
 
     def _cuts(self, contents: _RowContents, table: Indices) -> dict[str, list[Cut]]:
