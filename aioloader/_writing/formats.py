@@ -182,7 +182,7 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[An
 
 def as_numpy(value: Any) -> Any:
     """Return a tensor, on any device, as an array. Any other value is returned as it is."""
-    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
         return value
     if "bfloat16" in str(getattr(value, "dtype", "")):  # NumPy lacks it, and float32 holds it.
         value = value.float() if hasattr(value, "detach") else value.astype("float32")
