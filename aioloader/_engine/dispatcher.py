@@ -33,6 +33,8 @@ _JOB_BYTES = 4 << 20
 _JOB_BATCHES = 64
 """A user's code may turn slow or its samples large, which shows only once a job is done."""
 _HARMLESS_JOB_BATCHES = 512
+_HARMLESS_JOB_SECONDS = 0.05
+"""A thread's time includes its waits for the GIL, which smaller jobs would only multiply."""
 _CONSUMER_SECONDS = 0.1
 """A job lasts the consumer no longer than this, so one with slow steps has little read ahead."""
 _FIRST_JOB_BATCHES = 8
@@ -73,6 +75,7 @@ class PrefetchTuner:
         self._build_seconds = self._step_seconds = 0.0
         self._taken, self._stepped = stats.batches, stats.seconds - stats.waited
         self._job_batches, self._built = 1, 0
+        self._job_seconds = _HARMLESS_JOB_SECONDS if is_harmless else _JOB_SECONDS
         self.most_job_batches = _HARMLESS_JOB_BATCHES if is_harmless else _JOB_BATCHES
 
     def job_size(self, sent: int) -> int:
@@ -111,7 +114,7 @@ class PrefetchTuner:
             self._step_seconds += (step - self._step_seconds) / 4
             self._taken, self._stepped = taken, stepped
         limits = (
-            _JOB_SECONDS / max(self._build_seconds, 1e-9),
+            self._job_seconds / max(self._build_seconds, 1e-9),
             _CONSUMER_SECONDS / max(self._step_seconds, 1e-9),
             _JOB_BYTES / self._batch_bytes,
             self.most_job_batches,
