@@ -222,14 +222,12 @@ def cast_columns(batch: Any, dtypes: Mapping[Any, np.dtype[Any]]) -> Any:
     return with_fields(batch, {**columns, **cast})
 
 
-def split(batch: Any, sizes: Sequence[int]) -> list[Any] | None:
-    """Cut rows that were gathered together back into batches of these sizes.
+def split(batch: Any, edges: Sequence[int]) -> list[Any] | None:
+    """Cut rows that were gathered together back into the batches between these edges.
 
     Return ``None`` if they might differ from those that gathering each by itself would give.
     """
-    edges = list(itertools.accumulate(sizes, initial=0))
-    runs = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-    return _split(batch, runs, rows=edges[-1])
+    return _split(batch, list(map(slice, edges, edges[1:])), rows=edges[-1])
 
 
 def _split(value: Any, runs: list[slice], rows: int) -> list[Any] | None:
@@ -247,7 +245,7 @@ def _split(value: Any, runs: list[slice], rows: int) -> list[Any] | None:
         if column is None:
             return None
         columns.append(column)
-    batches = list(zip(*columns, strict=True))
+    batches = zip(*columns, strict=True)
     if kind is dict:
-        return [dict(zip(value, batch, strict=True)) for batch in batches]
-    return batches
+        return list(map(dict, map(zip, itertools.repeat(value), batches)))
+    return list(batches)

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, fields, replace
@@ -261,8 +260,7 @@ class Node(abc.ABC):
         if self.only_routes and len(self.parts) == 1:
             (route,) = self.route(keys)
             return self.parts[0].gather_many(route.keys, edges, allocate)
-        sizes = [stop - start for start, stop in itertools.pairwise(edges)]
-        return split(self.gather(keys, allocate), sizes)
+        return split(self.gather(keys, allocate), edges)
 
     def dtypes(self) -> Mapping[Any, np.dtype[Any]]:
         """Return the dtypes that ``gather`` gives its columns."""

@@ -1,7 +1,6 @@
 """The rows of tables in memory, read a column at a time: pyarrow, pandas, polars, Hugging Face."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -72,7 +71,7 @@ class TableRows:
             name: cells if _is_gathered(cells) else Values(rows_of(cells), is_final=False)
             for name, cells in self._by_name(rows).items()
         }
-        return split(columns, [stop - start for start, stop in itertools.pairwise(edges)])
+        return split(columns, edges)
 
     def batch(self, rows: Any) -> dict[Any, Any] | None:
         """Return the gathered rows, unless joining them with others might change a dtype."""
