@@ -3,7 +3,7 @@
 import itertools
 import pickle
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -14,6 +14,7 @@ from aioloader._base.work import in_lists
 T = TypeVar("T")
 
 _TEXT = ord("s")
+_UNPACKED_TOGETHER = 256
 
 
 class SharedList(Sequence[T]):
@@ -47,6 +48,10 @@ class SharedList(Sequence[T]):
         except IndexError:
             raise IndexError(f"Index {index} is out of range for {len(self)} items.") from None
         return _unpacked(self._packed.data[self._edges.item(at) : self._edges.item(at + 1)])
+
+    def __iter__(self) -> Iterator[T]:
+        for first in range(0, len(self), _UNPACKED_TOGETHER):
+            yield from self._take(np.arange(first, min(first + _UNPACKED_TOGETHER, len(self))))
 
     def _take(self, indices: Indices) -> list[T]:
         """Return several items. The indices must be in range, and not negative."""

@@ -285,8 +285,12 @@ def _split_at_existing(pattern: str, cwd: str) -> tuple[str, str]:
 
 
 def _matches(pattern: str, root: str) -> list[LocalFile]:
-    names = glob.iglob(pattern, root_dir=root, recursive=True)
-    return _files_at(sorted({absolute(name, root) for name in names}), skip_folders=True)
+    names, start = glob.iglob(pattern, root_dir=root, recursive=True), os.path.join(root, "")
+    if absolute(pattern, root) == start + pattern:  # Then no match needs to be normalised either.
+        paths = {start + name for name in names}
+    else:
+        paths = {absolute(name, root) for name in names}
+    return _files_at(sorted(paths), skip_folders=True)
 
 
 def absolute(path: str, cwd: str) -> str:
