@@ -356,9 +356,9 @@ class _Judging:
 
     async def go_on(self, loader_over: LoaderOver, *, in_workers: bool) -> None:
         """Judge the rest of the samples, as a loader brings them."""
-        node, collate = self._node, _Shown.of_samples
-        if _may_vary(node):
-            node, collate = _Digested(node, self._predicate.columns), _Shown.of_triples
+        may_vary = _may_vary(self._node)
+        node = _Digested(self._node, self._predicate.columns) if may_vary else self._node
+        collate = _Shown.of_triples if may_vary else _Shown.of_samples
         shown = _ShownSamples(node, self._reading)
         rest = SliceNode(shown, slice(self.position, None)) if self.position else shown
         rest.is_read_at_open = True
@@ -524,8 +524,8 @@ class _Digester(pickle.Pickler):
 
 def _pickled_digest(value: Any) -> int:
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
-        seed = _digest((value.dtype.num, value.shape))
-        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(value), seed)
+        content: Any = np.ascontiguousarray(value)
+        return xxhash.xxh3_64_intdigest(content, _digest((value.dtype.num, value.shape)))
     if isinstance(value, np.number):
         return xxhash.xxh3_64_intdigest(value.tobytes(), value.dtype.num)
     digester = _Digester()
