@@ -132,6 +132,14 @@ def busy_threads(most: int) -> int:
     return max(1, min(most, cpus))
 
 
+def turn_seconds() -> float:
+    """Return how long a coroutine that never truly waits may keep its loop from other tasks.
+
+    The caller's loop must stay quick to answer. On the loader's own, longer turns make larger jobs.
+    """
+    return 0.001 if io_context().async_consumer else 0.005
+
+
 def yielding(items: Iterable[T]) -> Iterator[T]:
     """Yield the items, letting go of the GIL between them."""
     maybe_yield = GilYielder().maybe_yield

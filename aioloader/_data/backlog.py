@@ -13,10 +13,10 @@ from typing import Any
 
 from aioloader._base.errors import StateError
 from aioloader._base.waiting import Notifier
+from aioloader._base.work import turn_seconds
 from aioloader._data.one_shot import OneShot, one_shot_kind
 
 _END, _DELIVERED = object(), object()
-_YIELD_SECONDS = 0.001
 _ADVICE = "For more epochs, give the loader an object whose __iter__ or __aiter__ starts again."
 
 
@@ -290,7 +290,7 @@ class AsyncBacklog(Backlog):
     async def _wait_for(self, number: int, room: Callable[[], int]) -> bool:
         """Wait for an item, and tell whether there is one."""
         if self._kind == "queue" and not self._ended:
-            await self._await_one()
+            await self._await_some()
             return number < self._count
         self._wanted = number + max(1, room())
         self._changed.notify()
@@ -300,10 +300,14 @@ class AsyncBacklog(Backlog):
             raise error
         return number < self._count
 
-    async def _await_one(self) -> None:
+    async def _await_some(self, until: float = 0.0) -> None:
+        """Read one item, and then as many as are wanted ``until`` a time."""
         try:
             iterator = self._started(aiter) if self._iterator is None else self._iterator
             self._add(await anext(iterator))
+            while self._count < self._wanted and time.perf_counter() < until:
+                self._changed.notify()  # The next item may be long in coming.
+                self._add(await anext(iterator))
         except StopAsyncIteration:
             self._add(_END)
         except Exception as error:
@@ -320,13 +324,13 @@ class AsyncBacklog(Backlog):
                 if not is_due():
                     await self._changed.until(is_due)
                 try:
-                    await self._await_one()
+                    await self._await_some(yield_due)
                 except Exception as error:
                     self._raised = error
                 self._changed.notify()
                 if time.perf_counter() > yield_due:  # The iterator may never truly wait.
                     await asyncio.sleep(0)
-                    yield_due = time.perf_counter() + _YIELD_SECONDS
+                    yield_due = time.perf_counter() + turn_seconds()
         finally:
             if self._kind == "iterator":
                 if inspect.isasyncgen(self._iterator) and not self._ended:

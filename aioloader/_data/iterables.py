@@ -18,14 +18,13 @@ import anyio
 from aioloader._base.context import io_context
 from aioloader._base.errors import StateError
 from aioloader._base.waiting import Notifier, running_loop
-from aioloader._base.work import StepTotal
+from aioloader._base.work import StepTotal, turn_seconds
 from aioloader._data.backlog import Backlog
 from aioloader._data.script_epochs import changing_epochs
 from aioloader._order import SAMPLER_EPOCH
 from aioloader._order.state import StreamState
 
 _GRACE_SECONDS = 0.3
-_YIELD_SECONDS = 0.001
 
 _active_readers: "set[IterableReader]" = set()
 _reader_ended = Notifier()
@@ -168,7 +167,7 @@ class IterableReader:
     the earlier items again. The iterable's state is saved after every ``save_every`` items.
     """
 
-    convert: Callable[[Any], Any] = staticmethod(lambda item: item)
+    convert: Callable[[Any], Any] | None = None
     """Is applied to each item before the next is read."""
     on_replayed: Callable[[Any], object] | None = None
     """Is called with each item that is read again only to reach the position."""
@@ -276,7 +275,7 @@ class IterableReader:
         try:
             # islice would call iter() again, which rewinds some iterators.
             for item in map(next, itertools.repeat(items, left)):
-                accept(convert(item))
+                accept(item if convert is None else convert(item))
                 left -= 1
                 if queue.closed:
                     break
@@ -293,7 +292,7 @@ class IterableReader:
                     await queue.room.until(queue.has_room)
                 elif time.perf_counter() > self._yield_due:  # The iterable may never truly wait.
                     await asyncio.sleep(0)
-                    self._yield_due = time.perf_counter() + _YIELD_SECONDS
+                    self._yield_due = time.perf_counter() + turn_seconds()
                 else:
                     has_more = await self._read_some_async(items)
         finally:
@@ -307,7 +306,8 @@ class IterableReader:
         began = time.perf_counter()
         try:
             for _ in range(count):
-                accept(convert(await anext(items)))
+                item = await anext(items)
+                accept(item if convert is None else convert(item))
                 if queue.closed or time.perf_counter() > self._yield_due:
                     break
         except StopAsyncIteration:
