@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import io
 import json
 import os
@@ -106,6 +107,7 @@ def trial(name, way, rows, root, cpu):
 
     with asyncio.Runner() as runner:
         runner.get_loop()
+        gc.collect()  # Or the imports would decide which epoch has a full collection.
         clock, epochs = Clock(cpu), []
         made = make(data)
         for _ in range(2):
