@@ -27,13 +27,22 @@ def descriptors():
     return targets
 
 
+_UNRELATED = set()
+"""Running processes that are not ours. Looking at each twice a test would slow the suite."""
+
+
 def children():
     """Return the descendants of this process, but for the helpers that multiprocessing keeps."""
-    found = set()
-    for child in psutil.Process().children(recursive=True):
+    running, found = set(psutil.pids()), set()
+    _UNRELATED.intersection_update(running)
+    for pid in running - _UNRELATED:
         with contextlib.suppress(psutil.Error):
-            if "resource_tracker" not in " ".join(child.cmdline()):
-                found.add(child.pid)
+            process = psutil.Process(pid)
+            is_ours = any(parent.pid == os.getpid() for parent in process.parents())
+            if is_ours and "resource_tracker" not in " ".join(process.cmdline()):
+                found.add(pid)
+            else:
+                _UNRELATED.add(pid)
     return found
 
 
