@@ -373,17 +373,27 @@ def _referred_to(value: Any) -> list[Any]:
     if kind is functools.partial:
         return [value.func, value.args, value.keywords]
     if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(value), _MOST_ITEMS))
+        return _first_items(dict.values(value))
     if kind in _CONTAINERS:
-        return list(itertools.islice(value, _MOST_ITEMS))
+        return _first_items(value)
     if issubclass(kind, type):
-        is_own = installed_version(value.__module__) is None
-        return [*vars(value).values(), *value.__bases__] if is_own else []
+        if installed_version(value.__module__) is not None:
+            return []
+        members = vars(value).copy()
+        members.pop("__slotnames__", None)  # Pickling an instance adds this to its class.
+        return [*members.values(), *value.__bases__]
     if issubclass(kind, types.ModuleType | logging.Logger):
         return []
     with contextlib.suppress(AttributeError):
         return [kind, object.__getattribute__(value, "__dict__")]
     return [kind]
+
+
+def _first_items(container: Iterable[Any]) -> list[Any]:
+    try:
+        return list(itertools.islice(container, _MOST_ITEMS))
+    except RuntimeError:  # Another thread is changing it, which its length shows.
+        return []
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
