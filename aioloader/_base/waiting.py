@@ -146,7 +146,8 @@ def wind_down(loop: asyncio.AbstractEventLoop) -> None:
         left = asyncio.all_tasks(loop)
         if left:
             for task in left:
-                task.cancel()
+                # A task of anyio's that is cancelled before its first step leaks its coroutine.
+                loop.call_soon(task.cancel)
             loop.run_until_complete(asyncio.wait(left))
         loop.run_until_complete(loop.shutdown_asyncgens())
         # At interpreter exit, the thread that does this cannot be started.
