@@ -97,6 +97,7 @@ def test_a_ratio_is_of_medians_against_the_fastest_of_its_rivals():
     assert "| `big` | torch, then SPDL | 0.25x | 1.80x |" in report.markdown({"big": stored})
 
 
+@pytest.mark.slow
 def test_the_wide_benchmark_runs_a_reader_a_step_and_a_writer(tmp_path, capsys):
     names = ["jsonl", "pack", "write_jsonl"]
     sizes = ["--sizes", "small", "--scale", "0.01", "--rounds", "1"]

@@ -490,14 +490,13 @@ def check_kind(case, data, model):
         assert len(data) == len(model.rows)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=[pytest.mark.slow] if case.backend == "spawn" else [])
-        for case in CASES
-    ],
-    ids=str,
-)
+def marked(number, case):
+    """Leave most chains, and every new interpreter, to the slow tests."""
+    is_slow = case.backend == "spawn" or (len(case.steps) > 1 and number % 4 > 0)
+    return pytest.param(case, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("case", [marked(*one) for one in enumerate(CASES)], ids=str)
 def test_steps_match_plain_lists_on_any_backend_and_across_a_resume(case, folder, executor):
     data, model, passes = unbroken(case, folder)
     for batches in passes:

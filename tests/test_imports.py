@@ -27,6 +27,7 @@ def imports_under(node):
             yield from imports_under(child)
 
 
+@pytest.mark.slow
 def test_imports_form_no_circle():
     graph = {
         module: MODULES.keys() & set(imports_under(ast.parse(path.read_bytes())))

@@ -98,6 +98,7 @@ async def test_tasks_share_an_iterator_and_each_batch_goes_to_one():
     assert all(shares)
 
 
+@pytest.mark.slow
 async def test_many_loaders_run_at_once_and_leave_nothing():
     async def request(number):
         async with al.DataLoader(Numbers(12, start=number), 4) as loader:

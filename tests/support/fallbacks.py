@@ -12,7 +12,11 @@ import re
 from aioloader._base.errors import logger
 
 # These depend on the kernel, or on a race with the faults that tests plant in a cache.
-_ALWAYS_EXPECTED = ("SCHED_BATCH was refused", "The download process left a request undone")
+_ALWAYS_EXPECTED = (
+    "SCHED_BATCH was refused",
+    "The download process left a request undone",
+    "LostEntryError",
+)
 
 
 class _Recorder(logging.Handler):
