@@ -81,6 +81,7 @@ class Group:
 
     def __init__(self, owner: ReadAhead, samples: int) -> None:
         self._owner, self._samples = owner, max(samples, 1)
+        self.has_ended = False
         self.approach()
 
     def __enter__(self) -> None:
@@ -88,6 +89,7 @@ class Group:
 
     def __exit__(self, *_: object) -> None:
         GROUP.reset(self._outer)
+        self.has_ended = True
         self._owner.approaching.discard(self)
         self._owner.changed.notify()
 

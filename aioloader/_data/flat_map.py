@@ -14,6 +14,7 @@ import inspect
 import itertools
 import operator
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -315,7 +316,7 @@ class BlockCursor(Cursor):
         rows, blocks_at_once = step.block_rows(self._scope), 1 + step.inner.traits.is_async
         if step.uses_workers and stage is not None:
             blocks_at_once = stage.size + 1
-        settings, under_way = self._scope.settings, 0
+        settings, under_way = self._scope.settings, deque[Group]()
         read_ahead = ReadAhead(settings.max_buffer_bytes, queue.room)
         may_go_past = step.inner.traits.is_async and settings.max_wait is None
         # A function of many samples is given one block, and coroutines have their own read-ahead.
@@ -325,14 +326,15 @@ class BlockCursor(Cursor):
         def may_begin() -> bool:
             if not queue.has_room():
                 return False
-            if under_way < blocks_at_once:
+            if len(under_way) < blocks_at_once:
                 return True
-            return may_go_past and read_ahead.has_use_for((under_way + 1) * rows)
+            if under_way[0].has_ended:  # It is this step that is slow, and no call.
+                return False
+            return may_go_past and read_ahead.has_use_for((len(under_way) + 1) * rows)
 
         async def run_one(
             inputs: Run, reading: Group, before: asyncio.Event, done: asyncio.Event
         ) -> None:
-            nonlocal under_way
             entries = inputs.entries(np.arange(len(inputs)))
             work = self._compute(entries, self._epoch_of(inputs))
             result, seconds, size = await _in_turn(_as_group(reading, work), before)
@@ -341,7 +343,7 @@ class BlockCursor(Cursor):
             if may_join:
                 self._size_jobs(len(inputs) / rows, seconds + time.perf_counter() - began, size)
             done.set()
-            under_way -= 1
+            under_way.popleft()
             queue.room.notify()
 
         last = asyncio.Event()
@@ -363,8 +365,8 @@ class BlockCursor(Cursor):
                         raise
                     if len(inputs):
                         before, last = last, asyncio.Event()
-                        under_way += 1
                         reading = Group(read_ahead, len(inputs))
+                        under_way.append(reading)
                         group.start_soon(run_one, inputs, reading, before, last)
         except Exception as error:
             queue.end(error=self._scope.noted(error))

@@ -335,6 +335,27 @@ async def test_a_slow_consumer_has_few_calls_made_ahead(later):
     assert len(begun) < 300
 
 
+async def test_a_slow_predicate_has_few_calls_made_ahead():
+    begun, gate = [], asyncio.Event()
+
+    async def call(number):
+        begun.append(number)
+        return number
+
+    async def keeps(number):
+        return await gate.wait()
+
+    data = numbers(100_000).map(call, concurrency=16).filter(keeps)
+    async with al.DataLoader(data, 4, concurrency=16, num_workers=0) as loader:
+        first = asyncio.ensure_future(anext(aiter(loader)))
+        await until(lambda: len(begun) >= 16)
+        await asyncio.sleep(0.2)
+        made_ahead = len(begun)
+        gate.set()
+        await first
+    assert made_ahead < 150
+
+
 def decode(message):
     if message == "bad":
         raise ValueError("cannot decode")
