@@ -593,6 +593,8 @@ class DataLoader:
         is_noticed = (
             node.traits.needs_workers
             or node.traits.is_async
+            # The calls before a lazy filter or a flat map are made as batches are planned.
+            or (not node.traits.is_cached and any(one.traits.is_async for one in node.walk()))
             or self._planner.reads_users_iterable
             # A rank has other blocks in each epoch, so reading far ahead downloads more.
             or (self._planner.shares_by_default and settings.world_size > 1)
