@@ -4,6 +4,8 @@ import ast
 import graphlib
 from pathlib import Path
 
+import pytest
+
 import aioloader
 
 ROOT = Path(aioloader.__file__).parent
