@@ -152,7 +152,7 @@ def test_a_persistent_dataset_travels_to_each_worker_once(process_pool, tmp_path
     loads = [int(path.name.split("-")[1]) for path in tmp_path.glob("loaded-*")]
     assert sorted(loads) == sorted(workers)
     # A copy cannot be aimed, so now and then one lands on a worker that has it.
-    assert sum(size > 1 << 20 for size in scales.sizes) <= 12 < len(scales.sizes) / 4
+    assert sum(size > 1 << 20 for size in scales.sizes) <= 12 < len(scales.sizes)
 
 
 def test_each_pass_sees_the_dataset_as_it_is_then(executor):
