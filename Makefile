@@ -10,6 +10,8 @@ NEW_TOKENIZERS := $(FULL)/tokenizers-1
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/jpeg/* native/*.py)
 QUICK := -q -n 2 -m "not slow"
+# Compiling all of torch and MindSpore takes minutes, and Python compiles what it imports anyway.
+INSTALL := -m pip install -q --no-compile
 FUZZ_ROUNDS ?= 200000
 FUZZ_JPEGS ?= 5000
 # Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
@@ -19,7 +21,9 @@ SANITIZED := $(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -no-pie -fsanitize=addr
 # Without bytecode, every worker pool would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-free-threaded test-lowest test-all test-slow test-heavy test-gpu fuzz lint bench clean
+.PHONY: environments demo test test-newest test-free-threaded test-lowest test-all test-slow test-heavy test-gpu fuzz lint bench clean
+
+environments: $(LIGHT)/.test $(FREE)/.test $(LOWEST)/.tools
 
 demo: $(LIGHT)/.core
 	$(LIGHT)/bin/python examples/demo.py
@@ -29,17 +33,19 @@ test: $(LIGHT)/.test
 
 # The same tests on conda-forge's free-threaded Python 3.14, which lacks calls such as
 # os.memfd_create. Those that need aioloader.vision are skipped.
+FREE_TESTS ?= tests
 test-free-threaded: $(FREE)/.test
-	$(FREE)/bin/python -m pytest $(QUICK)
+	$(FREE)/bin/python -m pytest $(QUICK) $(FREE_TESTS)
 
 # What that run cannot show, on the ordinary 3.14: images, and the core through the stable ABI.
 # `make test-newest NEWEST_TESTS=tests` runs them all.
-NEWEST_TESTS ?= tests/images tests/test_core.py tests/test_public_api.py tests/workers
+NEWEST_TESTS ?= tests/images tests/test_core.py tests/test_public_api.py
 test-newest: $(NEWEST)/.test
 	$(NEWEST)/bin/python -m pytest $(QUICK) $(NEWEST_TESTS)
 
 # The same tests on Python 3.11, with each dependency at the floor that pyproject.toml states and
 # no compiler. They run in an unpacked sdist, since the checkout holds the others' compiled core.
+LOWEST_TESTS ?= tests
 test-lowest: $(LOWEST)/.tools
 	rm -rf $(LOWEST)/dist $(LOWEST)/source
 	$(LOWEST)/bin/python -m hatchling build -t sdist -d $(LOWEST)/dist
@@ -47,8 +53,9 @@ test-lowest: $(LOWEST)/.tools
 	tar -xzf $(LOWEST)/dist/*.tar.gz --strip-components=1 -C $(LOWEST)/source
 	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/constraints.txt
 	cd $(LOWEST)/source && CC=no-such-compiler \
-		../bin/python -m pip install -q -c ../constraints.txt -e ".[test]"
-	cd $(LOWEST)/source && EXPECTED_CORE=numpy "$(CURDIR)/$(LOWEST)/bin/python" -m pytest $(QUICK)
+		../bin/python $(INSTALL) -c ../constraints.txt -e ".[test]"
+	cd $(LOWEST)/source && EXPECTED_CORE=numpy \
+		"$(CURDIR)/$(LOWEST)/bin/python" -m pytest $(QUICK) $(LOWEST_TESTS)
 
 # Adds the slow tests, and those that need torch, MindSpore, an S3 server or a cluster.
 test-all: test test-slow test-heavy
@@ -79,8 +86,8 @@ lint: $(FULL)/.test-all
 	$(FULL)/bin/lint-imports
 
 bench: $(FULL)/.bench
-	$(FULL)/bin/python -m pip install -q --no-deps litdata
-	$(FULL)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TOKENIZERS) "tokenizers>=1"
+	$(FULL)/bin/python $(INSTALL) --no-deps litdata
+	$(FULL)/bin/python $(INSTALL) --no-deps --upgrade --target $(NEW_TOKENIZERS) "tokenizers>=1"
 	PYTHONPATH=$(NEW_TOKENIZERS) $(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks
@@ -104,25 +111,25 @@ $(LOWEST)/bin/python:
 	$(OLDEST_PYTHON) -m venv $(LOWEST)
 
 $(LIGHT)/.core: $(PACKAGING) | $(LIGHT)/bin/python
-	$(LIGHT)/bin/python -m pip install -q -e .
+	$(LIGHT)/bin/python $(INSTALL) -e .
 	@touch $@
 
 $(LIGHT)/.test: $(PACKAGING) | $(LIGHT)/bin/python
-	$(LIGHT)/bin/python -m pip install -q -e ".[test]"
+	$(LIGHT)/bin/python $(INSTALL) -e ".[test]"
 	@touch $@ $(LIGHT)/.core
 
 $(NEWEST)/.test: $(PACKAGING) | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python -m pip install -q -e ".[test]"
+	$(NEWEST)/bin/python $(INSTALL) -e ".[test]"
 	@touch $@
 
 $(FREE)/.test: $(PACKAGING) | $(FREE)/bin/python
-	$(FREE)/bin/python -m pip install -q -e ".[test-free-threaded]"
+	$(FREE)/bin/python $(INSTALL) -e ".[test-free-threaded]"
 	@touch $@
 
 $(LOWEST)/.tools: | $(LOWEST)/bin/python
-	$(LOWEST)/bin/python -m pip install -q hatchling
+	$(LOWEST)/bin/python $(INSTALL) hatchling
 	@touch $@
 
 $(FULL)/.test-all $(FULL)/.bench: $(FULL)/.%: $(PACKAGING) | $(FULL)/bin/python
-	$(FULL)/bin/python -m pip install -q -e ".[$*]"
+	$(FULL)/bin/python $(INSTALL) -e ".[$*]"
 	@touch $@
