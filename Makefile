@@ -10,8 +10,6 @@ NEW_TOKENIZERS := $(FULL)/tokenizers-1
 # An editable install builds the core inside the checkout, so it is redone when these change.
 PACKAGING := pyproject.toml $(wildcard native/*.[ch] native/jpeg/* native/*.py)
 QUICK := -q -n 2 -m "not slow"
-# Compiling all of torch and MindSpore takes minutes, and Python compiles what it imports anyway.
-INSTALL := -m pip install -q --no-compile
 FUZZ_ROUNDS ?= 200000
 FUZZ_JPEGS ?= 5000
 # Without -no-pie, older sanitizers crash at random where the kernel spreads addresses widely.
@@ -53,7 +51,7 @@ test-lowest: $(LOWEST)/.tools
 	tar -xzf $(LOWEST)/dist/*.tar.gz --strip-components=1 -C $(LOWEST)/source
 	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/constraints.txt
 	cd $(LOWEST)/source && CC=no-such-compiler \
-		../bin/python $(INSTALL) -c ../constraints.txt -e ".[test]"
+		../bin/python -m pip install -q -c ../constraints.txt -e ".[test]"
 	cd $(LOWEST)/source && EXPECTED_CORE=numpy \
 		"$(CURDIR)/$(LOWEST)/bin/python" -m pytest $(QUICK) $(LOWEST_TESTS)
 
@@ -86,8 +84,8 @@ lint: $(FULL)/.test-all
 	$(FULL)/bin/lint-imports
 
 bench: $(FULL)/.bench
-	$(FULL)/bin/python $(INSTALL) --no-deps litdata
-	$(FULL)/bin/python $(INSTALL) --no-deps --upgrade --target $(NEW_TOKENIZERS) "tokenizers>=1"
+	$(FULL)/bin/python -m pip install -q --no-deps litdata
+	$(FULL)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TOKENIZERS) "tokenizers>=1"
 	PYTHONPATH=$(NEW_TOKENIZERS) $(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks.text
 	$(FULL)/bin/python -m benchmarks
@@ -111,25 +109,25 @@ $(LOWEST)/bin/python:
 	$(OLDEST_PYTHON) -m venv $(LOWEST)
 
 $(LIGHT)/.core: $(PACKAGING) | $(LIGHT)/bin/python
-	$(LIGHT)/bin/python $(INSTALL) -e .
+	$(LIGHT)/bin/python -m pip install -q -e .
 	@touch $@
 
 $(LIGHT)/.test: $(PACKAGING) | $(LIGHT)/bin/python
-	$(LIGHT)/bin/python $(INSTALL) -e ".[test]"
+	$(LIGHT)/bin/python -m pip install -q -e ".[test]"
 	@touch $@ $(LIGHT)/.core
 
 $(NEWEST)/.test: $(PACKAGING) | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python $(INSTALL) -e ".[test]"
+	$(NEWEST)/bin/python -m pip install -q -e ".[test]"
 	@touch $@
 
 $(FREE)/.test: $(PACKAGING) | $(FREE)/bin/python
-	$(FREE)/bin/python $(INSTALL) -e ".[test-free-threaded]"
+	$(FREE)/bin/python -m pip install -q -e ".[test-free-threaded]"
 	@touch $@
 
 $(LOWEST)/.tools: | $(LOWEST)/bin/python
-	$(LOWEST)/bin/python $(INSTALL) hatchling
+	$(LOWEST)/bin/python -m pip install -q hatchling
 	@touch $@
 
 $(FULL)/.test-all $(FULL)/.bench: $(FULL)/.%: $(PACKAGING) | $(FULL)/bin/python
-	$(FULL)/bin/python $(INSTALL) -e ".[$*]"
+	$(FULL)/bin/python -m pip install -q -e ".[$*]"
 	@touch $@
